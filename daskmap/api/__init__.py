@@ -1,0 +1,1 @@
+"""The public faces. Their names are exported by `daskmap` itself."""

@@ -1,0 +1,69 @@
+"""Making Tensors."""
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from daskmap.api.tensor import Tensor, TensorLike, view_of
+from daskmap.io.sources import FunctionSource, numeric_dtype
+from daskmap.ops.apply import apply as apply_op
+from daskmap.program.box import Shape
+from daskmap.program.values import Source, View
+
+
+def _shape(given: Any) -> Shape:
+    try:
+        shape = tuple(map(operator.index, given if isinstance(given, Iterable) else [given]))
+    except TypeError:
+        raise TypeError(f"a shape is a sequence of integers, not {given!r}") from None
+    if min(shape, default=0) < 0:
+        raise ValueError(f"shape {shape} has a negative extent")
+    return shape
+
+
+def _function(f: Any, caller: str) -> Callable[..., Any]:
+    if not callable(f):
+        raise TypeError(f"{caller} takes a function first, not {type(f).__name__}")
+    return f
+
+
+def asarray(x: TensorLike, *, name: str | None = None) -> Tensor:
+    """A lazy Tensor over a NumPy, CuPy or Dask array. It keeps a reference, and reads it afresh at each run."""
+    return x if isinstance(x, Tensor) else Tensor(view_of(x, name))
+
+
+def symbol(shape: int | Sequence[int], dtype: DTypeLike = "float64", *, name: str | None = None) -> Tensor:
+    """A Tensor without data, for `plan`. It counts as spread over the devices, without copies."""
+    return Tensor(View.of(Source(_shape(shape), numeric_dtype(dtype, name or "the symbol"), name)))
+
+
+def from_function(
+    f: Callable[[tuple[slice, ...]], Any], shape: int | Sequence[int], dtype: DTypeLike
+) -> Tensor:
+    """A Tensor whose boxes the workers build: `f(slices)` returns the elements within one slice for each axis."""
+    extents, function = _shape(shape), _function(f, "from_function")
+    source = FunctionSource(
+        extents, numeric_dtype(dtype, "from_function"), None, function, (0,) * len(extents)
+    )
+    return Tensor(View.of(source))
+
+
+def apply(f: Callable[..., Any], *tensors: TensorLike, shape: Any, dtype: Any) -> Any:
+    """`f(*arrays)` on whole tensors, on one device, as a step of the program.
+
+    With a tuple of shapes, `f` returns a tuple of arrays, and this a tuple of Tensors. `dtype` is then one for
+    all of them, or a tuple too.
+    """
+    several = isinstance(shape, list | tuple) and any(isinstance(each, Iterable) for each in shape)
+    several = several or isinstance(dtype, list | tuple)
+    shapes = [_shape(each) for each in (shape if several else [shape])]
+    dtypes = dtype if isinstance(dtype, list | tuple) else [dtype] * len(shapes)
+    if len(dtypes) != len(shapes) or not shapes:
+        raise ValueError(f"apply: {len(shapes)} shapes were given, and {len(dtypes)} dtypes")
+    declared = [
+        (extents, numeric_dtype(each, "apply's result")) for extents, each in zip(shapes, dtypes, strict=True)
+    ]
+    views = apply_op(_function(f, "apply"), [view_of(tensor) for tensor in tensors], declared, several)
+    return tuple(map(Tensor, views)) if several else Tensor(views[0])

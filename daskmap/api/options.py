@@ -1,0 +1,66 @@
+"""The options that every function which plans or runs takes."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from numbers import Real
+from typing import Any, TypedDict
+
+from daskmap.api.machine import Machine, parse_size
+from daskmap.mapping.planner import STRATEGIES, Request
+from daskmap.program.values import Source
+from daskmap.runtime.backend import Backend, client_for
+from daskmap.runtime.local import LocalBackend, this_process, uses_gpu
+
+
+class Options(TypedDict, total=False):
+    client: Any
+    machine: Machine | None
+    memory: int | str | None
+    strategy: str
+    spread: bool
+    effort: float
+
+
+_DEFAULTS = {"memory": None, "strategy": "two-level", "spread": False, "effort": 1.0}
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    backend: Backend
+    request: Request
+
+
+def setting_for(options: Options, sources: Sequence[Source], to_client: bool) -> Setting:
+    import dask.config
+
+    for name in options.keys() - Options.__optional_keys__:
+        raise TypeError(f"unknown option {name!r}; the options are {', '.join(Options.__annotations__)}")
+    given: dict[str, Any] = dict(options)
+    chosen = {
+        name: given.get(name, dask.config.get(f"daskmap.{name}", value)) for name, value in _DEFAULTS.items()
+    }
+    machine, client = options.get("machine"), options.get("client")
+    if machine is not None and not isinstance(machine, Machine):
+        raise TypeError(f"machine= takes a daskmap.Machine, not {type(machine).__name__}")
+    if chosen["strategy"] not in STRATEGIES:
+        raise ValueError(
+            f"strategy must be one of {', '.join(map(repr, STRATEGIES))}, not {chosen['strategy']!r}"
+        )
+    if not isinstance(effort := chosen["effort"], Real) or not 0 < float(effort) < math.inf:
+        raise ValueError(f"effort must be a positive number, not {effort!r}")
+    memory = None if chosen["memory"] is None else parse_size(chosen["memory"], "memory")
+
+    backend: Backend
+    if (client := client_for(sources) if client is None else client) is None:
+        gpu = uses_gpu(sources)
+        backend = LocalBackend(machine._topology if machine else this_process(gpu), gpu)
+    else:
+        from daskmap.runtime.cluster import ClusterBackend
+
+        backend = ClusterBackend(client)
+    topology = machine._topology if machine else backend.topology
+    request = Request(
+        topology, memory or topology.device_memory, chosen["strategy"], bool(chosen["spread"]), float(effort)
+    )
+    return Setting(backend, replace(request, to_client=to_client))

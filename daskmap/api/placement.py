@@ -1,0 +1,43 @@
+"""Layouts for tensors that are persisted for the sake of a later expression."""
+
+from collections.abc import Sequence
+
+from daskmap.api.options import Setting
+from daskmap.api.planning import Job, solve
+from daskmap.errors import DoesNotFit
+from daskmap.mapping.candidates import placing
+from daskmap.mapping.cost import holding_of
+from daskmap.program.op import copy_op
+from daskmap.program.values import Origin, Value, result
+
+
+def suited_to(values: Sequence[Value], later: Sequence[Value], setting: Setting) -> Job:
+    """A job that leaves `values` where the best plan for `later` first reads them.
+
+    They get every copy that this saves a transfer for. If that does not fit, the largest lose theirs first.
+    """
+    by_size = sorted(values, key=lambda value: -value.nbytes)
+    for without in range(len(values) + 1):
+        assumed = [
+            (value, Origin.SYMBOL if n < without else Origin.COPIES) for n, value in enumerate(by_size)
+        ]
+        try:
+            built, solution = solve(Job(later, assumed), setting)
+            break
+        except DoesNotFit:
+            if without == len(values):
+                raise
+
+    program, copies, pins = built.program, {}, []
+    for position, value in enumerate(values):
+        if value not in built.numbers:
+            raise ValueError(
+                f"used_in does not use tensor {position}, shape {value.shape}, so it cannot lay it out"
+            )
+        if (tensor := built.numbers[value]) not in copies:
+            step, holding = program.homes[tensor][0], holding_of(program, tensor)
+            op = program.steps[step].op
+            copy = copy_op(op.extents, holding.axes, value.dtype)
+            copies[tensor] = result(copy, value).value
+            pins.append((copies[tensor], placing(op, solution.schedule.mappings[step], holding)))
+    return Job([copies[built.numbers[value]] for value in values], pins=pins)

@@ -1,0 +1,32 @@
+"""Running several Tensors as one program."""
+
+from typing import Any, Unpack
+
+from daskmap.api import execution
+from daskmap.api.options import Options
+from daskmap.api.tensor import Tensor, TensorLike, view_of, views_of
+from daskmap.io.tiles import Persisted
+from daskmap.program.values import sources_of
+
+
+def compute(*tensors: TensorLike, like: Any = None, **options: Unpack[Options]) -> tuple[Any, ...]:
+    """The values, as NumPy arrays or scalars; as CuPy arrays if `like` is one."""
+    return tuple(execution.compute([view_of(tensor) for tensor in tensors], like, options))
+
+
+def persist(*tensors: TensorLike, used_in: Any = None, **options: Unpack[Options]) -> tuple[Tensor, ...]:
+    """Start computing, and return Tensors whose tiles stay on the workers.
+
+    `used_in` is an expression of these tensors, or a list of some, that will be run later. The tiles then lie
+    as it needs them, with copies where memory allows.
+    """
+    return tuple(
+        map(Tensor, execution.persist([view_of(tensor) for tensor in tensors], views_of(used_in), options))
+    )
+
+
+def wait(*tensors: TensorLike) -> None:
+    """Block until the persisted tiles of these tensors are there. Raises what went wrong in making them."""
+    for source in sources_of([view.value for each in tensors for view in views_of(each)]):
+        if isinstance(source, Persisted):
+            source.wait()

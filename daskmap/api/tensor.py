@@ -1,0 +1,298 @@
+"""The lazy Tensor."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias, Unpack
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from daskmap.api import execution
+from daskmap.api.options import Options
+from daskmap.io.sources import numeric_dtype, source_for
+from daskmap.io.tiles import Persisted
+from daskmap.kernels.simple import Scalar
+from daskmap.ops import contraction, indexing, movement, reduction
+from daskmap.ops.elementwise import astype, elementwise
+from daskmap.ops.reduction import Axis
+from daskmap.program.op import DType
+from daskmap.program.values import View
+
+TensorLike: TypeAlias = Any
+"""A Tensor, or anything that `asarray` takes."""
+
+
+def view_of(x: TensorLike, name: str | None = None) -> View:
+    if isinstance(x, Tensor):
+        return x._view
+    if isinstance(x, list | tuple) and any(isinstance(each, Tensor) for each in x):
+        raise TypeError("a list of Tensors is not a tensor; pass them as separate arguments")
+    return View.of(source_for(x, name))
+
+
+def mapped(function: str, *arguments: TensorLike) -> "Tensor":
+    """Scalars stay constants, so that Python's promote as weakly as they do in NumPy."""
+    if all(isinstance(each, Scalar) for each in arguments):
+        return Tensor(view_of(getattr(np, function)(*arguments)))
+    operands = (
+        each if isinstance(each, int | float | complex | np.number | np.bool_) else view_of(each)
+        for each in arguments
+    )
+    return Tensor(elementwise(function, *operands))
+
+
+def refuse_out(out: object, caller: str) -> None:
+    if out is not None:
+        raise TypeError(
+            f"{caller} takes no out=, because its result is lazy. Write out[...] = result.compute()."
+        )
+
+
+def optional_dtype(dtype: DTypeLike | None) -> DType | None:
+    return None if dtype is None else numeric_dtype(dtype, "dtype=")
+
+
+def _unary(function: str) -> Callable[["Tensor"], "Tensor"]:
+    return lambda self: mapped(function, self)
+
+
+def _binary(function: str) -> Callable[["Tensor", TensorLike], "Tensor"]:
+    def method(self: "Tensor", other: TensorLike) -> "Tensor":
+        return NotImplemented if other is None or isinstance(other, str) else mapped(function, self, other)
+
+    return method
+
+
+def _reflected(function: str) -> Callable[["Tensor", TensorLike], "Tensor"]:
+    return lambda self, other: mapped(function, other, self)
+
+
+class Tensor:
+    """An immutable, lazy array. Made by `asarray`, `from_function` or `symbol`, or by operating on others."""
+
+    __slots__ = ("__weakref__", "_view")
+    __array_priority__ = 20
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(self, view: View) -> None:
+        if not isinstance(view, View):
+            raise TypeError("make a Tensor with daskmap.asarray")
+        self._view = view
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._view.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._view.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._view.axes)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self._view.value.nbytes
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("a 0-d Tensor has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return (self[position] for position in range(len(self)))
+
+    def __repr__(self) -> str:
+        name = getattr(self._view.value, "name", None)
+        state = "persisted" if isinstance(self._view.value, Persisted) else "lazy"
+        return (
+            f"<daskmap.Tensor{f' {name!r}' if name else ''} shape={self.shape} dtype={self.dtype}, {state}>"
+        )
+
+    # Running
+
+    def compute(self, *, like: Any = None, **options: Unpack[Options]) -> Any:
+        """The value, as a NumPy array or scalar; as a CuPy array if `like` is one."""
+        return execution.compute([self._view], like, options)[0]
+
+    def persist(self, *, used_in: Any = None, **options: Unpack[Options]) -> "Tensor":
+        """See `daskmap.persist`."""
+        return Tensor(execution.persist([self._view], views_of(used_in), options)[0])
+
+    def to_dask(self, **options: Unpack[Options]) -> Any:
+        """A dask.array whose chunks are this tensor's tiles, which are persisted first if need be."""
+        return execution.to_dask(self._view, options)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is False:
+            raise ValueError("a Tensor cannot become a NumPy array without a copy")
+        return np.asarray(self.compute(), dtype)
+
+    def _scalar(self, kind: str) -> Any:
+        if self.size != 1:
+            error = ValueError if kind == "bool" else TypeError
+            raise error(f"only a Tensor of one element converts to {kind}; this one has shape {self.shape}")
+        return self.reshape(()).compute()
+
+    def __bool__(self) -> bool:
+        return bool(self._scalar("bool"))
+
+    def __int__(self) -> int:
+        return int(self._scalar("int"))
+
+    def __float__(self) -> float:
+        return float(self._scalar("float"))
+
+    def __complex__(self) -> complex:
+        return complex(self._scalar("complex"))
+
+    # NumPy's hooks, so that its functions stay lazy or refuse, and never compute unasked
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        from daskmap.api.dispatch import call_ufunc
+
+        return call_ufunc(ufunc, method, inputs, keywords)
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        from daskmap.api.dispatch import call_function
+
+        return call_function(function, arguments, keywords)
+
+    # Shape
+
+    @property
+    def T(self) -> "Tensor":
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> "Tensor":
+        return Tensor(movement.transpose(self._view, (axes[0] if len(axes) == 1 else axes) if axes else None))
+
+    def reshape(self, *shape: Any, order: str = "C") -> "Tensor":
+        wanted = shape[0] if len(shape) == 1 else shape
+        if order == "F":
+            return self.T.reshape(np.atleast_1d(wanted)[::-1].tolist()).T
+        if order != "C":
+            raise ValueError(f"reshape: order must be 'C' or 'F', not {order!r}")
+        return Tensor(movement.reshape(self._view, wanted))
+
+    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> "Tensor":
+        return Tensor(astype(self._view, numeric_dtype(dtype, "the result of astype")))
+
+    def __getitem__(self, key: Any) -> "Tensor":
+        return Tensor(indexing.getitem(self._view, key))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise TypeError("Tensors are immutable. Build the new value instead, with where() for example.")
+
+    # Reductions
+
+    def _reduce(
+        self, method: str, axis: Axis, out: None, keepdims: bool, dtype: DTypeLike | None = None
+    ) -> "Tensor":
+        refuse_out(out, method)
+        return Tensor(reduction.reduce(method, self._view, axis, keepdims, optional_dtype(dtype)))
+
+    def sum(
+        self, axis: Axis = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
+    ) -> "Tensor":
+        return self._reduce("sum", axis, out, keepdims, dtype)
+
+    def prod(
+        self, axis: Axis = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
+    ) -> "Tensor":
+        return self._reduce("prod", axis, out, keepdims, dtype)
+
+    def max(self, axis: Axis = None, out: None = None, keepdims: bool = False) -> "Tensor":
+        return self._reduce("max", axis, out, keepdims)
+
+    def min(self, axis: Axis = None, out: None = None, keepdims: bool = False) -> "Tensor":
+        return self._reduce("min", axis, out, keepdims)
+
+    def any(self, axis: Axis = None, out: None = None, keepdims: bool = False) -> "Tensor":
+        return self._reduce("any", axis, out, keepdims)
+
+    def all(self, axis: Axis = None, out: None = None, keepdims: bool = False) -> "Tensor":
+        return self._reduce("all", axis, out, keepdims)
+
+    def mean(
+        self, axis: Axis = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
+    ) -> "Tensor":
+        refuse_out(out, "mean")
+        return Tensor(reduction.mean(self._view, axis, keepdims, optional_dtype(dtype)))
+
+    def var(
+        self,
+        axis: Axis = None,
+        dtype: DTypeLike | None = None,
+        out: None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+    ) -> "Tensor":
+        refuse_out(out, "var")
+        return Tensor(reduction.variance(self._view, axis, keepdims, ddof, optional_dtype(dtype), root=False))
+
+    def std(
+        self,
+        axis: Axis = None,
+        dtype: DTypeLike | None = None,
+        out: None = None,
+        ddof: float = 0,
+        keepdims: bool = False,
+    ) -> "Tensor":
+        refuse_out(out, "std")
+        return Tensor(reduction.variance(self._view, axis, keepdims, ddof, optional_dtype(dtype), root=True))
+
+    # Arithmetic
+
+    @property
+    def real(self) -> "Tensor":
+        return mapped("real", self) if self.dtype.kind == "c" else self
+
+    @property
+    def imag(self) -> "Tensor":
+        return mapped("imag", self)
+
+    def conj(self) -> "Tensor":
+        return mapped("conjugate", self) if self.dtype.kind == "c" else self
+
+    def __matmul__(self, other: TensorLike) -> "Tensor":
+        return Tensor(contraction.matmul(self._view, view_of(other)))
+
+    def __rmatmul__(self, other: TensorLike) -> "Tensor":
+        return Tensor(contraction.matmul(view_of(other), self._view))
+
+    def __pow__(self, other: TensorLike) -> "Tensor":
+        return mapped("square", self) if type(other) is int and other == 2 else mapped("power", self, other)
+
+    def __divmod__(self, other: TensorLike) -> tuple["Tensor", "Tensor"]:
+        return self // other, self % other
+
+    __neg__, __pos__ = _unary("negative"), _unary("positive")
+    __abs__, __invert__ = _unary("absolute"), _unary("invert")
+    __add__, __radd__ = _binary("add"), _reflected("add")
+    __sub__, __rsub__ = _binary("subtract"), _reflected("subtract")
+    __mul__, __rmul__ = _binary("multiply"), _reflected("multiply")
+    __truediv__, __rtruediv__ = _binary("divide"), _reflected("divide")
+    __floordiv__, __rfloordiv__ = _binary("floor_divide"), _reflected("floor_divide")
+    __mod__, __rmod__ = _binary("remainder"), _reflected("remainder")
+    __rpow__ = _reflected("power")
+    __and__, __rand__ = _binary("bitwise_and"), _reflected("bitwise_and")
+    __or__, __ror__ = _binary("bitwise_or"), _reflected("bitwise_or")
+    __xor__, __rxor__ = _binary("bitwise_xor"), _reflected("bitwise_xor")
+    __lshift__, __rlshift__ = _binary("left_shift"), _reflected("left_shift")
+    __rshift__, __rrshift__ = _binary("right_shift"), _reflected("right_shift")
+    __lt__, __le__ = _binary("less"), _binary("less_equal")
+    __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
+    __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
+
+
+def views_of(tensors: Any) -> list[View]:
+    """Of None, one tensor, or a list or tuple of them."""
+    if tensors is None:
+        return []
+    return [view_of(each) for each in (tensors if isinstance(tensors, list | tuple) else [tensors])]

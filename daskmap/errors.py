@@ -1,0 +1,35 @@
+"""The errors that daskmap raises, and the limits past which it refuses work."""
+
+LIMITS = {
+    "operations in one program": 10_000,
+    "indices in one operation": 128,
+    "axes in one tensor": 64,
+    "elements along one axis": 2**44,
+    "elements in one tensor": 2**62,
+    "devices": 16_384,
+}
+
+
+class DaskmapError(Exception):
+    """Base of daskmap's own errors. Bad shapes and subscripts raise `ValueError`, as in NumPy."""
+
+
+class DoesNotFit(DaskmapError):
+    """No plan stays within the memory of the devices, or the result is too large for the client."""
+
+
+class WorkerLost(DaskmapError):
+    """A worker that a run needs, or that held a persisted tile, has left the cluster."""
+
+
+class FormatError(DaskmapError):
+    """Stored data is not in the format that it should be."""
+
+
+class LimitExceeded(DaskmapError):
+    """A program or machine is past one of the stated limits."""
+
+
+def check_limit(what: str, count: int, remedy: str = "") -> None:
+    if count > LIMITS[what]:
+        raise LimitExceeded(f"{count:,} {what}; the limit is {LIMITS[what]:,}. {remedy}".rstrip())

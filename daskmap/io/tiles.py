@@ -1,0 +1,51 @@
+"""Tensors that a run left in tiles, and their joining into one array."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from daskmap.kernels.arrays import namespace
+from daskmap.kernels.assembly import Assembly, Part, Piece
+from daskmap.program.box import Box, Layout, shape_of, within
+from daskmap.program.op import Array, DType
+from daskmap.program.values import Origin, Source
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Persisted(Source):
+    layout: Layout
+    handles: tuple[tuple[Any, ...], ...]
+    """An array or a future for each holder of each tile."""
+    gpu: bool
+
+    @property
+    def origin(self) -> Origin:
+        return Origin.CLIENT
+
+    def wait(self) -> None:
+        """Until the tiles are there."""
+
+    def to_dask(self) -> Any:
+        import dask.array as da
+
+        if not self.handles:
+            return da.empty(self.shape, dtype=self.dtype)
+        name = f"daskmap-{uuid.uuid4().hex}"
+        chunks = tuple(tuple(np.diff(cuts).tolist()) for cuts in self.layout.cuts)
+        places = np.ndindex(*map(len, chunks))
+        graph = {(name, *place): copies[0] for place, copies in zip(places, self.handles, strict=True)}
+        return da.Array(
+            graph, name, chunks, meta=namespace(self.gpu).empty((0,) * len(self.shape), self.dtype)
+        )
+
+
+def joined(layout: Layout, tiles: Sequence[Array], box: Box, dtype: DType, gpu: bool) -> Array:
+    """One box of a tiled tensor. It may be a view of a tile."""
+    parts = tuple(
+        Part((Piece(tile, within(piece, layout.tile(tile))),), (), shape_of(box), within(piece, box))
+        for tile, piece in layout.pieces(box)
+    )
+    return Assembly(shape_of(box), dtype, parts)(tiles, gpu)

@@ -1,0 +1,57 @@
+"""Builds a tile from pieces of other tiles. Slicing, gathering and merging partial results are all this."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from daskmap.kernels.arrays import moved, namespace
+from daskmap.program.box import Shape, Slices
+from daskmap.program.op import Array, DType
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    argument: int
+    slices: Slices = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """Pieces that merge, in this order, into `tile[place].reshape(shape)[within]`, or are the whole tile."""
+
+    pieces: tuple[Piece, ...]
+    place: Slices = ()
+    shape: Shape = ()
+    within: Slices = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Assembly:
+    shape: Shape
+    dtype: DType
+    parts: tuple[Part, ...]
+    ufunc: str | None = None
+
+    def __call__(self, arguments: Sequence[Array], gpu: bool) -> Array:
+        xp = namespace(gpu)
+
+        def values(part: Part) -> list[Array]:
+            return [moved(arguments[piece.argument][(*piece.slices, ...)], gpu) for piece in part.pieces]
+
+        def merged(first: Array, *rest: Array) -> Array:
+            total = None
+            for value in rest:
+                first = total = xp.asarray(getattr(xp, self.ufunc or "")(first, value, out=total))
+            return first
+
+        if len(self.parts) == 1:
+            return merged(*values(self.parts[0])).reshape(self.shape).astype(self.dtype, copy=False)
+        pieces = [merged(*values(part)) for part in self.parts]
+        if pieces and all(part.shape == self.shape for part in self.parts):
+            # Copies are fastest between arrays whose axes lie in the same order in memory.
+            tile = xp.empty_like(pieces[0], self.dtype, shape=self.shape)
+        else:
+            tile = xp.empty(self.shape, self.dtype)
+        for part, piece in zip(self.parts, pieces, strict=True):
+            # This reshape only splits axes, so it is a view.
+            tile[part.place].reshape(part.shape)[part.within] = piece
+        return tile

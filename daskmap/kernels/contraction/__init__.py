@@ -1,0 +1,83 @@
+"""Contracts one or two tiles. The answer is `numpy.einsum`'s; the work goes to BLAS or cuBLAS."""
+
+from dataclasses import dataclass
+
+from daskmap.kernels.arrays import arranged, namespace_of, on_gpu
+from daskmap.kernels.contraction import cuda
+from daskmap.kernels.contraction.gemm import Labels, Matrices, Strided, plan_gemm
+from daskmap.program.access import Axes
+from daskmap.program.box import Box
+from daskmap.program.op import Array, DType
+
+_EINSUM_LABELS = 52
+
+
+@dataclass(frozen=True, slots=True)
+class Contract:
+    operands: tuple[Axes, ...]
+    output: Labels
+    dtype: DType
+    """In which products are formed and summed."""
+
+    def __call__(self, box: Box, *tiles: Array) -> Array:
+        xp = namespace_of(*tiles)
+        if not all(box):
+            return xp.zeros([len(box[index]) for index in self.output], self.dtype)
+        terms = []
+        for position, (tile, axes) in enumerate(zip(tiles, self.operands, strict=True)):
+            others = (index for n, other in enumerate(self.operands) if n != position for index in other)
+            terms.append(self._simplified(tile, axes, {*self.output, *others}))
+        array, labels = terms[0] if len(terms) == 1 else self._product(*terms[0], *terms[1])
+        return arranged(xp.asarray(array), _positions(self.output, labels))
+
+    def _simplified(self, tile: Array, axes: Axes, shared: set[int | None]) -> tuple[Array, Labels]:
+        """Without axes of extent 1, diagonals, or indices that it alone has."""
+        kept = [
+            (axis, index) for axis, index in enumerate(axes) if index is not None and tile.shape[axis] > 1
+        ]
+        tile, labels = arranged(tile, tuple(axis for axis, _ in kept)), [index for _, index in kept]
+        while repeated := [label for label in labels if labels.count(label) > 1]:
+            first = labels.index(repeated[0])
+            second = labels.index(repeated[0], first + 1)
+            tile = tile.diagonal(0, first, second)
+            labels = [label for axis, label in enumerate(labels) if axis not in (first, second)] + repeated[
+                :1
+            ]
+        if private := tuple(axis for axis, label in enumerate(labels) if label not in shared):
+            tile = namespace_of(tile).asarray(tile.sum(axis=private, dtype=self.dtype))
+        return tile.astype(self.dtype, copy=False), tuple(label for label in labels if label in shared)
+
+    def _product(self, a: Array, a_labels: Labels, b: Array, b_labels: Labels) -> tuple[Array, Labels]:
+        xp = namespace_of(a, b)
+        labels = tuple(dict.fromkeys(a_labels + b_labels))
+        output = tuple(label for label in self.output if label in labels)
+        if len(output) == len(labels):
+            return arranged(a, _positions(output, a_labels)) * arranged(
+                b, _positions(output, b_labels)
+            ), output
+        gemm = plan_gemm(_strided(a, a_labels), _strided(b, b_labels), output)
+        if gemm.copies_for_vectors and len(labels) <= _EINSUM_LABELS:
+            lists = [list(_positions(each, labels)) for each in (a_labels, b_labels, output)]
+            return xp.einsum(a, lists[0], b, lists[1], lists[2]), output
+        if gemm.swapped:
+            a, b = b, a
+        left, right = _stack(a, gemm.left), _stack(b, gemm.right).swapaxes(-1, -2)
+        out = xp.empty(gemm.stacked_shape, self.dtype)
+        (cuda.matmul if on_gpu(out) else xp.matmul)(left, right, out=out)
+        return out.reshape(gemm.shape), gemm.labels
+
+
+def _positions(wanted: Labels, labels: Labels) -> Axes:
+    return tuple(labels.index(label) if label in labels else None for label in wanted)
+
+
+def _strided(array: Array, labels: Labels) -> Strided:
+    return Strided(labels, array.shape, tuple(stride // array.itemsize for stride in array.strides))
+
+
+def _stack(array: Array, matrices: Matrices) -> Array:
+    array = array.transpose(matrices.axes)
+    if matrices.copy:
+        array = namespace_of(array).ascontiguousarray(array)
+    array = array.reshape(matrices.shape)
+    return array.swapaxes(-1, -2) if matrices.depth_first else array

@@ -1,0 +1,94 @@
+"""The task graph: what runs on which device, after what."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from daskmap.kernels.arrays import namespace, owner
+from daskmap.kernels.assembly import Assembly
+from daskmap.program.box import Box, Layout
+from daskmap.program.op import Array, DType, Kernel
+from daskmap.program.program import TensorId
+from daskmap.topology import Device
+
+TaskId = int
+
+
+@dataclass(frozen=True, slots=True)
+class Resident:
+    """A tile that is there before the run. It takes no task."""
+
+    tensor: TensorId
+    tile: int
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    tensor: TensorId
+    box: Box
+
+
+@dataclass(frozen=True, slots=True)
+class Compute:
+    """One round of a step. The kernel is supplied at each run, since it holds the values of scalars."""
+
+    step: int
+    box: Box
+    operands: tuple[Assembly, ...]
+    dtypes: tuple[DType, ...]
+    adds_by: str | None
+    """The ufunc that merges the result into the last argument, which holds the earlier rounds'."""
+
+    def __call__(self, kernel: Kernel, arguments: Sequence[Array], gpu: bool) -> Array | tuple[Array, ...]:
+        xp = namespace(gpu)
+        made = kernel(self.box, *(operand(arguments, gpu) for operand in self.operands))
+        if len(self.dtypes) > 1:
+            return tuple(map(xp.asarray, made))
+        tile = xp.asarray(made).astype(self.dtypes[0], copy=False)
+        if self.adds_by:
+            is_fresh = all(owner(tile)[0] != owner(argument)[0] for argument in arguments)
+            return xp.asarray(getattr(xp, self.adds_by)(arguments[-1], tile, out=tile if is_fresh else None))
+        # A small view would keep the whole of a large tile alive.
+        return tile.copy() if owner(tile)[1] > tile.nbytes + 4096 else tile
+
+
+@dataclass(frozen=True, slots=True)
+class Pick:
+    """One of the several results of a Compute."""
+
+    position: int
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    """Carries nothing. Dask starts every pinned task that it can, so only edges keep the plan's order."""
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    name: str
+    device: Device
+    work: Resident | Load | Assembly | Compute | Pick | Token
+    inputs: tuple[TaskId, ...] = ()
+    after: tuple[TaskId, ...] = ()
+    destination: Device | None = None
+    """Set for a transfer: the one other device that reads it. No other data leaves its device."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tiles:
+    layout: Layout
+    tasks: tuple[tuple[TaskId, ...], ...]
+    """Matches `layout.holders`."""
+
+
+@dataclass(frozen=True, slots=True)
+class TaskGraph:
+    tasks: tuple[Task, ...]
+    """Each after those it depends on."""
+    results: tuple[Tiles, ...]
+    loose_ends: tuple[TaskId, ...]
+    """Tokens for the tasks that no result depends on, which Dask would otherwise skip."""
+
+    @property
+    def task_count(self) -> int:
+        return sum(not isinstance(task.work, Resident) for task in self.tasks)

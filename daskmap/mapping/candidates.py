@@ -1,0 +1,299 @@
+"""The Mappings among which the mapper chooses for each step."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+
+from daskmap.mapping.grids import Bools, Grids, Holding, Ints, axis_order
+from daskmap.mapping.schedule import Mapping
+from daskmap.program.access import Axes
+from daskmap.program.op import Op, Role
+from daskmap.program.program import Program, Use
+from daskmap.topology import Topology
+
+_MOST_GRIDS = 100_000
+_MOST_DOUBLINGS = 10
+"""A device does one step in at most 2**10 rounds."""
+
+Bundles = tuple[tuple[int, ...], ...]
+"""Indices that take their factors together, each bundle in the order in which they are cut."""
+
+
+@dataclass(frozen=True, slots=True)
+class Candidates:
+    grids: Grids
+    exhaustive: bool = True
+    """False if there were too many grids, and only one of those that differ within a role is listed."""
+    every_count: bool = True
+    """False if even so there were too many, and some counts of nodes were left out."""
+
+
+def index_orders(program: Program) -> list[tuple[int, ...]]:
+    """For each step, an order that numbers devices as its largest laid-out operand does.
+
+    Equal factors then mean equal tiles on equal devices, without searching over orders too.
+    """
+    known = {
+        t: v.layout.order for t, v in enumerate(program.tensors) if v.layout and v.layout.order is not None
+    }
+    orders = []
+    for number, step in enumerate(program.steps):
+        order: list[int] = []
+        fresh = list(range(len(step.op.indices)))
+        if reads := [read for read, tensor in enumerate(step.inputs) if tensor in known]:
+            read = max(reads, key=lambda read: program.tensors[step.inputs[read]].size)
+            access = step.op.reads[read]
+            along = {axes.start: span.indices for span, axes in zip(access.spans, access.axes, strict=True)}
+            fresh = [index for index in fresh if index not in access.indices]
+            for axis in known[step.inputs[read]]:
+                order += fresh if axis is None else along.get(axis, ())
+            order += access.indices
+        orders.append(tuple(dict.fromkeys(order + fresh)))
+        for read, tensor in enumerate(step.inputs):
+            if tensor not in known and (axes := program.plain_axes(Use(number, read))) is not None:
+                known[tensor] = axis_order(orders[-1], axes)
+        for tensor, write in zip(step.outputs, step.op.writes, strict=True):
+            known[tensor] = axis_order(orders[-1], write.axes)
+    return orders
+
+
+def index_lives(program: Program) -> list[tuple[int, ...]]:
+    """For each index of each step, how many later steps keep it. A cut along it can last that long."""
+    lives = [[0] * len(step.op.indices) for step in program.steps]
+    for number, step in reversed(list(enumerate(program.steps))):
+        for tensor, write in zip(step.outputs, step.op.writes, strict=True):
+            for use in program.uses[tensor]:
+                later: Axes = program.plain_axes(use) or ()
+                for index, same in zip(write.axes, later, strict=False):
+                    if index is not None and same is not None:
+                        lives[number][index] = max(lives[number][index], 1 + lives[use.step][same])
+    # Only their ranks matter, and steps of one shape should share their candidates.
+    return [tuple(sorted(set(each)).index(life) for life in each) for each in lives]
+
+
+def one_device(op: Op, order: tuple[int, ...]) -> Mapping:
+    ones = (1,) * len(op.indices)
+    return Mapping(ones, ones, ones, order, False, (False,) * len(op.reads))
+
+
+def placing(op: Op, mapping: Mapping, holding: Holding) -> Mapping:
+    """For a copy over the indices of `op`: the Mapping that leaves a tensor as `holding` has it under `mapping`."""
+    nodes, devices = list(mapping.nodes), list(mapping.devices)
+    if holding.scattered:
+        # A grid has no scattered tiles, but one that cuts the tensor as finely comes close.
+        nodes, devices = [1] * len(nodes), [1] * len(devices)
+        for index, *factors in zip(holding.axes, *Grids.of(op, mapping).scatter(holding), strict=True):
+            if index is not None:
+                own_nodes, across, own_devices, inside = (int(factor[0]) for factor in factors)
+                nodes[index] = own_nodes * across
+                devices[index] = min(own_devices * inside, max(op.indices[index].extent // nodes[index], 1))
+    return Mapping(tuple(nodes), tuple(devices), (1,) * len(nodes), mapping.order, mapping.packed, (False,))
+
+
+def candidates(
+    op: Op, order: tuple[int, ...], lives: tuple[int, ...], topology: Topology, spread: bool
+) -> Candidates:
+    """With `spread`, only those that use as many devices as the extents allow."""
+    found = _enumerate(op, order, lives, topology, spread, packed=not topology.is_uniform)
+    if spread and not found.grids.packed and found.grids.device_count[0] < topology.devices:
+        # An extent of 3 fills three devices of 2 × 2 only if groups need not be nodes.
+        packed = _enumerate(op, order, lives, topology, spread, packed=True)
+        return max(found, packed, key=lambda each: each.grids.device_count[0])
+    return found
+
+
+def _enumerate(
+    op: Op, order: tuple[int, ...], lives: tuple[int, ...], topology: Topology, spread: bool, packed: bool
+) -> Candidates:
+    cuttable = [i for i in order if op.indices[i].role is not Role.WHOLE and op.indices[i].extent > 1]
+    singly = tuple((index,) for index in cuttable)
+    bundles = _bundles(op, cuttable, lives)
+    attempts = [(singly, True), (bundles, True), *((bundles[:n], False) for n in range(len(bundles), -1, -1))]
+    for chosen, every_count in attempts:
+        if factors := _factors(op, chosen, topology, spread, packed, every_count):
+            break
+    assert factors
+    nodes, devices = factors
+    # Among equal costs, those that cut long-lived indices come first.
+    rows = np.argsort(-(np.array(lives) @ np.log2(nodes * nodes * devices)), kind="stable")
+    nodes, devices = nodes[:, rows], devices[:, rows]
+    grids = Grids(
+        op, order, packed, nodes, devices, np.ones_like(nodes), np.zeros((len(op.reads), len(rows)), bool)
+    )
+    return Candidates(grids, chosen == singly and every_count, every_count)
+
+
+def _bundles(op: Op, cuttable: list[int], lives: tuple[int, ...]) -> Bundles:
+    """Indices that appear in the same tensors; the largest bundles first."""
+    trailing = any(index.role is Role.TRAILING for index in op.indices)
+    bundles: dict[tuple[bool, ...], list[int]] = {}
+    for index in sorted(cuttable, key=lambda index: index if trailing else -lives[index]):
+        role = (
+            *(index in access.indices for access in op.reads),
+            *(index in write.axes for write in op.writes),
+        )
+        bundles.setdefault(role, []).append(index)
+    return tuple(sorted(map(tuple, bundles.values()), key=lambda b: -math.prod(op.extents[i] for i in b)))
+
+
+@lru_cache(maxsize=64)
+def _factorings(limit: int, caps: tuple[int, ...]) -> dict[int, Ints] | None:
+    """All tuples within `caps` whose product is at most `limit`, by product; None if they are too many."""
+    rows, products = np.ones((0, 1), np.int64), np.ones(1, np.int64)
+    for cap in caps:
+        counts = np.minimum(limit // products, cap)
+        if counts.sum() > 20 * _MOST_GRIDS // max(len(caps), 1):
+            return None
+        factor = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts) + 1
+        rows, products = (
+            np.vstack([np.repeat(rows, counts, axis=1), factor]),
+            np.repeat(products, counts) * factor,
+        )
+    by_product = np.argsort(products, kind="stable")
+    values, starts = np.unique(products[by_product], return_index=True)
+    return dict(zip(values.tolist(), np.split(rows[:, by_product], starts[1:], axis=1), strict=True))
+
+
+def _factors(
+    op: Op, bundles: Bundles, topology: Topology, spread: bool, packed: bool, every_count: bool
+) -> tuple[Ints, Ints] | None:
+    """Node and device factors of each index; None if there are too many."""
+    extents = [math.prod(op.indices[index].extent for index in bundle) for bundle in bundles]
+    most_groups = topology.devices if packed else len(topology.node_sizes)
+    across, inside = (
+        _factorings(limit, tuple(min(extent, limit) for extent in extents))
+        for limit in (most_groups, max(topology.node_sizes))
+    )
+    if across is None or inside is None:
+        return None
+    shapes: dict[int, list[tuple[int, int]]] = {}
+    for size in inside:
+        room = sum(each // size for each in topology.node_sizes) if packed else most_groups
+        for groups in across:
+            if groups == room or (groups < room and (every_count or (groups // (groups & -groups)) <= 3)):
+                shapes.setdefault(groups * size, []).append((groups, size))
+
+    batches = [shapes[count] for count in sorted(shapes, reverse=True)]
+    for batch in batches if spread else [list(itertools.chain(*batches))]:
+        if sum(across[groups].shape[1] * inside[size].shape[1] for groups, size in batch) > _MOST_GRIDS:
+            return None
+        nodes = np.hstack(
+            [np.repeat(across[groups], inside[size].shape[1], axis=1) for groups, size in batch]
+        )
+        devices = np.hstack([np.tile(inside[size], across[groups].shape[1]) for groups, size in batch])
+        nodes, devices = _unbundled(op, bundles, nodes, devices)
+        if (allowed := _allows_cuts(op, nodes * devices)).any():
+            return nodes[:, allowed], devices[:, allowed]
+    raise AssertionError("one device is always a candidate")
+
+
+def _allows_cuts(op: Op, parts: Ints) -> Bools:
+    allowed = np.ones(parts.shape[1], bool)
+    for number, index in enumerate(op.indices):
+        allowed &= parts[number] <= (1 if index.role is Role.WHOLE else max(index.extent, 1))
+        if index.role is Role.TRAILING:
+            allowed &= (parts[number] == 1) | (parts[number - 1] == op.indices[number - 1].extent)
+    return allowed
+
+
+def _loopable(op: Op) -> list[int]:
+    """The indices that may be cut into rounds."""
+    fixed = {index for access in op.reads if not access.is_additive for index in access.indices}
+    return [
+        n
+        for n, index in enumerate(op.indices)
+        if index.role is not Role.WHOLE and n not in fixed and op.writes
+    ]
+
+
+def is_allowed(grids: Grids) -> Bools:
+    return _allows_cuts(grids.op, grids.parts) & (
+        np.delete(grids.rounds, _loopable(grids.op), axis=0) == 1
+    ).all(axis=0)
+
+
+def _unbundled(op: Op, bundles: Bundles, nodes: Ints, devices: Ints) -> tuple[Ints, Ints]:
+    factors = np.ones((2, len(op.indices), nodes.shape[1]), np.int64)
+    for row, bundle in enumerate(bundles):
+        if len(bundle) == 1:
+            factors[:, bundle[0]] = nodes[row], devices[row]
+            continue
+        base = int(devices[row].max()) + 1
+        pairs, which = np.unique(nodes[row] * base + devices[row], return_inverse=True)
+        extents = tuple(op.indices[index].extent for index in bundle)
+        shares = np.array([_share_out(extents, *divmod(pair, base)) for pair in pairs.tolist()])
+        factors[:, bundle] = shares[which].transpose(1, 2, 0)
+    return factors[0], factors[1]
+
+
+@lru_cache(maxsize=1 << 16)
+def _share_out(extents: tuple[int, ...], *totals: int) -> list[list[int]]:
+    """Give each prime factor of each total to the first extent that takes it well, or else the longest."""
+    left, shares = list(extents), []
+    for total in totals:
+        share = [1] * len(extents)
+        for prime in reversed(_primes(total)):
+            suits = (
+                n for n, length in enumerate(left) if length >= 8 * prime or (length and length % prime == 0)
+            )
+            taker = next(suits, left.index(max(left)))
+            share[taker] *= prime
+            left[taker] //= prime
+        shares.append(share)
+    return shares
+
+
+def _primes(number: int) -> list[int]:
+    primes = []
+    for prime in range(2, math.isqrt(number) + 1):
+        while number % prime == 0:
+            primes.append(prime)
+            number //= prime
+    return primes + [number] * (number > 1)
+
+
+def with_rounds(grids: Grids, itemsizes: Sequence[int]) -> Grids:
+    """Each grid, and a ladder above it: each rung doubles the rounds of the index that frees most memory.
+
+    `itemsizes` has one entry for each read, then one for each write.
+    """
+    op = grids.op
+    tiles = [list(access.indices) for access in op.reads]
+    tiles += [[index for index in write.axes if index is not None] for write in op.writes]
+    if not (free := _loopable(op)):
+        return grids
+    floor = sum(
+        math.prod(op.extents[i] for i in tile) * size for tile, size in zip(tiles, itemsizes, strict=True)
+    )
+    ladder = [grids]
+    for _ in range(_MOST_DOUBLINGS):
+        top = ladder[-1]
+        sizes = [top.tile_size(tile) * size for tile, size in zip(tiles, itemsizes, strict=True)]
+        freed = np.zeros(top.rounds.shape)
+        for index in free:
+            cuttable = 2 * top.rounds[index] * top.parts[index] <= op.indices[index].extent
+            freed[index] = cuttable * sum(
+                size for size, tile in zip(sizes, tiles, strict=True) if index in tile
+            )
+        # Stop once a round's tiles are small beside the shares of the tensors themselves.
+        rows = np.flatnonzero(freed.max(axis=0) * 16 > floor / top.device_count)
+        rung = top.take(rows)
+        ladder.append(
+            replace(
+                rung, rounds=rung.rounds << (np.arange(len(freed))[:, None] == freed[:, rows].argmax(axis=0))
+            )
+        )
+    return grids.joined(*ladder[1:])
+
+
+def with_reuses(grids: Grids, reads: Sequence[int]) -> Grids:
+    """Each Mapping, with and without each of these reads reusing its lender's tiles."""
+    for read in reads:
+        grids = grids.joined(
+            replace(grids, reuses=grids.reuses | (np.arange(len(grids.reuses)) == read)[:, None])
+        )
+    return grids

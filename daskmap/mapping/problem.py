@@ -1,0 +1,118 @@
+"""The mapping problem with tensors forgotten: pick one value for each variable, at least cost, within capacity."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from daskmap.mapping.grids import Floats
+
+Choice = tuple[int, ...]
+
+TOLERANCE = 1e-6
+"""Costs closer than this, relatively, count as equal."""
+
+
+@dataclass(frozen=True, slots=True)
+class Term:
+    """A table with an axis for each of one or two variables, in ascending order."""
+
+    scope: tuple[int, ...]
+    table: Floats
+    during: range = range(0)
+
+    def at(self, choice: Sequence[int]) -> float:
+        return float(self.table[tuple(choice[variable] for variable in self.scope)])
+
+    def along(self, variable: int, choice: Sequence[int]) -> Floats:
+        return self.table[tuple(slice(None) if each == variable else choice[each] for each in self.scope)]
+
+    def restricted(self, values: Sequence[Sequence[int]]) -> "Term":
+        return Term(
+            self.scope, self.table[np.ix_(*(values[variable] for variable in self.scope))], self.during
+        )
+
+
+def merged(terms: Sequence[Term]) -> list[Term]:
+    """One term for each scope."""
+    tables: dict[tuple[int, ...], Floats] = {}
+    for term in terms:
+        tables[term.scope] = tables[term.scope] + term.table if term.scope in tables else term.table
+    return [Term(scope, table) for scope, table in tables.items()]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """There are as many moments as variables. At each, the loads that are on must sum to at most `capacity`."""
+
+    sizes: tuple[int, ...]
+    costs: list[Term]
+    """One for each scope, and one at least for each variable alone. Infinity forbids."""
+    loads: list[Term]
+    capacity: float
+
+    def cost(self, choice: Choice) -> float:
+        return sum(term.at(choice) for term in self.costs)
+
+    @cached_property
+    def most_cost(self) -> float:
+        """Of any choice that is not forbidden."""
+        return sum(float(np.max(term.table, where=np.isfinite(term.table), initial=0)) for term in self.costs)
+
+    def usage(self, choice: Sequence[int]) -> Floats:
+        return self._by_moment([term.at(choice) for term in self.loads])
+
+    def fits(self, choice: Choice) -> bool:
+        return bool(self.usage(choice).max() <= self.capacity)
+
+    @cached_property
+    def tight_moments(self) -> list[int]:
+        """Those at which some choice might not fit."""
+        most = self._by_moment([term.table.max() for term in self.loads])
+        return np.flatnonzero(most > self.capacity).tolist()
+
+    def _by_moment(self, values: Sequence[float]) -> Floats:
+        changes = np.zeros(len(self.sizes) + 1)
+        for term, value in zip(self.loads, values, strict=True):
+            changes[term.during.start] += value
+            changes[term.during.stop] -= value
+        return np.cumsum(changes[:-1])
+
+    @cached_property
+    def _touching(self) -> list[tuple[list[Term], list[Term]]]:
+        touching: list[tuple[list[Term], list[Term]]] = [([], []) for _ in self.sizes]
+        for kind, terms in enumerate((self.costs, self.loads)):
+            for term in terms:
+                for variable in term.scope:
+                    touching[variable][kind].append(term)
+        return touching
+
+    def polished(self, start: Choice) -> Choice:
+        """Change one variable at a time: first to overflow less, then to cost less."""
+        choice, usage = list(start), self.usage(start)
+        for _ in range(4):
+            before = list(choice)
+            for variable, (costs, loads) in enumerate(self._touching):
+                cost = np.sum([term.along(variable, choice) for term in costs], axis=0)
+                if loads:
+                    first, last = min(t.during.start for t in loads), max(t.during.stop for t in loads)
+                    after = np.repeat(usage[first:last, None], len(cost), axis=1)
+                    for term in loads:
+                        change = term.along(variable, choice) - term.at(choice)
+                        after[term.during.start - first : term.during.stop - first] += change
+                    overflow = np.where(
+                        np.isinf(cost), np.inf, np.maximum(after - self.capacity, 0).sum(axis=0)
+                    )
+                    cost = np.where(overflow == overflow.min(), cost, np.inf)
+                if cost.min() < cost[choice[variable]]:
+                    choice[variable] = int(cost.argmin())
+                    if loads:
+                        usage[first:last] = after[:, choice[variable]]
+            if choice == before:
+                break
+        return tuple(choice)
+
+    def restricted(self, values: Sequence[Sequence[int]]) -> "Problem":
+        costs, loads = ([term.restricted(values) for term in terms] for terms in (self.costs, self.loads))
+        return Problem(tuple(map(len, values)), costs, loads, self.capacity)

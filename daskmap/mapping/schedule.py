@@ -1,0 +1,78 @@
+"""What the mapper decides, and what it predicts, as plain data."""
+
+import math
+from dataclasses import dataclass
+
+from daskmap.topology import Topology
+
+
+@dataclass(frozen=True, slots=True)
+class Mapping:
+    """Three factors for each index of an Op.
+
+    The node factors cut the index space among groups of devices, and the device factors cut each share again
+    inside its group. Each device then works through its box in rounds.
+    """
+
+    nodes: tuple[int, ...]
+    devices: tuple[int, ...]
+    rounds: tuple[int, ...]
+    order: tuple[int, ...]
+    """The indices along which group and device numbers grow, slowest first."""
+    packed: bool
+    """Whether a node takes as many groups as it has room for. Otherwise it takes one."""
+    reuses: tuple[bool, ...]
+    """For each read, whether it takes the tiles that the tensor's previous reader gathered."""
+
+    @property
+    def device_count(self) -> int:
+        return math.prod(self.nodes) * math.prod(self.devices)
+
+
+@dataclass(frozen=True, slots=True)
+class StepCost:
+    inter_node_bytes: int
+    intra_node_bytes: int
+    client_bytes: int
+    peak_bytes: int
+    compute_seconds: float
+    transfer_seconds: float
+    scheduler_seconds: float
+
+    @property
+    def seconds(self) -> float:
+        return self.compute_seconds + self.transfer_seconds + self.scheduler_seconds
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    topology: Topology
+    memory: int
+    """The budget of each device."""
+    strategy: str
+    mappings: tuple[Mapping, ...]
+    costs: tuple[StepCost, ...]
+    gap: float
+    """No plan is predicted to take less than `seconds / (1 + gap)`."""
+    decided_by: str
+    """"z3", "bounds", "greedy" or "one device"."""
+
+    @property
+    def seconds(self) -> float:
+        return math.fsum(cost.seconds for cost in self.costs)
+
+    @property
+    def inter_node_bytes(self) -> int:
+        return sum(cost.inter_node_bytes for cost in self.costs)
+
+    @property
+    def intra_node_bytes(self) -> int:
+        return sum(cost.intra_node_bytes for cost in self.costs)
+
+    @property
+    def client_bytes(self) -> int:
+        return sum(cost.client_bytes for cost in self.costs)
+
+    @property
+    def peak_bytes(self) -> int:
+        return max((cost.peak_bytes for cost in self.costs), default=0)

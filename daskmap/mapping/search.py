@@ -1,0 +1,171 @@
+"""Finds the best Mapping for every step together.
+
+A step may have a hundred thousand candidates, and tables on two steps grow as the square. So tables are built
+for a shortlist, and one stand-in for each step, costed at the least that anything left out could cost, tells
+whether the lists are long enough. Bounds then prune the lists, and Z3 decides among the survivors.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from daskmap.mapping import smt
+from daskmap.mapping.bounds import Relaxation, relax
+from daskmap.mapping.cost import Charge, CostModel
+from daskmap.mapping.greedy import greedy
+from daskmap.mapping.grids import Grids, Ints
+from daskmap.mapping.problem import TOLERANCE, Problem, Term, merged
+from daskmap.mapping.schedule import Mapping, StepCost
+from daskmap.mapping.spaces import Space
+from daskmap.mapping.traffic import Probes
+
+# What one unit of effort buys. All are counts, so the same question always gets the same answer.
+_FIRST_WIDTH = 32
+_WIDEST = 4096
+_TABLE_CELLS = 1_500_000
+_TABLE_CELLS_PER_PAIR = 20_000
+_EXACT_CELLS = 10_000_000
+_SOLVER_CELLS = 12_000
+_RLIMIT = 3_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    rows: tuple[int, ...]
+    mappings: tuple[Mapping, ...]
+    costs: tuple[StepCost, ...]
+    seconds: float
+    """Infinite if it does not fit."""
+    decided_by: str
+
+
+def assess(
+    model: CostModel, spaces: Sequence[Space], rows: Sequence[int], memory: float, decided_by: str
+) -> Found:
+    mappings = tuple(space.grids.mapping(row) for space, row in zip(spaces, rows, strict=True))
+    costs = model.evaluate(mappings)
+    fits = all(cost.peak_bytes <= memory for cost in costs)
+    seconds = math.fsum(cost.seconds for cost in costs) if fits else math.inf
+    return Found(tuple(rows), mappings, costs, seconds, decided_by)
+
+
+def tabulate(
+    model: CostModel, grids: Sequence[Grids], probes: Probes, memory: float
+) -> tuple[Problem, list[Charge]]:
+    charges = [charge for step in range(len(grids)) for charge in model.charges(step, grids, probes)]
+    costs = merged([Term(charge.scope, charge.seconds) for charge in charges])
+    loads = [Term(c.scope, c.memory, c.during) for c in charges] if math.isfinite(memory) else []
+    return Problem(tuple(map(len, grids)), costs, loads, max(memory - model.resident_bytes, 1e-9)), charges
+
+
+class Search:
+    def __init__(self, model: CostModel, spaces: Sequence[Space], memory: float, effort: float) -> None:
+        self._model, self._spaces, self._memory, self._effort = model, spaces, memory, effort
+        self.best = assess(model, spaces, greedy(model, spaces, memory), memory, "bounds")
+        self.bound = 0.0
+        """No plan takes less."""
+        self._seeds = [self.best.rows]
+        if math.isfinite(memory):
+            self._seeds.append(tuple(space.leanest for space in spaces))
+            self._offer(self._seeds[-1], "bounds")
+
+    def _offer(self, rows: Sequence[int], decided_by: str) -> None:
+        found = assess(self._model, self._spaces, rows, self._memory, decided_by)
+        if found.seconds < self.best.seconds or (decided_by == "z3" and found.seconds <= self.best.seconds):
+            self.best = found
+
+    def _tabulate(self, lists: Sequence[Ints], probes: Probes) -> tuple[Problem, list[Charge]]:
+        grids = [space.grids.take(rows) for space, rows in zip(self._spaces, lists, strict=True)]
+        return tabulate(self._model, grids, probes, self._memory)
+
+    def _relax(self, problem: Problem, lists: Sequence[Ints]) -> Relaxation:
+        relaxed = relax(problem, self.best.seconds)
+        if relaxed.best is not None and problem.cost(relaxed.best) < self.best.seconds * (1 - TOLERANCE):
+            self._offer([int(rows[value]) for rows, value in zip(lists, relaxed.best, strict=True)], "bounds")
+        return relaxed
+
+    def shortlist(self) -> None:
+        """Lengthen the lists until nothing outside them could be better, or the effort is spent."""
+        widths = np.full(len(self._spaces), _FIRST_WIDTH)
+        while True:
+            lists = [
+                np.union1d(
+                    np.arange(min(width, len(space.grids))),
+                    [rows[step] for rows in (*self._seeds, self.best.rows)],
+                )
+                for step, (space, width) in enumerate(zip(self._spaces, widths, strict=True))
+            ]
+            problem, charges = self._tabulate(lists, Probes.few(self._model.topology))
+            relaxed = self._relax(problem, lists)
+            unlisted = self._unlisted_floors(problem, charges, lists)
+
+            self._pairs = sum(len(term.scope) == 2 for term in problem.costs)
+            cells = self._effort * max(_TABLE_CELLS / max(self._pairs, 1e-9), _TABLE_CELLS_PER_PAIR)
+            widest = int(min(math.sqrt(cells), _WIDEST * self._effort))
+            short = widths < np.minimum([len(space.grids) for space in self._spaces], widest)
+            short &= unlisted < self.best.seconds * (1 - TOLERANCE)
+            if not short.any():
+                self._lists, self._relaxed, self._unlisted = lists, relaxed, float(unlisted.min())
+                self.bound = min(relaxed.bound, self._unlisted)
+                return
+            widths[short] = np.where(widths[short] * 8 > widest, widest, widths[short] * 4)
+
+    def _unlisted_floors(
+        self, problem: Problem, charges: Sequence[Charge], lists: Sequence[Ints]
+    ) -> np.ndarray:
+        """For each step, the least cost of a plan that takes a Mapping which is not on its list."""
+        floors = np.array(
+            [space.floor_without(rows) for space, rows in zip(self._spaces, lists, strict=True)]
+        )
+        if np.isinf(floors).all():
+            return floors
+        least = merged([Term(c.scope, c.least_seconds) for c in charges if len(c.scope) == 2])
+        terms = [
+            Term(t.scope, np.append(t.table, min(floors[t.scope[0]], 1e3 * problem.most_cost)))
+            for t in problem.costs
+            if len(t.scope) == 1
+        ]
+        tables = {term.scope: term.table for term in problem.costs}
+        for term in least:
+            table = np.pad(tables[term.scope], (0, 1))
+            table[-1, :-1] = term.table
+            terms.append(Term(term.scope, table))
+        padded = Problem(tuple(size + 1 for size in problem.sizes), terms, [], math.inf)
+        stand_ins = np.array([each[-1] for each in relax(padded, self.best.seconds).floors])
+        return np.where(np.isinf(floors), np.inf, stand_ins)
+
+    def decide(self) -> None:
+        """Cost the survivors on every device, prune again, and let Z3 choose."""
+        pairs, devices = max(self._pairs, 1), self._model.topology.devices
+        exact_cells = self._effort * max(_EXACT_CELLS / pairs, 30_000) / devices
+        width = math.sqrt(exact_cells) if self._pairs else exact_cells / 16
+        lists, _, trimmed = self._survivors(self._lists, self._relaxed, width)
+        problem, _ = self._tabulate(lists, Probes.every(self._model.topology))
+        relaxed = self._relax(problem, lists)
+
+        lists, values, dropped = self._survivors(
+            lists, relaxed, math.sqrt(self._effort * _SOLVER_CELLS / pairs)
+        )
+        shifted = [term.restricted(values) for term in relaxed.shifted]
+        verdict = smt.cheapest(
+            problem.restricted(values), shifted, self.best.seconds, int(self._effort * _RLIMIT)
+        )
+        if verdict.best is not None:
+            self._offer([int(rows[value]) for rows, value in zip(lists, verdict.best, strict=True)], "z3")
+        solved = max(relaxed.bound, min(dropped, self.best.seconds if verdict.proven else 0.0))
+        self.bound = max(self.bound, min(solved, trimmed, self._unlisted))
+
+    def _survivors(
+        self, lists: Sequence[Ints], relaxed: Relaxation, width: float
+    ) -> tuple[list[Ints], list[Ints], float]:
+        """The most promising of those that the bounds leave, their places in the lists, and a floor for the rest."""
+        places, floor = [], math.inf
+        for rows, floors, incumbent in zip(lists, relaxed.floors, self.best.rows, strict=True):
+            ranked = np.argsort(floors, kind="stable")[: max(int(width), 4)]
+            kept = rows == incumbent
+            kept[ranked[floors[ranked] <= self.best.seconds * (1 + TOLERANCE)]] = True
+            places.append(np.flatnonzero(kept))
+            floor = min(floor, float(floors[~kept].min(initial=np.inf)))
+        return [rows[kept] for rows, kept in zip(lists, places, strict=True)], places, floor

@@ -1,0 +1,116 @@
+"""Each step's candidates, with cheap bounds on their cost and the order in which to try them."""
+
+import math
+from collections.abc import Mapping as Lookup
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from daskmap.mapping.candidates import (
+    Candidates,
+    candidates,
+    index_lives,
+    index_orders,
+    with_reuses,
+    with_rounds,
+)
+from daskmap.mapping.cost import CostModel
+from daskmap.mapping.grids import Floats, Grids, Ints
+from daskmap.mapping.schedule import Mapping
+from daskmap.program.program import Use
+
+_KEPT = 8192
+"""Of a step's candidates, for each unit of effort. The rest leave only their floor."""
+
+
+@dataclass(frozen=True, slots=True)
+class Space:
+    grids: Grids
+    """The most promising first."""
+    floors: Floats
+    """Least seconds, whatever the other steps do."""
+    leanest: int
+    """The one that is likely to need least memory."""
+    beyond: float
+    """Least seconds of any Mapping that is not here."""
+
+    def floor_without(self, rows: Ints) -> float:
+        return min(self.beyond, float(np.delete(self.floors, rows).min(initial=np.inf)))
+
+
+def build_spaces(
+    model: CostModel, spread: bool, memory: float, pins: Lookup[int, Mapping], effort: float
+) -> list[Space]:
+    """With a finite `memory`, steps may run in rounds. A pinned step has its one Mapping."""
+    program, topology = model.program, model.topology
+    # However the other steps are mapped, their live tensors take at least an even share of each device.
+    shares = np.zeros(len(program.steps) + 1)
+    for tensor in program.homes:
+        life = model.lifetime(tensor)
+        shares[[life.start, life.stop]] += (
+            np.array([1, -1]) * program.tensors[tensor].nbytes / topology.devices
+        )
+    shares = np.cumsum(shares)
+
+    known: dict[Any, Space] = {}
+    spaces = []
+    for number, (step, order, lives) in enumerate(
+        zip(program.steps, index_orders(program), index_lives(program), strict=True)
+    ):
+        own = sum(program.tensors[tensor].nbytes for tensor in model.homed(number)) / topology.devices
+        room = memory - model.resident_bytes - (shares[number] - own)
+        lent = [read for read in range(len(step.inputs)) if Use(number, read) in program.lenders]
+        key = (model.signature(number), order, lives, room, tuple(lent), pins.get(number))
+        if key not in known:
+            if number in pins:
+                found = Candidates(Grids.of(step.op, pins[number]))
+                grids = found.grids
+            else:
+                found = candidates(step.op, order, lives, topology, spread)
+                grids = found.grids
+                if math.isfinite(memory):
+                    grids = with_rounds(
+                        grids, [program.tensors[t].dtype.itemsize for t in step.inputs + step.outputs]
+                    )
+                grids = with_reuses(grids, lent if topology.devices > 1 else [])
+            known[key] = _space(model, number, found, grids, room, max(int(_KEPT * effort), 64))
+        spaces.append(known[key])
+    return spaces
+
+
+def _space(model: CostModel, step: int, found: Candidates, grids: Grids, room: float, most: int) -> Space:
+    seconds, least, likely = model.floor(step, grids)
+    beyond = math.inf
+    if not found.exhaustive:
+        beyond = float(model.floor(step, grids, loosely=True)[0].min()) if found.every_count else 0.0
+
+    patterns = np.zeros(len(grids), np.int64)
+    for reuses in grids.reuses[grids.reuses.any(axis=1)]:
+        patterns = 2 * patterns + reuses
+    plain = np.flatnonzero(patterns == 0)
+    leanest = (
+        plain[np.lexsort((seconds[plain], likely[plain]))[0]]
+        if math.isfinite(room)
+        else plain[seconds[plain].argmin()]
+    )
+    possible = least <= room * (1 + 1e-9)
+
+    # Take in turn from several rankings: with and without reuse, and, if memory is short, at several prices of it.
+    scores = [seconds] + [
+        seconds * (1 + rent * likely / max(room, 1)) for rent in (1, 30) if math.isfinite(room)
+    ]
+    place = np.full(len(grids), np.inf)
+    for pattern in range(patterns.max() + 1):
+        rows = np.flatnonzero(possible & (patterns == pattern))
+        for score in scores:
+            best = rows if len(rows) <= most else rows[score[rows] <= np.partition(score[rows], most)[most]]
+            best = best[np.argsort(score[best].astype(np.float32), kind="stable")]
+            place[best] = np.minimum(place[best], np.arange(len(best)))
+    ranked = np.flatnonzero(np.isfinite(place))
+    kept = ranked[np.argsort(place[ranked], kind="stable")][:most]
+    if leanest not in kept:
+        kept = np.append(kept, leanest)
+    possible[kept] = False
+    beyond = min(beyond, float(seconds[possible].min(initial=np.inf)))
+    return Space(grids.take(kept), seconds[kept], int(np.flatnonzero(kept == leanest)[0]), beyond)

@@ -1,0 +1,230 @@
+"""The elements that an exchange moves, for whole tables of Mappings at once.
+
+It counts what `transfers.routes` would send, without listing it: a device or a node receives each element
+that it uses and does not hold, once.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache, reduce
+from typing import Any
+
+import numpy as np
+
+from daskmap.mapping.grids import Bools, Boxes, Floats, Grids, Holding, Ints, every_device
+from daskmap.mapping.transfers import FAN_OUT
+from daskmap.program.access import Access, Stretch
+from daskmap.program.box import Layout, Shape
+from daskmap.topology import Topology
+
+_CELLS = 1 << 17
+"""Owners are taken a few at a time, so that temporaries stay in the cache."""
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    """Between a tensor's tiles and the boxes of an Op that reads it or sums into it."""
+
+    shape: Shape
+    itemsize: int
+    access: Access
+    held: Holding | Layout
+
+
+@dataclass(frozen=True, slots=True)
+class Traffic:
+    total: Floats
+    busiest: Floats
+    """The most that any one owner receives or sends."""
+    all_hold_some: Bools
+    """Whether each owner that uses anything holds a part of it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Probes:
+    """The nodes and devices that are looked at. With fewer than all, every cost comes out as a lower bound."""
+
+    nodes: tuple[int, ...]
+    devices: tuple[int, ...]
+
+    @classmethod
+    def every(cls, topology: Topology) -> "Probes":
+        return cls(tuple(range(len(topology.node_sizes))), tuple(range(topology.devices)))
+
+    @classmethod
+    def few(cls, topology: Topology) -> "Probes":
+        """Spread so that in any grid some of them differ in each coordinate."""
+        if topology.devices <= 16:
+            return cls.every(topology)
+        last = len(topology.node_sizes) - 1
+        nodes = sorted(
+            {0, min(1, last), min(2, last), *(int(last * share) for share in (0.09, 0.21, 0.43, 0.7, 1))}
+        )
+        first = topology.node_sizes[0]
+        devices = {0, min(1, first - 1), first * 5 // 8, first - 1}
+        devices |= {
+            int(topology.members[node, 3 * n % topology.node_sizes[node]]) for n, node in enumerate(nodes)
+        }
+        return cls(tuple(nodes), tuple(sorted(devices)))
+
+
+def between_devices(
+    exchange: Exchange, home: Grids, user: Grids, topology: Topology, probes: Probes
+) -> Traffic:
+    """Tables over (home, user) Mappings; over (1, user) if the tensor is resident or `home is user`."""
+    devices = np.array(probes.devices)[:, None]
+    if isinstance(exchange.held, Layout):
+        held, copies = _resident(exchange.held, topology, probes.devices, by_node=False)
+    else:
+        held = home.tiles(topology, devices, exchange.held)
+        copies = _copies(exchange.held, home, home.parts)
+    cells = user.cells(topology, devices, exchange.access.indices)
+    return _traffic(exchange.access, held, copies, cells, _demand(exchange, user, user.parts), home is user)
+
+
+def between_nodes(
+    exchange: Exchange, home: Grids, user: Grids, topology: Topology, probes: Probes
+) -> Traffic:
+    members = topology.members[list(probes.nodes)]
+    paired = home is user
+
+    def coarsened(grids: Grids, additive: bool) -> tuple[Grids, Ints, Any]:
+        # What a node holds or uses then depends on the node factors alone, of which there are few.
+        if additive and not grids.packed:
+            return grids.by_node[0], members[:, :1], grids.by_node[1]
+        return grids, members, slice(None)
+
+    user, devices, columns = coarsened(user, exchange.access.is_additive)
+    cells = user.cells(topology, devices, exchange.access.indices)
+    rows: Any = slice(None)
+    if isinstance(exchange.held, Layout):
+        held, copies = _resident(exchange.held, topology, probes.nodes, by_node=True)
+    else:
+        home, devices, rows = coarsened(home, exchange.access.is_additive or not paired)
+        held = home.tiles(topology, devices, exchange.held)
+        copies = _copies(exchange.held, home, home.nodes)
+    demand = _demand(exchange, user, user.nodes)
+    if user.packed:  # Groups that want the same box may well share a node.
+        demand = np.minimum(demand, np.maximum(demand * user.group_size / max(topology.node_sizes), 1))
+    traffic = _traffic(exchange.access, held, copies, cells, demand, paired)
+    rows = slice(None) if paired else rows
+    total, busiest = (table[rows][:, columns] for table in (traffic.total, traffic.busiest))
+    return Traffic(total, busiest, traffic.all_hold_some[rows][:, columns])
+
+
+def _copies(holding: Holding, home: Grids, factors: Ints) -> Any:
+    return 1.0 if holding.scattered else factors[home.spare(holding.axes)].prod(axis=0)
+
+
+def _demand(exchange: Exchange, user: Grids, factors: Ints) -> Floats:
+    """How many owners use an element of the tensor, on average."""
+    indices = list(exchange.access.indices)
+    used = factors.prod(axis=0) * (user.extents[indices] / factors[indices]).prod(axis=0)
+    return used / math.prod(exchange.shape)
+
+
+@lru_cache(maxsize=64)
+def _resident(
+    layout: Layout, topology: Topology, owners: tuple[int, ...], by_node: bool
+) -> tuple[Boxes, float]:
+    tiles: dict[int, list[int]] = {}
+    for tile, holders in enumerate(layout.holders):
+        for owner in {topology.node_of[holder] if by_node else holder for holder in holders}:
+            tiles.setdefault(owner, []).append(tile)
+    table = np.full((len(owners), max(map(len, tiles.values())), 1), -1)
+    for row, owner in enumerate(owners):
+        table[row, : len(tiles.get(owner, ())), 0] = tiles.get(owner, ())
+    lo, hi, number = {}, {}, np.maximum(table, 0)
+    for axis in reversed(range(len(layout.cuts))):
+        cuts = np.array(layout.cuts[axis])
+        number, position = np.divmod(number, len(cuts) - 1)
+        lo[axis], hi[axis] = cuts[position], cuts[position + 1]
+    return Boxes(lo, hi, table >= 0), sum(map(len, tiles.values())) / len(layout.holders)
+
+
+def resident_elements(layout: Layout, topology: Topology) -> Floats:
+    """For each device."""
+    if not layout.holders:
+        return np.zeros(topology.devices)
+    held, _ = _resident(layout, topology, tuple(every_device(topology).ravel().tolist()), by_node=False)
+    return _sizes(held)[:, 0]
+
+
+def _sizes(boxes: Boxes) -> Floats:
+    lengths = [boxes.hi[axis] - boxes.lo[axis] for axis in boxes.lo]
+    return reduce(np.multiply, lengths, boxes.present.astype(float)).sum(axis=1)
+
+
+def _count(stretch: Stretch, lo: Any, hi: Any) -> Floats:
+    """Elements of the stretch within [lo, hi)."""
+    lo, hi = np.maximum(stretch.start, lo), np.minimum(stretch.stop, hi)
+    if stretch.step > 1:
+        lo, hi = (np.ceil((end - stretch.start) / stretch.step) for end in (lo, hi))
+    hi -= lo
+    return np.maximum(hi, 0, out=hi)
+
+
+def _traffic(access: Access, held: Boxes, copies: Any, cells: Boxes, demand: Floats, paired: bool) -> Traffic:
+    # The axes of every array below are (owner, held slot, used slot, home mapping, user mapping).
+    def holder(array: Any) -> Floats:
+        return array[:, :, None, None, :] if paired else array[:, :, None, :, None]
+
+    def user(array: Any) -> Floats:
+        return np.where(cells.present, array, 0.0)[:, None, :, None, :]
+
+    lo = {axis: holder(np.where(held.present, held.lo[axis], 0.0)) for axis in held.lo}
+    hi = {axis: holder(np.where(held.present, held.hi[axis], 0.0)) for axis in held.lo}
+    spans = [
+        [
+            [Stretch(user(s.start), user(s.stop), s.step) for s in segment]
+            for segment in span.segments(cells.lo, cells.hi)
+        ]
+        for span in access.spans
+    ]
+
+    def used_within(owners: slice, lo: Any, hi: Any) -> Floats:
+        def segment_size(segment: list[Stretch], axes: range) -> Floats:
+            stretches = (Stretch(s.start[owners], s.stop[owners], s.step) for s in segment)
+            return reduce(
+                np.multiply, (_count(s, lo[a], hi[a]) for s, a in zip(stretches, axes, strict=True))
+            )
+
+        sizes = (
+            reduce(np.add, (segment_size(segment, axes) for segment in segments))
+            for segments, axes in zip(spans, access.axes, strict=True)
+        )
+        return _over_slots(reduce(np.multiply, sizes))
+
+    stored = holder(_sizes(held)[:, None])[:, 0, 0]
+    if spans:
+        used = used_within(slice(None), dict.fromkeys(lo, 0.0), dict.fromkeys(lo, np.inf))
+    else:
+        used = _over_slots(user(1.0))
+    # A holder sends each element to every user, or, along a tree, to a few at each of its levels.
+    senders = np.minimum(demand, FAN_OUT * np.log(np.maximum(demand, FAN_OUT)) / np.log(FAN_OUT))
+    sends = senders / (copies if paired else np.reshape(copies, (-1, 1)))
+
+    shape = np.broadcast_shapes(stored.shape[1:], used.shape[1:])
+    total, received, sent, all_hold_some = (
+        np.zeros(shape),
+        np.zeros(shape),
+        np.zeros(shape),
+        np.ones(shape, bool),
+    )
+    chunk = max(_CELLS // (math.prod(shape) * held.present.shape[1] * cells.present.shape[1]), 1)
+    for start in range(0, len(used), chunk):
+        owners = slice(start, start + chunk)
+        if spans:
+            kept = used_within(owners, *({axis: end[axis][owners] for axis in end} for end in (lo, hi)))
+        else:
+            kept = stored[owners] * used[owners]
+        lacking = used[owners] - kept
+        total += lacking.sum(axis=0)
+        received = np.maximum(received, lacking.max(axis=0))
+        sent = np.maximum(sent, (stored[owners] * sends - kept).max(axis=0))
+        all_hold_some &= ((kept > 0) | (used[owners] == 0)).all(axis=0)
+    return Traffic(total, np.where(received > 0, np.maximum(received, sent), 0.0), all_hold_some)
+
+
+def _over_slots(array: Floats) -> Floats:
+    return array[:, 0, 0] if array.shape[1:3] == (1, 1) else array.sum(axis=(1, 2))

@@ -1,0 +1,1 @@
+"""One file for each family of operations. Each checks its arguments as NumPy does, and builds Ops."""

@@ -1,0 +1,152 @@
+"""einsum, tensordot and matmul, as one Op for each pairwise contraction."""
+
+import operator
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from daskmap.kernels.contraction import Contract
+from daskmap.ops.elementwise import astype
+from daskmap.ops.paths import Path, find_path, other_paths
+from daskmap.ops.reduction import accumulator
+from daskmap.ops.subscripts import Network, Term, join, resolve
+from daskmap.program.access import Access
+from daskmap.program.op import Combine, DType, Index, Op, Role, Write
+from daskmap.program.values import Choice, View, result
+
+
+@dataclass(frozen=True, slots=True)
+class _Operand:
+    view: View
+    names: tuple[str | None, ...]
+
+    @property
+    def indices(self) -> list[str]:
+        return list(dict.fromkeys(name for name in self.names if name is not None))
+
+
+def contract(
+    network: Network, views: Sequence[View], dtype: DType | None = None, optimize: Any = True
+) -> View:
+    dtype = np.result_type(*(view.dtype for view in views)) if dtype is None else dtype
+    operands = [
+        _Operand(view if np.can_cast(view.dtype, dtype) else astype(view, dtype), names)
+        for view, names in zip(views, network.operands, strict=True)
+    ]
+    path = find_path(network, optimize)
+    only, *more = operands
+    if not more and Counter(only.names) == Counter(network.output):
+        return astype(only.view.select([only.names.index(name) for name in network.output]), dtype)
+
+    default = _along(path or ((0,),), network, operands, dtype)
+    if len(operands) < 3 or optimize is not True:
+        return default
+    return View.of(
+        Choice(
+            default.shape,
+            dtype,
+            default.value,
+            lambda: [_along(other, network, operands, dtype).value for other in other_paths(network)],
+            network,
+        )
+    )
+
+
+def _along(path: Path, network: Network, operands: Sequence[_Operand], dtype: DType) -> View:
+    extents, pending = dict(network.extents), list(operands)
+    wanted = Counter(name for operand in operands for name in operand.indices) + Counter(network.output)
+
+    def step(taken: list[_Operand], last: bool) -> _Operand:
+        names = [name for operand in taken for name in operand.indices]
+        wanted.subtract(names)
+        kept = network.output if last else tuple(name for name in dict.fromkeys(names) if wanted[name])
+        wanted.update(kept)
+        return _Operand(_pairwise(taken, kept, extents, dtype if last else accumulator(dtype)), kept)
+
+    for number, positions in enumerate(path, 1):
+        taken = [pending[position] for position in sorted(positions)]
+        pending = [operand for position, operand in enumerate(pending) if position not in positions]
+        while len(taken) > 2:
+            taken[:2] = [step(taken[:2], last=False)]
+        pending.append(step(taken, last=number == len(path)))
+    return pending[0].view
+
+
+def _pairwise(
+    operands: list[_Operand], output: tuple[str, ...], extents: dict[str, int], dtype: DType
+) -> View:
+    names = list(dict.fromkeys([*output, *(name for operand in operands for name in operand.indices)]))
+    reads = tuple(
+        operand.view.stored([None if name is None else names.index(name) for name in operand.names])
+        for operand in operands
+    )
+    written, working = tuple(range(len(output))), accumulator(dtype)
+    inputs = ",".join(join([name or "1" for name in operand.names]) for operand in operands)
+    op = Op(
+        label=f"{inputs}->{join(output)}",
+        indices=tuple(Index(n, extents[n], Role.PARALLEL if n in output else Role.REDUCED) for n in names),
+        reads=tuple(map(Access.along, reads)),
+        writes=(Write(written, dtype),),
+        kernel=Contract(reads, written, working),
+        combine=Combine("add", working),
+        flops=_flops(working),
+        # BLAS takes any matrix as it lies. A tile of higher rank or another dtype may have to be copied.
+        workspace=tuple(
+            working.itemsize if len(axes) > 2 or operand.view.dtype != working else 0
+            for axes, operand in zip(reads, operands, strict=True)
+        ),
+    )
+    return result(op, *(operand.view.value for operand in operands))
+
+
+def _flops(dtype: DType) -> float:
+    """Of one multiply-add, scaled by the speed of GEMM in this dtype. BLAS has none for integers."""
+    return {"f": 1.0, "d": 2.0, "F": 4.0, "D": 8.0}.get(dtype.char, 60.0)
+
+
+def _mismatch(caller: str, a: View, a_axis: int, b: View, b_axis: int) -> ValueError:
+    return ValueError(
+        f"{caller}: axis {a_axis} of operand 0, shape {a.shape}, has size {a.shape[a_axis]}, but it is summed "
+        f"against axis {b_axis} of operand 1, shape {b.shape}, which has size {b.shape[b_axis]}"
+    )
+
+
+def matmul(a: View, b: View) -> View:
+    for position, view in enumerate((a, b)):
+        if not view.shape:
+            raise ValueError(f"matmul: operand {position} is a scalar; use * instead")
+    a_rows, b_columns = ("i",) * (len(a.shape) > 1), ("j",) * (len(b.shape) > 1)
+    a_axis, b_axis = len(a.shape) - 1, len(b.shape) - 1 - len(b_columns)
+    if a.shape[a_axis] != b.shape[b_axis]:
+        raise _mismatch("matmul", a, a_axis, b, b_axis)
+    terms: list[Term] = [(..., *a_rows, "k"), (..., "k", *b_columns)]
+    return contract(resolve(terms, (..., *a_rows, *b_columns), [a.shape, b.shape], "matmul"), [a, b])
+
+
+def tensordot(a: View, b: View, axes: Any) -> View:
+    ranks = len(a.shape), len(b.shape)
+    if not isinstance(axes, Iterable):
+        count = operator.index(axes)
+        if not 0 <= count <= min(ranks):
+            raise ValueError(f"tensordot: cannot sum over {count} axes of shapes {a.shape} and {b.shape}")
+        axes = range(-count, 0), range(count)
+    a_axes, b_axes = (
+        normalize_axis_tuple(given, rank, f"axes of operand {position}")
+        for position, (given, rank) in enumerate(zip(axes, ranks, strict=True))
+    )
+    if len(a_axes) != len(b_axes):
+        raise ValueError(f"tensordot: {len(a_axes)} axes of operand 0 against {len(b_axes)} of operand 1")
+    names = [chr(ord("a") + n) if n < 26 else f"a{n}" for n in range(sum(ranks))]
+    a_names, b_names = names[: ranks[0]], names[ranks[0] :]
+    for a_axis, b_axis in zip(a_axes, b_axes, strict=True):
+        if a.shape[a_axis] != b.shape[b_axis]:
+            raise _mismatch("tensordot", a, a_axis, b, b_axis)
+        b_names[b_axis] = a_names[a_axis]
+    output = tuple(name for name in a_names + b_names if (name in a_names) != (name in b_names))
+    return contract(
+        resolve([tuple(a_names), tuple(b_names)], output, [a.shape, b.shape], "tensordot"), [a, b]
+    )

@@ -1,0 +1,89 @@
+"""Basic indexing: slices, integers, None and Ellipsis."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from daskmap.kernels.simple import Move
+from daskmap.program.access import Access, Along
+from daskmap.program.box import volume
+from daskmap.program.op import Op, Write, lettered
+from daskmap.program.values import Source, Value, View, result
+
+
+def getitem(view: View, key: Any) -> View:
+    selections = [range(extent) for extent in view.value.shape]
+    shown: list[int | None] = []
+    emptied = []
+    axes = iter(enumerate(view.axes))
+    for entry in _entries(key, len(view.shape)):
+        if entry is None:
+            shown.append(None)
+            continue
+        position, axis = next(axes)
+        extent = view.shape[position]
+        if isinstance(entry, slice):
+            selected = range(extent)[entry]
+            if axis is None and not selected:
+                emptied.append(len(shown))
+            shown.append(axis)
+        elif -extent <= entry < extent:
+            selected = range(entry % extent, entry % extent + 1)
+        else:
+            raise IndexError(f"index {entry} is out of bounds for axis {position} with size {extent}")
+        if axis is not None:
+            selections[axis] = (
+                selected if len(selected) > 1 else range(selected.start, selected.start + len(selected))
+            )
+    # An axis that only the view has needs a real one before it can be empty.
+    for number, position in enumerate(emptied, len(selections)):
+        shown[position] = number
+    return View(_select(view.value, selections, len(emptied)), tuple(shown))
+
+
+def _entries(key: Any, rank: int) -> list[int | slice | None]:
+    entries = [_entry(entry) for entry in (key if isinstance(key, tuple) else (key,))]
+    if entries.count(...) > 1:
+        raise IndexError("an index can only have a single ellipsis ('...')")
+    used = sum(entry is not None and entry is not ... for entry in entries)
+    if used > rank:
+        raise IndexError(f"too many indices: the tensor has {rank} axes, but {used} were indexed")
+    at = entries.index(...) if ... in entries else len(entries)
+    return [*entries[:at], *[slice(None)] * (rank - used), *entries[at + 1 :]]
+
+
+def _entry(entry: Any) -> Any:
+    if entry is None or entry is ... or isinstance(entry, slice):
+        return entry
+    if isinstance(entry, int | np.integer) and not isinstance(entry, bool):
+        return operator.index(entry)
+    raise IndexError(
+        f"a Tensor takes integers, slices, None and '...' as indices, not {type(entry).__name__}; "
+        "for a mask, use where()"
+    )
+
+
+def _select(value: Value, selections: Sequence[range], empty_axes: int) -> Value:
+    if isinstance(value, Source) and all(selections):
+        ends = [sorted((selected[0], selected[-1])) for selected in selections]
+        box = tuple(range(low, high + 1) for low, high in ends)
+        # Each crop is loaded on its own, so large ones that overlap would cost more than the whole.
+        if 2 * volume(box) <= volume(tuple(map(range, value.shape))) and (cropped := value.cropped(box)):
+            value = cropped
+            selections = [
+                range(s.start - axis.start, s.stop - axis.start, s.step)
+                for s, axis in zip(selections, box, strict=True)
+            ]
+    if not empty_axes and all(s == range(extent) for s, extent in zip(selections, value.shape, strict=True)):
+        return value
+    shape = (*map(len, selections), *[0] * empty_axes)
+    op = Op(
+        label="slice",
+        indices=lettered(shape),
+        reads=(Access(tuple(Along(n, s.start, s.step) for n, s in enumerate(selections))),),
+        writes=(Write(tuple(range(len(shape))), value.dtype),),
+        kernel=Move(flipped=tuple(n for n, s in enumerate(selections) if s.step < 0)),
+    )
+    return result(op, value).value

@@ -1,0 +1,79 @@
+"""Sums, products, extrema and moments along axes."""
+
+import math
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from daskmap.kernels.simple import Reduce
+from daskmap.ops.elementwise import astype, elementwise
+from daskmap.program.access import Access
+from daskmap.program.op import Combine, DType, Op, Role, Write, lettered
+from daskmap.program.values import View, result
+
+Axis = int | tuple[int, ...] | None
+
+_UFUNCS = {
+    "sum": "add",
+    "prod": "multiply",
+    "max": "maximum",
+    "min": "minimum",
+    "any": "logical_or",
+    "all": "logical_and",
+}
+
+
+def accumulator(dtype: DType) -> DType:
+    """Half-precision partial sums would overflow or round differently at each tiling."""
+    return np.dtype(np.float32) if dtype == np.float16 else dtype
+
+
+def _axes(view: View, axis: Axis) -> tuple[int, ...]:
+    rank = len(view.shape)
+    return tuple(range(rank)) if axis is None else normalize_axis_tuple(axis, rank)
+
+
+def reduce(method: str, view: View, axis: Axis, keepdims: bool, dtype: DType | None = None) -> View:
+    axes = _axes(view, axis)
+    if method in ("max", "min") and (empty := [a for a in axes if not view.shape[a]]):
+        raise ValueError(
+            f"{method}: axis {empty[0]} of shape {view.shape} is empty, so it has no {_UFUNCS[method]}"
+        )
+    accumulates = method in ("sum", "prod")
+    dtype = getattr(np.ones(1, view.dtype), method)(**({"dtype": dtype} if accumulates else {})).dtype
+    working = accumulator(dtype) if accumulates else dtype
+
+    # The Op runs over the stored axes; the view's order, and its axes of extent 1, return afterwards.
+    stored = range(len(view.value.shape))
+    kept = tuple(a for a in stored if a in view.axes and view.axes.index(a) not in axes)
+    op = Op(
+        label=method,
+        indices=lettered(view.value.shape, [Role.PARALLEL if a in kept else Role.REDUCED for a in stored]),
+        reads=(Access.along(stored),),
+        writes=(Write(kept, dtype),),
+        kernel=Reduce(method, tuple(a for a in stored if a not in kept), working if accumulates else None),
+        combine=Combine(_UFUNCS[method], working),
+    )
+    shown = (a for position, a in enumerate(view.axes) if keepdims or position not in axes)
+    return result(op, view.value).select([kept.index(a) if a in kept else None for a in shown])
+
+
+def _count(view: View, axis: Axis) -> int:
+    return math.prod(view.shape[a] for a in _axes(view, axis))
+
+
+def mean(view: View, axis: Axis, keepdims: bool, dtype: DType | None = None) -> View:
+    dtype = np.ones(1, view.dtype).mean(dtype=dtype).dtype
+    total = reduce("sum", view, axis, keepdims, accumulator(dtype))
+    return astype(elementwise("divide", total, _count(view, axis)), dtype)
+
+
+def variance(view: View, axis: Axis, keepdims: bool, ddof: float, dtype: DType | None, root: bool) -> View:
+    sample = np.ones(1, view.dtype)
+    centre = mean(view, axis, True, accumulator(sample.mean(dtype=dtype).dtype))
+    deviation = elementwise("subtract", view, centre)
+    if deviation.dtype.kind == "c":
+        deviation = elementwise("absolute", deviation)
+    total = reduce("sum", elementwise("square", deviation), axis, keepdims)
+    spread = elementwise("divide", total, max(_count(view, axis) - float(ddof), 0.0))
+    return astype(elementwise("sqrt", spread) if root else spread, sample.var(dtype=dtype).dtype)

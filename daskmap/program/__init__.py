@@ -1,0 +1,1 @@
+"""What to compute: boxes, accesses, Ops, and the Program that joins them."""

@@ -1,0 +1,81 @@
+"""Boxes of elements, and layouts that say which devices hold which boxes of a tensor."""
+
+import itertools
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from daskmap.topology import Device
+
+Shape = tuple[int, ...]
+Slices = tuple[slice, ...]
+Box = tuple[range, ...]
+"""An ascending range, perhaps strided, for each axis."""
+
+
+def whole(shape: Shape) -> Box:
+    return tuple(map(range, shape))
+
+
+def shape_of(box: Box) -> Shape:
+    return tuple(map(len, box))
+
+
+def volume(box: Box) -> int:
+    return math.prod(map(len, box))
+
+
+def slices_of(box: Box) -> Slices:
+    return tuple(slice(axis.start, axis.stop, axis.step) for axis in box)
+
+
+def within(inner: Box, outer: Box) -> Slices:
+    """Where `inner` lies in an array that holds `outer`."""
+    return tuple(
+        slice((a.start - b.start) // b.step, -((b.start - a.stop) // b.step), max(a.step // b.step, 1))
+        for a, b in zip(inner, outer, strict=True)
+    )
+
+
+def even_part(axis: range, parts: int, position: int) -> range:
+    return axis[position * len(axis) // parts : (position + 1) * len(axis) // parts]
+
+
+def _clip(axis: range, start: int, stop: int) -> range:
+    return axis[bisect_left(axis, start) : bisect_left(axis, stop)]
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """A tensor cut into tiles, and the devices that hold each. An empty tensor has no tiles."""
+
+    cuts: tuple[tuple[int, ...], ...]
+    """For each axis, strictly ascending points from 0 to the extent."""
+    holders: tuple[tuple[Device, ...], ...]
+    """For each tile, in row-major order."""
+    order: tuple[int | None, ...] | None = None
+    """The axes along which device numbers grow, slowest first; None marks where other indices did."""
+
+    def tiles(self) -> list[Box]:
+        axes = [list(itertools.starmap(range, itertools.pairwise(cuts))) for cuts in self.cuts]
+        return list(itertools.product(*axes))
+
+    def tile(self, number: int) -> Box:
+        box = []
+        for cuts in reversed(self.cuts):
+            number, position = divmod(number, len(cuts) - 1)
+            box.append(range(cuts[position], cuts[position + 1]))
+        return tuple(reversed(box))
+
+    def pieces(self, box: Box) -> Iterator[tuple[int, Box]]:
+        """Each tile that `box` touches, by number, with the part of `box` inside it."""
+        if not volume(box):
+            return
+        axes, stride = [], len(self.holders)
+        for axis, cuts in zip(box, self.cuts, strict=True):
+            stride //= len(cuts) - 1
+            touched = range(bisect_right(cuts, axis[0]) - 1, bisect_right(cuts, axis[-1]))
+            axes.append([(i * stride, part) for i in touched if (part := _clip(axis, cuts[i], cuts[i + 1]))])
+        for choice in itertools.product(*axes):
+            yield sum(offset for offset, _ in choice), tuple(part for _, part in choice)

@@ -1,0 +1,114 @@
+"""The one abstraction: every operation is an `Op`."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from string import ascii_lowercase
+from typing import Any
+
+import numpy as np
+
+from daskmap.errors import check_limit
+from daskmap.program.access import Access, Axes
+from daskmap.program.box import Box, Shape
+
+Array = Any
+"""A NumPy or CuPy array."""
+DType = np.dtype[Any]
+Kernel = Callable[..., Any]
+"""`kernel(box, *tiles)` gives the tile that the Op writes for that box, or a tuple if it writes several.
+
+A kernel is hashable and picklable, and changes none of its arguments.
+"""
+
+
+class Role(Enum):
+    PARALLEL = "parallel"
+    REDUCED = "reduced"
+    WHOLE = "whole"
+    TRAILING = "trailing"
+    """Parallel, but cut only where the index before it is cut into single elements."""
+
+
+@dataclass(frozen=True, slots=True)
+class Index:
+    name: str
+    extent: int
+    role: Role = Role.PARALLEL
+
+
+@dataclass(frozen=True, slots=True)
+class Write:
+    axes: Axes
+    dtype: DType
+
+
+@dataclass(frozen=True, slots=True)
+class Combine:
+    """How partial results merge: by the ufunc of this name, in this dtype."""
+
+    ufunc: str
+    dtype: DType
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    """Ops compare by structure alone. Their kernels, which hold the values of scalars, take no part."""
+
+    label: str
+    indices: tuple[Index, ...]
+    reads: tuple[Access, ...]
+    writes: tuple[Write, ...]
+    kernel: Kernel = field(compare=False)
+    combine: Combine | None = None
+    """Without one, cutting an index that the result lacks makes copies of the result."""
+    flops: float = 0.0
+    """For each point of the index space, in units of a float64 GEMM's."""
+    workspace: tuple[int, ...] = ()
+    """Bytes that the kernel may need for each element of each tile that it reads."""
+
+    def __post_init__(self) -> None:
+        check_limit("indices in one operation", len(self.indices))
+
+    @property
+    def extents(self) -> Shape:
+        return tuple(index.extent for index in self.indices)
+
+    @property
+    def points(self) -> int:
+        return math.prod(self.extents)
+
+    @property
+    def loop_order(self) -> list[int]:
+        """How a device nests its rounds, outermost first. A partial result is finished before the next starts."""
+        return sorted(range(len(self.indices)), key=lambda index: self.indices[index].role is Role.REDUCED)
+
+    def shape_of(self, write: Write) -> Shape:
+        return tuple(1 if index is None else self.indices[index].extent for index in write.axes)
+
+    def structure(self) -> "Op":
+        return replace(self, kernel=_identity)
+
+
+def lettered(extents: Sequence[int], roles: Sequence[Role] | None = None) -> tuple[Index, ...]:
+    """Indices named i, j, k, ..., parallel unless `roles` says otherwise."""
+    letters = ascii_lowercase[8:]
+    return tuple(
+        Index(letters[n] if n < len(letters) else f"i{n}", extent, roles[n] if roles else Role.PARALLEL)
+        for n, extent in enumerate(extents)
+    )
+
+
+def _identity(box: Box, tile: Array) -> Array:
+    return tile
+
+
+def load_op(shape: Shape) -> Op:
+    """An Op that writes nothing. Its Mapping only lays out the input that it reads."""
+    return Op("load", lettered(shape), (Access.along(range(len(shape))),), (), _identity)
+
+
+def copy_op(extents: Shape, axes: Axes, dtype: DType) -> Op:
+    """An Op that writes what it reads, and so gives a tensor the layout of its own Mapping."""
+    return Op("copy", lettered(extents), (Access.along(axes),), (Write(axes, dtype),), _identity)

@@ -1,0 +1,107 @@
+"""A Program: Ops in the order they run, over numbered tensors."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from daskmap.program.access import Axes
+from daskmap.program.box import Layout, Shape
+from daskmap.program.op import DType, Op
+from daskmap.program.values import Origin, Source
+
+TensorId = int
+
+
+@dataclass(frozen=True, slots=True)
+class Variable:
+    name: str
+    shape: Shape
+    dtype: DType
+    origin: Origin
+    layout: Layout | None = None
+    """Known for resident tensors alone."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.name} ({' × '.join(map(str, self.shape)) or 'scalar'} {self.dtype})"
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    op: Op
+    inputs: tuple[TensorId, ...]
+    outputs: tuple[TensorId, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Use:
+    """One read of one step."""
+
+    step: int
+    read: int
+
+
+@dataclass(frozen=True)
+class Program:
+    """Programs that compare equal can share a plan: data and the values of scalars take no part.
+
+    The first use of an input that has no layout is always plain, and the input is laid out to suit it.
+    """
+
+    tensors: tuple[Variable, ...]
+    steps: tuple[Step, ...]
+    results: tuple[TensorId, ...]
+    sources: dict[TensorId, Source] = field(compare=False)
+
+    @cached_property
+    def uses(self) -> list[list[Use]]:
+        """For each tensor, in order."""
+        uses: list[list[Use]] = [[] for _ in self.tensors]
+        for number, step in enumerate(self.steps):
+            for read, tensor in enumerate(step.inputs):
+                uses[tensor].append(Use(number, read))
+        return uses
+
+    def plain_axes(self, use: Use) -> Axes | None:
+        step = self.steps[use.step]
+        return step.op.reads[use.read].plain_axes(step.op.extents, self.tensors[step.inputs[use.read]].shape)
+
+    @cached_property
+    def homes(self) -> dict[TensorId, tuple[int, Axes]]:
+        """For each tensor that is not resident, the step whose Mapping lays it out, and by which indices."""
+        homes = {}
+        for number, step in enumerate(self.steps):
+            for read, tensor in enumerate(step.inputs):
+                if tensor not in homes and self.tensors[tensor].origin is not Origin.RESIDENT:
+                    axes = self.plain_axes(Use(number, read))
+                    assert axes is not None
+                    homes[tensor] = number, axes
+            for tensor, write in zip(step.outputs, step.op.writes, strict=True):
+                homes[tensor] = number, write.axes
+        return homes
+
+    @cached_property
+    def lenders(self) -> dict[Use, Use]:
+        """For each use that might reuse tiles gathered by an earlier step, that step's use."""
+        lenders = {}
+        for uses in self.uses:
+            lender = latest = None
+            for use in (use for use in uses if self.plain_axes(use) is not None):
+                if latest and latest.step < use.step:
+                    lender = latest
+                if lender:
+                    lenders[use] = lender
+                latest = use
+        return lenders
+
+    def structure(self) -> "Program":
+        """An equal Program that keeps no user's data or function alive."""
+        steps = tuple(Step(step.op.structure(), step.inputs, step.outputs) for step in self.steps)
+        return Program(self.tensors, steps, self.results, {})

@@ -1,0 +1,148 @@
+"""The lazy expression graph that users build, before it is flattened into a Program."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+
+from daskmap.errors import check_limit
+from daskmap.program.access import Access, Axes
+from daskmap.program.box import Box, Shape
+from daskmap.program.op import Array, DType, Op
+
+
+class Origin(Enum):
+    """Where a tensor's elements are when a program starts."""
+
+    COMPUTED = "computed"
+    CLIENT = "client"
+    WORKERS = "workers"
+    """Made by the workers when first read."""
+    RESIDENT = "resident"
+    SYMBOL = "symbol"
+    """Resident without copies, in a layout that the mapper chooses."""
+    COPIES = "copies"
+    """Resident just as its first reader needs it, copies and all."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Value:
+    shape: Shape
+    dtype: DType
+
+    def __post_init__(self) -> None:
+        check_limit("axes in one tensor", len(self.shape))
+        check_limit("elements along one axis", max(self.shape, default=0))
+        check_limit("elements in one tensor", math.prod(self.shape))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Source(Value):
+    """An input. This base has no data, and stands for a symbol; `daskmap.io` has those that do."""
+
+    name: str | None
+
+    @property
+    def origin(self) -> Origin:
+        return Origin.SYMBOL
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for sources that are sure to hold the same elements."""
+        return self
+
+    def cropped(self, box: Box) -> "Source | None":
+        """A source for just this unstrided box, if it can be read without the rest."""
+        return None
+
+    def read(self, box: Box) -> Array:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Result(Value):
+    """One of the tensors that an Op writes."""
+
+    op: Op
+    inputs: tuple[Value, ...]
+    position: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Choice(Value):
+    """A value that can be computed in several ways, among which the mapper picks."""
+
+    default: Value
+    others: Callable[[], Sequence[Value]]
+    key: Hashable
+    """Equal for choices whose ways have the same structure."""
+
+    @cached_property
+    def ways(self) -> tuple[Value, ...]:
+        return (self.default, *self.others())
+
+    def way(self, number: int) -> Value:
+        return self.ways[number] if number else self.default
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class View:
+    """A value with its axes permuted, and axes of extent 1 added or dropped. That takes no Op."""
+
+    value: Value
+    axes: Axes
+    """For each axis of the view, the value's axis; None for a new one."""
+
+    @classmethod
+    def of(cls, value: Value) -> "View":
+        return cls(value, tuple(range(len(value.shape))))
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(1 if axis is None else self.value.shape[axis] for axis in self.axes)
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    def select(self, axes: Sequence[int | None]) -> "View":
+        return View(self.value, tuple(None if axis is None else self.axes[axis] for axis in axes))
+
+    def stored(self, indices: Sequence[int | None]) -> Axes:
+        """Given an index for each axis of the view, the index along each axis of the value."""
+        by_axis = dict(zip(self.axes, indices, strict=True))
+        return tuple(by_axis.get(axis) for axis in range(len(self.value.shape)))
+
+    def access(self, indices: Sequence[int | None]) -> Access:
+        return Access.along(self.stored(indices))
+
+
+def results(op: Op, inputs: Sequence[Value]) -> list[View]:
+    shared = tuple(inputs)
+    return [View.of(Result(op.shape_of(w), w.dtype, op, shared, n)) for n, w in enumerate(op.writes)]
+
+
+def result(op: Op, *inputs: Value) -> View:
+    (only,) = results(op, inputs)
+    return only
+
+
+def sources_of(roots: Sequence[Value]) -> list[Source]:
+    seen, stack = dict.fromkeys(roots), list(roots)
+    while stack:
+        value = stack.pop()
+        inputs = (
+            value.inputs
+            if isinstance(value, Result)
+            else (value.default,)
+            if isinstance(value, Choice)
+            else ()
+        )
+        stack += [each for each in inputs if each not in seen]
+        seen.update(dict.fromkeys(inputs))
+    return [value for value in seen if isinstance(value, Source)]

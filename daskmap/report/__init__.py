@@ -1,0 +1,1 @@
+"""Views of a Schedule for people, and for files."""

@@ -1,0 +1,69 @@
+"""Plans as JSON. docs/plans.md describes the format."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+from daskmap.errors import FormatError
+from daskmap.report.summary import Summary
+
+VERSION = 1
+
+
+@dataclass(frozen=True, slots=True)
+class StoredPlan:
+    format: Literal["daskmap-plan"]
+    version: int
+    into: Literal["workers", "client"]
+    ways: tuple[int, ...]
+    """For each many-operand einsum, which of its contraction orders the plan takes."""
+    task_count: int
+    plan: Summary
+
+
+@dataclass(frozen=True, slots=True)
+class _Header:
+    format: Literal["daskmap-plan"]
+    version: int
+
+
+def dumps(stored: StoredPlan) -> str:
+    return msgspec.json.encode(stored).decode()
+
+
+def loads(text: str | bytes) -> StoredPlan:
+    data = (text.encode() if isinstance(text, str) else text).removeprefix(b"\xef\xbb\xbf")
+    try:
+        version = msgspec.json.decode(data, type=_Header).version
+        if version != VERSION:
+            raise FormatError(
+                f"the plan has format version {version}; this daskmap reads {VERSION}. Upgrade daskmap."
+            )
+        stored = msgspec.json.decode(data, type=StoredPlan)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise FormatError(f"not a daskmap plan: {error}") from None
+    _check(stored.plan)
+    return stored
+
+
+def _check(summary: Summary) -> None:
+    schedule, sizes = summary.schedule, summary.schedule.topology.node_sizes
+    if not len(summary.steps) == len(schedule.mappings) == len(schedule.costs):
+        raise FormatError("the plan's steps, mappings and costs differ in number")
+    for number, (step, mapping) in enumerate(zip(summary.steps, schedule.mappings, strict=True), 1):
+        factors = (mapping.nodes, mapping.devices, mapping.rounds)
+        if (
+            {len(each) for each in (*factors, step.extents)} != {len(step.indices)}
+            or sorted(mapping.order) != list(range(len(step.indices)))
+            or len(mapping.reuses) != len(step.inputs)
+        ):
+            raise FormatError(f"the mapping of step {number} does not match the step's indices and inputs")
+        for name, extent, *cuts in zip(step.indices, step.extents, *factors, strict=True):
+            if min(cuts) < 1 or math.prod(cuts) > max(extent, 1):
+                raise FormatError(f"step {number} cuts index {name!r}, of extent {extent}, by {cuts}")
+        size = math.prod(mapping.devices)
+        room = sum(each // size for each in sizes) if mapping.packed else len(sizes) * (min(sizes) >= size)
+        if math.prod(mapping.nodes) > room:
+            raise FormatError(f"step {number} needs more devices than {schedule.topology} has")

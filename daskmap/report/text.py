@@ -1,0 +1,113 @@
+"""A plan as a table of text."""
+
+from collections.abc import Sequence
+
+from daskmap.mapping.schedule import Mapping, Schedule, StepCost
+from daskmap.report.summary import StepSummary, Summary
+from daskmap.topology import format_bytes
+
+_HEADINGS = (
+    "step",
+    "",
+    "nodes",
+    "devices",
+    "rounds",
+    "between nodes",
+    "bound",
+    "within nodes",
+    "peak",
+    "time",
+)
+_LEFT_ALIGNED = range(1, 5)
+_DECIDERS = {
+    "z3": "chosen by Z3",
+    "bounds": "chosen by the bounds",
+    "greedy": "chosen step by step",
+    "one device": "kept on one device",
+}
+
+
+def format_seconds(seconds: float) -> str:
+    value, unit = (
+        (seconds, "s")
+        if seconds >= 1
+        else (seconds * 1e3, "ms")
+        if seconds >= 1e-3
+        else (seconds * 1e6, "µs")
+    )
+    return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
+
+
+def _bytes(count: int | None) -> str:
+    return format_bytes(count) if count else "-"
+
+
+def _grid(names: Sequence[str], factors: Sequence[int]) -> str:
+    return (
+        " ".join(f"{name}:{factor}" for name, factor in zip(names, factors, strict=True) if factor > 1) or "-"
+    )
+
+
+def _row(number: int, step: StepSummary, mapping: Mapping, cost: StepCost) -> list[str]:
+    inputs = ", ".join(name + "*" * reused for name, reused in zip(step.inputs, mapping.reuses, strict=True))
+    return [
+        str(number),
+        f"{', '.join(step.outputs)} = " * bool(step.outputs) + f"{step.label} [{inputs}]",
+        *(_grid(step.indices, factors) for factors in (mapping.nodes, mapping.devices, mapping.rounds)),
+        *map(
+            _bytes,
+            (cost.inter_node_bytes, step.least_inter_node_bytes, cost.intra_node_bytes, cost.peak_bytes),
+        ),
+        format_seconds(cost.seconds),
+    ]
+
+
+def table(summary: Summary) -> str:
+    schedule = summary.schedule
+    steps = zip(summary.steps, schedule.mappings, schedule.costs, strict=True)
+    totals = (schedule.inter_node_bytes, None, schedule.intra_node_bytes, schedule.peak_bytes)
+    rows = [
+        list(_HEADINGS),
+        *(_row(number, *step) for number, step in enumerate(steps, 1)),
+        ["", "total", "", "", "", *map(_bytes, totals), format_seconds(schedule.seconds)],
+    ]
+    optional = {_HEADINGS.index("rounds"), _HEADINGS.index("bound")}
+    columns = [
+        n for n in range(len(_HEADINGS)) if n not in optional or any(row[n] != "-" for row in rows[1:-1])
+    ]
+    widths = {n: max(len(row[n]) for row in rows) for n in columns}
+    lines = [
+        "  ".join(row[n].ljust(widths[n]) if n in _LEFT_ALIGNED else row[n].rjust(widths[n]) for n in columns)
+        for row in rows
+    ]
+    rule = "-" * len(lines[0])
+    return "\n".join([_title(schedule), lines[0], rule, *lines[1:-1], rule, lines[-1], *_notes(schedule)])
+
+
+def _title(schedule: Schedule) -> str:
+    quality = (
+        "optimal"
+        if schedule.gap == 0
+        else f"within {schedule.gap:.2%} of optimal"
+        if schedule.gap < 10
+        else "no useful bound"
+    )
+    return (
+        f"Plan for {schedule.topology}, {format_bytes(schedule.memory)} each: "
+        f"{schedule.strategy}, {_DECIDERS[schedule.decided_by]}, {quality}"
+    )
+
+
+def _notes(schedule: Schedule) -> list[str]:
+    parts = {
+        "compute": sum(cost.compute_seconds for cost in schedule.costs),
+        "transfers": sum(cost.transfer_seconds for cost in schedule.costs),
+        "Dask's scheduler": sum(cost.scheduler_seconds for cost in schedule.costs),
+    }
+    shares = ", ".join(f"{name} {format_seconds(seconds)}" for name, seconds in parts.items())
+    notes = [f"Predicted: {shares}. The bottleneck is {max(parts, key=parts.__getitem__)}."]
+    if schedule.client_bytes:
+        notes.append(f"{format_bytes(schedule.client_bytes)} pass to or from the client.")
+    if any(any(mapping.reuses) for mapping in schedule.mappings):
+        notes.append("* reuses the tiles gathered for an earlier step.")
+    return notes

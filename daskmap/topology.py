@@ -1,0 +1,98 @@
+"""Nodes, devices and the links between them, as plain data."""
+
+import math
+from dataclasses import asdict, dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from daskmap.errors import check_limit
+
+Device = int
+"""Devices are numbered node by node, from 0."""
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB", "PiB"):
+        if count < 1024 or unit == "PiB":
+            break
+        count /= 1024
+    return f"{count:.{0 if unit == 'B' or count >= 100 else 1 if count >= 10 else 2}f} {unit}"
+
+
+@dataclass(frozen=True)
+class Rates:
+    """What work costs, in bytes, flops and seconds. The defaults are nominal figures for H100 nodes."""
+
+    flop_rate: float = 50e12
+    """Float64 GEMM on one device."""
+    memory_bandwidth: float = 2.5e12
+    intra_node_bandwidth: float = 300e9
+    """Into one device, and out of it at the same time."""
+    inter_node_bandwidth: float = 100e9
+    """Into one node, and out of it at the same time. Its devices share it."""
+    client_bandwidth: float = 1e9
+    latency: float = 1e-3
+    """Of one exchange of tiles, however small."""
+    task_seconds: float = 3e-4
+    """What a task costs Dask's scheduler, which handles them one at a time."""
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            may_be_zero = name in ("latency", "task_seconds")
+            if not 0 <= value < math.inf or (value == 0 and not may_be_zero):
+                raise ValueError(
+                    f"{name} must be finite and {'at least' if may_be_zero else 'above'} 0, not {value}"
+                )
+
+
+def cpu_rates(threads: int) -> Rates:
+    """Nominal figures for CPU workers that talk over TCP."""
+    return Rates(
+        flop_rate=40e9 * threads,
+        memory_bandwidth=8e9,
+        intra_node_bandwidth=1e9,
+        inter_node_bandwidth=1e9,
+        client_bandwidth=1e9,
+        latency=3e-3,
+        task_seconds=7e-4,
+    )
+
+
+@dataclass(frozen=True)
+class Topology:
+    node_sizes: tuple[int, ...]
+    """Devices in each node."""
+    device_memory: int
+    rates: Rates
+
+    def __post_init__(self) -> None:
+        if min(self.node_sizes, default=0) < 1:
+            raise ValueError("a machine needs a node, and each node a device")
+        check_limit("devices", self.devices)
+
+    @cached_property
+    def devices(self) -> int:
+        return sum(self.node_sizes)
+
+    @cached_property
+    def is_uniform(self) -> bool:
+        return len(set(self.node_sizes)) == 1
+
+    @cached_property
+    def node_of(self) -> tuple[int, ...]:
+        return tuple(node for node, size in enumerate(self.node_sizes) for _ in range(size))
+
+    @cached_property
+    def members(self) -> NDArray[np.int64]:
+        """The devices of each node, as rows padded with -1."""
+        sizes = np.array(self.node_sizes)[:, None]
+        seats = np.arange(sizes.max())
+        return np.where(seats < sizes, np.cumsum(sizes, axis=0) - sizes + seats, -1)
+
+    def __str__(self) -> str:
+        nodes, size = len(self.node_sizes), self.node_sizes[0]
+        if not self.is_uniform:
+            return f"{nodes} nodes of {min(self.node_sizes)} to {max(self.node_sizes)} devices"
+        return f"{nodes} node{'s' * (nodes > 1)} × {size} device{'s' * (size > 1)}"
