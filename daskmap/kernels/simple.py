@@ -75,6 +75,8 @@ class Move:
     axes: Axes | None = None
 
     def __call__(self, box: Box, tile: Array) -> Array:
+        if not all(box):
+            return namespace_of(tile).empty(shape_of(box), tile.dtype)
         if self.axes is not None:
             tile = arranged(tile, self.axes)
         if self.flipped:

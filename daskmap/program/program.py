@@ -91,7 +91,7 @@ class Program:
     def lenders(self) -> dict[Use, Use]:
         """For each use that might reuse tiles gathered by an earlier step, that step's use."""
         lenders = {}
-        for uses in self.uses:
+        for uses in (uses for uses, variable in zip(self.uses, self.tensors, strict=True) if variable.size):
             lender = latest = None
             for use in (use for use in uses if self.plain_axes(use) is not None):
                 if latest and latest.step < use.step:

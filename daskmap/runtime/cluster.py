@@ -51,9 +51,10 @@ def likely_client(sources: Sequence[Source]) -> Client | None:
         if isinstance(source, DaskSource) and (futures := futures_of(source.array)):
             return futures[0].client
     try:
-        return Client.current()
+        current = Client.current()
     except ValueError:
         return None
+    return None if current.status == "closed" else current
 
 
 class ClusterBackend:
