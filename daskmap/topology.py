@@ -85,6 +85,10 @@ class Topology:
         return tuple(node for node, size in enumerate(self.node_sizes) for _ in range(size))
 
     @cached_property
+    def node_array(self) -> NDArray[np.int64]:
+        return np.array(self.node_of)
+
+    @cached_property
     def members(self) -> NDArray[np.int64]:
         """The devices of each node, as rows padded with -1."""
         sizes = np.array(self.node_sizes)[:, None]

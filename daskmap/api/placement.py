@@ -35,7 +35,7 @@ def suited_to(values: Sequence[Value], later: Sequence[Value], setting: Setting)
                 f"used_in does not use tensor {position}, shape {value.shape}, so it cannot lay it out"
             )
         if (tensor := built.numbers[value]) not in copies:
-            step, holding = program.homes[tensor][0], holding_of(program, tensor)
+            step, holding = program.homes[tensor][0], holding_of(program, tensor, setting.request.topology)
             op = program.steps[step].op
             copy = copy_op(op.extents, holding.axes, value.dtype)
             copies[tensor] = result(copy, value).value

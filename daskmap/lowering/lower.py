@@ -74,7 +74,7 @@ class _Lowering:
 
     def _layout(self, tensor: TensorId) -> Layout:
         step, _ = self._program.homes[tensor]
-        holding = holding_of(self._program, tensor)
+        holding = holding_of(self._program, tensor, self._topology)
         return layout_of(self._program.steps[step].op, self._mappings[step], self._topology, holding)
 
     def _tiles_of(self, tensor: TensorId) -> Tiles:

@@ -77,7 +77,7 @@ def index_lives(program: Program) -> list[tuple[int, ...]]:
 
 def one_device(op: Op, order: tuple[int, ...]) -> Mapping:
     ones = (1,) * len(op.indices)
-    return Mapping(ones, ones, ones, order, False, (False,) * len(op.reads))
+    return Mapping(ones, ones, ones, order, False, False, (False,) * len(op.reads))
 
 
 def placing(op: Op, mapping: Mapping, holding: Holding) -> Mapping:
@@ -91,7 +91,7 @@ def placing(op: Op, mapping: Mapping, holding: Holding) -> Mapping:
                 own_nodes, across, own_devices, inside = (int(factor[0]) for factor in factors)
                 nodes[index] = own_nodes * across
                 devices[index] = min(own_devices * inside, max(op.indices[index].extent // nodes[index], 1))
-    return Mapping(tuple(nodes), tuple(devices), (1,) * len(nodes), mapping.order, mapping.packed, (False,))
+    return Mapping(tuple(nodes), tuple(devices), (1,) * len(nodes), mapping.order, mapping.packed, False, (False,))
 
 
 def candidates(
@@ -121,9 +121,8 @@ def _enumerate(
     # Among equal costs, those that cut long-lived indices come first.
     rows = np.argsort(-(np.array(lives) @ np.log2(nodes * nodes * devices)), kind="stable")
     nodes, devices = nodes[:, rows], devices[:, rows]
-    grids = Grids(
-        op, order, packed, nodes, devices, np.ones_like(nodes), np.zeros((len(op.reads), len(rows)), bool)
-    )
+    flags = np.zeros((1 + len(op.reads), len(rows)), bool)
+    grids = Grids(op, order, packed, nodes, devices, np.ones_like(nodes), flags[0], flags[1:])
     return Candidates(grids, chosen == singly and every_count, every_count)
 
 
@@ -254,6 +253,14 @@ def _primes(number: int) -> list[int]:
             primes.append(prime)
             number //= prime
     return primes + [number] * (number > 1)
+
+
+def with_even_scatter(grids: Grids) -> Grids:
+    """Each grid, and again with `even` set if several of its devices share a tile."""
+    op = grids.op
+    tensors = [*(access.indices for access in op.reads), *(write.axes for write in op.writes)]
+    shared = grids.take((grids.parts[[i for axes in tensors for i in grids.spare(axes)]] > 1).any(axis=0))
+    return grids.joined(replace(shared, even=~shared.even))
 
 
 def with_rounds(grids: Grids, itemsizes: Sequence[int]) -> Grids:

@@ -29,19 +29,19 @@ def greedy(model: CostModel, spaces: Sequence[Space], memory: float) -> list[int
         """Best first: those that fit by time, then the others by how far they overflow."""
         grids[step] = spaces[step].grids.take(rows)
         charges = model.charges(step, grids, probes)
-        seconds = np.sum([np.ravel(charge.seconds) for charge in charges], axis=0)
+        seconds = np.sum([np.ravel(charge.price.seconds) for charge in charges], axis=0)
         overflow = np.where(np.isinf(seconds), np.inf, 0.0)
         if np.isfinite(memory):
             edges = sorted({end for charge in charges for end in (charge.during.start, charge.during.stop)})
             for start, stop in zip(edges, edges[1:], strict=False):
-                own = sum(np.ravel(charge.memory) for charge in charges if start in charge.during)
+                own = sum(np.ravel(charge.price.memory) for charge in charges if start in charge.during)
                 overflow = np.maximum(overflow, used[start:stop].max() + own - memory)
         order = np.lexsort((seconds, overflow))
         return rows[order], np.where(overflow > 0, np.inf, seconds)[order], charges
 
     reserve(list(program.homes), +1)
     for step, space in enumerate(spaces):
-        reserve(model.homed(step), -1)
+        reserve(model.homed[step], -1)
         grids.append(space.grids)
         rows, seconds, _ = ranked(
             step, np.union1d(np.arange(min(len(space.grids), _FIRST)), [space.leanest]), few
@@ -53,5 +53,5 @@ def greedy(model: CostModel, spaces: Sequence[Space], memory: float) -> list[int
         chosen.append(int(rows[0]))
         grids[step] = space.grids.take(rows[:1])
         for charge in model.charges(step, grids, every) if np.isfinite(memory) else ():
-            used[charge.during.start : charge.during.stop] += np.sum(charge.memory)
+            used[charge.during.start : charge.during.stop] += np.sum(charge.price.memory)
     return chosen

@@ -7,12 +7,13 @@ devices; the lowering asks about one Mapping and every device.
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from daskmap.mapping.schedule import Mapping
+from daskmap.mapping.transfers import FAN_OUT
 from daskmap.program.access import Access, Axes
 from daskmap.program.box import Box, Layout
 from daskmap.program.op import Op
@@ -42,49 +43,68 @@ class Holding:
     axes: Axes
     scattered: bool
     """Whether the devices that share a tile each hold a piece of it, rather than a copy."""
+    node_grain: float
+    """Elements that cross a node's link while the scheduler gives a task to each of the node's devices."""
+    device_grain: float
+    """Elements that cross a device's link while the scheduler handles one task."""
+
+
+class Scatter(NamedTuple):
+    """The parts into which each axis of a tensor is cut. Each cuts again the parts of the one before."""
+
+    nodes: Ints
+    across: Ints
+    """Among the nodes that share a tile."""
+    devices: Ints
+    inside: Ints
+    """Among the devices of a node that share a tile."""
 
 
 @dataclass(frozen=True, eq=False)
 class Grids:
+    """The fields are those of `Mapping`. Each array has a column for each Mapping."""
+
     op: Op
     order: tuple[int, ...]
     packed: bool
     nodes: Ints
     devices: Ints
     rounds: Ints
+    even: Bools
     reuses: Bools
 
     @classmethod
     def of(cls, op: Op, mapping: Mapping) -> "Grids":
         factors = (np.array(f, np.int64)[:, None] for f in (mapping.nodes, mapping.devices, mapping.rounds))
-        nodes, devices, rounds = factors
-        return cls(
-            op, mapping.order, mapping.packed, nodes, devices, rounds, np.array(mapping.reuses, bool)[:, None]
-        )
+        arrays: list[Any] = [*factors, np.array([mapping.even]), np.array(mapping.reuses, bool)[:, None]]
+        return cls(op, mapping.order, mapping.packed, *arrays)
 
     def mapping(self, row: int) -> Mapping:
-        nodes, devices, rounds, reuses = (tuple(array[:, row].tolist()) for array in self._arrays)
-        return Mapping(nodes, devices, rounds, self.order, self.packed, reuses)
+        nodes, devices, rounds, reuses = (
+            tuple(array[:, row].tolist()) for array in (self.nodes, self.devices, self.rounds, self.reuses)
+        )
+        return Mapping(nodes, devices, rounds, self.order, self.packed, bool(self.even[row]), reuses)
 
     def take(self, rows: Any) -> "Grids":
-        return Grids(self.op, self.order, self.packed, *(array[:, rows] for array in self._arrays))  # type: ignore[arg-type]
+        arrays: list[Any] = [array[..., rows] for array in self._arrays]
+        return Grids(self.op, self.order, self.packed, *arrays)
 
     def joined(self, *others: "Grids") -> "Grids":
-        arrays = zip(*(each._arrays for each in (self, *others)), strict=True)
-        return Grids(self.op, self.order, self.packed, *map(np.hstack, arrays))  # type: ignore[arg-type]
+        arrays: Any = map(np.hstack, zip(*(each._arrays for each in (self, *others)), strict=True))
+        return Grids(self.op, self.order, self.packed, *arrays)
 
     def __len__(self) -> int:
         return self.nodes.shape[1]
 
     @property
     def _arrays(self) -> tuple[NDArray[Any], ...]:
-        return self.nodes, self.devices, self.rounds, self.reuses
+        return self.nodes, self.devices, self.rounds, self.even, self.reuses
 
     @cached_property
     def key(self) -> tuple[Any, ...]:
         """Equal for Grids that give the same boxes."""
-        shape = self.op.indices, self.order, self.packed, len(self)
-        return *shape, *(array.tobytes() for array in self._arrays[:3])
+        shape = self.op.extents, tuple(self.op.loop_order), self.order, self.packed, len(self)
+        return *shape, *(array.tobytes() for array in self._arrays[:4])
 
     @cached_property
     def extents(self) -> Ints:
@@ -93,6 +113,10 @@ class Grids:
     @cached_property
     def parts(self) -> Ints:
         return self.nodes * self.devices
+
+    @cached_property
+    def cuts(self) -> Ints:
+        return self.parts * self.rounds
 
     @cached_property
     def groups(self) -> Ints:
@@ -109,13 +133,14 @@ class Grids:
     @cached_property
     def by_node(self) -> tuple["Grids", Ints]:
         """The distinct node grids, and which of them each Mapping has."""
-        _, first, which = np.unique(self.nodes, axis=1, return_index=True, return_inverse=True)
-        coarse = self.take(first if len(first) else [0])
-        return replace(coarse, devices=np.ones_like(coarse.devices)), which.reshape(-1)
+        distinct: dict[tuple[int, ...], int] = {}
+        columns = zip(*self.nodes.tolist(), self.even.tolist(), strict=True)
+        first, which = np.unique([distinct.setdefault(c, row) for row, c in enumerate(columns)], return_inverse=True)
+        return replace(self.take(first), devices=np.ones((len(self.nodes), len(first)), np.int64)), which
 
     @cached_property
     def _round_lengths(self) -> Floats:
-        return np.ceil(self.extents / (self.parts * self.rounds))
+        return np.ceil(self.extents / self.cuts)
 
     def tile_size(self, indices: Sequence[int]) -> Floats:
         """Elements in the largest box that one round takes from these indices."""
@@ -142,9 +167,13 @@ class Grids:
             strides[outer] = strides[inner] * factors[inner]
         return strides
 
+    @cached_property
+    def _strides(self) -> tuple[Ints, Ints]:
+        return self.strides(self.nodes)[:, None, None], self.strides(self.devices)[:, None, None]
+
     def _locate(self, topology: Topology, devices: Ints) -> tuple[Ints, Ints, Bools]:
         """For an (owner, slot) array of devices: their node and device coordinates, and whether they take part."""
-        node = np.array(topology.node_of)[devices]
+        node = topology.node_array[devices]
         seat = (devices - topology.members[node, 0])[..., None]
         if self.packed:
             sizes, which = np.unique(self.group_size, return_inverse=True)
@@ -155,8 +184,8 @@ class Grids:
         else:
             group, present = node[..., None], seat < self.group_size
         present = present & (group < self.groups) & (devices >= 0)[..., None]
-        at_node = group // self.strides(self.nodes)[:, None, None] % self.nodes[:, None, None]
-        at_device = seat // self.strides(self.devices)[:, None, None] % self.devices[:, None, None]
+        at_node = group // self._strides[0] % self.nodes[:, None, None]
+        at_device = seat // self._strides[1] % self.devices[:, None, None]
         return at_node, at_device, present
 
     def cells(self, topology: Topology, devices: Ints, indices: Iterable[int]) -> Boxes:
@@ -168,20 +197,34 @@ class Grids:
         }
         return _boxes(cuts, present)
 
-    def scatter(self, holding: Holding) -> tuple[Ints, Ints, Ints, Ints]:
-        """For each axis of the tensor: parts from the node factors, from scattering among the nodes that
-        share a tile, from the device factors, and from scattering inside a node. Each divides the one before.
-        """
+    @cached_property
+    def _scatters(self) -> dict[Holding, Scatter]:
+        return {}
+
+    def scatter(self, holding: Holding) -> Scatter:
+        if holding not in self._scatters:
+            self._scatters[holding] = Scatter(*self._scatter(holding))
+        return self._scatters[holding]
+
+    def _scatter(self, holding: Holding) -> tuple[Ints, Ints, Ints, Ints]:
         rows = [len(self.nodes) if index is None else index for index in holding.axes]
         one = np.ones((1, len(self)), np.int64)
         nodes, devices = (np.vstack([factors, one])[rows] for factors in (self.nodes, self.devices))
         if not holding.scattered or not rows:
             return nodes, np.ones_like(nodes), devices, np.ones_like(nodes)
         spare, lengths = self.spare(holding.axes), np.vstack([self.extents, [[1]]])[rows] // nodes
-        across = _fan(lengths, np.minimum(self.nodes[spare].prod(axis=0), MAX_SCATTER))
-        room = MAX_SCATTER // across.prod(axis=0)
-        inside = _fan(lengths // (across * devices), np.minimum(self.devices[spare].prod(axis=0), room))
+        most = self._pieces_worth(lengths, holding.node_grain * self.groups, MAX_SCATTER)
+        across = _fan(lengths, np.minimum(self.nodes[spare].prod(axis=0), most))
+        lengths = lengths // (across * devices)
+        most = self._pieces_worth(lengths, holding.device_grain * self.device_count, MAX_SCATTER // across.prod(axis=0))
+        inside = _fan(lengths, np.minimum(self.devices[spare].prod(axis=0), most))
         return nodes, across, devices, inside
+
+    def _pieces_worth(self, lengths: Ints, grain: Floats, most: Any) -> Ints:
+        """With p pieces, tasks take time as p · grain and the busiest link as size / p: balance the two."""
+        balance = np.sqrt(FAN_OUT * lengths.prod(axis=0, dtype=float) / np.maximum(grain, 1e-9))
+        pieces = 1 << np.rint(np.log2(np.clip(balance, 1, MAX_SCATTER))).astype(np.int64)
+        return np.where(self.even | (grain == 0), most, np.minimum(pieces, most))
 
     def tile_counts(self, holding: Holding) -> Ints:
         """For each axis of the tensor."""

@@ -118,17 +118,15 @@ def _on_one_device(
 
 
 def _optimise(model: CostModel, request: Request, rough: bool) -> tuple[Found, float]:
-    """Rounds only ever cost time, so memory is considered only if the fastest plan does not fit."""
-    bound = 0.0
+    """The ways of saving memory cost time, so they are considered only if the fastest plan does not fit."""
     for memory in (math.inf, request.memory):
         spaces = build_spaces(model, request.spread, memory, dict(request.pins), request.effort)
         search = Search(model, spaces, memory, request.effort)
         search.shortlist()
         if not rough and (memory == request.memory or _fits(search.best, request)):
             search.decide()
-        bound = max(bound, search.bound)
         if _fits(search.best, request):
-            return search.best, bound
+            return search.best, search.bound
     raise _refusal(model, assess(model, spaces, [space.leanest for space in spaces], memory, ""), request)
 
 
@@ -162,7 +160,7 @@ def _refusal(model: CostModel, leanest: Found, request: Request) -> DoesNotFit:
     taken = dict(model.resident_shares)
     for charge in (charge for charges in model.exact_charges(leanest.mappings) for charge in charges):
         if charge.tensor is not None and step in charge.during:
-            taken[charge.tensor] = taken.get(charge.tensor, 0.0) + float(np.sum(charge.memory))
+            taken[charge.tensor] = taken.get(charge.tensor, 0.0) + float(np.sum(charge.price.memory))
     culprit = max(taken, key=taken.__getitem__)
     return DoesNotFit(
         f"step {step + 1} ({program.steps[step].op.label}) needs {format_bytes(need)} on a device of "

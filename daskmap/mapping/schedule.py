@@ -21,6 +21,8 @@ class Mapping:
     """The indices along which group and device numbers grow, slowest first."""
     packed: bool
     """Whether a node takes as many groups as it has room for. Otherwise it takes one."""
+    even: bool
+    """Whether shared tiles are scattered as finely as they can be, to save memory at the cost of tasks."""
     reuses: tuple[bool, ...]
     """For each read, whether it takes the tiles that the tensor's previous reader gathered."""
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from daskmap.mapping import smt
 from daskmap.mapping.bounds import Relaxation, relax
-from daskmap.mapping.cost import Charge, CostModel
+from daskmap.mapping.cost import CostModel
 from daskmap.mapping.greedy import greedy
 from daskmap.mapping.grids import Grids, Ints
 from daskmap.mapping.problem import TOLERANCE, Problem, Term, merged
@@ -51,13 +51,11 @@ def assess(
     return Found(tuple(rows), mappings, costs, seconds, decided_by)
 
 
-def tabulate(
-    model: CostModel, grids: Sequence[Grids], probes: Probes, memory: float
-) -> tuple[Problem, list[Charge]]:
+def tabulate(model: CostModel, grids: Sequence[Grids], probes: Probes, memory: float) -> Problem:
     charges = [charge for step in range(len(grids)) for charge in model.charges(step, grids, probes)]
-    costs = merged([Term(charge.scope, charge.seconds) for charge in charges])
-    loads = [Term(c.scope, c.memory, c.during) for c in charges] if math.isfinite(memory) else []
-    return Problem(tuple(map(len, grids)), costs, loads, max(memory - model.resident_bytes, 1e-9)), charges
+    costs = merged([Term(charge.scope, charge.price.seconds) for charge in charges])
+    loads = [Term(c.scope, c.price.memory, c.during) for c in charges] if math.isfinite(memory) else []
+    return Problem(tuple(map(len, grids)), costs, loads, max(memory - model.resident_bytes, 1e-9))
 
 
 class Search:
@@ -76,9 +74,8 @@ class Search:
         if found.seconds < self.best.seconds or (decided_by == "z3" and found.seconds <= self.best.seconds):
             self.best = found
 
-    def _tabulate(self, lists: Sequence[Ints], probes: Probes) -> tuple[Problem, list[Charge]]:
-        grids = [space.grids.take(rows) for space, rows in zip(self._spaces, lists, strict=True)]
-        return tabulate(self._model, grids, probes, self._memory)
+    def _listed(self, lists: Sequence[Ints]) -> list[Grids]:
+        return [space.grids.take(rows) for space, rows in zip(self._spaces, lists, strict=True)]
 
     def _relax(self, problem: Problem, lists: Sequence[Ints]) -> Relaxation:
         relaxed = relax(problem, self.best.seconds)
@@ -97,9 +94,10 @@ class Search:
                 )
                 for step, (space, width) in enumerate(zip(self._spaces, widths, strict=True))
             ]
-            problem, charges = self._tabulate(lists, Probes.few(self._model.topology))
+            grids = self._listed(lists)
+            problem = tabulate(self._model, grids, Probes.few(self._model.topology), self._memory)
             relaxed = self._relax(problem, lists)
-            unlisted = self._unlisted_floors(problem, charges, lists)
+            unlisted = self._unlisted_floors(problem, grids, lists)
 
             self._pairs = sum(len(term.scope) == 2 for term in problem.costs)
             cells = self._effort * max(_TABLE_CELLS / max(self._pairs, 1e-9), _TABLE_CELLS_PER_PAIR)
@@ -113,7 +111,7 @@ class Search:
             widths[short] = np.where(widths[short] * 8 > widest, widest, widths[short] * 4)
 
     def _unlisted_floors(
-        self, problem: Problem, charges: Sequence[Charge], lists: Sequence[Ints]
+        self, problem: Problem, grids: Sequence[Grids], lists: Sequence[Ints]
     ) -> np.ndarray:
         """For each step, the least cost of a plan that takes a Mapping which is not on its list."""
         floors = np.array(
@@ -121,17 +119,16 @@ class Search:
         )
         if np.isinf(floors).all():
             return floors
-        least = merged([Term(c.scope, c.least_seconds) for c in charges if len(c.scope) == 2])
+        never = 1e3 * problem.most_cost
         terms = [
-            Term(t.scope, np.append(t.table, min(floors[t.scope[0]], 1e3 * problem.most_cost)))
-            for t in problem.costs
-            if len(t.scope) == 1
+            Term(term.scope, np.pad(term.table, (0, 1), constant_values=min(floors[term.scope[0]], never) * (len(term.scope) == 1)))
+            for term in problem.costs
         ]
-        tables = {term.scope: term.table for term in problem.costs}
-        for term in least:
-            table = np.pad(tables[term.scope], (0, 1))
-            table[-1, :-1] = term.table
-            terms.append(Term(term.scope, table))
+        tables = {term.scope: term.table for term in terms}
+        # A stand-in's own floor includes its gathers; those from a stand-in still cost what any layout would.
+        for step, own in enumerate(grids):
+            for scope, least in self._model.pair_floors(step, own):
+                tables[scope][-1, :-1] += least
         padded = Problem(tuple(size + 1 for size in problem.sizes), terms, [], math.inf)
         stand_ins = np.array([each[-1] for each in relax(padded, self.best.seconds).floors])
         return np.where(np.isinf(floors), np.inf, stand_ins)
@@ -142,7 +139,7 @@ class Search:
         exact_cells = self._effort * max(_EXACT_CELLS / pairs, 30_000) / devices
         width = math.sqrt(exact_cells) if self._pairs else exact_cells / 16
         lists, _, trimmed = self._survivors(self._lists, self._relaxed, width)
-        problem, _ = self._tabulate(lists, Probes.every(self._model.topology))
+        problem = tabulate(self._model, self._listed(lists), Probes.every(self._model.topology), self._memory)
         relaxed = self._relax(problem, lists)
 
         lists, values, dropped = self._survivors(

@@ -12,6 +12,7 @@ from daskmap.mapping.candidates import (
     candidates,
     index_lives,
     index_orders,
+    with_even_scatter,
     with_reuses,
     with_rounds,
 )
@@ -58,10 +59,10 @@ def build_spaces(
     for number, (step, order, lives) in enumerate(
         zip(program.steps, index_orders(program), index_lives(program), strict=True)
     ):
-        own = sum(program.tensors[tensor].nbytes for tensor in model.homed(number)) / topology.devices
+        own = sum(program.tensors[tensor].nbytes for tensor in model.homed[number]) / topology.devices
         room = memory - model.resident_bytes - (shares[number] - own)
         lent = [read for read in range(len(step.inputs)) if Use(number, read) in program.lenders]
-        key = (model.signature(number), order, lives, room, tuple(lent), pins.get(number))
+        key = (model.kinds[number], order, lives, room, tuple(lent), pins.get(number))
         if key not in known:
             if number in pins:
                 found = Candidates(Grids.of(step.op, pins[number]))
@@ -71,7 +72,7 @@ def build_spaces(
                 grids = found.grids
                 if math.isfinite(memory):
                     grids = with_rounds(
-                        grids, [program.tensors[t].dtype.itemsize for t in step.inputs + step.outputs]
+                        with_even_scatter(grids) if topology.rates.task_seconds else grids, [program.tensors[t].dtype.itemsize for t in step.inputs + step.outputs]
                     )
                 grids = with_reuses(grids, lent if topology.devices > 1 else [])
             known[key] = _space(model, number, found, grids, room, max(int(_KEPT * effort), 64))

@@ -29,6 +29,7 @@ class Exchange:
     itemsize: int
     access: Access
     held: Holding | Layout
+    merges: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,25 +69,20 @@ class Probes:
         return cls(tuple(nodes), tuple(sorted(devices)))
 
 
-def between_devices(
-    exchange: Exchange, home: Grids, user: Grids, topology: Topology, probes: Probes
-) -> Traffic:
-    """Tables over (home, user) Mappings; over (1, user) if the tensor is resident or `home is user`."""
+def between_devices(exchange: Exchange, home: Grids | None, user: Grids, topology: Topology, probes: Probes) -> Traffic:
+    """Tables over (home, user) Mappings; over (1, user) if there is no home but the user, or none at all."""
     devices = np.array(probes.devices)[:, None]
     if isinstance(exchange.held, Layout):
         held, copies = _resident(exchange.held, topology, probes.devices, by_node=False)
     else:
-        held = home.tiles(topology, devices, exchange.held)
-        copies = _copies(exchange.held, home, home.parts)
+        holder = user if home is None else home
+        held, copies = holder.tiles(topology, devices, exchange.held), _copies(exchange.held, holder, holder.parts)
     cells = user.cells(topology, devices, exchange.access.indices)
-    return _traffic(exchange.access, held, copies, cells, _demand(exchange, user, user.parts), home is user)
+    return _traffic(exchange.access, held, copies, cells, _demand(exchange, user, user.parts), home is None)
 
 
-def between_nodes(
-    exchange: Exchange, home: Grids, user: Grids, topology: Topology, probes: Probes
-) -> Traffic:
+def between_nodes(exchange: Exchange, home: Grids | None, user: Grids, topology: Topology, probes: Probes) -> Traffic:
     members = topology.members[list(probes.nodes)]
-    paired = home is user
 
     def coarsened(grids: Grids, additive: bool) -> tuple[Grids, Ints, Any]:
         # What a node holds or uses then depends on the node factors alone, of which there are few.
@@ -100,16 +96,18 @@ def between_nodes(
     if isinstance(exchange.held, Layout):
         held, copies = _resident(exchange.held, topology, probes.nodes, by_node=True)
     else:
-        home, devices, rows = coarsened(home, exchange.access.is_additive or not paired)
-        held = home.tiles(topology, devices, exchange.held)
-        copies = _copies(exchange.held, home, home.nodes)
+        holder, devices, rows = (user, devices, rows) if home is None else coarsened(home, additive=True)
+        held, copies = holder.tiles(topology, devices, exchange.held), _copies(exchange.held, holder, holder.nodes)
     demand = _demand(exchange, user, user.nodes)
     if user.packed:  # Groups that want the same box may well share a node.
         demand = np.minimum(demand, np.maximum(demand * user.group_size / max(topology.node_sizes), 1))
-    traffic = _traffic(exchange.access, held, copies, cells, demand, paired)
-    rows = slice(None) if paired else rows
-    total, busiest = (table[rows][:, columns] for table in (traffic.total, traffic.busiest))
-    return Traffic(total, busiest, traffic.all_hold_some[rows][:, columns])
+    traffic = _traffic(exchange.access, held, copies, cells, demand, home is None)
+    return Traffic(*(table[rows][:, columns] for table in (traffic.total, traffic.busiest, traffic.all_hold_some)))
+
+
+def senders(demand: Any) -> Floats:
+    """For how many sends an element occupies a link: to each user, or, along a tree, to a few at each level."""
+    return np.minimum(demand, FAN_OUT * np.log(np.maximum(demand, FAN_OUT)) / np.log(FAN_OUT))
 
 
 def _copies(holding: Holding, home: Grids, factors: Ints) -> Any:
@@ -200,17 +198,11 @@ def _traffic(access: Access, held: Boxes, copies: Any, cells: Boxes, demand: Flo
         used = used_within(slice(None), dict.fromkeys(lo, 0.0), dict.fromkeys(lo, np.inf))
     else:
         used = _over_slots(user(1.0))
-    # A holder sends each element to every user, or, along a tree, to a few at each of its levels.
-    senders = np.minimum(demand, FAN_OUT * np.log(np.maximum(demand, FAN_OUT)) / np.log(FAN_OUT))
-    sends = senders / (copies if paired else np.reshape(copies, (-1, 1)))
+    sends = senders(demand) / (copies if paired else np.reshape(copies, (-1, 1)))
 
     shape = np.broadcast_shapes(stored.shape[1:], used.shape[1:])
-    total, received, sent, all_hold_some = (
-        np.zeros(shape),
-        np.zeros(shape),
-        np.zeros(shape),
-        np.ones(shape, bool),
-    )
+    total, received, sent = np.zeros((3, *shape))
+    all_hold_some = np.ones(shape, bool)
     chunk = max(_CELLS // (math.prod(shape) * held.present.shape[1] * cells.present.shape[1]), 1)
     for start in range(0, len(used), chunk):
         owners = slice(start, start + chunk)

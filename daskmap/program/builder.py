@@ -75,10 +75,9 @@ class Builder:
         if key not in self._known:
             layout = self._locate(source)
             origin = Origin.RESIDENT if layout else source.origin
-            name = source.name or f"x{len(self._sources) + 1}"
             self._known[key] = (len(self._tensors),)
             self._sources[len(self._tensors)] = source
-            self._tensors.append(Variable(name, source.shape, source.dtype, origin, layout))
+            self._tensors.append(Variable(source.name or "", source.shape, source.dtype, origin, layout))
         return self._known[key][0]
 
     def _step(self, op: Op, inputs: tuple[TensorId, ...]) -> tuple[TensorId, ...]:
@@ -112,6 +111,9 @@ class _Assembler:
         for tensor in results:
             self._declare(tensor, laid_out=False)
         sources = {self.numbers[t]: source for t, source in self._old_sources.items() if t in self.numbers}
+        unnamed = (tensor for tensor, variable in enumerate(self._tensors) if not variable.name)
+        for n, tensor in enumerate(sorted(unnamed, key=lambda t: sources[t].serial if t in sources else -1), 1):
+            self._tensors[tensor] = replace(self._tensors[tensor], name=f"x{n}")
         numbers = tuple(self.numbers[tensor] for tensor in results)
         return Program(tuple(self._tensors), tuple(self._steps), numbers, sources)
 

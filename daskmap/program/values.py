@@ -1,8 +1,9 @@
 """The lazy expression graph that users build, before it is flattened into a Program."""
 
+import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 
@@ -46,6 +47,8 @@ class Source(Value):
     """An input. This base has no data, and stands for a symbol; `daskmap.io` has those that do."""
 
     name: str | None
+    serial: int = field(default_factory=itertools.count().__next__, kw_only=True)
+    """Unnamed inputs are numbered in the order in which they were made."""
 
     @property
     def origin(self) -> Origin:

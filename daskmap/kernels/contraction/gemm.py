@@ -92,6 +92,15 @@ def _matrices(operand: Strided, loops: Labels, rows: Labels, depth: Labels, copy
     return Matrices(axes, copy, tuple(map(operand.size, groups)), depth_first)
 
 
+def _should_swap(a: Strided, a_rows: Labels, b: Strided, b_rows: Labels, output: Labels) -> bool:
+    # GEMM is half again as fast if a long, contiguous side of an operand is the result's contiguous side too.
+    for swap, x, rows, others in ((True, a, a_rows, b.size(b_rows)), (False, b, b_rows, a.size(a_rows))):
+        if x.size(rows) >= 16 * others > 16 and x.stride(rows[-1]) == 1:
+            return swap
+    # Otherwise keep the result's last index innermost, so that plain products come out in C order.
+    return bool(output) and output[-1] in a_rows
+
+
 @lru_cache(maxsize=4096)
 def plan_gemm(a: Strided, b: Strided, output: Labels) -> Gemm:
     """Both operands have distinct labels and no axis of extent 1, and share each label that is summed."""
@@ -112,8 +121,7 @@ def plan_gemm(a: Strided, b: Strided, output: Labels) -> Gemm:
     in_place = [_rows_in_place(x, free[n], depth) for n, x in enumerate(operands)]
     rows = [free[n] if run is None else run for n, run in enumerate(in_place)]
     loops = larger.outermost_first(batch) + tuple(x for n in (0, 1) for x in free[n] if x not in rows[n])
-    # Keep the result's last index innermost if that is on offer, so that plain products come out in C order.
-    swapped = bool(output) and output[-1] in rows[0]
+    swapped = _should_swap(a, rows[0], b, rows[1], output)
     left, right = (1, 0) if swapped else (0, 1)
     stacks = [_matrices(x, loops, rows[n], depth, in_place[n] is None) for n, x in enumerate(operands)]
 

@@ -1,0 +1,62 @@
+"""Plans beside the lower bound and beside the baseline strategies. Nothing runs: all figures are predictions."""
+
+import itertools
+
+from common import geometric_mean, print_row
+from programs import DIMAGE, OURS, REGIMES, N, chain, options
+
+import daskmap as dm
+from daskmap.mapping.lower_bound import least_words
+
+SHAPES = {"square": (4 * N, 4 * N, 4 * N), "flat": (8 * N, N // 4, 8 * N), "tall": (256 * N, N // 4, N // 4)}
+SMALL_FACTORS = [2, 3, 4, 6, 8, 9, 12, 16, 18, 24, 27, 32, 36, 48, 54, 64, 72, 96, 108, 128]
+
+
+def against_the_bound():
+    regimes = list(REGIMES)[1:]
+    print_row("bytes between nodes / bound", *(f"{r}: {column}" for r in regimes for column in ("mean", "worst")), heading=True)
+    ratios = {
+        (name, regime): [
+            dm.plan(*chain(*shape), **options(regime, nodes)).inter_node_bytes / (8 * least_words(shape, nodes))
+            for nodes in SMALL_FACTORS
+        ]
+        for name, shape in SHAPES.items()
+        for regime in regimes
+    }
+    ratios |= {("all", regime): [x for name in SHAPES for x in ratios[name, regime]] for regime in regimes}
+    for name in [*SHAPES, "all"]:
+        print_row(name, *(f"{f(ratios[name, regime]):.3f}" for regime in regimes for f in (geometric_mean, max)))
+
+
+def adding_a_node():
+    print_row("1 to 128 nodes", "steps at which the time grew", "with free tasks", heading=True)
+    for name, shape in SHAPES.items():
+        counts = []
+        for figures in ({}, {"task_seconds": 0, "latency": 0}):
+            times = [dm.plan(*chain(*shape), machine=dm.Machine(nodes, 8, **figures)).seconds for nodes in range(1, 129)]
+            counts.append(sum(after > before * (1 + 1e-5) for before, after in itertools.pairwise(times)))
+        print_row(name, *counts)
+
+
+def against_the_baselines(regime):
+    columns = list(itertools.product((16, 128), ("flat", "greedy")))
+    print_row(f"baseline / two-level, {regime}", *(f"{s}, {n}×8: {what}" for n, s in columns for what in ("bytes", "time")), heading=True)
+    rows = []
+    for name, build in (DIMAGE | OURS).items():
+        row = []
+        for nodes, strategy in columns:
+            ours, theirs = (dm.plan(*build(), **options(regime, nodes), strategy=s) for s in ("two-level", strategy))
+            row += [(theirs.inter_node_bytes + 1) / (ours.inter_node_bytes + 1), theirs.seconds / ours.seconds]
+        print_row(name, *row)
+        rows.append(row)
+    print_row("geometric mean", *map(geometric_mean, zip(*rows, strict=True)))
+    print_row("least", *(f"{min(column):.4f}" for column in zip(*rows, strict=True)))
+
+
+if __name__ == "__main__":
+    against_the_bound()
+    print()
+    adding_a_node()
+    for regime in list(REGIMES)[1:]:
+        print()
+        against_the_baselines(regime)

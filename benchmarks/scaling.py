@@ -1,0 +1,78 @@
+"""Draws docs/scaling.svg: the predicted strong scaling of one product, from 8 to 1,024 GPUs. Nothing runs."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+from common import print_row
+from programs import chain
+
+import daskmap as dm
+from daskmap.mapping.cost import CostModel
+from daskmap.mapping.lower_bound import least_words
+from daskmap.topology import Rates
+
+SIZE = 131_072
+NODES = [1, 2, 4, 8, 16, 32, 64, 128]
+FREE = {"task_seconds": 0, "latency": 0}
+
+
+def summa_seconds(plan):
+    """In the same model: the fastest 2D grid on every GPU, with as few panels along k as fit."""
+    schedule = plan._summary.schedule
+    model, nodes = CostModel(plan._origin.structure, schedule.topology, False), len(schedule.topology.node_sizes)
+    mappings = (
+        replace(schedule.mappings[0], nodes=(n, nodes // n, 1), devices=(d, 8 // d, 1), rounds=(1, 1, 2**panels), even=even)
+        for n in NODES
+        if n <= nodes
+        for d in (1, 2, 4, 8)
+        for panels in range(8)
+        for even in (False, True)
+    )
+    costs = (model.evaluate([mapping])[0] for mapping in mappings)
+    return min((cost.seconds for cost in costs if cost.peak_bytes <= schedule.memory), default=float("nan"))
+
+
+def bound_seconds(nodes):
+    rates = Rates()
+    received = 8 * least_words((SIZE,) * 3, nodes) / nodes
+    return 2 * SIZE**3 / (8 * nodes * rates.flop_rate) + received / rates.inter_node_bandwidth
+
+
+def main():
+    def plans(spread, **figures):
+        return [dm.plan(*chain(*[SIZE] * 3), machine=dm.Machine(n, 8, **figures), spread=spread) for n in NODES]
+
+    spread, free = plans(True), plans(True, **FREE)
+    curves = {
+        "daskmap": ([plan.seconds for plan in plans(False)], "C0-o"),
+        "daskmap on every GPU": ([plan.seconds for plan in spread], "C0:"),
+        "2D SUMMA on every GPU": (list(map(summa_seconds, spread)), "C1-s"),
+        "daskmap, free tasks": ([plan.seconds for plan in free], "C0--"),
+        "2D SUMMA, free tasks": (list(map(summa_seconds, free)), "C1--"),
+        "flops and the bound on bytes": (list(map(bound_seconds, NODES)), "k-"),
+    }
+    gpus = [8 * nodes for nodes in NODES]
+    costs = [plan._summary.schedule.costs[0] for plan in spread]
+    limit = next(n for n, c in zip(gpus, costs, strict=True) if c.scheduler_seconds > max(c.compute_seconds, c.transfer_seconds))
+
+    print_row("predicted seconds", *gpus, heading=True)
+    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "daskmap"}
+    figure, axes = plt.subplots(figsize=(7.5, 4.8), layout="constrained")
+    for label, (seconds, style) in curves.items():
+        print_row(label, *seconds)
+        axes.loglog(gpus, seconds, style, label=label, markersize=4, linewidth=1.3)
+    axes.axvline(limit, color="grey", linewidth=0.8)
+    axes.annotate(
+        f"from {limit} GPUs, Dask's\nscheduler is the limit ", (limit, 0.96), xycoords=("data", "axes fraction"), ha="right", va="top", color="dimgrey"
+    )
+    axes.set_xticks(gpus, map(str, gpus))
+    axes.tick_params(axis="x", which="minor", bottom=False)
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.set(xlabel="GPUs, 8 a node", ylabel="predicted seconds", title=f"Prediction, not measurement: one {SIZE:,}² float64 product")
+    axes.legend(frameon=False, loc="lower left")
+    figure.savefig(Path(__file__).parents[1] / "docs" / "scaling.svg", metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    main()

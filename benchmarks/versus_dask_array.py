@@ -1,0 +1,98 @@
+"""Six contractions beside dask.array, on the same two workers, with operands resident.
+
+Each time covers building the expression, `persist` and `wait`, and is the best of the repeats. The two sides
+take turns. dask.array's time is that of its fastest method.
+"""
+
+import argparse
+import itertools
+import time
+import warnings
+
+import numpy as np
+from common import (
+    case, check_against_dask, geometric_mean, print_host, print_row, resident_arrays, screen, spell, time_dask, time_daskmap,
+)
+
+import daskmap as dm
+
+CASES = [
+    case("matmul", "ik,kj->ij", size=4096),
+    case("chain", "ab,bc,cd->ad", size=3072),
+    case("Gram", "ki,kj->ij", size=512, k=100_000),
+    case("ladder", "abcd,ijcd->ijab", size=72, i=24, j=24),
+    case("MTTKRP", "ijk,jr,kr->ir", size=400, r=32),
+    case("four-index", "pqrs,pi,qj,rk,sl->ijkl", size=80),
+]
+
+
+def sweep(client, case):
+    """dask.array's two best (cuts, method): each index in 2 and in 4, and, for matrices, each pair and all in 2."""
+    tried = [{index: parts} for index in case.extents for parts in (2, 4)]
+    if all(len(term) == 2 for term in case.terms):
+        tried += [dict.fromkeys(each, 2) for each in (*itertools.combinations(case.extents, 2), case.extents)]
+    times = [(seconds, cuts, method) for cuts in tried for method, seconds in screen(client, case, cuts).items()]
+    return [entry[1:] for entry in sorted(times, key=lambda entry: entry[0])[:2]]
+
+
+def raw_gemm_seconds(client, size):
+    """For each worker to multiply its half, all at once, with its result's memory already touched."""
+
+    def multiply():
+        rng = np.random.default_rng(0)
+        a, b, c = rng.random((size // 2, size)), rng.random((size, size)), np.ones((size // 2, size))
+        times = []
+        for _ in range(3):
+            start = time.perf_counter()
+            np.matmul(a, b, out=c)
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+    return max(client.gather([client.submit(multiply, workers=[each], pure=False) for each in client.nthreads()]))
+
+
+def measure(client, case, repeats, tune):
+    screened = screen(client, case, None)
+    methods = [method for method, seconds in screened.items() if seconds < 1.5 * min(screened.values())]
+    finalists = [(resident_arrays(case, cuts), cuts, method) for cuts, method in sweep(client, case)] if tune else []
+    automatic = resident_arrays(case)
+    sources = [dm.asarray(array) for array in automatic]
+    placed = dm.persist(*sources, used_in=case.results(dm.einsum, sources))
+    dm.wait(*placed)
+    first = time_daskmap(client, case, placed)
+
+    ours, own_chunks, auto, tuned = [], [], [], []
+    for _ in range(repeats):
+        ours.append(time_daskmap(client, case, placed))
+        auto += [time_dask(client, case, method, automatic) for method in methods]
+        tuned += [(time_dask(client, case, method, arrays), spell(cuts), method) for arrays, cuts, method in finalists]
+        own_chunks.append(time_daskmap(client, case, automatic))
+    check_against_dask(case, automatic, placed)
+    return min(ours), first, min(own_chunks), min(auto), min(tuned, default=(float("nan"), "-", "-"))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help="names of cases; all by default")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--no-sweep", action="store_true", help="leave out dask.array's tuned chunks")
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    print_host()
+    print_row("case", "daskmap", "first call", "from Dask's chunks", "dask.array, automatic", "ratio", "dask.array, tuned", "ratio", "tuned as", heading=True)
+    ratios, notes = [], []
+    with dm.local_cluster(1, 2, threads_per_worker=1) as client:
+        for each in (each for each in CASES if each.name in arguments.cases or not arguments.cases):
+            ours, first, own_chunks, auto, (tuned, *how) = measure(client, each, arguments.repeats, not arguments.no_sweep)
+            print_row(each.name, ours, first, own_chunks, auto, auto / ours, tuned, tuned / ours, ", ".join(how))
+            ratios.append((auto / ours, tuned / ours))
+            if each.name == "matmul":
+                raw = raw_gemm_seconds(client, 4096)
+                notes.append(f"The workers' raw GEMM rate is {2 * 4096**3 / raw / 1e9:.0f} GFLOP/s; matmul reaches {raw / ours:.0%} of it.")
+    auto, tuned = map(geometric_mean, zip(*ratios, strict=True))
+    print_row("geometric mean", "", "", "", "", auto, "", tuned, "")
+    print("", *notes, sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""What one exchange costs: gathering an operand from its tiles, or merging partial results into theirs.
+
+It takes the time of the busiest node's link, plus that of the busiest device's, plus the scheduler's for its tasks.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from daskmap.mapping.grids import Bools, Floats, Grids, Holding, Ints
+from daskmap.mapping.traffic import Exchange, Probes, between_devices, between_nodes, senders
+from daskmap.mapping.transfers import FAN_OUT
+from daskmap.program.access import Access
+from daskmap.topology import Topology
+
+
+@dataclass(frozen=True, slots=True)
+class Price:
+    seconds: Floats
+    memory: Floats
+    totals: dict[str, Floats]
+    """Terms of the fields of `StepCost`. Kept only where the tables have one entry."""
+
+
+def price(exchange: Exchange, home: Grids | None, user: Grids, topology: Topology, probes: Probes) -> Price:
+    """Tables over (home, user) Mappings; over the user's alone if it has laid the tensor out, or nothing has."""
+    rates, access, itemsize = topology.rates, exchange.access, exchange.itemsize
+    devices = between_devices(exchange, home, user, topology, probes)
+    moves, passes = devices.busiest > 0, user.passes(access)
+    rounds = user.rounds[sorted(set(access.indices))].prod(axis=0)
+    transfer = devices.busiest * (passes * itemsize / rates.intra_node_bandwidth)
+    transfer += moves * (passes * rounds * rates.latency)
+    across: Any = 0.0
+    if len(topology.node_sizes) > 1:
+        nodes = between_nodes(exchange, home, user, topology, probes)
+        transfer += nodes.busiest * (passes * itemsize / rates.inter_node_bandwidth)
+        across = nodes.total
+
+    if not isinstance(exchange.held, Holding):
+        counts = np.array([len(cuts) - 1 for cuts in exchange.held.cuts], np.int64)[:, None, None]
+    elif home is None:
+        counts = user.tile_counts(exchange.held)[:, None, :]
+    else:
+        counts = home.tile_counts(exchange.held)[:, :, None]
+    pieces, joins = _pieces(access, counts, user)
+    tasks = pieces * (passes * _tasks_per_piece(exchange, user)) - devices.all_hold_some * user.device_count
+    scheduler = moves * np.maximum(tasks, 1) * rates.task_seconds
+    # Pieces that arrive, the tile that they are joined into, and copies of the pieces that leave.
+    memory = np.ceil(user.tile_size(access.indices) * (1.0 * moves + joins) + devices.busiest / rounds) * itemsize
+
+    totals = {}
+    if transfer.size == 1:
+        totals = {
+            "inter_node_bytes": across * passes * itemsize,
+            "intra_node_bytes": (devices.total - across) * passes * itemsize,
+            "transfer_seconds": transfer,
+            "scheduler_seconds": scheduler,
+        }
+    rows = 0 if home is None else slice(None)
+    return Price((transfer + scheduler)[rows], memory[rows], totals)
+
+
+def least_seconds(exchange: Exchange, user: Grids, topology: Topology, own_layout: bool) -> tuple[Floats, Bools]:
+    """A floor under `price` for any layout without copies, and whether anything must then move.
+
+    It is tighter if the layout is known to be the user's own.
+    """
+    rates, access, held = topology.rates, exchange.access, exchange.held
+    read = math.prod(user.op.indices[index].extent for index in access.indices) * exchange.itemsize
+    if not access.is_additive or not read:
+        return np.zeros(len(user)), np.zeros(len(user), bool)
+
+    spare = user.spare(access.indices)
+    sharers, sharing_nodes = user.parts[spare].prod(axis=0), user.nodes[spare].prod(axis=0)
+    # Of the owners that use an element, one at most holds it; and the busiest has no less than the mean.
+    per_device, per_node = (sharers - 1) / user.device_count, (sharing_nodes - 1) / user.groups
+    tasks: Any = user.device_count
+    if own_layout and isinstance(held, Holding):
+        nodes, across, devices, inside = user.scatter(held)
+        counts = nodes * across * devices * inside
+        per_device = np.maximum(per_device, (senders(sharers) - 1) / counts.prod(axis=0))
+        per_node = np.maximum(per_node, (senders(sharing_nodes) - 1) / (nodes * across).prod(axis=0))
+        pieces, _ = _pieces(access, counts, user)
+        # Unless each device has a tile, some hold nothing of what they use.
+        local = user.device_count * (counts.prod(axis=0) >= user.device_count)
+        tasks = np.maximum(pieces * _tasks_per_piece(exchange, user) - local, tasks)
+    seconds = per_device * (read / rates.intra_node_bandwidth) + tasks * rates.task_seconds + rates.latency
+    if not user.packed:
+        seconds += per_node * (read / rates.inter_node_bandwidth)
+    return (sharers > 1) * user.passes(access) * seconds, sharers > 1
+
+
+def _pieces(access: Access, counts: Ints, user: Grids) -> tuple[Floats, Bools]:
+    """About how many (piece, device) pairs one pass has, and whether a tile is joined from several pieces."""
+    pieces: Any = user.parts[user.spare(access.indices)].prod(axis=0) * 1.0
+    joins: Any = False
+    for span, axes in zip(access.spans, access.axes, strict=True):
+        if span.indices:
+            held = counts[axes.start : axes.stop].prod(axis=0)
+            used = user.cuts[list(span.indices)].prod(axis=0)
+            # Even cuts into p and into q parts have gcd(p, q) - 1 inner points in common.
+            extra = held - _gcd(held, used)
+            pieces, joins = pieces * (used + extra), joins | (extra > 0)
+    return pieces, joins
+
+
+def _gcd(held: Ints, used: Ints) -> Ints:
+    if held.ndim < 2 or held.shape[0] * used.size < 4096:
+        return np.gcd(held, used)
+    values, which = np.unique(held, return_inverse=True)
+    return np.gcd(values[:, None], used)[which.ravel()]
+
+
+def _tasks_per_piece(exchange: Exchange, user: Grids) -> Any:
+    """One to send it, and one more on each device that passes it on."""
+    if exchange.merges:
+        return 1.0
+    spare = user.spare(exchange.access.indices)
+    nodes, devices = user.nodes[spare].prod(axis=0), user.devices[spare].prod(axis=0)
+    entries = np.where(devices > 1, nodes - 1, np.maximum(nodes - 2, 0) // FAN_OUT)
+    return 1 + (entries + nodes * (np.maximum(devices - 2, 0) // FAN_OUT)) / (nodes * devices)

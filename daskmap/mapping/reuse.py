@@ -1,0 +1,27 @@
+"""When one step can use the tiles that an earlier step gathered."""
+
+import numpy as np
+
+from daskmap.mapping.grids import Bools, Grids, Ints
+from daskmap.program.access import Axes
+
+
+def covers(lender: Grids, lender_axes: Axes, user: Grids, user_axes: Axes, exactly: bool) -> Bools:
+    """A table over (lender, user) Mappings: whether each device's box of the tensor holds the one it then needs."""
+    table = (lender.group_size[:, None] == user.group_size) & (lender.groups[:, None] >= user.groups)
+    table &= lender.packed == user.packed
+
+    def alike(old_factors: Ints, new_factors: Ints, old: int, new: int) -> Bools:
+        same_strides = lender.strides(old_factors)[old][:, None] == user.strides(new_factors)[new]
+        return (old_factors[old][:, None] == new_factors[new]) & (same_strides | (new_factors[new] == 1))
+
+    for old, new in zip(lender_axes, user_axes, strict=True):
+        if old is None or new is None:
+            continue
+        nodes, devices = alike(lender.nodes, user.nodes, old, new), alike(lender.devices, user.devices, old, new)
+        if exactly:
+            table &= nodes & devices
+        else:
+            table &= (lender.parts[old] == 1)[:, None] | (nodes & (devices | (lender.devices[old] == 1)[:, None]))
+        table &= np.equal(lender.rounds[old], 1)[:, None]
+    return table
