@@ -6,7 +6,7 @@ import numpy as np
 from pyscf import gto, mp, scf
 
 molecule = gto.M(atom="O 0 0 0; H 0 0.757 0.587; H 0 -0.757 0.587", basis="cc-pvdz", verbose=0)
-hartree_fock = scf.RHF(molecule).run()
+hartree_fock = scf.RHF(molecule).run(conv_tol=1e-12)
 np.savez_compressed(
     Path(__file__).with_name("water.npz"),
     eri=molecule.intor("int2e", aosym="s8"),  # One of each eight integrals that symmetry makes equal.

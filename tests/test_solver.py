@@ -19,7 +19,6 @@ from daskmap.mapping.grids import Grids
 from daskmap.mapping.problem import Problem, Term
 from daskmap.mapping.schedule import Mapping
 from daskmap.mapping.search import tabulate
-from daskmap.mapping.traffic import Probes
 from daskmap.program.program import Use
 
 
@@ -147,7 +146,7 @@ def test_the_optimum_equals_brute_force(tensor, shape, task_seconds):
     plan = dm.plan(tensor, machine=machine_of(shape, task_seconds))
     program, topology = plan._origin.structure, schedule_of(plan).topology
     model = CostModel(program, topology, to_client=False)
-    problem = tabulate(model, every_mapping(program, topology), Probes.every(topology), math.inf)
+    problem = tabulate(model, every_mapping(program, topology), math.inf, exact=True)
     assert plan.seconds == pytest.approx(brute_force(problem), rel=1e-5)
     assert plan.optimal
 
@@ -158,10 +157,10 @@ def under_a_binding_cap(tensor, shape, share, oracle):
     program, topology, budget = loose._origin.structure, schedule_of(loose).topology, int(loose.peak_bytes * share)
     spaces = []
     for number, (step, order) in enumerate(zip(program.steps, index_orders(program), strict=True)):
-        grids = candidates(step.op, order, (0,) * len(order), topology, spread=True).grids
+        grids = candidates(step.op, order, (0,) * len(order), topology, most=None).grids
         lent = [read for read in range(len(step.inputs)) if Use(number, read) in program.lenders]
         spaces.append(with_reuses(with_rounds(with_even_scatter(grids), [8] * (len(step.inputs) + 1)), lent))
-    least = oracle(tabulate(CostModel(program, topology, False), spaces, Probes.every(topology), budget))
+    least = oracle(tabulate(CostModel(program, topology, False), spaces, budget, exact=True))
     if math.isinf(least):
         with pytest.raises(dm.DoesNotFit):
             dm.plan(tensor, machine=machine, spread=True, memory=budget)

@@ -22,6 +22,14 @@ class Resident:
 
 
 @dataclass(frozen=True, slots=True)
+class Upload:
+    """A tile of the client's, sent ahead of the run. It takes no task."""
+
+    tensor: TensorId
+    box: Box
+
+
+@dataclass(frozen=True, slots=True)
 class Load:
     tensor: TensorId
     box: Box
@@ -67,11 +75,15 @@ class Token:
 class Task:
     name: str
     device: Device
-    work: Resident | Load | Assembly | Compute | Pick | Token
+    work: Resident | Upload | Load | Assembly | Compute | Pick | Token
     inputs: tuple[TaskId, ...] = ()
     after: tuple[TaskId, ...] = ()
     destination: Device | None = None
     """Set for a transfer: the one other device that reads it. No other data leaves its device."""
+
+    @property
+    def is_given(self) -> bool:
+        return isinstance(self.work, Resident | Upload)
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,4 +103,4 @@ class TaskGraph:
 
     @property
     def task_count(self) -> int:
-        return sum(not isinstance(task.work, Resident) for task in self.tasks)
+        return sum(not task.is_given for task in self.tasks)

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from daskmap.lowering.graph import Compute, Load, Pick, Resident, Task, TaskGraph, TaskId, Tiles, Token
+from daskmap.lowering.graph import Compute, Load, Pick, Resident, Task, TaskGraph, TaskId, Tiles, Token, Upload
 from daskmap.lowering.writer import Fill, Recipe, Ref, Writer
 from daskmap.mapping.cost import holding_of
 from daskmap.mapping.grids import cells_of, layout_of
@@ -65,7 +65,7 @@ class _Lowering:
         used.update(task for tiles in results for copies in tiles.tasks for task in copies)
         unused: dict[Device, list[TaskId]] = {}
         for number, task in enumerate(tasks):
-            if number not in used and not isinstance(task.work, Resident):
+            if number not in used and not task.is_given:
                 unused.setdefault(task.device, []).append(number)
         ends = tuple(
             self._writer.add(Task("token", d, Token(), after=tuple(own))) for d, own in unused.items()
@@ -84,7 +84,9 @@ class _Lowering:
             layout = variable.layout or self._layout(tensor)
 
             def start(tile: int, box: Box, device: Device) -> TaskId:
-                if variable.origin not in (Origin.CLIENT, Origin.WORKERS):
+                if variable.origin is Origin.CLIENT:
+                    return self._writer.add(Task("upload", device, Upload(tensor, box)))
+                if variable.origin is not Origin.WORKERS:
                     return self._writer.add(Task("resident", device, Resident(tensor, tile)))
                 return self._writer.add(
                     Task("load", device, Load(tensor, box), after=self._writer.when_free(device))

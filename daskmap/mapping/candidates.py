@@ -94,27 +94,30 @@ def placing(op: Op, mapping: Mapping, holding: Holding) -> Mapping:
     return Mapping(tuple(nodes), tuple(devices), (1,) * len(nodes), mapping.order, mapping.packed, False, (False,))
 
 
-def candidates(
-    op: Op, order: tuple[int, ...], lives: tuple[int, ...], topology: Topology, spread: bool
-) -> Candidates:
-    """With `spread`, only those that use as many devices as the extents allow."""
-    found = _enumerate(op, order, lives, topology, spread, packed=not topology.is_uniform)
-    if spread and not found.grids.packed and found.grids.device_count[0] < topology.devices:
+def candidates(op: Op, order: tuple[int, ...], lives: tuple[int, ...], topology: Topology, most: int | None) -> Candidates:
+    """Those on at most `most` devices; or, with None, those on as many as the extents allow."""
+    found = _enumerate(op, order, lives, _Room(topology, not topology.is_uniform, most))
+    if most is None and not found.grids.packed and found.grids.device_count[0] < topology.devices:
         # An extent of 3 fills three devices of 2 × 2 only if groups need not be nodes.
-        packed = _enumerate(op, order, lives, topology, spread, packed=True)
+        packed = _enumerate(op, order, lives, _Room(topology, True, most))
         return max(found, packed, key=lambda each: each.grids.device_count[0])
     return found
 
 
-def _enumerate(
-    op: Op, order: tuple[int, ...], lives: tuple[int, ...], topology: Topology, spread: bool, packed: bool
-) -> Candidates:
+@dataclass(frozen=True, slots=True)
+class _Room:
+    topology: Topology
+    packed: bool
+    most: int | None
+
+
+def _enumerate(op: Op, order: tuple[int, ...], lives: tuple[int, ...], room: _Room) -> Candidates:
     cuttable = [i for i in order if op.indices[i].role is not Role.WHOLE and op.indices[i].extent > 1]
     singly = tuple((index,) for index in cuttable)
     bundles = _bundles(op, cuttable, lives)
     attempts = [(singly, True), (bundles, True), *((bundles[:n], False) for n in range(len(bundles), -1, -1))]
     for chosen, every_count in attempts:
-        if factors := _factors(op, chosen, topology, spread, packed, every_count):
+        if factors := _factors(op, chosen, room, every_count):
             break
     assert factors
     nodes, devices = factors
@@ -122,7 +125,7 @@ def _enumerate(
     rows = np.argsort(-(np.array(lives) @ np.log2(nodes * nodes * devices)), kind="stable")
     nodes, devices = nodes[:, rows], devices[:, rows]
     flags = np.zeros((1 + len(op.reads), len(rows)), bool)
-    grids = Grids(op, order, packed, nodes, devices, np.ones_like(nodes), flags[0], flags[1:])
+    grids = Grids(op, order, room.packed, nodes, devices, np.ones_like(nodes), flags[0], flags[1:])
     return Candidates(grids, chosen == singly and every_count, every_count)
 
 
@@ -157,27 +160,26 @@ def _factorings(limit: int, caps: tuple[int, ...]) -> dict[int, Ints] | None:
     return dict(zip(values.tolist(), np.split(rows[:, by_product], starts[1:], axis=1), strict=True))
 
 
-def _factors(
-    op: Op, bundles: Bundles, topology: Topology, spread: bool, packed: bool, every_count: bool
-) -> tuple[Ints, Ints] | None:
+def _factors(op: Op, bundles: Bundles, room: _Room, every_count: bool) -> tuple[Ints, Ints] | None:
     """Node and device factors of each index; None if there are too many."""
+    sizes, most = room.topology.node_sizes, room.most or room.topology.devices
     extents = [math.prod(op.indices[index].extent for index in bundle) for bundle in bundles]
-    most_groups = topology.devices if packed else len(topology.node_sizes)
     across, inside = (
         _factorings(limit, tuple(min(extent, limit) for extent in extents))
-        for limit in (most_groups, max(topology.node_sizes))
+        for limit in (min(most, sum(sizes) if room.packed else len(sizes)), min(most, max(sizes)))
     )
     if across is None or inside is None:
         return None
     shapes: dict[int, list[tuple[int, int]]] = {}
     for size in inside:
-        room = sum(each // size for each in topology.node_sizes) if packed else most_groups
+        seats = min(sum(each // size for each in sizes) if room.packed else len(sizes), most // size)
         for groups in across:
-            if groups == room or (groups < room and (every_count or (groups // (groups & -groups)) <= 3)):
+            odd_part = groups // (groups & -groups)
+            if groups == seats or (groups < seats and (every_count or odd_part <= 3)):
                 shapes.setdefault(groups * size, []).append((groups, size))
 
     batches = [shapes[count] for count in sorted(shapes, reverse=True)]
-    for batch in batches if spread else [list(itertools.chain(*batches))]:
+    for batch in batches if room.most is None else [list(itertools.chain(*batches))]:
         if sum(across[groups].shape[1] * inside[size].shape[1] for groups, size in batch) > _MOST_GRIDS:
             return None
         nodes = np.hstack(

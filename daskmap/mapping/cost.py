@@ -4,17 +4,18 @@ A step takes the sum of its largest tile's arithmetic and memory traffic, its ex
 for its tasks. Its memory is the sum of the largest share of each live tensor, and of its own buffers.
 """
 
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from daskmap.mapping.exchange import Price, least_seconds, price
+from daskmap.mapping.exchange import Price, least_seconds, node_surcharge, price
 from daskmap.mapping.grids import Floats, Grids, Holding
 from daskmap.mapping.reuse import covers
 from daskmap.mapping.schedule import Mapping, StepCost
-from daskmap.mapping.traffic import Exchange, Probes, resident_elements
+from daskmap.mapping.traffic import Exchange, resident_elements
 from daskmap.program.access import Access
 from daskmap.program.box import Shape
 from daskmap.program.op import Op, Role
@@ -94,6 +95,10 @@ class CostModel:
         """Equal for steps whose floors are the same."""
         self._known: dict[Hashable, Any] = {}
         self._lenders = set(program.lenders.values())
+        scopes = {self._scope(step, link) for step, each in enumerate(self._profiles) for link in each.links}
+        scopes |= {(lender.step, use.step) for use, lender in program.lenders.items()}
+        self.pair_count = sum(len(scope) == 2 for scope in scopes)
+        """Of steps whose costs depend on each other's Mappings."""
         resident = {
             tensor: resident_elements(variable.layout, topology) * variable.dtype.itemsize
             for tensor, variable in enumerate(program.tensors)
@@ -132,8 +137,8 @@ class CostModel:
             return range(first, len(self.program.steps))
         return range(first, (uses[-1].step if uses else home) + 1)
 
-    def charges(self, step: int, grids: Sequence[Grids], probes: Probes) -> list[Charge]:
-        """`grids` has the Mappings to consider for this step and those before it."""
+    def charges(self, step: int, grids: Sequence[Grids], exact: bool, with_memory: bool = True) -> list[Charge]:
+        """`grids` has the Mappings to consider for this step and those before it. Inexact charges err low."""
         own, profile, now = grids[step], self._profiles[step], range(step, step + 1)
         if (key := (self.kinds[step], own.key)) not in self._known:
             self._known[key] = _local_prices(profile, own, self.topology.rates)
@@ -145,13 +150,13 @@ class CostModel:
         for link in profile.links:
             scope = self._scope(step, link)
             other = grids[scope[0]] if len(scope) == 2 else None
-            if (pair := (link.exchange, other and other.key, own.key, probes)) not in self._known:
-                self._known[pair] = price(link.exchange, other, own, self.topology, probes)
+            if (pair := (link.exchange, other and other.key, own.key, exact, with_memory)) not in self._known:
+                self._known[pair] = price(link.exchange, other, own, self.topology, exact, with_memory)
             cost: Price = self._known[pair]
             if link.read is not None and own.reuses[link.read].any():
                 gathers = ~own.reuses[link.read]
                 totals = {name: total * gathers for name, total in cost.totals.items()}
-                cost = Price(cost.seconds * gathers, cost.memory * gathers, totals)
+                cost = Price(cost.seconds * gathers, cost.memory * gathers if with_memory else cost.memory, totals)
                 charges.append(self._loan(Use(step, link.read), grids, link))
             charges.append(Charge(scope, now, cost, link.tensor))
         return charges
@@ -187,6 +192,20 @@ class CostModel:
         links = (link for link in self._profiles[step].links if len(self._scope(step, link)) == 2)
         return [(self._scope(step, link), self._link_floor(link, grids, loosely=False)[0]) for link in links]
 
+    def node_surcharges(self, step: int, grids: Sequence[Grids]) -> Iterator[tuple[tuple[int, ...], Floats]]:
+        """What the node factors of two steps alone add to this step's floor. `grids` has no other factors."""
+        own = grids[step]
+        for link in self._profiles[step].links:
+            scope, exchange = self._scope(step, link), link.exchange
+            other, reuses = grids[scope[0]], link.read is not None and own.reuses[link.read]
+            if len(scope) == 2 and exchange.access.is_additive and not (own.packed or other.packed):
+                if (key := (exchange, other.key, own.key)) not in self._known:
+                    self._known[key] = node_surcharge(exchange, other, own, self.topology, link.has_copies)
+                yield scope, self._known[key] * np.logical_not(reuses)
+            if link.read is not None and np.any(reuses):
+                loan = self._loan(Use(step, link.read), grids, link)
+                yield loan.scope, loan.price.seconds
+
     def floor(self, step: int, grids: Grids, loosely: bool = False) -> tuple[Floats, Floats, Floats]:
         """Cheap bounds for each Mapping: least seconds, and least and likely memory in this step.
 
@@ -199,10 +218,22 @@ class CostModel:
         seconds, least, likely = (sum(column[1:], column[0]) for column in zip(*parts, strict=True))
         return seconds, least, likely
 
+    def devices_worth(self, step: int) -> tuple[int, float]:
+        """Several times the devices whose tasks a step can repay, and its least seconds on any more."""
+        profile, rates = self._profiles[step], self.topology.rates
+        per_device = _TASKS_PER_KERNEL * rates.task_seconds * bool(profile.op.writes)
+        if not per_device or any(not isinstance(link.exchange.held, Holding) for link in profile.links):
+            return self.topology.devices, math.inf
+        tensors = self.program.steps[step].inputs + self.program.steps[step].outputs
+        slowest = min(rates.memory_bandwidth, rates.intra_node_bandwidth, rates.inter_node_bandwidth)
+        flops = profile.op.flops * profile.op.points / rates.flop_rate
+        seconds = flops + sum(self.program.tensors[tensor].nbytes for tensor in tensors) / slowest
+        most = max(int(6 * math.sqrt(seconds / per_device)), 16)
+        return (most, per_device * (most + 1)) if most < self.topology.devices else (self.topology.devices, math.inf)
+
     def exact_charges(self, mappings: Sequence[Mapping]) -> list[list[Charge]]:
         grids = [Grids.of(step.op, mapping) for step, mapping in zip(self.program.steps, mappings, strict=True)]
-        probes = Probes.every(self.topology)
-        return [self.charges(step, grids, probes) for step in range(len(grids))]
+        return [self.charges(step, grids, exact=True) for step in range(len(grids))]
 
     def evaluate(self, mappings: Sequence[Mapping]) -> tuple[StepCost, ...]:
         charges = self.exact_charges(mappings)

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from daskmap.mapping.grids import Bools, Floats, Grids, Holding, Ints
-from daskmap.mapping.traffic import Exchange, Probes, between_devices, between_nodes, senders
+from daskmap.mapping.probes import Probes, probes_for
+from daskmap.mapping.traffic import Exchange, Traffic, between_devices, between_nodes, senders
 from daskmap.mapping.transfers import FAN_OUT
 from daskmap.program.access import Access
 from daskmap.topology import Topology
@@ -24,10 +25,13 @@ class Price:
     """Terms of the fields of `StepCost`. Kept only where the tables have one entry."""
 
 
-def price(exchange: Exchange, home: Grids | None, user: Grids, topology: Topology, probes: Probes) -> Price:
+def price(exchange: Exchange, home: Grids | None, user: Grids, topology: Topology, exact: bool, with_memory: bool) -> Price:
     """Tables over (home, user) Mappings; over the user's alone if it has laid the tensor out, or nothing has."""
     rates, access, itemsize = topology.rates, exchange.access, exchange.itemsize
+    probes = _probes(exchange, home, user, topology, exact)
     devices = between_devices(exchange, home, user, topology, probes)
+    if probes.is_sample and home is not None and not (home.packed or user.packed):
+        devices = _with_newcomers(devices, access, home, user)
     moves, passes = devices.busiest > 0, user.passes(access)
     rounds = user.rounds[sorted(set(access.indices))].prod(axis=0)
     transfer = devices.busiest * (passes * itemsize / rates.intra_node_bandwidth)
@@ -48,7 +52,9 @@ def price(exchange: Exchange, home: Grids | None, user: Grids, topology: Topolog
     tasks = pieces * (passes * _tasks_per_piece(exchange, user)) - devices.all_hold_some * user.device_count
     scheduler = moves * np.maximum(tasks, 1) * rates.task_seconds
     # Pieces that arrive, the tile that they are joined into, and copies of the pieces that leave.
-    memory = np.ceil(user.tile_size(access.indices) * (1.0 * moves + joins) + devices.busiest / rounds) * itemsize
+    memory = np.broadcast_to(0.0, moves.shape)
+    if with_memory:
+        memory = np.ceil(user.tile_size(access.indices) * (1.0 * moves + joins) + devices.busiest / rounds) * itemsize
 
     totals = {}
     if transfer.size == 1:
@@ -60,6 +66,33 @@ def price(exchange: Exchange, home: Grids | None, user: Grids, topology: Topolog
         }
     rows = 0 if home is None else slice(None)
     return Price((transfer + scheduler)[rows], memory[rows], totals)
+
+
+def _probes(exchange: Exchange, home: Grids | None, user: Grids, topology: Topology, exact: bool) -> Probes:
+    sides = [user] if home is None else [home, user]
+    if not isinstance(exchange.held, Holding) or any(side.packed for side in sides):
+        return probes_for(topology, len(topology.node_sizes), max(topology.node_sizes), exact)
+    nodes, seats = max(side.groups.max() for side in sides), max(side.group_size.max() for side in sides)
+    return probes_for(topology, int(nodes), int(seats), exact)
+
+
+def _with_newcomers(traffic: Traffic, access: Access, home: Grids, user: Grids) -> Traffic:
+    """A sample may miss that the user has devices which the home has not. Those lack all that they use."""
+    more = (user.groups > home.groups[:, None]) | (user.group_size > home.group_size[:, None])
+    smallest = (user.extents // user.parts)[list(access.indices)].prod(axis=0, dtype=float)
+    more &= smallest > 0
+    return Traffic(traffic.total, np.maximum(traffic.busiest, more * smallest), traffic.all_hold_some & ~more)
+
+
+def node_surcharge(exchange: Exchange, home: Grids, user: Grids, topology: Topology, has_copies: bool) -> Floats:
+    """For Mappings of these node factors: at least how much slower the links between nodes are than at best."""
+    probes = _probes(exchange, home, user, topology, exact=False)
+    elements = between_nodes(exchange, home, user, topology, probes).busiest
+    if not has_copies:
+        read = math.prod(user.op.indices[index].extent for index in exchange.access.indices)
+        sharers = user.nodes[user.spare(exchange.access.indices)].prod(axis=0)
+        elements = np.maximum(elements - read * (sharers - 1.0) / user.groups, 0)
+    return elements * np.float64(exchange.itemsize / topology.rates.inter_node_bandwidth)
 
 
 def least_seconds(exchange: Exchange, user: Grids, topology: Topology, own_layout: bool) -> tuple[Floats, Bools]:

@@ -1,20 +1,20 @@
 """Maps one step at a time, each as well as it can be given those before it. A baseline, and the search's start."""
 
+import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from daskmap.mapping.cost import Charge, CostModel
+from daskmap.mapping.cost import CostModel
 from daskmap.mapping.grids import Floats, Grids, Ints
 from daskmap.mapping.spaces import Space
-from daskmap.mapping.traffic import Probes
 
 _FIRST, _MOST, _FINALISTS = 64, 1024, 6
 
 
 def greedy(model: CostModel, spaces: Sequence[Space], memory: float) -> list[int]:
     topology, program = model.topology, model.program
-    few, every = Probes.few(topology), Probes.every(topology)
     chosen: list[int] = []
     grids: list[Grids] = []
     used = np.full(len(spaces), model.resident_bytes)
@@ -25,33 +25,32 @@ def greedy(model: CostModel, spaces: Sequence[Space], memory: float) -> list[int
             life = model.lifetime(tensor)
             used[life.start : life.stop] += sign * program.tensors[tensor].nbytes / topology.devices
 
-    def ranked(step: int, rows: Ints, probes: Probes) -> tuple[Ints, Floats, list[Charge]]:
+    def ranked(step: int, rows: Ints, exact: bool) -> tuple[Ints, Floats]:
         """Best first: those that fit by time, then the others by how far they overflow."""
         grids[step] = spaces[step].grids.take(rows)
-        charges = model.charges(step, grids, probes)
+        charges = model.charges(step, grids, exact, math.isfinite(memory))
         seconds = np.sum([np.ravel(charge.price.seconds) for charge in charges], axis=0)
         overflow = np.where(np.isinf(seconds), np.inf, 0.0)
-        if np.isfinite(memory):
+        if math.isfinite(memory):
             edges = sorted({end for charge in charges for end in (charge.during.start, charge.during.stop)})
-            for start, stop in zip(edges, edges[1:], strict=False):
+            for start, stop in itertools.pairwise(edges):
                 own = sum(np.ravel(charge.price.memory) for charge in charges if start in charge.during)
                 overflow = np.maximum(overflow, used[start:stop].max() + own - memory)
         order = np.lexsort((seconds, overflow))
-        return rows[order], np.where(overflow > 0, np.inf, seconds)[order], charges
+        return rows[order], np.where(overflow > 0, np.inf, seconds)[order]
 
     reserve(list(program.homes), +1)
     for step, space in enumerate(spaces):
         reserve(model.homed[step], -1)
         grids.append(space.grids)
-        rows, seconds, _ = ranked(
-            step, np.union1d(np.arange(min(len(space.grids), _FIRST)), [space.leanest]), few
+        rows, seconds = ranked(
+            step, np.union1d(np.arange(min(len(space.grids), _FIRST)), [space.leanest]), exact=False
         )
         if len(more := np.flatnonzero(space.floors[_FIRST:] < seconds[0])[:_MOST] + _FIRST):
-            rows, _, _ = ranked(step, np.union1d(rows[:_FINALISTS], more), few)
-        if few != every:
-            rows, _, _ = ranked(step, rows[:_FINALISTS], every)
+            rows, _ = ranked(step, np.union1d(rows[:_FINALISTS], more), exact=False)
+        rows, _ = ranked(step, rows[:_FINALISTS], exact=True)
         chosen.append(int(rows[0]))
         grids[step] = space.grids.take(rows[:1])
-        for charge in model.charges(step, grids, every) if np.isfinite(memory) else ():
+        for charge in model.charges(step, grids, exact=True) if math.isfinite(memory) else ():
             used[charge.during.start : charge.during.stop] += np.sum(charge.price.memory)
     return chosen

@@ -11,7 +11,7 @@ from daskmap.mapping.cost import CostModel
 from daskmap.mapping.greedy import greedy
 from daskmap.mapping.grids import Grids
 from daskmap.mapping.problem import TOLERANCE
-from daskmap.mapping.schedule import Mapping, Schedule, StepCost
+from daskmap.mapping.schedule import Decider, Mapping, Schedule, StepCost
 from daskmap.mapping.search import Found, Search, assess
 from daskmap.mapping.spaces import build_spaces
 from daskmap.program.program import Program, Use
@@ -39,7 +39,7 @@ def make_schedule(program: Program, request: Request, rough: bool = False) -> Sc
     model = CostModel(program, request.topology, request.to_client)
 
     def schedule(
-        mappings: tuple[Mapping, ...], costs: tuple[StepCost, ...], bound: float, by: str
+        mappings: tuple[Mapping, ...], costs: tuple[StepCost, ...], bound: float, by: Decider
     ) -> Schedule:
         gap = _gap(math.fsum(cost.seconds for cost in costs), bound)
         return Schedule(request.topology, request.memory, request.strategy, mappings, costs, gap, by)
@@ -127,7 +127,7 @@ def _optimise(model: CostModel, request: Request, rough: bool) -> tuple[Found, f
             search.decide()
         if _fits(search.best, request):
             return search.best, search.bound
-    raise _refusal(model, assess(model, spaces, [space.leanest for space in spaces], memory, ""), request)
+    raise _refusal(model, assess(model, spaces, [space.leanest for space in spaces], memory, "bounds"), request)
 
 
 def _greedily(model: CostModel, request: Request) -> Found:

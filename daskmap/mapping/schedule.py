@@ -2,8 +2,11 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 from daskmap.topology import Topology
+
+Decider = Literal["z3", "bounds", "greedy", "one device"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,8 +59,7 @@ class Schedule:
     costs: tuple[StepCost, ...]
     gap: float
     """No plan is predicted to take less than `seconds / (1 + gap)`."""
-    decided_by: str
-    """"z3", "bounds", "greedy" or "one device"."""
+    decided_by: Decider
 
     @property
     def seconds(self) -> float:

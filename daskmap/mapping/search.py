@@ -13,19 +13,19 @@ import numpy as np
 
 from daskmap.mapping import smt
 from daskmap.mapping.bounds import Relaxation, relax
+from daskmap.mapping.coarse import coarse_floors
 from daskmap.mapping.cost import CostModel
 from daskmap.mapping.greedy import greedy
-from daskmap.mapping.grids import Grids, Ints
+from daskmap.mapping.grids import Floats, Grids, Ints
 from daskmap.mapping.problem import TOLERANCE, Problem, Term, merged
-from daskmap.mapping.schedule import Mapping, StepCost
+from daskmap.mapping.schedule import Decider, Mapping, StepCost
 from daskmap.mapping.spaces import Space
-from daskmap.mapping.traffic import Probes
 
 # What one unit of effort buys. All are counts, so the same question always gets the same answer.
 _FIRST_WIDTH = 32
 _WIDEST = 4096
 _TABLE_CELLS = 1_500_000
-_TABLE_CELLS_PER_PAIR = 20_000
+_TABLE_CELLS_PER_PAIR = 130_000
 _EXACT_CELLS = 10_000_000
 _SOLVER_CELLS = 12_000
 _RLIMIT = 3_000_000
@@ -38,11 +38,11 @@ class Found:
     costs: tuple[StepCost, ...]
     seconds: float
     """Infinite if it does not fit."""
-    decided_by: str
+    decided_by: Decider
 
 
 def assess(
-    model: CostModel, spaces: Sequence[Space], rows: Sequence[int], memory: float, decided_by: str
+    model: CostModel, spaces: Sequence[Space], rows: Sequence[int], memory: float, decided_by: Decider
 ) -> Found:
     mappings = tuple(space.grids.mapping(row) for space, row in zip(spaces, rows, strict=True))
     costs = model.evaluate(mappings)
@@ -51,8 +51,8 @@ def assess(
     return Found(tuple(rows), mappings, costs, seconds, decided_by)
 
 
-def tabulate(model: CostModel, grids: Sequence[Grids], probes: Probes, memory: float) -> Problem:
-    charges = [charge for step in range(len(grids)) for charge in model.charges(step, grids, probes)]
+def tabulate(model: CostModel, grids: Sequence[Grids], memory: float, exact: bool) -> Problem:
+    charges = [each for step in range(len(grids)) for each in model.charges(step, grids, exact, math.isfinite(memory))]
     costs = merged([Term(charge.scope, charge.price.seconds) for charge in charges])
     loads = [Term(c.scope, c.price.memory, c.during) for c in charges] if math.isfinite(memory) else []
     return Problem(tuple(map(len, grids)), costs, loads, max(memory - model.resident_bytes, 1e-9))
@@ -62,6 +62,7 @@ class Search:
     def __init__(self, model: CostModel, spaces: Sequence[Space], memory: float, effort: float) -> None:
         self._model, self._spaces, self._memory, self._effort = model, spaces, memory, effort
         self.best = assess(model, spaces, greedy(model, spaces, memory), memory, "bounds")
+        self._pairs = model.pair_count
         self.bound = 0.0
         """No plan takes less."""
         self._seeds = [self.best.rows]
@@ -69,7 +70,7 @@ class Search:
             self._seeds.append(tuple(space.leanest for space in spaces))
             self._offer(self._seeds[-1], "bounds")
 
-    def _offer(self, rows: Sequence[int], decided_by: str) -> None:
+    def _offer(self, rows: Sequence[int], decided_by: Decider) -> None:
         found = assess(self._model, self._spaces, rows, self._memory, decided_by)
         if found.seconds < self.best.seconds or (decided_by == "z3" and found.seconds <= self.best.seconds):
             self.best = found
@@ -85,38 +86,39 @@ class Search:
 
     def shortlist(self) -> None:
         """Lengthen the lists until nothing outside them could be better, or the effort is spent."""
-        widths = np.full(len(self._spaces), _FIRST_WIDTH)
-        while True:
-            lists = [
-                np.union1d(
-                    np.arange(min(width, len(space.grids))),
-                    [rows[step] for rows in (*self._seeds, self.best.rows)],
-                )
-                for step, (space, width) in enumerate(zip(self._spaces, widths, strict=True))
-            ]
+        spaces, cells = self._spaces, max(_TABLE_CELLS / max(self._pairs, 1e-9), _TABLE_CELLS_PER_PAIR)
+        widest = max(int(min(math.sqrt(self._effort * cells), _WIDEST * self._effort)), _FIRST_WIDTH)
+        floors = [np.append(space.floors, space.beyond) for space in spaces]
+        if max(map(len, floors)) > 2 * _FIRST_WIDTH:
+            floors = coarse_floors(self._model, spaces, widest // 2, self.best.seconds)
+        for width in (_FIRST_WIDTH, widest):
+            # Equal bounds are no reason to drop a candidate here: Z3 is the one to choose among equals.
+            alive = [np.flatnonzero(each[:-1] <= self.best.seconds * (1 + TOLERANCE)) for each in floors]
+            if width < widest and max(map(len, alive)) <= 2 * width:
+                continue
+            lists = [self._list(step, alive[step], floors[step], width) for step in range(len(spaces))]
             grids = self._listed(lists)
-            problem = tabulate(self._model, grids, Probes.few(self._model.topology), self._memory)
-            relaxed = self._relax(problem, lists)
-            unlisted = self._unlisted_floors(problem, grids, lists)
+            problem = tabulate(self._model, grids, self._memory, exact=False)
+            self._lists, self._relaxed = lists, self._relax(problem, lists)
 
-            self._pairs = sum(len(term.scope) == 2 for term in problem.costs)
-            cells = self._effort * max(_TABLE_CELLS / max(self._pairs, 1e-9), _TABLE_CELLS_PER_PAIR)
-            widest = int(min(math.sqrt(cells), _WIDEST * self._effort))
-            short = widths < np.minimum([len(space.grids) for space in self._spaces], widest)
-            short &= unlisted < self.best.seconds * (1 - TOLERANCE)
-            if not short.any():
-                self._lists, self._relaxed, self._unlisted = lists, relaxed, float(unlisted.min())
-                self.bound = min(relaxed.bound, self._unlisted)
+            left_out = [np.setdiff1d(rows, listed) for rows, listed in zip(alive, lists, strict=True)]
+            least = [space.floors[rows].min(initial=space.beyond) for space, rows in zip(spaces, left_out, strict=True)]
+            coarsely = [np.delete(each, listed).min() for each, listed in zip(floors, lists, strict=True)]
+            self._unlisted = float(np.maximum(self._stand_in_floors(problem, grids, np.array(least)), coarsely).min())
+            self.bound = max(self.bound, min(self._relaxed.bound, self._unlisted))
+            if self._unlisted >= self.best.seconds * (1 - TOLERANCE):
                 return
-            widths[short] = np.where(widths[short] * 8 > widest, widest, widths[short] * 4)
 
-    def _unlisted_floors(
-        self, problem: Problem, grids: Sequence[Grids], lists: Sequence[Ints]
-    ) -> np.ndarray:
-        """For each step, the least cost of a plan that takes a Mapping which is not on its list."""
-        floors = np.array(
-            [space.floor_without(rows) for space, rows in zip(self._spaces, lists, strict=True)]
-        )
+    def _list(self, step: int, alive: Ints, floors: Floats, width: int) -> Ints:
+        grids = self._spaces[step].grids
+        width <<= int(grids.reuses.any(axis=1).any())
+        # The floors know of the neighbours but not of memory; the space's own order is the other way round.
+        by_floor = alive[np.argsort(floors[alive].astype(np.float32), kind="stable")]
+        by_order = alive[: width if math.isfinite(self._memory) else width // 4]
+        return np.unique([*by_floor[:width], *by_order, *(rows[step] for rows in (*self._seeds, self.best.rows))])
+
+    def _stand_in_floors(self, problem: Problem, grids: Sequence[Grids], floors: Floats) -> Floats:
+        """For each step, the least cost of a plan in which it takes a Mapping off its list, of at least that floor."""
         if np.isinf(floors).all():
             return floors
         never = 1e3 * problem.most_cost
@@ -135,11 +137,12 @@ class Search:
 
     def decide(self) -> None:
         """Cost the survivors on every device, prune again, and let Z3 choose."""
-        pairs, devices = max(self._pairs, 1), self._model.topology.devices
+        pairs = max(self._pairs, 1)
+        devices = max(int(grids.device_count.max()) for grids in self._listed(self._lists))
         exact_cells = self._effort * max(_EXACT_CELLS / pairs, 30_000) / devices
         width = math.sqrt(exact_cells) if self._pairs else exact_cells / 16
         lists, _, trimmed = self._survivors(self._lists, self._relaxed, width)
-        problem = tabulate(self._model, self._listed(lists), Probes.every(self._model.topology), self._memory)
+        problem = tabulate(self._model, self._listed(lists), self._memory, exact=True)
         relaxed = self._relax(problem, lists)
 
         lists, values, dropped = self._survivors(

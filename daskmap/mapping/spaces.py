@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping as Lookup
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from daskmap.mapping.candidates import (
     with_rounds,
 )
 from daskmap.mapping.cost import CostModel
-from daskmap.mapping.grids import Floats, Grids, Ints
+from daskmap.mapping.grids import Floats, Grids
 from daskmap.mapping.schedule import Mapping
 from daskmap.program.program import Use
 
@@ -35,9 +35,6 @@ class Space:
     """The one that is likely to need least memory."""
     beyond: float
     """Least seconds of any Mapping that is not here."""
-
-    def floor_without(self, rows: Ints) -> float:
-        return min(self.beyond, float(np.delete(self.floors, rows).min(initial=np.inf)))
 
 
 def build_spaces(
@@ -64,27 +61,30 @@ def build_spaces(
         lent = [read for read in range(len(step.inputs)) if Use(number, read) in program.lenders]
         key = (model.kinds[number], order, lives, room, tuple(lent), pins.get(number))
         if key not in known:
+            most, beyond = model.devices_worth(number) if math.isinf(memory) else (topology.devices, math.inf)
             if number in pins:
-                found = Candidates(Grids.of(step.op, pins[number]))
-                grids = found.grids
+                found, beyond = Candidates(Grids.of(step.op, pins[number])), math.inf
             else:
-                found = candidates(step.op, order, lives, topology, spread)
-                grids = found.grids
-                if math.isfinite(memory):
-                    grids = with_rounds(
-                        with_even_scatter(grids) if topology.rates.task_seconds else grids, [program.tensors[t].dtype.itemsize for t in step.inputs + step.outputs]
-                    )
-                grids = with_reuses(grids, lent if topology.devices > 1 else [])
-            known[key] = _space(model, number, found, grids, room, max(int(_KEPT * effort), 64))
+                found = candidates(step.op, order, lives, topology, None if spread else most)
+                found = replace(found, grids=_variants(model, number, found.grids, lent, math.isfinite(memory)))
+            known[key] = _space(model, number, found, room, max(int(_KEPT * effort), 64), math.inf if spread else beyond)
         spaces.append(known[key])
     return spaces
 
 
-def _space(model: CostModel, step: int, found: Candidates, grids: Grids, room: float, most: int) -> Space:
+def _variants(model: CostModel, number: int, grids: Grids, lent: list[int], memory_is_short: bool) -> Grids:
+    step, topology = model.program.steps[number], model.topology
+    if memory_is_short:
+        grids = with_even_scatter(grids) if topology.rates.task_seconds else grids
+        grids = with_rounds(grids, [model.program.tensors[t].dtype.itemsize for t in step.inputs + step.outputs])
+    return with_reuses(grids, lent if topology.devices > 1 else [])
+
+
+def _space(model: CostModel, step: int, found: Candidates, room: float, most: int, beyond: float) -> Space:
+    grids = found.grids
     seconds, least, likely = model.floor(step, grids)
-    beyond = math.inf
     if not found.exhaustive:
-        beyond = float(model.floor(step, grids, loosely=True)[0].min()) if found.every_count else 0.0
+        beyond = min(beyond, float(model.floor(step, grids, loosely=True)[0].min()) if found.every_count else 0.0)
 
     patterns = np.zeros(len(grids), np.int64)
     for reuses in grids.reuses[grids.reuses.any(axis=1)]:

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from daskmap.mapping.grids import Bools, Boxes, Floats, Grids, Holding, Ints, every_device
+from daskmap.mapping.probes import Probes
 from daskmap.mapping.transfers import FAN_OUT
 from daskmap.program.access import Access, Stretch
 from daskmap.program.box import Layout, Shape
 from daskmap.topology import Topology
 
-_CELLS = 1 << 17
+_CELLS = 1 << 15
 """Owners are taken a few at a time, so that temporaries stay in the cache."""
 
 
@@ -35,38 +36,11 @@ class Exchange:
 @dataclass(frozen=True, slots=True)
 class Traffic:
     total: Floats
+    """Counted only in tables of one entry."""
     busiest: Floats
     """The most that any one owner receives or sends."""
     all_hold_some: Bools
     """Whether each owner that uses anything holds a part of it."""
-
-
-@dataclass(frozen=True, slots=True)
-class Probes:
-    """The nodes and devices that are looked at. With fewer than all, every cost comes out as a lower bound."""
-
-    nodes: tuple[int, ...]
-    devices: tuple[int, ...]
-
-    @classmethod
-    def every(cls, topology: Topology) -> "Probes":
-        return cls(tuple(range(len(topology.node_sizes))), tuple(range(topology.devices)))
-
-    @classmethod
-    def few(cls, topology: Topology) -> "Probes":
-        """Spread so that in any grid some of them differ in each coordinate."""
-        if topology.devices <= 16:
-            return cls.every(topology)
-        last = len(topology.node_sizes) - 1
-        nodes = sorted(
-            {0, min(1, last), min(2, last), *(int(last * share) for share in (0.09, 0.21, 0.43, 0.7, 1))}
-        )
-        first = topology.node_sizes[0]
-        devices = {0, min(1, first - 1), first * 5 // 8, first - 1}
-        devices |= {
-            int(topology.members[node, 3 * n % topology.node_sizes[node]]) for n, node in enumerate(nodes)
-        }
-        return cls(tuple(nodes), tuple(sorted(devices)))
 
 
 def between_devices(exchange: Exchange, home: Grids | None, user: Grids, topology: Topology, probes: Probes) -> Traffic:
@@ -78,7 +52,7 @@ def between_devices(exchange: Exchange, home: Grids | None, user: Grids, topolog
         holder = user if home is None else home
         held, copies = holder.tiles(topology, devices, exchange.held), _copies(exchange.held, holder, holder.parts)
     cells = user.cells(topology, devices, exchange.access.indices)
-    return _traffic(exchange.access, held, copies, cells, _demand(exchange, user, user.parts), home is None)
+    return _traffic(exchange, held, copies, cells, _demand(exchange, user, user.parts), home is None, probes)
 
 
 def between_nodes(exchange: Exchange, home: Grids | None, user: Grids, topology: Topology, probes: Probes) -> Traffic:
@@ -101,7 +75,7 @@ def between_nodes(exchange: Exchange, home: Grids | None, user: Grids, topology:
     demand = _demand(exchange, user, user.nodes)
     if user.packed:  # Groups that want the same box may well share a node.
         demand = np.minimum(demand, np.maximum(demand * user.group_size / max(topology.node_sizes), 1))
-    traffic = _traffic(exchange.access, held, copies, cells, demand, home is None)
+    traffic = _traffic(exchange, held, copies, cells, demand, home is None, probes)
     return Traffic(*(table[rows][:, columns] for table in (traffic.total, traffic.busiest, traffic.all_hold_some)))
 
 
@@ -162,16 +136,18 @@ def _count(stretch: Stretch, lo: Any, hi: Any) -> Floats:
     return np.maximum(hi, 0, out=hi)
 
 
-def _traffic(access: Access, held: Boxes, copies: Any, cells: Boxes, demand: Floats, paired: bool) -> Traffic:
+def _traffic(exchange: Exchange, held: Boxes, copies: Any, cells: Boxes, demand: Floats, paired: bool, probes: Probes) -> Traffic:
+    # Bounds are computed twice as fast in single precision, where that holds every coordinate.
+    access, real = exchange.access, np.float32 if probes.is_sample and max(exchange.shape, default=0) < 2**24 else np.float64
+
     # The axes of every array below are (owner, held slot, used slot, home mapping, user mapping).
     def holder(array: Any) -> Floats:
-        return array[:, :, None, None, :] if paired else array[:, :, None, :, None]
+        return array.astype(real)[:, :, None, None, :] if paired else array.astype(real)[:, :, None, :, None]
 
     def user(array: Any) -> Floats:
-        return np.where(cells.present, array, 0.0)[:, None, :, None, :]
+        return (cells.present * array).astype(real)[:, None, :, None, :]
 
-    lo = {axis: holder(np.where(held.present, held.lo[axis], 0.0)) for axis in held.lo}
-    hi = {axis: holder(np.where(held.present, held.hi[axis], 0.0)) for axis in held.lo}
+    lo, hi = ({axis: holder(held.present * ends[axis]) for axis in ends} for ends in (held.lo, held.hi))
     spans = [
         [
             [Stretch(user(s.start), user(s.stop), s.step) for s in segment]
@@ -198,10 +174,10 @@ def _traffic(access: Access, held: Boxes, copies: Any, cells: Boxes, demand: Flo
         used = used_within(slice(None), dict.fromkeys(lo, 0.0), dict.fromkeys(lo, np.inf))
     else:
         used = _over_slots(user(1.0))
-    sends = senders(demand) / (copies if paired else np.reshape(copies, (-1, 1)))
+    sends = (senders(demand) / (copies if paired else np.reshape(copies, (-1, 1)))).astype(real)
 
     shape = np.broadcast_shapes(stored.shape[1:], used.shape[1:])
-    total, received, sent = np.zeros((3, *shape))
+    total, received, sent = np.zeros((3, *shape), real)
     all_hold_some = np.ones(shape, bool)
     chunk = max(_CELLS // (math.prod(shape) * held.present.shape[1] * cells.present.shape[1]), 1)
     for start in range(0, len(used), chunk):
@@ -211,11 +187,16 @@ def _traffic(access: Access, held: Boxes, copies: Any, cells: Boxes, demand: Flo
         else:
             kept = stored[owners] * used[owners]
         lacking = used[owners] - kept
-        total += lacking.sum(axis=0)
-        received = np.maximum(received, lacking.max(axis=0))
-        sent = np.maximum(sent, (stored[owners] * sends - kept).max(axis=0))
-        all_hold_some &= ((kept > 0) | (used[owners] == 0)).all(axis=0)
-    return Traffic(total, np.where(received > 0, np.maximum(received, sent), 0.0), all_hold_some)
+        if total.size == 1:
+            total += lacking.sum(axis=0)
+        np.maximum(received, _over_owners(np.maximum, lacking), out=received)
+        np.maximum(sent, _over_owners(np.maximum, stored[owners] * sends - kept), out=sent)
+        all_hold_some &= _over_owners(np.logical_and, (kept > 0) | (used[owners] == 0))
+    return Traffic(total, np.maximum(received, sent * (received > 0)), all_hold_some)
+
+
+def _over_owners(ufunc: np.ufunc, array: Any) -> Any:
+    return array[0] if len(array) == 1 else ufunc.reduce(array, axis=0)
 
 
 def _over_slots(array: Floats) -> Floats:

@@ -19,7 +19,8 @@ from daskmap.runtime.backend import Delivery, Outcome
 from daskmap.runtime.discovery import discover
 from daskmap.runtime.ledger import measure
 from daskmap.runtime.meter import Meter, read_ledger
-from daskmap.runtime.submission import Submission, chunk_futures, shares_memory
+from daskmap.runtime.inputs import chunk_futures, shares_memory
+from daskmap.runtime.submission import Submission
 from daskmap.runtime.watch import wait_for, watched
 from daskmap.topology import Device
 
@@ -123,7 +124,7 @@ class ClusterBackend:
         submission = Submission(self._client, self._devices, program, graph, resident)
         if not delivery.measured:
             return self._run(program, graph, delivery, submission)
-        meter = Meter(submission.run, {future.key: number for number, future in resident.items()})
+        meter = Meter(submission.run, submission.given_keys)
         self._client.register_plugin(meter)
         try:
             outcome = self._run(program, graph, delivery, submission)
@@ -137,10 +138,8 @@ class ClusterBackend:
     def _run(self, program: Program, graph: TaskGraph, delivery: Delivery, submission: Submission) -> Outcome:
         client, addresses = self._client, submission.addresses
         copies = slice(1 if delivery.to_client else None)
-        wanted = list(
-            dict.fromkeys(task for tiles in graph.results for each in tiles.tasks for task in each[copies])
-        )
-        futures = submission.submit([*wanted, *graph.loose_ends], to_host=delivery.to_client)
+        wanted = dict.fromkeys(task for tiles in graph.results for each in tiles.tasks for task in each[copies])
+        futures = submission.submit(wanted, graph.loose_ends, to_host=delivery.to_client)
         loose_ends = tuple(futures[task] for task in graph.loose_ends)
         try:
             if delivery.measured:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from daskmap.kernels.arrays import owner
-from daskmap.lowering.graph import Compute, Resident, TaskGraph, TaskId
+from daskmap.lowering.graph import Compute, TaskGraph, TaskId
 from daskmap.topology import Device, Topology
 
 
@@ -51,7 +51,7 @@ def measure(ledgers: Mapping[Device, Ledger], graph: TaskGraph, topology: Topolo
         for task, nbytes in ledger.received.items():
             source = ran_on.get(task, graph.tasks[task].device)
             moved[topology.node_of[source] != topology.node_of[device]] += nbytes
-    planned = ((n, task) for n, task in enumerate(graph.tasks) if not isinstance(task.work, Resident))
+    planned = ((n, task) for n, task in enumerate(graph.tasks) if not task.is_given)
     return Measurement(
         inter_node_bytes=moved[True],
         intra_node_bytes=moved[False],

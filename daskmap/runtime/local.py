@@ -9,11 +9,11 @@ from typing import Any
 from daskmap.io.sources import ArraySource, DaskSource
 from daskmap.io.tiles import Persisted, joined
 from daskmap.kernels.arrays import moved, namespace, on_gpu, owner
-from daskmap.lowering.graph import Load, Resident, TaskGraph, TaskId
+from daskmap.lowering.graph import Load, Resident, TaskGraph, TaskId, Upload
 from daskmap.program.box import Box, Layout, whole
 from daskmap.program.op import Array
 from daskmap.program.program import Program
-from daskmap.program.values import Origin, Source
+from daskmap.program.values import Source
 from daskmap.runtime import actions
 from daskmap.runtime.backend import Delivery, Outcome
 from daskmap.runtime.ledger import Ledger, measure
@@ -64,11 +64,7 @@ class LocalBackend:
         values, ledgers = self._inputs(program, graph), defaultdict[Device, Ledger](Ledger)
         # Holding these keeps their identities from being given to other arrays.
         inputs = list(values.values())
-        sent = sum(
-            values[n].nbytes
-            for n, task in enumerate(graph.tasks)
-            if isinstance(task.work, Load) and program.tensors[task.work.tensor].origin is Origin.CLIENT
-        )
+        sent = sum(values[n].nbytes for n, task in enumerate(graph.tasks) if isinstance(task.work, Upload))
         foreign = {owner(array)[0] for array in inputs}
         self._execute(program, graph, values, ledgers if delivery.measured else None)
 
@@ -98,15 +94,15 @@ class LocalBackend:
         """Every tile that is already there, or comes from a dask.array."""
         values, lazy = {}, {}
         for number, task in enumerate(graph.tasks):
-            if isinstance(task.work, Resident | Load):
-                source = program.sources[task.work.tensor]
-                if isinstance(task.work, Resident):
+            if isinstance(work := task.work, Resident | Upload | Load):
+                source = program.sources[work.tensor]
+                if isinstance(work, Resident):
                     assert isinstance(source, LocalTiles)
-                    values[number] = source.handles[task.work.tile][0]
+                    values[number] = source.handles[work.tile][0]
+                elif isinstance(work, Upload):
+                    values[number] = source.read(work.box)
                 elif isinstance(source, DaskSource):
-                    lazy[number] = source.part(task.work.box)
-                elif source.origin is Origin.CLIENT:
-                    values[number] = source.read(task.work.box)
+                    lazy[number] = source.part(work.box)
         if lazy:
             import dask
 
@@ -148,10 +144,9 @@ def _record(
 ) -> None:
     task = graph.tasks[number]
     ledger = ledgers[task.device]
-    if task.destination is not None or isinstance(task.work, Load):
-        values[number] = values[
-            number
-        ].copy()  # As on a cluster, where it would not be a view of another's array.
+    if task.destination is not None or isinstance(task.work, Upload):
+        # On a cluster it would not be a view of another device's array.
+        values[number] = values[number].copy()
     for each in task.inputs:
         if graph.tasks[each].device != task.device and each not in ledger.received:
             ledger.received[each] = values[each].nbytes

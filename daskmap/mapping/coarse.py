@@ -1,0 +1,47 @@
+"""Bounds for every candidate, from the problem of choosing node factors alone.
+
+Traffic between nodes does not depend on how a node's share is cut among its devices. So this problem is small
+even where a step has thousands of candidates, and it already tells which of them fit their neighbours.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from daskmap.mapping.bounds import relax
+from daskmap.mapping.cost import CostModel
+from daskmap.mapping.grids import Floats, Grids, Ints
+from daskmap.mapping.problem import Problem, Term, merged
+from daskmap.mapping.spaces import Space
+
+
+def coarse_floors(model: CostModel, spaces: Sequence[Space], width: int, upper: float) -> list[Floats]:
+    """For each candidate of each step, and last for those beyond them, the least cost of a plan that takes it."""
+    known = {id(space): space for space in spaces}
+    classified = {key: _classify(space, width) for key, space in known.items()}
+    grids, classes, least = zip(*(classified[id(space)] for space in spaces), strict=True)
+    never = 1e3 * sum(float(space.floors.max()) for space in spaces)
+    terms = [Term((step,), np.minimum(own, never)) for step, own in enumerate(least)]
+    for step in range(len(spaces)):
+        terms += [Term(scope, np.pad(table, (0, 1))) for scope, table in model.node_surcharges(step, grids)]
+    floors = relax(Problem(tuple(map(len, least)), merged(terms), [], math.inf), upper).floors
+    return [
+        (by_class - np.minimum(own, never))[which] + np.append(space.floors, space.beyond)
+        for by_class, own, which, space in zip(floors, least, classes, spaces, strict=True)
+    ]
+
+
+def _classify(space: Space, width: int) -> tuple[Grids, Ints, Floats]:
+    """The first `width` distinct node grids; each candidate's; and their floors. One more class has the rest."""
+    grids = space.grids
+    numbers: dict[tuple[int, ...], int] = {}
+    keys = zip(*grids.nodes.tolist(), *grids.reuses.tolist(), grids.even.tolist(), strict=True)
+    which = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
+    count = min(len(numbers), width)
+    which = np.append(np.minimum(which, count), count)
+    least = np.full(count + 1, np.inf)
+    np.minimum.at(least, which, np.append(space.floors, space.beyond))
+    chosen = grids.take(np.unique(which, return_index=True)[1][:count])
+    return replace(chosen, devices=np.ones_like(chosen.nodes), rounds=np.ones_like(chosen.nodes)), which, least

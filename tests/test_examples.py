@@ -1,0 +1,39 @@
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import DATA, assert_as_planned
+
+import daskmap as dm
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.slow
+def test_the_demo_gives_pyscfs_energy_on_four_devices():
+    printed = subprocess.check_output([sys.executable, ROOT / "examples" / "mp2.py"], text=True)
+    assert float(re.search(r"energy +(\S+) hartree, on 4 devices", printed)[1]) == pytest.approx(-0.2040199672, abs=1e-9)
+    assert "chosen by Z3" in printed
+    assert re.search(r"between nodes +([1-9][\d,]*) +\1\n", printed)
+
+
+@pytest.mark.skipif(not DATA.exists(), reason=f"{DATA} is absent")
+def test_mp2_on_the_public_integrals(cluster):
+    water = np.load(DATA / "water_ccpvdz.npz")
+    mp2_energy = runpy.run_path(str(ROOT / "examples" / "mp2.py"))["mp2_energy"]
+    energy = mp2_energy(water["eri"], water["mo_coeff"], water["mo_energy"], int(water["nocc"]))
+    plan = dm.plan(energy, into="client", **cluster.options)
+    run = plan.run()
+    assert run.results[0] == pytest.approx(float(water["e_mp2"]), abs=1e-9)
+    assert run.devices_used == 4
+    assert_as_planned(plan, run)
+
+
+@pytest.mark.slow
+def test_the_readmes_program_runs(tmp_path):
+    (tmp_path / "readme.py").write_text(re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[1])
+    assert "Plan for 2 nodes" in subprocess.check_output([sys.executable, tmp_path / "readme.py"], text=True)

@@ -1,0 +1,275 @@
+"""What plans decide, and what they promise."""
+
+import gc
+import itertools
+import math
+import subprocess
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from programs import machines, programs
+from support import Place, labels_of, sample, schedule_of, seq
+
+import daskmap as dm
+from daskmap.api import planning
+from daskmap.mapping.lower_bound import least_words
+from daskmap.mapping.transfers import FAN_OUT
+
+FREE = {"task_seconds": 0, "latency": 0}
+GOLDEN = Path(__file__).parent / "golden"
+
+
+def product(m, k, n):
+    return dm.symbol((m, k), name="A") @ dm.symbol((k, n), name="B")
+
+
+def chain(*extents):
+    first, *rest = (dm.symbol(extents[n : n + 2]) for n in range(len(extents) - 1))
+    for factor in rest:
+        first = first @ factor
+    return first
+
+
+def test_a_plan_prints_as_a_table():
+    plan = dm.plan(dm.exp(product(*[65536] * 3)).sum(0), machine=dm.Machine(8, 8), spread=True)
+    assert f"{plan}\n" == (GOLDEN / "plan.txt").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("shape", "nodes", "grid"), [((4096,) * 3, 64, (4, 4, 4)), ((2**20, 256, 256), 16, (16, 1, 1)), ((2**15, 64, 2**15), 16, (4, 4, 1))]
+)
+def test_one_product_gets_the_grid_that_meets_the_lower_bound(shape, nodes, grid):
+    plan = dm.plan(product(*shape), machine=dm.Machine(nodes, 4, **FREE), spread=True)
+    assert schedule_of(plan).mappings[0].nodes == grid
+    assert plan.inter_node_bytes == pytest.approx(8 * least_words(shape, nodes))
+    assert plan.optimal
+
+
+def test_the_lower_bound_is_under_every_grid():
+    for shape, processors in itertools.product([(60, 60, 60), (600, 60, 6), (360, 360, 12)], range(1, 40)):
+        m, n, k = shape
+        grids = (g for g in itertools.product(range(1, processors + 1), repeat=3) if math.prod(g) == processors)
+        best = min(m * k * (b - 1) + k * n * (a - 1) + m * n * (c - 1) for a, b, c in grids)
+        assert least_words(shape, processors) <= best + 1e-6
+
+
+def test_a_tight_budget_trades_transfers_for_memory():
+    tensor, options = product(*[16384] * 3), {"machine": dm.Machine(64, 1, **FREE), "spread": True}
+    loose = dm.plan(tensor, **options)
+    tight = dm.plan(tensor, **options, memory=loose.peak_bytes // 5)
+    (mapping,) = schedule_of(tight).mappings
+    assert schedule_of(loose).mappings[0].rounds == (1, 1, 1)
+    assert math.prod(mapping.rounds) > 1
+    assert tight.peak_bytes <= loose.peak_bytes // 5
+    assert tight.inter_node_bytes > loose.inter_node_bytes
+
+
+def test_rounds_run_on_real_workers_within_their_planned_memory(cluster):
+    a, b = sample((300, 400)), sample((400, 200))
+    budget = dm.plan(dm.matmul(a, b), into="client", **cluster.options).peak_bytes * 2 // 3
+    plan = dm.plan(dm.matmul(a, b), into="client", memory=budget, **cluster.options)
+    assert math.prod(schedule_of(plan).mappings[0].rounds) > 1
+    assert 0 < cluster.check(dm.matmul(a, b), a @ b, memory=budget).peak_bytes <= budget
+
+
+def test_a_weight_stays_replicated_between_uses_only_if_there_is_room():
+    weight = dm.symbol((4096, 4096))
+    first = dm.symbol((2**16, 4096)) @ weight
+    between = (first @ dm.symbol((4096, 64))) @ dm.symbol((64, 2**15))
+    tensor = (between @ dm.symbol((2**15, 64)) @ dm.symbol((64, 4096))) @ weight
+    options = {"machine": dm.Machine(4, 1, **FREE), "spread": True}
+    loose = dm.plan(tensor, **options)
+    tight = dm.plan(tensor, **options, memory=loose.peak_bytes - weight.nbytes // 2)
+    assert [schedule_of(plan).mappings[-1].reuses[1] for plan in (loose, tight)] == [True, False]
+    assert tight.inter_node_bytes - loose.inter_node_bytes >= 3 * weight.nbytes
+
+
+def test_what_cannot_fit_names_the_tensor_and_a_budget_that_would():
+    tensor, machine = product(32768, 32768, 64), dm.Machine(2, 2)
+    with pytest.raises(dm.DoesNotFit, match=r"(?s)step 1 \(ik,kj->ij\).* 1.00 GiB.*A \(32768 × 32768 float64\)") as refusal:
+        dm.plan(tensor, machine=machine, memory="1 GiB")
+    assert dm.plan(tensor, machine=machine, memory=int(str(refusal.value).rpartition("=")[2][:-1])).peak_bytes > 2**31
+
+
+def test_devices_idle_where_they_would_not_pay():
+    def used(machine, **options):
+        return schedule_of(dm.plan(product(*[8192] * 3), machine=machine, **options)).mappings[0].device_count
+
+    assert 1 < used(dm.Machine(128, 8)) < 32
+    assert used(dm.Machine(128, 8), spread=True) == 1024
+    assert 100 < used(dm.Machine(127, 1, **FREE)) < 127
+
+
+def test_adding_a_node_never_makes_a_plan_slower():
+    times = [dm.plan(product(30000, 20000, 10000), machine=dm.Machine(nodes, 2, **FREE)).seconds for nodes in range(1, 20)]
+    assert all(after <= before * (1 + 1e-5) for before, after in itertools.pairwise(times))
+    assert times[-1] < times[0] / 2
+
+
+def test_unequal_nodes_take_shares_in_proportion_to_their_devices():
+    plan = dm.plan(product(2**20, 4096, 4096), machine=dm.Machine(3, [4, 2, 1], **FREE))
+    (result,) = plan._origin.graph.results
+    rows = [0, 0, 0]
+    for tile, (holder,) in zip(result.layout.tiles(), result.layout.holders, strict=True):
+        rows[schedule_of(plan).topology.node_of[holder]] += len(tile[0])
+    assert rows == pytest.approx([2**20 * share / 7 for share in (4, 2, 1)], abs=4)
+
+
+@pytest.mark.parametrize("cut", [0, 1, 2])
+def test_the_contraction_order_suits_the_resident_layout(cut):
+    """All orders take the same flops. Those that start with the cut index must merge a large partial result."""
+    options = {"machine": dm.Machine(4, 1, flop_rate=1e10, inter_node_bandwidth=1e7, **FREE), "spread": True}
+    array, matrices = sample((40, 40, 40)), [sample((40, 8), seed=n) for n in range(3)]
+    cube = dm.asarray(np.moveaxis(array, cut, 0))
+    cube = cube.persist(used_in=cube.sum((1, 2)), **options).transpose(np.argsort([cut, *{0, 1, 2} - {cut}]))
+    tensor = dm.einsum("pqr,pi,qj,rk->ijk", cube, *matrices)
+    assert dm.plan(tensor, **options).inter_node_bytes < array.nbytes / 10
+    Place(machine=options["machine"]).check(tensor, np.einsum("pqr,pi,qj,rk->ijk", array, *matrices, optimize=True))
+
+
+def test_a_contraction_order_with_more_flops_is_taken_if_only_it_fits():
+    x, b, c = dm.symbol((64, 256, 256)), dm.symbol((256, 512)), dm.symbol((256, 512))
+    tensor, machine = dm.einsum("ijk,jr,kr->ir", x, b, c), dm.Machine(1, 1)
+    by_flops = dm.einsum("ijk,jr,kr->ir", x, b, c, optimize=[(1, 2), (0, 1)])
+    with pytest.raises(dm.DoesNotFit):
+        dm.plan(by_flops, machine=machine, memory="160 MiB")
+    assert labels_of(dm.plan(tensor, machine=machine, memory="160 MiB"))[0].startswith("ijk,")
+
+
+def test_a_broadcast_is_a_tree_that_enters_each_node_once():
+    machine = dm.Machine(32, 4)
+    plan = dm.plan(product(2**22, 16, 16), machine=machine, spread=True)
+    sends = [task for task in plan._origin.graph.tasks if task.destination is not None]
+    assert len(sends) == 127
+    assert sorted(t.destination // 4 for t in sends if t.destination // 4 != t.device // 4) == list(range(1, 32))
+    assert np.bincount([task.device for task in sends]).max() <= 2 * FAN_OUT
+
+
+@pytest.mark.parametrize("figures", [{}, FREE], ids=["default", "free tasks"])
+@pytest.mark.parametrize("strategy", ["two-level", "flat", "greedy"])
+def test_plans_for_128_devices_run_and_match_numpy(strategy, figures):
+    a, b, c, t = sample((37, 41)), sample((41, 29)), sample((29, 37)), sample((12, 11, 13))
+    u, v = sample((11, 6)), sample((13, 6))
+    tensors = [dm.matmul(a, b) @ c @ a, dm.einsum("ijk,jr,kr->ir", t, u, v)]
+    place = Place(machine=dm.Machine(16, 8, **figures))
+    run = place.check(tensors, [a @ b @ c @ a, np.einsum("ijk,jr,kr->ir", t, u, v)], strategy=strategy, effort=0.1)
+    assert run.devices_used == 128
+
+
+@settings(max_examples=40)
+@given(programs(most_steps=5), machines())
+def test_no_greedy_plan_is_faster_and_no_plan_beats_the_stated_gap(program, machine):
+    ours, hurried, greedy = (
+        dm.plan(*program[0], machine=machine, spread=True, **options)
+        for options in ({}, {"effort": 0.01}, {"strategy": "greedy"})
+    )
+    if labels_of(ours) == labels_of(hurried) == labels_of(greedy):
+        assert ours.seconds <= greedy.seconds * (1 + 1e-5)
+        assert max(plan.seconds / (1 + plan.gap) for plan in (hurried, greedy)) <= ours.seconds * (1 + 1e-5)
+
+
+@pytest.mark.parametrize("figures", [{}, FREE], ids=["default", "free tasks"])
+@pytest.mark.parametrize("spread", [False, True])
+def test_bounds_from_shortlists_and_samples_hold_against_a_thorough_search(figures, spread):
+    a = dm.symbol((30000, 20000))
+    tensor = (a @ dm.symbol((20000, 9000))).T @ a @ dm.symbol((20000, 50000))
+    quick, thorough = (dm.plan(tensor, machine=dm.Machine(6, 4, **figures), spread=spread, effort=e) for e in (0.002, 4))
+    assert thorough.optimal
+    assert quick.seconds / (1 + quick.gap) <= thorough.seconds * (1 + 1e-5) <= quick.seconds * (1 + 2e-5)
+
+
+def test_a_search_that_leaves_candidates_out_does_not_claim_to_be_optimal():
+    state = dm.symbol((2,) * 24)
+    plan = dm.plan(dm.tensordot(state, state, 12), machine=dm.Machine(128, 8), spread=True, effort=0.1)
+    assert schedule_of(plan).mappings[0].device_count == 1024
+    assert not plan.optimal
+
+
+QUESTION = """
+import daskmap as dm
+a, b = dm.symbol((4096, 4096)), dm.symbol((4096, 4096))
+c = (a @ b).T @ a
+answer = dm.plan(c @ b + c, machine=dm.Machine(4, 2), spread=True, memory="230 MiB").to_json()
+"""
+
+
+def test_the_same_question_gets_the_same_plan_in_any_thread_or_process():
+    def ask(_):
+        planning._solutions.clear()
+        exec(QUESTION, scope := {})
+        return scope["answer"]
+
+    with ThreadPoolExecutor(3) as pool:
+        answers = set(pool.map(ask, range(3)))
+    answers.add(subprocess.check_output([sys.executable, "-c", QUESTION + "print(answer, end='')"], text=True))
+    assert len(answers) == 1
+
+
+def test_plans_are_cached_by_structure_and_not_by_data_or_scalars():
+    def solution(array, scale, **options):
+        return dm.plan(dm.matmul(array, array) * scale, **{"machine": dm.Machine(2, 2), "spread": True} | options)
+
+    first, second = solution(seq(4, 4), 2.0), solution(np.eye(4), 3.0)
+    assert first._origin is second._origin
+    np.testing.assert_array_equal(second.run().results[0].compute(), 3 * np.eye(4))
+    for other in (solution(np.eye(5), 2.0), solution(np.eye(4), 2j), solution(np.eye(4), 2.0, machine=dm.Machine(4, 1))):
+        assert other._origin is not first._origin
+
+
+def test_the_cache_keeps_no_data_alive():
+    array = seq(3, 7)
+    alive = weakref.ref(array)
+    dm.apply(array.__add__, array, shape=(3, 7), dtype=float).compute()
+    del array
+    gc.collect()
+    assert alive() is None
+
+
+def test_planning_does_not_build_the_graph():
+    plan = dm.plan(product(*[50000] * 3), machine=dm.Machine(128, 8), spread=True)
+    assert str(plan) and "graph" not in vars(plan._origin)
+    assert 1024 <= plan.task_count <= 40 * 1024
+
+
+def test_limits():
+    with pytest.raises(dm.LimitExceeded, match="devices; the limit is 16,384"):
+        dm.Machine(10**9, 8)
+    with pytest.raises(dm.LimitExceeded, match="axes in one tensor"):
+        dm.tensordot(dm.symbol((1,) * 40), dm.symbol((1,) * 40), 0)
+    with pytest.raises(dm.LimitExceeded, match="indices in one operation"):
+        dm.apply(max, *[dm.symbol((1,) * 50)] * 3, shape=(), dtype=float)
+    with pytest.raises(dm.LimitExceeded, match="elements in one tensor"):
+        dm.symbol((2**40, 2**40))
+    tensor = dm.symbol(2)
+    for _ in range(10_001):
+        tensor = -tensor
+    with pytest.raises(dm.LimitExceeded, match="operations in one program; the limit is 10,000"):
+        dm.plan(tensor)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: dm.Machine(0, 8), ValueError, "nodes must be a positive integer"),
+        (lambda: dm.Machine(2, [1, 2, 3]), ValueError, "3 entries, but nodes is 2"),
+        (lambda: dm.Machine(2, 1.5), ValueError, "devices_per_node must be"),
+        (lambda: dm.Machine(2, 2, "lots"), ValueError, "device_memory must be"),
+        (lambda: dm.Machine(2, 2, flop_rate=0), ValueError, "flop_rate must be finite and above 0"),
+        (lambda: dm.Machine(2, 2, bandwidth=1), TypeError, "no figure 'bandwidth'"),
+        (lambda: dm.plan(seq(2), sprad=True), TypeError, "unknown option 'sprad'"),
+        (lambda: dm.plan(seq(2), strategy="best"), ValueError, "strategy must be one of"),
+        (lambda: dm.plan(seq(2), effort=0), ValueError, "effort must be a positive number"),
+        (lambda: dm.plan(seq(2), memory=-1), ValueError, "memory must be"),
+        (lambda: dm.plan(seq(2), into="disk"), ValueError, "into must be"),
+        (lambda: dm.plan(seq(2), machine=(2, 2)), TypeError, "takes a daskmap.Machine"),
+        (lambda: dm.plan(seq(2), client="tcp://scheduler:8786"), TypeError, "takes a dask.distributed.Client"),
+    ],
+)
+def test_bad_options_name_the_cause(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
