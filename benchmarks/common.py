@@ -26,7 +26,9 @@ class Case:
 
     @property
     def terms(self):
-        return list(dict.fromkeys(term for each in self.outputs for term in each.partition("->")[0].split(",")))
+        return list(
+            dict.fromkeys(term for each in self.outputs for term in each.partition("->")[0].split(","))
+        )
 
     def shape(self, term):
         return tuple(self.extents[index] for index in term)
@@ -88,11 +90,17 @@ def _timed(client, persist, wait):
 
 
 def time_dask(client, case, method, arrays, timeout=None):
-    return _timed(client, lambda: dask.persist(*case.results(dask_methods(case)[method], arrays)), lambda r: distributed.wait(r, timeout))
+    return _timed(
+        client,
+        lambda: dask.persist(*case.results(dask_methods(case)[method], arrays)),
+        lambda r: distributed.wait(r, timeout),
+    )
 
 
 def time_daskmap(client, case, operands, **options):
-    return _timed(client, lambda: dm.persist(*case.results(dm.einsum, operands), **options), lambda r: dm.wait(*r))
+    return _timed(
+        client, lambda: dm.persist(*case.results(dm.einsum, operands), **options), lambda r: dm.wait(*r)
+    )
 
 
 def screen(client, case, cuts):
@@ -101,7 +109,9 @@ def screen(client, case, cuts):
     for method in dask_methods(case):
         arrays = arrays or resident_arrays(case, cuts)
         try:
-            times[method] = time_dask(client, case, method, arrays, timeout=max(5, 3 * min(times.values(), default=20)))
+            times[method] = time_dask(
+                client, case, method, arrays, timeout=max(5, 3 * min(times.values(), default=20))
+            )
         except (TimeoutError, distributed.KilledWorker):
             times[method], arrays = math.inf, None
             client.restart()
@@ -127,11 +137,16 @@ def geometric_mean(values):
 def print_host():
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
-    model = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
+    model = next(
+        (line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine()
+    )
     print(f"{model}, {dask.system.CPU_COUNT} cores; dask {dask.__version__}, NumPy {np.__version__}\n")
 
 
 def print_row(*cells, heading=False):
-    print("| " + " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True)
+    print(
+        "| " + " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |",
+        flush=True,
+    )
     if heading:
         print("|" + "---|" * len(cells))

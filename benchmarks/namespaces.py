@@ -35,7 +35,12 @@ def _wire(megabits):
     for node, address in enumerate(NODES):
         _run(f"ip netns add node{node}")
         _run(f"ip link add to{node} up type veth peer name control netns node{node}")
-        for command in ("link set lo up", "link set control up", f"address add {address}/32 dev lo", f"route add {HEAD} dev control"):
+        for command in (
+            "link set lo up",
+            "link set control up",
+            f"address add {address}/32 dev lo",
+            f"route add {HEAD} dev control",
+        ):
             _run(f"ip -n node{node} {command}")
         _run(f"ip route add {address} dev to{node}")
     _run("ip -n node0 link add slow mtu 9000 type veth peer name slow mtu 9000 netns node1")
@@ -56,7 +61,10 @@ def link_bytes():
 def two_nodes(workers_per_node, megabits):
     _wire(megabits)
     cores = sorted(os.sched_getaffinity(0))
-    with LocalCluster(n_workers=0, host=HEAD, dashboard_address="127.0.0.1:0", silence_logs=50) as cluster, Client(cluster) as client:
+    with (
+        LocalCluster(n_workers=0, host=HEAD, dashboard_address="127.0.0.1:0", silence_logs=50) as cluster,
+        Client(cluster) as client,
+    ):
         nodes = [
             subprocess.Popen(
                 [

@@ -14,10 +14,15 @@ SMALL_FACTORS = [2, 3, 4, 6, 8, 9, 12, 16, 18, 24, 27, 32, 36, 48, 54, 64, 72, 9
 
 def against_the_bound():
     regimes = list(REGIMES)[1:]
-    print_row("bytes between nodes / bound", *(f"{r}: {column}" for r in regimes for column in ("mean", "worst")), heading=True)
+    print_row(
+        "bytes between nodes / bound",
+        *(f"{r}: {column}" for r in regimes for column in ("mean", "worst")),
+        heading=True,
+    )
     ratios = {
         (name, regime): [
-            dm.plan(*chain(*shape), **options(regime, nodes)).inter_node_bytes / (8 * least_words(shape, nodes))
+            dm.plan(*chain(*shape), **options(regime, nodes)).inter_node_bytes
+            / (8 * least_words(shape, nodes))
             for nodes in SMALL_FACTORS
         ]
         for name, shape in SHAPES.items()
@@ -25,7 +30,9 @@ def against_the_bound():
     }
     ratios |= {("all", regime): [x for name in SHAPES for x in ratios[name, regime]] for regime in regimes}
     for name in [*SHAPES, "all"]:
-        print_row(name, *(f"{f(ratios[name, regime]):.3f}" for regime in regimes for f in (geometric_mean, max)))
+        print_row(
+            name, *(f"{f(ratios[name, regime]):.3f}" for regime in regimes for f in (geometric_mean, max))
+        )
 
 
 def adding_a_node():
@@ -33,20 +40,32 @@ def adding_a_node():
     for name, shape in SHAPES.items():
         counts = []
         for figures in ({}, {"task_seconds": 0, "latency": 0}):
-            times = [dm.plan(*chain(*shape), machine=dm.Machine(nodes, 8, **figures)).seconds for nodes in range(1, 129)]
+            times = [
+                dm.plan(*chain(*shape), machine=dm.Machine(nodes, 8, **figures)).seconds
+                for nodes in range(1, 129)
+            ]
             counts.append(sum(after > before * (1 + 1e-5) for before, after in itertools.pairwise(times)))
         print_row(name, *counts)
 
 
 def against_the_baselines(regime):
     columns = list(itertools.product((16, 128), ("flat", "greedy")))
-    print_row(f"baseline / two-level, {regime}", *(f"{s}, {n}×8: {what}" for n, s in columns for what in ("bytes", "time")), heading=True)
+    print_row(
+        f"baseline / two-level, {regime}",
+        *(f"{s}, {n}×8: {what}" for n, s in columns for what in ("bytes", "time")),
+        heading=True,
+    )
     rows = []
     for name, build in (DIMAGE | OURS).items():
         row = []
         for nodes, strategy in columns:
-            ours, theirs = (dm.plan(*build(), **options(regime, nodes), strategy=s) for s in ("two-level", strategy))
-            row += [(theirs.inter_node_bytes + 1) / (ours.inter_node_bytes + 1), theirs.seconds / ours.seconds]
+            ours, theirs = (
+                dm.plan(*build(), **options(regime, nodes), strategy=s) for s in ("two-level", strategy)
+            )
+            row += [
+                (theirs.inter_node_bytes + 1) / (ours.inter_node_bytes + 1),
+                theirs.seconds / ours.seconds,
+            ]
         print_row(name, *row)
         rows.append(row)
     print_row("geometric mean", *map(geometric_mean, zip(*rows, strict=True)))

@@ -25,7 +25,11 @@ def plan_once(name, regime):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     start = time.perf_counter()
     plan = dm.plan(*(PROGRAMS | GROWTH)[name](), **options(regime, 128))
-    return time.perf_counter() - start, plan.gap, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024
+    return (
+        time.perf_counter() - start,
+        plan.gap,
+        (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024,
+    )
 
 
 def in_a_new_process(function, *arguments):
@@ -36,10 +40,14 @@ def in_a_new_process(function, *arguments):
 
 def main(names):
     print_host()
-    print_row("program", *(f"{regime}: {column}" for regime in REGIMES for column in ("s", "gap")), heading=True)
+    print_row(
+        "program", *(f"{regime}: {column}" for regime in REGIMES for column in ("s", "gap")), heading=True
+    )
     for name in names or PROGRAMS:
         measured = [in_a_new_process(plan_once, name, regime) for regime in REGIMES]
-        print_row(name, *(cell for seconds, gap, _ in measured for cell in (seconds, f"{gap:.1%}" if gap else "0")))
+        print_row(
+            name, *(cell for seconds, gap, _ in measured for cell in (seconds, f"{gap:.1%}" if gap else "0"))
+        )
     if names:
         return
 

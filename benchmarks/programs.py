@@ -16,7 +16,9 @@ def matrices(count):
 
 
 def chain(*extents):
-    return [functools.reduce(operator.matmul, (dm.symbol(extents[n : n + 2]) for n in range(len(extents) - 1)))]
+    return [
+        functools.reduce(operator.matmul, (dm.symbol(extents[n : n + 2]) for n in range(len(extents) - 1)))
+    ]
 
 
 def right_first():
@@ -31,7 +33,11 @@ def tree():
 
 def mttkrp(size=512, rank=512):
     x, (a, b, c) = dm.symbol((size,) * 3), (dm.symbol((size, rank)) for _ in range(3))
-    return [dm.einsum("ijk,jr,kr->ir", x, b, c), dm.einsum("ijk,ir,kr->jr", x, a, c), dm.einsum("ijk,ir,jr->kr", x, a, b)]
+    return [
+        dm.einsum("ijk,jr,kr->ir", x, b, c),
+        dm.einsum("ijk,ir,kr->jr", x, a, c),
+        dm.einsum("ijk,ir,jr->kr", x, a, b),
+    ]
 
 
 def four_index(size=256):

@@ -20,9 +20,18 @@ FREE = {"task_seconds": 0, "latency": 0}
 def summa_seconds(plan):
     """In the same model: the fastest 2D grid on every GPU, with as few panels along k as fit."""
     schedule = plan._summary.schedule
-    model, nodes = CostModel(plan._origin.structure, schedule.topology, False), len(schedule.topology.node_sizes)
+    model, nodes = (
+        CostModel(plan._origin.structure, schedule.topology, False),
+        len(schedule.topology.node_sizes),
+    )
     mappings = (
-        replace(schedule.mappings[0], nodes=(n, nodes // n, 1), devices=(d, 8 // d, 1), rounds=(1, 1, 2**panels), even=even)
+        replace(
+            schedule.mappings[0],
+            nodes=(n, nodes // n, 1),
+            devices=(d, 8 // d, 1),
+            rounds=(1, 1, 2**panels),
+            even=even,
+        )
         for n in NODES
         if n <= nodes
         for d in (1, 2, 4, 8)
@@ -41,7 +50,9 @@ def bound_seconds(nodes):
 
 def main():
     def plans(spread, **figures):
-        return [dm.plan(*chain(*[SIZE] * 3), machine=dm.Machine(n, 8, **figures), spread=spread) for n in NODES]
+        return [
+            dm.plan(*chain(*[SIZE] * 3), machine=dm.Machine(n, 8, **figures), spread=spread) for n in NODES
+        ]
 
     spread, free = plans(True), plans(True, **FREE)
     curves = {
@@ -54,7 +65,11 @@ def main():
     }
     gpus = [8 * nodes for nodes in NODES]
     costs = [plan._summary.schedule.costs[0] for plan in spread]
-    limit = next(n for n, c in zip(gpus, costs, strict=True) if c.scheduler_seconds > max(c.compute_seconds, c.transfer_seconds))
+    limit = next(
+        n
+        for n, c in zip(gpus, costs, strict=True)
+        if c.scheduler_seconds > max(c.compute_seconds, c.transfer_seconds)
+    )
 
     print_row("predicted seconds", *gpus, heading=True)
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "daskmap"}
@@ -64,12 +79,21 @@ def main():
         axes.loglog(gpus, seconds, style, label=label, markersize=4, linewidth=1.3)
     axes.axvline(limit, color="grey", linewidth=0.8)
     axes.annotate(
-        f"from {limit} GPUs, Dask's\nscheduler is the limit ", (limit, 0.96), xycoords=("data", "axes fraction"), ha="right", va="top", color="dimgrey"
+        f"from {limit} GPUs, Dask's\nscheduler is the limit ",
+        (limit, 0.96),
+        xycoords=("data", "axes fraction"),
+        ha="right",
+        va="top",
+        color="dimgrey",
     )
     axes.set_xticks(gpus, map(str, gpus))
     axes.tick_params(axis="x", which="minor", bottom=False)
     axes.yaxis.set_major_formatter("{x:g}")
-    axes.set(xlabel="GPUs, 8 a node", ylabel="predicted seconds", title=f"Prediction, not measurement: one {SIZE:,}² float64 product")
+    axes.set(
+        xlabel="GPUs, 8 a node",
+        ylabel="predicted seconds",
+        title=f"Prediction, not measurement: one {SIZE:,}² float64 product",
+    )
     axes.legend(frameon=False, loc="lower left")
     figure.savefig(Path(__file__).parents[1] / "docs" / "scaling.svg", metadata={"Date": None})
 

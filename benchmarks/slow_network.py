@@ -11,7 +11,16 @@ import warnings
 import distributed
 import numpy as np
 from common import (
-    case, check_against_dask, geometric_mean, print_host, print_row, resident_arrays, screen, spell, time_dask, time_daskmap,
+    case,
+    check_against_dask,
+    geometric_mean,
+    print_host,
+    print_row,
+    resident_arrays,
+    screen,
+    spell,
+    time_dask,
+    time_daskmap,
 )
 from namespaces import NODES, enter_a_namespace, link_bytes, two_nodes
 
@@ -41,7 +50,10 @@ def measured_machine(client):
         return size / seconds(lambda: [client.submit(len, tile, workers=[b]) for tile, b in tiles])
 
     def on_all(function):
-        return min(seconds(lambda: [client.submit(function, workers=[w], pure=False) for w in workers]) for _ in range(3))
+        return min(
+            seconds(lambda: [client.submit(function, workers=[w], pure=False) for w in workers])
+            for _ in range(3)
+        )
 
     across, inside = (sides[0][0], sides[1][0]), [pair for side in sides for pair in (side, side[::-1])]
     return dm.Machine.from_client(
@@ -87,14 +99,22 @@ def main():
             if not arguments.alone:
                 square, _ = fastest_dask(client, each, [halves], arguments.repeats)
                 swept = [{index: parts} for index in each.extents for parts in (2, 4)]
-                best, cuts = min(fastest_dask(client, each, swept, arguments.repeats), (square, halves), key=lambda entry: entry[0])
+                best, cuts = min(
+                    fastest_dask(client, each, swept, arguments.repeats),
+                    (square, halves),
+                    key=lambda entry: entry[0],
+                )
 
             arrays = resident_arrays(each, halves)
-            from_square = min(time_daskmap(client, each, arrays, machine=machine) for _ in range(arguments.repeats))
+            from_square = min(
+                time_daskmap(client, each, arrays, machine=machine) for _ in range(arguments.repeats)
+            )
             operands = dm.persist(*(array.compute() for array in arrays), machine=machine, spread=True)
             plan = dm.plan(*each.results(dm.einsum, operands), machine=machine)
             before = link_bytes()
-            ours = min(time_daskmap(client, each, operands, machine=machine) for _ in range(arguments.repeats))
+            ours = min(
+                time_daskmap(client, each, operands, machine=machine) for _ in range(arguments.repeats)
+            )
             counted = (link_bytes() - before) / arguments.repeats
             check_against_dask(each, arrays, operands, machine=machine)
             if arguments.alone:

@@ -11,7 +11,16 @@ import warnings
 
 import numpy as np
 from common import (
-    case, check_against_dask, geometric_mean, print_host, print_row, resident_arrays, screen, spell, time_dask, time_daskmap,
+    case,
+    check_against_dask,
+    geometric_mean,
+    print_host,
+    print_row,
+    resident_arrays,
+    screen,
+    spell,
+    time_dask,
+    time_daskmap,
 )
 
 import daskmap as dm
@@ -31,7 +40,9 @@ def sweep(client, case):
     tried = [{index: parts} for index in case.extents for parts in (2, 4)]
     if all(len(term) == 2 for term in case.terms):
         tried += [dict.fromkeys(each, 2) for each in (*itertools.combinations(case.extents, 2), case.extents)]
-    times = [(seconds, cuts, method) for cuts in tried for method, seconds in screen(client, case, cuts).items()]
+    times = [
+        (seconds, cuts, method) for cuts in tried for method, seconds in screen(client, case, cuts).items()
+    ]
     return [entry[1:] for entry in sorted(times, key=lambda entry: entry[0])[:2]]
 
 
@@ -48,13 +59,17 @@ def raw_gemm_seconds(client, size):
             times.append(time.perf_counter() - start)
         return min(times)
 
-    return max(client.gather([client.submit(multiply, workers=[each], pure=False) for each in client.nthreads()]))
+    return max(
+        client.gather([client.submit(multiply, workers=[each], pure=False) for each in client.nthreads()])
+    )
 
 
 def measure(client, case, repeats, tune):
     screened = screen(client, case, None)
     methods = [method for method, seconds in screened.items() if seconds < 1.5 * min(screened.values())]
-    finalists = [(resident_arrays(case, cuts), cuts, method) for cuts, method in sweep(client, case)] if tune else []
+    finalists = (
+        [(resident_arrays(case, cuts), cuts, method) for cuts, method in sweep(client, case)] if tune else []
+    )
     automatic = resident_arrays(case)
     sources = [dm.asarray(array) for array in automatic]
     placed = dm.persist(*sources, used_in=case.results(dm.einsum, sources))
@@ -65,7 +80,10 @@ def measure(client, case, repeats, tune):
     for _ in range(repeats):
         ours.append(time_daskmap(client, case, placed))
         auto += [time_dask(client, case, method, automatic) for method in methods]
-        tuned += [(time_dask(client, case, method, arrays), spell(cuts), method) for arrays, cuts, method in finalists]
+        tuned += [
+            (time_dask(client, case, method, arrays), spell(cuts), method)
+            for arrays, cuts, method in finalists
+        ]
         own_chunks.append(time_daskmap(client, case, automatic))
     check_against_dask(case, automatic, placed)
     return min(ours), first, min(own_chunks), min(auto), min(tuned, default=(float("nan"), "-", "-"))
@@ -79,16 +97,33 @@ def main():
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     print_host()
-    print_row("case", "daskmap", "first call", "from Dask's chunks", "dask.array, automatic", "ratio", "dask.array, tuned", "ratio", "tuned as", heading=True)
+    print_row(
+        "case",
+        "daskmap",
+        "first call",
+        "from Dask's chunks",
+        "dask.array, automatic",
+        "ratio",
+        "dask.array, tuned",
+        "ratio",
+        "tuned as",
+        heading=True,
+    )
     ratios, notes = [], []
     with dm.local_cluster(1, 2, threads_per_worker=1) as client:
         for each in (each for each in CASES if each.name in arguments.cases or not arguments.cases):
-            ours, first, own_chunks, auto, (tuned, *how) = measure(client, each, arguments.repeats, not arguments.no_sweep)
-            print_row(each.name, ours, first, own_chunks, auto, auto / ours, tuned, tuned / ours, ", ".join(how))
+            ours, first, own_chunks, auto, (tuned, *how) = measure(
+                client, each, arguments.repeats, not arguments.no_sweep
+            )
+            print_row(
+                each.name, ours, first, own_chunks, auto, auto / ours, tuned, tuned / ours, ", ".join(how)
+            )
             ratios.append((auto / ours, tuned / ours))
             if each.name == "matmul":
                 raw = raw_gemm_seconds(client, 4096)
-                notes.append(f"The workers' raw GEMM rate is {2 * 4096**3 / raw / 1e9:.0f} GFLOP/s; matmul reaches {raw / ours:.0%} of it.")
+                notes.append(
+                    f"The workers' raw GEMM rate is {2 * 4096**3 / raw / 1e9:.0f} GFLOP/s; matmul reaches {raw / ours:.0%} of it."
+                )
     auto, tuned = map(geometric_mean, zip(*ratios, strict=True))
     print_row("geometric mean", "", "", "", "", auto, "", tuned, "")
     print("", *notes, sep="\n")

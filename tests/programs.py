@@ -38,7 +38,10 @@ def _partner(draw, pool, shape):
 def _contract(draw, pool, t, a):
     extents = dict(zip("abcdefgh", a.shape, strict=False)) | {"x": draw(EXTENTS), "y": draw(EXTENTS)}
     own = "abcdefgh"[: a.ndim]
-    terms = [own] + ["".join(draw(st.lists(st.sampled_from(list(extents)), max_size=3))) for _ in range(draw(st.integers(0, 2)))]
+    terms = [own] + [
+        "".join(draw(st.lists(st.sampled_from(list(extents)), max_size=3)))
+        for _ in range(draw(st.integers(0, 2)))
+    ]
     present = sorted(set("".join(terms)))
     output = "".join(draw(st.permutations(present))[: draw(st.integers(0, 3))])
     pairs = [(t, a)] + [_partner(draw, pool, tuple(extents[name] for name in term)) for term in terms[1:]]
@@ -61,7 +64,10 @@ def _reduce(draw, pool, t, a):
 
 
 def _index(draw, pool, t, a):
-    key = [draw(st.slices(n) | st.just(slice(None)) | (st.integers(-n, n - 1) if n else st.nothing())) for n in a.shape]
+    key = [
+        draw(st.slices(n) | st.just(slice(None)) | (st.integers(-n, n - 1) if n else st.nothing()))
+        for n in a.shape
+    ]
     if draw(st.booleans()):
         key.insert(draw(st.integers(0, len(key))), None)
     return t[tuple(key)], a[tuple(key)]
@@ -76,7 +82,11 @@ def _reshape(draw, pool, t, a):
 
 
 def _roll(draw, pool, t, a):
-    axis = tuple(draw(st.lists(st.integers(0, a.ndim - 1), min_size=1, max_size=3))) if a.ndim and draw(st.integers(0, 3)) else None
+    axis = (
+        tuple(draw(st.lists(st.integers(0, a.ndim - 1), min_size=1, max_size=3)))
+        if a.ndim and draw(st.integers(0, 3))
+        else None
+    )
     shift = draw(st.integers(-9, 9))
     return dm.roll(t, shift, axis), np.roll(a, shift, axis)
 
@@ -105,7 +115,11 @@ def programs(draw, most_steps=7):
         t, a = draw(st.sampled_from(STEPS))(draw, pool, t, a)
         a = np.asarray(a)
         # Floats stay exact, so that comparing them cannot depend on the order of a sum.
-        if a.ndim <= 5 and math.prod(max(n, 1) for n in a.shape) <= LARGEST and np.abs(a).max(initial=0) < 1e6:
+        if (
+            a.ndim <= 5
+            and math.prod(max(n, 1) for n in a.shape) <= LARGEST
+            and np.abs(a).max(initial=0) < 1e6
+        ):
             pool.append((t, a))
     results = [pool[-1], *draw(st.lists(st.sampled_from(pool), max_size=2))]
     return [t for t, _ in results], [a for _, a in results]
@@ -114,16 +128,24 @@ def programs(draw, most_steps=7):
 @st.composite
 def contractions(draw):
     """Arguments for the local kernel, with operands in any order in memory, and NumPy's answer."""
-    extents = draw(st.lists(st.sampled_from([1, 2, 3, 5, 26]), min_size=1, max_size=5).filter(lambda e: math.prod(e) < 60_000))
+    extents = draw(
+        st.lists(st.sampled_from([1, 2, 3, 5, 26]), min_size=1, max_size=5).filter(
+            lambda e: math.prod(e) < 60_000
+        )
+    )
     dtype = draw(st.sampled_from(["float64", "float64", "float32", "complex64", "complex128", "int64"]))
     indices = st.sampled_from(range(len(extents)))
-    operands = tuple(tuple(draw(st.lists(indices, max_size=4, unique=draw(st.integers(0, 5)) > 0))) for _ in range(2))
+    operands = tuple(
+        tuple(draw(st.lists(indices, max_size=4, unique=draw(st.integers(0, 5)) > 0))) for _ in range(2)
+    )
     present = draw(st.permutations(sorted({*operands[0], *operands[1]})))
     output = tuple(present[: draw(st.integers(0, len(present)))])
     arrays = []
     for axes in operands:
         order = draw(st.permutations(range(len(axes))))
-        padded = sample(tuple(extents[axes[axis]] + draw(st.sampled_from([0, 0, 1])) for axis in order), dtype)
+        padded = sample(
+            tuple(extents[axes[axis]] + draw(st.sampled_from([0, 0, 1])) for axis in order), dtype
+        )
         arrays.append(padded.transpose(np.argsort(order))[(*(slice(extents[index]) for index in axes), ...)])
     expected = np.einsum(arrays[0], operands[0], arrays[1], operands[1], output)
     return tuple(map(range, extents)), operands, output, arrays, np.asarray(expected)

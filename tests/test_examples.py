@@ -16,7 +16,9 @@ ROOT = Path(__file__).parents[1]
 @pytest.mark.slow
 def test_the_demo_gives_pyscfs_energy_on_four_devices():
     printed = subprocess.check_output([sys.executable, ROOT / "examples" / "mp2.py"], text=True)
-    assert float(re.search(r"energy +(\S+) hartree, on 4 devices", printed)[1]) == pytest.approx(-0.2040199672, abs=1e-9)
+    assert float(re.search(r"energy +(\S+) hartree, on 4 devices", printed)[1]) == pytest.approx(
+        -0.2040199672, abs=1e-9
+    )
     assert "chosen by Z3" in printed
     assert re.search(r"between nodes +([1-9][\d,]*) +\1\n", printed)
 
@@ -35,5 +37,7 @@ def test_mp2_on_the_public_integrals(cluster):
 
 @pytest.mark.slow
 def test_the_readmes_program_runs(tmp_path):
-    (tmp_path / "readme.py").write_text(re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[1])
+    (tmp_path / "readme.py").write_text(
+        re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[1]
+    )
     assert "Plan for 2 nodes" in subprocess.check_output([sys.executable, tmp_path / "readme.py"], text=True)

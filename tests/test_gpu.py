@@ -15,7 +15,12 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not cupy.cuda.is_available(), 
 
 def program(xp, a, b):
     product = xp.einsum("ijk,kl->lji", a, b)
-    return [product, xp.roll(product * 2, 1, 0).reshape(-1)[::-3], xp.where(product > 0, product, 1.5).max(axis=1), a.sum()]
+    return [
+        product,
+        xp.roll(product * 2, 1, 0).reshape(-1)[::-3],
+        xp.where(product > 0, product, 1.5).max(axis=1),
+        a.sum(),
+    ]
 
 
 @settings(max_examples=200)
@@ -24,7 +29,10 @@ def test_the_local_kernel_matches_numpy(contraction):
     box, operands, output, arrays, expected = contraction
     # Transposing after the upload keeps the operands' strides.
     orders = [np.argsort(array.strides)[::-1] for array in arrays]
-    tiles = [cupy.asarray(a.transpose(o).copy()).transpose(np.argsort(o).tolist()) for a, o in zip(arrays, orders, strict=True)]
+    tiles = [
+        cupy.asarray(a.transpose(o).copy()).transpose(np.argsort(o).tolist())
+        for a, o in zip(arrays, orders, strict=True)
+    ]
     assert_same(Contract(operands, output, expected.dtype)(box, *tiles).get()[()], expected)
 
 
@@ -46,7 +54,9 @@ def test_gpu_workers_hold_cupy_tiles():
     a, b = sample((50, 60, 70)), sample((70, 4))
     with dm.local_cluster() as client:
         several = len(client.nthreads()) > 1
-        Place(client=client).check(program(dm, dm.asarray(a), cupy.asarray(b)), program(np, a, b), spreads=several)
+        Place(client=client).check(
+            program(dm, dm.asarray(a), cupy.asarray(b)), program(np, a, b), spreads=several
+        )
         kept = dm.persist(seq(8, 8), dm.from_function(seq(8, 8).__getitem__, (8, 8), float), spread=True)
         tiles = [future for each in kept for copies in each._view.value.handles for future in copies]
         assert all(client.gather(client.map(lambda tile: hasattr(tile, "get"), tiles)))

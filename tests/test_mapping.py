@@ -41,7 +41,8 @@ def test_a_plan_prints_as_a_table():
 
 
 @pytest.mark.parametrize(
-    ("shape", "nodes", "grid"), [((4096,) * 3, 64, (4, 4, 4)), ((2**20, 256, 256), 16, (16, 1, 1)), ((2**15, 64, 2**15), 16, (4, 4, 1))]
+    ("shape", "nodes", "grid"),
+    [((4096,) * 3, 64, (4, 4, 4)), ((2**20, 256, 256), 16, (16, 1, 1)), ((2**15, 64, 2**15), 16, (4, 4, 1))],
 )
 def test_one_product_gets_the_grid_that_meets_the_lower_bound(shape, nodes, grid):
     plan = dm.plan(product(*shape), machine=dm.Machine(nodes, 4, **FREE), spread=True)
@@ -53,7 +54,9 @@ def test_one_product_gets_the_grid_that_meets_the_lower_bound(shape, nodes, grid
 def test_the_lower_bound_is_under_every_grid():
     for shape, processors in itertools.product([(60, 60, 60), (600, 60, 6), (360, 360, 12)], range(1, 40)):
         m, n, k = shape
-        grids = (g for g in itertools.product(range(1, processors + 1), repeat=3) if math.prod(g) == processors)
+        grids = (
+            g for g in itertools.product(range(1, processors + 1), repeat=3) if math.prod(g) == processors
+        )
         best = min(m * k * (b - 1) + k * n * (a - 1) + m * n * (c - 1) for a, b, c in grids)
         assert least_words(shape, processors) <= best + 1e-6
 
@@ -91,9 +94,14 @@ def test_a_weight_stays_replicated_between_uses_only_if_there_is_room():
 
 def test_what_cannot_fit_names_the_tensor_and_a_budget_that_would():
     tensor, machine = product(32768, 32768, 64), dm.Machine(2, 2)
-    with pytest.raises(dm.DoesNotFit, match=r"(?s)step 1 \(ik,kj->ij\).* 1.00 GiB.*A \(32768 × 32768 float64\)") as refusal:
+    with pytest.raises(
+        dm.DoesNotFit, match=r"(?s)step 1 \(ik,kj->ij\).* 1.00 GiB.*A \(32768 × 32768 float64\)"
+    ) as refusal:
         dm.plan(tensor, machine=machine, memory="1 GiB")
-    assert dm.plan(tensor, machine=machine, memory=int(str(refusal.value).rpartition("=")[2][:-1])).peak_bytes > 2**31
+    assert (
+        dm.plan(tensor, machine=machine, memory=int(str(refusal.value).rpartition("=")[2][:-1])).peak_bytes
+        > 2**31
+    )
 
 
 def test_devices_idle_where_they_would_not_pay():
@@ -106,7 +114,10 @@ def test_devices_idle_where_they_would_not_pay():
 
 
 def test_adding_a_node_never_makes_a_plan_slower():
-    times = [dm.plan(product(30000, 20000, 10000), machine=dm.Machine(nodes, 2, **FREE)).seconds for nodes in range(1, 20)]
+    times = [
+        dm.plan(product(30000, 20000, 10000), machine=dm.Machine(nodes, 2, **FREE)).seconds
+        for nodes in range(1, 20)
+    ]
     assert all(after <= before * (1 + 1e-5) for before, after in itertools.pairwise(times))
     assert times[-1] < times[0] / 2
 
@@ -129,7 +140,9 @@ def test_the_contraction_order_suits_the_resident_layout(cut):
     cube = cube.persist(used_in=cube.sum((1, 2)), **options).transpose(np.argsort([cut, *{0, 1, 2} - {cut}]))
     tensor = dm.einsum("pqr,pi,qj,rk->ijk", cube, *matrices)
     assert dm.plan(tensor, **options).inter_node_bytes < array.nbytes / 10
-    Place(machine=options["machine"]).check(tensor, np.einsum("pqr,pi,qj,rk->ijk", array, *matrices, optimize=True))
+    Place(machine=options["machine"]).check(
+        tensor, np.einsum("pqr,pi,qj,rk->ijk", array, *matrices, optimize=True)
+    )
 
 
 def test_a_contraction_order_with_more_flops_is_taken_if_only_it_fits():
@@ -146,7 +159,9 @@ def test_a_broadcast_is_a_tree_that_enters_each_node_once():
     plan = dm.plan(product(2**22, 16, 16), machine=machine, spread=True)
     sends = [task for task in plan._origin.graph.tasks if task.destination is not None]
     assert len(sends) == 127
-    assert sorted(t.destination // 4 for t in sends if t.destination // 4 != t.device // 4) == list(range(1, 32))
+    assert sorted(t.destination // 4 for t in sends if t.destination // 4 != t.device // 4) == list(
+        range(1, 32)
+    )
     assert np.bincount([task.device for task in sends]).max() <= 2 * FAN_OUT
 
 
@@ -157,7 +172,9 @@ def test_plans_for_128_devices_run_and_match_numpy(strategy, figures):
     u, v = sample((11, 6)), sample((13, 6))
     tensors = [dm.matmul(a, b) @ c @ a, dm.einsum("ijk,jr,kr->ir", t, u, v)]
     place = Place(machine=dm.Machine(16, 8, **figures))
-    run = place.check(tensors, [a @ b @ c @ a, np.einsum("ijk,jr,kr->ir", t, u, v)], strategy=strategy, effort=0.1)
+    run = place.check(
+        tensors, [a @ b @ c @ a, np.einsum("ijk,jr,kr->ir", t, u, v)], strategy=strategy, effort=0.1
+    )
     assert run.devices_used == 128
 
 
@@ -178,7 +195,9 @@ def test_no_greedy_plan_is_faster_and_no_plan_beats_the_stated_gap(program, mach
 def test_bounds_from_shortlists_and_samples_hold_against_a_thorough_search(figures, spread):
     a = dm.symbol((30000, 20000))
     tensor = (a @ dm.symbol((20000, 9000))).T @ a @ dm.symbol((20000, 50000))
-    quick, thorough = (dm.plan(tensor, machine=dm.Machine(6, 4, **figures), spread=spread, effort=e) for e in (0.002, 4))
+    quick, thorough = (
+        dm.plan(tensor, machine=dm.Machine(6, 4, **figures), spread=spread, effort=e) for e in (0.002, 4)
+    )
     assert thorough.optimal
     assert quick.seconds / (1 + quick.gap) <= thorough.seconds * (1 + 1e-5) <= quick.seconds * (1 + 2e-5)
 
@@ -206,18 +225,26 @@ def test_the_same_question_gets_the_same_plan_in_any_thread_or_process():
 
     with ThreadPoolExecutor(3) as pool:
         answers = set(pool.map(ask, range(3)))
-    answers.add(subprocess.check_output([sys.executable, "-c", QUESTION + "print(answer, end='')"], text=True))
+    answers.add(
+        subprocess.check_output([sys.executable, "-c", QUESTION + "print(answer, end='')"], text=True)
+    )
     assert len(answers) == 1
 
 
 def test_plans_are_cached_by_structure_and_not_by_data_or_scalars():
     def solution(array, scale, **options):
-        return dm.plan(dm.matmul(array, array) * scale, **{"machine": dm.Machine(2, 2), "spread": True} | options)
+        return dm.plan(
+            dm.matmul(array, array) * scale, **{"machine": dm.Machine(2, 2), "spread": True} | options
+        )
 
     first, second = solution(seq(4, 4), 2.0), solution(np.eye(4), 3.0)
     assert first._origin is second._origin
     np.testing.assert_array_equal(second.run().results[0].compute(), 3 * np.eye(4))
-    for other in (solution(np.eye(5), 2.0), solution(np.eye(4), 2j), solution(np.eye(4), 2.0, machine=dm.Machine(4, 1))):
+    for other in (
+        solution(np.eye(5), 2.0),
+        solution(np.eye(4), 2j),
+        solution(np.eye(4), 2.0, machine=dm.Machine(4, 1)),
+    ):
         assert other._origin is not first._origin
 
 
@@ -267,7 +294,11 @@ def test_limits():
         (lambda: dm.plan(seq(2), memory=-1), ValueError, "memory must be"),
         (lambda: dm.plan(seq(2), into="disk"), ValueError, "into must be"),
         (lambda: dm.plan(seq(2), machine=(2, 2)), TypeError, "takes a daskmap.Machine"),
-        (lambda: dm.plan(seq(2), client="tcp://scheduler:8786"), TypeError, "takes a dask.distributed.Client"),
+        (
+            lambda: dm.plan(seq(2), client="tcp://scheduler:8786"),
+            TypeError,
+            "takes a dask.distributed.Client",
+        ),
     ],
 )
 def test_bad_options_name_the_cause(call, error, message):

@@ -50,7 +50,11 @@ def test_a_tight_budget_is_kept_or_refused(program, machine, share):
 def test_persisted_tiles_feed_later_programs(program, machine):
     place = Place(machine=machine)
     kept = dm.persist(*program[0], **place.options)
-    place.check([t.T * 2 for t in kept] + [t.sum() for t in kept], [a.T * 2 for a in program[1]] + [a.sum() for a in program[1]], spreads=False)
+    place.check(
+        [t.T * 2 for t in kept] + [t.sum() for t in kept],
+        [a.T * 2 for a in program[1]] + [a.sum() for a in program[1]],
+        spreads=False,
+    )
     for tensor, array in zip(kept, program[1], strict=True):
         assert_same(tensor.compute(), array)
 

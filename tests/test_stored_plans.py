@@ -34,17 +34,25 @@ def test_a_plan_survives_the_round_trip_and_runs_on_other_data(cluster):
 
 @pytest.mark.parametrize(
     "saved",
-    [lambda text: text, str.encode, lambda text: "\ufeff" + json.dumps(json.loads(text), indent=2).replace("\n", "\r\n")],
+    [
+        lambda text: text,
+        str.encode,
+        lambda text: "\ufeff" + json.dumps(json.loads(text), indent=2).replace("\n", "\r\n"),
+    ],
     ids=["text", "bytes", "edited on Windows"],
 )
 def test_version_1_opens_and_runs(saved):
     text = saved(VERSION_1.read_text())
-    assert dm.Plan.from_json(text).peak_bytes == max(c["peak_bytes"] for c in json.loads(VERSION_1.read_text())["plan"]["schedule"]["costs"])
+    assert dm.Plan.from_json(text).peak_bytes == max(
+        c["peak_bytes"] for c in json.loads(VERSION_1.read_text())["plan"]["schedule"]["costs"]
+    )
     assert_same(dm.Plan.from_json(text, program(A, B)).run().results[0], (A @ B @ A).ravel() * 2)
 
 
 def test_a_plan_refuses_other_tensors():
-    with pytest.raises(ValueError, match=r"step 1 is ij,jk->ik over \(30, 30, 40\), and theirs is .* \(40, 40, 30\)"):
+    with pytest.raises(
+        ValueError, match=r"step 1 is ij,jk->ik over \(30, 30, 40\), and theirs is .* \(40, 40, 30\)"
+    ):
         dm.Plan.from_json(VERSION_1.read_text(), program(B, A))
     with pytest.raises(ValueError, match="step 5 is missing"):
         dm.Plan.from_json(VERSION_1.read_text(), np.exp(program(A, B)))

@@ -3,7 +3,18 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from daskmap.lowering.graph import Compute, Load, Pick, Resident, Task, TaskGraph, TaskId, Tiles, Token, Upload
+from daskmap.lowering.graph import (
+    Compute,
+    Load,
+    Pick,
+    Resident,
+    Task,
+    TaskGraph,
+    TaskId,
+    Tiles,
+    Token,
+    Upload,
+)
 from daskmap.lowering.writer import Fill, Recipe, Ref, Writer
 from daskmap.mapping.cost import holding_of
 from daskmap.mapping.grids import cells_of, layout_of

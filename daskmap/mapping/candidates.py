@@ -91,10 +91,14 @@ def placing(op: Op, mapping: Mapping, holding: Holding) -> Mapping:
                 own_nodes, across, own_devices, inside = (int(factor[0]) for factor in factors)
                 nodes[index] = own_nodes * across
                 devices[index] = min(own_devices * inside, max(op.indices[index].extent // nodes[index], 1))
-    return Mapping(tuple(nodes), tuple(devices), (1,) * len(nodes), mapping.order, mapping.packed, False, (False,))
+    return Mapping(
+        tuple(nodes), tuple(devices), (1,) * len(nodes), mapping.order, mapping.packed, False, (False,)
+    )
 
 
-def candidates(op: Op, order: tuple[int, ...], lives: tuple[int, ...], topology: Topology, most: int | None) -> Candidates:
+def candidates(
+    op: Op, order: tuple[int, ...], lives: tuple[int, ...], topology: Topology, most: int | None
+) -> Candidates:
     """Those on at most `most` devices; or, with None, those on as many as the extents allow."""
     found = _enumerate(op, order, lives, _Room(topology, not topology.is_uniform, most))
     if most is None and not found.grids.packed and found.grids.device_count[0] < topology.devices:

@@ -17,20 +17,36 @@ from daskmap.mapping.problem import Problem, Term, merged
 from daskmap.mapping.spaces import Space
 
 
-def coarse_floors(model: CostModel, spaces: Sequence[Space], width: int, upper: float) -> list[Floats]:
-    """For each candidate of each step, and last for those beyond them, the least cost of a plan that takes it."""
+def coarse_floors(
+    model: CostModel, spaces: Sequence[Space], width: int, upper: float
+) -> tuple[list[Floats], list[Floats]]:
+    """For each candidate of each step, and last for those beyond: the least cost of a plan that takes it.
+
+    Each step's node grids past the first `width` are taken to suit any neighbour. That keeps the floors true but
+    flatters those grids, so the second list, for ranking, has the floors if they were not there.
+    """
     known = {id(space): space for space in spaces}
     classified = {key: _classify(space, width) for key, space in known.items()}
     grids, classes, least = zip(*(classified[id(space)] for space in spaces), strict=True)
     never = 1e3 * sum(float(space.floors.max()) for space in spaces)
-    terms = [Term((step,), np.minimum(own, never)) for step, own in enumerate(least)]
-    for step in range(len(spaces)):
-        terms += [Term(scope, np.pad(table, (0, 1))) for scope, table in model.node_surcharges(step, grids)]
-    floors = relax(Problem(tuple(map(len, least)), merged(terms), [], math.inf), upper).floors
-    return [
-        (by_class - np.minimum(own, never))[which] + np.append(space.floors, space.beyond)
-        for by_class, own, which, space in zip(floors, least, classes, spaces, strict=True)
+    pairs = [
+        Term(scope, np.pad(table, (0, 1)))
+        for step in range(len(spaces))
+        for scope, table in model.node_surcharges(step, grids)
     ]
+
+    def floors(own: list[Floats]) -> list[Floats]:
+        terms = merged([Term((step,), table) for step, table in enumerate(own)] + pairs)
+        by_class = relax(Problem(tuple(map(len, own)), terms, [], math.inf), upper).floors
+        return [
+            (floors - np.minimum(base, never))[which] + np.append(space.floors, space.beyond)
+            for floors, base, which, space in zip(by_class, least, classes, spaces, strict=True)
+        ]
+
+    true = floors([np.minimum(each, never) for each in least])
+    if all(math.isinf(each[-1]) for each in least):
+        return true, true
+    return true, floors([np.append(each[:-1], never) for each in least])
 
 
 def _classify(space: Space, width: int) -> tuple[Grids, Ints, Floats]:
@@ -44,4 +60,8 @@ def _classify(space: Space, width: int) -> tuple[Grids, Ints, Floats]:
     least = np.full(count + 1, np.inf)
     np.minimum.at(least, which, np.append(space.floors, space.beyond))
     chosen = grids.take(np.unique(which, return_index=True)[1][:count])
-    return replace(chosen, devices=np.ones_like(chosen.nodes), rounds=np.ones_like(chosen.nodes)), which, least
+    return (
+        replace(chosen, devices=np.ones_like(chosen.nodes), rounds=np.ones_like(chosen.nodes)),
+        which,
+        least,
+    )

@@ -25,7 +25,9 @@ class Price:
     """Terms of the fields of `StepCost`. Kept only where the tables have one entry."""
 
 
-def price(exchange: Exchange, home: Grids | None, user: Grids, topology: Topology, exact: bool, with_memory: bool) -> Price:
+def price(
+    exchange: Exchange, home: Grids | None, user: Grids, topology: Topology, exact: bool, with_memory: bool
+) -> Price:
     """Tables over (home, user) Mappings; over the user's alone if it has laid the tensor out, or nothing has."""
     rates, access, itemsize = topology.rates, exchange.access, exchange.itemsize
     probes = _probes(exchange, home, user, topology, exact)
@@ -54,7 +56,10 @@ def price(exchange: Exchange, home: Grids | None, user: Grids, topology: Topolog
     # Pieces that arrive, the tile that they are joined into, and copies of the pieces that leave.
     memory = np.broadcast_to(0.0, moves.shape)
     if with_memory:
-        memory = np.ceil(user.tile_size(access.indices) * (1.0 * moves + joins) + devices.busiest / rounds) * itemsize
+        memory = (
+            np.ceil(user.tile_size(access.indices) * (1.0 * moves + joins) + devices.busiest / rounds)
+            * itemsize
+        )
 
     totals = {}
     if transfer.size == 1:
@@ -70,10 +75,11 @@ def price(exchange: Exchange, home: Grids | None, user: Grids, topology: Topolog
 
 def _probes(exchange: Exchange, home: Grids | None, user: Grids, topology: Topology, exact: bool) -> Probes:
     sides = [user] if home is None else [home, user]
+    mixed = any(side.device_count.min() < side.device_count.max() for side in sides)
     if not isinstance(exchange.held, Holding) or any(side.packed for side in sides):
-        return probes_for(topology, len(topology.node_sizes), max(topology.node_sizes), exact)
+        return probes_for(topology, len(topology.node_sizes), max(topology.node_sizes), exact, mixed)
     nodes, seats = max(side.groups.max() for side in sides), max(side.group_size.max() for side in sides)
-    return probes_for(topology, int(nodes), int(seats), exact)
+    return probes_for(topology, int(nodes), int(seats), exact, mixed)
 
 
 def _with_newcomers(traffic: Traffic, access: Access, home: Grids, user: Grids) -> Traffic:
@@ -84,7 +90,9 @@ def _with_newcomers(traffic: Traffic, access: Access, home: Grids, user: Grids) 
     return Traffic(traffic.total, np.maximum(traffic.busiest, more * smallest), traffic.all_hold_some & ~more)
 
 
-def node_surcharge(exchange: Exchange, home: Grids, user: Grids, topology: Topology, has_copies: bool) -> Floats:
+def node_surcharge(
+    exchange: Exchange, home: Grids, user: Grids, topology: Topology, has_copies: bool
+) -> Floats:
     """For Mappings of these node factors: at least how much slower the links between nodes are than at best."""
     probes = _probes(exchange, home, user, topology, exact=False)
     elements = between_nodes(exchange, home, user, topology, probes).busiest
@@ -95,7 +103,23 @@ def node_surcharge(exchange: Exchange, home: Grids, user: Grids, topology: Topol
     return elements * np.float64(exchange.itemsize / topology.rates.inter_node_bandwidth)
 
 
-def least_seconds(exchange: Exchange, user: Grids, topology: Topology, own_layout: bool) -> tuple[Floats, Bools]:
+def likely_surcharge(
+    exchange: Exchange, home: Grids, user: Grids, topology: Topology, has_copies: bool
+) -> Floats:
+    """A quick guess, for one Mapping of the home, at how much more than its floor each of the user's pays."""
+    assert isinstance(exchange.held, Holding)
+    pieces, _ = _pieces(exchange.access, home.tile_counts(exchange.held), user)
+    tasks = np.maximum(pieces * _tasks_per_piece(exchange, user) - 2 * user.device_count, 0)
+    seconds = tasks * topology.rates.task_seconds
+    if exchange.access.is_additive and not (home.packed or user.packed):
+        nodes, which = user.by_node
+        seconds = seconds + node_surcharge(exchange, home, nodes, topology, has_copies)[0, which]
+    return seconds
+
+
+def least_seconds(
+    exchange: Exchange, user: Grids, topology: Topology, own_layout: bool
+) -> tuple[Floats, Bools]:
     """A floor under `price` for any layout without copies, and whether anything must then move.
 
     It is tighter if the layout is known to be the user's own.

@@ -10,7 +10,9 @@ from daskmap.mapping.cost import CostModel
 from daskmap.mapping.grids import Floats, Grids, Ints
 from daskmap.mapping.spaces import Space
 
-_FIRST, _MOST, _FINALISTS = 64, 1024, 6
+_FIRST, _FINALISTS = 64, 4
+_MOST = 1500
+"""Further candidates that are tried, times the number of their indices."""
 
 
 def greedy(model: CostModel, spaces: Sequence[Space], memory: float) -> list[int]:
@@ -43,10 +45,11 @@ def greedy(model: CostModel, spaces: Sequence[Space], memory: float) -> list[int
     for step, space in enumerate(spaces):
         reserve(model.homed[step], -1)
         grids.append(space.grids)
-        rows, seconds = ranked(
-            step, np.union1d(np.arange(min(len(space.grids), _FIRST)), [space.leanest]), exact=False
-        )
-        if len(more := np.flatnonzero(space.floors[_FIRST:] < seconds[0])[:_MOST] + _FIRST):
+        guesses = space.floors + model.likely_surcharge(step, grids)
+        order = np.argsort(guesses.astype(np.float32), kind="stable")
+        rows, seconds = ranked(step, np.union1d(order[:_FIRST], [space.leanest]), exact=False)
+        more = order[_FIRST:][guesses[order[_FIRST:]] < seconds[0]]
+        if len(more := more[: _MOST // max(len(space.grids.order), 3)]):
             rows, _ = ranked(step, np.union1d(rows[:_FINALISTS], more), exact=False)
         rows, _ = ranked(step, rows[:_FINALISTS], exact=True)
         chosen.append(int(rows[0]))

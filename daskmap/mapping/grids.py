@@ -135,7 +135,9 @@ class Grids:
         """The distinct node grids, and which of them each Mapping has."""
         distinct: dict[tuple[int, ...], int] = {}
         columns = zip(*self.nodes.tolist(), self.even.tolist(), strict=True)
-        first, which = np.unique([distinct.setdefault(c, row) for row, c in enumerate(columns)], return_inverse=True)
+        first, which = np.unique(
+            [distinct.setdefault(c, row) for row, c in enumerate(columns)], return_inverse=True
+        )
         return replace(self.take(first), devices=np.ones((len(self.nodes), len(first)), np.int64)), which
 
     @cached_property
@@ -168,10 +170,14 @@ class Grids:
         return strides
 
     @cached_property
-    def _strides(self) -> tuple[Ints, Ints]:
-        return self.strides(self.nodes)[:, None, None], self.strides(self.devices)[:, None, None]
+    def _digits(self) -> list[list[tuple[Ints, Ints, bool]]]:
+        """For nodes, then devices: each index's factors and strides, and whether any Mapping cuts it."""
+        return [
+            list(zip(factors, self.strides(factors), (factors > 1).any(axis=1).tolist(), strict=True))
+            for factors in (self.nodes, self.devices)
+        ]
 
-    def _locate(self, topology: Topology, devices: Ints) -> tuple[Ints, Ints, Bools]:
+    def _locate(self, topology: Topology, devices: Ints) -> tuple[list[Any], list[Any], Bools]:
         """For an (owner, slot) array of devices: their node and device coordinates, and whether they take part."""
         node = topology.node_array[devices]
         seat = (devices - topology.members[node, 0])[..., None]
@@ -184,8 +190,10 @@ class Grids:
         else:
             group, present = node[..., None], seat < self.group_size
         present = present & (group < self.groups) & (devices >= 0)[..., None]
-        at_node = group // self._strides[0] % self.nodes[:, None, None]
-        at_device = seat // self._strides[1] % self.devices[:, None, None]
+        at_node, at_device = (
+            [rank // stride % factor if is_cut else 0 for factor, stride, is_cut in digits]
+            for rank, digits in zip((group, seat), self._digits, strict=True)
+        )
         return at_node, at_device, present
 
     def cells(self, topology: Topology, devices: Ints, indices: Iterable[int]) -> Boxes:
@@ -216,7 +224,9 @@ class Grids:
         most = self._pieces_worth(lengths, holding.node_grain * self.groups, MAX_SCATTER)
         across = _fan(lengths, np.minimum(self.nodes[spare].prod(axis=0), most))
         lengths = lengths // (across * devices)
-        most = self._pieces_worth(lengths, holding.device_grain * self.device_count, MAX_SCATTER // across.prod(axis=0))
+        most = self._pieces_worth(
+            lengths, holding.device_grain * self.device_count, MAX_SCATTER // across.prod(axis=0)
+        )
         inside = _fan(lengths, np.minimum(self.devices[spare].prod(axis=0), most))
         return nodes, across, devices, inside
 
@@ -242,15 +252,16 @@ class Grids:
                 node_rank = node_rank * self.nodes[index] + at_node[index]
                 device_rank = device_rank * self.devices[index] + at_device[index]
             present = present & (node_rank < across.prod(axis=0)) & (device_rank < inside.prod(axis=0))
-        cuts = {}
+        cuts, fanned = {}, [(fans > 1).any(axis=1) for fans in (across, inside)]
         for axis, index in enumerate(holding.axes):
             node, device, extent = (
                 (0, 0, 1)
                 if index is None
                 else (at_node[index], at_device[index], self.op.indices[index].extent)
             )
-            position = node * across[axis] + node_rank % across[axis]
-            position = (position * own[axis] + device) * inside[axis] + device_rank % inside[axis]
+            position = node * across[axis] + (node_rank % across[axis] if fanned[0][axis] else 0)
+            position = (position * own[axis] + device) * inside[axis]
+            position = position + (device_rank % inside[axis] if fanned[1][axis] else 0)
             cuts[axis] = extent, nodes[axis] * across[axis] * own[axis] * inside[axis], position
         return _boxes(cuts, present)
 
@@ -266,9 +277,11 @@ def _boxes(cuts: dict[int, tuple[int, Ints, Ints]], present: Bools) -> Boxes:
     lo, hi = {}, {}
     number = np.zeros(present.shape, np.int64)
     for key, (extent, parts, position) in cuts.items():
-        position = np.broadcast_to(position, present.shape)
-        lo[key], hi[key] = position * extent // parts, (position + 1) * extent // parts
-        number = number * parts + position
+        lo[key], hi[key] = (
+            np.broadcast_to(at * extent // parts, present.shape) for at in (position, position + 1)
+        )
+        if present.shape[1] > 1:
+            number = number * parts + position
     for slot in range(1, present.shape[1]):  # A node counts once a box that several of its devices have.
         repeats = present[:, :slot] & (number[:, :slot] == number[:, slot, None])
         present[:, slot] &= ~repeats.any(axis=1)

@@ -121,13 +121,15 @@ def _optimise(model: CostModel, request: Request, rough: bool) -> tuple[Found, f
     """The ways of saving memory cost time, so they are considered only if the fastest plan does not fit."""
     for memory in (math.inf, request.memory):
         spaces = build_spaces(model, request.spread, memory, dict(request.pins), request.effort)
-        search = Search(model, spaces, memory, request.effort)
+        search = Search(model, spaces, memory, request.effort / (8 if rough else 1))
         search.shortlist()
         if not rough and (memory == request.memory or _fits(search.best, request)):
             search.decide()
         if _fits(search.best, request):
             return search.best, search.bound
-    raise _refusal(model, assess(model, spaces, [space.leanest for space in spaces], memory, "bounds"), request)
+    raise _refusal(
+        model, assess(model, spaces, [space.leanest for space in spaces], memory, "bounds"), request
+    )
 
 
 def _greedily(model: CostModel, request: Request) -> Found:

@@ -18,8 +18,11 @@ class Probes:
 
 
 @lru_cache(maxsize=1024)
-def probes_for(topology: Topology, nodes: int, seats: int, exact: bool) -> Probes:
-    """For an exchange within the first `seats` devices of the first `nodes` nodes."""
+def probes_for(topology: Topology, nodes: int, seats: int, exact: bool, mixed: bool) -> Probes:
+    """For an exchange within the first `seats` devices of the first `nodes` nodes.
+
+    Mappings of `mixed` sizes need a sample that is dense at the start, where the small ones lie.
+    """
     members = topology.members[:nodes, :seats]
     devices = members[members >= 0]
     if exact or len(devices) <= _FEW:
@@ -32,5 +35,9 @@ def probes_for(topology: Topology, nodes: int, seats: int, exact: bool) -> Probe
     sizes = [min(size, seats) for size in topology.node_sizes]
     chosen = {int(members[0, seat]) for seat in spread(sizes[0])[::2] + [sizes[0] - 1]}
     chosen |= {int(members[node, (3 * n + 1) % sizes[node]]) for n, node in enumerate(spread(nodes))}
-    chosen |= {int(members[node, 0]) for node in range(min(nodes, 2))}
-    return Probes(tuple(spread(nodes)), tuple(sorted(chosen)), is_sample=True)
+    if mixed:
+        corner = [(node, seat) for node in range(min(nodes, 8)) for seat in range(min(sizes[node], 8))]
+        chosen |= {int(members[node, seat]) for node, seat in corner if (node + 1) * (seat + 1) <= 8}
+    return Probes(
+        tuple(sorted({*spread(nodes), *range(min(nodes, 6 * mixed))})), tuple(sorted(chosen)), is_sample=True
+    )

@@ -15,6 +15,7 @@ from daskmap.mapping import smt
 from daskmap.mapping.bounds import Relaxation, relax
 from daskmap.mapping.coarse import coarse_floors
 from daskmap.mapping.cost import CostModel
+from daskmap.mapping.elimination import eliminate
 from daskmap.mapping.greedy import greedy
 from daskmap.mapping.grids import Floats, Grids, Ints
 from daskmap.mapping.problem import TOLERANCE, Problem, Term, merged
@@ -24,11 +25,15 @@ from daskmap.mapping.spaces import Space
 # What one unit of effort buys. All are counts, so the same question always gets the same answer.
 _FIRST_WIDTH = 32
 _WIDEST = 4096
+_MANY_STEPS = 30
+"""In longer programs the gaps of all steps add up, so a narrow first pass prunes nothing."""
 _TABLE_CELLS = 1_500_000
 _TABLE_CELLS_PER_PAIR = 130_000
 _EXACT_CELLS = 10_000_000
 _SOLVER_CELLS = 12_000
-_RLIMIT = 3_000_000
+_ELIMINATION_WIDTH = 48
+_ELIMINATION_CELLS = 500_000
+_RLIMIT = 1_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +57,11 @@ def assess(
 
 
 def tabulate(model: CostModel, grids: Sequence[Grids], memory: float, exact: bool) -> Problem:
-    charges = [each for step in range(len(grids)) for each in model.charges(step, grids, exact, math.isfinite(memory))]
+    charges = [
+        each
+        for step in range(len(grids))
+        for each in model.charges(step, grids, exact, math.isfinite(memory))
+    ]
     costs = merged([Term(charge.scope, charge.price.seconds) for charge in charges])
     loads = [Term(c.scope, c.price.memory, c.during) for c in charges] if math.isfinite(memory) else []
     return Problem(tuple(map(len, grids)), costs, loads, max(memory - model.resident_bytes, 1e-9))
@@ -79,43 +88,67 @@ class Search:
         return [space.grids.take(rows) for space, rows in zip(self._spaces, lists, strict=True)]
 
     def _relax(self, problem: Problem, lists: Sequence[Ints]) -> Relaxation:
+        """Bound the problem, and take any better plan that turns up."""
         relaxed = relax(problem, self.best.seconds)
-        if relaxed.best is not None and problem.cost(relaxed.best) < self.best.seconds * (1 - TOLERANCE):
-            self._offer([int(rows[value]) for rows, value in zip(lists, relaxed.best, strict=True)], "bounds")
+        choice, width = relaxed.best, _ELIMINATION_WIDTH
+        while choice and problem.cost(choice) > relaxed.bound * (1 + TOLERANCE) and width > 2:
+            kept = [
+                np.union1d(np.argsort(floors, kind="stable")[:width], [value])
+                for floors, value in zip(relaxed.floors, choice, strict=True)
+            ]
+            if found := eliminate(problem.restricted(kept), self._effort * _ELIMINATION_CELLS * len(kept)):
+                found = tuple(int(values[position]) for values, position in zip(kept, found, strict=True))
+                choice = found if problem.fits(found) else choice
+                break
+            width = width * 2 // 3
+        if choice and problem.cost(choice) < self.best.seconds * (1 - TOLERANCE):
+            self._offer([int(rows[value]) for rows, value in zip(lists, choice, strict=True)], "bounds")
         return relaxed
 
     def shortlist(self) -> None:
         """Lengthen the lists until nothing outside them could be better, or the effort is spent."""
         spaces, cells = self._spaces, max(_TABLE_CELLS / max(self._pairs, 1e-9), _TABLE_CELLS_PER_PAIR)
         widest = max(int(min(math.sqrt(self._effort * cells), _WIDEST * self._effort)), _FIRST_WIDTH)
-        floors = [np.append(space.floors, space.beyond) for space in spaces]
+        floors = scores = [np.append(space.floors, space.beyond) for space in spaces]
         if max(map(len, floors)) > 2 * _FIRST_WIDTH:
-            floors = coarse_floors(self._model, spaces, widest // 2, self.best.seconds)
+            floors, scores = coarse_floors(self._model, spaces, widest // 2, self.best.seconds)
         for width in (_FIRST_WIDTH, widest):
             # Equal bounds are no reason to drop a candidate here: Z3 is the one to choose among equals.
             alive = [np.flatnonzero(each[:-1] <= self.best.seconds * (1 + TOLERANCE)) for each in floors]
-            if width < widest and max(map(len, alive)) <= 2 * width:
+            longest = max(map(len, alive))
+            if width < widest and (
+                longest <= 2 * width or (longest <= 2 * widest and len(spaces) > _MANY_STEPS)
+            ):
                 continue
-            lists = [self._list(step, alive[step], floors[step], width) for step in range(len(spaces))]
+            if longest > 8 * widest and len(spaces) > _MANY_STEPS:
+                width = max(width // 3, _FIRST_WIDTH)
+            lists = [self._list(step, alive[step], scores[step], width) for step in range(len(spaces))]
             grids = self._listed(lists)
             problem = tabulate(self._model, grids, self._memory, exact=False)
             self._lists, self._relaxed = lists, self._relax(problem, lists)
 
             left_out = [np.setdiff1d(rows, listed) for rows, listed in zip(alive, lists, strict=True)]
-            least = [space.floors[rows].min(initial=space.beyond) for space, rows in zip(spaces, left_out, strict=True)]
+            least = [
+                space.floors[rows].min(initial=space.beyond)
+                for space, rows in zip(spaces, left_out, strict=True)
+            ]
             coarsely = [np.delete(each, listed).min() for each, listed in zip(floors, lists, strict=True)]
-            self._unlisted = float(np.maximum(self._stand_in_floors(problem, grids, np.array(least)), coarsely).min())
+            self._unlisted = float(
+                np.maximum(self._stand_in_floors(problem, grids, np.array(least)), coarsely).min()
+            )
             self.bound = max(self.bound, min(self._relaxed.bound, self._unlisted))
             if self._unlisted >= self.best.seconds * (1 - TOLERANCE):
                 return
 
-    def _list(self, step: int, alive: Ints, floors: Floats, width: int) -> Ints:
+    def _list(self, step: int, alive: Ints, scores: Floats, width: int) -> Ints:
         grids = self._spaces[step].grids
         width <<= int(grids.reuses.any(axis=1).any())
-        # The floors know of the neighbours but not of memory; the space's own order is the other way round.
-        by_floor = alive[np.argsort(floors[alive].astype(np.float32), kind="stable")]
+        # The scores know of the neighbours but not of memory; the space's own order is the other way round.
+        by_score = alive[np.argsort(scores[alive].astype(np.float32), kind="stable")]
         by_order = alive[: width if math.isfinite(self._memory) else width // 4]
-        return np.unique([*by_floor[:width], *by_order, *(rows[step] for rows in (*self._seeds, self.best.rows))])
+        return np.unique(
+            [*by_score[:width], *by_order, *(rows[step] for rows in (*self._seeds, self.best.rows))]
+        )
 
     def _stand_in_floors(self, problem: Problem, grids: Sequence[Grids], floors: Floats) -> Floats:
         """For each step, the least cost of a plan in which it takes a Mapping off its list, of at least that floor."""
@@ -123,7 +156,14 @@ class Search:
             return floors
         never = 1e3 * problem.most_cost
         terms = [
-            Term(term.scope, np.pad(term.table, (0, 1), constant_values=min(floors[term.scope[0]], never) * (len(term.scope) == 1)))
+            Term(
+                term.scope,
+                np.pad(
+                    term.table,
+                    (0, 1),
+                    constant_values=min(floors[term.scope[0]], never) * (len(term.scope) == 1),
+                ),
+            )
             for term in problem.costs
         ]
         tables = {term.scope: term.table for term in terms}

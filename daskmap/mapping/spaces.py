@@ -66,8 +66,12 @@ def build_spaces(
                 found, beyond = Candidates(Grids.of(step.op, pins[number])), math.inf
             else:
                 found = candidates(step.op, order, lives, topology, None if spread else most)
-                found = replace(found, grids=_variants(model, number, found.grids, lent, math.isfinite(memory)))
-            known[key] = _space(model, number, found, room, max(int(_KEPT * effort), 64), math.inf if spread else beyond)
+                found = replace(
+                    found, grids=_variants(model, number, found.grids, lent, math.isfinite(memory))
+                )
+            known[key] = _space(
+                model, number, found, room, max(int(_KEPT * effort), 64), math.inf if spread else beyond
+            )
         spaces.append(known[key])
     return spaces
 
@@ -76,7 +80,9 @@ def _variants(model: CostModel, number: int, grids: Grids, lent: list[int], memo
     step, topology = model.program.steps[number], model.topology
     if memory_is_short:
         grids = with_even_scatter(grids) if topology.rates.task_seconds else grids
-        grids = with_rounds(grids, [model.program.tensors[t].dtype.itemsize for t in step.inputs + step.outputs])
+        grids = with_rounds(
+            grids, [model.program.tensors[t].dtype.itemsize for t in step.inputs + step.outputs]
+        )
     return with_reuses(grids, lent if topology.devices > 1 else [])
 
 
@@ -84,7 +90,9 @@ def _space(model: CostModel, step: int, found: Candidates, room: float, most: in
     grids = found.grids
     seconds, least, likely = model.floor(step, grids)
     if not found.exhaustive:
-        beyond = min(beyond, float(model.floor(step, grids, loosely=True)[0].min()) if found.every_count else 0.0)
+        beyond = min(
+            beyond, float(model.floor(step, grids, loosely=True)[0].min()) if found.every_count else 0.0
+        )
 
     patterns = np.zeros(len(grids), np.int64)
     for reuses in grids.reuses[grids.reuses.any(axis=1)]:

@@ -43,19 +43,26 @@ class Traffic:
     """Whether each owner that uses anything holds a part of it."""
 
 
-def between_devices(exchange: Exchange, home: Grids | None, user: Grids, topology: Topology, probes: Probes) -> Traffic:
+def between_devices(
+    exchange: Exchange, home: Grids | None, user: Grids, topology: Topology, probes: Probes
+) -> Traffic:
     """Tables over (home, user) Mappings; over (1, user) if there is no home but the user, or none at all."""
     devices = np.array(probes.devices)[:, None]
     if isinstance(exchange.held, Layout):
         held, copies = _resident(exchange.held, topology, probes.devices, by_node=False)
     else:
         holder = user if home is None else home
-        held, copies = holder.tiles(topology, devices, exchange.held), _copies(exchange.held, holder, holder.parts)
+        held, copies = (
+            holder.tiles(topology, devices, exchange.held),
+            _copies(exchange.held, holder, holder.parts),
+        )
     cells = user.cells(topology, devices, exchange.access.indices)
     return _traffic(exchange, held, copies, cells, _demand(exchange, user, user.parts), home is None, probes)
 
 
-def between_nodes(exchange: Exchange, home: Grids | None, user: Grids, topology: Topology, probes: Probes) -> Traffic:
+def between_nodes(
+    exchange: Exchange, home: Grids | None, user: Grids, topology: Topology, probes: Probes
+) -> Traffic:
     members = topology.members[list(probes.nodes)]
 
     def coarsened(grids: Grids, additive: bool) -> tuple[Grids, Ints, Any]:
@@ -71,12 +78,17 @@ def between_nodes(exchange: Exchange, home: Grids | None, user: Grids, topology:
         held, copies = _resident(exchange.held, topology, probes.nodes, by_node=True)
     else:
         holder, devices, rows = (user, devices, rows) if home is None else coarsened(home, additive=True)
-        held, copies = holder.tiles(topology, devices, exchange.held), _copies(exchange.held, holder, holder.nodes)
+        held, copies = (
+            holder.tiles(topology, devices, exchange.held),
+            _copies(exchange.held, holder, holder.nodes),
+        )
     demand = _demand(exchange, user, user.nodes)
     if user.packed:  # Groups that want the same box may well share a node.
         demand = np.minimum(demand, np.maximum(demand * user.group_size / max(topology.node_sizes), 1))
     traffic = _traffic(exchange, held, copies, cells, demand, home is None, probes)
-    return Traffic(*(table[rows][:, columns] for table in (traffic.total, traffic.busiest, traffic.all_hold_some)))
+    return Traffic(
+        *(table[rows][:, columns] for table in (traffic.total, traffic.busiest, traffic.all_hold_some))
+    )
 
 
 def senders(demand: Any) -> Floats:
@@ -136,9 +148,14 @@ def _count(stretch: Stretch, lo: Any, hi: Any) -> Floats:
     return np.maximum(hi, 0, out=hi)
 
 
-def _traffic(exchange: Exchange, held: Boxes, copies: Any, cells: Boxes, demand: Floats, paired: bool, probes: Probes) -> Traffic:
+def _traffic(
+    exchange: Exchange, held: Boxes, copies: Any, cells: Boxes, demand: Floats, paired: bool, probes: Probes
+) -> Traffic:
     # Bounds are computed twice as fast in single precision, where that holds every coordinate.
-    access, real = exchange.access, np.float32 if probes.is_sample and max(exchange.shape, default=0) < 2**24 else np.float64
+    access, real = (
+        exchange.access,
+        np.float32 if probes.is_sample and max(exchange.shape, default=0) < 2**24 else np.float64,
+    )
 
     # The axes of every array below are (owner, held slot, used slot, home mapping, user mapping).
     def holder(array: Any) -> Floats:

@@ -10,7 +10,7 @@ from daskmap.program.program import Program
 from daskmap.program.values import Choice
 
 _TRIAL_STEPS = 150
-"""For each unit of effort, the steps that may be mapped in trying other orders."""
+"""For each unit of effort, the steps that may be mapped in trying other orders. Those of many indices count more."""
 
 Ways = dict[Choice, int]
 
@@ -19,7 +19,11 @@ def choose_ways(
     default: Program, choices: Sequence[Choice], build: Callable[[Ways], Program], request: Request
 ) -> Ways:
     """Tries the other ways of one choice at a time, largest first, and keeps each gain."""
-    trials = int(request.effort * _TRIAL_STEPS / max(len(default.steps), 1))
+    trials = int(
+        request.effort
+        * _TRIAL_STEPS
+        / max(sum(max(len(step.op.indices) / 4, 1) for step in default.steps), 1)
+    )
     if not choices or trials < 2 or (is_small(default, request.topology) and not request.spread):
         return {}
 

@@ -17,9 +17,9 @@ from daskmap.program.program import Program
 from daskmap.program.values import Source
 from daskmap.runtime.backend import Delivery, Outcome
 from daskmap.runtime.discovery import discover
+from daskmap.runtime.inputs import chunk_futures, shares_memory
 from daskmap.runtime.ledger import measure
 from daskmap.runtime.meter import Meter, read_ledger
-from daskmap.runtime.inputs import chunk_futures, shares_memory
 from daskmap.runtime.submission import Submission
 from daskmap.runtime.watch import wait_for, watched
 from daskmap.topology import Device
@@ -138,7 +138,9 @@ class ClusterBackend:
     def _run(self, program: Program, graph: TaskGraph, delivery: Delivery, submission: Submission) -> Outcome:
         client, addresses = self._client, submission.addresses
         copies = slice(1 if delivery.to_client else None)
-        wanted = dict.fromkeys(task for tiles in graph.results for each in tiles.tasks for task in each[copies])
+        wanted = dict.fromkeys(
+            task for tiles in graph.results for each in tiles.tasks for task in each[copies]
+        )
         futures = submission.submit(wanted, graph.loose_ends, to_host=delivery.to_client)
         loose_ends = tuple(futures[task] for task in graph.loose_ends)
         try:

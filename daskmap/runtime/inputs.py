@@ -38,7 +38,9 @@ def chunk_futures(array: Any) -> list[Future[Any]] | None:
     return [futures[key] for key in keys] if all(key in futures for key in keys) else None
 
 
-def upload(client: Client, addresses: Sequence[str], program: Program, graph: TaskGraph) -> tuple[dict[TaskId, Any], int]:
+def upload(
+    client: Client, addresses: Sequence[str], program: Program, graph: TaskGraph
+) -> tuple[dict[TaskId, Any], int]:
     """Read the client's tiles now. Gives a future or a literal for each, and their bytes."""
     arrays = {
         number: moved(program.sources[task.work.tensor].read(task.work.box), gpu=False)
@@ -59,7 +61,9 @@ def upload(client: Client, addresses: Sequence[str], program: Program, graph: Ta
     return futures, size
 
 
-def loads(client: Client, program: Program, graph: TaskGraph) -> dict[TaskId, tuple[actions.Action, list[Any]]]:
+def loads(
+    client: Client, program: Program, graph: TaskGraph
+) -> dict[TaskId, tuple[actions.Action, list[Any]]]:
     """For each Load, its action and arguments."""
     calls: dict[TaskId, tuple[actions.Action, list[Any]]] = {}
     lazy = {}
