@@ -23,6 +23,8 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/versus_dask_array.py
+	$(BIN)/python benchmarks/planning.py
+	$(BIN)/python benchmarks/plan_quality.py
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

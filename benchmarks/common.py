@@ -26,9 +26,7 @@ class Case:
 
     @property
     def terms(self):
-        return list(
-            dict.fromkeys(term for each in self.outputs for term in each.partition("->")[0].split(","))
-        )
+        return list(dict.fromkeys(term for each in self.outputs for term in each.partition("->")[0].split(",")))
 
     def shape(self, term):
         return tuple(self.extents[index] for index in term)
@@ -98,9 +96,7 @@ def time_dask(client, case, method, arrays, timeout=None):
 
 
 def time_daskmap(client, case, operands, **options):
-    return _timed(
-        client, lambda: dm.persist(*case.results(dm.einsum, operands), **options), lambda r: dm.wait(*r)
-    )
+    return _timed(client, lambda: dm.persist(*case.results(dm.einsum, operands), **options), lambda r: dm.wait(*r))
 
 
 def screen(client, case, cuts):
@@ -109,9 +105,7 @@ def screen(client, case, cuts):
     for method in dask_methods(case):
         arrays = arrays or resident_arrays(case, cuts)
         try:
-            times[method] = time_dask(
-                client, case, method, arrays, timeout=max(5, 3 * min(times.values(), default=20))
-            )
+            times[method] = time_dask(client, case, method, arrays, timeout=max(5, 3 * min(times.values(), default=20)))
         except (TimeoutError, distributed.KilledWorker):
             times[method], arrays = math.inf, None
             client.restart()
@@ -137,16 +131,13 @@ def geometric_mean(values):
 def print_host():
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
-    model = next(
-        (line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine()
-    )
+    model = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
     print(f"{model}, {dask.system.CPU_COUNT} cores; dask {dask.__version__}, NumPy {np.__version__}\n")
 
 
 def print_row(*cells, heading=False):
     print(
-        "| " + " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |",
-        flush=True,
+        "| " + " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True
     )
     if heading:
         print("|" + "---|" * len(cells))

@@ -22,9 +22,7 @@ def median_milliseconds(repeats):
 
 
 def import_milliseconds():
-    script = (
-        "import time, numpy; start = time.perf_counter(); import daskmap; print(time.perf_counter() - start)"
-    )
+    script = "import time, numpy; start = time.perf_counter(); import daskmap; print(time.perf_counter() - start)"
     return 1e3 * min(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(5))
 
 

@@ -21,8 +21,7 @@ def against_the_bound():
     )
     ratios = {
         (name, regime): [
-            dm.plan(*chain(*shape), **options(regime, nodes)).inter_node_bytes
-            / (8 * least_words(shape, nodes))
+            dm.plan(*chain(*shape), **options(regime, nodes)).inter_node_bytes / (8 * least_words(shape, nodes))
             for nodes in SMALL_FACTORS
         ]
         for name, shape in SHAPES.items()
@@ -30,9 +29,7 @@ def against_the_bound():
     }
     ratios |= {("all", regime): [x for name in SHAPES for x in ratios[name, regime]] for regime in regimes}
     for name in [*SHAPES, "all"]:
-        print_row(
-            name, *(f"{f(ratios[name, regime]):.3f}" for regime in regimes for f in (geometric_mean, max))
-        )
+        print_row(name, *(f"{f(ratios[name, regime]):.3f}" for regime in regimes for f in (geometric_mean, max)))
 
 
 def adding_a_node():
@@ -41,8 +38,7 @@ def adding_a_node():
         counts = []
         for figures in ({}, {"task_seconds": 0, "latency": 0}):
             times = [
-                dm.plan(*chain(*shape), machine=dm.Machine(nodes, 8, **figures)).seconds
-                for nodes in range(1, 129)
+                dm.plan(*chain(*shape), machine=dm.Machine(nodes, 8, **figures)).seconds for nodes in range(1, 129)
             ]
             counts.append(sum(after > before * (1 + 1e-5) for before, after in itertools.pairwise(times)))
         print_row(name, *counts)
@@ -59,13 +55,8 @@ def against_the_baselines(regime):
     for name, build in (DIMAGE | OURS).items():
         row = []
         for nodes, strategy in columns:
-            ours, theirs = (
-                dm.plan(*build(), **options(regime, nodes), strategy=s) for s in ("two-level", strategy)
-            )
-            row += [
-                (theirs.inter_node_bytes + 1) / (ours.inter_node_bytes + 1),
-                theirs.seconds / ours.seconds,
-            ]
+            ours, theirs = (dm.plan(*build(), **options(regime, nodes), strategy=s) for s in ("two-level", strategy))
+            row += [(theirs.inter_node_bytes + 1) / (ours.inter_node_bytes + 1), theirs.seconds / ours.seconds]
         print_row(name, *row)
         rows.append(row)
     print_row("geometric mean", *map(geometric_mean, zip(*rows, strict=True)))

@@ -11,12 +11,7 @@ from programs import DIMAGE, OURS, REGIMES, N, chain, options, random_program, t
 
 import daskmap as dm
 
-PROGRAMS = {
-    "one product": lambda: chain(N, N, N),
-    **DIMAGE,
-    **OURS,
-    "rank-30 network": tensor_network,
-}
+PROGRAMS = {"one product": lambda: chain(N, N, N), **DIMAGE, **OURS, "rank-30 network": tensor_network}
 GROWTH = {"random, 100 Ops": OURS["random, 100 Ops"], "random, 1,000 Ops": lambda: random_program(1000)}
 
 
@@ -40,14 +35,10 @@ def in_a_new_process(function, *arguments):
 
 def main(names):
     print_host()
-    print_row(
-        "program", *(f"{regime}: {column}" for regime in REGIMES for column in ("s", "gap")), heading=True
-    )
+    print_row("program", *(f"{regime}: {column}" for regime in REGIMES for column in ("s", "gap")), heading=True)
     for name in names or PROGRAMS:
         measured = [in_a_new_process(plan_once, name, regime) for regime in REGIMES]
-        print_row(
-            name, *(cell for seconds, gap, _ in measured for cell in (seconds, f"{gap:.1%}" if gap else "0"))
-        )
+        print_row(name, *(cell for seconds, gap, _ in measured for cell in (seconds, f"{gap:.1%}" if gap else "0")))
     if names:
         return
 

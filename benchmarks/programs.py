@@ -16,9 +16,7 @@ def matrices(count):
 
 
 def chain(*extents):
-    return [
-        functools.reduce(operator.matmul, (dm.symbol(extents[n : n + 2]) for n in range(len(extents) - 1)))
-    ]
+    return [functools.reduce(operator.matmul, (dm.symbol(extents[n : n + 2]) for n in range(len(extents) - 1)))]
 
 
 def right_first():

@@ -20,17 +20,10 @@ FREE = {"task_seconds": 0, "latency": 0}
 def summa_seconds(plan):
     """In the same model: the fastest 2D grid on every GPU, with as few panels along k as fit."""
     schedule = plan._summary.schedule
-    model, nodes = (
-        CostModel(plan._origin.structure, schedule.topology, False),
-        len(schedule.topology.node_sizes),
-    )
+    model, nodes = (CostModel(plan._origin.structure, schedule.topology, False), len(schedule.topology.node_sizes))
     mappings = (
         replace(
-            schedule.mappings[0],
-            nodes=(n, nodes // n, 1),
-            devices=(d, 8 // d, 1),
-            rounds=(1, 1, 2**panels),
-            even=even,
+            schedule.mappings[0], nodes=(n, nodes // n, 1), devices=(d, 8 // d, 1), rounds=(1, 1, 2**panels), even=even
         )
         for n in NODES
         if n <= nodes
@@ -50,9 +43,7 @@ def bound_seconds(nodes):
 
 def main():
     def plans(spread, **figures):
-        return [
-            dm.plan(*chain(*[SIZE] * 3), machine=dm.Machine(n, 8, **figures), spread=spread) for n in NODES
-        ]
+        return [dm.plan(*chain(*[SIZE] * 3), machine=dm.Machine(n, 8, **figures), spread=spread) for n in NODES]
 
     spread, free = plans(True), plans(True, **FREE)
     curves = {
@@ -66,9 +57,7 @@ def main():
     gpus = [8 * nodes for nodes in NODES]
     costs = [plan._summary.schedule.costs[0] for plan in spread]
     limit = next(
-        n
-        for n, c in zip(gpus, costs, strict=True)
-        if c.scheduler_seconds > max(c.compute_seconds, c.transfer_seconds)
+        n for n, c in zip(gpus, costs, strict=True) if c.scheduler_seconds > max(c.compute_seconds, c.transfer_seconds)
     )
 
     print_row("predicted seconds", *gpus, heading=True)

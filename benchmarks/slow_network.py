@@ -51,8 +51,7 @@ def measured_machine(client):
 
     def on_all(function):
         return min(
-            seconds(lambda: [client.submit(function, workers=[w], pure=False) for w in workers])
-            for _ in range(3)
+            seconds(lambda: [client.submit(function, workers=[w], pure=False) for w in workers]) for _ in range(3)
         )
 
     across, inside = (sides[0][0], sides[1][0]), [pair for side in sides for pair in (side, side[::-1])]
@@ -100,21 +99,15 @@ def main():
                 square, _ = fastest_dask(client, each, [halves], arguments.repeats)
                 swept = [{index: parts} for index in each.extents for parts in (2, 4)]
                 best, cuts = min(
-                    fastest_dask(client, each, swept, arguments.repeats),
-                    (square, halves),
-                    key=lambda entry: entry[0],
+                    fastest_dask(client, each, swept, arguments.repeats), (square, halves), key=lambda entry: entry[0]
                 )
 
             arrays = resident_arrays(each, halves)
-            from_square = min(
-                time_daskmap(client, each, arrays, machine=machine) for _ in range(arguments.repeats)
-            )
+            from_square = min(time_daskmap(client, each, arrays, machine=machine) for _ in range(arguments.repeats))
             operands = dm.persist(*(array.compute() for array in arrays), machine=machine, spread=True)
             plan = dm.plan(*each.results(dm.einsum, operands), machine=machine)
             before = link_bytes()
-            ours = min(
-                time_daskmap(client, each, operands, machine=machine) for _ in range(arguments.repeats)
-            )
+            ours = min(time_daskmap(client, each, operands, machine=machine) for _ in range(arguments.repeats))
             counted = (link_bytes() - before) / arguments.repeats
             check_against_dask(each, arrays, operands, machine=machine)
             if arguments.alone:

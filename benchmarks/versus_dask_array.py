@@ -40,9 +40,7 @@ def sweep(client, case):
     tried = [{index: parts} for index in case.extents for parts in (2, 4)]
     if all(len(term) == 2 for term in case.terms):
         tried += [dict.fromkeys(each, 2) for each in (*itertools.combinations(case.extents, 2), case.extents)]
-    times = [
-        (seconds, cuts, method) for cuts in tried for method, seconds in screen(client, case, cuts).items()
-    ]
+    times = [(seconds, cuts, method) for cuts in tried for method, seconds in screen(client, case, cuts).items()]
     return [entry[1:] for entry in sorted(times, key=lambda entry: entry[0])[:2]]
 
 
@@ -59,17 +57,13 @@ def raw_gemm_seconds(client, size):
             times.append(time.perf_counter() - start)
         return min(times)
 
-    return max(
-        client.gather([client.submit(multiply, workers=[each], pure=False) for each in client.nthreads()])
-    )
+    return max(client.gather([client.submit(multiply, workers=[each], pure=False) for each in client.nthreads()]))
 
 
 def measure(client, case, repeats, tune):
     screened = screen(client, case, None)
     methods = [method for method, seconds in screened.items() if seconds < 1.5 * min(screened.values())]
-    finalists = (
-        [(resident_arrays(case, cuts), cuts, method) for cuts, method in sweep(client, case)] if tune else []
-    )
+    finalists = [(resident_arrays(case, cuts), cuts, method) for cuts, method in sweep(client, case)] if tune else []
     automatic = resident_arrays(case)
     sources = [dm.asarray(array) for array in automatic]
     placed = dm.persist(*sources, used_in=case.results(dm.einsum, sources))
@@ -80,10 +74,7 @@ def measure(client, case, repeats, tune):
     for _ in range(repeats):
         ours.append(time_daskmap(client, case, placed))
         auto += [time_dask(client, case, method, automatic) for method in methods]
-        tuned += [
-            (time_dask(client, case, method, arrays), spell(cuts), method)
-            for arrays, cuts, method in finalists
-        ]
+        tuned += [(time_dask(client, case, method, arrays), spell(cuts), method) for arrays, cuts, method in finalists]
         own_chunks.append(time_daskmap(client, case, automatic))
     check_against_dask(case, automatic, placed)
     return min(ours), first, min(own_chunks), min(auto), min(tuned, default=(float("nan"), "-", "-"))
@@ -115,9 +106,7 @@ def main():
             ours, first, own_chunks, auto, (tuned, *how) = measure(
                 client, each, arguments.repeats, not arguments.no_sweep
             )
-            print_row(
-                each.name, ours, first, own_chunks, auto, auto / ours, tuned, tuned / ours, ", ".join(how)
-            )
+            print_row(each.name, ours, first, own_chunks, auto, auto / ours, tuned, tuned / ours, ", ".join(how))
             ratios.append((auto / ours, tuned / ours))
             if each.name == "matmul":
                 raw = raw_gemm_seconds(client, 4096)

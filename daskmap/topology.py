@@ -42,9 +42,7 @@ class Rates:
         for name, value in asdict(self).items():
             may_be_zero = name in ("latency", "task_seconds")
             if not 0 <= value < math.inf or (value == 0 and not may_be_zero):
-                raise ValueError(
-                    f"{name} must be finite and {'at least' if may_be_zero else 'above'} 0, not {value}"
-                )
+                raise ValueError(f"{name} must be finite and {'at least' if may_be_zero else 'above'} 0, not {value}")
 
 
 def cpu_rates(threads: int) -> Rates:

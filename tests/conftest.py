@@ -43,7 +43,7 @@ def cluster(client):
     return Place(client=client)
 
 
-@pytest.fixture(params=["alone", "3x2 in-process", "2x2 cluster", "1x3 cluster"])
+@pytest.fixture(params=["alone", "3x2 in-process", "2x2 cluster", pytest.param("1x3 cluster", marks=pytest.mark.slow)])
 def place(request):
     """Each kind of place where a program can run."""
     if request.param.endswith("cluster"):

@@ -39,8 +39,7 @@ def _contract(draw, pool, t, a):
     extents = dict(zip("abcdefgh", a.shape, strict=False)) | {"x": draw(EXTENTS), "y": draw(EXTENTS)}
     own = "abcdefgh"[: a.ndim]
     terms = [own] + [
-        "".join(draw(st.lists(st.sampled_from(list(extents)), max_size=3)))
-        for _ in range(draw(st.integers(0, 2)))
+        "".join(draw(st.lists(st.sampled_from(list(extents)), max_size=3))) for _ in range(draw(st.integers(0, 2)))
     ]
     present = sorted(set("".join(terms)))
     output = "".join(draw(st.permutations(present))[: draw(st.integers(0, 3))])
@@ -64,10 +63,7 @@ def _reduce(draw, pool, t, a):
 
 
 def _index(draw, pool, t, a):
-    key = [
-        draw(st.slices(n) | st.just(slice(None)) | (st.integers(-n, n - 1) if n else st.nothing()))
-        for n in a.shape
-    ]
+    key = [draw(st.slices(n) | st.just(slice(None)) | (st.integers(-n, n - 1) if n else st.nothing())) for n in a.shape]
     if draw(st.booleans()):
         key.insert(draw(st.integers(0, len(key))), None)
     return t[tuple(key)], a[tuple(key)]
@@ -115,11 +111,7 @@ def programs(draw, most_steps=7):
         t, a = draw(st.sampled_from(STEPS))(draw, pool, t, a)
         a = np.asarray(a)
         # Floats stay exact, so that comparing them cannot depend on the order of a sum.
-        if (
-            a.ndim <= 5
-            and math.prod(max(n, 1) for n in a.shape) <= LARGEST
-            and np.abs(a).max(initial=0) < 1e6
-        ):
+        if a.ndim <= 5 and math.prod(max(n, 1) for n in a.shape) <= LARGEST and np.abs(a).max(initial=0) < 1e6:
             pool.append((t, a))
     results = [pool[-1], *draw(st.lists(st.sampled_from(pool), max_size=2))]
     return [t for t, _ in results], [a for _, a in results]
@@ -129,23 +121,17 @@ def programs(draw, most_steps=7):
 def contractions(draw):
     """Arguments for the local kernel, with operands in any order in memory, and NumPy's answer."""
     extents = draw(
-        st.lists(st.sampled_from([1, 2, 3, 5, 26]), min_size=1, max_size=5).filter(
-            lambda e: math.prod(e) < 60_000
-        )
+        st.lists(st.sampled_from([1, 2, 3, 5, 26]), min_size=1, max_size=5).filter(lambda e: math.prod(e) < 60_000)
     )
     dtype = draw(st.sampled_from(["float64", "float64", "float32", "complex64", "complex128", "int64"]))
     indices = st.sampled_from(range(len(extents)))
-    operands = tuple(
-        tuple(draw(st.lists(indices, max_size=4, unique=draw(st.integers(0, 5)) > 0))) for _ in range(2)
-    )
+    operands = tuple(tuple(draw(st.lists(indices, max_size=4, unique=draw(st.integers(0, 5)) > 0))) for _ in range(2))
     present = draw(st.permutations(sorted({*operands[0], *operands[1]})))
     output = tuple(present[: draw(st.integers(0, len(present)))])
     arrays = []
     for axes in operands:
         order = draw(st.permutations(range(len(axes))))
-        padded = sample(
-            tuple(extents[axes[axis]] + draw(st.sampled_from([0, 0, 1])) for axis in order), dtype
-        )
+        padded = sample(tuple(extents[axes[axis]] + draw(st.sampled_from([0, 0, 1])) for axis in order), dtype)
         arrays.append(padded.transpose(np.argsort(order))[(*(slice(extents[index]) for index in axes), ...)])
     expected = np.einsum(arrays[0], operands[0], arrays[1], operands[1], output)
     return tuple(map(range, extents)), operands, output, arrays, np.asarray(expected)

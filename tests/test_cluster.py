@@ -90,9 +90,7 @@ def test_used_in_gives_up_copies_that_do_not_fit():
     options = {"machine": machine, "spread": True, "memory": 40_000}
     kept = dm.persist(a, b, used_in=a @ b, **options)
     assert min(sum(map(len, each._view.value.handles)) / len(each._view.value.handles) for each in kept) == 1
-    Place(machine=machine).check(
-        kept[0] @ kept[1], sample((64, 64)) @ sample((64, 64), seed=1), memory=40_000
-    )
+    Place(machine=machine).check(kept[0] @ kept[1], sample((64, 64)) @ sample((64, 64), seed=1), memory=40_000)
 
 
 @pytest.mark.parametrize("chunks", [(301, 211), (100, 50), ((1, 0, 300), (200, 11))], ids=str)
@@ -176,18 +174,14 @@ def test_defaults_come_from_dask_config(client):
 @pytest.mark.slow
 def test_workers_do_not_oversubscribe_blas(monkeypatch):
     def blas_threads(slices):
-        threads = max(
-            pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"
-        )
+        threads = max(pool["num_threads"] for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas")
         return np.full(slices[0].stop - slices[0].start, threads)
 
     cores = len(os.sched_getaffinity(0))
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", str(cores))
     with (
         dask.config.set({"distributed.nanny.pre-spawn-environ.OPENBLAS_NUM_THREADS": cores}),
-        Client(
-            n_workers=2, threads_per_worker=4, host="127.0.0.1", dashboard_address="127.0.0.1:0"
-        ) as client,
+        Client(n_workers=2, threads_per_worker=4, host="127.0.0.1", dashboard_address="127.0.0.1:0") as client,
     ):
         assert set(dm.from_function(blas_threads, 2, int).compute(spread=True)) == {max(cores // 2, 1)}
         assert all(each[0] == cores for each in client.run(blas_threads, (slice(0, 1),)).values())

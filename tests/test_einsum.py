@@ -26,7 +26,9 @@ def test_tccg_contractions_match_numpy_at_uneven_sizes(place, line):
     extents = dict(zip("abcdefg", (5, 3, 7, 4, 3, 5, 2), strict=True))
     terms = subscripts.partition("->")[0].split(",")
     arrays = [sample(tuple(extents[name] for name in term), seed=n) for n, term in enumerate(terms)]
-    run = place.check(dm.einsum(subscripts, *arrays), np.einsum(subscripts, *arrays))
+    # With free tasks, tiles this small are scattered and merged as large ones would be.
+    finely = {"machine": dm.Machine.from_client(place.client, task_seconds=0)} if place.client else {}
+    run = place.check(dm.einsum(subscripts, *arrays), np.einsum(subscripts, *arrays), **finely)
     if place.client:
         assert run.devices_used == len(place.client.nthreads())
         assert run.inter_node_bytes + run.intra_node_bytes > 0
@@ -35,9 +37,7 @@ def test_tccg_contractions_match_numpy_at_uneven_sizes(place, line):
 @pytest.mark.parametrize(("first", "second"), list(itertools.combinations_with_replacement(DTYPES, 2)))
 def test_dtypes_are_numpys_when_the_inner_axis_is_cut(first, second, cluster):
     a, b = sample((1, 9), first), sample((9, 1), second)
-    cluster.check(
-        [dm.matmul(a, b), dm.einsum("ij,jk,jl->", a, b, b)], [a @ b, np.einsum("ij,jk,jl->", a, b, b)]
-    )
+    cluster.check([dm.matmul(a, b), dm.einsum("ij,jk,jl->", a, b, b)], [a @ b, np.einsum("ij,jk,jl->", a, b, b)])
 
 
 def test_intermediates_have_the_dtype_of_the_whole_einsum(tiling):
@@ -118,14 +118,7 @@ def test_empty_axes(place, subscripts, shapes):
 
 @pytest.mark.parametrize(
     "shapes",
-    [
-        [(5,), (5,)],
-        [(5,), (5, 3)],
-        [(4, 5), (5,)],
-        [(2, 1, 4, 5), (3, 5, 2)],
-        [(5,), (2, 5, 3)],
-        [(3, 1), (1, 4)],
-    ],
+    [[(5,), (5,)], [(5,), (5, 3)], [(4, 5), (5,)], [(2, 1, 4, 5), (3, 5, 2)], [(5,), (2, 5, 3)], [(3, 1), (1, 4)]],
 )
 def test_matmul(tiling, shapes):
     a, b = map(sample, shapes)
@@ -141,14 +134,8 @@ def test_tensordot(tiling, axes):
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (
-            lambda: dm.einsum("ij,jk", seq(2, 3), seq(4, 5)),
-            r"index 'j' has size 3 in operand 0.* size 4 in operand 1",
-        ),
-        (
-            lambda: dm.einsum("...j,...j", seq(2, 3), seq(4, 3)),
-            r"broadcast axis -1 has size 2 in operand 0.* size 4",
-        ),
+        (lambda: dm.einsum("ij,jk", seq(2, 3), seq(4, 5)), r"index 'j' has size 3 in operand 0.* size 4 in operand 1"),
+        (lambda: dm.einsum("...j,...j", seq(2, 3), seq(4, 3)), r"broadcast axis -1 has size 2 in operand 0.* size 4"),
         (lambda: dm.einsum("ij,jk", seq(2, 3)), "subscripts for 2 operands, but 1 were given"),
         (lambda: dm.einsum("ijk", seq(2, 3)), "operand 0 has 2 axes.* name 3"),
         (lambda: dm.einsum("i", seq(2, 3)), "operand 0 has 2 axes.* name 1"),
@@ -164,10 +151,7 @@ def test_tensordot(tiling, axes):
         (lambda: dm.einsum("i,i,i", *[seq(2)] * 3, optimize="best"), "'best' not found"),
         (lambda: dm.matmul(seq(2), 3.0), "operand 1 is a scalar"),
         (lambda: dm.matmul(seq(2, 3, 4), seq(5, 4, 2)), "has size 2 in operand 0.* size 5 in operand 1"),
-        (
-            lambda: dm.tensordot(seq(2, 3), seq(4, 5), 1),
-            "axis 1 of operand 0.* size 3.* axis 0 of operand 1.* size 4",
-        ),
+        (lambda: dm.tensordot(seq(2, 3), seq(4, 5), 1), "axis 1 of operand 0.* size 3.* axis 0 of operand 1.* size 4"),
         (lambda: dm.tensordot(seq(2, 3), seq(3, 5), 3), "cannot sum over 3 axes"),
         (lambda: dm.tensordot(seq(2, 3), seq(3, 5), ([1], [2])), "axes of operand 1"),
     ],

@@ -37,7 +37,5 @@ def test_mp2_on_the_public_integrals(cluster):
 
 @pytest.mark.slow
 def test_the_readmes_program_runs(tmp_path):
-    (tmp_path / "readme.py").write_text(
-        re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[1]
-    )
+    (tmp_path / "readme.py").write_text(re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[1])
     assert "Plan for 2 nodes" in subprocess.check_output([sys.executable, tmp_path / "readme.py"], text=True)

@@ -54,9 +54,7 @@ def test_gpu_workers_hold_cupy_tiles():
     a, b = sample((50, 60, 70)), sample((70, 4))
     with dm.local_cluster() as client:
         several = len(client.nthreads()) > 1
-        Place(client=client).check(
-            program(dm, dm.asarray(a), cupy.asarray(b)), program(np, a, b), spreads=several
-        )
+        Place(client=client).check(program(dm, dm.asarray(a), cupy.asarray(b)), program(np, a, b), spreads=several)
         kept = dm.persist(seq(8, 8), dm.from_function(seq(8, 8).__getitem__, (8, 8), float), spread=True)
         tiles = [future for each in kept for copies in each._view.value.handles for future in copies]
         assert all(client.gather(client.map(lambda tile: hasattr(tile, "get"), tiles)))

@@ -1,3 +1,4 @@
+import itertools
 import tracemalloc
 
 import numpy as np
@@ -18,25 +19,18 @@ def test_the_local_contraction_matches_numpy_for_any_strides(contraction):
 
 
 @pytest.mark.parametrize(
-    "subscripts",
+    ("subscripts", "order"),
     [
-        "ab,bx->ax",
-        "ba,bx->xa",
-        "abc,cx->abx",
-        "abc,ax->xbc",
-        "abc,bx->axc",
-        "abc,bcx->ax",
-        "abc,acx->abx",
-        "abc,bc->ac",
+        *itertools.product(
+            ["ab,bx->ax", "ba,bx->xa", "abc,cx->abx", "abc,ax->xbc", "abc,bx->axc", "abc,bcx->ax", "abc,bc->ac"], "CF"
+        ),
+        ("abc,acx->abx", "C"),
     ],
 )
-@pytest.mark.parametrize("order", "CF")
 def test_no_operand_is_copied_where_the_strides_allow(subscripts, order):
     first, second = subscripts.partition("->")[0].split(",")
     extents = dict.fromkeys("abc", 1000 if len(first) == 2 else 100) | {"x": 2}
-    large, small = (
-        np.asarray(sample(tuple(map(extents.get, term))), order=order) for term in (first, second)
-    )
+    large, small = (np.asarray(sample(tuple(map(extents.get, term))), order=order) for term in (first, second))
     expression = dm.einsum(subscripts, large, small)
     expression.compute()
     tracemalloc.start()

@@ -54,9 +54,7 @@ def test_one_product_gets_the_grid_that_meets_the_lower_bound(shape, nodes, grid
 def test_the_lower_bound_is_under_every_grid():
     for shape, processors in itertools.product([(60, 60, 60), (600, 60, 6), (360, 360, 12)], range(1, 40)):
         m, n, k = shape
-        grids = (
-            g for g in itertools.product(range(1, processors + 1), repeat=3) if math.prod(g) == processors
-        )
+        grids = (g for g in itertools.product(range(1, processors + 1), repeat=3) if math.prod(g) == processors)
         best = min(m * k * (b - 1) + k * n * (a - 1) + m * n * (c - 1) for a, b, c in grids)
         assert least_words(shape, processors) <= best + 1e-6
 
@@ -74,7 +72,7 @@ def test_a_tight_budget_trades_transfers_for_memory():
 
 def test_rounds_run_on_real_workers_within_their_planned_memory(cluster):
     a, b = sample((300, 400)), sample((400, 200))
-    budget = dm.plan(dm.matmul(a, b), into="client", **cluster.options).peak_bytes * 2 // 3
+    budget = (a.nbytes + b.nbytes + 300 * 200 * 8) // 2
     plan = dm.plan(dm.matmul(a, b), into="client", memory=budget, **cluster.options)
     assert math.prod(schedule_of(plan).mappings[0].rounds) > 1
     assert 0 < cluster.check(dm.matmul(a, b), a @ b, memory=budget).peak_bytes <= budget
@@ -98,10 +96,7 @@ def test_what_cannot_fit_names_the_tensor_and_a_budget_that_would():
         dm.DoesNotFit, match=r"(?s)step 1 \(ik,kj->ij\).* 1.00 GiB.*A \(32768 × 32768 float64\)"
     ) as refusal:
         dm.plan(tensor, machine=machine, memory="1 GiB")
-    assert (
-        dm.plan(tensor, machine=machine, memory=int(str(refusal.value).rpartition("=")[2][:-1])).peak_bytes
-        > 2**31
-    )
+    assert dm.plan(tensor, machine=machine, memory=int(str(refusal.value).rpartition("=")[2][:-1])).peak_bytes > 2**31
 
 
 def test_devices_idle_where_they_would_not_pay():
@@ -115,8 +110,7 @@ def test_devices_idle_where_they_would_not_pay():
 
 def test_adding_a_node_never_makes_a_plan_slower():
     times = [
-        dm.plan(product(30000, 20000, 10000), machine=dm.Machine(nodes, 2, **FREE)).seconds
-        for nodes in range(1, 20)
+        dm.plan(product(30000, 20000, 10000), machine=dm.Machine(nodes, 2, **FREE)).seconds for nodes in range(1, 20)
     ]
     assert all(after <= before * (1 + 1e-5) for before, after in itertools.pairwise(times))
     assert times[-1] < times[0] / 2
@@ -140,9 +134,7 @@ def test_the_contraction_order_suits_the_resident_layout(cut):
     cube = cube.persist(used_in=cube.sum((1, 2)), **options).transpose(np.argsort([cut, *{0, 1, 2} - {cut}]))
     tensor = dm.einsum("pqr,pi,qj,rk->ijk", cube, *matrices)
     assert dm.plan(tensor, **options).inter_node_bytes < array.nbytes / 10
-    Place(machine=options["machine"]).check(
-        tensor, np.einsum("pqr,pi,qj,rk->ijk", array, *matrices, optimize=True)
-    )
+    Place(machine=options["machine"]).check(tensor, np.einsum("pqr,pi,qj,rk->ijk", array, *matrices, optimize=True))
 
 
 def test_a_contraction_order_with_more_flops_is_taken_if_only_it_fits():
@@ -159,9 +151,7 @@ def test_a_broadcast_is_a_tree_that_enters_each_node_once():
     plan = dm.plan(product(2**22, 16, 16), machine=machine, spread=True)
     sends = [task for task in plan._origin.graph.tasks if task.destination is not None]
     assert len(sends) == 127
-    assert sorted(t.destination // 4 for t in sends if t.destination // 4 != t.device // 4) == list(
-        range(1, 32)
-    )
+    assert sorted(t.destination // 4 for t in sends if t.destination // 4 != t.device // 4) == list(range(1, 32))
     assert np.bincount([task.device for task in sends]).max() <= 2 * FAN_OUT
 
 
@@ -172,9 +162,7 @@ def test_plans_for_128_devices_run_and_match_numpy(strategy, figures):
     u, v = sample((11, 6)), sample((13, 6))
     tensors = [dm.matmul(a, b) @ c @ a, dm.einsum("ijk,jr,kr->ir", t, u, v)]
     place = Place(machine=dm.Machine(16, 8, **figures))
-    run = place.check(
-        tensors, [a @ b @ c @ a, np.einsum("ijk,jr,kr->ir", t, u, v)], strategy=strategy, effort=0.1
-    )
+    run = place.check(tensors, [a @ b @ c @ a, np.einsum("ijk,jr,kr->ir", t, u, v)], strategy=strategy, effort=0.1)
     assert run.devices_used == 128
 
 
@@ -225,17 +213,13 @@ def test_the_same_question_gets_the_same_plan_in_any_thread_or_process():
 
     with ThreadPoolExecutor(3) as pool:
         answers = set(pool.map(ask, range(3)))
-    answers.add(
-        subprocess.check_output([sys.executable, "-c", QUESTION + "print(answer, end='')"], text=True)
-    )
+    answers.add(subprocess.check_output([sys.executable, "-c", QUESTION + "print(answer, end='')"], text=True))
     assert len(answers) == 1
 
 
 def test_plans_are_cached_by_structure_and_not_by_data_or_scalars():
     def solution(array, scale, **options):
-        return dm.plan(
-            dm.matmul(array, array) * scale, **{"machine": dm.Machine(2, 2), "spread": True} | options
-        )
+        return dm.plan(dm.matmul(array, array) * scale, **{"machine": dm.Machine(2, 2), "spread": True} | options)
 
     first, second = solution(seq(4, 4), 2.0), solution(np.eye(4), 3.0)
     assert first._origin is second._origin
@@ -294,11 +278,7 @@ def test_limits():
         (lambda: dm.plan(seq(2), memory=-1), ValueError, "memory must be"),
         (lambda: dm.plan(seq(2), into="disk"), ValueError, "into must be"),
         (lambda: dm.plan(seq(2), machine=(2, 2)), TypeError, "takes a daskmap.Machine"),
-        (
-            lambda: dm.plan(seq(2), client="tcp://scheduler:8786"),
-            TypeError,
-            "takes a dask.distributed.Client",
-        ),
+        (lambda: dm.plan(seq(2), client="tcp://scheduler:8786"), TypeError, "takes a dask.distributed.Client"),
     ],
 )
 def test_bad_options_name_the_cause(call, error, message):

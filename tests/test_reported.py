@@ -34,8 +34,7 @@ def test_negative_axes(place):
 def test_booleans_stay_booleans(place):
     true = np.ones((2, 4), bool)
     place.check(
-        [dm.matmul(true, true.T), dm.matmul(true[:1], true[:1].T)],
-        [np.ones((2, 2), bool), np.ones((1, 1), bool)],
+        [dm.matmul(true, true.T), dm.matmul(true[:1], true[:1].T)], [np.ones((2, 2), bool), np.ones((1, 1), bool)]
     )
 
 
@@ -46,9 +45,7 @@ def test_narrow_integers_wrap(place):
 
 def test_half_precision_sums_in_single(place):
     row, column = np.array([[200, 200, -200, -200]], np.float16), np.full((4, 1), 200, np.float16)
-    place.check(
-        [dm.matmul(row, column), dm.sum(row * np.float16(300))], [np.zeros((1, 1), np.float16), np.float16(0)]
-    )
+    place.check([dm.matmul(row, column), dm.sum(row * np.float16(300))], [np.zeros((1, 1), np.float16), np.float16(0)])
 
 
 def test_unknown_chunk_sizes_are_refused():

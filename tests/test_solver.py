@@ -57,16 +57,12 @@ def by_milp(problem):
             ties, totals = [*ties, dict.fromkeys(columns(scope), 1)], [*totals, 1]
             continue
         for variable, lines in zip(scope, (columns(scope), columns(scope).T), strict=True):
-            ties += [
-                dict.fromkeys(line, 1) | {own: -1}
-                for own, line in zip(columns((variable,)), lines, strict=True)
-            ]
+            ties += [dict.fromkeys(line, 1) | {own: -1} for own, line in zip(columns((variable,)), lines, strict=True)]
             totals += [0] * len(lines)
     entries = [(value, r, c) for r, tie in enumerate(ties) for c, value in tie.items()]
     values, *where = zip(*entries, strict=True)
     loads = [
-        row(t for t in problem.loads if moment in t.during) / problem.capacity
-        for moment in range(len(problem.sizes))
+        row(t for t in problem.loads if moment in t.during) / problem.capacity for moment in range(len(problem.sizes))
     ]
     cost = row(problem.costs)
     scale = 1e4 / np.median(cost[np.isfinite(cost) & (cost > 0)])
@@ -75,9 +71,7 @@ def by_milp(problem):
         integrality=row(Term((n,), np.ones(size)) for n, size in enumerate(problem.sizes)),
         bounds=optimize.Bounds(0, np.isfinite(cost) * 1.0),
         constraints=[
-            optimize.LinearConstraint(
-                sparse.csr_array((values, where), (len(ties), sum(sizes))), totals, totals
-            ),
+            optimize.LinearConstraint(sparse.csr_array((values, where), (len(ties), sum(sizes))), totals, totals),
             optimize.LinearConstraint(np.array(loads), ub=1),
         ],
         options={"mip_rel_gap": 1e-8},
@@ -96,14 +90,10 @@ def problems(draw):
     costs, loads = [], []
     for scope in scopes:
         shape = [sizes[n] for n in scope]
-        costs.append(
-            Term(scope, np.where(rng.random(shape) < 0.1 * (len(scope) - 1), np.inf, rng.random(shape)))
-        )
+        costs.append(Term(scope, np.where(rng.random(shape) < 0.1 * (len(scope) - 1), np.inf, rng.random(shape))))
         start = int(rng.integers(len(sizes)))
         loads.append(
-            Term(
-                scope, rng.integers(0, 10**10, shape) * 1.0, range(start, rng.integers(start, len(sizes)) + 1)
-            )
+            Term(scope, rng.integers(0, 10**10, shape) * 1.0, range(start, rng.integers(start, len(sizes)) + 1))
         )
     typical = Problem(sizes, costs, loads, math.inf).usage([0] * len(sizes)).max()
     return Problem(sizes, costs, loads, max(typical * rng.uniform(0.6, 1.2), 1))
@@ -120,9 +110,7 @@ def test_bounds_hold_and_z3_finds_the_optimum(problem):
             assert floor <= brute_force(problem.restricted(only)) * (1 + 1e-9)
     verdict = smt.cheapest(problem, relaxed.shifted, math.inf, 10**7)
     assert verdict.proven
-    assert (math.inf if verdict.best is None else problem.cost(verdict.best)) == pytest.approx(
-        least, rel=1e-5
-    )
+    assert (math.inf if verdict.best is None else problem.cost(verdict.best)) == pytest.approx(least, rel=1e-5)
 
 
 @st.composite
@@ -135,10 +123,7 @@ def products(draw, steps):
         fits = [x for each in pool for x in (each, each.T) if x.shape[0] == left.shape[1]]
         fresh = dm.symbol((left.shape[1], draw(extents)))
         right = draw(st.sampled_from([fresh, fresh, *fits]))
-        pool += [
-            right,
-            left + right.T if left.shape == right.T.shape and draw(st.booleans()) else left @ right,
-        ]
+        pool += [right, left + right.T if left.shape == right.T.shape and draw(st.booleans()) else left @ right]
     return pool[-1]
 
 
@@ -148,19 +133,11 @@ def every_mapping(program, topology):
     for number, (step, order) in enumerate(zip(program.steps, index_orders(program), strict=True)):
         rank = len(step.op.indices)
         nodes, devices = (
-            [
-                factors
-                for factors in itertools.product(range(1, most + 1), repeat=rank)
-                if math.prod(factors) <= most
-            ]
+            [factors for factors in itertools.product(range(1, most + 1), repeat=rank) if math.prod(factors) <= most]
             for most in (len(topology.node_sizes), topology.node_sizes[0])
         )
-        reuses = itertools.product(
-            *({False, Use(number, read) in program.lenders} for read in range(len(step.inputs)))
-        )
-        mappings = [
-            Mapping(n, d, (1,) * rank, order, False, False, r) for r in reuses for n in nodes for d in devices
-        ]
+        reuses = itertools.product(*({False, Use(number, read) in program.lenders} for read in range(len(step.inputs))))
+        mappings = [Mapping(n, d, (1,) * rank, order, False, False, r) for r in reuses for n in nodes for d in devices]
         spaces.append(Grids.joined(*(Grids.of(step.op, mapping) for mapping in mappings)))
     return spaces
 
@@ -177,9 +154,7 @@ def machine_of(shape, task_seconds):
 
 
 @settings(max_examples=25)
-@given(
-    products(st.integers(1, 3)), st.sampled_from([(2, 2), (3, 1), (1, 4), (3, 2)]), st.sampled_from([0, 1e-4])
-)
+@given(products(st.integers(1, 3)), st.sampled_from([(2, 2), (3, 1), (1, 4), (3, 2)]), st.sampled_from([0, 1e-4]))
 def test_the_optimum_equals_brute_force(tensor, shape, task_seconds):
     plan = dm.plan(tensor, machine=machine_of(shape, task_seconds))
     program, topology = plan._origin.structure, schedule_of(plan).topology
@@ -192,11 +167,7 @@ def test_the_optimum_equals_brute_force(tensor, shape, task_seconds):
 def under_a_binding_cap(tensor, shape, share, oracle):
     machine = machine_of(shape, 1e-5)
     loose = dm.plan(tensor, machine=machine, spread=True)
-    program, topology, budget = (
-        loose._origin.structure,
-        schedule_of(loose).topology,
-        int(loose.peak_bytes * share),
-    )
+    program, topology, budget = (loose._origin.structure, schedule_of(loose).topology, int(loose.peak_bytes * share))
     spaces = []
     for number, (step, order) in enumerate(zip(program.steps, index_orders(program), strict=True)):
         grids = candidates(step.op, order, (0,) * len(order), topology, most=None).grids

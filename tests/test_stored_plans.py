@@ -50,9 +50,7 @@ def test_version_1_opens_and_runs(saved):
 
 
 def test_a_plan_refuses_other_tensors():
-    with pytest.raises(
-        ValueError, match=r"step 1 is ij,jk->ik over \(30, 30, 40\), and theirs is .* \(40, 40, 30\)"
-    ):
+    with pytest.raises(ValueError, match=r"step 1 is ij,jk->ik over \(30, 30, 40\), and theirs is .* \(40, 40, 30\)"):
         dm.Plan.from_json(VERSION_1.read_text(), program(B, A))
     with pytest.raises(ValueError, match="step 5 is missing"):
         dm.Plan.from_json(VERSION_1.read_text(), np.exp(program(A, B)))

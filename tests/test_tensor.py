@@ -11,7 +11,26 @@ from support import assert_same, labels_of, sample, seq
 import daskmap as dm
 
 DTYPES = ["bool", "int8", "uint16", "int64", "float16", "float32", "float64", "complex64"]
-BINARY = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and_", "or_", "xor", "lshift", "rshift", "lt", "le", "gt", "ge", "eq", "ne"]
+BINARY = [
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "and_",
+    "or_",
+    "xor",
+    "lshift",
+    "rshift",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "eq",
+    "ne",
+]
 
 
 def outcome(function, *arguments):
@@ -26,16 +45,7 @@ def outcome(function, *arguments):
 @pytest.mark.parametrize("name", BINARY)
 def test_operators_have_numpys_values_dtypes_and_errors(name, dtype):
     function, x = getattr(operator, name), abs(sample((3, 4), dtype))
-    for other in (
-        2,
-        2.5,
-        True,
-        1j,
-        np.float32(3),
-        np.int64(2),
-        abs(sample((4,), "int16")),
-        np.array(2, np.uint8),
-    ):
+    for other in (2, 2.5, True, 1j, np.float32(3), np.int64(2), abs(sample((4,), "int16")), np.array(2, np.uint8)):
         for flip in (1, -1):
             expected, actual = (outcome(function, *(each, other)[::flip]) for each in (x, dm.asarray(x)))
             if isinstance(expected, Exception):
@@ -69,9 +79,7 @@ def test_reductions(tiling, method, dtype):
     array = sample((3, 2, 1), dtype).T
     tensor = dm.asarray(array.T).T
     cases = [{"axis": axis, "keepdims": keep} for axis in (None, 0, -1, (1, 2), ()) for keep in (False, True)]
-    tiling.check(
-        [getattr(dm, method)(tensor, **c) for c in cases], [getattr(np, method)(array, **c) for c in cases]
-    )
+    tiling.check([getattr(dm, method)(tensor, **c) for c in cases], [getattr(np, method)(array, **c) for c in cases])
 
 
 def test_reductions_with_nan_dtype_and_empty_axes(tiling):
@@ -109,11 +117,7 @@ def test_reductions_with_nan_dtype_and_empty_axes(tiling):
 )
 def test_basic_indexing(place, key):
     array = seq(7, 5, 6)
-    sources = [
-        dm.asarray(array),
-        dm.from_function(array.__getitem__, array.shape, float),
-        dm.asarray(array) + 0,
-    ]
+    sources = [dm.asarray(array), dm.from_function(array.__getitem__, array.shape, float), dm.asarray(array) + 0]
     place.check([source[key] for source in sources], [array[key]] * 3)
 
 
@@ -226,13 +230,7 @@ def test_only_conversions_compute():
     total = tensor.sum()
     assert (float(total), int(total), bool(total > 30), complex(total)) == (21.0, 21, False, 21)
     np.testing.assert_array_equal(np.asarray(tensor), seq(2, 3))
-    for lazy in (
-        np.sum(tensor),
-        np.exp(tensor),
-        np.einsum("ij->j", tensor),
-        seq(3) * tensor,
-        np.float64(2) * tensor,
-    ):
+    for lazy in (np.sum(tensor), np.exp(tensor), np.einsum("ij->j", tensor), seq(3) * tensor, np.float64(2) * tensor):
         assert isinstance(lazy, dm.Tensor)
     with pytest.raises(TypeError, match=r"numpy\.sort is not supported"):
         np.sort(tensor)
@@ -263,8 +261,6 @@ def test_a_long_chain_needs_no_recursion():
 
 def test_importing_loads_nothing_heavy():
     script = "import sys, daskmap; daskmap.matmul([1], [2]).compute(); print(*sys.modules)"
-    loaded = subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, text=True, check=True
-    ).stdout.split()
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "daskmap" in loaded
     assert not {"distributed", "z3", "llvmlite", "cupy"} & set(loaded)

@@ -39,14 +39,10 @@ def symbol(shape: int | Sequence[int], dtype: DTypeLike = "float64", *, name: st
     return Tensor(View.of(Source(_shape(shape), numeric_dtype(dtype, name or "the symbol"), name)))
 
 
-def from_function(
-    f: Callable[[tuple[slice, ...]], Any], shape: int | Sequence[int], dtype: DTypeLike
-) -> Tensor:
+def from_function(f: Callable[[tuple[slice, ...]], Any], shape: int | Sequence[int], dtype: DTypeLike) -> Tensor:
     """A Tensor whose boxes the workers build: `f(slices)` returns the elements within one slice for each axis."""
     extents, function = _shape(shape), _function(f, "from_function")
-    source = FunctionSource(
-        extents, numeric_dtype(dtype, "from_function"), None, function, (0,) * len(extents)
-    )
+    source = FunctionSource(extents, numeric_dtype(dtype, "from_function"), None, function, (0,) * len(extents))
     return Tensor(View.of(source))
 
 
@@ -62,8 +58,6 @@ def apply(f: Callable[..., Any], *tensors: TensorLike, shape: Any, dtype: Any) -
     dtypes = dtype if isinstance(dtype, list | tuple) else [dtype] * len(shapes)
     if len(dtypes) != len(shapes) or not shapes:
         raise ValueError(f"apply: {len(shapes)} shapes were given, and {len(dtypes)} dtypes")
-    declared = [
-        (extents, numeric_dtype(each, "apply's result")) for extents, each in zip(shapes, dtypes, strict=True)
-    ]
+    declared = [(extents, numeric_dtype(each, "apply's result")) for extents, each in zip(shapes, dtypes, strict=True)]
     views = apply_op(_function(f, "apply"), [view_of(tensor) for tensor in tensors], declared, several)
     return tuple(map(Tensor, views)) if several else Tensor(views[0])

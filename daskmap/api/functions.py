@@ -40,9 +40,7 @@ def einsum(
     target = np.result_type(*(view.dtype for view in views)) if target is None else target
     for position, view in enumerate(views):
         if not np.can_cast(view.dtype, target, casting):
-            raise TypeError(
-                f"einsum: operand {position} cannot be cast from {view.dtype} to {target} under {casting=}"
-            )
+            raise TypeError(f"einsum: operand {position} cannot be cast from {view.dtype} to {target} under {casting=}")
     return Tensor(contraction.contract(network, views, target, optimize))
 
 
@@ -94,9 +92,7 @@ def ufunc(name: str) -> Callable[..., Tensor]:
     def function(*arguments: TensorLike, out: None = None) -> Tensor:
         refuse_out(out, name)
         if len(arguments) != (count := getattr(np, name).nin):
-            raise TypeError(
-                f"{name} takes {count} argument{'s' * (count > 1)}, but {len(arguments)} were given"
-            )
+            raise TypeError(f"{name} takes {count} argument{'s' * (count > 1)}, but {len(arguments)} were given")
         return mapped(name, *arguments)
 
     return _named(function, name)

@@ -21,9 +21,7 @@ def parse_size(size: float | str, what: str) -> int:
     except (ValueError, TypeError, OverflowError):
         count = 0
     if count < 1 or isinstance(size, bool):
-        raise ValueError(
-            f"{what} must be a positive number of bytes, or text such as '500 MiB', not {size!r}"
-        )
+        raise ValueError(f"{what} must be a positive number of bytes, or text such as '500 MiB', not {size!r}")
     return count
 
 
@@ -61,11 +59,7 @@ class Machine:
     _topology: Topology
 
     def __init__(
-        self,
-        nodes: int,
-        devices_per_node: int | Sequence[int],
-        device_memory: int | str = "80 GiB",
-        **rates: float,
+        self, nodes: int, devices_per_node: int | Sequence[int], device_memory: int | str = "80 GiB", **rates: float
     ) -> None:
         sizes, memory = _node_sizes(nodes, devices_per_node), parse_size(device_memory, "device_memory")
         object.__setattr__(self, "_topology", Topology(sizes, memory, _with_rates(Rates(), rates)))
@@ -81,9 +75,7 @@ class Machine:
 
     @classmethod
     def _of(cls, topology: Topology) -> "Machine":
-        return cls(
-            len(topology.node_sizes), topology.node_sizes, topology.device_memory, **asdict(topology.rates)
-        )
+        return cls(len(topology.node_sizes), topology.node_sizes, topology.device_memory, **asdict(topology.rates))
 
     @property
     def nodes(self) -> int:

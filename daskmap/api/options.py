@@ -37,16 +37,12 @@ def setting_for(options: Options, sources: Sequence[Source], to_client: bool) ->
     for name in options.keys() - Options.__optional_keys__:
         raise TypeError(f"unknown option {name!r}; the options are {', '.join(Options.__annotations__)}")
     given: dict[str, Any] = dict(options)
-    chosen = {
-        name: given.get(name, dask.config.get(f"daskmap.{name}", value)) for name, value in _DEFAULTS.items()
-    }
+    chosen = {name: given.get(name, dask.config.get(f"daskmap.{name}", value)) for name, value in _DEFAULTS.items()}
     machine, client = options.get("machine"), options.get("client")
     if machine is not None and not isinstance(machine, Machine):
         raise TypeError(f"machine= takes a daskmap.Machine, not {type(machine).__name__}")
     if chosen["strategy"] not in STRATEGIES:
-        raise ValueError(
-            f"strategy must be one of {', '.join(map(repr, STRATEGIES))}, not {chosen['strategy']!r}"
-        )
+        raise ValueError(f"strategy must be one of {', '.join(map(repr, STRATEGIES))}, not {chosen['strategy']!r}")
     if not isinstance(effort := chosen["effort"], Real) or not 0 < float(effort) < math.inf:
         raise ValueError(f"effort must be a positive number, not {effort!r}")
     memory = None if chosen["memory"] is None else parse_size(chosen["memory"], "memory")

@@ -18,9 +18,7 @@ def suited_to(values: Sequence[Value], later: Sequence[Value], setting: Setting)
     """
     by_size = sorted(values, key=lambda value: -value.nbytes)
     for without in range(len(values) + 1):
-        assumed = [
-            (value, Origin.SYMBOL if n < without else Origin.COPIES) for n, value in enumerate(by_size)
-        ]
+        assumed = [(value, Origin.SYMBOL if n < without else Origin.COPIES) for n, value in enumerate(by_size)]
         try:
             built, solution = solve(Job(later, assumed), setting)
             break
@@ -31,9 +29,7 @@ def suited_to(values: Sequence[Value], later: Sequence[Value], setting: Setting)
     program, copies, pins = built.program, {}, []
     for position, value in enumerate(values):
         if value not in built.numbers:
-            raise ValueError(
-                f"used_in does not use tensor {position}, shape {value.shape}, so it cannot lay it out"
-            )
+            raise ValueError(f"used_in does not use tensor {position}, shape {value.shape}, so it cannot lay it out")
         if (tensor := built.numbers[value]) not in copies:
             step, holding = program.homes[tensor][0], holding_of(program, tensor, setting.request.topology)
             op = program.steps[step].op

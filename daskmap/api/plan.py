@@ -48,12 +48,7 @@ class Plan:
     """What will run where, and what it is predicted to cost. Made by `plan` or `Plan.from_json`."""
 
     def __init__(
-        self,
-        summary: Summary,
-        origin: "Solution | StoredPlan",
-        into: str,
-        views: Sequence[View],
-        options: Options,
+        self, summary: Summary, origin: "Solution | StoredPlan", into: str, views: Sequence[View], options: Options
     ) -> None:
         self._summary, self._origin, self._into = summary, origin, into
         self._views, self._options = views, options
@@ -93,9 +88,7 @@ class Plan:
     @property
     def task_count(self) -> int:
         """Asking for it builds the task graph, which planning does not."""
-        return (
-            self._origin.graph.task_count if isinstance(self._origin, Solution) else self._origin.task_count
-        )
+        return self._origin.graph.task_count if isinstance(self._origin, Solution) else self._origin.task_count
 
     def __repr__(self) -> str:
         return text.table(self._summary)
@@ -103,9 +96,7 @@ class Plan:
     def run(self) -> Run:
         """Run the plan and wait for it. If resident tiles or workers have changed since, it is made anew."""
         if not self._views:
-            raise ValueError(
-                "this plan has no tensors to run on. Give them to Plan.from_json(text, *tensors)."
-            )
+            raise ValueError("this plan has no tensors to run on. Give them to Plan.from_json(text, *tensors).")
         start = time.perf_counter()
         job, setting = _job_for(self._views, self._into, self._options)
         if isinstance(self._origin, Solution):
@@ -134,9 +125,7 @@ class Plan:
 
         into: Any = self._into
         return stored.dumps(
-            stored.StoredPlan(
-                "daskmap-plan", stored.VERSION, into, self._origin.ways, self.task_count, self._summary
-            )
+            stored.StoredPlan("daskmap-plan", stored.VERSION, into, self._origin.ways, self.task_count, self._summary)
         )
 
     @classmethod
@@ -175,17 +164,13 @@ def _bound(stored: "StoredPlan", job: Job, setting: Setting) -> tuple[Program, S
     choices = build(job, setting).choices
     ways = dict(zip(choices, stored.ways, strict=False))
     if len(choices) != len(stored.ways) or any(way and not 0 < way < len(c.ways) for c, way in ways.items()):
-        raise ValueError(
-            "the plan was made for other tensors: their einsums of three or more operands differ"
-        )
+        raise ValueError("the plan was made for other tensors: their einsums of three or more operands differ")
     program = build(job, setting, ways).program
     theirs = [(step.label, step.extents, len(step.inputs)) for step in stored.plan.steps]
     ours = [(step.op.label, step.op.extents, len(step.inputs)) for step in program.steps]
     for number, (planned, given) in enumerate(zip([*theirs, None], [*ours, None], strict=False), 1):
         if planned != given:
             a, b = (f"{each[0]} over {each[1]}" if each else "missing" for each in (planned, given))
-            raise ValueError(
-                f"the plan was made for other tensors: its step {number} is {a}, and theirs is {b}"
-            )
+            raise ValueError(f"the plan was made for other tensors: its step {number} is {a}, and theirs is {b}")
     schedule = restate(program, stored.plan.schedule, setting.request.to_client)
     return program, Solution(program.structure(), stored.ways, schedule)

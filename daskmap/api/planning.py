@@ -80,16 +80,12 @@ def solve(job: Job, setting: Setting) -> tuple[Built, Solution]:
     elif pins:
         ways = {}
     else:
-        ways = choose_ways(
-            default.program, default.choices, lambda w: build(job, setting, w).program, setting.request
-        )
+        ways = choose_ways(default.program, default.choices, lambda w: build(job, setting, w).program, setting.request)
     built = build(job, setting, ways) if ways else default
     if not known or known.structure != built.program:
         pinned = tuple((built.program.homes[tensor][0], mapping) for tensor, mapping in pins)
         schedule = make_schedule(built.program, replace(setting.request, pins=pinned))
-        known = Solution(
-            built.program.structure(), tuple(ways.get(each, 0) for each in default.choices), schedule
-        )
+        known = Solution(built.program.structure(), tuple(ways.get(each, 0) for each in default.choices), schedule)
     key = (default.program.structure() if ways else known.structure, choices, pins, setting.request)
     with _lock:
         _solutions[key] = known

@@ -20,9 +20,7 @@ def persist(*tensors: TensorLike, used_in: Any = None, **options: Unpack[Options
     `used_in` is an expression of these tensors, or a list of some, that will be run later. The tiles then lie
     as it needs them, with copies where memory allows.
     """
-    return tuple(
-        map(Tensor, execution.persist([view_of(tensor) for tensor in tensors], views_of(used_in), options))
-    )
+    return tuple(map(Tensor, execution.persist([view_of(tensor) for tensor in tensors], views_of(used_in), options)))
 
 
 def wait(*tensors: TensorLike) -> None:

@@ -35,17 +35,14 @@ def mapped(function: str, *arguments: TensorLike) -> "Tensor":
     if all(isinstance(each, Scalar) for each in arguments):
         return Tensor(view_of(getattr(np, function)(*arguments)))
     operands = (
-        each if isinstance(each, int | float | complex | np.number | np.bool_) else view_of(each)
-        for each in arguments
+        each if isinstance(each, int | float | complex | np.number | np.bool_) else view_of(each) for each in arguments
     )
     return Tensor(elementwise(function, *operands))
 
 
 def refuse_out(out: object, caller: str) -> None:
     if out is not None:
-        raise TypeError(
-            f"{caller} takes no out=, because its result is lazy. Write out[...] = result.compute()."
-        )
+        raise TypeError(f"{caller} takes no out=, because its result is lazy. Write out[...] = result.compute().")
 
 
 def optional_dtype(dtype: DTypeLike | None) -> DType | None:
@@ -110,9 +107,7 @@ class Tensor:
     def __repr__(self) -> str:
         name = getattr(self._view.value, "name", None)
         state = "persisted" if isinstance(self._view.value, Persisted) else "lazy"
-        return (
-            f"<daskmap.Tensor{f' {name!r}' if name else ''} shape={self.shape} dtype={self.dtype}, {state}>"
-        )
+        return f"<daskmap.Tensor{f' {name!r}' if name else ''} shape={self.shape} dtype={self.dtype}, {state}>"
 
     # Running
 
@@ -191,9 +186,7 @@ class Tensor:
 
     # Reductions
 
-    def _reduce(
-        self, method: str, axis: Axis, out: None, keepdims: bool, dtype: DTypeLike | None = None
-    ) -> "Tensor":
+    def _reduce(self, method: str, axis: Axis, out: None, keepdims: bool, dtype: DTypeLike | None = None) -> "Tensor":
         refuse_out(out, method)
         return Tensor(reduction.reduce(method, self._view, axis, keepdims, optional_dtype(dtype)))
 

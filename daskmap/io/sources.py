@@ -63,9 +63,7 @@ class FunctionSource(Source):
         return replace(self, shape=shape_of(box), offsets=offsets)
 
     def read(self, box: Box) -> Array:
-        slices = tuple(
-            slice(at + axis.start, at + axis.stop) for at, axis in zip(self.offsets, box, strict=True)
-        )
+        slices = tuple(slice(at + axis.start, at + axis.stop) for at, axis in zip(self.offsets, box, strict=True))
         made = self.function(slices)
         maker = f"from_function({getattr(self.function, '__name__', 'f')}), given {slices},"
         return checked(made if on_gpu(made) else np.asarray(made), shape_of(box), self.dtype, maker)
@@ -91,9 +89,7 @@ class DaskSource(Source):
 
 def chunk_layout(array: Any) -> Layout:
     """A dask.array's non-empty chunks as tiles, all on device 0."""
-    cuts = tuple(
-        tuple(dict.fromkeys(map(int, itertools.accumulate(axis, initial=0)))) for axis in array.chunks
-    )
+    cuts = tuple(tuple(dict.fromkeys(map(int, itertools.accumulate(axis, initial=0)))) for axis in array.chunks)
     return Layout(cuts, ((0,),) * math.prod(len(axis) - 1 for axis in cuts), tuple(range(len(cuts))))
 
 

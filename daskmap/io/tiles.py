@@ -37,9 +37,7 @@ class Persisted(Source):
         chunks = tuple(tuple(np.diff(cuts).tolist()) for cuts in self.layout.cuts)
         places = np.ndindex(*map(len, chunks))
         graph = {(name, *place): copies[0] for place, copies in zip(places, self.handles, strict=True)}
-        return da.Array(
-            graph, name, chunks, meta=namespace(self.gpu).empty((0,) * len(self.shape), self.dtype)
-        )
+        return da.Array(graph, name, chunks, meta=namespace(self.gpu).empty((0,) * len(self.shape), self.dtype))
 
 
 def joined(layout: Layout, tiles: Sequence[Array], box: Box, dtype: DType, gpu: bool) -> Array:

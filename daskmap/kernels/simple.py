@@ -23,9 +23,7 @@ class Constant:
 
     @classmethod
     def of(cls, value: Scalar) -> "Constant":
-        return cls(
-            value, (type(value), value.tobytes().hex() if isinstance(value, np.generic) else repr(value))
-        )
+        return cls(value, (type(value), value.tobytes().hex() if isinstance(value, np.generic) else repr(value)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,9 +99,7 @@ class Apply:
         gpu = any(map(on_gpu, tiles))
         arrays = [
             checked(moved(value, gpu), shape, dtype, name)
-            for value, (shape, dtype) in zip(
-                returned if self.several else [returned], self.declared, strict=True
-            )
+            for value, (shape, dtype) in zip(returned if self.several else [returned], self.declared, strict=True)
         ]
         return arrays[0] if len(arrays) == 1 else tuple(arrays)
 

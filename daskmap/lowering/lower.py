@@ -3,18 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from daskmap.lowering.graph import (
-    Compute,
-    Load,
-    Pick,
-    Resident,
-    Task,
-    TaskGraph,
-    TaskId,
-    Tiles,
-    Token,
-    Upload,
-)
+from daskmap.lowering.graph import Compute, Load, Pick, Resident, Task, TaskGraph, TaskId, Tiles, Token, Upload
 from daskmap.lowering.writer import Fill, Recipe, Ref, Writer
 from daskmap.mapping.cost import holding_of
 from daskmap.mapping.grids import cells_of, layout_of
@@ -49,9 +38,7 @@ def _rounds(op: Op, mapping: Mapping, cells: Cells) -> Iterator[tuple[dict[int, 
         yield (
             at,
             {
-                device: tuple(
-                    even_part(axis, mapping.rounds[index], at[index]) for index, axis in enumerate(cell)
-                )
+                device: tuple(even_part(axis, mapping.rounds[index], at[index]) for index, axis in enumerate(cell))
                 for device, cell in cells.items()
             },
         )
@@ -62,9 +49,7 @@ class _Lowering:
         self._program, self._mappings, self._topology = program, mappings, topology
         self._writer = Writer()
         self._tiles: dict[TensorId, Tiles] = {}
-        self._lenders = {
-            lender for use, lender in program.lenders.items() if mappings[use.step].reuses[use.read]
-        }
+        self._lenders = {lender for use, lender in program.lenders.items() if mappings[use.step].reuses[use.read]}
         self._lent: dict[Use, dict[Device, tuple[Box, TaskId]]] = {}
 
     def graph(self) -> TaskGraph:
@@ -78,9 +63,7 @@ class _Lowering:
         for number, task in enumerate(tasks):
             if number not in used and not task.is_given:
                 unused.setdefault(task.device, []).append(number)
-        ends = tuple(
-            self._writer.add(Task("token", d, Token(), after=tuple(own))) for d, own in unused.items()
-        )
+        ends = tuple(self._writer.add(Task("token", d, Token(), after=tuple(own))) for d, own in unused.items())
         return TaskGraph(tuple(tasks), results, ends)
 
     def _layout(self, tensor: TensorId) -> Layout:
@@ -99,14 +82,10 @@ class _Lowering:
                     return self._writer.add(Task("upload", device, Upload(tensor, box)))
                 if variable.origin is not Origin.WORKERS:
                     return self._writer.add(Task("resident", device, Resident(tensor, tile)))
-                return self._writer.add(
-                    Task("load", device, Load(tensor, box), after=self._writer.when_free(device))
-                )
+                return self._writer.add(Task("load", device, Load(tensor, box), after=self._writer.when_free(device)))
 
             tiles = enumerate(zip(layout.tiles(), layout.holders, strict=True))
-            tasks = tuple(
-                tuple(start(tile, box, device) for device in holders) for tile, (box, holders) in tiles
-            )
+            tasks = tuple(tuple(start(tile, box, device) for device in holders) for tile, (box, holders) in tiles)
             self._tiles[tensor] = Tiles(layout, tasks)
         return self._tiles[tensor]
 
@@ -151,23 +130,18 @@ class _Lowering:
         if self._mappings[use.step].reuses[use.read]:
             lent = self._lent[use] = self._lent[self._program.lenders[use]]
             boxes = {device: _project(cell, axes) for device, cell in cells.items()}
-            return {
-                d: Recipe.of(box, dtype, Ref(lent[d][1], within(box, lent[d][0]))) for d, box in boxes.items()
-            }
+            return {d: Recipe.of(box, dtype, Ref(lent[d][1], within(box, lent[d][0]))) for d, box in boxes.items()}
 
         recipes = self._gather(tensor, step.op.reads[use.read], cells)
         if not outlasts_round and use not in self._lenders:
             return recipes
-        kept = {
-            d: self._writer.assemble("gather", d, r, after=self._writer.when_free(d))
-            for d, r in recipes.items()
-        }
+        kept = {d: self._writer.assemble("gather", d, r, after=self._writer.when_free(d)) for d, r in recipes.items()}
         self._lent[use] = {device: (_project(cells[device], axes), ref.task) for device, ref in kept.items()}
         return {d: Recipe.of(tuple(map(range, recipes[d].shape)), dtype, ref) for d, ref in kept.items()}
 
     def _gather(self, tensor: TensorId, access: Access, cells: Cells) -> dict[Device, Recipe]:
         tiles, dtype = self._tiles_of(tensor), self._program.tensors[tensor].dtype
-        recipes = {}
+        recipes: dict[Device, Recipe] = {}
         for footprint, devices in _sharers(access, cells):
             fills: dict[Device, list[Fill]] = {device: [] for device in devices}
             for part, place in footprint.parts:
@@ -188,23 +162,15 @@ class _Lowering:
         assemblies = tuple(recipe.assembly(arguments) for recipe in operands)
         inputs = (*arguments, *(() if partial is None else (partial,)))
         adds_by = op.combine.ufunc if op.combine and partial is not None else None
-        work = Compute(
-            number, cell, assemblies, tuple((op.combine or write).dtype for write in op.writes), adds_by
-        )
+        work = Compute(number, cell, assemblies, tuple((op.combine or write).dtype for write in op.writes), adds_by)
         wait = () if self._writer.latest.get(device) in inputs else self._writer.when_free(device)
         return self._writer.add(Task("compute", device, work, inputs, wait))
 
     def _collect(
-        self,
-        op: Op,
-        position: int,
-        layout: Layout,
-        cells: Cells,
-        made: dict[Device, TaskId],
-        pieces: Fills,
+        self, op: Op, position: int, layout: Layout, cells: Cells, made: dict[Device, TaskId], pieces: Fills
     ) -> None:
         """Bring what the kernels made to the holders of the result's tiles, and note it in `pieces`."""
-        write = op.writes[position]
+        write, ufunc = op.writes[position], op.combine.ufunc if op.combine else None
         if len(op.writes) > 1:
             made = {d: self._writer.add(Task("pick", d, Pick(position), (task,))) for d, task in made.items()}
         for footprint, devices in _sharers(Access.along(write.axes), cells):
@@ -214,15 +180,11 @@ class _Lowering:
                     refs = {device: Ref(made[device], slices) for device in devices}
                     for holder in layout.holders[route.tile]:
                         if op.combine:
-                            terms = self._writer.merge(
-                                route, refs, holder, op.combine.dtype, op.combine.ufunc
-                            )
+                            terms = self._writer.merge(route, refs, holder, op.combine.dtype, op.combine.ufunc)
                         else:
                             terms = [refs[holder]]
                         if terms != [Ref(made.get(holder, -1))] or (op.combine or write).dtype != write.dtype:
-                            total = Recipe.of(
-                                route.box, write.dtype, *terms, ufunc=op.combine and op.combine.ufunc
-                            )
+                            total = Recipe.of(route.box, write.dtype, *terms, ufunc=ufunc)
                             terms = [self._writer.assemble("merge", holder, total)]
                         fill = Fill(tuple(terms), route.box, layout.tile(route.tile))
                         pieces.setdefault((route.tile, holder), []).append(fill)
@@ -237,9 +199,7 @@ class _Lowering:
             return self._writer.assemble("join", holder, Recipe(shape_of(box), dtype, fills)).task
 
         tiles = enumerate(zip(layout.tiles(), layout.holders, strict=True))
-        return Tiles(
-            layout, tuple(tuple(joined(tile, box, d) for d in holders) for tile, (box, holders) in tiles)
-        )
+        return Tiles(layout, tuple(tuple(joined(tile, box, d) for d in holders) for tile, (box, holders) in tiles))
 
 
 def _sharers(access: Access, cells: Cells) -> Iterator[tuple[Footprint, list[Device]]]:

@@ -46,9 +46,7 @@ class Recipe:
         """`arguments` numbers the task's inputs, and gains those that this needs."""
 
         def part(fill: Fill) -> Part:
-            pieces = tuple(
-                Piece(arguments.setdefault(ref.task, len(arguments)), ref.slices) for ref in fill.refs
-            )
+            pieces = tuple(Piece(arguments.setdefault(ref.task, len(arguments)), ref.slices) for ref in fill.refs)
             if len(self.fills) == 1:
                 return Part(pieces)
             return Part(pieces, fill.place, shape_of(fill.part), within(fill.piece, fill.part))
@@ -76,12 +74,7 @@ class Writer:
         return (self._tokens[kernel],)
 
     def assemble(
-        self,
-        name: str,
-        device: Device,
-        recipe: Recipe,
-        to: Device | None = None,
-        after: tuple[TaskId, ...] = (),
+        self, name: str, device: Device, recipe: Recipe, to: Device | None = None, after: tuple[TaskId, ...] = ()
     ) -> Ref:
         arguments: dict[TaskId, int] = {}
         assembly = recipe.assembly(arguments)
@@ -93,17 +86,13 @@ class Writer:
         for parent, child in route.hops:
             # Dask fetches the whole of a dependency, so the piece is cut out where it lies.
             wait = self.when_free(child) if parent in held else ()
-            refs[child] = self.assemble(
-                "send", parent, Recipe.of(route.box, dtype, refs[parent]), child, wait
-            )
+            refs[child] = self.assemble("send", parent, Recipe.of(route.box, dtype, refs[parent]), child, wait)
             if child in relays:
                 # Dask may drop a fetched copy between two uses and fetch it again. A key made here is safe.
                 refs[child] = self.assemble("receive", child, Recipe.of(route.box, dtype, refs[child]))
         return refs
 
-    def merge(
-        self, route: Route, partials: dict[Device, Ref], root: Device, dtype: DType, ufunc: str
-    ) -> list[Ref]:
+    def merge(self, route: Route, partials: dict[Device, Ref], root: Device, dtype: DType, ufunc: str) -> list[Ref]:
         """The terms that meet at the root. Their order is fixed, so a plan rounds alike at each run."""
         terms = {device: [ref] for device, ref in partials.items()}
         for parent, child in reversed(route.hops):

@@ -39,10 +39,7 @@ class _Dual:
         for a, b in {term.scope: None for term in problem.costs + problem.loads if len(term.scope) == 2}:
             self._later[a].append((a, b))
             self._earlier[b].append((b, a))
-            self._messages[a, b], self._messages[b, a] = (
-                np.zeros(problem.sizes[a]),
-                np.zeros(problem.sizes[b]),
-            )
+            self._messages[a, b], self._messages[b, a] = (np.zeros(problem.sizes[a]), np.zeros(problem.sizes[b]))
         self.floors = [np.full(size, -np.inf) for size in problem.sizes]
 
     def reset(self, terms: Sequence[Term], constant: float) -> None:
@@ -60,9 +57,7 @@ class _Dual:
             if len(scope) == 2:
                 table = table - self._messages[scope][:, None] - self._messages[scope[1], scope[0]]
             else:
-                table = table + sum(
-                    self._messages[edge] for edge in self._earlier[scope[0]] + self._later[scope[0]]
-                )
+                table = table + sum(self._messages[edge] for edge in self._earlier[scope[0]] + self._later[scope[0]])
             terms.append(Term(scope, table))
         return terms
 
@@ -70,15 +65,11 @@ class _Dual:
         """Each variable collects from all its terms, then hands on to those ahead of it."""
         variables = range(len(self.floors))
         for a in variables if forward else reversed(variables):
-            ahead, behind = (
-                (self._later[a], self._earlier[a]) if forward else (self._earlier[a], self._later[a])
-            )
+            ahead, behind = (self._later[a], self._earlier[a]) if forward else (self._earlier[a], self._later[a])
             belief = self._tables[a,]
             for _, b in ahead + behind:
                 # The cap keeps messages finite where a value has no allowed partner.
-                self._messages[a, b] = np.minimum(
-                    (self._table(a, b) - self._messages[b, a]).min(axis=1), self._ceiling
-                )
+                self._messages[a, b] = np.minimum((self._table(a, b) - self._messages[b, a]).min(axis=1), self._ceiling)
                 belief = belief + self._messages[a, b]
                 self.bound -= self._minima[min(a, b), max(a, b)]
                 self._minima[min(a, b), max(a, b)] = 0.0
@@ -88,18 +79,14 @@ class _Dual:
             excess = belief - least
             self.floors[a] = np.maximum(self.floors[a], self.bound + excess)
             for edge in ahead:
-                self._messages[edge] = self._messages[edge] - excess / max(
-                    len(ahead), 0 if wholly else len(behind)
-                )
+                self._messages[edge] = self._messages[edge] - excess / max(len(ahead), 0 if wholly else len(behind))
 
     def decode(self) -> Choice:
         """After a forward sweep: decide the last variable first, and each given those after it."""
         choice = [0] * len(self.floors)
         for a in reversed(range(len(choice))):
             cost = self._tables[a,] + sum(self._messages[edge] for edge in self._earlier[a])
-            choice[a] = int(
-                np.argmin(cost + sum(self._tables[edge][:, choice[edge[1]]] for edge in self._later[a]))
-            )
+            choice[a] = int(np.argmin(cost + sum(self._tables[edge][:, choice[edge[1]]] for edge in self._later[a])))
         return tuple(choice)
 
     def ascend(self, sweeps: int) -> Choice:
@@ -117,8 +104,12 @@ class _Dual:
 
 def relax(problem: Problem, upper: float = math.inf) -> Relaxation:
     """`upper` is the cost of some choice that fits, if one is known."""
-    dual = _Dual(problem, 1e3 * min(problem.most_cost, upper))
-    loads = problem.loads if problem.tight_moments else []
+    if any(np.isinf(term.table).all() for term in problem.costs):
+        return Relaxation(math.inf, [np.full(size, np.inf) for size in problem.sizes], None, problem.costs)
+    ceiling = 1e3 * min(problem.most_cost, upper)
+    dual, costs = _Dual(problem, ceiling), problem.costs
+    if loads := problem.loads if problem.tight_moments else []:
+        costs = costs + [Term((variable,), ceiling * mask) for variable, mask in enumerate(problem.impossible())]
     prices = np.zeros(len(problem.sizes))
     best: Choice | None = None
     best_cost, bound, pace = math.inf, -math.inf, 1.0
@@ -126,10 +117,8 @@ def relax(problem: Problem, upper: float = math.inf) -> Relaxation:
     seen: set[Choice] = set()
     for attempt in range(_PRICINGS):
         rents = np.concatenate([[0], np.cumsum(prices)]) / problem.capacity
-        rented = [
-            Term(t.scope, t.table * (rents[t.during.stop] - rents[t.during.start])) for t in problem.loads
-        ]
-        dual.reset(problem.costs + rented, -float(prices.sum()))
+        rented = [Term(t.scope, t.table * (rents[t.during.stop] - rents[t.during.start])) for t in problem.loads]
+        dual.reset(costs + rented, -float(prices.sum()))
         decoded = dual.ascend(2 if attempt else _SWEEPS)
         if dual.bound > bound:
             bound, shifted = dual.bound, dual.shifted()

@@ -37,9 +37,7 @@ def index_orders(program: Program) -> list[tuple[int, ...]]:
 
     Equal factors then mean equal tiles on equal devices, without searching over orders too.
     """
-    known = {
-        t: v.layout.order for t, v in enumerate(program.tensors) if v.layout and v.layout.order is not None
-    }
+    known = {t: v.layout.order for t, v in enumerate(program.tensors) if v.layout and v.layout.order is not None}
     orders = []
     for number, step in enumerate(program.steps):
         order: list[int] = []
@@ -91,9 +89,7 @@ def placing(op: Op, mapping: Mapping, holding: Holding) -> Mapping:
                 own_nodes, across, own_devices, inside = (int(factor[0]) for factor in factors)
                 nodes[index] = own_nodes * across
                 devices[index] = min(own_devices * inside, max(op.indices[index].extent // nodes[index], 1))
-    return Mapping(
-        tuple(nodes), tuple(devices), (1,) * len(nodes), mapping.order, mapping.packed, False, (False,)
-    )
+    return Mapping(tuple(nodes), tuple(devices), (1,) * len(nodes), mapping.order, mapping.packed, False, (False,))
 
 
 def candidates(
@@ -138,10 +134,7 @@ def _bundles(op: Op, cuttable: list[int], lives: tuple[int, ...]) -> Bundles:
     trailing = any(index.role is Role.TRAILING for index in op.indices)
     bundles: dict[tuple[bool, ...], list[int]] = {}
     for index in sorted(cuttable, key=lambda index: index if trailing else -lives[index]):
-        role = (
-            *(index in access.indices for access in op.reads),
-            *(index in write.axes for write in op.writes),
-        )
+        role = (*(index in access.indices for access in op.reads), *(index in write.axes for write in op.writes))
         bundles.setdefault(role, []).append(index)
     return tuple(sorted(map(tuple, bundles.values()), key=lambda b: -math.prod(op.extents[i] for i in b)))
 
@@ -155,10 +148,7 @@ def _factorings(limit: int, caps: tuple[int, ...]) -> dict[int, Ints] | None:
         if counts.sum() > 20 * _MOST_GRIDS // max(len(caps), 1):
             return None
         factor = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts) + 1
-        rows, products = (
-            np.vstack([np.repeat(rows, counts, axis=1), factor]),
-            np.repeat(products, counts) * factor,
-        )
+        rows, products = (np.vstack([np.repeat(rows, counts, axis=1), factor]), np.repeat(products, counts) * factor)
     by_product = np.argsort(products, kind="stable")
     values, starts = np.unique(products[by_product], return_index=True)
     return dict(zip(values.tolist(), np.split(rows[:, by_product], starts[1:], axis=1), strict=True))
@@ -186,9 +176,7 @@ def _factors(op: Op, bundles: Bundles, room: _Room, every_count: bool) -> tuple[
     for batch in batches if room.most is None else [list(itertools.chain(*batches))]:
         if sum(across[groups].shape[1] * inside[size].shape[1] for groups, size in batch) > _MOST_GRIDS:
             return None
-        nodes = np.hstack(
-            [np.repeat(across[groups], inside[size].shape[1], axis=1) for groups, size in batch]
-        )
+        nodes = np.hstack([np.repeat(across[groups], inside[size].shape[1], axis=1) for groups, size in batch])
         devices = np.hstack([np.tile(inside[size], across[groups].shape[1]) for groups, size in batch])
         nodes, devices = _unbundled(op, bundles, nodes, devices)
         if (allowed := _allows_cuts(op, nodes * devices)).any():
@@ -208,17 +196,11 @@ def _allows_cuts(op: Op, parts: Ints) -> Bools:
 def _loopable(op: Op) -> list[int]:
     """The indices that may be cut into rounds."""
     fixed = {index for access in op.reads if not access.is_additive for index in access.indices}
-    return [
-        n
-        for n, index in enumerate(op.indices)
-        if index.role is not Role.WHOLE and n not in fixed and op.writes
-    ]
+    return [n for n, index in enumerate(op.indices) if index.role is not Role.WHOLE and n not in fixed and op.writes]
 
 
 def is_allowed(grids: Grids) -> Bools:
-    return _allows_cuts(grids.op, grids.parts) & (
-        np.delete(grids.rounds, _loopable(grids.op), axis=0) == 1
-    ).all(axis=0)
+    return _allows_cuts(grids.op, grids.parts) & (np.delete(grids.rounds, _loopable(grids.op), axis=0) == 1).all(axis=0)
 
 
 def _unbundled(op: Op, bundles: Bundles, nodes: Ints, devices: Ints) -> tuple[Ints, Ints]:
@@ -242,9 +224,7 @@ def _share_out(extents: tuple[int, ...], *totals: int) -> list[list[int]]:
     for total in totals:
         share = [1] * len(extents)
         for prime in reversed(_primes(total)):
-            suits = (
-                n for n, length in enumerate(left) if length >= 8 * prime or (length and length % prime == 0)
-            )
+            suits = (n for n, length in enumerate(left) if length >= 8 * prime or (length and length % prime == 0))
             taker = next(suits, left.index(max(left)))
             share[taker] *= prime
             left[taker] //= prime
@@ -279,9 +259,7 @@ def with_rounds(grids: Grids, itemsizes: Sequence[int]) -> Grids:
     tiles += [[index for index in write.axes if index is not None] for write in op.writes]
     if not (free := _loopable(op)):
         return grids
-    floor = sum(
-        math.prod(op.extents[i] for i in tile) * size for tile, size in zip(tiles, itemsizes, strict=True)
-    )
+    floor = sum(math.prod(op.extents[i] for i in tile) * size for tile, size in zip(tiles, itemsizes, strict=True))
     ladder = [grids]
     for _ in range(_MOST_DOUBLINGS):
         top = ladder[-1]
@@ -289,16 +267,12 @@ def with_rounds(grids: Grids, itemsizes: Sequence[int]) -> Grids:
         freed = np.zeros(top.rounds.shape)
         for index in free:
             cuttable = 2 * top.rounds[index] * top.parts[index] <= op.indices[index].extent
-            freed[index] = cuttable * sum(
-                size for size, tile in zip(sizes, tiles, strict=True) if index in tile
-            )
+            freed[index] = cuttable * sum(size for size, tile in zip(sizes, tiles, strict=True) if index in tile)
         # Stop once a round's tiles are small beside the shares of the tensors themselves.
         rows = np.flatnonzero(freed.max(axis=0) * 16 > floor / top.device_count)
         rung = top.take(rows)
         ladder.append(
-            replace(
-                rung, rounds=rung.rounds << (np.arange(len(freed))[:, None] == freed[:, rows].argmax(axis=0))
-            )
+            replace(rung, rounds=rung.rounds << (np.arange(len(freed))[:, None] == freed[:, rows].argmax(axis=0)))
         )
     return grids.joined(*ladder[1:])
 
@@ -306,7 +280,5 @@ def with_rounds(grids: Grids, itemsizes: Sequence[int]) -> Grids:
 def with_reuses(grids: Grids, reads: Sequence[int]) -> Grids:
     """Each Mapping, with and without each of these reads reusing its lender's tiles."""
     for read in reads:
-        grids = grids.joined(
-            replace(grids, reuses=grids.reuses | (np.arange(len(grids.reuses)) == read)[:, None])
-        )
+        grids = grids.joined(replace(grids, reuses=grids.reuses | (np.arange(len(grids.reuses)) == read)[:, None]))
     return grids

@@ -60,8 +60,4 @@ def _classify(space: Space, width: int) -> tuple[Grids, Ints, Floats]:
     least = np.full(count + 1, np.inf)
     np.minimum.at(least, which, np.append(space.floors, space.beyond))
     chosen = grids.take(np.unique(which, return_index=True)[1][:count])
-    return (
-        replace(chosen, devices=np.ones_like(chosen.nodes), rounds=np.ones_like(chosen.nodes)),
-        which,
-        least,
-    )
+    return (replace(chosen, devices=np.ones_like(chosen.nodes), rounds=np.ones_like(chosen.nodes)), which, least)

@@ -113,16 +113,12 @@ class CostModel:
         for tensor in self.homed[number]:
             variable, holding = program.tensors[tensor], holding_of(program, tensor, self.topology)
             leaves = to_client and tensor in self._results
-            homes.append(
-                _Home(variable.shape, variable.dtype.itemsize, variable.origin, holding, leaves, tensor)
-            )
+            homes.append(_Home(variable.shape, variable.dtype.itemsize, variable.origin, holding, leaves, tensor))
         links = []
         for read, (tensor, access) in enumerate(zip(step.inputs, step.op.reads, strict=True)):
             variable = program.tensors[tensor]
             held = variable.layout or holding_of(program, tensor, self.topology)
-            copies = (
-                not held.scattered if isinstance(held, Holding) else any(len(h) > 1 for h in held.holders)
-            )
+            copies = not held.scattered if isinstance(held, Holding) else any(len(h) > 1 for h in held.holders)
             exchange = Exchange(variable.shape, variable.dtype.itemsize, access, held, merges=False)
             links.append(_Link(exchange, read, tensor in self.homed[number], copies, tensor))
         if combine := step.op.combine:
@@ -141,9 +137,7 @@ class CostModel:
             return range(first, len(self.program.steps))
         return range(first, (uses[-1].step if uses else home) + 1)
 
-    def charges(
-        self, step: int, grids: Sequence[Grids], exact: bool, with_memory: bool = True
-    ) -> list[Charge]:
+    def charges(self, step: int, grids: Sequence[Grids], exact: bool, with_memory: bool = True) -> list[Charge]:
         """`grids` has the Mappings to consider for this step and those before it. Inexact charges err low."""
         own, profile, now = grids[step], self._profiles[step], range(step, step + 1)
         if (key := (self.kinds[step], own.key)) not in self._known:
@@ -162,9 +156,7 @@ class CostModel:
             if link.read is not None and own.reuses[link.read].any():
                 gathers = ~own.reuses[link.read]
                 totals = {name: total * gathers for name, total in cost.totals.items()}
-                cost = Price(
-                    cost.seconds * gathers, cost.memory * gathers if with_memory else cost.memory, totals
-                )
+                cost = Price(cost.seconds * gathers, cost.memory * gathers if with_memory else cost.memory, totals)
                 charges.append(self._loan(Use(step, link.read), grids, link))
             charges.append(Charge(scope, now, cost, link.tensor))
         return charges
@@ -183,9 +175,7 @@ class CostModel:
         reuses = after.reuses[use.read]
         seconds = np.where(reuses & ~possible, np.inf, 0.0)
         kept = before.tile_size([index for index in old if index is not None]) * link.exchange.itemsize
-        cost = Price(
-            seconds, kept[:, None] * reuses, {"transfer_seconds": seconds} if seconds.size == 1 else {}
-        )
+        cost = Price(seconds, kept[:, None] * reuses, {"transfer_seconds": seconds} if seconds.size == 1 else {})
         return Charge((lender.step, use.step), range(lender.step + 1, use.step + 1), cost, link.tensor)
 
     def _link_floor(self, link: _Link, grids: Grids, loosely: bool) -> tuple[Floats, Floats, Floats]:
@@ -252,16 +242,10 @@ class CostModel:
         flops = profile.op.flops * profile.op.points / rates.flop_rate
         seconds = flops + sum(self.program.tensors[tensor].nbytes for tensor in tensors) / slowest
         most = max(int(6 * math.sqrt(seconds / per_device)), 16)
-        return (
-            (most, per_device * (most + 1))
-            if most < self.topology.devices
-            else (self.topology.devices, math.inf)
-        )
+        return (most, per_device * (most + 1)) if most < self.topology.devices else (self.topology.devices, math.inf)
 
     def exact_charges(self, mappings: Sequence[Mapping]) -> list[list[Charge]]:
-        grids = [
-            Grids.of(step.op, mapping) for step, mapping in zip(self.program.steps, mappings, strict=True)
-        ]
+        grids = [Grids.of(step.op, mapping) for step, mapping in zip(self.program.steps, mappings, strict=True)]
         return [self.charges(step, grids, exact=True) for step in range(len(grids))]
 
     def evaluate(self, mappings: Sequence[Mapping]) -> tuple[StepCost, ...]:
@@ -276,9 +260,7 @@ class CostModel:
             def total(name: str) -> float:
                 return sum(c.price.totals[name].item() for c in charges[step] if name in c.price.totals)
 
-            inter, intra, client = (
-                round(total(f"{kind}_bytes")) for kind in ("inter_node", "intra_node", "client")
-            )
+            inter, intra, client = (round(total(f"{kind}_bytes")) for kind in ("inter_node", "intra_node", "client"))
             seconds = (float(total(f"{kind}_seconds")) for kind in ("compute", "transfer", "scheduler"))
             return StepCost(inter, intra, client, round(peaks[step]), *seconds)
 
@@ -314,10 +296,7 @@ def _local_prices(profile: _Profile, grids: Grids, rates: Rates, loosely: bool =
             memory = memory + share.memory * (rounds > summing)
     compute = op.flops * lengths.prod(axis=0) / rates.flop_rate + touched / rates.memory_bandwidth
     scheduler = grids.device_count * rounds * (_TASKS_PER_KERNEL * bool(op.writes) * rates.task_seconds)
-    return [
-        Price(compute + scheduler, memory, {"compute_seconds": compute, "scheduler_seconds": scheduler}),
-        *shares,
-    ]
+    return [Price(compute + scheduler, memory, {"compute_seconds": compute, "scheduler_seconds": scheduler}), *shares]
 
 
 def _share(home: _Home, grids: Grids, rates: Rates, loosely: bool) -> Price:

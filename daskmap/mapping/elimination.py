@@ -38,10 +38,7 @@ def _order(problem: Problem) -> list[tuple[int, tuple[int, ...]]]:
 def eliminate(problem: Problem, most_cells: float) -> Choice | None:
     """None if its tables would have more than `most_cells` entries in all."""
     order = _order(problem)
-    if (
-        sum(math.prod(problem.sizes[each] for each in (variable, *rest)) for variable, rest in order)
-        > most_cells
-    ):
+    if sum(math.prod(problem.sizes[each] for each in (variable, *rest)) for variable, rest in order) > most_cells:
         return None
     turn = {variable: n for n, (variable, _) in enumerate(order)}
     buckets: dict[int, list[tuple[tuple[int, ...], Floats]]] = {variable: [] for variable in turn}

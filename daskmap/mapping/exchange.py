@@ -56,10 +56,7 @@ def price(
     # Pieces that arrive, the tile that they are joined into, and copies of the pieces that leave.
     memory = np.broadcast_to(0.0, moves.shape)
     if with_memory:
-        memory = (
-            np.ceil(user.tile_size(access.indices) * (1.0 * moves + joins) + devices.busiest / rounds)
-            * itemsize
-        )
+        memory = np.ceil(user.tile_size(access.indices) * (1.0 * moves + joins) + devices.busiest / rounds) * itemsize
 
     totals = {}
     if transfer.size == 1:
@@ -90,9 +87,7 @@ def _with_newcomers(traffic: Traffic, access: Access, home: Grids, user: Grids) 
     return Traffic(traffic.total, np.maximum(traffic.busiest, more * smallest), traffic.all_hold_some & ~more)
 
 
-def node_surcharge(
-    exchange: Exchange, home: Grids, user: Grids, topology: Topology, has_copies: bool
-) -> Floats:
+def node_surcharge(exchange: Exchange, home: Grids, user: Grids, topology: Topology, has_copies: bool) -> Floats:
     """For Mappings of these node factors: at least how much slower the links between nodes are than at best."""
     probes = _probes(exchange, home, user, topology, exact=False)
     elements = between_nodes(exchange, home, user, topology, probes).busiest
@@ -103,9 +98,7 @@ def node_surcharge(
     return elements * np.float64(exchange.itemsize / topology.rates.inter_node_bandwidth)
 
 
-def likely_surcharge(
-    exchange: Exchange, home: Grids, user: Grids, topology: Topology, has_copies: bool
-) -> Floats:
+def likely_surcharge(exchange: Exchange, home: Grids, user: Grids, topology: Topology, has_copies: bool) -> Floats:
     """A quick guess, for one Mapping of the home, at how much more than its floor each of the user's pays."""
     assert isinstance(exchange.held, Holding)
     pieces, _ = _pieces(exchange.access, home.tile_counts(exchange.held), user)
@@ -117,9 +110,7 @@ def likely_surcharge(
     return seconds
 
 
-def least_seconds(
-    exchange: Exchange, user: Grids, topology: Topology, own_layout: bool
-) -> tuple[Floats, Bools]:
+def least_seconds(exchange: Exchange, user: Grids, topology: Topology, own_layout: bool) -> tuple[Floats, Bools]:
     """A floor under `price` for any layout without copies, and whether anything must then move.
 
     It is tighter if the layout is known to be the user's own.

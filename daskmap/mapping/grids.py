@@ -20,7 +20,7 @@ from daskmap.program.op import Op
 from daskmap.topology import Device, Topology
 
 Ints = NDArray[np.int64]
-Floats = NDArray[np.float64]
+Floats = NDArray[np.floating[Any]]
 Bools = NDArray[np.bool_]
 
 MAX_SCATTER = 16
@@ -135,9 +135,7 @@ class Grids:
         """The distinct node grids, and which of them each Mapping has."""
         distinct: dict[tuple[int, ...], int] = {}
         columns = zip(*self.nodes.tolist(), self.even.tolist(), strict=True)
-        first, which = np.unique(
-            [distinct.setdefault(c, row) for row, c in enumerate(columns)], return_inverse=True
-        )
+        first, which = np.unique([distinct.setdefault(c, row) for row, c in enumerate(columns)], return_inverse=True)
         return replace(self.take(first), devices=np.ones((len(self.nodes), len(first)), np.int64)), which
 
     @cached_property
@@ -173,7 +171,7 @@ class Grids:
     def _digits(self) -> list[list[tuple[Ints, Ints, bool]]]:
         """For nodes, then devices: each index's factors and strides, and whether any Mapping cuts it."""
         return [
-            list(zip(factors, self.strides(factors), (factors > 1).any(axis=1).tolist(), strict=True))
+            list(zip(factors, self.strides(factors), list(factors.max(axis=1) > 1), strict=True))
             for factors in (self.nodes, self.devices)
         ]
 
@@ -200,8 +198,7 @@ class Grids:
         """The boxes that these devices compute, along these indices."""
         at_node, at_device, present = self._locate(topology, devices)
         cuts = {
-            i: (self.op.indices[i].extent, self.parts[i], at_node[i] * self.devices[i] + at_device[i])
-            for i in indices
+            i: (self.op.indices[i].extent, self.parts[i], at_node[i] * self.devices[i] + at_device[i]) for i in indices
         }
         return _boxes(cuts, present)
 
@@ -224,9 +221,7 @@ class Grids:
         most = self._pieces_worth(lengths, holding.node_grain * self.groups, MAX_SCATTER)
         across = _fan(lengths, np.minimum(self.nodes[spare].prod(axis=0), most))
         lengths = lengths // (across * devices)
-        most = self._pieces_worth(
-            lengths, holding.device_grain * self.device_count, MAX_SCATTER // across.prod(axis=0)
-        )
+        most = self._pieces_worth(lengths, holding.device_grain * self.device_count, MAX_SCATTER // across.prod(axis=0))
         inside = _fan(lengths, np.minimum(self.devices[spare].prod(axis=0), most))
         return nodes, across, devices, inside
 
@@ -248,16 +243,14 @@ class Grids:
         node_rank: Any = 0
         device_rank: Any = 0
         if holding.scattered:
-            for index in self.spare(holding.axes):
-                node_rank = node_rank * self.nodes[index] + at_node[index]
-                device_rank = device_rank * self.devices[index] + at_device[index]
+            for spare in self.spare(holding.axes):
+                node_rank = node_rank * self.nodes[spare] + at_node[spare]
+                device_rank = device_rank * self.devices[spare] + at_device[spare]
             present = present & (node_rank < across.prod(axis=0)) & (device_rank < inside.prod(axis=0))
-        cuts, fanned = {}, [(fans > 1).any(axis=1) for fans in (across, inside)]
+        cuts, fanned = {}, [fans.max(axis=1) > 1 for fans in (across, inside)]
         for axis, index in enumerate(holding.axes):
             node, device, extent = (
-                (0, 0, 1)
-                if index is None
-                else (at_node[index], at_device[index], self.op.indices[index].extent)
+                (0, 0, 1) if index is None else (at_node[index], at_device[index], self.op.indices[index].extent)
             )
             position = node * across[axis] + (node_rank % across[axis] if fanned[0][axis] else 0)
             position = (position * own[axis] + device) * inside[axis]
@@ -277,9 +270,7 @@ def _boxes(cuts: dict[int, tuple[int, Ints, Ints]], present: Bools) -> Boxes:
     lo, hi = {}, {}
     number = np.zeros(present.shape, np.int64)
     for key, (extent, parts, position) in cuts.items():
-        lo[key], hi[key] = (
-            np.broadcast_to(at * extent // parts, present.shape) for at in (position, position + 1)
-        )
+        lo[key], hi[key] = (np.broadcast_to(at * extent // parts, present.shape) for at in (position, position + 1))
         if present.shape[1] > 1:
             number = number * parts + position
     for slot in range(1, present.shape[1]):  # A node counts once a box that several of its devices have.

@@ -6,7 +6,7 @@ from daskmap.program.op import Op
 
 
 def least_words(sizes: tuple[int, int, int], processors: int) -> float:
-    """Received by all processors together, if they share the work evenly and start and end with one copy of the data."""
+    """Received by all processors together, if they share the work evenly and data starts and ends in one copy."""
     m, n, k = sorted(sizes, reverse=True)
     if processors * n <= m:
         touched = (m * n + m * k) / processors + n * k

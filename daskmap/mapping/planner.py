@@ -38,9 +38,7 @@ def make_schedule(program: Program, request: Request, rough: bool = False) -> Sc
     """A `rough` search stops before the solver; it serves to compare programs."""
     model = CostModel(program, request.topology, request.to_client)
 
-    def schedule(
-        mappings: tuple[Mapping, ...], costs: tuple[StepCost, ...], bound: float, by: Decider
-    ) -> Schedule:
+    def schedule(mappings: tuple[Mapping, ...], costs: tuple[StepCost, ...], bound: float, by: Decider) -> Schedule:
         gap = _gap(math.fsum(cost.seconds for cost in costs), bound)
         return Schedule(request.topology, request.memory, request.strategy, mappings, costs, gap, by)
 
@@ -65,9 +63,7 @@ def restate(program: Program, schedule: Schedule, to_client: bool) -> Schedule:
     for number, (step, mapping) in enumerate(zip(program.steps, schedule.mappings, strict=True)):
         reused = {Use(number, read) for read, reuses in enumerate(mapping.reuses) if reuses}
         if not is_allowed(Grids.of(step.op, mapping)).all() or not reused <= program.lenders.keys():
-            raise ValueError(
-                f"the plan maps step {number + 1} ({step.op.label}) in a way that the step does not allow"
-            )
+            raise ValueError(f"the plan maps step {number + 1} ({step.op.label}) in a way that the step does not allow")
     model = CostModel(program, schedule.topology, to_client)
     found = Found((), schedule.mappings, costs := model.evaluate(schedule.mappings), 0.0, schedule.decided_by)
     if not all(math.isfinite(cost.seconds) for cost in costs):
@@ -110,9 +106,7 @@ def _on_one_device(
     )
     costs = model.evaluate(mappings)
     # If resident tiles would have to move, staying where they are may be faster.
-    if any(
-        cost.peak_bytes > request.memory or cost.inter_node_bytes or cost.intra_node_bytes for cost in costs
-    ):
+    if any(cost.peak_bytes > request.memory or cost.inter_node_bytes or cost.intra_node_bytes for cost in costs):
         return None
     return mappings, costs, math.inf
 
@@ -127,9 +121,7 @@ def _optimise(model: CostModel, request: Request, rough: bool) -> tuple[Found, f
             search.decide()
         if _fits(search.best, request):
             return search.best, search.bound
-    raise _refusal(
-        model, assess(model, spaces, [space.leanest for space in spaces], memory, "bounds"), request
-    )
+    raise _refusal(model, assess(model, spaces, [space.leanest for space in spaces], memory, "bounds"), request)
 
 
 def _greedily(model: CostModel, request: Request) -> Found:
@@ -150,9 +142,7 @@ def _flattened(topology: Topology) -> Topology:
     """The machine as a mapper that knows nothing of nodes sees it: each device with its share of a node's link."""
     rates, nodes = topology.rates, len(topology.node_sizes)
     share = rates.inter_node_bandwidth * nodes / topology.devices if nodes > 1 else 1e30
-    return Topology(
-        (1,) * topology.devices, topology.device_memory, replace(rates, inter_node_bandwidth=share)
-    )
+    return Topology((1,) * topology.devices, topology.device_memory, replace(rates, inter_node_bandwidth=share))
 
 
 def _refusal(model: CostModel, leanest: Found, request: Request) -> DoesNotFit:

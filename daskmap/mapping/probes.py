@@ -33,11 +33,9 @@ def probes_for(topology: Topology, nodes: int, seats: int, exact: bool, mixed: b
         return sorted({*range(min(count, 3)), *(int((count - 1) * share) for share in _SHARES)})
 
     sizes = [min(size, seats) for size in topology.node_sizes]
-    chosen = {int(members[0, seat]) for seat in spread(sizes[0])[::2] + [sizes[0] - 1]}
+    chosen = {int(members[0, seat]) for seat in (*spread(sizes[0])[::2], sizes[0] - 1)}
     chosen |= {int(members[node, (3 * n + 1) % sizes[node]]) for n, node in enumerate(spread(nodes))}
     if mixed:
         corner = [(node, seat) for node in range(min(nodes, 8)) for seat in range(min(sizes[node], 8))]
         chosen |= {int(members[node, seat]) for node, seat in corner if (node + 1) * (seat + 1) <= 8}
-    return Probes(
-        tuple(sorted({*spread(nodes), *range(min(nodes, 6 * mixed))})), tuple(sorted(chosen)), is_sample=True
-    )
+    return Probes(tuple(sorted({*spread(nodes), *range(min(nodes, 6 * mixed))})), tuple(sorted(chosen)), is_sample=True)

@@ -1,12 +1,13 @@
 """The mapping problem with tensors forgotten: pick one value for each variable, at least cost, within capacity."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from daskmap.mapping.grids import Floats
+from daskmap.mapping.grids import Bools, Floats, Ints
 
 Choice = tuple[int, ...]
 
@@ -28,10 +29,8 @@ class Term:
     def along(self, variable: int, choice: Sequence[int]) -> Floats:
         return self.table[tuple(slice(None) if each == variable else choice[each] for each in self.scope)]
 
-    def restricted(self, values: Sequence[Sequence[int]]) -> "Term":
-        return Term(
-            self.scope, self.table[np.ix_(*(values[variable] for variable in self.scope))], self.during
-        )
+    def restricted(self, values: Sequence[Sequence[int] | Ints]) -> "Term":
+        return Term(self.scope, self.table[np.ix_(*(values[variable] for variable in self.scope))], self.during)
 
 
 def merged(terms: Sequence[Term]) -> list[Term]:
@@ -88,6 +87,33 @@ class Problem:
                     touching[variable][kind].append(term)
         return touching
 
+    def impossible(self) -> list[Bools]:
+        """For each value of each variable, whether it overflows even if all else takes the least that it can."""
+        masks = [np.zeros(size, bool) for size in self.sizes]
+        for _ in range(3):
+            least = [self._least(term, masks) for term in self.loads]
+            usage = self._by_moment([lows[0].min() for lows in least])
+            extra: list[list[tuple[range, Floats]]] = [[] for _ in self.sizes]
+            for term, lows in zip(self.loads, least, strict=True):
+                for variable, low in zip(term.scope, lows, strict=True):
+                    extra[variable].append((term.during, low - lows[0].min()))
+            for mask, own in zip(masks, extra, strict=True):
+                ends = sorted({end for during, _ in own for end in (during.start, during.stop)})
+                for start, stop in itertools.pairwise(ends):
+                    more = sum(low for during, low in own if start in during)
+                    mask |= usage[start:stop].max() + more > self.capacity
+            if any(mask.all() for mask in masks):
+                break
+        return masks
+
+    @staticmethod
+    def _least(term: Term, masks: list[Bools]) -> list[Floats]:
+        """For each of the term's variables, its least entry for each value, among the values not masked."""
+        if len(term.scope) == 1:
+            return [np.where(masks[term.scope[0]], np.inf, term.table)]
+        table = np.where(masks[term.scope[0]][:, None] | masks[term.scope[1]], np.inf, term.table)
+        return [table.min(axis=1), table.min(axis=0)]
+
     def polished(self, start: Choice) -> Choice:
         """Change one variable at a time: first to overflow less, then to cost less."""
         choice, usage = list(start), self.usage(start)
@@ -101,9 +127,7 @@ class Problem:
                     for term in loads:
                         change = term.along(variable, choice) - term.at(choice)
                         after[term.during.start - first : term.during.stop - first] += change
-                    overflow = np.where(
-                        np.isinf(cost), np.inf, np.maximum(after - self.capacity, 0).sum(axis=0)
-                    )
+                    overflow = np.where(np.isinf(cost), np.inf, np.maximum(after - self.capacity, 0).sum(axis=0))
                     cost = np.where(overflow == overflow.min(), cost, np.inf)
                 if cost.min() < cost[choice[variable]]:
                     choice[variable] = int(cost.argmin())
@@ -113,6 +137,6 @@ class Problem:
                 break
         return tuple(choice)
 
-    def restricted(self, values: Sequence[Sequence[int]]) -> "Problem":
+    def restricted(self, values: Sequence[Sequence[int] | Ints]) -> "Problem":
         costs, loads = ([term.restricted(values) for term in terms] for terms in (self.costs, self.loads))
         return Problem(tuple(map(len, values)), costs, loads, self.capacity)

@@ -18,15 +18,10 @@ def covers(lender: Grids, lender_axes: Axes, user: Grids, user_axes: Axes, exact
     for old, new in zip(lender_axes, user_axes, strict=True):
         if old is None or new is None:
             continue
-        nodes, devices = (
-            alike(lender.nodes, user.nodes, old, new),
-            alike(lender.devices, user.devices, old, new),
-        )
+        nodes, devices = (alike(lender.nodes, user.nodes, old, new), alike(lender.devices, user.devices, old, new))
         if exactly:
             table &= nodes & devices
         else:
-            table &= (lender.parts[old] == 1)[:, None] | (
-                nodes & (devices | (lender.devices[old] == 1)[:, None])
-            )
+            table &= (lender.parts[old] == 1)[:, None] | (nodes & (devices | (lender.devices[old] == 1)[:, None]))
         table &= np.equal(lender.rounds[old], 1)[:, None]
     return table

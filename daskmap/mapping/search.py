@@ -46,9 +46,7 @@ class Found:
     decided_by: Decider
 
 
-def assess(
-    model: CostModel, spaces: Sequence[Space], rows: Sequence[int], memory: float, decided_by: Decider
-) -> Found:
+def assess(model: CostModel, spaces: Sequence[Space], rows: Sequence[int], memory: float, decided_by: Decider) -> Found:
     mappings = tuple(space.grids.mapping(row) for space, row in zip(spaces, rows, strict=True))
     costs = model.evaluate(mappings)
     fits = all(cost.peak_bytes <= memory for cost in costs)
@@ -57,11 +55,7 @@ def assess(
 
 
 def tabulate(model: CostModel, grids: Sequence[Grids], memory: float, exact: bool) -> Problem:
-    charges = [
-        each
-        for step in range(len(grids))
-        for each in model.charges(step, grids, exact, math.isfinite(memory))
-    ]
+    charges = [each for step in range(len(grids)) for each in model.charges(step, grids, exact, math.isfinite(memory))]
     costs = merged([Term(charge.scope, charge.price.seconds) for charge in charges])
     loads = [Term(c.scope, c.price.memory, c.during) for c in charges] if math.isfinite(memory) else []
     return Problem(tuple(map(len, grids)), costs, loads, max(memory - model.resident_bytes, 1e-9))
@@ -116,9 +110,7 @@ class Search:
             # Equal bounds are no reason to drop a candidate here: Z3 is the one to choose among equals.
             alive = [np.flatnonzero(each[:-1] <= self.best.seconds * (1 + TOLERANCE)) for each in floors]
             longest = max(map(len, alive))
-            if width < widest and (
-                longest <= 2 * width or (longest <= 2 * widest and len(spaces) > _MANY_STEPS)
-            ):
+            if width < widest and (longest <= 2 * width or (longest <= 2 * widest and len(spaces) > _MANY_STEPS)):
                 continue
             if longest > 8 * widest and len(spaces) > _MANY_STEPS:
                 width = max(width // 3, _FIRST_WIDTH)
@@ -128,14 +120,9 @@ class Search:
             self._lists, self._relaxed = lists, self._relax(problem, lists)
 
             left_out = [np.setdiff1d(rows, listed) for rows, listed in zip(alive, lists, strict=True)]
-            least = [
-                space.floors[rows].min(initial=space.beyond)
-                for space, rows in zip(spaces, left_out, strict=True)
-            ]
+            least = [space.floors[rows].min(initial=space.beyond) for space, rows in zip(spaces, left_out, strict=True)]
             coarsely = [np.delete(each, listed).min() for each, listed in zip(floors, lists, strict=True)]
-            self._unlisted = float(
-                np.maximum(self._stand_in_floors(problem, grids, np.array(least)), coarsely).min()
-            )
+            self._unlisted = float(np.maximum(self._stand_in_floors(problem, grids, np.array(least)), coarsely).min())
             self.bound = max(self.bound, min(self._relaxed.bound, self._unlisted))
             if self._unlisted >= self.best.seconds * (1 - TOLERANCE):
                 return
@@ -146,9 +133,7 @@ class Search:
         # The scores know of the neighbours but not of memory; the space's own order is the other way round.
         by_score = alive[np.argsort(scores[alive].astype(np.float32), kind="stable")]
         by_order = alive[: width if math.isfinite(self._memory) else width // 4]
-        return np.unique(
-            [*by_score[:width], *by_order, *(rows[step] for rows in (*self._seeds, self.best.rows))]
-        )
+        return np.unique([*by_score[:width], *by_order, *(rows[step] for rows in (*self._seeds, self.best.rows))])
 
     def _stand_in_floors(self, problem: Problem, grids: Sequence[Grids], floors: Floats) -> Floats:
         """For each step, the least cost of a plan in which it takes a Mapping off its list, of at least that floor."""
@@ -158,11 +143,7 @@ class Search:
         terms = [
             Term(
                 term.scope,
-                np.pad(
-                    term.table,
-                    (0, 1),
-                    constant_values=min(floors[term.scope[0]], never) * (len(term.scope) == 1),
-                ),
+                np.pad(term.table, (0, 1), constant_values=min(floors[term.scope[0]], never) * (len(term.scope) == 1)),
             )
             for term in problem.costs
         ]
@@ -185,13 +166,9 @@ class Search:
         problem = tabulate(self._model, self._listed(lists), self._memory, exact=True)
         relaxed = self._relax(problem, lists)
 
-        lists, values, dropped = self._survivors(
-            lists, relaxed, math.sqrt(self._effort * _SOLVER_CELLS / pairs)
-        )
+        lists, values, dropped = self._survivors(lists, relaxed, math.sqrt(self._effort * _SOLVER_CELLS / pairs))
         shifted = [term.restricted(values) for term in relaxed.shifted]
-        verdict = smt.cheapest(
-            problem.restricted(values), shifted, self.best.seconds, int(self._effort * _RLIMIT)
-        )
+        verdict = smt.cheapest(problem.restricted(values), shifted, self.best.seconds, int(self._effort * _RLIMIT))
         if verdict.best is not None:
             self._offer([int(rows[value]) for rows, value in zip(lists, verdict.best, strict=True)], "z3")
         solved = max(relaxed.bound, min(dropped, self.best.seconds if verdict.proven else 0.0))

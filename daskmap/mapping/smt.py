@@ -55,9 +55,7 @@ class _Encoder:
         return name
 
     def exclude(self, variables: Sequence[int], values: Sequence[int], unless: str = "false") -> None:
-        literals = " ".join(
-            f"(not {self.names[a][value]})" for a, value in zip(variables, values, strict=True)
-        )
+        literals = " ".join(f"(not {self.names[a][value]})" for a, value in zip(variables, values, strict=True))
         self.lines.append(f"(assert (or {literals} {unless}))")
 
     def total(self, terms: Sequence[Term], limit: float) -> _Sum:
@@ -74,9 +72,7 @@ class _Encoder:
                 self.exclude(term.scope, values)
             if len(term.scope) == 1:
                 weights |= {
-                    n: level
-                    for n, level in zip(self.names[term.scope[0]], levels.tolist(), strict=True)
-                    if level
+                    n: level for n, level in zip(self.names[term.scope[0]], levels.tolist(), strict=True) if level
                 }
                 continue
             rungs = {0: "true"}
@@ -101,10 +97,7 @@ def cheapest(problem: Problem, shifted: Sequence[Term], limit: float, rlimit: in
         return Verdict(None, proven=True)
     limit = min(limit, problem.most_cost) * (1 + TOLERANCE / 4)
     encoder = _Encoder(problem.sizes)
-    sums = [
-        encoder.total(terms, limit)
-        for terms in ([shifted, problem.costs] if problem.tight_moments else [shifted])
-    ]
+    sums = [encoder.total(terms, limit) for terms in ([shifted, problem.costs] if problem.tight_moments else [shifted])]
     for moment in problem.tight_moments:
         loads = merged([term for term in problem.loads if moment in term.during])
         encoder.lines.append(encoder.total(loads, problem.capacity).at_most(problem.capacity))

@@ -46,9 +46,7 @@ def build_spaces(
     shares = np.zeros(len(program.steps) + 1)
     for tensor in program.homes:
         life = model.lifetime(tensor)
-        shares[[life.start, life.stop]] += (
-            np.array([1, -1]) * program.tensors[tensor].nbytes / topology.devices
-        )
+        shares[[life.start, life.stop]] += np.array([1, -1]) * program.tensors[tensor].nbytes / topology.devices
     shares = np.cumsum(shares)
 
     known: dict[Any, Space] = {}
@@ -66,9 +64,7 @@ def build_spaces(
                 found, beyond = Candidates(Grids.of(step.op, pins[number])), math.inf
             else:
                 found = candidates(step.op, order, lives, topology, None if spread else most)
-                found = replace(
-                    found, grids=_variants(model, number, found.grids, lent, math.isfinite(memory))
-                )
+                found = replace(found, grids=_variants(model, number, found.grids, lent, math.isfinite(memory)))
             known[key] = _space(
                 model, number, found, room, max(int(_KEPT * effort), 64), math.inf if spread else beyond
             )
@@ -80,9 +76,7 @@ def _variants(model: CostModel, number: int, grids: Grids, lent: list[int], memo
     step, topology = model.program.steps[number], model.topology
     if memory_is_short:
         grids = with_even_scatter(grids) if topology.rates.task_seconds else grids
-        grids = with_rounds(
-            grids, [model.program.tensors[t].dtype.itemsize for t in step.inputs + step.outputs]
-        )
+        grids = with_rounds(grids, [model.program.tensors[t].dtype.itemsize for t in step.inputs + step.outputs])
     return with_reuses(grids, lent if topology.devices > 1 else [])
 
 
@@ -90,25 +84,19 @@ def _space(model: CostModel, step: int, found: Candidates, room: float, most: in
     grids = found.grids
     seconds, least, likely = model.floor(step, grids)
     if not found.exhaustive:
-        beyond = min(
-            beyond, float(model.floor(step, grids, loosely=True)[0].min()) if found.every_count else 0.0
-        )
+        beyond = min(beyond, float(model.floor(step, grids, loosely=True)[0].min()) if found.every_count else 0.0)
 
     patterns = np.zeros(len(grids), np.int64)
     for reuses in grids.reuses[grids.reuses.any(axis=1)]:
         patterns = 2 * patterns + reuses
     plain = np.flatnonzero(patterns == 0)
     leanest = (
-        plain[np.lexsort((seconds[plain], likely[plain]))[0]]
-        if math.isfinite(room)
-        else plain[seconds[plain].argmin()]
+        plain[np.lexsort((seconds[plain], likely[plain]))[0]] if math.isfinite(room) else plain[seconds[plain].argmin()]
     )
     possible = least <= room * (1 + 1e-9)
 
     # Take in turn from several rankings: with and without reuse, and, if memory is short, at several prices of it.
-    scores = [seconds] + [
-        seconds * (1 + rent * likely / max(room, 1)) for rent in (1, 30) if math.isfinite(room)
-    ]
+    scores = [seconds] + [seconds * (1 + rent * likely / max(room, 1)) for rent in (1, 30) if math.isfinite(room)]
     place = np.full(len(grids), np.inf)
     for pattern in range(patterns.max() + 1):
         rows = np.flatnonzero(possible & (patterns == pattern))

@@ -43,26 +43,19 @@ class Traffic:
     """Whether each owner that uses anything holds a part of it."""
 
 
-def between_devices(
-    exchange: Exchange, home: Grids | None, user: Grids, topology: Topology, probes: Probes
-) -> Traffic:
+def between_devices(exchange: Exchange, home: Grids | None, user: Grids, topology: Topology, probes: Probes) -> Traffic:
     """Tables over (home, user) Mappings; over (1, user) if there is no home but the user, or none at all."""
     devices = np.array(probes.devices)[:, None]
     if isinstance(exchange.held, Layout):
         held, copies = _resident(exchange.held, topology, probes.devices, by_node=False)
     else:
         holder = user if home is None else home
-        held, copies = (
-            holder.tiles(topology, devices, exchange.held),
-            _copies(exchange.held, holder, holder.parts),
-        )
+        held, copies = (holder.tiles(topology, devices, exchange.held), _copies(exchange.held, holder, holder.parts))
     cells = user.cells(topology, devices, exchange.access.indices)
     return _traffic(exchange, held, copies, cells, _demand(exchange, user, user.parts), home is None, probes)
 
 
-def between_nodes(
-    exchange: Exchange, home: Grids | None, user: Grids, topology: Topology, probes: Probes
-) -> Traffic:
+def between_nodes(exchange: Exchange, home: Grids | None, user: Grids, topology: Topology, probes: Probes) -> Traffic:
     members = topology.members[list(probes.nodes)]
 
     def coarsened(grids: Grids, additive: bool) -> tuple[Grids, Ints, Any]:
@@ -78,17 +71,12 @@ def between_nodes(
         held, copies = _resident(exchange.held, topology, probes.nodes, by_node=True)
     else:
         holder, devices, rows = (user, devices, rows) if home is None else coarsened(home, additive=True)
-        held, copies = (
-            holder.tiles(topology, devices, exchange.held),
-            _copies(exchange.held, holder, holder.nodes),
-        )
+        held, copies = (holder.tiles(topology, devices, exchange.held), _copies(exchange.held, holder, holder.nodes))
     demand = _demand(exchange, user, user.nodes)
     if user.packed:  # Groups that want the same box may well share a node.
         demand = np.minimum(demand, np.maximum(demand * user.group_size / max(topology.node_sizes), 1))
     traffic = _traffic(exchange, held, copies, cells, demand, home is None, probes)
-    return Traffic(
-        *(table[rows][:, columns] for table in (traffic.total, traffic.busiest, traffic.all_hold_some))
-    )
+    return Traffic(*(table[rows][:, columns] for table in (traffic.total, traffic.busiest, traffic.all_hold_some)))
 
 
 def senders(demand: Any) -> Floats:
@@ -108,9 +96,7 @@ def _demand(exchange: Exchange, user: Grids, factors: Ints) -> Floats:
 
 
 @lru_cache(maxsize=64)
-def _resident(
-    layout: Layout, topology: Topology, owners: tuple[int, ...], by_node: bool
-) -> tuple[Boxes, float]:
+def _resident(layout: Layout, topology: Topology, owners: tuple[int, ...], by_node: bool) -> tuple[Boxes, float]:
     tiles: dict[int, list[int]] = {}
     for tile, holders in enumerate(layout.holders):
         for owner in {topology.node_of[holder] if by_node else holder for holder in holders}:
@@ -176,9 +162,7 @@ def _traffic(
     def used_within(owners: slice, lo: Any, hi: Any) -> Floats:
         def segment_size(segment: list[Stretch], axes: range) -> Floats:
             stretches = (Stretch(s.start[owners], s.stop[owners], s.step) for s in segment)
-            return reduce(
-                np.multiply, (_count(s, lo[a], hi[a]) for s, a in zip(stretches, axes, strict=True))
-            )
+            return reduce(np.multiply, (_count(s, lo[a], hi[a]) for s, a in zip(stretches, axes, strict=True)))
 
         sizes = (
             reduce(np.add, (segment_size(segment, axes) for segment in segments))
@@ -209,7 +193,7 @@ def _traffic(
         np.maximum(received, _over_owners(np.maximum, lacking), out=received)
         np.maximum(sent, _over_owners(np.maximum, stored[owners] * sends - kept), out=sent)
         all_hold_some &= _over_owners(np.logical_and, (kept > 0) | (used[owners] == 0))
-    return Traffic(total, np.maximum(received, sent * (received > 0)), all_hold_some)
+    return Traffic(total, np.where(received > 0, np.maximum(received, sent), 0), all_hold_some)
 
 
 def _over_owners(ufunc: np.ufunc, array: Any) -> Any:

@@ -20,9 +20,7 @@ def choose_ways(
 ) -> Ways:
     """Tries the other ways of one choice at a time, largest first, and keeps each gain."""
     trials = int(
-        request.effort
-        * _TRIAL_STEPS
-        / max(sum(max(len(step.op.indices) / 4, 1) for step in default.steps), 1)
+        request.effort * _TRIAL_STEPS / max(sum(max(len(step.op.indices) / 4, 1) for step in default.steps), 1)
     )
     if not choices or trials < 2 or (is_small(default, request.topology) and not request.spread):
         return {}

@@ -12,10 +12,7 @@ from daskmap.program.values import View, results
 
 
 def apply(
-    function: Callable[..., Any],
-    views: Sequence[View],
-    declared: Sequence[tuple[Shape, DType]],
-    several: bool,
+    function: Callable[..., Any], views: Sequence[View], declared: Sequence[tuple[Shape, DType]], several: bool
 ) -> list[View]:
     shapes = [*(view.value.shape for view in views), *(shape for shape, _ in declared)]
     extents = [extent for shape in shapes for extent in shape]

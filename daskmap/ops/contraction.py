@@ -29,9 +29,7 @@ class _Operand:
         return list(dict.fromkeys(name for name in self.names if name is not None))
 
 
-def contract(
-    network: Network, views: Sequence[View], dtype: DType | None = None, optimize: Any = True
-) -> View:
+def contract(network: Network, views: Sequence[View], dtype: DType | None = None, optimize: Any = True) -> View:
     dtype = np.result_type(*(view.dtype for view in views)) if dtype is None else dtype
     operands = [
         _Operand(view if np.can_cast(view.dtype, dtype) else astype(view, dtype), names)
@@ -76,9 +74,7 @@ def _along(path: Path, network: Network, operands: Sequence[_Operand], dtype: DT
     return pending[0].view
 
 
-def _pairwise(
-    operands: list[_Operand], output: tuple[str, ...], extents: dict[str, int], dtype: DType
-) -> View:
+def _pairwise(operands: list[_Operand], output: tuple[str, ...], extents: dict[str, int], dtype: DType) -> View:
     names = list(dict.fromkeys([*output, *(name for operand in operands for name in operand.indices)]))
     reads = tuple(
         operand.view.stored([None if name is None else names.index(name) for name in operand.names])
@@ -147,6 +143,4 @@ def tensordot(a: View, b: View, axes: Any) -> View:
             raise _mismatch("tensordot", a, a_axis, b, b_axis)
         b_names[b_axis] = a_names[a_axis]
     output = tuple(name for name in a_names + b_names if (name in a_names) != (name in b_names))
-    return contract(
-        resolve([tuple(a_names), tuple(b_names)], output, [a.shape, b.shape], "tensordot"), [a, b]
-    )
+    return contract(resolve([tuple(a_names), tuple(b_names)], output, [a.shape, b.shape], "tensordot"), [a, b])

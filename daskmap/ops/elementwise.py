@@ -26,9 +26,7 @@ def elementwise(function: str, *arguments: View | Scalar) -> View:
         if not isinstance(each, View):
             operands.append(Constant.of(each))
             continue
-        indices = [
-            i if n == shape[i] else None for i, n in enumerate(each.shape, len(shape) - len(each.shape))
-        ]
+        indices = [i if n == shape[i] else None for i, n in enumerate(each.shape, len(shape) - len(each.shape))]
         axes = each.stored(indices)
         tile = reads.setdefault((each.value, axes), len(reads))
         operands.append(Operand(tile, tuple(axes.index(i) if i in axes else None for i in written)))

@@ -34,9 +34,7 @@ def getitem(view: View, key: Any) -> View:
         else:
             raise IndexError(f"index {entry} is out of bounds for axis {position} with size {extent}")
         if axis is not None:
-            selections[axis] = (
-                selected if len(selected) > 1 else range(selected.start, selected.start + len(selected))
-            )
+            selections[axis] = selected if len(selected) > 1 else range(selected.start, selected.start + len(selected))
     # An axis that only the view has needs a real one before it can be empty.
     for number, position in enumerate(emptied, len(selections)):
         shown[position] = number

@@ -23,9 +23,7 @@ def transpose(view: View, axes: Sequence[int] | None) -> View:
     return view.select(order)
 
 
-def _move(
-    label: str, value: Value, shape: Shape, spans: Iterable[Span], kernel: Move, roles: Any = None
-) -> View:
+def _move(label: str, value: Value, shape: Shape, spans: Iterable[Span], kernel: Move, roles: Any = None) -> View:
     write = Write(tuple(range(len(shape))), value.dtype)
     return result(Op(label, lettered(shape, roles), (Access(tuple(spans)),), (write,), kernel), value)
 

@@ -55,9 +55,7 @@ def _checked(steps: list[Any], count: int) -> Path:
     path = tuple(map(tuple, steps))
     for step in path:
         if not step or len(set(step)) < len(step) or not set(step) <= set(range(count)):
-            raise ValueError(
-                f"einsum: step {step} of the path must name distinct operands among the {count} left"
-            )
+            raise ValueError(f"einsum: step {step} of the path must name distinct operands among the {count} left")
         count -= len(step) - 1
     if count > 1:
         raise ValueError(f"einsum: the path leaves {count} operands, not one")
@@ -89,9 +87,7 @@ def other_paths(network: Network) -> tuple[Path, ...]:
     else:
         optimisers: list[Any] = ["greedy", opt_einsum.RandomGreedy(max_repeats=16, minimize="size")]
         if len(network.operands) <= 14:
-            optimisers += [
-                opt_einsum.DynamicProgramming(minimize=goal) for goal in ("flops", "size", "write")
-            ]
+            optimisers += [opt_einsum.DynamicProgramming(minimize=goal) for goal in ("flops", "size", "write")]
         paths = [find_path(network, optimiser) for optimiser in optimisers]
     default = _rating(network, default_path(network))
     rated = {_rating(network, path): path for path in reversed(paths)}

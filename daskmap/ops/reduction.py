@@ -36,9 +36,7 @@ def _axes(view: View, axis: Axis) -> tuple[int, ...]:
 def reduce(method: str, view: View, axis: Axis, keepdims: bool, dtype: DType | None = None) -> View:
     axes = _axes(view, axis)
     if method in ("max", "min") and (empty := [a for a in axes if not view.shape[a]]):
-        raise ValueError(
-            f"{method}: axis {empty[0]} of shape {view.shape} is empty, so it has no {_UFUNCS[method]}"
-        )
+        raise ValueError(f"{method}: axis {empty[0]} of shape {view.shape} is empty, so it has no {_UFUNCS[method]}")
     accumulates = method in ("sum", "prod")
     dtype = getattr(np.ones(1, view.dtype), method)(**({"dtype": dtype} if accumulates else {})).dtype
     working = accumulator(dtype) if accumulates else dtype

@@ -40,9 +40,7 @@ def parse_lists(lists: Sequence[Any], output: Any | None, shapes: Sequence[Shape
         try:
             numbers = [label if label is ... else operator.index(label) for label in labels]
         except TypeError:
-            raise TypeError(
-                f"einsum: subscripts must be lists of integers and Ellipsis, not {labels!r}"
-            ) from None
+            raise TypeError(f"einsum: subscripts must be lists of integers and Ellipsis, not {labels!r}") from None
         if any(number is not ... and number < 0 for number in numbers) or numbers.count(...) > 1:
             raise ValueError(f"einsum: {labels!r} may hold only non-negative integers, and one Ellipsis")
         return tuple(... if number is ... else str(number) for number in numbers)
@@ -70,14 +68,10 @@ def _spelt(term: Term) -> str:
 
 
 def join(names: Sequence[str]) -> str:
-    return (
-        "" if all(len(name) == 1 and not name.isdigit() for name in names if name != "...") else " "
-    ).join(names)
+    return ("" if all(len(name) == 1 and not name.isdigit() for name in names if name != "...") else " ").join(names)
 
 
-def resolve(
-    terms: Sequence[Term], output: Term | None, shapes: Sequence[Shape], caller: str = "einsum"
-) -> Network:
+def resolve(terms: Sequence[Term], output: Term | None, shapes: Sequence[Shape], caller: str = "einsum") -> Network:
     operands, dots = [], 0
     for position, (term, shape) in enumerate(zip(terms, shapes, strict=True)):
         spare = len(shape) - len(term) + (... in term)
@@ -92,14 +86,9 @@ def resolve(
     extents = _extents(operands, shapes, caller)
     if output is None:
         counts = Counter(label for term in terms for label in term if label is not ...)
-        output = (
-            ...,
-            *sorted((name for name in counts if counts[name] == 1), key=lambda name: (len(name), name)),
-        )
+        output = (..., *sorted((name for name in counts if counts[name] == 1), key=lambda name: (len(name), name)))
     elif dots and ... not in output:
-        raise ValueError(
-            f"{caller}: the operands have {dots} axes under '...', so the output needs '...' too"
-        )
+        raise ValueError(f"{caller}: the operands have {dots} axes under '...', so the output needs '...' too")
     names = _expanded(output, dots)
     for name in names:
         if name not in extents:
@@ -119,9 +108,7 @@ def _extents(operands: Sequence[tuple[str, ...]], shapes: Sequence[Shape], calle
     for position, (names, shape) in enumerate(zip(operands, shapes, strict=True)):
         own: dict[str, int] = {}
         for name, extent in zip(names, shape, strict=True):
-            index = (
-                f"broadcast axis {-1 - int(name[1:])}" if name[0] == "…" and name[1:] else f"index {name!r}"
-            )
+            index = f"broadcast axis {-1 - int(name[1:])}" if name[0] == "…" and name[1:] else f"index {name!r}"
             if own.setdefault(name, extent) != extent:
                 raise ValueError(
                     f"{caller}: operand {position}, shape {shape}, has no diagonal along {index}: "

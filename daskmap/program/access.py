@@ -146,9 +146,7 @@ class Access:
     @property
     def axes(self) -> list[range]:
         """For each span, the axes of the tensor that it covers."""
-        ends = itertools.accumulate(
-            (len(s.shape) if isinstance(s, Flattened) else 1 for s in self.spans), initial=0
-        )
+        ends = itertools.accumulate((len(s.shape) if isinstance(s, Flattened) else 1 for s in self.spans), initial=0)
         return list(itertools.starmap(range, itertools.pairwise(ends)))
 
     def plain_axes(self, extents: Shape, shape: Shape) -> Axes | None:

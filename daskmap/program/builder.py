@@ -112,9 +112,7 @@ class _Assembler:
             self._declare(tensor, laid_out=False)
         sources = {self.numbers[t]: source for t, source in self._old_sources.items() if t in self.numbers}
         unnamed = (tensor for tensor, variable in enumerate(self._tensors) if not variable.name)
-        for n, tensor in enumerate(
-            sorted(unnamed, key=lambda t: sources[t].serial if t in sources else -1), 1
-        ):
+        for n, tensor in enumerate(sorted(unnamed, key=lambda t: sources[t].serial if t in sources else -1), 1):
             self._tensors[tensor] = replace(self._tensors[tensor], name=f"x{n}")
         numbers = tuple(self.numbers[tensor] for tensor in results)
         return Program(tuple(self._tensors), tuple(self._steps), numbers, sources)

@@ -139,13 +139,7 @@ def sources_of(roots: Sequence[Value]) -> list[Source]:
     seen, stack = dict.fromkeys(roots), list(roots)
     while stack:
         value = stack.pop()
-        inputs = (
-            value.inputs
-            if isinstance(value, Result)
-            else (value.default,)
-            if isinstance(value, Choice)
-            else ()
-        )
+        inputs = value.inputs if isinstance(value, Result) else (value.default,) if isinstance(value, Choice) else ()
         stack += [each for each in inputs if each not in seen]
         seen.update(dict.fromkeys(inputs))
     return [value for value in seen if isinstance(value, Source)]

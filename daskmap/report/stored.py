@@ -38,9 +38,7 @@ def loads(text: str | bytes) -> StoredPlan:
     try:
         version = msgspec.json.decode(data, type=_Header).version
         if version != VERSION:
-            raise FormatError(
-                f"the plan has format version {version}; this daskmap reads {VERSION}. Upgrade daskmap."
-            )
+            raise FormatError(f"the plan has format version {version}; this daskmap reads {VERSION}. Upgrade daskmap.")
         stored = msgspec.json.decode(data, type=StoredPlan)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise FormatError(f"not a daskmap plan: {error}") from None

@@ -6,18 +6,7 @@ from daskmap.mapping.schedule import Mapping, Schedule, StepCost
 from daskmap.report.summary import StepSummary, Summary
 from daskmap.topology import format_bytes
 
-_HEADINGS = (
-    "step",
-    "",
-    "nodes",
-    "devices",
-    "rounds",
-    "between nodes",
-    "bound",
-    "within nodes",
-    "peak",
-    "time",
-)
+_HEADINGS = ("step", "", "nodes", "devices", "rounds", "between nodes", "bound", "within nodes", "peak", "time")
 _LEFT_ALIGNED = range(1, 5)
 _DECIDERS = {
     "z3": "chosen by Z3",
@@ -29,11 +18,7 @@ _DECIDERS = {
 
 def format_seconds(seconds: float) -> str:
     value, unit = (
-        (seconds, "s")
-        if seconds >= 1
-        else (seconds * 1e3, "ms")
-        if seconds >= 1e-3
-        else (seconds * 1e6, "µs")
+        (seconds, "s") if seconds >= 1 else (seconds * 1e3, "ms") if seconds >= 1e-3 else (seconds * 1e6, "µs")
     )
     return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
 
@@ -43,9 +28,7 @@ def _bytes(count: int | None) -> str:
 
 
 def _grid(names: Sequence[str], factors: Sequence[int]) -> str:
-    return (
-        " ".join(f"{name}:{factor}" for name, factor in zip(names, factors, strict=True) if factor > 1) or "-"
-    )
+    return " ".join(f"{name}:{factor}" for name, factor in zip(names, factors, strict=True) if factor > 1) or "-"
 
 
 def _row(number: int, step: StepSummary, mapping: Mapping, cost: StepCost) -> list[str]:
@@ -54,10 +37,7 @@ def _row(number: int, step: StepSummary, mapping: Mapping, cost: StepCost) -> li
         str(number),
         f"{', '.join(step.outputs)} = " * bool(step.outputs) + f"{step.label} [{inputs}]",
         *(_grid(step.indices, factors) for factors in (mapping.nodes, mapping.devices, mapping.rounds)),
-        *map(
-            _bytes,
-            (cost.inter_node_bytes, step.least_inter_node_bytes, cost.intra_node_bytes, cost.peak_bytes),
-        ),
+        *map(_bytes, (cost.inter_node_bytes, step.least_inter_node_bytes, cost.intra_node_bytes, cost.peak_bytes)),
         format_seconds(cost.seconds),
     ]
 
@@ -72,9 +52,7 @@ def table(summary: Summary) -> str:
         ["", "total", "", "", "", *map(_bytes, totals), format_seconds(schedule.seconds)],
     ]
     optional = {_HEADINGS.index("rounds"), _HEADINGS.index("bound")}
-    columns = [
-        n for n in range(len(_HEADINGS)) if n not in optional or any(row[n] != "-" for row in rows[1:-1])
-    ]
+    columns = [n for n in range(len(_HEADINGS)) if n not in optional or any(row[n] != "-" for row in rows[1:-1])]
     widths = {n: max(len(row[n]) for row in rows) for n in columns}
     lines = [
         "  ".join(row[n].ljust(widths[n]) if n in _LEFT_ALIGNED else row[n].rjust(widths[n]) for n in columns)

@@ -34,9 +34,7 @@ class ClusterTiles(Persisted):
 
     def wait(self) -> None:
         if self.client.status != "running":
-            raise DaskmapError(
-                f"{self.name or 'a tensor'} was persisted by a client that is now {self.client.status}"
-            )
+            raise DaskmapError(f"{self.name or 'a tensor'} was persisted by a client that is now {self.client.status}")
         try:
             wait_for(self.client, self.addresses, [future for copies in self.handles for future in copies])
         except WorkerLost as error:
@@ -58,18 +56,18 @@ def likely_client(sources: Sequence[Source]) -> Client | None:
     return None if current.status == "closed" else current
 
 
+def _scheduler_of(client: Client) -> str | None:
+    return getattr(client.scheduler, "address", None)
+
+
 class ClusterBackend:
     def __init__(self, client: Client) -> None:
         if not isinstance(client, Client):
             raise TypeError(f"client= takes a dask.distributed.Client, not {type(client).__name__}")
         if client.asynchronous:
-            raise ValueError(
-                "daskmap blocks while it plans and waits, so it needs a client that is not asynchronous"
-            )
+            raise ValueError("daskmap blocks while it plans and waits, so it needs a client that is not asynchronous")
         if client.status != "running":
-            raise DaskmapError(
-                f"the client is {client.status}, so nothing can run on it, and its tiles are gone"
-            )
+            raise DaskmapError(f"the client is {client.status}, so nothing can run on it, and its tiles are gone")
         self._client, self._devices = client, discover(client)
         self.topology = self._devices.topology
         self._found: dict[Source, tuple[Layout, list[dict[Device, Future[Any]]]]] = {}
@@ -86,14 +84,8 @@ class ClusterBackend:
         else:
             return None
         futures = [future for copies in handles for future in copies]
-        if any(
-            future.client.scheduler is None
-            or future.client.scheduler.address != self._client.scheduler.address
-            for future in futures[:1]
-        ):
-            raise ValueError(
-                f"{source.name or 'a tensor'}, shape {source.shape}, is persisted on another cluster"
-            )
+        if futures and _scheduler_of(futures[0].client) != _scheduler_of(self._client):
+            raise ValueError(f"{source.name or 'a tensor'}, shape {source.shape}, is persisted on another cluster")
         if isinstance(source, ClusterTiles):
             source.wait()
         else:
@@ -106,9 +98,7 @@ class ClusterBackend:
             tiles.append({})
             for future, planned in zip(copies, before, strict=True):
                 if not where[future.key]:
-                    raise WorkerLost(
-                        f"a tile of {source.name or 'a persisted tensor'}, shape {source.shape}, is lost"
-                    )
+                    raise WorkerLost(f"a tile of {source.name or 'a persisted tensor'}, shape {source.shape}, is lost")
                 # A tile on a worker that is not one of the devices is fetched by the first.
                 holders = sorted(devices.get(address, 0) for address in where[future.key])
                 tiles[-1][planned if planned in holders else holders[0]] = future
@@ -138,9 +128,7 @@ class ClusterBackend:
     def _run(self, program: Program, graph: TaskGraph, delivery: Delivery, submission: Submission) -> Outcome:
         client, addresses = self._client, submission.addresses
         copies = slice(1 if delivery.to_client else None)
-        wanted = dict.fromkeys(
-            task for tiles in graph.results for each in tiles.tasks for task in each[copies]
-        )
+        wanted = dict.fromkeys(task for tiles in graph.results for each in tiles.tasks for task in each[copies])
         futures = submission.submit(wanted, graph.loose_ends, to_host=delivery.to_client)
         loose_ends = tuple(futures[task] for task in graph.loose_ends)
         try:
@@ -164,18 +152,12 @@ class ClusterBackend:
             results.append(ClusterTiles(*tiled, client, addresses, loose_ends))
         return Outcome(results, submission.sent_bytes, None)
 
-    def _joined(
-        self, program: Program, graph: TaskGraph, fetched: dict[TaskId, Array], gpu: bool
-    ) -> list[Array]:
+    def _joined(self, program: Program, graph: TaskGraph, fetched: dict[TaskId, Array], gpu: bool) -> list[Array]:
         arrays = []
         for position, (tensor, tiles) in enumerate(zip(program.results, graph.results, strict=True)):
             variable = program.tensors[tensor]
             array = joined(
-                tiles.layout,
-                [fetched[each[0]] for each in tiles.tasks],
-                whole(variable.shape),
-                variable.dtype,
-                gpu,
+                tiles.layout, [fetched[each[0]] for each in tiles.tasks], whole(variable.shape), variable.dtype, gpu
             )
             shared = tensor in program.results[:position] or shares_memory(self._devices.addresses[0])
             is_view = len(tiles.tasks) == 1 and not gpu

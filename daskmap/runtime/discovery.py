@@ -55,12 +55,7 @@ class Devices:
 def _describe(dask_worker: Worker) -> _Description:
     host = socket.gethostname()
     labels = getattr(dask_worker.plugins.get(NodeLabels.name), "labels", {})
-    node = (
-        labels.get(dask_worker.name)
-        or os.environ.get("DASKMAP_NODE")
-        or os.environ.get("SLURMD_NODENAME")
-        or host
-    )
+    node = labels.get(dask_worker.name) or os.environ.get("DASKMAP_NODE") or os.environ.get("SLURMD_NODENAME") or host
     process = psutil.Process()
     cores = tuple(process.cpu_affinity() if hasattr(process, "cpu_affinity") else range(os.cpu_count() or 1))
     threads = max([dask_worker.state.nthreads, *(library["num_threads"] for library in blas().info())])

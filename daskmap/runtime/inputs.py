@@ -61,9 +61,7 @@ def upload(
     return futures, size
 
 
-def loads(
-    client: Client, program: Program, graph: TaskGraph
-) -> dict[TaskId, tuple[actions.Action, list[Any]]]:
+def loads(client: Client, program: Program, graph: TaskGraph) -> dict[TaskId, tuple[actions.Action, list[Any]]]:
     """For each Load, its action and arguments."""
     calls: dict[TaskId, tuple[actions.Action, list[Any]]] = {}
     lazy = {}

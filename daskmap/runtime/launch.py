@@ -26,9 +26,7 @@ def default_devices() -> int:
 
 
 @contextlib.contextmanager
-def start_cluster(
-    node_sizes: Sequence[int], memory_limit: int | None, options: dict[str, Any]
-) -> Iterator[Client]:
+def start_cluster(node_sizes: Sequence[int], memory_limit: int | None, options: dict[str, Any]) -> Iterator[Client]:
     workers = sum(node_sizes)
     settings = {
         "n_workers": workers,

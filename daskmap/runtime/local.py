@@ -44,9 +44,7 @@ def this_process(gpu: bool) -> Topology:
     import psutil
 
     if gpu:
-        return Topology(
-            (1,), int(_MEMORY_SHARE * namespace(gpu).cuda.Device().mem_info[1]), Rates(task_seconds=3e-5)
-        )
+        return Topology((1,), int(_MEMORY_SHARE * namespace(gpu).cuda.Device().mem_info[1]), Rates(task_seconds=3e-5))
     rates = cpu_rates(psutil.cpu_count(logical=False) or 1)
     return Topology((1,), int(_MEMORY_SHARE * psutil.virtual_memory().total), rates)
 
@@ -86,9 +84,7 @@ class LocalBackend:
                     LocalTiles(shape, dtype, None, tiles.layout, handles, self._gpu, self.topology.node_sizes)
                 )
         fetched = sum(program.tensors[tensor].nbytes for tensor in set(program.results)) * delivery.to_client
-        return Outcome(
-            results, sent + fetched, measure(ledgers, graph, self.topology) if delivery.measured else None
-        )
+        return Outcome(results, sent + fetched, measure(ledgers, graph, self.topology) if delivery.measured else None)
 
     def _inputs(self, program: Program, graph: TaskGraph) -> dict[TaskId, Any]:
         """Every tile that is already there, or comes from a dask.array."""
@@ -110,11 +106,7 @@ class LocalBackend:
         return values
 
     def _execute(
-        self,
-        program: Program,
-        graph: TaskGraph,
-        values: dict[TaskId, Any],
-        ledgers: dict[Device, Ledger] | None,
+        self, program: Program, graph: TaskGraph, values: dict[TaskId, Any], ledgers: dict[Device, Ledger] | None
     ) -> None:
         readers = Counter(each for task in graph.tasks for each in task.inputs)
         readers.update(task for tiles in graph.results for copies in tiles.tasks for task in copies)
@@ -139,9 +131,7 @@ class LocalBackend:
                             ledgers[device].drop(each)
 
 
-def _record(
-    ledgers: dict[Device, Ledger], graph: TaskGraph, number: TaskId, values: dict[TaskId, Any]
-) -> None:
+def _record(ledgers: dict[Device, Ledger], graph: TaskGraph, number: TaskId, values: dict[TaskId, Any]) -> None:
     task = graph.tasks[number]
     ledger = ledgers[task.device]
     if task.destination is not None or isinstance(task.work, Upload):

@@ -1,6 +1,5 @@
 """Keeps a Ledger on each worker while a measured run lasts."""
 
-from collections.abc import Hashable
 from typing import Any
 
 from distributed import Worker, WorkerPlugin
@@ -12,7 +11,7 @@ from daskmap.runtime.ledger import Ledger
 class Meter(WorkerPlugin):
     """Watches the worker's own state machine, so it sees what happened and not what was meant to."""
 
-    def __init__(self, run: str, resident: dict[Hashable, TaskId]) -> None:
+    def __init__(self, run: str, resident: dict[Any, TaskId]) -> None:
         self.name = f"daskmap-meter-{run}"
         self._run, self._resident = run, resident
         self.ledger = Ledger()

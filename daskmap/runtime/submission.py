@@ -17,12 +17,7 @@ from daskmap.runtime.discovery import Devices
 
 class Submission:
     def __init__(
-        self,
-        client: Client,
-        devices: Devices,
-        program: Program,
-        graph: TaskGraph,
-        resident: dict[TaskId, Future[Any]],
+        self, client: Client, devices: Devices, program: Program, graph: TaskGraph, resident: dict[TaskId, Future[Any]]
     ) -> None:
         """Sends the client's data ahead."""
         self.run = uuid.uuid4().hex
@@ -32,9 +27,7 @@ class Submission:
         self._uploads, self.sent_bytes = inputs.upload(client, devices.addresses, program, graph)
         self._made: dict[TaskId, Any] = resident | self._uploads
         """How a task refers to each result: by a future, a literal, or a key of this graph."""
-        self.given_keys = {
-            each.key: number for number, each in self._made.items() if isinstance(each, Future)
-        }
+        self.given_keys = {each.key: number for number, each in self._made.items() if isinstance(each, Future)}
         self._tasks: dict[Any, DaskTask] = {}
         self._pins: dict[Any, list[str]] = {}
 
@@ -72,8 +65,6 @@ class Submission:
         uses_blas = isinstance(task.work, Compute | Load) and not gpu
         threads = self._devices.blas_threads[task.device] if uses_blas else None
         after = [self._made[each] for each in task.after if name == task.name]
-        self._tasks[key] = DaskTask(
-            key, actions.perform, action, gpu, threads, len(arguments), *arguments, *after
-        )
+        self._tasks[key] = DaskTask(key, actions.perform, action, gpu, threads, len(arguments), *arguments, *after)
         self._pins[key] = [self._devices.addresses[task.device]]
         self._made[number] = TaskRef(key)

@@ -25,9 +25,7 @@ def _wrap(value):
 
 
 def _lifted(function):
-    return lambda *args, **kwargs: _wrap(
-        function(*_unwrap(args), **{k: _unwrap(v) for k, v in kwargs.items()})
-    )
+    return lambda *args, **kwargs: _wrap(function(*_unwrap(args), **{k: _unwrap(v) for k, v in kwargs.items()}))
 
 
 class ndarray:
@@ -57,9 +55,7 @@ class ndarray:
         root = self._host
         while isinstance(root.base, np.ndarray):
             root = root.base
-        return SimpleNamespace(
-            ptr=self._host.ctypes.data, mem=SimpleNamespace(ptr=root.ctypes.data, size=root.nbytes)
-        )
+        return SimpleNamespace(ptr=self._host.ctypes.data, mem=SimpleNamespace(ptr=root.ctypes.data, size=root.nbytes))
 
 
 for _name in ("__getitem__", "__setitem__", "__mul__", "__iadd__"):
@@ -84,26 +80,7 @@ def _gemm(dtype):
         memory = (ctypes.c_char * (((columns - 1) * leading + rows) * size)).from_address(pointer)
         return np.ndarray((rows, columns), dtype, memory, strides=(size, leading * size))
 
-    def gemm(
-        handle,
-        transa,
-        transb,
-        m,
-        n,
-        k,
-        alpha,
-        a,
-        lda,
-        stride_a,
-        b,
-        ldb,
-        stride_b,
-        beta,
-        c,
-        ldc,
-        stride_c,
-        count,
-    ):
+    def gemm(handle, transa, transb, m, n, k, alpha, a, lda, stride_a, b, ldb, stride_b, beta, c, ldc, stride_c, count):
         gemm_calls.append(SimpleNamespace(a=a, b=b, count=count))
         assert (matrix(alpha, 1, 1, 1).item(), matrix(beta, 1, 1, 1).item()) == (1, 0)
         for i in range(count):

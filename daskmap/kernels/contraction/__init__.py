@@ -32,17 +32,13 @@ class Contract:
 
     def _simplified(self, tile: Array, axes: Axes, shared: set[int | None]) -> tuple[Array, Labels]:
         """Without axes of extent 1, diagonals, or indices that it alone has."""
-        kept = [
-            (axis, index) for axis, index in enumerate(axes) if index is not None and tile.shape[axis] > 1
-        ]
+        kept = [(axis, index) for axis, index in enumerate(axes) if index is not None and tile.shape[axis] > 1]
         tile, labels = arranged(tile, tuple(axis for axis, _ in kept)), [index for _, index in kept]
         while repeated := [label for label in labels if labels.count(label) > 1]:
             first = labels.index(repeated[0])
             second = labels.index(repeated[0], first + 1)
             tile = tile.diagonal(0, first, second)
-            labels = [label for axis, label in enumerate(labels) if axis not in (first, second)] + repeated[
-                :1
-            ]
+            labels = [label for axis, label in enumerate(labels) if axis not in (first, second)] + repeated[:1]
         if private := tuple(axis for axis, label in enumerate(labels) if label not in shared):
             tile = namespace_of(tile).asarray(tile.sum(axis=private, dtype=self.dtype))
         return tile.astype(self.dtype, copy=False), tuple(label for label in labels if label in shared)
@@ -52,9 +48,7 @@ class Contract:
         labels = tuple(dict.fromkeys(a_labels + b_labels))
         output = tuple(label for label in self.output if label in labels)
         if len(output) == len(labels):
-            return arranged(a, _positions(output, a_labels)) * arranged(
-                b, _positions(output, b_labels)
-            ), output
+            return arranged(a, _positions(output, a_labels)) * arranged(b, _positions(output, b_labels)), output
         gemm = plan_gemm(_strided(a, a_labels), _strided(b, b_labels), output)
         if gemm.copies_for_vectors and len(labels) <= _EINSUM_LABELS:
             lists = [list(_positions(each, labels)) for each in (a_labels, b_labels, output)]

@@ -37,9 +37,7 @@ def matmul(left: Array, right: Array, out: Array) -> None:
 
     cublas, handle = cupy.cuda.cublas, cupy.cuda.get_cublas_handle()
     gemm = getattr(cublas, _PREFIXES[out.dtype.char] + "gemmStridedBatched")
-    modes = [
-        cublas.CUBLAS_OP_T if each else cublas.CUBLAS_OP_N for each in (right_transposed, left_transposed)
-    ]
+    modes = [cublas.CUBLAS_OP_T if each else cublas.CUBLAS_OP_N for each in (right_transposed, left_transposed)]
     one, zero = np.ones((), out.dtype), np.zeros((), out.dtype)
     for at in itertools.product(*walked):
         a, b, c = (x.data.ptr + sum(i * s for i, s in zip(at, x.strides, strict=False)) for x in stacks)

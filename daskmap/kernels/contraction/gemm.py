@@ -105,16 +105,11 @@ def _should_swap(a: Strided, a_rows: Labels, b: Strided, b_rows: Labels, output:
 def plan_gemm(a: Strided, b: Strided, output: Labels) -> Gemm:
     """Both operands have distinct labels and no axis of extent 1, and share each label that is summed."""
     summed, batch = set(a.labels) - set(output), set(a.labels) & set(b.labels) & set(output)
-    free = {
-        0: a.outermost_first(set(a.labels) - set(b.labels)),
-        1: b.outermost_first(set(b.labels) - set(a.labels)),
-    }
+    free = {0: a.outermost_first(set(a.labels) - set(b.labels)), 1: b.outermost_first(set(b.labels) - set(a.labels))}
     operands = (a, b)
 
     def copied(depth: Labels) -> int:
-        return sum(
-            x.size(x.labels) for n, x in enumerate(operands) if _rows_in_place(x, free[n], depth) is None
-        )
+        return sum(x.size(x.labels) for n, x in enumerate(operands) if _rows_in_place(x, free[n], depth) is None)
 
     larger, smaller = sorted(operands, key=lambda x: -x.size(x.labels))
     depth = min(larger.outermost_first(summed), smaller.outermost_first(summed), key=copied)
