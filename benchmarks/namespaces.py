@@ -57,26 +57,22 @@ def link_bytes():
     return link["stats64"]["rx"]["bytes"] + link["stats64"]["tx"]["bytes"]
 
 
+def _start_node(node, scheduler, workers):
+    cores = sorted(os.sched_getaffinity(0))
+    place = f"ip netns exec node{node} taskset --cpu-list {','.join(map(str, cores[node::2] or cores))}"
+    options = f"--host {NODES[node]} --nworkers {workers} --nthreads 1 --memory-limit 4GiB --no-dashboard"
+    command = [*place.split(), sys.executable, "-m", "dask", "worker", scheduler, *options.split()]
+    return subprocess.Popen(command, env=os.environ | {"DASKMAP_NODE": f"node{node}"}, stderr=subprocess.DEVNULL)
+
+
 @contextlib.contextmanager
 def two_nodes(workers_per_node, megabits):
     _wire(megabits)
-    cores = sorted(os.sched_getaffinity(0))
     with (
         LocalCluster(n_workers=0, host=HEAD, dashboard_address="127.0.0.1:0", silence_logs=50) as cluster,
         Client(cluster) as client,
     ):
-        nodes = [
-            subprocess.Popen(
-                [
-                    *("ip", "netns", "exec", f"node{node}", "taskset", "--cpu-list", ",".join(map(str, cores[node::2] or cores))),
-                    *(sys.executable, "-m", "dask", "worker", cluster.scheduler_address, "--host", address),
-                    *("--nworkers", str(workers_per_node), "--nthreads", "1", "--memory-limit", "4GiB", "--no-dashboard"),
-                ],
-                env=os.environ | {"DASKMAP_NODE": f"node{node}"},
-                stderr=subprocess.DEVNULL,
-            )
-            for node, address in enumerate(NODES)
-        ]  # fmt: skip
+        nodes = [_start_node(node, cluster.scheduler_address, workers_per_node) for node in range(2)]
         try:
             client.wait_for_workers(2 * workers_per_node, timeout=120)
             yield client

@@ -110,9 +110,8 @@ def main():
             ratios.append((auto / ours, tuned / ours))
             if each.name == "matmul":
                 raw = raw_gemm_seconds(client, 4096)
-                notes.append(
-                    f"The workers' raw GEMM rate is {2 * 4096**3 / raw / 1e9:.0f} GFLOP/s; matmul reaches {raw / ours:.0%} of it."
-                )
+                rate = 2 * 4096**3 / raw / 1e9
+                notes.append(f"The workers' raw GEMM rate is {rate:.0f} GFLOP/s; matmul reaches {raw / ours:.0%}.")
     auto, tuned = map(geometric_mean, zip(*ratios, strict=True))
     print_row("geometric mean", "", "", "", "", auto, "", tuned, "")
     print("", *notes, sep="\n")

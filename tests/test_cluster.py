@@ -222,3 +222,40 @@ def test_a_dead_worker_is_an_error_and_the_rest_still_work():
         Place(client=client).check(dm.matmul(A, B), A @ B)
     with pytest.raises(dm.DaskmapError, match="closed"):
         kept.compute()
+
+
+@pytest.mark.parametrize("size", [60, 400], ids=["sent in the graph", "scattered"])
+def test_persist_freezes_its_input_before_it_returns(place, size):
+    buffer, kept = np.empty((size, size)), []
+    for value in range(5):
+        buffer[:] = value
+        kept.append((dm.asarray(buffer) * 1).persist(**place.options))
+    buffer[:] = -1
+    assert [float(each.mean()) for each in kept] == [0, 1, 2, 3, 4]
+
+
+def test_persist_freezes_what_a_function_returns_from_its_own_buffer():
+    buffer = np.ones(4)
+    kept = dm.persist(dm.from_function(lambda _: buffer, 4, float), dm.apply(lambda _: buffer, 0, shape=4, dtype=float))
+    buffer[:] = 3
+    assert [each.compute().tolist() for each in kept] == [[1] * 4] * 2
+
+
+def test_used_in_sees_a_tensor_through_its_slices(cluster):
+    x = dm.asarray(A)
+    kept = x.persist(used_in=x[:9] @ x[:7].T, **cluster.options)
+    cluster.check(kept[:9] @ kept[:7].T, A[:9] @ A[:7].T)
+
+
+def test_fetching_resident_tiles_is_counted(cluster):
+    kept = dm.asarray(A).persist(**cluster.options)
+    assert cluster.check(kept, A, spreads=False).client_bytes == A.nbytes
+    cluster.check([kept, kept + 1], [A, A + 1])
+    assert dm.plan(kept).peak_bytes >= A.nbytes / 4
+
+
+def test_cancelled_chunks_are_an_error_that_says_so(client):
+    array = client.persist(da.ones(9, chunks=3) + 5)
+    client.cancel(array)
+    with pytest.raises(dm.DaskmapError, match="cancelled"):
+        dm.sum(array).compute(client=client)

@@ -190,6 +190,21 @@ def test_bounds_from_shortlists_and_samples_hold_against_a_thorough_search(figur
     assert quick.seconds / (1 + quick.gap) <= thorough.seconds * (1 + 1e-5) <= quick.seconds * (1 + 2e-5)
 
 
+def test_a_tighter_budget_is_no_faster_than_an_optimal_plan():
+    options = {"machine": dm.Machine(1, 3), "spread": True}
+    a, _ = dm.persist(np.ones((13, 13)), np.ones((13, 24), complex), **options)
+    loose, tight = (dm.plan(dm.einsum("ii->i", a @ a.T), memory=memory, **options) for memory in (None, 6144))
+    assert loose.optimal
+    assert loose.seconds <= tight.seconds * (1 + 1e-5)
+
+
+def test_the_flat_strategy_is_no_faster_where_its_grids_are_two_level_ones():
+    machine = dm.Machine(2, 2, flop_rate=1e8, memory_bandwidth=1e8, intra_node_bandwidth=1e7, inter_node_bandwidth=1e7)
+    a, b = dm.persist(np.ones((256, 130)), np.ones((130, 256)), machine=machine, spread=True)
+    ours, flat = (dm.plan(a @ b @ a, machine=machine, spread=True, strategy=each) for each in ("two-level", "flat"))
+    assert ours.seconds <= flat.seconds * (1 + 1e-5)
+
+
 def test_a_search_that_leaves_candidates_out_does_not_claim_to_be_optimal():
     state = dm.symbol((2,) * 24)
     plan = dm.plan(dm.tensordot(state, state, 12), machine=dm.Machine(128, 8), spread=True, effort=0.1)

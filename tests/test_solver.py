@@ -137,7 +137,10 @@ def every_mapping(program, topology):
             for most in (len(topology.node_sizes), topology.node_sizes[0])
         )
         reuses = itertools.product(*({False, Use(number, read) in program.lenders} for read in range(len(step.inputs))))
-        mappings = [Mapping(n, d, (1,) * rank, order, False, False, r) for r in reuses for n in nodes for d in devices]
+        mappings = [
+            Mapping(n, d, (1,) * rank, order, False, even, r)
+            for r, n, d, even in itertools.product(reuses, nodes, devices, (False, True))
+        ]
         spaces.append(Grids.joined(*(Grids.of(step.op, mapping) for mapping in mappings)))
     return spaces
 
@@ -168,12 +171,16 @@ def under_a_binding_cap(tensor, shape, share, oracle):
     machine = machine_of(shape, 1e-5)
     loose = dm.plan(tensor, machine=machine, spread=True)
     program, topology, budget = (loose._origin.structure, schedule_of(loose).topology, int(loose.peak_bytes * share))
-    spaces = []
+    model, spaces = CostModel(program, topology, False), []
     for number, (step, order) in enumerate(zip(program.steps, index_orders(program), strict=True)):
         grids = candidates(step.op, order, (0,) * len(order), topology, most=None).grids
         lent = [read for read in range(len(step.inputs)) if Use(number, read) in program.lenders]
-        spaces.append(with_reuses(with_rounds(with_even_scatter(grids), [8] * (len(step.inputs) + 1)), lent))
-    least = oracle(tabulate(CostModel(program, topology, False), spaces, budget, exact=True))
+        spaces.append(
+            with_reuses(
+                with_rounds(with_even_scatter(grids, model.holdings(number)), [8] * (len(step.inputs) + 1)), lent
+            )
+        )
+    least = oracle(tabulate(model, spaces, budget, exact=True))
     if math.isinf(least):
         with pytest.raises(dm.DoesNotFit):
             dm.plan(tensor, machine=machine, spread=True, memory=budget)

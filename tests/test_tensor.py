@@ -121,6 +121,11 @@ def test_basic_indexing(place, key):
     place.check([source[key] for source in sources], [array[key]] * 3)
 
 
+def test_an_input_can_be_read_sliced_and_then_whole(tiling):
+    a = seq(8, 8)
+    tiling.check(dm.asarray(a)[1:] @ a, a[1:] @ a)
+
+
 def test_a_small_slice_of_an_input_loads_only_itself():
     asked = []
 

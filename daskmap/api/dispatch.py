@@ -16,6 +16,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.real: lambda val: val.real,
     np.imag: lambda val: val.imag,
     np.shape: lambda a: a.shape,
+    np.size: lambda a: a.size,
     np.ndim: lambda a: a.ndim,
     np.result_type: lambda *each: np.result_type(*(x.dtype if isinstance(x, Tensor) else x for x in each)),
 }

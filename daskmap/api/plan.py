@@ -77,12 +77,12 @@ class Plan:
 
     @property
     def optimal(self) -> bool:
-        """Whether it is proven that no other mapping of these steps is predicted to be faster."""
+        """Whether it is proven that no other candidate mapping of these steps is predicted to be faster."""
         return self.gap == 0
 
     @property
     def gap(self) -> float:
-        """No mapping of these steps is predicted to take less than `seconds / (1 + gap)`."""
+        """No candidate mapping of these steps is predicted to take less than `seconds / (1 + gap)`."""
         return self._summary.schedule.gap
 
     @property

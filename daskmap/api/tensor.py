@@ -104,6 +104,12 @@ class Tensor:
     def __iter__(self) -> Iterator["Tensor"]:
         return (self[position] for position in range(len(self)))
 
+    def __contains__(self, value: TensorLike) -> bool:
+        return bool((self == value).any())
+
+    def __deepcopy__(self, memo: Any) -> "Tensor":
+        return self
+
     def __repr__(self) -> str:
         name = getattr(self._view.value, "name", None)
         state = "persisted" if isinstance(self._view.value, Persisted) else "lazy"

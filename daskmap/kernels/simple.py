@@ -105,9 +105,9 @@ class Apply:
 
 
 def checked(array: Array, shape: Shape, dtype: DType, maker: str) -> Array:
-    """What a user's function returned, held to what was declared for it."""
+    """What a user's function returned, held to what was declared for it. A copy: the function may reuse its buffer."""
     if array.shape != shape:
         raise ValueError(f"{maker} returned shape {array.shape} where {shape} was expected")
     if not np.can_cast(array.dtype, dtype, "same_kind"):
         raise TypeError(f"{maker} returned {array.dtype} where {dtype} was declared")
-    return array.astype(dtype, copy=False)
+    return array.astype(dtype)

@@ -241,12 +241,12 @@ def _primes(number: int) -> list[int]:
     return primes + [number] * (number > 1)
 
 
-def with_even_scatter(grids: Grids) -> Grids:
-    """Each grid, and again with `even` set if several of its devices share a tile."""
-    op = grids.op
-    tensors = [*(access.indices for access in op.reads), *(write.axes for write in op.writes)]
-    shared = grids.take((grids.parts[[i for axes in tensors for i in grids.spare(axes)]] > 1).any(axis=0))
-    return grids.joined(replace(shared, even=~shared.even))
+def with_even_scatter(grids: Grids, holdings: Sequence[Holding]) -> Grids:
+    """Each grid, and again with `even` set where that changes how one of these tensors lies."""
+    even, differs = replace(grids, even=~grids.even), np.zeros(len(grids), bool)
+    for holding in holdings:
+        differs |= (grids.tile_counts(holding) != even.tile_counts(holding)).any(axis=0)
+    return grids.joined(even.take(differs))
 
 
 def with_rounds(grids: Grids, itemsizes: Sequence[int]) -> Grids:

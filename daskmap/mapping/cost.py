@@ -105,6 +105,7 @@ class CostModel:
             if variable.layout
         }
         self.resident_shares = {tensor: float(shares.max()) for tensor, shares in resident.items()}
+        self.fetched_bytes = to_client * sum(program.tensors[t].nbytes for t in self._results & resident.keys())
         self.resident_bytes = float(np.max(sum(resident.values())))
 
     def _profile(self, number: int, to_client: bool) -> _Profile:
@@ -128,6 +129,9 @@ class CostModel:
         links = [link for link in links if all(link.exchange.shape) and self.topology.devices > 1]
         itemsizes = tuple(program.tensors[tensor].dtype.itemsize for tensor in step.inputs)
         return _Profile(step.op, itemsizes, tuple(links), tuple(homes))
+
+    def holdings(self, step: int) -> list[Holding]:
+        return [home.holding for home in self._profiles[step].homes]
 
     def lifetime(self, tensor: TensorId) -> range:
         origin, uses = self.program.tensors[tensor].origin, self.program.uses[tensor]

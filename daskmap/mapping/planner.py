@@ -40,7 +40,8 @@ def make_schedule(program: Program, request: Request, rough: bool = False) -> Sc
 
     def schedule(mappings: tuple[Mapping, ...], costs: tuple[StepCost, ...], bound: float, by: Decider) -> Schedule:
         gap = _gap(math.fsum(cost.seconds for cost in costs), bound)
-        return Schedule(request.topology, request.memory, request.strategy, mappings, costs, gap, by)
+        given = round(model.resident_bytes), model.fetched_bytes
+        return Schedule(request.topology, request.memory, request.strategy, mappings, costs, *given, gap, by)
 
     if alone := _on_one_device(model, request):
         return schedule(*alone, "one device")
@@ -54,7 +55,7 @@ def make_schedule(program: Program, request: Request, rough: bool = False) -> Sc
         found = _greedily(model, request)
         return schedule(found.mappings, found.costs, bound, "greedy")
     found, _ = _optimise(CostModel(program, _flattened(request.topology), request.to_client), request, rough)
-    mappings = tuple(replace(mapping, packed=True) for mapping in found.mappings)
+    mappings = _seated(found.mappings, request.topology)
     return schedule(mappings, model.evaluate(mappings), bound, found.decided_by)
 
 
@@ -70,9 +71,11 @@ def restate(program: Program, schedule: Schedule, to_client: bool) -> Schedule:
         raise ValueError("the plan has a step reuse tiles that the earlier step does not gather")
     if not _fits(found, request := Request(schedule.topology, schedule.memory)):
         raise _refusal(model, found, request)
+    restated = replace(
+        schedule, costs=costs, resident_bytes=round(model.resident_bytes), fetched_bytes=model.fetched_bytes
+    )
     if costs == schedule.costs:
-        return schedule
-    restated = replace(schedule, costs=costs)
+        return restated
     return replace(restated, gap=_gap(restated.seconds, _floor(model, request)))
 
 
@@ -143,6 +146,26 @@ def _flattened(topology: Topology) -> Topology:
     rates, nodes = topology.rates, len(topology.node_sizes)
     share = rates.inter_node_bandwidth * nodes / topology.devices if nodes > 1 else 1e30
     return Topology((1,) * topology.devices, topology.device_memory, replace(rates, inter_node_bandwidth=share))
+
+
+def _seated(mappings: tuple[Mapping, ...], topology: Topology) -> tuple[Mapping, ...]:
+    """Flat Mappings on the real machine, their devices numbered node by node.
+
+    Where that makes two-level grids of them all, they are stated so, and their tiles are scattered as any plan's.
+    """
+    seated = []
+    for mapping in mappings:
+        nodes, devices, room = list(mapping.nodes), list(mapping.devices), topology.node_sizes[0]
+        for index in reversed(mapping.order):
+            devices[index] = room if nodes[index] % room == 0 else nodes[index]
+            nodes[index] //= devices[index]
+            if devices[index] > room or not topology.is_uniform:
+                return tuple(replace(each, packed=True) for each in mappings)
+            room = room // devices[index]
+        if math.prod(nodes) > 1 and math.prod(devices) != topology.node_sizes[0]:
+            return tuple(replace(each, packed=True) for each in mappings)
+        seated.append(replace(mapping, nodes=tuple(nodes), devices=tuple(devices)))
+    return tuple(seated)
 
 
 def _refusal(model: CostModel, leanest: Found, request: Request) -> DoesNotFit:

@@ -8,7 +8,9 @@ from daskmap.program.access import Axes
 
 def covers(lender: Grids, lender_axes: Axes, user: Grids, user_axes: Axes, exactly: bool) -> Bools:
     """A table over (lender, user) Mappings: whether each device's box of the tensor holds the one it then needs."""
-    table = (lender.group_size[:, None] == user.group_size) & (lender.groups[:, None] >= user.groups)
+    # Packed groups of another size sit on other devices.
+    seats = np.equal if user.packed else np.greater_equal
+    table = seats(lender.group_size[:, None], user.group_size) & (lender.groups[:, None] >= user.groups)
     table &= lender.packed == user.packed
 
     def alike(old_factors: Ints, new_factors: Ints, old: int, new: int) -> Bools:

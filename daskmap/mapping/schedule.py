@@ -57,6 +57,10 @@ class Schedule:
     strategy: str
     mappings: tuple[Mapping, ...]
     costs: tuple[StepCost, ...]
+    resident_bytes: int
+    """Of the inputs that are already there, on the fullest device."""
+    fetched_bytes: int
+    """Of results that are already there, and go to the client."""
     gap: float
     """No plan is predicted to take less than `seconds / (1 + gap)`."""
     decided_by: Decider
@@ -75,8 +79,8 @@ class Schedule:
 
     @property
     def client_bytes(self) -> int:
-        return sum(cost.client_bytes for cost in self.costs)
+        return self.fetched_bytes + sum(cost.client_bytes for cost in self.costs)
 
     @property
     def peak_bytes(self) -> int:
-        return max((cost.peak_bytes for cost in self.costs), default=0)
+        return max((cost.peak_bytes for cost in self.costs), default=self.resident_bytes)

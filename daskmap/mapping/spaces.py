@@ -21,6 +21,8 @@ from daskmap.mapping.grids import Floats, Grids
 from daskmap.mapping.schedule import Mapping
 from daskmap.program.program import Use
 
+_FEW_GRIDS = 200
+"""With more, and room to spare, a step that has neighbours is not also tried with even scattering."""
 _KEPT = 8192
 """Of a step's candidates, for each unit of effort. The rest leave only their floor."""
 
@@ -74,8 +76,10 @@ def build_spaces(
 
 def _variants(model: CostModel, number: int, grids: Grids, lent: list[int], memory_is_short: bool) -> Grids:
     step, topology = model.program.steps[number], model.topology
+    affordable = len(grids) <= _FEW_GRIDS or not model.pair_count
+    if topology.rates.task_seconds and (memory_is_short or affordable):
+        grids = with_even_scatter(grids, model.holdings(number))
     if memory_is_short:
-        grids = with_even_scatter(grids) if topology.rates.task_seconds else grids
         grids = with_rounds(grids, [model.program.tensors[t].dtype.itemsize for t in step.inputs + step.outputs])
     return with_reuses(grids, lent if topology.devices > 1 else [])
 

@@ -175,7 +175,7 @@ def _traffic(
         used = used_within(slice(None), dict.fromkeys(lo, 0.0), dict.fromkeys(lo, np.inf))
     else:
         used = _over_slots(user(1.0))
-    sends = (senders(demand) / (copies if paired else np.reshape(copies, (-1, 1)))).astype(real)
+    sends: Any = (senders(demand) / (copies if paired else np.reshape(copies, (-1, 1)))).astype(real)
 
     shape = np.broadcast_shapes(stored.shape[1:], used.shape[1:])
     total, received, sent = np.zeros((3, *shape), real)

@@ -8,9 +8,9 @@ import numpy as np
 
 from daskmap.kernels.simple import Move
 from daskmap.program.access import Access, Along
-from daskmap.program.box import volume
+from daskmap.program.box import volume, whole
 from daskmap.program.op import Op, Write, lettered
-from daskmap.program.values import Source, Value, View, result
+from daskmap.program.values import Excerpt, Source, Value, View, result
 
 
 def getitem(view: View, key: Any) -> View:
@@ -55,6 +55,8 @@ def _entries(key: Any, rank: int) -> list[int | slice | None]:
 def _entry(entry: Any) -> Any:
     if entry is None or entry is ... or isinstance(entry, slice):
         return entry
+    if isinstance(entry, np.ndarray) and not entry.ndim:
+        entry = entry[()]
     if isinstance(entry, int | np.integer) and not isinstance(entry, bool):
         return operator.index(entry)
     raise IndexError(
@@ -64,16 +66,18 @@ def _entry(entry: Any) -> Any:
 
 
 def _select(value: Value, selections: Sequence[range], empty_axes: int) -> Value:
-    if isinstance(value, Source) and all(selections):
-        ends = [sorted((selected[0], selected[-1])) for selected in selections]
-        box = tuple(range(low, high + 1) for low, high in ends)
-        # Each crop is loaded on its own, so large ones that overlap would cost more than the whole.
-        if 2 * volume(box) <= volume(tuple(map(range, value.shape))) and (cropped := value.cropped(box)):
-            value = cropped
-            selections = [
-                range(s.start - axis.start, s.stop - axis.start, s.step)
-                for s, axis in zip(selections, box, strict=True)
-            ]
+    sliced = _sliced(value, selections, empty_axes)
+    if not isinstance(value, Source) or not all(selections):
+        return sliced
+    box = tuple(range(min(each[0], each[-1]), max(each[0], each[-1]) + 1) for each in selections)
+    # Each crop is loaded on its own, so large ones that overlap would cost more than the whole.
+    if 2 * volume(box) > volume(whole(value.shape)) or not (crop := value.cropped(box)):
+        return sliced
+    shifted = [range(s.start - at.start, s.stop - at.start, s.step) for s, at in zip(selections, box, strict=True)]
+    return Excerpt(sliced.shape, sliced.dtype, value, sliced, _sliced(crop, shifted, empty_axes))
+
+
+def _sliced(value: Value, selections: Sequence[range], empty_axes: int) -> Value:
     if not empty_axes and all(s == range(extent) for s, extent in zip(selections, value.shape, strict=True)):
         return value
     shape = (*map(len, selections), *[0] * empty_axes)

@@ -7,7 +7,7 @@ from daskmap.errors import check_limit
 from daskmap.program.box import Layout
 from daskmap.program.op import Op, load_op
 from daskmap.program.program import Program, Step, TensorId, Variable
-from daskmap.program.values import Choice, Origin, Result, Source, Value
+from daskmap.program.values import Choice, Excerpt, Origin, Result, Source, Value
 
 Locate = Callable[[Source], Layout | None]
 """Where a source's tiles are now, if it is resident."""
@@ -19,6 +19,7 @@ class Builder:
         self.choices: list[Choice] = []
         self._locate = locate
         self._ways = ways or {}
+        self._assumed: set[Hashable] = set()
         self._taken: dict[Choice, Value] = {}
         self._numbers: dict[Value, TensorId] = {}
         self._known: dict[Hashable, tuple[TensorId, ...]] = {}
@@ -42,6 +43,8 @@ class Builder:
     def assume(self, tensor: TensorId, origin: Origin) -> None:
         """Treat a tensor as an input of that origin, however it is really made."""
         self._tensors[tensor] = replace(self._tensors[tensor], origin=origin, layout=None)
+        if tensor in self._sources:
+            self._assumed.add(self._sources[tensor].identity)
 
     def program(self, results: Sequence[TensorId]) -> tuple[Program, dict[TensorId, TensorId]]:
         """What `results` need, and the number that each of the builder's tensors has in it."""
@@ -61,6 +64,8 @@ class Builder:
                 self._taken[value] = value.way(self._ways.get(value, 0))
                 self.choices.append(value)
             return (self._taken[value],)
+        if isinstance(value, Excerpt):
+            return (value.sliced if value.source.identity in self._assumed else value.cropped,)
         return value.inputs if isinstance(value, Result) else ()
 
     def _number(self, value: Value, inputs: tuple[TensorId, ...]) -> TensorId:

@@ -93,7 +93,7 @@ class Program:
         lenders = {}
         for uses in (uses for uses, variable in zip(self.uses, self.tensors, strict=True) if variable.size):
             lender = latest = None
-            for use in (use for use in uses if self.plain_axes(use) is not None):
+            for use in (use for use in uses if self.steps[use.step].outputs and self.plain_axes(use) is not None):
                 if latest and latest.step < use.step:
                     lender = latest
                 if lender:

@@ -93,6 +93,15 @@ class Choice(Value):
         return self.ways[number] if number else self.default
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Excerpt(Value):
+    """A small slice of a source. It is read on its own, unless the program takes the source to be resident."""
+
+    source: Source
+    sliced: Value
+    cropped: Value
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class View:
     """A value with its axes permuted, and axes of extent 1 added or dropped. That takes no Op."""
@@ -139,7 +148,13 @@ def sources_of(roots: Sequence[Value]) -> list[Source]:
     seen, stack = dict.fromkeys(roots), list(roots)
     while stack:
         value = stack.pop()
-        inputs = value.inputs if isinstance(value, Result) else (value.default,) if isinstance(value, Choice) else ()
+        match value:
+            case Result(inputs=inputs):
+                pass
+            case Choice(default=only) | Excerpt(source=only):
+                inputs = (only,)
+            case _:
+                inputs = ()
         stack += [each for each in inputs if each not in seen]
         seen.update(dict.fromkeys(inputs))
     return [value for value in seen if isinstance(value, Source)]

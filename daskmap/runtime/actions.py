@@ -46,9 +46,7 @@ def _nothing(inputs: Sequence[Array], gpu: bool) -> None:
 
 
 def read(source: Source, box: Box, inputs: Sequence[Array], gpu: bool) -> Array:
-    tile = moved(source.read(box), gpu)
-    # A function may hand back a slice of an array that it goes on changing.
-    return tile.copy(order="K") if tile.base is not None else tile
+    return moved(source.read(box), gpu)
 
 
 def place(inputs: Sequence[Array], gpu: bool) -> Array:

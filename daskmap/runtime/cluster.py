@@ -38,9 +38,8 @@ class ClusterTiles(Persisted):
         try:
             wait_for(self.client, self.addresses, [future for copies in self.handles for future in copies])
         except WorkerLost as error:
-            raise WorkerLost(
-                f"tiles of {self.name or 'a persisted tensor'}, shape {self.shape}, are lost: {error}"
-            ) from None
+            tensor = f"{self.name or 'a persisted tensor'}, shape {self.shape}"
+            raise WorkerLost(f"tiles of {tensor}, are lost, so it must be persisted again: {error}") from None
 
 
 def likely_client(sources: Sequence[Source]) -> Client | None:

@@ -48,7 +48,8 @@ def upload(
         if isinstance(task.work, Upload)
     }
     if (size := sum(array.nbytes for array in arrays.values())) <= _INLINE_BYTES:
-        return {number: DataNode(None, array) for number, array in arrays.items()}, size
+        # Dask pickles the graph at once, but reads the arrays' memory only when it sends it.
+        return {number: DataNode(None, array.copy(order="K")) for number, array in arrays.items()}, size
     by_address: dict[str, list[TaskId]] = {}
     for number in arrays:
         by_address.setdefault(addresses[graph.tasks[number].device], []).append(number)

@@ -28,7 +28,7 @@ def watched(client: Client, addresses: Collection[str], start: Callable[[], Awai
         if client.status != "running":
             raise DaskmapError(f"the client is {client.status}: it was closed, or has lost its scheduler")
         if gone := set(addresses) - set(await client.nthreads()):
-            raise lost(gone, "during the run. Run again to map the work onto the workers that remain.")
+            raise lost(gone, "before the work was done")
 
     async def race() -> Any:
         with client.as_current():
@@ -39,10 +39,12 @@ def watched(client: Client, addresses: Collection[str], start: Callable[[], Awai
             return work.result()
         except KilledWorker as error:
             raise lost([error.last_worker.address], f"while it ran {error.task}") from error
-        except (CancelledError, asyncio.CancelledError, OSError):
+        except (CancelledError, asyncio.CancelledError, OSError) as error:
             await asyncio.sleep(_INTERVAL)  # The scheduler may not have noticed yet.
             await check()
-            raise
+            if isinstance(error, OSError):
+                raise
+            raise DaskmapError("tasks or data that the run needs were cancelled") from error
         finally:
             work.cancel()
 
