@@ -54,11 +54,18 @@ def measured_machine(client):
             seconds(lambda: [client.submit(function, workers=[w], pure=False) for w in workers]) for _ in range(3)
         )
 
+    def relay(hops=20):
+        future = client.submit(abs, 0, pure=False)
+        for hop in range(hops):
+            future = client.submit(abs, future, workers=[sides[hop % 2][0]], pure=False)
+        return future
+
     across, inside = (sides[0][0], sides[1][0]), [pair for side in sides for pair in (side, side[::-1])]
     return dm.Machine.from_client(
         client,
         inter_node_bandwidth=max(bandwidth([across, across[::-1]]) for _ in range(2)),
         intra_node_bandwidth=max(bandwidth(inside) for _ in range(2)),
+        latency=2 * seconds(relay) / 20,  # An exchange is two tasks that wait on another worker's.
         flop_rate=2 * 2000**3 / on_all(lambda: (np.ones((2000, 2000)) @ np.ones((2000, 2000)))[0, 0]),
         memory_bandwidth=3 * 2**27 / on_all(lambda: (np.ones(2**24) + 1)[0]),
     )

@@ -33,8 +33,8 @@ class Rates:
     inter_node_bandwidth: float = 100e9
     """Into one node, and out of it at the same time. Its devices share it."""
     client_bandwidth: float = 1e9
-    latency: float = 1e-3
-    """Of one exchange of tiles, however small."""
+    latency: float = 1e-2
+    """Of one exchange of tiles, however small: mostly round trips to the scheduler."""
     task_seconds: float = 3e-4
     """What a task costs Dask's scheduler, which handles them one at a time."""
 
@@ -53,7 +53,6 @@ def cpu_rates(threads: int) -> Rates:
         intra_node_bandwidth=1e9,
         inter_node_bandwidth=1e9,
         client_bandwidth=1e9,
-        latency=3e-3,
         task_seconds=7e-4,
     )
 

@@ -25,6 +25,7 @@ def test_the_local_contraction_matches_numpy_for_any_strides(contraction):
             ["ab,bx->ax", "ba,bx->xa", "abc,cx->abx", "abc,ax->xbc", "abc,bx->axc", "abc,bcx->ax", "abc,bc->ac"], "CF"
         ),
         ("abc,acx->abx", "C"),
+        ("abc,axc->bx", "C"),
     ],
 )
 def test_no_operand_is_copied_where_the_strides_allow(subscripts, order):

@@ -30,7 +30,7 @@ class Solution:
 
     @cached_property
     def graph(self) -> TaskGraph:
-        return lower(self.structure, self.schedule.mappings, self.schedule.topology)
+        return lower(self.structure, self.schedule)
 
 
 @dataclass(frozen=True, slots=True)

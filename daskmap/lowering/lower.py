@@ -1,20 +1,20 @@
 """Turns each step of a Schedule into tasks: load, gather, compute, merge."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from daskmap.lowering.graph import Compute, Load, Pick, Resident, Task, TaskGraph, TaskId, Tiles, Token, Upload
 from daskmap.lowering.writer import Fill, Recipe, Ref, Writer
 from daskmap.mapping.cost import holding_of
 from daskmap.mapping.grids import cells_of, layout_of
-from daskmap.mapping.schedule import Mapping
+from daskmap.mapping.schedule import Mapping, Schedule
 from daskmap.mapping.transfers import routes
 from daskmap.program.access import Access, Axes, Footprint
 from daskmap.program.box import Box, Layout, even_part, shape_of, within
 from daskmap.program.op import Op, Role
 from daskmap.program.program import Program, TensorId, Use
 from daskmap.program.values import Origin
-from daskmap.topology import Device, Topology
+from daskmap.topology import Device
 
 Cells = dict[Device, Box]
 """The box of the index space that each device computes."""
@@ -22,8 +22,8 @@ Fills = dict[tuple[int, Device], list[Fill]]
 """For each tile of a result and each of its holders, the pieces made so far."""
 
 
-def lower(program: Program, mappings: Sequence[Mapping], topology: Topology) -> TaskGraph:
-    return _Lowering(program, mappings, topology).graph()
+def lower(program: Program, schedule: Schedule) -> TaskGraph:
+    return _Lowering(program, schedule).graph()
 
 
 def _project(cell: Box, axes: Axes) -> Box:
@@ -45,9 +45,10 @@ def _rounds(op: Op, mapping: Mapping, cells: Cells) -> Iterator[tuple[dict[int, 
 
 
 class _Lowering:
-    def __init__(self, program: Program, mappings: Sequence[Mapping], topology: Topology) -> None:
-        self._program, self._mappings, self._topology = program, mappings, topology
-        self._writer = Writer()
+    def __init__(self, program: Program, schedule: Schedule) -> None:
+        mappings = schedule.mappings
+        self._program, self._mappings, self._topology = program, mappings, schedule.topology
+        self._writer = Writer(leeway=min(schedule.peak_bytes // 32, schedule.memory - schedule.peak_bytes))
         self._tiles: dict[TensorId, Tiles] = {}
         self._lenders = {lender for use, lender in program.lenders.items() if mappings[use.step].reuses[use.read]}
         self._lent: dict[Use, dict[Device, tuple[Box, TaskId]]] = {}

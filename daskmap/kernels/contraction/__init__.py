@@ -58,7 +58,10 @@ class Contract:
         left, right = _stack(a, gemm.left), _stack(b, gemm.right).swapaxes(-1, -2)
         out = xp.empty(gemm.stacked_shape, self.dtype)
         (cuda.matmul if on_gpu(out) else xp.matmul)(left, right, out=out)
-        return out.reshape(gemm.shape), gemm.labels
+        out = out.reshape(gemm.shape)
+        if pending := tuple(axis for axis, label in enumerate(gemm.labels) if label not in output):
+            out = out.sum(axis=pending, dtype=self.dtype)
+        return out, tuple(label for label in gemm.labels if label in output)
 
 
 def _positions(wanted: Labels, labels: Labels) -> Axes:

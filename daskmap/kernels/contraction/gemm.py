@@ -65,6 +65,11 @@ class Gemm:
     shape: Shape
 
     @property
+    def copied(self) -> int:
+        """Elements."""
+        return sum(math.prod(side.shape) for side in (self.left, self.right) if side.copy)
+
+    @property
     def copies_for_vectors(self) -> bool:
         """Whether it transposes a matrix only to multiply a vector, which costs more than the product."""
         return 1 in self.stacked_shape[-2:] and any(
@@ -103,7 +108,20 @@ def _should_swap(a: Strided, a_rows: Labels, b: Strided, b_rows: Labels, output:
 
 @lru_cache(maxsize=4096)
 def plan_gemm(a: Strided, b: Strided, output: Labels) -> Gemm:
-    """Both operands have distinct labels and no axis of extent 1, and share each label that is summed."""
+    """Both operands have distinct labels and no axis of extent 1, and share each label that is summed.
+
+    The result may keep one summed label, if adding up along it afterwards costs less than the copies it saves.
+    """
+    direct = _plan(a, b, output)
+    summed = max(a, b, key=lambda x: x.size(x.labels)).outermost_first(set(a.labels) - set(output))
+    if direct.copied and len(summed) > 1:
+        looped = _plan(a, b, (summed[0], *output))
+        if looped.copied + 2 * math.prod(looped.shape) <= direct.copied:
+            return looped
+    return direct
+
+
+def _plan(a: Strided, b: Strided, output: Labels) -> Gemm:
     summed, batch = set(a.labels) - set(output), set(a.labels) & set(b.labels) & set(output)
     free = {0: a.outermost_first(set(a.labels) - set(b.labels)), 1: b.outermost_first(set(b.labels) - set(a.labels))}
     operands = (a, b)
