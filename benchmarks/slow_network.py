@@ -1,12 +1,15 @@
 """daskmap beside dask.array on 2 nodes × 2 workers joined by a 400 Mbit link. Needs root.
 
-Operands start resident on both sides, in one copy, spread over the workers. Each time covers building the
-expression, `persist` and `wait`, and is the best of the repeats.
+Operands start resident on both sides. dask.array's lie where Dask put them, which may be all on one node.
+daskmap is timed from three layouts: placed by `used_in`, with copies; spread over all four workers in one copy;
+and dask.array's square chunks. Each time covers building the expression, `persist` and `wait`, and is the best
+of the repeats.
 """
 
 import argparse
 import time
 import warnings
+from functools import partial
 
 import distributed
 import numpy as np
@@ -71,62 +74,68 @@ def measured_machine(client):
     )
 
 
+def counted(run):
+    """Seconds, and the MB that crossed the slow link meanwhile."""
+    before = link_bytes()
+    return run(), (link_bytes() - before) / 1e6
+
+
 def fastest_dask(client, case, chunkings, repeats):
-    """Operands are made anew for each run, as Dask keeps the copies that a run has fetched."""
+    """Seconds, MB and cuts. Operands are made anew for each run, as Dask keeps the copies that a run has fetched."""
     screened = [(t, cuts, method) for cuts in chunkings for method, t in screen(client, case, cuts).items()]
-    finalists = sorted(screened, key=lambda entry: entry[0])[:2]
     runs = [
-        (time_dask(client, case, method, resident_arrays(case, cuts)), cuts)
-        for _, cuts, method in finalists
+        (*counted(partial(time_dask, client, case, method, resident_arrays(case, cuts))), spell(cuts))
+        for _, cuts, method in sorted(screened, key=lambda entry: entry[0])[:2]
         for _ in range(repeats)
     ]
-    return min(runs, key=lambda entry: entry[0])
+    return min(runs)
+
+
+def daskmap_runs(client, case, machine, repeats):
+    """For each layout: seconds, predicted seconds, MB counted and MB planned."""
+    arrays = resident_arrays(case, dict.fromkeys(case.extents, 2))
+    data = [dm.asarray(array.compute()) for array in arrays]
+    layouts = {
+        "`used_in`": lambda: dm.persist(*data, used_in=case.results(dm.einsum, data), machine=machine),
+        "spread": lambda: dm.persist(*data, machine=machine, spread=True),
+        "square chunks": lambda: arrays,
+    }
+    runs = {}
+    for name, place in layouts.items():
+        operands = place()
+        plan = dm.plan(*case.results(dm.einsum, operands), machine=machine)
+        timed = partial(time_daskmap, client, case, operands, machine=machine)
+        seconds, megabytes = min(counted(timed) for _ in range(repeats))
+        runs[name] = seconds, plan.seconds, megabytes, plan.inter_node_bytes / 1e6
+    check_against_dask(case, arrays, arrays, machine=machine)
+    return runs
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help="names of cases; all by default")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--alone", action="store_true", help="leave out dask.array, and print the plans")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     print_host()
     with two_nodes(workers_per_node=2, megabits=400) as client:
         machine = measured_machine(client)
         print(machine, end="\n\n")
-        print_row(
-            "case", "daskmap", "predicted", "MB planned", "MB counted", "dask.array, square", "ratio",
-            "dask.array, best", "ratio", "best as", "daskmap from the square chunks", heading=True,
-        )  # fmt: skip
-        ratios = []
+        columns = "case", "run", "s", "predicted s", "MB counted", "MB planned", "square / this", "best / this"
+        print_row(*columns, heading=True)
+        ratios = {}
         for each in (each for each in CASES if each.name in arguments.cases or not arguments.cases):
-            halves = dict.fromkeys(each.extents, 2)
-            square, best, cuts = np.nan, np.nan, {}
-            if not arguments.alone:
-                square, _ = fastest_dask(client, each, [halves], arguments.repeats)
-                swept = [{index: parts} for index in each.extents for parts in (2, 4)]
-                best, cuts = min(
-                    fastest_dask(client, each, swept, arguments.repeats), (square, halves), key=lambda entry: entry[0]
-                )
-
-            arrays = resident_arrays(each, halves)
-            from_square = min(time_daskmap(client, each, arrays, machine=machine) for _ in range(arguments.repeats))
-            operands = dm.persist(*(array.compute() for array in arrays), machine=machine, spread=True)
-            plan = dm.plan(*each.results(dm.einsum, operands), machine=machine)
-            before = link_bytes()
-            ours = min(time_daskmap(client, each, operands, machine=machine) for _ in range(arguments.repeats))
-            counted = (link_bytes() - before) / arguments.repeats
-            check_against_dask(each, arrays, operands, machine=machine)
-            if arguments.alone:
-                print(plan)
-            print_row(
-                each.name, ours, plan.seconds, plan.inter_node_bytes / 1e6, counted / 1e6, square, square / ours,
-                best, best / ours, spell(cuts), from_square,
-            )  # fmt: skip
-            ratios.append((square / ours, best / ours))
-            del arrays, operands, plan
-        square, best = map(geometric_mean, zip(*ratios, strict=True))
-        print_row("geometric mean", "", "", "", "", "", square, "", best, "", "")
+            square = fastest_dask(client, each, [dict.fromkeys(each.extents, 2)], arguments.repeats)
+            swept = [{index: parts} for index in each.extents for parts in (2, 4)]
+            best = min(fastest_dask(client, each, swept, arguments.repeats), square)
+            print_row(each.name, "dask.array, square", square[0], "", square[1], "", "", "")
+            print_row("", f"dask.array, best: {best[2]}", best[0], "", best[1], "", "", "")
+            for name, run in daskmap_runs(client, each, machine, arguments.repeats).items():
+                ratios.setdefault(name, []).append((square[0] / run[0], best[0] / run[0]))
+                print_row("", f"daskmap, {name}", *run, *ratios[name][-1])
+        for name, pairs in ratios.items():
+            means = map(geometric_mean, zip(*pairs, strict=True))
+            print_row("geometric mean", f"daskmap, {name}", "", "", "", "", *means)
 
 
 if __name__ == "__main__":

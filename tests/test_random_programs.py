@@ -1,5 +1,7 @@
 """Random programs on random machines give NumPy's answers, and move the bytes that were planned."""
 
+import contextlib
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -42,6 +44,12 @@ def test_a_tight_budget_is_kept_or_refused(program, machine, share):
         budget = int(str(refusal).rpartition("memory=")[2].rstrip("."))
         plan = dm.plan(*program[0], into="client", machine=machine, spread=True, memory=budget)
     assert plan.peak_bytes <= budget
+    for strategy in ("flat", "greedy"):
+        with contextlib.suppress(dm.DoesNotFit):
+            assert (
+                dm.plan(*program[0], machine=machine, spread=True, memory=budget, strategy=strategy).peak_bytes
+                <= budget
+            )
     Place(machine=machine).check(*program, spreads=False, memory=budget)
 
 

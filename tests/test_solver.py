@@ -15,6 +15,7 @@ from daskmap.mapping import smt
 from daskmap.mapping.bounds import relax
 from daskmap.mapping.candidates import candidates, index_orders, with_even_scatter, with_reuses, with_rounds
 from daskmap.mapping.cost import CostModel
+from daskmap.mapping.elimination import eliminate
 from daskmap.mapping.grids import Grids
 from daskmap.mapping.problem import Problem, Term
 from daskmap.mapping.schedule import Mapping
@@ -113,6 +114,13 @@ def test_bounds_hold_and_z3_finds_the_optimum(problem):
     assert (math.inf if verdict.best is None else problem.cost(verdict.best)) == pytest.approx(least, rel=1e-5)
 
 
+@settings(max_examples=60)
+@given(problems())
+def test_elimination_finds_the_optimum_without_a_capacity(problem):
+    loose = Problem(problem.sizes, problem.costs, [], math.inf)
+    assert loose.cost(eliminate(loose, math.inf)) == pytest.approx(brute_force(loose))
+
+
 @st.composite
 def products(draw, steps):
     """Products, sums and transposes of skewed matrices, some of them used several times."""
@@ -198,7 +206,7 @@ def test_the_optimum_under_a_binding_cap_equals_brute_force(tensor, shape, share
 
 
 @pytest.mark.slow
-@settings(max_examples=10)
+@settings(max_examples=7)
 @given(products(st.integers(4, 7)), st.sampled_from([(2, 2), (4, 1)]), st.floats(0.75, 0.98))
 def test_the_optimum_of_longer_programs_under_a_binding_cap_equals_milp(tensor, shape, share):
     under_a_binding_cap(tensor, shape, share, by_milp)

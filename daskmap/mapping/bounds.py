@@ -61,25 +61,27 @@ class _Dual:
             terms.append(Term(scope, table))
         return terms
 
-    def sweep(self, forward: bool, wholly: bool = False) -> None:
-        """Each variable collects from all its terms, then hands on to those ahead of it."""
+    def sweep(self, forward: bool, first: bool = False) -> None:
+        """Each variable collects from its terms, then hands on to those ahead of it.
+
+        Sweeps alternate, so after the `first` the terms ahead have nothing new to give.
+        """
         variables = range(len(self.floors))
         for a in variables if forward else reversed(variables):
             ahead, behind = (self._later[a], self._earlier[a]) if forward else (self._earlier[a], self._later[a])
-            belief = self._tables[a,]
-            for _, b in ahead + behind:
+            for _, b in ahead * first + behind:
                 # The cap keeps messages finite where a value has no allowed partner.
                 self._messages[a, b] = np.minimum((self._table(a, b) - self._messages[b, a]).min(axis=1), self._ceiling)
-                belief = belief + self._messages[a, b]
                 self.bound -= self._minima[min(a, b), max(a, b)]
                 self._minima[min(a, b), max(a, b)] = 0.0
+            belief = self._tables[a,] + sum(self._messages[edge] for edge in ahead + behind)
             least = float(belief.min())
             self.bound += least - self._minima[a,]
             self._minima[a,] = least
             excess = belief - least
             self.floors[a] = np.maximum(self.floors[a], self.bound + excess)
             for edge in ahead:
-                self._messages[edge] = self._messages[edge] - excess / max(len(ahead), 0 if wholly else len(behind))
+                self._messages[edge] = self._messages[edge] - excess / max(len(ahead), 0 if first else len(behind))
 
     def decode(self) -> Choice:
         """After a forward sweep: decide the last variable first, and each given those after it."""
@@ -90,7 +92,7 @@ class _Dual:
         return tuple(choice)
 
     def ascend(self, sweeps: int) -> Choice:
-        self.sweep(forward=True, wholly=True)
+        self.sweep(forward=True, first=True)
         for _ in range(sweeps):
             before = self.bound
             self.sweep(forward=False)

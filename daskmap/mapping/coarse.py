@@ -1,7 +1,8 @@
-"""Bounds for every candidate, from the problem of choosing node factors alone.
+"""Bounds for candidates that are in no table, from two coarser problems.
 
-Traffic between nodes does not depend on how a node's share is cut among its devices. So this problem is small
-even where a step has thousands of candidates, and it already tells which of them fit their neighbours.
+One is to choose node factors alone. Traffic between nodes does not depend on how a node's share is cut among its
+devices, so that problem is small even where a step has thousands of candidates. The other has one stand-in for
+all that a step's shortlist leaves out.
 """
 
 import math
@@ -61,3 +62,17 @@ def _classify(space: Space, width: int) -> tuple[Grids, Ints, Floats]:
     np.minimum.at(least, which, np.append(space.floors, space.beyond))
     chosen = grids.take(np.unique(which, return_index=True)[1][:count])
     return (replace(chosen, devices=np.ones_like(chosen.nodes), rounds=np.ones_like(chosen.nodes)), which, least)
+
+
+def stand_in_floors(model: CostModel, problem: Problem, grids: Sequence[Grids], floors: Floats, upper: float) -> Floats:
+    """For each step, the least cost of a plan in which it takes a Mapping off its list, of at least its floor."""
+    if np.isinf(floors).all():
+        return floors
+    tables = {term.scope: np.pad(term.table, (0, 1)) for term in problem.costs}
+    for step, own in enumerate(grids):
+        tables[step,][-1] = min(floors[step], 1e3 * problem.most_cost)
+        # A stand-in's own floor includes its gathers; those from a stand-in still cost what any layout would.
+        for scope, least in model.pair_floors(step, own):
+            tables[scope][-1, :-1] += least
+    padded = Problem(tuple(size + 1 for size in problem.sizes), [Term(*each) for each in tables.items()], [], math.inf)
+    return np.where(np.isinf(floors), np.inf, [each[-1] for each in relax(padded, upper).floors])

@@ -9,8 +9,11 @@ import math
 
 import numpy as np
 
+from daskmap.mapping.bounds import Relaxation
 from daskmap.mapping.grids import Floats
-from daskmap.mapping.problem import Choice, Problem
+from daskmap.mapping.problem import TOLERANCE, Choice, Problem
+
+_WIDEST = 48
 
 
 def _order(problem: Problem) -> list[tuple[int, tuple[int, ...]]]:
@@ -33,6 +36,21 @@ def _order(problem: Problem) -> list[tuple[int, tuple[int, ...]]]:
                 neighbours[other] = (neighbours[other] | others) - {other, variable}
                 heapq.heappush(queue, (cells(other), other))
     return order
+
+
+def improved(problem: Problem, relaxed: Relaxation, most_cells: float) -> Choice | None:
+    """The relaxation's best choice, or a better one among as many promising values as `most_cells` allows."""
+    choice, width = relaxed.best, _WIDEST
+    while choice and problem.cost(choice) > relaxed.bound * (1 + TOLERANCE) and width > 2:
+        kept = [
+            np.union1d(np.argsort(floors, kind="stable")[:width], [value])
+            for floors, value in zip(relaxed.floors, choice, strict=True)
+        ]
+        if found := eliminate(problem.restricted(kept), most_cells):
+            found = tuple(int(values[position]) for values, position in zip(kept, found, strict=True))
+            return found if problem.fits(found) else choice
+        width = width * 2 // 3
+    return choice
 
 
 def eliminate(problem: Problem, most_cells: float) -> Choice | None:

@@ -1,21 +1,22 @@
 """From a Program and a machine to a Schedule."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
-from daskmap.errors import DoesNotFit
 from daskmap.mapping.candidates import index_orders, is_allowed, one_device
 from daskmap.mapping.cost import CostModel
+from daskmap.mapping.effort import Effort
+from daskmap.mapping.flat import flattened, seated
 from daskmap.mapping.greedy import greedy
 from daskmap.mapping.grids import Grids
 from daskmap.mapping.problem import TOLERANCE
+from daskmap.mapping.refusal import refusal
 from daskmap.mapping.schedule import Decider, Mapping, Schedule, StepCost
 from daskmap.mapping.search import Found, Search, assess
-from daskmap.mapping.spaces import build_spaces
+from daskmap.mapping.spaces import Space, build_spaces
 from daskmap.program.program import Program, Use
-from daskmap.topology import Topology, format_bytes
+from daskmap.topology import Topology
 
 STRATEGIES = ("two-level", "flat", "greedy")
 
@@ -50,13 +51,11 @@ def make_schedule(program: Program, request: Request, rough: bool = False) -> Sc
         return schedule(found.mappings, found.costs, bound, found.decided_by)
 
     # A baseline's gap, like any plan's, is to the least that a two-level plan could take.
-    bound = _floor(model, request)
-    if request.strategy == "greedy":
-        found = _greedily(model, request)
-        return schedule(found.mappings, found.costs, bound, "greedy")
-    found, _ = _optimise(CostModel(program, _flattened(request.topology), request.to_client), request, rough)
-    mappings = _seated(found.mappings, request.topology)
-    return schedule(mappings, model.evaluate(mappings), bound, found.decided_by)
+    by: Decider
+    mappings, by = (
+        (_greedily(model, request), "greedy") if request.strategy == "greedy" else _flatly(model, request, rough)
+    )
+    return schedule(mappings, model.evaluate(mappings), 0.0 if rough else _floor(model, request), by)
 
 
 def restate(program: Program, schedule: Schedule, to_client: bool) -> Schedule:
@@ -66,17 +65,17 @@ def restate(program: Program, schedule: Schedule, to_client: bool) -> Schedule:
         if not is_allowed(Grids.of(step.op, mapping)).all() or not reused <= program.lenders.keys():
             raise ValueError(f"the plan maps step {number + 1} ({step.op.label}) in a way that the step does not allow")
     model = CostModel(program, schedule.topology, to_client)
-    found = Found((), schedule.mappings, costs := model.evaluate(schedule.mappings), 0.0, schedule.decided_by)
+    costs = model.evaluate(schedule.mappings)
     if not all(math.isfinite(cost.seconds) for cost in costs):
         raise ValueError("the plan has a step reuse tiles that the earlier step does not gather")
-    if not _fits(found, request := Request(schedule.topology, schedule.memory)):
-        raise _refusal(model, found, request)
+    if not _fits(costs, schedule.memory):
+        raise refusal(model, schedule.mappings, schedule.memory)
     restated = replace(
         schedule, costs=costs, resident_bytes=round(model.resident_bytes), fetched_bytes=model.fetched_bytes
     )
     if costs == schedule.costs:
         return restated
-    return replace(restated, gap=_gap(restated.seconds, _floor(model, request)))
+    return replace(restated, gap=_gap(restated.seconds, _floor(model, Request(schedule.topology, schedule.memory))))
 
 
 def _gap(seconds: float, bound: float) -> float:
@@ -85,8 +84,7 @@ def _gap(seconds: float, bound: float) -> float:
 
 def _floor(model: CostModel, request: Request) -> float:
     """No two-level plan takes less."""
-    spaces = build_spaces(model, request.spread, math.inf, dict(request.pins), request.effort)
-    return sum(min(space.beyond, float(space.floors.min())) for space in spaces)
+    return sum(min(space.beyond, float(space.floors.min())) for space in _spaces(model, request, math.inf))
 
 
 def is_small(program: Program, topology: Topology) -> bool:
@@ -114,72 +112,50 @@ def _on_one_device(
     return mappings, costs, math.inf
 
 
+def _spaces(model: CostModel, request: Request, memory: float) -> list[Space]:
+    effort = Effort(request.effort, len(model.program.steps), model.pair_count)
+    return build_spaces(model, request.spread, memory, dict(request.pins), effort.candidates)
+
+
+def _leanest(spaces: list[Space]) -> list[Mapping]:
+    return [space.grids.mapping(space.leanest) for space in spaces]
+
+
 def _optimise(model: CostModel, request: Request, rough: bool) -> tuple[Found, float]:
-    """The ways of saving memory cost time, so they are considered only if the fastest plan does not fit."""
+    """Rounds cost time, so they and the budget come in only if the fastest plan does not fit."""
+    effort = Effort(request.effort / (8 if rough else 1), len(model.program.steps), model.pair_count)
     for memory in (math.inf, request.memory):
-        spaces = build_spaces(model, request.spread, memory, dict(request.pins), request.effort)
-        search = Search(model, spaces, memory, request.effort / (8 if rough else 1))
-        search.shortlist()
-        if not rough and (memory == request.memory or _fits(search.best, request)):
-            search.decide()
-        if _fits(search.best, request):
+        spaces = _spaces(model, request, memory)
+        search = Search(model, spaces, memory, effort)
+        shortlists = search.shortlist()
+        if not rough and (memory == request.memory or _fits(search.best.costs, request.memory)):
+            search.decide(shortlists)
+        if _fits(search.best.costs, request.memory):
             return search.best, search.bound
-    raise _refusal(model, assess(model, spaces, [space.leanest for space in spaces], memory, "bounds"), request)
+    raise refusal(model, _leanest(spaces), request.memory)
 
 
-def _greedily(model: CostModel, request: Request) -> Found:
+def _greedily(model: CostModel, request: Request) -> tuple[Mapping, ...]:
     for memory in (math.inf, request.memory):
-        spaces = build_spaces(model, request.spread, memory, dict(request.pins), request.effort)
-        if _fits(found := assess(model, spaces, greedy(model, spaces, memory), memory, "greedy"), request):
-            return found
-    if _fits(found := assess(model, spaces, [space.leanest for space in spaces], memory, "greedy"), request):
-        return found
-    raise _refusal(model, found, request)
+        spaces = _spaces(model, request, memory)
+        found = assess(model, spaces, greedy(model, spaces, memory), memory, "greedy")
+        if _fits(found.costs, request.memory):
+            return found.mappings
+    if not _fits(model.evaluate(_leanest(spaces)), request.memory):
+        raise refusal(model, _leanest(spaces), request.memory)
+    return tuple(_leanest(spaces))
 
 
-def _fits(found: Found, request: Request) -> bool:
-    return all(cost.peak_bytes <= request.memory for cost in found.costs) and math.isfinite(found.seconds)
+def _flatly(model: CostModel, request: Request, rough: bool) -> tuple[tuple[Mapping, ...], Decider]:
+    blind, budget = CostModel(model.program, flattened(request.topology), request.to_client), request.memory
+    while True:
+        found, _ = _optimise(blind, replace(request, memory=budget), rough)
+        mappings = seated(found.mappings, request.topology)
+        if _fits(model.evaluate(mappings), request.memory):
+            return mappings, found.decided_by
+        # Tiles scatter differently on the real machine. Ask for less, until it fits or is refused.
+        budget = max(cost.peak_bytes for cost in found.costs) * 15 // 16
 
 
-def _flattened(topology: Topology) -> Topology:
-    """The machine as a mapper that knows nothing of nodes sees it: each device with its share of a node's link."""
-    rates, nodes = topology.rates, len(topology.node_sizes)
-    share = rates.inter_node_bandwidth * nodes / topology.devices if nodes > 1 else 1e30
-    return Topology((1,) * topology.devices, topology.device_memory, replace(rates, inter_node_bandwidth=share))
-
-
-def _seated(mappings: tuple[Mapping, ...], topology: Topology) -> tuple[Mapping, ...]:
-    """Flat Mappings on the real machine, their devices numbered node by node.
-
-    Where that makes two-level grids of them all, they are stated so, and their tiles are scattered as any plan's.
-    """
-    seated = []
-    for mapping in mappings:
-        nodes, devices, room = list(mapping.nodes), list(mapping.devices), topology.node_sizes[0]
-        for index in reversed(mapping.order):
-            devices[index] = room if nodes[index] % room == 0 else nodes[index]
-            nodes[index] //= devices[index]
-            if devices[index] > room or not topology.is_uniform:
-                return tuple(replace(each, packed=True) for each in mappings)
-            room = room // devices[index]
-        if math.prod(nodes) > 1 and math.prod(devices) != topology.node_sizes[0]:
-            return tuple(replace(each, packed=True) for each in mappings)
-        seated.append(replace(mapping, nodes=tuple(nodes), devices=tuple(devices)))
-    return tuple(seated)
-
-
-def _refusal(model: CostModel, leanest: Found, request: Request) -> DoesNotFit:
-    program = model.program
-    step = int(np.argmax([cost.peak_bytes for cost in leanest.costs]))
-    need = leanest.costs[step].peak_bytes
-    taken = dict(model.resident_shares)
-    for charge in (charge for charges in model.exact_charges(leanest.mappings) for charge in charges):
-        if charge.tensor is not None and step in charge.during:
-            taken[charge.tensor] = taken.get(charge.tensor, 0.0) + float(np.sum(charge.price.memory))
-    culprit = max(taken, key=taken.__getitem__)
-    return DoesNotFit(
-        f"step {step + 1} ({program.steps[step].op.label}) needs {format_bytes(need)} on a device of "
-        f"{request.topology}; the budget is {format_bytes(request.memory)}.\n"
-        f"  {program.tensors[culprit]} takes {format_bytes(taken[culprit])} of it.\n"
-        f"  Use more devices, or a budget of memory={need}."
-    )
+def _fits(costs: Sequence[StepCost], memory: int) -> bool:
+    return all(cost.peak_bytes <= memory and math.isfinite(cost.seconds) for cost in costs)

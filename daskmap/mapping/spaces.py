@@ -23,8 +23,6 @@ from daskmap.program.program import Use
 
 _FEW_GRIDS = 200
 """With more, and room to spare, a step that has neighbours is not also tried with even scattering."""
-_KEPT = 8192
-"""Of a step's candidates, for each unit of effort. The rest leave only their floor."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,9 +37,7 @@ class Space:
     """Least seconds of any Mapping that is not here."""
 
 
-def build_spaces(
-    model: CostModel, spread: bool, memory: float, pins: Lookup[int, Mapping], effort: float
-) -> list[Space]:
+def build_spaces(model: CostModel, spread: bool, memory: float, pins: Lookup[int, Mapping], kept: int) -> list[Space]:
     """With a finite `memory`, steps may run in rounds. A pinned step has its one Mapping."""
     program, topology = model.program, model.topology
     # However the other steps are mapped, their live tensors take at least an even share of each device.
@@ -67,9 +63,7 @@ def build_spaces(
             else:
                 found = candidates(step.op, order, lives, topology, None if spread else most)
                 found = replace(found, grids=_variants(model, number, found.grids, lent, math.isfinite(memory)))
-            known[key] = _space(
-                model, number, found, room, max(int(_KEPT * effort), 64), math.inf if spread else beyond
-            )
+            known[key] = _space(model, number, found, room, kept, math.inf if spread else beyond)
         spaces.append(known[key])
     return spaces
 
