@@ -105,7 +105,7 @@ def screen(client, case, cuts):
     for method in dask_methods(case):
         arrays = arrays or resident_arrays(case, cuts)
         try:
-            times[method] = time_dask(client, case, method, arrays, timeout=max(5, 3 * min(times.values(), default=20)))
+            times[method] = time_dask(client, case, method, arrays, timeout=max(5, 3 * min([20, *times.values()])))
         except (TimeoutError, distributed.KilledWorker):
             times[method], arrays = math.inf, None
             client.restart()

@@ -1,6 +1,6 @@
 """Tensor programs on Dask clusters, mapped onto nodes and their GPUs by an SMT solver."""
 
-from daskmap.api.creation import apply, asarray, from_function, symbol
+from daskmap.api.creation import apply, asarray, from_function, load, symbol
 from daskmap.api.functions import (
     abs,
     all,
@@ -40,7 +40,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "DaskmapError", "DoesNotFit", "FormatError", "LimitExceeded", "Machine", "Plan", "Run", "Tensor", "WorkerLost",
-    "abs", "all", "any", "apply", "asarray", "compute", "cos", "einsum", "exp", "from_function", "local_cluster",
-    "log", "matmul", "max", "maximum", "mean", "min", "minimum", "persist", "plan", "prod", "reshape", "roll",
-    "sign", "sin", "sqrt", "square", "std", "sum", "symbol", "tanh", "tensordot", "transpose", "var", "wait", "where",
+    "abs", "all", "any", "apply", "asarray", "compute", "cos", "einsum", "exp", "from_function", "load",
+    "local_cluster", "log", "matmul", "max", "maximum", "mean", "min", "minimum", "persist", "plan", "prod", "reshape",
+    "roll", "sign", "sin", "sqrt", "square", "std", "sum", "symbol", "tanh", "tensordot", "transpose", "var", "wait",
+    "where",
 ]  # fmt: skip

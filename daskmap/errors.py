@@ -7,6 +7,7 @@ LIMITS = {
     "elements along one axis": 2**44,
     "elements in one tensor": 2**62,
     "devices": 16_384,
+    "kernels in one run": 1_000_000,
 }
 
 
@@ -17,9 +18,14 @@ class DaskmapError(Exception):
 class DoesNotFit(DaskmapError):
     """No plan stays within the memory of the devices, or the result is too large for the client."""
 
+    def __init__(self, message: str, needed: int = 0) -> None:
+        super().__init__(message)
+        self._needed = needed
+        """A budget for each device that would do, if one is known."""
+
 
 class WorkerLost(DaskmapError):
-    """A worker that a run needs, or that held a persisted tile, has left the cluster."""
+    """What left the cluster with a worker cannot be made again, or a task keeps killing workers."""
 
 
 class FormatError(DaskmapError):

@@ -33,6 +33,8 @@ class Rates:
     inter_node_bandwidth: float = 100e9
     """Into one node, and out of it at the same time. Its devices share it."""
     client_bandwidth: float = 1e9
+    storage_bandwidth: float = 2e9
+    """Between one device and the files that it reads or writes, decoding included."""
     latency: float = 1e-2
     """Of one exchange of tiles, however small: mostly round trips to the scheduler."""
     task_seconds: float = 3e-4
@@ -53,6 +55,7 @@ def cpu_rates(threads: int) -> Rates:
         intra_node_bandwidth=1e9,
         inter_node_bandwidth=1e9,
         client_bandwidth=1e9,
+        storage_bandwidth=7e8,
         task_seconds=7e-4,
     )
 

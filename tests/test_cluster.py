@@ -2,8 +2,6 @@
 
 import gc
 import os
-import signal
-import threading
 import time
 
 import dask
@@ -51,7 +49,7 @@ def test_dasks_own_logs_agree_with_the_plan_on_first_and_second_runs(client):
         assert plan.inter_node_bytes > 0 < plan.intra_node_bytes
         assert len(stream.data) == plan.task_count
         for record in stream.data:
-            assert record["worker"] == addresses[plan._origin.graph.tasks[record["key"][1]].device]
+            assert record["worker"] == addresses[plan._origin.graph.tasks[record["key"][2]].device]
         assert_as_planned(plan, run)
         assert_same(run.results[0].compute(), A @ B @ B.T)
 
@@ -89,7 +87,10 @@ def test_used_in_gives_up_copies_that_do_not_fit():
     a, b = dm.asarray(sample((64, 64))), dm.asarray(sample((64, 64), seed=1))
     options = {"machine": machine, "spread": True, "memory": 40_000}
     kept = dm.persist(a, b, used_in=a @ b, **options)
-    assert min(sum(map(len, each._view.value.handles)) / len(each._view.value.handles) for each in kept) == 1
+    assert (
+        min(sum(map(len, each._view.value.tiling().handles)) / len(each._view.value.tiling().handles) for each in kept)
+        == 1
+    )
     Place(machine=machine).check(kept[0] @ kept[1], sample((64, 64)) @ sample((64, 64), seed=1), memory=40_000)
 
 
@@ -114,7 +115,7 @@ def test_tiles_that_dask_has_moved_are_found_again(cluster):
     kept = dm.asarray(A).persist(**cluster.options)
     plan = dm.plan(kept * 2, **cluster.options)
     assert plan.inter_node_bytes + plan.intra_node_bytes == 0
-    (future,) = kept._view.value.handles[0]
+    (future,) = kept._view.value.tiling().handles[0]
     (home,) = client.who_has([future])[future.key]
     elsewhere = min(set(client.nthreads()) - {home})
     client.submit(len, future, workers=[elsewhere]).result()
@@ -196,32 +197,6 @@ def test_workers_that_are_threads_of_the_client_share_no_memory_with_it():
         array += 1
         kept.compute()[:] = 7
         assert_same(dm.matmul(kept, array).compute(spread=True), np.full((400, 400), 800.0))
-
-
-@pytest.mark.slow
-def test_a_dead_worker_is_an_error_and_the_rest_still_work():
-    def slow(slices):
-        time.sleep(3)
-        return np.ones(slices[0].stop - slices[0].start)
-
-    with dm.local_cluster(2, [2, 1]) as client:
-        assert dm.Machine.from_client(client).devices_per_node == (2, 1)
-        kept = dm.asarray(A).persist(spread=True)
-        dm.wait(kept)
-        address, pid = min(client.run(os.getpid).items())
-        killer = threading.Timer(1, os.kill, [pid, signal.SIGKILL])
-        killer.start()
-        with pytest.raises(dm.WorkerLost, match=address):
-            dm.from_function(slow, 3, float).sum().compute(spread=True)
-        killer.join()
-        for use in (lambda: dm.wait(kept), kept.sum().compute, kept.to_dask):
-            with pytest.raises(dm.WorkerLost, match=r"shape \(301, 211\)"):
-                use()
-        client.wait_for_workers(3)
-        assert dm.Machine.from_client(client).devices_per_node == (2, 1)
-        Place(client=client).check(dm.matmul(A, B), A @ B)
-    with pytest.raises(dm.DaskmapError, match="closed"):
-        kept.compute()
 
 
 @pytest.mark.parametrize("size", [60, 400], ids=["sent in the graph", "scattered"])

@@ -88,7 +88,7 @@ def test_more_indices_than_letters(tiling):
         ["einsum_path", (0, 1, 2)],
         opt_einsum.BranchBound(),
     ],
-    ids=str,
+    ids=lambda given: str(given).partition(" object")[0],
 )
 def test_optimize_takes_numpys_and_opt_einsums_forms(optimize):
     a, b, c = seq(2, 30), seq(30, 4), seq(4, 5)

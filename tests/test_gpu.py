@@ -42,7 +42,7 @@ def test_cupy_inputs_are_computed_on_the_gpu(machine):
     tensors = program(dm, dm.asarray(cupy.asarray(a)), b)
     Place(machine=machine).check(tensors, program(np, a, b))
     kept = tensors[0].persist(machine=machine, spread=True)
-    assert all(isinstance(tile, cupy.ndarray) for copies in kept._view.value.handles for tile in copies)
+    assert all(isinstance(tile, cupy.ndarray) for copies in kept._view.value.tiling().handles for tile in copies)
     assert isinstance(kept.compute(like=cupy.empty(0)), cupy.ndarray)
     inverse = dm.apply(lambda x: cupy.negative(x), kept, shape=kept.shape, dtype=float)
     assert_same(inverse.compute(), -program(np, a, b)[0])
@@ -56,6 +56,6 @@ def test_gpu_workers_hold_cupy_tiles():
         several = len(client.nthreads()) > 1
         Place(client=client).check(program(dm, dm.asarray(a), cupy.asarray(b)), program(np, a, b), spreads=several)
         kept = dm.persist(seq(8, 8), dm.from_function(seq(8, 8).__getitem__, (8, 8), float), spread=True)
-        tiles = [future for each in kept for copies in each._view.value.handles for future in copies]
+        tiles = [future for each in kept for copies in each._view.value.tiling().handles for future in copies]
         assert all(client.gather(client.map(lambda tile: hasattr(tile, "get"), tiles)))
         assert_same((kept[0] @ kept[1]).compute(like=cupy.empty(0), spread=True).get(), seq(8, 8) @ seq(8, 8))

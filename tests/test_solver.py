@@ -13,11 +13,12 @@ from support import schedule_of
 import daskmap as dm
 from daskmap.mapping import smt
 from daskmap.mapping.bounds import relax
-from daskmap.mapping.candidates import candidates, index_orders, with_even_scatter, with_reuses, with_rounds
+from daskmap.mapping.candidates import candidates, index_orders, with_even_scatter, with_reuses
 from daskmap.mapping.cost import CostModel
 from daskmap.mapping.elimination import eliminate
 from daskmap.mapping.grids import Grids
 from daskmap.mapping.problem import Problem, Term
+from daskmap.mapping.rounds import with_rounds
 from daskmap.mapping.schedule import Mapping
 from daskmap.mapping.search import tabulate
 from daskmap.program.program import Use
@@ -183,11 +184,7 @@ def under_a_binding_cap(tensor, shape, share, oracle):
     for number, (step, order) in enumerate(zip(program.steps, index_orders(program), strict=True)):
         grids = candidates(step.op, order, (0,) * len(order), topology, most=None).grids
         lent = [read for read in range(len(step.inputs)) if Use(number, read) in program.lenders]
-        spaces.append(
-            with_reuses(
-                with_rounds(with_even_scatter(grids, model.holdings(number)), [8] * (len(step.inputs) + 1)), lent
-            )
-        )
+        spaces.append(with_reuses(with_rounds(with_even_scatter(grids, model.holdings(number)), program, step), lent))
     least = oracle(tabulate(model, spaces, budget, exact=True))
     if math.isinf(least):
         with pytest.raises(dm.DoesNotFit):

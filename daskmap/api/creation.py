@@ -6,7 +6,9 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
+from daskmap.api.execution import Location
 from daskmap.api.tensor import Tensor, TensorLike, view_of
+from daskmap.io.opening import source_at
 from daskmap.io.sources import FunctionSource, numeric_dtype
 from daskmap.ops.apply import apply as apply_op
 from daskmap.program.box import Shape
@@ -30,8 +32,13 @@ def _function(f: Any, caller: str) -> Callable[..., Any]:
 
 
 def asarray(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """A lazy Tensor over a NumPy, CuPy or Dask array. It keeps a reference, and reads it afresh at each run."""
+    """A lazy Tensor over a NumPy, CuPy, Dask, Zarr or h5py array, which is read afresh at each run."""
     return x if isinstance(x, Tensor) else Tensor(view_of(x, name))
+
+
+def load(path: Location) -> Tensor:
+    """A lazy Tensor over a .npy file or a Zarr array, of which each worker reads its own boxes."""
+    return Tensor(View.of(source_at(path)))
 
 
 def symbol(shape: int | Sequence[int], dtype: DTypeLike = "float64", *, name: str | None = None) -> Tensor:

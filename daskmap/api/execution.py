@@ -1,62 +1,109 @@
 """Runs expressions. The public functions wrap these, which speak of Views and not of Tensors."""
 
+import os
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from daskmap.api.options import Options, Setting, setting_for
 from daskmap.api.placement import suited_to
 from daskmap.api.planning import Job, Solution, solve
 from daskmap.errors import DoesNotFit
+from daskmap.io.stores import Draft
 from daskmap.io.tiles import Persisted
 from daskmap.kernels.arrays import arranged, on_gpu
+from daskmap.program.op import store_op
 from daskmap.program.program import Program
-from daskmap.program.values import Source, View, sources_of
-from daskmap.runtime.backend import Delivery, Outcome
+from daskmap.program.values import Source, View, result, sources_of
+from daskmap.runtime.backend import Outcome, Work
 from daskmap.topology import format_bytes
+
+Location = str | os.PathLike[str]
 
 _ALWAYS_FITS = 1 << 26
 
 
 def compute(views: Sequence[View], like: Any, options: Options) -> list[Any]:
     values = [view.value for view in views]
-    setting = setting_for(options, _runnable(sources_of(values)), to_client=True)
-    delivery = Delivery(to_client=True, to_gpu=on_gpu(like))
     _check_room(views)
+    setting = setting_for(options, _runnable(sources_of(values)), to_client=True)
     built, solution = solve(Job(values), setting)
-    return execute(views, built.program, solution, setting, delivery)[0]
+    return execute(views, built.program, solution, setting, to_gpu=on_gpu(like))[0]
 
 
-def persist(views: Sequence[View], used_in: Sequence[View], options: Options) -> list[View]:
+def persist(
+    views: Sequence[View], used_in: Sequence[View], checkpoint: Location | None, options: Options
+) -> list[View]:
     values, later = [view.value for view in views], [view.value for view in used_in]
     _runnable(sources_of(values))
+    draft = None if checkpoint is None else Draft(checkpoint, overwrite=True, is_checkpoint=True)
     setting = setting_for(options, sources_of(values + later), to_client=False)
     built, solution = solve(suited_to(values, later, setting) if later else Job(values), setting)
-    return execute(views, built.program, solution, setting, Delivery(to_client=False))[0]
+    persisted: list[View] = execute(views, built.program, solution, setting)[0]
+    if draft and persisted:
+        _checkpoint(persisted, draft, options)
+    return persisted
+
+
+def _checkpoint(views: Sequence[View], draft: Draft, options: Options) -> None:
+    with draft:
+        for position, view in enumerate(views):
+            _write(view, draft, str(position) if len(views) > 1 else "", options)
+    for view, stored in zip(views, draft.finished(), strict=True):
+        assert isinstance(view.value, Persisted)
+        setting = setting_for(options, [view.value], to_client=False)
+        # The tiles that this would replace take no room by the time that it runs.
+        built, solution = solve(Job([stored]), replace(setting, is_budget_given=True))
+        view.value.recover_by(_work(built.program, solution, setting), setting.delivery)
 
 
 def to_dask(view: View, options: Options) -> Any:
-    (view,) = [view] if isinstance(view.value, Persisted) else persist([view], [], options)
+    (view,) = [view] if isinstance(view.value, Persisted) else persist([view], [], None, options)
     assert isinstance(view.value, Persisted)
-    view.value.wait()
     return arranged(view.value.to_dask(), view.axes)
 
 
+def to_zarr(view: View, path: Location, overwrite: bool, options: Options) -> None:
+    _runnable(sources_of([view.value]))
+    with Draft(path, overwrite) as draft:
+        _write(view, draft, "", options)
+
+
+def storing(view: View, path: Path, options: Options) -> tuple[Job, Setting]:
+    stored = result(store_op(view.value.shape, view.dtype), view.value).value
+    return Job([stored]), setting_for(options, sources_of([stored]), to_client=False, beside=path.parent)
+
+
+def _write(view: View, draft: Draft, member: str, options: Options) -> None:
+    job, setting = storing(view, draft.path, options)
+    built, solution = solve(job, setting)
+    execute([], built.program, solution, setting, target=partial(draft.target, axes=view.axes, member=member))
+
+
 def execute(
-    views: Sequence[View], program: Program, solution: Solution, setting: Setting, delivery: Delivery
+    views: Sequence[View], program: Program, solution: Solution, setting: Setting, **details: Any
 ) -> tuple[list[Any], Outcome]:
-    """Arrays if the delivery is to the client; otherwise Views of the resident results."""
-    _runnable(list(program.sources.values()))
+    """Arrays if the delivery is to the client; otherwise Views of the resident results. `details` are a Delivery's."""
+    for source in _runnable(list(program.sources.values())):
+        source.check()
     planned, present = solution.schedule.topology, setting.backend.topology
     if planned.node_sizes != present.node_sizes:
         raise ValueError(f"the plan is for {planned}, but the cluster has {present}")
+    delivery = replace(setting.delivery, **details)
     if delivery.to_client:
         _check_room(views)
-    outcome = setting.backend.run(program, solution.graph, delivery)
+    outcome = setting.backend.run(_work(program, solution, setting), delivery)
     pairs = zip(views, outcome.results, strict=True)
     if not delivery.to_client:
         return [View(tiles, view.axes) for view, tiles in pairs], outcome
     arrays = [arranged(array, view.axes) for view, array in pairs]
     return [array if array.ndim or delivery.to_gpu else array[()] for array in arrays], outcome
+
+
+def _work(program: Program, solution: Solution, setting: Setting) -> Work:
+    return Work(program, solution.request, setting.is_budget_given, solution.schedule, solution.graph)
 
 
 def _runnable(sources: list[Source]) -> list[Source]:
@@ -76,5 +123,5 @@ def _check_room(views: Sequence[View]) -> None:
         if needed > (free := psutil.virtual_memory().available):
             raise DoesNotFit(
                 f"the result takes {format_bytes(needed)}, and the client has {format_bytes(free)} free. "
-                "Leave it on the workers with persist(), or write it with to_dask().to_zarr()."
+                "Leave it on the workers with persist(), or write it with to_zarr()."
             )

@@ -53,7 +53,7 @@ class Machine:
 
     `device_memory` is what a plan may use of each device. The `rates` are, in bytes, flops and seconds:
     `flop_rate`, `memory_bandwidth`, `intra_node_bandwidth`, `inter_node_bandwidth`, `client_bandwidth`,
-    `latency` and `task_seconds`. They default to nominal figures for a cluster of H100 nodes.
+    `storage_bandwidth`, `latency` and `task_seconds`. They default to nominal figures for a cluster of H100 nodes.
     """
 
     _topology: Topology

@@ -1,15 +1,17 @@
 """The options that every function which plans or runs takes."""
 
 import math
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Real
+from pathlib import Path
 from typing import Any, TypedDict
 
 from daskmap.api.machine import Machine, parse_size
 from daskmap.mapping.planner import STRATEGIES, Request
 from daskmap.program.values import Source
-from daskmap.runtime.backend import Backend, client_for
+from daskmap.runtime.backend import Backend, Delivery, client_for
 from daskmap.runtime.local import LocalBackend, this_process, uses_gpu
 
 
@@ -20,18 +22,22 @@ class Options(TypedDict, total=False):
     strategy: str
     spread: bool
     effort: float
+    progress: bool | None
 
 
-_DEFAULTS = {"memory": None, "strategy": "two-level", "spread": False, "effort": 1.0}
+_DEFAULTS = {"memory": None, "strategy": "two-level", "spread": False, "effort": 1.0, "progress": None}
 
 
 @dataclass(frozen=True, slots=True)
 class Setting:
     backend: Backend
     request: Request
+    is_budget_given: bool
+    delivery: Delivery
 
 
-def setting_for(options: Options, sources: Sequence[Source], to_client: bool) -> Setting:
+def setting_for(options: Options, sources: Sequence[Source], to_client: bool, beside: Path | None = None) -> Setting:
+    """Intermediate results may pass through the configured scratch directory, or else one `beside` the output."""
     import dask.config
 
     for name in options.keys() - Options.__optional_keys__:
@@ -45,6 +51,13 @@ def setting_for(options: Options, sources: Sequence[Source], to_client: bool) ->
         raise ValueError(f"strategy must be one of {', '.join(map(repr, STRATEGIES))}, not {chosen['strategy']!r}")
     if not isinstance(effort := chosen["effort"], Real) or not 0 < float(effort) < math.inf:
         raise ValueError(f"effort must be a positive number, not {effort!r}")
+    if chosen["progress"] not in (None, True, False):
+        raise ValueError(f"progress must be True, False or None, not {chosen['progress']!r}")
+    scratch = (
+        Path(os.path.abspath(os.path.expanduser(named)))
+        if (named := dask.config.get("daskmap.scratch", None))
+        else beside
+    )
     memory = None if chosen["memory"] is None else parse_size(chosen["memory"], "memory")
 
     backend: Backend
@@ -54,9 +67,9 @@ def setting_for(options: Options, sources: Sequence[Source], to_client: bool) ->
     else:
         from daskmap.runtime.cluster import ClusterBackend
 
-        backend = ClusterBackend(client)
+        backend = ClusterBackend(client, sources)
     topology = machine._topology if machine else backend.topology
-    request = Request(
-        topology, memory or topology.device_memory, chosen["strategy"], bool(chosen["spread"]), float(effort)
-    )
-    return Setting(backend, replace(request, to_client=to_client))
+    search = chosen["strategy"], bool(chosen["spread"]), float(effort)
+    request = Request(topology, memory or topology.device_memory, *search, to_client, may_spill=scratch is not None)
+    delivery = Delivery(to_client, scratch=scratch, progress=chosen["progress"])
+    return Setting(backend, request, bool(memory or machine), delivery)

@@ -26,7 +26,7 @@ def suited_to(values: Sequence[Value], later: Sequence[Value], setting: Setting)
             if without == len(values):
                 raise
 
-    program, copies, pins = built.program, {}, []
+    program, copies, pins = solution.steps, {}, []
     for position, value in enumerate(values):
         if value not in built.numbers:
             raise ValueError(f"used_in does not use tensor {position}, shape {value.shape}, so it cannot lay it out")

@@ -1,25 +1,32 @@
 """Plans, and what running one gives."""
 
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Unpack
 
-from daskmap.api.execution import execute
+from daskmap.api.execution import Location, execute, storing
 from daskmap.api.machine import Machine
 from daskmap.api.options import Options, Setting, setting_for
 from daskmap.api.planning import Job, Solution, build, solve
 from daskmap.api.tensor import Tensor, TensorLike, view_of
+from daskmap.io.opening import source_at
+from daskmap.io.stores import Draft, destination
 from daskmap.mapping.planner import restate
+from daskmap.mapping.residence import streamed_as
 from daskmap.program.program import Program
+from daskmap.program.streaming import streamed
 from daskmap.program.values import View, sources_of
 from daskmap.report import text
 from daskmap.report.summary import Summary, summarise
-from daskmap.runtime.backend import Delivery
 from daskmap.topology import format_bytes
 
 if TYPE_CHECKING:
     from daskmap.report.stored import StoredPlan
+
+_PLACES = ("workers", "client")
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,6 +34,7 @@ class Run:
     """The results of a plan, and what the devices measured while they made them."""
 
     results: tuple[Any, ...]
+    """Arrays on the client, resident Tensors, or a Tensor over the store that was written."""
     inter_node_bytes: int
     intra_node_bytes: int
     client_bytes: int
@@ -104,8 +112,13 @@ class Plan:
             program = built.program
         else:
             program, solution = _bound(self._origin, job, setting)
-        delivery = Delivery(to_client=self._into == "client", measured=True)
-        results, outcome = execute(self._views, program, solution, setting, delivery)
+        if self._into in _PLACES:
+            results, outcome = execute(self._views, program, solution, setting, measured=True)
+        else:
+            with Draft(self._into, overwrite=False) as draft:
+                target = partial(draft.target, axes=self._views[0].axes)
+                _, outcome = execute([], program, solution, setting, measured=True, target=target)
+            results = [View.of(source_at(self._into))]
         measured = outcome.measurement
         assert measured
         return Run(
@@ -123,9 +136,10 @@ class Plan:
         """The decisions and predictions, with no data and no code."""
         from daskmap.report import stored
 
-        into: Any = self._into
         return stored.dumps(
-            stored.StoredPlan("daskmap-plan", stored.VERSION, into, self._origin.ways, self.task_count, self._summary)
+            stored.StoredPlan(
+                "daskmap-plan", stored.VERSION, self._into, self._origin.ways, self.task_count, self._summary
+            )
         )
 
     @classmethod
@@ -138,23 +152,30 @@ class Plan:
         options = Options(client=client, machine=Machine._of(schedule.topology), memory=schedule.memory)
         if not views:
             return cls(loaded.plan, loaded, loaded.into, views, options)
-        program, solution = _bound(loaded, *_job_for(views, loaded.into, options))
+        _, solution = _bound(loaded, *_job_for(views, loaded.into, options))
         loaded = replace(loaded, task_count=solution.graph.task_count)
-        return cls(summarise(program, solution.schedule), loaded, loaded.into, views, options)
+        return cls(summarise(solution.steps, solution.schedule), loaded, loaded.into, views, options)
 
 
-def plan(*tensors: TensorLike, into: str = "workers", **options: Unpack[Options]) -> Plan:
-    """Map the tensors as one program, without running it. `into` is "workers" or "client"."""
-    if into not in ("workers", "client"):
-        raise ValueError(f"into must be 'workers' or 'client', not {into!r}")
+def plan(*tensors: TensorLike, into: Location = "workers", **options: Unpack[Options]) -> Plan:
+    """Map the tensors as one program, without running it. `into` is "workers", "client" or a Zarr path."""
+    if into not in _PLACES:
+        # A bare word is more likely a slip than a path.
+        if not (isinstance(into, os.PathLike) or (isinstance(into, str) and set(into) & {".", "/", os.sep})):
+            raise ValueError(f"into must be 'workers', 'client' or a path such as 'result.zarr', not {into!r}")
+        into = str(destination(into))
     if not tensors:
         raise TypeError("plan() needs at least one tensor")
     views = [view_of(tensor) for tensor in tensors]
-    built, solution = solve(*_job_for(views, into, options))
-    return Plan(summarise(built.program, solution.schedule), solution, into, views, options)
+    _, solution = solve(*_job_for(views, str(into), options))
+    return Plan(summarise(solution.steps, solution.schedule), solution, str(into), views, options)
 
 
 def _job_for(views: Sequence[View], into: str, options: Options) -> tuple[Job, Setting]:
+    if into not in _PLACES:
+        if len(views) != 1:
+            raise ValueError(f"a plan into a path writes one tensor, and {len(views)} were given")
+        return storing(views[0], destination(into), options)
     values = [view.value for view in views]
     return Job(values), setting_for(options, sources_of(values), to_client=into == "client")
 
@@ -165,12 +186,13 @@ def _bound(stored: "StoredPlan", job: Job, setting: Setting) -> tuple[Program, S
     ways = dict(zip(choices, stored.ways, strict=False))
     if len(choices) != len(stored.ways) or any(way and not 0 < way < len(c.ways) for c, way in ways.items()):
         raise ValueError("the plan was made for other tensors: their einsums of three or more operands differ")
-    program = build(job, setting, ways).program
+    program, schedule = build(job, setting, ways).program, stored.plan.schedule
+    steps = streamed_as(program, schedule, setting.request).steps
     theirs = [(step.label, step.extents, len(step.inputs)) for step in stored.plan.steps]
-    ours = [(step.op.label, step.op.extents, len(step.inputs)) for step in program.steps]
+    ours = [(step.op.label, step.op.extents, len(step.inputs)) for step in steps]
     for number, (planned, given) in enumerate(zip([*theirs, None], [*ours, None], strict=False), 1):
         if planned != given:
             a, b = (f"{each[0]} over {each[1]}" if each else "missing" for each in (planned, given))
             raise ValueError(f"the plan was made for other tensors: its step {number} is {a}, and theirs is {b}")
-    schedule = restate(program, stored.plan.schedule, setting.request.to_client)
-    return program, Solution(program.structure(), stored.ways, schedule)
+    schedule = restate(streamed(program, schedule.stored), schedule, setting.request.to_client)
+    return program, Solution(program.structure(), stored.ways, setting.request, schedule)

@@ -7,15 +7,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from daskmap.api.options import Setting
+from daskmap.errors import DoesNotFit
 from daskmap.lowering.graph import TaskGraph
 from daskmap.lowering.lower import lower
-from daskmap.mapping.planner import make_schedule
+from daskmap.mapping.planner import Request
+from daskmap.mapping.residence import best_schedule
 from daskmap.mapping.schedule import Mapping, Schedule
 from daskmap.mapping.ways import Ways, choose_ways
 from daskmap.program.box import Layout
 from daskmap.program.builder import Builder
 from daskmap.program.program import Program
+from daskmap.program.streaming import streamed
 from daskmap.program.values import Choice, Origin, Source, Value
+from daskmap.topology import format_bytes
 
 _REMEMBERED = 128
 
@@ -26,11 +30,17 @@ class Solution:
 
     structure: Program
     ways: tuple[int, ...]
+    request: Request
     schedule: Schedule
 
     @cached_property
+    def steps(self) -> Program:
+        """Whose steps the schedule maps."""
+        return streamed(self.structure, self.schedule.stored)
+
+    @cached_property
     def graph(self) -> TaskGraph:
-        return lower(self.structure, self.schedule)
+        return lower(self.steps, self.schedule)
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,8 +64,8 @@ class Built:
 def build(job: Job, setting: Setting, ways: Ways | None = None) -> Built:
     def locate(source: Source) -> Layout | None:
         # On some other machine than the one at hand, resident tiles are inputs like any other.
-        at_hand = setting.backend.topology.node_sizes == setting.request.topology.node_sizes
-        return setting.backend.locate(source) if at_hand else None
+        layout = setting.backend.locate(source)
+        return layout if layout and setting.backend.topology.node_sizes == setting.request.topology.node_sizes else None
 
     builder = Builder(locate, ways)
     for value, origin in job.assumed:
@@ -70,6 +80,23 @@ _lock = threading.Lock()
 
 
 def solve(job: Job, setting: Setting) -> tuple[Built, Solution]:
+    """Unless the user gave a budget, the plan leaves room for the other data that the workers hold."""
+    built, solution = _solve(job, setting)
+    if setting.is_budget_given or (peak := solution.schedule.peak_bytes) <= setting.backend.room(built.program):
+        return built, solution
+    if peak <= (room := setting.backend.room(built.program, afresh=True)):
+        return built, solution
+    spare_bits = max(room.bit_length() - 5, 0)  # So that a like budget finds the plan remembered.
+    try:
+        return _solve(job, replace(setting, request=replace(setting.request, memory=room >> spare_bits << spare_bits)))
+    except DoesNotFit as refusal:
+        taken, capacity = format_bytes(setting.request.memory - room), format_bytes(setting.request.memory)
+        raise DoesNotFit(
+            f"{refusal}\n  Other data takes {taken} of a worker's {capacity}. Drop it, and this fits."
+        ) from None
+
+
+def _solve(job: Job, setting: Setting) -> tuple[Built, Solution]:
     default = build(job, setting)
     choices = tuple(choice.key for choice in default.choices)
     pins = tuple((default.numbers[value], mapping) for value, mapping in job.pins)
@@ -83,9 +110,8 @@ def solve(job: Job, setting: Setting) -> tuple[Built, Solution]:
         ways = choose_ways(default.program, default.choices, lambda w: build(job, setting, w).program, setting.request)
     built = build(job, setting, ways) if ways else default
     if not known or known.structure != built.program:
-        pinned = tuple((built.program.homes[tensor][0], mapping) for tensor, mapping in pins)
-        schedule = make_schedule(built.program, replace(setting.request, pins=pinned))
-        known = Solution(built.program.structure(), tuple(ways.get(each, 0) for each in default.choices), schedule)
+        request, taken = replace(setting.request, pins=pins), tuple(ways.get(each, 0) for each in default.choices)
+        known = Solution(built.program.structure(), taken, request, best_schedule(built.program, request))
     key = (default.program.structure() if ways else known.structure, choices, pins, setting.request)
     with _lock:
         _solutions[key] = known

@@ -3,6 +3,7 @@
 from typing import Any, Unpack
 
 from daskmap.api import execution
+from daskmap.api.execution import Location
 from daskmap.api.options import Options
 from daskmap.api.tensor import Tensor, TensorLike, view_of, views_of
 from daskmap.io.tiles import Persisted
@@ -14,17 +15,29 @@ def compute(*tensors: TensorLike, like: Any = None, **options: Unpack[Options]) 
     return tuple(execution.compute([view_of(tensor) for tensor in tensors], like, options))
 
 
-def persist(*tensors: TensorLike, used_in: Any = None, **options: Unpack[Options]) -> tuple[Tensor, ...]:
+def persist(
+    *tensors: TensorLike, used_in: Any = None, checkpoint: Location | None = None, **options: Unpack[Options]
+) -> tuple[Tensor, ...]:
     """Start computing, and return Tensors whose tiles stay on the workers.
 
     `used_in` is an expression of these tensors, or a list of some, that will be run later. The tiles then lie
     as it needs them, with copies where memory allows.
+
+    With `checkpoint`, it waits, and also writes the values to that path as Zarr, in place of an earlier
+    checkpoint. Lost tiles are then read from there. Several tensors are members "0", "1", ... of a group.
     """
-    return tuple(map(Tensor, execution.persist([view_of(tensor) for tensor in tensors], views_of(used_in), options)))
+    views = [view_of(tensor) for tensor in tensors]
+    return tuple(map(Tensor, execution.persist(views, views_of(used_in), checkpoint, options)))
 
 
 def wait(*tensors: TensorLike) -> None:
     """Block until the persisted tiles of these tensors are there. Raises what went wrong in making them."""
-    for source in sources_of([view.value for each in tensors for view in views_of(each)]):
-        if isinstance(source, Persisted):
-            source.wait()
+    sources = sources_of([view.value for each in tensors for view in views_of(each)])
+    persisted = [source for source in sources if isinstance(source, Persisted)]
+    try:
+        for source in persisted:
+            source.tiling()
+    except KeyboardInterrupt:
+        for source in persisted:
+            source.abandon()
+        raise

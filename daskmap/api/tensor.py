@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from daskmap.api import execution
+from daskmap.api.execution import Location
 from daskmap.api.options import Options
-from daskmap.io.sources import numeric_dtype, source_for
+from daskmap.io.opening import source_for
+from daskmap.io.sources import numeric_dtype
 from daskmap.io.tiles import Persisted
 from daskmap.kernels.simple import Scalar
 from daskmap.ops import contraction, indexing, movement, reduction
@@ -121,13 +123,19 @@ class Tensor:
         """The value, as a NumPy array or scalar; as a CuPy array if `like` is one."""
         return execution.compute([self._view], like, options)[0]
 
-    def persist(self, *, used_in: Any = None, **options: Unpack[Options]) -> "Tensor":
+    def persist(
+        self, *, used_in: Any = None, checkpoint: Location | None = None, **options: Unpack[Options]
+    ) -> "Tensor":
         """See `daskmap.persist`."""
-        return Tensor(execution.persist([self._view], views_of(used_in), options)[0])
+        return Tensor(execution.persist([self._view], views_of(used_in), checkpoint, options)[0])
 
     def to_dask(self, **options: Unpack[Options]) -> Any:
         """A dask.array whose chunks are this tensor's tiles, which are persisted first if need be."""
         return execution.to_dask(self._view, options)
+
+    def to_zarr(self, path: Location, overwrite: bool = False, **options: Unpack[Options]) -> None:
+        """Have the workers write the value as a Zarr array, which appears at `path` only once it is whole."""
+        execution.to_zarr(self._view, path, overwrite, options)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:

@@ -1,19 +1,19 @@
 """Sources over users' arrays and functions."""
 
-import itertools
-import math
-import sys
+import pickle
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from daskmap.kernels.arrays import on_gpu
+from daskmap.kernels.arrays import moved, on_gpu, owner
 from daskmap.kernels.simple import checked
-from daskmap.program.box import Box, Layout, Slices, shape_of, slices_of
+from daskmap.program.box import Box, Slices, blocks, grown, shape_of, slices_of, whole
 from daskmap.program.op import Array, DType
-from daskmap.program.values import Origin, Source
+from daskmap.program.values import Origin, Source, Storage
+
+_WORTH_COPYING = 1 << 20
 
 
 def numeric_dtype(given: Any, what: str) -> DType:
@@ -38,11 +38,49 @@ class ArraySource(Source):
         address = self.array.data.ptr if on_gpu(self.array) else self.array.ctypes.data
         return address, self.shape, self.array.strides, self.array.dtype
 
+    @property
+    def client_bytes(self) -> int:
+        return owner(self.array)[1]
+
+    def snapshot(self) -> Source:
+        return replace(self, array=self.array.copy()) if self.nbytes <= _WORTH_COPYING else self
+
+    def stamp(self) -> Hashable:
+        # Reading in the order of memory is several times faster.
+        return digest(
+            replace(self, shape=self.shape[::-1], array=self.array.T) if self.array.flags.f_contiguous else self
+        )
+
     def cropped(self, box: Box) -> Source:
         return replace(self, shape=shape_of(box), array=self.array[slices_of(box)])
 
     def read(self, box: Box) -> Array:
         return self.array[(*slices_of(box), ...)].astype(self.dtype, copy=False)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PrivateSource(Source):
+    """A Zarr array or an HDF5 dataset that only this process can read, such as one in its memory."""
+
+    array: Any
+
+    @property
+    def origin(self) -> Origin:
+        return Origin.CLIENT
+
+    @property
+    def identity(self) -> Hashable:
+        return id(self.array)
+
+    @property
+    def client_bytes(self) -> int:
+        return self.nbytes
+
+    def stamp(self) -> Hashable:
+        return digest(self)
+
+    def read(self, box: Box) -> Array:
+        return np.asarray(self.array[slices_of(box)], self.dtype)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,6 +96,17 @@ class FunctionSource(Source):
     def identity(self) -> Hashable:
         return id(self.function), self.shape, self.dtype, self.offsets
 
+    @property
+    def storage(self) -> Storage:
+        return Storage((1,) * len(self.shape), 0, copies=1, is_file=False)
+
+    @property
+    def client_bytes(self) -> int:
+        return len(self.function.pickled) if isinstance(self.function, Frozen) else 0
+
+    def snapshot(self) -> Source:
+        return replace(self, function=Frozen.of(self.function))
+
     def cropped(self, box: Box) -> Source:
         offsets = tuple(offset + axis.start for offset, axis in zip(self.offsets, box, strict=True))
         return replace(self, shape=shape_of(box), offsets=offsets)
@@ -69,42 +118,31 @@ class FunctionSource(Source):
         return checked(made if on_gpu(made) else np.asarray(made), shape_of(box), self.dtype, maker)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class DaskSource(Source):
-    """A dask.array. If it is persisted on the cluster, the runtime finds its chunks and treats them as tiles."""
+@dataclass(frozen=True)
+class Frozen:
+    """A function as a worker would receive it now, with copies of the variables that it refers to."""
 
-    array: Any
-
-    @property
-    def origin(self) -> Origin:
-        return Origin.WORKERS
+    name: str
+    pickled: bytes
 
     @property
-    def identity(self) -> Hashable:
-        return self.array.name
+    def __name__(self) -> str:
+        return self.name
 
-    def part(self, box: Box) -> Any:
-        return self.array[slices_of(box)] if box else self.array
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> "Frozen":
+        import cloudpickle
+
+        return cls(getattr(function, "__name__", "f"), cloudpickle.dumps(function))
+
+    def __call__(self, *arguments: Any) -> Any:
+        return pickle.loads(self.pickled)(*arguments)
 
 
-def chunk_layout(array: Any) -> Layout:
-    """A dask.array's non-empty chunks as tiles, all on device 0."""
-    cuts = tuple(tuple(dict.fromkeys(map(int, itertools.accumulate(axis, initial=0)))) for axis in array.chunks)
-    return Layout(cuts, ((0,),) * math.prod(len(axis) - 1 for axis in cuts), tuple(range(len(cuts))))
+def digest(source: Source) -> int:
+    import xxhash
 
-
-def source_for(data: Any, name: str | None) -> Source:
-    what = name or "the array"
-    dask_array = sys.modules.get("dask.array")
-    is_dask = dask_array is not None and isinstance(data, dask_array.Array)
-    if isinstance(data._meta if is_dask else data, np.ma.MaskedArray):
-        raise TypeError(f"{what} is masked, and daskmap has no masks. Call filled() on it first.")
-    if hasattr(data._meta if is_dask else data, "nnz"):
-        raise TypeError(f"{what} is sparse ({type(data).__name__}), and daskmap takes only dense arrays")
-    if is_dask:
-        if np.isnan(data.shape).any():
-            raise ValueError(f"{what} has chunks of unknown size. Call compute_chunk_sizes() on it first.")
-        # A dask.array can be assigned to in place; copy() only takes the graph as it stands now.
-        return DaskSource(tuple(map(int, data.shape)), numeric_dtype(data.dtype, what), name, data.copy())
-    array = data if on_gpu(data) else np.asarray(data)
-    return ArraySource(array.shape, numeric_dtype(array.dtype, what), name, array)
+    hasher = xxhash.xxh3_128()
+    for block in blocks(whole(source.shape), grown((1,) * len(source.shape), source.shape, 1 << 19)):
+        hasher.update(np.ascontiguousarray(moved(source.read(block), gpu=False)).view(np.uint8).data)
+    return hasher.intdigest()

@@ -14,29 +14,43 @@ from daskmap.program.op import Array, DType
 from daskmap.program.values import Origin, Source
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Persisted(Source):
+@dataclass(frozen=True, slots=True)
+class Tiling:
     layout: Layout
     handles: tuple[tuple[Any, ...], ...]
     """An array or a future for each holder of each tile."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Persisted(Source):
     gpu: bool
 
     @property
     def origin(self) -> Origin:
         return Origin.CLIENT
 
-    def wait(self) -> None:
-        """Until the tiles are there."""
+    def __str__(self) -> str:
+        return f"a persisted tensor of shape {self.shape}"
+
+    def tiling(self) -> Tiling:
+        """Waits until the tiles are there."""
+        raise NotImplementedError
+
+    def abandon(self) -> None:
+        """Stop making the tiles, if they can be made later."""
+
+    def recover_by(self, work: Any, delivery: Any) -> None:
+        """From now on, lost tiles are replaced by running this, whose one result is equal."""
 
     def to_dask(self) -> Any:
         import dask.array as da
 
-        if not self.handles:
+        if not (tiling := self.tiling()).handles:
             return da.empty(self.shape, dtype=self.dtype)
-        name = f"daskmap-{uuid.uuid4().hex}"
-        chunks = tuple(tuple(np.diff(cuts).tolist()) for cuts in self.layout.cuts)
+        name = f"tiles-{uuid.uuid4().hex}"
+        chunks = tuple(tuple(np.diff(cuts).tolist()) for cuts in tiling.layout.cuts)
         places = np.ndindex(*map(len, chunks))
-        graph = {(name, *place): copies[0] for place, copies in zip(places, self.handles, strict=True)}
+        graph = {(name, *place): copies[0] for place, copies in zip(places, tiling.handles, strict=True)}
         return da.Array(graph, name, chunks, meta=namespace(self.gpu).empty((0,) * len(self.shape), self.dtype))
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from daskmap.kernels.arrays import namespace, owner
 from daskmap.kernels.assembly import Assembly
@@ -30,7 +31,20 @@ class Upload:
 
 
 @dataclass(frozen=True, slots=True)
+class Done:
+    """Stands for a task that an earlier attempt ran, or that is no longer needed."""
+
+
+@dataclass(frozen=True, slots=True)
 class Load:
+    tensor: TensorId
+    box: Box
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    """Writes whole chunks."""
+
     tensor: TensorId
     box: Box
 
@@ -39,7 +53,6 @@ class Load:
 class Compute:
     """One round of a step. The kernel is supplied at each run, since it holds the values of scalars."""
 
-    step: int
     box: Box
     operands: tuple[Assembly, ...]
     dtypes: tuple[DType, ...]
@@ -71,19 +84,33 @@ class Token:
     """Carries nothing. Dask starts every pinned task that it can, so only edges keep the plan's order."""
 
 
+Work = Resident | Upload | Done | Load | Store | Assembly | Compute | Pick | Token
+
+
+class Phase(NamedTuple):
+    """One round of one step. The plan's memory is counted phase by phase."""
+
+    step: int
+    turn: int
+
+
 @dataclass(frozen=True, slots=True)
 class Task:
     name: str
     device: Device
-    work: Resident | Upload | Load | Assembly | Compute | Pick | Token
+    phase: Phase
+    work: Work
     inputs: tuple[TaskId, ...] = ()
     after: tuple[TaskId, ...] = ()
+    """Tasks whose effect on storage it needs."""
     destination: Device | None = None
     """Set for a transfer: the one other device that reads it. No other data leaves its device."""
+    gates: tuple[TaskId, ...] = ()
+    """Tasks that it waits for only to keep within the plan's memory."""
 
     @property
     def is_given(self) -> bool:
-        return isinstance(self.work, Resident | Upload)
+        return isinstance(self.work, Resident | Upload | Done)
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,9 +123,12 @@ class Tiles:
 @dataclass(frozen=True, slots=True)
 class TaskGraph:
     tasks: tuple[Task, ...]
-    """Each after those it depends on."""
+    """Each after its inputs. The tokens that serve as gates come last."""
     results: tuple[Tiles, ...]
-    loose_ends: tuple[TaskId, ...]
+    """One for each result that stays in memory."""
+    stores: tuple[TaskId, ...]
+    """The tasks that write the result that goes to storage."""
+    loose_ends: tuple[TaskId, ...] = ()
     """Tokens for the tasks that no result depends on, which Dask would otherwise skip."""
 
     @property

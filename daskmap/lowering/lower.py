@@ -1,16 +1,19 @@
-"""Turns each step of a Schedule into tasks: load, gather, compute, merge."""
+"""Turns each step of a Schedule into tasks: load, gather, compute, merge, store."""
 
 import itertools
+import math
 from collections.abc import Iterator
 
-from daskmap.lowering.graph import Compute, Load, Pick, Resident, Task, TaskGraph, TaskId, Tiles, Token, Upload
+from daskmap.errors import check_limit
+from daskmap.lowering.graph import Compute, Load, Phase, Pick, Resident, Store, TaskGraph, TaskId, Tiles, Token, Upload
+from daskmap.lowering.pacing import paced
 from daskmap.lowering.writer import Fill, Recipe, Ref, Writer
 from daskmap.mapping.cost import holding_of
-from daskmap.mapping.grids import cells_of, layout_of
+from daskmap.mapping.grids import layout_of, places_of
 from daskmap.mapping.schedule import Mapping, Schedule
 from daskmap.mapping.transfers import routes
 from daskmap.program.access import Access, Axes, Footprint
-from daskmap.program.box import Box, Layout, even_part, shape_of, within
+from daskmap.program.box import Box, Layout, shape_of, volume, within
 from daskmap.program.op import Op, Role
 from daskmap.program.program import Program, TensorId, Use
 from daskmap.program.values import Origin
@@ -23,49 +26,48 @@ Fills = dict[tuple[int, Device], list[Fill]]
 
 
 def lower(program: Program, schedule: Schedule) -> TaskGraph:
-    return _Lowering(program, schedule).graph()
+    kernels = sum(mapping.device_count * math.prod(mapping.rounds) for mapping in schedule.mappings)
+    check_limit("kernels in one run", kernels, "Give each device more memory, or run the program in parts.")
+    return paced(_Lowering(program, schedule).graph(), schedule.leeway)
 
 
 def _project(cell: Box, axes: Axes) -> Box:
     return tuple(range(1) if index is None else cell[index] for index in axes)
 
 
-def _rounds(op: Op, mapping: Mapping, cells: Cells) -> Iterator[tuple[dict[int, int], Cells]]:
-    """Each round's position along each index, and each device's box in it."""
+def _turns(op: Op, mapping: Mapping) -> list[dict[int, int]]:
+    """Each round's position along each index."""
     order = op.loop_order
-    for positions in itertools.product(*(range(mapping.rounds[index]) for index in order)):
-        at = dict(zip(order, positions, strict=True))
-        yield (
-            at,
-            {
-                device: tuple(even_part(axis, mapping.rounds[index], at[index]) for index, axis in enumerate(cell))
-                for device, cell in cells.items()
-            },
-        )
+    return [dict(zip(order, at, strict=True)) for at in itertools.product(*(range(mapping.rounds[i]) for i in order))]
+
+
+def _cells(op: Op, mapping: Mapping, places: dict[Device, list[int]], at: dict[int, int]) -> Cells:
+    def part(index: int, place: int) -> range:
+        rounds = mapping.rounds[index]
+        position, parts = place * rounds + at[index], mapping.nodes[index] * mapping.devices[index] * rounds
+        return range(op.indices[index].cut(position, parts), op.indices[index].cut(position + 1, parts))
+
+    return {device: tuple(itertools.starmap(part, enumerate(place))) for device, place in places.items()}
 
 
 class _Lowering:
     def __init__(self, program: Program, schedule: Schedule) -> None:
         mappings = schedule.mappings
         self._program, self._mappings, self._topology = program, mappings, schedule.topology
-        self._writer = Writer(leeway=min(schedule.peak_bytes // 32, schedule.memory - schedule.peak_bytes))
+        self._writer = Writer()
         self._tiles: dict[TensorId, Tiles] = {}
+        self._stores: dict[TensorId, list[TaskId]] = {}
+        self._barriers: dict[TensorId, tuple[TaskId, ...]] = {}
+        """For each tensor that passes through storage, a token that follows all its writes."""
         self._lenders = {lender for use, lender in program.lenders.items() if mappings[use.step].reuses[use.read]}
         self._lent: dict[Use, dict[Device, tuple[Box, TaskId]]] = {}
 
     def graph(self) -> TaskGraph:
         for number in range(len(self._program.steps)):
             self._step(number)
-        results = tuple(map(self._tiles_of, self._program.results))
-        tasks = self._writer.tasks
-        used = {each for task in tasks for each in task.inputs + task.after}
-        used.update(task for tiles in results for copies in tiles.tasks for task in copies)
-        unused: dict[Device, list[TaskId]] = {}
-        for number, task in enumerate(tasks):
-            if number not in used and not task.is_given:
-                unused.setdefault(task.device, []).append(number)
-        ends = tuple(self._writer.add(Task("token", d, Token(), after=tuple(own))) for d, own in unused.items())
-        return TaskGraph(tuple(tasks), results, ends)
+        results = tuple(self._tiles_of(tensor) for tensor in self._program.results if tensor not in self._stores)
+        stores = tuple(task for tensor in self._program.results for task in self._stores.get(tensor, ()))
+        return TaskGraph(tuple(self._writer.tasks), results, stores)
 
     def _layout(self, tensor: TensorId) -> Layout:
         step, _ = self._program.homes[tensor]
@@ -80,10 +82,10 @@ class _Lowering:
 
             def start(tile: int, box: Box, device: Device) -> TaskId:
                 if variable.origin is Origin.CLIENT:
-                    return self._writer.add(Task("upload", device, Upload(tensor, box)))
+                    return self._writer.add("upload", device, Upload(tensor, box))
                 if variable.origin is not Origin.WORKERS:
-                    return self._writer.add(Task("resident", device, Resident(tensor, tile)))
-                return self._writer.add(Task("load", device, Load(tensor, box), after=self._writer.when_free(device)))
+                    return self._writer.add("resident", device, Resident(tensor, tile))
+                return self._writer.add("load", device, Load(tensor, box))
 
             tiles = enumerate(zip(layout.tiles(), layout.holders, strict=True))
             tasks = tuple(tuple(start(tile, box, device) for device in holders) for tile, (box, holders) in tiles)
@@ -91,43 +93,65 @@ class _Lowering:
         return self._tiles[tensor]
 
     def _step(self, number: int) -> None:
-        step, mapping = self._program.steps[number], self._mappings[number]
-        op = step.op
+        step, op = self._program.steps[number], self._program.steps[number].op
+        self._writer.phase = Phase(number, 0)
         if not op.writes:
             self._tiles_of(step.inputs[0])
-            return
-        layouts = [self._layout(tensor) for tensor in step.outputs]
-        fills: list[Fills] = [{} for _ in layouts]
+        elif op.stores:
+            self._stored_step(number)
+        else:
+            layouts = [self._layout(tensor) for tensor in step.outputs]
+            fills: list[Fills] = [{} for _ in layouts]
+            for cells, made in self._rounds(number):
+                for position, layout in enumerate(layouts):
+                    self._collect(op, position, layout, cells, made, fills[position])
+            for tensor, layout, pieces in zip(step.outputs, layouts, fills, strict=True):
+                self._tiles[tensor] = self._finish(tensor, layout, pieces)
+
+    def _stored_step(self, number: int) -> None:
+        step, writer = self._program.steps[number], self._writer
+        (tensor,), (write,) = step.outputs, step.op.writes
+        stores = self._stores[tensor] = [
+            writer.add("store", device, Store(tensor, box), (made[device],))
+            for cells, made in self._rounds(number)
+            for device, cell in cells.items()
+            if volume(box := _project(cell, write.axes))
+        ]
+        if self._program.uses[tensor]:
+            self._barriers[tensor] = (writer.add("barrier", 0, Token(), after=tuple(stores)),)
+
+    def _rounds(self, number: int) -> Iterator[tuple[Cells, dict[Device, TaskId]]]:
+        """Writes the kernels of a step. Yields whenever each device has finished a tile of the result, or its part."""
+        op, mapping = self._program.steps[number].op, self._mappings[number]
         summed = [n for n, index in enumerate(op.indices) if index.role is Role.REDUCED]
+        places, turns = places_of(op, mapping, self._topology), _turns(op, mapping)
         operands: dict[int, dict[Device, Recipe]] = {}
         partials: dict[Device, TaskId] = {}
-        rounds = list(_rounds(op, mapping, cells_of(op, mapping, self._topology)))
-        for turn, (at, cells) in enumerate(rounds):
+        for turn, at in enumerate(turns):
+            self._writer.phase, cells = Phase(number, turn), _cells(op, mapping, places, at)
             for read, access in enumerate(op.reads):
                 before, after = (
-                    0 <= n < len(rounds) and all(rounds[n][0][i] == at[i] for i in access.indices)
+                    0 <= n < len(turns) and all(turns[n][i] == at[i] for i in access.indices)
                     for n in (turn - 1, turn + 1)
                 )
                 if not before:
                     operands[read] = self._operand(Use(number, read), cells, outlasts_round=after)
             partials = {
                 device: self._compute(
-                    number, device, cell, [each[device] for each in operands.values()], partials.get(device)
+                    op, device, cell, [each[device] for each in operands.values()], partials.get(device)
                 )
                 for device, cell in cells.items()
             }
-            self._writer.latest |= partials
             if all(at[index] == mapping.rounds[index] - 1 for index in summed):
-                for position, layout in enumerate(layouts):
-                    self._collect(op, position, layout, cells, partials, fills[position])
+                yield cells, partials
                 partials = {}
-        for tensor, layout, pieces in zip(step.outputs, layouts, fills, strict=True):
-            self._tiles[tensor] = self._finish(tensor, layout, pieces)
 
     def _operand(self, use: Use, cells: Cells, outlasts_round: bool) -> dict[Device, Recipe]:
         step = self._program.steps[use.step]
         tensor, axes = step.inputs[use.read], self._program.plain_axes(use) or ()
         dtype = self._program.tensors[tensor].dtype
+        if self._program.tensors[tensor].origin is Origin.STORED:
+            return {d: self._read(tensor, d, step.op.reads[use.read].footprint(cell)) for d, cell in cells.items()}
         if self._mappings[use.step].reuses[use.read]:
             lent = self._lent[use] = self._lent[self._program.lenders[use]]
             boxes = {device: _project(cell, axes) for device, cell in cells.items()}
@@ -136,7 +160,7 @@ class _Lowering:
         recipes = self._gather(tensor, step.op.reads[use.read], cells)
         if not outlasts_round and use not in self._lenders:
             return recipes
-        kept = {d: self._writer.assemble("gather", d, r, after=self._writer.when_free(d)) for d, r in recipes.items()}
+        kept = {d: self._writer.assemble("gather", d, r) for d, r in recipes.items()}
         self._lent[use] = {device: (_project(cells[device], axes), ref.task) for device, ref in kept.items()}
         return {d: Recipe.of(tuple(map(range, recipes[d].shape)), dtype, ref) for d, ref in kept.items()}
 
@@ -155,17 +179,21 @@ class _Lowering:
             recipes |= {device: Recipe(footprint.shape, dtype, fills[device]) for device in devices}
         return recipes
 
-    def _compute(
-        self, number: int, device: Device, cell: Box, operands: list[Recipe], partial: TaskId | None
-    ) -> TaskId:
-        op = self._program.steps[number].op
+    def _read(self, tensor: TensorId, device: Device, footprint: Footprint) -> Recipe:
+        after = self._barriers.get(tensor, ())
+        fills = [
+            Fill((Ref(self._writer.add("load", device, Load(tensor, part), after=after)),), part, part, place)
+            for part, place in footprint.parts
+        ]
+        return Recipe(footprint.shape, self._program.tensors[tensor].dtype, fills)
+
+    def _compute(self, op: Op, device: Device, cell: Box, operands: list[Recipe], partial: TaskId | None) -> TaskId:
         arguments: dict[TaskId, int] = {}
         assemblies = tuple(recipe.assembly(arguments) for recipe in operands)
         inputs = (*arguments, *(() if partial is None else (partial,)))
         adds_by = op.combine.ufunc if op.combine and partial is not None else None
-        work = Compute(number, cell, assemblies, tuple((op.combine or write).dtype for write in op.writes), adds_by)
-        wait = () if self._writer.latest.get(device) in inputs else self._writer.when_free(device)
-        return self._writer.add(Task("compute", device, work, inputs, wait))
+        work = Compute(cell, assemblies, tuple((op.combine or write).dtype for write in op.writes), adds_by)
+        return self._writer.add("compute", device, work, inputs)
 
     def _collect(
         self, op: Op, position: int, layout: Layout, cells: Cells, made: dict[Device, TaskId], pieces: Fills
@@ -173,7 +201,7 @@ class _Lowering:
         """Bring what the kernels made to the holders of the result's tiles, and note it in `pieces`."""
         write, ufunc = op.writes[position], op.combine.ufunc if op.combine else None
         if len(op.writes) > 1:
-            made = {d: self._writer.add(Task("pick", d, Pick(position), (task,))) for d, task in made.items()}
+            made = {d: self._writer.add("pick", d, Pick(position), (task,)) for d, task in made.items()}
         for footprint, devices in _sharers(Access.along(write.axes), cells):
             for box, _ in footprint.parts:
                 for route in routes(layout, box, devices, self._topology):

@@ -1,13 +1,12 @@
 """Appends tasks to a graph, and moves pieces of tiles along their routes."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from daskmap.kernels.assembly import Assembly, Part, Piece
-from daskmap.lowering.graph import Task, TaskId, Token
-from daskmap.mapping.transfers import FAN_OUT, Route
-from daskmap.program.box import Box, Shape, Slices, shape_of, volume, within
+from daskmap.lowering.graph import Phase, Task, TaskId, Work
+from daskmap.mapping.transfers import Route
+from daskmap.program.box import Box, Shape, Slices, shape_of, within
 from daskmap.program.op import DType
 from daskmap.topology import Device
 
@@ -56,45 +55,33 @@ class Recipe:
 
 
 class Writer:
-    def __init__(self, leeway: int) -> None:
-        """Each device may hold `leeway` bytes of pieces ahead of their step."""
-        self._leeway: defaultdict[Device, int] = defaultdict(lambda: leeway)
+    def __init__(self) -> None:
         self.tasks: list[Task] = []
-        self.latest: dict[Device, TaskId] = {}
-        """The last kernel given to each device."""
-        self._tokens: dict[TaskId, TaskId] = {}
+        self.phase = Phase(0, 0)
 
-    def add(self, task: Task) -> TaskId:
-        self.tasks.append(task)
+    def add(
+        self,
+        name: str,
+        device: Device,
+        work: Work,
+        inputs: tuple[TaskId, ...] = (),
+        after: tuple[TaskId, ...] = (),
+        to: Device | None = None,
+    ) -> TaskId:
+        self.tasks.append(Task(name, device, self.phase, work, inputs, after, to))
         return len(self.tasks) - 1
 
-    def when_free(self, device: Device) -> tuple[TaskId, ...]:
-        """What to wait for until `device` has run the kernels given to it so far."""
-        if (kernel := self.latest.get(device)) is None:
-            return ()
-        if kernel not in self._tokens:
-            self._tokens[kernel] = self.add(Task("token", device, Token(), after=(kernel,)))
-        return (self._tokens[kernel],)
-
-    def assemble(
-        self, name: str, device: Device, recipe: Recipe, to: Device | None = None, after: tuple[TaskId, ...] = ()
-    ) -> Ref:
+    def assemble(self, name: str, device: Device, recipe: Recipe, to: Device | None = None) -> Ref:
         arguments: dict[TaskId, int] = {}
         assembly = recipe.assembly(arguments)
-        return Ref(self.add(Task(name, device, assembly, tuple(arguments), after, to)))
+        return Ref(self.add(name, device, assembly, tuple(arguments), to=to))
 
     def broadcast(self, route: Route, held: dict[Device, Ref], dtype: DType) -> dict[Device, Ref]:
         """Where each device on the route finds the piece, given where its holders do."""
         refs, relays = dict(held), {parent for parent, _ in route.hops}
-        # A relay through Dask's scheduler takes tens of milliseconds, which small pieces can spend in advance.
-        size, devices = volume(route.box) * dtype.itemsize, [device for hop in route.hops for device in hop]
-        if early := all(size * 2 * FAN_OUT <= self._leeway[device] for device in devices):
-            for device in devices:
-                self._leeway[device] -= size
         for parent, child in route.hops:
             # Dask fetches the whole of a dependency, so the piece is cut out where it lies.
-            wait = self.when_free(child) if parent in held and not early else ()
-            refs[child] = self.assemble("send", parent, Recipe.of(route.box, dtype, refs[parent]), child, wait)
+            refs[child] = self.assemble("send", parent, Recipe.of(route.box, dtype, refs[parent]), child)
             if child in relays:
                 # Dask may drop a fetched copy between two uses and fetch it again. A key made here is safe.
                 refs[child] = self.assemble("receive", child, Recipe.of(route.box, dtype, refs[child]))

@@ -13,11 +13,10 @@ from daskmap.mapping.schedule import Mapping
 from daskmap.program.access import Axes
 from daskmap.program.op import Op, Role
 from daskmap.program.program import Program, Use
+from daskmap.program.values import Origin
 from daskmap.topology import Topology
 
 _MOST_GRIDS = 100_000
-_MOST_DOUBLINGS = 10
-"""A device does one step in at most 2**10 rounds."""
 
 Bundles = tuple[tuple[int, ...], ...]
 """Indices that take their factors together, each bundle in the order in which they are cut."""
@@ -56,6 +55,9 @@ def index_orders(program: Program) -> list[tuple[int, ...]]:
                 known[tensor] = axis_order(orders[-1], axes)
         for tensor, write in zip(step.outputs, step.op.writes, strict=True):
             known[tensor] = axis_order(orders[-1], write.axes)
+        for tensor in step.inputs + step.outputs:
+            if program.tensors[tensor].origin is Origin.STORED:
+                known.pop(tensor, None)
     return orders
 
 
@@ -112,7 +114,7 @@ class _Room:
 
 
 def _enumerate(op: Op, order: tuple[int, ...], lives: tuple[int, ...], room: _Room) -> Candidates:
-    cuttable = [i for i in order if op.indices[i].role is not Role.WHOLE and op.indices[i].extent > 1]
+    cuttable = [i for i in order if op.most_parts(i) > 1]
     singly = tuple((index,) for index in cuttable)
     bundles = _bundles(op, cuttable, lives)
     attempts = [(singly, True), (bundles, True), *((bundles[:n], False) for n in range(len(bundles), -1, -1))]
@@ -157,7 +159,7 @@ def _factorings(limit: int, caps: tuple[int, ...]) -> dict[int, Ints] | None:
 def _factors(op: Op, bundles: Bundles, room: _Room, every_count: bool) -> tuple[Ints, Ints] | None:
     """Node and device factors of each index; None if there are too many."""
     sizes, most = room.topology.node_sizes, room.most or room.topology.devices
-    extents = [math.prod(op.indices[index].extent for index in bundle) for bundle in bundles]
+    extents = [math.prod(map(op.most_parts, bundle)) for bundle in bundles]
     across, inside = (
         _factorings(limit, tuple(min(extent, limit) for extent in extents))
         for limit in (min(most, sum(sizes) if room.packed else len(sizes)), min(most, max(sizes)))
@@ -187,20 +189,15 @@ def _factors(op: Op, bundles: Bundles, room: _Room, every_count: bool) -> tuple[
 def _allows_cuts(op: Op, parts: Ints) -> Bools:
     allowed = np.ones(parts.shape[1], bool)
     for number, index in enumerate(op.indices):
-        allowed &= parts[number] <= (1 if index.role is Role.WHOLE else max(index.extent, 1))
+        allowed &= parts[number] <= op.most_parts(number)
         if index.role is Role.TRAILING:
             allowed &= (parts[number] == 1) | (parts[number - 1] == op.indices[number - 1].extent)
     return allowed
 
 
-def _loopable(op: Op) -> list[int]:
-    """The indices that may be cut into rounds."""
-    fixed = {index for access in op.reads if not access.is_additive for index in access.indices}
-    return [n for n, index in enumerate(op.indices) if index.role is not Role.WHOLE and n not in fixed and op.writes]
-
-
-def is_allowed(grids: Grids) -> Bools:
-    return _allows_cuts(grids.op, grids.parts) & (np.delete(grids.rounds, _loopable(grids.op), axis=0) == 1).all(axis=0)
+def is_allowed(grids: Grids) -> bool:
+    """Leaving rounds aside."""
+    return bool(_allows_cuts(grids.op, grids.parts).all())
 
 
 def _unbundled(op: Op, bundles: Bundles, nodes: Ints, devices: Ints) -> tuple[Ints, Ints]:
@@ -211,7 +208,7 @@ def _unbundled(op: Op, bundles: Bundles, nodes: Ints, devices: Ints) -> tuple[In
             continue
         base = int(devices[row].max()) + 1
         pairs, which = np.unique(nodes[row] * base + devices[row], return_inverse=True)
-        extents = tuple(op.indices[index].extent for index in bundle)
+        extents = tuple(map(op.most_parts, bundle))
         shares = np.array([_share_out(extents, *divmod(pair, base)) for pair in pairs.tolist()])
         factors[:, bundle] = shares[which].transpose(1, 2, 0)
     return factors[0], factors[1]
@@ -247,34 +244,6 @@ def with_even_scatter(grids: Grids, holdings: Sequence[Holding]) -> Grids:
     for holding in holdings:
         differs |= (grids.tile_counts(holding) != even.tile_counts(holding)).any(axis=0)
     return grids.joined(even.take(differs))
-
-
-def with_rounds(grids: Grids, itemsizes: Sequence[int]) -> Grids:
-    """Each grid, and a ladder above it: each rung doubles the rounds of the index that frees most memory.
-
-    `itemsizes` has one entry for each read, then one for each write.
-    """
-    op = grids.op
-    tiles = [list(access.indices) for access in op.reads]
-    tiles += [[index for index in write.axes if index is not None] for write in op.writes]
-    if not (free := _loopable(op)):
-        return grids
-    floor = sum(math.prod(op.extents[i] for i in tile) * size for tile, size in zip(tiles, itemsizes, strict=True))
-    ladder = [grids]
-    for _ in range(_MOST_DOUBLINGS):
-        top = ladder[-1]
-        sizes = [top.tile_size(tile) * size for tile, size in zip(tiles, itemsizes, strict=True)]
-        freed = np.zeros(top.rounds.shape)
-        for index in free:
-            cuttable = 2 * top.rounds[index] * top.parts[index] <= op.indices[index].extent
-            freed[index] = cuttable * sum(size for size, tile in zip(sizes, tiles, strict=True) if index in tile)
-        # Stop once a round's tiles are small beside the shares of the tensors themselves.
-        rows = np.flatnonzero(freed.max(axis=0) * 16 > floor / top.device_count)
-        rung = top.take(rows)
-        ladder.append(
-            replace(rung, rounds=rung.rounds << (np.arange(len(freed))[:, None] == freed[:, rows].argmax(axis=0)))
-        )
-    return grids.joined(*ladder[1:])
 
 
 def with_reuses(grids: Grids, reads: Sequence[int]) -> Grids:

@@ -13,18 +13,25 @@ import numpy as np
 
 from daskmap.mapping.exchange import Price, least_seconds, likely_surcharge, node_surcharge, price
 from daskmap.mapping.grids import Floats, Grids, Holding
+from daskmap.mapping.local_cost import (
+    TASKS_PER_KERNEL,
+    Home,
+    Stream,
+    holding_price,
+    kernel_price,
+    loading_price,
+    streaming_price,
+)
 from daskmap.mapping.reuse import covers
 from daskmap.mapping.schedule import Mapping, StepCost
 from daskmap.mapping.traffic import Exchange, resident_elements
 from daskmap.program.access import Access
-from daskmap.program.box import Shape
 from daskmap.program.op import Op, Role
 from daskmap.program.program import Program, TensorId, Use
 from daskmap.program.values import Origin
 from daskmap.topology import Rates, Topology
 
-_TASKS_PER_KERNEL = 2
-"""The kernel's own, and the token that lets the device's next step begin."""
+_MOST_LEEWAY = 1 << 22
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,25 +57,18 @@ class _Link:
 
 
 @dataclass(frozen=True, slots=True)
-class _Home:
-    """A tensor that a step lays out."""
-
-    shape: Shape
-    itemsize: int
-    origin: Origin
-    holding: Holding
-    goes_to_client: bool
-    tensor: TensorId = field(compare=False)
-
-
-@dataclass(frozen=True, slots=True)
 class _Profile:
     """All of a step that its costs depend on. Steps with equal profiles share their tables."""
 
     op: Op
     itemsizes: tuple[int, ...]
     links: tuple[_Link, ...]
-    homes: tuple[_Home, ...]
+    homes: tuple[Home, ...]
+    streams: tuple[Stream, ...]
+
+
+def _is_tiled(link: _Link) -> bool:
+    return not isinstance(link.exchange.held, Holding) and len(link.exchange.held.holders) > 1
 
 
 def holding_of(program: Program, tensor: TensorId, topology: Topology) -> Holding:
@@ -107,6 +107,11 @@ class CostModel:
         self.resident_shares = {tensor: float(shares.max()) for tensor, shares in resident.items()}
         self.fetched_bytes = to_client * sum(program.tensors[t].nbytes for t in self._results & resident.keys())
         self.resident_bytes = float(np.max(sum(resident.values())))
+        largest = max((program.tensors[tensor].nbytes for tensor in (*program.homes, *resident)), default=0)
+        has_time_to_gain = topology.devices > 1 and len(program.steps) > 1
+        self.leeway = has_time_to_gain * min(largest // (32 * topology.devices), _MOST_LEEWAY)
+        self.base_bytes = self.resident_bytes + self.leeway
+        """Taken at every step, whatever the Mappings."""
 
     def _profile(self, number: int, to_client: bool) -> _Profile:
         program, step = self.program, self.program.steps[number]
@@ -114,21 +119,29 @@ class CostModel:
         for tensor in self.homed[number]:
             variable, holding = program.tensors[tensor], holding_of(program, tensor, self.topology)
             leaves = to_client and tensor in self._results
-            homes.append(_Home(variable.shape, variable.dtype.itemsize, variable.origin, holding, leaves, tensor))
+            laid = variable.origin, variable.storage, holding, leaves, tensor
+            homes.append(Home(variable.shape, variable.dtype.itemsize, *laid))
+        accesses = (*step.op.reads, *(Access.along(write.axes) for write in step.op.writes))
+        streams = tuple(
+            Stream(variable.shape, variable.dtype.itemsize, variable.storage, access, tensor in step.outputs, tensor)
+            for tensor, access in zip(step.inputs + step.outputs, accesses, strict=True)
+            if (variable := program.tensors[tensor]).origin is Origin.STORED and variable.storage
+        )
         links = []
         for read, (tensor, access) in enumerate(zip(step.inputs, step.op.reads, strict=True)):
-            variable = program.tensors[tensor]
+            if (variable := program.tensors[tensor]).origin is Origin.STORED:
+                continue
             held = variable.layout or holding_of(program, tensor, self.topology)
             copies = not held.scattered if isinstance(held, Holding) else any(len(h) > 1 for h in held.holders)
             exchange = Exchange(variable.shape, variable.dtype.itemsize, access, held, merges=False)
             links.append(_Link(exchange, read, tensor in self.homed[number], copies, tensor))
-        if combine := step.op.combine:
+        if (combine := step.op.combine) and not step.op.stores:
             made, access = homes[-1], Access.along(step.op.writes[0].axes)
             exchange = Exchange(made.shape, combine.dtype.itemsize, access, made.holding, merges=True)
             links.append(_Link(exchange, None, True, tensor=made.tensor))
-        links = [link for link in links if all(link.exchange.shape) and self.topology.devices > 1]
+        links = [link for link in links if all(link.exchange.shape) and (self.topology.devices > 1 or _is_tiled(link))]
         itemsizes = tuple(program.tensors[tensor].dtype.itemsize for tensor in step.inputs)
-        return _Profile(step.op, itemsizes, tuple(links), tuple(homes))
+        return _Profile(step.op, itemsizes, tuple(links), tuple(homes), streams)
 
     def holdings(self, step: int) -> list[Holding]:
         return [home.holding for home in self._profiles[step].homes]
@@ -146,10 +159,8 @@ class CostModel:
         own, profile, now = grids[step], self._profiles[step], range(step, step + 1)
         if (key := (self.kinds[step], own.key)) not in self._known:
             self._known[key] = _local_prices(profile, own, self.topology.rates)
-        kernel, *shares = self._known[key]
-        charges = [Charge((step,), now, kernel)]
-        for home, share in zip(profile.homes, shares, strict=True):
-            charges.append(Charge((step,), self.lifetime(home.tensor), share, home.tensor))
+        local = zip(self._local_spans(step), self._known[key], strict=True)
+        charges = [Charge((step,), during, cost, tensor) for (during, tensor), cost in local]
 
         for link in profile.links:
             scope = self._scope(step, link)
@@ -164,6 +175,16 @@ class CostModel:
                 charges.append(self._loan(Use(step, link.read), grids, link))
             charges.append(Charge(scope, now, cost, link.tensor))
         return charges
+
+    def _local_spans(self, step: int) -> list[tuple[range, TensorId | None]]:
+        """When, and for which tensor, each of the step's own prices takes memory."""
+        profile, now = self._profiles[step], range(step, step + 1)
+        return [
+            (now, None),
+            *((self.lifetime(home.tensor), home.tensor) for home in profile.homes),
+            *((now, home.tensor) for home in profile.homes if home.storage),
+            *((now, stream.tensor) for stream in profile.streams),
+        ]
 
     def _scope(self, step: int, link: _Link) -> tuple[int, ...]:
         laid_out_earlier = isinstance(link.exchange.held, Holding) and not link.is_own
@@ -238,11 +259,13 @@ class CostModel:
     def devices_worth(self, step: int) -> tuple[int, float]:
         """Several times the devices whose tasks a step can repay, and its least seconds on any more."""
         profile, rates = self._profiles[step], self.topology.rates
-        per_device = _TASKS_PER_KERNEL * rates.task_seconds * bool(profile.op.writes)
+        per_device = TASKS_PER_KERNEL * rates.task_seconds * bool(profile.op.writes)
         if not per_device or any(not isinstance(link.exchange.held, Holding) for link in profile.links):
             return self.topology.devices, math.inf
         tensors = self.program.steps[step].inputs + self.program.steps[step].outputs
         slowest = min(rates.memory_bandwidth, rates.intra_node_bandwidth, rates.inter_node_bandwidth)
+        if profile.streams or any(home.storage for home in profile.homes):
+            slowest = min(slowest, rates.storage_bandwidth)
         flops = profile.op.flops * profile.op.points / rates.flop_rate
         seconds = flops + sum(self.program.tensors[tensor].nbytes for tensor in tensors) / slowest
         most = max(int(6 * math.sqrt(seconds / per_device)), 16)
@@ -258,57 +281,25 @@ class CostModel:
         for charge in (charge for step in charges for charge in step):
             changes[charge.during.start] += charge.price.memory.item()
             changes[charge.during.stop] -= charge.price.memory.item()
-        peaks = np.cumsum(changes) + self.resident_bytes
+        peaks = np.cumsum(changes) + self.base_bytes
 
         def cost(step: int) -> StepCost:
             def total(name: str) -> float:
                 return sum(c.price.totals[name].item() for c in charges[step] if name in c.price.totals)
 
-            inter, intra, client = (round(total(f"{kind}_bytes")) for kind in ("inter_node", "intra_node", "client"))
+            kinds = ("inter_node", "intra_node", "client", "storage")
+            inter, intra, client, storage = (round(total(f"{kind}_bytes")) for kind in kinds)
             seconds = (float(total(f"{kind}_seconds")) for kind in ("compute", "transfer", "scheduler"))
-            return StepCost(inter, intra, client, round(peaks[step]), *seconds)
+            return StepCost(inter, intra, client, storage, round(peaks[step]), *seconds)
 
         return tuple(map(cost, range(len(mappings))))
 
 
 def _local_prices(profile: _Profile, grids: Grids, rates: Rates, loosely: bool = False) -> list[Price]:
-    """Of the kernel, then of each tensor that the step lays out."""
-    op = profile.op
-    lengths = grids.extents / grids.parts if loosely else np.ceil(grids.extents / grids.parts)
-    rounds = grids.rounds.prod(axis=0)
-    summing = grids.rounds[[index.role is Role.REDUCED for index in op.indices]].prod(axis=0)
-
-    touched = memory = np.zeros(len(grids))
-    for access, itemsize in zip(op.reads, profile.itemsizes, strict=True):
-        rereads = grids.rounds[grids.spare(access.indices)].prod(axis=0)
-        touched = touched + lengths[list(access.indices)].prod(axis=0) * itemsize * rereads
-    for access, workspace in zip(op.reads, op.workspace, strict=False):
-        memory = memory + workspace * grids.tile_size(access.indices)
-    for write in op.writes:
-        indices = [index for index in write.axes if index is not None]
-        itemsize = (op.combine or write).dtype.itemsize
-        # Each further round of a sum writes its own result, reads the total so far, and writes that again.
-        touched = touched + lengths[indices].prod(axis=0) * itemsize * (3 * summing - 2)
-        shared = bool(op.combine) & (grids.parts[grids.spare(indices)].prod(axis=0) > 1)
-        # A partial result is a buffer unless it is itself the finished tile, or a piece of it.
-        buffers = (summing > 1) * 1.0 + (shared | (itemsize > write.dtype.itemsize))
-        memory = memory + buffers * grids.tile_size(indices) * itemsize
-
-    shares = [_share(home, grids, rates, loosely) for home in profile.homes]
-    for home, share in zip(profile.homes, shares, strict=True):
-        if home.origin is Origin.COMPUTED:  # A tile made in several rounds is copied together.
-            memory = memory + share.memory * (rounds > summing)
-    compute = op.flops * lengths.prod(axis=0) / rates.flop_rate + touched / rates.memory_bandwidth
-    scheduler = grids.device_count * rounds * (_TASKS_PER_KERNEL * bool(op.writes) * rates.task_seconds)
-    return [Price(compute + scheduler, memory, {"compute_seconds": compute, "scheduler_seconds": scheduler}), *shares]
-
-
-def _share(home: _Home, grids: Grids, rates: Rates, loosely: bool) -> Price:
-    """Holding a tensor, and getting it from and to the client."""
-    counts, shape = grids.tile_counts(home.holding), np.array(home.shape, float)[:, None]
-    trips = (home.origin is Origin.CLIENT) + home.goes_to_client
-    tasks = 0 if loosely else trips + (home.origin is Origin.WORKERS)
-    client = trips * home.itemsize * shape.prod(axis=0)
-    transfer, scheduler = client / rates.client_bandwidth, counts.prod(axis=0) * (tasks * rates.task_seconds)
-    totals = {"client_bytes": client, "transfer_seconds": transfer, "scheduler_seconds": scheduler}
-    return Price(transfer + scheduler, np.ceil(shape / counts).prod(axis=0) * home.itemsize, totals)
+    """In the order of `CostModel._local_spans`."""
+    return [
+        kernel_price(grids, profile.itemsizes, profile.homes, rates, loosely),
+        *(holding_price(home, grids, rates, loosely) for home in profile.homes),
+        *(loading_price(home, grids, rates, loosely) for home in profile.homes if home.storage),
+        *(streaming_price(stream, grids, rates, loosely) for stream in profile.streams),
+    ]

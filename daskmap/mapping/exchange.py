@@ -53,10 +53,15 @@ def price(
     pieces, joins = _pieces(access, counts, user)
     tasks = pieces * (passes * _tasks_per_piece(exchange, user)) - devices.all_hold_some * user.device_count
     scheduler = moves * np.maximum(tasks, 1) * rates.task_seconds
-    # Pieces that arrive, the tile that they are joined into, and copies of the pieces that leave.
     memory = np.broadcast_to(0.0, moves.shape)
     if with_memory:
-        memory = np.ceil(user.tile_size(access.indices) * (1.0 * moves + joins) + devices.busiest / rounds) * itemsize
+        # Pieces that arrive, the tile that they are joined into, and copies of the pieces that leave.
+        if not _lines_up(exchange, user):
+            joins = joins | (counts.prod(axis=0) > 1)
+        leaving = devices.busiest
+        if rounds.max() > 1:
+            leaving = np.minimum(leaving, _most_in_a_round(exchange, counts, user))
+        memory = np.ceil(user.tile_size(access.indices) * (1.0 * moves + joins) + leaving) * itemsize
 
     totals = {}
     if transfer.size == 1:
@@ -68,6 +73,35 @@ def price(
         }
     rows = 0 if home is None else slice(None)
     return Price((transfer + scheduler)[rows], memory[rows], totals)
+
+
+def _lines_up(exchange: Exchange, user: Grids) -> bool:
+    """Whether tiles and boxes are both cut evenly from the start, so that equal fractions are equal points."""
+    plain = exchange.access.plain_axes(user.op.extents, exchange.shape) is not None
+    if not plain or (user.grains[list(exchange.access.indices)] > 1).any():
+        return False
+    return isinstance(exchange.held, Holding) or all(
+        cuts == tuple(n * cuts[-1] // (len(cuts) - 1) for n in range(len(cuts))) for cuts in exchange.held.cuts
+    )
+
+
+def _most_in_a_round(exchange: Exchange, counts: Ints, user: Grids) -> Floats:
+    """Elements that one device sends or merges. All who want a panel may want it from one tile, at one time."""
+    access, lines_up = exchange.access, _lines_up(exchange, user)
+    elements: Any = np.minimum(user.parts[user.spare(access.indices)].prod(axis=0), 2 * FAN_OUT)
+    for span, axes in zip(access.spans, access.axes, strict=True):
+        indices = list(span.indices)
+        boxes = user.parts[indices].prod(axis=0)
+        length = user.tile_size(indices) * boxes
+        if isinstance(exchange.held, Holding):  # A device has one tile, which meets only some of the boxes.
+            tiles = counts[axes.start : axes.stop].prod(axis=0)
+            if lines_up:
+                met = np.ceil(boxes / tiles) + ((boxes % tiles > 0) & (tiles % boxes > 0))
+                length = np.minimum(length, user.tile_size(indices) * met)
+            if len(axes) == 1:
+                length = np.minimum(length, np.ceil(exchange.shape[axes.start] / tiles))
+        elements = elements * length
+    return elements
 
 
 def _probes(exchange: Exchange, home: Grids | None, user: Grids, topology: Topology, exact: bool) -> Probes:

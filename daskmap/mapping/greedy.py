@@ -19,7 +19,7 @@ def greedy(model: CostModel, spaces: Sequence[Space], memory: float) -> list[int
     topology, program = model.topology, model.program
     chosen: list[int] = []
     grids: list[Grids] = []
-    used = np.full(len(spaces), model.resident_bytes)
+    used = np.full(len(spaces), model.base_bytes)
 
     def reserve(tensors: Sequence[int], sign: int) -> None:
         """Hold an even share for tensors whose layout is still to be chosen."""

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from daskmap.mapping.schedule import Mapping
 from daskmap.mapping.transfers import FAN_OUT
 from daskmap.program.access import Access, Axes
-from daskmap.program.box import Box, Layout
-from daskmap.program.op import Op
+from daskmap.program.box import Layout
+from daskmap.program.op import Index, Op
 from daskmap.topology import Device, Topology
 
 Ints = NDArray[np.int64]
@@ -103,12 +103,24 @@ class Grids:
     @cached_property
     def key(self) -> tuple[Any, ...]:
         """Equal for Grids that give the same boxes."""
-        shape = self.op.extents, tuple(self.op.loop_order), self.order, self.packed, len(self)
+        shape = self.op.extents, self.grains.tobytes(), tuple(self.op.loop_order), self.order, self.packed, len(self)
         return *shape, *(array.tobytes() for array in self._arrays[:4])
 
     @cached_property
     def extents(self) -> Ints:
         return np.array(self.op.extents, np.int64)[:, None]
+
+    @cached_property
+    def grains(self) -> Ints:
+        return np.array([index.grain for index in self.op.indices], np.int64)[:, None]
+
+    @cached_property
+    def units(self) -> Ints:
+        return -(-self.extents // self.grains)
+
+    def longest(self, parts: Ints) -> Floats:
+        """For each index, if it is cut into so many parts."""
+        return np.minimum(np.ceil(self.units / parts) * self.grains, self.extents)
 
     @cached_property
     def parts(self) -> Ints:
@@ -139,12 +151,12 @@ class Grids:
         return replace(self.take(first), devices=np.ones((len(self.nodes), len(first)), np.int64)), which
 
     @cached_property
-    def _round_lengths(self) -> Floats:
-        return np.ceil(self.extents / self.cuts)
+    def round_lengths(self) -> Floats:
+        return self.longest(self.cuts)
 
     def tile_size(self, indices: Sequence[int]) -> Floats:
         """Elements in the largest box that one round takes from these indices."""
-        return self._round_lengths[list(indices)].prod(axis=0)
+        return self.round_lengths[list(indices)].prod(axis=0)
 
     def spare(self, indices: Iterable[int | None]) -> list[int]:
         """The indices that are not among these, slowest first."""
@@ -175,7 +187,7 @@ class Grids:
             for factors in (self.nodes, self.devices)
         ]
 
-    def _locate(self, topology: Topology, devices: Ints) -> tuple[list[Any], list[Any], Bools]:
+    def locate(self, topology: Topology, devices: Ints) -> tuple[list[Any], list[Any], Bools]:
         """For an (owner, slot) array of devices: their node and device coordinates, and whether they take part."""
         node = topology.node_array[devices]
         seat = (devices - topology.members[node, 0])[..., None]
@@ -196,10 +208,8 @@ class Grids:
 
     def cells(self, topology: Topology, devices: Ints, indices: Iterable[int]) -> Boxes:
         """The boxes that these devices compute, along these indices."""
-        at_node, at_device, present = self._locate(topology, devices)
-        cuts = {
-            i: (self.op.indices[i].extent, self.parts[i], at_node[i] * self.devices[i] + at_device[i]) for i in indices
-        }
+        at_node, at_device, present = self.locate(topology, devices)
+        cuts = {i: (self.op.indices[i], self.parts[i], at_node[i] * self.devices[i] + at_device[i]) for i in indices}
         return _boxes(cuts, present)
 
     @cached_property
@@ -238,7 +248,7 @@ class Grids:
 
     def tiles(self, topology: Topology, devices: Ints, holding: Holding) -> Boxes:
         """The tiles that these devices hold, by axis of the tensor."""
-        at_node, at_device, present = self._locate(topology, devices)
+        at_node, at_device, present = self.locate(topology, devices)
         nodes, across, own, inside = self.scatter(holding)
         node_rank: Any = 0
         device_rank: Any = 0
@@ -255,7 +265,7 @@ class Grids:
             position = node * across[axis] + (node_rank % across[axis] if fanned[0][axis] else 0)
             position = (position * own[axis] + device) * inside[axis]
             position = position + (device_rank % inside[axis] if fanned[1][axis] else 0)
-            cuts[axis] = extent, nodes[axis] * across[axis] * own[axis] * inside[axis], position
+            cuts[axis] = Index("", extent), nodes[axis] * across[axis] * own[axis] * inside[axis], position
         return _boxes(cuts, present)
 
 
@@ -266,11 +276,11 @@ def _fan(lengths: Ints, sharers: Ints) -> Ints:
     return np.where(np.arange(len(lengths))[:, None] == axis, np.clip(lengths, 1, sharers), 1)
 
 
-def _boxes(cuts: dict[int, tuple[int, Ints, Ints]], present: Bools) -> Boxes:
+def _boxes(cuts: dict[int, tuple[Index, Ints, Ints]], present: Bools) -> Boxes:
     lo, hi = {}, {}
     number = np.zeros(present.shape, np.int64)
-    for key, (extent, parts, position) in cuts.items():
-        lo[key], hi[key] = (np.broadcast_to(at * extent // parts, present.shape) for at in (position, position + 1))
+    for key, (index, parts, position) in cuts.items():
+        lo[key], hi[key] = (np.broadcast_to(index.cut(at, parts), present.shape) for at in (position, position + 1))
         if present.shape[1] > 1:
             number = number * parts + position
     for slot in range(1, present.shape[1]):  # A node counts once a box that several of its devices have.
@@ -283,11 +293,13 @@ def every_device(topology: Topology) -> Ints:
     return np.arange(topology.devices)[:, None]
 
 
-def cells_of(op: Op, mapping: Mapping, topology: Topology) -> dict[Device, Box]:
-    """The box of the index space that each device computes."""
-    boxes = Grids.of(op, mapping).cells(topology, every_device(topology), range(len(op.indices)))
-    ends = [(boxes.lo[index].ravel().tolist(), boxes.hi[index].ravel().tolist()) for index in boxes.lo]
-    return {d: tuple(range(lo[d], hi[d]) for lo, hi in ends) for d in np.flatnonzero(boxes.present).tolist()}
+def places_of(op: Op, mapping: Mapping, topology: Topology) -> dict[Device, list[int]]:
+    """For each device that takes part, which part of each index it computes."""
+    at_node, at_device, present = Grids.of(op, mapping).locate(topology, every_device(topology))
+    places = np.zeros((len(op.indices), *present.shape), np.int64)
+    for index, devices in enumerate(mapping.devices):
+        places[index] = at_node[index] * devices + at_device[index]
+    return {device: places[:, device, 0, 0].tolist() for device in np.flatnonzero(present).tolist()}
 
 
 def layout_of(op: Op, mapping: Mapping, topology: Topology, holding: Holding) -> Layout:

@@ -12,10 +12,12 @@ from daskmap.mapping.greedy import greedy
 from daskmap.mapping.grids import Grids
 from daskmap.mapping.problem import TOLERANCE
 from daskmap.mapping.refusal import refusal
+from daskmap.mapping.rounds import loopable
 from daskmap.mapping.schedule import Decider, Mapping, Schedule, StepCost
 from daskmap.mapping.search import Found, Search, assess
 from daskmap.mapping.spaces import Space, build_spaces
-from daskmap.program.program import Program, Use
+from daskmap.program.box import Shape
+from daskmap.program.program import Program, TensorId, Use
 from daskmap.topology import Topology
 
 STRATEGIES = ("two-level", "flat", "greedy")
@@ -31,8 +33,12 @@ class Request:
     spread: bool = False
     effort: float = 1.0
     to_client: bool = False
-    pins: tuple[tuple[int, Mapping], ...] = ()
-    """Steps whose Mapping is given."""
+    pins: tuple[tuple[TensorId, Mapping], ...] = ()
+    """Tensors whose step's Mapping is given."""
+    may_spill: bool = False
+    """Whether there is a place in storage for intermediate results."""
+    chunks: Shape | None = None
+    """Of the stored result, if they are settled already."""
 
 
 def make_schedule(program: Program, request: Request, rough: bool = False) -> Schedule:
@@ -41,7 +47,7 @@ def make_schedule(program: Program, request: Request, rough: bool = False) -> Sc
 
     def schedule(mappings: tuple[Mapping, ...], costs: tuple[StepCost, ...], bound: float, by: Decider) -> Schedule:
         gap = _gap(math.fsum(cost.seconds for cost in costs), bound)
-        given = round(model.resident_bytes), model.fetched_bytes
+        given = round(model.resident_bytes), model.leeway, model.fetched_bytes
         return Schedule(request.topology, request.memory, request.strategy, mappings, costs, *given, gap, by)
 
     if alone := _on_one_device(model, request):
@@ -62,17 +68,18 @@ def restate(program: Program, schedule: Schedule, to_client: bool) -> Schedule:
     """The same decisions for a program of the same steps, whose inputs may lie elsewhere."""
     for number, (step, mapping) in enumerate(zip(program.steps, schedule.mappings, strict=True)):
         reused = {Use(number, read) for read, reuses in enumerate(mapping.reuses) if reuses}
-        if not is_allowed(Grids.of(step.op, mapping)).all() or not reused <= program.lenders.keys():
-            raise ValueError(f"the plan maps step {number + 1} ({step.op.label}) in a way that the step does not allow")
+        grids, looped = Grids.of(step.op, mapping), {index for index, count in enumerate(mapping.rounds) if count > 1}
+        is_sound = is_allowed(grids) and (grids.cuts <= grids.units.clip(1)).all()
+        if not (is_sound and looped <= set(loopable(program, step)) and reused <= program.lenders.keys()):
+            raise ValueError(f"the plan maps {program.describe(number)} in a way that the step does not allow")
     model = CostModel(program, schedule.topology, to_client)
     costs = model.evaluate(schedule.mappings)
     if not all(math.isfinite(cost.seconds) for cost in costs):
         raise ValueError("the plan has a step reuse tiles that the earlier step does not gather")
     if not _fits(costs, schedule.memory):
         raise refusal(model, schedule.mappings, schedule.memory)
-    restated = replace(
-        schedule, costs=costs, resident_bytes=round(model.resident_bytes), fetched_bytes=model.fetched_bytes
-    )
+    restated = replace(schedule, costs=costs, resident_bytes=round(model.resident_bytes))
+    restated = replace(restated, leeway=model.leeway, fetched_bytes=model.fetched_bytes)
     if costs == schedule.costs:
         return restated
     return replace(restated, gap=_gap(restated.seconds, _floor(model, Request(schedule.topology, schedule.memory))))
@@ -114,7 +121,14 @@ def _on_one_device(
 
 def _spaces(model: CostModel, request: Request, memory: float) -> list[Space]:
     effort = Effort(request.effort, len(model.program.steps), model.pair_count)
-    return build_spaces(model, request.spread, memory, dict(request.pins), effort.candidates)
+    pins = {model.program.homes[tensor][0]: mapping for tensor, mapping in request.pins}
+    return build_spaces(model, request.spread, memory, pins, effort.candidates)
+
+
+def least_memory(program: Program, request: Request) -> int:
+    """A budget that is enough, found without a search."""
+    model = CostModel(program, request.topology, request.to_client)
+    return max(cost.peak_bytes for cost in model.evaluate(_leanest(_spaces(model, request, request.memory))))
 
 
 def _leanest(spaces: list[Space]) -> list[Mapping]:

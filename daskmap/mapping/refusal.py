@@ -5,7 +5,14 @@ from collections.abc import Sequence
 from daskmap.errors import DoesNotFit
 from daskmap.mapping.cost import CostModel
 from daskmap.mapping.schedule import Mapping
+from daskmap.program.values import Origin
 from daskmap.topology import format_bytes
+
+_REMEDIES = {
+    Origin.CLIENT: "Read it from Zarr, HDF5 or .npy, so that it can be streamed.",
+    Origin.RESIDENT: "Read it from Zarr, HDF5 or .npy, so that it can be streamed.",
+    Origin.COMPUTED: "Set daskmap.scratch to a directory that all workers share, so that it can pass through storage.",
+}
 
 
 def refusal(model: CostModel, leanest: Sequence[Mapping], memory: int) -> DoesNotFit:
@@ -15,10 +22,16 @@ def refusal(model: CostModel, leanest: Sequence[Mapping], memory: int) -> DoesNo
     for charge in (charge for charges in model.exact_charges(leanest) for charge in charges):
         if charge.tensor is not None and step in charge.during:
             taken[charge.tensor] = taken.get(charge.tensor, 0.0) + charge.price.memory.item()
-    culprit = max(taken, key=taken.__getitem__)
+    tensor = max(taken, key=taken.__getitem__)
+    culprit = program.tensors[tensor]
+    remedy = _REMEDIES.get(culprit.origin, "")
+    if culprit.storage and 2 * culprit.storage.workspace > taken[tensor]:
+        remedy = f"Its chunks, of shape {culprit.storage.chunks}, are read whole. Smaller ones would need less."
+    elif tensor in program.results:
+        remedy = "" if culprit.storage else "Write it with to_zarr(), so that it can be streamed."
     return DoesNotFit(
-        f"step {step + 1} ({program.steps[step].op.label}) needs {format_bytes(peaks[step])} on a device of "
+        f"{program.describe(step)} needs {format_bytes(peaks[step])} on a device of "
         f"{model.topology}; the budget is {format_bytes(memory)}.\n"
-        f"  {program.tensors[culprit]} takes {format_bytes(taken[culprit])} of it.\n"
-        f"  Use more devices, or a budget of memory={peaks[step]}."
+        f"  {culprit} takes {format_bytes(taken[tensor])} of it. {remedy}".rstrip(),
+        peaks[step],
     )

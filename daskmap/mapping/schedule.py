@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from daskmap.program.streaming import Stored
 from daskmap.topology import Topology
 
 Decider = Literal["z3", "bounds", "greedy", "one device"]
@@ -39,6 +40,8 @@ class StepCost:
     inter_node_bytes: int
     intra_node_bytes: int
     client_bytes: int
+    storage_bytes: int
+    """Read from files or made by the user's code, in whole chunks; and written."""
     peak_bytes: int
     compute_seconds: float
     transfer_seconds: float
@@ -59,11 +62,15 @@ class Schedule:
     costs: tuple[StepCost, ...]
     resident_bytes: int
     """Of the inputs that are already there, on the fullest device."""
+    leeway: int
+    """Bytes of each step's peak that are set aside for small pieces, which are sent ahead of their step."""
     fetched_bytes: int
     """Of results that are already there, and go to the client."""
     gap: float
     """No plan is predicted to take less than `seconds / (1 + gap)`."""
     decided_by: Decider
+    stored: tuple[Stored, ...] = ()
+    """The tensors that stay in storage. The steps are those of the program as `streamed` then rewrites it."""
 
     @property
     def seconds(self) -> float:
@@ -80,6 +87,10 @@ class Schedule:
     @property
     def client_bytes(self) -> int:
         return self.fetched_bytes + sum(cost.client_bytes for cost in self.costs)
+
+    @property
+    def storage_bytes(self) -> int:
+        return sum(cost.storage_bytes for cost in self.costs)
 
     @property
     def peak_bytes(self) -> int:

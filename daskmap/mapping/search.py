@@ -46,7 +46,7 @@ def tabulate(model: CostModel, grids: Sequence[Grids], memory: float, exact: boo
     charges = [each for step in range(len(grids)) for each in model.charges(step, grids, exact, math.isfinite(memory))]
     costs = merged([Term(charge.scope, charge.price.seconds) for charge in charges])
     loads = [Term(c.scope, c.price.memory, c.during) for c in charges] if math.isfinite(memory) else []
-    return Problem(tuple(map(len, grids)), costs, loads, max(memory - model.resident_bytes, 1e-9))
+    return Problem(tuple(map(len, grids)), costs, loads, max(memory - model.base_bytes, 1e-9))
 
 
 @dataclass(frozen=True, slots=True)

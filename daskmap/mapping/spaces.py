@@ -7,22 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from daskmap.mapping.candidates import (
-    Candidates,
-    candidates,
-    index_lives,
-    index_orders,
-    with_even_scatter,
-    with_reuses,
-    with_rounds,
-)
+from daskmap.mapping.candidates import Candidates, candidates, index_lives, index_orders, with_even_scatter, with_reuses
 from daskmap.mapping.cost import CostModel
 from daskmap.mapping.grids import Floats, Grids
+from daskmap.mapping.rounds import streams, with_rounds, with_streaming_rounds
 from daskmap.mapping.schedule import Mapping
 from daskmap.program.program import Use
 
 _FEW_GRIDS = 200
 """With more, and room to spare, a step that has neighbours is not also tried with even scattering."""
+_STREAMING_GRIDS = 256
+"""A step that streams has many rounds to choose from, so only its most promising grids get them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +48,7 @@ def build_spaces(model: CostModel, spread: bool, memory: float, pins: Lookup[int
         zip(program.steps, index_orders(program), index_lives(program), strict=True)
     ):
         own = sum(program.tensors[tensor].nbytes for tensor in model.homed[number]) / topology.devices
-        room = memory - model.resident_bytes - (shares[number] - own)
+        room = memory - model.base_bytes - (shares[number] - own)
         lent = [read for read in range(len(step.inputs)) if Use(number, read) in program.lenders]
         key = (model.kinds[number], order, lives, room, tuple(lent), pins.get(number))
         if key not in known:
@@ -62,19 +57,23 @@ def build_spaces(model: CostModel, spread: bool, memory: float, pins: Lookup[int
                 found, beyond = Candidates(Grids.of(step.op, pins[number])), math.inf
             else:
                 found = candidates(step.op, order, lives, topology, None if spread else most)
-                found = replace(found, grids=_variants(model, number, found.grids, lent, math.isfinite(memory)))
+                found = replace(found, grids=_variants(model, number, found.grids, lent, room))
             known[key] = _space(model, number, found, room, kept, math.inf if spread else beyond)
         spaces.append(known[key])
     return spaces
 
 
-def _variants(model: CostModel, number: int, grids: Grids, lent: list[int], memory_is_short: bool) -> Grids:
-    step, topology = model.program.steps[number], model.topology
+def _variants(model: CostModel, number: int, grids: Grids, lent: list[int], room: float) -> Grids:
+    step, topology, memory_is_short = model.program.steps[number], model.topology, math.isfinite(room)
     affordable = len(grids) <= _FEW_GRIDS or not model.pair_count
     if topology.rates.task_seconds and (memory_is_short or affordable):
         grids = with_even_scatter(grids, model.holdings(number))
-    if memory_is_short:
-        grids = with_rounds(grids, [model.program.tensors[t].dtype.itemsize for t in step.inputs + step.outputs])
+    if memory_is_short and streams(model.program, step):
+        seconds, _, likely = model.floor(number, grids)
+        best = (np.argsort(score, kind="stable")[:_STREAMING_GRIDS] for score in (seconds, likely))
+        grids = with_streaming_rounds(grids.take(np.union1d(*best)), model.program, step, room)
+    elif memory_is_short:
+        grids = with_rounds(grids, model.program, step)
     return with_reuses(grids, lent if topology.devices > 1 else [])
 
 

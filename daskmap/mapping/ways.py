@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 
 from daskmap.errors import DoesNotFit, LimitExceeded
-from daskmap.mapping.planner import Request, is_small, make_schedule
+from daskmap.mapping.planner import Request, is_small
 from daskmap.mapping.problem import TOLERANCE
+from daskmap.mapping.residence import best_schedule
 from daskmap.program.program import Program
 from daskmap.program.values import Choice
 
@@ -27,7 +28,7 @@ def choose_ways(
 
     def seconds(ways: Ways) -> float:
         try:
-            return make_schedule(build(ways), request, rough=True).seconds
+            return best_schedule(build(ways), request, rough=True).seconds
         except (DoesNotFit, LimitExceeded):
             return math.inf
 

@@ -25,6 +25,6 @@ def apply(
         reads=tuple(map(Access.along, axes[: len(views)])),
         writes=tuple(Write(own, dtype) for own, (_, dtype) in zip(axes[len(views) :], declared, strict=True)),
         kernel=Apply(function, id(function), operands, tuple(declared), several),
-        workspace=tuple(view.dtype.itemsize for view in views),
+        workspace=(*(view.dtype.itemsize for view in views), *(dtype.itemsize for _, dtype in declared)),
     )
     return results(op, [view.value for view in views])

@@ -38,12 +38,27 @@ def within(inner: Box, outer: Box) -> Slices:
     )
 
 
-def even_part(axis: range, parts: int, position: int) -> range:
-    return axis[position * len(axis) // parts : (position + 1) * len(axis) // parts]
-
-
 def _clip(axis: range, start: int, stop: int) -> range:
     return axis[bisect_left(axis, start) : bisect_left(axis, stop)]
+
+
+def blocks(box: Box, shape: Shape) -> Iterator[Box]:
+    """The parts of `box` in each block of a regular grid."""
+
+    def parts(axis: range, length: int) -> Iterator[range]:
+        while axis:
+            yield (part := _clip(axis, 0, (axis.start // length + 1) * length))
+            axis = axis[len(part) :]
+
+    return itertools.product(*map(parts, box, shape))
+
+
+def grown(chunks: Shape, shape: Shape, elements: int) -> Shape:
+    """A block of as many chunks as fit in `elements`, and one at least. The last axes grow first."""
+    block = list(chunks)
+    for axis in reversed(range(len(shape))):
+        block[axis] *= max(min(elements // math.prod(block), -(-shape[axis] // chunks[axis])), 1)
+    return tuple(block)
 
 
 @dataclass(frozen=True, slots=True)

@@ -42,7 +42,7 @@ class Builder:
 
     def assume(self, tensor: TensorId, origin: Origin) -> None:
         """Treat a tensor as an input of that origin, however it is really made."""
-        self._tensors[tensor] = replace(self._tensors[tensor], origin=origin, layout=None)
+        self._tensors[tensor] = replace(self._tensors[tensor], origin=origin, layout=None, storage=None)
         if tensor in self._sources:
             self._assumed.add(self._sources[tensor].identity)
 
@@ -82,7 +82,8 @@ class Builder:
             origin = Origin.RESIDENT if layout else source.origin
             self._known[key] = (len(self._tensors),)
             self._sources[len(self._tensors)] = source
-            self._tensors.append(Variable(source.name or "", source.shape, source.dtype, origin, layout))
+            storage = None if layout else source.storage
+            self._tensors.append(Variable(source.name or "", source.shape, source.dtype, origin, layout, storage))
         return self._known[key][0]
 
     def _step(self, op: Op, inputs: tuple[TensorId, ...]) -> tuple[TensorId, ...]:

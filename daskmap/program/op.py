@@ -36,6 +36,17 @@ class Index:
     name: str
     extent: int
     role: Role = Role.PARALLEL
+    grain: int = 1
+    """It is cut only at multiples of this."""
+
+    @property
+    def units(self) -> int:
+        return -(-self.extent // self.grain)
+
+    def cut(self, position: Any, parts: Any) -> Any:
+        """Where a part starts, for integers or arrays of them. Cuts into any multiple of `parts` include these."""
+        start = position * self.units // parts
+        return start if self.grain == 1 else np.minimum(start * self.grain, self.extent)
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +77,9 @@ class Op:
     flops: float = 0.0
     """For each point of the index space, in units of a float64 GEMM's."""
     workspace: tuple[int, ...] = ()
-    """Bytes that the kernel may need for each element of each tile that it reads."""
+    """Bytes that the kernel may need for each element of each tile that it reads, then of each that it writes."""
+    stores: bool = False
+    """Whether each tile goes to storage as soon as it is made. One device must then make all of it."""
 
     def __post_init__(self) -> None:
         check_limit("indices in one operation", len(self.indices))
@@ -83,6 +96,12 @@ class Op:
     def loop_order(self) -> list[int]:
         """How a device nests its rounds, outermost first. A partial result is finished before the next starts."""
         return sorted(range(len(self.indices)), key=lambda index: self.indices[index].role is Role.REDUCED)
+
+    def most_parts(self, number: int) -> int:
+        """Among how many devices an index can be cut."""
+        index = self.indices[number]
+        is_kept_together = index.role is Role.WHOLE or (self.stores and number not in self.writes[0].axes)
+        return 1 if is_kept_together else max(index.units, 1)
 
     def shape_of(self, write: Write) -> Shape:
         return tuple(1 if index is None else self.indices[index].extent for index in write.axes)
@@ -107,6 +126,11 @@ def _identity(box: Box, tile: Array) -> Array:
 def load_op(shape: Shape) -> Op:
     """An Op that writes nothing. Its Mapping only lays out the input that it reads."""
     return Op("load", lettered(shape), (Access.along(range(len(shape))),), (), _identity)
+
+
+def store_op(shape: Shape, dtype: DType) -> Op:
+    """The last step of a program whose result goes to storage."""
+    return replace(copy_op(shape, tuple(range(len(shape))), dtype), label="store", stores=True)
 
 
 def copy_op(extents: Shape, axes: Axes, dtype: DType) -> Op:

@@ -7,7 +7,7 @@ from functools import cached_property
 from daskmap.program.access import Axes
 from daskmap.program.box import Layout, Shape
 from daskmap.program.op import DType, Op
-from daskmap.program.values import Origin, Source
+from daskmap.program.values import Origin, Source, Storage
 
 TensorId = int
 
@@ -20,6 +20,7 @@ class Variable:
     origin: Origin
     layout: Layout | None = None
     """Known for resident tensors alone."""
+    storage: Storage | None = None
 
     @property
     def size(self) -> int:
@@ -75,31 +76,39 @@ class Program:
 
     @cached_property
     def homes(self) -> dict[TensorId, tuple[int, Axes]]:
-        """For each tensor that is not resident, the step whose Mapping lays it out, and by which indices."""
+        """For each tensor that is neither resident nor stored, the step that lays it out, and by which indices."""
         homes = {}
         for number, step in enumerate(self.steps):
             for read, tensor in enumerate(step.inputs):
-                if tensor not in homes and self.tensors[tensor].origin is not Origin.RESIDENT:
+                if tensor not in homes and self.tensors[tensor].origin not in (Origin.RESIDENT, Origin.STORED):
                     axes = self.plain_axes(Use(number, read))
                     assert axes is not None
                     homes[tensor] = number, axes
             for tensor, write in zip(step.outputs, step.op.writes, strict=True):
-                homes[tensor] = number, write.axes
+                if not step.op.stores:
+                    homes[tensor] = number, write.axes
         return homes
 
     @cached_property
     def lenders(self) -> dict[Use, Use]:
         """For each use that might reuse tiles gathered by an earlier step, that step's use."""
         lenders = {}
-        for uses in (uses for uses, variable in zip(self.uses, self.tensors, strict=True) if variable.size):
+        for uses, variable in zip(self.uses, self.tensors, strict=True):
             lender = latest = None
-            for use in (use for use in uses if self.steps[use.step].outputs and self.plain_axes(use) is not None):
+            for use in filter(self._may_share, uses) if variable.size and variable.origin is not Origin.STORED else ():
                 if latest and latest.step < use.step:
                     lender = latest
                 if lender:
                     lenders[use] = lender
                 latest = use
         return lenders
+
+    def _may_share(self, use: Use) -> bool:
+        op = self.steps[use.step].op
+        return bool(op.writes) and not op.stores and self.plain_axes(use) is not None
+
+    def describe(self, step: int) -> str:
+        return f"step {step + 1} ({self.steps[step].op.label})"
 
     def structure(self) -> "Program":
         """An equal Program that keeps no user's data or function alive."""

@@ -25,6 +25,27 @@ class Origin(Enum):
     """Resident without copies, in a layout that the mapper chooses."""
     COPIES = "copies"
     """Resident just as its first reader needs it, copies and all."""
+    STORED = "stored"
+    """Never held: each round reads or writes its own box."""
+
+
+@dataclass(frozen=True, slots=True)
+class Storage:
+    """What it takes to read or write a box of a tensor that is not in the devices' memory."""
+
+    chunks: Shape
+    """A box costs as much as all the chunks that it touches."""
+    workspace: int
+    """Bytes that are needed beside the box."""
+    copies: int = 0
+    """Further arrays of the box's size that are needed."""
+    is_file: bool = True
+    """Otherwise boxes are made by the user's code, at a cost that is unknown."""
+
+    @classmethod
+    def chunked(cls, chunks: Shape, dtype: DType) -> "Storage":
+        """One chunk at a time is there: encoded, decoded, and perhaps in another order."""
+        return cls(chunks, 3 * math.prod(chunks) * dtype.itemsize)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,6 +79,30 @@ class Source(Value):
     def identity(self) -> Hashable:
         """Equal for sources that are sure to hold the same elements."""
         return self
+
+    @property
+    def storage(self) -> Storage | None:
+        """For those that the workers read or make."""
+        return None
+
+    def __str__(self) -> str:
+        return f"{self.name or 'an input'}, shape {self.shape}"
+
+    def check(self) -> None:
+        """Before a run: raises if it can no longer be read."""
+
+    def snapshot(self) -> "Source":
+        """A source of the same elements that later changes leave alone, as far as that is cheap."""
+        return self
+
+    def stamp(self) -> Hashable:
+        """Stays equal only as long as the elements do."""
+        return None
+
+    @property
+    def client_bytes(self) -> int:
+        """That it keeps alive in this process."""
+        return 0
 
     def cropped(self, box: Box) -> "Source | None":
         """A source for just this unstrided box, if it can be read without the rest."""

@@ -16,7 +16,8 @@ VERSION = 1
 class StoredPlan:
     format: Literal["daskmap-plan"]
     version: int
-    into: Literal["workers", "client"]
+    into: str
+    """Either "workers", "client" or an absolute path."""
     ways: tuple[int, ...]
     """For each many-operand einsum, which of its contraction orders the plan takes."""
     task_count: int

@@ -24,6 +24,8 @@ class StepSummary:
 class Summary:
     schedule: Schedule
     steps: tuple[StepSummary, ...]
+    streamed: tuple[str, ...]
+    """The names of the tensors that stay in storage."""
 
 
 def summarise(program: Program, schedule: Schedule) -> Summary:
@@ -47,7 +49,7 @@ def summarise(program: Program, schedule: Schedule) -> Summary:
         )
         for step, mapping in zip(program.steps, schedule.mappings, strict=True)
     )
-    return Summary(schedule, tuple(steps))
+    return Summary(schedule, tuple(steps), names(tuple(each.tensor for each in schedule.stored)))
 
 
 def nodes_used(mapping: Mapping, topology: Topology) -> int:

@@ -6,7 +6,19 @@ from daskmap.mapping.schedule import Mapping, Schedule, StepCost
 from daskmap.report.summary import StepSummary, Summary
 from daskmap.topology import format_bytes
 
-_HEADINGS = ("step", "", "nodes", "devices", "rounds", "between nodes", "bound", "within nodes", "peak", "time")
+_HEADINGS = (
+    "step",
+    "",
+    "nodes",
+    "devices",
+    "rounds",
+    "between nodes",
+    "bound",
+    "within nodes",
+    "storage",
+    "peak",
+    "time",
+)
 _LEFT_ALIGNED = range(1, 5)
 _DECIDERS = {
     "z3": "chosen by Z3",
@@ -37,7 +49,16 @@ def _row(number: int, step: StepSummary, mapping: Mapping, cost: StepCost) -> li
         str(number),
         f"{', '.join(step.outputs)} = " * bool(step.outputs) + f"{step.label} [{inputs}]",
         *(_grid(step.indices, factors) for factors in (mapping.nodes, mapping.devices, mapping.rounds)),
-        *map(_bytes, (cost.inter_node_bytes, step.least_inter_node_bytes, cost.intra_node_bytes, cost.peak_bytes)),
+        *map(
+            _bytes,
+            (
+                cost.inter_node_bytes,
+                step.least_inter_node_bytes,
+                cost.intra_node_bytes,
+                cost.storage_bytes,
+                cost.peak_bytes,
+            ),
+        ),
         format_seconds(cost.seconds),
     ]
 
@@ -45,13 +66,13 @@ def _row(number: int, step: StepSummary, mapping: Mapping, cost: StepCost) -> li
 def table(summary: Summary) -> str:
     schedule = summary.schedule
     steps = zip(summary.steps, schedule.mappings, schedule.costs, strict=True)
-    totals = (schedule.inter_node_bytes, None, schedule.intra_node_bytes, schedule.peak_bytes)
+    totals = (schedule.inter_node_bytes, None, schedule.intra_node_bytes, schedule.storage_bytes, schedule.peak_bytes)
     rows = [
         list(_HEADINGS),
         *(_row(number, *step) for number, step in enumerate(steps, 1)),
         ["", "total", "", "", "", *map(_bytes, totals), format_seconds(schedule.seconds)],
     ]
-    optional = {_HEADINGS.index("rounds"), _HEADINGS.index("bound")}
+    optional = set(map(_HEADINGS.index, ("rounds", "bound", "storage")))
     columns = [n for n in range(len(_HEADINGS)) if n not in optional or any(row[n] != "-" for row in rows[1:-1])]
     widths = {n: max(len(row[n]) for row in rows) for n in columns}
     lines = [
@@ -59,7 +80,7 @@ def table(summary: Summary) -> str:
         for row in rows
     ]
     rule = "-" * len(lines[0])
-    return "\n".join([_title(schedule), lines[0], rule, *lines[1:-1], rule, lines[-1], *_notes(schedule)])
+    return "\n".join([_title(schedule), lines[0], rule, *lines[1:-1], rule, lines[-1], *_notes(summary)])
 
 
 def _title(schedule: Schedule) -> str:
@@ -76,7 +97,8 @@ def _title(schedule: Schedule) -> str:
     )
 
 
-def _notes(schedule: Schedule) -> list[str]:
+def _notes(summary: Summary) -> list[str]:
+    schedule = summary.schedule
     parts = {
         "compute": sum(cost.compute_seconds for cost in schedule.costs),
         "transfers": sum(cost.transfer_seconds for cost in schedule.costs),
@@ -86,6 +108,8 @@ def _notes(schedule: Schedule) -> list[str]:
     notes = [f"Predicted: {shares}. The bottleneck is {max(parts, key=parts.__getitem__)}."]
     if schedule.client_bytes:
         notes.append(f"{format_bytes(schedule.client_bytes)} pass to or from the client.")
+    if summary.streamed:
+        notes.append(f"Streamed from or to storage: {', '.join(summary.streamed)}.")
     if any(any(mapping.reuses) for mapping in schedule.mappings):
         notes.append("* reuses the tiles gathered for an earlier step.")
     return notes

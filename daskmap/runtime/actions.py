@@ -2,39 +2,61 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from daskmap.io.lazy import DaskSource
+from daskmap.io.stores import Target
 from daskmap.kernels.arrays import finish_work, moved, on_gpu
 from daskmap.kernels.assembly import Assembly
-from daskmap.lowering.graph import Compute, Pick, Task
+from daskmap.lowering.graph import Compute, Load, Pick, Store, Task
 from daskmap.program.box import Box
 from daskmap.program.op import Array
-from daskmap.program.program import Program
+from daskmap.program.program import Program, TensorId
 from daskmap.program.values import Source
 
 Action = Callable[[Sequence[Array], bool], Any]
 """Takes the task's inputs, and whether the device is a GPU."""
 
 
-def action_of(task: Task, program: Program) -> Action:
-    """For any task but those that load or are resident, which depend on where the data is."""
-    work = task.work
-    if isinstance(work, Compute):
-        return partial(work, program.steps[work.step].op.kernel)
-    if isinstance(work, Assembly):
-        return work if task.destination is None else partial(_packed, work)
-    return partial(_pick, work.position) if isinstance(work, Pick) else _nothing
+@dataclass(frozen=True, slots=True)
+class Call:
+    action: Action
+    step: str
+    """As errors name it."""
+    outside: tuple[Hashable, ...] = ()
+    """Keys of a user's Dask graph, whose values it takes in place of inputs."""
 
 
-def _packed(assembly: Assembly, inputs: Sequence[Array], gpu: bool) -> Array:
-    """Dask would otherwise copy a strided piece in the worker's event loop, which then serves no one."""
-    piece = assembly(inputs, gpu)
-    return piece if piece.flags.c_contiguous or piece.flags.f_contiguous else piece.copy(order="A")
+class Calls:
+    def __init__(self, program: Program, sources: Mapping[TensorId, Source]) -> None:
+        self._program, self.sources = program, sources
+        self._steps = [program.describe(step) for step in range(len(program.steps))]
+
+    def of(self, task: Task) -> Call:
+        if task.is_given:
+            return Call(place, "an upload")
+        step = self._steps[task.phase.step]
+        match task.work:
+            case Compute() as work:
+                return Call(partial(work, self._program.steps[task.phase.step].op.kernel), step)
+            case Assembly() as work:
+                return Call(work, step)
+            case Load(tensor, box) if isinstance(source := self.sources[tensor], DaskSource):
+                graph = source.box_graph(box)
+                return Call(graph, step, graph.outside)
+            case Load(tensor, box):
+                return Call(partial(_read, self.sources[tensor], box), step)
+            case Store(tensor, box):
+                return Call(partial(_write, self.sources[tensor], box), step)
+            case Pick(position):
+                return Call(partial(_pick, position), step)
+        return Call(_nothing, step)
 
 
 def _pick(position: int, inputs: Sequence[Any], gpu: bool) -> Array:
@@ -45,8 +67,13 @@ def _nothing(inputs: Sequence[Array], gpu: bool) -> None:
     return None
 
 
-def read(source: Source, box: Box, inputs: Sequence[Array], gpu: bool) -> Array:
+def _read(source: Source, box: Box, inputs: Sequence[Array], gpu: bool) -> Array:
     return moved(source.read(box), gpu)
+
+
+def _write(target: Source, box: Box, inputs: Sequence[Array], gpu: bool) -> None:
+    assert isinstance(target, Target)
+    target.write(box, inputs[0])
 
 
 def place(inputs: Sequence[Array], gpu: bool) -> Array:
@@ -57,16 +84,20 @@ def to_host(inputs: Sequence[Array], gpu: bool) -> Array:
     return moved(inputs[0], gpu=False)
 
 
-def perform(action: Action, gpu: bool, threads: int | None, count: int, *arguments: Any) -> Any:
+def perform(action: Action, step: str, gpu: bool, threads: int | None, count: int, *arguments: Any) -> Any:
     """The first `count` arguments are the action's; the rest only had to be waited for."""
-    # A warning would name a tile on some worker, and would depend on the tiling.
-    with _blas_threads(threads), np.errstate(all="ignore"):
-        result = action(arguments[:count], gpu)
-    finish_work(gpu and (on_gpu(result) or isinstance(result, tuple)))
+    try:
+        # A warning would name a tile on some worker, and would depend on the tiling.
+        with _alone(threads), np.errstate(all="ignore"):
+            result = action(arguments[:count], gpu)
+        finish_work(gpu and (on_gpu(result) or isinstance(result, tuple)))
+    except Exception as error:
+        error.add_note(f"daskmap: raised in {step}")
+        raise
     return result
 
 
-_blas_lock = threading.RLock()
+_turn = threading.RLock()
 
 
 @cache
@@ -75,10 +106,10 @@ def blas() -> Any:
 
 
 @contextlib.contextmanager
-def _blas_threads(threads: int | None) -> Iterator[None]:
-    """One kernel at a time has the worker's share of the cores. Other users of BLAS keep their setting."""
+def _alone(threads: int | None) -> Iterator[None]:
+    """One kernel at a time has the worker's cores and workspace. Other users of BLAS keep their setting."""
     if threads is None:
         yield
     else:
-        with _blas_lock, blas().limit(limits=threads):
+        with _turn, blas().limit(limits=threads):
             yield

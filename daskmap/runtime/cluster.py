@@ -1,53 +1,47 @@
-"""Runs task graphs on a Dask cluster, and keeps track of the tiles that they leave there."""
+"""A Dask cluster as a place to run."""
 
+import gc
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-from distributed import Client, Future, futures_of
+from distributed import Client, futures_of
 
-from daskmap.errors import DaskmapError, WorkerLost
-from daskmap.io.sources import DaskSource, chunk_layout
-from daskmap.io.tiles import Persisted, joined
-from daskmap.lowering.graph import Resident, TaskGraph, TaskId
+from daskmap.errors import WorkerLost
+from daskmap.io.files import FileSource
+from daskmap.io.lazy import DaskSource
+from daskmap.io.tiles import Tiling, joined
 from daskmap.program.box import Layout, whole
 from daskmap.program.op import Array
-from daskmap.program.program import Program
+from daskmap.program.program import Program, Variable
 from daskmap.program.values import Source
-from daskmap.runtime.backend import Delivery, Outcome
-from daskmap.runtime.discovery import discover
-from daskmap.runtime.inputs import chunk_futures, shares_memory
-from daskmap.runtime.ledger import measure
-from daskmap.runtime.meter import Meter, read_ledger
-from daskmap.runtime.submission import Submission
-from daskmap.runtime.watch import wait_for, watched
-from daskmap.topology import Device
+from daskmap.runtime.backend import Delivery, Outcome, Work
+from daskmap.runtime.contact import ask, check_running
+from daskmap.runtime.discovery import Devices, discover
+from daskmap.runtime.execution import Execution, Inputs, Slot
+from daskmap.runtime.lineage import ClusterTiles, Lineage, Result
+from daskmap.runtime.recovery import Arrangement
+from daskmap.runtime.residents import Located, bytes_held, chunk_futures, locate, resident_tasks, tiles_of, tiling_of
+from daskmap.runtime.storage import spills
+from daskmap.runtime.submission import shares_memory
+from daskmap.runtime.waiting import Interrupted
+from daskmap.topology import Topology
+
+_NEWS_SECONDS = 0.1
+"""In which the scheduler and a client hear of what the other has done."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class ClusterTiles(Persisted):
-    client: Client
-    addresses: frozenset[str]
-    """Of the workers that the tiles' making depends on."""
-    loose_ends: tuple[Future[Any], ...]
-
-    def wait(self) -> None:
-        if self.client.status != "running":
-            raise DaskmapError(f"{self.name or 'a tensor'} was persisted by a client that is now {self.client.status}")
-        try:
-            wait_for(self.client, self.addresses, [future for copies in self.handles for future in copies])
-        except WorkerLost as error:
-            tensor = f"{self.name or 'a persisted tensor'}, shape {self.shape}"
-            raise WorkerLost(f"tiles of {tensor}, are lost, so it must be persisted again: {error}") from None
+def _client_of(source: Source) -> Client | None:
+    if isinstance(source, ClusterTiles):
+        return source.client
+    return futures[0].client if isinstance(source, DaskSource) and (futures := futures_of(source.array)) else None
 
 
 def likely_client(sources: Sequence[Source]) -> Client | None:
-    for source in sources:
-        if isinstance(source, ClusterTiles):
-            return source.client
-        if isinstance(source, DaskSource) and (futures := futures_of(source.array)):
-            return futures[0].client
+    if holder := next(filter(None, map(_client_of, sources)), None):
+        return holder
     try:
         current = Client.current()
     except ValueError:
@@ -55,110 +49,106 @@ def likely_client(sources: Sequence[Source]) -> Client | None:
     return None if current.status == "closed" else current
 
 
-def _scheduler_of(client: Client) -> str | None:
-    return getattr(client.scheduler, "address", None)
+def _is_resident(source: Source) -> bool:
+    return isinstance(source, ClusterTiles) or (isinstance(source, DaskSource) and bool(chunk_futures(source)))
 
 
 class ClusterBackend:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, sources: Sequence[Source] = ()) -> None:
+        """Waits for the resident sources first, since the workers may change meanwhile."""
         if not isinstance(client, Client):
             raise TypeError(f"client= takes a dask.distributed.Client, not {type(client).__name__}")
         if client.asynchronous:
             raise ValueError("daskmap blocks while it plans and waits, so it needs a client that is not asynchronous")
-        if client.status != "running":
-            raise DaskmapError(f"the client is {client.status}, so nothing can run on it, and its tiles are gone")
-        self._client, self._devices = client, discover(client)
-        self.topology = self._devices.topology
-        self._found: dict[Source, tuple[Layout, list[dict[Device, Future[Any]]]]] = {}
+        check_running(client)
+        self._client = client
+        self._found: dict[Source, Located] = {}
+        for source in sources:
+            if holder := _client_of(source):
+                check_running(holder)
+                if holder.scheduler.address != client.scheduler.address:  # type: ignore[union-attr]
+                    raise ValueError(f"{source} is persisted on another cluster")
+            if _is_resident(source):
+                tiling_of(source)
+
+    @cached_property
+    def _devices(self) -> Devices:
+        return discover(self._client)
+
+    @property
+    def topology(self) -> Topology:
+        return self._devices.topology
 
     def locate(self, source: Source) -> Layout | None:
-        """Waits for the tiles, then asks where they are: Dask may have moved some since they were made."""
-        if source in self._found:
-            return self._found[source][0]
-        handles: Sequence[Sequence[Future[Any]]]
-        if isinstance(source, ClusterTiles):
-            layout, handles = source.layout, source.handles
-        elif isinstance(source, DaskSource) and (chunks := chunk_futures(source.array)):
-            layout, handles = chunk_layout(source.array), [[future] for future in chunks]
-        else:
-            return None
-        futures = [future for copies in handles for future in copies]
-        if futures and _scheduler_of(futures[0].client) != _scheduler_of(self._client):
-            raise ValueError(f"{source.name or 'a tensor'}, shape {source.shape}, is persisted on another cluster")
-        if isinstance(source, ClusterTiles):
-            source.wait()
-        else:
-            wait_for(futures[0].client, (), futures)
+        if source not in self._found and _is_resident(source):
+            for _ in range(50):
+                try:
+                    self._found[source] = locate(self._client, self._devices, tiling_of(source))
+                    break
+                except Interrupted:
+                    time.sleep(_NEWS_SECONDS)
+            else:
+                raise WorkerLost(f"the scheduler no longer has the tiles of {source}")
+        return self._found[source].layout if source in self._found else None
 
-        devices = {address: device for device, address in enumerate(self._devices.addresses)}
-        where = self._client.who_has(futures) if futures else {}
-        tiles: list[dict[Device, Future[Any]]] = []
-        for copies, before in zip(handles, layout.holders, strict=True):
-            tiles.append({})
-            for future, planned in zip(copies, before, strict=True):
-                if not where[future.key]:
-                    raise WorkerLost(f"a tile of {source.name or 'a persisted tensor'}, shape {source.shape}, is lost")
-                # A tile on a worker that is not one of the devices is fetched by the first.
-                holders = sorted(devices.get(address, 0) for address in where[future.key])
-                tiles[-1][planned if planned in holders else holders[0]] = future
-        self._found[source] = replace(layout, holders=tuple(map(tuple, tiles))), tiles
-        return self._found[source][0]
+    def room(self, program: Program, afresh: bool = False) -> int:
+        if afresh:
+            gc.collect()
+            time.sleep(_NEWS_SECONDS)
+            self._devices = self._devices.updated(ask(self._client, "survey")[0])
+        return self._devices.room(bytes_held(tiles_of(self._located(program).values())))
 
-    def run(self, program: Program, graph: TaskGraph, delivery: Delivery) -> Outcome:
-        resident = {
-            number: self._found[program.sources[task.work.tensor]][1][task.work.tile][task.device]
-            for number, task in enumerate(graph.tasks)
-            if isinstance(task.work, Resident)
-        }
-        submission = Submission(self._client, self._devices, program, graph, resident)
-        if not delivery.measured:
-            return self._run(program, graph, delivery, submission)
-        meter = Meter(submission.run, submission.given_keys)
-        self._client.register_plugin(meter)
-        try:
-            outcome = self._run(program, graph, delivery, submission)
-            ledgers = self._client.run(read_ledger, meter.name, workers=list(submission.addresses))
-        finally:
-            if self._client.status == "running":
-                self._client.unregister_worker_plugin(meter.name)
-        by_device = {self._devices.addresses.index(address): ledger for address, ledger in ledgers.items()}
-        return replace(outcome, measurement=measure(by_device, graph, self.topology))
+    def _located(self, program: Program) -> dict[int, Located]:
+        return {t: self._found[source] for t, source in program.sources.items() if program.tensors[t].layout}
 
-    def _run(self, program: Program, graph: TaskGraph, delivery: Delivery, submission: Submission) -> Outcome:
-        client, addresses = self._client, submission.addresses
-        copies = slice(1 if delivery.to_client else None)
-        wanted = dict.fromkeys(task for tiles in graph.results for each in tiles.tasks for task in each[copies])
-        futures = submission.submit(wanted, graph.loose_ends, to_host=delivery.to_client)
-        loose_ends = tuple(futures[task] for task in graph.loose_ends)
-        try:
-            if delivery.measured:
-                wait_for(client, addresses, list(futures.values()))
-            if delivery.to_client:
-                tiles = watched(client, addresses, partial(client.gather, [futures[task] for task in wanted]))
-                arrays = self._joined(program, graph, dict(zip(wanted, tiles, strict=True)), delivery.to_gpu)
-                return Outcome(arrays, submission.sent_bytes + sum(tile.nbytes for tile in tiles), None)
-        except BaseException:
-            # A traceback would keep the futures, and so their tiles, alive.
-            for number, future in futures.items():
-                if not isinstance(graph.tasks[number].work, Resident):
-                    future.release()
-            raise
-        results: list[Persisted] = []
-        for tensor, tiles in zip(program.results, graph.results, strict=True):
-            variable = program.tensors[tensor]
-            handles = tuple(tuple(futures[task] for task in each) for each in tiles.tasks)
-            tiled = variable.shape, variable.dtype, None, tiles.layout, handles, self._devices.gpu
-            results.append(ClusterTiles(*tiled, client, addresses, loose_ends))
-        return Outcome(results, submission.sent_bytes, None)
+    def run(self, work: Work, delivery: Delivery) -> Outcome:
+        devices, program, located = self._devices, work.whole, self._located(work.whole)
+        positions = range(len(work.graph.results))
+        given, own = (
+            resident_tasks(work.graph, located, range(len(devices.workers))),
+            bytes_held(tiles_of(located.values())),
+        )
+        planned = Arrangement(
+            work, devices.workers, devices, work.graph, positions, given, own, work.schedule.peak_bytes
+        )
+        sources = {tensor: source for tensor, source in program.sources.items() if tensor not in located}
 
-    def _joined(self, program: Program, graph: TaskGraph, fetched: dict[TaskId, Array], gpu: bool) -> list[Array]:
-        arrays = []
-        for position, (tensor, tiles) in enumerate(zip(program.results, graph.results, strict=True)):
-            variable = program.tensors[tensor]
-            array = joined(
-                tiles.layout, [fetched[each[0]] for each in tiles.tasks], whole(variable.shape), variable.dtype, gpu
-            )
-            shared = tensor in program.results[:position] or shares_memory(self._devices.addresses[0])
-            is_view = len(tiles.tasks) == 1 and not gpu
-            arrays.append(array.copy() if is_view and (shared or not array.flags.writeable) else array)
-        return arrays
+        def inputs() -> Inputs:
+            return sources | {tensor: tiling_of(program.sources[tensor]) for tensor in located}
+
+        if delivery.to_client or delivery.target:
+            slots = {position: Slot() for position in positions}
+            execution = Execution(self._client, work, devices.workers, delivery, inputs, slots)
+            execution.start(planned, sources)
+            tiles = execution.finish()
+            arrays = self._joined(program, slots, tiles, delivery.to_gpu)
+            return Outcome(arrays, execution.sent_bytes + sum(t.nbytes for t in tiles.values()), execution.measurement)
+
+        lineage = Lineage(self._client, work, devices.workers, delivery)
+        results = {position: Result(lineage, position) for position in positions}
+        # Files must be read before they can change, and only this process can clear up after intermediate ones.
+        waits = delivery.measured or spills(work.program) or any(isinstance(s, FileSource) for s in sources.values())
+        execution = Execution(self._client, lineage.work, devices.workers, delivery, inputs, results)
+        execution.start(replace(planned, work=lineage.work), sources)
+        if waits:
+            execution.finish()
+        lineage.adopt(execution, is_finished=waits)
+        variables = (program.tensors[tensor] for tensor in program.results)
+        tensors = [
+            ClusterTiles(v.shape, v.dtype, None, devices.gpu, self._client, results[p]) for p, v in enumerate(variables)
+        ]
+        return Outcome(tensors, execution.sent_bytes, execution.measurement)
+
+    def _joined(self, program: Program, slots: dict[int, Slot], fetched: dict[Any, Array], gpu: bool) -> list[Array]:
+        def join(variable: Variable, tiling: Tiling | None, is_shared: bool) -> Array:
+            assert tiling
+            tiles = [fetched[future.key] for (future,) in tiling.handles]
+            array = joined(tiling.layout, tiles, whole(variable.shape), variable.dtype, gpu)
+            is_view = len(tiles) == 1 and not gpu
+            return array.copy(order="K") if is_view and (is_shared or not array.flags.behaved) else array
+
+        in_process = shares_memory(self._devices.addresses[0])
+        return [
+            join(program.tensors[tensor], slots[position].tiling, in_process or tensor in program.results[:position])
+            for position, tensor in zip(slots, program.results, strict=False)
+        ]

@@ -1,26 +1,43 @@
 """Finds a cluster's devices, and groups them into nodes."""
 
 import itertools
+import logging
 import os
 import socket
 import sys
+import time
 import weakref
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
 
+import dask.config
 import psutil
+from dask.utils import parse_timedelta
 from distributed import Client, Worker, WorkerPlugin
 from distributed.system import MEMORY_LIMIT
 
 from daskmap.errors import DaskmapError, check_limit
 from daskmap.kernels.arrays import namespace
 from daskmap.runtime.actions import blas
-from daskmap.topology import Rates, Topology, cpu_rates
+from daskmap.runtime.contact import answer, ask
+from daskmap.runtime.steward import WorkerReport
+from daskmap.runtime.waiting import Interrupted, watched
+from daskmap.topology import Device, Rates, Topology, cpu_rates
 
-_HOST_SHARE = 0.6
-"""Of a worker's memory limit. Above it, Dask starts to spill."""
+_SPILL_SHARE = 0.6
+"""Of a worker's memory limit. Dask spills data above it."""
+_PAUSE_SHARE = 0.8
+"""Dask pauses a worker whose process grows past this."""
+_PROCESS_BYTES = 180 << 20
+"""Set aside for Python, its libraries, BLAS's buffers and Dask's own state."""
 _GPU_SHARE = 0.8
 """Of a GPU's memory. Above it, Dask-CUDA starts to spill."""
+_PAUSE = 0.1
+_ARRIVAL_SECONDS = 1.0
+"""The workers of one job arrive about together, so a wait for them ends when none has come for this long."""
 
 
 class NodeLabels(WorkerPlugin):
@@ -44,12 +61,40 @@ class _Description:
     gpu: bool
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Devices:
     topology: Topology
-    addresses: tuple[str, ...]
+    workers: tuple[WorkerReport, ...]
     blas_threads: tuple[int, ...]
     gpu: bool
+    memory_limit: int
+
+    @cached_property
+    def addresses(self) -> tuple[str, ...]:
+        return tuple(worker.address for worker in self.workers)
+
+    @cached_property
+    def ids(self) -> tuple[str, ...]:
+        return tuple(worker.id for worker in self.workers)
+
+    @cached_property
+    def at(self) -> dict[str, Device]:
+        return {address: device for device, address in enumerate(self.addresses)}
+
+    def room(self, own: Mapping[Device, int]) -> int:
+        """The budget that other data leaves to a run, which counts its `own` among the data now held."""
+        capacity = self.topology.device_memory
+
+        def free(device: Device, worker: WorkerReport) -> int:
+            usable = capacity if self.gpu else min(capacity, int(_PAUSE_SHARE * self.memory_limit) - worker.unmanaged)
+            return usable - max(worker.held - own.get(device, 0), 0)
+
+        # With less than this, plans would crawl. Dask then makes room by spilling the other data.
+        return max(min(itertools.starmap(free, enumerate(self.workers))), capacity // 8)
+
+    def updated(self, reports: list[Any]) -> "Devices":
+        fresh = {report.id: report for report in map(WorkerReport._make, reports)}
+        return replace(self, workers=tuple(fresh.get(worker.id, worker) for worker in self.workers))
 
 
 def _describe(dask_worker: Worker) -> _Description:
@@ -70,16 +115,65 @@ _known: weakref.WeakKeyDictionary[Client, tuple[frozenset[str], Devices]] = weak
 
 def discover(client: Client) -> Devices:
     """The workers are asked again only when the set of them has changed."""
-    present = frozenset(client.nthreads())
-    if not present:
-        raise DaskmapError("the cluster has no workers. Wait for them with client.wait_for_workers(n).")
-    if client not in _known or _known[client][0] != present:
-        check_limit("devices", len(present))
-        _known[client] = present, _arrange(client.run(_describe, workers=list(present)))
-    return _known[client][1]
+    while True:
+        reports = {report.address: report for report in map(WorkerReport._make, _present(client))}
+        ids = frozenset(report.id for report in reports.values())
+        if (known := _known.get(client)) and known[0] == ids:
+            return known[1].updated(list(reports.values()))
+        check_limit("devices", len(ids))
+        if descriptions := _descriptions(client, list(reports)):
+            _known[client] = ids, (devices := _arrange(descriptions, reports))
+            return devices
 
 
-def _arrange(workers: dict[str, _Description]) -> Devices:
+def _present(client: Client) -> list[Any]:
+    reports, is_restarting = ask(client, "survey")
+    while is_restarting:
+        time.sleep(_PAUSE)
+        reports, is_restarting = ask(client, "survey")
+    return reports or _awaited(client)
+
+
+def _awaited(client: Client) -> list[Any]:
+    seconds = parse_timedelta(dask.config.get("daskmap.worker-timeout", "10 minutes"))
+    logging.getLogger("daskmap").warning("daskmap: the cluster has no workers yet; waiting for up to %g s", seconds)
+    demand = client.submit(int, pure=False)  # An adaptive cluster starts workers only for tasks.
+    reports: list[Any] = []
+    until = time.monotonic() + seconds
+    try:
+        while time.monotonic() < until:
+            time.sleep(_PAUSE)
+            before, reports = reports, ask(client, "survey")[0]
+            if len(reports) > len(before):
+                until = time.monotonic() + _ARRIVAL_SECONDS
+    finally:
+        demand.release()
+    if not reports:
+        raise DaskmapError(
+            f"no worker joined the cluster in {seconds:g} s. To wait longer, set daskmap.worker-timeout."
+        )
+    return reports
+
+
+def _descriptions(client: Client, addresses: list[str]) -> dict[str, _Description] | None:
+    """None if a worker has left meanwhile."""
+
+    async def all_are_there() -> None:
+        if not set(addresses) <= {address for address, *_ in (await answer(client, "survey"))[0]}:
+            raise Interrupted
+
+    try:
+        return watched(client, partial(client.run, _describe, workers=addresses), all_are_there)
+    except Interrupted:
+        return None
+    except OSError:
+        time.sleep(5 * _PAUSE)  # The scheduler may not have noticed yet.
+        if set(addresses) <= {address for address, *_ in ask(client, "survey")[0]}:
+            raise
+        return None
+
+
+def _arrange(workers: dict[str, _Description], reports: dict[str, WorkerReport]) -> Devices:
     neighbours = Counter((each.host, each.cores) for each in workers.values())
     gpu = any(each.gpu for each in workers.values())
     node_sizes = Counter(each.node for each in workers.values() if each.gpu == gpu)
@@ -96,5 +190,6 @@ def _arrange(workers: dict[str, _Description]) -> Devices:
     if gpu:
         topology = Topology(sizes, int(_GPU_SHARE * memory), Rates())
     else:
-        topology = Topology(sizes, int(_HOST_SHARE * memory), cpu_rates(min(threads)))
-    return Devices(topology, tuple(addresses), threads, gpu)
+        share = min(_SPILL_SHARE * memory, max(_PAUSE_SHARE * memory - _PROCESS_BYTES, memory / 16))
+        topology = Topology(sizes, int(share), cpu_rates(min(threads)))
+    return Devices(topology, tuple(reports[address] for address in addresses), threads, gpu, memory)

@@ -1,22 +1,25 @@
 """Runs a task graph in this process. A graph for many devices runs too, each device's tasks in turn."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
-from daskmap.io.sources import ArraySource, DaskSource
-from daskmap.io.tiles import Persisted, joined
-from daskmap.kernels.arrays import moved, namespace, on_gpu, owner
-from daskmap.lowering.graph import Load, Resident, TaskGraph, TaskId, Upload
+from daskmap.io.lazy import DaskSource
+from daskmap.io.sources import ArraySource
+from daskmap.io.tiles import Persisted, Tiling, joined
+from daskmap.kernels.arrays import namespace, on_gpu, owner
+from daskmap.lowering.graph import Resident, TaskGraph, TaskId, Upload
 from daskmap.program.box import Box, Layout, whole
 from daskmap.program.op import Array
 from daskmap.program.program import Program
 from daskmap.program.values import Source
-from daskmap.runtime import actions
-from daskmap.runtime.backend import Delivery, Outcome
+from daskmap.runtime.actions import Calls, perform
+from daskmap.runtime.backend import Delivery, Outcome, Work
 from daskmap.runtime.ledger import Ledger, measure
+from daskmap.runtime.progress import Progress
+from daskmap.runtime.storage import Stores
 from daskmap.topology import Device, Rates, Topology, cpu_rates
 
 _MEMORY_SHARE = 0.9
@@ -24,10 +27,18 @@ _MEMORY_SHARE = 0.9
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LocalTiles(Persisted):
+    tiles: Tiling
     node_sizes: tuple[int, ...]
 
+    @property
+    def client_bytes(self) -> int:
+        return self.nbytes
+
+    def tiling(self) -> Tiling:
+        return self.tiles
+
     def read(self, box: Box) -> Array:
-        return joined(self.layout, [copies[0] for copies in self.handles], box, self.dtype, self.gpu)
+        return joined(self.tiles.layout, [copies[0] for copies in self.tiles.handles], box, self.dtype, self.gpu)
 
 
 def uses_gpu(sources: Sequence[Source]) -> bool:
@@ -55,23 +66,32 @@ class LocalBackend:
 
     def locate(self, source: Source) -> Layout | None:
         if isinstance(source, LocalTiles) and source.node_sizes == self.topology.node_sizes:
-            return source.layout
+            return source.tiles.layout
         return None
 
-    def run(self, program: Program, graph: TaskGraph, delivery: Delivery) -> Outcome:
-        values, ledgers = self._inputs(program, graph), defaultdict[Device, Ledger](Ledger)
+    def room(self, program: Program, afresh: bool = False) -> int:
+        return self.topology.device_memory
+
+    def run(self, work: Work, delivery: Delivery) -> Outcome:
+        program, graph, stores = work.program, work.graph, Stores(delivery)
+        values, ledgers = _given(program, graph), defaultdict[Device, Ledger](Ledger)
         # Holding these keeps their identities from being given to other arrays.
         inputs = list(values.values())
         sent = sum(values[n].nbytes for n, task in enumerate(graph.tasks) if isinstance(task.work, Upload))
         foreign = {owner(array)[0] for array in inputs}
-        self._execute(program, graph, values, ledgers if delivery.measured else None)
+        try:
+            with Progress(delivery.progress) as progress:
+                calls, meter = Calls(program, stores.sources(program)), ledgers if delivery.measured else None
+                self._execute(graph, calls, values, _outside(program), meter, progress)
+        finally:
+            stores.clear()
 
         def own(array: Array) -> Array:
             """A result must not change when an input does, nor the other way round."""
             return array.copy() if owner(array)[0] in foreign else array
 
         results = []
-        for tensor, tiles in zip(program.results, graph.results, strict=True):
+        for tensor, tiles in zip(program.results, graph.results, strict=not delivery.target):
             shape, dtype = program.tensors[tensor].shape, program.tensors[tensor].dtype
             if delivery.to_client:
                 firsts = [values[copies[0]] for copies in tiles.tasks]
@@ -79,47 +99,28 @@ class LocalBackend:
                 inputs.append(results[-1])
                 foreign.add(owner(results[-1])[0])
             else:
-                handles = tuple(tuple(own(values[task]) for task in copies) for copies in tiles.tasks)
-                results.append(
-                    LocalTiles(shape, dtype, None, tiles.layout, handles, self._gpu, self.topology.node_sizes)
-                )
+                tiling = Tiling(tiles.layout, tuple(tuple(own(values[t]) for t in copies) for copies in tiles.tasks))
+                results.append(LocalTiles(shape, dtype, None, self._gpu, tiling, self.topology.node_sizes))
         fetched = sum(program.tensors[tensor].nbytes for tensor in set(program.results)) * delivery.to_client
         return Outcome(results, sent + fetched, measure(ledgers, graph, self.topology) if delivery.measured else None)
 
-    def _inputs(self, program: Program, graph: TaskGraph) -> dict[TaskId, Any]:
-        """Every tile that is already there, or comes from a dask.array."""
-        values, lazy = {}, {}
-        for number, task in enumerate(graph.tasks):
-            if isinstance(work := task.work, Resident | Upload | Load):
-                source = program.sources[work.tensor]
-                if isinstance(work, Resident):
-                    assert isinstance(source, LocalTiles)
-                    values[number] = source.handles[work.tile][0]
-                elif isinstance(work, Upload):
-                    values[number] = source.read(work.box)
-                elif isinstance(source, DaskSource):
-                    lazy[number] = source.part(work.box)
-        if lazy:
-            import dask
-
-            values |= {n: moved(x, self._gpu) for n, x in dask.compute(lazy)[0].items()}
-        return values
-
     def _execute(
-        self, program: Program, graph: TaskGraph, values: dict[TaskId, Any], ledgers: dict[Device, Ledger] | None
+        self,
+        graph: TaskGraph,
+        calls: Calls,
+        values: dict[TaskId, Any],
+        outside: dict[Hashable, Any],
+        ledgers: dict[Device, Ledger] | None,
+        progress: Progress,
     ) -> None:
         readers = Counter(each for task in graph.tasks for each in task.inputs)
         readers.update(task for tiles in graph.results for copies in tiles.tasks for task in copies)
         for number, task in enumerate(graph.tasks):
-            arguments = [values[each] for each in task.inputs]
-            action: actions.Action
-            if number in values:
-                action, arguments = actions.place, [values[number]]
-            elif isinstance(task.work, Load):
-                action = partial(actions.read, program.sources[task.work.tensor], task.work.box)
-            else:
-                action = actions.action_of(task, program)
-            values[number] = actions.perform(action, self._gpu, None, len(arguments), *arguments)
+            progress.show(number, len(graph.tasks))
+            call = calls.of(task)
+            arguments = [values[each] for each in ((number,) if task.is_given else task.inputs)]
+            arguments += [outside[key] for key in call.outside]
+            values[number] = perform(call.action, call.step, self._gpu, None, len(arguments), *arguments)
             if ledgers is not None:
                 _record(ledgers, graph, number, values)
             readers.subtract(task.inputs)
@@ -129,6 +130,29 @@ class LocalBackend:
                     if ledgers is not None:
                         for device in (task.device, graph.tasks[each].device):
                             ledgers[device].drop(each)
+
+
+def _given(program: Program, graph: TaskGraph) -> dict[TaskId, Any]:
+    values = {}
+    for number, task in enumerate(graph.tasks):
+        if isinstance(work := task.work, Upload):
+            values[number] = program.sources[work.tensor].read(work.box)
+        elif isinstance(work, Resident):
+            source = program.sources[work.tensor]
+            assert isinstance(source, LocalTiles)
+            values[number] = source.tiles.handles[work.tile][0]
+    return values
+
+
+def _outside(program: Program) -> dict[Hashable, Any]:
+    """What the boxes of lazy dask.arrays share."""
+    values: dict[Hashable, Any] = {}
+    for source in program.sources.values():
+        if isinstance(source, DaskSource) and (keys := list(source.outside)):
+            from dask.threaded import get
+
+            values.update(zip(keys, get(source.graph, keys), strict=True))  # type: ignore[arg-type]
+    return values
 
 
 def _record(ledgers: dict[Device, Ledger], graph: TaskGraph, number: TaskId, values: dict[TaskId, Any]) -> None:

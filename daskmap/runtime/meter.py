@@ -1,11 +1,18 @@
 """Keeps a Ledger on each worker while a measured run lasts."""
 
+import contextlib
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from distributed import Worker, WorkerPlugin
+from distributed import Client, Worker, WorkerPlugin
 
+from daskmap.errors import DaskmapError
 from daskmap.lowering.graph import TaskId
-from daskmap.runtime.ledger import Ledger
+from daskmap.runtime.ledger import Ledger, Measurement, measure
+from daskmap.runtime.steward import run_of
+from daskmap.runtime.submission import Submission
+from daskmap.runtime.waiting import Interrupted, Vigil, watched
 
 
 class Meter(WorkerPlugin):
@@ -22,11 +29,11 @@ class Meter(WorkerPlugin):
             self.ledger.hold(key, self._data[key])
 
     def transition(self, key: Any, start: str, finish: str, **details: Any) -> None:
-        ours = isinstance(key, tuple) and key[0].endswith(self._run)
+        ours = run_of(key) == self._run
         if not ours and key not in self._resident:
             return
         if finish == "memory" and start != "memory":
-            task, value = key[1] if ours else self._resident[key], self._data[key]
+            task, value = key[2] if ours else self._resident[key], self._data[key]
             self.ledger.hold(key, value)
             if start == "flight":
                 self.ledger.received[task] += getattr(value, "nbytes", 0)
@@ -36,7 +43,34 @@ class Meter(WorkerPlugin):
             self.ledger.drop(key)
 
 
-def read_ledger(name: str, dask_worker: Worker) -> Ledger:
+def _read_ledger(name: str, dask_worker: Worker) -> Ledger:
     meter = dask_worker.plugins[name]
     assert isinstance(meter, Meter)
     return meter.ledger
+
+
+class Metering:
+    """The client's side. It starts after the uploads, and before the graph is submitted."""
+
+    def __init__(self, client: Client, submission: Submission) -> None:
+        self._client, self._submission = client, submission
+        self._meter = Meter(submission.run, submission.given_keys)
+
+    def start(self) -> None:
+        self._on_workers(partial(self._client.register_plugin, self._meter))
+
+    def read(self) -> Measurement:
+        devices, workers = self._submission.devices, list(self._submission.vigil.workers)
+        ledgers = self._on_workers(partial(self._client.run, _read_ledger, self._meter.name, workers=workers))
+        by_device = {devices.at[address]: ledger for address, ledger in ledgers.items() if address in workers}
+        return measure(by_device, self._submission.graph, devices.topology)
+
+    def close(self) -> None:
+        with contextlib.suppress(Interrupted, DaskmapError, ValueError):  # It may never have reached some worker.
+            self._on_workers(partial(self._client.unregister_worker_plugin, self._meter.name), Vigil(self._client, {}))
+
+    def _on_workers(self, start: Callable[[], Any], vigil: Vigil | None = None) -> Any:
+        try:
+            return watched(self._client, start, (vigil or self._submission.vigil).workers_are_well)
+        except OSError as error:
+            raise Interrupted from error

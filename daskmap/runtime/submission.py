@@ -1,70 +1,133 @@
 """Hands one task graph to Dask, with every task pinned to its worker."""
 
+import asyncio
 import uuid
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import DataNode, TaskRef
 from dask.task_spec import Task as DaskTask
-from dask.task_spec import TaskRef
-from distributed import Client, Future
+from distributed import Client, Future, futures_of
 
-from daskmap.lowering.graph import Compute, Load, TaskGraph, TaskId
-from daskmap.program.program import Program
-from daskmap.runtime import actions, inputs
+from daskmap.io.lazy import DaskSource
+from daskmap.kernels.arrays import moved
+from daskmap.lowering.graph import Compute, Done, Load, Store, TaskGraph, TaskId, Upload
+from daskmap.program.box import volume
+from daskmap.program.op import Array
+from daskmap.program.program import TensorId
+from daskmap.program.values import Source
+from daskmap.runtime import actions, parcel
+from daskmap.runtime.actions import Action, Calls
+from daskmap.runtime.contact import tell
 from daskmap.runtime.discovery import Devices
+from daskmap.runtime.steward import key_of
+from daskmap.runtime.waiting import Interrupted, Vigil, watched
+
+_INLINE_BYTES = 1 << 19
+"""Up to this much of the client's data rides in the graph, which saves a round trip to each worker."""
+
+
+def shares_memory(address: str) -> bool:
+    """Whether the worker is a thread of this process, so that arrays reach it uncopied."""
+    return address.startswith("inproc://")
 
 
 class Submission:
-    def __init__(
-        self, client: Client, devices: Devices, program: Program, graph: TaskGraph, resident: dict[TaskId, Future[Any]]
-    ) -> None:
-        """Sends the client's data ahead."""
-        self.run = uuid.uuid4().hex
-        """In every key: Dask leaves a key that it knows where it is, whatever the new pin says."""
-        self.addresses = frozenset(devices.addresses[task.device] for task in graph.tasks)
-        self._client, self._devices, self._program, self._graph = client, devices, program, graph
-        self._uploads, self.sent_bytes = inputs.upload(client, devices.addresses, program, graph)
-        self._made: dict[TaskId, Any] = resident | self._uploads
-        """How a task refers to each result: by a future, a literal, or a key of this graph."""
-        self.given_keys = {each.key: number for number, each in self._made.items() if isinstance(each, Future)}
-        self._tasks: dict[Any, DaskTask] = {}
-        self._pins: dict[Any, list[str]] = {}
+    """It keeps no future: that would keep an input on the workers past its last use."""
+
+    def __init__(self, client: Client, devices: Devices, graph: TaskGraph, given: Mapping[TaskId, Future[Any]]) -> None:
+        self.run, self.devices, self.graph = uuid.uuid4().hex, devices, graph
+        used = {
+            task.device for number, task in enumerate(graph.tasks) if not isinstance(task.work, Done) or number in given
+        }
+        self.vigil = Vigil(client, {devices.addresses[d]: devices.ids[d] for d in used}, graph.task_count)
+        self.given_keys = {future.key: number for number, future in given.items()}
+        self.sent_bytes, self.is_submitted = 0, False
+        self._client = client
 
     def submit(
-        self, results: Collection[TaskId], tokens: Collection[TaskId], to_host: bool
+        self, calls: Calls, given: Mapping[TaskId, Any], results: Collection[TaskId], to_host: bool
     ) -> dict[TaskId, Future[Any]]:
-        loads = inputs.loads(self._client, self._program, self._graph)
-        for number, task in enumerate(self._graph.tasks):
-            if number in loads:
-                self._pin(number, task.name, *loads[number])
-            elif not task.is_given:
-                arguments = [self._made[each] for each in task.inputs]
-                self._pin(number, task.name, actions.action_of(task, self._program), arguments)
-            elif number in self._uploads:
-                is_keyless = not isinstance(self._made[number], Future)
-                if self._devices.gpu or (is_keyless and number in results):
-                    self._pin(number, task.name, actions.place, [self._made[number]])
-        if to_host and self._devices.gpu:  # The client may have no GPU to receive a CuPy array with.
-            for number in results:
-                self._pin(number, "download", actions.to_host, [self._made[number]])
+        """`given` includes the uploads. Gives a future for each of the results and loose ends."""
+        graph, gpu = self.graph, self.devices.gpu
+        own = {n: TaskRef(key_of(task.name, self.run, n)) for n, task in enumerate(graph.tasks) if not task.is_given}
+        made = {**given, **own}  # A future, a literal, or a key of this graph.
+        outside = self._outside(
+            {task.work.tensor for task in graph.tasks if isinstance(task.work, Load)}, calls.sources
+        )
+        tasks: dict[Any, DaskTask] = {}
 
-        wanted = {number: self._made[number] for number in (*results, *tokens)}
+        def pin(number: TaskId, name: str, action: Action, step: str, arguments: Sequence[Any], *after: Any) -> None:
+            task, key = graph.tasks[number], key_of(name, self.run, number)
+            is_heavy = isinstance(task.work, Compute | Load | Store) and not gpu
+            threads = self.devices.blas_threads[task.device] if is_heavy else None
+            tasks[key] = DaskTask(key, actions.perform, action, step, gpu, threads, len(arguments), *arguments, *after)
+            made[number] = TaskRef(key)
+
+        for number, task in enumerate(graph.tasks):
+            call = calls.of(task)
+            if not task.is_given:
+                action = call.action if task.destination is None else partial(parcel.send, call.action)
+                arguments = [made[each] for each in task.inputs] + [outside[key] for key in call.outside]
+                pin(number, task.name, action, call.step, arguments, *(made[n] for n in task.after + task.gates))
+            elif isinstance(task.work, Upload) and (gpu or (number in results and isinstance(made[number], DataNode))):
+                pin(number, task.name, call.action, call.step, [made[number]])
+        if to_host and gpu:  # The client may have no GPU to receive a CuPy array with.
+            for number in results:
+                pin(number, "download", actions.to_host, "a download", [made[number]])
+
+        wanted = {number: made[number] for number in (*results, *graph.loose_ends)}
         if keys := {number: each.key for number, each in wanted.items() if not isinstance(each, Future)}:
             # Client.get neither fuses nor renames, either of which would lose pins.
-            layer = MaterializedLayer(self._tasks, annotations={"workers": self._pins.__getitem__})
-            graph = HighLevelGraph({self.run: layer}, {self.run: set()})
-            wanted.update(zip(keys, self._client.get(graph, list(keys.values()), sync=False), strict=True))
-        # Futures held here would keep the inputs on the workers past their last use.
-        self._made, self._uploads, self._tasks = {}, {}, {}
+            pins = {key: [self.devices.addresses[graph.tasks[key[2]].device]] for key in tasks}
+            layers = {self.run: MaterializedLayer(tasks, annotations={"workers": pins.__getitem__})}
+            futures = self._client.get(HighLevelGraph(layers, {self.run: set()}), list(keys.values()), sync=False)
+            wanted.update(zip(keys, futures, strict=True))
+        wanted_keys = [future.key for future in wanted.values()]
+        tell(self._client, "submitted", run=self.run, workers=self.vigil.workers, wanted=wanted_keys)
+        self.is_submitted = True
         return wanted
 
-    def _pin(self, number: TaskId, name: str, action: actions.Action, arguments: Sequence[Any]) -> None:
-        task, gpu = self._graph.tasks[number], self._devices.gpu
-        key = f"daskmap-{name}-{self.run}", number
-        uses_blas = isinstance(task.work, Compute | Load) and not gpu
-        threads = self._devices.blas_threads[task.device] if uses_blas else None
-        after = [self._made[each] for each in task.after if name == task.name]
-        self._tasks[key] = DaskTask(key, actions.perform, action, gpu, threads, len(arguments), *arguments, *after)
-        self._pins[key] = [self._devices.addresses[task.device]]
-        self._made[number] = TaskRef(key)
+    def upload(self, sources: Mapping[TensorId, Source]) -> dict[TaskId, Any]:
+        """Reads the client's tiles now, and gives a future or a literal for each."""
+        uploads = {n: task.work for n, task in enumerate(self.graph.tasks) if isinstance(task.work, Upload)}
+
+        def tile(number: TaskId) -> Array:
+            return moved(sources[uploads[number].tensor].read(uploads[number].box), gpu=False)
+
+        self.sent_bytes = sum(volume(each.box) * sources[each.tensor].dtype.itemsize for each in uploads.values())
+        if self.sent_bytes <= _INLINE_BYTES:
+            # Dask pickles the graph at once, but reads the arrays' memory only when it sends it.
+            return {number: DataNode(None, tile(number).copy(order="K")) for number in uploads}
+        by_address: dict[str, list[TaskId]] = {}
+        for number in uploads:
+            by_address.setdefault(self.devices.addresses[self.graph.tasks[number].device], []).append(number)
+        futures: dict[TaskId, Any] = {}
+        for address, numbers in by_address.items():
+            pack = (lambda array: array.copy()) if shares_memory(address) else parcel.wrapped
+            tiles = {key_of("scatter", self.run, number): pack(tile(number)) for number in numbers}
+            scattered = watched(self._client, partial(self._scatter, tiles, address), self.vigil.workers_are_well)
+            self.given_keys.update(zip(tiles, numbers, strict=True))
+            futures.update(zip(numbers, map(scattered.get, tiles), strict=True))
+        return futures
+
+    async def _scatter(self, tiles: dict[Any, Array], address: str) -> dict[Any, Future[Any]]:
+        # Cancelled halfway, it would leave tiles on the worker that the scheduler knows nothing of.
+        sending = asyncio.ensure_future(self._client.scatter(tiles, workers=[address], timeout=60))
+        sending.add_done_callback(lambda task: task.cancelled() or task.exception())
+        try:
+            return await asyncio.shield(sending)
+        except (OSError, KeyError) as error:  # The scheduler's KeyError is for a worker that has just left.
+            raise Interrupted from error
+
+    def _outside(self, loaded: set[TensorId], sources: Mapping[TensorId, Source]) -> dict[Hashable, Future[Any]]:
+        """What the boxes of lazy dask.arrays share. Dask places those tasks as it would without daskmap."""
+        futures: dict[Any, Future[Any]] = {}
+        for source in map(sources.get, loaded):
+            if isinstance(source, DaskSource) and source.outside:
+                futures |= {future.key: future for future in futures_of(source.array)}
+                if keys := [key for key in source.outside if key not in futures]:
+                    futures.update(zip(keys, self._client.get(source.graph, keys, sync=False), strict=True))
+        return futures

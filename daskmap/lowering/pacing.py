@@ -1,0 +1,111 @@
+"""Makes a task graph keep to the plan's order, and so to its memory.
+
+Dask starts every pinned task that it can, and frees a result only when its readers have finished, wherever they
+run. So a device starts a phase only when its earlier tasks have run, and other devices have used what it sent.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from dataclasses import replace
+
+from daskmap.kernels.assembly import Assembly
+from daskmap.lowering.graph import Phase, Store, Task, TaskGraph, TaskId, Token
+from daskmap.mapping.transfers import FAN_OUT
+from daskmap.topology import Device
+
+_FEW = 3
+"""Tasks wait for up to this many tokens directly. More are first joined into one, which saves edges but takes a hop."""
+
+Shift = tuple[Device, Phase]
+"""The tasks of one device in one phase."""
+
+
+def paced(graph: TaskGraph, leeway: int) -> TaskGraph:
+    """Each device may hold `leeway` bytes of small pieces out of turn, since a relay takes tens of milliseconds."""
+    pacer = _Pacer(graph, leeway)
+    numbers = (number for number, task in enumerate(graph.tasks) if not task.is_given)
+    for _, group in itertools.groupby(numbers, lambda number: graph.tasks[number].phase):
+        pacer.pace(list(group))
+    loose_ends = pacer.loose_ends()
+    return replace(graph, tasks=tuple(pacer.tasks), loose_ends=loose_ends)
+
+
+class _Pacer:
+    def __init__(self, graph: TaskGraph, leeway: int) -> None:
+        self.tasks, self._graph = list(graph.tasks), graph
+        self._leeway: defaultdict[Device, int] = defaultdict(lambda: leeway)
+        self._early: set[TaskId] = set()
+        self._awaited: defaultdict[Device, dict[Shift, None]] = defaultdict(dict)
+        """The shifts that must end before a device goes on."""
+        self._last: defaultdict[Shift, dict[TaskId, None]] = defaultdict(dict)
+        """The tasks of each shift that no other task of it reads."""
+        self._ends: dict[Shift, TaskId] = {}
+
+    def pace(self, phase: list[TaskId]) -> None:
+        gates: dict[Device, tuple[TaskId, ...]] = {}
+        behind_gate: set[TaskId] = set()
+        for number in phase:
+            task = self.tasks[number]
+            if self._goes_early(task):
+                self._early.add(number)
+                continue
+            is_held_back = any(each in behind_gate and self.tasks[each].device == task.device for each in task.inputs)
+            if not is_held_back and not self._follows_all(task):
+                if task.device not in gates:
+                    gates[task.device] = self._gate(task)
+                self.tasks[number] = replace(task, gates=gates[task.device])
+            behind_gate.add(number)
+        for number in behind_gate:
+            self._awaited[self.tasks[number].device].clear()
+        for number in phase:
+            self._note(number)
+
+    def loose_ends(self) -> tuple[TaskId, ...]:
+        graph = self._graph
+        used = {each for task in graph.tasks for each in task.inputs + task.after}
+        used.update(task for tiles in graph.results for copies in tiles.tasks for task in copies)
+        unused: defaultdict[Device, dict[Shift, None]] = defaultdict(dict)
+        for number, task in enumerate(graph.tasks):
+            if number not in used and not task.is_given:
+                unused[task.device][task.device, task.phase] = None
+        return tuple(self._token(*max(shifts), tuple(map(self._end, shifts))) for shifts in unused.values())
+
+    def _goes_early(self, task: Task) -> bool:
+        if task.name not in ("send", "receive") or not isinstance(task.work, Assembly):
+            return False
+        size = math.prod(task.work.shape) * task.work.dtype.itemsize
+        devices = (task.device,) if task.destination is None else (task.device, task.destination)
+        if is_small := all(2 * FAN_OUT * size <= self._leeway[device] for device in devices):
+            for device in devices:
+                self._leeway[device] -= size
+        return is_small
+
+    def _follows_all(self, task: Task) -> bool:
+        """Whether it reads whatever its gate would wait for."""
+        return all(each in task.inputs for shift in self._awaited[task.device] for each in self._last[shift])
+
+    def _gate(self, task: Task) -> tuple[TaskId, ...]:
+        ends = tuple(map(self._end, self._awaited[task.device]))
+        return ends if len(ends) <= _FEW else (self._token(task.device, task.phase, ends),)
+
+    def _note(self, number: TaskId) -> None:
+        task = self.tasks[number]
+        shift = task.device, task.phase
+        self._awaited[task.device][shift] = self._last[shift][number] = None
+        for each in task.inputs:
+            self._last[shift].pop(each, None)
+            if self.tasks[each].destination is not None and each not in self._early:
+                self._awaited[self.tasks[each].device][shift] = None
+
+    def _end(self, shift: Shift) -> TaskId:
+        """Waiting for a task that has a result would keep that alive, so a token follows them."""
+        if shift not in self._ends:
+            first, *others = last = tuple(self._last[shift])
+            is_empty = not others and isinstance(self.tasks[first].work, Store | Token)
+            self._ends[shift] = first if is_empty else self._token(*shift, last)
+        return self._ends[shift]
+
+    def _token(self, device: Device, phase: Phase, gates: tuple[TaskId, ...]) -> TaskId:
+        self.tasks.append(Task("token", device, phase, Token(), gates=gates))
+        return len(self.tasks) - 1

@@ -1,0 +1,138 @@
+"""What a step costs apart from its exchanges: its kernel, its use of storage, and the tensors that it lays out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from daskmap.mapping.exchange import Price
+from daskmap.mapping.grids import Floats, Grids, Holding
+from daskmap.program.access import Access, Along
+from daskmap.program.box import Shape
+from daskmap.program.op import Role
+from daskmap.program.program import TensorId
+from daskmap.program.values import Origin, Storage
+from daskmap.topology import Rates
+
+TASKS_PER_KERNEL = 2
+"""The kernel's own, and the token that lets the device's next round begin."""
+
+
+@dataclass(frozen=True, slots=True)
+class Home:
+    """A tensor that a step lays out."""
+
+    shape: Shape
+    itemsize: int
+    origin: Origin
+    storage: Storage | None
+    holding: Holding
+    goes_to_client: bool
+    tensor: TensorId = field(compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Stream:
+    """A stored tensor that a step reads or writes round by round."""
+
+    shape: Shape
+    itemsize: int
+    storage: Storage
+    access: Access
+    is_written: bool
+    tensor: TensorId = field(compare=False)
+
+
+def _lengths(grids: Grids, loosely: bool) -> Floats:
+    return grids.extents / grids.parts if loosely else grids.longest(grids.parts)
+
+
+def kernel_price(grids: Grids, itemsizes: Sequence[int], homes: Sequence[Home], rates: Rates, loosely: bool) -> Price:
+    op, lengths, rounds = grids.op, _lengths(grids, loosely), grids.rounds.prod(axis=0)
+    summing = grids.rounds[[index.role is Role.REDUCED for index in op.indices]].prod(axis=0)
+    written = [[index for index in write.axes if index is not None] for write in op.writes]
+
+    touched = memory = np.zeros(len(grids))
+    for access, itemsize in zip(op.reads, itemsizes, strict=True):
+        rereads = grids.rounds[grids.spare(access.indices)].prod(axis=0)
+        touched = touched + lengths[list(access.indices)].prod(axis=0) * itemsize * rereads
+    for indices, workspace in zip([*(access.indices for access in op.reads), *written], op.workspace, strict=False):
+        memory = memory + workspace * grids.tile_size(indices)
+    for write, indices in zip(op.writes, written, strict=True):
+        itemsize = (op.combine or write).dtype.itemsize
+        # Each further round of a sum writes its own result, reads the total so far, and writes that again.
+        touched = touched + lengths[indices].prod(axis=0) * itemsize * (3 * summing - 2)
+        shared = bool(op.combine) & (grids.parts[grids.spare(indices)].prod(axis=0) > 1)
+        # A partial result is a buffer unless it is itself the finished tile, or a piece of it.
+        buffers = (summing > 1) * 1.0 + (shared | (itemsize > write.dtype.itemsize))
+        memory = memory + buffers * grids.tile_size(indices) * itemsize
+    for home in homes:
+        if home.origin is Origin.COMPUTED:
+            # A tile made in several rounds is copied together. Dask copies one whose axes are permuted to send it.
+            memory = memory + _share(home, grids) * ((rounds > summing) | (home.goes_to_client and len(home.shape) > 2))
+    compute = op.flops * lengths.prod(axis=0) / rates.flop_rate + touched / rates.memory_bandwidth
+    scheduler = grids.device_count * rounds * (TASKS_PER_KERNEL * bool(op.writes) * rates.task_seconds)
+    return Price(compute + scheduler, memory, {"compute_seconds": compute, "scheduler_seconds": scheduler})
+
+
+def _share(home: Home, grids: Grids) -> Floats:
+    return np.ceil(np.array(home.shape, float)[:, None] / grids.tile_counts(home.holding)).prod(axis=0) * home.itemsize
+
+
+def holding_price(home: Home, grids: Grids, rates: Rates, loosely: bool) -> Price:
+    """Holding a tensor, and getting it from and to the client."""
+    trips = (home.origin is Origin.CLIENT) + home.goes_to_client
+    tasks = 0 if loosely else trips + (home.origin is Origin.WORKERS)
+    client = trips * home.itemsize * np.array(home.shape, float)[:, None].prod(axis=0)
+    transfer = client / rates.client_bandwidth
+    scheduler = grids.tile_counts(home.holding).prod(axis=0) * (tasks * rates.task_seconds)
+    totals = {"client_bytes": client, "transfer_seconds": transfer, "scheduler_seconds": scheduler}
+    return Price(transfer + scheduler, _share(home, grids), totals)
+
+
+def loading_price(home: Home, grids: Grids, rates: Rates, loosely: bool) -> Price:
+    """Reading or making an input's tiles, once."""
+    assert home.storage
+    counts, shape = grids.tile_counts(home.holding), np.array(home.shape, np.int64)[:, None]
+    tile = (
+        _in_whole_chunks(shape, counts, 1, np.array(home.storage.chunks, np.int64)[:, None]).prod(axis=0)
+        * home.itemsize
+    )
+    # Only a file's speed is known, and loose bounds cannot tell how many tiles there are.
+    seconds = tile * (home.storage.is_file and not loosely) / rates.storage_bandwidth
+    memory = home.storage.workspace + home.storage.copies * _share(home, grids)
+    return Price(seconds, memory, {"storage_bytes": tile * counts.prod(axis=0), "transfer_seconds": seconds})
+
+
+def streaming_price(stream: Stream, grids: Grids, rates: Rates, loosely: bool) -> Price:
+    access, storage = stream.access, stream.storage
+    indices = list(access.indices)
+    passes = 1 if stream.is_written else grids.passes(access)
+    boxes = grids.rounds[sorted(set(indices))].prod(axis=0) * passes
+    elements = _lengths(grids, loosely)[indices].prod(axis=0) * passes
+    for span, axes in zip(access.spans, access.axes, strict=True):
+        if isinstance(span, Along) and not loosely:
+            chunk, extent = storage.chunks[axes.start], stream.shape[axes.start]
+            if span.index is None:
+                elements = elements * min(chunk, extent)
+            elif size := grids.op.indices[span.index].extent:
+                grain, cuts = grids.grains[span.index], grids.cuts[span.index]
+                read = _in_whole_chunks(np.int64(size), cuts, grain, np.int64(chunk)) * cuts / size
+                elements = elements * read * min(abs(span.step), chunk)
+    size = elements * stream.itemsize
+    transfer, scheduler = size / rates.storage_bandwidth, grids.device_count * boxes * rates.task_seconds
+    is_joined = not all(isinstance(span, Along) for span in access.spans)
+    memory = storage.workspace + grids.tile_size(indices) * stream.itemsize * (1 + storage.copies + is_joined)
+    totals = {"storage_bytes": size * grids.device_count, "transfer_seconds": transfer, "scheduler_seconds": scheduler}
+    return Price(transfer + scheduler, memory, totals)
+
+
+def _in_whole_chunks(
+    extent: np.ndarray | np.int64, cuts: np.ndarray, grain: np.ndarray | int, chunk: np.ndarray | np.int64
+) -> Floats:
+    """The mean length of a part, with the rest of the chunks that it touches."""
+    units = -(-extent // grain)
+    spacing = grain * np.where(units % cuts == 0, units // cuts, 1)
+    # Of cuts at multiples of `spacing`, all but this share fall inside a chunk, which both sides then read.
+    between = np.gcd(spacing, chunk) / chunk
+    return np.minimum((extent + (cuts - 1) * (1 - between) * chunk) / cuts, extent)

@@ -1,0 +1,91 @@
+"""Candidates in which each device works through its box in rounds, to save memory."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from daskmap.mapping.grids import Floats, Grids, Ints
+from daskmap.program.op import Role
+from daskmap.program.program import Program, Step
+from daskmap.program.values import Origin
+
+_MOST_DOUBLINGS = 10
+"""A step whose tensors are all held takes at most 2**10 rounds."""
+_BIASES = (1, 4, 32)
+"""Rounds of a summed index read nothing twice, so a step that streams also tries ladders that favour them."""
+
+
+def streams(program: Program, step: Step) -> bool:
+    return any(program.tensors[tensor].origin is Origin.STORED for tensor in step.inputs + step.outputs)
+
+
+def loopable(program: Program, step: Step) -> list[int]:
+    """The indices that may be cut into rounds."""
+    op, fixed = step.op, set[int]()
+    for tensor, access in zip(step.inputs, op.reads, strict=True):
+        if not access.is_additive and program.tensors[tensor].origin is not Origin.STORED:
+            fixed.update(access.indices)
+    roles = (Role.PARALLEL, Role.REDUCED) if op.writes else ()
+    return [n for n, index in enumerate(op.indices) if index.role in roles and n not in fixed]
+
+
+def with_rounds(grids: Grids, program: Program, step: Step) -> Grids:
+    """Each grid, and a ladder above it: each rung doubles the rounds of the index that frees most memory."""
+    ladder = _Ladder(program, step)
+    # Stop once a round's tiles are small beside the shares of the tensors themselves.
+    rungs = ladder.climb(
+        grids, 1, lambda rounds: 2 * rounds, lambda top, freed: freed * 16 > ladder.total / top.device_count
+    )
+    return grids.joined(*(rung for rung, _ in zip(rungs, range(_MOST_DOUBLINGS), strict=False)))
+
+
+def with_streaming_rounds(grids: Grids, program: Program, step: Step, room: float) -> Grids:
+    """Each grid, and the rungs of several finer ladders whose tiles fill from a tenth of the `room` to all of it."""
+    ladder, found = _Ladder(program, step), []
+    room = max(room, 1)
+    sums = any(index.role is Role.REDUCED for index in step.op.indices)
+    for bias in _BIASES if sums else (1,):
+        last = grids
+        for last in ladder.climb(grids, bias, lambda r: r + 1 + r // 4, lambda top, _: 10 * ladder.bytes(top) > room):
+            found.append(last.take(ladder.bytes(last) <= room))
+        found.append(last)  # If nothing fits, these say how much would.
+    every = grids.joined(*found)
+    factors = np.vstack([every.nodes, every.devices, every.rounds, every.even])
+    return every.take(np.sort(np.unique(factors, axis=1, return_index=True)[1]))
+
+
+class _Ladder:
+    def __init__(self, program: Program, step: Step) -> None:
+        op = step.op
+        self._tiles = [list(access.indices) for access in op.reads]
+        self._tiles += [[index for index in write.axes if index is not None] for write in op.writes]
+        self._itemsizes = [program.tensors[tensor].dtype.itemsize for tensor in step.inputs + step.outputs]
+        self._free = loopable(program, step)
+        self.total = sum(
+            math.prod(op.extents[i] for i in tile) * size
+            for tile, size in zip(self._tiles, self._itemsizes, strict=True)
+        )
+
+    def _sizes(self, grids: Grids) -> list[Floats]:
+        return [grids.tile_size(tile) * size for tile, size in zip(self._tiles, self._itemsizes, strict=True)]
+
+    def bytes(self, grids: Grids) -> Floats:
+        """Of one round's tiles."""
+        return np.sum(self._sizes(grids), axis=0)
+
+    def climb(
+        self, top: Grids, bias: int, grown: Callable[[Ints], Ints], goes_on: Callable[[Grids, Floats], np.ndarray]
+    ) -> Iterator[Grids]:
+        while self._free:
+            sizes, more = self._sizes(top), np.minimum(grown(top.rounds), top.units // top.parts)
+            freed = np.zeros(top.rounds.shape)
+            for index in self._free:
+                shared = sum(size for size, tile in zip(sizes, self._tiles, strict=True) if index in tile)
+                weight = bias if top.op.indices[index].role is Role.REDUCED else 1
+                freed[index] = (more[index] > top.rounds[index]) * shared * weight
+            if not len(rows := np.flatnonzero(freed.any(axis=0) & goes_on(top, freed.max(axis=0)))):
+                return
+            chosen = np.arange(len(freed))[:, None] == freed.argmax(axis=0)
+            yield (top := replace(top, rounds=np.where(chosen, more, top.rounds)).take(rows))
