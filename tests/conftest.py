@@ -1,10 +1,6 @@
-import contextlib
-import contextvars
-
 import pytest
-from distributed import Client
 from hypothesis import HealthCheck, settings
-from support import Place
+from support import Place, own_cluster
 
 import daskmap as dm
 
@@ -14,27 +10,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@contextlib.contextmanager
-def background_cluster(nodes, devices_per_node):
-    """Its client is not the current one, so that other tests still run in-process."""
-    cluster, context = dm.local_cluster(nodes, devices_per_node), contextvars.copy_context()
-    first = context.run(cluster.__enter__)
-    address = first.scheduler.address
-    first.close()
-    with contextlib.closing(Client(address, set_as_default=False, direct_to_workers=True)) as client:
-        yield client
-    context.run(cluster.__exit__, None, None, None)
-
-
 @pytest.fixture(scope="session")
 def client():
-    with background_cluster(2, 2) as client:
+    with own_cluster(2, 2) as client:
         yield client
 
 
 @pytest.fixture(scope="session")
 def client_1x3():
-    with background_cluster(1, 3) as client:
+    with own_cluster(1, 3) as client:
         yield client
 
 

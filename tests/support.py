@@ -1,10 +1,14 @@
-"""The check that most tests share."""
+"""The clusters and the check that most tests share."""
 
+import contextlib
+import contextvars
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pytest
+from distributed import Client
 
 import daskmap as dm
 
@@ -16,6 +20,27 @@ def data_lines(name):
     if not (DATA / name).exists():
         return [pytest.param("", marks=pytest.mark.skip(reason=f"{DATA} is absent"))]
     return [line for line in (DATA / name).read_text().splitlines() if line and not line.startswith("#")]
+
+
+@contextlib.contextmanager
+def own_cluster(nodes, devices_per_node, **options):
+    """Its client is not the current one, so that other tests still run in-process."""
+    cluster, context = dm.local_cluster(nodes, devices_per_node, **options), contextvars.copy_context()
+    first = context.run(cluster.__enter__)
+    address = first.scheduler.address
+    first.close()
+    try:
+        with contextlib.closing(Client(address, set_as_default=False, direct_to_workers=True)) as client:
+            yield client
+    finally:
+        context.run(cluster.__exit__, None, None, None)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def seq(*shape):

@@ -10,18 +10,11 @@ import numpy as np
 import pytest
 import threadpoolctl
 from distributed import Client, get_task_stream
-from support import Place, assert_as_planned, assert_same, sample, seq
+from support import Place, assert_as_planned, assert_same, eventually, sample, seq
 
 import daskmap as dm
 
 A, B = sample((301, 211)), sample((211, 257))
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_the_machine_is_read_from_the_client(client, client_1x3):
@@ -146,14 +139,6 @@ def test_dropping_tensors_frees_their_tiles(cluster):
     (kept + 1).compute(spread=True)
     del kept
     eventually(lambda: not held() - before)
-
-
-def test_a_kernels_exception_reaches_the_caller(cluster):
-    singular = dm.apply(np.linalg.inv, np.zeros((2, 2)), shape=(2, 2), dtype=float)
-    with pytest.raises(np.linalg.LinAlgError):
-        (singular @ seq(2, 8)).compute(**cluster.options)
-    with pytest.raises(np.linalg.LinAlgError):
-        dm.wait(singular.persist(**cluster.options))
 
 
 def test_what_cannot_run_is_refused_before_any_task(client, client_1x3):

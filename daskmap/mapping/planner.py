@@ -77,7 +77,7 @@ def restate(program: Program, schedule: Schedule, to_client: bool) -> Schedule:
     if not all(math.isfinite(cost.seconds) for cost in costs):
         raise ValueError("the plan has a step reuse tiles that the earlier step does not gather")
     if not _fits(costs, schedule.memory):
-        raise refusal(model, schedule.mappings, schedule.memory)
+        raise refusal(model, schedule.memory, schedule.mappings)
     restated = replace(schedule, costs=costs, resident_bytes=round(model.resident_bytes))
     restated = replace(restated, leeway=model.leeway, fetched_bytes=model.fetched_bytes)
     if costs == schedule.costs:
@@ -138,15 +138,20 @@ def _leanest(spaces: list[Space]) -> list[Mapping]:
 def _optimise(model: CostModel, request: Request, rough: bool) -> tuple[Found, float]:
     """Rounds cost time, so they and the budget come in only if the fastest plan does not fit."""
     effort = Effort(request.effort / (8 if rough else 1), len(model.program.steps), model.pair_count)
+    listed = []
     for memory in (math.inf, request.memory):
         spaces = _spaces(model, request, memory)
         search = Search(model, spaces, memory, effort)
         shortlists = search.shortlist()
+        listed.append((search.best, search.bound))
         if not rough and (memory == request.memory or _fits(search.best.costs, request.memory)):
             search.decide(shortlists)
         if _fits(search.best.costs, request.memory):
             return search.best, search.bound
-    raise refusal(model, _leanest(spaces), request.memory)
+    if _fits(listed[0][0].costs, request.memory):
+        return listed[0]
+    # Steps that each take least memory can take more together than steps that suit each other.
+    raise refusal(model, request.memory, _leanest(spaces), listed[0][0].mappings)
 
 
 def _greedily(model: CostModel, request: Request) -> tuple[Mapping, ...]:
@@ -156,7 +161,7 @@ def _greedily(model: CostModel, request: Request) -> tuple[Mapping, ...]:
         if _fits(found.costs, request.memory):
             return found.mappings
     if not _fits(model.evaluate(_leanest(spaces)), request.memory):
-        raise refusal(model, _leanest(spaces), request.memory)
+        raise refusal(model, request.memory, _leanest(spaces))
     return tuple(_leanest(spaces))
 
 

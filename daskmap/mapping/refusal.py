@@ -15,8 +15,10 @@ _REMEDIES = {
 }
 
 
-def refusal(model: CostModel, leanest: Sequence[Mapping], memory: int) -> DoesNotFit:
-    peaks = [cost.peak_bytes for cost in model.evaluate(leanest)]
+def refusal(model: CostModel, memory: int, *plans: Sequence[Mapping]) -> DoesNotFit:
+    """It speaks of the plan that comes nearest."""
+    profiles = [([cost.peak_bytes for cost in model.evaluate(plan)], plan) for plan in plans]
+    peaks, leanest = min(profiles, key=lambda each: max(each[0]))
     step, program = peaks.index(max(peaks)), model.program
     taken = dict(model.resident_shares)
     for charge in (charge for charges in model.exact_charges(leanest) for charge in charges):

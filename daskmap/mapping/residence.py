@@ -47,7 +47,8 @@ def best_schedule(program: Program, request: Request, rough: bool = False) -> Sc
     if rough:
         raise nearest
     more = _enough_nodes(streamed(program, _with_chunks(program, tensors, request)), request)
-    raise DoesNotFit(f"{nearest}\n  It would fit {more}with a budget of memory={nearest._needed}.")
+    needed = _enough_memory(program, request, nearest._needed) if tensors or output_of(program) is not None else None
+    raise DoesNotFit(f"{nearest}\n  It would fit {more}with a budget of memory={needed or nearest._needed}.")
 
 
 def streamed_as(program: Program, schedule: Schedule, request: Request) -> Program:
@@ -159,6 +160,17 @@ def _inherited(program: Program, tensor: TensorId) -> Shape:
     step, axes = program.homes[tensor]
     lengths = chunks_read(program, step)
     return tuple(1 if index is None else max(filter(None, lengths.get(index, ())), default=1) for index in axes)
+
+
+def _enough_memory(program: Program, request: Request, budget: int) -> int:
+    """What is stored, and in which chunks, follows the budget. So a larger budget may itself need a little more."""
+    while True:
+        try:
+            best_schedule(program, replace(request, memory=budget), rough=True)
+        except DoesNotFit as refusal:
+            budget = max(refusal._needed, budget * 17 // 16)
+        else:
+            return budget
 
 
 def _enough_nodes(program: Program, request: Request) -> str:

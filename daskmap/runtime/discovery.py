@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 import sys
+import threading
 import time
 import weakref
 from collections import Counter
@@ -23,6 +24,7 @@ from daskmap.errors import DaskmapError, check_limit
 from daskmap.kernels.arrays import namespace
 from daskmap.runtime.actions import blas
 from daskmap.runtime.contact import answer, ask
+from daskmap.runtime.housekeeping import Pruner
 from daskmap.runtime.steward import WorkerReport
 from daskmap.runtime.waiting import Interrupted, watched
 from daskmap.topology import Device, Rates, Topology, cpu_rates
@@ -38,6 +40,8 @@ _GPU_SHARE = 0.8
 _PAUSE = 0.1
 _ARRIVAL_SECONDS = 1.0
 """The workers of one job arrive about together, so a wait for them ends when none has come for this long."""
+_PLANNING_SECONDS = 60
+"""For which a worker that was waited for is kept. An adaptive cluster would retire it while the run is planned."""
 
 
 class NodeLabels(WorkerPlugin):
@@ -97,7 +101,9 @@ class Devices:
         return replace(self, workers=tuple(fresh.get(worker.id, worker) for worker in self.workers))
 
 
-def _describe(dask_worker: Worker) -> _Description:
+def _enlist(dask_worker: Worker) -> _Description:
+    # Were it registered through the scheduler, a worker without daskmap could no longer join the cluster.
+    dask_worker.plugins.setdefault(Pruner.name, Pruner(dask_worker))
     host = socket.gethostname()
     labels = getattr(dask_worker.plugins.get(NodeLabels.name), "labels", {})
     node = labels.get(dask_worker.name) or os.environ.get("DASKMAP_NODE") or os.environ.get("SLURMD_NODENAME") or host
@@ -147,7 +153,9 @@ def _awaited(client: Client) -> list[Any]:
             if len(reports) > len(before):
                 until = time.monotonic() + _ARRIVAL_SECONDS
     finally:
-        demand.release()
+        release = threading.Timer(_PLANNING_SECONDS if reports else 0, demand.release)
+        release.daemon = True
+        release.start()
     if not reports:
         raise DaskmapError(
             f"no worker joined the cluster in {seconds:g} s. To wait longer, set daskmap.worker-timeout."
@@ -163,7 +171,7 @@ def _descriptions(client: Client, addresses: list[str]) -> dict[str, _Descriptio
             raise Interrupted
 
     try:
-        return watched(client, partial(client.run, _describe, workers=addresses), all_are_there)
+        return watched(client, partial(client.run, _enlist, workers=addresses), all_are_there)
     except Interrupted:
         return None
     except OSError:

@@ -23,12 +23,12 @@ from daskmap.runtime.backend import Delivery, Work
 from daskmap.runtime.contact import answer, call, tell
 from daskmap.runtime.discovery import discover
 from daskmap.runtime.faults import Strikes, warn_of
+from daskmap.runtime.keys import run_of
 from daskmap.runtime.ledger import Measurement
 from daskmap.runtime.meter import Metering
 from daskmap.runtime.progress import Progress
 from daskmap.runtime.recovery import Arrangement, Seating, Situation, Written, rearranged
 from daskmap.runtime.residents import find, locate
-from daskmap.runtime.steward import run_of
 from daskmap.runtime.storage import Stores
 from daskmap.runtime.submission import Submission
 from daskmap.runtime.waiting import Interrupted, raise_any_error, settled, watched

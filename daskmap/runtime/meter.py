@@ -9,8 +9,8 @@ from distributed import Client, Worker, WorkerPlugin
 
 from daskmap.errors import DaskmapError
 from daskmap.lowering.graph import TaskId
+from daskmap.runtime.keys import run_of
 from daskmap.runtime.ledger import Ledger, Measurement, measure
-from daskmap.runtime.steward import run_of
 from daskmap.runtime.submission import Submission
 from daskmap.runtime.waiting import Interrupted, Vigil, watched
 

@@ -17,20 +17,13 @@ from distributed import Scheduler, SchedulerPlugin
 from distributed.core import Status
 from distributed.scheduler import TaskState, WorkerState
 
-PREFIX = "daskmap-"
+from daskmap.runtime.housekeeping import fold_spans
+from daskmap.runtime.keys import PREFIX, run_of
+
 _HOLD_SECONDS = 60
 """For which the survivors of a broken run wait for a client that is busy elsewhere."""
 _RESTART_SECONDS = 10
 """Within which a nanny is expected to replace its dead worker."""
-
-
-def key_of(name: str, run: str, number: int) -> Key:
-    """Unique to a run: Dask leaves a key that it knows where it is, whatever the new pin says."""
-    return PREFIX + name, run, number
-
-
-def run_of(key: Any) -> str | None:
-    return key[1] if isinstance(key, tuple) and len(key) == 3 and str(key[0]).startswith(PREFIX) else None
 
 
 class WorkerReport(NamedTuple):
@@ -218,6 +211,7 @@ class Steward(SchedulerPlugin):
     def _finish(self, run: str) -> None:
         if state := self._runs.pop(run, None):
             self._detach(state.wanted)
+            fold_spans(self._scheduler)
 
     def _detach(self, keys: Collection[Key]) -> None:
         """Makes results plain data. Dask would keep the tasks behind them, back to the start of a loop of runs."""

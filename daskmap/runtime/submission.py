@@ -22,7 +22,7 @@ from daskmap.runtime import actions, parcel
 from daskmap.runtime.actions import Action, Calls
 from daskmap.runtime.contact import tell
 from daskmap.runtime.discovery import Devices
-from daskmap.runtime.steward import key_of
+from daskmap.runtime.keys import key_of
 from daskmap.runtime.waiting import Interrupted, Vigil, watched
 
 _INLINE_BYTES = 1 << 19

@@ -1,0 +1,42 @@
+"""Drops the records that Dask would keep of every run, so that a loop of runs stays flat in memory."""
+
+from distributed import Scheduler, Worker, WorkerPlugin
+from distributed.spans import Span
+
+from daskmap.runtime.keys import PREFIX, run_of
+
+_RECENT_SPANS = 16
+
+
+class Pruner(WorkerPlugin):
+    """A worker remembers a finished task while it holds anything made from it, back to the start of a loop."""
+
+    name = "daskmap-pruner"
+
+    def __init__(self, worker: Worker) -> None:
+        self._tasks = worker.state.tasks
+
+    def transition(self, key: object, start: str, finish: str, **_: object) -> None:
+        if finish == "memory" and run_of(key):
+            task = self._tasks[key]  # type: ignore[index]
+            for parent in task.dependencies:
+                parent.dependents.discard(task)
+                parent.waiters.discard(task)
+            task.dependencies.clear()
+
+
+def fold_spans(scheduler: Scheduler) -> None:
+    """The scheduler opens a span for the dashboard whenever it has been idle. Ours merge into the oldest."""
+    if not (spans := scheduler.extensions.get("spans")):
+        return
+    recent = spans.spans_search_by_name["default",][-_RECENT_SPANS:]
+    if len(recent) == _RECENT_SPANS and _is_ours(oldest := recent[0]) and _is_ours(span := recent[1]):
+        for metric, value in span._cumulative_worker_metrics.items():
+            oldest._cumulative_worker_metrics[metric] += value
+        spans.spans[span.id] = oldest  # Workers may still report on it.
+        for index in (spans.root_spans, spans.spans_search_by_name["default",], spans.spans_search_by_tag["default"]):
+            index.remove(span)
+
+
+def _is_ours(span: Span) -> bool:
+    return all(group.name.startswith(PREFIX) for group in span.groups)

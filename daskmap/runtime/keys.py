@@ -1,0 +1,16 @@
+"""The names that Dask knows daskmap's tasks by."""
+
+from typing import Any
+
+from dask.typing import Key
+
+PREFIX = "daskmap-"
+
+
+def key_of(name: str, run: str, number: int) -> Key:
+    """Unique to a run: Dask leaves a key that it knows where it is, whatever the new pin says."""
+    return PREFIX + name, run, number
+
+
+def run_of(key: Any) -> str | None:
+    return key[1] if isinstance(key, tuple) and len(key) == 3 and str(key[0]).startswith(PREFIX) else None

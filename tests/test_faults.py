@@ -1,0 +1,324 @@
+"""Real worker processes die, retire and arrive late."""
+
+import contextlib
+import gc
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import dask
+import numpy as np
+import pytest
+from distributed import Client, LocalCluster
+from support import assert_same, eventually, own_cluster, sample
+
+import daskmap as dm
+from benchmarks.faults import PATIENT, WORKERS, trial
+from daskmap.runtime.lineage import DEPTH
+
+A, B = sample((301, 211)), sample((211, 257))
+
+
+@pytest.fixture(scope="module")
+def mortals():
+    with dask.config.set(PATIENT), own_cluster(2, 2, silence_logs=logging.CRITICAL) as client:
+        yield client
+
+
+@pytest.fixture
+def options(mortals):
+    """For a cluster whose nannies restart dead workers."""
+    mortals.wait_for_workers(WORKERS, timeout=60)
+    return {"client": mortals, "spread": True}
+
+
+def kill_one(client):
+    address, process = min(client.run(os.getpid).items())
+    os.kill(process, signal.SIGKILL)
+    eventually(lambda: address not in client.nthreads())
+
+
+def held(client):
+    gc.collect()
+    return {key for keys in client.has_what().values() for key in keys}
+
+
+def logged(directory, seconds=0):
+    """Ones, whose making leaves a file for each box."""
+
+    def make(slices):
+        (directory / f"{slices[0].start}-{time.time_ns()}").touch()
+        time.sleep(seconds)
+        return np.ones([each.stop - each.start for each in slices])
+
+    return make
+
+
+def once(condition, action, *arguments):
+    threading.Thread(target=lambda: [eventually(condition), action(*arguments)]).start()
+
+
+def count(directory):
+    return len(list(directory.iterdir()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(7))
+def test_a_worker_killed_at_a_random_task_costs_one_warning(options, seed, tmp_path):
+    with options["client"].as_current():
+        outcome = trial(options["client"], seed, tmp_path)
+    assert (outcome.was_killed, outcome.is_right, outcome.warnings) == (True, True, 1), outcome.description
+
+
+@pytest.mark.slow
+def test_after_persist_only_the_lost_tiles_are_made_again(options, tmp_path):
+    kept = (dm.from_function(logged(tmp_path), 4000, float) * 2).persist(**options)
+    dm.wait(kept)
+    assert count(tmp_path) == 4
+    kill_one(options["client"])
+    with pytest.warns(RuntimeWarning, match="left the cluster") as caught:
+        assert kept.sum().compute(**options) == 8000
+        assert kept.max().compute(**options) == 2
+    assert (count(tmp_path), len(caught)) == (5, 1)
+
+
+@pytest.mark.slow
+def test_dropped_ancestors_are_made_again_from_lineage(options):
+    x, expected = dm.asarray(A), A
+    for step in range(4):
+        x, expected = (dm.roll(x, 100, 0) + step).persist(**options), np.roll(expected, 100, 0) + step
+    dm.wait(x)
+    kill_one(options["client"])
+    with pytest.warns(RuntimeWarning, match="left the cluster"):
+        assert_same(x.compute(), expected)
+
+
+@pytest.mark.slow
+def test_past_the_depth_lineage_is_cut_and_a_checkpoint_recovers(options, tmp_path):
+    x = dm.asarray(A, name="start")
+    for _ in range(DEPTH + 2):
+        x = (x + 1).persist(**options)
+    saved = (x + 1).persist(checkpoint=tmp_path / "state", **options)
+    later = (saved * 2).persist(**options)
+    del saved
+    dm.wait(later)
+    kill_one(options["client"])
+    with pytest.warns(RuntimeWarning, match="left the cluster"):
+        assert_same(later.compute(), 2 * (A + DEPTH + 3))
+    with pytest.raises(dm.WorkerLost, match=rf"{DEPTH} runs.*checkpoint=path"):
+        x.compute()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*left the cluster")
+def test_recovery_never_reads_data_that_has_changed_and_names_it(options, tmp_path):
+    small, large, factor = A.copy(), sample((600, 600)), [2]
+    for name in ("changed.npy", "deleted.npy"):
+        np.save(tmp_path / name, A)
+    inputs = {
+        "small": small,
+        "function": dm.from_function(lambda slices: factor[0] * A[slices], A.shape, float),
+        "large": dm.asarray(large, name="large"),
+        **{name: dm.load(tmp_path / name) for name in ("changed.npy", "deleted.npy")},
+    }
+    kept = {name: dm.abs(each).persist(**options) for name, each in inputs.items()}
+    dm.wait(*kept.values())
+    small[:], large[0, 0], factor[0] = 0, 99, 7
+    np.save(tmp_path / "changed.npy", A + 1)
+    (tmp_path / "deleted.npy").unlink()
+    kill_one(options["client"])
+    assert_same(kept.pop("small").compute(), abs(A))
+    assert_same(kept.pop("function").compute(), abs(2 * A))
+    for name, tensor in kept.items():
+        with pytest.raises(dm.WorkerLost, match=f"its input .*{name}.* (has changed|can no longer be read)"):
+            tensor.compute()
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*left the cluster")
+def test_a_task_that_keeps_killing_workers_stops_the_run(options, tmp_path):
+    def deadly(slices):
+        if slices[0].start == 0:
+            (tmp_path / str(os.getpid())).touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return np.ones(slices[0].stop - slices[0].start)
+
+    with pytest.raises(dm.WorkerLost, match="3 workers died in turn during the same load task of step 1"):
+        dm.from_function(deadly, 4000, float).sum().compute(**options)
+    assert count(tmp_path) == 3
+    assert_same(dm.matmul(A, B).compute(**options), A @ B)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*left the cluster")
+def test_work_goes_on_with_fewer_workers_when_they_retire(tmp_path):
+    with own_cluster(2, 2, silence_logs=logging.CRITICAL) as client, ThreadPoolExecutor(1) as pool:
+        options = {"client": client, "spread": True}
+        kept = dm.matmul(A, B).persist(**options)
+        dm.wait(kept)
+        client.retire_workers([min(client.nthreads())])
+        run = dm.plan(kept + 1, into="client", **options).run()
+        assert_same(run.results[0], A @ B + 1)
+        assert run.devices_used == 3
+
+        slow = dm.from_function(logged(tmp_path, seconds=2), (257, 30), float)
+        result = pool.submit((kept @ slow).compute, **options)
+        eventually(lambda: count(tmp_path))
+        client.retire_workers([min(client.nthreads())])
+        assert_same(result.result(), A @ B @ np.ones((257, 30)))
+        assert len(client.nthreads()) == 2
+
+
+@pytest.mark.slow
+def test_a_worker_that_dies_for_good_leaves_its_work_to_the_rest(tmp_path):
+    with own_cluster(1, 3, silence_logs=logging.CRITICAL) as client, ThreadPoolExecutor(1) as pool:
+        client.run(lambda dask_worker: setattr(dask_worker, "_on_worker_exit", lambda code: None), nanny=True)
+        tensor = dm.from_function(logged(tmp_path, seconds=1), (90, 301), float) @ A
+        with pytest.warns(RuntimeWarning, match="left the cluster"):
+            result = pool.submit(tensor.compute, client=client, spread=True)
+            eventually(lambda: count(tmp_path))
+            kill_one(client)
+            assert_same(result.result(), np.ones((90, 301)) @ A)
+        assert len(client.nthreads()) == 2
+
+
+def test_a_kernels_exception_reaches_the_caller_with_its_step(place):
+    singular = dm.apply(np.linalg.inv, dm.asarray(np.ones((2, 2))) - 1, shape=(2, 2), dtype=float)
+    with pytest.raises(np.linalg.LinAlgError, match=r"daskmap: raised in step 2 \(.*inv"):
+        (singular @ sample((2, 8))).compute(**place.options)
+    with pytest.raises(np.linalg.LinAlgError):
+        dm.wait(singular.persist(**place.options))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_a_lost_scheduler_is_an_error_within_the_time_out(blow, tmp_path):
+    file, boxes = tmp_path / "scheduler.json", tmp_path / "boxes"
+    boxes.mkdir()
+    shared = ["--host", "127.0.0.1", "--scheduler-file", file, "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for role in (["scheduler", "--port", "0"], ["worker", "--no-nanny"]):
+            command = [sys.executable, "-m", "dask", *role, *shared]
+            processes.append(stack.enter_context(subprocess.Popen(command, stderr=subprocess.DEVNULL)))
+            stack.callback(processes[-1].kill)
+        client = Client(scheduler_file=str(file), set_as_default=False, timeout=30)
+        stack.callback(lambda: [processes[0].kill(), client.close(timeout=1)])
+        client.wait_for_workers(1)
+        once(lambda: count(boxes), processes[0].send_signal, blow)
+        with (
+            dask.config.set({"distributed.comm.timeouts.connect": "2 s"}),
+            pytest.raises(dm.DaskmapError, match=r"lost its scheduler|scheduler has not answered"),
+        ):
+            dm.from_function(logged(boxes, seconds=1000), 8, float).compute(client=client)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("call", ["compute", "wait", "to_zarr"])
+def test_ctrl_c_cancels_the_run_and_frees_its_tiles(options, call, tmp_path):
+    (boxes := tmp_path / "boxes").mkdir()
+    eventually(lambda: not held(options["client"]))
+    tensor, options = dm.from_function(logged(boxes, 0.3), 400_000, float), options | {"memory": 100_000}
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+    once(lambda: count(boxes) > 8, signal.pthread_kill, threading.main_thread().ident, signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        if call == "to_zarr":
+            tensor.to_zarr(tmp_path / "x.zarr", **options)
+        elif call == "wait":
+            dm.wait(kept := tensor.sum().persist(**options))  # noqa: F841
+        else:
+            tensor.sum().compute(**options)
+    eventually(lambda: not options["client"].run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)))
+    assert count(boxes) < 32
+    assert [path.name for path in tmp_path.iterdir()] == ["boxes"]
+
+
+def test_dropping_a_tensor_that_is_still_being_made_cancels_its_run(cluster, tmp_path):
+    before = held(cluster.client)
+    kept = dm.from_function(logged(tmp_path, 0.1), 400_000, float).sum().persist(memory=100_000, **cluster.options)
+    eventually(lambda: count(tmp_path))
+    del kept
+    eventually(lambda: not any(cluster.client.processing().values()) and not held(cluster.client) - before)
+    assert count(tmp_path) < 32
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:.*left the cluster")
+def test_a_cluster_with_no_workers_is_waited_for(caplog):
+    caplog.set_level(logging.WARNING)
+    with (
+        LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0", silence_logs=False) as empty,
+        Client(empty, set_as_default=False) as client,
+    ):
+        with dask.config.set({"daskmap.worker-timeout": "1 s"}), pytest.raises(dm.DaskmapError, match="in 1 s"):
+            dm.matmul(A, B).compute(client=client)
+        assert "no workers yet; waiting for up to 1 s" in caplog.text
+        empty.adapt(minimum=0, maximum=2, interval="100 ms")
+        assert_same(dm.matmul(A, B).compute(client=client, spread=True), A @ B)
+
+
+def test_threads_and_clients_share_a_cluster(client):
+    def work(each, seed):
+        a = sample((120, 120), seed=seed)
+        kept = dm.matmul(a, a).persist(client=each, spread=True)
+        assert_same((kept @ a).compute(spread=True), a @ a @ a)
+
+    with Client(client.scheduler.address, set_as_default=False) as other, ThreadPoolExecutor(4) as pool:
+        assert len(list(pool.map(work, [client, other] * 4, range(8)))) == 8
+
+
+@pytest.mark.slow
+def test_runs_that_do_not_fit_together_take_turns():
+    def work(value):
+        x = dm.from_function(lambda slices: np.full([s.stop - s.start for s in slices], value), (2400, 2400), float)
+        return (x @ (x + 1)).mean().compute(client=client, spread=True)
+
+    with own_cluster(1, 2, memory_limit="500 MB") as client, ThreadPoolExecutor(4) as pool:
+        workers = client.run(os.getpid)
+        assert list(pool.map(work, [1.0, 2.0, 3.0, 4.0])) == [2400 * v * (v + 1) for v in (1, 2, 3, 4)]
+        assert client.run(os.getpid) == workers
+        assert not any(
+            client.run(lambda dask_worker: dask_worker.data.cumulative_metrics["disk-write", "count"]).values()
+        )
+
+
+def test_a_persist_loop_leaves_no_trail(cluster):
+    def tasks():
+        gc.collect()
+        return cluster.client.run_on_scheduler(lambda dask_scheduler: set(dask_scheduler.tasks))
+
+    def known_to_workers():
+        return set().union(*cluster.client.run(lambda dask_worker: set(dask_worker.state.tasks)).values())
+
+    def spans():
+        return cluster.client.run_on_scheduler(
+            lambda dask_scheduler: len(dask_scheduler.extensions["spans"].root_spans)
+        )
+
+    before, spans_before, x = tasks() | known_to_workers(), spans(), dm.asarray(A)
+    for _ in range(DEPTH + 5):
+        x = (x + 1).persist(**cluster.options)
+    dm.wait(x)
+    eventually(lambda: len(tasks() - before) == len(known_to_workers() - before) == 4)
+    assert spans() <= spans_before + 16
+    assert x._view.value.result.lineage.depth == 5
+    assert_same(x.compute(), A + DEPTH + 5)
+
+
+def test_a_progress_bar_shows_when_asked_for_or_on_a_terminal(place, capsys, monkeypatch):
+    tensor = dm.matmul(A, B)
+    tensor.compute(**place.options)
+    assert "daskmap" not in capsys.readouterr().err
+    tensor.compute(progress=True, **place.options)
+    assert "daskmap: 100%" in capsys.readouterr().err
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setattr("daskmap.runtime.progress._LONG", 0)
+    tensor.compute(progress=False, **place.options)
+    assert "daskmap" not in capsys.readouterr().err
+    tensor.compute(**place.options)
+    assert "daskmap: 100%" in capsys.readouterr().err

@@ -1,0 +1,178 @@
+"""The third invariant: workers stay within the plan's memory, as the operating system counts it."""
+
+import contextlib
+import gc
+import os
+import re
+import time
+from pathlib import Path
+
+import dask.array as da
+import numpy as np
+import pytest
+import zarr
+from distributed import wait
+from support import assert_same, own_cluster, sample
+
+import daskmap as dm
+
+MIB = 1 << 20
+UNPLANNED = 4 * MIB
+"""What a worker's process may grow by beside the tiles: Dask's own state, and pages of BLAS's buffers."""
+
+on_linux = pytest.mark.skipif(not os.path.exists("/proc/self/clear_refs"), reason="reads Linux's high-water mark")
+
+
+def kernel_figure(name):
+    return int(re.search(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
+
+
+def reset_high_water_mark():
+    gc.collect()
+    Path("/proc/self/clear_refs").write_text("5")
+    return kernel_figure("VmRSS")
+
+
+@contextlib.contextmanager
+def process_growth(client):
+    """Yields a list that gets the most by which each worker's process grew, at any instant."""
+    while any(client.has_what().values()):
+        gc.collect()
+        time.sleep(0.05)
+    time.sleep(0.2)
+    before, grown = client.run(reset_high_water_mark), []
+    yield grown
+    grown += [peak - before[address] for address, peak in client.run(kernel_figure, "VmHWM").items()]
+
+
+@contextlib.contextmanager
+def undisturbed(client):
+    """No worker is paused or restarted, and none spills."""
+    workers = client.run(lambda dask_worker: dask_worker.id)
+    yield
+    assert client.run(lambda dask_worker: dask_worker.id) == workers
+    events = [event for address in workers for _, event in client.get_events(address)]
+    assert not [event for event in events if event.get("status") == "paused"]
+    assert not any(client.run(lambda dask_worker: dask_worker.data.cumulative_metrics["disk-write", "count"]).values())
+
+
+@pytest.fixture(scope="module")
+def small():
+    with own_cluster(2, 2, memory_limit="500 MB") as client:
+        client.run(lambda: (np.ones((2000, 2000)) @ np.ones((2000, 2000))).shape and zarr.ones(9)[...].shape)
+        yield client
+
+
+def pattern(slices):
+    """Small whole numbers, made with no temporary as large as the result."""
+    axes = np.ix_(*(np.arange(each.start, each.stop) % (3 + 2 * n) - 1.0 for n, each in enumerate(slices)))
+    return sum(axes[1:], axes[0])
+
+
+PROGRAMS = {
+    "product": ([(2400, 2400)] * 2, lambda xp, a, b: a @ b.T),
+    "chain": ([(1800, 1800)] * 2, lambda xp, a, b: (a @ b.T) @ (a + b)),
+    "Gram": ([(16_000, 1000)], lambda xp, a: a.T @ a),
+    "four-index": (
+        [(56,) * 4, (56, 56)],
+        lambda xp, e, c: xp.einsum("pqrs,pi,qj,rk,sl->ijkl", e, *[c] * 4, optimize=True),
+    ),
+    "moves": ([(3000, 3000)], lambda xp, a: xp.roll(a, 700, 0).T.reshape(1500, 6000) * 2),
+    "statistics": ([(4000, 3000)], lambda xp, a: xp.square(a - a.max(0)).sum(1)),
+}
+
+
+@pytest.mark.slow
+@on_linux
+@pytest.mark.parametrize("origin", ["function", "client"])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_worker_processes_grow_by_no_more_than_the_plans_peak(small, name, origin):
+    shapes, program = PROGRAMS[name]
+    arrays = [pattern([slice(0, extent) for extent in shape]) for shape in shapes]
+    made = (dm.from_function(pattern, a.shape, float) if origin == "function" else dm.asarray(a) for a in arrays)
+    tensor, expected, options = program(dm, *made), program(np, *arrays), {"client": small, "spread": True}
+    plans = [dm.plan(tensor, into="client", **options)]
+    with contextlib.suppress(dm.DoesNotFit):
+        plans.append(dm.plan(tensor, into="client", memory=int(0.7 * plans[0].peak_bytes), **options))
+    for plan in plans:
+        with undisturbed(small), process_growth(small) as grown:
+            run = plan.run()
+        assert np.array_equal(run.results[0], expected)
+        assert run.peak_bytes / 2 < max(grown) <= plan.peak_bytes + UNPLANNED
+        assert run.peak_bytes <= plan.peak_bytes
+
+
+@pytest.mark.slow
+@on_linux
+def test_a_zarr_to_zarr_product_of_four_times_the_budget_stays_within_it(small, tmp_path):
+    array, budget = pattern([slice(0, 4000)] * 2), 15 * MIB
+    assert 2 * array.nbytes >= 4 * 4 * budget
+    a, b = (dm.asarray(zarr.create_array(tmp_path / name, data=array, chunks=(400, 400))) for name in "ab")
+    a.to_zarr(tmp_path / "warm", client=small, memory=budget)  # Zarr starts its threads.
+    with undisturbed(small), process_growth(small) as grown:
+        (a @ b).to_zarr(tmp_path / "c", client=small, memory=budget)
+    assert max(grown) <= budget + UNPLANNED
+    assert np.array_equal(zarr.open(tmp_path / "c")[...], array @ array)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [2, 4])
+@pytest.mark.parametrize("persisted", [False, True], ids=["lazy", "persisted"])
+def test_a_product_of_thin_chunks_finishes_on_workers_of_500_mb(small, workers, persisted):
+    a, b = (da.random.default_rng(seed).random((3000, 3000), chunks=(3000, 250)) for seed in (0, 1))
+    expected = a.compute(scheduler="sync") @ b.compute(scheduler="sync")
+    with contextlib.ExitStack() as stack:
+        client = small if workers == 4 else stack.enter_context(own_cluster(1, workers, memory_limit="500 MB"))
+        with undisturbed(client), client.as_current():
+            if persisted:
+                wait(chunks := client.persist([a, b]))
+                a, b = chunks
+            assert_same(dm.matmul(a, b).compute(client=client), expected)
+
+
+@pytest.mark.slow
+def test_the_default_budget_leaves_room_for_other_data(small):
+    capacity = dm.Machine.from_client(small).device_memory
+    assert 500e6 / 4 < capacity < 500e6 / 2
+    a = dm.from_function(pattern, (3000, 3000), float)
+    alone = dm.plan(a @ a, client=small, spread=True).peak_bytes
+    others = [
+        small.submit(np.ones, (capacity - 3 * alone // 4) // 8, workers=[w], pure=False) for w in small.nthreads()
+    ]
+    with small.as_current():
+        wait(others)
+    plan = dm.plan(a @ a, client=small, spread=True)
+    assert plan.peak_bytes <= 3 * alone // 4
+    with undisturbed(small):
+        assert plan.run().peak_bytes <= plan.peak_bytes
+    with pytest.raises(dm.DoesNotFit, match="Other data takes"):
+        (dm.from_function(pattern, (4, int(0.45 * capacity) // 8000, 1000), float) + 1).persist(client=small)
+
+
+def test_what_cannot_fit_is_refused_before_any_task_with_the_culprit_and_a_remedy(cluster, tmp_path):
+    def noted(slices):
+        (tmp_path / "ran").touch()
+        return pattern(slices)
+
+    big = dm.asarray(sample((400, 400)), name="big")
+    tensor = (big @ dm.from_function(noted, (400, 2), float)).sum()
+    with pytest.raises(dm.DoesNotFit, match=r"big \(400 × 400 float64\) takes.*Read it from Zarr") as refusal:
+        tensor.compute(memory="100 KiB", **cluster.options)
+    assert not (tmp_path / "ran").exists()
+    enough = int(re.search(r"memory=(\d+)", str(refusal.value))[1])
+    cluster.check(tensor, (sample((400, 400)) @ pattern([slice(0, 400), slice(0, 2)])).sum(), memory=enough)
+
+
+def test_one_plan_gives_the_same_bits_on_every_run(cluster):
+    rng = np.random.default_rng(0)
+    a, b = (dm.asarray(rng.standard_normal((60, 4000)) * 10.0 ** rng.integers(-6, 7, 4000)) for _ in range(2))
+    plan = dm.plan(a @ b.T, (a * b).sum(), dm.tanh(a @ a.T) @ b, into="client", **cluster.options)
+    assert len({b"".join(result.tobytes() for result in plan.run().results) for _ in range(5)}) == 1
+
+
+def test_sums_over_rounds_give_the_same_bits_on_every_run(cluster, tmp_path):
+    np.save(tmp_path / "a.npy", np.random.default_rng(0).standard_normal((40, 8000)))
+    a = dm.load(tmp_path / "a.npy")
+    plan = dm.plan(a @ a.T, into="client", memory="400 kB", **cluster.options)
+    assert "rounds" in str(plan)
+    assert len({plan.run().results[0].tobytes() for _ in range(5)}) == 1

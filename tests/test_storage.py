@@ -1,0 +1,295 @@
+"""Workers read their own boxes from files, and write Zarr."""
+
+import collections
+import contextlib
+import json
+import os
+
+import dask
+import dask.array as da
+import h5py
+import numpy as np
+import pytest
+import zarr
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from programs import machines, programs
+from support import Place, assert_as_planned, assert_same, sample, schedule_of, seq
+
+import daskmap as dm
+from daskmap.lowering.graph import Load, Store
+from daskmap.program.box import blocks
+
+A, B = sample((61, 47)), sample((47, 53))
+SMALL = dm.Machine(2, 2, task_seconds=1e-7, latency=0)
+
+
+def in_npy(array, path, order="C", byte_order="="):
+    np.save(path.with_suffix(".npy"), np.asarray(array, array.dtype.newbyteorder(byte_order), order=order))
+    return dm.load(path.with_suffix(".npy"))
+
+
+def in_zarr(array, path, length=16, **options):
+    zarr.create_array(path, data=array, chunks=(length,) * array.ndim, **options)
+    return dm.load(path)
+
+
+def in_hdf5(array, path, **options):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("group/x", data=array, **options)
+    with h5py.File(path) as file:
+        return dm.asarray(file["group/x"])
+
+
+FORMATS = {
+    "npy": in_npy,
+    "npy, Fortran": lambda array, path: in_npy(array, path, order="F"),
+    "npy, big-endian": lambda array, path: in_npy(array, path, byte_order=">"),
+    "npy, Fortran, big-endian": lambda array, path: in_npy(array, path, "F", ">"),
+    "Zarr": in_zarr,
+    "Zarr 2, Fortran, big-endian": lambda a, path: in_zarr(
+        a.astype(a.dtype.newbyteorder(">")), path, zarr_format=2, order="F"
+    ),
+    "Zarr, sharded": lambda array, path: in_zarr(array, path, 8, shards=(32,) * array.ndim),
+    "HDF5": in_hdf5,
+    "HDF5, big-endian, gzip": lambda a, path: in_hdf5(
+        a.astype(a.dtype.newbyteorder(">")), path, chunks=True, compression="gzip"
+    ),
+}
+
+
+def listing(directory):
+    return sorted(path.name for path in directory.iterdir())
+
+
+def fails(slices):
+    raise ZeroDivisionError("as asked")
+
+
+@pytest.mark.parametrize("stored", FORMATS.values(), ids=FORMATS)
+def test_workers_read_their_own_boxes(cluster, stored, tmp_path):
+    a, b = stored(A, tmp_path / "a"), stored(B.astype("int32"), tmp_path / "b")
+    assert cluster.check(a @ b, A @ B).client_bytes == (A @ B).nbytes
+    Place(machine=dm.Machine(1, 3)).check(
+        [a[3:50:7, ::-2], dm.roll(b, 5, 0)], [A[3:50:7, ::-2], np.roll(B, 5, 0).astype("int32")]
+    )
+
+
+@pytest.mark.parametrize("stored", [in_npy, in_zarr, in_hdf5])
+@pytest.mark.parametrize("shape", [(), (0, 3), (1,), (5, 1, 20)], ids=str)
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "float16", "complex64"])
+def test_any_shape_and_dtype_goes_from_a_file_to_zarr(stored, shape, dtype, tmp_path):
+    array = sample(shape, dtype)
+    stored(array, tmp_path / "x").T.to_zarr(tmp_path / "y.zarr", machine=SMALL, spread=True)
+    assert_same(np.asarray(zarr.open(tmp_path / "y.zarr")[...])[()], array.T)
+
+
+def test_files_are_read_afresh_at_each_run(cluster, tmp_path):
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        x = dm.asarray(dataset := file.create_dataset("x", data=A))
+        kept = x.persist(**cluster.options)
+        dataset[...] = 2 * A
+        cluster.check(x + kept, 3 * A)
+    y = in_npy(A, tmp_path / "y")
+    in_npy(B, tmp_path / "y")
+    with pytest.raises(dm.FormatError, match=r"had shape \(61, 47\).*now has \(47, 53\)"):
+        y.compute(**cluster.options)
+
+
+def test_stores_that_only_the_client_can_read_are_sent(cluster):
+    assert cluster.check(dm.matmul(zarr.array(A), B), A @ B).client_bytes > A.nbytes
+
+
+def test_what_is_not_an_array_of_numbers_is_refused_with_the_cause(tmp_path):
+    in_npy(A, tmp_path / "short")
+    os.truncate(tmp_path / "short.npy", 1000)
+    np.save(tmp_path / "pickled.npy", np.array([{}]), allow_pickle=True)
+    np.savez(tmp_path / "several.npz", A)
+    (tmp_path / "text.npy").write_text("1 2 3\n4 5 6\n")
+    (tmp_path / "empty.npy").touch()
+    (tmp_path / "folder").mkdir()
+    zarr.open_group(tmp_path / "group.zarr").create_array("inner", data=A)
+    causes = {"short.npy": "shorter", "pickled.npy": "objects", "several.npz": "numpy.load", "text.npy": "magic"}
+    for name, cause in (
+        causes | {"empty.npy": "magic", "folder": "not a finished", "group.zarr": "holds inner"}
+    ).items():
+        with pytest.raises(dm.FormatError, match=cause):
+            dm.load(tmp_path / name)
+    with pytest.raises(FileNotFoundError):
+        dm.load(tmp_path / "absent.zarr")
+    with pytest.raises(TypeError, match=r"use daskmap\.load"):
+        dm.asarray(tmp_path / "short.npy")
+
+
+def streamed_product(tmp_path, **options):
+    a, b = sample((250, 240)), sample((240, 230))
+    tensor = in_zarr(a, tmp_path / "a", 22) @ in_npy(b, tmp_path / "b", order="F")
+    return dm.plan(tensor, into=tmp_path / "c.zarr", spread=True, **options), a @ b
+
+
+def test_operands_larger_than_the_cluster_stream_from_and_to_storage(cluster, tmp_path):
+    budget = 250 * 240 * 8 // 8
+    plan, expected = streamed_product(tmp_path, client=cluster.client, memory=budget)
+    run = plan.run()
+    assert_same(zarr.open(tmp_path / "c.zarr")[...], expected)
+    assert_same(run.results[0].compute(), expected)
+    assert_as_planned(plan, run)
+    assert (run.client_bytes, run.devices_used) == (0, 4)
+    assert run.peak_bytes <= plan.peak_bytes <= budget
+    assert "Streamed from or to storage: a, b.npy, t1" in str(plan)
+
+
+def test_the_plan_counts_what_is_read_again(tmp_path):
+    read = {}
+    for budget in (60_000, 120_000, 10**7):
+        plan, _ = streamed_product(tmp_path / str(budget), machine=SMALL, memory=budget)
+        tensors, read[budget] = plan._origin.steps.tensors, 0
+        for work in (task.work for task in plan._origin.graph.tasks if isinstance(task.work, Load | Store)):
+            chunks, shape = tensors[work.tensor].storage.chunks, tensors[work.tensor].shape
+            ends = [
+                (r.start // c * c, min(-(-r.stop // c) * c, n)) for r, c, n in zip(work.box, chunks, shape, strict=True)
+            ]
+            read[budget] += 8 * np.prod([stop - start for start, stop in ends])
+        assert schedule_of(plan).storage_bytes == pytest.approx(read[budget], rel=0.1)
+    assert read[60_000] > read[120_000] > read[10**7]
+
+
+@settings(max_examples=60)
+@given(program=programs(most_steps=4), machine=machines(), share=st.floats(0.1, 1.2))
+def test_any_program_goes_to_zarr_and_each_chunk_has_one_writer(tmp_path_factory, program, machine, share):
+    (tensor, *_), (expected, *_) = program
+    directory, options = tmp_path_factory.mktemp("zarr"), {"machine": machine, "spread": True}
+    budget = max(int(share * dm.plan(tensor, **options).peak_bytes), 1)
+    try:
+        plan = dm.plan(tensor, into=directory / "x.zarr", memory=budget, **options)
+    except dm.DoesNotFit as refusal:
+        budget = int(str(refusal).rpartition("memory=")[2].rstrip("."))
+        plan = dm.plan(tensor, into=directory / "x.zarr", memory=budget, **options)
+    run = plan.run()
+    assert_same(np.asarray(zarr.open(directory / "x.zarr")[...])[()], expected)
+    assert_as_planned(plan, run)
+    assert plan.peak_bytes <= budget
+    assert listing(directory) == ["x.zarr"]
+    writers = collections.Counter()
+    for work in (task.work for task in plan._origin.graph.tasks if isinstance(task.work, Store)):
+        chunks = plan._origin.steps.tensors[work.tensor].storage.chunks
+        for block in blocks(work.box, chunks):
+            writers[work.tensor, *(axis.start // length for axis, length in zip(block, chunks, strict=True))] += 1
+    assert set(writers.values()) <= {1}
+
+
+def test_an_intermediate_result_that_does_not_fit_passes_through_scratch(cluster, tmp_path):
+    a = sample((300, 40))
+    tensor, options = dm.abs(in_zarr(a, tmp_path / "a", 20) @ a.T).sum(0), {"memory": 150_000, **cluster.options}
+    with pytest.raises(dm.DoesNotFit, match=r"t\d \(300 × 300 float64\).*daskmap.scratch"):
+        tensor.compute(**options)
+    with dask.config.set({"daskmap.scratch": tmp_path / "scratch"}):
+        cluster.check(tensor, np.abs(a @ a.T).sum(0), memory=150_000)
+        assert_same(tensor.persist(**options).compute(), np.abs(a @ a.T).sum(0))
+    assert listing(tmp_path / "scratch") == []
+
+
+def test_a_stored_plan_streams_again(tmp_path):
+    plan, expected = streamed_product(tmp_path, machine=SMALL, memory=60_000)
+    dm.Plan.from_json(plan.to_json(), dm.load(tmp_path / "a") @ dm.load(tmp_path / "b.npy")).run()
+    assert_same(zarr.open(tmp_path / "c.zarr")[...], expected)
+    with pytest.raises(ValueError, match="streams one that is not in storage"):
+        dm.Plan.from_json(plan.to_json(), dm.matmul(sample((250, 240)), sample((240, 230))))
+
+
+def test_overwriting_takes_overwrite_and_may_read_the_old_store(place, tmp_path):
+    path = tmp_path / "x.zarr"
+    dm.asarray(A).to_zarr(path, **place.options)
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        dm.asarray(B).to_zarr(path, **place.options)
+    (dm.load(path) @ B).to_zarr(path, overwrite=True, **place.options)
+    assert_same(zarr.open(path)[...], A @ B)
+    assert listing(tmp_path) == ["x.zarr"]
+
+
+def test_nothing_but_a_zarr_array_is_ever_overwritten(tmp_path):
+    (tmp_path / "thesis").mkdir()
+    (tmp_path / "thesis" / "final.tex").write_text("years")
+    zarr.open_group(tmp_path / "group.zarr")
+    for name in ("thesis", "thesis/final.tex", "group.zarr"):
+        with pytest.raises(FileExistsError, match="will not be replaced"):
+            dm.asarray(A).to_zarr(tmp_path / name, overwrite=True)
+        with pytest.raises(FileExistsError, match="not a checkpoint"):
+            dm.asarray(A).persist(checkpoint=tmp_path / name)
+    assert (tmp_path / "thesis" / "final.tex").read_text() == "years"
+
+
+def test_a_failed_write_leaves_no_store_and_harms_none(place, tmp_path):
+    def fails_late(slices):
+        return fails(slices) if slices[0].stop == 4000 else np.ones(slices[0].stop - slices[0].start)
+
+    dm.asarray(A).to_zarr(tmp_path / "old.zarr")
+    for name in ("old.zarr", "new.zarr"):
+        with pytest.raises(ZeroDivisionError):
+            dm.from_function(fails_late, 4000, float).to_zarr(tmp_path / name, True, memory=8000, **place.options)
+    assert listing(tmp_path) == ["old.zarr"]
+    assert_same(zarr.open(tmp_path / "old.zarr")[...], A)
+
+
+def test_a_store_in_the_making_does_not_open(tmp_path):
+    opened = []
+
+    def look(slices):
+        for path in tmp_path.iterdir():
+            with contextlib.suppress(dm.FormatError):
+                opened.append(dm.load(path))
+            opened.append(None)
+        return np.ones(slices[0].stop - slices[0].start)
+
+    dm.from_function(look, 4000, float).to_zarr(tmp_path / "x.zarr", memory=8000)
+    assert len(opened) > 3 and all(each is None for each in opened)
+
+
+def test_checkpoints_are_zarr_with_a_version_and_replace_each_other(place, tmp_path):
+    path = tmp_path / "state"
+    x = dm.asarray(A).T.persist(checkpoint=path, **place.options)
+    assert_same(dm.load(path).compute(), A.T)
+    assert json.loads((path / "zarr.json").read_text())["attributes"]["daskmap"]["version"] == 1
+    dm.persist(x + 1, x.sum(), checkpoint=path, **place.options)
+    assert_same(dm.load(path / "0").compute(), A.T + 1)
+    assert_same(dm.load(path / "1").compute(), A.sum())
+    assert listing(tmp_path) == ["state"]
+
+
+def test_a_lazy_dask_array_is_made_chunk_by_chunk_where_it_is_needed(cluster, tmp_path):
+    def noted(chunk, block_id=None):
+        (tmp_path / f"{block_id}-{os.getpid()}").touch()
+        return chunk
+
+    array = da.ones((800, 400), chunks=(50, 400)).map_blocks(noted, meta=np.empty((0, 0)))
+    run = cluster.check(dm.sum(array, axis=1), np.full(800, 400.0), memory=array.nbytes // 3)
+    assert (run.inter_node_bytes, run.intra_node_bytes, run.client_bytes) == (0, 0, 800 * 8)
+    assert len(listing(tmp_path)) == 16
+    assert len({name.rpartition("-")[2] for name in listing(tmp_path)}) == 4
+
+
+@pytest.mark.parametrize(
+    "derive",
+    [
+        lambda x: x - x.mean(axis=0),
+        lambda x: x.rechunk((61, 5)),
+        lambda x: x @ x.T,
+        lambda x: da.map_overlap(lambda c: c, x, depth=1, boundary="none"),
+    ],
+    ids=["shared mean", "rechunked", "product", "overlap"],
+)
+def test_lazy_dask_arrays_whose_chunks_share_work(place, derive):
+    array = derive(da.from_array(A, chunks=(7, 20)))
+    place.check(dm.asarray(array) * 2, array.compute(scheduler="sync") * 2)
+
+
+def test_lazy_dask_arrays_over_futures_and_shuffles(cluster):
+    persisted = cluster.client.persist(da.from_array(A, chunks=(7, 20)))
+    cluster.check(dm.asarray(persisted + 1).T @ A, (A + 1).T @ A)
+    cluster.check(dm.asarray(persisted.rechunk((61, 5), method="p2p") + 1) * 2, (A + 1) * 2)
+
+
+def test_a_slice_of_a_huge_store_reads_only_its_chunks(tmp_path):
+    store = zarr.create_array(tmp_path / "x", shape=(10**6, 10**6), chunks=(100, 100), dtype="f8")
+    store[:3, :4] = seq(3, 4)
+    assert_same(dm.load(tmp_path / "x")[:3, :4].compute(), seq(3, 4))
