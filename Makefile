@@ -9,10 +9,10 @@ demo: $(READY)
 	$(BIN)/python examples/mp2.py
 
 test: $(READY)
-	$(BIN)/pytest -q -m "not slow"
+	$(BIN)/pytest -q -n 3 -m "not slow"
 
 test-slow: $(READY)
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -21,10 +21,14 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 bench: $(READY)
+	$(BIN)/pip install --quiet --editable ".[bench]"
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/versus_dask_array.py
 	$(BIN)/python benchmarks/planning.py
 	$(BIN)/python benchmarks/plan_quality.py
+	$(BIN)/python benchmarks/out_of_core.py
+	$(BIN)/python benchmarks/faults.py
+	$(BIN)/python benchmarks/persist_loop.py
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

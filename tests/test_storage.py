@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from programs import machines, programs
 from support import Place, assert_as_planned, assert_same, sample, schedule_of, seq
+from zarr.codecs import BytesCodec
 
 import daskmap as dm
 from daskmap.lowering.graph import Load, Store
@@ -82,6 +83,23 @@ def test_any_shape_and_dtype_goes_from_a_file_to_zarr(stored, shape, dtype, tmp_
     array = sample(shape, dtype)
     stored(array, tmp_path / "x").T.to_zarr(tmp_path / "y.zarr", machine=SMALL, spread=True)
     assert_same(np.asarray(zarr.open(tmp_path / "y.zarr")[...])[()], array.T)
+
+
+@pytest.mark.parametrize("compressors", ["auto", None, zarr.codecs.GzipCodec()], ids=["Zstandard", "raw", "gzip"])
+@pytest.mark.parametrize("endian", ["little", "big"])
+def test_large_chunks_read_as_zarr_reads_them_even_if_missing_or_damaged(cluster, compressors, endian, tmp_path):
+    options = {"dtype": "f8", "fill_value": 7, "compressors": compressors, "serializer": BytesCodec(endian=endian)}
+    stored = zarr.create_array(tmp_path / "x", shape=(250, 330), chunks=(100, 100), **options)
+    stored[:200] = np.random.default_rng(0).integers(0, 2**62, (200, 330)).view(float)
+    x = dm.load(tmp_path / "x")
+    cluster.check([-x, x[240:3:-7, 5::3]], [-stored[...], stored[...][240:3:-7, 5::3]])
+    zarr.create_array(tmp_path / "short", shape=(99, 100), chunks=(99, 100), **options)[...] = 1
+    for damage in ((tmp_path / "short/c/0/0").read_bytes(), (tmp_path / "x/c/0/0").read_bytes()[:-9], b""):
+        (tmp_path / "x/c/1/1").write_bytes(damage)
+        with pytest.raises(Exception) as by_zarr:
+            stored[...]
+        with pytest.raises(by_zarr.type):
+            x.compute()
 
 
 def test_files_are_read_afresh_at_each_run(cluster, tmp_path):

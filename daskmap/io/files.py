@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from daskmap.errors import FormatError
+from daskmap.io.chunks import is_plain, read_plain
 from daskmap.io.sources import PrivateSource, numeric_dtype
 from daskmap.program.box import Box, Shape, Slices, blocks, grown, shape_of, slices_of, within
 from daskmap.program.op import Array
@@ -126,6 +127,11 @@ def npy_source(path: str) -> Source:
 class ZarrSource(FileSource):
     store: Any
     """The path, or for a remote array its StorePath."""
+
+    def read(self, box: Box) -> Array:
+        if isinstance(self.store, str) and is_plain(array := self._unchanged(open_zarr(self.store))):
+            return read_plain(array, self.store, box)
+        return super().read(box)
 
     @contextlib.contextmanager
     def _reader(self) -> Iterator[Reader]:

@@ -20,6 +20,7 @@ from daskmap.mapping.local_cost import (
     holding_price,
     kernel_price,
     loading_price,
+    sharing_workspace,
     streaming_price,
 )
 from daskmap.mapping.reuse import covers
@@ -141,7 +142,7 @@ class CostModel:
             links.append(_Link(exchange, None, True, tensor=made.tensor))
         links = [link for link in links if all(link.exchange.shape) and (self.topology.devices > 1 or _is_tiled(link))]
         itemsizes = tuple(program.tensors[tensor].dtype.itemsize for tensor in step.inputs)
-        return _Profile(step.op, itemsizes, tuple(links), tuple(homes), streams)
+        return _Profile(step.op, itemsizes, tuple(links), tuple(homes), sharing_workspace(streams))
 
     def holdings(self, step: int) -> list[Holding]:
         return [home.holding for home in self._profiles[step].homes]

@@ -1,7 +1,7 @@
 """What a step costs apart from its exchanges: its kernel, its use of storage, and the tensors that it lays out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -41,6 +41,12 @@ class Stream:
     access: Access
     is_written: bool
     tensor: TensorId = field(compare=False)
+
+
+def sharing_workspace(streams: Sequence[Stream]) -> tuple[Stream, ...]:
+    """A device reads or writes one box at a time, so only the largest workspace counts."""
+    largest = max(streams, key=lambda stream: stream.storage.workspace, default=None)
+    return tuple(s if s is largest else replace(s, storage=replace(s.storage, workspace=0)) for s in streams)
 
 
 def _lengths(grids: Grids, loosely: bool) -> Floats:

@@ -48,7 +48,7 @@ def with_streaming_rounds(grids: Grids, program: Program, step: Step, room: floa
     sums = any(index.role is Role.REDUCED for index in step.op.indices)
     for bias in _BIASES if sums else (1,):
         last = grids
-        for last in ladder.climb(grids, bias, lambda r: r + 1 + r // 4, lambda top, _: 10 * ladder.bytes(top) > room):
+        for last in ladder.climb(grids, bias, lambda r: r + 1 + r // 8, lambda top, _: 10 * ladder.bytes(top) > room):
             found.append(last.take(ladder.bytes(last) <= room))
         found.append(last)  # If nothing fits, these say how much would.
     every = grids.joined(*found)
