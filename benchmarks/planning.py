@@ -13,13 +13,15 @@ import daskmap as dm
 
 PROGRAMS = {"one product": lambda: chain(N, N, N), **DIMAGE, **OURS, "rank-30 network": tensor_network}
 GROWTH = {"random, 100 Ops": OURS["random, 100 Ops"], "random, 1,000 Ops": lambda: random_program(1000)}
+MEMORY = {"random, 1,000 Ops": "800 GiB"}
+"""Its inputs, which stay resident, are ten times as large. In 80 GiB it would be harder as well as longer."""
 
 
 def plan_once(name, regime):
     """Seconds, gap, and the MiB by which the process grew."""
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     start = time.perf_counter()
-    plan = dm.plan(*(PROGRAMS | GROWTH)[name](), **options(regime, 128))
+    plan = dm.plan(*(PROGRAMS | GROWTH)[name](), memory=MEMORY.get(name), **options(regime, 128))
     return (
         time.perf_counter() - start,
         plan.gap,

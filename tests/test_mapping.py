@@ -108,6 +108,13 @@ def test_devices_idle_where_they_would_not_pay():
     assert 100 < used(dm.Machine(127, 1, **FREE)) < 127
 
 
+def test_the_modes_of_mttkrp_share_a_step_and_no_baseline_is_faster():
+    options = {"machine": dm.Machine(16, 8), "spread": True}
+    ours, *theirs = (dm.plan(*mttkrp(), strategy=each, **options) for each in ("two-level", "flat", "greedy"))
+    assert len(labels_of(ours)) == 5
+    assert all(ours.seconds <= plan.seconds for plan in theirs)
+
+
 def test_adding_a_node_never_makes_a_plan_slower():
     times = [
         dm.plan(product(30000, 20000, 10000), machine=dm.Machine(nodes, 2, **FREE)).seconds for nodes in range(1, 20)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 NARROW = 32
 """The width of the first shortlists."""
+LONG = 30
+"""With more steps, their gaps add up until bounds prune little, and Z3 can prove little."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,8 +19,7 @@ class Effort:
 
     @property
     def is_long(self) -> bool:
-        """The gaps of so many steps add up until bounds prune little, and Z3 can prove little."""
-        return self.steps > 30
+        return self.steps > LONG
 
     def _side(self, in_all: int, each: int) -> float:
         return math.sqrt(self.scale * max(in_all / max(self.pairs, 1), each))

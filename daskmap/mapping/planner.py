@@ -1,12 +1,14 @@
 """From a Program and a machine to a Schedule."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from daskmap.errors import DoesNotFit
 from daskmap.mapping.candidates import index_orders, is_allowed, one_device
 from daskmap.mapping.cost import CostModel
-from daskmap.mapping.effort import Effort
+from daskmap.mapping.effort import LONG, Effort
 from daskmap.mapping.flat import flattened, seated
 from daskmap.mapping.greedy import greedy
 from daskmap.mapping.grids import Grids
@@ -21,6 +23,7 @@ from daskmap.program.program import Program, TensorId, Use
 from daskmap.topology import Topology
 
 STRATEGIES = ("two-level", "flat", "greedy")
+_LOOSE_GAP = 0.03
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +57,13 @@ def make_schedule(program: Program, request: Request, rough: bool = False) -> Sc
         return schedule(*alone, "one device")
     if request.strategy == "two-level" or (request.strategy == "flat" and request.pins):
         found, bound = _optimise(model, request, rough)
-        return schedule(found.mappings, found.costs, bound, found.decided_by)
+        best = schedule(found.mappings, found.costs, bound, found.decided_by)
+        if best.gap > _LOOSE_GAP and not (rough or request.pins or len(program.steps) > LONG):
+            # The flat search has far fewer candidates, so it may reach a plan that no shortlist held.
+            with contextlib.suppress(DoesNotFit):
+                mappings, decider = _flatly(model, request, rough)
+                return min(best, schedule(mappings, model.evaluate(mappings), bound, decider), key=lambda s: s.seconds)
+        return best
 
     # A baseline's gap, like any plan's, is to the least that a two-level plan could take.
     by: Decider

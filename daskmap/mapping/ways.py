@@ -1,5 +1,7 @@
 """Chooses the order of each many-operand contraction by what it costs once mapped."""
 
+import contextlib
+import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 
@@ -12,6 +14,7 @@ from daskmap.program.values import Choice
 
 _TRIAL_STEPS = 150
 """For each unit of effort, the steps that may be mapped in trying other orders. Those of many indices count more."""
+_MOST_COMBINATIONS = 125
 
 Ways = dict[Choice, int]
 
@@ -35,11 +38,28 @@ def choose_ways(
     alike: dict[Hashable, list[Choice]] = {}
     for choice in sorted(choices, key=lambda choice: -math.prod(choice.shape)):
         alike.setdefault(choice.key, []).append(choice)
-    changes = (dict.fromkeys(group, way) for group in alike.values() for way in range(1, len(group[0].ways)))
+    groups = list(alike.values())
+    changes = [dict.fromkeys(group, way) for group in groups for way in range(1, len(group[0].ways))]
     best: Ways = {}
-    least = None
-    for change, _ in zip(changes, range(trials - 1), strict=False):
-        least = seconds(best) if least is None else least
-        if (time := seconds(best | change)) < least * (1 - TOLERANCE):
+    least, shared = seconds(best), _sharing_most(default, groups, build)
+    if shared and (time := seconds(shared)) < least * (1 - TOLERANCE):
+        best, least = shared, time
+    for change in changes[: trials - 1]:
+        if best | change != best and (time := seconds(best | change)) < least * (1 - TOLERANCE):
             best, least = best | change, time
+    return {choice: way for choice, way in best.items() if way}
+
+
+def _sharing_most(default: Program, groups: Sequence[Sequence[Choice]], build: Callable[[Ways], Program]) -> Ways:
+    """Ways that have steps in common, as MTTKRP's modes can. That takes changing several at once."""
+    counts = [len(group[0].ways) for group in groups]
+    best: Ways = {}
+    least = len(default.steps), 0.0
+    if len(groups) > 1 and math.prod(counts) <= _MOST_COMBINATIONS:
+        for numbers in itertools.product(*map(range, counts)):
+            ways = {choice: way for group, way in zip(groups, numbers, strict=True) for choice in group}
+            with contextlib.suppress(LimitExceeded):
+                steps = build(ways).steps
+                if (work := (len(steps), sum(step.op.flops * step.op.points for step in steps))) < least:
+                    best, least = ways, work
     return best
