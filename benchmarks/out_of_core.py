@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import logging
-import math
 import os
 import shutil
 import tempfile
@@ -23,8 +22,8 @@ import daskmap as dm
 WORKERS, LIMIT = 2, 400_000_000
 N, STORED_CHUNK = 14_336, 1024
 IN_MEMORY_N = 8192
-PATIENCE = 5
-"""dask.array is stopped when it has taken this many times as long as daskmap."""
+PATIENCE = 2.5
+"""A peer is stopped when it has taken this many times as long as daskmap."""
 
 
 def cluster(**options):
@@ -57,21 +56,27 @@ def by_daskmap(directory, notes):
 
 
 def by_dask(directory, notes, chunks, timeout):
-    with small_cluster(notes) as client, contextlib.suppress(TimeoutError, distributed.KilledWorker), stopwatch(notes):
+    with small_cluster(notes) as client, stopwatch(notes):
         a, b = (da.from_zarr(directory / name, chunks=each) for name, each in zip("ab", chunks, strict=True))
         client.compute(da.to_zarr(da.matmul(a, b), directory / "c", compute=False)).result(timeout)
 
 
-def by_cubed(directory, notes, chunk):
+class Deadline(cubed.Callback):
+    def __init__(self, seconds):
+        self.until = time.monotonic() + seconds
+
+    def on_task_end(self, event):
+        if time.monotonic() > self.until:
+            raise TimeoutError
+
+
+def by_cubed(directory, notes, chunk, timeout):
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # For its worker processes, as Dask's nanny sets it.
     executor = create_executor("processes", {"max_workers": WORKERS})
-    spec = cubed.Spec(str(directory / "cubed"), LIMIT, "100MB", executor)
-    try:
-        with stopwatch(notes):
-            a, b = (cubed.from_array(zarr.open(directory / name), (chunk, chunk), spec=spec) for name in "ab")
-            cubed.to_zarr(a @ b, str(directory / "c"))
-    except ValueError as refusal:
-        notes["workers"] = f"refused: {str(refusal).partition(',')[0]}"
-    shutil.rmtree(directory / "cubed", ignore_errors=True)
+    spec = cubed.Spec(str(directory / "cubed"), allowed_mem=LIMIT, reserved_mem="100MB", executor=executor)
+    with stopwatch(notes):
+        a, b = (cubed.from_array(zarr.open(directory / name), (chunk, chunk), spec=spec) for name in "ab")
+        cubed.to_zarr(a @ b, str(directory / "c"), callbacks=[Deadline(timeout)])
 
 
 def in_memory_rate():
@@ -104,20 +109,24 @@ def main():
         expected = times(directory / "a", times(directory / "b", probe))
 
         def run(name, contender, *arguments):
-            contender(directory, notes := {}, *arguments)
-            if math.isfinite(seconds := notes.get("seconds", math.inf)):
+            try:
+                contender(directory, notes := {}, *arguments)
+            except (TimeoutError, ValueError, distributed.KilledWorker) as error:
+                print_row(name, f"{type(error).__name__}: {str(error)[:100]}", "", notes.get("workers", ""))
+            else:
                 np.testing.assert_allclose(times(directory / "c", probe), expected, rtol=1e-10)
-            shutil.rmtree(directory / "c", ignore_errors=True)
-            print_row(name, seconds, 2 * N**3 / seconds / rate, notes.get("workers", ""))
-            return seconds
+                print_row(name, notes["seconds"], 2 * N**3 / notes["seconds"] / rate, notes.get("workers", ""))
+            for output in ("c", "cubed"):
+                shutil.rmtree(directory / output, ignore_errors=True)
+            return notes.get("seconds")
 
         timeout = PATIENCE * run("daskmap", by_daskmap)
         peers = {
             "dask.array, 2048² chunks": (by_dask, [2048, 2048], timeout),
             "dask.array, 1024² chunks": (by_dask, [1024, 1024], timeout),
             "dask.array, 1024 × 4096 panels": (by_dask, [(1024, 4096), (4096, 1024)], timeout),
-            "Cubed, 2048² chunks": (by_cubed, 2048),
-            "Cubed, 1024² chunks": (by_cubed, 1024),
+            "Cubed, 2048² chunks": (by_cubed, 2048, timeout),
+            "Cubed, 1024² chunks": (by_cubed, 1024, timeout),
         }
         for name, arguments in peers.items():
             if name.startswith(only):

@@ -9,11 +9,13 @@ import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import dask
+import dask.array as da
 import numpy as np
 import pytest
+import zarr
 from distributed import Client, LocalCluster
 from support import assert_same, eventually, own_cluster, sample
 
@@ -152,6 +154,46 @@ def test_a_task_that_keeps_killing_workers_stops_the_run(options, tmp_path):
         dm.from_function(deadly, 4000, float).sum().compute(**options)
     assert count(tmp_path) == 3
     assert_same(dm.matmul(A, B).compute(**options), A @ B)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*left the cluster")
+def test_a_shared_task_of_a_dask_array_that_keeps_killing_workers_stops_the_run(options):
+    deadly = da.from_delayed(dask.delayed(lambda: os.kill(os.getpid(), signal.SIGKILL))(), (40,), float)
+    with pytest.raises(dm.WorkerLost, match=r"3 workers died in turn during the same task of .*theirs"):
+        dm.asarray(da.zeros((60, 40), chunks=(20, 40)) + deadly, name="theirs").sum().compute(**options)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*left the cluster")
+def test_a_streamed_run_outlives_many_unrelated_deaths(options, tmp_path):
+    a = sample((240, 240))
+    stored, client = dm.asarray(zarr.create_array(tmp_path / "a", data=a, chunks=(30, 30))), options["client"]
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit((stored @ stored).to_zarr, tmp_path / "c", memory="100 kB", **options)
+        for chunks in (2, 8, 14, 20):
+            eventually(lambda: len(list(tmp_path.glob(".c.partial*/c/*/*"))) >= chunks)  # noqa: B023
+            kill_one(client)
+        run.result()
+    assert_same(zarr.open(tmp_path / "c")[...], a @ a)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*left the cluster")
+def test_a_dask_array_over_lost_chunks_is_named(options):
+    theirs = dm.asarray(dm.matmul(A, B).to_dask(**options) + 1, name="theirs")
+    kill_one(options["client"])
+    with pytest.raises(dm.WorkerLost, match="theirs"):
+        theirs.sum().compute(**options)
+
+
+@pytest.mark.parametrize("kind", [StopIteration, CancelledError])
+def test_exceptions_that_mean_something_to_an_event_loop_reach_the_caller(cluster, kind):
+    def fails(slices):
+        raise kind
+
+    with pytest.raises(RuntimeError, match=f"{kind.__name__} was raised in step 1"):
+        dm.from_function(fails, 8, float).sum().compute(**cluster.options)
 
 
 @pytest.mark.slow

@@ -16,6 +16,7 @@ from programs import machines, programs
 from support import Place, labels_of, sample, schedule_of, seq
 
 import daskmap as dm
+from benchmarks.programs import mttkrp
 from daskmap.api import planning
 from daskmap.mapping.lower_bound import least_words
 from daskmap.mapping.transfers import FAN_OUT
@@ -108,6 +109,7 @@ def test_devices_idle_where_they_would_not_pay():
     assert 100 < used(dm.Machine(127, 1, **FREE)) < 127
 
 
+@pytest.mark.slow
 def test_the_modes_of_mttkrp_share_a_step_and_no_baseline_is_faster():
     options = {"machine": dm.Machine(16, 8), "spread": True}
     ours, *theirs = (dm.plan(*mttkrp(), strategy=each, **options) for each in ("two-level", "flat", "greedy"))

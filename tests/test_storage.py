@@ -4,6 +4,8 @@ import collections
 import contextlib
 import json
 import os
+import time
+import uuid
 
 import dask
 import dask.array as da
@@ -305,6 +307,93 @@ def test_lazy_dask_arrays_over_futures_and_shuffles(cluster):
     persisted = cluster.client.persist(da.from_array(A, chunks=(7, 20)))
     cluster.check(dm.asarray(persisted + 1).T @ A, (A + 1).T @ A)
     cluster.check(dm.asarray(persisted.rechunk((61, 5), method="p2p") + 1) * 2, (A + 1) * 2)
+
+
+def test_work_that_many_chunks_share_is_done_once(place, tmp_path):
+    def noted(chunk):
+        (tmp_path / uuid.uuid4().hex).touch()
+        return chunk
+
+    row = da.from_delayed(dask.delayed(noted)(seq(40)), (40,), float)
+    place.check(dm.asarray(da.zeros((60, 40), chunks=(20, 40)) + row) * 2, np.tile(2 * seq(40), (60, 1)))
+    assert len(listing(tmp_path)) == 1
+    rows = da.from_array(A, chunks=(5, 47)).map_blocks(noted, meta=A[:0, :0])
+    place.check(dm.asarray(rows.rechunk((61, 6), method="tasks")) * 2, 2 * A)
+    assert len(listing(tmp_path)) == 1 + 13
+
+
+def test_the_budget_counts_the_chunks_behind_a_lazy_dask_array(tmp_path):
+    stored = zarr.create_array(tmp_path / "x", shape=(1000, 1000), chunks=(1000, 1000), dtype="f8")
+    for array in (da.from_zarr(stored, chunks=100), da.ones((1000, 1000), chunks=1000).rechunk(250)):
+        with pytest.raises(dm.DoesNotFit):
+            dm.plan(dm.sum(array), machine=SMALL, memory=7_000_000)
+
+
+@pytest.mark.parametrize("wrong", [lambda chunk: chunk[:1], lambda chunk: chunk / 2], ids=["shape", "dtype"])
+def test_a_chunk_that_is_not_as_declared_is_an_error(wrong):
+    with pytest.raises((TypeError, ValueError), match="array's task"):
+        dm.sum(da.ones((8, 8), chunks=4, dtype=int).map_blocks(wrong, dtype=int)).compute()
+
+
+def test_persist_has_read_a_lazy_dask_arrays_store_when_it_returns(cluster, tmp_path):
+    stored = zarr.create_array(tmp_path / "x", data=A, chunks=(16, 16))
+    busy = [cluster.client.submit(time.sleep, 0.5, workers=[each], pure=False) for each in cluster.client.nthreads()]
+    kept = dm.asarray(da.from_zarr(stored)).persist(**cluster.options)
+    stored[...] = 5
+    cluster.client.gather(busy)
+    assert_same(kept.compute(), A)
+
+
+def test_an_hdf5_dataset_is_never_read_from_another_file_of_its_name(cluster, tmp_path, monkeypatch):
+    for name, values in {"here": A, "there": 2 * A}.items():
+        (tmp_path / name).mkdir()
+        in_hdf5(values, tmp_path / name / "x.h5")
+    monkeypatch.chdir(tmp_path / "here")
+    with h5py.File("x.h5") as file:
+        earlier = dm.asarray(file["group/x"])
+        monkeypatch.chdir(tmp_path / "there")
+        cluster.check(-dm.asarray(file["group/x"]), -A)
+        os.replace(tmp_path / "there/x.h5", tmp_path / "here/x.h5")
+        with pytest.raises(dm.FormatError, match="no longer the file that h5py has open"):
+            earlier.compute(**cluster.options)
+
+
+def test_groups_that_a_new_array_would_damage_are_refused(tmp_path):
+    zarr.open_group(tmp_path / "old", zarr_format=2).create_array("x", data=A)
+    zarr.open_group(tmp_path / "indexed").create_group("inner").create_array("x", data=A)
+    with pytest.warns(UserWarning, match="Consolidated"):
+        zarr.consolidate_metadata(tmp_path / "indexed")
+    for member, cause in {"old/x": "Zarr 2 group", "indexed/inner/x": "consolidated"}.items():
+        with pytest.raises(ValueError, match=cause):
+            dm.asarray(B).to_zarr(tmp_path / member, overwrite=True)
+    zarr.open_group(tmp_path / "plain")
+    dm.asarray(B).to_zarr(tmp_path / "plain/x")
+    assert_same(zarr.open_group(tmp_path / "plain")["x"][...], B)
+
+
+def test_a_checkpoint_replaces_nothing_but_a_checkpoint_of_its_version(tmp_path):
+    zarr.open_group(tmp_path / "theirs").attrs["daskmap"] = "0.1.0"
+    dm.persist(A, B, checkpoint=tmp_path / "added to")
+    dm.asarray(A).to_zarr(tmp_path / "added to/result")
+    for name in ("theirs", "added to"):
+        with pytest.raises(FileExistsError, match="not a checkpoint"):
+            dm.persist(A, B, checkpoint=tmp_path / name)
+    zarr.create_array(tmp_path / "later", data=A, attributes={"daskmap": {"format": "checkpoint", "version": 2}})
+    for use in (dm.load, lambda path: dm.persist(A, checkpoint=path)):
+        with pytest.raises(dm.FormatError, match="version 2"):
+            use(tmp_path / "later")
+
+
+def test_zeros_keep_their_signs(tmp_path):
+    zeros = np.full(4, complex(-0.0, -0.0))
+    dm.asarray(zeros).to_zarr(tmp_path / "x")
+    assert zarr.open(tmp_path / "x")[...].tobytes() == zeros.tobytes()
+
+
+def test_a_refusal_says_when_scratch_would_help(tmp_path):
+    a = in_npy(sample((400, 400)), tmp_path / "a")
+    with pytest.raises(dm.DoesNotFit, match=r"daskmap\.scratch"):
+        (a * a).sum().compute(memory="200 KiB")
 
 
 def test_a_slice_of_a_huge_store_reads_only_its_chunks(tmp_path):

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,9 @@ from daskmap.program.op import Array
 from daskmap.program.values import Origin, Source, Storage
 
 Reader = Callable[[Slices], Array]
+
+CHECKPOINT = {"daskmap": {"format": "checkpoint", "version": 1}}
+"""The attributes of a Zarr array or group that is a checkpoint."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -147,10 +150,21 @@ def open_zarr(store: Any) -> Any:
         node = zarr.open(store, mode="r")
     except (ValueError, KeyError, TypeError) as error:
         raise FormatError(f"{store} is not a finished Zarr array: {error}") from None
+    is_checkpoint(node.attrs, store)
     if not isinstance(node, zarr.Array):
         members = ", ".join(sorted(node.keys())[:10]) or "nothing"
         raise FormatError(f"{store} is a Zarr group. Give the path of an array in it; it holds {members}.")
     return node
+
+
+def is_checkpoint(attributes: Mapping[str, Any], place: object) -> bool:
+    """Raises for one of a later version."""
+    mark, ours = attributes.get("daskmap"), CHECKPOINT["daskmap"]
+    if not isinstance(mark, dict) or mark.get("format") != ours["format"]:
+        return False
+    if (version := mark.get("version")) != ours["version"]:
+        raise FormatError(f"{place} is a checkpoint of version {version}; this daskmap reads 1. Upgrade daskmap.")
+    return True
 
 
 def zarr_source(array: Any, name: str | None) -> Source:
@@ -198,8 +212,12 @@ class Hdf5Source(FileSource):
         return super().stamp()
 
     def _flush(self) -> None:
-        if self.handle.dataset and self.handle.dataset.file.mode != "r":
-            self.handle.dataset.file.flush()
+        """After it, the workers read at the path what the user's handle reads."""
+        if dataset := self.handle.dataset:
+            if not _is_at(dataset.file, self.path):
+                raise FormatError(f"{self.path} is no longer the file that h5py has open. Open it again.")
+            if dataset.file.mode != "r":
+                dataset.file.flush()
 
     @contextlib.contextmanager
     def _reader(self) -> Iterator[Reader]:
@@ -216,12 +234,19 @@ class Hdf5Source(FileSource):
             yield self._unchanged(file[self.dataset]).__getitem__
 
 
+def _is_at(file: Any, path: str) -> bool:
+    """The file may have been replaced, or the working directory changed, since it was opened."""
+    if file.driver != "sec2" or not os.path.exists(path):
+        return False
+    return os.path.samestat(os.fstat(file.id.get_vfd_handle()), os.stat(path))
+
+
 def hdf5_source(dataset: Any, name: str | None) -> Source:
     if not dataset or dataset.shape is None:
         raise ValueError(f"{name or 'the HDF5 dataset'} is in a file that is closed, or has no shape")
     dtype = numeric_dtype(dataset.dtype, name or "the HDF5 dataset")
-    if dataset.file.driver not in ("sec2", "stdio", "windows") or dataset.name is None or not math.prod(dataset.shape):
-        return PrivateSource(dataset.shape, dtype, name, dataset)
     path, chunks = os.path.abspath(dataset.file.filename), dataset.chunks or (1,) * dataset.ndim
+    if not _is_at(dataset.file, path) or dataset.name is None or not math.prod(dataset.shape):
+        return PrivateSource(dataset.shape, dtype, name, dataset)
     label = name or dataset.name.rpartition("/")[2]
     return Hdf5Source(dataset.shape, dtype, label, path, chunks, dataset.name, _OpenDataset(dataset))

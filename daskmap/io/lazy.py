@@ -10,12 +10,16 @@ from functools import cached_property, partial
 from typing import Any
 
 from daskmap.kernels.arrays import moved, namespace
+from daskmap.kernels.simple import checked
 from daskmap.program.box import Box, Layout, Shape, Slices, shape_of, within
 from daskmap.program.op import Array, DType
 from daskmap.program.values import Origin, Source, Storage
 
 _NARROW = 4
 """A task that several others read is repeated for each box if it stems from at most this many first tasks."""
+_NEIGHBOURS = 9
+"""A chunk may be made from this many repeated ones, as under `map_overlap` in two dimensions."""
+_MOST_READERS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,8 +28,8 @@ class BoxGraph:
 
     tasks: dict[Hashable, Any]
     outside: tuple[Hashable, ...]
-    pieces: tuple[tuple[Any, Slices, Slices], ...]
-    """Each chunk's key, the part of it that is wanted, and where that goes."""
+    pieces: tuple[tuple[Any, Shape, Slices, Slices], ...]
+    """Each chunk's key and shape, the part of it that is wanted, and where that goes."""
     shape: Shape
     dtype: DType
 
@@ -35,13 +39,14 @@ class BoxGraph:
 
         tile = namespace(gpu).empty(self.shape, self.dtype)
 
-        def put(part: Slices, place: Slices, chunk: Array) -> None:
-            tile[place] = moved(moved(chunk, gpu)[(*part, ...)], gpu)
+        def put(key: Any, shape: Shape, part: Slices, place: Slices, chunk: Array) -> None:
+            chunk = checked(moved(chunk, gpu), shape, self.dtype, f"the dask.array's task {key}", copy=False)
+            tile[place] = moved(chunk[(*part, ...)], gpu)
 
         given = {key: DataNode(key, value) for key, value in zip(self.outside, inputs, strict=True)}
         puts = {
-            ("daskmap-put", n): Task(("daskmap-put", n), partial(put, part, place), TaskRef(key))
-            for n, (key, part, place) in enumerate(self.pieces)
+            ("daskmap-put", n): Task(("daskmap-put", n), partial(put, *piece), TaskRef(piece[0]))
+            for n, piece in enumerate(self.pieces)
         }
         get_sync(self.tasks | given | puts, list(puts))
         # Dask's scheduler may leave `put` in a cycle, which would keep the tile alive until a collection.
@@ -71,10 +76,16 @@ class DaskSource(Source):
     def identity(self) -> Hashable:
         return self.array.name
 
-    @property
+    @cached_property
     def storage(self) -> Storage:
+        """A chunk's task makes those of the arrays behind it, which may be larger."""
         chunks = tuple(max(int(length), 1) for length in self.array.chunksize)
         workspace = Storage.chunked(chunks, self.dtype).workspace
+        if self.keys and self.keys[0] not in self.outside:
+            notes = (layer.collection_annotations or {} for layer in self.array.dask.layers.values())
+            sizes = (math.prod(each["chunksize"]) * each["dtype"].itemsize for each in notes if "chunksize" in each)
+            workspace = max([workspace, *(3 * int(size) for size in sizes if math.isfinite(size))])
+            workspace += max((source.storage.workspace for source in self.files if source.storage), default=0)
         return Storage(chunks, workspace, copies=int(bool(self.outside)), is_file=False)
 
     @property
@@ -82,9 +93,12 @@ class DaskSource(Source):
         return sum(value.nbytes for value in self._literals() if hasattr(value, "strides"))
 
     def stamp(self) -> Hashable:
-        """Of the Zarr arrays and HDF5 datasets that its graph holds. What its functions read cannot be seen."""
-        files = (self.file_source(value, None) for value in self._literals())
-        return self.array.name, *(source.stamp() for source in files if source)
+        return self.array.name, *(source.stamp() for source in self.files)
+
+    @cached_property
+    def files(self) -> list[Source]:
+        """The Zarr arrays and HDF5 datasets that its graph holds. What its functions read cannot be seen."""
+        return [source for value in self._literals() if (source := self.file_source(value, None))]
 
     def _literals(self) -> list[Any]:
         layers = (layer for layer in self.array.dask.layers.values() if layer.is_materialized())
@@ -114,7 +128,7 @@ class DaskSource(Source):
 
     @cached_property
     def outside(self) -> frozenset[Hashable]:
-        """Keys that no box computes for itself: futures, shared results of many chunks, and a shuffle's."""
+        """Keys that no box computes for itself: futures, and work that many chunks share, as in a shuffle."""
         from dask.core import toposort
         from dask.task_spec import DataNode, Task
 
@@ -122,26 +136,30 @@ class DaskSource(Source):
         readers = Counter(each for node in graph.values() for each in node.dependencies) + Counter(self.keys)
         outside = {key for key in readers if key not in graph}
         stems: dict[Hashable, int] = {}
+        repeated: set[Hashable] = set()
         for key in toposort(graph, {key: node.dependencies & graph.keys() for key, node in graph.items()}):
             node = graph[key]
             count = sum(stems.get(each, 0) for each in node.dependencies) or not isinstance(node, DataNode)
             # A shuffle's barrier is a Task of a kind of its own, and its readers run where the shuffle says.
             follows_shuffle = any(type(graph.get(each)).__mro__[1] is Task for each in node.dependencies)
-            if follows_shuffle or (count > _NARROW and readers[key] > 1):
+            is_shared, follows_repeats = readers[key] > 1 and count > 0, not repeated.isdisjoint(node.dependencies)
+            is_widely_shared = is_shared and (count > _NARROW or readers[key] >= min(_MOST_READERS + 1, len(self.keys)))
+            if follows_shuffle or is_widely_shared or (follows_repeats and count > _NEIGHBOURS):
                 outside.add(key)
             else:
                 stems[key] = count
+                repeated.update([key] * (is_shared or follows_repeats))
         return frozenset(outside)
 
     def box_graph(self, box: Box) -> BoxGraph:
         layout = self.layout
         pieces = tuple(
-            (self.keys[tile], within(piece, layout.tile(tile)), within(piece, box))
+            (self.keys[tile], shape_of(layout.tile(tile)), within(piece, layout.tile(tile)), within(piece, box))
             for tile, piece in layout.pieces(box)
         )
         tasks: dict[Hashable, Any] = {}
         outside: dict[Hashable, None] = {}
-        stack = [key for key, _, _ in pieces]
+        stack = [key for key, *_ in pieces]
         while stack:
             if (key := stack.pop()) in self.outside:
                 outside[key] = None

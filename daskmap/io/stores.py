@@ -15,15 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from daskmap.io.files import FileSource, Reader
+from daskmap.io.files import CHECKPOINT, FileSource, Reader, is_checkpoint
 from daskmap.kernels.arrays import arranged, moved
 from daskmap.program.access import Axes
 from daskmap.program.box import Box, Slices, blocks, slices_of, within
 from daskmap.program.op import Array
 from daskmap.program.program import Variable
-
-CHECKPOINT = {"daskmap": {"format": "checkpoint", "version": 1}}
-"""The attributes by which a later checkpoint knows that it may replace this one."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -65,9 +62,9 @@ class Target(FileSource):
     def _array(self) -> Any:
         import zarr
 
-        return zarr.Array.from_dict(
-            zarr.storage.StorePath(zarr.storage.LocalStore(self.path)), json.loads(self.metadata)
-        )
+        # Zarr would skip a chunk that equals the fill value, and so lose the signs of complex zeros.
+        store = zarr.storage.StorePath(zarr.storage.LocalStore(self.path))
+        return zarr.Array(zarr.AsyncArray(json.loads(self.metadata), store, {"write_empty_chunks": True}))
 
 
 def destination(location: str | os.PathLike[str]) -> Path:
@@ -85,6 +82,7 @@ class Draft:
         self._staging = self._hidden("partial")
         self._targets: list[Target] = []
         self._check_replaceable()
+        _check_groups_above(self.path)
 
     def target(self, variable: Variable, axes: Axes, member: str = "") -> Target:
         """The array itself, or a `member` of a group."""
@@ -97,7 +95,8 @@ class Draft:
         ]
 
     def __enter__(self) -> "Draft":
-        self._staging.mkdir(parents=True)
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._staging.mkdir()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -115,12 +114,12 @@ class Draft:
         path = self.path
         if not path.exists() or (path.is_dir() and not any(path.iterdir())):
             return False
-        metadata: Any = {}
-        with contextlib.suppress(OSError, ValueError):
-            metadata = dict(json.loads((path / "zarr.json").read_bytes()))
+        metadata = _metadata(path)
         if self._attributes:
-            if "daskmap" not in metadata.get("attributes", {}):
-                raise FileExistsError(f"{path} exists and is not a checkpoint, so a checkpoint will not replace it")
+            members = (each for each in path.iterdir() if each.name != "zarr.json" and not each.name.startswith("."))
+            for each in (path, *(members if metadata.get("node_type") == "group" else ())):
+                if not is_checkpoint(_metadata(each).get("attributes", {}), each):
+                    raise FileExistsError(f"{each} exists and is not a checkpoint, so a checkpoint will not replace it")
         elif metadata.get("node_type") != "array" and not (path / ".zarray").exists():
             raise FileExistsError(f"{path} exists and is not a Zarr array, so it will not be replaced")
         elif not self._overwrite:
@@ -143,6 +142,23 @@ class Draft:
             if old.exists() and not self.path.exists():
                 old.rename(self.path)
         remove(old)
+
+
+def _metadata(node: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads((node / "zarr.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _check_groups_above(path: Path) -> None:
+    for group in path.parents:
+        if (group / ".zgroup").exists():
+            raise ValueError(f"{group} is a Zarr 2 group, which would not see the Zarr 3 array that daskmap writes")
+        if not (metadata := _metadata(group)):
+            return
+        if metadata.get("consolidated_metadata"):
+            raise ValueError(f"{group} is a Zarr group with consolidated metadata, which a new array would make stale")
 
 
 def remove(directory: Path) -> None:

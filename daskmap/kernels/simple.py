@@ -104,10 +104,10 @@ class Apply:
         return arrays[0] if len(arrays) == 1 else tuple(arrays)
 
 
-def checked(array: Array, shape: Shape, dtype: DType, maker: str) -> Array:
-    """What a user's function returned, held to what was declared for it. A copy: the function may reuse its buffer."""
+def checked(array: Array, shape: Shape, dtype: DType, maker: str, copy: bool = True) -> Array:
+    """What a user's function returned, held to what was declared. A function may reuse its buffer, hence the copy."""
     if array.shape != shape:
         raise ValueError(f"{maker} returned shape {array.shape} where {shape} was expected")
     if not np.can_cast(array.dtype, dtype, "same_kind"):
         raise TypeError(f"{maker} returned {array.dtype} where {dtype} was declared")
-    return array.astype(dtype)
+    return array.astype(dtype, copy=copy)

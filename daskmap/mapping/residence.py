@@ -48,6 +48,8 @@ def best_schedule(program: Program, request: Request, rough: bool = False) -> Sc
         raise nearest
     more = _enough_nodes(streamed(program, _with_chunks(program, tensors, request)), request)
     needed = _enough_memory(program, request, nearest._needed) if tensors or output_of(program) is not None else None
+    if not request.may_spill and "scratch" not in str(nearest) and _fits_with_scratch(program, request):
+        more += "with daskmap.scratch set to a directory that all workers share, or "
     raise DoesNotFit(f"{nearest}\n  It would fit {more}with a budget of memory={needed or nearest._needed}.")
 
 
@@ -160,6 +162,13 @@ def _inherited(program: Program, tensor: TensorId) -> Shape:
     step, axes = program.homes[tensor]
     lengths = chunks_read(program, step)
     return tuple(1 if index is None else max(filter(None, lengths.get(index, ())), default=1) for index in axes)
+
+
+def _fits_with_scratch(program: Program, request: Request) -> bool:
+    try:
+        return len(program.steps) > 1 and bool(best_schedule(program, replace(request, may_spill=True), rough=True))
+    except DoesNotFit:
+        return False
 
 
 def _enough_memory(program: Program, request: Request, budget: int) -> int:

@@ -1,5 +1,7 @@
 """What each kind of task does when it runs. This process and the workers run the same code."""
 
+import asyncio
+import concurrent.futures
 import contextlib
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -22,6 +24,9 @@ from daskmap.program.values import Source
 
 Action = Callable[[Sequence[Array], bool], Any]
 """Takes the task's inputs, and whether the device is a GPU."""
+
+_MISTAKABLE = (StopIteration, asyncio.CancelledError, concurrent.futures.CancelledError)
+"""On their way to the caller, these would be taken for the event loop's own."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +96,8 @@ def perform(action: Action, step: str, gpu: bool, threads: int | None, count: in
         with _alone(threads), np.errstate(all="ignore"):
             result = action(arguments[:count], gpu)
         finish_work(gpu and (on_gpu(result) or isinstance(result, tuple)))
+    except _MISTAKABLE as error:
+        raise RuntimeError(f"{type(error).__name__} was raised in {step}") from error
     except Exception as error:
         error.add_note(f"daskmap: raised in {step}")
         raise

@@ -53,6 +53,10 @@ def _is_resident(source: Source) -> bool:
     return isinstance(source, ClusterTiles) or (isinstance(source, DaskSource) and bool(chunk_futures(source)))
 
 
+def _reads_files(source: Source) -> bool:
+    return isinstance(source, FileSource) or (isinstance(source, DaskSource) and bool(source.files))
+
+
 class ClusterBackend:
     def __init__(self, client: Client, sources: Sequence[Source] = ()) -> None:
         """Waits for the resident sources first, since the workers may change meanwhile."""
@@ -127,7 +131,7 @@ class ClusterBackend:
         lineage = Lineage(self._client, work, devices.workers, delivery)
         results = {position: Result(lineage, position) for position in positions}
         # Files must be read before they can change, and only this process can clear up after intermediate ones.
-        waits = delivery.measured or spills(work.program) or any(isinstance(s, FileSource) for s in sources.values())
+        waits = delivery.measured or spills(work.program) or any(map(_reads_files, sources.values()))
         execution = Execution(self._client, lineage.work, devices.workers, delivery, inputs, results)
         execution.start(replace(planned, work=lineage.work), sources)
         if waits:

@@ -22,7 +22,7 @@ from daskmap.runtime.admission import admitted
 from daskmap.runtime.backend import Delivery, Work
 from daskmap.runtime.contact import answer, call, tell
 from daskmap.runtime.discovery import discover
-from daskmap.runtime.faults import Strikes, warn_of
+from daskmap.runtime.faults import Strikes, Suspect, planned_suspect, warn_of
 from daskmap.runtime.keys import run_of
 from daskmap.runtime.ledger import Measurement
 from daskmap.runtime.meter import Metering
@@ -233,7 +233,7 @@ class Execution:
     def _salvage(self) -> None:
         if not (submission := self._submission):
             return
-        survivors, written, suspects = call(self._client, partial(self._claim, submission.run))
+        survivors, written, running = call(self._client, partial(self._claim, submission.run))
         tasks = self.work.graph.tasks
         for future in survivors:
             number = future.key[2] if run_of(future.key) == submission.run else submission.given_keys.get(future.key)
@@ -243,8 +243,12 @@ class Execution:
         if self._metering:
             self._metering.close()
         self._submission, self._metering, self._loose_ends = None, None, []
-        self._strikes.add(self.work.program, submission.graph, suspects)
+        ours = [key[2] for key in running if run_of(key) == submission.run and key[2] < len(tasks)]
+        suspects = [planned_suspect(self.work, number, len(self._written.chunks)) for number in ours]
+        for source in submission.left_to_dask:
+            suspects += [Suspect(f"task of {source}, {key}", None, key) for key in running if key in source.graph]
+        self._strikes.add(suspects, submission.graph.task_count)
 
-    async def _claim(self, run: str) -> tuple[list[Future[Any]], list[TaskId], list[TaskId]]:
-        keys, written, suspects = await answer(self._client, "claim", run=run, client=self._client.id)
-        return [Future(key, self._client, state="memory") for key in keys], written, suspects  # type: ignore[arg-type]
+    async def _claim(self, run: str) -> tuple[list[Future[Any]], list[TaskId], list[Any]]:
+        keys, written, running = await answer(self._client, "claim", run=run, client=self._client.id)
+        return [Future(key, self._client, state="memory") for key in keys], written, running  # type: ignore[arg-type]

@@ -3,14 +3,15 @@
 import math
 import warnings
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
+from dataclasses import dataclass
 
 from distributed import Client
 
 from daskmap.errors import WorkerLost
-from daskmap.lowering.graph import TaskGraph, TaskId
+from daskmap.lowering.graph import TaskId
 from daskmap.program.box import Box
-from daskmap.program.program import Program
+from daskmap.runtime.backend import Work
 from daskmap.runtime.steward import WorkerReport
 
 _MOST_KILLS = 3
@@ -28,31 +29,49 @@ def warn_of(client: Client, lost: Iterable[WorkerReport]) -> None:
         warnings.warn(f"{left}. daskmap is recomputing what was lost.", RuntimeWarning, stacklevel=2)
 
 
+@dataclass(frozen=True, slots=True)
+class Suspect:
+    """A task that was with a worker when it died."""
+
+    description: str
+    plan: object
+    key: Hashable
+    """Unique within its plan."""
+    box: Box = ()
+    chunks_written: int = 0
+
+    def may_be(self, other: "Suspect") -> bool:
+        if self.plan is other.plan:
+            return self.key == other.key
+        # A new plan has other tasks, but the one to blame covers the same point of the same step.
+        overlap = all(a.start < b.stop and b.start < a.stop for a, b in zip(self.box, other.box, strict=False))
+        return (self.description, self.chunks_written) == (other.description, other.chunks_written) and overlap
+
+
+def planned_suspect(work: Work, number: TaskId, chunks_written: int) -> Suspect:
+    task = work.graph.tasks[number]
+    description = f"{task.name} task of {work.program.describe(task.phase.step)}"
+    return Suspect(description, work.graph, number, getattr(task.work, "box", ()), chunks_written)
+
+
 class Strikes:
     def __init__(self) -> None:
-        self._deaths: list[list[tuple[tuple[str, str], Box]]] = []
+        self._deaths: list[Collection[Suspect]] = []
         self._fewest_tasks, self._fruitless = math.inf, 0
 
-    def add(self, program: Program, graph: TaskGraph, suspects: Collection[TaskId]) -> None:
-        """After an attempt at `graph` has failed. Raises if there should be no other."""
-        death: list[tuple[tuple[str, str], Box]] = []
-        for task in (graph.tasks[number] for number in suspects):
-            # A new plan has other tasks, but the one to blame covers the same point of the same step.
-            kind, box = (task.name, program.steps[task.phase.step].op.label), getattr(task.work, "box", ())
-            earlier = sum(any(kind == k and _overlap(box, b) for k, b in each) for each in self._deaths)
-            if earlier + 1 >= _MOST_KILLS:
+    def add(self, suspects: Collection[Suspect], task_count: int) -> None:
+        """After an attempt of that many tasks has failed. Raises if there should be no other."""
+        self._deaths.append(suspects)
+        for suspect in suspects:
+            if sum(any(map(suspect.may_be, death)) for death in self._deaths) >= _MOST_KILLS:
                 raise WorkerLost(
-                    f"{_MOST_KILLS} workers died in turn during the same {task.name} task of "
-                    f"{program.describe(task.phase.step)}, so the run is stopped. Their logs may say why. "
-                    "If they ran out of memory, pass a lower memory=."
+                    f"{_MOST_KILLS} workers died in turn during the same {suspect.description}, so the run is stopped. "
+                    "Their logs may say why. If they ran out of memory, pass a lower memory=."
                 )
-            death.append((kind, box))
-        self._deaths.append(death)
-        self._fruitless = 0 if graph.task_count < self._fewest_tasks else self._fruitless + 1
-        self._fewest_tasks = min(self._fewest_tasks, graph.task_count)
+        self._fruitless = 0 if task_count < self._fewest_tasks else self._fruitless + 1
+        self._fewest_tasks = min(self._fewest_tasks, task_count)
         if self._fruitless >= _MOST_FRUITLESS:
-            raise WorkerLost(f"the run lost workers or data {self._fruitless} times in a row, and came no further")
-
-
-def _overlap(one: Box, other: Box) -> bool:
-    return all(a.start < b.stop and b.start < a.stop for a, b in zip(one, other, strict=False))
+            raise WorkerLost(
+                f"the run lost workers or data {self._fruitless} times in a row, and came no further. "
+                "The workers' logs may say why, such as that they ran out of memory."
+            )

@@ -37,7 +37,7 @@ class Snapshot:
 
     def source(self) -> Source:
         if (source := self.find()) is None:
-            raise Gone(f"its input {self.name}, is no longer held by the program")
+            raise Gone(f"its input {self.name} is no longer held by the program")
         try:
             source.check()
             has_changed = source.stamp() != self.stamp

@@ -50,7 +50,7 @@ class _Run:
     pending: set[Key] = field(default_factory=set)
     done: int = 0
     written: list[int] = field(default_factory=list)
-    suspects: list[int] = field(default_factory=list)
+    suspects: list[Key] = field(default_factory=list)
     """The tasks that were with a worker when it died."""
     survivors: list[Key] = field(default_factory=list)
 
@@ -107,7 +107,7 @@ class Steward(SchedulerPlugin):
         workers = (self._scheduler.workers.get(address) for address in state.workers)
         return state.done, [ws.address for ws in workers if ws and _is_stuck(ws)]
 
-    def claim(self, run: str, client: str) -> tuple[list[Key], list[int], list[int]]:
+    def claim(self, run: str, client: str) -> tuple[list[Key], list[int], list[Key]]:
         """Hands over what is left of a broken run: its surviving keys, its finished stores, and the suspects."""
         state = self._broken.get(run) or _Run(client, {})
         survivors = [key for key in state.survivors if (ts := self._scheduler.tasks.get(key)) and ts.state == "memory"]
@@ -154,7 +154,7 @@ class Steward(SchedulerPlugin):
                 self._restarting[name] = time.monotonic() + _RESTART_SECONDS
             for run in [run for run, state in self._runs.items() if address in state.workers and state.wanted]:
                 self._stopping.append(state := self._break(run))
-                state.suspects = [key[2] for key in msg["processing-tasks"] if has_died and run_of(key) == run]
+                state.suspects = list(msg["processing-tasks"]) if has_died else []
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
         while self._stopping:

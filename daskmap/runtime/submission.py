@@ -11,6 +11,7 @@ from dask.task_spec import DataNode, TaskRef
 from dask.task_spec import Task as DaskTask
 from distributed import Client, Future, futures_of
 
+from daskmap.errors import WorkerLost
 from daskmap.io.lazy import DaskSource
 from daskmap.kernels.arrays import moved
 from daskmap.lowering.graph import Compute, Done, Load, Store, TaskGraph, TaskId, Upload
@@ -45,6 +46,8 @@ class Submission:
         self.vigil = Vigil(client, {devices.addresses[d]: devices.ids[d] for d in used}, graph.task_count)
         self.given_keys = {future.key: number for number, future in given.items()}
         self.sent_bytes, self.is_submitted = 0, False
+        self.left_to_dask: list[DaskSource] = []
+        """The lazy inputs of which Dask runs some tasks."""
         self._client = client
 
     def submit(
@@ -127,7 +130,11 @@ class Submission:
         futures: dict[Any, Future[Any]] = {}
         for source in map(sources.get, loaded):
             if isinstance(source, DaskSource) and source.outside:
-                futures |= {future.key: future for future in futures_of(source.array)}
+                self.left_to_dask.append(source)
+                theirs = {future.key: future for future in futures_of(source.array)}
+                if any(future.status == "cancelled" for future in theirs.values()):
+                    raise WorkerLost(f"{source}, a dask.array, stems from chunks that were cancelled or lost")
+                futures |= theirs
                 if keys := [key for key in source.outside if key not in futures]:
                     futures.update(zip(keys, self._client.get(source.graph, keys, sync=False), strict=True))
         return futures
