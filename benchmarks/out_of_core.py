@@ -22,7 +22,7 @@ import daskmap as dm
 WORKERS, LIMIT = 2, 400_000_000
 N, STORED_CHUNK = 14_336, 1024
 IN_MEMORY_N = 8192
-PATIENCE = 2.5
+PATIENCE = 2
 """A peer is stopped when it has taken this many times as long as daskmap."""
 
 
@@ -126,7 +126,6 @@ def main():
             "dask.array, 1024² chunks": (by_dask, [1024, 1024], timeout),
             "dask.array, 1024 × 4096 panels": (by_dask, [(1024, 4096), (4096, 1024)], timeout),
             "Cubed, 2048² chunks": (by_cubed, 2048, timeout),
-            "Cubed, 1024² chunks": (by_cubed, 1024, timeout),
         }
         for name, arguments in peers.items():
             if name.startswith(only):
