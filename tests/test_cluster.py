@@ -58,6 +58,24 @@ def test_bytes_are_as_planned_while_the_active_memory_manager_drops_copies(clien
     Place(client=client).check(dm.einsum("ij,jk->ik", tall, shared), np.ones((8, 1)) @ seq(1, 50))
 
 
+def test_no_piece_travels_twice_however_often_dask_looks_for_copies_to_drop(cluster):
+    def look_every(seconds, dask_scheduler):
+        manager = dask_scheduler.extensions["amm"]
+        manager.stop()
+        manager.interval = seconds
+        manager.start()
+
+    tensor, array = dm.asarray(seq(3, 4, 5)) + 0, seq(3, 4, 5)
+    cluster.client.run_on_scheduler(look_every, 0.002)
+    try:
+        for _ in range(5):
+            cluster.check(
+                [tensor.reshape(10, 6), tensor.T.reshape(10, 6)], [array.reshape(10, 6), array.T.reshape(10, 6)]
+            )
+    finally:
+        cluster.client.run_on_scheduler(look_every, 2)
+
+
 def test_used_in_leaves_nothing_to_gather(cluster):
     a, b = dm.asarray(A), dm.asarray(B)
     a, b = dm.persist(a, b, used_in=a @ b, **cluster.options)

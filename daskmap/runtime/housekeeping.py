@@ -1,6 +1,9 @@
-"""Drops the records that Dask would keep of every run, so that a loop of runs stays flat in memory."""
+"""Fits Dask's own tidying to pinned runs: it drops the records of past runs, and no piece of a present one."""
+
+from collections.abc import Container
 
 from distributed import Scheduler, Worker, WorkerPlugin
+from distributed.active_memory_manager import ReduceReplicas, SuggestionGenerator
 from distributed.spans import Span
 
 from daskmap.runtime.keys import PREFIX, run_of
@@ -23,6 +26,24 @@ class Pruner(WorkerPlugin):
                 parent.dependents.discard(task)
                 parent.waiters.discard(task)
             task.dependencies.clear()
+
+
+class _SparingRuns(ReduceReplicas):
+    def __init__(self, runs: Container[object]) -> None:
+        self._runs = runs
+
+    def run(self) -> SuggestionGenerator:
+        for drop in super().run():
+            if run_of(drop.ts.key) not in self._runs:
+                yield drop
+
+
+def spare_from_dropping(scheduler: Scheduler, runs: Container[object]) -> None:
+    """Dask may drop a piece from its sender while a token there still waits on it, and would then fetch it back."""
+    if manager := scheduler.extensions.get("amm"):
+        for policy in [each for each in manager.policies if type(each) is ReduceReplicas]:
+            manager.policies.remove(policy)
+            manager.add_policy(_SparingRuns(runs))
 
 
 def fold_spans(scheduler: Scheduler) -> None:

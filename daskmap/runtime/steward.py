@@ -17,7 +17,7 @@ from distributed import Scheduler, SchedulerPlugin
 from distributed.core import Status
 from distributed.scheduler import TaskState, WorkerState
 
-from daskmap.runtime.housekeeping import fold_spans
+from daskmap.runtime.housekeeping import fold_spans, spare_from_dropping
 from daskmap.runtime.keys import PREFIX, run_of
 
 _HOLD_SECONDS = 60
@@ -66,6 +66,7 @@ class Steward(SchedulerPlugin):
         self._nannied = {address: ws.name for address, ws in scheduler.workers.items() if ws.nanny}
         self._restarting: dict[Any, float] = {}
         self._stopping: list[_Run] = []
+        spare_from_dropping(scheduler, self._runs)
         for handler in (self.survey, self.whereabouts, self.admit, self.poll, self.claim):
             scheduler.handlers[f"daskmap_{handler.__name__}"] = handler
         for listener in (self.submitted, self.withdraw):
