@@ -1,18 +1,36 @@
-# Each target sets up what it needs in .venv.
+# Each target sets up what it needs: .venv has the newest Dask, and .venv-cuda13 the one that Dask-CUDA pins.
 PYTHON ?= python3
+CUDA ?= 13
 BIN := .venv/bin
+CUDA_BIN := .venv-cuda$(CUDA)/bin
 READY := .venv/ready
+CUDA_READY := .venv-cuda$(CUDA)/ready
+TOOLS_READY := .tools/ready
+ON_CPUS := CUDA_VISIBLE_DEVICES=
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-slow test-pinned test-deploy gpu-check has-gpu lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/mp2.py
 
 test: $(READY)
-	$(BIN)/pytest -q -n 3 -m "not slow"
+	$(BIN)/pytest -q -n 2 -m "not slow and not deploy"
 
 test-slow: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
+
+test-pinned: $(CUDA_READY)
+	$(ON_CPUS) $(CUDA_BIN)/pytest -q -n 2 --dist loadfile -m "not deploy" $(TESTS)
+
+test-deploy: $(CUDA_READY) $(TOOLS_READY)
+	$(ON_CPUS) PATH="$(CURDIR)/$(CUDA_BIN):$(CURDIR)/.tools/bin:$$PATH" tests/deploy/run pytest -q tests/deploy
+
+gpu-check: has-gpu
+	$(MAKE) $(CUDA_READY)
+	$(CUDA_BIN)/python benchmarks/gpu_check.py
+
+has-gpu:
+	@nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU' || { echo "There is no GPU here, so nothing was checked."; exit 1; }
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -31,6 +49,21 @@ bench: $(READY)
 	$(BIN)/python benchmarks/persist_loop.py
 
 $(READY): pyproject.toml
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(@D)
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/python -m compileall -q daskmap
+	touch $@
+
+$(CUDA_READY): pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(CUDA_BIN)/pip install --quiet --editable ".[dev,deploy,cuda$(CUDA)]" cutensor-cu$(CUDA)
+	touch $@
+
+# It needs root on Debian or Ubuntu, and micromamba.
+$(TOOLS_READY):
+	apt-get update -qq
+	DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends \
+		iproute2 munge openssl slurm-client slurmctld slurmd >/dev/null
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --channel conda-forge \
+		etcd kubernetes-client kubernetes-helm kubernetes-server
 	touch $@

@@ -15,6 +15,7 @@ import numpy as np
 import opt_einsum
 
 import daskmap as dm
+from daskmap.kernels.arrays import finish_work, moved
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,10 @@ def dask_methods(case):
 
 
 def resident_arrays(case, cuts=None):
-    """Random operands, made on the workers. `cuts` gives chunks for each index; None leaves them to Dask."""
+    """Random operands, made on the workers. `cuts` gives chunks for each index; None leaves them to Dask.
+
+    Their chunks are CuPy's if that is Dask's `array.backend`.
+    """
     arrays = []
     for seed, term in enumerate(case.terms):
         chunks = "auto" if cuts is None else [math.ceil(case.extents[i] / cuts.get(i, 1)) for i in term]
@@ -68,6 +72,10 @@ def resident_arrays(case, cuts=None):
     return arrays
 
 
+def on_gpus():
+    return dask.config.get("array.backend") == "cupy"
+
+
 def _timed(client, persist, wait):
     """The results are gone from the cluster on return: Dask would not compute the same keys again."""
     gc.collect()
@@ -75,6 +83,8 @@ def _timed(client, persist, wait):
     start = time.perf_counter()
     results = persist()
     wait(results)
+    if on_gpus():  # dask.array's tasks end while their kernels still run. Both sides pay for this call.
+        client.run(finish_work, True)
     seconds = time.perf_counter() - start
     for future in distributed.futures_of(results):
         if future.status == "error":
@@ -117,7 +127,8 @@ def check_against_dask(case, arrays, operands, **options):
     theirs = case.results(dask_methods(case)["opt_einsum"], arrays)
     for ours, expected in zip(dm.persist(*case.results(dm.einsum, operands), **options), theirs, strict=True):
         probe = np.random.default_rng(0).random(ours.shape[-1])
-        np.testing.assert_allclose((ours @ probe).compute(), (expected * probe).sum(-1).compute(), rtol=1e-10)
+        expected = moved((expected * moved(probe, on_gpus())).sum(-1).compute(), gpu=False)
+        np.testing.assert_allclose((ours @ probe).compute(), expected, rtol=1e-10)
 
 
 def spell(cuts):

@@ -7,12 +7,9 @@ of the repeats.
 """
 
 import argparse
-import time
 import warnings
 from functools import partial
 
-import distributed
-import numpy as np
 from common import (
     case,
     check_against_dask,
@@ -25,9 +22,10 @@ from common import (
     time_dask,
     time_daskmap,
 )
-from namespaces import NODES, enter_a_namespace, link_bytes, two_nodes
+from namespaces import enter_a_namespace, link_bytes, two_nodes
 
 import daskmap as dm
+from daskmap.runtime.calibration import calibrate
 
 CASES = [
     case("product", "ik,kj->ij", size=2048),
@@ -35,43 +33,6 @@ CASES = [
     case("four-index", "pqrs,pi,qj,rk,sl->ijkl", size=56),
     case("MTTKRP, 3 modes", "ijk,jr,kr->ir", "ijk,ir,kr->jr", "ijk,ir,jr->kr", size=256, r=128),
 ]
-
-
-def measured_machine(client):
-    """With the speeds of these workers and links, measured apart from the cases."""
-    workers = sorted(client.nthreads())
-    sides = [[worker for worker in workers if f"{address}:" in worker] for address in NODES]
-
-    def seconds(start_tasks):
-        start = time.perf_counter()
-        distributed.wait(start_tasks())
-        return time.perf_counter() - start
-
-    def bandwidth(pairs, size=1 << 25):
-        tiles = [(client.submit(np.ones, size // 8, workers=[a], pure=False), b) for a, b in pairs]
-        distributed.wait([tile for tile, _ in tiles])
-        return size / seconds(lambda: [client.submit(len, tile, workers=[b]) for tile, b in tiles])
-
-    def on_all(function):
-        return min(
-            seconds(lambda: [client.submit(function, workers=[w], pure=False) for w in workers]) for _ in range(3)
-        )
-
-    def relay(hops=20):
-        future = client.submit(abs, 0, pure=False)
-        for hop in range(hops):
-            future = client.submit(abs, future, workers=[sides[hop % 2][0]], pure=False)
-        return future
-
-    across, inside = (sides[0][0], sides[1][0]), [pair for side in sides for pair in (side, side[::-1])]
-    return dm.Machine.from_client(
-        client,
-        inter_node_bandwidth=max(bandwidth([across, across[::-1]]) for _ in range(2)),
-        intra_node_bandwidth=max(bandwidth(inside) for _ in range(2)),
-        latency=2 * seconds(relay) / 20,  # An exchange is two tasks that wait on another worker's.
-        flop_rate=2 * 2000**3 / on_all(lambda: (np.ones((2000, 2000)) @ np.ones((2000, 2000)))[0, 0]),
-        memory_bandwidth=3 * 2**27 / on_all(lambda: (np.ones(2**24) + 1)[0]),
-    )
 
 
 def counted(run):
@@ -119,7 +80,7 @@ def main():
     warnings.simplefilter("ignore")
     print_host()
     with two_nodes(workers_per_node=2, megabits=400) as client:
-        machine = measured_machine(client)
+        machine = dm.Machine._of(calibrate(client).topology)
         print(machine, end="\n\n")
         columns = "case", "run", "s", "predicted s", "MB counted", "MB planned", "square / this", "best / this"
         print_row(*columns, heading=True)

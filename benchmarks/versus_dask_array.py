@@ -1,7 +1,8 @@
 """Six contractions beside dask.array, on the same two workers, with operands resident.
 
 Each time covers building the expression, `persist` and `wait`, and is the best of the repeats. The two sides
-take turns. dask.array's time is that of its fastest method.
+take turns. dask.array's time is that of its fastest method. With --gpu, the cases are larger, both sides hold CuPy
+arrays, and there is a worker for each GPU.
 """
 
 import argparse
@@ -9,11 +10,12 @@ import itertools
 import time
 import warnings
 
-import numpy as np
+import dask
 from common import (
     case,
     check_against_dask,
     geometric_mean,
+    on_gpus,
     print_host,
     print_row,
     resident_arrays,
@@ -24,6 +26,8 @@ from common import (
 )
 
 import daskmap as dm
+from daskmap.kernels.arrays import finish_work, namespace
+from daskmap.runtime.hardware import is_installed
 
 CASES = [
     case("matmul", "ik,kj->ij", size=4096),
@@ -32,6 +36,14 @@ CASES = [
     case("ladder", "abcd,ijcd->ijab", size=72, i=24, j=24),
     case("MTTKRP", "ijk,jr,kr->ir", size=400, r=32),
     case("four-index", "pqrs,pi,qj,rk,sl->ijkl", size=80),
+]
+GPU_CASES = [
+    case("matmul", "ik,kj->ij", size=20_480),
+    case("chain", "ab,bc,cd->ad", size=16_384),
+    case("Gram", "ki,kj->ij", size=4096, k=131_072),
+    case("ladder", "abcd,ijcd->ijab", size=160, i=64, j=64),
+    case("MTTKRP", "ijk,jr,kr->ir", size=800, r=256),
+    case("four-index", "pqrs,pi,qj,rk,sl->ijkl", size=144),
 ]
 
 
@@ -45,15 +57,18 @@ def sweep(client, case):
 
 
 def raw_gemm_seconds(client, size):
-    """For each worker to multiply its half, all at once, with its result's memory already touched."""
+    """For each worker to multiply its share, all at once, with its result's memory already touched."""
+    rows, gpu = size // len(client.nthreads()), on_gpus()
 
     def multiply():
-        rng = np.random.default_rng(0)
-        a, b, c = rng.random((size // 2, size)), rng.random((size, size)), np.ones((size // 2, size))
+        xp = namespace(gpu)
+        rng = xp.random.default_rng(0)
+        a, b, c = rng.random((rows, size)), rng.random((size, size)), xp.ones((rows, size))
         times = []
         for _ in range(3):
             start = time.perf_counter()
-            np.matmul(a, b, out=c)
+            xp.matmul(a, b, out=c)
+            finish_work(gpu)
             times.append(time.perf_counter() - start)
         return min(times)
 
@@ -85,6 +100,7 @@ def main():
     parser.add_argument("cases", nargs="*", help="names of cases; all by default")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--no-sweep", action="store_true", help="leave out dask.array's tuned chunks")
+    parser.add_argument("--gpu", action="store_true", help="on Dask-CUDA workers; the cases need 40 GB of GPU memory")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     print_host()
@@ -101,16 +117,21 @@ def main():
         heading=True,
     )
     ratios, notes = [], []
-    with dm.local_cluster(1, 2, threads_per_worker=1) as client:
-        for each in (each for each in CASES if each.name in arguments.cases or not arguments.cases):
+    cases, cluster = CASES, {"devices_per_node": 2, "threads_per_worker": 1}
+    if arguments.gpu:
+        cases, cluster = GPU_CASES, {"protocol": "ucx" if is_installed("distributed_ucxx") else "tcp"}
+        dask.config.set({"array.backend": "cupy"})
+        notes.append("Targets: 1.5× dask.array as a geometric mean, and 90% of the raw rate.")
+    with dm.local_cluster(**cluster) as client:
+        for each in (each for each in cases if each.name in arguments.cases or not arguments.cases):
             ours, first, own_chunks, auto, (tuned, *how) = measure(
                 client, each, arguments.repeats, not arguments.no_sweep
             )
             print_row(each.name, ours, first, own_chunks, auto, auto / ours, tuned, tuned / ours, ", ".join(how))
             ratios.append((auto / ours, tuned / ours))
             if each.name == "matmul":
-                raw = raw_gemm_seconds(client, 4096)
-                rate = 2 * 4096**3 / raw / 1e9
+                raw = raw_gemm_seconds(client, size := each.extents["i"])
+                rate = 2 * size**3 / raw / 1e9
                 notes.append(f"The workers' raw GEMM rate is {rate:.0f} GFLOP/s; matmul reaches {raw / ours:.0%}.")
     auto, tuned = map(geometric_mean, zip(*ratios, strict=True))
     print_row("geometric mean", "", "", "", "", auto, "", tuned, "")

@@ -1,7 +1,7 @@
 """Nodes, devices and the links between them, as plain data."""
 
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -100,3 +100,43 @@ class Topology:
         if not self.is_uniform:
             return f"{nodes} nodes of {min(self.node_sizes)} to {max(self.node_sizes)} devices"
         return f"{nodes} node{'s' * (nodes > 1)} × {size} device{'s' * (size > 1)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Link:
+    bandwidth: float
+    latency: float
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """What was measured on one cluster, in the units of `Rates`. It has no link of a kind that the cluster lacked."""
+
+    node_sizes: tuple[int, ...]
+    device_memory: int
+    gpu: bool
+    protocol: str
+    flop_rate: float
+    memory_bandwidth: float
+    within_nodes: Link | None
+    between_nodes: Link | None
+    client_bandwidth: float
+    task_seconds: float
+
+    def __post_init__(self) -> None:
+        if self.topology.device_memory < 1:
+            raise ValueError(f"device_memory must be above 0, not {self.device_memory}")
+
+    @cached_property
+    def topology(self) -> Topology:
+        """A kind of link that was not measured is taken to be like the other; the rest is nominal."""
+        measured = ("flop_rate", "memory_bandwidth", "client_bandwidth", "task_seconds")
+        rates = replace(Rates() if self.gpu else cpu_rates(1), **{name: getattr(self, name) for name in measured})
+        if links := [link for link in (self.within_nodes, self.between_nodes) if link]:
+            rates = replace(
+                rates,
+                intra_node_bandwidth=links[0].bandwidth,
+                inter_node_bandwidth=links[-1].bandwidth,
+                latency=max(link.latency for link in links),
+            )
+        return Topology(self.node_sizes, self.device_memory, rates)

@@ -1,8 +1,11 @@
-"""The MP2 correlation energy of water, on a local cluster of 2 nodes × 2 devices."""
+"""The MP2 correlation energy of water, on the cluster that Dask's settings name, or on 2 local nodes × 2 devices."""
 
+import argparse
 from pathlib import Path
 
+import dask
 import numpy as np
+from distributed import Client
 
 import daskmap as dm
 
@@ -31,11 +34,15 @@ def mp2_energy(eri, coefficients, energies, occupied):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--protocol", choices=["tcp", "ucx"], default="tcp", help="of the local cluster")
+    protocol, address = parser.parse_args().protocol, dask.config.get("scheduler-address", None)
     water = np.load(Path(__file__).with_name("water.npz"))
     eri = integrals(water["eri"], len(water["mo_energy"]))
     energy = mp2_energy(eri, water["mo_coeff"], water["mo_energy"], int(water["nocc"]))
 
-    with dm.local_cluster(nodes=2, devices_per_node=2):
+    with Client(address) if address else dm.local_cluster(nodes=2, devices_per_node=2, protocol=protocol) as client:
+        print(f"Running over {client.scheduler.address}\n")
         # A molecule this small would otherwise stay on one device.
         plan = dm.plan(energy, into="client", spread=True)
         print(plan)

@@ -1,16 +1,41 @@
 """The GPU path. Without a GPU, `test_gpu_standin.py` runs this file against a stand-in for CuPy."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from programs import contractions
-from support import Place, assert_same, sample, seq
+from support import Place, assert_same, own_cluster, sample, seq
 
 import daskmap as dm
-from daskmap.kernels.contraction import Contract
+from daskmap import cli
+from daskmap.kernels.contraction import Contract, cutensor
+from daskmap.runtime import hardware
 
 cupy = pytest.importorskip("cupy")
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not cupy.cuda.is_available(), reason="no CUDA device")]
+
+IS_STAND_IN = "standins" in cupy.__file__
+PROTOCOLS = ["tcp"] + ["ucx"] * (hardware.is_installed("distributed_ucxx") and not IS_STAND_IN)
+
+
+@pytest.fixture(params=["cuBLAS", "cuTENSOR"], scope="class")
+def library(request):
+    if request.param == "cuTENSOR" and not cutensor.is_installed():
+        pytest.skip("cuTENSOR is not installed")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cutensor, "pays", lambda gemm: request.param == "cuTENSOR")
+        yield request.param
+
+
+@pytest.fixture(params=PROTOCOLS, scope="module")
+def gpus(request):
+    """Four workers, on however many GPUs there are."""
+    pytest.importorskip("dask_cuda")
+    with own_cluster(2, 2, protocol=request.param) as client:
+        yield Place(client=client)
 
 
 def program(xp, a, b):
@@ -24,8 +49,8 @@ def program(xp, a, b):
 
 
 @settings(max_examples=200)
-@given(contractions())
-def test_the_local_kernel_matches_numpy(contraction):
+@given(contraction=contractions())
+def test_the_local_kernel_matches_numpy(library, contraction):
     box, operands, output, arrays, expected = contraction
     # Transposing after the upload keeps the operands' strides.
     orders = [np.argsort(array.strides)[::-1] for array in arrays]
@@ -48,14 +73,79 @@ def test_cupy_inputs_are_computed_on_the_gpu(machine):
     assert_same(inverse.compute(), -program(np, a, b)[0])
 
 
+def product_error(dtype, **options):
+    a, b = np.random.default_rng(0).standard_normal((2, 512, 512)).astype(dtype)
+    exact = a.astype(np.complex128) @ b
+    return np.linalg.norm(dm.matmul(cupy.asarray(a), b).compute(**options) - exact) / np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_float32_drops_to_tf32_only_when_asked(library, dtype):
+    assert 1e-5 < product_error(dtype, precision="tf32") < 1e-2
+    assert product_error(dtype) < 1e-5
+    assert product_error("float64", precision="tf32") < 1e-13
+
+
+if IS_STAND_IN:
+
+    @pytest.mark.parametrize(("subscripts", "expected"), [("ijk,jkl->il", "cuBLAS"), ("ikj,jlk->il", "cuTENSOR")])
+    def test_cutensor_takes_the_contractions_that_cublas_needs_a_copy_for(subscripts, expected):
+        a = sample((6, 6, 6))
+        cupy.calls.clear()
+        assert_same(dm.einsum(subscripts, cupy.asarray(a), a).compute(), np.einsum(subscripts, a, a))
+        assert cupy.calls == [expected]
+
+
 @pytest.mark.slow
-def test_gpu_workers_hold_cupy_tiles():
-    pytest.importorskip("dask_cuda")
-    a, b = sample((50, 60, 70)), sample((70, 4))
-    with dm.local_cluster() as client:
-        several = len(client.nthreads()) > 1
-        Place(client=client).check(program(dm, dm.asarray(a), cupy.asarray(b)), program(np, a, b), spreads=several)
-        kept = dm.persist(seq(8, 8), dm.from_function(seq(8, 8).__getitem__, (8, 8), float), spread=True)
-        tiles = [future for each in kept for copies in each._view.value.tiling().handles for future in copies]
-        assert all(client.gather(client.map(lambda tile: hasattr(tile, "get"), tiles)))
-        assert_same((kept[0] @ kept[1]).compute(like=cupy.empty(0), spread=True).get(), seq(8, 8) @ seq(8, 8))
+class TestOnWorkers:
+    def test_tiles_are_cupy_arrays(self, gpus):
+        a, b = sample((50, 60, 70)), sample((70, 4))
+        assert gpus.check(program(dm, dm.asarray(a), cupy.asarray(b)), program(np, a, b)).inter_node_bytes
+        kept = dm.persist(seq(8, 8), dm.from_function(seq(8, 8).__getitem__, (8, 8), float), **gpus.options)
+        product = (kept[0] @ kept[1]).persist(spread=True)
+        tiles = [
+            future for each in (*kept, product) for copies in each._view.value.tiling().handles for future in copies
+        ]
+        assert all(gpus.client.gather(gpus.client.map(lambda tile: hasattr(tile, "get"), tiles)))
+        assert_same(product.compute(like=cupy.empty(0), spread=True).get(), seq(8, 8) @ seq(8, 8))
+
+    @pytest.mark.skipif(not hardware.is_installed("rmm"), reason="RMM is not installed")
+    def test_cupy_draws_from_rmms_pool(self, gpus):
+        dm.Machine.from_client(gpus.client)
+        allocators = gpus.client.run(lambda: sys.modules["cupy"].cuda.get_allocator().__name__)
+        assert set(allocators.values()) == {"rmm_cupy_allocator"}
+
+    def test_precision_reaches_them(self, gpus):
+        assert (
+            product_error("float32", **gpus.options) < 1e-5 < product_error("float32", precision="tf32", **gpus.options)
+        )
+
+    def test_a_product_streams_from_and_to_storage(self, gpus, tmp_path):
+        np.save(tmp_path / "a.npy", a := sample((256, 256)))
+        (dm.load(tmp_path / "a.npy") @ a).to_zarr(tmp_path / "c.zarr", memory="1 MiB", **gpus.options)
+        assert_same(dm.load(tmp_path / "c.zarr").compute(), a @ a)
+
+    def test_workers_that_share_a_gpu_share_its_memory_and_the_doctor_says_so(self, gpus, capsys):
+        sharers = -(-4 // hardware.gpu_count())
+        assert dm.Machine.from_client(gpus.client).device_memory <= 0.8 * hardware.own_gpu().memory / sharers
+        cli.main(["doctor", gpus.client.scheduler.address])
+        printed = capsys.readouterr().out
+        assert hardware.own_gpu().uuid in printed
+        assert (f"{sharers} workers share GPU" in printed) == (sharers > 1)
+
+    def test_they_can_be_calibrated(self, gpus, tmp_path):
+        assert cli.main(["calibrate", gpus.client.scheduler.address, "-o", str(tmp_path / "machine.json")]) == 0
+        Place(gpus.client, dm.Machine.load(tmp_path / "machine.json")).check(
+            dm.matmul(seq(9, 9), seq(9)), seq(9, 9) @ seq(9)
+        )
+
+    def test_a_cpu_worker_among_them_is_left_out_with_a_message(self, gpus, caplog):
+        caplog.set_level("WARNING")
+        options = ["--no-nanny", "--nthreads", "1", "--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"]
+        with subprocess.Popen([sys.executable, "-m", "dask", "worker", gpus.client.scheduler.address, *options]) as cpu:
+            try:
+                gpus.client.wait_for_workers(5, timeout=60)
+                assert gpus.check(dm.matmul(seq(9, 9), seq(9, 9)), seq(9, 9) @ seq(9, 9)).devices_used == 4
+            finally:
+                cpu.kill()
+        assert "using the GPU workers alone: 4 of 5" in caplog.text

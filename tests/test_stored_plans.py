@@ -68,7 +68,7 @@ def edited(*path, value):
     ("damage", "message"),
     [
         (lambda: "", "not a daskmap plan"),
-        (lambda: VERSION_1.read_text()[:200], "truncated"),
+        (lambda: VERSION_1.read_text()[:200], "Unterminated"),
         (lambda: '{"a": 1}', "missing required field `format`"),
         (lambda: edited("version", value=2), "format version 2"),
         (lambda: edited("plan", "steps", value=[]), "differ in number"),

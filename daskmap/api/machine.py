@@ -1,6 +1,7 @@
 """Machines to plan for, and a cluster to run on."""
 
 import operator
+import os
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, fields, replace
@@ -47,6 +48,20 @@ def _with_rates(rates: Rates, given: dict[str, Any]) -> Rates:
     return replace(rates, **{name: float(value) for name, value in given.items()})
 
 
+def calibrated(found: Topology, gpu: bool) -> Topology:
+    """A cluster's topology, with the speeds from the calibration that Dask's configuration names, if any."""
+    import dask.config
+
+    if not (path := dask.config.get("daskmap.calibration", None)):
+        return found
+    from daskmap.report.calibration import load
+
+    if (calibration := load(path)).gpu != gpu:
+        theirs, ours = ("CPU", "GPU") if gpu else ("GPU", "CPU")
+        raise ValueError(f"daskmap.calibration is {path}, which is of {theirs} workers, but these are {ours} workers")
+    return replace(found, rates=calibration.topology.rates)
+
+
 @dataclass(frozen=True, init=False, repr=False)
 class Machine:
     """The nodes and devices to plan for, and their speeds.
@@ -66,16 +81,24 @@ class Machine:
 
     @classmethod
     def from_client(cls, client: "Client", **figures: Any) -> "Machine":
-        """The cluster's workers as devices. Speeds are nominal for their kind, unless given in `figures`."""
+        """The cluster's workers as devices. Speeds come from `figures`, else `daskmap.calibration`, or are nominal."""
         from daskmap.runtime.cluster import ClusterBackend
 
-        found = ClusterBackend(client).topology
-        defaults = {"device_memory": found.device_memory, **asdict(found.rates)}
-        return cls(len(found.node_sizes), found.node_sizes, **defaults | figures)
+        backend = ClusterBackend(client)
+        return cls._of(calibrated(backend.topology, backend.gpu), **figures)
 
     @classmethod
-    def _of(cls, topology: Topology) -> "Machine":
-        return cls(len(topology.node_sizes), topology.node_sizes, topology.device_memory, **asdict(topology.rates))
+    def load(cls, path: str | os.PathLike[str], **figures: Any) -> "Machine":
+        """What `daskmap calibrate` saved. `figures` replace any of the constructor's arguments, `nodes` too."""
+        from daskmap.report.calibration import load
+
+        return cls._of(load(path).topology, **figures)
+
+    @classmethod
+    def _of(cls, topology: Topology, **figures: Any) -> "Machine":
+        sizes = topology.node_sizes
+        own = asdict(topology.rates) | {"nodes": len(sizes), "device_memory": topology.device_memory}
+        return cls(**own | {"devices_per_node": sizes[0] if topology.is_uniform else sizes} | figures)
 
     @property
     def nodes(self) -> int:
@@ -106,9 +129,10 @@ def local_cluster(
 ) -> AbstractContextManager["Client"]:
     """A Dask cluster on loopback, as a context manager that yields its client.
 
-    The workers are Dask-CUDA's where it is installed and finds GPUs; otherwise they are CPU processes that
-    share out the cores. `nodes` above 1 labels them as separate nodes. `memory_limit` is each worker's limit of
-    host memory. Other options go to `LocalCluster` or `LocalCUDACluster`.
+    The workers are Dask-CUDA's where it is installed and finds GPUs, which they share if they outnumber them;
+    otherwise they are CPU processes that share out the cores. `nodes` above 1 labels them as separate nodes.
+    `memory_limit` is each worker's limit of host memory. Other options, such as `protocol="ucx"`, go to
+    `LocalCluster` or `LocalCUDACluster`.
     """
     from daskmap.runtime.launch import default_devices, start_cluster
 

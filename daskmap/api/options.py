@@ -8,7 +8,8 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, TypedDict
 
-from daskmap.api.machine import Machine, parse_size
+from daskmap.api.machine import Machine, calibrated, parse_size
+from daskmap.kernels.precision import PRECISIONS
 from daskmap.mapping.planner import STRATEGIES, Request
 from daskmap.program.values import Source
 from daskmap.runtime.backend import Backend, Delivery, client_for
@@ -22,10 +23,18 @@ class Options(TypedDict, total=False):
     strategy: str
     spread: bool
     effort: float
+    precision: str
     progress: bool | None
 
 
-_DEFAULTS = {"memory": None, "strategy": "two-level", "spread": False, "effort": 1.0, "progress": None}
+_DEFAULTS = {
+    "memory": None,
+    "strategy": "two-level",
+    "spread": False,
+    "effort": 1.0,
+    "precision": "full",
+    "progress": None,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,8 +56,9 @@ def setting_for(options: Options, sources: Sequence[Source], to_client: bool, be
     machine, client = options.get("machine"), options.get("client")
     if machine is not None and not isinstance(machine, Machine):
         raise TypeError(f"machine= takes a daskmap.Machine, not {type(machine).__name__}")
-    if chosen["strategy"] not in STRATEGIES:
-        raise ValueError(f"strategy must be one of {', '.join(map(repr, STRATEGIES))}, not {chosen['strategy']!r}")
+    for name, known in (("strategy", STRATEGIES), ("precision", PRECISIONS)):
+        if chosen[name] not in known:
+            raise ValueError(f"{name} must be one of {', '.join(map(repr, known))}, not {chosen[name]!r}")
     if not isinstance(effort := chosen["effort"], Real) or not 0 < float(effort) < math.inf:
         raise ValueError(f"effort must be a positive number, not {effort!r}")
     if chosen["progress"] not in (None, True, False):
@@ -63,13 +73,14 @@ def setting_for(options: Options, sources: Sequence[Source], to_client: bool, be
     backend: Backend
     if (client := client_for(sources) if client is None else client) is None:
         gpu = uses_gpu(sources)
-        backend = LocalBackend(machine._topology if machine else this_process(gpu), gpu)
+        topology = machine._topology if machine else this_process(gpu)
+        backend = LocalBackend(topology, gpu)
     else:
         from daskmap.runtime.cluster import ClusterBackend
 
         backend = ClusterBackend(client, sources)
-    topology = machine._topology if machine else backend.topology
+        topology = machine._topology if machine else calibrated(backend.topology, backend.gpu)
     search = chosen["strategy"], bool(chosen["spread"]), float(effort)
     request = Request(topology, memory or topology.device_memory, *search, to_client, may_spill=scratch is not None)
-    delivery = Delivery(to_client, scratch=scratch, progress=chosen["progress"])
+    delivery = Delivery(to_client, scratch=scratch, progress=chosen["progress"], tf32=chosen["precision"] == "tf32")
     return Setting(backend, request, bool(memory or machine), delivery)

@@ -7,6 +7,7 @@ from typing import Literal
 import msgspec
 
 from daskmap.errors import FormatError
+from daskmap.report.formats import decoded
 from daskmap.report.summary import Summary
 
 VERSION = 1
@@ -24,25 +25,12 @@ class StoredPlan:
     plan: Summary
 
 
-@dataclass(frozen=True, slots=True)
-class _Header:
-    format: Literal["daskmap-plan"]
-    version: int
-
-
 def dumps(stored: StoredPlan) -> str:
     return msgspec.json.encode(stored).decode()
 
 
 def loads(text: str | bytes) -> StoredPlan:
-    data = (text.encode() if isinstance(text, str) else text).removeprefix(b"\xef\xbb\xbf")
-    try:
-        version = msgspec.json.decode(data, type=_Header).version
-        if version != VERSION:
-            raise FormatError(f"the plan has format version {version}; this daskmap reads {VERSION}. Upgrade daskmap.")
-        stored = msgspec.json.decode(data, type=StoredPlan)
-    except (msgspec.DecodeError, ValueError, RecursionError) as error:
-        raise FormatError(f"not a daskmap plan: {error}") from None
+    stored = decoded(text, "plan", VERSION, StoredPlan)
     _check(stored.plan)
     return stored
 

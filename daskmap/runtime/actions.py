@@ -16,6 +16,7 @@ from daskmap.io.lazy import DaskSource
 from daskmap.io.stores import Target
 from daskmap.kernels.arrays import finish_work, moved, on_gpu
 from daskmap.kernels.assembly import Assembly
+from daskmap.kernels.precision import InTf32
 from daskmap.lowering.graph import Compute, Load, Pick, Store, Task
 from daskmap.program.box import Box
 from daskmap.program.op import Array
@@ -39,8 +40,9 @@ class Call:
 
 
 class Calls:
-    def __init__(self, program: Program, sources: Mapping[TensorId, Source]) -> None:
-        self._program, self.sources = program, sources
+    def __init__(self, program: Program, sources: Mapping[TensorId, Source], tf32: bool) -> None:
+        self.sources = sources
+        self._kernels = [InTf32(step.op.kernel) if tf32 else step.op.kernel for step in program.steps]
         self._steps = [program.describe(step) for step in range(len(program.steps))]
 
     def of(self, task: Task) -> Call:
@@ -49,7 +51,7 @@ class Calls:
         step = self._steps[task.phase.step]
         match task.work:
             case Compute() as work:
-                return Call(partial(work, self._program.steps[task.phase.step].op.kernel), step)
+                return Call(partial(work, self._kernels[task.phase.step]), step)
             case Assembly() as work:
                 return Call(work, step)
             case Load(tensor, box) if isinstance(source := self.sources[tensor], DaskSource):

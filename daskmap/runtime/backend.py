@@ -48,6 +48,7 @@ class Delivery:
     """The directory through which intermediate results may pass."""
     measured: bool = False
     progress: bool | None = False
+    tf32: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -83,6 +83,10 @@ class ClusterBackend:
     def topology(self) -> Topology:
         return self._devices.topology
 
+    @property
+    def gpu(self) -> bool:
+        return self._devices.gpu
+
     def locate(self, source: Source) -> Layout | None:
         if source not in self._found and _is_resident(source):
             for _ in range(50):

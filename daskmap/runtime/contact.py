@@ -1,6 +1,7 @@
 """A client's calls to the steward. Each ends within a time-out, whatever has become of the scheduler."""
 
 import asyncio
+import pkgutil
 import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -10,6 +11,7 @@ from dask.utils import parse_timedelta
 from distributed import Client
 
 from daskmap.errors import DaskmapError
+from daskmap.release import VERSION
 from daskmap.runtime.steward import Steward
 
 _registered: weakref.WeakKeyDictionary[Client, Any] = weakref.WeakKeyDictionary()
@@ -22,6 +24,24 @@ def check_running(client: Client) -> None:
         raise DaskmapError(f"the client is {client.status}, so nothing can run on it, and its tiles are gone")
 
 
+async def version_at(client: Any, worker: str | None) -> str | None:
+    """Of daskmap on a worker, or else on the scheduler. The function that it calls there is Python's own."""
+    question = pkgutil.resolve_name, "daskmap:__version__"
+    try:
+        if worker:
+            return (await client.run(*question, workers=[worker]))[worker]
+        return await client.run_on_scheduler(*question)
+    except ImportError:
+        return None
+
+
+async def check_version(client: Client, worker: str | None) -> None:
+    if (theirs := await version_at(client, worker)) != VERSION:
+        place = f"worker {worker}" if worker else "the scheduler"
+        found = f"daskmap {theirs}" if theirs else "no daskmap"
+        raise DaskmapError(f"{place} has {found}, and the client has {VERSION}. `daskmap doctor` lists all such.")
+
+
 async def answer(client: Client, question: str, grace: float = 0, /, **arguments: Any) -> Any:
     """In the client's event loop. `grace` is for a scheduler that has been given much to do."""
     check_running(client)
@@ -29,6 +49,7 @@ async def answer(client: Client, question: str, grace: float = 0, /, **arguments
     try:
         async with asyncio.timeout(seconds):
             if _registered.get(client) is not client.scheduler_comm:  # A new connection may be to a new scheduler.
+                await check_version(client, None)
                 await client.register_plugin(Steward())
                 _registered[client] = client.scheduler_comm
             return await getattr(client.scheduler, f"daskmap_{question}")(**arguments)

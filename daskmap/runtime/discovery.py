@@ -1,30 +1,25 @@
 """Finds a cluster's devices, and groups them into nodes."""
 
+import asyncio
 import itertools
 import logging
-import os
-import socket
-import sys
 import threading
 import time
 import weakref
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import dask.config
-import psutil
 from dask.utils import parse_timedelta
-from distributed import Client, Worker, WorkerPlugin
+from distributed import Client
 from distributed.system import MEMORY_LIMIT
 
 from daskmap.errors import DaskmapError, check_limit
-from daskmap.kernels.arrays import namespace
-from daskmap.runtime.actions import blas
-from daskmap.runtime.contact import answer, ask
-from daskmap.runtime.housekeeping import Pruner
+from daskmap.runtime.contact import answer, ask, check_version
+from daskmap.runtime.enlistment import Description, enlist
 from daskmap.runtime.steward import WorkerReport
 from daskmap.runtime.waiting import Interrupted, watched
 from daskmap.topology import Device, Rates, Topology, cpu_rates
@@ -35,7 +30,7 @@ _PAUSE_SHARE = 0.8
 """Dask pauses a worker whose process grows past this."""
 _PROCESS_BYTES = 180 << 20
 """Set aside for Python, its libraries, BLAS's buffers and Dask's own state."""
-_GPU_SHARE = 0.8
+GPU_SHARE = 0.8
 """Of a GPU's memory. Above it, Dask-CUDA starts to spill."""
 _PAUSE = 0.1
 _ARRIVAL_SECONDS = 1.0
@@ -43,26 +38,7 @@ _ARRIVAL_SECONDS = 1.0
 _PLANNING_SECONDS = 60
 """For which a worker that was waited for is kept. An adaptive cluster would retire it while the run is planned."""
 
-
-class NodeLabels(WorkerPlugin):
-    """Makes the workers of one host count as separate nodes. It outlives a worker's restart."""
-
-    name = "daskmap-nodes"
-
-    def __init__(self, labels: dict[object, str]) -> None:
-        self.labels = labels
-
-
-@dataclass(frozen=True, slots=True)
-class _Description:
-    name: str
-    node: str
-    host: str
-    cores: tuple[int, ...]
-    threads: int
-    """As many as the worker was set up to use, by Dask's setting or BLAS's."""
-    memory: int | None
-    gpu: bool
+_log = logging.getLogger("daskmap")
 
 
 @dataclass(frozen=True)
@@ -85,6 +61,14 @@ class Devices:
     def at(self) -> dict[str, Device]:
         return {address: device for device, address in enumerate(self.addresses)}
 
+    @property
+    def protocol(self) -> str:
+        return self.addresses[0].partition("://")[0]
+
+    @property
+    def sends_from_gpus(self) -> bool:
+        return all(address.startswith("ucx") for address in self.addresses)
+
     def room(self, own: Mapping[Device, int]) -> int:
         """The budget that other data leaves to a run, which counts its `own` among the data now held."""
         capacity = self.topology.device_memory
@@ -99,21 +83,6 @@ class Devices:
     def updated(self, reports: list[Any]) -> "Devices":
         fresh = {report.id: report for report in map(WorkerReport._make, reports)}
         return replace(self, workers=tuple(fresh.get(worker.id, worker) for worker in self.workers))
-
-
-def _enlist(dask_worker: Worker) -> _Description:
-    # Were it registered through the scheduler, a worker without daskmap could no longer join the cluster.
-    dask_worker.plugins.setdefault(Pruner.name, Pruner(dask_worker))
-    host = socket.gethostname()
-    labels = getattr(dask_worker.plugins.get(NodeLabels.name), "labels", {})
-    node = labels.get(dask_worker.name) or os.environ.get("DASKMAP_NODE") or os.environ.get("SLURMD_NODENAME") or host
-    process = psutil.Process()
-    cores = tuple(process.cpu_affinity() if hasattr(process, "cpu_affinity") else range(os.cpu_count() or 1))
-    threads = max([dask_worker.state.nthreads, *(library["num_threads"] for library in blas().info())])
-    # Importing CuPy or dask_cuda proves nothing: both import without a GPU.
-    gpu = "dask_cuda" in sys.modules and namespace(gpu=True).cuda.is_available()
-    memory = namespace(gpu).cuda.Device().mem_info[1] if gpu else dask_worker.memory_manager.memory_limit
-    return _Description(str(dask_worker.name), node, host, cores, threads, memory, gpu)
 
 
 _known: weakref.WeakKeyDictionary[Client, tuple[frozenset[str], Devices]] = weakref.WeakKeyDictionary()
@@ -142,7 +111,7 @@ def _present(client: Client) -> list[Any]:
 
 def _awaited(client: Client) -> list[Any]:
     seconds = parse_timedelta(dask.config.get("daskmap.worker-timeout", "10 minutes"))
-    logging.getLogger("daskmap").warning("daskmap: the cluster has no workers yet; waiting for up to %g s", seconds)
+    _log.warning("daskmap: the cluster has no workers yet; waiting for up to %g s", seconds)
     demand = client.submit(int, pure=False)  # An adaptive cluster starts workers only for tasks.
     reports: list[Any] = []
     until = time.monotonic() + seconds
@@ -163,15 +132,19 @@ def _awaited(client: Client) -> list[Any]:
     return reports
 
 
-def _descriptions(client: Client, addresses: list[str]) -> dict[str, _Description] | None:
+def _descriptions(client: Client, addresses: list[str]) -> dict[str, Description] | None:
     """None if a worker has left meanwhile."""
 
     async def all_are_there() -> None:
         if not set(addresses) <= {address for address, *_ in (await answer(client, "survey"))[0]}:
             raise Interrupted
 
+    async def enlisted() -> Any:
+        await asyncio.gather(*(check_version(client, address) for address in addresses))
+        return await client.run(enlist, workers=addresses)
+
     try:
-        return watched(client, partial(client.run, _enlist, workers=addresses), all_are_there)
+        return watched(client, enlisted, all_are_there)
     except Interrupted:
         return None
     except OSError:
@@ -181,23 +154,33 @@ def _descriptions(client: Client, addresses: list[str]) -> dict[str, _Descriptio
         return None
 
 
-def _arrange(workers: dict[str, _Description], reports: dict[str, WorkerReport]) -> Devices:
-    neighbours = Counter((each.host, each.cores) for each in workers.values())
-    gpu = any(each.gpu for each in workers.values())
-    node_sizes = Counter(each.node for each in workers.values() if each.gpu == gpu)
+def _chosen(workers: dict[str, Description]) -> dict[str, Description]:
+    """The GPU workers, if there are any."""
+    if broken := sum(each.is_dask_cuda and not each.gpu for each in workers.values()):
+        _log.warning("daskmap: %d Dask-CUDA workers cannot use a GPU. `daskmap doctor` says why.", broken)
+    on_gpus = {address: each for address, each in workers.items() if each.gpu}
+    if 0 < len(on_gpus) < len(workers):
+        _log.warning("daskmap: using the GPU workers alone: %d of %d", len(on_gpus), len(workers))
+    return on_gpus or workers
+
+
+def _arrange(everyone: dict[str, Description], reports: dict[str, WorkerReport]) -> Devices:
+    neighbours, workers = Counter((each.host, each.cores) for each in everyone.values()), _chosen(everyone)
+    node_sizes = Counter(each.node for each in workers.values())
 
     def rank(address: str) -> tuple[int, int, str, int, str]:
         each = workers[address]
         return -node_sizes[each.node], len(each.node), each.node, len(each.name), each.name
 
-    addresses = sorted((address for address, each in workers.items() if each.gpu == gpu), key=rank)
+    addresses = sorted(workers, key=rank)
     chosen = [workers[address] for address in addresses]
     sizes = tuple(len(list(group)) for _, group in itertools.groupby(each.node for each in chosen))
     threads = tuple(max(min(w.threads, len(w.cores) // neighbours[w.host, w.cores]), 1) for w in chosen)
-    memory = min(each.memory or MEMORY_LIMIT // neighbours[each.host, each.cores] for each in chosen)
-    if gpu:
-        topology = Topology(sizes, int(_GPU_SHARE * memory), Rates())
+    memory = min(each.host_memory or MEMORY_LIMIT // neighbours[each.host, each.cores] for each in chosen)
+    if sharers := Counter(each.gpu for each in chosen if each.gpu):
+        shares = [int(GPU_SHARE * gpu.memory) // count for gpu, count in sharers.items()]
+        topology = Topology(sizes, min(shares + [each.gpu_limit for each in chosen if each.gpu_limit]), Rates())
     else:
         share = min(_SPILL_SHARE * memory, max(_PAUSE_SHARE * memory - _PROCESS_BYTES, memory / 16))
         topology = Topology(sizes, int(share), cpu_rates(min(threads)))
-    return Devices(topology, tuple(reports[address] for address in addresses), threads, gpu, memory)
+    return Devices(topology, tuple(reports[address] for address in addresses), threads, bool(sharers), memory)

@@ -190,7 +190,8 @@ class Execution:
         if self._delivery.measured:
             self._metering = Metering(client, submission)
             self._metering.start()
-        futures = submission.submit(Calls(program, places), given, wanted, self._delivery.to_client)
+        calls = Calls(program, places, self._delivery.tf32)
+        futures = submission.submit(calls, given, wanted, self._delivery.to_client)
         for position, slot in slots.items():
             handles = tuple(tuple(futures[task] for task in each) for each in results[position])
             slot.tiling, slot.graph = Tiling(self.work.graph.results[position].layout, handles), self.work.graph

@@ -1,55 +1,97 @@
 """Starts a cluster on this host."""
 
 import contextlib
-import importlib.util
+import copy
+import itertools
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster
+from distributed.system import MEMORY_LIMIT
 
-from daskmap.kernels.arrays import namespace
-from daskmap.runtime.discovery import NodeLabels
+from daskmap.runtime import hardware
+from daskmap.runtime.connection import need_ucxx
+from daskmap.runtime.discovery import GPU_SHARE
+from daskmap.runtime.enlistment import NodeLabels
+from daskmap.runtime.ucx import WITHOUT_SPINNING
+
+_LOOPBACK = "127.0.0.1"
+_POOL_SHARE = 0.5
+"""Of a GPU's memory, with which RMM's pool starts. It grows as needed."""
+
+_log = logging.getLogger("daskmap")
 
 
-def gpu_count() -> int:
-    """GPUs that Dask-CUDA workers could use."""
-    if not all(importlib.util.find_spec(name) for name in ("cupy", "dask_cuda")):
-        return 0
-    cuda = namespace(gpu=True).cuda
-    return cuda.runtime.getDeviceCount() if cuda.is_available() else 0
+def _usable_gpus() -> int:
+    return hardware.gpu_count() if hardware.is_installed("dask_cuda") else 0
 
 
 def default_devices() -> int:
-    return gpu_count() or min(CPU_COUNT, max(2, CPU_COUNT // 8))
+    return _usable_gpus() or min(CPU_COUNT, max(2, CPU_COUNT // 8))
 
 
 @contextlib.contextmanager
 def start_cluster(node_sizes: Sequence[int], memory_limit: int | None, options: dict[str, Any]) -> Iterator[Client]:
     workers = sum(node_sizes)
     settings = {
-        "n_workers": workers,
-        "host": "127.0.0.1",
-        "dashboard_address": "127.0.0.1:0",
+        "host": None if options.get("interface") else _LOOPBACK,
+        "dashboard_address": f"{_LOOPBACK}:0",
         "silence_logs": logging.ERROR,
-    }
-    if gpus := gpu_count():
-        from dask_cuda import LocalCUDACluster as Cluster
-
-        if workers > gpus:
-            raise ValueError(f"{workers} devices were asked for, but this host has {gpus} GPUs")
-        settings["memory_limit"] = memory_limit or "auto"
-    else:
-        from distributed.system import MEMORY_LIMIT
-
-        Cluster = LocalCluster
-        settings["memory_limit"] = memory_limit or MEMORY_LIMIT // workers
-        settings["threads_per_worker"] = max(CPU_COUNT // workers, 1)
-    with Cluster(**settings | options) as cluster, Client(cluster, direct_to_workers=True) as client:
+        "memory_limit": memory_limit or MEMORY_LIMIT // workers,
+    } | options
+    if _is_ucx(settings):
+        need_ucxx()
+        _log.warning("daskmap: UCX listens on every interface, unencrypted. Whoever reaches its ports can run code.")
+    start = _on_gpus if _usable_gpus() else _on_cpus
+    with start(workers, settings) as cluster, Client(cluster, direct_to_workers=True) as client:
         nodes = [f"node{node}" for node, size in enumerate(node_sizes) for _ in range(size)]
-        names = [worker.name for worker in cluster.workers.values()]
-        client.register_plugin(
-            NodeLabels(dict(zip(sorted(names, key=lambda n: (len(str(n)), str(n))), nodes, strict=True)))
-        )
+        names = sorted((worker.name for worker in cluster.workers.values()), key=lambda n: (len(str(n)), str(n)))
+        client.register_plugin(NodeLabels(dict(zip(names, nodes, strict=True))))
         yield client
+
+
+def _is_ucx(settings: dict[str, Any]) -> bool:
+    return str(settings.get("protocol")).startswith("ucx")
+
+
+def _on_cpus(workers: int, settings: dict[str, Any]) -> LocalCluster:
+    if _is_ucx(settings) and not WITHOUT_SPINNING.keys() & os.environ.keys():
+        os.environ.update(WITHOUT_SPINNING)  # UCXX takes these from nowhere else.
+    return LocalCluster(**{"n_workers": workers, "threads_per_worker": max(CPU_COUNT // workers, 1)} | settings)
+
+
+@contextlib.contextmanager
+def _on_gpus(workers: int, settings: dict[str, Any]) -> Iterator[LocalCluster]:
+    from dask_cuda import LocalCUDACluster
+
+    named = settings.get("CUDA_VISIBLE_DEVICES")
+    gpus = min(workers, len(named.split(",") if isinstance(named, str) else named) if named else _usable_gpus())
+    sharers = -(-workers // gpus)
+    defaults: dict[str, Any] = {"n_workers": gpus}
+    if sharers > 1:
+        _log.warning("daskmap: %d workers share %d GPU%s", workers, gpus, "s" * (gpus > 1))
+        defaults["device_memory_limit"] = GPU_SHARE / sharers
+    if hardware.is_installed("rmm"):
+        defaults["rmm_allocator_external_lib_list"] = ["cupy"]
+        defaults["rmm_pool_size"] = None if settings.get("rmm_async") else _POOL_SHARE / sharers
+    if _is_ucx(settings):
+        defaults |= ucx_settings(hardware.links(), sharers > 1, is_on_loopback=settings["host"] == _LOOPBACK)
+    with LocalCUDACluster(**defaults | settings) as cluster:
+        # It starts at most one worker on each GPU.
+        firsts = itertools.cycle(list(cluster.worker_spec.values()))
+        cluster.worker_spec |= {f"sharer-{n}": copy.deepcopy(next(firsts)) for n in range(gpus, workers)}
+        cluster.sync(cluster._correct_state)
+        yield cluster
+
+
+def ucx_settings(links: hardware.Links, shares_gpus: bool, is_on_loopback: bool) -> dict[str, bool]:
+    """Dask-CUDA's switch for NVLink turns on CUDA IPC, which also serves PCIe peers and the sharers of one GPU."""
+    return {
+        "enable_tcp_over_ucx": True,
+        "enable_nvlink": links.has_peers or shares_gpus,
+        "enable_infiniband": bool(links.rdma_ports),
+        "enable_rdmacm": links.has_rdmacm and not is_on_loopback,  # It connects by an RDMA port's own address.
+    }

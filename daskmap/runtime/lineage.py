@@ -90,7 +90,7 @@ class Lineage:
         self.execution: Execution | None = None
         self.work = replace(work, whole=frozen(work.whole))
         self._client, self._seating = client, seating
-        self._delivery = Delivery(scratch=delivery.scratch, progress=delivery.progress)
+        self._delivery = Delivery(scratch=delivery.scratch, progress=delivery.progress, tf32=delivery.tf32)
         self._inputs = {tensor: self._remember(source) for tensor, source in work.whole.sources.items()}
         self._lock = threading.RLock()
 

@@ -81,7 +81,8 @@ class LocalBackend:
         foreign = {owner(array)[0] for array in inputs}
         try:
             with Progress(delivery.progress) as progress:
-                calls, meter = Calls(program, stores.sources(program)), ledgers if delivery.measured else None
+                calls = Calls(program, stores.sources(program), delivery.tf32)
+                meter = ledgers if delivery.measured else None
                 self._execute(graph, calls, values, _outside(program), meter, progress)
         finally:
             stores.clear()

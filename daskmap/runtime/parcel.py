@@ -7,7 +7,7 @@ import numpy as np
 from distributed.protocol import dask_deserialize, dask_serialize
 from distributed.protocol.numpy import deserialize_numpy_ndarray, serialize_numpy_ndarray
 
-from daskmap.kernels.arrays import on_gpu, owner
+from daskmap.kernels.arrays import moved, on_gpu, owner
 from daskmap.program.op import Array
 from daskmap.runtime.actions import Action
 
@@ -44,5 +44,7 @@ def wrapped(piece: Array) -> Array:
     return piece if on_gpu(piece) else piece.view(Parcel)
 
 
-def send(assembly: Action, inputs: Sequence[Array], gpu: bool) -> Array:
-    return wrapped(assembly(inputs, gpu))
+def send(from_gpus: bool, assembly: Action, inputs: Sequence[Array], gpu: bool) -> Array:
+    """A link that cannot read a GPU's memory needs a copy on the host, which Dask would make in its event loop."""
+    piece = assembly(inputs, gpu)
+    return wrapped(piece if from_gpus else moved(piece, gpu=False))

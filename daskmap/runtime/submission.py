@@ -54,7 +54,7 @@ class Submission:
         self, calls: Calls, given: Mapping[TaskId, Any], results: Collection[TaskId], to_host: bool
     ) -> dict[TaskId, Future[Any]]:
         """`given` includes the uploads. Gives a future for each of the results and loose ends."""
-        graph, gpu = self.graph, self.devices.gpu
+        graph, gpu, send = self.graph, self.devices.gpu, partial(parcel.send, self.devices.sends_from_gpus)
         own = {n: TaskRef(key_of(task.name, self.run, n)) for n, task in enumerate(graph.tasks) if not task.is_given}
         made = {**given, **own}  # A future, a literal, or a key of this graph.
         outside = self._outside(
@@ -64,7 +64,7 @@ class Submission:
 
         def pin(number: TaskId, name: str, action: Action, step: str, arguments: Sequence[Any], *after: Any) -> None:
             task, key = graph.tasks[number], key_of(name, self.run, number)
-            is_heavy = isinstance(task.work, Compute | Load | Store) and not gpu
+            is_heavy = isinstance(task.work, Compute | Load | Store)
             threads = self.devices.blas_threads[task.device] if is_heavy else None
             tasks[key] = DaskTask(key, actions.perform, action, step, gpu, threads, len(arguments), *arguments, *after)
             made[number] = TaskRef(key)
@@ -72,7 +72,7 @@ class Submission:
         for number, task in enumerate(graph.tasks):
             call = calls.of(task)
             if not task.is_given:
-                action = call.action if task.destination is None else partial(parcel.send, call.action)
+                action = call.action if task.destination is None else partial(send, call.action)
                 arguments = [made[each] for each in task.inputs] + [outside[key] for key in call.outside]
                 pin(number, task.name, action, call.step, arguments, *(made[n] for n in task.after + task.gates))
             elif isinstance(task.work, Upload) and (gpu or (number in results and isinstance(made[number], DataNode))):

@@ -1,15 +1,19 @@
 """A stand-in for CuPy on the host, so that the GPU path runs where there is no GPU.
 
 Like CuPy, it refuses to mix its arrays with NumPy's, or to convert them unasked. Its cuBLAS takes raw
-pointers to column-major matrices, and checks the leading dimensions as cuBLAS does.
+pointers to column-major matrices, and checks the leading dimensions as cuBLAS does. Importing it also
+supplies cuTENSOR, `cuda.core`, and an RMM that has a pool.
 """
 
 import ctypes
+import os
+import sys
 from types import SimpleNamespace
 
 import numpy as np
 
-gemm_calls = []
+calls = []
+"""The library behind each product."""
 
 
 def _unwrap(value):
@@ -72,35 +76,67 @@ def __getattr__(name):
     return _lifted(getattr(np, name))
 
 
-def _gemm(dtype):
-    size = np.dtype(dtype).itemsize
+def _rounded(array, tf32):
+    """TF32 keeps 10 bits of the mantissa."""
+    return (np.ascontiguousarray(array).view(np.uint32) & 0xFFFFE000).view(array.dtype) if tf32 else array
+
+
+def _gemm(
+    handle, transa, transb, m, n, k, alpha, A, Atype, lda, strideA, B, Btype, ldb, strideB, beta, C, Ctype, ldc,
+    strideC, batchCount, computeType, algo,
+):  # fmt: skip
+    dtype = np.dtype({0: "f", 1: "d", 4: "F", 5: "D"}[Ctype])
+    assert Atype == Btype == Ctype and computeType in ((68, 77) if dtype.char in "fF" else (70,)), "NOT_SUPPORTED"
 
     def matrix(pointer, rows, columns, leading):
         assert leading >= max(rows, 1), "CUBLAS_STATUS_INVALID_VALUE"
-        memory = (ctypes.c_char * (((columns - 1) * leading + rows) * size)).from_address(pointer)
-        return np.ndarray((rows, columns), dtype, memory, strides=(size, leading * size))
+        memory = (ctypes.c_char * (((columns - 1) * leading + rows) * dtype.itemsize)).from_address(pointer)
+        return np.ndarray((rows, columns), dtype, memory, strides=(dtype.itemsize, leading * dtype.itemsize))
 
-    def gemm(handle, transa, transb, m, n, k, alpha, a, lda, stride_a, b, ldb, stride_b, beta, c, ldc, stride_c, count):
-        gemm_calls.append(SimpleNamespace(a=a, b=b, count=count))
-        assert (matrix(alpha, 1, 1, 1).item(), matrix(beta, 1, 1, 1).item()) == (1, 0)
-        for i in range(count):
-            at_a, at_b = a + i * stride_a * size, b + i * stride_b * size
-            left = matrix(at_a, k, m, lda).T if transa else matrix(at_a, m, k, lda)
-            right = matrix(at_b, n, k, ldb).T if transb else matrix(at_b, k, n, ldb)
-            matrix(c + i * stride_c * size, m, n, ldc)[...] = left @ right
+    calls.append("cuBLAS")
+    assert (matrix(alpha, 1, 1, 1).item(), matrix(beta, 1, 1, 1).item()) == (1, 0)
+    for i in range(batchCount):
+        a, b, c = (start + i * step * dtype.itemsize for start, step in ((A, strideA), (B, strideB), (C, strideC)))
+        left = matrix(a, k, m, lda).T if transa else matrix(a, m, k, lda)
+        right = matrix(b, n, k, ldb).T if transb else matrix(b, k, n, ldb)
+        matrix(c, m, n, ldc)[...] = _rounded(left, computeType == 77) @ _rounded(right, computeType == 77)
 
-    return gemm
+
+def _contraction(alpha, A, mode_A, B, mode_B, beta, C, mode_C, *, compute_desc=0, ws_pref):
+    calls.append("cuTENSOR")
+    assert (alpha, beta) == (1, 0) and A.dtype == B.dtype == C.dtype and min(A.strides + B.strides) > 0
+    a, b = (_rounded(each._host, compute_desc == 4096) for each in (A, B))
+    C._host[...] = np.einsum(a, mode_A, b, mode_B, mode_C)
+    return C
+
+
+def _device(number):
+    return SimpleNamespace(name="Stand-in", uuid=f"stand-in-{os.environ.get('CUDA_VISIBLE_DEVICES', '0')[0]}")
 
 
 cuda = SimpleNamespace(
     is_available=lambda: True,
-    runtime=SimpleNamespace(getDeviceCount=lambda: 2),
     Device=lambda: SimpleNamespace(mem_info=(2**31, 2**31)),
     get_current_stream=lambda: SimpleNamespace(synchronize=lambda: None),
     get_cublas_handle=lambda: 0,
-    cublas=SimpleNamespace(
-        CUBLAS_OP_N=0,
-        CUBLAS_OP_T=1,
-        **{f"{prefix}gemmStridedBatched": _gemm(dtype) for prefix, dtype in zip("sdcz", "fdFD", strict=True)},
+    set_allocator=lambda allocator: setattr(cuda, "get_allocator", lambda: allocator),
+    runtime=SimpleNamespace(
+        getDeviceCount=lambda: 2, driverGetVersion=lambda: 13000, runtimeGetVersion=lambda: 13020,
+        deviceCanAccessPeer=lambda a, b: 1, CUDA_R_32F=0, CUDA_R_64F=1, CUDA_C_32F=4, CUDA_C_64F=5,
     ),
-)
+    cublas=SimpleNamespace(
+        gemmStridedBatchedEx=_gemm, CUBLAS_OP_N=0, CUBLAS_OP_T=1, CUBLAS_GEMM_DEFAULT=-1, CUBLAS_COMPUTE_32F=68,
+        CUBLAS_COMPUTE_64F=70, CUBLAS_COMPUTE_32F_FAST_TF32=77,
+    ),
+)  # fmt: skip
+sys.modules |= {
+    "cuda.core": SimpleNamespace(Device=_device),
+    "cuda.pathfinder": SimpleNamespace(load_nvidia_dynamic_lib=lambda name: None),
+    "cupy_backends.cuda.libs": SimpleNamespace(cutensor=SimpleNamespace(COMPUTE_DESC_TF32=4096, WORKSPACE_MIN=1)),
+    "rmm": SimpleNamespace(
+        __spec__=__spec__, mr=SimpleNamespace(get_current_device_resource=object, CudaMemoryResource=None)
+    ),
+    "rmm.allocators.cupy": SimpleNamespace(rmm_cupy_allocator=SimpleNamespace(__name__="rmm_cupy_allocator")),
+    "cupyx": SimpleNamespace(),
+    "cupyx.cutensor": SimpleNamespace(contraction=_contraction),
+}

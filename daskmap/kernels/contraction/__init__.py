@@ -1,9 +1,9 @@
-"""Contracts one or two tiles. The answer is `numpy.einsum`'s; the work goes to BLAS or cuBLAS."""
+"""Contracts one or two tiles. The answer is `numpy.einsum`'s; the work goes to BLAS, cuBLAS or cuTENSOR."""
 
 from dataclasses import dataclass
 
 from daskmap.kernels.arrays import arranged, namespace_of, on_gpu
-from daskmap.kernels.contraction import cuda
+from daskmap.kernels.contraction import cuda, cutensor
 from daskmap.kernels.contraction.gemm import Labels, Matrices, Strided, plan_gemm
 from daskmap.program.access import Axes
 from daskmap.program.box import Box
@@ -50,7 +50,10 @@ class Contract:
         if len(output) == len(labels):
             return arranged(a, _positions(output, a_labels)) * arranged(b, _positions(output, b_labels)), output
         gemm = plan_gemm(_strided(a, a_labels), _strided(b, b_labels), output)
-        if gemm.copies_for_vectors and len(labels) <= _EINSUM_LABELS:
+        if on_gpu(a):
+            if cutensor.pays(gemm) and (out := cutensor.product(a, a_labels, b, b_labels, output)) is not None:
+                return out, output
+        elif gemm.copies_for_vectors and len(labels) <= _EINSUM_LABELS:
             lists = [list(_positions(each, labels)) for each in (a_labels, b_labels, output)]
             return xp.einsum(a, lists[0], b, lists[1], lists[2]), output
         if gemm.swapped:

@@ -1,0 +1,101 @@
+"""The `daskmap` command."""
+
+import argparse
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from daskmap.api.machine import local_cluster
+from daskmap.errors import DaskmapError
+from daskmap.release import VERSION
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        return arguments.command(arguments)
+    except (DaskmapError, OSError) as error:
+        print(f"daskmap: {str(error) or 'the scheduler did not answer in time'}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _seconds(text: str) -> float:
+    if not 0 < (seconds := float(text)) < 1e6:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive number of seconds")
+    return seconds
+
+
+def _parser() -> argparse.ArgumentParser:
+    cluster = argparse.ArgumentParser(add_help=False)
+    where = cluster.add_mutually_exclusive_group()
+    where.add_argument("scheduler", nargs="?", help="its address; by default, Dask's scheduler-address setting")
+    where.add_argument("--scheduler-file", type=Path, metavar="FILE", help="as written by `dask scheduler`")
+    cluster.add_argument("--timeout", type=_seconds, default=15, metavar="SECONDS", help="for an answer (default: 15)")
+
+    parser = argparse.ArgumentParser(prog="daskmap", description="Examine and measure a Dask cluster for daskmap.")
+    parser.add_argument("--version", action="version", version=f"daskmap {VERSION}")
+    commands = parser.add_subparsers(required=True)
+    for command in (doctor, calibrate):
+        each = commands.add_parser(
+            command.__name__, parents=[cluster], help=command.__doc__, description=command.__doc__
+        )
+        each.set_defaults(command=command)
+    each = commands.choices["calibrate"]
+    each.add_argument("-o", "--output", type=Path, default="machine.json", metavar="FILE", help="default: machine.json")
+    each.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
+    return parser
+
+
+@contextlib.contextmanager
+def _connected(arguments: argparse.Namespace) -> Iterator[Any | None]:
+    """None if no scheduler is named."""
+    from daskmap.runtime.connection import connect
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Mismatched versions")  # The doctor says it better.
+        client = connect(arguments.scheduler, arguments.scheduler_file, arguments.timeout)
+    with contextlib.closing(client) if client else contextlib.nullcontext():
+        yield client
+
+
+def doctor(arguments: argparse.Namespace) -> int:
+    """Say what is wrong with this host and a cluster. Exits with 1 if anything is."""
+    from daskmap.report import diagnosis
+    from daskmap.report.doctor import cluster_lines, finding_lines, host_lines
+    from daskmap.runtime.examination import examine, own_versions, this_host
+
+    host, versions = this_host(), own_versions()
+    print(*host_lines(host, versions), "", sep="\n")
+    with _connected(arguments) as client:
+        if client:
+            cluster = examine(client, arguments.timeout)
+            print(*cluster_lines(cluster), "", sep="\n")
+            findings = diagnosis.of_cluster(cluster, versions)
+        else:
+            print("No scheduler was named, so no cluster was examined.")
+            findings = {finding: ["this host"] for finding in diagnosis.of_host(host)}
+    print(*finding_lines(findings), sep="\n")
+    return any(finding.is_problem for finding in findings)
+
+
+def calibrate(arguments: argparse.Namespace) -> int:
+    """Measure an idle cluster's speeds, for Machine.load. With no scheduler, those of a local cluster."""
+    from daskmap.report.calibration import dumps, lines
+    from daskmap.runtime import calibration
+
+    output = arguments.output
+    if output.is_dir() or not output.parent.is_dir():
+        raise DaskmapError(f"cannot write {output}: give a file's name, in a directory that exists")
+    if output.exists() and not arguments.overwrite:
+        raise DaskmapError(f"{output} exists. Pass --overwrite, or name another file with --output.")
+    with _connected(arguments) as given, contextlib.nullcontext(given) if given else local_cluster() as client:
+        measured = calibration.calibrate(client)
+    print(*lines(measured), sep="\n")
+    output.write_text(dumps(measured))
+    print(f"Saved. Use it with dm.Machine.load({str(output)!r}), or set daskmap.calibration to that path.")
+    return 0

@@ -1,0 +1,78 @@
+"""What this process can see of its host: CUDA, its GPU, and the links between GPUs."""
+
+import importlib.util
+from dataclasses import dataclass
+from pathlib import Path
+
+from daskmap.kernels.arrays import namespace
+
+ROOT = Path("/")
+
+
+def is_installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+@dataclass(frozen=True, slots=True)
+class Cuda:
+    """Versions are CUDA's own: 12040 is 12.4. Without a driver, its version is 0."""
+
+    driver: int
+    runtime: int
+    gpus: int
+
+    @property
+    def is_driver_too_old(self) -> bool:
+        """A driver runs any runtime of its major version."""
+        return 0 < self.driver // 1000 < self.runtime // 1000
+
+
+def cuda() -> Cuda | None:
+    """None without CuPy. That CuPy imports does not show that there is a GPU."""
+    if not is_installed("cupy"):
+        return None
+    runtime = namespace(gpu=True).cuda.runtime
+    try:
+        gpus = runtime.getDeviceCount()
+    except runtime.CUDARuntimeError:
+        gpus = 0
+    return Cuda(runtime.driverGetVersion(), runtime.runtimeGetVersion(), gpus)
+
+
+def gpu_count() -> int:
+    return found.gpus if (found := cuda()) else 0
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    uuid: str
+    """Every Dask-CUDA worker calls its own GPU device 0, so numbers do not tell them apart."""
+    name: str
+    memory: int
+
+
+def own_gpu() -> Gpu:
+    from cuda.core import Device
+
+    return Gpu(Device(0).uuid, Device(0).name, namespace(gpu=True).cuda.Device().mem_info[1])
+
+
+@dataclass(frozen=True, slots=True)
+class Links:
+    has_peers: bool
+    """Whether two of the visible GPUs reach each other directly, by NVLink or PCIe."""
+    rdma_ports: tuple[str, ...]
+    """InfiniBand or RoCE, active, and open to this process."""
+    has_rdmacm: bool
+
+
+def links() -> Links:
+    def are_peers(a: int, b: int) -> bool:
+        return bool(namespace(gpu=True).cuda.runtime.deviceCanAccessPeer(a, b))
+
+    # A container sees its host's ports under /sys, but may use only those whose devices it was given.
+    devices = ROOT / "dev/infiniband"
+    states = sorted(ROOT.glob("sys/class/infiniband/*/ports/*/state")) if any(devices.glob("uverbs*")) else []
+    ports = tuple(f"{each.parents[2].name}:{each.parent.name}" for each in states if "ACTIVE" in each.read_text())
+    has_peers = any(are_peers(a, b) for a in range(gpu_count()) for b in range(a))
+    return Links(has_peers, ports, bool(ports) and (devices / "rdma_cm").exists())

@@ -1,0 +1,39 @@
+"""What daskmap needs of UCX beyond Dask's use of it."""
+
+import ctypes
+from typing import Any
+
+WITHOUT_SPINNING = {"UCXPY_PROGRESS_MODE": "thread", "UCXPY_ENABLE_PYTHON_FUTURE": "1"}
+"""By default each process spins on a core while it waits for a message, and CPU workers need their cores."""
+
+_TRANSPORTS_FIELD = 1 << 3
+_MOST_LANES = 64
+
+
+class _Lane(ctypes.Structure):
+    _fields_ = (("transport", ctypes.c_char_p), ("device", ctypes.c_char_p))
+
+
+class _EndpointAttributes(ctypes.Structure):
+    """`ucp_ep_attr_t`, as far as its transports. UCX writes only the fields in the mask."""
+
+    _fields_ = (
+        ("field_mask", ctypes.c_uint64),
+        ("name_and_addresses", ctypes.c_char * (32 + 2 * 128)),
+        ("lanes", ctypes.POINTER(_Lane)),
+        ("count", ctypes.c_uint),
+        ("lane_size", ctypes.c_size_t),
+    )
+
+
+def lanes_of(comm: Any) -> tuple[str, ...]:
+    """The transports of a connection, such as `cuda_ipc/cuda` and `rc_mlx5/mlx5_0:1`. UCXX has no call for this."""
+    lanes = (_Lane * _MOST_LANES)()
+    attributes = _EndpointAttributes(_TRANSPORTS_FIELD, b"", lanes, _MOST_LANES, ctypes.sizeof(_Lane))
+    query = ctypes.CDLL("libucp.so.0").ucp_ep_query
+    query.restype = ctypes.c_int8
+    if status := query(ctypes.c_void_p(comm.ep.ucp_endpoint), ctypes.byref(attributes)):
+        raise OSError(f"ucp_ep_query failed with status {status}")
+    named = ((lane.transport.decode(), lane.device.decode()) for lane in lanes[: attributes.count])
+    # A lane without a device only sets the connection up.
+    return tuple(dict.fromkeys(f"{transport}/{device}" for transport, device in named if device))

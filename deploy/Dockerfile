@@ -1,0 +1,26 @@
+# From the repository's root:
+#   docker build -f deploy/Dockerfile --target cpu -t daskmap:cpu .
+#   docker build -f deploy/Dockerfile --target cuda -t daskmap:cuda13 .    # or --build-arg CUDA=12
+
+FROM python:3.11-slim AS base
+RUN useradd --create-home --uid 1000 dask
+ENV PIP_NO_CACHE_DIR=1
+COPY pyproject.toml README.md /src/
+COPY daskmap /src/daskmap
+WORKDIR /home/dask
+
+# CUDA's libraries come as wheels, and NVIDIA's container runtime brings the driver.
+FROM base AS cuda
+ARG CUDA=13
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends ibverbs-providers libibverbs1 librdmacm1 \
+    && rm -rf /var/lib/apt/lists/*
+RUN pip install "/src[cuda${CUDA}]" "cutensor-cu${CUDA}" bokeh h5py jupyterlab
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+USER 1000
+CMD ["daskmap", "doctor"]
+
+FROM base AS cpu
+RUN pip install /src bokeh h5py jupyterlab
+USER 1000
+CMD ["daskmap", "doctor"]

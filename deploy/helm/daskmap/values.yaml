@@ -1,0 +1,46 @@
+# Built from deploy/Dockerfile, and pushed to where your nodes can pull it.
+image: daskmap:cuda13
+imagePullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# ucx, tcp or tls. Only tls encrypts, and checks who connects.
+protocol: ucx
+# For tls: the name of a Secret with ca.crt, tls.crt and tls.key.
+tlsSecret: ""
+
+# For every container. Programs that read or write files need one file system in all of them.
+env: []
+volumes: []
+volumeMounts: []
+
+scheduler:
+  resources:
+    requests: {cpu: "1", memory: 2Gi}
+
+worker:
+  replicas: 2
+  # Of each Pod, which runs a worker for each. Tiles take NVLink only inside a Pod, so give it a whole node's.
+  # With 0, each Pod runs one CPU worker.
+  gpus: 1
+  cpus: 4
+  memory: 32Gi
+  # The share of each GPU with which RMM's pool starts.
+  rmmPoolSize: 0.5
+  # The resource of an RDMA device plugin, such as rdma/ib.
+  rdmaResource: ""
+  nodeSelector: {}
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+
+jupyter:
+  enabled: false
+  # By default a random one, which upgrades keep.
+  token: ""
+  resources:
+    requests: {cpu: "1", memory: 4Gi}
+
+networkPolicy:
+  enabled: true
+  operatorNamespace: dask-operator
+  # NetworkPolicy peers that may connect too. Each can run any code on the cluster.
+  allowFrom: []

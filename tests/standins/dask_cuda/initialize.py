@@ -1,0 +1,1 @@
+"""The preload by which a Dask-CUDA worker is known."""

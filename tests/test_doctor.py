@@ -1,0 +1,148 @@
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from distributed import Client, LocalCluster
+from support import eventually, seq
+
+import daskmap as dm
+from daskmap.cli import main
+from daskmap.report.diagnosis import of_cluster
+from daskmap.runtime import hardware
+from daskmap.runtime.enlistment import Description
+from daskmap.runtime.examination import Cluster, Host, Route, WorkerFacts, own_versions
+from daskmap.runtime.hardware import Cuda, Gpu, Links
+from daskmap.runtime.launch import ucx_settings
+
+
+def test_it_finds_nodes_and_transport_by_address_or_file(client, capsys, tmp_path):
+    (tmp_path / "scheduler.json").write_text(json.dumps({"address": client.scheduler.address}))
+    for where in ([client.scheduler.address], ["--scheduler-file", str(tmp_path / "scheduler.json")]):
+        assert main(["doctor", *where]) == 0
+        printed = capsys.readouterr().out
+        assert all(each in printed for each in ("node node0:", "node node1:", "No problem found.", *client.nthreads()))
+        assert "tiles within nodes: tcp, on 2 tried\n  tiles between nodes: tcp, on 2 tried" in printed
+
+
+def test_without_a_scheduler_it_examines_this_host():
+    assert f"daskmap {dm.__version__}" in subprocess.check_output(
+        [sys.executable, "-m", "daskmap", "doctor"], text=True
+    )
+
+
+def test_a_scheduler_that_cannot_be_reached_is_an_error_in_time(capsys, tmp_path):
+    (tmp_path / "damaged").write_text("{")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        for where, reason in (
+            ([f"127.0.0.1:{silent.getsockname()[1]}"], "cannot connect"),
+            (["nonsense://127.0.0.1"], "cannot connect"),
+            (["--scheduler-file", str(tmp_path / "absent")], "No such file"),
+            (["--scheduler-file", str(tmp_path / "damaged")], "not a file that `dask scheduler` wrote"),
+        ):
+            assert main(["doctor", *where, "--timeout", "0.3"]) == 2
+            assert reason in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_workers_without_this_daskmap_are_named_and_runs_are_refused(capsys, tmp_path):
+    (tmp_path / "none").mkdir()
+    (tmp_path / "none" / "daskmap.py").write_text("raise ModuleNotFoundError(name='daskmap')")
+    shutil.copytree(Path(dm.__file__).parent, tmp_path / "old" / "daskmap")
+    (tmp_path / "old" / "daskmap" / "release.py").write_text("VERSION = '0.0.1'")
+    cases = {"none": ("daskmap is missing", "has no daskmap"), "old": ("has daskmap 0.0.1",) * 2}
+    options = ["--no-nanny", "--nthreads", "1", "--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"]
+    with (
+        LocalCluster(n_workers=0, dashboard_address="127.0.0.1:0") as cluster,
+        contextlib.closing(Client(cluster, set_as_default=False)) as client,
+    ):
+        for name, (finding, refusal) in cases.items():
+            command = [sys.executable, "-m", "dask", "worker", client.scheduler.address, *options]
+            with subprocess.Popen(
+                command, env=os.environ | {"PYTHONPATH": str(tmp_path / name)}, cwd=tmp_path
+            ) as worker:
+                try:
+                    client.wait_for_workers(1, timeout=60)
+                    assert main(["doctor", client.scheduler.address]) == 1
+                    assert finding in capsys.readouterr().out
+                    with pytest.raises(dm.DaskmapError, match=refusal):
+                        dm.sum(seq(9)).compute(client=client)
+                finally:
+                    worker.kill()
+            eventually(lambda: not client.nthreads())
+
+
+HOST = Host(Cuda(13000, 13020, 2), Links(True, ("mlx5_0:1",), True), ("cupy", "dask_cuda", "numba"), False, False)
+FAST = ("cuda_ipc/cuda", "rc_mlx5/mlx5_0:1")
+
+
+def findings(protocol="ucx", lanes=FAST, uuids="abc", host=HOST, scheduler=None, is_dask_cuda=True):
+    """Of two GPU workers on one node, and one on another."""
+    workers = {
+        f"{protocol}://{n}": WorkerFacts(
+            Description(str(n), node, node, (0,), 1, None, is_dask_cuda, uuid and Gpu(uuid, "H100", 2**36), None),
+            host,
+            has_pool=True,
+            spins=False,
+        )
+        for n, (node, uuid) in enumerate(zip("xxy", uuids, strict=True))
+    }
+    first, *others = workers
+    routes = tuple(Route(first, other, protocol, lanes) for other in others)
+    cluster = Cluster(f"{scheduler or protocol}://s", dict.fromkeys(workers, own_versions()), workers, {}, routes)
+    return [f"{each.fault}. {each.remedy}" for each in of_cluster(cluster, own_versions()) if each.is_problem]
+
+
+@pytest.mark.parametrize(
+    ("fault", "expected"),
+    [
+        ({}, []),
+        ({"protocol": "tls"}, []),
+        ({"uuids": "aac"}, ["2 workers share GPU a"]),
+        ({"protocol": "tcp"}, ["take TCP, although there are direct links", "take TCP, although there are RDMA"]),
+        ({"protocol": "tcp", "scheduler": "ucx"}, ["listens on TCP", "take TCP", "take TCP"]),
+        ({"protocol": "tcp", "host": replace(HOST, wants_ucx=True)}, ["listens on TCP", "take TCP", "take TCP"]),
+        ({"lanes": ("tcp/eth0", FAST[0])}, ["UCX does not use the RDMA ports"]),
+        ({"lanes": FAST[1:]}, ["UCX does not use the direct links"]),
+        ({"host": replace(HOST, cuda=Cuda(12040, 13020, 0)), "uuids": [None] * 3}, ["580 or later, or install"]),
+        ({"host": replace(HOST, cuda=Cuda(13000, 13020, 0)), "uuids": [None] * 3}, ["sees no GPU"]),
+        ({"host": replace(HOST, cuda=None), "uuids": [None] * 3}, ["has no CuPy"]),
+        ({"host": replace(HOST, installed=("cupy", "dask_cuda"))}, ["numba is missing"]),
+        ({"host": replace(HOST, is_unnamed_pod=True)}, ["spec.nodeName"]),
+    ],
+)
+def test_each_fault_of_a_gpu_cluster_gets_its_finding_and_no_other(fault, expected):
+    for finding, words in zip(findings(**fault), expected, strict=True):
+        assert words in finding
+
+
+def test_ucx_settings_follow_the_ports_that_are_active_and_open_to_us(tmp_path, monkeypatch):
+    def turned_on(**where):
+        settings = ucx_settings(hardware.links(), **{"shares_gpus": False, "is_on_loopback": False} | where)
+        return [name.removeprefix("enable_") for name, is_on in settings.items() if is_on]
+
+    monkeypatch.setattr(hardware, "ROOT", tmp_path)
+    monkeypatch.setattr(hardware, "gpu_count", lambda: 1)
+    for card, state in (("mlx5_0", "1: DOWN"), ("mlx5_1", "4: ACTIVE")):
+        (port := tmp_path / "sys/class/infiniband" / card / "ports/1").mkdir(parents=True)
+        (port / "state").write_text(f"{state}\n")
+    assert turned_on() == ["tcp_over_ucx"]
+    assert turned_on(shares_gpus=True) == ["tcp_over_ucx", "nvlink"]
+    (tmp_path / "dev/infiniband").mkdir(parents=True)
+    for device in ("uverbs1", "rdma_cm"):
+        (tmp_path / "dev/infiniband" / device).touch()
+    assert hardware.links().rdma_ports == ("mlx5_1:1",)
+    assert turned_on() == ["tcp_over_ucx", "infiniband", "rdmacm"]
+    assert turned_on(is_on_loopback=True) == ["tcp_over_ucx", "infiniband"]
+
+
+def test_ucx_without_ucxx_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(hardware, "is_installed", lambda module: False)
+    with pytest.raises(dm.DaskmapError, match="cuda12 or cuda13"), dm.local_cluster(protocol="ucx"):
+        pass
