@@ -97,8 +97,9 @@ class Machine:
     @classmethod
     def _of(cls, topology: Topology, **figures: Any) -> "Machine":
         sizes = topology.node_sizes
-        own = asdict(topology.rates) | {"nodes": len(sizes), "device_memory": topology.device_memory}
-        return cls(**own | {"devices_per_node": sizes[0] if topology.is_uniform else sizes} | figures)
+        own: dict[str, Any] = {"nodes": len(sizes), "devices_per_node": sizes[0] if topology.is_uniform else sizes}
+        own |= {"device_memory": topology.device_memory, **asdict(topology.rates)}
+        return cls(**own | figures)
 
     @property
     def nodes(self) -> int:

@@ -1,6 +1,6 @@
 """Fits Dask's own tidying to pinned runs: it drops the records of past runs, and no piece of a present one."""
 
-from collections.abc import Container
+from collections.abc import Container, Hashable
 
 from distributed import Scheduler, Worker, WorkerPlugin
 from distributed.active_memory_manager import ReduceReplicas, SuggestionGenerator
@@ -9,6 +9,8 @@ from distributed.spans import Span
 from daskmap.runtime.keys import PREFIX, run_of
 
 _RECENT_SPANS = 16
+_RECENT_GROUPS = 64
+_MOST_METRICS = 2048
 
 
 class Pruner(WorkerPlugin):
@@ -17,7 +19,7 @@ class Pruner(WorkerPlugin):
     name = "daskmap-pruner"
 
     def __init__(self, worker: Worker) -> None:
-        self._tasks = worker.state.tasks
+        self._tasks, self._metrics = worker.state.tasks, (worker.digests_total, worker.digests_max)
 
     def transition(self, key: object, start: str, finish: str, **_: object) -> None:
         if finish == "memory" and run_of(key):
@@ -26,6 +28,15 @@ class Pruner(WorkerPlugin):
                 parent.dependents.discard(task)
                 parent.waiters.discard(task)
             task.dependencies.clear()
+            for metrics in self._metrics:
+                if len(metrics) > _MOST_METRICS:
+                    _drop_span_metrics(metrics)
+
+
+def _drop_span_metrics(metrics: dict[Hashable, float]) -> None:
+    """A worker keeps its timings for each span. The scheduler gets them from another record."""
+    for name in [name for name in metrics if isinstance(name, tuple) and PREFIX in str(name)]:
+        del metrics[name]
 
 
 class _SparingRuns(ReduceReplicas):
@@ -44,6 +55,19 @@ def spare_from_dropping(scheduler: Scheduler, runs: Container[object]) -> None:
         for policy in [each for each in manager.policies if type(each) is ReduceReplicas]:
             manager.policies.remove(policy)
             manager.add_policy(_SparingRuns(runs))
+
+
+def forget_groups(scheduler: Scheduler) -> None:
+    """While the scheduler stays busy, it keeps every group of tasks that there has been."""
+    spans = scheduler.extensions.get("spans")
+    holders = [*scheduler.computations, *(spans.spans_search_by_name["default",][-1:] if spans else ())]
+    records = [each.groups for each in holders[-2:]] + [each.dependencies for each in scheduler.task_groups.values()]
+    for groups in records:
+        if len(groups) > _RECENT_GROUPS:
+            ours = (group for group in groups if group.name.startswith(PREFIX))
+            for group in [group for group in ours if scheduler.task_groups.get(group.name) is not group]:
+                groups.remove(group)
+                group.dependencies.clear()
 
 
 def fold_spans(scheduler: Scheduler) -> None:

@@ -17,7 +17,7 @@ from distributed import Scheduler, SchedulerPlugin
 from distributed.core import Status
 from distributed.scheduler import TaskState, WorkerState
 
-from daskmap.runtime.housekeeping import fold_spans, spare_from_dropping
+from daskmap.runtime.housekeeping import fold_spans, forget_groups, spare_from_dropping
 from daskmap.runtime.keys import PREFIX, run_of
 
 _HOLD_SECONDS = 60
@@ -213,6 +213,7 @@ class Steward(SchedulerPlugin):
         if state := self._runs.pop(run, None):
             self._detach(state.wanted)
             fold_spans(self._scheduler)
+            forget_groups(self._scheduler)
 
     def _detach(self, keys: Collection[Key]) -> None:
         """Makes results plain data. Dask would keep the tasks behind them, back to the start of a loop of runs."""
