@@ -66,4 +66,5 @@ $(TOOLS_READY):
 		iproute2 munge openssl slurm-client slurmctld slurmd >/dev/null
 	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --channel conda-forge \
 		etcd kubernetes-client kubernetes-helm kubernetes-server
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)/ucx" --channel conda-forge "ucx>=1.21"
 	touch $@

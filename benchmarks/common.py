@@ -116,7 +116,7 @@ def screen(client, case, cuts):
         arrays = arrays or resident_arrays(case, cuts)
         try:
             times[method] = time_dask(client, case, method, arrays, timeout=max(5, 3 * min([20, *times.values()])))
-        except (TimeoutError, distributed.KilledWorker):
+        except (TimeoutError, MemoryError, distributed.KilledWorker):
             times[method], arrays = math.inf, None
             client.restart()
     return times

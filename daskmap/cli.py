@@ -12,6 +12,8 @@ from daskmap.api.machine import local_cluster
 from daskmap.errors import DaskmapError
 from daskmap.release import VERSION
 
+_TLS_FLAGS = {"--tls-ca-file": "tls_ca_file", "--tls-cert": "tls_client_cert", "--tls-key": "tls_client_key"}
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
@@ -36,6 +38,8 @@ def _parser() -> argparse.ArgumentParser:
     where.add_argument("scheduler", nargs="?", help="its address; by default, Dask's scheduler-address setting")
     where.add_argument("--scheduler-file", type=Path, metavar="FILE", help="as written by `dask scheduler`")
     cluster.add_argument("--timeout", type=_seconds, default=15, metavar="SECONDS", help="for an answer (default: 15)")
+    for flag, name in _TLS_FLAGS.items():
+        cluster.add_argument(flag, dest=name, metavar="FILE", help="as for `dask worker`")
 
     parser = argparse.ArgumentParser(prog="daskmap", description="Examine and measure a Dask cluster for daskmap.")
     parser.add_argument("--version", action="version", version=f"daskmap {VERSION}")
@@ -56,9 +60,10 @@ def _connected(arguments: argparse.Namespace) -> Iterator[Any | None]:
     """None if no scheduler is named."""
     from daskmap.runtime.connection import connect
 
+    tls = {name: path for name in _TLS_FLAGS.values() if (path := getattr(arguments, name))}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Mismatched versions")  # The doctor says it better.
-        client = connect(arguments.scheduler, arguments.scheduler_file, arguments.timeout)
+        client = connect(arguments.scheduler, arguments.scheduler_file, arguments.timeout, tls)
     with contextlib.closing(client) if client else contextlib.nullcontext():
         yield client
 
@@ -87,6 +92,7 @@ def calibrate(arguments: argparse.Namespace) -> int:
     """Measure an idle cluster's speeds, for Machine.load. With no scheduler, those of a local cluster."""
     from daskmap.report.calibration import dumps, lines
     from daskmap.runtime import calibration
+    from daskmap.runtime.examination import examine
 
     output = arguments.output
     if output.is_dir() or not output.parent.is_dir():
@@ -94,6 +100,8 @@ def calibrate(arguments: argparse.Namespace) -> int:
     if output.exists() and not arguments.overwrite:
         raise DaskmapError(f"{output} exists. Pass --overwrite, or name another file with --output.")
     with _connected(arguments) as given, contextlib.nullcontext(given) if given else local_cluster() as client:
+        for address, failure in examine(client, arguments.timeout).failures.items():
+            raise DaskmapError(f"cannot measure worker {address}: {failure}")
         measured = calibration.calibrate(client)
     print(*lines(measured), sep="\n")
     output.write_text(dumps(measured))

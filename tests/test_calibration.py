@@ -39,6 +39,11 @@ def test_it_loads_as_windows_saves_it(tmp_path, encoding):
     assert dm.Machine.load(tmp_path / "machine.json") == dm.Machine.load(GOLDEN)
 
 
+def test_unequal_nodes_cannot_be_multiplied(tmp_path):
+    with pytest.raises(ValueError, match="needs devices_per_node= too"):
+        dm.Machine.load(edited(tmp_path, node_sizes=[4, 2]), nodes=8)
+
+
 def test_a_link_that_was_not_measured_is_like_the_other(tmp_path):
     alone = dm.Machine.load(edited(tmp_path, between_nodes=None))
     assert alone == dm.Machine(**SIZES, **RATES | {"inter_node_bandwidth": 200e9, "latency": 0.008})

@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from distributed import Client, LocalCluster
-from support import eventually, seq
+from support import eventually, own_cluster, seq
 
 import daskmap as dm
 from daskmap.cli import main
@@ -42,6 +43,7 @@ def test_a_scheduler_that_cannot_be_reached_is_an_error_in_time(capsys, tmp_path
     with socket.create_server(("127.0.0.1", 0)) as silent:
         for where, reason in (
             ([f"127.0.0.1:{silent.getsockname()[1]}"], "cannot connect"),
+            (["tls://127.0.0.1:1"], "needs --tls-ca-file"),
             (["nonsense://127.0.0.1"], "cannot connect"),
             (["--scheduler-file", str(tmp_path / "absent")], "No such file"),
             (["--scheduler-file", str(tmp_path / "damaged")], "not a file that `dask scheduler` wrote"),
@@ -78,7 +80,7 @@ def test_workers_without_this_daskmap_are_named_and_runs_are_refused(capsys, tmp
             eventually(lambda: not client.nthreads())
 
 
-HOST = Host(Cuda(13000, 13020, 2), Links(True, ("mlx5_0:1",), True), ("cupy", "dask_cuda", "numba"), False, False)
+HOST = Host(Cuda(13000, 13020, 2), Links(True, ("mlx5_0:1",), True, True), ("cupy", "dask_cuda", "numba"), False, False)
 FAST = ("cuda_ipc/cuda", "rc_mlx5/mlx5_0:1")
 
 
@@ -109,6 +111,10 @@ def findings(protocol="ucx", lanes=FAST, uuids="abc", host=HOST, scheduler=None,
         ({"protocol": "tcp", "scheduler": "ucx"}, ["listens on TCP", "take TCP", "take TCP"]),
         ({"protocol": "tcp", "host": replace(HOST, wants_ucx=True)}, ["listens on TCP", "take TCP", "take TCP"]),
         ({"lanes": ("tcp/eth0", FAST[0])}, ["UCX does not use the RDMA ports"]),
+        (
+            {"lanes": FAST[:1], "host": replace(HOST, links=replace(HOST.links, has_verbs=False))},
+            ["built without RDMA"],
+        ),
         ({"lanes": FAST[1:]}, ["UCX does not use the direct links"]),
         ({"host": replace(HOST, cuda=Cuda(12040, 13020, 0)), "uuids": [None] * 3}, ["580 or later, or install"]),
         ({"host": replace(HOST, cuda=Cuda(13000, 13020, 0)), "uuids": [None] * 3}, ["sees no GPU"]),
@@ -129,6 +135,8 @@ def test_ucx_settings_follow_the_ports_that_are_active_and_open_to_us(tmp_path, 
 
     monkeypatch.setattr(hardware, "ROOT", tmp_path)
     monkeypatch.setattr(hardware, "gpu_count", lambda: 1)
+    monkeypatch.setattr(hardware, "is_installed", lambda module: True)
+    monkeypatch.setattr(hardware.ucx, "modules", lambda: {"cuda", "ib", "rdmacm"})
     for card, state in (("mlx5_0", "1: DOWN"), ("mlx5_1", "4: ACTIVE")):
         (port := tmp_path / "sys/class/infiniband" / card / "ports/1").mkdir(parents=True)
         (port / "state").write_text(f"{state}\n")
@@ -140,6 +148,30 @@ def test_ucx_settings_follow_the_ports_that_are_active_and_open_to_us(tmp_path, 
     assert hardware.links().rdma_ports == ("mlx5_1:1",)
     assert turned_on() == ["tcp_over_ucx", "infiniband", "rdmacm"]
     assert turned_on(is_on_loopback=True) == ["tcp_over_ucx", "infiniband"]
+    monkeypatch.setattr(hardware.ucx, "modules", lambda: {"cuda"})
+    assert turned_on() == ["tcp_over_ucx"]
+
+
+def test_a_cupy_that_cannot_be_imported_is_a_finding(tmp_path):
+    (tmp_path / "cupy.py").write_text("raise ImportError('libcuda is damaged')")
+    done = subprocess.run([sys.executable, "-m", "daskmap", "doctor"], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (1, "")
+    assert "CuPy cannot be imported (libcuda is damaged)" in done.stdout
+
+
+@pytest.mark.slow
+def test_a_stopped_worker_is_named_in_time(capsys, tmp_path):
+    with own_cluster(1, 2) as client:
+        address, process = client.run(os.getpid).popitem()
+        os.kill(process, signal.SIGSTOP)
+        try:
+            assert main(["doctor", client.scheduler.address, "--timeout", "1"]) == 1
+            assert main(["calibrate", client.scheduler.address, "--timeout", "1", "-o", str(tmp_path / "out")]) == 2
+        finally:
+            os.kill(process, signal.SIGCONT)
+    printed = capsys.readouterr()
+    assert "no answer in 2 s" in printed.out
+    assert f"cannot measure worker {address}" in printed.err
 
 
 def test_ucx_without_ucxx_says_what_to_install(monkeypatch):

@@ -352,6 +352,19 @@ def test_a_persist_loop_leaves_no_trail(cluster):
     assert_same(x.compute(), A + DEPTH + 5)
 
 
+@pytest.mark.slow
+def test_a_long_loop_leaves_few_task_groups_and_timings(cluster):
+    def groups(dask_scheduler):
+        return len(dask_scheduler.computations[-1].groups)
+
+    x = dm.asarray(A[:8, :8])
+    for _ in range(200):
+        x = (x.T + x / -2).persist(**cluster.options)
+    dm.wait(x)
+    assert cluster.client.run_on_scheduler(groups) < 80
+    assert max(cluster.client.run(lambda dask_worker: len(dask_worker.digests_total)).values()) < 2100
+
+
 def test_a_progress_bar_shows_when_asked_for_or_on_a_terminal(place, capsys, monkeypatch):
     tensor = dm.matmul(A, B)
     tensor.compute(**place.options)

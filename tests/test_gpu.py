@@ -45,6 +45,7 @@ def program(xp, a, b):
         xp.roll(product * 2, 1, 0).reshape(-1)[::-3],
         xp.where(product > 0, product, 1.5).max(axis=1),
         a.sum(),
+        xp.where(True, product, 0.0),
     ]
 
 
@@ -114,6 +115,11 @@ class TestOnWorkers:
         dm.Machine.from_client(gpus.client)
         allocators = gpus.client.run(lambda: sys.modules["cupy"].cuda.get_allocator().__name__)
         assert set(allocators.values()) == {"rmm_cupy_allocator"}
+
+    def test_a_client_without_a_gpu_gets_numpy_chunks(self, gpus, monkeypatch):
+        monkeypatch.setattr("daskmap.io.tiles.has_gpu", lambda: False)
+        array = dm.matmul(seq(8, 8), seq(8, 8)).to_dask(**gpus.options)
+        assert_same(array.compute(scheduler=gpus.client), seq(8, 8) @ seq(8, 8))
 
     def test_precision_reaches_them(self, gpus):
         assert (

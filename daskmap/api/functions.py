@@ -72,7 +72,8 @@ def roll(a: TensorLike, shift: int | Sequence[int], axis: int | Sequence[int] | 
 
 def where(condition: TensorLike, x: TensorLike, y: TensorLike, /) -> Tensor:
     """`numpy.where`, in its form with three arguments."""
-    return mapped("where", condition, x, y)
+    # CuPy takes no scalar for the condition.
+    return mapped("where", np.asarray(condition) if np.isscalar(condition) else condition, x, y)
 
 
 def _named(function: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:

@@ -97,6 +97,12 @@ class Machine:
     @classmethod
     def _of(cls, topology: Topology, **figures: Any) -> "Machine":
         sizes = topology.node_sizes
+        if (
+            not topology.is_uniform
+            and figures.get("nodes", len(sizes)) != len(sizes)
+            and "devices_per_node" not in figures
+        ):
+            raise ValueError(f"the machine has {topology}, so nodes= needs devices_per_node= too")
         own: dict[str, Any] = {"nodes": len(sizes), "devices_per_node": sizes[0] if topology.is_uniform else sizes}
         own |= {"device_memory": topology.device_memory, **asdict(topology.rates)}
         return cls(**own | figures)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from daskmap.kernels.arrays import namespace
+from daskmap.kernels.arrays import has_gpu, moved, namespace
 from daskmap.kernels.assembly import Assembly, Part, Piece
 from daskmap.program.box import Box, Layout, shape_of, within
 from daskmap.program.op import Array, DType
@@ -51,7 +51,10 @@ class Persisted(Source):
         chunks = tuple(tuple(np.diff(cuts).tolist()) for cuts in tiling.layout.cuts)
         places = np.ndindex(*map(len, chunks))
         graph = {(name, *place): copies[0] for place, copies in zip(places, tiling.handles, strict=True)}
-        return da.Array(graph, name, chunks, meta=namespace(self.gpu).empty((0,) * len(self.shape), self.dtype))
+        # Without a GPU, this process could neither describe CuPy chunks nor receive them.
+        gpu = self.gpu and has_gpu()
+        array = da.Array(graph, name, chunks, meta=namespace(gpu).empty((0,) * len(self.shape), self.dtype))
+        return array if gpu == self.gpu else array.map_blocks(moved, gpu=False, meta=array._meta)
 
 
 def joined(layout: Layout, tiles: Sequence[Array], box: Box, dtype: DType, gpu: bool) -> Array:

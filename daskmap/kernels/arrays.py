@@ -22,6 +22,13 @@ def namespace(gpu: bool) -> Any:
     return cupy
 
 
+def has_gpu() -> bool:
+    try:
+        return namespace(gpu=True).cuda.is_available()
+    except (ImportError, RuntimeError):  # CuPy imports without a driver, and may then raise here.
+        return False
+
+
 def namespace_of(*arrays: object) -> Any:
     return namespace(any(map(on_gpu, arrays)))
 

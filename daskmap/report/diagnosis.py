@@ -9,6 +9,7 @@ from daskmap.runtime.ucx import WITHOUT_SPINNING
 
 _INSTALL_EXTRA = "Install daskmap with its extra cuda12 or cuda13."
 _USE_UCX = "Start the scheduler with `--protocol ucx`, and give workers and clients its ucx:// address."
+_OTHER_UCX = "Put your site's UCX, or conda-forge's, in LD_LIBRARY_PATH; set RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY=true."
 _RDMA_LANES = ("rc", "dc", "ud", "srd")
 _OLDEST_DRIVERS = {12: 525, 13: 580}
 
@@ -27,6 +28,8 @@ def cuda_version(number: int) -> str:
 
 def of_host(host: Host) -> list[Finding]:
     findings = []
+    if host.cuda and host.cuda.error:
+        findings.append(Finding(f"CuPy cannot be imported ({host.cuda.error})", f"Remove it. {_INSTALL_EXTRA}"))
     if host.cuda and host.cuda.is_driver_too_old:
         needed = host.cuda.runtime // 1000
         findings.append(
@@ -102,7 +105,7 @@ def _of_worker(worker: WorkerFacts, has_gpus: bool) -> Iterator[Finding]:
         yield from of_host(host)
         if not host.cuda:
             yield Finding("a Dask-CUDA worker has no CuPy", _INSTALL_EXTRA)
-        elif not description.gpu and not host.cuda.is_driver_too_old:
+        elif not description.gpu and not (host.cuda.is_driver_too_old or host.cuda.error):
             cause = "sees no GPU" if host.cuda.driver else "finds no NVIDIA driver"
             yield Finding(f"a Dask-CUDA worker {cause}", "Check nvidia-smi there, and that the job asks for GPUs.")
         elif description.gpu and not worker.has_pool:
@@ -133,5 +136,8 @@ def _of_route(route: Route, ends: Sequence[WorkerFacts]) -> Iterator[Finding]:
     if is_there and not route.protocol.startswith("ucx"):
         yield Finding(f"tiles take TCP, although there are {link}", _USE_UCX, is_problem=route.protocol != "tls")
     elif is_there and not any(lane.startswith(lanes) for lane in route.lanes):
-        remedy = "Unset UCX_TLS and UCX_NET_DEVICES, and drop the workers' --enable and --disable switches."
-        yield Finding(f"UCX does not use the {link}", remedy)
+        if lanes is _RDMA_LANES and not all(end.host.links.has_verbs for end in ends):
+            yield Finding("UCX was built without RDMA, as pip's is, so it cannot use the RDMA ports", _OTHER_UCX)
+        else:
+            remedy = "Unset UCX_TLS and UCX_NET_DEVICES, and drop the workers' --enable and --disable switches."
+            yield Finding(f"UCX does not use the {link}", remedy)

@@ -18,8 +18,8 @@ def host_lines(host: Host, versions: Versions) -> Iterator[str]:
 
 
 def _hardware(host: Host) -> str:
-    if not host.cuda:
-        gpus = "no CuPy, so no GPU"
+    if not host.cuda or host.cuda.error:
+        gpus = "no working CuPy, so no GPU"
     elif not host.cuda.driver:
         gpus = "no NVIDIA driver"
     else:

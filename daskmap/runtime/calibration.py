@@ -29,8 +29,8 @@ Pair = tuple[Device, Device]
 def calibrate(client: Client) -> Calibration:
     try:
         return _Bench(client).calibration()
-    except Interrupted:
-        raise DaskmapError("a worker left while the cluster was being measured; calibrate again") from None
+    except (Interrupted, OSError):
+        raise DaskmapError("a worker or the scheduler left while the cluster was being measured") from None
 
 
 class _Bench:

@@ -3,10 +3,12 @@
 import json
 import queue
 import threading
+from collections.abc import Mapping
 from pathlib import Path
 
 import dask.config
-from distributed import Client
+from distributed import Client, Security
+from distributed.comm import get_address_host_port
 
 from daskmap.errors import DaskmapError
 from daskmap.runtime import hardware
@@ -17,8 +19,8 @@ def need_ucxx() -> None:
         raise DaskmapError("UCX needs UCXX, the successor of ucx-py. Install daskmap with its extra cuda12 or cuda13.")
 
 
-def connect(address: str | None, scheduler_file: Path | None, seconds: float) -> Client | None:
-    """None if neither these nor Dask's configuration name a scheduler."""
+def connect(address: str | None, scheduler_file: Path | None, seconds: float, tls: Mapping[str, str]) -> Client | None:
+    """None if neither these nor Dask's configuration name a scheduler. `tls` has arguments of Dask's `Security`."""
     if scheduler_file:  # Dask would wait for ever for a file that is missing or damaged.
         try:
             address = str(json.loads(scheduler_file.read_bytes())["address"])
@@ -28,11 +30,18 @@ def connect(address: str | None, scheduler_file: Path | None, seconds: float) ->
         return None
     if address.startswith("ucx"):
         need_ucxx()
+    try:
+        get_address_host_port(address)
+    except (ValueError, NotImplementedError) as error:
+        raise DaskmapError(f"cannot connect to a scheduler at {address}: {error}") from None
+    security = Security(**tls)
+    if address.startswith("tls") and not security.get_connection_args("client")["ssl_context"]:
+        raise DaskmapError("a tls:// scheduler needs --tls-ca-file, --tls-cert and --tls-key, or Dask's TLS settings")
     outcomes = queue.SimpleQueue[Client | Exception]()
 
     def attempt() -> None:
         try:
-            outcomes.put(Client(address, timeout=seconds, set_as_default=False))
+            outcomes.put(Client(address, timeout=seconds, security=security, set_as_default=False))
         except Exception as error:
             outcomes.put(error)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from daskmap.kernels.arrays import namespace
+from daskmap.runtime import ucx
 
 ROOT = Path("/")
 
@@ -20,6 +21,8 @@ class Cuda:
     driver: int
     runtime: int
     gpus: int
+    error: str | None = None
+    """Why CuPy cannot be imported."""
 
     @property
     def is_driver_too_old(self) -> bool:
@@ -31,7 +34,10 @@ def cuda() -> Cuda | None:
     """None without CuPy. That CuPy imports does not show that there is a GPU."""
     if not is_installed("cupy"):
         return None
-    runtime = namespace(gpu=True).cuda.runtime
+    try:
+        runtime = namespace(gpu=True).cuda.runtime
+    except ImportError as error:
+        return Cuda(0, 0, 0, " ".join(str(error.__cause__ or error).split()))
     try:
         gpus = runtime.getDeviceCount()
     except runtime.CUDARuntimeError:
@@ -63,6 +69,8 @@ class Links:
     """Whether two of the visible GPUs reach each other directly, by NVLink or PCIe."""
     rdma_ports: tuple[str, ...]
     """InfiniBand or RoCE, active, and open to this process."""
+    has_verbs: bool
+    """Whether there are such ports, and UCX was built to use them."""
     has_rdmacm: bool
 
 
@@ -75,4 +83,5 @@ def links() -> Links:
     states = sorted(ROOT.glob("sys/class/infiniband/*/ports/*/state")) if any(devices.glob("uverbs*")) else []
     ports = tuple(f"{each.parents[2].name}:{each.parent.name}" for each in states if "ACTIVE" in each.read_text())
     has_peers = any(are_peers(a, b) for a in range(gpu_count()) for b in range(a))
-    return Links(has_peers, ports, bool(ports) and (devices / "rdma_cm").exists())
+    modules = ucx.modules() if ports and is_installed("ucxx") else set()
+    return Links(has_peers, ports, "ib" in modules, "rdmacm" in modules and (devices / "rdma_cm").exists())

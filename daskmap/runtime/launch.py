@@ -19,8 +19,6 @@ from daskmap.runtime.enlistment import NodeLabels
 from daskmap.runtime.ucx import WITHOUT_SPINNING
 
 _LOOPBACK = "127.0.0.1"
-_POOL_SHARE = 0.5
-"""Of a GPU's memory, with which RMM's pool starts. It grows as needed."""
 
 _log = logging.getLogger("daskmap")
 
@@ -76,7 +74,8 @@ def _on_gpus(workers: int, settings: dict[str, Any]) -> Iterator[LocalCluster]:
         defaults["device_memory_limit"] = GPU_SHARE / sharers
     if hardware.is_installed("rmm"):
         defaults["rmm_allocator_external_lib_list"] = ["cupy"]
-        defaults["rmm_pool_size"] = None if settings.get("rmm_async") else _POOL_SHARE / sharers
+        # All that plans may use, in one block: a pool that has grown cannot join its blocks for a large tile.
+        defaults["rmm_pool_size"] = None if settings.get("rmm_async") else GPU_SHARE / sharers
     if _is_ucx(settings):
         defaults |= ucx_settings(hardware.links(), sharers > 1, is_on_loopback=settings["host"] == _LOOPBACK)
     with LocalCUDACluster(**defaults | settings) as cluster:
@@ -92,6 +91,6 @@ def ucx_settings(links: hardware.Links, shares_gpus: bool, is_on_loopback: bool)
     return {
         "enable_tcp_over_ucx": True,
         "enable_nvlink": links.has_peers or shares_gpus,
-        "enable_infiniband": bool(links.rdma_ports),
+        "enable_infiniband": links.has_verbs,
         "enable_rdmacm": links.has_rdmacm and not is_on_loopback,  # It connects by an RDMA port's own address.
     }

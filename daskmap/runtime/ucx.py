@@ -1,13 +1,25 @@
 """What daskmap needs of UCX beyond Dask's use of it."""
 
 import ctypes
+from pathlib import Path
 from typing import Any
+
+import psutil
 
 WITHOUT_SPINNING = {"UCXPY_PROGRESS_MODE": "thread", "UCXPY_ENABLE_PYTHON_FUTURE": "1"}
 """By default each process spins on a core while it waits for a message, and CPU workers need their cores."""
 
 _TRANSPORTS_FIELD = 1 << 3
 _MOST_LANES = 64
+
+
+def modules() -> set[str]:
+    """The optional transports that the UCX in use was built with, such as `cuda`, `ib` and `rdmacm`."""
+    import ucxx  # noqa: F401
+
+    loaded = (Path(each.path) for each in psutil.Process().memory_maps())
+    folder = next(path.parent for path in loaded if path.name.startswith("libuct.so")) / "ucx"
+    return {path.name.partition(".")[0].removeprefix("libuct_") for path in folder.glob("libuct_*.so*")}
 
 
 class _Lane(ctypes.Structure):

@@ -22,7 +22,7 @@ if ((gpus)); then
     workers=$gpus
     # One command on each node sees all of its GPUs. With a task for each GPU, SLURM would hide them from one
     # another, and tiles could not take NVLink.
-    worker=(dask cuda worker --rmm-pool-size 0.5 --set-rmm-allocator-for-libs cupy)
+    worker=(dask cuda worker --rmm-pool-size 0.8 --set-rmm-allocator-for-libs cupy)
 else
     protocol=${DASKMAP_PROTOCOL:-tcp}
     export UCXPY_PROGRESS_MODE=thread UCXPY_ENABLE_PYTHON_FUTURE=1 # Or UCXX spins on a core that kernels need.

@@ -16,7 +16,7 @@ def slurm_cluster(gpus, cores, memory, protocol, **options):
         directives.append(f"--gpus-per-node={gpus}")
         options |= {
             "worker_command": "dask_cuda.cli",
-            "worker_extra_args": ["--rmm-pool-size", "0.5", "--set-rmm-allocator-for-libs", "cupy"],
+            "worker_extra_args": ["--rmm-pool-size", "0.8", "--set-rmm-allocator-for-libs", "cupy"],
         }
     else:  # Or UCXX spins on a core that kernels need.
         options["job_script_prologue"] = ["export UCXPY_PROGRESS_MODE=thread UCXPY_ENABLE_PYTHON_FUTURE=1"]

@@ -25,7 +25,7 @@ with dm.local_cluster(2, 2, CUDA_VISIBLE_DEVICES="0,1", device_memory_limit=None
 
 def test_local_cluster_starts_dask_cuda_with_two_workers_on_each_gpu():
     printed = python(SHARING, env={"PYTHONPATH": str(ROOT / "tests")})
-    assert "LocalCUDACluster 0.25 ['cupy']\n['0,1', '0,1', '1,0', '1,0']" in printed
+    assert "LocalCUDACluster 0.4 ['cupy']\n['0,1', '0,1', '1,0', '1,0']" in printed
     assert "4 Dask-CUDA workers cannot use a GPU" in printed
 
 

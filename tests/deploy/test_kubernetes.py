@@ -158,6 +158,9 @@ def test_gpu_pods_with_tls_and_jupyter_form_a_closed_cluster_that_multiplies(kub
     with services() as start:
         env = start_pods(start, kubernetes, pods)
         assert "Machine(nodes=2, devices_per_node=2" in product_on(4, env)
+        cert, key = kubernetes.home / "tls.crt", kubernetes.home / "tls.key"
+        tls = "--tls-ca-file", cert, "--tls-cert", cert, "--tls-key", key
+        assert "node node-b" in output_of("daskmap", "doctor", env["DASK_SCHEDULER_ADDRESS"], *tls, check=False)
         assert status_of(f"http://{HEAD}:8787{containers[1]['readinessProbe']['httpGet']['path']}") == 200
         assert until(lambda: status_of(f"http://{HEAD}:8888/api/contents")) == 403
         assert status_of(f"http://{HEAD}:8888/api/contents?token={env['JUPYTER_TOKEN']}") == 200

@@ -45,8 +45,17 @@ with dm.local_cluster(2, 1, protocol="ucx"):
 """
 
 
-def test_a_run_outlives_a_killed_worker(tmp_path):
-    assert f"sum {400.0**4}" in python(KILLING, cwd=tmp_path)
+OTHER_UCX = {"LD_LIBRARY_PATH": str(ROOT / ".tools/ucx/lib"), "RAPIDS_LIBUCX_PREFER_SYSTEM_LIBRARY": "true"}
+
+
+def test_only_conda_forges_ucx_is_found_to_have_rdma():
+    code = "from daskmap.runtime import ucx; print(sorted(ucx.modules() & {'cuda', 'ib', 'rdmacm'}))"
+    assert "['cuda']" in python(code)
+    assert "['cuda', 'ib', 'rdmacm']" in python(code, env=OTHER_UCX)
+
+
+def test_a_run_on_conda_forges_ucx_outlives_a_killed_worker(tmp_path):
+    assert f"sum {400.0**4}" in python(KILLING, cwd=tmp_path, env=OTHER_UCX)
     assert (tmp_path / "killed").exists()
 
 

@@ -70,6 +70,10 @@ def asarray(value, dtype=None):
     return value if isinstance(value, ndarray) else ndarray(np.array(value, dtype))
 
 
+def where(condition, x, y):
+    return _lifted(np.where)(ndarray(condition._host), x, y)  # The condition must be an array.
+
+
 def __getattr__(name):
     if name.startswith("_") or not callable(getattr(np, name, None)):
         raise AttributeError(name)

@@ -24,10 +24,12 @@ worker:
   gpus: 1
   cpus: 4
   memory: 32Gi
-  # The share of each GPU with which RMM's pool starts.
-  rmmPoolSize: 0.5
+  # The share of each GPU with which RMM's pool starts. Plans use up to 0.8.
+  rmmPoolSize: 0.8
   # The resource of an RDMA device plugin, such as rdma/ib.
   rdmaResource: ""
+  # Such as nvidia, where that is not the default runtime.
+  runtimeClassName: ""
   nodeSelector: {}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

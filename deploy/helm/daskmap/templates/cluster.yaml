@@ -33,6 +33,9 @@ spec:
     replicas: {{ $worker.replicas }}
     spec:
       {{- include "daskmap.pod" . | nindent 6 }}
+      {{- with $worker.runtimeClassName }}
+      runtimeClassName: {{ quote . }}
+      {{- end }}
       nodeSelector: {{ toJson $worker.nodeSelector }}
       tolerations: {{ toJson $worker.tolerations }}
       containers:
@@ -58,9 +61,7 @@ spec:
               {{- with $worker.rdmaResource }}
               {{ quote . }}: "1"
               {{- end }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            capabilities: {drop: [ALL]{{ if $worker.rdmaResource }}, add: [IPC_LOCK]{{ end }}}
+          securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           {{- include "daskmap.container" . | nindent 10 }}
             # A Pod's hostname is its own, not its node's.
             - {name: DASKMAP_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
