@@ -8,7 +8,7 @@ CUDA_READY := .venv-cuda$(CUDA)/ready
 TOOLS_READY := .tools/ready
 ON_CPUS := CUDA_VISIBLE_DEVICES=
 
-.PHONY: demo test test-slow test-pinned test-deploy gpu-check has-gpu lint bench
+.PHONY: demo test test-slow test-pinned deploy-tools test-deploy gpu-check has-gpu lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/mp2.py
@@ -22,7 +22,9 @@ test-slow: $(READY)
 test-pinned: $(CUDA_READY)
 	$(ON_CPUS) $(CUDA_BIN)/pytest -q -n 2 --dist loadfile -m "not deploy" $(TESTS)
 
-test-deploy: $(CUDA_READY) $(TOOLS_READY)
+deploy-tools: $(CUDA_READY) $(TOOLS_READY)
+
+test-deploy: deploy-tools
 	$(ON_CPUS) PATH="$(CURDIR)/$(CUDA_BIN):$(CURDIR)/.tools/bin:$$PATH" tests/deploy/run pytest -q tests/deploy
 
 gpu-check: has-gpu

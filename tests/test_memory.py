@@ -19,6 +19,8 @@ import daskmap as dm
 MIB = 1 << 20
 UNPLANNED = 4 * MIB
 """What a worker's process may grow by beside the tiles: Dask's own state, and pages of BLAS's buffers."""
+SMALL = {"memory_limit": "500 MB", "preload": ["import sys\nsys.modules['cupy'] = None"]}
+"""Where CuPy is installed, dask.array imports it, which alone takes 200 MB of such a worker."""
 
 on_linux = pytest.mark.skipif(not os.path.exists("/proc/self/clear_refs"), reason="reads Linux's high-water mark")
 
@@ -58,7 +60,7 @@ def undisturbed(client):
 
 @pytest.fixture(scope="module")
 def small():
-    with own_cluster(2, 2, memory_limit="500 MB") as client:
+    with own_cluster(2, 2, **SMALL) as client:
         client.run(lambda: (np.ones((2000, 2000)) @ np.ones((2000, 2000))).shape and zarr.ones(9)[...].shape)
         yield client
 
@@ -122,7 +124,7 @@ def test_a_product_of_thin_chunks_finishes_on_workers_of_500_mb(small, workers, 
     a, b = (da.random.default_rng(seed).random((3000, 3000), chunks=(3000, 250)) for seed in (0, 1))
     expected = a.compute(scheduler="sync") @ b.compute(scheduler="sync")
     with contextlib.ExitStack() as stack:
-        client = small if workers == 4 else stack.enter_context(own_cluster(1, workers, memory_limit="500 MB"))
+        client = small if workers == 4 else stack.enter_context(own_cluster(1, workers, **SMALL))
         with undisturbed(client), client.as_current():
             if persisted:
                 wait(chunks := client.persist([a, b]))

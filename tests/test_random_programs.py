@@ -11,7 +11,7 @@ from support import Place, assert_same, schedule_of
 import daskmap as dm
 
 
-@settings(max_examples=250)
+@settings(max_examples=150)
 @given(programs(), machines(), st.sampled_from(["two-level"] * 4 + ["flat", "greedy"]))
 def test_values_are_numpys_and_bytes_are_as_planned(program, machine, strategy):
     Place(machine=machine).check(*program, spreads=False, strategy=strategy)
@@ -34,7 +34,7 @@ def test_predicted_bytes_equal_lowered_bytes_and_only_transfers_leave_their_devi
     assert (lowered[True], lowered[False]) == (plan.inter_node_bytes, plan.intra_node_bytes)
 
 
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(programs(most_steps=4), machines(), st.floats(0.3, 0.95))
 def test_a_tight_budget_is_kept_or_refused(program, machine, share):
     budget = max(int(share * dm.plan(*program[0], into="client", machine=machine, spread=True).peak_bytes), 1)

@@ -115,7 +115,7 @@ def _contraction(alpha, A, mode_A, B, mode_B, beta, C, mode_C, *, compute_desc=0
 
 
 def _device(number):
-    return SimpleNamespace(name="Stand-in", uuid=f"stand-in-{os.environ.get('CUDA_VISIBLE_DEVICES', '0')[0]}")
+    return SimpleNamespace(name="Stand-in", uuid=f"stand-in-{(os.environ.get('CUDA_VISIBLE_DEVICES') or '0')[0]}")
 
 
 cuda = SimpleNamespace(
