@@ -1,38 +1,19 @@
 """Draws docs/scaling.svg: the predicted strong scaling of one product, from 8 to 1,024 GPUs. Nothing runs."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 from common import print_row
 from programs import chain
+from summa import summa_seconds
 
 import daskmap as dm
-from daskmap.mapping.cost import CostModel
 from daskmap.mapping.lower_bound import least_words
 from daskmap.topology import Rates
 
 SIZE = 131_072
 NODES = [1, 2, 4, 8, 16, 32, 64, 128]
 FREE = {"task_seconds": 0, "latency": 0}
-
-
-def summa_seconds(plan):
-    """In the same model: the fastest 2D grid on every GPU, with as few panels along k as fit."""
-    schedule = plan._summary.schedule
-    model, nodes = (CostModel(plan._origin.structure, schedule.topology, False), len(schedule.topology.node_sizes))
-    mappings = (
-        replace(
-            schedule.mappings[0], nodes=(n, nodes // n, 1), devices=(d, 8 // d, 1), rounds=(1, 1, 2**panels), even=even
-        )
-        for n in NODES
-        if n <= nodes
-        for d in (1, 2, 4, 8)
-        for panels in range(8)
-        for even in (False, True)
-    )
-    costs = (model.evaluate([mapping])[0] for mapping in mappings)
-    return min((cost.seconds for cost in costs if cost.peak_bytes <= schedule.memory), default=float("nan"))
 
 
 def bound_seconds(nodes):

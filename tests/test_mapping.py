@@ -17,6 +17,7 @@ from support import Place, labels_of, sample, schedule_of, seq
 
 import daskmap as dm
 from benchmarks.programs import mttkrp
+from benchmarks.summa import summa_seconds
 from daskmap.api import planning
 from daskmap.mapping.lower_bound import least_words
 from daskmap.mapping.transfers import FAN_OUT
@@ -69,6 +70,12 @@ def test_a_tight_budget_trades_transfers_for_memory():
     assert math.prod(mapping.rounds) > 1
     assert tight.peak_bytes <= loose.peak_bytes // 5
     assert tight.inter_node_bytes > loose.inter_node_bytes
+
+
+@pytest.mark.parametrize("nodes", [1, 2, 4])
+def test_no_summa_plan_that_fits_is_faster(nodes):
+    plan = dm.plan(product(*[131_072] * 3), machine=dm.Machine(nodes, 8), spread=True)
+    assert plan.seconds <= summa_seconds(plan) * (1 + 1e-5)
 
 
 def test_rounds_run_on_real_workers_within_their_planned_memory(cluster):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
@@ -32,18 +33,25 @@ def loopable(program: Program, step: Step) -> list[int]:
 
 
 def with_rounds(grids: Grids, program: Program, step: Step) -> Grids:
-    """Each grid, and a ladder above it: each rung doubles the rounds of the index that frees most memory."""
-    ladder = _Ladder(program, step)
-    # Stop once a round's tiles are small beside the shares of the tensors themselves.
-    rungs = ladder.climb(
-        grids, 1, lambda rounds: 2 * rounds, lambda top, freed: freed * 16 > ladder.total / top.device_count
-    )
-    return grids.joined(*(rung for rung, _ in zip(rungs, range(_MOST_DOUBLINGS), strict=False)))
+    """Each grid, and two ladders above it: each rung doubles the rounds of the index that frees most memory.
+
+    One ladder takes any index. The other takes only summed ones, which gathers nothing twice: SUMMA's panels.
+    """
+
+    def rungs(indices: list[int]) -> Iterator[Grids]:
+        ladder = _Ladder(program, step, indices)
+        return islice(ladder.climb(grids, 1, lambda rounds: 2 * rounds, ladder.frees_much), _MOST_DOUBLINGS)
+
+    free = loopable(program, step)
+    summed = [index for index in free if step.op.indices[index].role is Role.REDUCED]
+    # Until it cuts another index, the first ladder repeats the second.
+    mixed = (rung.take((np.delete(rung.rounds, summed, axis=0) > 1).any(axis=0)) for rung in rungs(free))
+    return grids.joined(*rungs(summed), *mixed)
 
 
 def with_streaming_rounds(grids: Grids, program: Program, step: Step, room: float) -> Grids:
     """Each grid, and the rungs of several finer ladders whose tiles fill from a tenth of the `room` to all of it."""
-    ladder, found = _Ladder(program, step), []
+    ladder, found = _Ladder(program, step, loopable(program, step)), []
     room = max(room, 1)
     sums = any(index.role is Role.REDUCED for index in step.op.indices)
     for bias in _BIASES if sums else (1,):
@@ -57,13 +65,13 @@ def with_streaming_rounds(grids: Grids, program: Program, step: Step, room: floa
 
 
 class _Ladder:
-    def __init__(self, program: Program, step: Step) -> None:
+    def __init__(self, program: Program, step: Step, free: list[int]) -> None:
         op = step.op
         self._tiles = [list(access.indices) for access in op.reads]
         self._tiles += [[index for index in write.axes if index is not None] for write in op.writes]
         self._itemsizes = [program.tensors[tensor].dtype.itemsize for tensor in step.inputs + step.outputs]
-        self._free = loopable(program, step)
-        self.total = sum(
+        self._free = free
+        self._total = sum(
             math.prod(op.extents[i] for i in tile) * size
             for tile, size in zip(self._tiles, self._itemsizes, strict=True)
         )
@@ -74,6 +82,10 @@ class _Ladder:
     def bytes(self, grids: Grids) -> Floats:
         """Of one round's tiles."""
         return np.sum(self._sizes(grids), axis=0)
+
+    def frees_much(self, grids: Grids, freed: Floats) -> np.ndarray:
+        """False once a round's tiles are small beside the shares of the tensors themselves."""
+        return freed * 16 > self._total / grids.device_count
 
     def climb(
         self, top: Grids, bias: int, grown: Callable[[Ints], Ints], goes_on: Callable[[Grids, Floats], np.ndarray]
