@@ -4,6 +4,7 @@ import collections
 import contextlib
 import json
 import os
+import shutil
 import time
 import uuid
 
@@ -197,6 +198,20 @@ def test_any_program_goes_to_zarr_and_each_chunk_has_one_writer(tmp_path_factory
         for block in blocks(work.box, chunks):
             writers[work.tensor, *(axis.start // length for axis, length in zip(block, chunks, strict=True))] += 1
     assert set(writers.values()) <= {1}
+
+
+def test_a_worker_that_is_still_encoding_does_not_bring_back_a_deleted_draft(tmp_path, monkeypatch):
+    encode = zarr.Array.__setitem__
+
+    def delete_meanwhile(array, *arguments):
+        for draft in tmp_path.iterdir():
+            shutil.rmtree(draft)
+        encode(array, *arguments)
+
+    monkeypatch.setattr(zarr.Array, "__setitem__", delete_meanwhile)
+    with pytest.raises(FileNotFoundError, match="share a file system"):
+        (dm.asarray(sample((30, 20))) + 1).to_zarr(tmp_path / "x.zarr")
+    assert listing(tmp_path) == []
 
 
 def test_an_intermediate_result_that_does_not_fit_passes_through_scratch(cluster, tmp_path):

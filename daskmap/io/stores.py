@@ -43,28 +43,46 @@ class Target(FileSource):
         return cls(variable.shape, variable.dtype, path.name, str(path), chunks, files["zarr.json"].to_bytes(), axes)
 
     def write(self, box: Box, tile: Array) -> None:
-        array = self._array()
+        """`box` is made of whole chunks."""
+        import zarr
+
+        encoded: dict[str, Any] = {}
+        array = self._array(zarr.storage.MemoryStore(encoded))
         for block in blocks(box, self.chunks):
-            if not os.path.isdir(self.path):
-                raise FileNotFoundError(f"{self.path} is not there. Workers must share a file system with the client.")
             array[self._stored(slices_of(block))] = arranged(moved(tile[(*within(block, box), ...)], False), self.axes)
+            self._save(*encoded.popitem())
+
+    def _save(self, key: str, chunk: Any) -> None:
+        """Zarr's own store would make the directory again, after a cancelled run has deleted it."""
+        path = Path(self.path, key)
+        torn = path.with_name(f"{uuid.uuid4().hex}.partial")
+        try:
+            for folder in reversed(Path(key).parents[:-1]):
+                Path(self.path, folder).mkdir(exist_ok=True)
+            torn.write_bytes(chunk.as_numpy_array())
+            torn.replace(path)
+        except FileNotFoundError:
+            message = f"{self.path} is not there. Workers must share a file system with the client."
+            raise FileNotFoundError(message) from None
 
     @contextlib.contextmanager
     def _reader(self) -> Iterator[Reader]:
+        import zarr
+
         os.stat(self.path)  # Zarr reads a missing chunk as zeros.
-        array = self._array()
+        array = self._array(zarr.storage.LocalStore(self.path, read_only=True))
         back = tuple(self.axes.index(axis) if axis in self.axes else None for axis in range(len(self.shape)))
         yield lambda slices: arranged(np.asarray(array[self._stored(slices)]), back)
 
     def _stored(self, slices: Slices) -> Slices:
         return tuple(slice(None) if axis is None else slices[axis] for axis in self.axes)
 
-    def _array(self) -> Any:
+    def _array(self, store: Any) -> Any:
         import zarr
 
         # Zarr would skip a chunk that equals the fill value, and so lose the signs of complex zeros.
-        store = zarr.storage.StorePath(zarr.storage.LocalStore(self.path))
-        return zarr.Array(zarr.AsyncArray(json.loads(self.metadata), store, {"write_empty_chunks": True}))
+        place = zarr.storage.StorePath(store)
+        return zarr.Array(zarr.AsyncArray(json.loads(self.metadata), place, {"write_empty_chunks": True}))
 
 
 def destination(location: str | os.PathLike[str]) -> Path:
@@ -164,7 +182,6 @@ def _check_groups_above(path: Path) -> None:
 def remove(directory: Path) -> None:
     """Workers may still be writing there. They stop once the name is gone."""
     doomed = directory.with_name(f"{directory.name}.deleted")
-    for _ in range(2):
-        with contextlib.suppress(OSError):
-            directory.rename(doomed)
-        shutil.rmtree(doomed, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        directory.rename(doomed)
+    shutil.rmtree(doomed, ignore_errors=True)
