@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import zarr
 from distributed import wait
-from support import assert_same, own_cluster, sample
+from support import assert_same, eventually, own_cluster, sample
 
 import daskmap as dm
 
@@ -127,9 +127,24 @@ def test_a_product_of_thin_chunks_finishes_on_workers_of_500_mb(small, workers, 
         client = small if workers == 4 else stack.enter_context(own_cluster(1, workers, **SMALL))
         with undisturbed(client), client.as_current():
             if persisted:
-                wait(chunks := client.persist([a, b]))
-                a, b = chunks
+                # Left to itself, Dask may put nearly all chunks on the worker that starts first: see the next test.
+                a, b = (client.persist(x, workers=[w]) for x, w in zip((a, b), client.nthreads(), strict=False))
+                wait([a, b])
             assert_same(dm.matmul(a, b).compute(client=client), expected)
+
+
+@pytest.mark.slow
+def test_chunks_heaped_on_one_worker_are_named_as_the_cause_and_the_remedy_works():
+    a, b = (da.random.default_rng(seed).random((3000, 3000), chunks=(3000, 250)) for seed in (0, 1))
+    expected = a.compute(scheduler="sync") @ b.compute(scheduler="sync")
+    with own_cluster(1, 2, **SMALL) as client, undisturbed(client), client.as_current():
+        wait(heaped := client.persist([a, b], workers=[min(client.nthreads())]))
+        with pytest.raises(dm.DoesNotFit, match=r"one device holds 137 MiB .* 68.7 MiB.*spread=True"):
+            dm.matmul(*heaped).compute(client=client)
+        client.cancel(heaped)
+        eventually(lambda: not any(client.has_what().values()))
+        a, b = dm.persist(a, b, client=client, spread=True)
+        assert_same(dm.matmul(a, b).compute(client=client), expected)
 
 
 @pytest.mark.slow

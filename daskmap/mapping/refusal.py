@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from daskmap.errors import DoesNotFit
 from daskmap.mapping.cost import CostModel
 from daskmap.mapping.schedule import Mapping
+from daskmap.program.program import Program
 from daskmap.program.values import Origin
 from daskmap.topology import format_bytes
 
@@ -27,7 +28,13 @@ def refusal(model: CostModel, memory: int, *plans: Sequence[Mapping]) -> DoesNot
     tensor = max(taken, key=taken.__getitem__)
     culprit = program.tensors[tensor]
     remedy = _REMEDIES.get(culprit.origin, "")
-    if culprit.storage and 2 * culprit.storage.workspace > taken[tensor]:
+    even = sum(program.tensors[each].nbytes for each in model.resident_shares) / model.topology.devices
+    if peaks[step] - model.resident_bytes + even <= memory and not _has_copies(program):
+        remedy = (
+            f"The resident inputs lie unevenly: one device holds {format_bytes(model.resident_bytes)} of them, "
+            f"where an even share is {format_bytes(even)}. Persist them with daskmap.persist(..., spread=True) instead."
+        )
+    elif culprit.storage and 2 * culprit.storage.workspace > taken[tensor]:
         remedy = f"Its chunks, of shape {culprit.storage.chunks}, are read whole. Smaller ones would need less."
     elif tensor in program.results:
         remedy = "" if culprit.storage else "Write it with to_zarr(), so that it can be streamed."
@@ -37,3 +44,7 @@ def refusal(model: CostModel, memory: int, *plans: Sequence[Mapping]) -> DoesNot
         f"  {culprit} takes {format_bytes(taken[tensor])} of it. {remedy}".rstrip(),
         peaks[step],
     )
+
+
+def _has_copies(program: Program) -> bool:
+    return any(len(holders) > 1 for each in program.tensors if each.layout for holders in each.layout.holders)
