@@ -58,7 +58,7 @@ $(READY): pyproject.toml
 
 $(CUDA_READY): pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(CUDA_BIN)/pip install --quiet --editable ".[dev,deploy,cuda$(CUDA)]" cutensor-cu$(CUDA)
+	$(CUDA_BIN)/pip install --quiet --no-compile --editable ".[dev,deploy,cuda$(CUDA)]" cutensor-cu$(CUDA)
 	touch $@
 
 # It needs root on Debian or Ubuntu, and micromamba.

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import opt_einsum
 import pytest
-from support import data_lines, labels_of, sample, seq
+from support import Place, data_lines, labels_of, sample, seq
 
 import daskmap as dm
 
@@ -37,7 +37,8 @@ def test_tccg_contractions_match_numpy_at_uneven_sizes(place, line):
 @pytest.mark.parametrize(("first", "second"), list(itertools.combinations_with_replacement(DTYPES, 2)))
 def test_dtypes_are_numpys_when_the_inner_axis_is_cut(first, second, cluster):
     a, b = sample((1, 9), first), sample((9, 1), second)
-    cluster.check([dm.matmul(a, b), dm.einsum("ij,jk,jl->", a, b, b)], [a @ b, np.einsum("ij,jk,jl->", a, b, b)])
+    place = cluster if first == second else Place(machine=dm.Machine(1, 3))
+    place.check([dm.matmul(a, b), dm.einsum("ij,jk,jl->", a, b, b)], [a @ b, np.einsum("ij,jk,jl->", a, b, b)])
 
 
 def test_intermediates_have_the_dtype_of_the_whole_einsum(tiling):

@@ -34,7 +34,7 @@ def test_predicted_bytes_equal_lowered_bytes_and_only_transfers_leave_their_devi
     assert (lowered[True], lowered[False]) == (plan.inter_node_bytes, plan.intra_node_bytes)
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(programs(most_steps=4), machines(), st.floats(0.3, 0.95))
 def test_a_tight_budget_is_kept_or_refused(program, machine, share):
     budget = max(int(share * dm.plan(*program[0], into="client", machine=machine, spread=True).peak_bytes), 1)

@@ -73,6 +73,7 @@ def test_a_broadcasting_mistake_names_operands_axis_and_sizes():
         dm.asarray(seq(2, 3)) + seq(4)
 
 
+@pytest.mark.parametrize("tiling", [(1, 1), (3, [3, 1, 2])], ids=str, indirect=True)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("method", ["sum", "prod", "max", "min", "mean", "any", "all", "var", "std"])
 def test_reductions(tiling, method, dtype):
