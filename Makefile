@@ -8,13 +8,13 @@ CUDA_READY := .venv-cuda$(CUDA)/ready
 TOOLS_READY := .tools/ready
 ON_CPUS := CUDA_VISIBLE_DEVICES=
 
-.PHONY: demo test test-slow test-pinned deploy-tools test-deploy gpu-check has-gpu lint bench
+.PHONY: demo test test-slow test-pinned test-deploy gpu-check has-gpu lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/mp2.py
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2 -m "not slow and not deploy"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow and not deploy"
 
 test-slow: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
@@ -22,9 +22,7 @@ test-slow: $(READY)
 test-pinned: $(CUDA_READY)
 	$(ON_CPUS) $(CUDA_BIN)/pytest -q -n 2 --dist loadfile -m "not deploy" $(TESTS)
 
-deploy-tools: $(CUDA_READY) $(TOOLS_READY)
-
-test-deploy: deploy-tools
+test-deploy: $(CUDA_READY) $(TOOLS_READY)
 	$(ON_CPUS) PATH="$(CURDIR)/$(CUDA_BIN):$(CURDIR)/.tools/bin:$$PATH" tests/deploy/run pytest -q tests/deploy
 
 gpu-check: has-gpu
@@ -58,7 +56,7 @@ $(READY): pyproject.toml
 
 $(CUDA_READY): pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(CUDA_BIN)/pip install --quiet --no-compile --editable ".[dev,deploy,cuda$(CUDA)]" cutensor-cu$(CUDA)
+	$(CUDA_BIN)/pip install --quiet --editable ".[dev,deploy,cuda$(CUDA)]" cutensor-cu$(CUDA)
 	touch $@
 
 # It needs root on Debian or Ubuntu, and micromamba.

@@ -71,6 +71,7 @@ def test_implicit_output_puts_capitals_first_and_spaces_mean_nothing(tiling):
     tiling.check([dm.einsum("aj,jB", a, b), dm.einsum(" i j , jk -> k i", a, b)], [(a @ b).T] * 2)
 
 
+@pytest.mark.slow
 def test_more_indices_than_letters(tiling):
     matrices = [np.array([[1.0, n % 2], [0, 1]]) for n in range(60)]
     subscripts = ",".join(opt_einsum.get_symbol(n) + opt_einsum.get_symbol(n + 1) for n in range(60))

@@ -236,6 +236,7 @@ answer = dm.plan(c @ b + c, machine=dm.Machine(4, 2), spread=True, memory="230 M
 """
 
 
+@pytest.mark.slow
 def test_the_same_question_gets_the_same_plan_in_any_thread_or_process():
     def ask(_):
         planning._solutions.clear()

@@ -34,6 +34,7 @@ def test_predicted_bytes_equal_lowered_bytes_and_only_transfers_leave_their_devi
     assert (lowered[True], lowered[False]) == (plan.inter_node_bytes, plan.intra_node_bytes)
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(programs(most_steps=4), machines(), st.floats(0.3, 0.95))
 def test_a_tight_budget_is_kept_or_refused(program, machine, share):

@@ -76,6 +76,7 @@ def test_out_is_refused_and_left_alone():
 
 
 @pytest.mark.parametrize(("size", "rounds"), [(2, 100), (300, 20)], ids=["sent in the graph", "scattered"])
+@pytest.mark.slow
 def test_the_same_value_can_be_sent_again_and_again(client, size, rounds):
     for _ in range(rounds):
         product = dm.matmul(np.eye(size), np.eye(size)).compute(client=client, spread=True)

@@ -225,6 +225,7 @@ def test_an_intermediate_result_that_does_not_fit_passes_through_scratch(cluster
     assert listing(tmp_path / "scratch") == []
 
 
+@pytest.mark.slow
 def test_a_stored_plan_streams_again(tmp_path):
     plan, expected = streamed_product(tmp_path, machine=SMALL, memory=60_000)
     dm.Plan.from_json(plan.to_json(), dm.load(tmp_path / "a") @ dm.load(tmp_path / "b.npy")).run()
