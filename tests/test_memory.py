@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import zarr
 from distributed import wait
-from support import assert_same, eventually, own_cluster, sample
+from support import assert_same, own_cluster, sample
 
 import daskmap as dm
 
@@ -35,13 +35,17 @@ def reset_high_water_mark():
     return kernel_figure("VmRSS")
 
 
-@contextlib.contextmanager
-def process_growth(client):
-    """Yields a list that gets the most by which each worker's process grew, at any instant."""
+def wait_until_empty(client):
     while any(client.has_what().values()):
         gc.collect()
         time.sleep(0.05)
     time.sleep(0.2)
+
+
+@contextlib.contextmanager
+def process_growth(client):
+    """Yields a list that gets the most by which each worker's process grew, at any instant."""
+    wait_until_empty(client)
     before, grown = client.run(reset_high_water_mark), []
     yield grown
     grown += [peak - before[address] for address, peak in client.run(kernel_figure, "VmHWM").items()]
@@ -62,6 +66,12 @@ def undisturbed(client):
 def small():
     with own_cluster(2, 2, **SMALL) as client:
         client.run(lambda: (np.ones((2000, 2000)) @ np.ones((2000, 2000))).shape and zarr.ones(9)[...].shape)
+        yield client
+
+
+@pytest.fixture(scope="module")
+def small_pair():
+    with own_cluster(1, 2, **SMALL) as client:
         yield client
 
 
@@ -119,36 +129,46 @@ def test_a_zarr_to_zarr_product_of_four_times_the_budget_stays_within_it(small, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("workers", [2, 4])
-@pytest.mark.parametrize("persisted", [False, True], ids=["lazy", "persisted"])
-def test_a_product_of_thin_chunks_finishes_on_workers_of_500_mb(small, workers, persisted):
-    a, b = (da.random.default_rng(seed).random((3000, 3000), chunks=(3000, 250)) for seed in (0, 1))
+@pytest.mark.parametrize("chunks", ["lazy", "persisted", "heaped on the first", "heaped on the last"])
+def test_a_product_of_thin_chunks_finishes_on_workers_of_500_mb(request, workers, chunks):
+    """Left to itself, Dask now and then heaps persisted chunks on one worker."""
+    client, rng = request.getfixturevalue("small" if workers == 4 else "small_pair"), da.random.default_rng(len(chunks))
+    a, b = (rng.random((3000, 3000), chunks=(3000, 250)) for _ in range(2))
     expected = a.compute(scheduler="sync") @ b.compute(scheduler="sync")
-    with contextlib.ExitStack() as stack:
-        client = small if workers == 4 else stack.enter_context(own_cluster(1, workers, **SMALL))
-        with undisturbed(client), client.as_current():
-            if persisted:
-                # Left to itself, Dask may put nearly all chunks on the worker that starts first: see the next test.
-                a, b = (client.persist(x, workers=[w]) for x, w in zip((a, b), client.nthreads(), strict=False))
-                wait([a, b])
-            assert_same(dm.matmul(a, b).compute(client=client), expected)
-
-
-@pytest.mark.slow
-def test_chunks_heaped_on_one_worker_are_named_as_the_cause_and_the_remedy_works():
-    a, b = (da.random.default_rng(seed).random((3000, 3000), chunks=(3000, 250)) for seed in (0, 1))
-    expected = a.compute(scheduler="sync") @ b.compute(scheduler="sync")
-    with own_cluster(1, 2, **SMALL) as client, undisturbed(client), client.as_current():
-        wait(heaped := client.persist([a, b], workers=[min(client.nthreads())]))
-        with pytest.raises(dm.DoesNotFit, match=r"one device holds 137 MiB .* 68.7 MiB.*spread=True"):
-            dm.matmul(*heaped).compute(client=client)
-        client.cancel(heaped)
-        eventually(lambda: not any(client.has_what().values()))
-        a, b = dm.persist(a, b, client=client, spread=True)
+    wait_until_empty(client)
+    with undisturbed(client), client.as_current():
+        if chunks != "lazy":
+            heap = {"persisted": None, "heaped on the first": min(client.nthreads())}.get(
+                chunks, max(client.nthreads())
+            )
+            a, b = client.persist([a, b], workers=heap)
+            wait([a, b])
         assert_same(dm.matmul(a, b).compute(client=client), expected)
 
 
 @pytest.mark.slow
+def test_chunks_heaped_on_one_worker_are_named_if_they_are_why_a_program_does_not_fit(cluster):
+    a = da.ones((400, 400), chunks=(400, 50))
+    with cluster.client.as_current():
+        wait(heaped := cluster.client.persist(a, workers=[min(cluster.client.nthreads())]))
+    with pytest.raises(dm.DoesNotFit, match=r"one device holds 1.22 MiB .* 312 KiB.*spread=True"):
+        (dm.asarray(heaped) + 1).compute(memory="1.4 MiB", **cluster.options)
+    (even,) = dm.persist(a, **cluster.options)
+    cluster.check(even + 1, np.full((400, 400), 2.0), memory="1.4 MiB")
+
+
+def test_a_result_made_in_rounds_takes_its_memory_once(cluster):
+    share = 600 * 600 * 8 // 4
+    wide = dm.persist(sample((600, 600)), **cluster.options)[0]
+    plan = dm.plan(wide @ wide, memory=int(2.6 * share), **cluster.options)
+    assert "rounds" in str(plan)
+    (kept,) = plan.run().results
+    cluster.check(kept.T + 1, (sample((600, 600)) @ sample((600, 600))).T + 1)
+
+
+@pytest.mark.slow
 def test_the_default_budget_leaves_room_for_other_data(small):
+    wait_until_empty(small)
     capacity = dm.Machine.from_client(small).device_memory
     assert 500e6 / 4 < capacity < 500e6 / 2
     a = dm.from_function(pattern, (3000, 3000), float)
@@ -163,7 +183,7 @@ def test_the_default_budget_leaves_room_for_other_data(small):
     with undisturbed(small):
         assert plan.run().peak_bytes <= plan.peak_bytes
     with pytest.raises(dm.DoesNotFit, match="Other data takes"):
-        (dm.from_function(pattern, (4, int(0.45 * capacity) // 8000, 1000), float) + 1).persist(client=small)
+        (dm.from_function(pattern, (4, 4 * alone // 5 // 8000, 1000), float) + 1).persist(client=small)
 
 
 def test_what_cannot_fit_is_refused_before_any_task_with_the_culprit_and_a_remedy(cluster, tmp_path):

@@ -74,6 +74,19 @@ class _Lowering:
         holding = holding_of(self._program, tensor, self._topology)
         return layout_of(self._program.steps[step].op, self._mappings[step], self._topology, holding)
 
+    def _layout_by_rounds(self, tensor: TensorId) -> Layout:
+        """No later step counts on one tile a device, and joining the rounds' pieces would take their memory twice."""
+        step, axes = self._program.homes[tensor]
+        op, mapping = self._program.steps[step].op, self._mappings[step]
+
+        def cuts(index: int | None) -> list[int]:
+            if index is None or mapping.rounds[index] == 1:
+                return []
+            parts = mapping.nodes[index] * mapping.devices[index] * mapping.rounds[index]
+            return [int(op.indices[index].cut(position, parts)) for position in range(parts)]
+
+        return self._layout(tensor).refined([cuts(index) for index in axes])
+
     def _tiles_of(self, tensor: TensorId) -> Tiles:
         """An input's tasks are made when it is first asked for."""
         if tensor not in self._tiles:
@@ -100,7 +113,7 @@ class _Lowering:
         elif op.stores:
             self._stored_step(number)
         else:
-            layouts = [self._layout(tensor) for tensor in step.outputs]
+            layouts = [self._layout(t) if self._program.uses[t] else self._layout_by_rounds(t) for t in step.outputs]
             fills: list[Fills] = [{} for _ in layouts]
             for cells, made in self._rounds(number):
                 for position, layout in enumerate(layouts):

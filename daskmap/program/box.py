@@ -3,8 +3,8 @@
 import itertools
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from daskmap.topology import Device
 
@@ -82,6 +82,14 @@ class Layout:
             number, position = divmod(number, len(cuts) - 1)
             box.append(range(cuts[position], cuts[position + 1]))
         return tuple(reversed(box))
+
+    def refined(self, more: Sequence[Iterable[int]]) -> "Layout":
+        """With these further cuts along each axis. Each piece of a tile stays with the tile's holders."""
+        if not self.holders:
+            return self
+        cuts = tuple(tuple(sorted({*old, *new})) for old, new in zip(self.cuts, more, strict=True))
+        parents = (next(self.pieces(box))[0] for box in replace(self, cuts=cuts).tiles())
+        return Layout(cuts, tuple(self.holders[parent] for parent in parents), self.order)
 
     def pieces(self, box: Box) -> Iterator[tuple[int, Box]]:
         """Each tile that `box` touches, by number, with the part of `box` inside it."""
