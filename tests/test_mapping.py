@@ -316,3 +316,14 @@ def test_limits():
 def test_bad_options_name_the_cause(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_orders_that_share_a_step_are_given_up_together_to_spare_a_slow_link():
+    machine = dm.Machine(2, 2, inter_node_bandwidth=5e7, flop_rate=2e10, memory_bandwidth=4e9)
+    x, (a, b, c) = dm.symbol((256,) * 3), (dm.symbol((256, 128)) for _ in range(3))
+    modes = (
+        dm.einsum("ijk,jr,kr->ir", x, b, c),
+        dm.einsum("ijk,ir,kr->jr", x, a, c),
+        dm.einsum("ijk,ir,jr->kr", x, a, b),
+    )
+    assert dm.plan(*modes, machine=machine).inter_node_bytes < 8 * 256**3 / 16

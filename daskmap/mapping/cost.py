@@ -22,6 +22,7 @@ from daskmap.mapping.local_cost import (
     loading_price,
     sharing_workspace,
     streaming_price,
+    waiting_seconds,
 )
 from daskmap.mapping.reuse import covers
 from daskmap.mapping.schedule import Mapping, StepCost
@@ -66,6 +67,7 @@ class _Profile:
     links: tuple[_Link, ...]
     homes: tuple[Home, ...]
     streams: tuple[Stream, ...]
+    is_first: bool
 
 
 def _is_tiled(link: _Link) -> bool:
@@ -120,7 +122,7 @@ class CostModel:
         for tensor in self.homed[number]:
             variable, holding = program.tensors[tensor], holding_of(program, tensor, self.topology)
             leaves = to_client and tensor in self._results
-            laid = variable.origin, variable.storage, holding, leaves, tensor
+            laid = variable.origin, variable.storage, holding, leaves, bool(program.uses[tensor]), tensor
             homes.append(Home(variable.shape, variable.dtype.itemsize, *laid))
         accesses = (*step.op.reads, *(Access.along(write.axes) for write in step.op.writes))
         streams = tuple(
@@ -142,7 +144,7 @@ class CostModel:
             links.append(_Link(exchange, None, True, tensor=made.tensor))
         links = [link for link in links if all(link.exchange.shape) and (self.topology.devices > 1 or _is_tiled(link))]
         itemsizes = tuple(program.tensors[tensor].dtype.itemsize for tensor in step.inputs)
-        return _Profile(step.op, itemsizes, tuple(links), tuple(homes), sharing_workspace(streams))
+        return _Profile(step.op, itemsizes, tuple(links), tuple(homes), sharing_workspace(streams), not number)
 
     def holdings(self, step: int) -> list[Holding]:
         return [home.holding for home in self._profiles[step].homes]
@@ -181,6 +183,7 @@ class CostModel:
         """When, and for which tensor, each of the step's own prices takes memory."""
         profile, now = self._profiles[step], range(step, step + 1)
         return [
+            (now, None),
             (now, None),
             *((self.lifetime(home.tensor), home.tensor) for home in profile.homes),
             *((now, home.tensor) for home in profile.homes if home.storage),
@@ -270,7 +273,16 @@ class CostModel:
         flops = profile.op.flops * profile.op.points / rates.flop_rate
         seconds = flops + sum(self.program.tensors[tensor].nbytes for tensor in tensors) / slowest
         most = max(int(6 * math.sqrt(seconds / per_device)), 16)
-        return (most, per_device * (most + 1)) if most < self.topology.devices else (self.topology.devices, math.inf)
+        if most >= self.topology.devices:
+            return self.topology.devices, math.inf
+        # If some tensor lacks each index, any cut makes devices share one, and each of them needs a task for that.
+        shared = [link.exchange.access for link in profile.links if not link.has_copies]
+        must_share = all(
+            any(access.is_additive and index not in access.indices for access in shared)
+            for index in range(len(profile.op.indices))
+        )
+        sharing = must_share * (rates.task_seconds * (most + 1) + rates.latency)
+        return most, per_device * (most + 1) + sharing + waiting_seconds(profile.is_first, rates)
 
     def exact_charges(self, mappings: Sequence[Mapping]) -> list[list[Charge]]:
         grids = [Grids.of(step.op, mapping) for step, mapping in zip(self.program.steps, mappings, strict=True)]
@@ -298,8 +310,10 @@ class CostModel:
 
 def _local_prices(profile: _Profile, grids: Grids, rates: Rates, loosely: bool = False) -> list[Price]:
     """In the order of `CostModel._local_spans`."""
+    waiting = np.full(len(grids), waiting_seconds(profile.is_first, rates))
     return [
         kernel_price(grids, profile.itemsizes, profile.homes, rates, loosely),
+        Price(waiting, 0 * waiting, {"scheduler_seconds": waiting}),
         *(holding_price(home, grids, rates, loosely) for home in profile.homes),
         *(loading_price(home, grids, rates, loosely) for home in profile.homes if home.storage),
         *(streaming_price(stream, grids, rates, loosely) for stream in profile.streams),

@@ -1,6 +1,7 @@
 """What one exchange costs: gathering an operand from its tiles, or merging partial results into theirs.
 
-It takes the time of the busiest node's link, plus that of the busiest device's, plus the scheduler's for its tasks.
+It takes the time of the busiest node's link, plus that of the busiest device's, plus that of cutting the pieces out
+and putting them together, plus the scheduler's for its tasks.
 """
 
 import math
@@ -51,6 +52,9 @@ def price(
     else:
         counts = home.tile_counts(exchange.held)[:, :, None]
     pieces, joins = _pieces(access, counts, user)
+    # A piece is read and written where it is cut out, and again where it is joined or added to others.
+    copied = devices.busiest + joins * (rounds * user.tile_size(access.indices))
+    transfer = transfer + copied * (2 * passes * itemsize / rates.memory_bandwidth)
     tasks = pieces * (passes * _tasks_per_piece(exchange, user)) - devices.all_hold_some * user.device_count
     scheduler = moves * np.maximum(tasks, 1) * rates.task_seconds
     memory = np.broadcast_to(0.0, moves.shape)

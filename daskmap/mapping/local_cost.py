@@ -28,6 +28,8 @@ class Home:
     storage: Storage | None
     holding: Holding
     goes_to_client: bool
+    is_joined: bool
+    """Whether the rounds' pieces are copied into one tile on each device."""
     tensor: TensorId = field(compare=False)
 
 
@@ -75,7 +77,8 @@ def kernel_price(grids: Grids, itemsizes: Sequence[int], homes: Sequence[Home], 
     for home in homes:
         if home.origin is Origin.COMPUTED:
             # A tile made in several rounds is copied together. Dask copies one whose axes are permuted to send it.
-            memory = memory + _share(home, grids) * ((rounds > summing) | (home.goes_to_client and len(home.shape) > 2))
+            is_copied = (home.is_joined & (rounds > summing)) | (home.goes_to_client and len(home.shape) > 2)
+            memory = memory + _share(home, grids) * is_copied
     compute = op.flops * lengths.prod(axis=0) / rates.flop_rate + touched / rates.memory_bandwidth
     scheduler = grids.device_count * rounds * (TASKS_PER_KERNEL * bool(op.writes) * rates.task_seconds)
     return Price(compute + scheduler, memory, {"compute_seconds": compute, "scheduler_seconds": scheduler})
@@ -83,6 +86,15 @@ def kernel_price(grids: Grids, itemsizes: Sequence[int], homes: Sequence[Home], 
 
 def _share(home: Home, grids: Grids) -> Floats:
     return np.ceil(np.array(home.shape, float)[:, None] / grids.tile_counts(home.holding)).prod(axis=0) * home.itemsize
+
+
+def waiting_seconds(is_first: bool, rates: Rates) -> float:
+    """The scheduler hands out a step's kernels only when it has heard that their inputs are done.
+
+    That is half of an exchange's latency. The first step also pays for the client's asking where the inputs
+    are, for sending the graph, and for hearing of its end.
+    """
+    return (1 + 3 * is_first) * rates.latency / 2
 
 
 def holding_price(home: Home, grids: Grids, rates: Rates, loosely: bool) -> Price:

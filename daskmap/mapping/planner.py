@@ -60,9 +60,12 @@ def make_schedule(program: Program, request: Request, rough: bool = False) -> Sc
         best = schedule(found.mappings, found.costs, bound, found.decided_by)
         if best.gap > _LOOSE_GAP and not (rough or request.pins or len(program.steps) > LONG):
             # The flat search has far fewer candidates, so it may reach a plan that no shortlist held.
+            # Rounds make it several times longer, and are not tried where this plan did without.
+            has_rounds = any(max(mapping.rounds, default=1) > 1 for mapping in best.mappings)
             with contextlib.suppress(DoesNotFit):
-                mappings, decider = _flatly(model, request, rough)
-                return min(best, schedule(mappings, model.evaluate(mappings), bound, decider), key=lambda s: s.seconds)
+                mappings, decider = _flatly(model, request if has_rounds else replace(request, memory=1 << 62), rough)
+                if _fits(costs := model.evaluate(mappings), request.memory):
+                    return min(best, schedule(mappings, costs, bound, decider), key=lambda s: s.seconds)
         return best
 
     # A baseline's gap, like any plan's, is to the least that a two-level plan could take.

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -55,8 +55,9 @@ def this_process(gpu: bool) -> Topology:
     import psutil
 
     if gpu:
-        return Topology((1,), int(_MEMORY_SHARE * namespace(gpu).cuda.Device().mem_info[1]), Rates(task_seconds=3e-5))
-    rates = cpu_rates(psutil.cpu_count(logical=False) or 1)
+        rates = Rates(latency=0, task_seconds=3e-5)
+        return Topology((1,), int(_MEMORY_SHARE * namespace(gpu).cuda.Device().mem_info[1]), rates)
+    rates = replace(cpu_rates(psutil.cpu_count(logical=False) or 1), latency=0)
     return Topology((1,), int(_MEMORY_SHARE * psutil.virtual_memory().total), rates)
 
 
