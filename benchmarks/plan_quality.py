@@ -67,6 +67,6 @@ if __name__ == "__main__":
     against_the_bound()
     print()
     adding_a_node()
-    for regime in list(REGIMES)[1:]:
+    for regime in REGIMES:
         print()
         against_the_baselines(regime)
