@@ -6,6 +6,8 @@ LIMITS = {
     "axes in one tensor": 64,
     "elements along one axis": 2**44,
     "elements in one tensor": 2**62,
+    "elements in one tile": 2**40,
+    "operations in one equation": 1_000,
     "devices": 16_384,
     "kernels in one run": 1_000_000,
 }

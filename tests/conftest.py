@@ -1,6 +1,12 @@
+import atexit
+import os
+import shutil
+import tempfile
+
 import pytest
 from hypothesis import HealthCheck, settings
 from support import Place, own_cluster
+from targets import device  # noqa: F401
 
 import daskmap as dm
 
@@ -8,6 +14,10 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" not in os.environ:  # Each run compiles its kernels afresh, and its processes share them.
+    os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, os.environ["XDG_CACHE_HOME"], ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

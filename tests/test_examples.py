@@ -39,3 +39,9 @@ def test_mp2_on_the_public_integrals(cluster):
 def test_the_readmes_program_runs(tmp_path):
     (tmp_path / "readme.py").write_text(re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[1])
     assert "Plan for 2 nodes" in subprocess.check_output([sys.executable, tmp_path / "readme.py"], text=True)
+
+
+def test_the_examples_of_primitives_match_numpy(capsys):
+    runpy.run_path(str(ROOT / "examples" / "primitives.py"), run_name="__main__")
+    errors = re.findall(r"differs from NumPy by (\S+)", capsys.readouterr().out)
+    assert len(errors) == 5 and max(map(float, errors)) < 1e-5

@@ -2,7 +2,7 @@
 
 Like CuPy, it refuses to mix its arrays with NumPy's, or to convert them unasked. Its cuBLAS takes raw
 pointers to column-major matrices, and checks the leading dimensions as cuBLAS does. Importing it also
-supplies cuTENSOR, `cuda.core`, and an RMM that has a pool.
+supplies cuTENSOR, `cuda.core`, and an RMM that has a pool. CUDA source goes to `host_cuda`.
 """
 
 import ctypes
@@ -10,7 +10,9 @@ import os
 import sys
 from types import SimpleNamespace
 
+import host_cuda
 import numpy as np
+from cuda import pathfinder
 
 calls = []
 """The library behind each product."""
@@ -35,6 +37,7 @@ def _lifted(function):
 class ndarray:
     __module__ = "host_cupy"  # Dask then pickles it, and does not reach for its CUDA serialisers.
     __array_ufunc__ = None
+    device = SimpleNamespace(id=0)
 
     def __init__(self, host):
         self._host = host
@@ -120,7 +123,10 @@ def _device(number):
 
 cuda = SimpleNamespace(
     is_available=lambda: True,
-    Device=lambda: SimpleNamespace(mem_info=(2**31, 2**31)),
+    Device=lambda: SimpleNamespace(id=0, compute_capability="stand-in", mem_info=(2**31, 2**31)),
+    Module=host_cuda.Module,
+    compiler=SimpleNamespace(compile_using_nvrtc=host_cuda.compile_using_nvrtc),
+    nvrtc=SimpleNamespace(getVersion=lambda: (13, 0)),
     get_current_stream=lambda: SimpleNamespace(synchronize=lambda: None),
     get_cublas_handle=lambda: 0,
     set_allocator=lambda allocator: setattr(cuda, "get_allocator", lambda: allocator),
@@ -133,9 +139,10 @@ cuda = SimpleNamespace(
         CUBLAS_COMPUTE_64F=70, CUBLAS_COMPUTE_32F_FAST_TF32=77,
     ),
 )  # fmt: skip
+_load_library = pathfinder.load_nvidia_dynamic_lib
+pathfinder.load_nvidia_dynamic_lib = lambda name: None if name == "cutensor" else _load_library(name)
 sys.modules |= {
     "cuda.core": SimpleNamespace(Device=_device),
-    "cuda.pathfinder": SimpleNamespace(load_nvidia_dynamic_lib=lambda name: None),
     "cupy_backends.cuda.libs": SimpleNamespace(cutensor=SimpleNamespace(COMPUTE_DESC_TF32=4096, WORKSPACE_MIN=1)),
     "rmm": SimpleNamespace(
         __spec__=__spec__, mr=SimpleNamespace(get_current_device_resource=object, CudaMemoryResource=None)

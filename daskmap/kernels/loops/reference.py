@@ -1,0 +1,75 @@
+"""A formula as calls of NumPy or CuPy, block by block, so that its temporaries stay small and in the cache."""
+
+import itertools
+import math
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from daskmap.kernels.arrays import namespace_of
+from daskmap.kernels.loops import empty_like
+from daskmap.kernels.loops.nest import View, memory_order
+from daskmap.program.box import Shape, Slices
+from daskmap.program.expr import REDUCTIONS, Expr, ordered
+from daskmap.program.op import Array
+
+_BLOCK = 1 << 14
+_GPU_BLOCK = 1 << 21
+"""Elements."""
+
+
+def evaluate(expr: Expr, shape: Shape, arrays: Sequence[Array], scalars: Sequence[Any], out: Array | None) -> Array:
+    """The arrays broadcast to `shape`. A reduction at the root keeps its axes. `out` may be one of the arrays."""
+    xp, nodes = namespace_of(*arrays), ordered([expr])
+    most = _BLOCK if xp is np else _GPU_BLOCK
+    if math.prod(shape) <= most or (out is None and not any(each.args for each in expr.args)):
+        return xp.asarray(_whole(nodes, arrays, scalars))
+
+    axes = expr.value if expr.op in REDUCTIONS else ()
+    if out is None:
+        out = empty_like(arrays, tuple(1 if axis in axes else n for axis, n in enumerate(shape)), expr.dtype)
+    for block in _blocks(shape, memory_order([View(each.shape, each.strides) for each in arrays]), most):
+        made, target = _whole(nodes, [_part(each, block) for each in arrays], scalars), _part(out, block)
+        if any(block[axis].start for axis in axes):
+            getattr(xp, REDUCTIONS[expr.op])(target, made, out=target)
+        else:
+            target[...] = made
+    return out
+
+
+def _blocks(shape: Shape, order: Sequence[int], most: int) -> Iterator[Slices]:
+    lengths = [1] * len(shape)
+    for axis in reversed(order):
+        lengths[axis] = min(shape[axis], most // math.prod(lengths))
+    for corner in itertools.product(*(range(0, shape[axis], lengths[axis]) for axis in order)):
+        starts = dict(zip(order, corner, strict=True))
+        yield tuple(slice(starts[axis], starts[axis] + length) for axis, length in enumerate(lengths))
+
+
+def _part(array: Array, block: Slices) -> Array:
+    return array[tuple(each if n > 1 else slice(None) for each, n in zip(block, array.shape, strict=True))]
+
+
+def _whole(nodes: Sequence[Expr], arrays: Sequence[Array], scalars: Sequence[Any]) -> Array:
+    xp, readers = namespace_of(*arrays), Counter(each for node in nodes for each in node.args)
+    values: dict[Expr, Any] = {}
+    for node in nodes:
+        arguments = [values[each] for each in node.args]
+        for each in node.args:
+            readers[each] -= 1
+            if not readers[each]:
+                del values[each]
+        if not node.args:
+            values[node] = (arrays if node.op == "operand" else scalars)[node.value]
+        elif node.op == "cast":
+            with warnings.catch_warnings(action="ignore", category=np.exceptions.ComplexWarning):
+                values[node] = arguments[0].astype(node.dtype)
+        elif node.op in REDUCTIONS:
+            options = {"dtype": node.dtype} if node.op in ("sum", "prod") else {}
+            values[node] = getattr(arguments[0], node.op)(axis=node.value, keepdims=True, **options)
+        else:
+            values[node] = getattr(xp, node.op)(*arguments)
+    return values[nodes[-1]]

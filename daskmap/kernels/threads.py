@@ -1,0 +1,42 @@
+"""Generated kernels use as many threads as BLAS may, which is the worker's share of its cores."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from functools import cache
+from typing import Any
+
+from threadpoolctl import ThreadpoolController
+
+_LEAST_ELEMENTS = 1 << 18
+"""That repay starting a thread."""
+
+
+@cache
+def blas() -> Any:
+    return ThreadpoolController().select(user_api="blas")
+
+
+def threads_for(elements: int) -> int:
+    if elements < 2 * _LEAST_ELEMENTS:
+        return 1
+    return min(max((library.num_threads for library in blas().lib_controllers), default=1), elements // _LEAST_ELEMENTS)
+
+
+def in_parallel(work: Callable[[slice], Any], count: int, threads: int) -> None:
+    """Shares `range(count)` among the threads."""
+    threads = max(min(threads, count), 1)
+    first, *others = (slice(n * count // threads, (n + 1) * count // threads) for n in range(threads))
+    if not others:
+        work(first)
+        return
+    with ThreadPoolExecutor(len(others)) as pool:
+        futures = [pool.submit(copy_context().run, work, part) for part in others]
+        work(first)
+    for future in futures:
+        future.result()
+
+
+def cut(arrays: Sequence[Any], axis: int, part: slice) -> list[Any]:
+    """That part of each array, or all of one that is broadcast along the axis."""
+    return [array[(slice(None),) * axis + (part,)] if array.shape[axis] > 1 else array for array in arrays]

@@ -1,0 +1,212 @@
+"""Dispatch, and the checks of each call."""
+
+import numbers
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from daskmap.errors import check_limit
+from daskmap.kernels.arrays import namespace, on_gpu
+from daskmap.kernels.codegen import address
+from daskmap.kernels.codegen.functions import UINT64
+from daskmap.kernels.tpp.equation import Equation, Indices
+from daskmap.kernels.tpp.shapes import Shapes
+from daskmap.kernels.tpp.tiles import BFLOAT16, REALS, Batch, Tile, blocks, matrix, positions, shape_of
+from daskmap.program.expr import BOOL, FLOAT32, FLOAT64, Expr, cast, operand, ordered, scalar
+from daskmap.program.op import Array, DType
+
+Argument = Tile | Batch | type
+
+
+class Kernel:
+    """Made by `dispatch`. Call it with arrays, all NumPy's or all CuPy's, from any number of threads."""
+
+    def __init__(
+        self, equation: Equation, arguments: Sequence[Argument], results: Sequence[Tile], several: bool
+    ) -> None:
+        self._equation, self._arguments, self._results, self._several = equation, arguments, results, several
+        self._inner = equation.buffers[len(arguments) + len(results) :]
+        self._names = [f"argument {number}" for number in range(len(arguments))]
+
+    @property
+    def temporaries(self) -> int:
+        """How many tiles a call allocates besides its results."""
+        return sum(isinstance(each, Tile) for each in self._inner)
+
+    def __repr__(self) -> str:
+        return (
+            f"<daskmap.tpp.Kernel of {len(self._equation.stages)} stages, giving {', '.join(map(str, self._results))}>"
+        )
+
+    def __call__(self, *arguments: Any, out: Any = None) -> Any:
+        """The result, or a tuple of them. `out` is the same, and may be an argument that is read elementwise."""
+        buffers, inputs, scalars = self._checked(arguments)
+        outs = [None] * len(self._results) if out is None else self._checked_outs(out, inputs)
+        gpu = _is_on_gpu([array for _, array in inputs] + [each for each in outs if each is not None])
+        xp = namespace(gpu)
+        results = [_empty(xp, tile) if each is None else each for tile, each in zip(self._results, outs, strict=True)]
+        buffers += [each if each.ndim == 2 else each[None] for each in results]
+        buffers += [_empty(xp, x) if isinstance(x, Tile) else self._indices(x, buffers) for x in self._inner]
+        for stage in self._equation.stages:
+            stage.action([buffers[each] for each in stage.reads + stage.writes], scalars)
+        return tuple(results) if self._several else results[0]
+
+    def _checked(self, arguments: Sequence[Any]) -> tuple[list[Any], list[tuple[int, Array]], bytes]:
+        """Each argument as the stages take it; each array with its argument's number; and the scalars' slots."""
+        if len(arguments) != len(self._arguments):
+            raise TypeError(f"the kernel takes {len(self._arguments)} arguments, and {len(arguments)} were given")
+        buffers: list[Any] = []
+        inputs, scalars = [], b""
+        for number, (kind, given, name) in enumerate(zip(self._arguments, arguments, self._names, strict=True)):
+            if isinstance(kind, Tile):
+                inputs.append((number, given := matrix(kind, given, name)))
+            elif isinstance(kind, Batch):
+                given = blocks(kind, given, name)
+                inputs += [(number, array) for array in given.arrays]
+            else:
+                scalars += _slot(kind, given, name)
+            buffers.append(given)
+        for a, b in self._equation.batch_pairs:
+            if buffers[a].length != buffers[b].length:
+                raise ValueError(
+                    f"argument {a} has {buffers[a].length} tiles, and argument {b} has {buffers[b].length}"
+                )
+        return buffers, inputs, scalars
+
+    def _checked_outs(self, out: Any, inputs: Sequence[tuple[int, Array]]) -> Sequence[Array | None]:
+        outs = out if self._several else (out,)
+        if not isinstance(outs, tuple | list) or len(outs) != len(self._results):
+            raise TypeError(f"the kernel has {len(self._results)} results, so out= takes a tuple of as many")
+        targets: list[Array] = []
+        for result, (tile, given) in enumerate(zip(self._results, outs, strict=True), len(self._arguments)):
+            if given is None:
+                continue
+            target = matrix(tile, given, "out")
+            if not on_gpu(target) and not target.flags.writeable:
+                raise ValueError("out is read-only")
+            if any(_overlap(target, each) for each in targets):
+                raise ValueError("two arrays of out= share memory")
+            for number, array in inputs:
+                if _overlap(target, array) and not (
+                    _same(target, array) and self._equation.may_overwrite(number, result)
+                ):
+                    raise ValueError(
+                        f"out shares memory with argument {number}, which is still read after it is written"
+                    )
+            targets.append(target)
+        return outs
+
+    def _indices(self, indices: Any, buffers: Sequence[Any]) -> Array:
+        assert isinstance(indices, Indices)
+        name = f"the indices in argument {indices.argument}"
+        table = positions(buffers[indices.argument].ravel(), indices.stop, name)
+        if indices.are_distinct and (repeats := np.flatnonzero(np.diff(ascending := np.sort(table)) == 0)).size:
+            raise IndexError(f"{name}: {ascending[repeats[0]]} repeats, so scatter would write one place twice")
+        return table
+
+
+def _slot(kind: type, given: Any, name: str) -> bytes:
+    if not isinstance(given, numbers.Real if kind is float else numbers.Integral):
+        raise TypeError(f"{name} was dispatched as {kind.__name__}, and is a {type(given).__name__}")
+    if isinstance(given, numbers.Integral) and kind is int and not 0 <= int(given) < 2**64:
+        raise ValueError(f"{name} is a seed, from 0 to 2**64 - 1; not {given}")
+    return struct.pack("d" if kind is float else "Q", given)
+
+
+def _is_on_gpu(arrays: Sequence[Array]) -> bool:
+    if not (count := sum(map(on_gpu, arrays))):
+        return False
+    if count < len(arrays):
+        raise TypeError("some arrays are NumPy's and some are CuPy's; move them to one side first")
+    current = namespace(gpu=True).cuda.Device().id
+    if others := {array.device.id for array in arrays} - {current}:
+        raise ValueError(f"an array is on GPU {min(others)}, and the current one is {current}")
+    return True
+
+
+def _empty(xp: Any, tile: Tile) -> Array:
+    if len(tile.shape) == 1 or tile.leading == tile.shape[1]:
+        return xp.empty(tile.shape, tile.dtype)
+    return xp.empty((tile.shape[0], tile.leading), tile.dtype)[:, : tile.shape[1]]
+
+
+def _overlap(a: Array, b: Array) -> bool:
+    xp = namespace(gpu := on_gpu(a))
+    return gpu == on_gpu(b) and xp.may_share_memory(a, b) and (_same(a, b) or xp.shares_memory(a, b))
+
+
+def _same(a: Array, b: Array) -> bool:
+    is_laid_alike = (
+        a.shape == b.shape and a.itemsize == b.itemsize and (a.shape[0] == 1 or a.strides[0] == b.strides[0])
+    )
+    return is_laid_alike and address(a) == address(b)
+
+
+def dispatch(function: Callable[..., Any], /, *arguments: Any, out: Any = None, **parameters: Any) -> Kernel:
+    """A kernel for a primitive, or for an equation: a function that combines primitives and arithmetic.
+
+    Each argument is a `Tile`, or an array that stands for its own; a `Batch`; `float`, for a number that each call
+    gives; or `int`, for a seed. `out` describes the results likewise, if they need another dtype or leading
+    dimension. `parameters` go to the function as they are. Code is compiled at the first call on a kind of device.
+    """
+    kinds = [_kind(each, f"argument {number}") for number, each in enumerate(arguments)]
+    leaves = _leaves(kinds)
+    returned = function(*leaves, **parameters)
+    several = isinstance(returned, tuple | list)
+    formulas = list(returned) if several else [returned]
+    if not formulas or not all(isinstance(each, Expr) for each in formulas):
+        raise TypeError(f"an equation returns what primitives give, or a tuple of that; not {returned!r}")
+    check_limit("operations in one equation", len(ordered(formulas)))
+    outs = [None] * len(formulas) if out is None else out if several else [out]
+    if not isinstance(outs, tuple | list) or len(outs) != len(formulas):
+        raise TypeError(f"the equation has {len(formulas)} results, so out= takes a tuple of as many")
+
+    tiles = {leaf: kind for leaf, kind in zip(leaves, kinds, strict=True) if not isinstance(kind, type)}
+    shapes = Shapes(tiles)
+    results = [
+        _result(shapes[root], _natural_dtype(formula, list(tiles)), wanted)
+        for formula, root, wanted in zip(formulas, shapes.checked(formulas), outs, strict=True)
+    ]
+    roots = shapes.checked([cast(formula, tile.dtype) for formula, tile in zip(formulas, results, strict=True)])
+    equation = Equation(roots, shapes, {leaf: leaf.value for leaf in tiles}, [*kinds, *results])
+    return Kernel(equation, kinds, results, several)
+
+
+def _kind(given: Any, name: str) -> Argument:
+    if isinstance(given, Tile | Batch) or given is float or given is int:
+        return given
+    if isinstance(given, np.ndarray) or on_gpu(given):
+        return Tile.of(given)
+    raise TypeError(
+        f"{name} must be a Tile, an array, a Batch, float or int; not {given!r}. Give constants by keyword."
+    )
+
+
+def _leaves(kinds: Sequence[Argument]) -> list[Expr]:
+    leaves: list[Expr] = []
+    for number, kind in enumerate(kinds):
+        if isinstance(kind, type):
+            leaves.append(scalar(sum(not each.varies for each in leaves), FLOAT64 if kind is float else UINT64))
+        else:
+            leaves.append(operand(number, (kind.tile if isinstance(kind, Batch) else kind).dtype))
+    return leaves
+
+
+def _natural_dtype(formula: Expr, leaves: Sequence[Expr]) -> DType:
+    """What comes from bfloat16 alone is bfloat16, though it is computed in float32."""
+    reals = {leaf.dtype for leaf in leaves if leaf.dtype in REALS}
+    is_narrowed = reals == {BFLOAT16} and formula.dtype == FLOAT32 and formula.op not in ("convert", "join")
+    return BFLOAT16 if is_narrowed else formula.dtype
+
+
+def _result(shape: Sequence[int], dtype: DType, wanted: Any) -> Tile:
+    if wanted is None:
+        return Tile(shape, dtype)
+    tile = wanted if isinstance(wanted, Tile) else Tile.of(wanted)
+    if shape_of(tile) != shape:
+        raise ValueError(f"out has shape {tile.shape}, and the result has {shape}")
+    if tile.dtype != dtype and not (tile.dtype in REALS and dtype in (*REALS, BOOL)):
+        raise TypeError(f"out is {tile.dtype}, and cannot take a result of {dtype}")
+    return tile

@@ -1,0 +1,171 @@
+"""Scalar formulas: one kind of node, which NumPy, LLVM and CUDA all read."""
+
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, TypeAlias
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from daskmap.program.op import DType
+
+BOOL, FLOAT32, FLOAT64 = np.dtype(bool), np.dtype(np.float32), np.dtype(np.float64)
+COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
+REDUCTIONS = {
+    "sum": "add",
+    "prod": "multiply",
+    "max": "maximum",
+    "min": "minimum",
+    "any": "logical_or",
+    "all": "logical_and",
+}
+"""With the operation that each repeats."""
+
+Term: TypeAlias = "Expr | float"
+
+
+def _operator(op: str, reflected: bool = False) -> Callable[["Expr", Term], "Expr"]:
+    return (lambda self, other: apply(op, other, self)) if reflected else (lambda self, other: apply(op, self, other))
+
+
+class Expr:
+    """An operation, named as in NumPy where NumPy has it. Equal formulas are one object, so `is` compares them."""
+
+    __slots__ = ("__weakref__", "args", "dtype", "need", "op", "value", "varies")
+    __array_ufunc__ = None
+    _known: ClassVar[WeakValueDictionary[Hashable, "Expr"]] = WeakValueDictionary()
+
+    op: str
+    dtype: DType
+    args: tuple["Expr", ...]
+    value: Any
+    """What else the operation takes: the number of an operand, the bytes of a constant, the axes of a reduction."""
+    need: int
+    """How many values are live at once while it is computed as a tree (Sethi and Ullman, 1970)."""
+    varies: bool
+    """Whether it reads an array."""
+
+    def __new__(cls, op: str, dtype: DType, args: tuple["Expr", ...] = (), value: Hashable = None) -> "Expr":
+        key = op, dtype, args, type(value), value
+        if (node := cls._known.get(key)) is None:
+            node = super().__new__(cls)
+            node.op, node.dtype, node.args, node.value = op, dtype, args, value
+            needs = sorted((each.need for each in args), reverse=True)
+            node.need = max((need + held for held, need in enumerate(needs)), default=1)
+            node.varies = op == "operand" or any(each.varies for each in args)
+            node = cls._known.setdefault(key, node)
+        return node
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Expr, (self.op, self.dtype, self.args, self.value)
+
+    def __repr__(self) -> str:
+        return f"<{self.op} of {self.dtype}>"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a formula has no truth value, since it stands for many elements; use select")
+
+    def on(self, *args: "Expr") -> "Expr":
+        return Expr(self.op, self.dtype, args, self.value)
+
+    def __neg__(self) -> "Expr":
+        return apply("negative", self)
+
+    def __abs__(self) -> "Expr":
+        return apply("absolute", self)
+
+    def __invert__(self) -> "Expr":
+        return apply("invert", self)
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __and__, __or__, __xor__ = _operator("bitwise_and"), _operator("bitwise_or"), _operator("bitwise_xor")
+    __lshift__, __rshift__ = _operator("left_shift"), _operator("right_shift")
+
+
+def operand(number: int, dtype: DType, *offset: Expr) -> Expr:
+    """An array's element at the current position, or `offset` bytes past it."""
+    return Expr("operand", dtype, offset, number)
+
+
+def store(number: int, value: Expr, *offset: Expr) -> Expr:
+    """Writes where `operand` reads."""
+    return Expr("store", value.dtype, (value, *offset), number)
+
+
+def scalar(number: int, dtype: DType = FLOAT64) -> Expr:
+    """A value of eight bytes that each call supplies, so that a new one needs no new kernel."""
+    return Expr("scalar", dtype, (), number)
+
+
+def constant(number: float, dtype: DType) -> Expr:
+    with np.errstate(over="ignore"):
+        return Expr("constant", dtype, (), np.array(number, dtype).tobytes())
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.type.__name__ == "bfloat16"
+
+
+def working(dtype: DType) -> DType:
+    """In which elements of this dtype are computed."""
+    return FLOAT32 if is_bfloat16(dtype) else dtype
+
+
+def cast(x: Term, dtype: DType) -> Expr:
+    if isinstance(x, Expr):
+        return x if x.dtype == dtype else Expr("cast", dtype, (x,))
+    if isinstance(x, bool) or not isinstance(x, int | float | np.integer | np.floating):
+        hint = " Test equality with compare, not ==." if isinstance(x, bool) else " Arrays must be arguments."
+        raise TypeError(f"a formula takes its arguments and real numbers, not a {type(x).__name__}.{hint}")
+    return constant(x, dtype)
+
+
+def view(x: Expr, dtype: DType) -> Expr:
+    """The same bits."""
+    return Expr("view", dtype, (x,))
+
+
+def alike(*terms: Term) -> tuple[Expr, ...]:
+    """In one dtype, by NumPy's rules. Whatever reads no array promotes as weakly as a Python number."""
+    nodes = [each for each in terms if isinstance(each, Expr)]
+    strong = [each for each in nodes if each.varies] or nodes
+    dtype = np.result_type(*(working(each.dtype) for each in strong)) if strong else FLOAT64
+    return tuple(cast(each, dtype) for each in terms)
+
+
+def apply(op: str, *terms: Term) -> Expr:
+    args = alike(*terms)
+    return Expr(op, BOOL if op in COMPARISONS else args[0].dtype, args)
+
+
+def where(condition: Expr, x: Term, y: Term) -> Expr:
+    args = alike(x, y)
+    return Expr("where", args[0].dtype, (cast(condition, BOOL), *args))
+
+
+def ordered(roots: Iterable[Expr], given: Container[Expr] = ()) -> list[Expr]:
+    """Each node after its arguments, the neediest first, which keeps fewest values live. It stops at `given`."""
+    order: dict[Expr, None] = {}
+    stack = [(root, False) for root in roots][::-1]
+    while stack:
+        node, is_ready = stack.pop()
+        if is_ready:
+            order[node] = None
+        elif node not in order and node not in given:
+            stack.append((node, True))
+            stack += [(each, False) for each in sorted(node.args, key=lambda each: -each.need)[::-1]]
+    return list(order)
+
+
+def rewritten(
+    roots: Sequence[Expr], given: Mapping[Expr, Expr], rule: Callable[[Expr], Expr] = lambda node: node
+) -> tuple[Expr, ...]:
+    """With the nodes in `given` replaced, and `rule` applied to the others, from the leaves up."""
+    new = dict(given)
+    for node in ordered(roots, given):
+        new[node] = rule(node.on(*(new[each] for each in node.args)))
+    return tuple(new[root] for root in roots)

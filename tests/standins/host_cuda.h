@@ -1,0 +1,77 @@
+// Runs a CUDA kernel on the CPU. Each thread of a block is a coroutine, which yields at each barrier.
+#include <ucontext.h>
+
+#define __global__ static
+#define __launch_bounds__(threads)
+#define __shared__ static
+
+static struct { unsigned x, y; } threadIdx, blockIdx, gridDim;
+static ucontext_t scheduler, contexts[1024];
+static char stacks[1024][1 << 14];
+static bool is_done[1024];
+static const long long* slots;
+
+static void __syncthreads() { swapcontext(&contexts[threadIdx.x], &scheduler); }
+
+template <class To, class From> static To bits(From from) {
+    To to;
+    __builtin_memcpy(&to, &from, sizeof to);
+    return to;
+}
+#define __float_as_uint bits<unsigned, float>
+#define __uint_as_float bits<float, unsigned>
+#define __double_as_longlong bits<long long, double>
+#define __longlong_as_double bits<double, long long>
+#define fabsf __builtin_fabsf
+#define fabs __builtin_fabs
+#define sqrtf __builtin_sqrtf
+#define sqrt __builtin_sqrt
+#define rintf __builtin_rintf
+#define rint __builtin_rint
+#define fmaf __builtin_fmaf
+#define fma __builtin_fma
+
+template <class... Parameters> struct Call {
+    Call(void (*kernel)(Parameters...), Parameters... arguments) { kernel(arguments...); }
+};
+
+template <class... Parameters> static void call(void (*kernel)(Parameters...)) {
+    const long long* slot = slots;
+    Call<Parameters...>{kernel, bits<Parameters>(*slot++)...};  // Braces evaluate from left to right.
+}
+
+template <class... Parameters> static int arity(void (*)(Parameters...)) { return sizeof...(Parameters); }
+
+// Returns false if some threads of a block ended while others waited at a barrier.
+static bool run_block(void (*thread)(), unsigned threads, bool backwards, bool has_barriers) {
+    for (unsigned n = 0; n < threads && has_barriers; ++n) {
+        getcontext(&contexts[n]);
+        contexts[n].uc_stack = {stacks[n], 0, sizeof stacks[n]};
+        contexts[n].uc_link = &scheduler;
+        makecontext(&contexts[n], thread, 0);
+        is_done[n] = false;
+    }
+    for (unsigned done = 0; done < threads;) {
+        if (done) return false;
+        for (unsigned n = 0; n < threads; ++n) {
+            threadIdx.x = backwards ? threads - 1 - n : n;
+            has_barriers ? (void)swapcontext(&scheduler, &contexts[threadIdx.x]) : thread();
+            done += is_done[threadIdx.x];
+        }
+    }
+    return true;
+}
+
+#define LAUNCHER(has_barriers)                                                                              \
+    extern "C" bool launch(const long long* given, int count, unsigned x, unsigned y, unsigned threads,     \
+                           bool backwards) {                                                                \
+        auto thread = [] { call(kernel), is_done[threadIdx.x] = true; };                                    \
+        slots = given, gridDim = {x, y};                                                                    \
+        bool is_sound = count == arity(kernel);                                                             \
+        for (unsigned n = 0; n < x * y && is_sound; ++n) {                                                  \
+            unsigned block = backwards ? x * y - 1 - n : n;                                                 \
+            blockIdx = {block % x, block / x};                                                              \
+            is_sound = run_block(thread, threads, backwards, has_barriers);                                 \
+        }                                                                                                   \
+        return is_sound;                                                                                    \
+    }

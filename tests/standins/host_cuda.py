@@ -1,0 +1,54 @@
+"""CUDA without a GPU. NVRTC must compile each kernel for sm_90 without spills, and g++ makes it run on the CPU."""
+
+import ctypes
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+backwards = False
+"""The order in which threads and blocks take turns. A missing barrier shows in one order or the other."""
+
+
+def _check_with_nvrtc(source, options):
+    from cuda.bindings import nvrtc
+
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    flags = [each.encode() for each in (*options, "-arch=sm_90", "--ptxas-options=-v", "--no-cache")]
+    (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+    log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
+    nvrtc.nvrtcGetProgramLog(program, log)
+    nvrtc.nvrtcDestroyProgram(program)
+    assert status == 0, f"{log.decode()}\n{source}"
+    assert set(re.findall(rb"(\d+) bytes (?:spill|stack)", log)) == {b"0"}, f"{log.decode()}\n{source}"
+
+
+def compile_using_nvrtc(source, options):
+    _check_with_nvrtc(source, options)
+    has_barriers = int("__syncthreads" in source)
+    text = '#include "host_cuda.h"\n' + source.replace('extern "C" ', "") + f"LAUNCHER({has_barriers})\n"
+    with tempfile.TemporaryDirectory() as directory:
+        flags = ["-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-w", f"-I{Path(__file__).parent}"]
+        library = Path(directory) / "kernel.so"
+        subprocess.run(["gcc", "-x", "c++", "-", *flags, "-lm", "-o", library], input=text.encode(), check=True)
+        return library.read_bytes(), None
+
+
+class Module:
+    def load(self, code):
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(code)
+            file.flush()
+            self._launch = ctypes.PyDLL(file.name).launch  # It keeps the GIL, since its state is static.
+        self._launch.restype = ctypes.c_bool
+
+    def get_function(self, name):
+        def launch(grid, block, arguments):
+            x, y = (*grid, 1)[:2]
+            assert 0 < x < 2**31 and 0 < y < 2**16
+            slots = np.array(arguments, np.int64).tobytes()
+            assert self._launch(slots, len(arguments), x, y, *block, backwards), "wrong arity, or a divergent barrier"
+
+        return launch
