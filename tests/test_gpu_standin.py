@@ -9,9 +9,12 @@ TESTS = Path(__file__).parent
 
 
 @pytest.mark.slow
-def test_the_gpu_suite_passes_on_a_stand_in_for_cupy():
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("files", [["gpu"], ["primitives", "equations", "fusion"]], ids=["runtime", "kernels"])
+def test_the_gpu_suite_passes_on_a_stand_in_for_cupy(files):
+    paths = [TESTS / f"test_{name}.py" for name in files]
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", TESTS / "test_gpu.py"],
+        [sys.executable, "-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", "-m", "gpu", *paths],
         env=os.environ | {"PYTHONPATH": str(TESTS / "standins")},
         capture_output=True,
         text=True,

@@ -4,11 +4,14 @@ import tracemalloc
 import numpy as np
 import pytest
 from hypothesis import given, settings
+from hypothesis import strategies as st
 from programs import contractions
 from support import assert_same, sample
+from threadpoolctl import threadpool_limits
 
 import daskmap as dm
-from daskmap.kernels.contraction import Contract
+from daskmap.kernels import transpose
+from daskmap.kernels.contraction import Contract, strided
 
 
 @settings(max_examples=500)
@@ -16,6 +19,44 @@ from daskmap.kernels.contraction import Contract
 def test_the_local_contraction_matches_numpy_for_any_strides(contraction):
     box, operands, output, arrays, expected = contraction
     assert_same(Contract(operands, output, expected.dtype)(box, *arrays)[()], expected)
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(st.sampled_from(["a", "b", "ab", "ac", "ac", "bc", "abc"]), max_size=3),
+    st.sampled_from(["f4", "f8"]),
+    st.randoms(),
+)
+def test_generated_contractions_and_transposes_match_numpy_for_any_strides(more_roles, dtype, random):
+    """A role says which of the operands a and b, and the result c, have an index."""
+    roles = ["ac", "bc", "ab", *more_roles]
+    extents = [random.choice(each) for each in [(9, 16, 21), (4, 19), (5, 33), *[(2, 4)] * len(more_roles)]]
+    a, b, c = (random.sample(own := [n for n, role in enumerate(roles) if x in role], len(own)) for x in "abc")
+    arrays = [sample([extents[n] + 1 for n in term], dtype) for term in (a, b)]
+    arrays = [x[tuple(random.choice([slice(1, None), slice(None, 0, -1)]) for _ in x.shape)] for x in arrays]
+    arrays = [x.copy() if random.random() < 0.7 else x for x in arrays]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(transpose, "WORTH_A_KERNEL", 0)
+        patch.setattr(strided, "WORTH_A_KERNEL", random.choice([0, 0, 1e9]))
+        patch.setattr(strided, "plan_stack", strided.plan_stack.__wrapped__)
+        result = Contract((tuple(a), tuple(b)), tuple(c), np.dtype(dtype))(tuple(map(range, extents)), *arrays)
+    assert_same(result, np.einsum(arrays[0], a, arrays[1], b, c))
+
+
+@pytest.mark.parametrize("subscripts", ["km,kn->mn", "ambk,kbn->nam"])
+def test_threads_share_a_large_thin_contraction(subscripts, device):
+    extents = {"m": 9001, "n": 12, "k": 120 if len(subscripts) < 10 else 10, "a": 4, "b": 3}
+    a, b = (sample([extents[index] for index in term]) for term in subscripts.partition("->")[0].split(","))
+    with threadpool_limits(3):
+        assert_same(dm.einsum(subscripts, device.put(a), b).compute(), np.einsum(subscripts, a, b))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "c8", "c16"])
+def test_threads_share_a_blocked_copy(dtype):
+    source = sample((3, 70, 41, 67), dtype).transpose(2, 3, 0, 1)
+    with threadpool_limits(2):
+        transpose.copy(source, target := np.empty(source.shape, dtype))
+    assert_same(target, source)
 
 
 @pytest.mark.parametrize(

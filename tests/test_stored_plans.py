@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_as_planned, assert_same, sample
+from support import assert_as_planned, assert_same, labels_of, sample
 
 import daskmap as dm
 
@@ -49,6 +49,20 @@ def test_version_1_opens_and_runs(saved):
     assert_same(dm.Plan.from_json(text, program(A, B)).run().results[0], (A @ B @ A).ravel() * 2)
 
 
+def chain(a, b):
+    return np.tanh((a @ b) / 50 + 1).sum(0)
+
+
+@pytest.mark.parametrize(("name", "steps"), [("plan-v1-chain.json", 5), ("plan-v2.json", 2)])
+def test_a_plan_keeps_the_steps_that_it_was_made_with(name, steps):
+    text = VERSION_1.with_name(name).read_text()
+    for _ in range(2):
+        plan = dm.Plan.from_json(text, chain(dm.asarray(A), B))
+        assert len(labels_of(plan)) == steps
+        assert_same(plan.run().results[0], chain(A, B))
+        text = plan.to_json()
+
+
 def test_a_plan_refuses_other_tensors():
     with pytest.raises(ValueError, match=r"step 1 is ij,jk->ik over \(30, 30, 40\), and theirs is .* \(40, 40, 30\)"):
         dm.Plan.from_json(VERSION_1.read_text(), program(B, A))
@@ -70,7 +84,7 @@ def edited(*path, value):
         (lambda: "", "not a daskmap plan"),
         (lambda: VERSION_1.read_text()[:200], "Unterminated"),
         (lambda: '{"a": 1}', "missing required field `format`"),
-        (lambda: edited("version", value=2), "format version 2"),
+        (lambda: edited("version", value=3), "format version 3"),
         (lambda: edited("plan", "steps", value=[]), "differ in number"),
         (lambda: edited("plan", "schedule", "decided_by", value="me"), "decided_by"),
         (lambda: edited("plan", "schedule", "topology", "node_sizes", value=[1]), "more devices"),

@@ -136,11 +136,8 @@ class Plan:
         """The decisions and predictions, with no data and no code."""
         from daskmap.report import stored
 
-        return stored.dumps(
-            stored.StoredPlan(
-                "daskmap-plan", stored.VERSION, self._into, self._origin.ways, self.task_count, self._summary
-            )
-        )
+        fields = self._into, self._origin.ways, self.task_count, self._summary, self._origin.is_fused
+        return stored.dumps(stored.StoredPlan("daskmap-plan", stored.VERSION, *fields))
 
     @classmethod
     def from_json(cls, text: str | bytes, *tensors: TensorLike, client: Any = None) -> "Plan":
@@ -182,6 +179,7 @@ def _job_for(views: Sequence[View], into: str, options: Options) -> tuple[Job, S
 
 def _bound(stored: "StoredPlan", job: Job, setting: Setting) -> tuple[Program, Solution]:
     """The stored decisions, applied to these tensors and costed for where they are now."""
+    job = replace(job, fuses=stored.is_fused)
     choices = build(job, setting).choices
     ways = dict(zip(choices, stored.ways, strict=False))
     if len(choices) != len(stored.ways) or any(way and not 0 < way < len(c.ways) for c, way in ways.items()):
@@ -195,4 +193,4 @@ def _bound(stored: "StoredPlan", job: Job, setting: Setting) -> tuple[Program, S
             a, b = (f"{each[0]} over {each[1]}" if each else "missing" for each in (planned, given))
             raise ValueError(f"the plan was made for other tensors: its step {number} is {a}, and theirs is {b}")
     schedule = restate(streamed(program, schedule.stored), schedule, setting.request.to_client)
-    return program, Solution(program.structure(), stored.ways, setting.request, schedule)
+    return program, Solution(program.structure(), stored.ways, setting.request, schedule, stored.is_fused)

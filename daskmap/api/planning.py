@@ -14,6 +14,7 @@ from daskmap.mapping.planner import Request
 from daskmap.mapping.residence import best_schedule
 from daskmap.mapping.schedule import Mapping, Schedule
 from daskmap.mapping.ways import Ways, choose_ways
+from daskmap.ops.fusion import fused
 from daskmap.program.box import Layout
 from daskmap.program.builder import Builder
 from daskmap.program.program import Program
@@ -32,6 +33,7 @@ class Solution:
     ways: tuple[int, ...]
     request: Request
     schedule: Schedule
+    is_fused: bool
 
     @cached_property
     def steps(self) -> Program:
@@ -51,6 +53,7 @@ class Job:
     assumed: Sequence[tuple[Value, Origin]] = ()
     """Values to treat as inputs of that origin."""
     pins: Sequence[tuple[Value, Mapping]] = ()
+    fuses: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,7 +73,7 @@ def build(job: Job, setting: Setting, ways: Ways | None = None) -> Built:
     builder = Builder(locate, ways)
     for value, origin in job.assumed:
         builder.assume(builder.add(value), origin)
-    program, renumbered = builder.program([builder.add(value) for value in job.values])
+    program, renumbered = builder.program([builder.add(value) for value in job.values], fused if job.fuses else None)
     marked = {value: builder.add(value) for value, _ in (*job.assumed, *job.pins)}
     return Built(program, builder.choices, {v: renumbered[n] for v, n in marked.items() if n in renumbered})
 
@@ -102,20 +105,32 @@ def _solve(job: Job, setting: Setting) -> tuple[Built, Solution]:
     pins = tuple((default.numbers[value], mapping) for value, mapping in job.pins)
     with _lock:
         known = _solutions.get((default.program, choices, pins, setting.request))
-    if known:
+    built = default
+    if known and (any(known.ways) or not known.is_fused):
         ways = {choice: way for choice, way in zip(default.choices, known.ways, strict=True) if way}
-    elif pins:
-        ways = {}
-    else:
-        ways = choose_ways(default.program, default.choices, lambda w: build(job, setting, w).program, setting.request)
-    built = build(job, setting, ways) if ways else default
+        built = build(replace(job, fuses=known.is_fused), setting, ways)
     if not known or known.structure != built.program:
-        request, taken = replace(setting.request, pins=pins), tuple(ways.get(each, 0) for each in default.choices)
-        known = Solution(built.program.structure(), taken, request, best_schedule(built.program, request))
-    key = (default.program.structure() if ways else known.structure, choices, pins, setting.request)
+        try:
+            built, known = _search(job, default, setting)
+        except DoesNotFit:
+            # A fused step holds all its operands at once, which separate steps need not.
+            if (apart := build(job := replace(job, fuses=False), setting)).program == default.program:
+                raise
+            built, known = _search(job, apart, setting)
+    key = (known.structure if built is default else default.program.structure(), choices, pins, setting.request)
     with _lock:
         _solutions[key] = known
         _solutions.move_to_end(key)
         if len(_solutions) > _REMEMBERED:
             _solutions.popitem(last=False)
     return built, known
+
+
+def _search(job: Job, default: Built, setting: Setting) -> tuple[Built, Solution]:
+    ways: Ways = {}
+    if not job.pins:
+        ways = choose_ways(default.program, default.choices, lambda w: build(job, setting, w).program, setting.request)
+    built = build(job, setting, ways) if ways else default
+    request = replace(setting.request, pins=tuple((built.numbers[value], mapping) for value, mapping in job.pins))
+    taken = tuple(ways.get(each, 0) for each in default.choices)
+    return built, Solution(built.program.structure(), taken, request, best_schedule(built.program, request), job.fuses)

@@ -13,7 +13,7 @@ from daskmap.api.options import Options
 from daskmap.io.opening import source_for
 from daskmap.io.sources import numeric_dtype
 from daskmap.io.tiles import Persisted
-from daskmap.kernels.simple import Scalar
+from daskmap.kernels.formula import Scalar
 from daskmap.ops import contraction, indexing, movement, reduction
 from daskmap.ops.elementwise import astype, elementwise
 from daskmap.ops.reduction import Axis

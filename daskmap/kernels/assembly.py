@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from daskmap.kernels.arrays import moved, namespace
+from daskmap.kernels.transpose import copy
 from daskmap.program.box import Shape, Slices
 from daskmap.program.op import Array, DType
 
@@ -53,5 +54,5 @@ class Assembly:
             tile = xp.empty(self.shape, self.dtype)
         for part, piece in zip(self.parts, pieces, strict=True):
             # This reshape only splits axes, so it is a view.
-            tile[part.place].reshape(part.shape)[part.within] = piece
+            copy(piece, tile[part.place].reshape(part.shape)[(*part.within, ...)])
         return tile

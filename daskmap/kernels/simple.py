@@ -1,6 +1,5 @@
-"""Kernels that NumPy and CuPy do in a call or two: maps, reductions, moves, and users' own functions."""
+"""Kernels that NumPy and CuPy do in a call or two: moves, and users' own functions."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,19 +11,6 @@ from daskmap.program.access import Axes
 from daskmap.program.box import Box, Shape, shape_of
 from daskmap.program.op import Array, DType
 
-Scalar = bool | int | float | complex | np.generic
-
-
-@dataclass(frozen=True, slots=True)
-class Constant:
-    value: Scalar = field(compare=False)
-    spelling: tuple[type, str]
-    """Tells apart what == does not: 1 from 1.0 and True, and 0.0 from -0.0."""
-
-    @classmethod
-    def of(cls, value: Scalar) -> "Constant":
-        return cls(value, (type(value), value.tobytes().hex() if isinstance(value, np.generic) else repr(value)))
-
 
 @dataclass(frozen=True, slots=True)
 class Operand:
@@ -33,36 +19,6 @@ class Operand:
 
     def of(self, tiles: tuple[Array, ...]) -> Array:
         return arranged(tiles[self.tile], self.axes)
-
-
-@dataclass(frozen=True, slots=True)
-class Map:
-    function: str
-    arguments: tuple[Operand | Constant, ...]
-
-    def __call__(self, box: Box, *tiles: Array) -> Array:
-        values = [each.value if isinstance(each, Constant) else each.of(tiles) for each in self.arguments]
-        return getattr(namespace_of(*tiles), self.function)(*values)
-
-
-@dataclass(frozen=True, slots=True)
-class Cast:
-    dtype: DType
-
-    def __call__(self, box: Box, tile: Array) -> Array:
-        with warnings.catch_warnings(action="ignore", category=np.exceptions.ComplexWarning):
-            return tile.astype(self.dtype)
-
-
-@dataclass(frozen=True, slots=True)
-class Reduce:
-    method: str
-    axes: tuple[int, ...]
-    dtype: DType | None
-
-    def __call__(self, box: Box, tile: Array) -> Array:
-        options = {} if self.dtype is None else {"dtype": self.dtype}
-        return getattr(tile, self.method)(axis=self.axes, **options)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,8 @@
 """The task graph: what runs on which device, after what."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from daskmap.kernels.arrays import namespace, owner
@@ -58,6 +59,7 @@ class Compute:
     dtypes: tuple[DType, ...]
     adds_by: str | None
     """The ufunc that merges the result into the last argument, which holds the earlier rounds'."""
+    epilogue: "Epilogue | None" = None
 
     def __call__(self, kernel: Kernel, arguments: Sequence[Array], gpu: bool) -> Array | tuple[Array, ...]:
         xp = namespace(gpu)
@@ -70,6 +72,20 @@ class Compute:
             return xp.asarray(getattr(xp, self.adds_by)(arguments[-1], tile, out=tile if is_fresh else None))
         # A small view would keep the whole of a large tile alive.
         return tile.copy() if owner(tile)[1] > tile.nbytes + 4096 else tile
+
+
+@dataclass(frozen=True, slots=True)
+class Epilogue:
+    """The next step, run on a product in the task that makes it. Its last argument is the product."""
+
+    work: Compute
+    read: int
+    """Which operand the product is."""
+    own: int
+    """How many of the task's inputs the product takes."""
+
+    def __call__(self, product: Callable[..., Array], formula: Kernel, arguments: Sequence[Array], gpu: bool) -> Array:
+        return self.work(partial(formula, spent=self.read), [*arguments, product(arguments[: self.own], gpu)], gpu)
 
 
 @dataclass(frozen=True, slots=True)

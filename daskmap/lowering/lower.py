@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 
 from daskmap.errors import check_limit
+from daskmap.lowering import epilogue
 from daskmap.lowering.graph import Compute, Load, Phase, Pick, Resident, Store, TaskGraph, TaskId, Tiles, Token, Upload
 from daskmap.lowering.pacing import paced
 from daskmap.lowering.writer import Fill, Recipe, Ref, Writer
@@ -108,6 +109,10 @@ class _Lowering:
     def _step(self, number: int) -> None:
         step, op = self._program.steps[number], self._program.steps[number].op
         self._writer.phase = Phase(number, 0)
+        if epilogue.product_read(self._program, number + 1) is not None:
+            for tensor in self._program.steps[number + 1].inputs:  # A task comes after its inputs.
+                if self._program.tensors[tensor].origin not in (Origin.COMPUTED, Origin.WORKERS, Origin.STORED):
+                    self._tiles_of(tensor)
         if not op.writes:
             self._tiles_of(step.inputs[0])
         elif op.stores:
@@ -149,11 +154,12 @@ class _Lowering:
                 )
                 if not before:
                     operands[read] = self._operand(Use(number, read), cells, outlasts_round=after)
-            partials = {
-                device: self._compute(
-                    op, device, cell, [each[device] for each in operands.values()], partials.get(device)
-                )
+            recipes = {device: [each[device] for each in operands.values()] for device in cells}
+            hosts = epilogue.hosts(self._program, number, self._writer.tasks, cells, recipes) if len(turns) == 1 else {}
+            partials = hosts | {
+                device: self._compute(op, device, cell, recipes[device], partials.get(device))
                 for device, cell in cells.items()
+                if device not in hosts
             }
             if all(at[index] == mapping.rounds[index] - 1 for index in summed):
                 yield cells, partials

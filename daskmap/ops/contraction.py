@@ -15,7 +15,7 @@ from daskmap.ops.paths import Path, find_path, other_paths
 from daskmap.ops.reduction import accumulator
 from daskmap.ops.subscripts import Network, Term, join, resolve
 from daskmap.program.access import Access
-from daskmap.program.op import Combine, DType, Index, Op, Role, Write
+from daskmap.program.op import Combine, DType, Index, Kind, Op, Role, Write
 from daskmap.program.values import Choice, View, result
 
 
@@ -90,6 +90,7 @@ def _pairwise(operands: list[_Operand], output: tuple[str, ...], extents: dict[s
         kernel=Contract(reads, written, working),
         combine=Combine("add", working),
         flops=_flops(working),
+        kind=Kind.PRODUCT if len(operands) == 2 else Kind.OTHER,
         # BLAS takes any matrix as it lies. A tile of higher rank or another dtype may have to be copied.
         workspace=tuple(
             working.itemsize if len(axes) > 2 or operand.view.dtype != working else 0

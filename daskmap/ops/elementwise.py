@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from daskmap.kernels.simple import Cast, Constant, Map, Operand, Scalar
+from daskmap.kernels.formula import Constant, Formula, Scalar
 from daskmap.program.access import Access, Axes
 from daskmap.program.box import Shape
-from daskmap.program.op import DType, Op, Write, lettered
+from daskmap.program.expr import COMPARISONS, Expr, cast, operand, scalar
+from daskmap.program.op import DType, Kind, Op, Write, lettered
 from daskmap.program.values import Value, View, result
 
 
@@ -18,22 +19,26 @@ def elementwise(function: str, *arguments: View | Scalar) -> View:
     with np.errstate(all="ignore"):
         dtype = getattr(np, function)(*samples).dtype
     shape = _broadcast(function, [each.shape if isinstance(each, View) else () for each in arguments])
-    written = tuple(range(len(shape)))
 
     reads: dict[tuple[Value, Axes], int] = {}
-    operands: list[Operand | Constant] = []
+    constants: list[Constant] = []
+    leaves = []
     for each in arguments:
-        if not isinstance(each, View):
-            operands.append(Constant.of(each))
-            continue
-        indices = [i if n == shape[i] else None for i, n in enumerate(each.shape, len(shape) - len(each.shape))]
-        axes = each.stored(indices)
-        tile = reads.setdefault((each.value, axes), len(reads))
-        operands.append(Operand(tile, tuple(axes.index(i) if i in axes else None for i in written)))
+        if isinstance(each, View):
+            indices = [i if n == shape[i] else None for i, n in enumerate(each.shape, len(shape) - len(each.shape))]
+            leaves.append(operand(reads.setdefault((each.value, each.stored(indices)), len(reads)), each.dtype))
+        else:
+            leaves.append(scalar(len(constants)))
+            constants.append(Constant.of(each))
 
-    accesses = tuple(Access.along(axes) for _, axes in reads)
-    op = Op(function, lettered(shape), accesses, (Write(written, dtype),), Map(function, tuple(operands)))
-    return result(op, *(value for value, _ in reads))
+    expr = Expr(function, dtype, tuple(leaves), np.result_type(*samples) if function in COMPARISONS else None)
+    kernel = Formula(expr, tuple(axes for _, axes in reads), tuple(constants))
+    return result(_op(function, shape, kernel), *(value for value, _ in reads))
+
+
+def _op(label: str, shape: Shape, kernel: Formula) -> Op:
+    reads, write = tuple(map(Access.along, kernel.operands)), Write(tuple(range(len(shape))), kernel.expr.dtype)
+    return Op(label, lettered(shape), reads, (write,), kernel, kind=Kind.FORMULA)
 
 
 def _broadcast(function: str, shapes: Sequence[Shape]) -> Shape:
@@ -56,6 +61,5 @@ def astype(view: View, dtype: DType) -> View:
     if view.dtype == dtype:
         return view
     np.empty(0, view.dtype).astype(dtype)  # Warns now, and once, if this drops an imaginary part.
-    axes = tuple(range(len(view.value.shape)))
-    op = Op("astype", lettered(view.value.shape), (Access.along(axes),), (Write(axes, dtype),), Cast(dtype))
-    return View(result(op, view.value).value, view.axes)
+    kernel = Formula(cast(operand(0, view.dtype), dtype), (tuple(range(len(view.value.shape))),))
+    return View(result(_op("astype", view.value.shape, kernel), view.value).value, view.axes)

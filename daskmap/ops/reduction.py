@@ -5,22 +5,14 @@ import math
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from daskmap.kernels.simple import Reduce
+from daskmap.kernels.formula import Formula
 from daskmap.ops.elementwise import astype, elementwise
 from daskmap.program.access import Access
-from daskmap.program.op import Combine, DType, Op, Role, Write, lettered
+from daskmap.program.expr import REDUCTIONS, Expr, operand
+from daskmap.program.op import Combine, DType, Kind, Op, Role, Write, lettered
 from daskmap.program.values import View, result
 
 Axis = int | tuple[int, ...] | None
-
-_UFUNCS = {
-    "sum": "add",
-    "prod": "multiply",
-    "max": "maximum",
-    "min": "minimum",
-    "any": "logical_or",
-    "all": "logical_and",
-}
 
 
 def accumulator(dtype: DType) -> DType:
@@ -36,7 +28,7 @@ def _axes(view: View, axis: Axis) -> tuple[int, ...]:
 def reduce(method: str, view: View, axis: Axis, keepdims: bool, dtype: DType | None = None) -> View:
     axes = _axes(view, axis)
     if method in ("max", "min") and (empty := [a for a in axes if not view.shape[a]]):
-        raise ValueError(f"{method}: axis {empty[0]} of shape {view.shape} is empty, so it has no {_UFUNCS[method]}")
+        raise ValueError(f"{method}: axis {empty[0]} of shape {view.shape} is empty, so it has no {REDUCTIONS[method]}")
     accumulates = method in ("sum", "prod")
     dtype = getattr(np.ones(1, view.dtype), method)(**({"dtype": dtype} if accumulates else {})).dtype
     working = accumulator(dtype) if accumulates else dtype
@@ -44,13 +36,15 @@ def reduce(method: str, view: View, axis: Axis, keepdims: bool, dtype: DType | N
     # The Op runs over the stored axes; the view's order, and its axes of extent 1, return afterwards.
     stored = range(len(view.value.shape))
     kept = tuple(a for a in stored if a in view.axes and view.axes.index(a) not in axes)
+    expr = Expr(method, working, (operand(0, view.dtype),), tuple(a for a in stored if a not in kept))
     op = Op(
         label=method,
         indices=lettered(view.value.shape, [Role.PARALLEL if a in kept else Role.REDUCED for a in stored]),
         reads=(Access.along(stored),),
         writes=(Write(kept, dtype),),
-        kernel=Reduce(method, tuple(a for a in stored if a not in kept), working if accumulates else None),
-        combine=Combine(_UFUNCS[method], working),
+        kernel=Formula(expr, (tuple(stored),)),
+        combine=Combine(REDUCTIONS[method], working),
+        kind=Kind.FORMULA,
     )
     shown = (a for position, a in enumerate(view.axes) if keepdims or position not in axes)
     return result(op, view.value).select([kept.index(a) if a in kept else None for a in shown])

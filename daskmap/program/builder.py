@@ -11,6 +11,8 @@ from daskmap.program.values import Choice, Excerpt, Origin, Result, Source, Valu
 
 Locate = Callable[[Source], Layout | None]
 """Where a source's tiles are now, if it is resident."""
+Rewrite = Callable[[list[Step], list[Variable], set[TensorId]], list[Step]]
+"""Gives steps that make the same results, from the steps, the tensors and the results."""
 
 
 class Builder:
@@ -46,15 +48,16 @@ class Builder:
         if tensor in self._sources:
             self._assumed.add(self._sources[tensor].identity)
 
-    def program(self, results: Sequence[TensorId]) -> tuple[Program, dict[TensorId, TensorId]]:
+    def program(self, results: Sequence[TensorId], rewrite: Rewrite | None) -> tuple[Program, dict[TensorId, TensorId]]:
         """What `results` need, and the number that each of the builder's tensors has in it."""
         needed, steps = set(results), []
         for step in reversed(self._steps):
             if any(t in needed and self._tensors[t].origin is Origin.COMPUTED for t in step.outputs):
                 needed.update(step.inputs)
                 steps.append(step)
+        steps.reverse()
         assembler = _Assembler(self._tensors, self._sources)
-        for step in reversed(steps):
+        for step in rewrite(steps, self._tensors, set(results)) if rewrite else steps:
             assembler.append(step)
         return assembler.finish(results), assembler.numbers
 

@@ -31,6 +31,16 @@ class Role(Enum):
     """Parallel, but cut only where the index before it is cut into single elements."""
 
 
+class Kind(Enum):
+    """What the lowering may assume of a kernel."""
+
+    PRODUCT = "product"
+    """Its result is a new tile, whose axes are the first indices."""
+    FORMULA = "formula"
+    """It takes `spent=`, the number of a tile that it may overwrite."""
+    OTHER = "other"
+
+
 @dataclass(frozen=True, slots=True)
 class Index:
     name: str
@@ -80,6 +90,7 @@ class Op:
     """Bytes that the kernel may need for each element of each tile that it reads, then of each that it writes."""
     stores: bool = False
     """Whether each tile goes to storage as soon as it is made. One device must then make all of it."""
+    kind: Kind = Kind.OTHER
 
     def __post_init__(self) -> None:
         check_limit("indices in one operation", len(self.indices))

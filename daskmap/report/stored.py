@@ -10,7 +10,7 @@ from daskmap.errors import FormatError
 from daskmap.report.formats import decoded
 from daskmap.report.summary import Summary
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +23,8 @@ class StoredPlan:
     """For each many-operand einsum, which of its contraction orders the plan takes."""
     task_count: int
     plan: Summary
+    is_fused: bool = False
+    """Whether chains of elementwise steps are single steps. Version 1 lacks this field, and they never are."""
 
 
 def dumps(stored: StoredPlan) -> str:

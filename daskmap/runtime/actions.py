@@ -6,18 +6,18 @@ import contextlib
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from daskmap.io.lazy import DaskSource
 from daskmap.io.stores import Target
 from daskmap.kernels.arrays import finish_work, moved, on_gpu
 from daskmap.kernels.assembly import Assembly
 from daskmap.kernels.precision import InTf32
-from daskmap.lowering.graph import Compute, Load, Pick, Store, Task
+from daskmap.kernels.threads import blas
+from daskmap.lowering.graph import Compute, Epilogue, Load, Pick, Store, Task
 from daskmap.program.box import Box
 from daskmap.program.op import Array
 from daskmap.program.program import Program, TensorId
@@ -43,6 +43,7 @@ class Calls:
     def __init__(self, program: Program, sources: Mapping[TensorId, Source], tf32: bool) -> None:
         self.sources = sources
         self._kernels = [InTf32(step.op.kernel) if tf32 else step.op.kernel for step in program.steps]
+        self._formulas = [step.op.kernel for step in program.steps]
         self._steps = [program.describe(step) for step in range(len(program.steps))]
 
     def of(self, task: Task) -> Call:
@@ -50,6 +51,9 @@ class Calls:
             return Call(place, "an upload")
         step = self._steps[task.phase.step]
         match task.work:
+            case Compute(epilogue=Epilogue() as epilogue) as work:
+                first, later = partial(work, self._kernels[task.phase.step]), task.phase.step + 1
+                return Call(partial(epilogue, first, self._formulas[later]), f"{step} or {self._steps[later]}")
             case Compute() as work:
                 return Call(partial(work, self._kernels[task.phase.step]), step)
             case Assembly() as work:
@@ -107,11 +111,6 @@ def perform(action: Action, step: str, gpu: bool, threads: int | None, count: in
 
 
 _turn = threading.RLock()
-
-
-@cache
-def blas() -> Any:
-    return ThreadpoolController().select(user_api="blas")
 
 
 @contextlib.contextmanager

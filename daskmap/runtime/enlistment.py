@@ -9,7 +9,7 @@ import psutil
 from distributed import Worker, WorkerPlugin
 
 from daskmap.kernels.arrays import namespace
-from daskmap.runtime.actions import blas
+from daskmap.kernels.threads import blas
 from daskmap.runtime.hardware import Gpu, gpu_count, own_gpu
 from daskmap.runtime.housekeeping import Pruner
 

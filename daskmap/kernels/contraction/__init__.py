@@ -1,10 +1,11 @@
-"""Contracts one or two tiles. The answer is `numpy.einsum`'s; the work goes to BLAS, cuBLAS or cuTENSOR."""
+"""Contracts one or two tiles as `numpy.einsum` would, by BLAS, a generated kernel, cuBLAS or cuTENSOR."""
 
 from dataclasses import dataclass
 
 from daskmap.kernels.arrays import arranged, namespace_of, on_gpu
-from daskmap.kernels.contraction import cuda, cutensor
+from daskmap.kernels.contraction import cuda, cutensor, strided
 from daskmap.kernels.contraction.gemm import Labels, Matrices, Strided, plan_gemm
+from daskmap.kernels.transpose import copy
 from daskmap.program.access import Axes
 from daskmap.program.box import Box
 from daskmap.program.op import Array, DType
@@ -49,10 +50,13 @@ class Contract:
         output = tuple(label for label in self.output if label in labels)
         if len(output) == len(labels):
             return arranged(a, _positions(output, a_labels)) * arranged(b, _positions(output, b_labels)), output
-        gemm = plan_gemm(_strided(a, a_labels), _strided(b, b_labels), output)
+        layouts = _strided(a, a_labels), _strided(b, b_labels)
+        gemm = plan_gemm(*layouts, output)
         if on_gpu(a):
             if cutensor.pays(gemm) and (out := cutensor.product(a, a_labels, b, b_labels, output)) is not None:
                 return out, output
+        elif stack := strided.plan_stack(*layouts, output, self.dtype):
+            return strided.product(stack, a, b), stack.labels
         elif gemm.copies_for_vectors and len(labels) <= _EINSUM_LABELS:
             lists = [list(_positions(each, labels)) for each in (a_labels, b_labels, output)]
             return xp.einsum(a, lists[0], b, lists[1], lists[2]), output
@@ -77,7 +81,7 @@ def _strided(array: Array, labels: Labels) -> Strided:
 
 def _stack(array: Array, matrices: Matrices) -> Array:
     array = array.transpose(matrices.axes)
-    if matrices.copy:
-        array = namespace_of(array).ascontiguousarray(array)
+    if matrices.copy and not array.flags.c_contiguous:
+        copy(array, array := namespace_of(array).empty(array.shape, array.dtype))
     array = array.reshape(matrices.shape)
     return array.swapaxes(-1, -2) if matrices.depth_first else array
