@@ -2,9 +2,12 @@
 
 import gc
 import math
+import multiprocessing
 import platform
 import string
 import time
+import timeit
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -152,3 +155,19 @@ def print_row(*cells, heading=False):
     )
     if heading:
         print("|" + "---|" * len(cells))
+
+
+def best_seconds(*functions, rounds=7, least=0.02):
+    """The shortest time of one call of each. They take turns, each for at least that many seconds a round."""
+    counts = []
+    for function in functions:
+        function()
+        counts.append(math.ceil(least / timeit.timeit(function, number=1)))
+    times = [[timeit.timeit(f, number=n) / n for f, n in zip(functions, counts, strict=True)] for _ in range(rounds)]
+    return np.min(times, axis=0).tolist()
+
+
+def in_a_new_process(function, *arguments):
+    """So that nothing is cached, and imports count."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()

@@ -15,6 +15,7 @@ PARTS = {
     "GPU tests": [*PYTEST, "-m", "gpu"],
     "Expressions on four GPU workers": [*PYTEST, *ON_WORKERS],
     "Beside dask.array on CuPy, and bare cuBLAS": ["benchmarks/versus_dask_array.py", "--gpu", "--no-sweep"],
+    "Generated kernels beside cupy.fuse and cuBLAS": ["benchmarks/gpu_primitives.py"],
     "cuTENSOR beside cuBLAS": ["benchmarks/gpu_kernels.py"],
 }
 ADVICE_ONLY = "Host"

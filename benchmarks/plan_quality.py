@@ -1,7 +1,9 @@
 """Plans beside the lower bound and beside the baseline strategies. Nothing runs: all figures are predictions."""
 
 import itertools
+import math
 
+import numpy as np
 from common import geometric_mean, print_row
 from programs import DIMAGE, OURS, REGIMES, N, chain, options
 
@@ -44,6 +46,14 @@ def adding_a_node():
         print_row(name, *counts)
 
 
+def ratios(pairs):
+    """Of the bytes between nodes and of the time, each summed over the pairs of a baseline's plan and ours."""
+    theirs, ours = (
+        np.sum([(p.inter_node_bytes, p.seconds) for p in side], axis=0) for side in zip(*pairs, strict=True)
+    )
+    return [1.0 if a == b else a / b if b else math.inf for a, b in zip(theirs, ours, strict=True)]
+
+
 def against_the_baselines(regime):
     columns = list(itertools.product((16, 128), ("flat", "greedy")))
     print_row(
@@ -51,15 +61,16 @@ def against_the_baselines(regime):
         *(f"{s}, {n}×8: {what}" for n, s in columns for what in ("bytes", "time")),
         heading=True,
     )
-    rows = []
+    rows, plans = [], []
     for name, build in (DIMAGE | OURS).items():
-        row = []
         for nodes, strategy in columns:
             ours, theirs = (dm.plan(*build(), **options(regime, nodes), strategy=s) for s in ("two-level", strategy))
-            row += [(theirs.inter_node_bytes + 1) / (ours.inter_node_bytes + 1), theirs.seconds / ours.seconds]
-        print_row(name, *row)
-        rows.append(row)
-    print_row("geometric mean", *map(geometric_mean, zip(*rows, strict=True)))
+            plans.append((theirs, ours))
+        rows.append([ratio for pair in plans[-len(columns) :] for ratio in ratios([pair])])
+        print_row(name, *rows[-1])
+    means = [geometric_mean(x for x in column if 0 < x < math.inf) for column in zip(*rows, strict=True)]
+    print_row("geometric mean, where finite and not 0", *means)
+    print_row("all together", *(ratio for n in range(len(columns)) for ratio in ratios(plans[n :: len(columns)])))
     print_row("least", *(f"{min(column):.4f}" for column in zip(*rows, strict=True)))
 
 

@@ -1,12 +1,10 @@
 """How long planning takes for 128 nodes × 8 devices, and how close to optimal it proves its plans."""
 
-import multiprocessing
 import resource
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 
-from common import print_host, print_row
+from common import in_a_new_process, print_host, print_row
 from programs import DIMAGE, OURS, REGIMES, N, chain, options, random_program, tensor_network
 
 import daskmap as dm
@@ -27,12 +25,6 @@ def plan_once(name, regime):
         plan.gap,
         (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024,
     )
-
-
-def in_a_new_process(function, *arguments):
-    """So that nothing is cached, and importing Z3 counts."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def main(names):

@@ -10,7 +10,9 @@ TESTS = Path(__file__).parent
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("files", [["gpu"], ["primitives", "equations", "fusion"]], ids=["runtime", "kernels"])
+@pytest.mark.parametrize(
+    "files", [["gpu"], ["primitives", "equations", "fusion", "kernels"]], ids=["runtime", "kernels"]
+)
 def test_the_gpu_suite_passes_on_a_stand_in_for_cupy(files):
     paths = [TESTS / f"test_{name}.py" for name in files]
     done = subprocess.run(

@@ -410,10 +410,25 @@ def test_zeros_keep_their_signs(tmp_path):
 def test_a_refusal_says_when_scratch_would_help(tmp_path):
     a = in_npy(sample((400, 400)), tmp_path / "a")
     with pytest.raises(dm.DoesNotFit, match=r"daskmap\.scratch"):
-        (a * a).sum().compute(memory="200 KiB")
+        (a @ a).sum().compute(memory="200 KiB")
 
 
 def test_a_slice_of_a_huge_store_reads_only_its_chunks(tmp_path):
     store = zarr.create_array(tmp_path / "x", shape=(10**6, 10**6), chunks=(100, 100), dtype="f8")
     store[:3, :4] = seq(3, 4)
     assert_same(dm.load(tmp_path / "x")[:3, :4].compute(), seq(3, 4))
+
+
+@pytest.mark.parametrize("kind", [*FORMATS, "function", "dask.array"])
+def test_every_source_streams_slices_with_steps(kind, tmp_path):
+    def function(box):
+        return array[tuple(slice(each.start, each.stop) for each in box)]
+
+    array = sample((301, 203))
+    others = {"function": lambda *_: dm.from_function(function, array.shape, float)}
+    others["dask.array"] = lambda *_: dm.asarray(da.from_array(array, chunks=16))
+    source = (FORMATS | others)[kind](array, tmp_path / "x")
+    for key in (np.s_[::2, ::-3], np.s_[300:0:-7, 1:]):
+        plan = dm.plan(source[key], into="client", machine=dm.Machine(1, 1), memory=array.nbytes * 3 // 4)
+        assert schedule_of(plan).stored
+        assert_same(plan.run().results[0], array[key])

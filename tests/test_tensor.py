@@ -207,7 +207,7 @@ def test_users_functions_are_held_to_what_was_declared(place):
 def test_equal_subexpressions_are_computed_once():
     a = seq(4, 4)
     first, second = (dm.exp(dm.matmul(a, a) * 2) for _ in range(2))
-    assert labels_of(dm.plan(first + second.T, second)) == ["ik,kj->ij", "multiply", "exp", "add"]
+    assert labels_of(dm.plan(first + second.T, second)) == ["ik,kj->ij", "multiply+exp", "add"]
 
 
 def test_scalars_that_compare_equal_are_not_confused():

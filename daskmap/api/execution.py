@@ -40,7 +40,7 @@ def persist(
     _runnable(sources_of(values))
     draft = None if checkpoint is None else Draft(checkpoint, overwrite=True, is_checkpoint=True)
     setting = setting_for(options, sources_of(values + later), to_client=False)
-    built, solution = solve(suited_to(values, later, setting) if later else Job(values), setting)
+    built, solution = suited_to(values, later, setting) if later else solve(Job(values), setting)
     persisted: list[View] = execute(views, built.program, solution, setting)[0]
     if draft and persisted:
         _checkpoint(persisted, draft, options)

@@ -1,9 +1,10 @@
 """Layouts for tensors that are persisted for the sake of a later expression."""
 
+import contextlib
 from collections.abc import Sequence
 
 from daskmap.api.options import Setting
-from daskmap.api.planning import Job, solve
+from daskmap.api.planning import Built, Job, Solution, solve
 from daskmap.errors import DoesNotFit
 from daskmap.mapping.candidates import placing
 from daskmap.mapping.cost import holding_of
@@ -11,21 +12,24 @@ from daskmap.program.op import copy_op
 from daskmap.program.values import Origin, Value, result
 
 
-def suited_to(values: Sequence[Value], later: Sequence[Value], setting: Setting) -> Job:
-    """A job that leaves `values` where the best plan for `later` first reads them.
+def suited_to(values: Sequence[Value], later: Sequence[Value], setting: Setting) -> tuple[Built, Solution]:
+    """A plan that leaves `values` where the best plan for `later` first reads them.
 
-    They get every copy that this saves a transfer for. If that does not fit, the largest lose theirs first.
+    They get every copy that this saves a transfer for. If either plan does not fit, the largest lose theirs first.
     """
     by_size = sorted(values, key=lambda value: -value.nbytes)
-    for without in range(len(values) + 1):
-        assumed = [(value, Origin.SYMBOL if n < without else Origin.COPIES) for n, value in enumerate(by_size)]
-        try:
-            built, solution = solve(Job(later, assumed), setting)
-            break
-        except DoesNotFit:
-            if without == len(values):
-                raise
 
+    def attempt(without: int) -> tuple[Built, Solution]:
+        assumed = [(value, Origin.SYMBOL if n < without else Origin.COPIES) for n, value in enumerate(by_size)]
+        return solve(_placing(values, *solve(Job(later, assumed), setting), setting), setting)
+
+    for without in range(len(values)):
+        with contextlib.suppress(DoesNotFit):
+            return attempt(without)
+    return attempt(len(values))
+
+
+def _placing(values: Sequence[Value], built: Built, solution: Solution, setting: Setting) -> Job:
     program, copies, pins = solution.steps, {}, []
     for position, value in enumerate(values):
         if value not in built.numbers:

@@ -9,7 +9,7 @@ import numpy as np
 
 from daskmap.kernels.arrays import moved, on_gpu, owner
 from daskmap.kernels.simple import checked
-from daskmap.program.box import Box, Slices, blocks, grown, shape_of, slices_of, whole
+from daskmap.program.box import Box, Slices, blocks, grown, shape_of, slices_of, whole, within
 from daskmap.program.op import Array, DType
 from daskmap.program.values import Origin, Source, Storage
 
@@ -112,6 +112,16 @@ class FunctionSource(Source):
         return replace(self, shape=shape_of(box), offsets=offsets)
 
     def read(self, box: Box) -> Array:
+        if all(axis.step == 1 for axis in box):
+            return self._made(box)
+        # The function is promised slices without steps. None of these spans more elements than the box has.
+        tile = np.empty(shape_of(box), self.dtype)
+        for block in blocks(box, tuple(len(a) if a.step > 1 else n for a, n in zip(box, self.shape, strict=True))):
+            span = tuple(range(axis[0], axis[-1] + 1) for axis in block)
+            tile[within(block, box)] = moved(self._made(span)[within(block, span)], gpu=False)
+        return tile
+
+    def _made(self, box: Box) -> Array:
         slices = tuple(slice(at + axis.start, at + axis.stop) for at, axis in zip(self.offsets, box, strict=True))
         made = self.function(slices)
         maker = f"from_function({getattr(self.function, '__name__', 'f')}), given {slices},"

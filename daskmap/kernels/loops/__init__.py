@@ -51,7 +51,7 @@ def fold(reduction: Expr, operands: Sequence[Array], scalars: bytes = b"") -> Ar
         parts = xp.empty((kernel.splits, total.size), dtype)
         kernel([*operands, parts], scalars)
         flat = total.transpose(np.argsort(total.strides)[::-1].tolist()).reshape(-1)
-        flat[...] = getattr(parts, reduction.op)(axis=0)
+        flat[...] = getattr(parts.astype(FLOAT64), reduction.op)(axis=0)
         return total
     if xp is np:
         total.fill(identity(reduction))

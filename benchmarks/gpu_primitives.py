@@ -1,0 +1,86 @@
+"""Generated CUDA kernels beside `cupy.fuse`, plain CuPy and cuBLAS. Needs a GPU."""
+
+import runpy
+from pathlib import Path
+
+import cupy
+import numpy as np
+from common import print_row
+from cupyx.profiler import benchmark
+
+from daskmap import tpp
+
+EXAMPLES = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "primitives.py"))
+
+
+def chain(xp, x, y):
+    return xp.tanh(x * y + 0.5) * x - y
+
+
+def softmax(x):
+    powers = cupy.exp(x - cupy.max(x, axis=1)[:, None])
+    return powers / cupy.sum(powers, axis=1)[:, None]
+
+
+def layer_norm(x, scale, shift):
+    centred = x - (cupy.sum(x, axis=1) / x.shape[1])[:, None]
+    return centred / cupy.sqrt(cupy.sum(centred * centred, axis=1) / x.shape[1] + 1e-5)[:, None] * scale + shift
+
+
+POWERS = cupy.fuse(lambda x, top: cupy.exp(x - top))
+SQUARES = cupy.fuse(lambda x, mean: (x - mean) * (x - mean))
+SCALED = cupy.fuse(lambda x, mean, variance, scale, shift: (x - mean) / cupy.sqrt(variance + 1e-5) * scale + shift)
+
+
+def fused_softmax(x):
+    powers = POWERS(x, x.max(1, keepdims=True))
+    return cupy.divide(powers, powers.sum(1, keepdims=True), out=powers)
+
+
+def fused_layer_norm(x, scale, shift):
+    mean = x.mean(1, keepdims=True)
+    return SCALED(x, mean, SQUARES(x, mean).mean(1, keepdims=True), scale, shift)
+
+
+def race(name, kernel, arrays, *peers):
+    for peer in peers:
+        cupy.testing.assert_allclose(kernel(*arrays), peer(*arrays), rtol=1e-3, atol=1e-3)
+    ours, *theirs = (benchmark(f, arrays, n_repeat=20, n_warmup=3).gpu_times.min() for f in (kernel, *peers))
+    print_row(name, f"{ours * 1e3:.3f}", *(float(each / ours) for each in theirs))
+
+
+def main():
+    print(cupy.cuda.runtime.getDeviceProperties(0)["name"].decode(), end="\n\n")
+    rng = cupy.random.default_rng(0)
+    x, y = rng.standard_normal((2, 8192, 4096), np.float32)
+    print_row("float32, 8192 × 4096", "daskmap, ms", "CuPy, ratio", "cupy.fuse, ratio", heading=True)
+    race("softmax", tpp.dispatch(EXAMPLES["softmax"], x), (x,), softmax, fused_softmax)
+    rows = x, y[0], y[1]
+    race("layer norm", tpp.dispatch(EXAMPLES["layer_norm"], *rows, width=4096), rows, layer_norm, fused_layer_norm)
+    for name, equation, plain in [
+        ("tanh(xy + ½)x − y", lambda x, y: chain(tpp, x, y), lambda x, y: chain(cupy, x, y)),
+        ("Σ (x − y)²", lambda x, y: tpp.reduce_sum_of_squares(x - y), lambda x, y: cupy.sum((x - y) * (x - y))),
+    ]:
+        race(name, tpp.dispatch(equation, x, y), (x, y), plain, cupy.fuse(plain))
+    race("transpose", tpp.dispatch(tpp.transpose, x), (x,), lambda x: cupy.ascontiguousarray(x.T))
+
+    print()
+    print_row("relu(Σ AᵢBᵢ + bias), 16 blocks", "daskmap, ms", "cuBLAS, ratio", "as one long GEMM, ratio", heading=True)
+    finish = cupy.fuse(lambda total, bias: cupy.maximum(total + bias, 0))
+    for size in (32, 128, 512, 2048):
+        a, b = rng.standard_normal((2, 16, size, size), np.float32)
+        batch, long_a = (
+            tpp.Batch(tpp.Tile((size, size))),
+            cupy.ascontiguousarray(a.transpose(1, 0, 2)).reshape(size, -1),
+        )
+        race(
+            f"{size}³",
+            tpp.dispatch(lambda a, b, bias: tpp.relu(tpp.brgemm(a, b) + bias), batch, batch, a[0, 0]),
+            (a, b, a[0, 0]),
+            lambda a, b, bias: finish((a @ b).sum(0), bias),
+            lambda a, b, bias, long_a=long_a: finish(long_a @ b.reshape(-1, b.shape[2]), bias),
+        )
+
+
+if __name__ == "__main__":
+    main()
