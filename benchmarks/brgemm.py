@@ -14,7 +14,10 @@ from common import best_seconds, geometric_mean, print_host, print_row
 
 from daskmap import tpp
 from daskmap.kernels import brgemm
-from daskmap.kernels.codegen import address, slots
+from daskmap.kernels.arrays import address
+from daskmap.kernels.codegen import slots
+from daskmap.kernels.codegen.cpu import processor
+from daskmap.kernels.transpose import contiguous
 
 SIZES = [8, 12, 16, 23, 32, 48, 64, 96, 128]
 COUNT = 16
@@ -33,20 +36,13 @@ def harness():
     return loaded
 
 
-def aligned(values):
-    memory = np.empty(values.nbytes + 64, np.uint8)
-    array = np.ndarray(values.shape, values.dtype, memory, -address(memory) % 64)
-    array[...] = values
-    return array
-
-
 def rates(loops, size, dtype):
     """GFLOP/s of libxsmm, of daskmap, and of daskmap from Python."""
-    a, b = map(aligned, np.random.default_rng(0).standard_normal((2, COUNT, size, size), dtype))
-    c, flops = aligned(np.zeros((size, size), dtype)), 2 * COUNT * size**3
+    a, b = map(contiguous, np.random.default_rng(0).standard_normal((2, COUNT, size, size), dtype))
+    c, flops = contiguous(np.zeros((size, size), dtype)), 2 * COUNT * size**3
     batch = tpp.Batch(tpp.Tile.of(c))
     kernel = tpp.dispatch(tpp.brgemm, batch, batch, c)
-    function = brgemm.kernel(kernel._equation.stages[0].action.product, gpu=False)
+    function = brgemm.kernel(kernel._equation.stages[0].action.product, processor())
     arguments = slots([COUNT, address(a), a.strides[0], address(b), b.strides[0], address(c), address(c)])
     contenders = [partial(loops.repeat_ours, ctypes.cast(function, ctypes.c_void_p), arguments)] + [
         partial(loops.repeat_theirs, loops.dispatch(size, a.itemsize, unroll), *map(address, (a, b, c)), COUNT)

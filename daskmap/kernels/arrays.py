@@ -1,12 +1,17 @@
 """The few places where NumPy and CuPy arrays differ."""
 
+import ctypes
+import math
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from daskmap.program.access import Axes
-from daskmap.program.op import Array
+from daskmap.program.op import Array, DType
+
+_CACHE_LINE = 64
 
 
 def on_gpu(array: object) -> bool:
@@ -44,6 +49,22 @@ def finish_work(gpu: bool) -> None:
     """Wait for queued kernels: Dask may send a result at once, and knows nothing of CUDA streams."""
     if gpu:
         namespace(gpu).cuda.get_current_stream().synchronize()
+
+
+def aligned_empty(shape: Sequence[int], dtype: DType, gpu: bool = False) -> Array:
+    """NumPy's large arrays start 16 bytes into a cache line, so that each wide vector would touch two."""
+    if gpu:
+        return namespace(gpu).empty(shape, dtype)
+    size, spare = math.prod(shape), _CACHE_LINE // dtype.itemsize
+    memory = np.empty(size + spare, dtype)
+    return memory[-address(memory) % _CACHE_LINE // dtype.itemsize :][:size].reshape(shape)
+
+
+def address(array: Array) -> int:
+    if isinstance(array, np.ndarray):
+        # As C's PyArray_DATA does, by NumPy's stable ABI. `array.ctypes` takes longer than a small kernel.
+        return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
+    return array.data.ptr
 
 
 def arranged(array: Array, axes: Axes) -> Array:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cache
 
-from daskmap.kernels.arrays import on_gpu
-from daskmap.kernels.codegen import address, slots
+from daskmap.kernels.arrays import address, aligned_empty, on_gpu
+from daskmap.kernels.codegen import slots
 from daskmap.kernels.codegen.cpu import load, processor
 from daskmap.kernels.codegen.cuda import THREADS, Launch, Source, c_type, element
 from daskmap.kernels.codegen.ir import Function, Value, vector
@@ -19,9 +19,15 @@ WORTH_A_KERNEL = 1 << 19
 """Elements. Smaller copies stay in the cache, where NumPy does well enough."""
 
 _SMALLEST_BLOCK = 4
-_PANEL = 64
+_PANEL = 256
 """Rows of the target that are written side by side."""
 _GPU_BLOCK = 32
+
+
+def contiguous(array: Array) -> Array:
+    """A copy in C order."""
+    copy(array, made := aligned_empty(array.shape, array.dtype, on_gpu(array)))
+    return made
 
 
 def copy(source: Array, target: Array) -> None:

@@ -4,15 +4,13 @@ import ctypes
 import itertools
 import threading
 from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from daskmap.kernels.codegen.cache import cached
 
 
-@dataclass(frozen=True, slots=True)
-class Processor:
+class Processor(NamedTuple):
     triple: str
     name: str
     features: str

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from daskmap.kernels.arrays import arranged, namespace_of, on_gpu
 from daskmap.kernels.contraction import cuda, cutensor, strided
 from daskmap.kernels.contraction.gemm import Labels, Matrices, Strided, plan_gemm
-from daskmap.kernels.transpose import copy
+from daskmap.kernels.transpose import contiguous
 from daskmap.program.access import Axes
 from daskmap.program.box import Box
 from daskmap.program.op import Array, DType
@@ -82,6 +82,6 @@ def _strided(array: Array, labels: Labels) -> Strided:
 def _stack(array: Array, matrices: Matrices) -> Array:
     array = array.transpose(matrices.axes)
     if matrices.copy and not array.flags.c_contiguous:
-        copy(array, array := namespace_of(array).empty(array.shape, array.dtype))
+        array = contiguous(array)
     array = array.reshape(matrices.shape)
     return array.swapaxes(-1, -2) if matrices.depth_first else array

@@ -14,6 +14,8 @@ Labels = tuple[int, ...]
 
 _SHORTEST_RUN = 24
 """A loop of GEMMs with fewer rows than this spends more on repacking the other operand than a copy costs."""
+_COPY_COST = 4
+"""Of an element that is copied, in elements that BLAS repacks."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,15 +80,15 @@ class Gemm:
         )
 
 
-def _rows_in_place(operand: Strided, free: Labels, depth: Labels) -> Labels | None:
-    """The free axes that make the rows of the operand's matrices as it lies; None if it needs a copy."""
+def _rows_in_place(operand: Strided, free: Labels, depth: Labels, columns: int) -> Labels | None:
+    """The free axes that make the rows of the operand's matrices as it lies; None if it is better copied."""
     if len(operand.runs(depth)) > 1 or min(operand.strides) <= 0:
         return None
     runs = operand.runs(free) or [()]
     if operand.stride(depth[-1]) != 1 and (free or operand.size(operand.labels) > operand.size(depth)):
         runs = [run for run in runs if run and operand.stride(run[-1]) == 1]
     rows = max(runs, key=operand.size, default=None)
-    return rows if rows == free or (rows and operand.size(rows) >= _SHORTEST_RUN) else None
+    return rows if rows == free or (rows and operand.size(rows) >= max(_SHORTEST_RUN, columns / _COPY_COST)) else None
 
 
 def _matrices(operand: Strided, loops: Labels, rows: Labels, depth: Labels, copy: bool) -> Matrices:
@@ -126,12 +128,15 @@ def _plan(a: Strided, b: Strided, output: Labels) -> Gemm:
     free = {0: a.outermost_first(set(a.labels) - set(b.labels)), 1: b.outermost_first(set(b.labels) - set(a.labels))}
     operands = (a, b)
 
+    def runs(depth: Labels) -> list[Labels | None]:
+        return [_rows_in_place(x, free[n], depth, operands[1 - n].size(free[1 - n])) for n, x in enumerate(operands)]
+
     def copied(depth: Labels) -> int:
-        return sum(x.size(x.labels) for n, x in enumerate(operands) if _rows_in_place(x, free[n], depth) is None)
+        return sum(x.size(x.labels) for x, run in zip(operands, runs(depth), strict=True) if run is None)
 
     larger, smaller = sorted(operands, key=lambda x: -x.size(x.labels))
     depth = min(larger.outermost_first(summed), smaller.outermost_first(summed), key=copied)
-    in_place = [_rows_in_place(x, free[n], depth) for n, x in enumerate(operands)]
+    in_place = runs(depth)
     rows = [free[n] if run is None else run for n, run in enumerate(in_place)]
     loops = larger.outermost_first(batch) + tuple(x for n in (0, 1) for x in free[n] if x not in rows[n])
     swapped = _should_swap(a, rows[0], b, rows[1], output)

@@ -12,18 +12,21 @@ from functools import lru_cache, reduce
 import numpy as np
 
 from daskmap.kernels import brgemm
+from daskmap.kernels.arrays import address, aligned_empty
 from daskmap.kernels.brgemm.product import STACK_ROWS, Factor, Product, total
-from daskmap.kernels.codegen import address, slots
+from daskmap.kernels.codegen import slots
+from daskmap.kernels.codegen.cpu import processor
 from daskmap.kernels.contraction.gemm import Labels, Strided
 from daskmap.kernels.threads import in_parallel, threads_for
+from daskmap.kernels.transpose import contiguous
 from daskmap.program.expr import FLOAT32, FLOAT64, store
 from daskmap.program.op import Array, DType
 
 WORTH_A_KERNEL = 1 << 20
 """Elements of the larger operand and the result together."""
 
-_PANEL_BYTES = 1 << 18
-_THIN = 128
+_PANEL_BYTES = 1 << 19
+_THIN = 256
 """Columns, or terms of each sum. With more of both, BLAS's packing is repaid."""
 _FEWEST_COLUMNS = 4
 _LEAST_JOB = 512
@@ -78,8 +81,8 @@ def product(stack: Stack, a: Array, b: Array) -> Array:
     x, w = (b, a) if stack.swapped else (a, b)
     large, small, size = stack.large, stack.small, x.itemsize
     order = tuple(label for label in stack.loops + stack.depth + stack.columns if label in small.labels)
-    w = np.ascontiguousarray(w.transpose([small.labels.index(label) for label in order]))
-    out = np.empty([max(large.size((label,)), small.size((label,))) for label in stack.labels], x.dtype)
+    w = contiguous(w.transpose([small.labels.index(label) for label in order]))
+    out = aligned_empty([max(large.size((label,)), small.size((label,))) for label in stack.labels], x.dtype)
     extents = dict(zip(stack.labels + order, out.shape + w.shape, strict=True))
 
     def offsets(labels: Labels, array: Array, own: Labels, last: Array = 0) -> Array:
@@ -99,7 +102,7 @@ def product(stack: Stack, a: Array, b: Array) -> Array:
 
     factors = Factor(x.dtype, 0, 0, is_listed=True), Factor(x.dtype, n * size, size)
     shape = Product(STACK_ROWS, n, 0, x.dtype, *factors, store(0, total(x.dtype)), ((n * size, size),), is_stack=True)
-    kernel = brgemm.kernel(shape, gpu=False)
+    kernel = brgemm.kernel(shape, processor())
     head = [len(terms), address(x), address(terms), address(w), k * n * size, address(out)]
     head += [height, k, row_stride, depth_stride]
     in_parallel(

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskmap.kernels.arrays import namespace_of, on_gpu
-from daskmap.kernels.codegen import address, slots
+from daskmap.kernels.arrays import address, aligned_empty, namespace_of, on_gpu
+from daskmap.kernels.codegen import slots
 from daskmap.kernels.codegen.cpu import Processor, load, processor
 from daskmap.kernels.loops import cpu, cuda
 from daskmap.kernels.loops.nest import View, extents_of, identity, loops_over, memory_order, nest_of, scalars_of
@@ -62,7 +62,8 @@ def fold(reduction: Expr, operands: Sequence[Array], scalars: bytes = b"") -> Ar
 def empty_like(operands: Sequence[Array], shape: Shape, dtype: DType) -> Array:
     """With its axes in the order that the largest operand's have in memory."""
     order = memory_order([View(each.shape, each.strides) for each in operands])
-    return namespace_of(*operands).empty([shape[axis] for axis in order], dtype).transpose(np.argsort(order).tolist())
+    made = aligned_empty([shape[axis] for axis in order], dtype, on_gpu(operands[0]))
+    return made.transpose(np.argsort(order).tolist())
 
 
 def outermost(array: Array) -> int:

@@ -3,13 +3,13 @@
 import numbers
 import struct
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from daskmap.errors import check_limit
-from daskmap.kernels.arrays import namespace, on_gpu
-from daskmap.kernels.codegen import address
+from daskmap.kernels.arrays import address, namespace, on_gpu
 from daskmap.kernels.codegen.functions import UINT64
 from daskmap.kernels.tpp.equation import Equation, Indices
 from daskmap.kernels.tpp.shapes import Shapes
@@ -28,6 +28,7 @@ class Kernel:
     ) -> None:
         self._equation, self._arguments, self._results, self._several = equation, arguments, results, several
         self._inner = equation.buffers[len(arguments) + len(results) :]
+        self._may_overwrite = cache(equation.may_overwrite)
         self._names = [f"argument {number}" for number in range(len(arguments))]
 
     @property
@@ -89,9 +90,7 @@ class Kernel:
             if any(_overlap(target, each) for each in targets):
                 raise ValueError("two arrays of out= share memory")
             for number, array in inputs:
-                if _overlap(target, array) and not (
-                    _same(target, array) and self._equation.may_overwrite(number, result)
-                ):
+                if _overlap(target, array) and not (_same(target, array) and self._may_overwrite(number, result)):
                     raise ValueError(
                         f"out shares memory with argument {number}, which is still read after it is written"
                     )
@@ -133,15 +132,17 @@ def _empty(xp: Any, tile: Tile) -> Array:
 
 
 def _overlap(a: Array, b: Array) -> bool:
-    xp = namespace(gpu := on_gpu(a))
-    return gpu == on_gpu(b) and xp.may_share_memory(a, b) and (_same(a, b) or xp.shares_memory(a, b))
+    if isinstance(a, np.ndarray):
+        return a is b or (isinstance(b, np.ndarray) and np.shares_memory(a, b))
+    cupy = namespace(gpu=True)  # Its exact test lists every element's address.
+    return on_gpu(b) and cupy.may_share_memory(a, b) and (_same(a, b) or cupy.shares_memory(a, b))
 
 
 def _same(a: Array, b: Array) -> bool:
     is_laid_alike = (
         a.shape == b.shape and a.itemsize == b.itemsize and (a.shape[0] == 1 or a.strides[0] == b.strides[0])
     )
-    return is_laid_alike and address(a) == address(b)
+    return a is b or (is_laid_alike and address(a) == address(b))
 
 
 def dispatch(function: Callable[..., Any], /, *arguments: Any, out: Any = None, **parameters: Any) -> Kernel:

@@ -1,15 +1,16 @@
 """What each kind of stage does. Each takes the arrays that it reads, then those that it writes, and the scalars."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
 from daskmap.kernels import brgemm, loops
-from daskmap.kernels.arrays import moved, namespace_of, on_gpu
+from daskmap.kernels.arrays import address, moved, namespace_of, on_gpu
 from daskmap.kernels.brgemm.product import Product
-from daskmap.kernels.codegen import address, slots
+from daskmap.kernels.codegen import slots
+from daskmap.kernels.codegen.cpu import processor
 from daskmap.kernels.tpp.tiles import Blocks
 from daskmap.kernels.transpose import transpose
 from daskmap.program.expr import Expr, constant, operand, store
@@ -28,14 +29,19 @@ def fold(reduction: Expr, arrays: Sequence[Array], scalars: bytes) -> None:
 class Multiply:
     def __init__(self, product: Product, scalar_bytes: int) -> None:
         self.product, self._scalar_bytes = product, scalar_bytes
+        self._kernel = cache(partial(brgemm.kernel, product))
 
     def __call__(self, arrays: Sequence[Any], scalars: bytes) -> None:
-        gpu = on_gpu(arrays[-1])
-        a, b = (x if isinstance(x, Blocks) else Blocks(1, address(x), 0, ()) for x in arrays[:2])
-        tables = [x.step if isinstance(x.step, int) else moved(x.step, gpu) for x in (a, b)]
-        a_step, b_step = (x if isinstance(x, int) else address(x) for x in tables)
-        arguments = slots([a.length, a.start, a_step, b.start, b_step, *map(address, arrays[2:])])
-        brgemm.kernel(self.product, gpu)(arguments + scalars[: self._scalar_bytes])
+        a, b, *tiles = arrays
+        gpu = on_gpu(tiles[-1])
+        if not isinstance(a, Blocks):
+            factors = [1, address(a), 0, address(b), 0]
+        else:
+            steps = [x.step if isinstance(x.step, int) else moved(x.step, gpu) for x in (a, b)]
+            a_step, b_step = [each if isinstance(each, int) else address(each) for each in steps]
+            factors = [a.length, a.start, a_step, b.start, b_step]
+        arguments = slots([*factors, *map(address, tiles)]) + scalars[: self._scalar_bytes]
+        self._kernel(None if gpu else processor())(arguments)
 
 
 def move(node: Expr, arrays: Sequence[Array], scalars: bytes) -> None:

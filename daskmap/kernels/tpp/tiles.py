@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from daskmap.errors import check_limit
-from daskmap.kernels.arrays import moved, on_gpu
-from daskmap.kernels.codegen import address
+from daskmap.kernels.arrays import address, moved, on_gpu
 from daskmap.program.box import Shape
 from daskmap.program.expr import BOOL, FLOAT32, FLOAT64
 from daskmap.program.op import Array, DType
