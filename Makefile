@@ -42,6 +42,7 @@ bench: $(READY)
 	$(BIN)/pip install --quiet --editable ".[bench]"
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/versus_dask_array.py
+	$(BIN)/python benchmarks/equations.py
 	$(BIN)/python benchmarks/planning.py
 	$(BIN)/python benchmarks/plan_quality.py
 	$(BIN)/python benchmarks/out_of_core.py

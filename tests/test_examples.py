@@ -45,3 +45,9 @@ def test_the_examples_of_primitives_match_numpy(capsys):
     runpy.run_path(str(ROOT / "examples" / "primitives.py"), run_name="__main__")
     errors = re.findall(r"differs from NumPy by (\S+)", capsys.readouterr().out)
     assert len(errors) == 5 and max(map(float, errors)) < 1e-5
+
+
+def test_the_code_in_the_page_on_primitives_runs(tmp_path):
+    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "tpp.md").read_text())
+    (tmp_path / "page.py").write_text("\n".join(blocks))
+    assert runpy.run_path(str(tmp_path / "page.py"))["layer"].temporaries == 0
