@@ -43,6 +43,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/versus_dask_array.py
 	$(BIN)/python benchmarks/equations.py
+	$(BIN)/python benchmarks/gemm_batch.py
 	$(BIN)/python benchmarks/planning.py
 	$(BIN)/python benchmarks/plan_quality.py
 	$(BIN)/python benchmarks/out_of_core.py

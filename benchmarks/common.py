@@ -157,13 +157,18 @@ def print_row(*cells, heading=False):
         print("|" + "---|" * len(cells))
 
 
-def best_seconds(*functions, rounds=7, least=0.02):
+def best_seconds(*functions, rounds=7, least=0.02, pause=0.0):
     """The shortest time of one call of each. They take turns, each for at least that many seconds a round."""
     counts = []
     for function in functions:
         function()
         counts.append(math.ceil(least / timeit.timeit(function, number=1)))
-    times = [[timeit.timeit(f, number=n) / n for f, n in zip(functions, counts, strict=True)] for _ in range(rounds)]
+
+    def timed(function, count):
+        time.sleep(pause)
+        return timeit.timeit(function, number=count) / count
+
+    times = [list(map(timed, functions, counts)) for _ in range(rounds)]
     return np.min(times, axis=0).tolist()
 
 

@@ -16,6 +16,7 @@ PARTS = {
     "Expressions on four GPU workers": [*PYTEST, *ON_WORKERS],
     "Beside dask.array on CuPy, and bare cuBLAS": ["benchmarks/versus_dask_array.py", "--gpu", "--no-sweep"],
     "Generated kernels beside cupy.fuse and cuBLAS": ["benchmarks/gpu_primitives.py"],
+    "Batched GEMM beside a CuPy loop and grouped cuBLAS; fitting its selector": ["benchmarks/gpu_gemm_batch.py"],
     "cuTENSOR beside cuBLAS": ["benchmarks/gpu_kernels.py"],
 }
 ADVICE_ONLY = "Host"

@@ -58,7 +58,7 @@ def local(each):
 
 
 def on_workers(client, each):
-    """dask.array's tuned chunks are the best of whole operands, and of halves along each index."""
+    """dask.array's tuned chunks are the best of its automatic ones, whole operands, and halves along each index."""
     screened = {None: screen(client, each, None)}
     screened |= {cuts: screen(client, each, dict(cuts)) for cuts in [(), *(((index, 2),) for index in each.extents)]}
     methods = {cuts: min(times, key=times.get) for cuts, times in screened.items()}
@@ -72,7 +72,8 @@ def on_workers(client, each):
         partial(time_dask, client, each, methods[None], automatic),
         partial(time_dask, client, each, methods[tuned], best),
     ]
-    return np.min([[contender() for contender in contenders] for _ in range(3)], axis=0).tolist()
+    ours, *theirs = np.min([[contender() for contender in contenders] for _ in range(3)], axis=0).tolist()
+    return ours, theirs[0], min(theirs)
 
 
 def report(cases, measure, *peers):
@@ -82,7 +83,7 @@ def report(cases, measure, *peers):
         ours, *theirs = measure(each)
         ratios.append([seconds / ours for seconds in theirs])
         print_row(each.name, spell(each.extents).replace("/", "="), ours * 1e3, *ratios[-1])
-    for name, summary in (("geometric mean", geometric_mean), ("least", min), ("most", max)):
+    for name, summary in (("geometric mean", geometric_mean), ("median", np.median), ("least", min), ("most", max)):
         print_row(name, "", "", *map(summary, zip(*ratios, strict=True)))
 
 

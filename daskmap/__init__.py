@@ -1,5 +1,6 @@
 """Tensor programs on Dask clusters, mapped onto nodes and their GPUs by an SMT solver."""
 
+from daskmap.api.batches import gemm_batch
 from daskmap.api.creation import apply, asarray, from_function, load, symbol
 from daskmap.api.functions import (
     abs,
@@ -32,6 +33,7 @@ from daskmap.api.functions import (
 )
 from daskmap.api.machine import Machine, local_cluster
 from daskmap.api.plan import Plan, Run, plan
+from daskmap.api.ragged import Ragged
 from daskmap.api.running import compute, persist, wait
 from daskmap.api.tensor import Tensor
 from daskmap.errors import DaskmapError, DoesNotFit, FormatError, LimitExceeded, WorkerLost
@@ -44,6 +46,7 @@ __all__ = [
     "LimitExceeded",
     "Machine",
     "Plan",
+    "Ragged",
     "Run",
     "Tensor",
     "WorkerLost",
@@ -58,6 +61,7 @@ __all__ = [
     "einsum",
     "exp",
     "from_function",
+    "gemm_batch",
     "load",
     "local_cluster",
     "log",

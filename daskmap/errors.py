@@ -8,6 +8,8 @@ LIMITS = {
     "elements in one tensor": 2**62,
     "elements in one tile": 2**40,
     "operations in one equation": 1_000,
+    "matrices in one batch": 2**24,
+    "rows or columns in a matrix of a batch": 2**30,
     "devices": 16_384,
     "kernels in one run": 1_000_000,
 }

@@ -47,7 +47,25 @@ def test_the_examples_of_primitives_match_numpy(capsys):
     assert len(errors) == 5 and max(map(float, errors)) < 1e-5
 
 
+def run_page(name, directory):
+    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / name).read_text())
+    (directory / "page.py").write_text("\n".join(blocks))
+    return runpy.run_path(str(directory / "page.py"))
+
+
 def test_the_code_in_the_page_on_primitives_runs(tmp_path):
-    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "tpp.md").read_text())
-    (tmp_path / "page.py").write_text("\n".join(blocks))
-    assert runpy.run_path(str(tmp_path / "page.py"))["layer"].temporaries == 0
+    assert run_page("tpp.md", tmp_path)["layer"].temporaries == 0
+
+
+def test_the_code_in_the_page_on_batches_runs(tmp_path):
+    names = run_page("batches.md", tmp_path)
+    np.testing.assert_allclose(names["c"][3].T @ names["c"][3], names["grams"][3])
+
+
+def test_the_examples_of_batches_match_numpy_on_four_devices(client, capsys):
+    example = runpy.run_path(str(ROOT / "examples" / "gemm_batches.py"))
+    with client.as_current():
+        example["block_sparse"]()
+        example["inception"]()
+    errors = re.findall(r"on 4 devices; differs from NumPy by (\S+)", capsys.readouterr().out)
+    assert len(errors) == 2 and max(map(float, errors)) < 1e-5

@@ -74,6 +74,18 @@ def test_cupy_inputs_are_computed_on_the_gpu(machine):
     assert_same(inverse.compute(), -program(np, a, b)[0])
 
 
+def batch_of(to_device):
+    a, b = [sample((n, 9 - n)) for n in range(9)], [sample((9 - n, 5)) for n in range(9)]
+    first = dm.gemm_batch([*map(to_device, a)], b)
+    return dm.gemm_batch(first, first, transpose_a=True).data, np.ravel(
+        [(x @ y).T @ x @ y for x, y in zip(a, b, strict=True)]
+    )
+
+
+def test_a_batch_of_cupy_matrices_is_computed_on_the_gpu():
+    Place(machine=dm.Machine(2, 2)).check(*batch_of(cupy.asarray))
+
+
 def product_error(dtype, **options):
     a, b = np.random.default_rng(0).standard_normal((2, 512, 512)).astype(dtype)
     exact = a.astype(np.complex128) @ b
@@ -109,6 +121,9 @@ class TestOnWorkers:
         ]
         assert all(gpus.client.gather(gpus.client.map(lambda tile: hasattr(tile, "get"), tiles)))
         assert_same(product.compute(like=cupy.empty(0), spread=True).get(), seq(8, 8) @ seq(8, 8))
+
+    def test_they_run_a_batch(self, gpus):
+        gpus.check(*batch_of(np.asarray))
 
     @pytest.mark.skipif(not hardware.is_installed("rmm"), reason="RMM is not installed")
     def test_cupy_draws_from_rmms_pool(self, gpus):

@@ -11,7 +11,9 @@ TESTS = Path(__file__).parent
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
-    "files", [["gpu"], ["primitives", "equations", "fusion", "kernels"]], ids=["runtime", "kernels"]
+    "files",
+    [["gpu"], ["primitives", "equations", "fusion", "kernels"], ["gemm_batch"]],
+    ids=["runtime", "kernels", "batches"],
 )
 def test_the_gpu_suite_passes_on_a_stand_in_for_cupy(files):
     paths = [TESTS / f"test_{name}.py" for name in files]

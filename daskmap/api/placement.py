@@ -37,7 +37,7 @@ def _placing(values: Sequence[Value], built: Built, solution: Solution, setting:
         if (tensor := built.numbers[value]) not in copies:
             step, holding = program.homes[tensor][0], holding_of(program, tensor, setting.request.topology)
             op = program.steps[step].op
-            copy = copy_op(op.extents, holding.axes, value.dtype)
+            copy = copy_op(op.extents, holding.axes, value.dtype, op.items)
             copies[tensor] = result(copy, value).value
             pins.append((copies[tensor], placing(op, solution.schedule.mappings[step], holding)))
     return Job([copies[built.numbers[value]] for value in values], pins=pins)

@@ -11,7 +11,8 @@ from daskmap.api.execution import Location, execute, storing
 from daskmap.api.machine import Machine
 from daskmap.api.options import Options, Setting, setting_for
 from daskmap.api.planning import Job, Solution, build, solve
-from daskmap.api.tensor import Tensor, TensorLike, view_of
+from daskmap.api.tensor import Tensor, TensorLike, views_of
+from daskmap.api.wrapper import rewrapped
 from daskmap.io.opening import source_at
 from daskmap.io.stores import Draft, destination
 from daskmap.mapping.planner import restate
@@ -56,10 +57,16 @@ class Plan:
     """What will run where, and what it is predicted to cost. Made by `plan` or `Plan.from_json`."""
 
     def __init__(
-        self, summary: Summary, origin: "Solution | StoredPlan", into: str, views: Sequence[View], options: Options
+        self,
+        summary: Summary,
+        origin: "Solution | StoredPlan",
+        into: str,
+        given: Sequence[Any],
+        views: Sequence[View],
+        options: Options,
     ) -> None:
         self._summary, self._origin, self._into = summary, origin, into
-        self._views, self._options = views, options
+        self._given, self._views, self._options = given, views, options
 
     @property
     def inter_node_bytes(self) -> int:
@@ -122,7 +129,7 @@ class Plan:
         measured = outcome.measurement
         assert measured
         return Run(
-            tuple(Tensor(each) if isinstance(each, View) else each for each in results),
+            rewrapped(self._given, (Tensor(each) if isinstance(each, View) else each for each in results)),
             measured.inter_node_bytes,
             measured.intra_node_bytes,
             outcome.client_bytes,
@@ -145,13 +152,13 @@ class Plan:
         from daskmap.report import stored
 
         loaded = stored.loads(text)
-        schedule, views = loaded.plan.schedule, [view_of(tensor) for tensor in tensors]
+        schedule, views = loaded.plan.schedule, views_of(tensors)
         options = Options(client=client, machine=Machine._of(schedule.topology), memory=schedule.memory)
         if not views:
-            return cls(loaded.plan, loaded, loaded.into, views, options)
+            return cls(loaded.plan, loaded, loaded.into, tensors, views, options)
         _, solution = _bound(loaded, *_job_for(views, loaded.into, options))
         loaded = replace(loaded, task_count=solution.graph.task_count)
-        return cls(summarise(solution.steps, solution.schedule), loaded, loaded.into, views, options)
+        return cls(summarise(solution.steps, solution.schedule), loaded, loaded.into, tensors, views, options)
 
 
 def plan(*tensors: TensorLike, into: Location = "workers", **options: Unpack[Options]) -> Plan:
@@ -163,9 +170,9 @@ def plan(*tensors: TensorLike, into: Location = "workers", **options: Unpack[Opt
         into = str(destination(into))
     if not tensors:
         raise TypeError("plan() needs at least one tensor")
-    views = [view_of(tensor) for tensor in tensors]
+    views = views_of(tensors)
     _, solution = solve(*_job_for(views, str(into), options))
-    return Plan(summarise(solution.steps, solution.schedule), solution, str(into), views, options)
+    return Plan(summarise(solution.steps, solution.schedule), solution, str(into), tensors, views, options)
 
 
 def _job_for(views: Sequence[View], into: str, options: Options) -> tuple[Job, Setting]:

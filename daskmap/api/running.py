@@ -5,19 +5,20 @@ from typing import Any, Unpack
 from daskmap.api import execution
 from daskmap.api.execution import Location
 from daskmap.api.options import Options
-from daskmap.api.tensor import Tensor, TensorLike, view_of, views_of
+from daskmap.api.tensor import Tensor, TensorLike, views_of
+from daskmap.api.wrapper import rewrapped
 from daskmap.io.tiles import Persisted
 from daskmap.program.values import sources_of
 
 
 def compute(*tensors: TensorLike, like: Any = None, **options: Unpack[Options]) -> tuple[Any, ...]:
     """The values, as NumPy arrays or scalars; as CuPy arrays if `like` is one."""
-    return tuple(execution.compute([view_of(tensor) for tensor in tensors], like, options))
+    return rewrapped(tensors, execution.compute(views_of(tensors), like, options))
 
 
 def persist(
     *tensors: TensorLike, used_in: Any = None, checkpoint: Location | None = None, **options: Unpack[Options]
-) -> tuple[Tensor, ...]:
+) -> tuple[Any, ...]:
     """Start computing, and return Tensors whose tiles stay on the workers.
 
     `used_in` is an expression of these tensors, or a list of some, that will be run later. The tiles then lie
@@ -26,8 +27,7 @@ def persist(
     With `checkpoint`, it waits, and also writes the values to that path as Zarr, in place of an earlier
     checkpoint. Lost tiles are then read from there. Several tensors are members "0", "1", ... of a group.
     """
-    views = [view_of(tensor) for tensor in tensors]
-    return tuple(map(Tensor, execution.persist(views, views_of(used_in), checkpoint, options)))
+    return rewrapped(tensors, map(Tensor, execution.persist(views_of(tensors), views_of(used_in), checkpoint, options)))
 
 
 def wait(*tensors: TensorLike) -> None:

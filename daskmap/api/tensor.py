@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from daskmap.api import execution
 from daskmap.api.execution import Location
 from daskmap.api.options import Options
+from daskmap.api.wrapper import Wrapper, unwrapped
 from daskmap.io.opening import source_for
 from daskmap.io.sources import numeric_dtype
 from daskmap.io.tiles import Persisted
@@ -27,6 +28,8 @@ TensorLike: TypeAlias = Any
 def view_of(x: TensorLike, name: str | None = None) -> View:
     if isinstance(x, Tensor):
         return x._view
+    if isinstance(x, Wrapper):
+        raise TypeError(f"a {type(x).__name__} is not a tensor; its elements are, as its .data")
     if isinstance(x, list | tuple) and any(isinstance(each, Tensor) for each in x):
         raise TypeError("a list of Tensors is not a tensor; pass them as separate arguments")
     return View.of(source_for(x, name))
@@ -302,4 +305,4 @@ def views_of(tensors: Any) -> list[View]:
     """Of None, one tensor, or a list or tuple of them."""
     if tensors is None:
         return []
-    return [view_of(each) for each in (tensors if isinstance(tensors, list | tuple) else [tensors])]
+    return [view_of(unwrapped(each)) for each in (tensors if isinstance(tensors, list | tuple) else [tensors])]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from daskmap.kernels.arrays import moved, on_gpu, owner
+from daskmap.kernels.gemm_batch.matrices import Listed, end_to_end
 from daskmap.kernels.simple import checked
 from daskmap.program.box import Box, Slices, blocks, grown, shape_of, slices_of, whole, within
 from daskmap.program.op import Array, DType
@@ -56,6 +57,43 @@ class ArraySource(Source):
 
     def read(self, box: Box) -> Array:
         return self.array[(*slices_of(box), ...)].astype(self.dtype, copy=False)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ListSource(Source):
+    """References to NumPy or CuPy matrices, read as if they lay end to end."""
+
+    matrices: Listed
+
+    @property
+    def origin(self) -> Origin:
+        return Origin.CLIENT
+
+    @property
+    def identity(self) -> Hashable:
+        return tuple(map(id, self.matrices.arrays))
+
+    @property
+    def client_bytes(self) -> int:
+        return self.nbytes
+
+    def snapshot(self) -> Source:
+        is_small = self.nbytes <= _WORTH_COPYING
+        return ArraySource(self.shape, self.dtype, self.name, self.read(whole(self.shape))) if is_small else self
+
+    def stamp(self) -> Hashable:
+        return digest(self)
+
+    def read(self, box: Box) -> Array:
+        (axis,), offsets = box, self.matrices.shapes.offsets
+        if not axis:
+            return np.empty(0, self.dtype)
+        first, last = (np.searchsorted(offsets, [axis[0], axis[-1]], "right") - 1).tolist()
+        arrays = list(self.matrices.arrays[first : last + 1])
+        arrays[-1] = arrays[-1][: (axis[-1] - int(offsets[last])) // arrays[-1].shape[1] + 1]
+        top, start = divmod(axis[0] - int(offsets[first]), arrays[0].shape[1])
+        arrays[0] = arrays[0][top:]
+        return end_to_end(tuple(arrays), self.dtype)[start :: axis.step][: len(axis)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -19,6 +19,11 @@ def on_gpu(array: object) -> bool:
     return cupy is not None and isinstance(array, cupy.ndarray)
 
 
+def device_of(array: Array) -> int | None:
+    """The number of its GPU."""
+    return None if isinstance(array, np.ndarray) else array.device.id
+
+
 def namespace(gpu: bool) -> Any:
     if not gpu:
         return np

@@ -38,6 +38,10 @@ class Move:
         return tile.reshape(shape_of(box))
 
 
+def concatenated(box: Box, *tiles: Array) -> Array:
+    return namespace_of(*tiles).concatenate(tiles)
+
+
 @dataclass(frozen=True, slots=True)
 class Apply:
     function: Callable[..., Any] = field(compare=False)

@@ -1,9 +1,12 @@
 """Generated kernels use as many threads as BLAS may, which is the worker's share of its cores."""
 
+import os
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from functools import cache
+from queue import SimpleQueue
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
@@ -17,10 +20,12 @@ def blas() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
+def most_threads() -> int:
+    return max((library.num_threads for library in blas().lib_controllers), default=1)
+
+
 def threads_for(elements: int) -> int:
-    if elements < 2 * _LEAST_ELEMENTS:
-        return 1
-    return min(max((library.num_threads for library in blas().lib_controllers), default=1), elements // _LEAST_ELEMENTS)
+    return 1 if elements < 2 * _LEAST_ELEMENTS else min(most_threads(), elements // _LEAST_ELEMENTS)
 
 
 def in_parallel(work: Callable[[slice], Any], count: int, threads: int) -> None:
@@ -35,6 +40,26 @@ def in_parallel(work: Callable[[slice], Any], count: int, threads: int) -> None:
         work(first)
     for future in futures:
         future.result()
+
+
+def ask_for_help(work: Callable[[], Any], helpers: int) -> None:
+    """Has so many other threads call `work`, soon or late, and does not wait for them.
+
+    It is for kernels that share out their own work. An executor's futures would take longer than they do.
+    """
+    for number in range(helpers):
+        _helper(os.getpid(), number).put(work)
+
+
+@cache
+def _helper(process: int, number: int) -> SimpleQueue[Callable[[], Any]]:
+    def serve() -> None:
+        while True:
+            requests.get()()
+
+    requests: SimpleQueue[Callable[[], Any]] = SimpleQueue()
+    threading.Thread(target=serve, name=f"daskmap-helper-{number}", daemon=True).start()
+    return requests
 
 
 def cut(arrays: Sequence[Any], axis: int, part: slice) -> list[Any]:

@@ -1,7 +1,6 @@
 """Copies between arrays whose contiguous axes differ, in square blocks, so that both are walked by cache lines."""
 
 import math
-from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cache
 
@@ -9,7 +8,8 @@ from daskmap.kernels.arrays import address, aligned_empty, on_gpu
 from daskmap.kernels.codegen import slots
 from daskmap.kernels.codegen.cpu import load, processor
 from daskmap.kernels.codegen.cuda import THREADS, Launch, Source, c_type, element
-from daskmap.kernels.codegen.ir import Function, Value, vector
+from daskmap.kernels.codegen.ir import Function, vector
+from daskmap.kernels.codegen.vectors import transposed
 from daskmap.kernels.loops import outermost
 from daskmap.kernels.loops.nest import Loop, View, loops_over, memory_order
 from daskmap.kernels.threads import cut, in_parallel, threads_for
@@ -86,21 +86,10 @@ def cpu_source(itemsize: int, side: int, rank: int) -> str:
             # A block at an edge moves back, and copies some elements again.
             i, j = code.least(i, rows - side), code.least(j, columns - side)
             source, target = source + j * source_stride + i * itemsize, target + i * target_stride + j * itemsize
-            block = _transposed([(source + n * source_stride).load(row) for n in range(side)])
+            block = transposed([(source + n * source_stride).load(row) for n in range(side)])
             for n, value in enumerate(block):
                 (target + n * target_stride).store(value)
     return str(code)
-
-
-def _transposed(rows: Sequence[Value]) -> Sequence[Value]:
-    """Swaps the off-diagonal corners of blocks of 2, then of 4, and so on."""
-    side, rows = len(rows), list(rows)
-    for half in (1 << level for level in range(side.bit_length() - 1)):
-        upper = [side + lane - half if lane & half else lane for lane in range(side)]
-        for n in (n for n in range(side) if not n & half):
-            a, b = rows[n], rows[n + half]
-            rows[n], rows[n + half] = a.shuffled(upper, b), a.shuffled([lane + half for lane in upper], b)
-    return rows
 
 
 @cache

@@ -81,7 +81,7 @@ def holding_of(program: Program, tensor: TensorId, topology: Topology) -> Holdin
     shared = any(n not in axes and index.role is not Role.WHOLE for n, index in enumerate(op.indices))
     per_task = rates.task_seconds / variable.dtype.itemsize
     across = per_task * rates.inter_node_bandwidth * max(topology.node_sizes)
-    return Holding(axes, not (copied and shared), across, per_task * rates.intra_node_bandwidth)
+    return Holding(axes, not (copied and shared), across, per_task * rates.intra_node_bandwidth, op.items)
 
 
 class CostModel:
@@ -210,7 +210,7 @@ class CostModel:
     def _link_floor(self, link: _Link, grids: Grids, loosely: bool) -> tuple[Floats, Floats, Floats]:
         """Least seconds, and least and likely memory."""
         gathers = True if link.read is None else ~grids.reuses[link.read]
-        tile = grids.tile_size(link.exchange.access.indices) * link.exchange.itemsize * gathers
+        tile = grids.read_size(link.exchange.access) * link.exchange.itemsize * gathers
         if link.has_copies:
             return 0 * tile, 0 * tile, tile
         seconds, moves = least_seconds(link.exchange, grids, self.topology, link.is_own and not loosely)

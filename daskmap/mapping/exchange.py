@@ -15,6 +15,7 @@ from daskmap.mapping.probes import Probes, probes_for
 from daskmap.mapping.traffic import Exchange, Traffic, between_devices, between_nodes, senders
 from daskmap.mapping.transfers import FAN_OUT
 from daskmap.program.access import Access
+from daskmap.program.op import Index
 from daskmap.topology import Topology
 
 
@@ -53,7 +54,7 @@ def price(
         counts = home.tile_counts(exchange.held)[:, :, None]
     pieces, joins = _pieces(access, counts, user)
     # A piece is read and written where it is cut out, and again where it is joined or added to others.
-    copied = devices.busiest + joins * (rounds * user.tile_size(access.indices))
+    copied = devices.busiest + joins * (rounds * user.read_size(access))
     transfer = transfer + copied * (2 * passes * itemsize / rates.memory_bandwidth)
     tasks = pieces * (passes * _tasks_per_piece(exchange, user)) - devices.all_hold_some * user.device_count
     scheduler = moves * np.maximum(tasks, 1) * rates.task_seconds
@@ -65,7 +66,7 @@ def price(
         leaving = devices.busiest
         if rounds.max() > 1:
             leaving = np.minimum(leaving, _most_in_a_round(exchange, counts, user))
-        memory = np.ceil(user.tile_size(access.indices) * (1.0 * moves + joins) + leaving) * itemsize
+        memory = np.ceil(user.read_size(access) * (1.0 * moves + joins) + leaving) * itemsize
 
     totals = {}
     if transfer.size == 1:
@@ -80,12 +81,17 @@ def price(
 
 
 def _lines_up(exchange: Exchange, user: Grids) -> bool:
-    """Whether tiles and boxes are both cut evenly from the start, so that equal fractions are equal points."""
-    plain = exchange.access.plain_axes(user.op.extents, exchange.shape) is not None
-    if not plain or (user.grains[list(exchange.access.indices)] > 1).any():
+    """Whether tiles and boxes are cut by one rule from the start, so that equal fractions are equal points."""
+    access, held = exchange.access, exchange.held
+    is_whole = access.itemwise or access.plain_axes(user.op.extents, exchange.shape) is not None
+    if not is_whole or (user.grains[list(access.indices)] > 1).any():
         return False
-    return isinstance(exchange.held, Holding) or all(
-        cuts == tuple(n * cuts[-1] // (len(cuts) - 1) for n in range(len(cuts))) for cuts in exchange.held.cuts
+    items = access.itemwise.items if access.itemwise else user.op.items
+    if isinstance(held, Holding):
+        return held.items == items
+    return all(
+        np.array_equal(cuts, Index("", cuts[-1], items=items).cut(np.arange(len(cuts)), len(cuts) - 1))
+        for cuts in held.cuts
     )
 
 
@@ -96,13 +102,13 @@ def _most_in_a_round(exchange: Exchange, counts: Ints, user: Grids) -> Floats:
     for span, axes in zip(access.spans, access.axes, strict=True):
         indices = list(span.indices)
         boxes = user.parts[indices].prod(axis=0)
-        length = user.tile_size(indices) * boxes
+        length = (own := user.read_size(Access((span,)))) * boxes
         if isinstance(exchange.held, Holding):  # A device has one tile, which meets only some of the boxes.
             tiles = counts[axes.start : axes.stop].prod(axis=0)
             if lines_up:
                 met = np.ceil(boxes / tiles) + ((boxes % tiles > 0) & (tiles % boxes > 0))
-                length = np.minimum(length, user.tile_size(indices) * met)
-            if len(axes) == 1:
+                length = np.minimum(length, own * met)
+            if len(axes) == 1 and not exchange.held.items:
                 length = np.minimum(length, np.ceil(exchange.shape[axes.start] / tiles))
         elements = elements * length
     return elements
@@ -121,7 +127,7 @@ def _with_newcomers(traffic: Traffic, access: Access, home: Grids, user: Grids) 
     """A sample may miss that the user has devices which the home has not. Those lack all that they use."""
     more = (user.groups > home.groups[:, None]) | (user.group_size > home.group_size[:, None])
     smallest = (user.extents // user.parts)[list(access.indices)].prod(axis=0, dtype=float)
-    more &= smallest > 0
+    more &= (smallest > 0) & (user.op.items is None)
     return Traffic(traffic.total, np.maximum(traffic.busiest, more * smallest), traffic.all_hold_some & ~more)
 
 

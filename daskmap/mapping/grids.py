@@ -16,6 +16,7 @@ from daskmap.mapping.schedule import Mapping
 from daskmap.mapping.transfers import FAN_OUT
 from daskmap.program.access import Access, Axes
 from daskmap.program.box import Layout
+from daskmap.program.items import Items
 from daskmap.program.op import Index, Op
 from daskmap.topology import Device, Topology
 
@@ -47,6 +48,8 @@ class Holding:
     """Elements that cross a node's link while the scheduler gives a task to each of the node's devices."""
     device_grain: float
     """Elements that cross a device's link while the scheduler handles one task."""
+    items: Items | None = None
+    """Between which its one axis is cut."""
 
 
 class Scatter(NamedTuple):
@@ -104,7 +107,7 @@ class Grids:
     def key(self) -> tuple[Any, ...]:
         """Equal for Grids that give the same boxes."""
         shape = self.op.extents, self.grains.tobytes(), tuple(self.op.loop_order), self.order, self.packed, len(self)
-        return *shape, *(array.tobytes() for array in self._arrays[:4])
+        return *shape, self.op.items, *(array.tobytes() for array in self._arrays[:4])
 
     @cached_property
     def extents(self) -> Ints:
@@ -116,10 +119,12 @@ class Grids:
 
     @cached_property
     def units(self) -> Ints:
-        return -(-self.extents // self.grains)
+        return np.array([index.units for index in self.op.indices], np.int64)[:, None]
 
     def longest(self, parts: Ints) -> Floats:
         """For each index, if it is cut into so many parts."""
+        if items := self.op.items:
+            return items.longest(parts[0])[None]
         return np.minimum(np.ceil(self.units / parts) * self.grains, self.extents)
 
     @cached_property
@@ -157,6 +162,10 @@ class Grids:
     def tile_size(self, indices: Sequence[int]) -> Floats:
         """Elements in the largest box that one round takes from these indices."""
         return self.round_lengths[list(indices)].prod(axis=0)
+
+    def read_size(self, access: Access) -> Floats:
+        """Elements in the largest tile that one round reads."""
+        return access.largest(self.round_lengths, self.cuts)
 
     def spare(self, indices: Iterable[int | None]) -> list[int]:
         """The indices that are not among these, slowest first."""
@@ -265,7 +274,8 @@ class Grids:
             position = node * across[axis] + (node_rank % across[axis] if fanned[0][axis] else 0)
             position = (position * own[axis] + device) * inside[axis]
             position = position + (device_rank % inside[axis] if fanned[1][axis] else 0)
-            cuts[axis] = Index("", extent), nodes[axis] * across[axis] * own[axis] * inside[axis], position
+            parts = nodes[axis] * across[axis] * own[axis] * inside[axis]
+            cuts[axis] = Index("", extent, items=holding.items), parts, position
         return _boxes(cuts, present)
 
 

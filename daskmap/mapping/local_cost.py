@@ -7,7 +7,7 @@ import numpy as np
 
 from daskmap.mapping.exchange import Price
 from daskmap.mapping.grids import Floats, Grids, Holding
-from daskmap.program.access import Access, Along
+from daskmap.program.access import Access, Along, Itemwise
 from daskmap.program.box import Shape
 from daskmap.program.op import Role
 from daskmap.program.program import TensorId
@@ -63,9 +63,11 @@ def kernel_price(grids: Grids, itemsizes: Sequence[int], homes: Sequence[Home], 
     touched = memory = np.zeros(len(grids))
     for access, itemsize in zip(op.reads, itemsizes, strict=True):
         rereads = grids.rounds[grids.spare(access.indices)].prod(axis=0)
-        touched = touched + lengths[list(access.indices)].prod(axis=0) * itemsize * rereads
-    for indices, workspace in zip([*(access.indices for access in op.reads), *written], op.workspace, strict=False):
-        memory = memory + workspace * grids.tile_size(indices)
+        touched = touched + access.largest(lengths, grids.parts) * itemsize * rereads
+    for size, workspace in zip(
+        [*map(grids.read_size, op.reads), *map(grids.tile_size, written)], op.workspace, strict=False
+    ):
+        memory = memory + workspace * size
     for write, indices in zip(op.writes, written, strict=True):
         itemsize = (op.combine or write).dtype.itemsize
         # Each further round of a sum writes its own result, reads the total so far, and writes that again.
@@ -79,12 +81,15 @@ def kernel_price(grids: Grids, itemsizes: Sequence[int], homes: Sequence[Home], 
             # A tile made in several rounds is copied together. Dask copies one whose axes are permuted to send it.
             is_copied = (home.is_joined & (rounds > summing)) | (home.goes_to_client and len(home.shape) > 2)
             memory = memory + _share(home, grids) * is_copied
-    compute = op.flops * lengths.prod(axis=0) / rates.flop_rate + touched / rates.memory_bandwidth
+    points = op.points / grids.device_count * op.items.imbalance(grids.parts[0]) if op.items else lengths.prod(axis=0)
+    compute = op.flops * points / rates.flop_rate + touched / rates.memory_bandwidth
     scheduler = grids.device_count * rounds * (TASKS_PER_KERNEL * bool(op.writes) * rates.task_seconds)
     return Price(compute + scheduler, memory, {"compute_seconds": compute, "scheduler_seconds": scheduler})
 
 
 def _share(home: Home, grids: Grids) -> Floats:
+    if items := home.holding.items:
+        return items.longest(grids.parts[0]) * home.itemsize
     return np.ceil(np.array(home.shape, float)[:, None] / grids.tile_counts(home.holding)).prod(axis=0) * home.itemsize
 
 
@@ -127,7 +132,7 @@ def streaming_price(stream: Stream, grids: Grids, rates: Rates, loosely: bool) -
     indices = list(access.indices)
     passes = 1 if stream.is_written else grids.passes(access)
     boxes = grids.rounds[sorted(set(indices))].prod(axis=0) * passes
-    elements = _lengths(grids, loosely)[indices].prod(axis=0) * passes
+    elements = access.largest(_lengths(grids, loosely), grids.parts) * passes
     for span, axes in zip(access.spans, access.axes, strict=True):
         if isinstance(span, Along) and not loosely:
             chunk, extent = storage.chunks[axes.start], stream.shape[axes.start]
@@ -139,8 +144,8 @@ def streaming_price(stream: Stream, grids: Grids, rates: Rates, loosely: bool) -
                 elements = elements * read * min(abs(span.step), chunk)
     size = elements * stream.itemsize
     transfer, scheduler = size / rates.storage_bandwidth, grids.device_count * boxes * rates.task_seconds
-    is_joined = not all(isinstance(span, Along) for span in access.spans)
-    memory = storage.workspace + grids.tile_size(indices) * stream.itemsize * (1 + storage.copies + is_joined)
+    is_joined = not all(isinstance(span, Along | Itemwise) for span in access.spans)
+    memory = storage.workspace + grids.read_size(access) * stream.itemsize * (1 + storage.copies + is_joined)
     totals = {"storage_bytes": size * grids.device_count, "transfer_seconds": transfer, "scheduler_seconds": scheduler}
     return Price(transfer + scheduler, memory, totals)
 

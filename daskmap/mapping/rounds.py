@@ -8,6 +8,7 @@ from itertools import islice
 import numpy as np
 
 from daskmap.mapping.grids import Floats, Grids, Ints
+from daskmap.program.access import Access
 from daskmap.program.op import Role
 from daskmap.program.program import Program, Step
 from daskmap.program.values import Origin
@@ -67,8 +68,8 @@ def with_streaming_rounds(grids: Grids, program: Program, step: Step, room: floa
 class _Ladder:
     def __init__(self, program: Program, step: Step, free: list[int]) -> None:
         op = step.op
-        self._tiles = [list(access.indices) for access in op.reads]
-        self._tiles += [[index for index in write.axes if index is not None] for write in op.writes]
+        self._accesses = [*op.reads, *(Access.along(write.axes) for write in op.writes)]
+        self._tiles = [access.indices for access in self._accesses]
         self._itemsizes = [program.tensors[tensor].dtype.itemsize for tensor in step.inputs + step.outputs]
         self._free = free
         self._total = sum(
@@ -77,7 +78,7 @@ class _Ladder:
         )
 
     def _sizes(self, grids: Grids) -> list[Floats]:
-        return [grids.tile_size(tile) * size for tile, size in zip(self._tiles, self._itemsizes, strict=True)]
+        return [grids.read_size(access) * size for access, size in zip(self._accesses, self._itemsizes, strict=True)]
 
     def bytes(self, grids: Grids) -> Floats:
         """Of one round's tiles."""

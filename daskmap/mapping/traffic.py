@@ -90,6 +90,8 @@ def _copies(holding: Holding, home: Grids, factors: Ints) -> Any:
 
 def _demand(exchange: Exchange, user: Grids, factors: Ints) -> Floats:
     """How many owners use an element of the tensor, on average."""
+    if exchange.access.itemwise:
+        return np.ones(len(user))
     indices = list(exchange.access.indices)
     used = factors.prod(axis=0) * (user.extents[indices] / factors[indices]).prod(axis=0)
     return used / math.prod(exchange.shape)

@@ -89,7 +89,7 @@ def _pairwise(operands: list[_Operand], output: tuple[str, ...], extents: dict[s
         writes=(Write(written, dtype),),
         kernel=Contract(reads, written, working),
         combine=Combine("add", working),
-        flops=_flops(working),
+        flops=flops_of(working),
         kind=Kind.PRODUCT if len(operands) == 2 else Kind.OTHER,
         # BLAS takes any matrix as it lies. A tile of higher rank or another dtype may have to be copied.
         workspace=tuple(
@@ -100,7 +100,7 @@ def _pairwise(operands: list[_Operand], output: tuple[str, ...], extents: dict[s
     return result(op, *(operand.view.value for operand in operands))
 
 
-def _flops(dtype: DType) -> float:
+def flops_of(dtype: DType) -> float:
     """Of one multiply-add, scaled by the speed of GEMM in this dtype. BLAS has none for integers."""
     return {"f": 1.0, "d": 2.0, "F": 4.0, "D": 8.0}.get(dtype.char, 60.0)
 

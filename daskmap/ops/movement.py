@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from daskmap.kernels.simple import Move
-from daskmap.program.access import Access, Along, Flattened, Span, Wrapped
+from daskmap.kernels.simple import Move, concatenated
+from daskmap.program.access import Access, Along, Flattened, Itemwise, Span, Wrapped
 from daskmap.program.box import Shape
+from daskmap.program.items import Items, running_total
 from daskmap.program.op import Op, Role, Write, lettered
 from daskmap.program.values import Value, View, result
 
@@ -37,6 +38,27 @@ def reshape(view: View, wanted: Any) -> View:
         view = _regrouped(_in_order(view), solid)
     positions = iter(range(len(solid)))
     return view.select([None if extent == 1 else next(positions) for extent in shape])
+
+
+def flat(view: View) -> Value:
+    """The elements in row-major order, as a value of one axis."""
+    view = reshape(view, -1)
+    if view.shape == view.value.shape:
+        return view.value
+    return _move("reshape", view.value, view.shape, view.access([0]).spans, Move()).value
+
+
+def end_to_end(views: Sequence[View]) -> View:
+    """The elements of each, in one axis that is cut only between them."""
+    dtype = np.result_type(*(view.dtype for view in views))
+    values = [flat(view) for view in [view for view in views if all(view.shape)] or views[:1]]
+    offsets = running_total(np.array([value.shape[0] for value in values]))
+    own = Items(offsets, offsets)
+    spans = (Itemwise(0, own, Items(np.array([0, *v.shape]), np.arange(2)), n) for n, v in enumerate(values))
+    reads = tuple(Access((span,)) for span in spans)
+    return result(
+        Op("pack", lettered([int(offsets[-1])], items=own), reads, (Write((0,), dtype),), concatenated), *values
+    )
 
 
 def _resolved(old: Shape, wanted: Any) -> Shape:

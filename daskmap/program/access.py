@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from daskmap.program.box import Box, Shape, Slices, volume
+from daskmap.program.items import Ints, Items
 
 Bounds = Sequence[Any] | Mapping[int, Any]
 """An integer, or an array of integers, for each index that the access depends on."""
@@ -107,11 +108,34 @@ class Flattened:
         return segments
 
 
+@dataclass(frozen=True, slots=True)
+class Itemwise:
+    """The one axis of a tensor of items. They go one for one with the index's own, from its item `first` on."""
+
+    index: int
+    own: Items
+    items: Items
+    first: int = 0
+
+    @property
+    def indices(self) -> tuple[int, ...]:
+        return (self.index,)
+
+    def _at(self, point: Any) -> Any:
+        return self.items.offsets.take(self.own.item_at(point) - self.first, mode="clip")
+
+    def segments(self, lo: Bounds, hi: Bounds) -> list[Segment]:
+        return [(Stretch(self._at(lo[self.index]), self._at(hi[self.index])),)]
+
+    def longest(self, parts: Ints) -> Any:
+        return self.own.largest(lambda item: self._at(self.own.offsets[item]), parts)
+
+
 def _strides(shape: Shape) -> list[int]:
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
-Span = Along | Wrapped | Flattened
+Span = Along | Wrapped | Flattened | Itemwise
 Axes = tuple[int | None, ...]
 """For each axis of a tensor, the index that runs along it; None for an axis of extent 1 that has none."""
 
@@ -136,6 +160,15 @@ class Access:
     def indices(self) -> tuple[int, ...]:
         """The indices that the footprint depends on. A diagonal's appears twice."""
         return tuple(index for span in self.spans for index in span.indices)
+
+    @property
+    def itemwise(self) -> Itemwise | None:
+        return next((span for span in self.spans if isinstance(span, Itemwise)), None)
+
+    def largest(self, lengths: Any, parts: Ints) -> Any:
+        """Elements in the largest tile, given into how many parts each index is cut, and the longest of them."""
+        span = self.itemwise
+        return span.longest(parts[span.index]) if span else lengths[list(self.indices)].prod(axis=0)
 
     @property
     def is_additive(self) -> bool:

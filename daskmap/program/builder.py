@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from daskmap.errors import check_limit
 from daskmap.program.box import Layout
+from daskmap.program.items import Items
 from daskmap.program.op import Op, load_op
 from daskmap.program.program import Program, Step, TensorId, Variable
 from daskmap.program.values import Choice, Excerpt, Origin, Result, Source, Value
@@ -110,7 +111,8 @@ class _Assembler:
 
     def append(self, step: Step) -> None:
         for tensor, access in zip(step.inputs, step.op.reads, strict=True):
-            self._declare(tensor, access.plain_axes(step.op.extents, self._old[tensor].shape) is not None)
+            is_plain = access.plain_axes(step.op.extents, self._old[tensor].shape) is not None
+            self._declare(tensor, is_plain, access.itemwise and access.itemwise.items)
         outputs = self._emit(step.op, tuple(self.numbers[tensor] for tensor in step.inputs))
         for old, new in zip(step.outputs, outputs, strict=True):
             if self._old[old].origin is Origin.COMPUTED:
@@ -126,14 +128,14 @@ class _Assembler:
         numbers = tuple(self.numbers[tensor] for tensor in results)
         return Program(tuple(self._tensors), tuple(self._steps), numbers, sources)
 
-    def _declare(self, tensor: TensorId, laid_out: bool) -> None:
+    def _declare(self, tensor: TensorId, laid_out: bool, items: Items | None = None) -> None:
         if tensor in self.numbers:
             return
         variable = self._old[tensor]
         self.numbers[tensor] = len(self._tensors)
         self._tensors.append(variable)
         if not laid_out and variable.layout is None:
-            self._emit(load_op(variable.shape), (self.numbers[tensor],))
+            self._emit(load_op(variable.shape, items), (self.numbers[tensor],))
 
     def _emit(self, op: Op, inputs: tuple[TensorId, ...]) -> tuple[TensorId, ...]:
         first, step = len(self._tensors), len(self._steps) + 1

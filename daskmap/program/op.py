@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from string import ascii_lowercase
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
 from daskmap.errors import check_limit
 from daskmap.program.access import Access, Axes
 from daskmap.program.box import Box, Shape
+from daskmap.program.items import Items
 
 Array = Any
 """A NumPy or CuPy array."""
@@ -21,6 +22,13 @@ Kernel = Callable[..., Any]
 
 A kernel is hashable and picklable, and changes none of its arguments.
 """
+
+
+@runtime_checkable
+class Divisible(Protocol):
+    """A kernel that describes each item of its Op. A task is sent only the part for its own box."""
+
+    def part(self, box: Box) -> Kernel: ...
 
 
 class Role(Enum):
@@ -48,13 +56,17 @@ class Index:
     role: Role = Role.PARALLEL
     grain: int = 1
     """It is cut only at multiples of this."""
+    items: Items | None = None
+    """Or else between these. Such an index is its Op's only one."""
 
     @property
     def units(self) -> int:
-        return -(-self.extent // self.grain)
+        return len(self.items) if self.items else -(-self.extent // self.grain)
 
     def cut(self, position: Any, parts: Any) -> Any:
         """Where a part starts, for integers or arrays of them. Cuts into any multiple of `parts` include these."""
+        if self.items:
+            return self.items.cut(position, parts)
         start = position * self.units // parts
         return start if self.grain == 1 else np.minimum(start * self.grain, self.extent)
 
@@ -104,6 +116,10 @@ class Op:
         return math.prod(self.extents)
 
     @property
+    def items(self) -> Items | None:
+        return self.indices[0].items if self.indices else None
+
+    @property
     def loop_order(self) -> list[int]:
         """How a device nests its rounds, outermost first. A partial result is finished before the next starts."""
         return sorted(range(len(self.indices)), key=lambda index: self.indices[index].role is Role.REDUCED)
@@ -121,11 +137,13 @@ class Op:
         return replace(self, kernel=_identity)
 
 
-def lettered(extents: Sequence[int], roles: Sequence[Role] | None = None) -> tuple[Index, ...]:
+def lettered(
+    extents: Sequence[int], roles: Sequence[Role] | None = None, items: Items | None = None
+) -> tuple[Index, ...]:
     """Indices named i, j, k, ..., parallel unless `roles` says otherwise."""
     letters = ascii_lowercase[8:]
     return tuple(
-        Index(letters[n] if n < len(letters) else f"i{n}", extent, roles[n] if roles else Role.PARALLEL)
+        Index(letters[n] if n < len(letters) else f"i{n}", extent, roles[n] if roles else Role.PARALLEL, 1, items)
         for n, extent in enumerate(extents)
     )
 
@@ -134,9 +152,9 @@ def _identity(box: Box, tile: Array) -> Array:
     return tile
 
 
-def load_op(shape: Shape) -> Op:
+def load_op(shape: Shape, items: Items | None = None) -> Op:
     """An Op that writes nothing. Its Mapping only lays out the input that it reads."""
-    return Op("load", lettered(shape), (Access.along(range(len(shape))),), (), _identity)
+    return Op("load", lettered(shape, items=items), (Access.along(range(len(shape))),), (), _identity)
 
 
 def store_op(shape: Shape, dtype: DType) -> Op:
@@ -144,6 +162,6 @@ def store_op(shape: Shape, dtype: DType) -> Op:
     return replace(copy_op(shape, tuple(range(len(shape))), dtype), label="store", stores=True)
 
 
-def copy_op(extents: Shape, axes: Axes, dtype: DType) -> Op:
+def copy_op(extents: Shape, axes: Axes, dtype: DType, items: Items | None = None) -> Op:
     """An Op that writes what it reads, and so gives a tensor the layout of its own Mapping."""
-    return Op("copy", lettered(extents), (Access.along(axes),), (Write(axes, dtype),), _identity)
+    return Op("copy", lettered(extents, items=items), (Access.along(axes),), (Write(axes, dtype),), _identity)

@@ -105,7 +105,7 @@ class Program:
 
     def _may_share(self, use: Use) -> bool:
         op = self.steps[use.step].op
-        return bool(op.writes) and not op.stores and self.plain_axes(use) is not None
+        return bool(op.writes) and not (op.stores or op.items) and self.plain_axes(use) is not None
 
     def describe(self, step: int) -> str:
         return f"step {step + 1} ({self.steps[step].op.label})"

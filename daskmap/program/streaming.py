@@ -27,7 +27,9 @@ def output_of(program: Program) -> TensorId | None:
 def can_stream(program: Program, tensor: TensorId) -> bool:
     variable = program.tensors[tensor]
     if variable.origin is Origin.COMPUTED:
-        is_alone = tensor not in program.homes or len(program.steps[program.homes[tensor][0]].outputs) == 1
+        maker = program.steps[program.homes[tensor][0]].op if tensor in program.homes else None
+        # Cuts between items would fall inside chunks.
+        is_alone = not maker or (len(maker.writes) == 1 and not maker.items)
     else:
         is_alone = variable.origin is Origin.WORKERS
     return is_alone and variable.size > 0 and tensor not in program.results

@@ -19,7 +19,7 @@ from daskmap.kernels.precision import InTf32
 from daskmap.kernels.threads import blas
 from daskmap.lowering.graph import Compute, Epilogue, Load, Pick, Store, Task
 from daskmap.program.box import Box
-from daskmap.program.op import Array
+from daskmap.program.op import Array, Divisible
 from daskmap.program.program import Program, TensorId
 from daskmap.program.values import Source
 
@@ -42,8 +42,9 @@ class Call:
 class Calls:
     def __init__(self, program: Program, sources: Mapping[TensorId, Source], tf32: bool) -> None:
         self.sources = sources
-        self._kernels = [InTf32(step.op.kernel) if tf32 else step.op.kernel for step in program.steps]
-        self._formulas = [step.op.kernel for step in program.steps]
+        self._kernels = [step.op.kernel for step in program.steps]
+        self._is_divisible = [isinstance(kernel, Divisible) for kernel in self._kernels]
+        self._tf32 = tf32
         self._steps = [program.describe(step) for step in range(len(program.steps))]
 
     def of(self, task: Task) -> Call:
@@ -52,10 +53,10 @@ class Calls:
         step = self._steps[task.phase.step]
         match task.work:
             case Compute(epilogue=Epilogue() as epilogue) as work:
-                first, later = partial(work, self._kernels[task.phase.step]), task.phase.step + 1
-                return Call(partial(epilogue, first, self._formulas[later]), f"{step} or {self._steps[later]}")
+                first, later = self._computing(work, task.phase.step), task.phase.step + 1
+                return Call(partial(epilogue, first, self._kernels[later]), f"{step} or {self._steps[later]}")
             case Compute() as work:
-                return Call(partial(work, self._kernels[task.phase.step]), step)
+                return Call(self._computing(work, task.phase.step), step)
             case Assembly() as work:
                 return Call(work, step)
             case Load(tensor, box) if isinstance(source := self.sources[tensor], DaskSource):
@@ -68,6 +69,11 @@ class Calls:
             case Pick(position):
                 return Call(partial(_pick, position), step)
         return Call(_nothing, step)
+
+    def _computing(self, work: Compute, step: int) -> Action:
+        kernel: Any = self._kernels[step]
+        kernel = kernel.part(work.box) if self._is_divisible[step] else kernel
+        return partial(work, InTf32(kernel) if self._tf32 else kernel)
 
 
 def _pick(position: int, inputs: Sequence[Any], gpu: bool) -> Array:

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from daskmap.io.lazy import DaskSource
-from daskmap.io.sources import ArraySource
+from daskmap.io.sources import ArraySource, ListSource
 from daskmap.io.tiles import Persisted, Tiling, joined
 from daskmap.kernels.arrays import namespace, on_gpu, owner
 from daskmap.lowering.graph import Resident, TaskGraph, TaskId, Upload
@@ -44,6 +44,7 @@ class LocalTiles(Persisted):
 def uses_gpu(sources: Sequence[Source]) -> bool:
     return any(
         (isinstance(source, ArraySource) and on_gpu(source.array))
+        or (isinstance(source, ListSource) and source.matrices.device is not None)
         or (isinstance(source, DaskSource) and on_gpu(source.array._meta))
         or (isinstance(source, LocalTiles) and source.gpu)
         for source in sources

@@ -123,7 +123,10 @@ def _device(number):
 
 cuda = SimpleNamespace(
     is_available=lambda: True,
-    Device=lambda: SimpleNamespace(id=0, compute_capability="stand-in", mem_info=(2**31, 2**31)),
+    Device=lambda id=0: SimpleNamespace(
+        id=id, compute_capability="stand-in", mem_info=(2**31, 2**31),
+        attributes={"MultiProcessorCount": 2, "MaxThreadsPerMultiProcessor": 2048},
+    ),
     Module=host_cuda.Module,
     compiler=SimpleNamespace(compile_using_nvrtc=host_cuda.compile_using_nvrtc),
     nvrtc=SimpleNamespace(getVersion=lambda: (13, 0)),

@@ -2,6 +2,8 @@
 #include <ucontext.h>
 
 #define __global__ static
+#define __device__ static
+#define __align__(bytes) __attribute__((aligned(bytes)))
 #define __launch_bounds__(threads)
 #define __shared__ static
 

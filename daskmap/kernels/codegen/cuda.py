@@ -16,7 +16,7 @@ from daskmap.program.expr import FLOAT32, Expr, is_bfloat16, ordered
 from daskmap.program.op import DType
 
 THREADS = 256
-"""In every block."""
+"""In a block, unless a kernel says otherwise."""
 OPTIONS = ("--fmad=false",)
 """Only a `multiply_add` is fused, so that results round as NumPy's and the CPU kernels' do."""
 
@@ -50,7 +50,9 @@ def element(place: str, dtype: DType) -> str:
 class Source:
     """One kernel. Each parameter fills a slot."""
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int = THREADS) -> None:
+        self._threads = threads
+        self._declarations: list[str] = []
         self._parameters: list[str] = []
         self._lines: list[str] = []
         self._depth, self._numbers = 1, itertools.count()
@@ -58,8 +60,12 @@ class Source:
     def __str__(self) -> str:
         words = ", ".join(each.replace(" ", "\0") for each in self._parameters)
         parameters = textwrap.fill(words, 116, initial_indent="    ", subsequent_indent="    ").replace("\0", " ")
-        head = f'extern "C" __global__ void __launch_bounds__({THREADS}) kernel(\n{parameters}\n) {{'
-        return "\n".join([head, *self._lines, "}", ""])
+        head = f'extern "C" __global__ void __launch_bounds__({self._threads}) kernel(\n{parameters}\n) {{'
+        return "\n".join([*self._declarations, head, *self._lines, "}", ""])
+
+    def declare(self, *paragraphs: str) -> None:
+        """Types and functions for the kernel to use."""
+        self._declarations += [each.strip() + "\n" for each in paragraphs]
 
     def parameter(self, type_: str, name: str) -> str:
         self._parameters.append(f"{type_} {name}")
@@ -125,10 +131,11 @@ def _literal(node: Expr) -> str:
 class Launch:
     source: str
     grid: tuple[int, ...]
+    threads: int = THREADS
 
     def __call__(self, slots: bytes) -> None:
         function = _load(self.source, namespace(gpu=True).cuda.Device().id)
-        function(self.grid, (THREADS,), tuple(np.frombuffer(slots, np.int64)))
+        function(self.grid, (self.threads,), tuple(np.frombuffer(slots, np.int64)))
 
 
 @lru_cache(maxsize=1024)

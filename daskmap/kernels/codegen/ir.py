@@ -1,8 +1,8 @@
 """Writes one function of LLVM IR as text. Loop variables live in memory, and LLVM makes registers of them."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -45,6 +45,14 @@ class Value:
         literal = f"splat ({self.element} {other})" if self.type[0] == "<" else other
         return self.code.emit(self.type, f"{instruction} {self}, {other.name if isinstance(other, Value) else literal}")
 
+    def compare(self, predicate: str, other: Integer) -> "Value":
+        return self.code.emit("i1", f"icmp {predicate} {self}, {self.code.integer(other).name}")
+
+    def select(self, a: Integer, b: Integer) -> "Value":
+        """`a` where this is true, and `b` elsewhere."""
+        a, b = self.code.integer(a), self.code.integer(b)
+        return self.code.emit(a.type, f"select {self}, {a}, {b}")
+
     def to(self, instruction: str, type_: str) -> "Value":
         return self.code.emit(type_, f"{instruction} {self} to {type_}")
 
@@ -53,6 +61,17 @@ class Value:
 
     def store(self, value: "Value") -> None:
         self.code.do(f"store {value}, {self}, align 1")
+
+    def entry(self, number: "Value") -> "Value":
+        """Of a `Function.table`."""
+        return (self + number).load("i8").to("zext", "i64")
+
+    def count(self) -> "Value":
+        """Adds one to a counter that threads share, and gives what it held."""
+        return self.code.emit("i64", f"atomicrmw add {self}, i64 1 acq_rel")
+
+    def counted(self) -> "Value":
+        return self.code.emit("i64", f"load atomic i64, {self} acquire, align 8")
 
     def shuffled(self, picks: Sequence[int], other: "Value | None" = None) -> "Value":
         """These lanes of the two vectors laid end to end."""
@@ -125,30 +144,51 @@ class Function:
         self._entry.append(f"  {place.name} = alloca {type_}, align 64")
         return place
 
+    def table(self, entries: Sequence[int]) -> Value:
+        """Constant bytes."""
+        place, listed = Value(self, "ptr", f"@table{next(self._numbers)}"), ", ".join(f"i8 {n}" for n in entries)
+        self._declared[f"{place.name} = private constant [{len(entries)} x i8] [{listed}]"] = None
+        return place
+
     def variable(self, initial: Value) -> Variable:
         variable = Variable(self.buffer(initial.type), initial.type)
         variable.set(initial)
         return variable
 
     @contextmanager
-    def if_less(self, a: Integer, b: Integer) -> Iterator[None]:
-        label = f"if{next(self._numbers)}"
-        self._branch_if_less(a, b, label)
+    def if_(self, condition: Value) -> Iterator[None]:
+        self._branch(condition, label := f"if{next(self._numbers)}")
         yield
         self._jump(f"{label}.end", then=f"{label}.end")
 
+    def if_less(self, a: Integer, b: Integer) -> AbstractContextManager[None]:
+        return self.if_(self.integer(a).compare("slt", b))
+
+    def cases(self, value: Value, keys: Collection[int]) -> Iterator[int]:
+        """What is written for each key runs if the value equals it."""
+        label = f"case{next(self._numbers)}"
+        self.do(f"switch {value}, label %{label}.end [{' '.join(f'i64 {n}, label %{label}.{n}' for n in keys)}]")
+        for key in keys:
+            self._lines.append(f"{label}.{key}:")
+            yield key
+            self.do(f"br label %{label}.end")
+        self._lines.append(f"{label}.end:")
+
     @contextmanager
-    def loop(self, start: Integer, stop: Integer, step: Integer = 1) -> Iterator[Value]:
-        label, counter = f"loop{next(self._numbers)}", self.variable(self.integer(start))
-        self._jump(label, then=label)
-        self._branch_if_less(index := counter.get(), stop, label)
-        yield index
-        counter.set(index + step)
+    def while_less(self, variable: Variable, stop: Integer) -> Iterator[Value]:
+        self._jump(label := f"loop{next(self._numbers)}", then=label)
+        self._branch((value := variable.get()).compare("slt", stop), label)
+        yield value
         self._jump(label, then=f"{label}.end")
 
-    def _branch_if_less(self, a: Integer, b: Integer, label: str) -> None:
-        is_less = self.emit("i1", f"icmp slt {self.integer(a)}, {self.integer(b).name}")
-        self.do(f"br {is_less}, label %{label}.body, label %{label}.end")
+    @contextmanager
+    def loop(self, start: Integer, stop: Integer, step: Integer = 1) -> Iterator[Value]:
+        with self.while_less(counter := self.variable(self.integer(start)), stop) as index:
+            yield index
+            counter.set(index + step)
+
+    def _branch(self, condition: Value, label: str) -> None:
+        self.do(f"br {condition}, label %{label}.body, label %{label}.end")
         self._lines.append(f"{label}.body:")
 
     def _jump(self, label: str, then: str) -> None:

@@ -1,6 +1,6 @@
 """Formulas as LLVM vector instructions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from daskmap.kernels.codegen.ir import Function, Integer, Value, vector
@@ -80,9 +80,6 @@ class Lanes:
             name = "store" if place.type == "ptr" else "scatter"
             self.code.intrinsic(f"masked.{name}", "void", value, place, *self._masking())
 
-    def select(self, condition: Value, a: Value, b: Value) -> Value:
-        return self.code.emit(a.type, f"select {condition}, {a}, {b}")
-
     def evaluate(
         self, *roots: Expr, given: Mapping[Expr, Value], read: Callable[[Expr, list[Value]], Value] | None = None
     ) -> dict[Expr, Value]:
@@ -102,7 +99,7 @@ class Lanes:
         first, is_integer = arguments[0], node.args[0].dtype not in _FLOATS
         match node.op:
             case "where":
-                return self.select(*arguments)
+                return first.select(*arguments[1:])
             case "negative":
                 return code.emit(type_, f"fneg {first}")
             case "view":
@@ -140,3 +137,15 @@ class Lanes:
     def _masking(self) -> tuple[Value, Value]:
         """An alignment and a mask."""
         return self.code.integer(1, "i32"), self.mask or Value(self.code, self.type(BOOL), "splat (i1 true)")
+
+
+def transposed(rows: Sequence[Value]) -> Sequence[Value]:
+    """Swaps the off-diagonal corners of blocks of 2, then of 4, and so on. An element may take several lanes."""
+    side, lanes, rows = len(rows), rows[0].lanes, list(rows)
+    for half in (1 << level for level in range(side.bit_length() - 1)):
+        shift = half * lanes // side
+        upper = [lanes + lane - shift if lane & shift else lane for lane in range(lanes)]
+        for n in (n for n in range(side) if not n & half):
+            a, b = rows[n], rows[n + half]
+            rows[n], rows[n + half] = a.shuffled(upper, b), a.shuffled([lane + shift for lane in upper], b)
+    return rows

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from daskmap.kernels.arrays import arranged, namespace_of, on_gpu
 from daskmap.kernels.contraction import cuda, cutensor, strided
 from daskmap.kernels.contraction.gemm import Labels, Matrices, Strided, plan_gemm
+from daskmap.kernels.gemm_batch import stacks
 from daskmap.kernels.transpose import contiguous
 from daskmap.program.access import Axes
 from daskmap.program.box import Box
@@ -64,7 +65,8 @@ class Contract:
             a, b = b, a
         left, right = _stack(a, gemm.left), _stack(b, gemm.right).swapaxes(-1, -2)
         out = xp.empty(gemm.stacked_shape, self.dtype)
-        (cuda.matmul if on_gpu(out) else xp.matmul)(left, right, out=out)
+        matmul = stacks.matmul if stacks.pays(left, right, out) else cuda.matmul if on_gpu(out) else xp.matmul
+        matmul(left, right, out=out)
         out = out.reshape(gemm.shape)
         if pending := tuple(axis for axis, label in enumerate(gemm.labels) if label not in output):
             out = out.sum(axis=pending, dtype=self.dtype)

@@ -124,7 +124,7 @@ class _Generator:
             values = self._evaluate([*terms, *kept], lanes, column)
             for node, partial in partials.items():
                 merged = _combined(node, before := partial.get(), values[node.args[0]])
-                partial.set(lanes.select(lanes.mask, merged, before) if lanes.mask else merged)
+                partial.set(lanes.mask.select(merged, before) if lanes.mask else merged)
             for node, row in kept.items():
                 lanes.store(row + column * node.dtype.itemsize, values[node])
 

@@ -1,0 +1,33 @@
+"""Many small matrix products of unequal sizes, after Li, Liang, Yan, Jia and Li (PPoPP 2019).
+
+`reference.py` has the contract. Callers check the arguments.
+"""
+
+import numpy as np
+
+from daskmap.kernels.gemm_batch import cpu, cuda, reference
+from daskmap.kernels.gemm_batch.arguments import Scaling
+from daskmap.kernels.gemm_batch.matrices import Matrices, Packed
+from daskmap.kernels.gemm_batch.shapes import Pairs
+from daskmap.program.op import Array, DType
+
+GENERATED = "fdFD"
+"""The dtypes that have kernels."""
+
+
+class Batch:
+    """What depends on the shapes, the dtype and the kind of device alone."""
+
+    def __init__(self, pairs: Pairs, dtype: DType, gpu: bool) -> None:
+        self.pairs, self.dtype, backend = pairs, dtype, cuda if gpu else cpu
+        has_result = pairs.m * pairs.n > 0
+        is_small = ~backend.suits_blas(pairs.m, pairs.n, pairs.k) & (dtype.char in GENERATED)
+        small, self._large = np.flatnonzero(has_result & is_small), np.flatnonzero(has_result & ~is_small).tolist()
+        self._kernel = backend.Kernel(pairs, small, dtype) if len(small) else None
+
+    def __call__(self, a: Matrices, b: Matrices, scaling: Scaling, out: Array) -> None:
+        """`out` is flat and contiguous."""
+        if self._kernel:
+            self._kernel(a.located(self.dtype), b.located(self.dtype), scaling, out)
+        if self._large:
+            reference.multiply(self._large, a, b, self.pairs.transposes, scaling, Packed(out, self.pairs.results))

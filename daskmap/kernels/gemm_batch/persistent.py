@@ -1,0 +1,189 @@
+"""The GPU's kernel for a schedule of tiles, as CUDA C.
+
+Each block works through its group of tiles. Panels of A and B pass through two buffers in shared memory, so that
+the next pair is on its way from global memory while this one is multiplied, with one barrier a step.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from daskmap.kernels.codegen.cuda import Source, c_type
+from daskmap.kernels.gemm_batch.shapes import Transposes
+from daskmap.kernels.gemm_batch.tiling import SHAPES, TileShape
+from daskmap.program.op import DType
+
+_ACROSS = 16
+"""Threads of a block, side by side."""
+_VECTOR_BYTES = 16
+_MOST_SUM_BYTES = {"f": 512, "c": 256}
+"""Of one thread. More would not fit its 255 registers."""
+
+_DESCRIPTORS = """
+struct __align__(16) Tile { int product, top, left, shape; };
+struct __align__(16) Product { long long m, n, k, offset; };
+struct Place { long long offset, strides[2]; };
+"""
+_REAL = """
+typedef {real} Number;
+__device__ inline Number number(double re, double) {{ return re; }}
+__device__ inline Number multiply_add(Number a, Number b, Number c) {{ return {fma}(a, b, c); }}
+"""
+_COMPLEX = """
+struct __align__({size}) Number {{ {real} re, im; }};
+__device__ inline Number number(double re, double im) {{ return {{({real})re, ({real})im}}; }}
+__device__ inline Number multiply_add(Number a, Number b, Number c) {{
+    return {{{fma}(a.re, b.re, {fma}(-a.im, b.im, c.re)), {fma}(a.re, b.im, {fma}(a.im, b.re, c.im))}};
+}}
+"""
+
+
+def shapes_for(dtype: DType, threads: int) -> list[int]:
+    """Those whose sums a block of so many threads can hold."""
+    most = _MOST_SUM_BYTES[dtype.kind] * threads // dtype.itemsize
+    return [number for number, shape in enumerate(SHAPES) if shape.rows * shape.columns <= most]
+
+
+@dataclass(frozen=True, slots=True)
+class _Side:
+    """A's rows or B's columns, in a tile of one shape. Its panels are stored with the summed index outermost."""
+
+    name: str
+    length: int
+    depth: int
+    itemsize: int
+    threads: int
+    """Along this side."""
+    is_depth_contiguous: bool
+
+    @property
+    def pitch(self) -> int:
+        """Padded against bank conflicts."""
+        return self.length + _VECTOR_BYTES // self.itemsize
+
+    @property
+    def share(self) -> int:
+        return self.length // self.threads
+
+    def position(self, thread: str, n: str) -> str:
+        """Of a thread's n-th element. It has them in runs that one instruction loads."""
+        run = min(self.share, _VECTOR_BYTES // self.itemsize)
+        return f"{n} / {run} * {run * self.threads} + {thread} * {run} + {n} % {run}"
+
+    def panel(self, k: str, at: str) -> str:
+        return f"{self.name}_panels[(side * {self.depth} + {k}) * {self.pitch} + {at}]"
+
+
+def _sides(shape: TileShape, itemsize: int, threads: int, transposes: Transposes) -> tuple[_Side, _Side]:
+    depth = 16 if shape.rows <= 32 or (shape.rows + shape.columns) * itemsize <= 512 else 8
+    return (
+        _Side("a", shape.rows, depth, itemsize, threads // _ACROSS, not transposes[0]),
+        _Side("b", shape.columns, depth, itemsize, _ACROSS, transposes[1]),
+    )
+
+
+@lru_cache(maxsize=256)
+def source(dtype: DType, threads: int, shapes: tuple[int, ...], transposes: Transposes) -> str:
+    """The largest of the shapes sets the registers and shared memory of every block."""
+    code, real = Source(threads), np.finfo(dtype).dtype
+    numbers = _COMPLEX if dtype.kind == "c" else _REAL
+    code.declare(_DESCRIPTORS, numbers.format(real=c_type(real), size=dtype.itemsize, fma="fmaf"[: 3 + (real == "f")]))
+    for type_, names in [
+        ("const int*", "starts"), ("const Tile*", "tiles"), ("const Product*", "products"),
+        ("const char*", "a_base"), ("const Place*", "a_places"), ("const char*", "b_base"),
+        ("const Place*", "b_places"), ("const char*", "c_base"), ("char*", "out_base"), ("long long", "is_scaled"),
+        ("double", "alpha_re alpha_im beta_re beta_im"),
+    ]:  # fmt: skip
+        for name in names.split():
+            code.parameter(type_, name)
+
+    sides = {shape: _sides(SHAPES[shape], dtype.itemsize, threads, transposes) for shape in shapes}
+    room = max(2 * a.depth * (a.pitch + b.pitch) for a, b in sides.values())
+    code.line(
+        f"__shared__ __align__({_VECTOR_BYTES}) Number panels[{room}];",
+        f"const int y = threadIdx.x / {_ACROSS}, x = threadIdx.x % {_ACROSS};",
+    )
+    with code.block("for (int t = starts[blockIdx.x], end = starts[blockIdx.x + 1]; t < end; ++t)"):
+        _read_descriptors(code, transposes)
+        for shape, (a, b) in sides.items():
+            with code.block(f"if (tile.shape == {shape})"):
+                _tile(code, a, b)
+        code.line("__syncthreads();")
+    return str(code)
+
+
+def _read_descriptors(code: Source, transposes: Transposes) -> None:
+    code.line("const Tile tile = tiles[t];", "const Product product = products[tile.product];")
+    code.line("const int a_length = product.m - tile.top, b_length = product.n - tile.left, terms = product.k;")
+    for name, along, start in (("a", int(transposes[0]), "top"), ("b", 1 - transposes[1], "left")):
+        code.line(
+            f"const Place {name}_place = {name}_places[tile.product];",
+            f"const long long {name}_along = {name}_place.strides[{along}], "
+            f"{name}_deeper = {name}_place.strides[{1 - along}];",
+            f"const char* {name} = {name}_base + {name}_place.offset + tile.{start} * {name}_along;",
+        )
+
+
+@contextmanager
+def _unrolled(code: Source, name: str, count: int) -> Iterator[None]:
+    code.line("#pragma unroll")
+    with code.block(f"for (int {name} = 0; {name} < {count}; ++{name})"):
+        yield
+
+
+def _tile(code: Source, a: _Side, b: _Side) -> None:
+    loads = {side: side.length * side.depth // (a.threads * b.threads) for side in (a, b)}
+    code.line(
+        f"Number *a_panels = panels, *b_panels = panels + {2 * a.depth * a.pitch};",
+        f"Number sums[{a.share}][{b.share}] = {{}}, a_next[{loads[a]}], b_next[{loads[b]}];",
+    )
+
+    def each_load(side: _Side, statement: str) -> None:
+        """Neighbouring threads take neighbours in memory."""
+        fast, slow, count = ("k", "i", side.depth) if side.is_depth_contiguous else ("i", "k", side.length)
+        with _unrolled(code, "n", loads[side]):
+            step = a.threads * b.threads // count
+            code.line(f"int {fast} = threadIdx.x % {count}, {slow} = threadIdx.x / {count} + n * {step};", statement)
+
+    def fetch(done: str) -> None:
+        for side in (a, b):
+            x = side.name
+            read = f"*(const Number*)({x} + i * {x}_along + ({done} + k) * {x}_deeper)"
+            each_load(side, f"{x}_next[n] = i < {x}_length && {done} + k < terms ? {read} : Number{{}};")
+
+    fetch("0")
+    with code.block(f"for (int done = 0, side = 0; done < terms; done += {a.depth}, side ^= 1)"):
+        for side in (a, b):
+            each_load(side, f"{side.panel('k', 'i')} = {side.name}_next[n];")
+        code.line("__syncthreads();")
+        fetch(f"done + {a.depth}")
+        _multiply_panels(code, a, b)
+    _store(code, a, b)
+
+
+def _multiply_panels(code: Source, a: _Side, b: _Side) -> None:
+    with _unrolled(code, "k", a.depth), _unrolled(code, "i", a.share), _unrolled(code, "j", b.share):
+        code.line(
+            f"Number left = {a.panel('k', a.position('y', 'i'))};",
+            f"Number right = {b.panel('k', b.position('x', 'j'))};",
+            "sums[i][j] = multiply_add(left, right, sums[i][j]);",
+        )
+
+
+def _store(code: Source, a: _Side, b: _Side) -> None:
+    code.line(
+        "const long long corner = product.offset + (tile.top * product.n + tile.left) * sizeof(Number);",
+        "const Number alpha = number(alpha_re, alpha_im), beta = number(beta_re, beta_im);",
+    )
+    with _unrolled(code, "i", a.share), _unrolled(code, "j", b.share):
+        code.line(f"int row = {a.position('y', 'i')}, column = {b.position('x', 'j')};")
+        with code.block("if (row < a_length && column < b_length)"):
+            code.line(
+                "long long at = row * product.n + column;",
+                "Number total = is_scaled ? multiply_add(alpha, sums[i][j], Number{}) : sums[i][j];",
+                "if (c_base) total = multiply_add(beta, ((const Number*)(c_base + corner))[at], total);",
+                "((Number*)(out_base + corner))[at] = total;",
+            )

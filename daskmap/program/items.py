@@ -1,0 +1,65 @@
+"""Axes made of items of unequal size and cost, which are cut between items, at points of equal work."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_128
+
+Ints = NDArray[np.int64]
+
+
+def running_total(values: NDArray[Any]) -> NDArray[Any]:
+    """Before each value, and after the last."""
+    totals = np.zeros(len(values) + 1, values.dtype)
+    values.cumsum(out=totals[1:])
+    return totals
+
+
+def equal_cuts(totals: NDArray[Any], position: Any, parts: Any) -> Any:
+    """The item at which a part starts, given the running total of their work. Equal fractions give equal items."""
+    share = np.minimum(position / parts, 1) * totals[-1]
+    after = np.searchsorted(totals, share)
+    before = np.maximum(after - 1, 0)
+    nearer = np.where(share - totals[before] < totals[after] - share, before, after)
+    return np.where(position < parts, nearer, len(totals) - 1)
+
+
+class Items:
+    def __init__(self, offsets: Ints, work: NDArray[Any]) -> None:
+        """Both are running totals: of the items' elements, and of their work."""
+        self.offsets, self.work = offsets, work
+        self._digest = xxh3_128(offsets.tobytes() + work.tobytes()).intdigest()
+        self._boundaries: dict[int, Ints] = {}
+
+    def __hash__(self) -> int:
+        return self._digest
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Items) and other._digest == self._digest
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def cut(self, position: Any, parts: Any) -> Any:
+        """The element at which a part starts. Beside a very costly item, parts may be empty."""
+        return self.offsets[equal_cuts(self.work, position, parts)]
+
+    def item_at(self, element: Any) -> Any:
+        """The first that starts there."""
+        return np.searchsorted(self.offsets, element)
+
+    def largest(self, total: Callable[[Ints], NDArray[Any]], parts: Ints) -> NDArray[np.float64]:
+        """For each count of parts, the most that one has of something whose running total is given by item."""
+        counts, which = np.unique(parts, return_inverse=True)
+        for count in set(counts.tolist()) - self._boundaries.keys():
+            self._boundaries[count] = equal_cuts(self.work, np.arange(count + 1), count)
+        return np.array([np.diff(total(self._boundaries[count])).max() for count in counts.tolist()], float)[which]
+
+    def longest(self, parts: Ints) -> NDArray[np.float64]:
+        return self.largest(self.offsets.take, parts)
+
+    def imbalance(self, parts: Ints) -> NDArray[np.float64]:
+        """The work of the costliest part over the mean."""
+        return self.largest(self.work.take, parts) * parts / max(self.work[-1], 1)
