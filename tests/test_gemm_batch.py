@@ -206,6 +206,7 @@ def test_other_and_mixed_dtypes_are_numpys(dtypes):
     assert_all_same(dm.gemm_batch(a, b).compute(), [x @ y for x, y in zip(a, b, strict=True)])
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")
 def test_special_values_stay_in_their_own_rows_and_beta_0_reads_nothing(device):
     a, b, c, _ = operands([(3, 5, 4), (2, 2, 2)], "float32")
     a[0][1, 2], b[0][2], c[0][...] = np.inf, 1, np.nan

@@ -60,7 +60,8 @@ class GemmBatch:
         pairs = Pairs(a.shapes, b.shapes, (bool(transpose_a), bool(transpose_b))).checked()
         dtype = numeric_dtype(np.result_type(a.dtype, b.dtype) if dtype is None else dtype, "dtype=")
         self._device = a.device
-        self._check(a, "As", pairs.a, dtype), self._check(b, "Bs", pairs.b, dtype)
+        self._check(a, "As", pairs.a, dtype)
+        self._check(b, "Bs", pairs.b, dtype)
         self._batch = Batch(pairs, dtype, gpu=a.device is not None)
 
     @property
@@ -123,7 +124,7 @@ class GemmBatch:
     def _target(self, out: BatchLike) -> Matrices:
         target = self._check(_arrays(out, "out"), "out", self._batch.pairs.results, self.dtype)
         if isinstance(out, Ragged) or hasattr(out, "shape"):
-            arrays = [getattr(target, "data", out)]
+            arrays: list[Array] = [getattr(target, "data", out)]
         elif not isinstance(out, list | tuple) or not all(hasattr(each, "flags") for each in out):
             raise TypeError("out must be a Ragged, or a list of arrays")
         else:

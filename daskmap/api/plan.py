@@ -57,16 +57,10 @@ class Plan:
     """What will run where, and what it is predicted to cost. Made by `plan` or `Plan.from_json`."""
 
     def __init__(
-        self,
-        summary: Summary,
-        origin: "Solution | StoredPlan",
-        into: str,
-        given: Sequence[Any],
-        views: Sequence[View],
-        options: Options,
+        self, summary: Summary, origin: "Solution | StoredPlan", into: str, given: Sequence[Any], options: Options
     ) -> None:
         self._summary, self._origin, self._into = summary, origin, into
-        self._given, self._views, self._options = given, views, options
+        self._given, self._views, self._options = given, views_of(given), options
 
     @property
     def inter_node_bytes(self) -> int:
@@ -155,10 +149,10 @@ class Plan:
         schedule, views = loaded.plan.schedule, views_of(tensors)
         options = Options(client=client, machine=Machine._of(schedule.topology), memory=schedule.memory)
         if not views:
-            return cls(loaded.plan, loaded, loaded.into, tensors, views, options)
+            return cls(loaded.plan, loaded, loaded.into, tensors, options)
         _, solution = _bound(loaded, *_job_for(views, loaded.into, options))
         loaded = replace(loaded, task_count=solution.graph.task_count)
-        return cls(summarise(solution.steps, solution.schedule), loaded, loaded.into, tensors, views, options)
+        return cls(summarise(solution.steps, solution.schedule), loaded, loaded.into, tensors, options)
 
 
 def plan(*tensors: TensorLike, into: Location = "workers", **options: Unpack[Options]) -> Plan:
@@ -172,7 +166,7 @@ def plan(*tensors: TensorLike, into: Location = "workers", **options: Unpack[Opt
         raise TypeError("plan() needs at least one tensor")
     views = views_of(tensors)
     _, solution = solve(*_job_for(views, str(into), options))
-    return Plan(summarise(solution.steps, solution.schedule), solution, str(into), tensors, views, options)
+    return Plan(summarise(solution.steps, solution.schedule), solution, str(into), tensors, options)
 
 
 def _job_for(views: Sequence[View], into: str, options: Options) -> tuple[Job, Setting]:

@@ -112,7 +112,7 @@ class _Assembler:
     def append(self, step: Step) -> None:
         for tensor, access in zip(step.inputs, step.op.reads, strict=True):
             is_plain = access.plain_axes(step.op.extents, self._old[tensor].shape) is not None
-            self._declare(tensor, is_plain, access.itemwise and access.itemwise.items)
+            self._declare(tensor, is_plain, access.itemwise.items if access.itemwise else None)
         outputs = self._emit(step.op, tuple(self.numbers[tensor] for tensor in step.inputs))
         for old, new in zip(step.outputs, outputs, strict=True):
             if self._old[old].origin is Origin.COMPUTED:

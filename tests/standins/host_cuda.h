@@ -4,7 +4,7 @@
 #define __global__ static
 #define __device__ static
 #define __align__(bytes) __attribute__((aligned(bytes)))
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static
 
 static struct { unsigned x, y; } threadIdx, blockIdx, gridDim;

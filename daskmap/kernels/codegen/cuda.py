@@ -50,8 +50,9 @@ def element(place: str, dtype: DType) -> str:
 class Source:
     """One kernel. Each parameter fills a slot."""
 
-    def __init__(self, threads: int = THREADS) -> None:
-        self._threads = threads
+    def __init__(self, threads: int = THREADS, resident_blocks: int | None = None) -> None:
+        """So many blocks must fit a multiprocessor at once, which sets the registers of a thread."""
+        self._bounds = f"{threads}, {resident_blocks}" if resident_blocks else threads
         self._declarations: list[str] = []
         self._parameters: list[str] = []
         self._lines: list[str] = []
@@ -60,7 +61,7 @@ class Source:
     def __str__(self) -> str:
         words = ", ".join(each.replace(" ", "\0") for each in self._parameters)
         parameters = textwrap.fill(words, 116, initial_indent="    ", subsequent_indent="    ").replace("\0", " ")
-        head = f'extern "C" __global__ void __launch_bounds__({self._threads}) kernel(\n{parameters}\n) {{'
+        head = f'extern "C" __global__ void __launch_bounds__({self._bounds}) kernel(\n{parameters}\n) {{'
         return "\n".join([*self._declarations, head, *self._lines, "}", ""])
 
     def declare(self, *paragraphs: str) -> None:
@@ -81,7 +82,7 @@ class Source:
 
     @contextmanager
     def block(self, head: str) -> Iterator[None]:
-        self.line(f"{head} {{")
+        self.line(f"{head} {{".lstrip())
         self._depth += 1
         yield
         self._depth -= 1

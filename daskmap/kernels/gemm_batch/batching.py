@@ -32,8 +32,9 @@ def by_threshold(tiles: Tiles, k: Ints, fewest: int) -> Schedule:
 
 def in_pairs(tiles: Tiles, k: Ints, fewest: int) -> Schedule:
     """The paper's binary batching: the shortest k goes with the longest, and so on inwards."""
-    order = np.argsort(depths := -k[tiles[:, PRODUCT]], kind="stable")
-    pairs = min(len(tiles) // 2, max(len(tiles) - fewest, 0), np.count_nonzero(-depths < DEPTH))
+    depths = k[tiles[:, PRODUCT]]
+    order = np.argsort(-depths, kind="stable")
+    pairs = min(len(tiles) // 2, max(len(tiles) - fewest, 0), int((depths < DEPTH).sum()))
     blocks = np.concatenate([np.arange(len(tiles) - pairs), np.arange(pairs)[::-1]])
     by_block = np.argsort(blocks, kind="stable")
     return _grouped(tiles[order[by_block]], blocks[by_block])

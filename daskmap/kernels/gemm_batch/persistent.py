@@ -19,8 +19,12 @@ from daskmap.program.op import DType
 _ACROSS = 16
 """Threads of a block, side by side."""
 _VECTOR_BYTES = 16
-_MOST_SUM_BYTES = {"f": 512, "c": 256}
-"""Of one thread. More would not fit its 255 registers."""
+_MOST_SUM_BYTES = 256
+"""Of one thread. Twice as many leave too few of its 255 registers for the rest."""
+_REGISTERS = 1 << 16
+"""Of a multiprocessor."""
+_OTHER_REGISTERS = {"f": 64, "c": 88}
+"""What a thread needs beside its sums."""
 
 _DESCRIPTORS = """
 struct __align__(16) Tile { int product, top, left, shape; };
@@ -39,11 +43,33 @@ __device__ inline Number multiply_add(Number a, Number b, Number c) {{
     return {{{fma}(a.re, b.re, {fma}(-a.im, b.im, c.re)), {fma}(a.re, b.im, {fma}(a.im, b.re, c.im))}};
 }}
 """
+_COPIES = """
+// From Ampere on, a copy bypasses the registers and ends later. Outside the matrix it writes zero, and reads nothing.
+__device__ inline void start_copy(Number* to, const char* from, bool is_inside) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" :: "r"((unsigned)__cvta_generic_to_shared(to)),
+        "l"(from), "n"(sizeof(Number)), "r"(is_inside ? (int)sizeof(Number) : 0));
+#else
+    *to = is_inside ? *(const Number*)from : Number{};
+#endif
+}
+// Hides a value from the compiler, which would work out all that follows from it in advance, and run out of registers.
+__device__ inline int afresh(int value) {
+    asm volatile("" : "+r"(value));
+    return value;
+}
+__device__ inline void finish_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+    __syncthreads();
+}
+"""
 
 
 def shapes_for(dtype: DType, threads: int) -> list[int]:
     """Those whose sums a block of so many threads can hold."""
-    most = _MOST_SUM_BYTES[dtype.kind] * threads // dtype.itemsize
+    most = _MOST_SUM_BYTES * threads // dtype.itemsize
     return [number for number, shape in enumerate(SHAPES) if shape.rows * shape.columns <= most]
 
 
@@ -73,8 +99,8 @@ class _Side:
         run = min(self.share, _VECTOR_BYTES // self.itemsize)
         return f"{n} / {run} * {run * self.threads} + {thread} * {run} + {n} % {run}"
 
-    def panel(self, k: str, at: str) -> str:
-        return f"{self.name}_panels[(side * {self.depth} + {k}) * {self.pitch} + {at}]"
+    def panel(self, side: str, k: str, at: str) -> str:
+        return f"{self.name}_panels[({side} * {self.depth} + {k}) * {self.pitch} + {at}]"
 
 
 def _sides(shape: TileShape, itemsize: int, threads: int, transposes: Transposes) -> tuple[_Side, _Side]:
@@ -88,9 +114,10 @@ def _sides(shape: TileShape, itemsize: int, threads: int, transposes: Transposes
 @lru_cache(maxsize=256)
 def source(dtype: DType, threads: int, shapes: tuple[int, ...], transposes: Transposes) -> str:
     """The largest of the shapes sets the registers and shared memory of every block."""
-    code, real = Source(threads), np.finfo(dtype).dtype
+    code, real = Source(threads, _resident_blocks(dtype, threads, SHAPES[max(shapes)])), np.finfo(dtype).dtype
     numbers = _COMPLEX if dtype.kind == "c" else _REAL
-    code.declare(_DESCRIPTORS, numbers.format(real=c_type(real), size=dtype.itemsize, fma="fmaf"[: 3 + (real == "f")]))
+    numbers = numbers.format(real=c_type(real), size=dtype.itemsize, fma="fmaf" if real == np.float32 else "fma")
+    code.declare(_DESCRIPTORS, numbers, _COPIES)
     for type_, names in [
         ("const int*", "starts"), ("const Tile*", "tiles"), ("const Product*", "products"),
         ("const char*", "a_base"), ("const Place*", "a_places"), ("const char*", "b_base"),
@@ -111,8 +138,13 @@ def source(dtype: DType, threads: int, shapes: tuple[int, ...], transposes: Tran
         for shape, (a, b) in sides.items():
             with code.block(f"if (tile.shape == {shape})"):
                 _tile(code, a, b)
-        code.line("__syncthreads();")
     return str(code)
+
+
+def _resident_blocks(dtype: DType, threads: int, shape: TileShape) -> int:
+    """Left to choose for itself, the compiler spills a few registers to fit one block more."""
+    sums = shape.rows * shape.columns * dtype.itemsize // 4 // threads
+    return max(_REGISTERS // (threads * (sums + _OTHER_REGISTERS[dtype.kind])), 1)
 
 
 def _read_descriptors(code: Source, transposes: Transposes) -> None:
@@ -135,46 +167,50 @@ def _unrolled(code: Source, name: str, count: int) -> Iterator[None]:
 
 
 def _tile(code: Source, a: _Side, b: _Side) -> None:
-    loads = {side: side.length * side.depth // (a.threads * b.threads) for side in (a, b)}
     code.line(
         f"Number *a_panels = panels, *b_panels = panels + {2 * a.depth * a.pitch};",
-        f"Number sums[{a.share}][{b.share}] = {{}}, a_next[{loads[a]}], b_next[{loads[b]}];",
+        f"Number sums[{a.share}][{b.share}] = {{}};",
+        "#pragma unroll 1",
     )
-
-    def each_load(side: _Side, statement: str) -> None:
-        """Neighbouring threads take neighbours in memory."""
-        fast, slow, count = ("k", "i", side.depth) if side.is_depth_contiguous else ("i", "k", side.length)
-        with _unrolled(code, "n", loads[side]):
-            step = a.threads * b.threads // count
-            code.line(f"int {fast} = threadIdx.x % {count}, {slow} = threadIdx.x / {count} + n * {step};", statement)
-
-    def fetch(done: str) -> None:
-        for side in (a, b):
-            x = side.name
-            read = f"*(const Number*)({x} + i * {x}_along + ({done} + k) * {x}_deeper)"
-            each_load(side, f"{x}_next[n] = i < {x}_length && {done} + k < terms ? {read} : Number{{}};")
-
-    fetch("0")
-    with code.block(f"for (int done = 0, side = 0; done < terms; done += {a.depth}, side ^= 1)"):
-        for side in (a, b):
-            each_load(side, f"{side.panel('k', 'i')} = {side.name}_next[n];")
-        code.line("__syncthreads();")
-        fetch(f"done + {a.depth}")
-        _multiply_panels(code, a, b)
+    with code.block(f"for (int done = 0, side = 1; done < terms + {a.depth}; done += {a.depth}, side ^= 1)"):
+        code.line("finish_copies();")
+        with code.block("if (done < terms)"):
+            for side in (a, b):
+                _fetch_panel(code, side, a.threads * b.threads)
+        with code.block("if (done > 0)"):
+            _multiply_panels(code, a, b)
     _store(code, a, b)
+
+
+def _fetch_panel(code: Source, side: _Side, threads: int) -> None:
+    """Into the buffer that is not being multiplied. Neighbouring threads take neighbours in memory."""
+    x, by_depth = side.name, side.is_depth_contiguous
+    fast, slow, count, stride = ("k", "i", side.depth, "along") if by_depth else ("i", "k", side.length, "deeper")
+    with code.block(""):
+        code.line(
+            f"int thread = afresh(threadIdx.x), {fast} = thread % {count}u, {slow} = thread / {count}u;",
+            f"const char* from = {x} + i * {x}_along + (done + k) * {x}_deeper;",
+        )
+        with _unrolled(code, "n", side.length * side.depth // threads):
+            code.line(
+                f"start_copy(&{side.panel('(side ^ 1)', 'k', 'i')}, from, i < {x}_length && done + k < terms);",
+                f"{slow} += {threads // count}, from += {threads // count} * {x}_{stride};",
+            )
 
 
 def _multiply_panels(code: Source, a: _Side, b: _Side) -> None:
     with _unrolled(code, "k", a.depth), _unrolled(code, "i", a.share), _unrolled(code, "j", b.share):
         code.line(
-            f"Number left = {a.panel('k', a.position('y', 'i'))};",
-            f"Number right = {b.panel('k', b.position('x', 'j'))};",
+            f"Number left = {a.panel('side', 'k', a.position('y', 'i'))};",
+            f"Number right = {b.panel('side', 'k', b.position('x', 'j'))};",
             "sums[i][j] = multiply_add(left, right, sums[i][j]);",
         )
 
 
 def _store(code: Source, a: _Side, b: _Side) -> None:
     code.line(
+        "const Tile tile = tiles[t];",
+        "const Product product = products[tile.product];",
         "const long long corner = product.offset + (tile.top * product.n + tile.left) * sizeof(Number);",
         "const Number alpha = number(alpha_re, alpha_im), beta = number(beta_re, beta_im);",
     )

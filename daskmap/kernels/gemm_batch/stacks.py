@@ -1,7 +1,7 @@
 """`matmul` on stacks of small matrices of one size, where BLAS would spend its time on being called."""
 
 import math
-from functools import lru_cache, reduce
+from functools import lru_cache
 
 import numpy as np
 
@@ -50,10 +50,9 @@ def _plan(
     count, gpu = math.prod(a_shape[:-2]), device is not None
 
     def places(strides: Shape) -> Array:
-        steps = (np.arange(extent) * stride for extent, stride in zip(a_shape[:-2], strides, strict=False))
         table = np.tile([0, *strides[-2:]], (count, 1))
-        table[:, 0] = np.ravel(reduce(np.add.outer, steps, np.int64(0)))
+        table[:, 0] = np.array(strides[:-2], int) @ np.indices(a_shape[:-2]).reshape(-1, count)
         return moved(table, gpu)
 
-    pairs = Pairs(*(Shapes.of(np.tile(shape[-2:], (count, 1))) for shape in (a_shape, b_shape)))
-    return (cuda if gpu else cpu).Kernel(pairs, np.arange(count), dtype), [places(a_strides), places(b_strides)]
+    a, b = (Shapes.of(np.tile(shape[-2:], (count, 1))) for shape in (a_shape, b_shape))
+    return (cuda if gpu else cpu).Kernel(Pairs(a, b), np.arange(count), dtype), [places(a_strides), places(b_strides)]
