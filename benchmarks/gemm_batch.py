@@ -62,12 +62,15 @@ def race(mkl, name, sizes, dtype):
 
 
 def race_stacks(mkl):
-    print_row("stacks, float64", "daskmap's tile kernel, ms", "numpy.matmul, ratio", heading=True)
-    for count, side in [(100_000, 3), (20_000, 8), (4096, 16), (1024, 32), (1024, 48)]:
-        a, b = np.random.default_rng(0).random((2, count, side, side))
-        kernel, box = Contract(((0, 1, 3), (0, 3, 2)), (0, 1, 2), a.dtype), tuple(map(range, (count, *[side] * 3)))
+    def ratio(a, b):
+        kernel, box = Contract(((0, 1, 3), (0, 3, 2)), (0, 1, 2), a.dtype), tuple(map(range, (*a.shape, a.shape[-1])))
         ours, numpys = timed(mkl, partial(kernel, box, a, b), partial(np.matmul, a, b))
-        print_row(f"{count:,} of {side}³", ours * 1e3, numpys / ours)
+        return numpys / ours
+
+    print_row("`numpy.matmul` over the tile kernel", "float64", "float64, B transposed", "complex128", heading=True)
+    for count, side in [(50_000, 3), (10_000, 8), (2048, 16), (1024, 32), (1024, 40)]:
+        a, b = np.random.default_rng(0).random((2, count, side, side))
+        print_row(f"{count:,} of {side}³", ratio(a, b), ratio(a, b.swapaxes(1, 2)), ratio(a + 0j, b + 0j))
 
 
 def timed(mkl, *functions):

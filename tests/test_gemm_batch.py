@@ -1,5 +1,6 @@
 """The kernels of batched GEMM, through `prepared.GemmBatch` and `einsum`."""
 
+import pickle
 import threading
 
 import numpy as np
@@ -140,7 +141,7 @@ def test_the_tiles_of_any_schedule_cover_each_result_once(sizes, heuristic, enou
 
 @pytest.mark.parametrize(
     ("count", "shape", "threads"),
-    [(4, (16, 16), 256), (16, (32, 32), 256), (300, (128, 128), 256), (600, (128, 128), 128)],
+    [(4, (16, 16), 256), (16, (32, 32), 256), (200, (64, 128), 256), (600, (64, 128), 128)],
 )
 def test_tiles_grow_while_the_launch_has_threads_enough(count, shape, threads):
     pairs = pairs_of([(128, 128, 512)] * count + [(9, 9, 512)])
@@ -216,6 +217,17 @@ def test_special_values_stay_in_their_own_rows_and_beta_0_reads_nothing(device):
     )
 
 
+@pytest.mark.parametrize("options", [{}, {"spread": False}], ids=["directly", "by a plan"])
+@pytest.mark.parametrize("dtype", ["int16", "float32", "complex128"])
+def test_a_lazy_batch_reads_its_lists_when_it_is_computed_and_can_be_copied(dtype, options):
+    a, b, c, _ = operands([(3, 4, 5), (6, 0, 2), (2, 2, 0), (9, 8, 7)], dtype)
+    lazy = dm.gemm_batch(a, b, c, alpha=2, beta=-1)
+    before, copied = [2 * x @ y - z for x, y, z in zip(a, b, c, strict=True)], pickle.loads(pickle.dumps(lazy))
+    a[0][...] = 0
+    assert_all_same(lazy.compute(**options), [-c[0], *before[1:]])
+    assert_all_same(copied.compute(**options), before)
+
+
 def test_an_empty_batch_gives_an_empty_sequence():
     assert list(GemmBatch([], [])([], [])) == list(dm.gemm_batch([], []).compute()) == list(dm.Ragged([], [])) == []
 
@@ -286,7 +298,7 @@ def test_a_ragged_is_a_sequence_of_views():
 @pytest.mark.parametrize(
     ("shapes", "axes", "dtype"),
     [
-        ([(1100, 3, 5), (1100, 5, 4)], [(0, 1, 2), (0, 1, 2)], "float32"),
+        ([(1100, 3, 5), (1100, 5, 4)], [(0, 1, 2), (0, 1, 2)], "complex128"),
         ([(9000, 2, 3), (9000, 4, 3)], [(0, 1, 2), (0, 2, 1)], "float64"),
         ([(2, 8200, 3, 2), (2, 8200, 3, 4)], [(0, 1, 3, 2), (0, 1, 2, 3)], "complex64"),
     ],
@@ -300,7 +312,7 @@ def test_matmul_of_many_small_matrices_takes_this_kernel(shapes, axes, dtype, mo
 
 
 def test_stacks_with_several_loops_are_right(device):
-    a, b = sample((20, 60, 3, 4), "float32"), sample((60, 20, 4, 2), "float32")
+    a, b = sample((20, 60, 3, 4), "complex64"), sample((60, 20, 4, 2), "complex64")
     tiles, box = (device.put(a, 1), device.put(b)), tuple(map(range, (20, 60, 3, 2, 4)))
     stacks._plan.cache_clear()
     made = Contract(((0, 1, 2, 4), (1, 0, 4, 3)), (0, 1, 2, 3), a.dtype)(box, *tiles)

@@ -1,5 +1,6 @@
 """Batches of products of unequal sizes: as a step of a program, and as an eager kernel."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,13 +35,24 @@ def gemm_batch(
     Each operand is a Ragged, a list of matrices, or an array of three axes.
     """
     ops.check_scaling(alpha, beta, Cs is not None)
-    a, b, addend = matrices_of(As, "As"), matrices_of(Bs, "Bs"), None
+    a, b = matrices_of(As, "As"), matrices_of(Bs, "Bs")
     pairs = Pairs(a.shapes, b.shapes, (bool(transpose_a), bool(transpose_b))).checked()
-    if Cs is not None:
-        pairs.results.expect((c := matrices_of(Cs, "Cs")).shapes, "Cs", _RESULTS)
-        addend = flat_view(c, "Cs")
+    if (c := None if Cs is None else matrices_of(Cs, "Cs")) is not None:
+        pairs.results.expect(c.shapes, "Cs", _RESULTS)
+    addend = None if c is None else flat_view(c, "Cs")
     view = ops.gemm_batch(pairs, flat_view(a, "As"), flat_view(b, "Bs"), addend, alpha, beta)
-    return Ragged._of(Packed(Tensor(view), pairs.results))
+    lazy = Ragged._of(Packed(Tensor(view), pairs.results))
+    if all(each is None or (not _is_lazy(each) and each.device is None) for each in (a, b, c)):
+        lazy._eagerly = partial(_multiplied, pairs, view.dtype, a, b, c, alpha, beta)
+    return lazy
+
+
+def _multiplied(
+    pairs: Pairs, dtype: DType, a: Matrices, b: Matrices, c: Matrices | None, alpha: Any, beta: Any
+) -> Ragged:
+    out = aligned_empty([pairs.results.size], dtype)
+    Batch(pairs, dtype, gpu=False)(a, b, _scaling(dtype, alpha, beta, c), out)
+    return Ragged._of(Packed(out, pairs.results))
 
 
 class GemmBatch:
@@ -118,8 +130,7 @@ class GemmBatch:
         if not np.can_cast(ops.result_type([self.dtype], alpha, beta), self.dtype, "same_kind"):
             raise TypeError(f"alpha={alpha} and beta={beta} do not fit the batch's {self.dtype}; see its dtype=")
         c = None if Cs is None else self._check(_arrays(Cs, "Cs"), "Cs", self._batch.pairs.results, self.dtype)
-        addend = None if c is None or beta == 0 else c.packed(self.dtype).data
-        return Scaling(self.dtype.type(alpha), self.dtype.type(beta), addend)
+        return _scaling(self.dtype, alpha, beta, c)
 
     def _target(self, out: BatchLike) -> Matrices:
         target = self._check(_arrays(out, "out"), "out", self._batch.pairs.results, self.dtype)
@@ -140,9 +151,16 @@ class GemmBatch:
 _UNSCALED = Scaling()
 
 
+def _scaling(dtype: DType, alpha: Any, beta: Any, c: Matrices | None) -> Scaling:
+    return Scaling(dtype.type(alpha), dtype.type(beta), None if c is None or beta == 0 else c.packed(dtype).data)
+
+
+def _is_lazy(matrices: Matrices) -> bool:
+    return isinstance(matrices, Packed) and isinstance(matrices.data, Tensor)
+
+
 def _arrays(given: BatchLike, name: str) -> Matrices:
-    matrices = matrices_of(given, name)
-    if isinstance(matrices, Packed) and isinstance(matrices.data, Tensor):
+    if _is_lazy(matrices := matrices_of(given, name)):
         raise TypeError(f"{name} must be all NumPy arrays, or all on one GPU. For any others, use daskmap.gemm_batch.")
     return matrices
 

@@ -17,7 +17,7 @@ from daskmap.kernels.arrays import arranged, on_gpu
 from daskmap.program.op import store_op
 from daskmap.program.program import Program
 from daskmap.program.values import Source, View, result, sources_of
-from daskmap.runtime.backend import Outcome, Work
+from daskmap.runtime.backend import Outcome, Work, client_for
 from daskmap.topology import format_bytes
 
 Location = str | os.PathLike[str]
@@ -31,6 +31,14 @@ def compute(views: Sequence[View], like: Any, options: Options) -> list[Any]:
     setting = setting_for(options, _runnable(sources_of(values)), to_client=True)
     built, solution = solve(Job(values), setting)
     return execute(views, built.program, solution, setting, to_gpu=on_gpu(like))[0]
+
+
+def needs_no_plan(view: View) -> bool:
+    """Whether a result of arrays in this process would be made right here, with nothing configured to respect."""
+    import dask.config
+
+    _check_room([view])
+    return client_for([]) is None and not dask.config.get("daskmap", None)
 
 
 def persist(

@@ -1,14 +1,14 @@
 """Matrices of unequal shapes, packed in one array."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from daskmap.api import running
-from daskmap.api.execution import Location
+from daskmap.api.execution import Location, needs_no_plan
 from daskmap.api.options import Options
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.api.wrapper import Wrapper
@@ -27,6 +27,9 @@ BatchLike = Any
 
 class Ragged(Wrapper, Sequence[Any]):
     """A sequence of matrices that lie end to end in one flat array or Tensor, each in row-major order."""
+
+    _eagerly: Callable[[], "Ragged"] | None = None
+    """Gives the values without a plan, which for small matrices would take longer than they do."""
 
     def __init__(self, data: TensorLike, shapes: ArrayLike) -> None:
         """`shapes` has the rows and columns of each matrix. `data` is not copied."""
@@ -56,6 +59,10 @@ class Ragged(Wrapper, Sequence[Any]):
         ragged = cls.__new__(cls)
         ragged._packed = packed
         return ragged
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """`_eagerly` holds addresses, which are not those of a copy."""
+        return self._of, (self._packed,)
 
     def _around(self, data: Any) -> Self:
         return self._of(Packed(data, self._packed.shapes))
@@ -94,6 +101,8 @@ class Ragged(Wrapper, Sequence[Any]):
 
     def compute(self, *, like: Any = None, **options: Unpack[Options]) -> "Ragged":
         """A Ragged of NumPy matrices; of CuPy ones if `like` is a CuPy array."""
+        if self._eagerly and like is None and not options and needs_no_plan(view_of(self.data)):
+            return self._eagerly()
         return running.compute(self, like=like, **options)[0]
 
     def persist(

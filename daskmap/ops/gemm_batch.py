@@ -30,7 +30,7 @@ def result_type(dtypes: list[DType], alpha: Any, beta: Any) -> DType:
 def gemm_batch(pairs: Pairs, a: View, b: View, c: View | None, alpha: Any, beta: Any) -> View:
     """Each view holds its matrices end to end, and so does the result."""
     dtype = result_type([view.dtype for view in (a, b, c) if view], alpha, beta)
-    dtype.type(alpha), dtype.type(beta)  # Raises if an integer is out of range.
+    alpha, beta = dtype.type(alpha), dtype.type(beta)
     views = [a, b, *([c] if c and beta != 0 else [])]
     totals = running_total(work(pairs.m, pairs.n, pairs.k))
     own, size = Items(pairs.results.offsets, totals), pairs.results.size

@@ -42,7 +42,7 @@ def reshape(view: View, wanted: Any) -> View:
 
 def flat(view: View) -> Value:
     """The elements in row-major order, as a value of one axis."""
-    view = reshape(view, -1)
+    view = view if view.axes == (0,) else reshape(view, -1)
     if view.shape == view.value.shape:
         return view.value
     return _move("reshape", view.value, view.shape, view.access([0]).spans, Move()).value

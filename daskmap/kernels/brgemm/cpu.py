@@ -119,7 +119,7 @@ class _Generator:
         a, b = a + k * depth_stride, b + (k // 2 if product.is_vnni else k) * product.b.row_stride
         if product.is_stack:  # A processor's own prefetcher cannot follow a stream for each k.
             ahead = a + _BLOCKS_AHEAD * len(block) * row_stride
-            self.code.intrinsic("prefetch", "void", ahead, *(self.code.integer(n, "i32") for n in (0, 2, 1)))
+            ahead.prefetch()
         step = self._lanes.count * product.b.column_stride
         b_row = [self._load_b(lanes, b + n * step, k) for n, lanes in enumerate(columns)]
         for n, accumulators in enumerate(block):

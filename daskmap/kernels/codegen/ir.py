@@ -62,6 +62,10 @@ class Value:
     def store(self, value: "Value") -> None:
         self.code.do(f"store {value}, {self}, align 1")
 
+    def prefetch(self) -> None:
+        """Into the second cache. Any address will do."""
+        self.code.intrinsic("prefetch", "void", self, *(self.code.integer(n, "i32") for n in (0, 2, 1)))
+
     def entry(self, number: "Value") -> "Value":
         """Of a `Function.table`."""
         return (self + number).load("i8").to("zext", "i64")

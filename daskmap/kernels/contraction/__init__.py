@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from daskmap.kernels.arrays import arranged, namespace_of, on_gpu
+from daskmap.kernels.arrays import aligned_empty, arranged, namespace_of, on_gpu
 from daskmap.kernels.contraction import cuda, cutensor, strided
 from daskmap.kernels.contraction.gemm import Labels, Matrices, Strided, plan_gemm
 from daskmap.kernels.gemm_batch import stacks
@@ -64,7 +64,7 @@ class Contract:
         if gemm.swapped:
             a, b = b, a
         left, right = _stack(a, gemm.left), _stack(b, gemm.right).swapaxes(-1, -2)
-        out = xp.empty(gemm.stacked_shape, self.dtype)
+        out = aligned_empty(gemm.stacked_shape, self.dtype, on_gpu(a))
         matmul = stacks.matmul if stacks.pays(left, right, out) else cuda.matmul if on_gpu(out) else xp.matmul
         matmul(left, right, out=out)
         out = out.reshape(gemm.shape)

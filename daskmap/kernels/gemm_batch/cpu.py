@@ -31,11 +31,13 @@ def suits_blas(m: Ints, n: Ints, k: Ints) -> Array:
 
 
 def schedule(pairs: Pairs, products: Ints) -> Schedule:
-    shape = SHAPES[microkernels.TILE]
-    tiles = cover(products, pairs.m[products], pairs.n[products], np.full(len(products), microkernels.TILE))
-    own = tiles[:, PRODUCT]
-    rows, columns = (pairs.m[own] - tiles[:, TOP], pairs.n[own] - tiles[:, LEFT])
-    totals = running_total(work(np.minimum(rows, shape.rows), np.minimum(columns, shape.columns), pairs.k[own]))
+    m, n, k = pairs.m[products], pairs.n[products], pairs.k[products]
+    tiles = cover(products, m, n, np.full(len(products), microkernels.TILE))
+    if len(tiles) > len(products):
+        own, (rows, columns) = tiles[:, PRODUCT], SHAPES[microkernels.TILE]
+        m, n = np.minimum(pairs.m[own] - tiles[:, TOP], rows), np.minimum(pairs.n[own] - tiles[:, LEFT], columns)
+        k = pairs.k[own]
+    totals = running_total(work(m, n, k))
     groups = min(int(totals[-1] // _GROUP_WORK) + 1, _MOST_GROUPS)
     return Schedule(tiles, equal_cuts(totals, np.arange(groups + 1), groups).astype(np.int32))
 

@@ -24,6 +24,8 @@ _DEPTH = 128
 """Of a panel, which then stays in the first cache."""
 _MOST_ROWS = 8
 """Of a block. The address of each takes a register."""
+_PREFETCHED = 32
+"""Bytes of each of the next tile's matrices, for each term of a block. A batch beyond the caches runs twice as fast."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +82,8 @@ class _Generator:
         self._c, self._out, self._is_scaled = code.next_slot("ptr"), code.next_slot("ptr"), code.next_slot()
         self._alpha, self._beta = ([self._next_real() for _ in range(2)][: self._parts] for _ in range(2))
 
+        self._last_tile = _fields(starts + 4 * groups, "i32", 1)[0] - 1
+        self._ahead = [code.variable(self._out) for _ in "abc"]
         claimed, finished = counters, counters + 8
         with code.while_less(group := code.variable(claimed.count()), groups) as number:
             with code.loop(*_fields(starts + 4 * number, "i32", 2)) as tile:
@@ -100,6 +104,7 @@ class _Generator:
         a, b = self._operand(0, product).from_(top, 0), self._operand(1, product).from_(0, left)
         out = _Matrix(self._out + offset, n * self._size, code.integer(self._size)).from_(top, left)
         rows, columns = code.least(m - top, shape.rows), code.least(n - left, shape.columns)
+        self._look_ahead(code.least(number + 1, self._last_tile))
         widths = code.table(_first_parts(len(self._most_rows), shape.columns // self._side))
 
         with (
@@ -111,6 +116,16 @@ class _Generator:
             sizes = code.least(k - done, _DEPTH), code.least(columns - column, vectors * self._side), vectors
             operands = a.from_(0, done), self._with_whole_rows(b.from_(done, column), *sizes[:2]), out.from_(0, column)
             self._panel(_Panel(*operands, *sizes), rows, done)
+
+    def _look_ahead(self, number: Value) -> None:
+        """The microkernels prefetch from where this tile's matrices start, a little with each term."""
+        product, top = _fields(self._tiles + 16 * number, "i32", 2)
+        _, n, _, offset = _fields(self._products + 32 * product, "i64", 4)
+        a, b = self._operand(0, product).from_(top, 0), self._operand(1, product)
+        for ahead, start in zip(
+            self._ahead, (a.start, b.start, self._out + offset + top * n * self._size), strict=True
+        ):
+            ahead.set(start)
 
     def _operand(self, which: int, product: Value) -> _Matrix:
         (base, places), turn = self._operands[which], 8 * self._transposes[which]
@@ -167,11 +182,15 @@ class _Generator:
         sums = [[code.variable(zero) for _ in columns] for _ in factors]
         with code.loop(0, panel.depth) as k:
             b_row, along = panel.b.start + panel.b.down * k, a.across * k
+            for ahead in self._ahead:
+                (ahead.get() + k * _PREFETCHED).prefetch()
             b = [lanes.load(b_row + n * self._bytes, self._real) for n, lanes in enumerate(columns)]
             for place, totals in zip(factors, sums, strict=True):
                 factor = Lanes(code, 1).load(place + along, self._real).spread(self._lanes.count)
                 for total, other in zip(totals, b, strict=True):
                     total.set(self._multiply_add(factor, other, total.get()))
+        for ahead in self._ahead:
+            ahead.set(ahead.get() + panel.depth * _PREFETCHED)
         for i in range(rows):
             for n, lanes in enumerate(columns):
                 parts = [totals[n].get() for totals in sums[i * self._parts : (i + 1) * self._parts]]

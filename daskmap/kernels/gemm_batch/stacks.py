@@ -6,15 +6,16 @@ from functools import lru_cache
 import numpy as np
 
 from daskmap.kernels.arrays import address, device_of, moved, namespace_of, on_gpu
+from daskmap.kernels.codegen.cpu import processor
 from daskmap.kernels.gemm_batch import GENERATED, cpu, cuda
 from daskmap.kernels.gemm_batch.arguments import Located, Scaling
 from daskmap.kernels.gemm_batch.shapes import Pairs, Shapes
 from daskmap.program.box import Shape
 from daskmap.program.op import Array, DType
 
-FEWEST = 1024
-"""Products that repay the descriptors."""
-
+_FEWEST_PRODUCTS = 1024
+_FEWEST_CALLS = 16
+"""Products, and calls of cuBLAS, that repay the descriptors."""
 _MOST = 8192
 """Products that one call describes, which keeps the descriptors in the cache."""
 _LARGEST = 48**3
@@ -24,9 +25,15 @@ def pays(left: Array, right: Array, out: Array) -> bool:
     *loops, m, n = out.shape
     if out.dtype.char not in GENERATED or not all(out.itemsize in each.strides[-2:] for each in (left, right)):
         return False
-    # cuBLAS takes one loop in a call, and Python walks the others.
-    calls = math.prod(loops) // max(loops, default=1) * 64 if on_gpu(out) else math.prod(loops)
-    return calls >= FEWEST and m * n * left.shape[-1] <= _LARGEST and min(m, n) > 1
+    if not (min(m, n) > 1 and (volume := m * n * left.shape[-1]) <= _LARGEST):
+        return False
+    if on_gpu(out):  # cuBLAS takes one loop in a call, and Python walks the others.
+        return math.prod(loops) // max(loops, default=1) >= _FEWEST_CALLS
+    if math.prod(loops) < _FEWEST_PRODUCTS:
+        return False
+    # For AVX-512, OpenBLAS has small kernels of its own that are as fast, unless B is complex or transposed.
+    is_plain = out.dtype.kind == "f" and right.strides[-1] == out.itemsize and volume <= 32**3
+    return not (is_plain and processor().vector_bytes == 64)
 
 
 def matmul(left: Array, right: Array, out: Array) -> None:

@@ -39,13 +39,19 @@ class Schedule:
 
 
 def cover(products: Ints, m: Ints, n: Ints, shapes: Ints) -> Tiles:
-    """The tiles of these products, which have these extents and shapes of tile."""
-    rows, columns = _EXTENTS[shapes].T
+    """The tiles of these products, which have these extents, none 0, and these shapes of tile."""
+    rows, columns = _EXTENTS.T.take(shapes, axis=1)
+    firsts = np.zeros((len(products), 4), np.int32)
+    firsts[:, PRODUCT], firsts[:, SHAPE] = products, shapes
+    if ((m <= rows) & (n <= columns)).all():
+        return firsts
     across = -(-n // columns)
     counts = -(-m // rows) * across
     own = np.repeat(np.arange(len(counts)), counts)
     down, along = np.divmod(np.arange(len(own)) - running_total(counts)[own], across[own])
-    return np.column_stack([products[own], down * rows[own], along * columns[own], shapes[own]]).astype(np.int32)
+    tiles = firsts[own]
+    tiles[:, TOP], tiles[:, LEFT] = down * rows[own], along * columns[own]
+    return tiles
 
 
 def grown(m: Ints, n: Ints, shapes: Sequence[int], fewest_tiles: float) -> tuple[Ints, bool]:
