@@ -1,5 +1,6 @@
 """Equations of several primitives, and what `daskmap.tpp` refuses."""
 
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -194,3 +195,28 @@ def test_a_wrong_call_raises_with_the_cause_and_writes_nothing(call, error, mess
     with pytest.raises(error, match=message):
         call()
     assert (X == 1).all()
+
+
+def test_a_chain_of_products_holds_two_temporaries_and_can_be_pickled():
+    def layers(h, w):
+        for _ in range(10):
+            h = tpp.relu(tpp.gemm(h, w))
+        return h
+
+    h, w = np.random.default_rng(0).random((2, 8, 8))
+    kernel = tpp.dispatch(layers, h, w)
+    assert kernel.temporaries == 2
+    for each in (kernel, pickle.loads(pickle.dumps(kernel))):
+        np.testing.assert_allclose(each(h, w), h @ np.linalg.matrix_power(w, 10))
+
+
+def test_a_result_serves_as_the_temporary_of_another():
+    x, w = np.random.default_rng(0).standard_normal((2, 8, 8))
+    kernel = tpp.dispatch(lambda x, w: (z := tpp.gemm(x, w), tpp.relu(z)), x, w)
+    assert kernel.temporaries == 0
+    np.testing.assert_allclose(kernel(x, w), [x @ w, np.maximum(x @ w, 0)])
+
+
+def test_a_primitive_that_is_given_an_array_points_to_dispatch():
+    with pytest.raises(TypeError, match="dispatch"):
+        tpp.relu(np.ones(3))

@@ -2,6 +2,7 @@
 
 import pickle
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -228,6 +229,27 @@ def test_a_lazy_batch_reads_its_lists_when_it_is_computed_and_can_be_copied(dtyp
     assert_all_same(copied.compute(**options), before)
 
 
+def test_a_pickled_batch_outlives_its_original(device):
+    a, b, _, products = operands([(3, 4, 5)] * 2, "float32")
+    a, b = (device.put(np.array(each)) for each in (a, b))
+    original = GemmBatch(a, b)
+    pickled = pickle.dumps(original)
+    for table in original._batch._kernel._tables:
+        table[...] = 0
+    assert_all_same(pickle.loads(pickled)(a, b), products)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not GPUS, reason="no CUDA device")
+def test_a_batch_refuses_arrays_of_another_gpu_than_the_current_one(monkeypatch):
+    a = moved(np.ones((2, 3, 3)), gpu=True)
+    batch = GemmBatch(a, a)
+    monkeypatch.setattr("cupy.cuda.Device", lambda: SimpleNamespace(id=1))
+    for call in (batch, GemmBatch):
+        with pytest.raises(ValueError, match="on GPU 0, and the current one is 1"):
+            call(a, a)
+
+
 def test_an_empty_batch_gives_an_empty_sequence():
     assert list(GemmBatch([], [])([], [])) == list(dm.gemm_batch([], []).compute()) == list(dm.Ragged([], [])) == []
 
@@ -259,6 +281,8 @@ FROZEN = dm.Ragged(np.frombuffer(bytes(288)), [(2, 3), (5, 6)])
         (lambda f: GemmBatch(A, B[:1]), ValueError, "As has 2 matrices and Bs has 1"),
         (lambda f: GemmBatch(A, [B[0]] * 2), ValueError, r"pair 1 .* \(5, 7\) has 7 columns.* \(4, 3\) has 4 rows"),
         (lambda f: dm.gemm_batch(A, B, transpose_b=True), ValueError, r"pair 0 .*\(4, 3\), transposed, has 3 rows"),
+        (lambda f: dm.gemm_batch(A, B, transpose_a="N"), TypeError, "True or False for the whole batch"),
+        (lambda f: GemmBatch(A, B, transpose_b=[False] * 2), TypeError, "transpose_b must be True or False"),
         (lambda f: f(A[::-1], B), ValueError, r"As\[0\] has shape \(5, 7\), but the batch was prepared for .*\(2, 4\)"),
         (lambda f: f(A, [B[0], B[1][0]]), ValueError, r"Bs\[1\] has shape \(6,\), so it is not a matrix"),
         (lambda f: f(A[0], B), ValueError, r"As has shape \(2, 4\). Give a list"),

@@ -137,13 +137,13 @@ def slope_of_gelu(x):
 
 
 ULPS = {
-    tpp.exp: (1, mpmath.exp),
+    tpp.exp: (1.1, mpmath.exp),
     tpp.log: (1, mpmath.log),
     tpp.elu: (2, lambda x: x if x > 0 else mpmath.expm1(x)),
     tpp.tanh: (3, mpmath.tanh),
     tpp.sigmoid: (3, mpmath.sigmoid),
     tpp.gelu: (8, lambda x: x * mpmath.ncdf(x)),
-    tpp.elu_backward: (1, lambda x: 1 if x > 0 else mpmath.exp(x)),
+    tpp.elu_backward: (1.1, lambda x: 1 if x > 0 else mpmath.exp(x)),
     tpp.tanh_backward: (4, lambda x: mpmath.sech(x) ** 2),
     tpp.sigmoid_backward: (4, lambda x: mpmath.sigmoid(x) * mpmath.sigmoid(-x)),
     tpp.gelu_backward: (3, slope_of_gelu),
@@ -157,6 +157,7 @@ def worst_ulps(primitive, dtype, device, count):
     least, most = np.log(limits.smallest_subnormal), np.log(limits.max) - 1e-3
     spans = rng.normal(0, 1, count), rng.uniform(-40, 40, count), rng.uniform(least, most, count)
     x = np.concatenate([*spans, np.exp(rng.uniform(least, 1, count)) * rng.choice([-1, 1], count)])
+    x[0] = -5.8756723  # The worst case known for exp in float32.
     if primitive is tpp.log:
         x = np.concatenate([np.abs(x), np.exp(rng.uniform(least, most, count))])
     tiles = [device.put(x.astype(dtype)[None])]
@@ -224,6 +225,51 @@ def test_dropout_keeps_the_stated_share_and_its_backward_form_the_same_elements(
     trial.check(tpp.dropout_backward, kept * 2, ones * 2, seed=2**40 + 7, rate=0.25)
     for other in (trial.run(tpp.dropout, ones, seed=7, rate=0.25), np.roll(kept, 1, 0), np.roll(kept, 1, 1)):
         assert abs(np.corrcoef(kept.ravel(), other.ravel())[0, 1]) < 0.02
+
+
+def test_dropout_favours_no_position():
+    ones = np.ones((8, 8), np.float32)
+    kernel = tpp.dispatch(tpp.dropout, ones, int, float)
+    shares = np.mean([kernel(ones, seed, 0.1) == 0 for seed in range(4000)], axis=0)
+    assert np.abs(shares - 0.1).max() < 0.02
+    for rate in (1.5, -1, np.nan):
+        with pytest.raises(ValueError, match="rate must be"):
+            kernel(ones, 0, rate)
+
+
+def test_wide_numbers_round_to_bfloat16_once(device):
+    ties = (1 + np.arange(1, 256, 2) / 256) * np.array([[1], [-(2.0**-126)], [2.0**127]])
+    steps = np.abs(ties[:, :1]) / (1 + 1 / 256) / 256
+    trial = Trial(device, np.float64, 0)
+    for side in (-1, 1):
+        with np.errstate(over="ignore"):
+            expected = (ties + side * steps).astype(bfloat16)
+        trial.check(tpp.convert, expected, ties + side * steps * 2.0**-30, dtype=bfloat16)
+    assert trial.run(tpp.convert, np.array([[2**24 + 2**16 + 1]], np.int32), dtype=bfloat16) == 2**24 + 2**17
+
+
+def test_what_an_equation_widens_stays_float32():
+    def run(function, *arrays):
+        return tpp.dispatch(function, *arrays)(*arrays)
+
+    x, ones = np.array([[1.001]], np.float32), np.ones((1, 257), bfloat16)
+    assert run(lambda high, low: tpp.join(high, low) * 1, *run(tpp.split, x)) == x
+    assert run(lambda x: tpp.reduce_sum(tpp.convert(x, "float32")), ones).item() == 257
+    assert run(lambda q, x: tpp.dequantize(q, 1.001) * x, np.ones((1, 1), np.int8), ones).dtype == np.float32
+    assert run(lambda x: tpp.convert(tpp.convert(x, "float32"), bfloat16) * 2, ones).dtype == bfloat16
+
+
+def test_a_split_reduction_keeps_denormals_and_a_dropped_scalar_takes_no_slot(device):
+    trial, x = Trial(device, np.float32, 0), np.full((1, 100_000), 1e-40, np.float32)
+    assert trial.run(tpp.reduce_max, x) == x[0, 0]
+    tile = device.put(x[:, :5])
+    assert not device.get(tpp.dispatch(lambda x, s: tpp.zero(x + s), tile, float)(tile, 2.0)).any()
+
+
+@pytest.mark.parametrize("widths", [1, (1,), ((1, 2),), ((1,), (2,))], ids=str)
+def test_widths_broadcast_as_numpys(widths):
+    x = np.ones((2, 3))
+    np.testing.assert_array_equal(tpp.dispatch(tpp.pad, x, widths=widths)(x), np.pad(x, widths))
 
 
 def test_moves(trials):

@@ -4,6 +4,7 @@ import pickle
 
 import dask.array as da
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_as_planned, assert_same, labels_of, sample, schedule_of
@@ -130,3 +131,12 @@ def test_any_box_of_a_list_is_read(shapes, part):
     flat = np.concatenate(matrices, axis=None)
     axis = range(flat.size)[part.start : part.stop : abs(part.step or 1)]
     assert_same(ListSource(flat.shape, flat.dtype, None, Listed.of(matrices, "")).read((axis,)), flat[list(axis)])
+
+
+def test_results_that_cannot_fit_are_refused_with_advice_that_works(tmp_path):
+    np.save(tmp_path / "a.npy", np.ones(600 * 1600))
+    a = dm.Ragged(dm.load(tmp_path / "a.npy"), np.full((600, 2), 40))
+    with pytest.raises(dm.DoesNotFit, match="Multiply it in slices"):
+        dm.gemm_batch(a, a).data.to_zarr(tmp_path / "c.zarr", memory="8 MiB")
+    dm.gemm_batch(a[:100], a[:100]).data.to_zarr(tmp_path / "c.zarr", memory="8 MiB")
+    assert (dm.load(tmp_path / "c.zarr").compute() == 40).all()

@@ -9,11 +9,11 @@ from numpy.typing import DTypeLike, NDArray
 from daskmap.api.ragged import BatchLike, Ragged, flat_view, matrices_of
 from daskmap.api.tensor import Tensor
 from daskmap.io.sources import numeric_dtype
-from daskmap.kernels.arrays import address, aligned_empty
+from daskmap.kernels.arrays import address, aligned_empty, check_current
 from daskmap.kernels.gemm_batch import Batch
 from daskmap.kernels.gemm_batch.arguments import Scaling
 from daskmap.kernels.gemm_batch.matrices import Matrices, Packed
-from daskmap.kernels.gemm_batch.shapes import Pairs, Shapes
+from daskmap.kernels.gemm_batch.shapes import Pairs, Shapes, Transposes
 from daskmap.ops import gemm_batch as ops
 from daskmap.program.op import Array, DType
 
@@ -36,7 +36,7 @@ def gemm_batch(
     """
     ops.check_scaling(alpha, beta, Cs is not None)
     a, b = matrices_of(As, "As"), matrices_of(Bs, "Bs")
-    pairs = Pairs(a.shapes, b.shapes, (bool(transpose_a), bool(transpose_b))).checked()
+    pairs = Pairs(a.shapes, b.shapes, _transposes(transpose_a, transpose_b)).checked()
     if (c := None if Cs is None else matrices_of(Cs, "Cs")) is not None:
         pairs.results.expect(c.shapes, "Cs", _RESULTS)
     addend = None if c is None else flat_view(c, "Cs")
@@ -69,9 +69,10 @@ class GemmBatch:
     ) -> None:
         """The operands are examples, and are not kept. `dtype`, of the results, is by default theirs."""
         a, b = _arrays(As, "As"), _arrays(Bs, "Bs")
-        pairs = Pairs(a.shapes, b.shapes, (bool(transpose_a), bool(transpose_b))).checked()
+        pairs = Pairs(a.shapes, b.shapes, _transposes(transpose_a, transpose_b)).checked()
         dtype = numeric_dtype(np.result_type(a.dtype, b.dtype) if dtype is None else dtype, "dtype=")
         self._device = a.device
+        check_current(self._device)
         self._check(a, "As", pairs.a, dtype)
         self._check(b, "Bs", pairs.b, dtype)
         self._batch = Batch(pairs, dtype, gpu=a.device is not None)
@@ -99,6 +100,7 @@ class GemmBatch:
         out: BatchLike = None,
     ) -> Any:
         """Gives `out`, or a new Ragged. A Ragged `out` is written directly, and may be `Cs` itself."""
+        check_current(self._device)
         pairs, dtype = self._batch.pairs, self._batch.dtype
         a = self._check(_arrays(As, "As"), "As", pairs.a, dtype)
         b = self._check(_arrays(Bs, "Bs"), "Bs", pairs.b, dtype)
@@ -149,6 +151,13 @@ class GemmBatch:
 
 
 _UNSCALED = Scaling()
+
+
+def _transposes(a: Any, b: Any) -> Transposes:
+    for name, given in (("transpose_a", a), ("transpose_b", b)):
+        if not isinstance(given, int | np.bool_):
+            raise TypeError(f"{name} must be True or False for the whole batch, not {type(given).__name__}")
+    return bool(a), bool(b)
 
 
 def _scaling(dtype: DType, alpha: Any, beta: Any, c: Matrices | None) -> Scaling:

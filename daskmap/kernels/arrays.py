@@ -65,6 +65,12 @@ def aligned_empty(shape: Sequence[int], dtype: DType, gpu: bool = False) -> Arra
     return memory[-address(memory) % _CACHE_LINE // dtype.itemsize :][:size].reshape(shape)
 
 
+def check_current(device: int | None) -> None:
+    """Generated kernels run on the current GPU, and would fault on another's memory."""
+    if device is not None and device != (current := namespace(gpu=True).cuda.Device().id):
+        raise ValueError(f"an array is on GPU {device}, and the current one is {current}")
+
+
 def address(array: Array) -> int:
     if isinstance(array, np.ndarray):
         # As C's PyArray_DATA does, by NumPy's stable ABI. `array.ctypes` takes longer than a small kernel.

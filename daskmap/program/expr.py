@@ -20,6 +20,8 @@ REDUCTIONS = {
 }
 """With the operation that each repeats."""
 
+_USE_DISPATCH = " Arrays go to the kernel, as in tpp.dispatch(tpp.relu, x)(x)."
+
 Term: TypeAlias = "Expr | float"
 
 
@@ -119,7 +121,7 @@ def cast(x: Term, dtype: DType) -> Expr:
     if isinstance(x, Expr):
         return x if x.dtype == dtype else Expr("cast", dtype, (x,))
     if isinstance(x, bool) or not isinstance(x, int | float | np.integer | np.floating):
-        hint = " Test equality with compare, not ==." if isinstance(x, bool) else " Arrays must be arguments."
+        hint = " Test equality with compare, not ==." if isinstance(x, bool) else _USE_DISPATCH
         raise TypeError(f"a formula takes its arguments and real numbers, not a {type(x).__name__}.{hint}")
     return constant(x, dtype)
 

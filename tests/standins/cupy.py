@@ -65,7 +65,7 @@ class ndarray:
         return SimpleNamespace(ptr=self._host.ctypes.data, mem=SimpleNamespace(ptr=root.ctypes.data, size=root.nbytes))
 
 
-for _name in ("__getitem__", "__setitem__", "__mul__", "__iadd__"):
+for _name in ("__len__", "__getitem__", "__setitem__", "__mul__", "__iadd__"):
     setattr(ndarray, _name, _lifted(getattr(np.ndarray, _name)))
 
 

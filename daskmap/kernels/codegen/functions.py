@@ -187,7 +187,7 @@ def _mixed(bits: Expr) -> Expr:
 def _uniform(seed: Expr, row: Expr, column: Expr) -> Expr:
     """A number in [0, 1) that depends on these alone, so that a backward pass can draw it again."""
     key = _mixed(_mixed(cast(seed >> 32, UINT32) + 0x9E3779B9) ^ cast(seed, UINT32))
-    bits = _mixed(_mixed(key + cast(row, UINT32)) ^ _mixed(key ^ cast(column, UINT32)))
+    bits = _mixed(_mixed(_mixed(key + cast(row, UINT32)) ^ cast(column, UINT32)) + key)
     return view((bits >> 9) | 0x3F800000, FLOAT32) - 1
 
 
@@ -199,6 +199,15 @@ def _join(high: Expr, *low: Expr) -> Expr:
     """The float32 with these halves."""
     bits = cast(view(high, UINT16), UINT32) << 16
     return view(bits | cast(low[0], UINT32) if low else bits, FLOAT32)
+
+
+def _rounded_to_odd(x: Expr) -> Expr:
+    """A float32 that rounds to fewer bits just as x itself would."""
+    if np.can_cast(x.dtype, FLOAT32):
+        return cast(x, FLOAT32)
+    exact = cast(x, FLOAT64)
+    near, bits = cast(cast(exact, FLOAT32), FLOAT64), view(cast(exact, FLOAT32), UINT32)
+    return view(where(abs(near) > abs(exact), (bits - 1) | 1, where(abs(near) < abs(exact), bits | 1, bits)), FLOAT32)
 
 
 def _rounded_to_bfloat16(x: Expr) -> Expr:
@@ -237,7 +246,7 @@ def _expand(node: Expr) -> Expr:
     elif node.op == "cast" and is_bfloat16(node.args[0].dtype):
         made = cast(_join(node.args[0]), node.dtype)
     elif node.op == "cast" and is_bfloat16(node.dtype):
-        made = _rounded_to_bfloat16(cast(node.args[0], FLOAT32))
+        made = _rounded_to_bfloat16(_rounded_to_odd(node.args[0]))
     else:
         return node
     return view(made, node.dtype) if is_bfloat16(node.dtype) else made

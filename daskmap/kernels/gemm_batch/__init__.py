@@ -3,6 +3,8 @@
 `reference.py` has the contract. Callers check the arguments.
 """
 
+from typing import Any
+
 import numpy as np
 
 from daskmap.kernels.gemm_batch import cpu, cuda, reference
@@ -19,11 +21,15 @@ class Batch:
     """What depends on the shapes, the dtype and the kind of device alone."""
 
     def __init__(self, pairs: Pairs, dtype: DType, gpu: bool) -> None:
-        self.pairs, self.dtype, backend = pairs, dtype, cuda if gpu else cpu
+        self.pairs, self.dtype, self._gpu, backend = pairs, dtype, gpu, cuda if gpu else cpu
         has_result = pairs.m * pairs.n > 0
         is_small = ~backend.suits_blas(pairs.m, pairs.n, pairs.k) & (dtype.char in GENERATED)
         small, self._large = np.flatnonzero(has_result & is_small), np.flatnonzero(has_result & ~is_small).tolist()
         self._kernel = backend.Kernel(pairs, small, dtype) if len(small) else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A kernel holds the addresses of its tables, so a copy is scheduled anew."""
+        return Batch, (self.pairs, self.dtype, self._gpu)
 
     def __call__(self, a: Matrices, b: Matrices, scaling: Scaling, out: Array) -> None:
         """`out` is flat and contiguous."""

@@ -17,7 +17,7 @@ from daskmap.kernels.codegen.cpu import Processor, load, processor
 from daskmap.kernels.loops import cpu, cuda
 from daskmap.kernels.loops.nest import View, extents_of, identity, loops_over, memory_order, nest_of, scalars_of
 from daskmap.program.box import Shape
-from daskmap.program.expr import FLOAT64, REDUCTIONS, Expr, cast, ordered, store
+from daskmap.program.expr import FLOAT64, REDUCTIONS, Expr, cast, operand, ordered, store
 from daskmap.program.op import Array, DType
 
 _MANY_TERMS = 1024
@@ -51,7 +51,8 @@ def fold(reduction: Expr, operands: Sequence[Array], scalars: bytes = b"") -> Ar
         parts = xp.empty((kernel.splits, total.size), dtype)
         kernel([*operands, parts], scalars)
         flat = total.transpose(np.argsort(total.strides)[::-1].tolist()).reshape(-1)
-        flat[...] = getattr(parts.astype(FLOAT64), reduction.op)(axis=0)
+        # CuPy's own reductions flush denormals.
+        flat[...] = fold(Expr(reduction.op, dtype, (operand(0, dtype),), (0,)), [parts])[0]
         return total
     if xp is np:
         total.fill(identity(reduction))
@@ -87,7 +88,7 @@ def _prepared(
     loops = loops_over(views, order, reduced)
     nest = nest_of(stores, loops, is_fold=folded is not None)
     geometry = slots(each for loop in loops for each in (loop.extent, *loop.strides))
-    scalar_bytes = 8 * len(scalars_of(stores))
+    scalar_bytes = 8 * len(scalars_of(nest.stores))
     if target:
         return _Prepared(load(cpu.source(nest, target), target), geometry, scalar_bytes, 1)
     launch = cuda.launch(nest, loops)

@@ -73,6 +73,19 @@ class Equation:
         is_spent = argument in writer.expendable or argument not in writer.reads
         return is_spent and all(argument not in stage.reads for stage in later)
 
+    def lives(self, first: Buffer) -> list[tuple[list[Buffer], list[Buffer]]]:
+        """For each stage, which tiles from that buffer on it is the first to use, and which the last."""
+        users: dict[Buffer, list[int]] = {}
+        for number, stage in enumerate(self.stages):
+            for buffer in stage.reads + stage.writes:
+                users.setdefault(buffer, []).append(number)
+        lives: list[tuple[list[Buffer], list[Buffer]]] = [([], []) for _ in self.stages]
+        for buffer, numbers in users.items():
+            if buffer >= first and isinstance(self.buffers[buffer], Tile):
+                lives[numbers[0]][0].append(buffer)
+                lives[numbers[-1]][1].append(buffer)
+        return lives
+
     def _new(self, buffer: object) -> Buffer:
         self.buffers.append(buffer)
         return len(self.buffers) - 1
@@ -116,7 +129,10 @@ class Equation:
         while pending:
             roots, targets = zip(*pending[-1], strict=True)
             if needs := self._needs(roots):
-                pending.append([(needs[0], self._new(Tile(self._shapes[needs[0]], needs[0].dtype)))])
+                if (need := needs[0]) in roots and len(roots) > 1:  # A result needs no temporary beside it.
+                    pending.append([pending[-1].pop(roots.index(need))])
+                else:
+                    pending.append([(need, self._new(Tile(self._shapes[need], need.dtype)))])
                 continue
             group, fused = pending.pop(), ordered(roots, self._held)
             if roots[0] in fused and roots[0].op in MOVES:

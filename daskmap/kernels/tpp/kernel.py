@@ -4,14 +4,16 @@ import numbers
 import struct
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from daskmap.errors import check_limit
-from daskmap.kernels.arrays import address, namespace, on_gpu
+from daskmap.kernels.arrays import address, check_current, namespace, on_gpu
 from daskmap.kernels.codegen.functions import UINT64
 from daskmap.kernels.tpp.equation import Equation, Indices
+from daskmap.kernels.tpp.primitives import RATE, check_rate
 from daskmap.kernels.tpp.shapes import Shapes
 from daskmap.kernels.tpp.tiles import BFLOAT16, REALS, Batch, Tile, blocks, matrix, positions, shape_of
 from daskmap.program.expr import BOOL, FLOAT32, FLOAT64, Expr, cast, operand, ordered, scalar
@@ -24,17 +26,27 @@ class Kernel:
     """Made by `dispatch`. Call it with arrays, all NumPy's or all CuPy's, from any number of threads."""
 
     def __init__(
-        self, equation: Equation, arguments: Sequence[Argument], results: Sequence[Tile], several: bool
+        self,
+        equation: Equation,
+        arguments: Sequence[Argument],
+        results: Sequence[Tile],
+        several: bool,
+        rates: Sequence[int],
     ) -> None:
-        self._equation, self._arguments, self._results, self._several = equation, arguments, results, several
+        self._equation, self._arguments, self._results = equation, arguments, results
+        self._several, self._rates = several, rates
         self._inner = equation.buffers[len(arguments) + len(results) :]
+        self._lives = equation.lives(len(arguments) + len(results))
         self._may_overwrite = cache(equation.may_overwrite)
         self._names = [f"argument {number}" for number in range(len(arguments))]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kernel, (self._equation, self._arguments, self._results, self._several, self._rates)
+
     @property
     def temporaries(self) -> int:
-        """How many tiles a call allocates besides its results."""
-        return sum(isinstance(each, Tile) for each in self._inner)
+        """The most tiles that a call holds at once besides its results."""
+        return max(accumulate(change for born, spent in self._lives for change in (len(born), -len(spent))))
 
     def __repr__(self) -> str:
         return (
@@ -49,9 +61,13 @@ class Kernel:
         xp = namespace(gpu)
         results = [_empty(xp, tile) if each is None else each for tile, each in zip(self._results, outs, strict=True)]
         buffers += [each if each.ndim == 2 else each[None] for each in results]
-        buffers += [_empty(xp, x) if isinstance(x, Tile) else self._indices(x, buffers) for x in self._inner]
-        for stage in self._equation.stages:
+        buffers += [x if isinstance(x, Tile) else self._indices(x, buffers) for x in self._inner]
+        for stage, (born, spent) in zip(self._equation.stages, self._lives, strict=True):
+            for each in born:
+                buffers[each] = _empty(xp, buffers[each])
             stage.action([buffers[each] for each in stage.reads + stage.writes], scalars)
+            for each in spent:
+                buffers[each] = None
         return tuple(results) if self._several else results[0]
 
     def _checked(self, arguments: Sequence[Any]) -> tuple[list[Any], list[tuple[int, Array]], bytes]:
@@ -69,6 +85,8 @@ class Kernel:
             else:
                 scalars += _slot(kind, given, name)
             buffers.append(given)
+        for number in self._rates:
+            check_rate(arguments[number])
         for a, b in self._equation.batch_pairs:
             if buffers[a].length != buffers[b].length:
                 raise ValueError(
@@ -119,9 +137,8 @@ def _is_on_gpu(arrays: Sequence[Array]) -> bool:
         return False
     if count < len(arrays):
         raise TypeError("some arrays are NumPy's and some are CuPy's; move them to one side first")
-    current = namespace(gpu=True).cuda.Device().id
-    if others := {array.device.id for array in arrays} - {current}:
-        raise ValueError(f"an array is on GPU {min(others)}, and the current one is {current}")
+    for array in arrays:
+        check_current(array.device.id)
     return True
 
 
@@ -172,7 +189,8 @@ def dispatch(function: Callable[..., Any], /, *arguments: Any, out: Any = None, 
     ]
     roots = shapes.checked([cast(formula, tile.dtype) for formula, tile in zip(formulas, results, strict=True)])
     equation = Equation(roots, shapes, {leaf: leaf.value for leaf in tiles}, [*kinds, *results])
-    return Kernel(equation, kinds, results, several)
+    rates = [leaves.index(node.args[0]) for node in ordered(formulas) if node.value == RATE]
+    return Kernel(equation, kinds, results, several, rates)
 
 
 def _kind(given: Any, name: str) -> Argument:
@@ -197,9 +215,11 @@ def _leaves(kinds: Sequence[Argument]) -> list[Expr]:
 
 def _natural_dtype(formula: Expr, leaves: Sequence[Expr]) -> DType:
     """What comes from bfloat16 alone is bfloat16, though it is computed in float32."""
-    reals = {leaf.dtype for leaf in leaves if leaf.dtype in REALS}
-    is_narrowed = reals == {BFLOAT16} and formula.dtype == FLOAT32 and formula.op not in ("convert", "join")
-    return BFLOAT16 if is_narrowed else formula.dtype
+    if formula.dtype != FLOAT32 or {leaf.dtype for leaf in leaves if leaf.dtype in REALS} != {BFLOAT16}:
+        return formula.dtype
+    above = ordered([formula], {node for node in ordered([formula]) if node.dtype in (BFLOAT16, BOOL)})
+    is_widened = any(node.op in ("convert", "join") or node.dtype == np.int8 for node in above)
+    return FLOAT32 if is_widened else BFLOAT16
 
 
 def _result(shape: Sequence[int], dtype: DType, wanted: Any) -> Tile:

@@ -13,6 +13,9 @@ from daskmap.kernels.tpp.tiles import BFLOAT16, INDICES, REALS, Tile
 from daskmap.program.expr import BOOL, FLOAT32, Expr, Term, alike, apply, cast, constant, view, where, working
 from daskmap.program.op import DType
 
+RATE = "rate"
+"""Marks a number that each call must check."""
+
 _INT8 = np.dtype(np.int8)
 _RELATIONS = {"<": "less", "<=": "less_equal", ">": "greater", ">=": "greater_equal", "==": "equal", "!=": "not_equal"}
 
@@ -122,13 +125,20 @@ def gelu_backward(gradient: Expr, x: Expr) -> Expr:
     return gradient * apply("gelu_slope", x)
 
 
+def check_rate(rate: float) -> None:
+    if not 0 <= rate < 1:
+        raise ValueError(f"dropout: the rate must be at least 0 and below 1, not {rate}")
+
+
 def dropout(x: Expr, seed: Expr | int, rate: Term = 0.5) -> Expr:
     """Zeroes that share of the elements, and scales the others by 1 / (1 − rate).
 
     Which are dropped depends on the seed and their positions alone, and is the same on every device.
     """
-    if not isinstance(rate, Expr) and not 0 <= rate < 1:
-        raise ValueError(f"dropout: the rate must be at least 0 and below 1, not {rate}")
+    if not isinstance(rate, Expr):
+        check_rate(rate)
+    elif rate.op == "scalar":
+        rate = Expr("positive", rate.dtype, (rate,), RATE)
     if isinstance(seed, Expr) and seed.dtype != UINT64:
         raise TypeError("dropout: the seed is an integer, or an argument that was dispatched as `int`")
     seed = seed if isinstance(seed, Expr) else constant(operator.index(seed), UINT64)
@@ -180,7 +190,7 @@ def vnni_pack(x: Expr) -> Expr:
 def pad(x: Expr, widths: int | Sequence[Any]) -> Expr:
     """With zeros. `widths` is `((top, bottom), (left, right))`, or what broadcasts to that, as in `numpy.pad`."""
     table = np.asarray(widths)
-    if table.dtype.kind not in "iu" or table.shape not in ((), (2,), (2, 1), (2, 2)) or table.min() < 0:
+    if table.dtype.kind not in "iu" or table.ndim > 2 or set(table.shape) - {1, 2} or table.min() < 0:
         raise ValueError(f"pad: widths must be ((top, bottom), (left, right)), whole and not negative; not {widths!r}")
     return Expr("pad", _tile(x, "pad").dtype, (x,), tuple(map(tuple, np.broadcast_to(table, (2, 2)).tolist())))
 

@@ -31,6 +31,9 @@ class Multiply:
         self.product, self._scalar_bytes = product, scalar_bytes
         self._kernel = cache(partial(brgemm.kernel, product))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Multiply, (self.product, self._scalar_bytes)
+
     def __call__(self, arrays: Sequence[Any], scalars: bytes) -> None:
         a, b, *tiles = arrays
         gpu = on_gpu(tiles[-1])
