@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import dask
@@ -287,6 +288,17 @@ def test_dropping_a_tensor_that_is_still_being_made_cancels_its_run(cluster, tmp
     del kept
     eventually(lambda: not any(cluster.client.processing().values()) and not held(cluster.client) - before)
     assert count(tmp_path) < 32
+
+
+@pytest.mark.parametrize("memory", [None, 1_000_000], ids=["whole", "streamed"])
+def test_no_cycle_keeps_a_dropped_tensor_alive(cluster, memory):
+    gc.disable()
+    try:
+        ones = dm.from_function(lambda box: np.ones(box[0].stop - box[0].start), 400_001, float)
+        value = weakref.ref(dm.exp(ones).sum().persist(memory=memory, **cluster.options)._view.value)
+        assert value() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.slow

@@ -34,7 +34,8 @@ def best_schedule(program: Program, request: Request, rough: bool = False) -> Sc
             try:
                 fitting.append((attempt(tensors, rough or len(trials) > 1), tensors))
             except DoesNotFit as refusal:
-                refusals.append((refusal, tensors))
+                # Its traceback would close a cycle that holds the callers' frames, and so the tiles of their results.
+                refusals.append((DoesNotFit(str(refusal), refusal._needed), tensors))
         if fitting:
             schedule, tensors = min(fitting, key=lambda each: each[0].seconds)
             if rough or len(trials) == 1:
