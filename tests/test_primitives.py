@@ -198,7 +198,7 @@ def test_reductions(primitive, reference, axis, trials):
 @pytest.mark.parametrize(
     ("shape", "axis"), [((1, 300_007), 1), ((5000, 37), None), ((20_001, 3), 0), ((3, 9001), None)]
 )
-def test_long_float32_sums_are_as_accurate_as_numpys(shape, axis, device):
+def test_rounding_does_not_grow_with_the_length_of_a_float32_sum(shape, axis, device):
     x = np.full(shape, 0.1, np.float32)
     total = Trial(device, np.float32, 0).run(tpp.reduce_sum, x, axis=axis)
     np.testing.assert_allclose(total, x.sum(axis, float, keepdims=True), rtol=2e-6)

@@ -16,8 +16,8 @@ _CHEAP = 8
 """Operations that are sooner repeated than their result is stored, and whose latency needs several accumulators."""
 _KEPT_ROWS = 4
 """Of results that a later pass needs. They lie on the stack."""
-_BLOCK = 8192
-"""Elements that are summed on their own, so that rounding grows as slowly as in NumPy's pairwise sums."""
+_TERMS = 128
+"""That each lane sums before the lanes join the row's total, so that rounding does not grow with the row."""
 
 
 @lru_cache(maxsize=1024)
@@ -131,9 +131,9 @@ class _Generator:
         is_long = self._nest.length is Length.LONG
         wide = {node: Expr(node.op, FLOAT64) if is_long and node.op == "sum" else node for node in reductions}
         totals = {node: _accumulator(wide[node], self._single) for node in reductions}
-        with code.loop(0, self._columns, _BLOCK) as start:
+        with code.loop(0, self._columns, _TERMS * count) as start:
             partials = {node: _accumulator(node, Lanes(code, count)) for node in reductions}
-            self._sweep(start, code.least(start + _BLOCK, self._columns), count, accumulate)
+            self._sweep(start, code.least(start + _TERMS * count, self._columns), count, accumulate)
             for node, total in totals.items():
                 block = self._single.cast(_across(node, partials[node].get()), node.dtype, wide[node].dtype)
                 total.set(_combined(wide[node], total.get(), block))

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 from daskmap.kernels.codegen.cuda import THREADS, Launch, Source, c_type, element
 from daskmap.kernels.loops.nest import Combiner, Length, Loop, Nest, scalars_of
-from daskmap.program.expr import Expr, ordered
+from daskmap.program.expr import FLOAT64, Expr, ordered
 
 _WARP = 32
 _ENOUGH_THREADS = 1 << 18
@@ -119,18 +119,21 @@ class _Generator:
         return self.code.evaluate(result, given={total: a, term: b})[result]
 
     def _reduce(self, reductions: Sequence[Expr]) -> None:
+        """Where a thread may have very many terms, it sums them in float64."""
         code, totals = self.code, {}
+        is_long = self._nest.is_fold or self._nest.length is Length.LONG
+        wide = {node: Expr(node.op, FLOAT64) if is_long and node.op == "sum" else node for node in reductions}
         for node in reductions:
-            start = Combiner.of(node).start
-            totals[node] = code.let(c_type(node.dtype), code.evaluate(start, given={})[start])
+            start = Combiner.of(wide[node]).start
+            totals[node] = code.let(c_type(start.dtype), code.evaluate(start, given={})[start])
         with self._along_row():
             names = self._evaluate([node.args[0] for node in reductions], "at")
             for node, total in totals.items():
-                code.line(f"{total} = {self._combined(node, total, names[node.args[0]])};")
+                code.line(f"{total} = {self._combined(wide[node], total, names[node.args[0]])};")
         if self._team > 1:
             for node, total in totals.items():
-                self._across_team(node, total)
-        self._known |= totals
+                self._across_team(wide[node], total)
+        self._known |= {node: code.let(c_type(node.dtype), total) for node, total in totals.items()}
 
     def _across_team(self, reduction: Expr, total: str) -> None:
         code, own = self.code, f"{total}_of[threadIdx.x]"
