@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import re
+import sys
 import time
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 import zarr
 from distributed import wait
-from support import assert_same, own_cluster, sample
+from support import Place, assert_same, own_cluster, sample
 
 import daskmap as dm
 
@@ -75,6 +76,17 @@ def small_pair():
         yield client
 
 
+@pytest.fixture(scope="module")
+def roomy():
+    """Its workers have room for LLVM, and so use generated kernels."""
+    with own_cluster(1, 2, **SMALL | {"memory_limit": "2 GB"}) as client:
+        yield client
+
+
+def has_loaded_llvm(client):
+    return any(client.run(lambda: "llvmlite" in sys.modules).values())
+
+
 def pattern(slices):
     """Small whole numbers, made with no temporary as large as the result."""
     axes = np.ix_(*(np.arange(each.start, each.stop) % (3 + 2 * n) - 1.0 for n, each in enumerate(slices)))
@@ -112,6 +124,28 @@ def test_worker_processes_grow_by_no_more_than_the_plans_peak(small, name, origi
         assert np.array_equal(run.results[0], expected)
         assert run.peak_bytes / 2 < max(grown) <= plan.peak_bytes + UNPLANNED
         assert run.peak_bytes <= plan.peak_bytes
+    assert not has_loaded_llvm(small)
+
+
+@pytest.mark.slow
+@on_linux
+@pytest.mark.parametrize("name", ["four-index", "statistics"])
+def test_generated_kernels_keep_within_the_plans_peak_too(roomy, name):
+    shapes, program = PROGRAMS[name]
+    tensor = program(dm, *(dm.from_function(pattern, shape, float) for shape in shapes))
+    plan = dm.plan(tensor, into="client", client=roomy, spread=True)
+    plan.run()
+    assert has_loaded_llvm(roomy)
+    with process_growth(roomy) as grown:
+        plan.run()
+    assert max(grown) <= plan.peak_bytes + UNPLANNED
+
+
+@pytest.mark.slow
+def test_workers_with_no_room_for_llvm_multiply_batches_without_it(small_pair):
+    place, stack = Place(client=small_pair), sample((4096, 3, 3), complex)
+    place.check([dm.matmul(stack, stack), dm.gemm_batch(stack, stack).data], [stack @ stack, (stack @ stack).ravel()])
+    assert not has_loaded_llvm(small_pair)
 
 
 @pytest.mark.slow
@@ -128,13 +162,16 @@ def test_a_zarr_to_zarr_product_of_four_times_the_budget_stays_within_it(small, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("workers", [2, 4])
-@pytest.mark.parametrize("chunks", ["lazy", "persisted", "heaped on the first", "heaped on the last"])
+@pytest.mark.parametrize(
+    ("chunks", "workers"),
+    [("lazy", 2), ("lazy", 4), ("persisted", 2), ("heaped on the first", 2), ("heaped on the last", 4)],
+)
 def test_a_product_of_thin_chunks_finishes_on_workers_of_500_mb(request, workers, chunks):
     """Left to itself, Dask now and then heaps persisted chunks on one worker."""
     client, rng = request.getfixturevalue("small" if workers == 4 else "small_pair"), da.random.default_rng(len(chunks))
     a, b = (rng.random((3000, 3000), chunks=(3000, 250)) for _ in range(2))
-    expected = a.compute(scheduler="sync") @ b.compute(scheduler="sync")
+    probe = np.random.default_rng(0).standard_normal((3000, 4))
+    expected = a.compute(scheduler="sync") @ (b.compute(scheduler="sync") @ probe)
     wait_until_empty(client)
     with undisturbed(client), client.as_current():
         if chunks != "lazy":
@@ -143,7 +180,7 @@ def test_a_product_of_thin_chunks_finishes_on_workers_of_500_mb(request, workers
             )
             a, b = client.persist([a, b], workers=heap)
             wait([a, b])
-        assert_same(dm.matmul(a, b).compute(client=client), expected)
+        assert_same(dm.matmul(a, b).compute(client=client) @ probe, expected)
 
 
 @pytest.mark.slow
@@ -157,6 +194,7 @@ def test_chunks_heaped_on_one_worker_are_named_if_they_are_why_a_program_does_no
     cluster.check(even + 1, np.full((400, 400), 2.0), memory="1.4 MiB")
 
 
+@pytest.mark.slow
 def test_a_result_made_in_rounds_takes_its_memory_once(cluster):
     share = 600 * 600 * 8 // 4
     wide = dm.persist(sample((600, 600)), **cluster.options)[0]

@@ -10,6 +10,7 @@ import numpy as np
 
 from daskmap.kernels import loops
 from daskmap.kernels.arrays import arranged, on_gpu
+from daskmap.kernels.codegen.cpu import is_affordable
 from daskmap.kernels.loops import reference
 from daskmap.kernels.threads import cut, in_parallel, threads_for
 from daskmap.program.access import Axes
@@ -60,7 +61,8 @@ class Formula:
         ]
         values = [each.value for each in self.constants]
         out = None if spent is None or is_fold else arrays[spent]
-        if math.prod(shape) >= WORTH_A_KERNEL and shape and (typed := _typed(self.expr)) is not None:
+        pays = shape and math.prod(shape) >= WORTH_A_KERNEL and is_affordable(on_gpu(arrays[0]))
+        if pays and (typed := _typed(self.expr)) is not None:
             made = _generated(typed, shape, arrays, struct.pack(f"{len(values)}d", *values), out)
         else:
             made = reference.evaluate(self.expr, shape, arrays, values, out)

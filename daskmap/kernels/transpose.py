@@ -6,7 +6,7 @@ from functools import cache
 
 from daskmap.kernels.arrays import address, aligned_empty, on_gpu
 from daskmap.kernels.codegen import slots
-from daskmap.kernels.codegen.cpu import load, processor
+from daskmap.kernels.codegen.cpu import is_affordable, load, processor
 from daskmap.kernels.codegen.cuda import THREADS, Launch, Source, c_type, element
 from daskmap.kernels.codegen.ir import Function, vector
 from daskmap.kernels.codegen.vectors import transposed
@@ -33,7 +33,8 @@ def contiguous(array: Array) -> Array:
 def copy(source: Array, target: Array) -> None:
     """`target[...] = source`, for arrays that do not overlap."""
     is_alike = (source.shape, source.dtype) == (target.shape, target.dtype)
-    if on_gpu(target) or target.size < WORTH_A_KERNEL or not is_alike or not _turns(source, target):
+    pays = not on_gpu(target) and target.size >= WORTH_A_KERNEL and is_affordable()
+    if not (pays and is_alike and _turns(source, target)):
         target[...] = source
     else:
         axis, threads = outermost(target), threads_for(target.size)

@@ -18,20 +18,13 @@ from distributed import Client
 from distributed.system import MEMORY_LIMIT
 
 from daskmap.errors import DaskmapError, check_limit
+from daskmap.runtime.budgets import GPU_SHARE, PAUSE_SHARE, cpu_budget
 from daskmap.runtime.contact import answer, ask, check_version
 from daskmap.runtime.enlistment import Description, enlist
 from daskmap.runtime.steward import WorkerReport
 from daskmap.runtime.waiting import Interrupted, watched
 from daskmap.topology import Device, Rates, Topology, cpu_rates
 
-_SPILL_SHARE = 0.6
-"""Of a worker's memory limit. Dask spills data above it."""
-_PAUSE_SHARE = 0.8
-"""Dask pauses a worker whose process grows past this."""
-_PROCESS_BYTES = 180 << 20
-"""Set aside for Python, its libraries, BLAS's buffers and Dask's own state."""
-GPU_SHARE = 0.8
-"""Of a GPU's memory. Above it, Dask-CUDA starts to spill."""
 _PAUSE = 0.1
 _ARRIVAL_SECONDS = 1.0
 """The workers of one job arrive about together, so a wait for them ends when none has come for this long."""
@@ -74,7 +67,7 @@ class Devices:
         capacity = self.topology.device_memory
 
         def free(device: Device, worker: WorkerReport) -> int:
-            usable = capacity if self.gpu else min(capacity, int(_PAUSE_SHARE * self.memory_limit) - worker.unmanaged)
+            usable = capacity if self.gpu else min(capacity, int(PAUSE_SHARE * self.memory_limit) - worker.unmanaged)
             return usable - max(worker.held - own.get(device, 0), 0)
 
         # With less than this, plans would crawl. Dask then makes room by spilling the other data.
@@ -181,6 +174,5 @@ def _arrange(everyone: dict[str, Description], reports: dict[str, WorkerReport])
         shares = [int(GPU_SHARE * gpu.memory) // count for gpu, count in sharers.items()]
         topology = Topology(sizes, min(shares + [each.gpu_limit for each in chosen if each.gpu_limit]), Rates())
     else:
-        share = min(_SPILL_SHARE * memory, max(_PAUSE_SHARE * memory - _PROCESS_BYTES, memory / 16))
-        topology = Topology(sizes, int(share), cpu_rates(min(threads)))
+        topology = Topology(sizes, cpu_budget(memory), cpu_rates(min(threads)))
     return Devices(topology, tuple(reports[address] for address in addresses), threads, bool(sharers), memory)

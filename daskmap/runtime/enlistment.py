@@ -9,7 +9,9 @@ import psutil
 from distributed import Worker, WorkerPlugin
 
 from daskmap.kernels.arrays import namespace
+from daskmap.kernels.codegen.cpu import short_of_memory
 from daskmap.kernels.threads import blas
+from daskmap.runtime.budgets import has_room_for_llvm
 from daskmap.runtime.hardware import Gpu, gpu_count, own_gpu
 from daskmap.runtime.housekeeping import Pruner
 
@@ -42,6 +44,8 @@ def enlist(dask_worker: Worker) -> Description:
     # Were it registered through the scheduler, a worker without daskmap could no longer join the cluster.
     dask_worker.plugins.setdefault(Pruner.name, Pruner(dask_worker))
     description = describe(dask_worker)
+    if description.host_memory and not has_room_for_llvm(description.host_memory):
+        short_of_memory.set()
     if description.gpu and has_rmm_pool():
         from rmm.allocators.cupy import rmm_cupy_allocator
 

@@ -13,8 +13,8 @@ from distributed import Client, LocalCluster
 from distributed.system import MEMORY_LIMIT
 
 from daskmap.runtime import hardware
+from daskmap.runtime.budgets import GPU_SHARE
 from daskmap.runtime.connection import need_ucxx
-from daskmap.runtime.discovery import GPU_SHARE
 from daskmap.runtime.enlistment import NodeLabels
 from daskmap.runtime.ucx import WITHOUT_SPINNING
 

@@ -28,6 +28,11 @@ class Processor(NamedTuple):
 stand_in: ContextVar[Processor | None] = ContextVar("stand_in", default=None)
 """A processor to generate for in place of the host, which must be able to run its code."""
 
+LLVM_BYTES = 85 << 20
+"""By which a process grows when it compiles its first kernel."""
+short_of_memory = threading.Event()
+"""Set in a process with no room for LLVM. Where NumPy can do a kernel's work, it then does."""
+
 _lock = threading.Lock()
 _serial = itertools.count()
 
@@ -49,6 +54,10 @@ def _host() -> Processor:
 
 def processor() -> Processor:
     return stand_in.get() or _host()
+
+
+def is_affordable(gpu: bool = False) -> bool:
+    return gpu or not short_of_memory.is_set()
 
 
 def compiled(source: str, target: Processor) -> bytes:

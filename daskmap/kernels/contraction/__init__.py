@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from daskmap.kernels.arrays import aligned_empty, arranged, namespace_of, on_gpu
+from daskmap.kernels.codegen.cpu import is_affordable
 from daskmap.kernels.contraction import cuda, cutensor, strided
 from daskmap.kernels.contraction.gemm import Labels, Matrices, Strided, plan_gemm
 from daskmap.kernels.gemm_batch import stacks
@@ -56,7 +57,7 @@ class Contract:
         if on_gpu(a):
             if cutensor.pays(gemm) and (out := cutensor.product(a, a_labels, b, b_labels, output)) is not None:
                 return out, output
-        elif stack := strided.plan_stack(*layouts, output, self.dtype):
+        elif is_affordable() and (stack := strided.plan_stack(*layouts, output, self.dtype)):
             return strided.product(stack, a, b), stack.labels
         elif gemm.copies_for_vectors and len(labels) <= _EINSUM_LABELS:
             lists = [list(_positions(each, labels)) for each in (a_labels, b_labels, output)]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from daskmap.kernels.codegen.cpu import is_affordable
 from daskmap.kernels.gemm_batch import cpu, cuda, reference
 from daskmap.kernels.gemm_batch.arguments import Scaling
 from daskmap.kernels.gemm_batch.matrices import Matrices, Packed
@@ -23,7 +24,7 @@ class Batch:
     def __init__(self, pairs: Pairs, dtype: DType, gpu: bool) -> None:
         self.pairs, self.dtype, self._gpu, backend = pairs, dtype, gpu, cuda if gpu else cpu
         has_result = pairs.m * pairs.n > 0
-        is_small = ~backend.suits_blas(pairs.m, pairs.n, pairs.k) & (dtype.char in GENERATED)
+        is_small = ~backend.suits_blas(pairs.m, pairs.n, pairs.k) & (dtype.char in GENERATED and is_affordable(gpu))
         small, self._large = np.flatnonzero(has_result & is_small), np.flatnonzero(has_result & ~is_small).tolist()
         self._kernel = backend.Kernel(pairs, small, dtype) if len(small) else None
 

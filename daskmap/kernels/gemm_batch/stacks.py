@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from daskmap.kernels.arrays import address, device_of, moved, namespace_of, on_gpu
-from daskmap.kernels.codegen.cpu import processor
+from daskmap.kernels.codegen.cpu import is_affordable, processor
 from daskmap.kernels.gemm_batch import GENERATED, cpu, cuda
 from daskmap.kernels.gemm_batch.arguments import Located, Scaling
 from daskmap.kernels.gemm_batch.shapes import Pairs, Shapes
@@ -29,7 +29,7 @@ def pays(left: Array, right: Array, out: Array) -> bool:
         return False
     if on_gpu(out):  # cuBLAS takes one loop in a call, and Python walks the others.
         return math.prod(loops) // max(loops, default=1) >= _FEWEST_CALLS
-    if math.prod(loops) < _FEWEST_PRODUCTS:
+    if math.prod(loops) < _FEWEST_PRODUCTS or not is_affordable():
         return False
     # For AVX-512, OpenBLAS has small kernels of its own that are as fast, unless B is complex or transposed.
     is_plain = out.dtype.kind == "f" and right.strides[-1] == out.itemsize and volume <= 32**3
