@@ -3,12 +3,18 @@ import os
 import shutil
 import tempfile
 
+import dask.config
 import pytest
 from hypothesis import HealthCheck, settings
 from support import Place, own_cluster
 from targets import device  # noqa: F401
 
 import daskmap as dm
+
+# Unless told otherwise, each idle worker takes a twentieth of a core.
+os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"
+os.environ["DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL"] = "500ms"
+dask.config.refresh()
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

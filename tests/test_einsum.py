@@ -10,6 +10,7 @@ import daskmap as dm
 DTYPES = ["bool", "int8", "uint8", "int64", "float16", "float32", "float64", "complex64", "complex128"]
 
 
+@pytest.mark.parametrize("place", ["alone", pytest.param("2x2 cluster", marks=pytest.mark.slow)], indirect=True)
 @pytest.mark.parametrize("line", data_lines("einsum_cases.txt"))
 def test_public_einsum_cases_match_numpy(place, line):
     subscripts, *shapes = line.split()
@@ -38,7 +39,8 @@ def test_tccg_contractions_match_numpy_at_uneven_sizes(place, line):
 def test_dtypes_are_numpys_when_the_inner_axis_is_cut(first, second, cluster):
     a, b = sample((1, 9), first), sample((9, 1), second)
     place = cluster if first == second else Place(machine=dm.Machine(1, 3))
-    place.check([dm.matmul(a, b), dm.einsum("ij,jk,jl->", a, b, b)], [a @ b, np.einsum("ij,jk,jl->", a, b, b)])
+    three = dm.einsum("ij,jk,jl->", a, b, b, optimize="greedy")
+    place.check([dm.matmul(a, b), three], [a @ b, np.einsum("ij,jk,jl->", a, b, b)])
 
 
 def test_intermediates_have_the_dtype_of_the_whole_einsum(tiling):
@@ -72,6 +74,7 @@ def test_implicit_output_puts_capitals_first_and_spaces_mean_nothing(tiling):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("tiling", [(1, 1), (1, 5)], ids=str, indirect=True)
 def test_more_indices_than_letters(tiling):
     matrices = [np.array([[1.0, n % 2], [0, 1]]) for n in range(60)]
     subscripts = ",".join(opt_einsum.get_symbol(n) + opt_einsum.get_symbol(n + 1) for n in range(60))

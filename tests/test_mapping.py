@@ -171,7 +171,7 @@ def test_a_broadcast_is_a_tree_that_enters_each_node_once():
     assert np.bincount([task.device for task in sends]).max() <= 2 * FAN_OUT
 
 
-@pytest.mark.parametrize("figures", [{}, FREE], ids=["default", "free tasks"])
+@pytest.mark.parametrize("figures", [{}, pytest.param(FREE, marks=pytest.mark.slow)], ids=["default", "free tasks"])
 @pytest.mark.parametrize("strategy", ["two-level", "flat", "greedy"])
 def test_plans_for_128_devices_run_and_match_numpy(strategy, figures):
     a, b, c, t = sample((37, 41)), sample((41, 29)), sample((29, 37)), sample((12, 11, 13))

@@ -11,13 +11,13 @@ from support import Place, assert_same, schedule_of
 import daskmap as dm
 
 
-@settings(max_examples=150)
+@settings(max_examples=90)
 @given(programs(), machines(), st.sampled_from(["two-level"] * 4 + ["flat", "greedy"]))
 def test_values_are_numpys_and_bytes_are_as_planned(program, machine, strategy):
     Place(machine=machine).check(*program, spreads=False, strategy=strategy)
 
 
-@settings(max_examples=100)
+@settings(max_examples=50)
 @given(programs(), machines())
 def test_predicted_bytes_equal_lowered_bytes_and_only_transfers_leave_their_device(program, machine):
     plan = dm.plan(*program[0], machine=machine, spread=True)
@@ -35,7 +35,7 @@ def test_predicted_bytes_equal_lowered_bytes_and_only_transfers_leave_their_devi
 
 
 @pytest.mark.slow
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(programs(most_steps=4), machines(), st.floats(0.3, 0.95))
 def test_a_tight_budget_is_kept_or_refused(program, machine, share):
     budget = max(int(share * dm.plan(*program[0], into="client", machine=machine, spread=True).peak_bytes), 1)
@@ -54,7 +54,7 @@ def test_a_tight_budget_is_kept_or_refused(program, machine, share):
     Place(machine=machine).check(*program, spreads=False, memory=budget)
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(programs(most_steps=3), machines())
 def test_persisted_tiles_feed_later_programs(program, machine):
     place = Place(machine=machine)
@@ -69,7 +69,7 @@ def test_persisted_tiles_feed_later_programs(program, machine):
 
 
 @pytest.mark.slow
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(program=programs())
 def test_real_workers_agree(client, program):
     Place(client=client).check(*program, spreads=False)

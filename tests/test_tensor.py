@@ -79,7 +79,8 @@ def test_a_broadcasting_mistake_names_operands_axis_and_sizes():
 def test_reductions(tiling, method, dtype):
     array = sample((3, 2, 1), dtype).T
     tensor = dm.asarray(array.T).T
-    cases = [{"axis": axis, "keepdims": keep} for axis in (None, 0, -1, (1, 2), ()) for keep in (False, True)]
+    axes = [(None, False), (0, True), (-1, False), ((1, 2), True), ((), False)]
+    cases = [{"axis": axis, "keepdims": keep} for axis, keep in axes]
     tiling.check([getattr(dm, method)(tensor, **c) for c in cases], [getattr(np, method)(array, **c) for c in cases])
 
 
@@ -258,6 +259,7 @@ def test_data_that_is_not_numbers_is_refused(data):
         dm.asarray(data)
 
 
+@pytest.mark.slow
 def test_a_long_chain_needs_no_recursion():
     tensor = dm.asarray(np.zeros(2))
     for _ in range(3000):

@@ -143,7 +143,7 @@ cuda = SimpleNamespace(
     ),
 )  # fmt: skip
 _load_library = pathfinder.load_nvidia_dynamic_lib
-pathfinder.load_nvidia_dynamic_lib = lambda name: None if name == "cutensor" else _load_library(name)
+pathfinder.load_nvidia_dynamic_lib = lambda name: None if name.startswith("cutensor") else _load_library(name)
 sys.modules |= {
     "cuda.core": SimpleNamespace(Device=_device),
     "cupy_backends.cuda.libs": SimpleNamespace(cutensor=SimpleNamespace(COMPUTE_DESC_TF32=4096, WORKSPACE_MIN=1)),
