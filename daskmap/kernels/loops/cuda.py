@@ -133,7 +133,7 @@ class _Generator:
         if self._team > 1:
             for node, total in totals.items():
                 self._across_team(wide[node], total)
-        self._known |= {node: code.let(c_type(node.dtype), total) for node, total in totals.items()}
+        self._known |= {n: code.let(c_type(n.dtype), total) if is_long else total for n, total in totals.items()}
 
     def _across_team(self, reduction: Expr, total: str) -> None:
         code, own = self.code, f"{total}_of[threadIdx.x]"
