@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 
 import daskmap as dm
 from daskmap.kernels.arrays import moved
-from daskmap.kernels.contraction import Contract
+from daskmap.kernels.contraction import Contract, cutensor
 from daskmap.kernels.gemm_batch import batching, cpu, cuda, persistent, stacks, tiling
 from daskmap.kernels.gemm_batch.arguments import Scaling
 from daskmap.kernels.gemm_batch.matrices import Listed
@@ -335,7 +335,8 @@ def test_matmul_of_many_small_matrices_takes_this_kernel(shapes, axes, dtype, mo
     assert calls
 
 
-def test_stacks_with_several_loops_are_right(device):
+def test_stacks_with_several_loops_are_right(device, monkeypatch):
+    monkeypatch.setattr(cutensor, "is_installed", lambda: False)
     a, b = sample((20, 60, 3, 4), "complex64"), sample((60, 20, 4, 2), "complex64")
     tiles, box = (device.put(a, 1), device.put(b)), tuple(map(range, (20, 60, 3, 2, 4)))
     stacks._plan.cache_clear()

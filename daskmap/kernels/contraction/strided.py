@@ -29,6 +29,8 @@ _PANEL_BYTES = 1 << 19
 _THIN = 256
 """Columns, or terms of each sum. With more of both, BLAS's packing is repaid."""
 _FEWEST_COLUMNS = 4
+_LEAST_RATIO = 4
+"""Of two stacks' sizes. Packing one that is nearly as large as the other would cost more than it saves."""
 _LEAST_JOB = 512
 """Elements that one product reads and writes, which keeps the table of products small."""
 _MOST_ROWS = 4096
@@ -64,6 +66,8 @@ def plan_stack(a: Strided, b: Strided, output: Labels, dtype: DType) -> Stack | 
     k = large.size(depth)
     work = large.size(large.labels) + large.size(batch + free) * small.size(wide)
     if dtype not in (FLOAT32, FLOAT64) or work < WORTH_A_KERNEL or min(k, small.size(wide)) > _THIN:
+        return None
+    if batch and _LEAST_RATIO * small.size(small.labels) > large.size(large.labels):
         return None
 
     fitting = (wide[n:] for n in range(len(wide)) if k * small.size(wide[n:]) * dtype.itemsize <= _PANEL_BYTES)

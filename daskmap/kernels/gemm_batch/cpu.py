@@ -26,7 +26,10 @@ _PATIENCE = 1 << 17
 _Counters = ctypes.c_int64 * 2
 
 
-def suits_blas(m: Ints, n: Ints, k: Ints) -> Array:
+def suits_blas(m: Ints, n: Ints, k: Ints, dtype: DType) -> Array:
+    """A product that repays BLAS's packing."""
+    if dtype.kind == "c":
+        return (np.minimum(m, n) >= 16) & (m * 1.0 * n * k >= 1 << 20)
     return (np.minimum(m, n) >= 256) & (k >= 256)
 
 

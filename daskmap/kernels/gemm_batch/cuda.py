@@ -29,7 +29,7 @@ class Choices:
     heuristic: Heuristic | None = None
 
 
-def suits_blas(m: Ints, n: Ints, k: Ints) -> Array:
+def suits_blas(m: Ints, n: Ints, k: Ints, dtype: DType) -> Array:
     """A product that fills the GPU by itself, or whose sums are too long for one block."""
     return (m * 1.0 * n * k >= 1 << 29) | (k >= 1 << 14)
 
