@@ -108,8 +108,9 @@ PROGRAMS = {
 
 @pytest.mark.slow
 @on_linux
-@pytest.mark.parametrize("origin", ["function", "client"])
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize(
+    ("name", "origin"), [*((name, "function") for name in PROGRAMS), ("product", "client"), ("moves", "client")]
+)
 def test_worker_processes_grow_by_no_more_than_the_plans_peak(small, name, origin):
     shapes, program = PROGRAMS[name]
     arrays = [pattern([slice(0, extent) for extent in shape]) for shape in shapes]

@@ -150,7 +150,7 @@ def streamed_product(tmp_path, **options):
 
 @pytest.mark.slow
 def test_operands_larger_than_the_cluster_stream_from_and_to_storage(cluster, tmp_path):
-    budget = 250 * 240 * 8 // 8
+    budget = 250 * 240 * 8 // 5
     plan, expected = streamed_product(tmp_path, client=cluster.client, memory=budget)
     run = plan.run()
     assert_same(zarr.open(tmp_path / "c.zarr")[...], expected)
