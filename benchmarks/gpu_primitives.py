@@ -27,9 +27,10 @@ def layer_norm(x, scale, shift):
     return centred / cupy.sqrt(cupy.sum(centred * centred, axis=1) / x.shape[1] + 1e-5)[:, None] * scale + shift
 
 
-POWERS = cupy.fuse(lambda x, top: cupy.exp(x - top))
-SQUARES = cupy.fuse(lambda x, mean: (x - mean) * (x - mean))
-SCALED = cupy.fuse(lambda x, mean, variance, scale, shift: (x - mean) / cupy.sqrt(variance + 1e-5) * scale + shift)
+fuse = cupy.fuse(kernel_name="fused")  # By default it takes the function's name, which CUDA refuses for a lambda.
+POWERS = fuse(lambda x, top: cupy.exp(x - top))
+SQUARES = fuse(lambda x, mean: (x - mean) * (x - mean))
+SCALED = fuse(lambda x, mean, variance, scale, shift: (x - mean) / cupy.sqrt(variance + 1e-5) * scale + shift)
 
 
 def fused_softmax(x):
@@ -61,12 +62,12 @@ def main():
         ("tanh(xy + ½)x − y", lambda x, y: chain(tpp, x, y), lambda x, y: chain(cupy, x, y)),
         ("Σ (x − y)²", lambda x, y: tpp.reduce_sum_of_squares(x - y), lambda x, y: cupy.sum((x - y) * (x - y))),
     ]:
-        race(name, tpp.dispatch(equation, x, y), (x, y), plain, cupy.fuse(plain))
+        race(name, tpp.dispatch(equation, x, y), (x, y), plain, fuse(plain))
     race("transpose", tpp.dispatch(tpp.transpose, x), (x,), lambda x: cupy.ascontiguousarray(x.T))
 
     print()
     print_row("relu(Σ AᵢBᵢ + bias), 16 blocks", "daskmap, ms", "cuBLAS, ratio", "as one long GEMM, ratio", heading=True)
-    finish = cupy.fuse(lambda total, bias: cupy.maximum(total + bias, 0))
+    finish = fuse(lambda total, bias: cupy.maximum(total + bias, 0))
     for size in (32, 128, 512, 2048):
         a, b = rng.standard_normal((2, 16, size, size), np.float32)
         batch, long_a = (
