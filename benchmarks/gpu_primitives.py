@@ -1,5 +1,6 @@
 """Generated CUDA kernels beside `cupy.fuse`, plain CuPy and cuBLAS. Needs a GPU."""
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -45,19 +46,24 @@ def fused_layer_norm(x, scale, shift):
 
 def race(name, kernel, arrays, *peers):
     for peer in peers:
-        cupy.testing.assert_allclose(kernel(*arrays), peer(*arrays), rtol=1e-3, atol=1e-3)
+        expected = peer(*arrays).get()  # Long float32 sums differ by their order, in proportion to the largest.
+        np.testing.assert_allclose(kernel(*arrays).get(), expected, rtol=0, atol=1e-3 * np.abs(expected).max())
     ours, *theirs = (benchmark(f, arrays, n_repeat=20, n_warmup=3).gpu_times.min() for f in (kernel, *peers))
     print_row(name, f"{ours * 1e3:.3f}", *(float(each / ours) for each in theirs))
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--small", action="store_true", help="tiny sizes, to see that it runs")
+    is_small = parser.parse_args().small
+    shape, sizes = ((8, 160), (32,)) if is_small else ((8192, 4096), (32, 128, 512, 2048))
     print(cupy.cuda.runtime.getDeviceProperties(0)["name"].decode(), end="\n\n")
     rng = cupy.random.default_rng(0)
-    x, y = rng.standard_normal((2, 8192, 4096), np.float32)
-    print_row("float32, 8192 × 4096", "daskmap, ms", "CuPy, ratio", "cupy.fuse, ratio", heading=True)
+    x, y = rng.standard_normal((2, *shape), np.float32)
+    print_row(f"float32, {shape[0]} × {shape[1]}", "daskmap, ms", "CuPy, ratio", "cupy.fuse, ratio", heading=True)
     race("softmax", tpp.dispatch(EXAMPLES["softmax"], x), (x,), softmax, fused_softmax)
     rows = x, y[0], y[1]
-    race("layer norm", tpp.dispatch(EXAMPLES["layer_norm"], *rows, width=4096), rows, layer_norm, fused_layer_norm)
+    race("layer norm", tpp.dispatch(EXAMPLES["layer_norm"], *rows, width=shape[1]), rows, layer_norm, fused_layer_norm)
     for name, equation, plain in [
         ("tanh(xy + ½)x − y", lambda x, y: chain(tpp, x, y), lambda x, y: chain(cupy, x, y)),
         ("Σ (x − y)²", lambda x, y: tpp.reduce_sum_of_squares(x - y), lambda x, y: cupy.sum((x - y) * (x - y))),
@@ -68,7 +74,7 @@ def main():
     print()
     print_row("relu(Σ AᵢBᵢ + bias), 16 blocks", "daskmap, ms", "cuBLAS, ratio", "as one long GEMM, ratio", heading=True)
     finish = fuse(lambda total, bias: cupy.maximum(total + bias, 0))
-    for size in (32, 128, 512, 2048):
+    for size in sizes:
         a, b = rng.standard_normal((2, 16, size, size), np.float32)
         batch, long_a = (
             tpp.Batch(tpp.Tile((size, size))),

@@ -8,6 +8,13 @@ import pytest
 TESTS = Path(__file__).parent
 
 
+def on_the_stand_in(*arguments):
+    environment = os.environ | {"PYTHONPATH": str(TESTS / "standins")}
+    done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
@@ -17,11 +24,10 @@ TESTS = Path(__file__).parent
 )
 def test_the_gpu_suite_passes_on_a_stand_in_for_cupy(files):
     paths = [TESTS / f"test_{name}.py" for name in files]
-    done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", "-m", "gpu", *paths],
-        env=os.environ | {"PYTHONPATH": str(TESTS / "standins")},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout
-    assert "skipped" not in done.stdout
+    assert "skipped" not in on_the_stand_in("-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", "-m", "gpu", *paths)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "last_row"), [("gpu_primitives", "| 32³ |")])
+def test_a_gpu_benchmark_agrees_with_its_peers_and_runs_to_its_end(name, last_row):
+    assert on_the_stand_in(TESTS.parent / "benchmarks" / f"{name}.py", "--small").splitlines()[-1].startswith(last_row)

@@ -8,6 +8,7 @@ supplies cuTENSOR, `cuda.core`, and an RMM that has a pool. CUDA source goes to 
 import ctypes
 import os
 import sys
+import timeit
 from types import SimpleNamespace
 
 import host_cuda
@@ -65,8 +66,8 @@ class ndarray:
         return SimpleNamespace(ptr=self._host.ctypes.data, mem=SimpleNamespace(ptr=root.ctypes.data, size=root.nbytes))
 
 
-for _name in ("__len__", "__getitem__", "__setitem__", "__mul__", "__iadd__"):
-    setattr(ndarray, _name, _lifted(getattr(np.ndarray, _name)))
+for _name in ("len", "getitem", "setitem", "add", "iadd", "sub", "mul", "truediv", "matmul"):
+    setattr(ndarray, f"__{_name}__", _lifted(getattr(np.ndarray, f"__{_name}__")))
 
 
 def asarray(value, dtype=None):
@@ -75,6 +76,20 @@ def asarray(value, dtype=None):
 
 def where(condition, x, y):
     return _lifted(np.where)(ndarray(condition._host), x, y)  # The condition must be an array.
+
+
+def fuse(kernel_name):
+    assert kernel_name.isidentifier()
+    return lambda function: function
+
+
+def _generator(seed):
+    rng = np.random.default_rng(seed)
+    return SimpleNamespace(random=_lifted(rng.random), standard_normal=_lifted(rng.standard_normal))
+
+
+def _benchmark(func, args=(), *, n_repeat, n_warmup):
+    return SimpleNamespace(gpu_times=np.array([[timeit.timeit(lambda: func(*args), number=1)]]))
 
 
 def __getattr__(name):
@@ -121,6 +136,7 @@ def _device(number):
     return SimpleNamespace(name="Stand-in", uuid=f"stand-in-{(os.environ.get('CUDA_VISIBLE_DEVICES') or '0')[0]}")
 
 
+random = SimpleNamespace(default_rng=_generator)
 cuda = SimpleNamespace(
     is_available=lambda: True,
     Device=lambda id=0: SimpleNamespace(
@@ -135,6 +151,7 @@ cuda = SimpleNamespace(
     set_allocator=lambda allocator: setattr(cuda, "get_allocator", lambda: allocator),
     runtime=SimpleNamespace(
         getDeviceCount=lambda: 2, driverGetVersion=lambda: 13000, runtimeGetVersion=lambda: 13020,
+        getDeviceProperties=lambda device: {"name": b"Stand-in"},
         deviceCanAccessPeer=lambda a, b: 1, CUDA_R_32F=0, CUDA_R_64F=1, CUDA_C_32F=4, CUDA_C_64F=5,
     ),
     cublas=SimpleNamespace(
@@ -152,5 +169,6 @@ sys.modules |= {
     ),
     "rmm.allocators.cupy": SimpleNamespace(rmm_cupy_allocator=SimpleNamespace(__name__="rmm_cupy_allocator")),
     "cupyx": SimpleNamespace(),
+    "cupyx.profiler": SimpleNamespace(benchmark=_benchmark),
     "cupyx.cutensor": SimpleNamespace(contraction=_contraction),
 }
