@@ -35,8 +35,10 @@ from daskmap.api.machine import Machine, local_cluster
 from daskmap.api.plan import Plan, Run, plan
 from daskmap.api.ragged import Ragged
 from daskmap.api.running import compute, persist, wait
+from daskmap.api.stencils import stencil
 from daskmap.api.tensor import Tensor
 from daskmap.errors import DaskmapError, DoesNotFit, FormatError, LimitExceeded, WorkerLost
+from daskmap.frontend.stencil import Stencil
 from daskmap.release import VERSION as __version__
 
 __all__ = [
@@ -48,6 +50,7 @@ __all__ = [
     "Plan",
     "Ragged",
     "Run",
+    "Stencil",
     "Tensor",
     "WorkerLost",
     "__version__",
@@ -81,6 +84,7 @@ __all__ = [
     "sqrt",
     "square",
     "std",
+    "stencil",
     "sum",
     "symbol",
     "tanh",

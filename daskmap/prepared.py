@@ -1,5 +1,6 @@
 """Eager kernels on NumPy or CuPy arrays, built once and called often."""
 
 from daskmap.api.batches import GemmBatch
+from daskmap.api.stencils import StencilSweep
 
-__all__ = ["GemmBatch"]
+__all__ = ["GemmBatch", "StencilSweep"]

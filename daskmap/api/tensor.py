@@ -11,6 +11,7 @@ from daskmap.api import execution
 from daskmap.api.execution import Location
 from daskmap.api.options import Options
 from daskmap.api.wrapper import Wrapper, unwrapped
+from daskmap.frontend.tracing import Cell, called
 from daskmap.io.opening import source_for
 from daskmap.io.sources import numeric_dtype
 from daskmap.io.tiles import Persisted
@@ -37,6 +38,8 @@ def view_of(x: TensorLike, name: str | None = None) -> View:
 
 def mapped(function: str, *arguments: TensorLike) -> "Tensor":
     """Scalars stay constants, so that Python's promote as weakly as they do in NumPy."""
+    if any(isinstance(each, Cell) for each in arguments):
+        return called(getattr(np, function).__name__, arguments)  # Within a stencil's update.
     if all(isinstance(each, Scalar) for each in arguments):
         return Tensor(view_of(getattr(np, function)(*arguments)))
     operands = (

@@ -15,7 +15,7 @@ from daskmap.mapping.schedule import Mapping, Schedule
 from daskmap.mapping.transfers import routes
 from daskmap.program.access import Access, Axes, Footprint
 from daskmap.program.box import Box, Layout, shape_of, volume, within
-from daskmap.program.op import Op, Role
+from daskmap.program.op import DType, Op, Role
 from daskmap.program.program import Program, TensorId, Use
 from daskmap.program.values import Origin
 from daskmap.topology import Device
@@ -141,7 +141,7 @@ class _Lowering:
     def _rounds(self, number: int) -> Iterator[tuple[Cells, dict[Device, TaskId]]]:
         """Writes the kernels of a step. Yields whenever each device has finished a tile of the result, or its part."""
         op, mapping = self._program.steps[number].op, self._mappings[number]
-        summed = [n for n, index in enumerate(op.indices) if index.role is Role.REDUCED]
+        inner = [n for n, index in enumerate(op.indices) if index.role in (Role.REDUCED, Role.TIME)]
         places, turns = places_of(op, mapping, self._topology), _turns(op, mapping)
         operands: dict[int, dict[Device, Recipe]] = {}
         partials: dict[Device, TaskId] = {}
@@ -153,7 +153,10 @@ class _Lowering:
                     for n in (turn - 1, turn + 1)
                 )
                 if not before:
-                    operands[read] = self._operand(Use(number, read), cells, outlasts_round=after)
+                    is_replaced = op.time is not None and not read
+                    operands[read] = self._operand(Use(number, read), cells, outlasts_round=after and not is_replaced)
+            if op.time is not None and at[op.time]:
+                operands[0], partials = self._handed_on(number, partials, cells), {}
             recipes = {device: [each[device] for each in operands.values()] for device in cells}
             hosts = epilogue.hosts(self._program, number, self._writer.tasks, cells, recipes) if len(turns) == 1 else {}
             partials = hosts | {
@@ -161,9 +164,16 @@ class _Lowering:
                 for device, cell in cells.items()
                 if device not in hosts
             }
-            if all(at[index] == mapping.rounds[index] - 1 for index in summed):
+            if all(at[index] == mapping.rounds[index] - 1 for index in inner):
                 yield cells, partials
                 partials = {}
+
+    def _handed_on(self, number: int, made: dict[Device, TaskId], cells: Cells) -> dict[Device, Recipe]:
+        """What the last round of time wrote, as the first operand of the next."""
+        step = self._program.steps[number]
+        layout, dtype = self._layout(step.outputs[0]), step.op.writes[0].dtype
+        tiles = Tiles(layout, tuple((made[holder],) for (holder,) in layout.holders))
+        return self._gather(tiles, dtype, step.op.reads[0], cells)
 
     def _operand(self, use: Use, cells: Cells, outlasts_round: bool) -> dict[Device, Recipe]:
         step = self._program.steps[use.step]
@@ -176,15 +186,14 @@ class _Lowering:
             boxes = {device: _project(cell, axes) for device, cell in cells.items()}
             return {d: Recipe.of(box, dtype, Ref(lent[d][1], within(box, lent[d][0]))) for d, box in boxes.items()}
 
-        recipes = self._gather(tensor, step.op.reads[use.read], cells)
+        recipes = self._gather(self._tiles_of(tensor), dtype, step.op.reads[use.read], cells)
         if not outlasts_round and use not in self._lenders:
             return recipes
         kept = {d: self._writer.assemble("gather", d, r) for d, r in recipes.items()}
         self._lent[use] = {device: (_project(cells[device], axes), ref.task) for device, ref in kept.items()}
         return {d: Recipe.of(tuple(map(range, recipes[d].shape)), dtype, ref) for d, ref in kept.items()}
 
-    def _gather(self, tensor: TensorId, access: Access, cells: Cells) -> dict[Device, Recipe]:
-        tiles, dtype = self._tiles_of(tensor), self._program.tensors[tensor].dtype
+    def _gather(self, tiles: Tiles, dtype: DType, access: Access, cells: Cells) -> dict[Device, Recipe]:
         recipes: dict[Device, Recipe] = {}
         for footprint, devices in _sharers(access, cells):
             fills: dict[Device, list[Fill]] = {device: [] for device in devices}

@@ -26,7 +26,7 @@ from daskmap.mapping.local_cost import (
 )
 from daskmap.mapping.reuse import covers
 from daskmap.mapping.schedule import Mapping, StepCost
-from daskmap.mapping.traffic import Exchange, resident_elements
+from daskmap.mapping.traffic import Exchange, Turn, resident_elements
 from daskmap.program.access import Access
 from daskmap.program.op import Op, Role
 from daskmap.program.program import Program, TensorId, Use
@@ -51,7 +51,7 @@ class Charge:
 class _Link:
     exchange: Exchange
     read: int | None
-    """None for the merging of partial results."""
+    """None for an exchange among the step's own results: merging them, or handing them to the next round of time."""
     is_own: bool
     """Whether this very step lays the tensor out."""
     has_copies: bool = False
@@ -78,7 +78,7 @@ def holding_of(program: Program, tensor: TensorId, topology: Topology) -> Holdin
     step, axes = program.homes[tensor]
     variable, op, rates = program.tensors[tensor], program.steps[step].op, topology.rates
     copied = variable.origin is Origin.COPIES or (variable.origin is Origin.COMPUTED and op.combine is None)
-    shared = any(n not in axes and index.role is not Role.WHOLE for n, index in enumerate(op.indices))
+    shared = any(n not in axes and index.role not in (Role.WHOLE, Role.TIME) for n, index in enumerate(op.indices))
     per_task = rates.task_seconds / variable.dtype.itemsize
     across = per_task * rates.inter_node_bandwidth * max(topology.node_sizes)
     return Holding(axes, not (copied and shared), across, per_task * rates.intra_node_bandwidth, op.items)
@@ -136,11 +136,16 @@ class CostModel:
                 continue
             held = variable.layout or holding_of(program, tensor, self.topology)
             copies = not held.scattered if isinstance(held, Holding) else any(len(h) > 1 for h in held.holders)
-            exchange = Exchange(variable.shape, variable.dtype.itemsize, access, held, merges=False)
+            turn = Turn.FIRST if step.op.time is not None and not read else None
+            exchange = Exchange(variable.shape, variable.dtype.itemsize, access, held, merges=False, turn=turn)
             links.append(_Link(exchange, read, tensor in self.homed[number], copies, tensor))
         if (combine := step.op.combine) and not step.op.stores:
             made, access = homes[-1], Access.along(step.op.writes[0].axes)
             exchange = Exchange(made.shape, combine.dtype.itemsize, access, made.holding, merges=True)
+            links.append(_Link(exchange, None, True, tensor=made.tensor))
+        if step.op.time is not None and not streams:
+            made = homes[-1]
+            exchange = Exchange(made.shape, made.itemsize, step.op.reads[0], made.holding, merges=False, turn=Turn.LATER)
             links.append(_Link(exchange, None, True, tensor=made.tensor))
         links = [link for link in links if all(link.exchange.shape) and (self.topology.devices > 1 or _is_tiled(link))]
         itemsizes = tuple(program.tensors[tensor].dtype.itemsize for tensor in step.inputs)
@@ -310,7 +315,7 @@ class CostModel:
 
 def _local_prices(profile: _Profile, grids: Grids, rates: Rates, loosely: bool = False) -> list[Price]:
     """In the order of `CostModel._local_spans`."""
-    waiting = np.full(len(grids), waiting_seconds(profile.is_first, rates))
+    waiting = waiting_seconds(profile.is_first, rates) + (grids.repeats - 1) * waiting_seconds(False, rates)
     return [
         kernel_price(grids, profile.itemsizes, profile.homes, rates, loosely),
         Price(waiting, 0 * waiting, {"scheduler_seconds": waiting}),

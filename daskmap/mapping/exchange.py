@@ -12,9 +12,9 @@ import numpy as np
 
 from daskmap.mapping.grids import Bools, Floats, Grids, Holding, Ints
 from daskmap.mapping.probes import Probes, probes_for
-from daskmap.mapping.traffic import Exchange, Traffic, between_devices, between_nodes, senders
+from daskmap.mapping.traffic import Exchange, Traffic, Turn, between_devices, between_nodes, senders
 from daskmap.mapping.transfers import FAN_OUT
-from daskmap.program.access import Access
+from daskmap.program.access import Access, Halo
 from daskmap.program.op import Index
 from daskmap.topology import Topology
 
@@ -36,7 +36,8 @@ def price(
     devices = between_devices(exchange, home, user, topology, probes)
     if probes.is_sample and home is not None and not (home.packed or user.packed):
         devices = _with_newcomers(devices, access, home, user)
-    moves, passes = devices.busiest > 0, user.passes(access)
+    passes = _passes(exchange, user)
+    moves = (devices.busiest > 0) & (passes > 0)
     rounds = user.rounds[sorted(set(access.indices))].prod(axis=0)
     transfer = devices.busiest * (passes * itemsize / rates.intra_node_bandwidth)
     transfer += moves * (passes * rounds * rates.latency)
@@ -56,10 +57,13 @@ def price(
     # A piece is read and written where it is cut out, and again where it is joined or added to others.
     copied = devices.busiest + joins * (rounds * user.read_size(access))
     transfer = transfer + copied * (2 * passes * itemsize / rates.memory_bandwidth)
-    tasks = pieces * (passes * _tasks_per_piece(exchange, user)) - devices.all_hold_some * user.device_count
+    local = devices.all_hold_some * user.device_count * (passes if exchange.turn is Turn.LATER else 1)
+    tasks = pieces * (passes * _tasks_per_piece(exchange, user)) - local
     scheduler = moves * np.maximum(tasks, 1) * rates.task_seconds
     memory = np.broadcast_to(0.0, moves.shape)
-    if with_memory:
+    if with_memory and access.halos:
+        memory = _halo_elements(exchange, user, devices.busiest, counts.prod(axis=0) > 1) * itemsize
+    elif with_memory:
         # Pieces that arrive, the tile that they are joined into, and copies of the pieces that leave.
         if not _lines_up(exchange, user):
             joins = joins | (counts.prod(axis=0) > 1)
@@ -78,6 +82,19 @@ def price(
         }
     rows = 0 if home is None else slice(None)
     return Price((transfer + scheduler)[rows], memory[rows], totals)
+
+
+def _passes(exchange: Exchange, user: Grids) -> Ints:
+    return user.repeats - 1 if exchange.turn is Turn.LATER else user.passes(exchange.access)
+
+
+def _halo_elements(exchange: Exchange, user: Grids, busiest: Floats, is_tiled: Bools) -> Floats:
+    """As for any exchange. A later round's own tile and its pieces take the place of the first round's pieces."""
+    tile, goes_on = user.read_size(exchange.access), user.repeats > 1
+    if exchange.turn is Turn.LATER:
+        return np.ceil(busiest * goes_on)
+    arriving = np.where(goes_on & (exchange.turn is Turn.FIRST), tile, np.minimum(busiest, tile))
+    return np.ceil(arriving + tile * (is_tiled | (user.device_count > 1)) + busiest)
 
 
 def _lines_up(exchange: Exchange, user: Grids) -> bool:
@@ -161,6 +178,8 @@ def least_seconds(exchange: Exchange, user: Grids, topology: Topology, own_layou
     """
     rates, access, held = topology.rates, exchange.access, exchange.held
     read = math.prod(user.op.indices[index].extent for index in access.indices) * exchange.itemsize
+    if access.halos:
+        return _least_halo_seconds(exchange, user, topology, own_layout), np.zeros(len(user), bool)
     if not access.is_additive or not read:
         return np.zeros(len(user)), np.zeros(len(user), bool)
 
@@ -184,6 +203,19 @@ def least_seconds(exchange: Exchange, user: Grids, topology: Topology, own_layou
     return (sharers > 1) * user.passes(access) * seconds, sharers > 1
 
 
+def _least_halo_seconds(exchange: Exchange, user: Grids, topology: Topology, own_layout: bool) -> Floats:
+    rates, access, held = topology.rates, exchange.access, exchange.held
+    size, overlap = math.prod(exchange.shape) * float(exchange.itemsize), user.overlap(access, user.parts)
+    seconds = (overlap - 1) * size / (user.device_count * rates.intra_node_bandwidth) + rates.latency
+    if not user.packed:
+        seconds += (user.overlap(access, user.nodes) - 1) * size / (user.groups * rates.inter_node_bandwidth)
+    if own_layout and isinstance(held, Holding):
+        pieces, joins = _pieces(access, user.tile_counts(held), user)
+        seconds += (pieces - user.device_count) * rates.task_seconds
+        seconds += joins * user.read_size(access) * (2 * exchange.itemsize / rates.memory_bandwidth)
+    return (overlap > 1) * _passes(exchange, user) * seconds
+
+
 def _pieces(access: Access, counts: Ints, user: Grids) -> tuple[Floats, Bools]:
     """About how many (piece, device) pairs one pass has, and whether a tile is joined from several pieces."""
     pieces: Any = user.parts[user.spare(access.indices)].prod(axis=0) * 1.0
@@ -194,6 +226,10 @@ def _pieces(access: Access, counts: Ints, user: Grids) -> tuple[Floats, Bools]:
             used = user.cuts[list(span.indices)].prod(axis=0)
             # Even cuts into p and into q parts have gcd(p, q) - 1 inner points in common.
             extra = held - _gcd(held, used)
+            if isinstance(span, Halo):
+                beyond = np.ceil(span.radius * user.round_lengths[span.time] * held / span.extent)
+                ends = 2 * (used - (used == 1 if span.wraps else 1))
+                extra = np.minimum(extra + ends * beyond, used * (held - 1) + ends * span.wraps // 2)
             pieces, joins = pieces * (used + extra), joins | (extra > 0)
     return pieces, joins
 

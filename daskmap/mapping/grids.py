@@ -4,6 +4,7 @@ The last axis of every array runs over the Mappings. The cost model asks about t
 devices; the lowering asks about one Mapping and every device.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -107,7 +108,7 @@ class Grids:
     def key(self) -> tuple[Any, ...]:
         """Equal for Grids that give the same boxes."""
         shape = self.op.extents, self.grains.tobytes(), tuple(self.op.loop_order), self.order, self.packed, len(self)
-        return *shape, self.op.items, *(array.tobytes() for array in self._arrays[:4])
+        return *shape, self.op.items, self.op.time, *(array.tobytes() for array in self._arrays[:4])
 
     @cached_property
     def extents(self) -> Ints:
@@ -158,6 +159,16 @@ class Grids:
     @cached_property
     def round_lengths(self) -> Floats:
         return self.longest(self.cuts)
+
+    @cached_property
+    def repeats(self) -> Ints:
+        """The rounds of time."""
+        return np.ones(len(self), np.int64) if self.op.time is None else self.rounds[self.op.time]
+
+    def overlap(self, access: Access, factors: Ints) -> Floats:
+        """In how many footprints of a round an element lies on average, if these factors cut an access with halos."""
+        shares = (halo.overlap(factors[halo.index], self.round_lengths[halo.time]) for halo in access.halos)
+        return math.prod(shares, start=np.ones(len(self)))
 
     def tile_size(self, indices: Sequence[int]) -> Floats:
         """Elements in the largest box that one round takes from these indices."""
@@ -216,9 +227,11 @@ class Grids:
         return at_node, at_device, present
 
     def cells(self, topology: Topology, devices: Ints, indices: Iterable[int]) -> Boxes:
-        """The boxes that these devices compute, along these indices."""
+        """The boxes that these devices compute, along these indices and in one round of time."""
         at_node, at_device, present = self.locate(topology, devices)
         cuts = {i: (self.op.indices[i], self.parts[i], at_node[i] * self.devices[i] + at_device[i]) for i in indices}
+        if (time := self.op.time) is not None:
+            cuts[time] = self.op.indices[time], self.repeats, 0
         return _boxes(cuts, present)
 
     @cached_property

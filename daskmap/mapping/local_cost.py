@@ -7,7 +7,7 @@ import numpy as np
 
 from daskmap.mapping.exchange import Price
 from daskmap.mapping.grids import Floats, Grids, Holding
-from daskmap.program.access import Access, Along, Itemwise
+from daskmap.program.access import Access, Along, Halo, Itemwise
 from daskmap.program.box import Shape
 from daskmap.program.op import Role
 from daskmap.program.program import TensorId
@@ -52,7 +52,23 @@ def sharing_workspace(streams: Sequence[Stream]) -> tuple[Stream, ...]:
 
 
 def _lengths(grids: Grids, loosely: bool) -> Floats:
-    return grids.extents / grids.parts if loosely else grids.longest(grids.parts)
+    """Of a device's box, in one round of time."""
+    lengths = grids.extents / grids.parts if loosely else grids.longest(grids.parts)
+    return lengths if grids.op.time is None else np.vstack([lengths[:-1], grids.round_lengths[-1]])
+
+
+def _points(grids: Grids, lengths: Floats, loosely: bool) -> Floats:
+    """That the busiest device computes."""
+    op = grids.op
+    if op.items:
+        return op.points / grids.device_count * op.items.imbalance(grids.parts[0])
+    if op.time is None:
+        return lengths.prod(axis=0)
+    if loosely:
+        return op.points / grids.device_count
+    # The halo is computed too, and shrinks to nothing over a round.
+    halfway = np.vstack([grids.round_lengths[:-1], (grids.round_lengths[-1] - 1) / 2])
+    return op.reads[0].largest(halfway, grids.cuts) * grids.rounds[:-1].prod(axis=0) * op.extents[-1]
 
 
 def kernel_price(grids: Grids, itemsizes: Sequence[int], homes: Sequence[Home], rates: Rates, loosely: bool) -> Price:
@@ -71,7 +87,7 @@ def kernel_price(grids: Grids, itemsizes: Sequence[int], homes: Sequence[Home], 
     for write, indices in zip(op.writes, written, strict=True):
         itemsize = (op.combine or write).dtype.itemsize
         # Each further round of a sum writes its own result, reads the total so far, and writes that again.
-        touched = touched + lengths[indices].prod(axis=0) * itemsize * (3 * summing - 2)
+        touched = touched + lengths[indices].prod(axis=0) * itemsize * (3 * summing - 2) * grids.repeats
         shared = bool(op.combine) & (grids.parts[grids.spare(indices)].prod(axis=0) > 1)
         # A partial result is a buffer unless it is itself the finished tile, or a piece of it.
         buffers = (summing > 1) * 1.0 + (shared | (itemsize > write.dtype.itemsize))
@@ -79,10 +95,9 @@ def kernel_price(grids: Grids, itemsizes: Sequence[int], homes: Sequence[Home], 
     for home in homes:
         if home.origin is Origin.COMPUTED:
             # A tile made in several rounds is copied together. Dask copies one whose axes are permuted to send it.
-            is_copied = (home.is_joined & (rounds > summing)) | (home.goes_to_client and len(home.shape) > 2)
+            is_copied = (home.is_joined & (rounds > summing * grids.repeats)) | (home.goes_to_client and len(home.shape) > 2)
             memory = memory + _share(home, grids) * is_copied
-    points = op.points / grids.device_count * op.items.imbalance(grids.parts[0]) if op.items else lengths.prod(axis=0)
-    compute = op.flops * points / rates.flop_rate + touched / rates.memory_bandwidth
+    compute = op.flops * _points(grids, lengths, loosely) / rates.flop_rate + touched / rates.memory_bandwidth
     scheduler = grids.device_count * rounds * (TASKS_PER_KERNEL * bool(op.writes) * rates.task_seconds)
     return Price(compute + scheduler, memory, {"compute_seconds": compute, "scheduler_seconds": scheduler})
 
@@ -133,8 +148,13 @@ def streaming_price(stream: Stream, grids: Grids, rates: Rates, loosely: bool) -
     passes = 1 if stream.is_written else grids.passes(access)
     boxes = grids.rounds[sorted(set(indices))].prod(axis=0) * passes
     elements = access.largest(_lengths(grids, loosely), grids.parts) * passes
+    if access.halos and not loosely:
+        elements = grids.read_size(access) * boxes
     for span, axes in zip(access.spans, access.axes, strict=True):
-        if isinstance(span, Along) and not loosely:
+        if isinstance(span, Halo) and not loosely:  # A halo's ends fall anywhere in a chunk.
+            length = span.longest(grids.round_lengths, grids.cuts)
+            elements = elements * np.minimum(length + storage.chunks[axes.start] - 1, span.extent) / length
+        elif isinstance(span, Along) and not loosely:
             chunk, extent = storage.chunks[axes.start], stream.shape[axes.start]
             if span.index is None:
                 elements = elements * min(chunk, extent)

@@ -1,4 +1,4 @@
-"""Candidates in which each device works through its box in rounds, to save memory."""
+"""Candidates in which each device works through its box in rounds: to save memory, or between exchanges of halos."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -7,6 +7,7 @@ from itertools import islice
 
 import numpy as np
 
+from daskmap.errors import LIMITS
 from daskmap.mapping.grids import Floats, Grids, Ints
 from daskmap.program.access import Access
 from daskmap.program.op import Role
@@ -26,11 +27,25 @@ def streams(program: Program, step: Step) -> bool:
 def loopable(program: Program, step: Step) -> list[int]:
     """The indices that may be cut into rounds."""
     op, fixed = step.op, set[int]()
+    if op.time is not None and not streams(program, step):
+        return [op.time]
     for tensor, access in zip(step.inputs, op.reads, strict=True):
         if not access.is_additive and program.tensors[tensor].origin is not Origin.STORED:
             fixed.update(access.indices)
     roles = (Role.PARALLEL, Role.REDUCED) if op.writes else ()
     return [n for n, index in enumerate(op.indices) if index.role in roles and n not in fixed]
+
+
+def with_depths(grids: Grids) -> Grids:
+    """Each grid of several devices with 1, 2, 3, 4, 6, 8, 12, ... steps of time to a round, evened out."""
+    steps = grids.op.extents[-1]
+    counts = {-(-steps // (factor << power)) for factor in (1, 3) for power in range(steps.bit_length())} - {1}
+
+    def repeated(count: int) -> Grids:
+        some = grids.take((grids.device_count > 1) & (grids.device_count * count <= LIMITS["kernels in one run"]))
+        return replace(some, rounds=np.vstack([some.rounds[:-1], np.full(len(some), count)]))
+
+    return grids.joined(*map(repeated, sorted(counts)))
 
 
 def with_rounds(grids: Grids, program: Program, step: Step) -> Grids:

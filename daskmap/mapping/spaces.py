@@ -10,7 +10,7 @@ import numpy as np
 from daskmap.mapping.candidates import Candidates, candidates, index_lives, index_orders, with_even_scatter, with_reuses
 from daskmap.mapping.cost import CostModel
 from daskmap.mapping.grids import Floats, Grids
-from daskmap.mapping.rounds import streams, with_rounds, with_streaming_rounds
+from daskmap.mapping.rounds import streams, with_depths, with_rounds, with_streaming_rounds
 from daskmap.mapping.schedule import Mapping
 from daskmap.program.program import Use
 
@@ -72,6 +72,8 @@ def _variants(model: CostModel, number: int, grids: Grids, lent: list[int], room
         seconds, _, likely = model.floor(number, grids)
         best = (np.argsort(score, kind="stable")[:_STREAMING_GRIDS] for score in (seconds, likely))
         grids = with_streaming_rounds(grids.take(np.union1d(*best)), model.program, step, room)
+    elif step.op.time is not None:
+        grids = grids if streams(model.program, step) else with_depths(grids)
     elif memory_is_short:
         grids = with_rounds(grids, model.program, step)
     return with_reuses(grids, lent if topology.devices > 1 else [])

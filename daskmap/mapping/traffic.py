@@ -6,6 +6,7 @@ that it uses and does not hold, once.
 
 import math
 from dataclasses import dataclass
+from enum import Enum
 from functools import lru_cache, reduce
 from typing import Any
 
@@ -22,6 +23,14 @@ _CELLS = 1 << 15
 """Owners are taken a few at a time, so that temporaries stay in the cache."""
 
 
+class Turn(Enum):
+    """Of an exchange that feeds an Op's rounds of time."""
+
+    FIRST = "first"
+    LATER = "later"
+    """Before each later round, between the tiles that the Op itself writes."""
+
+
 @dataclass(frozen=True, slots=True)
 class Exchange:
     """Between a tensor's tiles and the boxes of an Op that reads it or sums into it."""
@@ -31,6 +40,7 @@ class Exchange:
     access: Access
     held: Holding | Layout
     merges: bool
+    turn: Turn | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +83,7 @@ def between_nodes(exchange: Exchange, home: Grids | None, user: Grids, topology:
         holder, devices, rows = (user, devices, rows) if home is None else coarsened(home, additive=True)
         held, copies = (holder.tiles(topology, devices, exchange.held), _copies(exchange.held, holder, holder.nodes))
     demand = _demand(exchange, user, user.nodes)
-    if user.packed:  # Groups that want the same box may well share a node.
+    if user.packed and not exchange.access.halos:  # Groups that want the same box may well share a node.
         demand = np.minimum(demand, np.maximum(demand * user.group_size / max(topology.node_sizes), 1))
     traffic = _traffic(exchange, held, copies, cells, demand, home is None, probes)
     return Traffic(*(table[rows][:, columns] for table in (traffic.total, traffic.busiest, traffic.all_hold_some)))
@@ -92,6 +102,8 @@ def _demand(exchange: Exchange, user: Grids, factors: Ints) -> Floats:
     """How many owners use an element of the tensor, on average."""
     if exchange.access.itemwise:
         return np.ones(len(user))
+    if exchange.access.halos:  # No two are the same, so a node too receives each of its devices'.
+        return user.overlap(exchange.access, user.parts) * factors[user.spare(exchange.access.indices)].prod(axis=0)
     indices = list(exchange.access.indices)
     used = factors.prod(axis=0) * (user.extents[indices] / factors[indices]).prod(axis=0)
     return used / math.prod(exchange.shape)
@@ -177,7 +189,8 @@ def _traffic(
         used = used_within(slice(None), dict.fromkeys(lo, 0.0), dict.fromkeys(lo, np.inf))
     else:
         used = _over_slots(user(1.0))
-    sends: Any = (senders(demand) / (copies if paired else np.reshape(copies, (-1, 1)))).astype(real)
+    demand = demand if access.halos else senders(demand)  # No tree relays pieces that differ.
+    sends: Any = (demand / (copies if paired else np.reshape(copies, (-1, 1)))).astype(real)
 
     shape = np.broadcast_shapes(stored.shape[1:], used.shape[1:])
     total, received, sent = np.zeros((3, *shape), real)

@@ -131,11 +131,55 @@ class Itemwise:
         return self.own.largest(lambda item: self._at(self.own.offsets[item]), parts)
 
 
+@dataclass(frozen=True, slots=True)
+class Halo:
+    """One axis, as far around the box as its steps along the index `time` reach.
+
+    If the axis wraps and the two sides meet, it is all of the axis, from its start.
+    """
+
+    index: int
+    time: int
+    radius: int
+    extent: int
+    wraps: bool
+
+    @property
+    def indices(self) -> tuple[int, ...]:
+        return (self.index,)
+
+    def reach(self, lo: Any, hi: Any, steps: Any) -> tuple[Any, Any]:
+        start, stop = lo - self.radius * steps, hi + self.radius * steps
+        if not self.wraps:
+            return np.maximum(start, 0), np.minimum(stop, self.extent)
+        is_all = stop - start >= self.extent
+        return np.where(is_all, 0, start), np.where(is_all, self.extent, stop)
+
+    def segments(self, lo: Bounds, hi: Bounds) -> list[Segment]:
+        start, stop = self.reach(lo[self.index], hi[self.index], hi[self.time] - lo[self.time])
+        if not self.wraps:
+            return [(Stretch(start, stop),)]
+        inside = Stretch(np.maximum(start, 0), np.minimum(stop, self.extent))
+        return [(Stretch(start + self.extent, self.extent),), (inside,), (Stretch(0, stop - self.extent),)]
+
+    def longest(self, lengths: Any, parts: Ints) -> Any:
+        sides = 1 + (self.wraps | (parts[self.index] > 2))
+        return np.minimum(lengths[self.index] + sides * self.radius * lengths[self.time], self.extent)
+
+    def overlap(self, parts: Ints, steps: Any) -> Any:
+        """In how many of the parts' footprints an element lies, on average."""
+        length, width = self.extent / parts, self.radius * steps
+        if self.wraps:
+            return np.minimum(1 + 2 * width / length, parts)
+        clipped = np.minimum(width // length, parts - 1)  # So many cuts are nearer to an end than the width.
+        return 1 + (length * clipped * (clipped + 1) + 2 * width * (parts - 1 - clipped)) / self.extent
+
+
 def _strides(shape: Shape) -> list[int]:
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
-Span = Along | Wrapped | Flattened | Itemwise
+Span = Along | Wrapped | Flattened | Itemwise | Halo
 Axes = tuple[int | None, ...]
 """For each axis of a tensor, the index that runs along it; None for an axis of extent 1 that has none."""
 
@@ -165,8 +209,15 @@ class Access:
     def itemwise(self) -> Itemwise | None:
         return next((span for span in self.spans if isinstance(span, Itemwise)), None)
 
+    @property
+    def halos(self) -> list[Halo]:
+        """An access that has one has no other span with an index."""
+        return [span for span in self.spans if isinstance(span, Halo)]
+
     def largest(self, lengths: Any, parts: Ints) -> Any:
         """Elements in the largest tile, given into how many parts each index is cut, and the longest of them."""
+        if halos := self.halos:
+            return math.prod(halo.longest(lengths, parts) for halo in halos)
         span = self.itemwise
         return span.longest(parts[span.index]) if span else lengths[list(self.indices)].prod(axis=0)
 
@@ -174,7 +225,7 @@ class Access:
     def is_additive(self) -> bool:
         """Whether the footprints of a box's parts, however it is cut, add up to the footprint of the box."""
         indices = self.indices
-        return len(set(indices)) == len(indices) and not any(isinstance(s, Flattened) for s in self.spans)
+        return len(set(indices)) == len(indices) and not any(isinstance(s, Flattened | Halo) for s in self.spans)
 
     @property
     def axes(self) -> list[range]:

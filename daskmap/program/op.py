@@ -37,6 +37,9 @@ class Role(Enum):
     WHOLE = "whole"
     TRAILING = "trailing"
     """Parallel, but cut only where the index before it is cut into single elements."""
+    TIME = "time"
+    """An Op's last index, cut only into rounds. Each later round reads, in place of the first operand, what the one
+    before it wrote. All have one length, so the last may reach past the extent."""
 
 
 class Kind(Enum):
@@ -67,6 +70,8 @@ class Index:
         """Where a part starts, for integers or arrays of them. Cuts into any multiple of `parts` include these."""
         if self.items:
             return self.items.cut(position, parts)
+        if self.role is Role.TIME:
+            return position * -(-self.extent // parts)
         start = position * self.units // parts
         return start if self.grain == 1 else np.minimum(start * self.grain, self.extent)
 
@@ -120,6 +125,10 @@ class Op:
         return self.indices[0].items if self.indices else None
 
     @property
+    def time(self) -> int | None:
+        return len(self.indices) - 1 if self.indices and self.indices[-1].role is Role.TIME else None
+
+    @property
     def loop_order(self) -> list[int]:
         """How a device nests its rounds, outermost first. A partial result is finished before the next starts."""
         return sorted(range(len(self.indices)), key=lambda index: self.indices[index].role is Role.REDUCED)
@@ -127,7 +136,7 @@ class Op:
     def most_parts(self, number: int) -> int:
         """Among how many devices an index can be cut."""
         index = self.indices[number]
-        is_kept_together = index.role is Role.WHOLE or (self.stores and number not in self.writes[0].axes)
+        is_kept_together = index.role in (Role.WHOLE, Role.TIME) or (self.stores and number not in self.writes[0].axes)
         return 1 if is_kept_together else max(index.units, 1)
 
     def shape_of(self, write: Write) -> Shape:

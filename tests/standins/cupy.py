@@ -141,7 +141,11 @@ cuda = SimpleNamespace(
     is_available=lambda: True,
     Device=lambda id=0: SimpleNamespace(
         id=id, compute_capability="stand-in", mem_info=(2**31, 2**31),
-        attributes={"MultiProcessorCount": 2, "MaxThreadsPerMultiProcessor": 2048},
+        attributes={
+            "MultiProcessorCount": 2, "MaxThreadsPerMultiProcessor": 2048, "ClockRate": 1_980_000,
+            "MemoryClockRate": 40_000, "GlobalMemoryBusWidth": 5120, "SingleToDoublePrecisionPerfRatio": 2,
+            "MaxSharedMemoryPerMultiprocessor": 228 << 10,
+        },
     ),
     Module=host_cuda.Module,
     compiler=SimpleNamespace(compile_using_nvrtc=host_cuda.compile_using_nvrtc),

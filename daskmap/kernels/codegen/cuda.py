@@ -73,7 +73,7 @@ class Source:
         return name
 
     def line(self, *lines: str) -> None:
-        self._lines += ["    " * self._depth + each for each in lines]
+        self._lines += [("    " * self._depth + each).rstrip() for each in lines]
 
     def let(self, type_: str, value: str, name: str | None = None) -> str:
         name = name or f"v{next(self._numbers)}"
@@ -81,12 +81,12 @@ class Source:
         return name
 
     @contextmanager
-    def block(self, head: str) -> Iterator[None]:
+    def block(self, head: str, tail: str = "") -> Iterator[None]:
         self.line(f"{head} {{".lstrip())
         self._depth += 1
         yield
         self._depth -= 1
-        self.line("}")
+        self.line("}" + tail)
 
     def evaluate(
         self, *roots: Expr, given: Mapping[Expr, str], read: Callable[[Expr, list[str]], str] | None = None

@@ -1,0 +1,208 @@
+"""Evaluates the expressions of a loop nest: subscripts to affine forms, and the update to a formula of Taps."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pycparser import c_ast
+from pycparser.c_generator import CGenerator
+
+from daskmap.errors import FormatError
+from daskmap.frontend import c_values
+from daskmap.frontend.c_scope import Scope, Variable
+from daskmap.frontend.c_values import Affine, Count, Unsupported, Value
+from daskmap.frontend.form import Field
+from daskmap.frontend.tracing import Cell
+from daskmap.kernels.stencil.update import GRID, tap
+
+_SAMPLES = 16
+"""Steps of time at which the buffers' subscripts are compared."""
+
+
+def spelt(node: Any) -> str:
+    return CGenerator().visit(node)
+
+
+def subscripted(node: Any) -> tuple[str, list[Any]]:
+    subscripts = []
+    while isinstance(node, c_ast.ArrayRef):
+        node, subscripts = node.name, [node.subscript, *subscripts]
+    if not isinstance(node, c_ast.ID):
+        raise Unsupported(f"{spelt(node)} is not an array's name")
+    return node.name, subscripts
+
+
+class Evaluator:
+    def __init__(self, scope: Scope, missing: Sequence[str]) -> None:
+        self._scope = scope
+        self._hint = f" These headers were not found: {', '.join(missing)}." * bool(missing)
+        self.locals: dict[str, Variable] = {}
+        """What the nest itself declares."""
+        self.indices: list[str] = []
+        """Of its loops, outermost first."""
+        self.fields: dict[Field, int] = {}
+        self._times: range = range(0)
+        self._now: int | None = None
+        self._grid, self._buffers, self._axes = "", list[int](), list[tuple[str, int]]()
+        self._known: dict[tuple[str, int | None], Value | None] = {}
+
+    @contextlib.contextmanager
+    def at(self, node: Any) -> Iterator[None]:
+        try:
+            yield
+        except Unsupported as reason:
+            raise self._scope.trees.place(node).refusal(str(reason)) from None
+
+    def variable(self, name: str) -> Variable:
+        variable = self.locals.get(name) or self._scope.variable(name)
+        if variable is None:
+            raise Unsupported(f"{name} is not declared.{self._hint}")
+        if variable.element is None:
+            raise Unsupported(f"{name} is not of a type of numbers that is known here.{self._hint}")
+        return variable
+
+    def target(self, node: Any, first_time: int) -> list[tuple[str, int]]:
+        """Takes in the element that is assigned. Gives the loop index and the offset of each of its axes."""
+        self._grid, (buffer, *subscripts) = subscripted(node)
+        self._times = range(first_time, first_time + _SAMPLES)
+        self._axes = [self._offset(each) for each in subscripts]
+        if sorted(index for index, _ in self._axes) != sorted(self.indices[1:]):
+            raise Unsupported(
+                f"{spelt(node)} must have a subscript for its buffer, such as [(t + 1) % 2], and then one for each "
+                f"loop over space: {', '.join(self.indices[1:])}"
+            )
+        self._buffers = self._over_time(buffer)
+        return self._axes
+
+    def integer(self, node: Any) -> int | Affine:
+        """A name that has no known value stands for itself, as does a part that is not affine."""
+        match node:
+            case c_ast.ID(name=name) if name in self.indices:
+                return self._now if name == self.indices[0] and self._now is not None else Affine.symbol(name)
+            case c_ast.ID(name=name):
+                return found if isinstance(found := self._initial(name, True), int | Affine) else Affine.symbol(name)
+            case c_ast.BinaryOp(op=op):
+                a, b = self.integer(node.left), self.integer(node.right)
+                made = c_values.binary(op, a, b) if isinstance(a, int) and isinstance(b, int) else c_values.affine(op, a, b)
+            case c_ast.UnaryOp(op="-" | "+" as op):
+                made = c_values.affine(op, 0, self.integer(node.expr))
+            case c_ast.UnaryOp(op="!") if isinstance(inner := self.integer(node.expr), int):
+                made = int(not inner)
+            case c_ast.TernaryOp() if isinstance(inner := self.integer(node.cond), int):
+                made = self.integer(node.iftrue if inner else node.iffalse)
+            case c_ast.Cast() if self._scope.variable_of(node.to_type).element == "int":
+                made = self.integer(node.expr)
+            case c_ast.Constant():
+                made = c_values.literal(node.value, node.type)
+            case _:
+                made = None
+        return made if isinstance(made, int | Affine) else Affine.symbol(spelt(node))
+
+    def value(self, node: Any) -> Any:
+        links = []
+        while isinstance(node, c_ast.BinaryOp):  # Not recursion: a sum may have a thousand terms.
+            links.append(node)
+            node = node.left
+        with self.at(node):
+            total = self._operand(node)
+        for link in reversed(links):
+            with self.at(link):
+                total = c_values.binary(link.op, total, self.value(link.right))
+        return total
+
+    def _operand(self, node: Any) -> Value:
+        match node:
+            case c_ast.Constant():
+                return c_values.literal(node.value, node.type)
+            case c_ast.ID(name=name) if name in self.indices:
+                raise Unsupported(f"it computes with the loop index {name}. Put such a term in a coefficient array.")
+            case c_ast.ID(name=name):
+                return self._field(name, []) if (found := self._initial(name, False)) is None else found
+            case c_ast.ArrayRef():
+                name, subscripts = subscripted(node)
+                return self._cell(node, subscripts) if name == self._grid else self._field(name, subscripts)
+            case c_ast.UnaryOp(op="-" | "+" as op):
+                return c_values.binary("*", self.value(node.expr), -1 if op == "-" else 1)
+            case c_ast.UnaryOp(op="!"):
+                return c_values.binary("==", self.value(node.expr), 0)
+            case c_ast.TernaryOp():
+                return c_values.chosen(*map(self.value, (node.cond, node.iftrue, node.iffalse)))
+            case c_ast.Cast():
+                return c_values.converted(self.value(node.expr), self._scope.variable_of(node.to_type).element)
+            case c_ast.FuncCall(name=c_ast.ID(name=name)):
+                return c_values.called(name, [self.value(each) for each in node.args or ()])
+        raise Unsupported(f"{spelt(node)} is not supported in a stencil's formula")
+
+    def _initial(self, name: str, as_integer: bool) -> Value | None:
+        """The value of a scalar whose initialiser settles it."""
+        variable, key = self.locals.get(name) or self._scope.variable(name), (f"{as_integer} {name}", self._now)
+        if key not in self._known and variable and variable.value is not None and not variable.extents:
+            self._known[key], fields = None, dict(self.fields)  # In case it refers to itself.
+            try:
+                if not as_integer:
+                    self._known[key] = c_values.converted(self.value(variable.value), self.variable(name).element)
+                elif variable.element == "int":
+                    self._known[key] = self.integer(variable.value)
+            except (FormatError, Unsupported):
+                if name in self.locals:
+                    raise
+                self.fields = fields  # It is worked out before the loops, so the caller can supply it.
+        return self._known.get(key)
+
+    def _offset(self, subscript: Any) -> tuple[str, int]:
+        """A loop index over space, or else "", and the constant that is added to it."""
+        terms = c_values.terms_of(self.integer(subscript))
+        offset, ((index, factor), *others) = terms.pop("", 0), terms.items() or [("", 1)]
+        if others or factor != 1 or index not in ("", *self.indices[1:]):
+            raise Unsupported(f"the subscript {spelt(subscript)} is not a loop index plus a constant.{self._hint}")
+        return index, offset
+
+    def _over_time(self, subscript: Any) -> list[int]:
+        values = []
+        for self._now in self._times:
+            values.append(self.integer(subscript))
+        self._now = None
+        if not all(isinstance(each, int) for each in values):
+            raise Unsupported(f"the buffer's subscript {spelt(subscript)} must depend on {self.indices[0]} alone")
+        return values  # type: ignore[return-value]
+
+    def _cell(self, node: Any, subscripts: Sequence[Any]) -> Value:
+        offsets = [self._offset(each) for each in subscripts[1:]]
+        if [index for index, _ in offsets] != [index for index, _ in self._axes]:
+            raise Unsupported(f"{spelt(node)} must have the loop indices in the order of the element that is assigned")
+        read = self._over_time(subscripts[0])
+        if any(a == b for a, b in zip(read, self._buffers, strict=True)):
+            raise Unsupported(f"{spelt(node)} reads the buffer that this step writes. Each cell must use old values.")
+        if read[1:] != self._buffers[:-1]:
+            raise Unsupported(f"{spelt(node)} does not read the buffer that the step before wrote")
+        return Cell(tap(GRID, (by - own for (_, by), (_, own) in zip(offsets, self._axes, strict=True))))
+
+    def _field(self, name: str, subscripts: Sequence[Any]) -> Value:
+        variable, entries = self.variable(name), [self._offset(each) for each in subscripts]
+        if len(entries) != len(variable.extents) or name in self.locals and variable.value is None:
+            raise Unsupported(f"{name} has {len(variable.extents)} subscripts, and is used with {len(entries)}")
+        if entries and isinstance(variable.value, c_ast.InitList):
+            return c_values.converted(self._listed(name, variable, entries), variable.element)
+        if variable.value is not None and entries:
+            with contextlib.suppress(Unsupported):
+                if subscripted(getattr(variable.value, "expr", variable.value))[0] == self._grid:
+                    raise self._scope.trees.place(variable.value).refusal(f"{name} points into {self._grid}")
+        order = [index for index, _ in self._axes]
+        axes = tuple(order.index(index) for index, _ in entries if index)
+        if len(set(axes)) < len(axes) or any(at < 0 for index, at in entries if not index):
+            raise Unsupported(f"{name} has a negative subscript, or one loop index twice")
+        field = Field(name, tuple(None if index else at for index, at in entries), axes)
+        offsets = dict(entries)
+        offset = (offsets[index] - own if index in offsets else 0 for index, own in self._axes)
+        expr = tap(self.fields.setdefault(field, len(self.fields) + 1), offset)
+        return Count(expr) if variable.element == "int" else Cell(expr)
+
+    def _listed(self, name: str, variable: Variable, entries: Sequence[tuple[str, int]]) -> Value:
+        """An element of a constant table."""
+        node = variable.value
+        for index, at in entries:
+            is_plain = isinstance(node, c_ast.InitList) and not any(isinstance(e, c_ast.NamedInitializer) for e in node)
+            if index or not is_plain or not 0 <= at < len(node.exprs):
+                raise Unsupported(f"the table {name} needs constant subscripts, and braces that list each element")
+            node = node.exprs[at]
+        return self.value(node)

@@ -1,0 +1,168 @@
+"""Finds the marked loops in a C file, and the declarations that they can see.
+
+Only declarations of names that the loops use are parsed, each by itself. So the rest of the file may use any header's
+types and any compiler's extensions.
+"""
+
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pycparser import c_ast
+
+from daskmap.errors import FormatError
+from daskmap.frontend.c_source import Place, Token, Trees
+
+_INTEGERS = {
+    "size_t", "ssize_t", "ptrdiff_t", "bool",
+    *(f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64, "ptr")),
+}  # fmt: skip
+_KEYWORDS = {
+    "char", "short", "int", "long", "float", "double", "signed", "unsigned", "void", "_Bool", "const", "static",
+    "extern", "register", "volatile", "restrict", "auto", "inline", "typedef", "struct", "union", "enum", "return",
+    "else", "goto", "case", "do", "sizeof",
+}  # fmt: skip
+_NOISE = {"__restrict", "__restrict__", "__extension__"}
+_ANNOTATIONS = {"__attribute__", "__declspec", "_Alignas", "alignas", "_Pragma"}
+_ASSIGNMENTS = {"=", "+=", "-=", "*=", "/=", "%=", "&=", "|=", "^=", "<<=", ">>=", "++", "--"}
+
+
+@dataclass(frozen=True, slots=True)
+class Variable:
+    element: str | None
+    """"float", "double" or "int"; None for any other type."""
+    extents: tuple[Any, ...]
+    """For each subscript, the syntax of its extent, or None."""
+    value: Any
+    """The syntax of its initialiser, if nothing can have changed it since."""
+
+
+class Scope:
+    def __init__(self, tokens: Sequence[Token], start: Place) -> None:
+        self.trees, tokens = Trees(), list(_plain(tokens))
+        first, last = _region(tokens, start)
+        self.place = tokens[first].place
+        self._visible = _visible(tokens[:first])
+        texts = [token.text for token in tokens]
+        self._changes = _changes(texts)
+        self._typedefs: dict[str, Variable] = dict.fromkeys(_INTEGERS, Variable("int", (), None))
+        self._known: dict[str, Variable | None] = {}
+        for statement in self._visible:
+            if statement[0].text == "typedef":
+                self._typedefs |= {each.name: self.variable_of(each) for each in self._parsed(statement)}
+        self.statements = self.trees.statements(region := tokens[first + 3 : last], self._types(region))
+
+    def _types(self, tokens: Sequence[Token]) -> set[str]:
+        """A name that stands right before another can only be a type's."""
+        texts = [token.text for token in tokens]
+        pairs = (a for a, b in itertools.pairwise(texts) if a.isidentifier() and b.isidentifier() and b not in _KEYWORDS)
+        return (set(pairs) - _KEYWORDS) | (self._typedefs.keys() & texts)
+
+    def _parsed(self, statement: Sequence[Token]) -> list[Any]:
+        with contextlib.suppress(FormatError):
+            nodes = self.trees.statements([*statement, Token(";", statement[-1].place)], self._types(statement))
+            return [node for node in nodes if isinstance(node, c_ast.Decl | c_ast.Typedef)]
+        return []
+
+    def variable(self, name: str) -> Variable | None:
+        if name not in self._known:
+            mentions = (each for each in reversed(self._visible) if any(token.text == name for token in each))
+            found = (variable for each in mentions for key, variable in self._declared(each) if key == name)
+            self._known[name] = next(found, None)
+        return self._known[name]
+
+    def _declared(self, statement: Sequence[Token]) -> Iterator[tuple[str, Variable]]:
+        for node in self._parsed(statement):
+            if isinstance(node.type, c_ast.Enum) and node.type.values:
+                value = c_ast.Constant("int", "-1", node.coord)
+                for each in node.type.values.enumerators:
+                    value = each.value or c_ast.BinaryOp("+", value, c_ast.Constant("int", "1", node.coord), node.coord)
+                    yield each.name, Variable("int", (), value)
+            elif node.name:
+                yield node.name, self.variable_of(node)
+
+    def variable_of(self, declaration: Any, is_steady: bool = False) -> Variable:
+        extents, type_ = [], declaration.type
+        while isinstance(type_, c_ast.ArrayDecl | c_ast.PtrDecl):
+            extents.append(getattr(type_, "dim", None))
+            type_ = type_.type
+        names = getattr(getattr(type_, "type", None), "names", None) or [""]
+        base = self._typedefs.get(names[0], Variable(None, (), None))
+        if set(names) <= _KEYWORDS - {"void"}:
+            base = Variable(next((each for each in ("float", "double") if each in names), "int"), (), None)
+        is_const = "const" in getattr(type_, "quals", ())
+        is_steady = is_steady or is_const or (not extents and self._changes[getattr(declaration, "name", "")] <= 1)
+        value = getattr(declaration, "init", None) if is_steady else None
+        return Variable(base.element, (*extents, *base.extents), value)
+
+
+def _plain(tokens: Sequence[Token]) -> Iterator[Token]:
+    """Without the extensions that change no value."""
+    stream = iter(tokens)
+    for token in stream:
+        if token.text in _ANNOTATIONS:
+            depths = itertools.accumulate((each.text == "(") - (each.text == ")") for each in stream)
+            next((depth for depth in depths if depth <= 0), None)
+        elif token.text not in _NOISE:
+            yield token
+
+
+def _region(tokens: Sequence[Token], start: Place) -> tuple[int, int]:
+    """Where the two pragmas begin."""
+    texts = [token.text for token in tokens]
+    opens, closes = (
+        [n for n, text in enumerate(texts) if text == "#" and texts[n + 1 : n + 3] == ["pragma", word]]
+        for word in ("scop", "endscop")
+    )
+    if not opens:
+        place = next((token.place for token in tokens if token.text == "for"), start)
+        raise place.refusal("there is no #pragma scop. Put it before the loop over time, and #pragma endscop after it.")
+    if len(opens) > 1:
+        raise tokens[opens[1]].place.refusal("this is a second #pragma scop, and a file can hold one stencil")
+    if not closes or closes[0] < opens[0]:
+        raise tokens[opens[0]].place.refusal("no #pragma endscop follows this #pragma scop")
+    return opens[0], closes[0]
+
+
+def _visible(tokens: Sequence[Token]) -> list[list[Token]]:
+    """The statements and parameters of the blocks that are still open after these tokens, in order."""
+    blocks: list[list[list[Token]]] = [[]]
+    statement: list[Token] = []
+    depth = 0
+    for token in tokens:
+        is_list = depth or any(each.text in ("=", "enum", "struct", "union") for each in statement[:2] + statement[-2:])
+        if token.text == "{" and not is_list:
+            blocks.append(_parameters(statement))
+        elif token.text == "}" and not depth:
+            del blocks[max(len(blocks) - 1, 1) :]
+        elif token.text == ";" and not depth:
+            blocks[-1] += [statement] * bool(statement)
+        else:
+            depth = max(depth + (token.text in "({") - (token.text in ")}"), 0)
+            statement.append(token)
+            continue
+        statement = []
+    return [each for block in blocks for each in block]
+
+
+def _parameters(head: Sequence[Token]) -> list[list[Token]]:
+    """Of a function, given what stands before its body; or what a `for` declares."""
+    parts: list[list[Token]] = [[]]
+    depth = 0
+    for token in head:
+        depth -= token.text == ")"
+        if depth == 1 and token.text in (",", ";"):
+            parts.append([])
+        elif depth:
+            parts[-1].append(token)
+        depth += token.text == "("
+    return [part for part in parts if part]
+
+
+def _changes(texts: Sequence[str]) -> Counter[str]:
+    """How often each name is initialised, assigned or has its address taken, anywhere."""
+    triples = zip(["", *texts], texts, [*texts[1:], ""], strict=False)
+    return Counter(name for before, name, after in triples if after in _ASSIGNMENTS or before in ("++", "--", "&"))

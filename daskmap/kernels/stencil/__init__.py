@@ -1,0 +1,52 @@
+"""Many steps of a stencil on one grid, in passes that each take several: temporal blocking."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from daskmap.kernels.arrays import aligned_empty, arranged, namespace
+from daskmap.kernels.stencil import cpu, cuda
+from daskmap.kernels.stencil.domain import Domain
+from daskmap.program.box import Box, shape_of, slices_of
+from daskmap.program.op import Array
+
+
+class Sweep:
+    """Gives a box of the grid, after one step or more. Neither is empty, and all arrays have the update's dtype."""
+
+    def __init__(
+        self, domain: Domain, box: Box, coefficients: int, steps: int, gpu: bool, degree: int | None = None
+    ) -> None:
+        self._shape, self._result = domain.shape, shape_of(box)
+        self._order = (cuda if gpu else cpu).order_for(self._shape)
+        self._domain, self._steps, self._gpu = domain.along(self._order), steps, gpu
+        self._box = tuple(range(1) if axis is None else box[axis] for axis in self._order)
+        self.kernel: Any = (cuda if gpu else cpu).Kernel(self._domain, self._box, coefficients, steps, degree)
+
+    def tune(self, grid: Array, coefficients: Sequence[Array]) -> None:
+        """On a GPU."""
+        target = arranged(aligned_empty(self._result, grid.dtype, self._gpu), self._order)
+        self.kernel.tune([self._arranged(each) for each in (grid, *coefficients)], self._box, target)
+
+    def _arranged(self, array: Array) -> Array:
+        return arranged(namespace(self._gpu).broadcast_to(array, self._shape), self._order)
+
+    def __call__(self, grid: Array, coefficients: Sequence[Array], out: Array | None = None) -> Array:
+        """`out` lies apart from the other arrays. Two more grids are held at most, or one and the result."""
+        source, *fields = map(self._arranged, (grid, *coefficients))
+        passes, spares = -(-self._steps // self.kernel.degree), {}
+        if self._result == self._shape:
+            spares[0] = out = aligned_empty(self._shape, grid.dtype, self._gpu) if out is None else out
+        for later in range(passes - 1, -1, -1):
+            left = self._steps * later // passes
+            steps, box = self._steps * (later + 1) // passes - left, self._domain.around(self._box, left)
+            if later:
+                if later % 2 not in spares:
+                    spares[later % 2] = aligned_empty(self._shape, grid.dtype, self._gpu)
+                made = arranged(spares[later % 2], self._order)
+                self.kernel([source, *fields], steps, box, made[slices_of(box)])
+                source = made
+            else:
+                spares.clear()
+                out = aligned_empty(self._result, grid.dtype, self._gpu) if out is None else out
+                self.kernel([source, *fields], steps, box, arranged(out, self._order))
+        return out

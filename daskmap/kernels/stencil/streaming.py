@@ -1,0 +1,214 @@
+"""AN5D's kernel, as CUDA C (Matsumura et al., CGO 2020).
+
+A block of threads has one cell of a plane each, and streams along the first axis. Each plane that it loads passes
+through a pipeline with a level for each time step, which gives out a plane one radius further back. So a plane is read
+and written once for `degree` steps, and the block's useful part shrinks by the radius at each level.
+
+What a level must remember of earlier planes lies in registers. The loop is unrolled until their names repeat, so values
+never move. Threads see their neighbours' cells in one of two shared planes, used in turn, so a level needs one barrier.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from daskmap.kernels.codegen.cuda import Source, c_type, element
+from daskmap.kernels.stencil.domain import Boundary
+from daskmap.kernels.stencil.pipeline import IS_UPDATED, Pipeline, pipeline_of
+from daskmap.kernels.stencil.update import GRID, Update
+from daskmap.program.box import Shape
+from daskmap.program.expr import Expr, constant
+
+_FROZEN = Boundary.FIXED, Boundary.CONSTANT
+_FOLDS = """
+// The cell that a position is an image of, on a periodic axis and on any other.
+__device__ long long wrapped(long long at, long long extent) {
+    if (at >= 0 && at < extent) return at;
+    at %= extent;
+    return at < 0 ? at + extent : at;
+}
+
+__device__ long long mirrored(long long at, long long extent) {
+    at = wrapped(at, 2 * extent);
+    return at < extent ? at : 2 * extent - 1 - at;
+}
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class Variant:
+    """All that a kernel's code depends on.
+
+    Its slots are: the address and the strides of the grid, of each coefficient and of the target; for each axis, its
+    extent, the range of cells that change and the range to write; the planes that a block writes; and the count of
+    steps, which is at most the degree.
+    """
+
+    update: Update
+    boundaries: tuple[Boundary, ...]
+    value: float
+    coefficients: int
+    degree: int
+    block: Shape
+    """Threads along each axis but the first."""
+
+    @property
+    def useful(self) -> Shape:
+        return tuple(n - 2 * self.degree * r for n, r in zip(self.block, self.update.radius[1:], strict=True))
+
+
+@lru_cache(maxsize=256)
+def source(variant: Variant) -> str:
+    return str(_Generator(variant, pipeline_of(variant.update)).code)
+
+
+class _Generator:
+    def __init__(self, variant: Variant, pipeline: Pipeline) -> None:
+        self.code = code = Source(math.prod(variant.block))
+        self._variant, self._pipeline, self._real = variant, pipeline, c_type(variant.update.dtype)
+        self._radii, self._across = variant.update.radius, range(1, variant.update.rank)
+        self._fields = [f"coefficient{n}" for n in range(1, variant.coefficients + 1)]
+        padded = [n + 2 * radius for n, radius in zip(variant.block, self._radii[1:], strict=True)]
+        self._pitches = [math.prod(padded[axis:]) for axis in range(len(padded) + 1)]
+        self._lines = {node: f"line{n}" for n, node in enumerate(pipeline.delays)}
+
+        code.declare(_FOLDS)
+        for array in ("grid", *self._fields, "target"):
+            code.parameter("char*", array)
+            for axis in range(variant.update.rank):
+                code.parameter("long long", f"{array}_stride{axis}")
+        for axis in range(variant.update.rank):
+            for name in ("extent", "first_updated", "end_updated", "first_written", "end_written"):
+                code.parameter("long long", f"{name}{axis}")
+        code.parameter("long long", "span")
+        code.parameter("long long", "steps")
+        self._locate()
+        self._declare_load()
+        self._declare_level()
+        self._stream()
+
+    def _folded(self, position: str, axis: int) -> str:
+        wraps = self._variant.boundaries[axis] is Boundary.PERIODIC
+        return f"{'wrapped' if wraps else 'mirrored'}({position}, extent{axis})"
+
+    def _axes(self, *boundaries: Boundary) -> list[int]:
+        return [axis for axis in self._across if self._variant.boundaries[axis] in boundaries]
+
+    def _locate(self) -> None:
+        code, variant = self.code, self._variant
+        code.line("// This thread's column of cells. Blocks overlap by all that their useful cells depend on.")
+        code.let("unsigned", "blockIdx.x", "block")
+        tests, seats, reads = [], [], []
+        for axis in reversed(self._across):
+            side, useful = variant.block[axis - 1], variant.useful[axis - 1]
+            halo, pitch = (side - useful) // 2, self._pitches[axis]
+            code.let("unsigned", f"(end_written{axis} - first_written{axis} + {useful - 1}) / {useful}", f"blocks{axis}")
+            own = code.let("int", f"threadIdx.x / {math.prod(variant.block[axis:])} % {side}", f"own{axis}")
+            corner = f"first_written{axis} + block % blocks{axis} * {useful}ll - {halo}"
+            at = code.let("long long", f"{corner} + {own}", f"at{axis}")
+            code.let("long long", self._folded(at, axis), f"cell{axis}")
+            code.line(f"block /= blocks{axis};")
+            tests.append(f"{own} >= {halo} && {own} < {halo + useful} && {at} < end_written{axis}")
+            seats.append(f"({own} + {self._radii[axis]}) * {pitch}")
+            if axis in self._axes(Boundary.REFLECT):
+                code.line("// Beyond a mirror, a thread reads its image's neighbours, and so stays equal to it.")
+                image = code.let("long long", f"{own} + cell{axis} - {at}", f"image{axis}")
+                own = f"({image} >= 0 && {image} < {side} ? (int){image} : {own})"
+            reads.append(f"({own} + {self._radii[axis]}) * {pitch}")
+        code.let("bool", " && ".join(tests), "is_written")
+        inside = (f"at{a} >= first_updated{a} && at{a} < end_updated{a}" for a in self._axes(*_FROZEN))
+        code.let("bool", " && ".join(inside) or "true", "is_updated")
+        code.let("bool", " || ".join(f"at{a} != cell{a}" for a in self._axes(Boundary.CONSTANT)) or "false", "is_ghost")
+        if self._pipeline.neighbours:
+            code.line(f"__shared__ {self._real} planes[2][{self._pitches[0]}];")
+            code.let("int", " + ".join(seats), "seat")
+            code.let("int", " + ".join(reads), "centre")
+        code.line(
+            f"grid += {' + '.join(f'cell{a} * grid_stride{a}' for a in self._across)};",
+            f"target += {' + '.join(f'(at{a} - first_written{a}) * target_stride{a}' for a in self._across)};",
+            "",
+            "// The stream is divided among blocks too. Planes count from the first that this one loads.",
+        )
+        lag = variant.degree * self._radii[0]
+        code.let("long long", "first_written0 + block * span", "start")
+        code.let("long long", f"start - {lag}", "origin")
+        code.let("int", f"(end_written0 - start < span ? end_written0 - start : span) + {2 * lag}", "count")
+        code.line("auto counted = [&](long long at) { return at < -count ? -count : at > count ? count : (int)at; };")
+        for end in ("first", "end"):
+            code.let("int", f"counted({end}_updated0 - origin)", f"{end}_plane")
+
+    def _declare_load(self) -> None:
+        code, variant = self.code, self._variant
+        code.line("")
+        with code.block(f"auto load = [&](int plane) -> {self._real}", ";"):
+            code.let("long long", self._folded("origin + plane", 0), "cell0")
+            value = constant(variant.value, variant.update.dtype)
+            is_ghost = "is_ghost" + " || cell0 != origin + plane" * (variant.boundaries[0] is Boundary.CONSTANT)
+            cell = element("grid + cell0 * grid_stride0", variant.update.dtype)
+            code.line(f"return {is_ghost} ? {code.evaluate(value, given={})[value]} : {cell};")
+
+    def _declare_level(self) -> None:
+        """A level takes its registers by reference, so only the order of a call's arguments rotates."""
+        code, pipeline = self.code, self._pipeline
+        registers = [
+            f"{c_type(node.dtype)}& {line}_{age}"
+            for node, line in self._lines.items()
+            for age in (0, *pipeline.delays[node])
+        ]
+        shared = [f"{self._real}* shared"] * bool(pipeline.neighbours)
+        parameters = ", ".join([f"{self._real} incoming", "int plane", "int step", *shared, *registers])
+        code.line("", f"// One time step, in the {pipeline.form} form. It takes a plane, and gives the one "
+                  f"{self._radii[0]} before it. A name that ends in _n is n planes old.")  # fmt: skip
+        with code.block(f"auto level = [&]({parameters}) __attribute__((always_inline)) -> {self._real}", ";"):
+            names = {pipeline.incoming: "incoming"}
+            for node, line in self._lines.items():
+                names |= {pipeline.aged(node, age): f"{line}_{age}" for age in pipeline.delays[node]}
+            if pipeline.neighbours:
+                code.line(f"shared[seat] = {names[pipeline.shared]};", "__syncthreads();")
+            tests = ["step < steps"]
+            if self._axes(*_FROZEN):
+                tests.append("is_updated")
+            if self._variant.boundaries[0] in _FROZEN:
+                tests.append(f"plane - {self._radii[0]} >= first_plane && plane - {self._radii[0]} < end_plane")
+            names[IS_UPDATED] = code.let("bool", " && ".join(tests), "changes")
+            names = code.evaluate(*pipeline.nodes, given=names, read=self._read)
+            code.line(*(f"{line}_0 = {names[node]};" for node, line in self._lines.items()))
+            code.line(f"return {names[pipeline.result]};")
+
+    def _read(self, node: Expr, _: Sequence[str]) -> str:
+        array, offset = node.value
+        if array == GRID:
+            distance = sum(by * self._pitches[axis] for axis, by in enumerate(offset) if axis)
+            return f"shared[centre {'-' if distance < 0 else '+'} {abs(distance)}]"
+        name = self._fields[array - 1]
+        cells = [self._folded(f"origin + plane + {offset[0]}", 0)]
+        cells += [self._folded(f"cell{a} + {offset[a]}", a) if offset[a] else f"cell{a}" for a in self._across]
+        return element(" + ".join([name, *(f"{cell} * {name}_stride{a}" for a, cell in enumerate(cells))]), node.dtype)
+
+    def _stream(self) -> None:
+        code, pipeline, degree = self.code, self._pipeline, self._variant.degree
+        period, lag = pipeline.period, degree * self._radii[0]
+        code.line("")
+        for node, line in self._lines.items():
+            code.line(f"{c_type(node.dtype)} {line}[{degree}][{period}] = {{}};")
+        code.line(f"{self._real} cell, next = load(0);")
+        with code.block(f"for (int first = 0; first < count; first += {period})"):
+            for phase in range(period):
+                code.line(f"cell = next, next = load(first + {phase + 1});")
+                for step in range(degree):
+                    shared = [f"planes[{(phase * degree + step) % 2}]"] * bool(pipeline.neighbours)
+                    registers = (
+                        f"{line}[{step}][{(phase - age) % period}]"
+                        for node, line in self._lines.items()
+                        for age in (0, *pipeline.delays[node])
+                    )
+                    plane = f"first + {phase - step * self._radii[0]}".replace("+ -", "- ")
+                    code.line(f"cell = level({', '.join(['cell', plane, str(step), *shared, *registers])});")
+                place = f"target + (origin + first + {phase} - {lag} - first_written0) * target_stride0"
+                code.line(
+                    f"if (is_written && first + {phase} >= {2 * lag} && first + {phase} < count)",
+                    f"    {element(place, self._variant.update.dtype)} = cell;",
+                )
+            if pipeline.neighbours and period * degree % 2:
+                code.line("__syncthreads();  // The next level takes the same shared plane as the last.")

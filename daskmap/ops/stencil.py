@@ -1,0 +1,37 @@
+"""Many steps of a stencil, as one Op whose last index is time. The mapper cuts that into rounds between exchanges."""
+
+from collections.abc import Sequence
+
+from daskmap.kernels.stencil.domain import Domain
+from daskmap.kernels.stencil.task import Round
+from daskmap.program.access import Access, Along
+from daskmap.program.op import Index, Op, Role, Write, lettered
+from daskmap.program.values import View, result
+
+_FLOPS = 0.4
+"""Of GEMM, in the time of one operation or load, for each byte of a cell."""
+
+
+def stencil(domain: Domain, grid: View, coefficients: Sequence[View], steps: int) -> View:
+    """The coefficients have the grid's dtype and rank, and an extent of 1 where they are broadcast."""
+    rank, size, update = len(grid.shape), grid.dtype.itemsize, domain.update
+    if not steps or not all(axis.updated for axis in domain.axes):
+        return grid
+    # Later rounds read what the Op writes, so both must have the same axes: those of the value behind the grid's view.
+    written, views = grid.stored(range(rank)), (grid, *coefficients)
+    kernel = Round(domain, steps, tuple(view.axes for view in views))
+
+    def access(view: View) -> Access:
+        along = view.stored([n if extent > 1 else None for n, extent in enumerate(view.shape)])
+        return Access(tuple(Along(None) if n is None else kernel.halo(n) for n in along))
+
+    op = Op(
+        label=f"stencil({steps})",
+        indices=(*lettered(grid.shape), Index("t", steps, Role.TIME)),
+        reads=tuple(map(access, views)),
+        writes=(Write(written, grid.dtype),),
+        kernel=kernel,
+        flops=_FLOPS * size * (update.operations + len(update.taps) / 2),
+        workspace=(2 * size, *(size for _ in coefficients)),
+    )
+    return View(result(op, *(view.value for view in views)).value, grid.axes)
