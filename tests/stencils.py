@@ -88,7 +88,7 @@ class Case:
         if fields:
             cells[0] = cells[0] * fields[0][self.offsets[-1]]
         if self.kind == "maximum":  # Neither a sum nor a star, in any order of planes.
-            return np.maximum(cells[0] * cells[-1], 0.75 * np.abs(cells[len(cells) // 2] - cells[0])) + 0.125
+            return np.maximum(0.5 * cells[-1], 0.75 * np.abs(cells[len(cells) // 2] - cells[0])) + 0.125
         if self.kind == "symmetric":
             cells += [u[-first, *others] for first, *others in self.offsets]
             return sum(cells) / len(cells)

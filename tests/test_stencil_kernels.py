@@ -81,7 +81,7 @@ def test_grids_larger_than_the_caches_are_blocked_and_threaded(shape, monkeypatc
     x = grid(shape, "float32")
     with blas().limit(limits=2):
         sweep = StencilSweep(update, x, 17, "periodic")
-    assert sweep.degree > 1 and np.prod(sweep._sweep.kernel._sizes.blocks) > 1
+    assert sweep.degree > 1 and np.prod(sweep._sweep.kernel.sizes.blocks) > 1
     assert_close(sweep(x), by_numpy(update, x, 17, "periodic"))
 
 

@@ -31,7 +31,7 @@ def stencil(domain: Domain, grid: View, coefficients: Sequence[View], steps: int
         reads=tuple(map(access, views)),
         writes=(Write(written, grid.dtype),),
         kernel=kernel,
-        flops=_FLOPS * size * (update.operations + len(update.taps) / 2),
+        flops=_FLOPS * size * update.work,
         workspace=(2 * size, *(size for _ in coefficients)),
     )
     return View(result(op, *(view.value for view in views)).value, grid.axes)

@@ -62,9 +62,9 @@ class Value:
     def store(self, value: "Value") -> None:
         self.code.do(f"store {value}, {self}, align 1")
 
-    def prefetch(self) -> None:
-        """Into the second cache. Any address will do."""
-        self.code.intrinsic("prefetch", "void", self, *(self.code.integer(n, "i32") for n in (0, 2, 1)))
+    def prefetch(self, level: int = 2) -> None:
+        """Into the cache of that level. Any address will do."""
+        self.code.intrinsic("prefetch", "void", self, *(self.code.integer(n, "i32") for n in (0, 4 - level, 1)))
 
     def entry(self, number: "Value") -> "Value":
         """Of a `Function.table`."""

@@ -1,10 +1,13 @@
-"""One pass of a stencil on a CPU. NumPy copies each band in and out, and the generated kernel takes its steps."""
+"""One pass of a stencil on a CPU: threads take blocks, and each block's steps go through two ring buffers.
+
+Where it can, the first step reads the grid itself and the last writes the target. Elsewhere NumPy copies each band in
+or out: for ghost cells that the grid lacks, for rows that are strided or short, and for coefficients.
+"""
 
 import itertools
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
@@ -13,17 +16,20 @@ from daskmap.kernels.codegen import slots
 from daskmap.kernels.codegen.cpu import load, processor
 from daskmap.kernels.stencil import rows
 from daskmap.kernels.stencil.domain import Boundary, Domain
+from daskmap.kernels.stencil.rows import LINE, MOST_ROWS, Rows, Step
 from daskmap.kernels.stencil.sizing import caches, sizes_for
-from daskmap.kernels.stencil.skewing import Band, Cut, Run
+from daskmap.kernels.stencil.skewing import Cut, Run
 from daskmap.kernels.threads import in_parallel, threads_for
 from daskmap.program.box import Box, Shape, shape_of, volume
-from daskmap.program.op import Array, Index
+from daskmap.program.items import Ints
+from daskmap.program.op import Array, DType, Index
 
-_LINE = 64
-"""Bytes."""
 _PAGE = 4096
+"""Bytes."""
 _SHORT = 32
 """Cells in a row that is not worth vectors, if another axis is longer."""
+
+_cut = lru_cache(maxsize=1024)(Cut)
 
 
 def order_for(shape: Shape) -> tuple[int | None, ...]:
@@ -36,75 +42,93 @@ def order_for(shape: Shape) -> tuple[int | None, ...]:
 
 class Kernel:
     def __init__(self, domain: Domain, box: Box, coefficients: int, steps: int, degree: int | None) -> None:
-        self._domain, self._threads = domain, threads_for(volume(box) * min(steps, 16) // 4)
-        self._sizes = sizes_for(domain, shape_of(box), 2 + coefficients, steps, self._threads, caches(), degree)
-        self.degree = self._sizes.degree
-        self._lanes = processor().vector_bytes // domain.update.dtype.itemsize
-        self._call = load(rows.source(domain.update, coefficients, processor()), processor())
+        self.domain, self.threads = domain, threads_for(volume(box) * min(steps, 16) // 4)
+        self.sizes = sizes_for(domain, shape_of(box), 2 + coefficients, steps, self.threads, caches(), degree)
+        self.degree, (_, self.cells) = self.sizes.degree, rows.register_block(domain.update, processor())
+        self.call = load(rows.source(domain.update, coefficients, processor()), processor())
 
     def __call__(self, arrays: Sequence[Array], steps: int, box: Box, target: Array) -> None:
         """`target` gets that box of the first array, after so many steps."""
-        domain, sizes = self._domain, self._sizes
-        lengths = [sizes.band, *(1 << 62 for _ in sizes.tile[1:])]
+        radii, bands = self.domain.update.radius, (self.sizes.band, None, None)
         cuts = [
-            [_cut(axis, radius, part, steps) for part in _parts(cells, count)]
-            for axis, radius, cells, count in zip(domain.axes, domain.update.radius, box, sizes.blocks, strict=True)
+            [_cut(axis, radius, part, cells.start, steps, band) for part in _parts(cells, count)]
+            for axis, radius, cells, count, band in zip(self.domain.axes, radii, box, self.sizes.blocks, bands, strict=False)
         ]
-        blocks = list(itertools.product(*cuts))
-        shape = [max(cut.ring_for(n) for cut in each) for each, n in zip(cuts, [*lengths, 1 << 62], strict=True)]
-        shape[-1] += 3 * self._lanes + 2 * domain.update.radius[-1]
+        blocks, shape = list(itertools.product(*cuts)), [max(cut.ring for cut in each) for each in cuts]
+        shape[-1] += 3 * self.cells + 2 * radii[-1]
 
         def work(share: slice) -> None:
             buffers = _buffers(shape, len(arrays) + 1, target.dtype)
             for block in blocks[share]:
-                self._block(block, lengths, arrays, buffers, steps, box, target)
+                _Block(self, block, arrays, buffers, target).run()
 
-        in_parallel(work, len(blocks), self._threads)
+        in_parallel(work, len(blocks), self.threads)
 
-    def _block(
-        self,
-        cuts: Sequence[Cut],
-        lengths: Sequence[int],
-        arrays: Sequence[Array],
-        buffers: Sequence[Array],
-        steps: int,
-        box: Box,
-        target: Array,
+
+class _Block:
+    def __init__(
+        self, kernel: Kernel, cuts: Sequence[Cut], arrays: Sequence[Array], buffers: Sequence[Array], target: Array
     ) -> None:
-        *outer, inner = cuts
-        size, (margin, columns) = target.itemsize, inner.columns(self._lanes)
-        columns, mends = columns * size, (inner.mends() + margin) * size
-        offsets = [c.slots(c.ring_for(n)) * s for c, n, s in zip(outer, lengths, buffers[0].strides, strict=False)]
-        is_mirrored = self._domain.axes[-1].boundary is Boundary.REFLECT
-        head = slots([*map(address, buffers), steps])
-        tail = slots([address(columns), len(mends), address(mends), is_mirrored])
-        loads, stores = inner.whole(box[-1].start)
-        buffers = [buffer[..., margin:] for buffer in buffers]
-        along = zip(outer, lengths, self._sizes.tile, box, strict=False)
-        for bands in itertools.product(*(_bands(cut, n, tile, cells.start) for cut, n, tile, cells in along)):
-            for runs in itertools.product(*(band.loads for band in bands), loads):
-                self._load(runs, arrays, buffers)
-            tables = ((len(b.tiles), address(b.tiles), address(o)) for b, o in zip(bands, offsets, strict=True))
-            self._call(head + slots(itertools.chain(*tables)) + tail)
-            for runs in itertools.product(*(band.stores for band in bands), stores):
-                target[tuple(run.array for run in runs)] = buffers[steps % 2][tuple(run.buffer for run in runs)]
+        self._kernel, (*self._outer, self._inner), self._arrays, self._target = kernel, cuts, arrays, target
+        self._tables: list[Ints] = []
+        """Kept alive while the kernel has their addresses."""
+        inner, size, exact = self._inner, target.itemsize, self._inner.computed
+        is_wide = (exact[:, 1] - exact[:, 0] >= kernel.cells).tolist()
+        lacks_ghosts = inner.has_ghosts or any(c.has_ghosts and c.axis.boundary is Boundary.CONSTANT for c in cuts)
+        self._reads = is_wide[0] and arrays[0].strides[-1] == size and not lacks_ghosts
+        self._writes = is_wide[-1] and target.strides[-1] == size
 
-    def _load(self, runs: Sequence[Run], arrays: Sequence[Array], buffers: Sequence[Array]) -> None:
+        # The first cell to change starts a vector, and so does each step's part of a row in the buffers.
+        first, lanes = int(exact[0, 0]), min(kernel.cells, LINE // size)
+        margin = -first % lanes + -(-inner.radius // lanes) * lanes
+        self._buffers = [buffer[..., margin:] for buffer in buffers]
+        starts = exact[:, 0] - (exact[:, 0] - first) % lanes
+        columns = np.stack([starts, starts - (starts - exact[:, 1]) // kernel.cells * kernel.cells], axis=1)
+        offsets = [self._table(cut.slots() * step) for cut, step in zip(self._outer, buffers[0].strides, strict=False)]
+        even, odd, *fields = (Rows(address(buffer), *offsets) for buffer in self._buffers)
+
+        mends, is_mirrored = inner.mends() * size, inner.axis.boundary is Boundary.REFLECT
+        step = Step(0, 0, len(mends), self._table(mends), is_mirrored)
+        steps = np.array([[*step, *even, *odd], [*step, *odd, *even]]).take(range(len(exact)), axis=0, mode="wrap")
+        steps[:, :2] = columns * size
+        if self._reads:
+            steps[0, :2], steps[0, 5:8] = exact[0] * size, self._rows_of(arrays[0], [cut.sources() for cut in cuts])
+        if self._writes:
+            own = inner.mends(is_last=True) * size
+            steps[-1, :4] = *exact[-1] * size, len(own), self._table(own)
+            steps[-1, 8:] = self._rows_of(target, [cut.targets() for cut in cuts])
+        self._head = slots([len(steps), self._table(steps), *itertools.chain(*fields)])
+        self._last = self._buffers[len(steps) % 2]
+
+    def _table(self, numbers: Ints) -> int:
+        self._tables.append(np.append(numbers, [0] * MOST_ROWS))
+        return address(self._tables[-1])
+
+    def _rows_of(self, array: Array, indices: Sequence[Ints]) -> Rows:
+        *outer, inner = (each * stride for each, stride in zip(indices, array.strides, strict=True))
+        return Rows(address(array) + int(inner[0]), *map(self._table, outer))
+
+    def run(self) -> None:
+        loads, stores = self._inner.row
+        for bands in itertools.product(*map(Cut.bands, self._outer, self._kernel.sizes.tile)):
+            for runs in itertools.product(*(band.loads for band in bands), loads):
+                self._load(runs)
+            self._kernel.call(self._head + slots(n for band in bands for n in (len(band.tiles), address(band.tiles))))
+            for runs in itertools.product(*(band.stores for band in bands), stores):
+                if not self._writes or _are_frozen(runs):
+                    self._target[tuple(run.array for run in runs)] = self._last[tuple(run.buffer for run in runs)]
+
+    def _load(self, runs: Sequence[Run]) -> None:
         there, here = tuple(run.array for run in runs), tuple(run.buffer for run in runs)
-        cells = self._domain.value if any(run.is_ghost for run in runs) else arrays[0][there]
-        buffers[0][here] = cells
-        if any(run.is_frozen for run in runs[:-1]):  # The kernel never writes these rows.
-            buffers[1][here] = cells
-        for array, buffer in zip(arrays[1:], buffers[2:], strict=True):
+        for buffer in self._buffers[: 2 if _are_frozen(runs) else not self._reads]:
+            buffer[here] = self._kernel.domain.value if any(run.is_ghost for run in runs) else self._arrays[0][there]
+        for array, buffer in zip(self._arrays[1:], self._buffers[2:], strict=True):
             buffer[here] = array[there]
 
 
-_cut = lru_cache(maxsize=1024)(Cut)
-
-
-@lru_cache(maxsize=1024)
-def _bands(cut: Cut, length: int, tile: int, origin: int) -> list[Band]:
-    return cut.bands(length, tile, origin)
+def _are_frozen(runs: Sequence[Run]) -> bool:
+    """Whether the kernel never writes these rows."""
+    return any(run.is_frozen for run in runs[:-1])
 
 
 def _parts(cells: range, count: int) -> list[range]:
@@ -112,9 +136,9 @@ def _parts(cells: range, count: int) -> list[range]:
     return [part for n in range(count) if (part := cells[index.cut(n, count) : index.cut(n + 1, count)])]
 
 
-def _buffers(shape: Sequence[int], count: int, dtype: np.dtype[Any]) -> list[Array]:
+def _buffers(shape: Sequence[int], count: int, dtype: DType) -> list[Array]:
     """Rows and planes lie an odd number of cache lines apart, so that they share the cache's sets evenly."""
-    line = _LINE // dtype.itemsize
+    line = LINE // dtype.itemsize
     padded = [shape[0], *(extent | 1 for extent in shape[1:-1]), (-(-shape[-1] // line) | 1) * line]
     size = math.prod(padded)
     # A load waits for a recent store to the same place in another page.

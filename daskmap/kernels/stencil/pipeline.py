@@ -9,7 +9,7 @@ plane, and it serves any other formula too, with more registers.
 from dataclasses import dataclass
 from functools import lru_cache
 
-from daskmap.kernels.stencil.update import GRID, Update, as_read, moved_taps, tap
+from daskmap.kernels.stencil.update import GRID, Update, as_read, shifted, tap
 from daskmap.program.expr import BOOL, Expr, ordered, scalar, where
 
 IS_UPDATED = scalar(0, BOOL)
@@ -60,7 +60,7 @@ def pipeline_of(update: Update) -> Pipeline:
 
     def at(node: Expr, plane: int) -> Expr:
         if node not in when:  # Coefficients come from global memory, where they are used.
-            return moved_taps(node, lambda offset: (offset[0] - plane, *offset[1:]))
+            return shifted(node, (-plane, *here[1:]))
         if age := plane - when[node]:
             delays.setdefault(made[node], set()).add(age)
         return Pipeline.aged(made[node], age)

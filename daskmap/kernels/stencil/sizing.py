@@ -8,35 +8,35 @@ from pathlib import Path
 from typing import NamedTuple
 
 from daskmap.kernels.stencil.domain import Domain
+from daskmap.kernels.stencil.rows import MOST_ROWS
 from daskmap.program.box import Shape
 
-import os
-E=lambda k,v: float(os.environ.get(k,v))
-_ROW_BYTES = int(E("ROW",4096))
+_ROW_BYTES = 4096
 """Long enough for the prefetchers, and short enough that the rows around a cell stay in the first cache."""
-_COPY = E("COPY",12)
-"""Operations that take as long as copying a cell in or out."""
-_CALL = 1e6
-"""Operations that take as long as Python does for one band."""
+_LEAST_RINGS, _MOST_RINGS = 1 << 20, 5 << 20
+"""Bytes of a thread's buffers. Larger ones are slower even within the last cache."""
+_MEMORY, _CALL = 10, 1e6
+"""Operations that take as long as a cell's trip to or from memory, and as Python does for one band."""
 _DEGREES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512, 1024)
-_LEAST_BUFFERS = 1 << 20
+_MULTIPLES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64)
 
 
 class Caches(NamedTuple):
-    """Bytes."""
+    """Bytes for each processor."""
 
     second: int = 1 << 19
-    last: int = 1 << 24
+    third: int = 1 << 21
 
 
 @cache
 def caches() -> Caches:
     """As Linux reports them, or else common sizes."""
-    found = {
-        int((each / "level").read_text()): int((each / "size").read_text().strip().removesuffix("K")) << 10
-        for each in (size.parent for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"))
-    }
-    return Caches(found[2], found[max(found)]) if 2 in found else Caches()
+    shares = {}
+    for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"):
+        level, sharers = ((size.parent / name).read_text() for name in ("level", "shared_cpu_map"))
+        total = int(size.read_text().strip().removesuffix("K")) << 10
+        shares[int(level)] = total // max(int(sharers.replace(",", ""), 16).bit_count(), 1)
+    return Caches(shares[2], shares.get(3, 0)) if shares.get(2) else Caches()
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,37 +55,37 @@ def sizes_for(
     domain: Domain, shape: Shape, arrays: int, steps: int, threads: int, cache_sizes: Caches, degree: int | None
 ) -> Sizes:
     """For a box of `shape`, and so many `arrays`: the grid's two buffers and the coefficients."""
-    radii, cell = domain.update.radius, arrays * domain.update.dtype.itemsize
-    work = domain.update.operations + len(domain.update.taps) / 2 + 2
-    # The buffers of all threads stay in the last cache, and take no more than the result, which the plan has counted.
-    room = min(E("L3",.5)*cache_sizes.last, max(math.prod(shape) * domain.update.dtype.itemsize, _LEAST_BUFFERS)) / threads
-    near = cache_sizes.second * E("L2",.5)
-    longest = near // cell if shape[0] == 1 == len(shape) - 1 else _ROW_BYTES // domain.update.dtype.itemsize
+    update, size = domain.update, domain.update.dtype.itemsize
+    radii, cell, work = update.radius, arrays * size, update.work + 2
+    # A plan has room for buffers as large as the result.
+    room = min(max(min(sum(cache_sizes), math.prod(shape) * size / threads), _LEAST_RINGS), _MOST_RINGS)
+
+    def tile_for(row: int) -> Shape:
+        """Half of the second cache holds the rows that it reads."""
+        planes = [max(2 * radii[0], 4)] * (len(shape) == 3)
+        rows = cache_sizes.second // (2 * row * cell * math.prod(n + 2 * radii[0] for n in planes)) - 2 * radii[-2]
+        return *planes, max(rows // MOST_ROWS, 1) * MOST_ROWS
 
     def rated(degree: int, inner: Shape) -> tuple[tuple[float, float], Sizes]:
         blocks = (min(threads // math.gcd(threads, math.prod(inner)), shape[0]), *inner)
         lengths = [-(-extent // count) for extent, count in zip(shape, blocks, strict=True)]
-        halos = [
-            degree * radius * (2 if axis.wraps or length < axis.extent // 2 else length < axis.extent)
-            for axis, radius, length in zip(domain.axes, radii, lengths, strict=True)
-        ]
+        sides = (2 if axis.wraps else 2 - 2 / count for axis, count in zip(domain.axes, blocks, strict=True))
+        halos = [round(degree * radius * each) for radius, each in zip(radii, sides, strict=True)]
         loaded = [length + halo for length, halo in zip(lengths, halos, strict=True)]
-        side = (near / (loaded[-1] * cell)) ** (1 / (len(shape) - 1))
-        tile = tuple(max(round(side - radius) // 4 * 4, 4) for radius in radii[:-1])
-        plane, lag = math.prod(loaded[1:]) * cell, (degree + 1) * radii[0]
+        tile, plane, lag = tile_for(loaded[-1]), math.prod(loaded[1:]) * cell, (degree + 1) * radii[0]
         band = max(int(room / plane - lag) // tile[0], 1) * tile[0]
-        computed = math.prod(length + halo / 2 for length, halo in zip(lengths, halos, strict=True))
-        copies = _COPY * (math.prod(loaded) * (arrays - 1) + math.prod(lengths)) + _CALL * -(-loaded[0] // band)
-        cost = -(-math.prod(blocks) // threads) * (computed * work * steps + copies * -(-steps // degree))
-        excess = min(band + lag, loaded[0]) * plane / room
-        return (max(excess, 1), cost), Sizes(degree, blocks, band, tile)
+        computed = math.prod(n + halo * (1 - 1 / degree) / 2 for n, halo in zip(lengths, halos, strict=True))
+        passing = _MEMORY * (math.prod(loaded) * (arrays - 1) + math.prod(lengths)) + _CALL * -(-loaded[0] // band)
+        cost = -(-math.prod(blocks) // threads) * (computed * work * steps + passing * -(-steps // degree))
+        return (max(min(band + lag, loaded[0]) * plane / room, 1), cost), Sizes(degree, blocks, band, tile)
 
-    def counts(extent: int, least: int, most: int) -> list[int]:
-        return sorted({min(least * times, extent) for times in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64) if times <= most})
+    def counts(extent: int, longest: int, most: int) -> list[int]:
+        return sorted({min(-(-extent // longest) * times, extent) for times in _MULTIPLES if times <= most})
 
-    degree = degree or int(E("DEG",0))
+    # A line has no rows to keep around, so its blocks fill the second cache.
+    longest = cache_sizes.second // (2 * cell) if shape[:-1] == (1,) else _ROW_BYTES // size
+    choices = [*(counts(extent, 256, 64) for extent in shape[1:-1]), counts(shape[-1], longest, 1 + (radii[-2] > 4))]
+    choices[-1] += [min(threads * -(-choices[-1][0] // threads), shape[-1])] * (shape[0] < threads)
     degrees = [min(degree, steps)] if degree else sorted({-(-steps // -(-steps // each)) for each in _DEGREES})
-    across = [counts(extent, -(-extent // 256), 64) for extent in shape[1:-1]]
-    along = counts(shape[-1], -(-shape[-1] // int(longest)), 8)
-    options = (rated(each, inner) for each in degrees for inner in itertools.product(*across, along))
+    options = (rated(each, inner) for each in degrees for inner in itertools.product(*choices))
     return min(options, key=lambda option: option[0])[1]

@@ -8,6 +8,7 @@ it reads finished and not yet overwritten (Wonnacott, 2000). Everything here con
 
 import itertools
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -30,68 +31,81 @@ class Run(NamedTuple):
 class Band:
     loads: list[Run]
     tiles: Ints
-    """By tile and step, the first position and the last plus one, counted from the block's first."""
+    """By tile and step, the first position and the last plus one."""
     stores: list[Run]
 
 
 class Cut:
-    """One block's part of one axis."""
+    """One block's part of one axis. Its positions count from the first that the block loads."""
 
-    def __init__(self, axis: Axis, radius: int, cells: range, steps: int) -> None:
-        self._axis, self._radius, self._cells = axis, radius, cells
+    def __init__(self, axis: Axis, radius: int, cells: range, origin: int, steps: int, band: int | None) -> None:
+        """The target starts at the cell `origin`. An axis that does not stream has no `band`."""
+        self.axis, self.radius, self._cells, self._origin = axis, radius, cells, origin
         reach = radius * np.arange(steps, -1, -1)
         lo, hi = cells.start - reach, cells.stop + reach
         if axis.wraps:
-            self._loaded, self._updated = range(lo[0], hi[0]), range(lo[0], hi[0])
+            self._loaded = self._updated = range(lo[0], hi[0])
         else:
-            self._loaded, self._updated = range(max(lo[0], -radius), min(hi[0], axis.extent + radius)), axis.updated
-        self._computed = np.stack([lo, hi], axis=1)[1:].clip(self._updated.start, self._updated.stop)
+            ghosts = 0 if axis.boundary is Boundary.FIXED else radius
+            self._loaded, self._updated = range(max(lo[0], -ghosts), min(hi[0], axis.extent + ghosts)), axis.updated
+        self.has_ghosts = self._loaded.start < 0 or self._loaded.stop > axis.extent
+        changing = np.stack([lo, hi], axis=1)[1:].clip(self._updated.start, self._updated.stop)
+        self.computed = changing.clip(self._loaded.start, self._loaded.stop) - self._loaded.start
+        """For each step, the first position and the last plus one."""
+        self._band = band or len(self._loaded)
+        self.ring = min(self._band + (steps + 1) * radius, len(self._loaded))
+        """The positions that a buffer holds."""
+        self._bands: dict[int, list[Band]] = {}
 
-    def __len__(self) -> int:
-        return len(self._loaded)
+    def _indices(self) -> Ints:
+        return np.arange(self._loaded.start, self._loaded.stop)
 
-    def slots(self, ring: int) -> Ints:
-        """Where a ring of so many slots has each position. Beyond a mirror, that is where it has the image."""
-        positions = self._positions(self._loaded)
-        if self._axis.boundary is Boundary.REFLECT:
-            positions = self._axis.folded(positions)
-        return (positions - self._loaded.start) % ring
+    def sources(self) -> Ints:
+        """Where the grid has each position."""
+        return self.axis.folded(self._indices())
 
-    def ring_for(self, band: int) -> int:
-        return min(band + (len(self._computed) + 1) * self._radius, len(self))
+    def targets(self) -> Ints:
+        return self._indices() - self._origin
 
-    def bands(self, length: int, tile: int, origin: int) -> list[Band]:
-        """`origin` is the position of the target's first cell."""
-        loaded, cells, ring = self._loaded, self._cells, self.ring_for(length)
-        skews = self._radius * np.arange(1, len(self._computed) + 1)[:, None]
-        lag, bands = int(skews[-1, 0]), []
-        starts = range(loaded.start, loaded.stop, length)
-        for start, stop in itertools.pairwise([*starts, max(cells.stop + lag, loaded.stop)]):
-            edges = np.r_[start:stop:tile, stop]
-            tiles = np.stack([edges[:-1], edges[1:]], axis=1)[:, None] - skews
-            tiles = tiles.clip(self._computed[:, :1], self._computed[:, 1:]) - loaded.start
-            done = range(max(start - lag, cells.start), min(stop - lag, cells.stop))
-            bands.append(Band(self.runs(range(start, min(stop, loaded.stop)), ring), tiles, self.runs(done, ring, origin)))
-        return bands
+    def slots(self) -> Ints:
+        """Where a buffer has each position. Beyond a mirror, that is where it has the image."""
+        indices = self.sources() if self.axis.boundary is Boundary.REFLECT else self._indices()
+        return (indices - self._loaded.start) % self.ring
 
-    def columns(self, lanes: int) -> tuple[int, Ints]:
-        """For the innermost axis: a margin that aligns the first cell to change, and each step's whole vectors."""
-        cells = self._computed - self._loaded.start
-        margin = -int(cells[0, 0]) % lanes + -(-self._radius // lanes) * lanes
-        return margin, np.stack([(cells[:, 0] + margin) // lanes, -(-(cells[:, 1] + margin) // lanes)], axis=1) * lanes
+    def bands(self, tile: int) -> list[Band]:
+        """For an outer axis."""
+        if tile not in self._bands:
+            end = max(self._cells.stop + self.radius * len(self.computed), self._loaded.stop)
+            edges = itertools.pairwise([*self._loaded[:: self._band], end])
+            self._bands[tile] = [self._band_between(start, stop, tile) for start, stop in edges]
+        return self._bands[tile]
 
-    def mends(self) -> Ints:
-        """For the innermost axis: the cells that are not to be updated, each with the place of its true value."""
-        positions = self._positions(self._loaded)
-        cells = np.flatnonzero(self._is_frozen(positions))
-        return np.stack([cells, self.slots(len(self))[cells]], axis=1)
+    def _band_between(self, start: int, stop: int, tile: int) -> Band:
+        skews, breaks = self.radius * np.arange(1, len(self.computed) + 1), (self._updated.start, self._updated.stop)
+        edges = np.r_[start:stop:tile, stop] - self._loaded.start
+        tiles = np.stack([edges[:-1], edges[1:]], axis=1)[:, None] - skews[:, None]
+        loaded = range(start, min(stop, self._loaded.stop))
+        done = range(max(start - skews[-1], self._cells.start), min(stop - skews[-1], self._cells.stop))
+        tiles = tiles.clip(self.computed[:, :1], self.computed[:, 1:])
+        return Band(self._runs(loaded, 0, *breaks), tiles, self._runs(done, self._origin, *breaks))
 
-    def runs(self, cells: range, ring: int, origin: int = 0) -> list[Run]:
-        axis, updated, runs = self._axis, self._updated, []
-        start = cells.start
+    @cached_property
+    def row(self) -> tuple[list[Run], list[Run]]:
+        """For the innermost axis: its loads and its stores."""
+        return self._runs(self._loaded, 0), self._runs(self._cells, self._origin)
+
+    def mends(self, is_last: bool = False) -> Ints:
+        """For the innermost axis: the positions that are not to be updated, each with that of its true value."""
+        kept, updated = self._cells if is_last else self._loaded, self._updated
+        cells = np.r_[kept.start : min(updated.start, kept.stop), max(updated.stop, kept.start) : kept.stop]
+        images = self.axis.folded(cells) if self.axis.boundary is Boundary.REFLECT else cells
+        return np.stack([cells, images], axis=1) - self._loaded.start
+
+    def _runs(self, cells: range, origin: int, *breaks: int) -> list[Run]:
+        axis, start, runs = self.axis, cells.start, []
         while start < cells.stop:
-            slot, period = (start - self._loaded.start) % ring, start // axis.extent
-            ends = (cells.stop, start + ring - slot, (period + 1) * axis.extent, updated.start, updated.stop)
+            slot, period = (start - self._loaded.start) % self.ring, start // axis.extent
+            ends = (cells.stop, start + self.ring - slot, (period + 1) * axis.extent, *breaks)
             count = min(end for end in ends if end > start) - start
             first = int(axis.folded(np.array(start))) - origin
             if period % 2 and not axis.wraps:
@@ -99,17 +113,6 @@ class Cut:
             else:
                 array = slice(first, first + count)
             is_ghost = bool(period) and axis.boundary is Boundary.CONSTANT
-            runs.append(Run(slice(slot, slot + count), array, is_ghost, start not in updated))
+            runs.append(Run(slice(slot, slot + count), array, is_ghost, start not in self._updated))
             start += count
         return runs
-
-    def whole(self, origin: int) -> tuple[list[Run], list[Run]]:
-        """The loads and the stores of an axis that does not stream."""
-        return self.runs(self._loaded, len(self)), self.runs(self._cells, len(self), origin)
-
-    def _is_frozen(self, positions: Ints) -> np.ndarray:
-        return (positions < self._updated.start) | (positions >= self._updated.stop)
-
-    @staticmethod
-    def _positions(cells: range) -> Ints:
-        return np.arange(cells.start, cells.stop)

@@ -1,5 +1,6 @@
 """A stencil's formula: the new value of a cell, from the old values around it."""
 
+import operator
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -31,7 +32,12 @@ def taps_of(expr: Expr) -> list[Expr]:
     return [node for node in ordered([expr]) if node.op == "operand"]
 
 
-def moved_taps(expr: Expr, move: Callable[[Shape], Iterable[int]]) -> Expr:
+def shifted(expr: Expr, by: Shape) -> Expr:
+    """The formula of the cell that is so far away."""
+    return _moved(expr, lambda offset: map(operator.add, offset, by))
+
+
+def _moved(expr: Expr, move: Callable[[Shape], Iterable[int]]) -> Expr:
     given = {node: tap(node.value.array, move(node.value.offset), node.dtype) for node in taps_of(expr)}
     return rewritten([expr], given)[0]
 
@@ -89,15 +95,20 @@ class Update:
         """About how many instructions of arithmetic a cell takes."""
         return sum(8 if node.op in ("divide", "sqrt") else bool(node.args) for node in ordered([self.primitive]))
 
+    @property
+    def work(self) -> float:
+        """The operations, with what the loads add on a CPU."""
+        return self.operations + len(self.taps) / 2
+
     @lru_cache(maxsize=256)  # noqa: B019
     def along(self, axes: tuple[int | None, ...]) -> "Update":
         """For the same arrays with these axes, None being a new one."""
-        return Update(moved_taps(self.expr, lambda offset: (0 if a is None else offset[a] for a in axes)), len(axes))
+        return Update(_moved(self.expr, lambda offset: (0 if a is None else offset[a] for a in axes)), len(axes))
 
     @cached_property
     def is_symmetric(self) -> bool:
         """Whether it is evidently the same formula with the first axis reversed, up to the order of terms."""
-        mirrored = moved_taps(self.expr, lambda offset: (-offset[0], *offset[1:]))
+        mirrored = _moved(self.expr, lambda offset: (-offset[0], *offset[1:]))
         forms: dict[Hashable, int] = {}
         return _form(self.expr, forms) == _form(mirrored, forms)
 
