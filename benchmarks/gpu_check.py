@@ -17,6 +17,7 @@ PARTS = {
     "Beside dask.array on CuPy, and bare cuBLAS": ["benchmarks/versus_dask_array.py", "--gpu", "--no-sweep"],
     "Generated kernels beside cupy.fuse and cuBLAS": ["benchmarks/gpu_primitives.py"],
     "Batched GEMM beside a CuPy loop and grouped cuBLAS; fitting its selector": ["benchmarks/gpu_gemm_batch.py"],
+    "Stencils by degree, beside the model": ["benchmarks/gpu_stencils.py"],
     "cuTENSOR beside cuBLAS": ["benchmarks/gpu_kernels.py"],
 }
 ADVICE_ONLY = "Host"

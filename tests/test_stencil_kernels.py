@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from stencils import BOUNDARIES, assert_close, by_gcc, by_numpy, cases, grid
+from stencil_cases import BOUNDARIES, assert_close, by_gcc, by_numpy, cases, grid
 from targets import GPUS, Device
 
 import daskmap as dm

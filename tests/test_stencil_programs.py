@@ -8,7 +8,7 @@ import pytest
 import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from stencils import BOUNDARIES, assert_close, by_gcc, by_numpy, cases, grid
+from stencil_cases import BOUNDARIES, assert_close, by_gcc, by_numpy, cases, grid
 from support import Place, assert_as_planned, schedule_of
 
 import daskmap as dm

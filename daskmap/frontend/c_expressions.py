@@ -13,7 +13,7 @@ from daskmap.frontend.c_scope import Scope, Variable
 from daskmap.frontend.c_values import Affine, Count, Unsupported, Value
 from daskmap.frontend.form import Field
 from daskmap.frontend.tracing import Cell
-from daskmap.kernels.stencil.update import GRID, tap
+from daskmap.kernels.stencil.taps import GRID, tap
 
 _SAMPLES = 16
 """Steps of time at which the buffers' subscripts are compared."""

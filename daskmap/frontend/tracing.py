@@ -12,8 +12,9 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from daskmap.errors import check_limit
-from daskmap.kernels.stencil.update import Update, number_of, tap
-from daskmap.program.expr import BOOL, COMPARISONS, FLOAT64, Expr, apply, cast, constant, where
+from daskmap.kernels.stencil.taps import tap
+from daskmap.kernels.stencil.update import Update
+from daskmap.program.expr import BOOL, COMPARISONS, FLOAT64, Expr, apply, cast, constant, number_of, where
 
 _MOST_FACTORS = 64
 

@@ -108,6 +108,11 @@ def constant(number: float, dtype: DType) -> Expr:
         return Expr("constant", dtype, (), np.array(number, dtype).tobytes())
 
 
+def number_of(node: Expr) -> Any:
+    """A constant's."""
+    return np.frombuffer(node.value, node.dtype)[0]
+
+
 def is_bfloat16(dtype: DType) -> bool:
     return dtype.type.__name__ == "bfloat16"
 

@@ -3,13 +3,15 @@
 
 #define __global__ static
 #define __device__ static
+#define __constant__ static
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __launch_bounds__(...)
 #define __shared__ static
+#define always_inline noinline
 
 static struct { unsigned x, y; } threadIdx, blockIdx, gridDim;
 static ucontext_t scheduler, contexts[1024];
-static char stacks[1024][1 << 14];
+static char stacks[1024][1 << 16];
 static bool is_done[1024];
 static const long long* slots;
 

@@ -12,7 +12,7 @@ backwards = False
 """The order in which threads and blocks take turns. A missing barrier shows in one order or the other."""
 
 
-def _check_with_nvrtc(source, options):
+def check_with_nvrtc(source, options):
     from cuda.bindings import nvrtc
 
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
@@ -26,7 +26,7 @@ def _check_with_nvrtc(source, options):
 
 
 def compile_using_nvrtc(source, options):
-    _check_with_nvrtc(source, options)
+    check_with_nvrtc(source, options)
     has_barriers = int("__syncthreads" in source)
     text = '#include "host_cuda.h"\n' + source.replace('extern "C" ', "") + f"LAUNCHER({has_barriers})\n"
     with tempfile.TemporaryDirectory() as directory:

@@ -12,7 +12,7 @@ import numpy as np
 
 from daskmap.kernels.arrays import namespace
 from daskmap.kernels.codegen.cache import cached
-from daskmap.program.expr import FLOAT32, Expr, is_bfloat16, ordered
+from daskmap.program.expr import FLOAT32, Expr, is_bfloat16, number_of, ordered
 from daskmap.program.op import DType
 
 THREADS = 256
@@ -121,7 +121,7 @@ def _literal(node: Expr) -> str:
     bits = f"{int.from_bytes(node.value, 'little'):#x}u{'ll' * (len(node.value) == 8)}"
     if c_type(node.dtype) not in ("float", "double"):
         return f"({c_type(node.dtype)}){bits}" if node.dtype.kind != "u" else bits
-    (number,) = np.frombuffer(node.value, node.dtype)
+    number = number_of(node)
     if not np.isfinite(number):
         return f"{'__uint_as_float' if node.dtype == FLOAT32 else '__longlong_as_double'}({bits})"
     digits = f"{number!s}{'f' * (node.dtype == FLOAT32)}"

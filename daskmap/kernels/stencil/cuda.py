@@ -41,8 +41,8 @@ def gpu_of(device: int) -> Gpu:
 
 def source(domain: Domain, coefficients: int, configuration: Configuration) -> str:
     boundaries = tuple(axis.boundary for axis in domain.axes)
-    variant = streaming.Variant(domain.update, boundaries, domain.value, coefficients, *configuration[:2])
-    return streaming.source(variant)
+    shape = configuration.degree, configuration.block
+    return streaming.source(streaming.Variant(domain.update, boundaries, domain.value, coefficients, *shape))
 
 
 class Kernel:

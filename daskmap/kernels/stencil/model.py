@@ -9,7 +9,7 @@ from typing import NamedTuple
 from daskmap.errors import LimitExceeded
 from daskmap.kernels.stencil.domain import Boundary, Domain
 from daskmap.kernels.stencil.pipeline import Pipeline, pipeline_of
-from daskmap.kernels.stencil.update import GRID
+from daskmap.kernels.stencil.taps import GRID
 from daskmap.program.box import Shape
 
 _BLOCKS = {
@@ -29,7 +29,7 @@ _LANES, _BANKS = 128, 32
 """Instructions that a multiprocessor issues in a cycle, and words that its shared memory delivers."""
 _LEVEL, _PLANE, _FIELD = 5, 20, 12
 """Instructions beside the formula's: for each level, for each plane's load and store, and for a coefficient's load."""
-_BUSY = 1024
+_BUSY = 768
 """Threads that a multiprocessor needs to hide its barriers and its loads."""
 _LAUNCH_SECONDS = 3e-5
 
@@ -66,9 +66,9 @@ def _fields(domain: Domain) -> int:
 
 
 def _registers(domain: Domain, pipeline: Pipeline, degree: int) -> int:
-    """A little above what NVRTC needs: the levels' own, the values in flight, and addresses."""
-    words = domain.update.dtype.itemsize // 4
-    return degree * (pipeline.words + 1) + words * min(pipeline.result.need + 4, 24) + 4 * _fields(domain) + 28
+    """About what NVRTC takes: the levels' own, the values in flight, and the addresses of the unrolled loop."""
+    in_flight = min(pipeline.result.need + 4, 24) * domain.update.dtype.itemsize // 4
+    return degree * (pipeline.words + 1 + 4 * _fields(domain)) + in_flight + 6 * _fields(domain) + 2 * pipeline.period + 26
 
 
 def _shared_bytes(domain: Domain, block: Shape) -> int:

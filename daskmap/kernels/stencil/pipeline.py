@@ -9,7 +9,8 @@ plane, and it serves any other formula too, with more registers.
 from dataclasses import dataclass
 from functools import lru_cache
 
-from daskmap.kernels.stencil.update import GRID, Update, as_read, shifted, tap
+from daskmap.kernels.stencil.taps import GRID, as_read, is_cell, shifted, tap
+from daskmap.kernels.stencil.update import Update
 from daskmap.program.expr import BOOL, Expr, ordered, scalar, where
 
 IS_UPDATED = scalar(0, BOOL)
@@ -46,7 +47,7 @@ class Pipeline:
 
     @property
     def neighbours(self) -> int:
-        return sum(node.op == "operand" and node.value.array == GRID and node is not self.incoming for node in self.nodes)
+        return sum(is_cell(node) and node is not self.incoming for node in self.nodes)
 
 
 @lru_cache(maxsize=256)
@@ -67,7 +68,7 @@ def pipeline_of(update: Update) -> Pipeline:
 
     root = where(IS_UPDATED, update.primitive, incoming)
     for node in ordered([root]):
-        if node.op == "operand" and node.value.array == GRID:
+        if is_cell(node):
             plane, *across = node.value.offset
             made[node] = tap(GRID, (0, *across), node.dtype)
             when[node] = radius if is_star and any(across) else plane

@@ -8,9 +8,10 @@ import numpy as np
 
 from daskmap.kernels.loops import reference
 from daskmap.kernels.stencil.domain import Boundary, Domain
-from daskmap.kernels.stencil.update import Update, number_of, taps_of
+from daskmap.kernels.stencil.taps import taps_of
+from daskmap.kernels.stencil.update import Update
 from daskmap.program.box import Box, shape_of, slices_of
-from daskmap.program.expr import Expr, operand, ordered, rewritten, scalar
+from daskmap.program.expr import Expr, number_of, operand, ordered, rewritten, scalar
 from daskmap.program.op import Array
 
 

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 from daskmap.kernels.codegen.cpu import Processor
 from daskmap.kernels.codegen.ir import Function, Value
 from daskmap.kernels.codegen.vectors import Lanes, stored
-from daskmap.kernels.stencil.update import GRID, Update, as_read, shifted
+from daskmap.kernels.stencil.taps import GRID, as_read, shifted
+from daskmap.kernels.stencil.update import Update
 from daskmap.program.box import Shape
 from daskmap.program.expr import Expr, ordered
 

@@ -9,6 +9,7 @@ never move. Threads see their neighbours' cells in one of two shared planes, use
 """
 
 import math
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -16,22 +17,24 @@ from functools import lru_cache
 from daskmap.kernels.codegen.cuda import Source, c_type, element
 from daskmap.kernels.stencil.domain import Boundary
 from daskmap.kernels.stencil.pipeline import IS_UPDATED, Pipeline, pipeline_of
-from daskmap.kernels.stencil.update import GRID, Update
+from daskmap.kernels.stencil.taps import GRID
+from daskmap.kernels.stencil.update import Update
 from daskmap.program.box import Shape
-from daskmap.program.expr import Expr, constant
+from daskmap.program.expr import FLOAT64, Expr, constant, number_of, ordered
 
+_FEW_WEIGHTS = 8
 _FROZEN = Boundary.FIXED, Boundary.CONSTANT
 _FOLDS = """
-// The cell that a position is an image of, on a periodic axis and on any other.
-__device__ long long wrapped(long long at, long long extent) {
-    if (at >= 0 && at < extent) return at;
-    at %= extent;
-    return at < 0 ? at + extent : at;
+// The cell that a position is an image of, on a periodic axis and on any other. No position lies far outside,
+// and a division of 64 bits would take many registers.
+__device__ inline long long wrapped(long long at, long long extent) {
+    while ((unsigned long long)at >= (unsigned long long)extent) at += at < 0 ? extent : -extent;
+    return at;
 }
 
-__device__ long long mirrored(long long at, long long extent) {
-    at = wrapped(at, 2 * extent);
-    return at < extent ? at : 2 * extent - 1 - at;
+__device__ inline long long mirrored(long long at, long long extent) {
+    while ((unsigned long long)at >= (unsigned long long)extent) at = (at < 0 ? 0 : 2 * extent) - 1 - at;
+    return at;
 }
 """
 
@@ -65,13 +68,15 @@ def source(variant: Variant) -> str:
 
 class _Generator:
     def __init__(self, variant: Variant, pipeline: Pipeline) -> None:
-        self.code = code = Source(math.prod(variant.block))
+        self.code = code = Source(math.prod(variant.block), resident_blocks=1)
         self._variant, self._pipeline, self._real = variant, pipeline, c_type(variant.update.dtype)
         self._radii, self._across = variant.update.radius, range(1, variant.update.rank)
         self._fields = [f"coefficient{n}" for n in range(1, variant.coefficients + 1)]
         padded = [n + 2 * radius for n, radius in zip(variant.block, self._radii[1:], strict=True)]
         self._pitches = [math.prod(padded[axis:]) for axis in range(len(padded) + 1)]
         self._lines = {node: f"line{n}" for n, node in enumerate(pipeline.delays)}
+        columns = dict.fromkeys((array, offset[1:]) for array, offset in variant.update.taps if array != GRID)
+        self._columns = {column: f"column{n}" for n, column in enumerate(columns)}
 
         code.declare(_FOLDS)
         for array in ("grid", *self._fields, "target"):
@@ -84,6 +89,7 @@ class _Generator:
         code.parameter("long long", "span")
         code.parameter("long long", "steps")
         self._locate()
+        self._divide_stream()
         self._declare_load()
         self._declare_level()
         self._stream()
@@ -117,9 +123,12 @@ class _Generator:
                 own = f"({image} >= 0 && {image} < {side} ? (int){image} : {own})"
             reads.append(f"({own} + {self._radii[axis]}) * {pitch}")
         code.let("bool", " && ".join(tests), "is_written")
-        inside = (f"at{a} >= first_updated{a} && at{a} < end_updated{a}" for a in self._axes(*_FROZEN))
-        code.let("bool", " && ".join(inside) or "true", "is_updated")
-        code.let("bool", " || ".join(f"at{a} != cell{a}" for a in self._axes(Boundary.CONSTANT)) or "false", "is_ghost")
+        if inside := [f"at{a} >= first_updated{a} && at{a} < end_updated{a}" for a in self._axes(*_FROZEN)]:
+            code.let("bool", " && ".join(inside), "is_updated")
+        for (array, across), name in self._columns.items():
+            field, moves = self._fields[array - 1], enumerate(across, 1)
+            cells = ((self._folded(f"cell{a} + {by}", a) if by else f"cell{a}") + f" * {field}_stride{a}" for a, by in moves)
+            code.let("char*", " + ".join([field, *cells]), name)
         if self._pipeline.neighbours:
             code.line(f"__shared__ {self._real} planes[2][{self._pitches[0]}];")
             code.let("int", " + ".join(seats), "seat")
@@ -127,26 +136,33 @@ class _Generator:
         code.line(
             f"grid += {' + '.join(f'cell{a} * grid_stride{a}' for a in self._across)};",
             f"target += {' + '.join(f'(at{a} - first_written{a}) * target_stride{a}' for a in self._across)};",
-            "",
-            "// The stream is divided among blocks too. Planes count from the first that this one loads.",
-        )
-        lag = variant.degree * self._radii[0]
+)
+
+    def _divide_stream(self) -> None:
+        code, lag = self.code, self._variant.degree * self._radii[0]
+        code.line("", "// The stream is divided among blocks too. Planes count from the first that this one loads.")
         code.let("long long", "first_written0 + block * span", "start")
         code.let("long long", f"start - {lag}", "origin")
         code.let("int", f"(end_written0 - start < span ? end_written0 - start : span) + {2 * lag}", "count")
-        code.line("auto counted = [&](long long at) { return at < -count ? -count : at > count ? count : (int)at; };")
-        for end in ("first", "end"):
-            code.let("int", f"counted({end}_updated0 - origin)", f"{end}_plane")
+        if self._variant.boundaries[0] in _FROZEN:
+            code.line("auto counted = [&](long long at) { return at < 0 ? 0 : at > count ? count : (int)at; };")
+            for end in ("first", "end"):
+                code.let("int", f"counted({end}_updated0 - origin)", f"{end}_plane")
 
     def _declare_load(self) -> None:
         code, variant = self.code, self._variant
-        code.line("")
+        wraps, value = variant.boundaries[0] is Boundary.PERIODIC, constant(variant.value, variant.update.dtype)
+        code.line("", "// Each call gives this thread's cell of the next plane.")
+        code.let("long long", "extent0" if wraps else "2 * extent0", "period")
+        code.let("long long", "wrapped(origin, period)", "phase")
         with code.block(f"auto load = [&](int plane) -> {self._real}", ";"):
-            code.let("long long", self._folded("origin + plane", 0), "cell0")
-            value = constant(variant.value, variant.update.dtype)
-            is_ghost = "is_ghost" + " || cell0 != origin + plane" * (variant.boundaries[0] is Boundary.CONSTANT)
-            cell = element("grid + cell0 * grid_stride0", variant.update.dtype)
-            code.line(f"return {is_ghost} ? {code.evaluate(value, given={})[value]} : {cell};")
+            code.let("long long", "phase" if wraps else "phase < extent0 ? phase : period - 1 - phase", "cell0")
+            code.line("phase = phase + 1 < period ? phase + 1 : 0;")
+            cell = code.let(self._real, element("grid + cell0 * grid_stride0", variant.update.dtype), "cell")
+            ghosts = ["origin + plane != cell0"] * (variant.boundaries[0] is Boundary.CONSTANT)
+            if ghosts := ghosts + [f"at{axis} != cell{axis}" for axis in self._axes(Boundary.CONSTANT)]:
+                cell = f"{' || '.join(ghosts)} ? {code.evaluate(value, given={})[value]} : {cell}"
+            code.line(f"return {cell};")
 
     def _declare_level(self) -> None:
         """A level takes its registers by reference, so only the order of a call's arguments rotates."""
@@ -158,10 +174,13 @@ class _Generator:
         ]
         shared = [f"{self._real}* shared"] * bool(pipeline.neighbours)
         parameters = ", ".join([f"{self._real} incoming", "int plane", "int step", *shared, *registers])
-        code.line("", f"// One time step, in the {pipeline.form} form. It takes a plane, and gives the one "
-                  f"{self._radii[0]} before it. A name that ends in _n is n planes old.")  # fmt: skip
+        code.line(
+            "",
+            f"// One time step, in the {pipeline.form} form. It takes a plane, and gives the one {self._radii[0]} before it.",
+            "// A name that ends in _n is n planes old.",
+        )
         with code.block(f"auto level = [&]({parameters}) __attribute__((always_inline)) -> {self._real}", ";"):
-            names = {pipeline.incoming: "incoming"}
+            names = {pipeline.incoming: "incoming"} | self._declare_weights()
             for node, line in self._lines.items():
                 names |= {pipeline.aged(node, age): f"{line}_{age}" for age in pipeline.delays[node]}
             if pipeline.neighbours:
@@ -176,15 +195,24 @@ class _Generator:
             code.line(*(f"{line}_0 = {names[node]};" for node, line in self._lines.items()))
             code.line(f"return {names[pipeline.result]};")
 
+    def _declare_weights(self) -> dict[Expr, str]:
+        """An instruction has no room for a float64, so the compiler would keep each one in two registers."""
+        constants = (node for node in ordered(self._pipeline.nodes) if node.op == "constant" and node.dtype == FLOAT64)
+        if len(weights := [node for node in constants if math.isfinite(number_of(node))]) <= _FEW_WEIGHTS:
+            return {}
+        listed = textwrap.fill(", ".join(str(number_of(node)) for node in weights), 116)
+        self.code.declare(f"__constant__ double weights[] = {{\n{textwrap.indent(listed, '    ')}\n}};")
+        self.code.line("// The offset is 0, and hides from the compiler that every plane reads the same weights.")
+        self.code.let("const double*", "weights + ((plane + (step << 16)) & (int)(steps >> 32))", "weight")
+        return {node: f"weight[{n}]" for n, node in enumerate(weights)}
+
     def _read(self, node: Expr, _: Sequence[str]) -> str:
         array, offset = node.value
         if array == GRID:
             distance = sum(by * self._pitches[axis] for axis, by in enumerate(offset) if axis)
             return f"shared[centre {'-' if distance < 0 else '+'} {abs(distance)}]"
-        name = self._fields[array - 1]
-        cells = [self._folded(f"origin + plane + {offset[0]}", 0)]
-        cells += [self._folded(f"cell{a} + {offset[a]}", a) if offset[a] else f"cell{a}" for a in self._across]
-        return element(" + ".join([name, *(f"{cell} * {name}_stride{a}" for a, cell in enumerate(cells))]), node.dtype)
+        plane = self._folded(f"origin + plane + {offset[0]}".replace("+ -", "- "), 0)
+        return element(f"{self._columns[array, offset[1:]]} + {plane} * {self._fields[array - 1]}_stride0", node.dtype)
 
     def _stream(self) -> None:
         code, pipeline, degree = self.code, self._pipeline, self._variant.degree
@@ -206,9 +234,7 @@ class _Generator:
                     plane = f"first + {phase - step * self._radii[0]}".replace("+ -", "- ")
                     code.line(f"cell = level({', '.join(['cell', plane, str(step), *shared, *registers])});")
                 place = f"target + (origin + first + {phase} - {lag} - first_written0) * target_stride0"
-                code.line(
-                    f"if (is_written && first + {phase} >= {2 * lag} && first + {phase} < count)",
-                    f"    {element(place, self._variant.update.dtype)} = cell;",
-                )
+                stored = element(place, self._variant.update.dtype)
+                code.line(f"if (is_written && first + {phase} >= {2 * lag} && first + {phase} < count)", f"    {stored} = cell;")
             if pipeline.neighbours and period * degree % 2:
                 code.line("__syncthreads();  // The next level takes the same shared plane as the last.")

@@ -1,0 +1,63 @@
+"""AN5D's kernel by degree, beside its model's prediction; then the paper's 21 stencils, tuned. Needs a GPU."""
+
+import argparse
+
+import cupy
+import numpy as np
+from common import print_row
+from cupyx.profiler import benchmark
+from stencils_in_c import BENCHMARKS
+
+import daskmap as dm
+from daskmap.kernels.stencil.model import predicted_seconds
+from daskmap.prepared import StencilSweep
+
+
+class Race:
+    def __init__(self, name, shape, steps):
+        self._stencil, self._steps = dm.Stencil.from_c(BENCHMARKS[name].source), steps
+        self._x = cupy.random.default_rng(0).random(shape, np.float32) * 1000
+        self._expected = None
+
+    def rates(self, **options):
+        """The configuration, and its Gcell/s as measured and as predicted. All must give the first one's bits."""
+        x, sweep = self._x, StencilSweep(self._stencil, self._x, self._steps, **options)
+        out, kernel = sweep(x), sweep._sweep.kernel
+        self._expected = out.get() if self._expected is None else self._expected
+        assert np.array_equal(out.get(), self._expected)
+        measured = benchmark(lambda: sweep(x, out=out), n_repeat=3, n_warmup=1).gpu_times.min()
+        predicted = predicted_seconds(kernel.domain, x.shape, self._steps, kernel.configuration, kernel.gpu)
+        return kernel.configuration, *(float(x.size * self._steps / 1e9 / each) for each in (measured, predicted))
+
+
+def spelt(configuration):
+    return configuration.degree, " × ".join(map(str, configuration.block)), configuration.span
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--small", action="store_true", help="tiny sizes, to see that it runs")
+    is_small = parser.parse_args().small
+    shapes, steps = ({2: (9, 40)}, 2) if is_small else ({2: (16384,) * 2, 3: (512,) * 3}, 240)
+    by_degree = {"j2d5pt": (1, 2)} if is_small else {"j2d5pt": (1, 2, 3, 4, 6, 8, 10, 12, 16), "star3d1r": range(1, 7)}
+    print(cupy.cuda.runtime.getDeviceProperties(0)["name"].decode())
+    columns = "degree", "block", "span", "Gcell/s", "predicted"
+    for name, degrees in by_degree.items():
+        print()
+        print_row(f"float32, {steps} steps", *columns, "over degree 1", heading=True)
+        race, plainest = Race(name, shapes[BENCHMARKS[name].rank], steps), None
+        for degree in degrees:
+            configuration, measured, predicted = race.rates(degree=degree, tune=not is_small)
+            plainest = plainest or measured
+            print_row(name, *spelt(configuration), measured, predicted, measured / plainest)
+
+    print()
+    print_row("tuned", *columns, "over degree 1", heading=True)
+    for name in list(BENCHMARKS)[: 1 if is_small else None]:
+        race = Race(name, shapes[BENCHMARKS[name].rank], steps)
+        (_, plainest, _), (configuration, measured, predicted) = race.rates(degree=1), race.rates(tune=True)
+        print_row(name, *spelt(configuration), measured, predicted, measured / plainest)
+
+
+if __name__ == "__main__":
+    main()

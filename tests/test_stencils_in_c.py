@@ -1,0 +1,297 @@
+"""C files as people write them, against gcc; C that is no stencil; and the CUDA program that the command writes."""
+
+import ctypes
+import shutil
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from standins.host_cuda import check_with_nvrtc
+from stencil_cases import assert_close, by_gcc, by_numpy, grid, pointer
+
+import daskmap as dm
+from benchmarks.stencils_in_c import BENCHMARKS
+from daskmap.cli import main
+from daskmap.kernels.codegen.cuda import OPTIONS
+from daskmap.kernels.stencil import cuda, model
+from daskmap.kernels.stencil.domain import Boundary
+from daskmap.kernels.stencil.pipeline import pipeline_of
+from daskmap.prepared import StencilSweep
+
+LOOPS = "for (int t = 0; t < steps; t++) for (int i = 1; i < n - 1; i++) for (int j = 1; j < m - 1; j++)"
+PLAIN = "A[(t+1)%2][i][j] = 0.25 * (A[t%2][i-1][j] + A[t%2][i][j+1]) + 0.5 * A[t%2][i+1][j-1];"
+
+
+def file_with(body=PLAIN, loops=LOOPS, before="", parameters=""):
+    """The loops are on line 7, and the body on line 8."""
+    return f"""#include <math.h>
+#include <stddef.h>
+void sweep(int steps, const int *extents, double *buffers{parameters}) {{
+    const int n = extents[0], m = extents[1];
+    double (*A)[n][m] = (void *)buffers; {before}
+#pragma scop
+    {loops}
+        {body}
+#pragma endscop
+}}
+"""
+
+
+def check(source, x=None, steps=3, **keywords):
+    x = grid((9, 12)) if x is None else x
+    assert_close(dm.stencil(dm.Stencil.from_c(source), x, steps, **keywords).compute(), by_gcc(source, x, steps))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        "U(0,1) * (1/4) + U(1,0) * (-7/2) + (-7%3) * U(0,0) + 1/4.0",
+        "0.1f * U(0,1) + .1 * U(1,0) + 1.e-1L + 0x1.8p-2f + 010 * 0x10UL + 1e+1f/3",
+        "U(0,1) - -U(1,0) - (U(0,0) - U(-1,0)) + +U(1,1)",
+        "sqrt(fabs(U(0,1) - U(1,0))) + exp(-U(0,0)) / log(2 + U(1,1)) + tanh(U(-1,-1))",
+        "pow(U(0,1), 2) + fmax(U(1,0), 0.5) - fmin(U(0,0), U(0,-1)) + sin(M_PI / 7) * sqrtf(2)",
+        "U(0,0) > 0.5 && !(U(0,1) <= 0.25) || U(1,0) == 0 ? U(0,1) : 1 - U(-1,0)",
+        "((U(0,1) > 0.5) + (U(1,0) > 0.5)) / 2.0 + (double)1 / 3 + (int)2.9 + (1 ? 1 : 2.0) / 2",
+        "(U(0,1) + U(1,0)) / 3 * 0.7 - 2 * (0.3 * U(0,0) - 0.2 * U(1,1)) / 5",
+    ],
+)
+def test_formulas_follow_cs_rules(formula):
+    check("#define U(a, b) A[t % 2][i + (a)][j + (b)]\n" + file_with(f"A[(t+1)%2][i][j] = {formula};"))
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"loops": "for(t=0;steps>t;t=t+1){for(i=1;i<=n-2;++i){for(j=m-2;j>0;j-=1)", "before": "int t,i,j;", "body": PLAIN + "}}"},
+        {"loops": "for (size_t t = 0; t != steps; t += 1) for (long j = 1; j + 1 < m; j++) for (unsigned i = n - 2; i >= 1; i--)"},
+        {"loops": "for (int t = 0; t < steps; t++) for (int i = 3; i < n - 2; i++) for (int j = r; j < last; j++)", "before": "enum {q, r}; const int last = m - r;"},
+        {"loops": "for (int t = 1; t <= steps; t++) for (int i = 1; i < n; i++) for (int j = 0; j < m; j++)", "body": "A[t & 1][i][j] = A[(t - 1) & 1][i - 1][j] / 2;"},
+        {"loops": "for (int t = 0; t < steps; t++) for (int i = 0; i < n - 2; i++) for (int j = 0; j < m - 2; j++)", "body": "A[1 - t % 2][i + 1][1 + j] = A[t % 2][i][j + 2];"},
+        {"body": "{ const int old = t % 2, new = !old; double c = A[old][i][j], d = c - A[old][i][j + 1]; A[new][i][j] = c + d * d; }"},
+        {"body": "A[(t+1)%2][i][j] = w[0][1] * A[t%2][i][j+1] + r * w[1][0];", "before": "static const float w[2][2] = {{1, 0.1}, {3, 4}}; double dx = 3, r = 1 / (dx * dx);"},
+    ],
+)  # fmt: skip
+def test_loops_and_names_may_be_written_in_any_way(parts):
+    check(file_with(**parts))
+
+
+MESSY = """\ufeff// Wärmeleitung: for (;;) /* #pragma scop */
+#include <stdio.h>
+#include <stdbool.h>
+#include "sub dir/weights.h"
+#define f(x) (x)
+#define L 10
+#define e 2
+#define NEGATIVE -1
+#if defined(WRONG) || SCALE < 2
+#  error never
+#elif 0
+#pragma scop
+#endif
+struct timer { double A; int steps; };
+static FILE *log_file __attribute__((unused));
+static const char *note = "} #pragma scop {";
+static inline double other(double *A) { float gain = 9; return gain * *A; }
+typedef double real;
+static const real gain = WEIGHT;
+
+void sweep(int steps, const int extents[static 2],
+           real *__restrict__ buffers)
+{
+\tconst size_t rows = extents[0], columns = extents[1];
+\treal (*const grid)[rows][columns] __attribute__((aligned(8))) = (void *)buffers;
+\tbool is_quiet = true;
+\tif (!is_quiet) { int gain = 0; printf("%d", gain); } else {
+  #  pragma   scop   // here
+\tfor (int time=0;time<steps;++time)
+#pragma omp parallel for
+\t\tfor (size_t y = 1; y < rows - 1; y++)   /* rows,
+\t\t  then columns */
+\t\t\tfor (size_t x = 1; x < columns - 1; x++) {
+\t\t\t\tgrid[(time + 1) % 2] [y] [x] = gain * grid[time%2][y-NEGATIVE][x] \\
+\t\t\t\t\t+ f(1e-1f) * 1.0L * SCALE * (real)grid[time%2][y][x-1];
+\t\t\t}
+#pragma endscop
+\t}
+}
+"""
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_a_whole_file_with_headers_macros_comments_and_other_code(tmp_path, line_end):
+    (tmp_path / "sub dir").mkdir()
+    (tmp_path / "sub dir" / "weights.h").write_text('#pragma once\n#include "weights.h"\n#define WEIGHT 0.3 /* µ */\n')
+    (path := tmp_path / "heat.c").write_bytes(MESSY.replace("\n", line_end).encode())
+    x = grid((9, 12))
+    expected = by_gcc(f'#define SCALE 3\n#include "{path}"\n', x, 3)
+    for source, include in [(path, ()), (str(path), ()), (path.read_bytes().decode(), [tmp_path])]:
+        assert_close(dm.stencil(dm.Stencil.from_c(source, define={"SCALE": 3}, include=include), x, 3).compute(), expected)
+
+
+WITH_COEFFICIENTS = file_with(
+    "A[(t+1)%2][i][j] = r * (k[1][i][j+1] - k[0][i-1][j]) * A[t%2][i+1][j] + dy[i] * w[2] + (mask[j][i] ? changed : 0);",
+    before="const int n_ = n; double (*k)[n][m] = k_; int (*mask)[n] = mask_; double r = alpha / 2, changed = 1; changed = 2;",
+    parameters=", double alpha, void *k_, const double *dy, const double w[3], void *mask_",
+)
+
+
+def test_arrays_and_numbers_that_the_source_leaves_open_are_coefficients(tiling):
+    x, k, dy, w, mask = grid((9, 12)), grid((2, 9, 12)), grid((9,)), grid((3,)), (grid((12, 9)) > 0.5).astype(np.intc)
+    expected = by_gcc(WITH_COEFFICIENTS, x, 3, ctypes.c_double(0.3), *map(pointer, (k, dy, w, mask)))
+    stencil, given = dm.Stencil.from_c(WITH_COEFFICIENTS), (0.3, k, dy, w, mask, 2)
+    assert stencil.coefficients == ("alpha", "k", "dy", "w", "mask", "changed")
+    tiling.check(dm.stencil(stencil, x, 3, coefficients=given), expected)
+    named = dict(zip(stencil.coefficients, given, strict=True))
+    assert_close(StencilSweep(stencil, x, 3, coefficients=named)(x), expected)
+    for wrong, words in [({}, "takes the coefficients"), (named | {"dy": x[0]}, r"dy\[i\] does not"), (named | {"w": w[:2]}, "w")]:
+        with pytest.raises(ValueError, match=words):
+            dm.stencil(stencil, x, 3, coefficients=wrong)
+
+
+def test_a_line_and_the_grids_own_dtype():
+    source = "float a[2][100];\n#pragma scop\nfor (t=0; t<9; t++) for (i=1; i<99; i++) a[(t+1)%2][i] = a[t%2][i-1]/3;\n#pragma endscop"
+    stencil, x = dm.Stencil.from_c(source), grid((40,))
+    assert (stencil.ndim, stencil.dtype) == (1, np.float32)
+    assert_close(dm.stencil(stencil, x, 4, "periodic").compute(), by_numpy(lambda u: u[-1] / 3, x, 4, "periodic"))
+
+
+def assigning(formula, **parts):
+    return file_with(f"A[(t+1)%2][i][j] = {formula};", **parts)
+
+
+@pytest.mark.parametrize(
+    ("source", "line", "words"),
+    [
+        ("", 1, "no #pragma scop"),
+        (file_with().replace("#pragma endscop", ""), 6, "no #pragma endscop"),
+        (file_with() * 2, 16, "second #pragma scop"),
+        (file_with(PLAIN + "\n" + PLAIN), 9, "second statement"),
+        (file_with("A[(t+1)%2][i][j] += 1;"), 8, "one assignment with ="),
+        (file_with("if (i) A[(t+1)%2][i][j] = 1;"), 8, "one assignment"),
+        (file_with("A[0][i][j] = A[0][i][j-1];"), 8, "the buffer that this step writes"),
+        (file_with("A[(t+1)%3][i][j] = A[(t+2)%3][i][j-1];"), 8, "that the step before wrote"),
+        (file_with("A[(t+1)%2][i][i] = 1;"), 8, "one for each loop over space"),
+        (file_with("A[i][j] = 1;"), 8, "a subscript for its buffer"),
+        (assigning("A[t%2][2*i][j]"), 8, r"2 \* i is not a loop index plus a constant"),
+        (assigning("A[t%2][(i+1)%n][j]"), 8, "not a loop index plus a constant"),
+        (assigning("A[t%2][j][i]"), 8, "in the order"),
+        (assigning("A[t%2][i+2][j]"), 7, "reads outside the array"),
+        (assigning("1 +\n 2 +\n i * 0.5"), 10, "loop index i"),
+        (assigning("s", before="double s = 1;", loops=LOOPS.replace("t++", "t++, s++")), 7, "step t by 1"),
+        (assigning("cos(A[t%2][i][j])"), 8, "calls cos"),
+        (assigning("(int)A[t%2][i][j]"), 8, "conversion to an integer"),
+        (assigning("1.0 / (n / 2)", before="int k;").replace("n / 2", "k / 2"), 8, "/ on integers"),
+        (assigning("1 / 0"), 8, "by zero"),
+        (assigning("*buffers"), 8, "not supported"),
+        (assigning("B[0][i][j]", before="double (*B)[n][m] = A;"), 5, "B points into A"),
+        ('#include "lost.h"\n' + assigning("ALPHA"), 9, "ALPHA is not declared.*lost.h"),
+        (file_with().replace("double (*A)", "real (*A)"), 8, "not of a type of numbers"),
+        (file_with().replace("double (*A)", "int (*A)"), 8, "float or double"),
+        (assigning("1 +\n * / 2"), 9, "not valid C"),
+        (assigning("(1\n"), 9, "not valid C"),
+        (assigning("1 @ 2"), 8, "not valid C"),
+        (file_with(loops=LOOPS.replace("j++", "j += 2")), 7, "step j by 1"),
+        (file_with(loops=LOOPS.replace("j < m - 1", "j < i")), 7, "depend on a loop index"),
+        (file_with(loops=LOOPS.replace("j < m - 1", "j > m")), 7, "does not bound j"),
+        (file_with(loops=LOOPS.replace("j = 1", "j = m / 2")), 7, "start at a constant"),
+        (file_with(loops=LOOPS.replace("j = 1", "j = 100")), 7, "too many for a border"),
+        (file_with(loops="while (1)"), 7, "one assignment"),
+        (file_with(loops=LOOPS + LOOPS.replace("t", "u").replace("i", "v").replace("j", "w").replace("vnu", "int")), 8, "1 to 3 over space"),
+        ("\n#error Set N first\n", 2, "Set N first"),
+        ("\n\n#if\n", 3, "malformed"),
+        ("#ifdef X\n", 1, "Unterminated"),
+    ],
+)  # fmt: skip
+def test_c_that_is_no_stencil_is_refused_with_its_line_and_the_reason(source, line, words):
+    with pytest.raises(dm.FormatError, match=f"(?s)^line {line}: .*{words}"):
+        dm.Stencil.from_c(source)
+
+
+def test_sources_past_the_limits_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("daskmap.frontend.c_source._MOST_TOKENS", 20_000)
+    doubling = "".join(f"#define M{n + 1} M{n} + M{n}\n" for n in range(60)) + "M60\n"
+    for source, words in [(" " * 2**20 + "\n", "bytes"), (doubling, "tokens"), (assigning("(" * 999 + "1" + ")" * 999), "deeply")]:
+        with pytest.raises(dm.LimitExceeded, match=words):
+            dm.Stencil.from_c(source)
+    (path := tmp_path / "self.c").write_text('#include "self.c"\n')
+    with pytest.raises(dm.FormatError, match="self.c, line 1: includes are nested"):
+        dm.Stencil.from_c(path)
+
+
+def picked(name, dtype):
+    form = dm.Stencil.from_c(BENCHMARKS[name].source)._form
+    shape = (16384,) * 2 if BENCHMARKS[name].rank == 2 else (512,) * 3
+    domain = form.domain(shape, np.dtype(dtype), [Boundary.FIXED] * len(shape), 0.0, [])
+    return domain, model.ranked(domain, shape, 1000, model.Gpu())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", BENCHMARKS)
+def test_what_the_model_picks_for_an_h100_compiles_without_spills(name):
+    benchmark = BENCHMARKS[name]
+    for dtype in ("float32", "float64")[: 1 + (len(benchmark.offsets) < 300)]:  # The last two take NVRTC 15 s in float64.
+        domain, (best, *_) = picked(name, dtype)
+        check_with_nvrtc(cuda.source(domain, 0, best), OPTIONS)
+    # Both forms keep a few registers for each plane, however many cells the stencil has.
+    assert pipeline_of(domain.update).form == ("associative" if benchmark.is_box else "star")
+    assert pipeline_of(domain.update).words <= (3 if benchmark.is_box else 2) * benchmark.radius * domain.update.dtype.itemsize / 4
+
+
+def test_the_model_prefers_high_degrees_for_cheap_stencils_and_prunes_what_does_not_fit():
+    best = {name: picked(name, "float32")[1] for name in ("j2d5pt", "star3d1r", "box3d2r")}
+    assert best["j2d5pt"][0].degree > best["star3d1r"][0].degree > best["box3d2r"][0].degree == 1
+    assert max(each.degree for each in best["j2d5pt"]) == 16
+    assert max(each.degree for each in best["j2d5pt"] if each.block == (1024,)) < 10
+    with pytest.raises(dm.LimitExceeded, match="Take a lower degree"):
+        domain = picked("star3d4r", "float32")[0]
+        model.ranked(domain, domain.shape, 100, model.Gpu(), degree=4)
+
+
+def emitted(directory, source, *options):
+    (directory / "in.c").write_text(source)
+    assert main(["stencil", str(directory / "in.c"), "--emit", "cuda", "-o", str(directory / "out.cu"), *options]) == 0
+    return directory / "out.cu"
+
+
+def on_the_host(path):
+    """The emitted program, with a runtime that keeps its arrays in the host's memory."""
+    text = path.read_text().replace('extern "C" __global__', "__global__").replace("typedef", "LAUNCHER(1)\ntypedef", 1)
+    flags = ["-shared", "-fPIC", "-ffp-contract=off", "-w", f"-I{Path(__file__).parent / 'standins'}"]
+    subprocess.run(["g++", "-x", "c++", "-", *flags, "-o", path.with_suffix(".so")], input=text.encode(), check=True)
+    return ctypes.CDLL(path.with_suffix(".so"))
+
+
+@pytest.mark.slow
+def test_the_emitted_host_code_sweeps_as_gcc_does(tmp_path):
+    x, k, dy, mask = grid((37, 131)), grid((2, 37, 131)), grid((37,)), (grid((131, 37)) > 0.5).astype(np.intc)
+    expected = by_gcc(WITH_COEFFICIENTS, x, 7, ctypes.c_double(0.3), *map(pointer, (k, dy, np.arange(3.0), mask)))
+    fields = [np.array(0.3), k[1], k[0], dy, np.array(2.0), mask.astype(float), np.array(2.0)]
+    library = on_the_host(emitted(tmp_path, WITH_COEFFICIENTS, "--degree", "3"))
+    assert library.stencil(pointer(x), *map(pointer, fields), *map(ctypes.c_longlong, (*x.shape, 7))) == 0
+    assert_close(x, expected)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_nvcc_builds_the_emitted_program_on_its_own(tmp_path):
+    path = emitted(tmp_path, BENCHMARKS["j3d27pt"].source, "-DREAL=double", "--boundary", "periodic", "reflect", "constant")
+    subprocess.run(["nvcc", "-arch=sm_90", "-Werror", "all-warnings", path, "-o", tmp_path / "a.out"], check=True)
+    assert "EXTENT2 STEPS" in subprocess.run([tmp_path / "a.out"], capture_output=True, text=True).stderr
+
+
+def test_the_command_describes_a_file_and_a_mistake_is_one_line(tmp_path, capsys):
+    (path := tmp_path / "a.c").write_text(file_with())
+    assert main(["stencil", str(path)]) == 0
+    assert "3 points, float64, radius (1, 1)" in capsys.readouterr().out
+    (bad := tmp_path / "b.c").write_text(assigning("i"))
+    for arguments, words in [
+        ([bad], "b.c, line 8"),
+        ([tmp_path / "c.c"], "No such file"),
+        ([path, "--emit", "cuda", "--boundary", "wrap"], "boundary must be"),
+        ([path, "--emit", "cuda", "--degree", "0"], "at least 1"),
+        ([path, "--emit", "cuda", "-o", path, "--overwrite"], "is the source"),
+    ]:
+        assert main(["stencil", *map(str, arguments)]) == 2
+        (line,) = capsys.readouterr().err.splitlines()
+        assert words in line
