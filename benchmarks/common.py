@@ -79,7 +79,7 @@ def on_gpus():
     return dask.config.get("array.backend") == "cupy"
 
 
-def _timed(client, persist, wait):
+def timed(client, persist, wait):
     """The results are gone from the cluster on return: Dask would not compute the same keys again."""
     gc.collect()
     before = set(client.who_has())
@@ -101,7 +101,7 @@ def _timed(client, persist, wait):
 
 
 def time_dask(client, case, method, arrays, timeout=None):
-    return _timed(
+    return timed(
         client,
         lambda: dask.persist(*case.results(dask_methods(case)[method], arrays)),
         lambda r: distributed.wait(r, timeout),
@@ -109,7 +109,7 @@ def time_dask(client, case, method, arrays, timeout=None):
 
 
 def time_daskmap(client, case, operands, **options):
-    return _timed(client, lambda: dm.persist(*case.results(dm.einsum, operands), **options), lambda r: dm.wait(*r))
+    return timed(client, lambda: dm.persist(*case.results(dm.einsum, operands), **options), lambda r: dm.wait(*r))
 
 
 def screen(client, case, cuts):

@@ -66,7 +66,9 @@ class Benchmark:
         indices, indent = "ijk"[: self.rank], "    " * (self.rank + 2)
 
         def cell(offset):
-            subscripts = (index + f" {'+-'[by < 0]} {abs(by)}" * bool(by) for index, by in zip(indices, offset, strict=True))
+            subscripts = (
+                index + f" {'+-'[by < 0]} {abs(by)}" * bool(by) for index, by in zip(indices, offset, strict=True)
+            )
             return _Text("A[t % 2]" + "".join(f"[{each}]" for each in subscripts))
 
         formula = self.formula(cell, lambda number: _Text(f"{np.float32(number)!s}f"), lambda x: _Text(f"sqrt({x})"))
@@ -76,7 +78,8 @@ class Benchmark:
             extents=", ".join(f"n{index} = n[{axis}]" for axis, index in enumerate(indices)),
             shape="".join(f"[n{index}]" for index in indices),
             loops="\n".join(
-                f"{'    ' * depth}for (int {i} = RADIUS; {i} < n{i} - RADIUS; {i}++)" for depth, i in enumerate(indices, 2)
+                f"{'    ' * depth}for (int {i} = RADIUS; {i} < n{i} - RADIUS; {i}++)"
+                for depth, i in enumerate(indices, 2)
             ),
             indent=indent,
             cell="".join(f"[{index}]" for index in indices),

@@ -57,14 +57,20 @@ def _parser() -> argparse.ArgumentParser:
     each.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
     each = commands.add_parser("stencil", help=stencil.__doc__, description=stencil.__doc__, epilog=_STENCIL_EXAMPLE)
     each.set_defaults(command=stencil)
-    each.add_argument("file", type=Path, metavar="FILE.c", help="with its loops between #pragma scop and #pragma endscop")
+    each.add_argument(
+        "file", type=Path, metavar="FILE.c", help="with its loops between #pragma scop and #pragma endscop"
+    )
     each.add_argument("--emit", choices=["cuda"], help="write host and kernel code that nvcc builds on its own")
     each.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: standard output")
     each.add_argument("--overwrite", action="store_true", help="replace the file if it exists")
     each.add_argument("-D", dest="define", action="append", default=[], metavar="NAME[=VALUE]", help="define a macro")
     each.add_argument("-I", dest="include", action="append", default=[], metavar="DIR", help="look there for headers")
-    each.add_argument("--degree", type=int, metavar="N", help="steps in one pass; by default the model's best for an H100")
-    each.add_argument("--boundary", nargs="+", default=["fixed"], metavar="KIND", help="as for dm.stencil (default: fixed)")
+    each.add_argument(
+        "--degree", type=int, metavar="N", help="steps in one pass; by default the model's best for an H100"
+    )
+    each.add_argument(
+        "--boundary", nargs="+", default=["fixed"], metavar="KIND", help="as for dm.stencil (default: fixed)"
+    )
     each.add_argument("--value", type=float, default=0.0, help="beyond a constant boundary (default: 0)")
     return parser
 
@@ -133,7 +139,9 @@ def stencil(arguments: argparse.Namespace) -> int:
     output = arguments.output and _writable(arguments)
     if output and output.exists() and output.samefile(arguments.file):
         raise DaskmapError(f"{output} is the source. Name another file with --output.")
-    define = {name: value if has_value else 1 for name, has_value, value in (d.partition("=") for d in arguments.define)}
+    define = {
+        name: value if has_value else 1 for name, has_value, value in (d.partition("=") for d in arguments.define)
+    }
     boundary = arguments.boundary if len(arguments.boundary) > 1 else arguments.boundary[0]
     try:
         found = Stencil.from_c(arguments.file, define=define, include=arguments.include)

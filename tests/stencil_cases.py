@@ -34,7 +34,9 @@ class _Shifts:
 def by_numpy(update, x, steps, boundary="fixed", *, value=0, coefficients=()):
     """The user's own function, on padded arrays."""
     boundaries, offsets = [boundary] * x.ndim if isinstance(boundary, str) else boundary, [[0] * x.ndim]
-    fields = [_Shifts(np.broadcast_to(each, x.shape).astype(x.dtype), boundaries, None, offsets) for each in coefficients]
+    fields = [
+        _Shifts(np.broadcast_to(each, x.shape).astype(x.dtype), boundaries, None, offsets) for each in coefficients
+    ]
     for _ in range(steps):
         new = np.broadcast_to(update(_Shifts(x, boundaries, value, offsets), *fields), x.shape)
         margins = np.abs(offsets).max(axis=0) * [each == "fixed" for each in boundaries]

@@ -69,3 +69,18 @@ def test_the_examples_of_batches_match_numpy_on_four_devices(client, capsys):
         example["inception"]()
     errors = re.findall(r"on 4 devices; differs from NumPy by (\S+)", capsys.readouterr().out)
     assert len(errors) == 2 and max(map(float, errors)) < 1e-5
+
+
+def test_the_code_in_the_page_on_stencils_runs(tmp_path):
+    names = run_page("stencils.md", tmp_path)
+    np.testing.assert_allclose(names["from_c"].compute(), names["later"].compute(), rtol=1e-5)
+
+
+def test_the_heat_example_meets_the_analytic_solution_and_plots_it(client, capsys, tmp_path):
+    with client.as_current():
+        runpy.run_path(str(ROOT / "examples" / "heat.py"))["solve"](129, tmp_path / "heat.png")
+    assert (
+        float(re.search(r"on 4 devices; differs from the analytic solution by (\S+)", capsys.readouterr().out)[1])
+        < 1e-3
+    )
+    assert (tmp_path / "heat.png").read_bytes().startswith(b"\x89PNG")

@@ -18,10 +18,11 @@ import numpy as np
 import pytest
 import zarr
 from distributed import Client, LocalCluster
+from stencil_cases import by_numpy
 from support import assert_same, eventually, own_cluster, sample
 
 import daskmap as dm
-from benchmarks.faults import PATIENT, WORKERS, trial
+from benchmarks.faults import PATIENT, WORKERS, Assassin, trial
 from daskmap.runtime.lineage import DEPTH
 
 A, B = sample((301, 211)), sample((211, 257))
@@ -76,6 +77,22 @@ def test_a_worker_killed_at_a_random_task_costs_one_warning(options, seed, tmp_p
     with options["client"].as_current():
         outcome = trial(options["client"], seed, tmp_path)
     assert (outcome.was_killed, outcome.is_right, outcome.warnings) == (True, True, 1), outcome.description
+
+
+@pytest.mark.slow
+def test_a_stencil_goes_on_from_its_surviving_rounds(options, tmp_path):
+    def update(u):
+        return (u[-1, 0] + u[0, 1]) / 2
+
+    client, x = options["client"], sample((90, 70))
+    machine = dm.Machine.from_client(client, task_seconds=0, latency=0)
+    plan = dm.plan(dm.stencil(update, x, 40, "periodic"), into="client", machine=machine, **options)
+    kernels = [number for number, task in enumerate(plan._origin.graph.tasks) if task.name == "compute"]
+    assert len(kernels) >= 3 * WORKERS
+    client.register_plugin(Assassin(kernels[len(kernels) // 2], tmp_path / "mark"))
+    with pytest.warns(RuntimeWarning, match="left the cluster"):
+        assert_same(plan.run().results[0], by_numpy(update, x, 40, "periodic"))
+    client.unregister_worker_plugin(Assassin.name)
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import zarr
 from distributed import wait
+from stencil_cases import by_numpy
 from support import Place, assert_same, own_cluster, sample
 
 import daskmap as dm
@@ -93,6 +94,10 @@ def pattern(slices):
     return sum(axes[1:], axes[0])
 
 
+def mean_of_two(u):
+    return (u[-1, 0] + u[0, 2]) / 2
+
+
 PROGRAMS = {
     "product": ([(2400, 2400)] * 2, lambda xp, a, b: a @ b.T),
     "chain": ([(1800, 1800)] * 2, lambda xp, a, b: (a @ b.T) @ (a + b)),
@@ -102,6 +107,7 @@ PROGRAMS = {
         lambda xp, e, c: xp.einsum("pqrs,pi,qj,rk,sl->ijkl", e, *[c] * 4, optimize=True),
     ),
     "moves": ([(3000, 3000)], lambda xp, a: xp.roll(a, 700, 0).T.reshape(1500, 6000) * 2),
+    "stencil": ([(2400, 2400)], lambda xp, a: (dm.stencil if xp is dm else by_numpy)(mean_of_two, a, 6, "periodic")),
     "statistics": ([(4000, 3000)], lambda xp, a: xp.square(a - a.max(0)).sum(1)),
 }
 
@@ -130,7 +136,7 @@ def test_worker_processes_grow_by_no_more_than_the_plans_peak(small, name, origi
 
 @pytest.mark.slow
 @on_linux
-@pytest.mark.parametrize("name", ["four-index", "statistics"])
+@pytest.mark.parametrize("name", ["four-index", "statistics", "stencil"])
 def test_generated_kernels_keep_within_the_plans_peak_too(roomy, name):
     shapes, program = PROGRAMS[name]
     tensor = program(dm, *(dm.from_function(pattern, shape, float) for shape in shapes))

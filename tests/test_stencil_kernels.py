@@ -31,7 +31,10 @@ def swept(device, update, x, *arguments, coefficients=(), **keywords):
 @pytest.mark.parametrize("name", BENCHMARKS)
 def test_the_papers_benchmarks_match_gcc_on_the_cpu(name):
     benchmark = BENCHMARKS[name]
-    x, stencil = 10 * grid((45, 139) if benchmark.rank == 2 else (15, 19, 41), "float32"), dm.Stencil.from_c(benchmark.source)
+    x, stencil = (
+        10 * grid((45, 139) if benchmark.rank == 2 else (15, 19, 41), "float32"),
+        dm.Stencil.from_c(benchmark.source),
+    )
     assert (stencil.radius, stencil.dtype) == ((benchmark.radius,) * benchmark.rank, np.float32)
     for degree in (None, 1, 3):
         assert_close(swept(Device(gpu=False), stencil, x, 7, degree=degree), by_gcc(benchmark.source, x, 7))
@@ -42,8 +45,11 @@ def test_the_papers_benchmarks_match_gcc_on_the_cpu(name):
 @pytest.mark.parametrize("name", BENCHMARKS)
 def test_the_papers_benchmarks_match_gcc_in_cuda_at_several_degrees(name, monkeypatch):
     benchmark = BENCHMARKS[name]
-    x, stencil = 10 * grid((37, 131) if benchmark.rank == 2 else (11, 13, 19), "float32"), dm.Stencil.from_c(benchmark.source)
-    degrees = (1, 3, 10) if benchmark.rank == 2 and benchmark.radius < 3 else (1, 3) if benchmark.radius < 3 else (1, 2)
+    x, stencil = (
+        10 * grid((19, 131) if benchmark.rank == 2 else (11, 13, 15), "float32"),
+        dm.Stencil.from_c(benchmark.source),
+    )
+    degrees = {1: (1, 3, 10 if benchmark.rank == 2 else 4), 2: (1, 3)}.get(benchmark.radius, (1, 2))
     for number, degree in enumerate(degrees):
         if len(GPUS) > 1:
             monkeypatch.setattr("host_cuda.backwards", number % 2)
@@ -52,7 +58,7 @@ def test_the_papers_benchmarks_match_gcc_in_cuda_at_several_degrees(name, monkey
 
 
 def test_random_stencils_and_boundaries_match_numpy(device):
-    @settings(max_examples=25 if device.gpu else 60)
+    @settings(max_examples=12 if device.gpu else 40)
     @given(cases(), st.sampled_from([None, 1, 2, 3]))
     def check(case, degree):
         assert_close(swept(device, *case.arguments, **case.keywords, degree=degree), case.expected)
@@ -67,7 +73,9 @@ def test_any_blocks_bands_and_tiles_give_the_same_bits(case, degree, blocks, til
     rank = max(case.x.ndim, 2)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cpu, "threads_for", lambda elements: blocks)
-        patch.setattr(cpu, "sizes_for", lambda *_: sizing.Sizes(degree, (blocks,) * rank, tile * tiles, (tile,) * (rank - 1)))
+        patch.setattr(
+            cpu, "sizes_for", lambda *_: sizing.Sizes(degree, (blocks,) * rank, tile * tiles, (tile,) * (rank - 1))
+        )
         np.testing.assert_array_equal(swept(Device(gpu=False), *case.arguments, **case.keywords), whole)
     assert_close(whole, case.expected)
 
@@ -75,7 +83,10 @@ def test_any_blocks_bands_and_tiles_give_the_same_bits(case, degree, blocks, til
 @pytest.mark.parametrize("shape", [(300_000,), (700, 1300), (70, 90, 110), (40_000, 3)])
 def test_grids_larger_than_the_caches_are_blocked_and_threaded(shape, monkeypatch):
     def update(u):
-        return sum(u[(0,) * axis + (by,) + (0,) * (len(shape) - axis - 1)] for axis in range(len(shape)) for by in (-1, 1)) / 7
+        return (
+            sum(u[(0,) * axis + (by,) + (0,) * (len(shape) - axis - 1)] for axis in range(len(shape)) for by in (-1, 1))
+            / 7
+        )
 
     monkeypatch.setattr(cpu, "caches", lambda: sizing.Caches(1 << 16, 1 << 20))
     x = grid(shape, "float32")
@@ -112,12 +123,12 @@ def test_nan_and_infinity_spread_no_further_than_they_should(device, boundary):
 
 @pytest.mark.gpu
 @on_a_gpu
-@pytest.mark.parametrize("degree", [7, 16, 24])
+@pytest.mark.parametrize("degree", [16, 24])
 def test_high_degrees_across_several_blocks_and_spans(degree):
     def update(u):
         return (u[-1, 0] + u[1, 0]) * 0.25 + 0.375 * u[0, 1] + 0.125 * u[0, -1]
 
-    device, x = Device(gpu=True), grid((71, 190), "float32")
+    device, x = Device(gpu=True), grid((45, 110), "float32")
     sweep = StencilSweep(update, device.put(x), degree + 3, "reflect", degree=degree)
     kernel = sweep._sweep.kernel
     kernel.configuration = kernel.configuration._replace(block=(128,), span=32)

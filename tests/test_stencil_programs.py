@@ -34,7 +34,9 @@ def in_rounds(plan, count, *tensors, client=None):
     return dm.Plan.from_json(f'{head}"rounds":{rounds.rpartition(",")[0]},{count}]{tail}', *tensors, client=client)
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.slow] * (b.radius > 1)) for n, b in BENCHMARKS.items()])
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (b.radius > 1)) for n, b in BENCHMARKS.items()]
+)
 def test_the_papers_benchmarks_match_gcc_on_a_cluster(name, cluster):
     benchmark = BENCHMARKS[name]
     x = 10 * grid((61, 47) if benchmark.rank == 2 else (23, 17, 19), "float32")
@@ -54,7 +56,9 @@ def test_the_papers_benchmarks_match_gcc_on_a_cluster(name, cluster):
     st.integers(0, 9),
     st.integers(0, 3),
 )
-def test_any_stencil_at_any_depth_moves_its_planned_bytes_within_its_planned_memory(case, sizes, strategy, rounds, luck):
+def test_any_stencil_at_any_depth_moves_its_planned_bytes_within_its_planned_memory(
+    case, sizes, strategy, rounds, luck
+):
     result = dm.stencil(*case.arguments, **case.keywords)
     plan = dm.plan(result, into="client", machine=dm.Machine(*sizes, **FREE), spread=True, strategy=strategy)
     if rounds and len(schedule_of(plan).mappings) > 1:
@@ -110,7 +114,9 @@ def test_the_depth_trades_redundant_work_for_exchanges_and_tasks_follow_rounds()
 @pytest.mark.parametrize(("shape", "nodes"), [((4096, 4096), 16), ((16384, 1024), 16), ((512, 512, 2048), 32)])
 def test_the_node_grid_has_the_least_surface(shape, nodes):
     def update(u):
-        return sum(u[tuple(by * (n == axis) for n in range(len(shape)))] for axis in range(len(shape)) for by in (-1, 1))
+        return sum(
+            u[tuple(by * (n == axis) for n in range(len(shape)))] for axis in range(len(shape)) for by in (-1, 1)
+        )
 
     def surface(factors):
         return sum((parts - 1) * math.prod(shape) // extent for parts, extent in zip(factors, shape, strict=True))
@@ -173,8 +179,14 @@ def test_updates_are_written_as_in_numpy(update, plainly, least, monkeypatch):
 def test_coefficients_are_numbers_arrays_or_tensors_by_position_or_name():
     x, mask = grid((8, 9), "float32"), grid((9,)) > 0.5
     expected = by_numpy(lambda u, a, m: a[0, 0] * u[1, 0] + m[0, 1], x, 2, coefficients=(0.5, mask))
-    for coefficients in [(0.5, mask), [dm.asarray(np.full(2, 0.25)).sum(), mask.tolist()], {"m": mask, "a": np.float64(0.5)}]:
-        assert_close(dm.stencil(lambda u, a, m: a * u[1, 0] + m[0, 1], x, 2, coefficients=coefficients).compute(), expected)
+    for coefficients in [
+        (0.5, mask),
+        [dm.asarray(np.full(2, 0.25)).sum(), mask.tolist()],
+        {"m": mask, "a": np.float64(0.5)},
+    ]:
+        assert_close(
+            dm.stencil(lambda u, a, m: a * u[1, 0] + m[0, 1], x, 2, coefficients=coefficients).compute(), expected
+        )
 
 
 X = np.ones((6, 7))

@@ -69,7 +69,7 @@ def test_formulas_follow_cs_rules(formula):
         {"loops": "for (int t = 1; t <= steps; t++) for (int i = 1; i < n; i++) for (int j = 0; j < m; j++)", "body": "A[t & 1][i][j] = A[(t - 1) & 1][i - 1][j] / 2;"},
         {"loops": "for (int t = 0; t < steps; t++) for (int i = 0; i < n - 2; i++) for (int j = 0; j < m - 2; j++)", "body": "A[1 - t % 2][i + 1][1 + j] = A[t % 2][i][j + 2];"},
         {"body": "{ const int old = t % 2, new = !old; double c = A[old][i][j], d = c - A[old][i][j + 1]; A[new][i][j] = c + d * d; }"},
-        {"body": "A[(t+1)%2][i][j] = w[0][1] * A[t%2][i][j+1] + r * w[1][0];", "before": "static const float w[2][2] = {{1, 0.1}, {3, 4}}; double dx = 3, r = 1 / (dx * dx);"},
+        {"body": "A[(t+1)%2][i][j] = w[0][1] * A[t%2][i][j+1] + r * w[1][0];", "before": "static float w[2][2] = {{1, 0.1}, {3, 4}}; double dx = 3, r = 1 / (dx * dx);"},
     ],
 )  # fmt: skip
 def test_loops_and_names_may_be_written_in_any_way(parts):
@@ -126,7 +126,9 @@ def test_a_whole_file_with_headers_macros_comments_and_other_code(tmp_path, line
     x = grid((9, 12))
     expected = by_gcc(f'#define SCALE 3\n#include "{path}"\n', x, 3)
     for source, include in [(path, ()), (str(path), ()), (path.read_bytes().decode(), [tmp_path])]:
-        assert_close(dm.stencil(dm.Stencil.from_c(source, define={"SCALE": 3}, include=include), x, 3).compute(), expected)
+        assert_close(
+            dm.stencil(dm.Stencil.from_c(source, define={"SCALE": 3}, include=include), x, 3).compute(), expected
+        )
 
 
 WITH_COEFFICIENTS = file_with(
@@ -144,9 +146,25 @@ def test_arrays_and_numbers_that_the_source_leaves_open_are_coefficients(tiling)
     tiling.check(dm.stencil(stencil, x, 3, coefficients=given), expected)
     named = dict(zip(stencil.coefficients, given, strict=True))
     assert_close(StencilSweep(stencil, x, 3, coefficients=named)(x), expected)
-    for wrong, words in [({}, "takes the coefficients"), (named | {"dy": x[0]}, r"dy\[i\] does not"), (named | {"w": w[:2]}, "w")]:
+    for wrong, words in [
+        ({}, "takes the coefficients"),
+        (named | {"dy": x[0]}, r"dy\[i\] does not"),
+        (named | {"w": w[:2]}, "w"),
+    ]:
         with pytest.raises(ValueError, match=words):
             dm.stencil(stencil, x, 3, coefficients=wrong)
+
+
+def test_an_initialiser_sees_the_names_of_its_own_place():
+    check(
+        "const double h = 3, i = 2;\nconst double r = i / h;\n"
+        + assigning("r * A[t%2][i][j+1] + h", before="float h = 5;")
+    )
+
+
+@pytest.mark.parametrize("change", ["w[0] = 2;", "fill(w);", "scanf(f, &w[1]);", "w[1]++;"])
+def test_a_table_that_may_have_changed_is_a_coefficient(change):
+    assert dm.Stencil.from_c(assigning("w[0]", before=f"float w[2] = {{1, 2}}; {change}")).coefficients == ("w",)
 
 
 def test_a_line_and_the_grids_own_dtype():
@@ -184,9 +202,9 @@ def assigning(formula, **parts):
         (assigning("1.0 / (n / 2)", before="int k;").replace("n / 2", "k / 2"), 8, "/ on integers"),
         (assigning("1 / 0"), 8, "by zero"),
         (assigning("*buffers"), 8, "not supported"),
-        (assigning("B[0][i][j]", before="double (*B)[n][m] = A;"), 5, "B points into A"),
+        (assigning("B[0][i][j]", before="double (*B)[n][m] = A;"), 8, "lies apart from A"),
         ('#include "lost.h"\n' + assigning("ALPHA"), 9, "ALPHA is not declared.*lost.h"),
-        (file_with().replace("double (*A)", "real (*A)"), 8, "not of a type of numbers"),
+        (file_with().replace("double (*A)", "real (*A)"), 8, "A is not declared with a type"),
         (file_with().replace("double (*A)", "int (*A)"), 8, "float or double"),
         (assigning("1 +\n * / 2"), 9, "not valid C"),
         (assigning("(1\n"), 9, "not valid C"),
@@ -211,7 +229,11 @@ def test_c_that_is_no_stencil_is_refused_with_its_line_and_the_reason(source, li
 def test_sources_past_the_limits_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("daskmap.frontend.c_source._MOST_TOKENS", 20_000)
     doubling = "".join(f"#define M{n + 1} M{n} + M{n}\n" for n in range(60)) + "M60\n"
-    for source, words in [(" " * 2**20 + "\n", "bytes"), (doubling, "tokens"), (assigning("(" * 999 + "1" + ")" * 999), "deeply")]:
+    for source, words in [
+        (" " * 2**20 + "\n", "bytes"),
+        (doubling, "tokens"),
+        (assigning("(" * 999 + "1" + ")" * 999), "deeply"),
+    ]:
         with pytest.raises(dm.LimitExceeded, match=words):
             dm.Stencil.from_c(source)
     (path := tmp_path / "self.c").write_text('#include "self.c"\n')
@@ -230,12 +252,17 @@ def picked(name, dtype):
 @pytest.mark.parametrize("name", BENCHMARKS)
 def test_what_the_model_picks_for_an_h100_compiles_without_spills(name):
     benchmark = BENCHMARKS[name]
-    for dtype in ("float32", "float64")[: 1 + (len(benchmark.offsets) < 300)]:  # The last two take NVRTC 15 s in float64.
+    for dtype in ("float32", "float64")[
+        : 1 + (len(benchmark.offsets) < 300)
+    ]:  # The last two take NVRTC 15 s in float64.
         domain, (best, *_) = picked(name, dtype)
         check_with_nvrtc(cuda.source(domain, 0, best), OPTIONS)
     # Both forms keep a few registers for each plane, however many cells the stencil has.
     assert pipeline_of(domain.update).form == ("associative" if benchmark.is_box else "star")
-    assert pipeline_of(domain.update).words <= (3 if benchmark.is_box else 2) * benchmark.radius * domain.update.dtype.itemsize / 4
+    assert (
+        pipeline_of(domain.update).words
+        <= (3 if benchmark.is_box else 2) * benchmark.radius * domain.update.dtype.itemsize / 4
+    )
 
 
 def test_the_model_prefers_high_degrees_for_cheap_stencils_and_prunes_what_does_not_fit():
@@ -275,7 +302,9 @@ def test_the_emitted_host_code_sweeps_as_gcc_does(tmp_path):
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_nvcc_builds_the_emitted_program_on_its_own(tmp_path):
-    path = emitted(tmp_path, BENCHMARKS["j3d27pt"].source, "-DREAL=double", "--boundary", "periodic", "reflect", "constant")
+    path = emitted(
+        tmp_path, BENCHMARKS["j3d27pt"].source, "-DREAL=double", "--boundary", "periodic", "reflect", "constant"
+    )
     subprocess.run(["nvcc", "-arch=sm_90", "-Werror", "all-warnings", path, "-o", tmp_path / "a.out"], check=True)
     assert "EXTENT2 STEPS" in subprocess.run([tmp_path / "a.out"], capture_output=True, text=True).stderr
 

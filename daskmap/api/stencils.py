@@ -80,7 +80,9 @@ class StencilSweep:
         return self._sweep.kernel.degree if self._sweep else 0
 
     def __repr__(self) -> str:
-        return f"<StencilSweep of {self._steps} steps at degree {self.degree}, shape={self._shape}, dtype={self._dtype}>"
+        return (
+            f"<StencilSweep of {self._steps} steps at degree {self.degree}, shape={self._shape}, dtype={self._dtype}>"
+        )
 
     def __call__(self, x: Array, *, out: Array | None = None) -> Array:
         """Gives `out`, which may be `x` itself, or a new array."""
@@ -187,7 +189,10 @@ def _form(update: Updater, rank: int, coefficients: Coefficients) -> tuple[Form,
         hint = ". Read C with Stencil.from_c" * isinstance(update, str)
         raise TypeError(f"update must be a function or a Stencil, not {type(update).__name__}{hint}")
     if isinstance(coefficients, Mapping):
-        named, function = coefficients, lambda grid, *others: update(grid, **dict(zip(coefficients, others, strict=True)))
+        named, function = (
+            coefficients,
+            lambda grid, *others: update(grid, **dict(zip(coefficients, others, strict=True))),
+        )
     else:
         named, function = {f"coefficient {n}": each for n, each in enumerate(coefficients)}, update
     formula = traced(function, rank, len(named))

@@ -1,7 +1,7 @@
 """Evaluates the expressions of a loop nest: subscripts to affine forms, and the update to a formula of Taps."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from pycparser import c_ast
@@ -21,6 +21,10 @@ _SAMPLES = 16
 
 def spelt(node: Any) -> str:
     return CGenerator().visit(node)
+
+
+def names_in(node: Any) -> set[str]:
+    return {node.name} if isinstance(node, c_ast.ID) else {name for child in node for name in names_in(child)}
 
 
 def subscripted(node: Any) -> tuple[str, list[Any]]:
@@ -44,7 +48,9 @@ class Evaluator:
         self._times: range = range(0)
         self._now: int | None = None
         self._grid, self._buffers, self._axes = "", list[int](), list[tuple[str, int]]()
-        self._known: dict[tuple[str, int | None], Value | None] = {}
+        self._horizon: int | None = None
+        """Set while it evaluates the initialiser of a variable from before the loops."""
+        self._known: dict[Hashable, Value | None] = {}
 
     @contextlib.contextmanager
     def at(self, node: Any) -> Iterator[None]:
@@ -53,12 +59,23 @@ class Evaluator:
         except Unsupported as reason:
             raise self._scope.trees.place(node).refusal(str(reason)) from None
 
+    @contextlib.contextmanager
+    def _declaring(self, variable: Variable) -> Iterator[None]:
+        before, self._horizon = self._horizon, variable.horizon
+        try:
+            yield
+        finally:
+            self._horizon = before
+
+    def _is_index(self, name: str) -> bool:
+        return self._horizon is None and name in self.indices
+
+    def _found(self, name: str) -> Variable | None:
+        return (self.locals.get(name) if self._horizon is None else None) or self._scope.variable(name, self._horizon)
+
     def variable(self, name: str) -> Variable:
-        variable = self.locals.get(name) or self._scope.variable(name)
-        if variable is None:
-            raise Unsupported(f"{name} is not declared.{self._hint}")
-        if variable.element is None:
-            raise Unsupported(f"{name} is not of a type of numbers that is known here.{self._hint}")
+        if (variable := self._found(name)) is None or variable.element is None:
+            raise Unsupported(f"{name} is not declared with a type of numbers that is known here.{self._hint}")
         return variable
 
     def target(self, node: Any, first_time: int) -> list[tuple[str, int]]:
@@ -77,13 +94,17 @@ class Evaluator:
     def integer(self, node: Any) -> int | Affine:
         """A name that has no known value stands for itself, as does a part that is not affine."""
         match node:
-            case c_ast.ID(name=name) if name in self.indices:
+            case c_ast.ID(name=name) if self._is_index(name):
                 return self._now if name == self.indices[0] and self._now is not None else Affine.symbol(name)
             case c_ast.ID(name=name):
                 return found if isinstance(found := self._initial(name, True), int | Affine) else Affine.symbol(name)
             case c_ast.BinaryOp(op=op):
                 a, b = self.integer(node.left), self.integer(node.right)
-                made = c_values.binary(op, a, b) if isinstance(a, int) and isinstance(b, int) else c_values.affine(op, a, b)
+                made = (
+                    c_values.binary(op, a, b)
+                    if isinstance(a, int) and isinstance(b, int)
+                    else c_values.affine(op, a, b)
+                )
             case c_ast.UnaryOp(op="-" | "+" as op):
                 made = c_values.affine(op, 0, self.integer(node.expr))
             case c_ast.UnaryOp(op="!") if isinstance(inner := self.integer(node.expr), int):
@@ -114,7 +135,7 @@ class Evaluator:
         match node:
             case c_ast.Constant():
                 return c_values.literal(node.value, node.type)
-            case c_ast.ID(name=name) if name in self.indices:
+            case c_ast.ID(name=name) if self._is_index(name):
                 raise Unsupported(f"it computes with the loop index {name}. Put such a term in a coefficient array.")
             case c_ast.ID(name=name):
                 return self._field(name, []) if (found := self._initial(name, False)) is None else found
@@ -135,19 +156,21 @@ class Evaluator:
 
     def _initial(self, name: str, as_integer: bool) -> Value | None:
         """The value of a scalar whose initialiser settles it."""
-        variable, key = self.locals.get(name) or self._scope.variable(name), (f"{as_integer} {name}", self._now)
-        if key not in self._known and variable and variable.value is not None and not variable.extents:
+        if not (variable := self._found(name)) or variable.value is None or variable.extents or not variable.is_steady:
+            return None
+        if (key := (name, variable.horizon, as_integer, self._now)) not in self._known:
             self._known[key], fields = None, dict(self.fields)  # In case it refers to itself.
             try:
-                if not as_integer:
-                    self._known[key] = c_values.converted(self.value(variable.value), self.variable(name).element)
-                elif variable.element == "int":
-                    self._known[key] = self.integer(variable.value)
+                with self._declaring(variable):
+                    if not as_integer:
+                        self._known[key] = c_values.converted(self.value(variable.value), variable.element)
+                    elif variable.element == "int":
+                        self._known[key] = self.integer(variable.value)
             except (FormatError, Unsupported):
-                if name in self.locals:
+                if variable.horizon is None:
                     raise
                 self.fields = fields  # It is worked out before the loops, so the caller can supply it.
-        return self._known.get(key)
+        return self._known[key]
 
     def _offset(self, subscript: Any) -> tuple[str, int]:
         """A loop index over space, or else "", and the constant that is added to it."""
@@ -179,14 +202,13 @@ class Evaluator:
 
     def _field(self, name: str, subscripts: Sequence[Any]) -> Value:
         variable, entries = self.variable(name), [self._offset(each) for each in subscripts]
-        if len(entries) != len(variable.extents) or name in self.locals and variable.value is None:
+        if len(entries) != len(variable.extents):
             raise Unsupported(f"{name} has {len(variable.extents)} subscripts, and is used with {len(entries)}")
-        if entries and isinstance(variable.value, c_ast.InitList):
-            return c_values.converted(self._listed(name, variable, entries), variable.element)
-        if variable.value is not None and entries:
-            with contextlib.suppress(Unsupported):
-                if subscripted(getattr(variable.value, "expr", variable.value))[0] == self._grid:
-                    raise self._scope.trees.place(variable.value).refusal(f"{name} points into {self._grid}")
+        if isinstance(variable.value, c_ast.InitList) and variable.is_steady and not any(dict(entries).keys()):
+            with self._declaring(variable):
+                return c_values.converted(self._listed(name, variable, entries), variable.element)
+        if variable.horizon is None or (entries and variable.value and self._grid in names_in(variable.value)):
+            raise Unsupported(f"{name} must be a number with a value, or an array that lies apart from {self._grid}")
         order = [index for index, _ in self._axes]
         axes = tuple(order.index(index) for index, _ in entries if index)
         if len(set(axes)) < len(axes) or any(at < 0 for index, at in entries if not index):
@@ -200,9 +222,9 @@ class Evaluator:
     def _listed(self, name: str, variable: Variable, entries: Sequence[tuple[str, int]]) -> Value:
         """An element of a constant table."""
         node = variable.value
-        for index, at in entries:
+        for _, at in entries:
             is_plain = isinstance(node, c_ast.InitList) and not any(isinstance(e, c_ast.NamedInitializer) for e in node)
-            if index or not is_plain or not 0 <= at < len(node.exprs):
-                raise Unsupported(f"the table {name} needs constant subscripts, and braces that list each element")
+            if not is_plain or not 0 <= at < len(node.exprs):
+                raise Unsupported(f"the table {name} needs braces that list each of its elements in order")
             node = node.exprs[at]
         return self.value(node)

@@ -1,6 +1,7 @@
 """Reads AN5D's input: a loop over time around loops over space, around one assignment."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from pycparser import c_ast
 
 from daskmap.errors import LIMITS, LimitExceeded, check_limit
 from daskmap.frontend import c_values
-from daskmap.frontend.c_expressions import Evaluator, spelt, subscripted
+from daskmap.frontend.c_expressions import Evaluator, names_in, spelt, subscripted
 from daskmap.frontend.c_scope import Scope
 from daskmap.frontend.c_source import Place, Preprocessed, text_of
 from daskmap.frontend.c_values import Affine, Unsupported
@@ -56,9 +57,13 @@ class _Nest:
             node = self._only([node.stmt], self._scope.trees.place(node))
         with evaluator.at(node):
             if not (isinstance(node, c_ast.Assignment) and node.op == "=" and isinstance(node.lvalue, c_ast.ArrayRef)):
-                raise Unsupported("a stencil's loops hold one assignment with = to an array's element, and this is none")
+                raise Unsupported(
+                    "a stencil's loops hold one assignment with = to an array's element, and this is none"
+                )
             if not 2 <= len(self._loops) <= 4:
-                raise Unsupported(f"a stencil has a loop over time and 1 to 3 over space; this is in {len(self._loops)}")
+                raise Unsupported(
+                    f"a stencil has a loop over time and 1 to 3 over space; this is in {len(self._loops)}"
+                )
         time = self._loops[evaluator.indices[0]]
         with evaluator.at(time.node):
             if not time.ascends:
@@ -83,7 +88,7 @@ class _Nest:
             if isinstance(node, c_ast.Decl) and not found:
                 if node.name in self._evaluator.locals or node.name in self._loops:
                     raise self._scope.trees.place(node).refusal(f"{node.name} is declared twice in the loops")
-                self._evaluator.locals[node.name] = self._scope.variable_of(node, is_steady=True)
+                self._evaluator.locals[node.name] = replace(self._scope.variable_of(node), is_steady=True)
             elif not isinstance(node, c_ast.EmptyStatement):
                 found.append(node)
         if len(found) > 1:
@@ -126,7 +131,7 @@ class _Nest:
         start, bound = integer(first), c_values.affine("-", own, excess or 0)
         if op not in (("<", "<=", "!=") if step > 0 else (">", ">=", "!=")):
             raise Unsupported(f"the loop's test, {spelt(test)}, does not bound {index} in the direction of its step")
-        names = {each.name for part in (first, test) for each in _walk(part) if isinstance(each, c_ast.ID)}
+        names = names_in(first) | names_in(test)
         if (names & outer) or {*outer, index} & {name for name, _ in getattr(bound, "terms", ())}:
             raise Unsupported("the loop's bounds depend on a loop index, and a stencil covers a box")
         last = c_values.affine("-", bound or 0, 0 if op[1:] == "=" and op != "!=" else step)
@@ -149,11 +154,7 @@ class _Nest:
                 f"and the formula reaches {below} back and {above} ahead"
             )
         if max(first, last) > LIMITS["cells in a stencil's radius"]:
-            raise Unsupported(f"the loop over {index} leaves {max(first, last)} cells at one end, too many for a border")
+            raise Unsupported(
+                f"the loop over {index} leaves {max(first, last)} cells at one end, too many for a border"
+            )
         return first, last
-
-
-def _walk(node: Any) -> Iterable[Any]:
-    yield node
-    for child in node:
-        yield from _walk(child)

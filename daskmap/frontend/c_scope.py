@@ -6,9 +6,9 @@ types and any compiler's extensions.
 
 import contextlib
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pycparser import c_ast
@@ -37,7 +37,11 @@ class Variable:
     extents: tuple[Any, ...]
     """For each subscript, the syntax of its extent, or None."""
     value: Any
-    """The syntax of its initialiser, if nothing can have changed it since."""
+    """The syntax of its initialiser, or None."""
+    is_steady: bool = True
+    """Whether nothing can have changed it since."""
+    horizon: int | None = None
+    """How many statements its declaration sees. None within the loops, where it sees all."""
 
 
 class Scope:
@@ -47,10 +51,13 @@ class Scope:
         self.place = tokens[first].place
         self._visible = _visible(tokens[:first])
         texts = [token.text for token in tokens]
-        self._changes = _changes(texts)
+        self._changes, self._fewest = _uses(texts)
         self._typedefs: dict[str, Variable] = dict.fromkeys(_INTEGERS, Variable("int", (), None))
-        self._known: dict[str, Variable | None] = {}
-        for statement in self._visible:
+        self._mentions: defaultdict[str, dict[int, None]] = defaultdict(dict)
+        self._known: dict[int, dict[str, Variable]] = {}
+        for number, statement in enumerate(self._visible):
+            for token in statement:
+                self._mentions[token.text][number] = None
             if statement[0].text == "typedef":
                 self._typedefs |= {each.name: self.variable_of(each) for each in self._parsed(statement)}
         self.statements = self.trees.statements(region := tokens[first + 3 : last], self._types(region))
@@ -58,7 +65,9 @@ class Scope:
     def _types(self, tokens: Sequence[Token]) -> set[str]:
         """A name that stands right before another can only be a type's."""
         texts = [token.text for token in tokens]
-        pairs = (a for a, b in itertools.pairwise(texts) if a.isidentifier() and b.isidentifier() and b not in _KEYWORDS)
+        pairs = (
+            a for a, b in itertools.pairwise(texts) if a.isidentifier() and b.isidentifier() and b not in _KEYWORDS
+        )
         return (set(pairs) - _KEYWORDS) | (self._typedefs.keys() & texts)
 
     def _parsed(self, statement: Sequence[Token]) -> list[Any]:
@@ -67,12 +76,13 @@ class Scope:
             return [node for node in nodes if isinstance(node, c_ast.Decl | c_ast.Typedef)]
         return []
 
-    def variable(self, name: str) -> Variable | None:
-        if name not in self._known:
-            mentions = (each for each in reversed(self._visible) if any(token.text == name for token in each))
-            found = (variable for each in mentions for key, variable in self._declared(each) if key == name)
-            self._known[name] = next(found, None)
-        return self._known[name]
+    def variable(self, name: str, horizon: int | None) -> Variable | None:
+        for number in (n for n in reversed(self._mentions[name]) if horizon is None or n < horizon):
+            if number not in self._known:
+                self._known[number] = dict(self._declared(self._visible[number]))
+            if found := self._known[number].get(name):
+                return replace(found, horizon=number + 1)
+        return None
 
     def _declared(self, statement: Sequence[Token]) -> Iterator[tuple[str, Variable]]:
         for node in self._parsed(statement):
@@ -84,7 +94,7 @@ class Scope:
             elif node.name:
                 yield node.name, self.variable_of(node)
 
-    def variable_of(self, declaration: Any, is_steady: bool = False) -> Variable:
+    def variable_of(self, declaration: Any) -> Variable:
         extents, type_ = [], declaration.type
         while isinstance(type_, c_ast.ArrayDecl | c_ast.PtrDecl):
             extents.append(getattr(type_, "dim", None))
@@ -93,10 +103,10 @@ class Scope:
         base = self._typedefs.get(names[0], Variable(None, (), None))
         if set(names) <= _KEYWORDS - {"void"}:
             base = Variable(next((each for each in ("float", "double") if each in names), "int"), (), None)
-        is_const = "const" in getattr(type_, "quals", ())
-        is_steady = is_steady or is_const or (not extents and self._changes[getattr(declaration, "name", "")] <= 1)
-        value = getattr(declaration, "init", None) if is_steady else None
-        return Variable(base.element, (*extents, *base.extents), value)
+        name, extents = declaration.name, [*extents, *base.extents]
+        is_left_alone = self._changes[name] <= 1 and self._fewest.get(name, 0) >= len(extents)
+        is_steady = is_left_alone or "const" in getattr(type_, "quals", ())
+        return Variable(base.element, tuple(extents), getattr(declaration, "init", None), is_steady)
 
 
 def _plain(tokens: Sequence[Token]) -> Iterator[Token]:
@@ -162,7 +172,20 @@ def _parameters(head: Sequence[Token]) -> list[list[Token]]:
     return [part for part in parts if part]
 
 
-def _changes(texts: Sequence[str]) -> Counter[str]:
-    """How often each name is initialised, assigned or has its address taken, anywhere."""
-    triples = zip(["", *texts], texts, [*texts[1:], ""], strict=False)
-    return Counter(name for before, name, after in triples if after in _ASSIGNMENTS or before in ("++", "--", "&"))
+def _uses(texts: Sequence[str]) -> tuple[Counter[str], dict[str, int]]:
+    """Anywhere in the file: how often each name or an element of it is initialised, assigned or has its address taken;
+    and the fewest subscripts that it has. An array with too few may be handed to a function that writes to it."""
+    opened, past = [], {}
+    for n, text in enumerate(texts):
+        if text == "[":
+            opened.append(n)
+        elif text == "]" and opened:
+            past[opened.pop()] = n + 1
+    changes, fewest = Counter[str](), dict[str, int]()
+    for n, name in enumerate(texts):
+        end, subscripts = n + 1, 0
+        while name.isidentifier() and end in past:
+            end, subscripts = past[end], subscripts + 1
+        changes[name] += not _ASSIGNMENTS.isdisjoint(texts[end : end + 1]) or texts[n - 1] in ("++", "--", "&")
+        fewest[name] = min(fewest.get(name, subscripts), subscripts)
+    return changes, fewest

@@ -23,7 +23,9 @@ _ON_INTEGERS: dict[str, Callable[[int, int], int]] = {
     "%": lambda a, b: abs(a) % abs(b) * (1 if a >= 0 else -1),
 }  # fmt: skip
 _FUNCTIONS = {name: getattr(np, name) for name in ("sqrt", "fabs", "exp", "log", "tanh", "rint", "fmax", "fmin", "pow")}
-_OF_CONSTANTS = {name: getattr(np, name) for name in "sin cos tan asin acos atan sinh cosh floor ceil cbrt log10".split()}
+_OF_CONSTANTS = {
+    name: getattr(np, name) for name in ["sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "floor", "ceil", "cbrt", "log10"]
+}
 
 
 class Unsupported(Exception):

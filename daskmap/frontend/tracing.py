@@ -58,10 +58,16 @@ def _ignoring_nan(op: str, a: Any, b: Any) -> Expr:
     return where(_arithmetic(op, a, b) | _arithmetic("not_equal", b, b), real(a), real(b))
 
 
-_PLAIN = "add subtract multiply divide negative positive absolute square sqrt reciprocal rint exp log tanh maximum minimum"
+_PLAIN = (
+    "add subtract multiply divide negative positive absolute square sqrt reciprocal rint exp log tanh maximum minimum"
+)
 _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     **{name: partial(_arithmetic, name) for name in (*_PLAIN.split(), *COMPARISONS)},
-    **{f"{kind}_{op}": partial(_logic, f"bitwise_{op}") for kind in ("logical", "bitwise") for op in ("and", "or", "xor")},
+    **{
+        f"{kind}_{op}": partial(_logic, f"bitwise_{op}")
+        for kind in ("logical", "bitwise")
+        for op in ("and", "or", "xor")
+    },
     **dict.fromkeys(("invert", "logical_not"), partial(_logic, "invert")),
     "fabs": partial(_arithmetic, "absolute"),
     "fmax": partial(_ignoring_nan, "greater"),

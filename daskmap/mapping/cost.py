@@ -145,7 +145,9 @@ class CostModel:
             links.append(_Link(exchange, None, True, tensor=made.tensor))
         if step.op.time is not None and not streams:
             made = homes[-1]
-            exchange = Exchange(made.shape, made.itemsize, step.op.reads[0], made.holding, merges=False, turn=Turn.LATER)
+            exchange = Exchange(
+                made.shape, made.itemsize, step.op.reads[0], made.holding, merges=False, turn=Turn.LATER
+            )
             links.append(_Link(exchange, None, True, tensor=made.tensor))
         links = [link for link in links if all(link.exchange.shape) and (self.topology.devices > 1 or _is_tiled(link))]
         itemsizes = tuple(program.tensors[tensor].dtype.itemsize for tensor in step.inputs)

@@ -95,7 +95,9 @@ def kernel_price(grids: Grids, itemsizes: Sequence[int], homes: Sequence[Home], 
     for home in homes:
         if home.origin is Origin.COMPUTED:
             # A tile made in several rounds is copied together. Dask copies one whose axes are permuted to send it.
-            is_copied = (home.is_joined & (rounds > summing * grids.repeats)) | (home.goes_to_client and len(home.shape) > 2)
+            is_copied = (home.is_joined & (rounds > summing * grids.repeats)) | (
+                home.goes_to_client and len(home.shape) > 2
+            )
             memory = memory + _share(home, grids) * is_copied
     compute = op.flops * _points(grids, lengths, loosely) / rates.flop_rate + touched / rates.memory_bandwidth
     scheduler = grids.device_count * rounds * (TASKS_PER_KERNEL * bool(op.writes) * rates.task_seconds)

@@ -52,7 +52,9 @@ class Kernel:
         radii, bands = self.domain.update.radius, (self.sizes.band, None, None)
         cuts = [
             [_cut(axis, radius, part, cells.start, steps, band) for part in _parts(cells, count)]
-            for axis, radius, cells, count, band in zip(self.domain.axes, radii, box, self.sizes.blocks, bands, strict=False)
+            for axis, radius, cells, count, band in zip(
+                self.domain.axes, radii, box, self.sizes.blocks, bands, strict=False
+            )
         ]
         blocks, shape = list(itertools.product(*cuts)), [max(cut.ring for cut in each) for each in cuts]
         shape[-1] += 3 * self.cells + 2 * radii[-1]

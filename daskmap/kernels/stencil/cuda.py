@@ -83,7 +83,9 @@ class Kernel:
         for axis, cells in zip(self.domain.axes, box, strict=True):
             numbers += axis.extent, axis.updated.start, axis.updated.stop, cells.start, cells.stop
         blocks = blocks_for(self.domain, shape_of(box), configuration)
-        launch = Launch(source(self.domain, self._coefficients, configuration), (blocks,), math.prod(configuration.block))
+        launch = Launch(
+            source(self.domain, self._coefficients, configuration), (blocks,), math.prod(configuration.block)
+        )
         launch(slots([*numbers, configuration.span, steps]))
 
 

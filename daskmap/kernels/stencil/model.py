@@ -68,7 +68,9 @@ def _fields(domain: Domain) -> int:
 def _registers(domain: Domain, pipeline: Pipeline, degree: int) -> int:
     """About what NVRTC takes: the levels' own, the values in flight, and the addresses of the unrolled loop."""
     in_flight = min(pipeline.result.need + 4, 24) * domain.update.dtype.itemsize // 4
-    return degree * (pipeline.words + 1 + 4 * _fields(domain)) + in_flight + 6 * _fields(domain) + 2 * pipeline.period + 26
+    return (
+        degree * (pipeline.words + 1 + 4 * _fields(domain)) + in_flight + 6 * _fields(domain) + 2 * pipeline.period + 26
+    )
 
 
 def _shared_bytes(domain: Domain, block: Shape) -> int:

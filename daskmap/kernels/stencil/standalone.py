@@ -132,7 +132,9 @@ def program(domain: Domain, fields: Mapping[str, Sequence[int]], degree: int | N
         count=rank + 1,
         has_fields=int(bool(fields)),
         usage=" ".join(map(str.upper, extents)),
-        arguments=_listed("grid.data()", *["coefficient.data()"] * len(fields), *(f"given[{n}]" for n in range(rank + 1))),
+        arguments=_listed(
+            "grid.data()", *["coefficient.data()"] * len(fields), *(f"given[{n}]" for n in range(rank + 1))
+        ),
     )
 
 

@@ -109,7 +109,9 @@ class _Generator:
         for axis in reversed(self._across):
             side, useful = variant.block[axis - 1], variant.useful[axis - 1]
             halo, pitch = (side - useful) // 2, self._pitches[axis]
-            code.let("unsigned", f"(end_written{axis} - first_written{axis} + {useful - 1}) / {useful}", f"blocks{axis}")
+            code.let(
+                "unsigned", f"(end_written{axis} - first_written{axis} + {useful - 1}) / {useful}", f"blocks{axis}"
+            )
             own = code.let("int", f"threadIdx.x / {math.prod(variant.block[axis:])} % {side}", f"own{axis}")
             corner = f"first_written{axis} + block % blocks{axis} * {useful}ll - {halo}"
             at = code.let("long long", f"{corner} + {own}", f"at{axis}")
@@ -127,7 +129,9 @@ class _Generator:
             code.let("bool", " && ".join(inside), "is_updated")
         for (array, across), name in self._columns.items():
             field, moves = self._fields[array - 1], enumerate(across, 1)
-            cells = ((self._folded(f"cell{a} + {by}", a) if by else f"cell{a}") + f" * {field}_stride{a}" for a, by in moves)
+            cells = (
+                (self._folded(f"cell{a} + {by}", a) if by else f"cell{a}") + f" * {field}_stride{a}" for a, by in moves
+            )
             code.let("char*", " + ".join([field, *cells]), name)
         if self._pipeline.neighbours:
             code.line(f"__shared__ {self._real} planes[2][{self._pitches[0]}];")
@@ -136,7 +140,7 @@ class _Generator:
         code.line(
             f"grid += {' + '.join(f'cell{a} * grid_stride{a}' for a in self._across)};",
             f"target += {' + '.join(f'(at{a} - first_written{a}) * target_stride{a}' for a in self._across)};",
-)
+        )
 
     def _divide_stream(self) -> None:
         code, lag = self.code, self._variant.degree * self._radii[0]
@@ -235,6 +239,9 @@ class _Generator:
                     code.line(f"cell = level({', '.join(['cell', plane, str(step), *shared, *registers])});")
                 place = f"target + (origin + first + {phase} - {lag} - first_written0) * target_stride0"
                 stored = element(place, self._variant.update.dtype)
-                code.line(f"if (is_written && first + {phase} >= {2 * lag} && first + {phase} < count)", f"    {stored} = cell;")
+                code.line(
+                    f"if (is_written && first + {phase} >= {2 * lag} && first + {phase} < count)",
+                    f"    {stored} = cell;",
+                )
             if pipeline.neighbours and period * degree % 2:
                 code.line("__syncthreads();  // The next level takes the same shared plane as the last.")
