@@ -85,7 +85,7 @@ def test_a_stencil_goes_on_from_its_surviving_rounds(options, tmp_path):
         return (u[-1, 0] + u[0, 1]) / 2
 
     client, x = options["client"], sample((90, 70))
-    machine = dm.Machine.from_client(client, task_seconds=0, latency=0)
+    machine = dm.Machine.from_client(client, task_seconds=0, latency=0, flop_rate=1e6)
     plan = dm.plan(dm.stencil(update, x, 40, "periodic"), into="client", machine=machine, **options)
     kernels = [number for number, task in enumerate(plan._origin.graph.tasks) if task.name == "compute"]
     assert len(kernels) >= 3 * WORKERS

@@ -103,7 +103,7 @@ def test_with_nothing_to_update_the_grid_is_the_result(shape, steps):
 def test_the_depth_trades_redundant_work_for_exchanges_and_tasks_follow_rounds():
     result = dm.stencil(heat, dm.symbol((8192, 8192), "float32"), 5000)
     depths, tasks = [], []
-    for latency in (0, 1e-5, 1e-3):
+    for latency in (0, 1e-3, 1e-2):
         plan = dm.plan(result, machine=dm.Machine(2, 2, latency=latency, task_seconds=latency / 10), spread=True)
         depths.append(-(-5000 // mapping_of(plan).rounds[-1]))
         tasks.append(plan.task_count / mapping_of(plan).rounds[-1])
@@ -159,13 +159,16 @@ WEIGHTS = np.arange(9.0).reshape(3, 3) / 36
 @pytest.mark.parametrize(
     ("update", "plainly"),
     [
-        (lambda u: (WEIGHTS * u[-1:2, -1:2]).sum(), lambda u: sum(w * u[i - 1, j - 1] for (i, j), w in np.ndenumerate(WEIGHTS))),
+        (lambda u: (WEIGHTS * u[-1:2, -1:2]).sum(),
+         lambda u: sum(w * u[i - 1, j - 1] for (i, j), w in np.ndenumerate(WEIGHTS))),
         (lambda u: np.sum(u[-1:2, 0] - u) + u / 2, lambda u: u[-1, 0] + u[1, 0] - 1.5 * u[0, 0]),
-        (lambda u: dm.where(u[0, 1] > u, dm.sqrt(u[1, 0]), dm.exp(-u)), lambda u: np.where(u[0, 1] > u[0, 0], np.sqrt(u[1, 0]), np.exp(-u[0, 0]))),
+        (lambda u: dm.where(u[0, 1] > u, dm.sqrt(u[1, 0]), dm.exp(-u)),
+         lambda u: np.where(u[0, 1] > u[0, 0], np.sqrt(u[1, 0]), np.exp(-u[0, 0]))),
         (lambda u: (u[0, 1] > 0.5) + (u[1, 0] > 0.5), lambda u: (u[0, 1] > 0.5) * 1.0 + (u[1, 0] > 0.5)),
         (lambda u: u[0, 1] ** 3 + (u[1, 0] + 1) ** -1.5 + 0.5 ** u[0, 0] + (u[0, 0] + 1) ** 0.3, None),
         (lambda u: np.clip(np.sign(u[0, 1] - 0.5) * np.tanh(u[1, 0]), -0.25, 0.5) + np.log(abs(u[-1, 0]) + 1), None),
-        (lambda u: np.where((u[0, 1] == u[0, 1]) & ~(u[1, 0] < 0.5) | (u[0, 0] >= 0.9), 1, np.fmin(u[1, 1], np.nan)), None),
+        (lambda u: np.where((u[0, 1] == u[0, 1]) & ~(u[1, 0] < 0.5) | (u[0, 0] >= 0.9), 1, np.fmin(u[1, 1], np.nan)),
+         None),
         (lambda u: 3, None),
     ],
 )  # fmt: skip

@@ -63,13 +63,20 @@ def test_formulas_follow_cs_rules(formula):
 @pytest.mark.parametrize(
     "parts",
     [
-        {"loops": "for(t=0;steps>t;t=t+1){for(i=1;i<=n-2;++i){for(j=m-2;j>0;j-=1)", "before": "int t,i,j;", "body": PLAIN + "}}"},
-        {"loops": "for (size_t t = 0; t != steps; t += 1) for (long j = 1; j + 1 < m; j++) for (unsigned i = n - 2; i >= 1; i--)"},
-        {"loops": "for (int t = 0; t < steps; t++) for (int i = 3; i < n - 2; i++) for (int j = r; j < last; j++)", "before": "enum {q, r}; const int last = m - r;"},
-        {"loops": "for (int t = 1; t <= steps; t++) for (int i = 1; i < n; i++) for (int j = 0; j < m; j++)", "body": "A[t & 1][i][j] = A[(t - 1) & 1][i - 1][j] / 2;"},
-        {"loops": "for (int t = 0; t < steps; t++) for (int i = 0; i < n - 2; i++) for (int j = 0; j < m - 2; j++)", "body": "A[1 - t % 2][i + 1][1 + j] = A[t % 2][i][j + 2];"},
-        {"body": "{ const int old = t % 2, new = !old; double c = A[old][i][j], d = c - A[old][i][j + 1]; A[new][i][j] = c + d * d; }"},
-        {"body": "A[(t+1)%2][i][j] = w[0][1] * A[t%2][i][j+1] + r * w[1][0];", "before": "static float w[2][2] = {{1, 0.1}, {3, 4}}; double dx = 3, r = 1 / (dx * dx);"},
+        {"loops": "for(t=0;steps>t;t=t+1){for(i=1;i<=n-2;++i){for(j=m-2;j>0;j-=1)",
+         "before": "int t,i,j;", "body": PLAIN + "}}"},
+        {"loops": "for (size_t t = 0; t != steps; t += 1) for (long j = 1; j + 1 < m; j++) "
+                  "for (unsigned i = n - 2; i >= 1; i--)"},
+        {"loops": "for (int t = 0; t < steps; t++) for (int i = 3; i < n - 2; i++) for (int j = r; j < last; j++)",
+         "before": "enum {q, r}; const int last = m - r;"},
+        {"loops": "for (int t = 1; t <= steps; t++) for (int i = 1; i < n; i++) for (int j = 0; j < m; j++)",
+         "body": "A[t & 1][i][j] = A[(t - 1) & 1][i - 1][j] / 2;"},
+        {"loops": "for (int t = 0; t < steps; t++) for (int i = 0; i < n - 2; i++) for (int j = 0; j < m - 2; j++)",
+         "body": "A[1 - t % 2][i + 1][1 + j] = A[t % 2][i][j + 2];"},
+        {"body": "{ const int old = t % 2, new = !old; double c = A[old][i][j], d = c - A[old][i][j + 1]; "
+                 "A[new][i][j] = c + d * d; }"},
+        {"body": "A[(t+1)%2][i][j] = w[0][1] * A[t%2][i][j+1] + r * w[1][0];",
+         "before": "static float w[2][2] = {{1, 0.1}, {3, 4}}; double dx = 3, r = 1 / (dx * dx);"},
     ],
 )  # fmt: skip
 def test_loops_and_names_may_be_written_in_any_way(parts):
@@ -132,8 +139,10 @@ def test_a_whole_file_with_headers_macros_comments_and_other_code(tmp_path, line
 
 
 WITH_COEFFICIENTS = file_with(
-    "A[(t+1)%2][i][j] = r * (k[1][i][j+1] - k[0][i-1][j]) * A[t%2][i+1][j] + dy[i] * w[2] + (mask[j][i] ? changed : 0);",
-    before="const int n_ = n; double (*k)[n][m] = k_; int (*mask)[n] = mask_; double r = alpha / 2, changed = 1; changed = 2;",
+    "A[(t+1)%2][i][j] = r * (k[1][i][j+1] - k[0][i-1][j]) * A[t%2][i+1][j]"
+    " + dy[i] * w[2] + (mask[j][i] ? changed : 0);",
+    before="const int n_ = n; double (*k)[n][m] = k_; int (*mask)[n] = mask_; "
+    "double r = alpha / 2, changed = 1; changed = 2;",
     parameters=", double alpha, void *k_, const double *dy, const double w[3], void *mask_",
 )
 
@@ -158,7 +167,7 @@ def test_arrays_and_numbers_that_the_source_leaves_open_are_coefficients(tiling)
 def test_an_initialiser_sees_the_names_of_its_own_place():
     check(
         "const double h = 3, i = 2;\nconst double r = i / h;\n"
-        + assigning("r * A[t%2][i][j+1] + h", before="float h = 5;")
+        + assigning("r * A[t%2][i][j+1] + h", before="const float h = 5;")
     )
 
 
@@ -168,7 +177,8 @@ def test_a_table_that_may_have_changed_is_a_coefficient(change):
 
 
 def test_a_line_and_the_grids_own_dtype():
-    source = "float a[2][100];\n#pragma scop\nfor (t=0; t<9; t++) for (i=1; i<99; i++) a[(t+1)%2][i] = a[t%2][i-1]/3;\n#pragma endscop"
+    loops = "for (t=0; t<9; t++) for (i=1; i<99; i++) a[(t+1)%2][i] = a[t%2][i-1]/3;"
+    source = f"float a[2][100];\n#pragma scop\n{loops}\n#pragma endscop"
     stencil, x = dm.Stencil.from_c(source), grid((40,))
     assert (stencil.ndim, stencil.dtype) == (1, np.float32)
     assert_close(dm.stencil(stencil, x, 4, "periodic").compute(), by_numpy(lambda u: u[-1] / 3, x, 4, "periodic"))
@@ -215,7 +225,7 @@ def assigning(formula, **parts):
         (file_with(loops=LOOPS.replace("j = 1", "j = m / 2")), 7, "start at a constant"),
         (file_with(loops=LOOPS.replace("j = 1", "j = 100")), 7, "too many for a border"),
         (file_with(loops="while (1)"), 7, "one assignment"),
-        (file_with(loops=LOOPS + LOOPS.replace("t", "u").replace("i", "v").replace("j", "w").replace("vnu", "int")), 8, "1 to 3 over space"),
+        (file_with(loops=LOOPS + "for (int k = 0; k < n; k++) for (int l = 0; l < n; l++)"), 8, "1 to 3 over space"),
         ("\n#error Set N first\n", 2, "Set N first"),
         ("\n\n#if\n", 3, "malformed"),
         ("#ifdef X\n", 1, "Unterminated"),
@@ -237,7 +247,7 @@ def test_sources_past_the_limits_are_refused(tmp_path, monkeypatch):
         with pytest.raises(dm.LimitExceeded, match=words):
             dm.Stencil.from_c(source)
     (path := tmp_path / "self.c").write_text('#include "self.c"\n')
-    with pytest.raises(dm.FormatError, match="self.c, line 1: includes are nested"):
+    with pytest.raises(dm.FormatError, match=r"self\.c, line 1: includes are nested"):
         dm.Stencil.from_c(path)
 
 

@@ -1,6 +1,7 @@
 """Stencils: as a step of a program, and as an eager kernel."""
 
 import operator
+import queue
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any, TypeAlias
@@ -70,6 +71,8 @@ class StencilSweep:
         self._steps, degree = _count(steps, "steps", least=0), degree if degree is None else _count(degree, "degree", 1)
         domain, self._fields = _bound(update, x.shape, x.dtype, boundary, value, coefficients, self._coefficient)
         self._sweep = None
+        self._spares: queue.SimpleQueue[Array] = queue.SimpleQueue()
+        """Grids between passes, one for each call at a time. A CPU would fault a new one in at each call."""
         if self._steps and all(axis.updated for axis in domain.axes):
             self._sweep = Sweep(domain, whole(x.shape), len(self._fields), self._steps, on_gpu(x), degree)
             if tune and on_gpu(x):
@@ -96,9 +99,17 @@ class StencilSweep:
             if not on_gpu(out) and not out.flags.writeable:
                 raise ValueError("out is read-only")
             x, *fields = (each.copy() if xp.may_share_memory(each, out) else each for each in (x, *fields))
-        if self._sweep:
-            return self._sweep(x, fields, out)
-        out[...] = x
+        if not self._sweep:
+            out[...] = x
+        elif on_gpu(x) or self._sweep.passes == 1:
+            self._sweep(x, fields, out)
+        else:
+            try:
+                spare = self._spares.get_nowait()
+            except queue.Empty:
+                spare = aligned_empty(self._shape, self._dtype)
+            self._sweep(x, fields, out, spare)
+            self._spares.put(spare)
         return out
 
     def _check(self, array: Array, name: str) -> None:
@@ -217,6 +228,6 @@ def _field(field: Field, given: Any, shape: Shape, as_array: Callable[[Any], Any
         hint = " A table of weights needs no passing: the function can close over it." * (field.axes is None)
         raise ValueError(f"{field} does not suit a grid of shape {shape}: it has shape {array.shape}.{hint}")
     if key and not axes and isinstance(given, np.ndarray | list | tuple):
-        return float(np.asarray(given)[key])  # type: ignore[index]
+        return float(np.asarray(given)[key])
     ordered = array[(*(slice(None) if at is None else at for at in key), ...)].transpose(np.argsort(axes).tolist())
     return ordered[tuple(slice(None) if axis in axes else None for axis in range(len(shape)))]

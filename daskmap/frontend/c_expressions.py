@@ -28,7 +28,7 @@ def names_in(node: Any) -> set[str]:
 
 
 def subscripted(node: Any) -> tuple[str, list[Any]]:
-    subscripts = []
+    subscripts: list[Any] = []
     while isinstance(node, c_ast.ArrayRef):
         node, subscripts = node.name, [node.subscript, *subscripts]
     if not isinstance(node, c_ast.ID):
@@ -182,7 +182,8 @@ class Evaluator:
 
     def _over_time(self, subscript: Any) -> list[int]:
         values = []
-        for self._now in self._times:
+        for time in self._times:
+            self._now = time
             values.append(self.integer(subscript))
         self._now = None
         if not all(isinstance(each, int) for each in values):

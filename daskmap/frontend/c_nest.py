@@ -83,7 +83,7 @@ class _Nest:
 
     def _only(self, statements: list[Any], place: Place) -> Any:
         """The one statement among these that is not the declaration of a named value."""
-        found = []
+        found: list[Any] = []
         for node in statements:
             if isinstance(node, c_ast.Decl) and not found:
                 if node.name in self._evaluator.locals or node.name in self._loops:
@@ -135,8 +135,8 @@ class _Nest:
         if (names & outer) or {*outer, index} & {name for name, _ in getattr(bound, "terms", ())}:
             raise Unsupported("the loop's bounds depend on a loop index, and a stencil covers a box")
         last = c_values.affine("-", bound or 0, 0 if op[1:] == "=" and op != "!=" else step)
-        start, last = (start, last) if step > 0 else (last, start)
-        self._loops[index] = _Loop(loop, start, c_values.affine("+", last or 0, 1), step > 0)
+        least, greatest = (start, last) if step > 0 else (last, start)
+        self._loops[index] = _Loop(loop, least, c_values.affine("+", greatest or 0, 1), step > 0)
 
     def _margins(self, index: str, offset: int, extent: Any, below: int, above: int) -> tuple[int, int]:
         """The cells that the loop leaves alone at each end, given how far the formula reads."""

@@ -51,7 +51,8 @@ class Preprocessed(pcpp.Preprocessor):  # type: ignore[misc]
     def __init__(self, text: str, path: Path | None, define: Mapping[str, Any], include: Iterable[Path]) -> None:
         super().__init__()
         self.missing: list[str] = []
-        self._root, self._count, self.rewrite_paths = str(path or "<text>"), 0, []
+        self._root, self._count = str(path or "<text>"), 0
+        self.rewrite_paths: list[Any] = []
         for name, value in {**_PREDEFINED, **define}.items():
             if not re.fullmatch(r"[A-Za-z_]\w*(\(.*\))?", name):
                 raise ValueError(f"{name!r} is not the name of a macro")

@@ -24,7 +24,8 @@ _ON_INTEGERS: dict[str, Callable[[int, int], int]] = {
 }  # fmt: skip
 _FUNCTIONS = {name: getattr(np, name) for name in ("sqrt", "fabs", "exp", "log", "tanh", "rint", "fmax", "fmin", "pow")}
 _OF_CONSTANTS = {
-    name: getattr(np, name) for name in ["sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "floor", "ceil", "cbrt", "log10"]
+    name: getattr(np, name)
+    for name in ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "floor", "ceil", "cbrt", "log10")
 }
 
 
@@ -104,7 +105,7 @@ def binary(op: str, a: Any, b: Any) -> Value:
 def chosen(condition: Any, a: Any, b: Any) -> Value:
     are_integers = isinstance(a, int | Count) and isinstance(b, int | Count)
     if isinstance(condition, Cell):
-        made: Any = np.where(condition, a, b)  # type: ignore[arg-type]
+        made: Any = np.where(condition, a, b)  # type: ignore[call-overload]
         return Count(made.expr) if are_integers else made
     return binary("*", a if condition else b, 1 if are_integers else np.float32(1))
 

@@ -30,17 +30,23 @@ class Sweep:
     def _arranged(self, array: Array) -> Array:
         return arranged(namespace(self._gpu).broadcast_to(array, self._shape), self._order)
 
-    def __call__(self, grid: Array, coefficients: Sequence[Array], out: Array | None = None) -> Array:
-        """`out` lies apart from the other arrays. Two more grids are held at most, or one and the result."""
+    @property
+    def passes(self) -> int:
+        return -(-self._steps // self.kernel.degree)
+
+    def __call__(
+        self, grid: Array, coefficients: Sequence[Array], out: Array | None = None, spare: Array | None = None
+    ) -> Array:
+        """Two more grids are held at most, or one and the result. `spare` is one, and lies apart, as `out` does."""
         source, *fields = map(self._arranged, (grid, *coefficients))
-        passes, spares = -(-self._steps // self.kernel.degree), {}
+        passes, spares = self.passes, {1: spare}
         if self._result == self._shape:
             spares[0] = out = aligned_empty(self._shape, grid.dtype, self._gpu) if out is None else out
         for later in range(passes - 1, -1, -1):
             left = self._steps * later // passes
             steps, box = self._steps * (later + 1) // passes - left, self._domain.around(self._box, left)
             if later:
-                if later % 2 not in spares:
+                if spares.get(later % 2) is None:
                     spares[later % 2] = aligned_empty(self._shape, grid.dtype, self._gpu)
                 made = arranged(spares[later % 2], self._order)
                 self.kernel([source, *fields], steps, box, made[slices_of(box)])

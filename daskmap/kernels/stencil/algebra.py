@@ -45,7 +45,7 @@ def by_planes(expr: Expr) -> Expr:
 
 
 def fused(expr: Expr) -> Expr:
-    """Products join the sums that they are terms of. A constant divisor becomes a factor, and a factor joins weights."""
+    """Products join the sums that they are terms of. A constant divisor becomes a factor, which joins weights."""
     return rewritten([expr], {}, _fuse)[0]
 
 

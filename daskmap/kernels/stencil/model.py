@@ -12,7 +12,7 @@ from daskmap.kernels.stencil.pipeline import Pipeline, pipeline_of
 from daskmap.kernels.stencil.taps import GRID
 from daskmap.program.box import Shape
 
-_BLOCKS = {
+_BLOCKS: dict[int, list[Shape]] = {
     1: [(128,), (256,), (512,), (1024,)],
     2: [(8, 32), (16, 16), (16, 32), (32, 32), (16, 64), (8, 128), (64, 16), (128, 8), (256, 4), (4, 256)],
 }

@@ -180,8 +180,8 @@ class _Generator:
         parameters = ", ".join([f"{self._real} incoming", "int plane", "int step", *shared, *registers])
         code.line(
             "",
-            f"// One time step, in the {pipeline.form} form. It takes a plane, and gives the one {self._radii[0]} before it.",
-            "// A name that ends in _n is n planes old.",
+            f"// One time step, in the {pipeline.form} form.",
+            f"// It takes a plane, and gives the one {self._radii[0]} before it. A name with _n is n planes old.",
         )
         with code.block(f"auto level = [&]({parameters}) __attribute__((always_inline)) -> {self._real}", ";"):
             names = {pipeline.incoming: "incoming"} | self._declare_weights()
