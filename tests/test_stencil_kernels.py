@@ -45,11 +45,10 @@ def test_the_papers_benchmarks_match_gcc_on_the_cpu(name):
 @pytest.mark.parametrize("name", BENCHMARKS)
 def test_the_papers_benchmarks_match_gcc_in_cuda_at_several_degrees(name, monkeypatch):
     benchmark = BENCHMARKS[name]
-    x, stencil = (
-        10 * grid((19, 131) if benchmark.rank == 2 else (11, 13, 15), "float32"),
-        dm.Stencil.from_c(benchmark.source),
-    )
-    degrees = {1: (1, 3, 10 if benchmark.rank == 2 else 4), 2: (1, 3)}.get(benchmark.radius, (1, 2))
+    x = 10 * grid((19, 131) if benchmark.rank == 2 else (11, 13, 15), "float32")
+    stencil = dm.Stencil.from_c(benchmark.source)
+    # Deeper ones would spill registers, so that the model drops them.
+    degrees = {(2, 1): (1, 3, 10), (3, 1): (1, 3, 4), (2, 2): (1, 3)}.get((benchmark.rank, benchmark.radius), (1, 2))
     for number, degree in enumerate(degrees):
         if len(GPUS) > 1:
             monkeypatch.setattr("host_cuda.backwards", number % 2)
