@@ -103,6 +103,7 @@ def main():
     arguments = parser.parse_args()
     if os.environ.get("GLIBC_TUNABLES") != HUGE_PAGES:
         os.execve(sys.executable, sys.orig_argv, os.environ | {"GLIBC_TUNABLES": HUGE_PAGES})
+    sys.setrecursionlimit(100_000)  # pystencils recurses into a sum of hundreds of terms.
     print_host()
     print_row(f"Gcell/s, {most_threads()} threads", "steps", "daskmap", "Devito", "pystencils", "ratio", heading=True)
     ratios = []
