@@ -44,6 +44,8 @@ bench: $(READY)
 	$(BIN)/python benchmarks/versus_dask_array.py
 	$(BIN)/python benchmarks/equations.py
 	$(BIN)/python benchmarks/gemm_batch.py
+	$(BIN)/python benchmarks/stencils_on_workers.py
+	$(BIN)/python benchmarks/ttm.py
 	$(BIN)/python benchmarks/planning.py
 	$(BIN)/python benchmarks/plan_quality.py
 	$(BIN)/python benchmarks/out_of_core.py

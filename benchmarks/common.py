@@ -142,11 +142,14 @@ def geometric_mean(values):
     return float(np.exp(np.mean(np.log(list(values)))))
 
 
-def print_host():
+def host_name():
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
-    model = next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
-    print(f"{model}, {dask.system.CPU_COUNT} cores; dask {dask.__version__}, NumPy {np.__version__}\n")
+    return next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
+
+
+def print_host():
+    print(f"{host_name()}, {dask.system.CPU_COUNT} cores; dask {dask.__version__}, NumPy {np.__version__}\n")
 
 
 def print_row(*cells, heading=False):

@@ -18,6 +18,7 @@ PARTS = {
     "Generated kernels beside cupy.fuse and cuBLAS": ["benchmarks/gpu_primitives.py"],
     "Batched GEMM beside a CuPy loop and grouped cuBLAS; fitting its selector": ["benchmarks/gpu_gemm_batch.py"],
     "Stencils by degree, beside the model": ["benchmarks/gpu_stencils.py"],
+    "The three sparse kernels; training their tree": ["benchmarks/gpu_ttm.py"],
     "cuTENSOR beside cuBLAS": ["benchmarks/gpu_kernels.py"],
 }
 ADVICE_ONLY = "Host"

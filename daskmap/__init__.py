@@ -35,8 +35,10 @@ from daskmap.api.machine import Machine, local_cluster
 from daskmap.api.plan import Plan, Run, plan
 from daskmap.api.ragged import Ragged
 from daskmap.api.running import compute, persist, wait
+from daskmap.api.sparse_arrays import SparseArray
 from daskmap.api.stencils import stencil
 from daskmap.api.tensor import Tensor
+from daskmap.api.ttm import ttm
 from daskmap.errors import DaskmapError, DoesNotFit, FormatError, LimitExceeded, WorkerLost
 from daskmap.frontend.stencil import Stencil
 from daskmap.release import VERSION as __version__
@@ -50,6 +52,7 @@ __all__ = [
     "Plan",
     "Ragged",
     "Run",
+    "SparseArray",
     "Stencil",
     "Tensor",
     "WorkerLost",
@@ -90,6 +93,7 @@ __all__ = [
     "tanh",
     "tensordot",
     "transpose",
+    "ttm",
     "var",
     "wait",
     "where",

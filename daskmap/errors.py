@@ -14,6 +14,8 @@ LIMITS = {
     "bytes of C source": 2**20,
     "matrices in one batch": 2**24,
     "rows or columns in a matrix of a batch": 2**30,
+    "operations on one sparse tensor": 200,
+    "characters in a line of a sparse file": 2**20,
     "devices": 16_384,
     "kernels in one run": 1_000_000,
 }

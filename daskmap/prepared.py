@@ -2,5 +2,6 @@
 
 from daskmap.api.batches import GemmBatch
 from daskmap.api.stencils import StencilSweep
+from daskmap.api.ttm import Ttm
 
-__all__ = ["GemmBatch", "StencilSweep"]
+__all__ = ["GemmBatch", "StencilSweep", "Ttm"]

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import dask.config
 import numpy as np
 import pytest
 from support import DATA, assert_as_planned
@@ -84,3 +85,15 @@ def test_the_heat_example_meets_the_analytic_solution_and_plots_it(client, capsy
         < 1e-3
     )
     assert (tmp_path / "heat.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_code_in_the_page_on_sparse_tensors_runs(tmp_path):
+    names = run_page("sparse.md", tmp_path)
+    np.testing.assert_allclose(np.einsum("ijr,jr->ir", names["first"].todense(), names["b"]), 2 * names["mttkrp"])
+
+
+def test_sparse_tucker_and_cp_match_tensorlys_fits_on_four_devices(client, capsys):
+    with client.as_current(), dask.config.set({"daskmap.spread": True}):
+        runpy.run_path(str(ROOT / "examples" / "sparse_decompositions.py"))["compare"]((60, 48, 36), 2)
+    errors = re.findall(r"differs from TensorLy's by (\S+)", printed := capsys.readouterr().out)
+    assert "on 4 devices" in printed and len(errors) == 2 and max(map(float, errors)) < 1e-9

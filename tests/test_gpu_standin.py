@@ -19,8 +19,8 @@ def on_the_stand_in(*arguments):
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     "files",
-    [["gpu"], ["primitives", "equations", "fusion", "kernels"], ["gemm_batch"], ["stencil_kernels"]],
-    ids=["runtime", "kernels", "batches", "stencils"],
+    [["gpu"], ["primitives", "equations", "fusion", "kernels"], ["gemm_batch"], ["stencil_kernels"], ["ttm"]],
+    ids=["runtime", "kernels", "batches", "stencils", "sparse"],
 )
 def test_the_gpu_suite_passes_on_a_stand_in_for_cupy(files):
     paths = [TESTS / f"test_{name}.py" for name in files]
@@ -28,6 +28,8 @@ def test_the_gpu_suite_passes_on_a_stand_in_for_cupy(files):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "last_row"), [("gpu_primitives", "| 32³ |"), ("gpu_stencils", "| j2d5pt |")])
+@pytest.mark.parametrize(
+    ("name", "last_row"), [("gpu_primitives", "| 32³ |"), ("gpu_stencils", "| j2d5pt |"), ("gpu_ttm", "Not written")]
+)
 def test_a_gpu_benchmark_agrees_with_its_peers_and_runs_to_its_end(name, last_row):
     assert on_the_stand_in(TESTS.parent / "benchmarks" / f"{name}.py", "--small").splitlines()[-1].startswith(last_row)

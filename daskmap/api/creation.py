@@ -1,16 +1,21 @@
 """Making Tensors."""
 
 import operator
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from numpy.typing import DTypeLike
 
 from daskmap.api.execution import Location
+from daskmap.api.sparse import operand_of, tensor_of
 from daskmap.api.tensor import Tensor, TensorLike, view_of
+from daskmap.io import sparse_files
 from daskmap.io.opening import source_at
 from daskmap.io.sources import FunctionSource, numeric_dtype
+from daskmap.io.sparse import Frozen
 from daskmap.ops.apply import apply as apply_op
+from daskmap.ops.sparse.entries import Sparse
 from daskmap.program.box import Shape
 from daskmap.program.values import Source, View
 
@@ -32,12 +37,21 @@ def _function(f: Any, caller: str) -> Callable[..., Any]:
 
 
 def asarray(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """A lazy Tensor over a NumPy, CuPy, Dask, Zarr or h5py array, which is read afresh at each run."""
-    return x if isinstance(x, Tensor) else Tensor(view_of(x, name))
+    """A lazy Tensor over a NumPy, CuPy, Dask, Zarr, h5py or sparse array, which is read afresh at each run."""
+    return x if isinstance(x, Tensor) else tensor_of(operand_of(x, name))
 
 
-def load(path: Location) -> Tensor:
-    """A lazy Tensor over a .npy file or a Zarr array, of which each worker reads its own boxes."""
+def load(path: Location, *, shape: Sequence[int] | None = None, base: int | Sequence[int] | None = None) -> Tensor:
+    """A lazy Tensor over a .npy file or a Zarr array, of which each worker reads its own boxes.
+
+    Or a sparse one from a .tns, .ttx or .mtx file, perhaps gzipped, which is read now. `shape` then gives its extents,
+    and `base` says whether its coordinates count from 0 or from 1, on all axes or on each.
+    """
+    if sparse_files.is_sparse_file(name := os.path.expanduser(os.fsdecode(path))):
+        contents = sparse_files.read(name, None if shape is None else _shape(shape), base)
+        return tensor_of(Sparse.of(Frozen(contents, os.path.basename(name)), ()))
+    if shape is not None or base is not None:
+        raise ValueError(f"shape= and base= are for .tns, .ttx and .mtx files, and {name} is none of those")
     return Tensor(View.of(source_at(path)))
 
 

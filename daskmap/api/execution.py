@@ -125,11 +125,15 @@ def _runnable(sources: list[Source]) -> list[Source]:
 
 
 def _check_room(views: Sequence[View]) -> None:
-    if (needed := sum(view.value.nbytes for view in views)) > _ALWAYS_FITS:
+    remedy = "Leave it on the workers with persist(), or write it with to_zarr()."
+    check_room(sum(view.value.nbytes for view in views), remedy)
+
+
+def check_room(needed: int, remedy: str) -> None:
+    if needed > _ALWAYS_FITS:
         import psutil
 
         if needed > (free := psutil.virtual_memory().available):
             raise DoesNotFit(
-                f"the result takes {format_bytes(needed)}, and the client has {format_bytes(free)} free. "
-                "Leave it on the workers with persist(), or write it with to_zarr()."
+                f"the result takes {format_bytes(needed)}, and the client has {format_bytes(free)} free. {remedy}"
             )

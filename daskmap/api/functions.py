@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from daskmap.api.creation import asarray
+from daskmap.api.sparse import contracted, operand_of
 from daskmap.api.tensor import Tensor, TensorLike, mapped, optional_dtype, refuse_out, view_of
 from daskmap.ops import contraction, movement, subscripts
 
@@ -25,15 +26,17 @@ def einsum(
 
     By default the mapper picks among the best few contraction orders. `optimize` may instead be a path or an
     optimiser of NumPy's or opt_einsum's. `order` has no effect: a lazy result has no order in memory.
+
+    One operand may be sparse. `optimize` then has no effect either.
     """
     refuse_out(out, "einsum")
     if len(operands) < 2:
         raise ValueError("einsum needs subscripts and at least one operand")
     if isinstance(operands[0], str):
-        views = [view_of(operand) for operand in operands[1:]]
+        views = [operand_of(operand) for operand in operands[1:]]
         network = subscripts.parse(operands[0], tuple(view.shape for view in views))
     else:
-        views = [view_of(operand) for operand in operands[:-1:2]]
+        views = [operand_of(operand) for operand in operands[:-1:2]]
         output = operands[-1] if len(operands) % 2 else None
         network = subscripts.parse_lists(operands[1::2], output, [view.shape for view in views])
     target = optional_dtype(dtype)
@@ -41,18 +44,20 @@ def einsum(
     for position, view in enumerate(views):
         if not np.can_cast(view.dtype, target, casting):
             raise TypeError(f"einsum: operand {position} cannot be cast from {view.dtype} to {target} under {casting=}")
-    return Tensor(contraction.contract(network, views, target, optimize))
+    return contracted(network, views, target, optimize)
 
 
 def tensordot(a: TensorLike, b: TensorLike, axes: Any = 2) -> Tensor:
     """`numpy.tensordot`."""
-    return Tensor(contraction.tensordot(view_of(a), view_of(b), axes))
+    left, right = operand_of(a), operand_of(b)
+    return contracted(contraction.tensordot_network(left.shape, right.shape, axes), [left, right])
 
 
 def matmul(a: TensorLike, b: TensorLike, /, out: None = None) -> Tensor:
     """`numpy.matmul`."""
     refuse_out(out, "matmul")
-    return asarray(a) @ b
+    left, right = operand_of(a), operand_of(b)
+    return contracted(contraction.matmul_network(left.shape, right.shape), [left, right])
 
 
 def transpose(a: TensorLike, axes: Sequence[int] | None = None) -> Tensor:

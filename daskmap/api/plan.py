@@ -11,9 +11,10 @@ from daskmap.api.execution import Location, execute, storing
 from daskmap.api.machine import Machine
 from daskmap.api.options import Options, Setting, setting_for
 from daskmap.api.planning import Job, Solution, build, solve
-from daskmap.api.tensor import Tensor, TensorLike, views_of
+from daskmap.api.tensor import Tensor, TensorLike, lazily, view_of, views_of
 from daskmap.api.wrapper import rewrapped
 from daskmap.io.opening import source_at
+from daskmap.io.sparse import is_sparse
 from daskmap.io.stores import Draft, destination
 from daskmap.mapping.planner import restate
 from daskmap.mapping.residence import streamed_as
@@ -60,7 +61,7 @@ class Plan:
         self, summary: Summary, origin: "Solution | StoredPlan", into: str, given: Sequence[Any], options: Options
     ) -> None:
         self._summary, self._origin, self._into = summary, origin, into
-        self._given, self._views, self._options = given, views_of(given), options
+        self._given, self._views, self._options = lazily(given), views_of(given), options
 
     @property
     def inter_node_bytes(self) -> int:
@@ -162,6 +163,7 @@ def plan(*tensors: TensorLike, into: Location = "workers", **options: Unpack[Opt
         if not (isinstance(into, os.PathLike) or (isinstance(into, str) and set(into) & {".", "/", os.sep})):
             raise ValueError(f"into must be 'workers', 'client' or a path such as 'result.zarr', not {into!r}")
         into = str(destination(into))
+        tensors = tuple(Tensor(view_of(each)) if is_sparse(each) else each for each in tensors)
     if not tensors:
         raise TypeError("plan() needs at least one tensor")
     views = views_of(tensors)

@@ -5,14 +5,16 @@ from typing import Any, Unpack
 from daskmap.api import execution
 from daskmap.api.execution import Location
 from daskmap.api.options import Options
-from daskmap.api.tensor import Tensor, TensorLike, views_of
-from daskmap.api.wrapper import rewrapped
+from daskmap.api.tensor import Tensor, TensorLike, lazily, views_of
+from daskmap.api.wrapper import Wrapper, rewrapped
+from daskmap.io.sparse import is_sparse
 from daskmap.io.tiles import Persisted
 from daskmap.program.values import sources_of
 
 
 def compute(*tensors: TensorLike, like: Any = None, **options: Unpack[Options]) -> tuple[Any, ...]:
     """The values, as NumPy arrays or scalars; as CuPy arrays if `like` is one."""
+    tensors = lazily(tensors)
     return rewrapped(tensors, execution.compute(views_of(tensors), like, options))
 
 
@@ -27,7 +29,14 @@ def persist(
     With `checkpoint`, it waits, and also writes the values to that path as Zarr, in place of an earlier
     checkpoint. Lost tiles are then read from there. Several tensors are members "0", "1", ... of a group.
     """
-    return rewrapped(tensors, map(Tensor, execution.persist(views_of(tensors), views_of(used_in), checkpoint, options)))
+    if checkpoint is not None and any(map(is_sparse, tensors)):
+        raise TypeError("a checkpoint holds only dense tensors. Persist the sparse ones without it.")
+    tensors = lazily(tensors)
+    kept = [each._kept(options) if isinstance(each, Wrapper) else None for each in tensors]
+    rest = [each for each, done in zip(tensors, kept, strict=True) if done is None]
+    views = execution.persist(views_of(rest), views_of(used_in), checkpoint, options) if rest or not kept else []
+    made = iter(rewrapped(rest, map(Tensor, views)))
+    return tuple(next(made) if done is None else done for done in kept)
 
 
 def wait(*tensors: TensorLike) -> None:

@@ -1,7 +1,7 @@
 """The lazy Tensor."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, Unpack
 
 import numpy as np
@@ -10,13 +10,15 @@ from numpy.typing import DTypeLike, NDArray
 from daskmap.api import execution
 from daskmap.api.execution import Location
 from daskmap.api.options import Options
+from daskmap.api.sparse_arrays import densifying
 from daskmap.api.wrapper import Wrapper, unwrapped
 from daskmap.frontend.tracing import Cell, called
 from daskmap.io.opening import source_for
 from daskmap.io.sources import numeric_dtype
+from daskmap.io.sparse import is_sparse
 from daskmap.io.tiles import Persisted
 from daskmap.kernels.formula import Scalar
-from daskmap.ops import contraction, indexing, movement, reduction
+from daskmap.ops import indexing, movement, reduction
 from daskmap.ops.elementwise import astype, elementwise
 from daskmap.ops.reduction import Axis
 from daskmap.program.op import DType
@@ -29,6 +31,8 @@ TensorLike: TypeAlias = Any
 def view_of(x: TensorLike, name: str | None = None) -> View:
     if isinstance(x, Tensor):
         return x._view
+    if is_sparse(x):
+        raise densifying(x.shape)
     if isinstance(x, Wrapper):
         raise TypeError(f"a {type(x).__name__} is not a tensor; its elements are, as its .data")
     if isinstance(x, list | tuple) and any(isinstance(each, Tensor) for each in x):
@@ -40,6 +44,10 @@ def mapped(function: str, *arguments: TensorLike) -> "Tensor":
     """Scalars stay constants, so that Python's promote as weakly as they do in NumPy."""
     if any(isinstance(each, Cell) for each in arguments):
         return called(getattr(np, function).__name__, arguments)  # Within a stencil's update.
+    if any(map(is_sparse, arguments)):
+        from daskmap.api import sparse
+
+        return sparse.mapped(function, arguments)
     if all(isinstance(each, Scalar) for each in arguments):
         return Tensor(view_of(getattr(np, function)(*arguments)))
     operands = (
@@ -143,6 +151,10 @@ class Tensor:
         """Have the workers write the value as a Zarr array, which appears at `path` only once it is whole."""
         execution.to_zarr(self._view, path, overwrite, options)
 
+    def todense(self) -> "Tensor":
+        """This Tensor, unless it is sparse."""
+        return self
+
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("a Tensor cannot become a NumPy array without a copy")
@@ -152,7 +164,7 @@ class Tensor:
         if self.size != 1:
             error = ValueError if kind == "bool" else TypeError
             raise error(f"only a Tensor of one element converts to {kind}; this one has shape {self.shape}")
-        return self.reshape(()).compute()
+        return self.todense().reshape(()).compute()
 
     def __bool__(self) -> bool:
         return bool(self._scalar("bool"))
@@ -274,10 +286,10 @@ class Tensor:
         return mapped("conjugate", self) if self.dtype.kind == "c" else self
 
     def __matmul__(self, other: TensorLike) -> "Tensor":
-        return Tensor(contraction.matmul(self._view, view_of(other)))
+        return self.__array_ufunc__(np.matmul, "__call__", self, other)
 
     def __rmatmul__(self, other: TensorLike) -> "Tensor":
-        return Tensor(contraction.matmul(view_of(other), self._view))
+        return self.__array_ufunc__(np.matmul, "__call__", other, self)
 
     def __pow__(self, other: TensorLike) -> "Tensor":
         return mapped("square", self) if type(other) is int and other == 2 else mapped("power", self, other)
@@ -304,8 +316,15 @@ class Tensor:
     __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
 
 
+def lazily(tensors: Sequence[TensorLike]) -> tuple[TensorLike, ...]:
+    """With a Tensor for each sparse array."""
+    from daskmap.api.creation import asarray
+
+    return tuple(asarray(each) if is_sparse(each) else each for each in tensors)
+
+
 def views_of(tensors: Any) -> list[View]:
     """Of None, one tensor, or a list or tuple of them."""
     if tensors is None:
         return []
-    return [view_of(unwrapped(each)) for each in (tensors if isinstance(tensors, list | tuple) else [tensors])]
+    return [view_of(unwrapped(each)) for each in lazily(tensors if isinstance(tensors, list | tuple) else [tensors])]

@@ -14,6 +14,10 @@ class Wrapper(ABC):
     def _around(self, data: Any) -> Self:
         """The same collection, with these elements."""
 
+    def _kept(self, options: Any) -> Self | None:
+        """Its persisted form, if that takes no run."""
+        return None
+
 
 def unwrapped(given: Any) -> Any:
     return given.data if isinstance(given, Wrapper) else given

@@ -37,7 +37,8 @@ def source_for(data: Any, name: str | None) -> Source:
     if isinstance(data._meta if is_dask else data, np.ma.MaskedArray):
         raise TypeError(f"{what} is masked, and daskmap has no masks. Call filled() on it first.")
     if hasattr(data._meta if is_dask else data, "nnz"):
-        raise TypeError(f"{what} is sparse ({type(data).__name__}), and daskmap takes only dense arrays")
+        remedy = "Compute it, and give the sparse array itself." if is_dask else "Call todense() on it first."
+        raise TypeError(f"{what} is sparse ({type(data).__name__}), where only a dense array will do. {remedy}")
     if isinstance(data, str | os.PathLike):
         raise TypeError(f"{data!r} is not an array. To read a file, use daskmap.load().")
     if _is(data, "zarr", "Group") or _is(data, "h5py", "Group"):
@@ -59,5 +60,5 @@ def source_at(location: str | os.PathLike[str]) -> Source:
     if os.path.isdir(path):
         return zarr_source(open_zarr(path), None)
     if (advice := _OTHER_FORMATS.get(Path(path).suffix.lower())) and os.path.exists(path):
-        raise FormatError(f"load() reads .npy files and Zarr arrays, and {path} is neither. {advice}")
+        raise FormatError(f"load() reads .npy, .tns, .ttx, .mtx and Zarr, and {path} is none of those. {advice}")
     return npy_source(path)

@@ -103,12 +103,13 @@ def _lines_up(exchange: Exchange, user: Grids) -> bool:
     is_whole = access.itemwise or access.plain_axes(user.op.extents, exchange.shape) is not None
     if not is_whole or (user.grains[list(access.indices)] > 1).any():
         return False
-    items = access.itemwise.items if access.itemwise else user.op.items
+    first = access.itemwise.items if access.itemwise else user.op.items
+    items = [first if span.indices == (0,) else None for span in access.spans]
     if isinstance(held, Holding):
-        return held.items == items
+        return all(held.items_of(axis) == own for axis, own in enumerate(items))
     return all(
-        np.array_equal(cuts, Index("", cuts[-1], items=items).cut(np.arange(len(cuts)), len(cuts) - 1))
-        for cuts in held.cuts
+        np.array_equal(cuts, Index("", cuts[-1], items=own).cut(np.arange(len(cuts)), len(cuts) - 1))
+        for cuts, own in zip(held.cuts, items, strict=True)
     )
 
 
@@ -125,7 +126,7 @@ def _most_in_a_round(exchange: Exchange, counts: Ints, user: Grids) -> Floats:
             if lines_up:
                 met = np.ceil(boxes / tiles) + ((boxes % tiles > 0) & (tiles % boxes > 0))
                 length = np.minimum(length, own * met)
-            if len(axes) == 1 and not exchange.held.items:
+            if len(axes) == 1 and not exchange.held.items_of(axes.start):
                 length = np.minimum(length, np.ceil(exchange.shape[axes.start] / tiles))
         elements = elements * length
     return elements
@@ -178,6 +179,8 @@ def least_seconds(exchange: Exchange, user: Grids, topology: Topology, own_layou
     """
     rates, access, held = topology.rates, exchange.access, exchange.held
     read = math.prod(user.op.indices[index].extent for index in access.indices) * exchange.itemsize
+    if access.itemwise:
+        read = math.prod(exchange.shape) * exchange.itemsize
     if access.halos:
         return _least_halo_seconds(exchange, user, topology, own_layout), np.zeros(len(user), bool)
     if not access.is_additive or not read:

@@ -50,7 +50,10 @@ class Holding:
     device_grain: float
     """Elements that cross a device's link while the scheduler handles one task."""
     items: Items | None = None
-    """Between which its one axis is cut."""
+    """Between which the axis along the Op's first index is cut."""
+
+    def items_of(self, axis: int) -> Items | None:
+        return self.items if self.axes[axis] == 0 else None
 
 
 class Scatter(NamedTuple):
@@ -124,9 +127,10 @@ class Grids:
 
     def longest(self, parts: Ints) -> Floats:
         """For each index, if it is cut into so many parts."""
+        lengths = np.minimum(np.ceil(self.units / parts) * self.grains, self.extents)
         if items := self.op.items:
-            return items.longest(parts[0])[None]
-        return np.minimum(np.ceil(self.units / parts) * self.grains, self.extents)
+            lengths[0] = items.longest(parts[0])
+        return lengths
 
     @cached_property
     def parts(self) -> Ints:
@@ -288,7 +292,7 @@ class Grids:
             position = (position * own[axis] + device) * inside[axis]
             position = position + (device_rank % inside[axis] if fanned[1][axis] else 0)
             parts = nodes[axis] * across[axis] * own[axis] * inside[axis]
-            cuts[axis] = Index("", extent, items=holding.items), parts, position
+            cuts[axis] = Index("", extent, items=holding.items_of(axis)), parts, position
         return _boxes(cuts, present)
 
 

@@ -105,9 +105,12 @@ def kernel_price(grids: Grids, itemsizes: Sequence[int], homes: Sequence[Home], 
 
 
 def _share(home: Home, grids: Grids) -> Floats:
-    if items := home.holding.items:
-        return items.longest(grids.parts[0]) * home.itemsize
-    return np.ceil(np.array(home.shape, float)[:, None] / grids.tile_counts(home.holding)).prod(axis=0) * home.itemsize
+    counts = grids.tile_counts(home.holding)
+    lengths = np.ceil(np.array(home.shape, float)[:, None] / counts)
+    for axis in range(len(home.shape)):
+        if items := home.holding.items_of(axis):
+            lengths[axis] = items.longest(counts[axis])
+    return lengths.prod(axis=0) * home.itemsize
 
 
 def waiting_seconds(is_first: bool, rates: Rates) -> float:

@@ -37,7 +37,7 @@ def refusal(model: CostModel, memory: int, *plans: Sequence[Mapping]) -> DoesNot
     elif culprit.storage and 2 * culprit.storage.workspace > taken[tensor]:
         remedy = f"Its chunks, of shape {culprit.storage.chunks}, are read whole. Smaller ones would need less."
     elif tensor in program.homes and program.steps[program.homes[tensor][0]].op.items:
-        remedy = "A batch's results cannot be streamed. Multiply it in slices, such as As[:n] by Bs[:n]."
+        remedy = "Batches and sparse products cannot be streamed. Multiply in slices, such as As[:n] by Bs[:n]."
     elif tensor in program.results:
         remedy = "" if culprit.storage else "Write it with to_zarr(), so that it can be streamed."
     return DoesNotFit(

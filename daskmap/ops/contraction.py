@@ -15,6 +15,7 @@ from daskmap.ops.paths import Path, find_path, other_paths
 from daskmap.ops.reduction import accumulator
 from daskmap.ops.subscripts import Network, Term, join, resolve
 from daskmap.program.access import Access
+from daskmap.program.box import Shape
 from daskmap.program.op import Combine, DType, Index, Kind, Op, Role, Write
 from daskmap.program.values import Choice, View, result
 
@@ -105,31 +106,31 @@ def flops_of(dtype: DType) -> float:
     return {"f": 1.0, "d": 2.0, "F": 4.0, "D": 8.0}.get(dtype.char, 60.0)
 
 
-def _mismatch(caller: str, a: View, a_axis: int, b: View, b_axis: int) -> ValueError:
+def _mismatch(caller: str, a: Shape, a_axis: int, b: Shape, b_axis: int) -> ValueError:
     return ValueError(
-        f"{caller}: axis {a_axis} of operand 0, shape {a.shape}, has size {a.shape[a_axis]}, but it is summed "
-        f"against axis {b_axis} of operand 1, shape {b.shape}, which has size {b.shape[b_axis]}"
+        f"{caller}: axis {a_axis} of operand 0, shape {a}, has size {a[a_axis]}, but it is summed "
+        f"against axis {b_axis} of operand 1, shape {b}, which has size {b[b_axis]}"
     )
 
 
-def matmul(a: View, b: View) -> View:
-    for position, view in enumerate((a, b)):
-        if not view.shape:
+def matmul_network(a: Shape, b: Shape) -> Network:
+    for position, shape in enumerate((a, b)):
+        if not shape:
             raise ValueError(f"matmul: operand {position} is a scalar; use * instead")
-    a_rows, b_columns = ("i",) * (len(a.shape) > 1), ("j",) * (len(b.shape) > 1)
-    a_axis, b_axis = len(a.shape) - 1, len(b.shape) - 1 - len(b_columns)
-    if a.shape[a_axis] != b.shape[b_axis]:
+    a_rows, b_columns = ("i",) * (len(a) > 1), ("j",) * (len(b) > 1)
+    a_axis, b_axis = len(a) - 1, len(b) - 1 - len(b_columns)
+    if a[a_axis] != b[b_axis]:
         raise _mismatch("matmul", a, a_axis, b, b_axis)
     terms: list[Term] = [(..., *a_rows, "k"), (..., "k", *b_columns)]
-    return contract(resolve(terms, (..., *a_rows, *b_columns), [a.shape, b.shape], "matmul"), [a, b])
+    return resolve(terms, (..., *a_rows, *b_columns), [a, b], "matmul")
 
 
-def tensordot(a: View, b: View, axes: Any) -> View:
-    ranks = len(a.shape), len(b.shape)
+def tensordot_network(a: Shape, b: Shape, axes: Any) -> Network:
+    ranks = len(a), len(b)
     if not isinstance(axes, Iterable):
         count = operator.index(axes)
         if not 0 <= count <= min(ranks):
-            raise ValueError(f"tensordot: cannot sum over {count} axes of shapes {a.shape} and {b.shape}")
+            raise ValueError(f"tensordot: cannot sum over {count} axes of shapes {a} and {b}")
         axes = range(-count, 0), range(count)
     a_axes, b_axes = (
         normalize_axis_tuple(given, rank, f"axes of operand {position}")
@@ -140,8 +141,8 @@ def tensordot(a: View, b: View, axes: Any) -> View:
     names = [chr(ord("a") + n) if n < 26 else f"a{n}" for n in range(sum(ranks))]
     a_names, b_names = names[: ranks[0]], names[ranks[0] :]
     for a_axis, b_axis in zip(a_axes, b_axes, strict=True):
-        if a.shape[a_axis] != b.shape[b_axis]:
+        if a[a_axis] != b[b_axis]:
             raise _mismatch("tensordot", a, a_axis, b, b_axis)
         b_names[b_axis] = a_names[a_axis]
     output = tuple(name for name in a_names + b_names if (name in a_names) != (name in b_names))
-    return contract(resolve([tuple(a_names), tuple(b_names)], output, [a.shape, b.shape], "tensordot"), [a, b])
+    return resolve([tuple(a_names), tuple(b_names)], output, [a, b], "tensordot")

@@ -18,7 +18,7 @@ def elementwise(function: str, *arguments: View | Scalar) -> View:
     samples = [np.ones(1, each.dtype) if isinstance(each, View) else each for each in arguments]
     with np.errstate(all="ignore"):
         dtype = getattr(np, function)(*samples).dtype
-    shape = _broadcast(function, [each.shape if isinstance(each, View) else () for each in arguments])
+    shape = broadcast(function, [each.shape if isinstance(each, View) else () for each in arguments])
 
     reads: dict[tuple[Value, Axes], int] = {}
     constants: list[Constant] = []
@@ -41,7 +41,7 @@ def _op(label: str, shape: Shape, kernel: Formula) -> Op:
     return Op(label, lettered(shape), reads, (write,), kernel, kind=Kind.FORMULA)
 
 
-def _broadcast(function: str, shapes: Sequence[Shape]) -> Shape:
+def broadcast(function: str, shapes: Sequence[Shape]) -> Shape:
     extents = [1] * max(map(len, shapes))
     seen_in = [0] * len(extents)
     for position, shape in enumerate(shapes):

@@ -16,12 +16,16 @@ from daskmap.program.op import Op, Role, Write, lettered
 from daskmap.program.values import Value, View, result
 
 
-def transpose(view: View, axes: Sequence[int] | None) -> View:
-    rank = len(view.shape)
+def permutation(shape: Shape, axes: Sequence[int] | None) -> Sequence[int]:
+    rank = len(shape)
     order = range(rank)[::-1] if axes is None else normalize_axis_tuple(axes, rank, "axes")
     if len(order) != rank:
-        raise ValueError(f"transpose: {len(order)} axes were given for shape {view.shape}")
-    return view.select(order)
+        raise ValueError(f"transpose: {len(order)} axes were given for shape {shape}")
+    return order
+
+
+def transpose(view: View, axes: Sequence[int] | None) -> View:
+    return view.select(permutation(view.shape, axes))
 
 
 def _move(label: str, value: Value, shape: Shape, spans: Iterable[Span], kernel: Move, roles: Any = None) -> View:
@@ -46,6 +50,13 @@ def flat(view: View) -> Value:
     if view.shape == view.value.shape:
         return view.value
     return _move("reshape", view.value, view.shape, view.access([0]).spans, Move()).value
+
+
+def leading(view: View) -> View:
+    """The same elements, in a value whose first axis is the view's."""
+    if view.axes[0] == 0:
+        return view
+    return _move("transpose", view.value, view.shape, view.access(range(len(view.axes))).spans, Move(axes=view.axes))
 
 
 def end_to_end(views: Sequence[View]) -> View:

@@ -110,7 +110,7 @@ class Flattened:
 
 @dataclass(frozen=True, slots=True)
 class Itemwise:
-    """The one axis of a tensor of items. They go one for one with the index's own, from its item `first` on."""
+    """The first axis of a tensor of items. They go one for one with the index's own, from its item `first` on."""
 
     index: int
     own: Items
@@ -218,8 +218,9 @@ class Access:
         """Elements in the largest tile, given into how many parts each index is cut, and the longest of them."""
         if halos := self.halos:
             return math.prod(halo.longest(lengths, parts) for halo in halos)
-        span = self.itemwise
-        return span.longest(parts[span.index]) if span else lengths[list(self.indices)].prod(axis=0)
+        if span := self.itemwise:
+            return span.longest(parts[span.index]) * lengths[list(self.indices[1:])].prod(axis=0)
+        return lengths[list(self.indices)].prod(axis=0)
 
     @property
     def is_additive(self) -> bool:

@@ -60,7 +60,7 @@ class Index:
     grain: int = 1
     """It is cut only at multiples of this."""
     items: Items | None = None
-    """Or else between these. Such an index is its Op's only one."""
+    """Or else between these. Only an Op's first index can have them."""
 
     @property
     def units(self) -> int:
@@ -149,11 +149,12 @@ class Op:
 def lettered(
     extents: Sequence[int], roles: Sequence[Role] | None = None, items: Items | None = None
 ) -> tuple[Index, ...]:
-    """Indices named i, j, k, ..., parallel unless `roles` says otherwise."""
+    """Indices named i, j, k, ..., parallel unless `roles` says otherwise. The first has the `items`."""
     letters = ascii_lowercase[8:]
+    names = (letters[n] if n < len(letters) else f"i{n}" for n in range(len(extents)))
     return tuple(
-        Index(letters[n] if n < len(letters) else f"i{n}", extent, roles[n] if roles else Role.PARALLEL, 1, items)
-        for n, extent in enumerate(extents)
+        Index(name, extent, roles[n] if roles else Role.PARALLEL, 1, None if n else items)
+        for n, (name, extent) in enumerate(zip(names, extents, strict=True))
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from daskmap.io.lazy import DaskSource
 from daskmap.io.sources import ArraySource, ListSource
+from daskmap.io.sparse import SparseValues
 from daskmap.io.tiles import Persisted, Tiling, joined
 from daskmap.kernels.arrays import namespace, on_gpu, owner
 from daskmap.lowering.graph import Resident, TaskGraph, TaskId, Upload
@@ -46,7 +47,7 @@ def uses_gpu(sources: Sequence[Source]) -> bool:
         (isinstance(source, ArraySource) and on_gpu(source.array))
         or (isinstance(source, ListSource) and source.matrices.device is not None)
         or (isinstance(source, DaskSource) and on_gpu(source.array._meta))
-        or (isinstance(source, LocalTiles) and source.gpu)
+        or (isinstance(source, LocalTiles | SparseValues) and source.gpu)
         for source in sources
     )
 

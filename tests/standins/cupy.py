@@ -2,7 +2,7 @@
 
 Like CuPy, it refuses to mix its arrays with NumPy's, or to convert them unasked. Its cuBLAS takes raw
 pointers to column-major matrices, and checks the leading dimensions as cuBLAS does. Importing it also
-supplies cuTENSOR, `cuda.core`, and an RMM that has a pool. CUDA source goes to `host_cuda`.
+supplies cuSPARSE, cuTENSOR, `cuda.core`, and an RMM that has a pool. CUDA source goes to `host_cuda`.
 """
 
 import ctypes
@@ -132,6 +132,28 @@ def _contraction(alpha, A, mode_A, B, mode_B, beta, C, mode_C, *, compute_desc=0
     return C
 
 
+class _Csr:
+    def __init__(self, arrays, shape):
+        import scipy.sparse
+
+        assert arrays[0].dtype.char in "fdFD", "Only bool, float32, float64, complex64 and complex128 are supported"
+        self._host = scipy.sparse.csr_matrix(_unwrap(arrays), shape=shape)
+        self.data, self.indices, self.indptr = arrays
+        self.shape, self.dtype, self.ndim = shape, self.data.dtype, 2
+
+    @property
+    def nnz(self):
+        return self._host.nnz
+
+    def __matmul__(self, other):
+        calls.append("cuSPARSE")
+        return ndarray(np.asfortranarray(self._host @ _unwrap(other)))
+
+    def asformat(self, format):
+        made = self._host.asformat(format)
+        return SimpleNamespace(row=_wrap(made.row), col=_wrap(made.col), data=_wrap(made.data))
+
+
 def _device(number):
     return SimpleNamespace(name="Stand-in", uuid=f"stand-in-{(os.environ.get('CUDA_VISIBLE_DEVICES') or '0')[0]}")
 
@@ -174,5 +196,6 @@ sys.modules |= {
     "rmm.allocators.cupy": SimpleNamespace(rmm_cupy_allocator=SimpleNamespace(__name__="rmm_cupy_allocator")),
     "cupyx": SimpleNamespace(),
     "cupyx.profiler": SimpleNamespace(benchmark=_benchmark),
+    "cupyx.scipy.sparse": SimpleNamespace(__spec__=__spec__, csr_matrix=_Csr),
     "cupyx.cutensor": SimpleNamespace(contraction=_contraction),
 }

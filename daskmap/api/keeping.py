@@ -1,0 +1,30 @@
+"""Keeps the layouts of a persisted sparse input on the workers, each from its first use on."""
+
+from collections.abc import Hashable, Sequence
+
+from daskmap.api import execution
+from daskmap.api.options import Options, setting_for
+from daskmap.ops.sparse.product import Table
+from daskmap.program.op import Op
+from daskmap.program.values import Source, Value, View, result
+from daskmap.runtime.backend import client_for
+
+
+class Keeping:
+    def __init__(self, options: Options) -> None:
+        setting_for(options, [], to_client=False)  # Refuses bad options now.
+        self._options = options | {"client": options.get("client") or client_for([])}
+        self._resident: dict[Hashable, tuple[Table, Value]] = {}
+        """By its Table's identity, which is good only while that lives."""
+
+    def __call__(self, op: Op, inputs: Sequence[Value]) -> list[Value]:
+        """They are placed as the Op alone would best have them."""
+        tables = [each for each in inputs if isinstance(each, Table)]
+        if new := {each.identity: each for each in tables if each.identity not in self._resident}:
+            others = (self._found(x) if isinstance(x, Table) else Source(x.shape, x.dtype, None) for x in inputs)
+            made = execution.persist([*map(View.of, new.values())], [result(op, *others)], None, self._options)
+            self._resident |= {key: (new[key], view.value) for key, view in zip(new, made, strict=True)}
+        return [self._found(each) if isinstance(each, Table) else each for each in inputs]
+
+    def _found(self, table: Table) -> Value:
+        return self._resident.get(table.identity, (table, table))[1]

@@ -1,0 +1,204 @@
+"""Lazy sparse and semi-sparse Tensors, and the operations that keep them so."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self, Unpack
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import DTypeLike
+
+from daskmap.api import running
+from daskmap.api.execution import Location, check_room
+from daskmap.api.keeping import Keeping
+from daskmap.api.options import Options
+from daskmap.api.sparse_arrays import SparseArray, densifying, is_compact
+from daskmap.api.tensor import Tensor, TensorLike, optional_dtype, refuse_out, view_of
+from daskmap.api.wrapper import Wrapper
+from daskmap.errors import LIMITS, LimitExceeded
+from daskmap.io.sources import numeric_dtype
+from daskmap.io.sparse import Contents, Frozen, Referred, is_sparse
+from daskmap.kernels.arrays import moved
+from daskmap.kernels.formula import Scalar
+from daskmap.kernels.sparse.choice import Method
+from daskmap.ops import contraction, movement
+from daskmap.ops.elementwise import astype, broadcast, elementwise
+from daskmap.ops.reduction import Axis
+from daskmap.ops.sparse import contraction as sparse_contraction
+from daskmap.ops.sparse.entries import Mapped, Sparse, Stored
+from daskmap.ops.subscripts import Network, resolve
+from daskmap.program.op import DType
+from daskmap.program.values import View
+
+
+class SparseTensor(Tensor, Wrapper):
+    """A Tensor whose entries lie at some places along its sparse axes. It computes to a `SparseArray`."""
+
+    def __init__(self, sparse: Sparse) -> None:
+        self._sparse = sparse
+
+    @property
+    def _view(self) -> View:  # type: ignore[override]
+        """Any dense operation asks for this."""
+        if not _is_dense_in_effect(self._sparse):
+            raise densifying(self.shape)
+        return self._sparse.dense()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._sparse.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._sparse.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def sparse_axes(self) -> tuple[int, ...]:
+        return self._sparse.sparse_axes
+
+    @property
+    def data(self) -> Tensor:
+        """What its `SparseArray` will have under this name."""
+        return Tensor(self._sparse.sorted().values)
+
+    @property
+    def nnz(self) -> int:
+        return self.data.size
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes
+
+    def __repr__(self) -> str:
+        return f"<daskmap.Tensor shape={self.shape} dtype={self.dtype}, sparse along {self.sparse_axes}>"
+
+    def _around(self, data: Any) -> Any:
+        own = self._sparse.sorted()
+        if not isinstance(data, Tensor):
+            return SparseArray(own.pattern, data, self.sparse_axes)
+        return SparseTensor(Sparse.of(Stored(replace(own, values=data._view)), self.sparse_axes))
+
+    def _kept(self, options: Options) -> Self | None:
+        if not isinstance(entries := self._sparse.entries, Frozen | Referred):
+            return None
+        return type(self)(replace(self._sparse, entries=Frozen(entries.contents, entries.name, Keeping(options))))
+
+    def compute(self, *, like: Any = None, **options: Unpack[Options]) -> SparseArray:
+        return running.compute(self, like=like, **options)[0]
+
+    def persist(
+        self, *, used_in: Any = None, checkpoint: Location | None = None, **options: Unpack[Options]
+    ) -> "SparseTensor":
+        return running.persist(self, used_in=used_in, checkpoint=checkpoint, **options)[0]
+
+    def todense(self) -> Tensor:
+        """A dense Tensor, which is lazy too."""
+        if self.size > LIMITS["elements in one tile"]:
+            raise LimitExceeded(
+                f"todense() takes at most {LIMITS['elements in one tile']:,} elements, not {self.shape}"
+            )
+        check_room(8 * math.prod(self._sparse.entries.extents), "Multiply it along more modes first.")
+        return Tensor(self._sparse.dense())
+
+    def transpose(self, *axes: Any) -> "SparseTensor":
+        order = movement.permutation(self.shape, (axes[0] if len(axes) == 1 else axes) if axes else None)
+        return SparseTensor(replace(self._sparse, axes=tuple(self._sparse.axes[axis] for axis in order)))
+
+    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> "SparseTensor":
+        target = numeric_dtype(dtype, "the result of astype")
+        return self._mapped(partial(astype, dtype=target), target)
+
+    def _mapped(self, function: Any, dtype: DType) -> "SparseTensor":
+        entries = self._sparse.entries
+        return SparseTensor(replace(self._sparse, entries=Mapped(entries, function, entries.block, dtype)))
+
+    def sum(
+        self, axis: Axis = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
+    ) -> Tensor:
+        refuse_out(out, "sum")
+        names, target = axis_names(self.ndim), np.ones(1, self.dtype).sum(dtype=optional_dtype(dtype)).dtype
+        summed = [names[n] for n in normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim)]
+        if not keepdims:
+            kept = tuple(name for name in names if name not in summed)
+            return contracted(resolve([names], kept, [self.shape]), [self._sparse], target)
+        # The axes that stay, with an extent of 1, come from a factor.
+        units, one = tuple(name.upper() for name in summed), view_of(np.ones([1] * len(summed), target))
+        output = tuple(name.upper() if name in summed else name for name in names)
+        return contracted(resolve([names, units], output, [self.shape, one.shape]), [self._sparse, one], target)
+
+    def mean(
+        self, axis: Axis = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
+    ) -> Tensor:
+        axes = normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim)
+        total = self.sum(axis, np.ones(1, self.dtype).mean(dtype=optional_dtype(dtype)).dtype, out, keepdims)
+        return total / float(math.prod(self.shape[n] for n in axes))
+
+
+def axis_names(count: int) -> tuple[str, ...]:
+    return tuple(chr(ord("i") + n) if n < 9 else f"i{n}" for n in range(count))
+
+
+def operand_of(x: TensorLike, name: str | None = None) -> View | Sparse:
+    if isinstance(x, SparseTensor):
+        return x._sparse
+    if isinstance(x, SparseArray):
+        return Sparse.of(Frozen(Contents(x._pattern, moved(x.data, gpu=False).copy()), name), x.sparse_axes)
+    return Sparse.of(Referred(x, name), tuple(range(x.ndim))) if is_sparse(x) else view_of(x, name)
+
+
+def tensor_of(operand: View | Sparse) -> Tensor:
+    return SparseTensor(operand) if isinstance(operand, Sparse) else Tensor(operand)
+
+
+def product(
+    network: Network, operands: Sequence[View | Sparse], dtype: DType | None, method: Method | None = None
+) -> Sparse:
+    """Of several sparse operands, all but one must be dense in effect."""
+    sparse = {n: each for n, each in enumerate(operands) if isinstance(each, Sparse)}
+    chosen, *others = [n for n, each in sparse.items() if not _is_dense_in_effect(each)] or [min(sparse)]
+    if others:
+        raise TypeError("an operation takes one sparse operand. This would densify a second; call todense() on it.")
+    taken = [sparse[n].dense() if n in sparse and n != chosen else each for n, each in enumerate(operands)]
+    dtype = np.result_type(*(each.dtype for each in operands)) if dtype is None else dtype
+    return sparse_contraction.contract(network, taken, dtype, method)
+
+
+def _is_dense_in_effect(sparse: Sparse) -> bool:
+    entries = sparse.entries
+    return bool(entries.block or not entries.extents) and is_compact(entries.extents, entries.most)
+
+
+def contracted(
+    network: Network, operands: Sequence[View | Sparse], dtype: DType | None = None, optimize: Any = True
+) -> Tensor:
+    if len(views := [each for each in operands if isinstance(each, View)]) == len(operands):
+        return Tensor(contraction.contract(network, views, dtype, optimize))
+    made = product(network, operands, dtype)
+    return tensor_of(made.dense() if is_compact(made.entries.extents, made.entries.most) else made)
+
+
+def mapped(function: str, arguments: Sequence[TensorLike]) -> Tensor:
+    """An elementwise function with a sparse argument."""
+    operands = [each if isinstance(each, Scalar) else operand_of(each) for each in arguments]
+    tensors = [each for each in operands if isinstance(each, View | Sparse)]
+    if len(tensors) == 1 and isinstance(only := tensors[0], Sparse):
+        with np.errstate(all="ignore"):
+            of_zero = getattr(np, function)(*(np.zeros(1, only.dtype) if each is only else each for each in operands))
+        if of_zero[0] == 0:
+            on_values = partial(_on_values, function, [None if each is only else each for each in operands])
+            return SparseTensor(only)._mapped(on_values, of_zero.dtype)
+    elif function == "multiply":
+        names = axis_names(len(broadcast(function, [each.shape for each in tensors])))
+        terms = [names[len(names) - len(each.shape) :] for each in tensors]
+        return SparseTensor(product(resolve(terms, names, [each.shape for each in tensors]), tensors, None))
+    return Tensor(elementwise(function, *(SparseTensor(x)._view if isinstance(x, Sparse) else x for x in operands)))
+
+
+def _on_values(function: str, scalars: Sequence[Any], values: View) -> View:
+    return elementwise(function, *(values if each is None else each for each in scalars))

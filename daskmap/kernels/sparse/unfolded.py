@@ -1,0 +1,55 @@
+"""The tensor unfolded to a CSR matrix with a row for each group, for SciPy or cuSPARSE. It takes any dtype."""
+
+import functools
+import importlib
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from daskmap.kernels.arrays import moved, namespace, on_gpu
+from daskmap.kernels.sparse.tile import Operand, Tile
+from daskmap.program.box import Shape
+from daskmap.program.op import Array
+
+_BLOCK = 1 << 16, 1 << 22
+"""Elements of terms that are gathered at a time, on a CPU and on a GPU."""
+
+
+def _matrix(values: Array, columns: Array, offsets: Array, width: int) -> Any:
+    library = importlib.import_module("cupyx.scipy.sparse" if on_gpu(values) else "scipy.sparse")
+    return library.csr_matrix((values, columns, offsets), shape=(len(offsets) - 1, width))
+
+
+def multiply(tile: Tile, operands: Sequence[Operand], shape: Shape) -> Array:
+    values, *factors = operands
+    gpu, dtype = on_gpu(values.array), values.array.dtype
+    if gpu and dtype.char not in "fdFD":  # cuSPARSE has no integers.
+        there = [Operand(*(each if each is None else moved(each, gpu=False) for each in pair)) for pair in operands]
+        return moved(multiply(Tile(tile.entries, moved(tile.ends, gpu=False), None, 0, True), there, shape), gpu=True)
+    xp = namespace(gpu)
+    offsets = xp.zeros(len(tile.ends) + 1, tile.ends.dtype)
+    offsets[1:] = tile.ends - (tile.ends[-1] - tile.entries)
+    if len(factors) != 1 or values.positions is not None or values.array.size != tile.entries:
+        return _in_blocks(moved(offsets, gpu=False), operands, xp.zeros(shape, dtype))
+    ((factor, columns),) = factors
+    product = _matrix(values.array.reshape(-1), columns, offsets, len(factor)) @ factor.reshape(len(factor), -1)
+    return xp.ascontiguousarray(product).reshape(shape)
+
+
+def _in_blocks(offsets: Array, operands: Sequence[Operand], out: Array) -> Array:
+    """Any other product: its terms are spelt out, and a matrix of ones sums them."""
+    gpu = on_gpu(out)
+    xp, length = namespace(gpu), max(_BLOCK[gpu] // math.prod(out.shape[1:]), 1)
+    edges = np.union1d(np.r_[0 : offsets[-1] : length, offsets[-1]], offsets[::length]).tolist()
+    for start, stop in itertools.pairwise(edges):
+        first, last = int(np.searchsorted(offsets, start, "right")) - 1, int(np.searchsorted(offsets, stop))
+        rows = (array[start:stop] if at is None else array[at[start:stop]] for array, at in operands)
+        terms, count = functools.reduce(operator.mul, rows), stop - start
+        own = moved((offsets[first : last + 1].clip(start, stop) - start).astype(np.int32), gpu)
+        adder = _matrix(xp.ones(count, out.dtype), xp.arange(count, dtype=np.int32), own, count)
+        out[first:last] += (adder @ terms.reshape(count, -1)).reshape(last - first, *out.shape[1:])
+    return out

@@ -1,0 +1,132 @@
+"""The one Op on sparse tensors: for each group of entries, the sum of products of rows that the entries pick."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from daskmap.kernels.sparse import GENERATED
+from daskmap.kernels.sparse.choice import Features, Method, chosen
+from daskmap.kernels.sparse.cuda import RUN
+from daskmap.kernels.sparse.task import Reading, SparseProduct
+from daskmap.ops.movement import leading
+from daskmap.program.access import Access, Along, Itemwise
+from daskmap.program.box import Box, slices_of
+from daskmap.program.groups import Groups, Indices
+from daskmap.program.op import Array, DType, Index, Op, Role, Write
+from daskmap.program.pattern import Pattern
+from daskmap.program.values import Origin, Source, Value, View, result
+
+WORTH_A_KERNEL = 1 << 20
+"""Multiplications. Fewer go to SciPy, unless a method is named."""
+_FLOPS = 1.5
+"""Of GEMM, in the time of one byte of one row."""
+
+Keeper = Callable[[Op, Sequence[Value]], Sequence[Value]]
+"""Gives an Op's inputs, with resident tensors in place of its Tables."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Table(Source):
+    """An array of daskmap's own, which never changes."""
+
+    array: Array
+
+    @classmethod
+    def of(cls, array: Array, name: str) -> "Table":
+        return cls(array.shape, array.dtype, name, array)
+
+    @property
+    def origin(self) -> Origin:
+        return Origin.CLIENT
+
+    @property
+    def identity(self) -> Hashable:
+        return id(self.array)
+
+    @property
+    def client_bytes(self) -> int:
+        return self.nbytes
+
+    def read(self, box: Box) -> Array:
+        return self.array[slices_of(box)]
+
+
+class Factor(NamedTuple):
+    view: View
+    """Its first axes are its rows. Then it has each dense axis of the result, with an extent of 1 if it lacks it."""
+    positions: Indices | None = None
+    """The row that each entry picks. Without them, it has one for each entry."""
+    row_axes: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Summation:
+    label: str
+    pattern: Pattern
+    dtype: DType
+    keeper: Keeper | None
+    method: Method | None = None
+
+    def __call__(self, groups: Groups, factors: Sequence[Factor]) -> View:
+        """It has a row for each group."""
+        if not groups.split:
+            return self._step(self.label, groups, factors)
+        pieces, of_pieces = groups.split
+        return self._step("sum of pieces", of_pieces, [Factor(self._step(self.label, pieces, factors))])
+
+    def _methods(self, groups: Groups, factors: Sequence[Factor], width: int) -> tuple[Method, Method]:
+        if self.dtype.char not in GENERATED:
+            return Method.UNFOLDED, Method.UNFOLDED
+        if self.method:
+            return self.method, self.method
+        rows = max((math.prod(f.view.shape[: f.row_axes]) for f in factors if f.positions is not None), default=0)
+        features = Features.of(
+            groups, len(self.pattern.extents), self.pattern.density, rows, width * self.dtype.itemsize
+        )
+        # The trees know only tensor times matrix, where nothing has to be spelt out for the library.
+        is_ttm = len(factors) == 2 and math.prod(factors[0].view.shape[1:]) == 1
+        on_cpu, on_gpu = (chosen(features, gpu) for gpu in (False, True))
+        on_cpu, on_gpu = (m if is_ttm or m is not Method.UNFOLDED else Method.HIERARCHICAL for m in (on_cpu, on_gpu))
+        return Method.UNFOLDED if groups.entries * width * len(factors) < WORTH_A_KERNEL else on_cpu, on_gpu
+
+    def _step(self, label: str, groups: Groups, factors: Sequence[Factor]) -> View:
+        block, size = np.broadcast_shapes(*(f.view.shape[f.row_axes :] for f in factors)), self.dtype.itemsize
+        methods, (own, entries) = self._methods(groups, factors, width := math.prod(block)), groups.items
+        each_entry = Itemwise(0, own, entries) if len(groups) else Along(0)
+        indices = [Index("fibres", len(groups), items=own or None)]
+        indices += [Index(f"r{n + 1}" if len(block) > 1 else "r", extent) for n, extent in enumerate(block)]
+
+        inputs: list[tuple[Value, Access, int]] = [(Table.of(groups.ends, "ends"), Access.along([0]), 16)]
+        if Method.COORDINATE in methods:
+            inputs.append((Table.of(groups.rows, "rows"), Access((each_entry,)), -(-width * size // RUN)))
+        readings = []
+        for view, positions, row_axes in factors:
+            dense = [n if extent != 1 else None for n, extent in enumerate(view.shape[row_axes:], 1)]
+            if positions is None:
+                view = leading(view)
+                access = Access((each_entry, *view.access([0, *dense]).spans[1:]))
+            else:
+                access = view.access([*range(len(indices), len(indices) + row_axes), *dense])
+                indices += [
+                    Index(f"k{n}", extent, Role.WHOLE) for n, extent in enumerate(view.shape[:row_axes], len(indices))
+                ]
+            is_copied = view.dtype != self.dtype or len(view.value.shape) > 1
+            inputs.append((view.value, access, size * is_copied))
+            inputs += [] if positions is None else [(Table.of(positions, "coords"), Access((each_entry,)), 0)]
+            readings.append(Reading(view.axes, None if positions is None else row_axes))
+
+        values, reads, workspace = zip(*inputs, strict=True)
+        work = groups.entries * (width * size + 32) * max(len(factors) - 1, 1)
+        op = Op(
+            label=label,
+            indices=tuple(indices),
+            reads=reads,
+            writes=(Write(tuple(range(1 + len(block))), self.dtype),),
+            kernel=SparseProduct(methods, tuple(readings), self.dtype, not groups.lengths.least),
+            flops=_FLOPS * work / max(math.prod(index.extent for index in indices), 1),
+            workspace=workspace,
+        )
+        return result(op, *(self.keeper(op, values) if self.keeper else values))
