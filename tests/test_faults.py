@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 import zarr
 from distributed import Client, LocalCluster
+from sparse_cases import scattered
 from stencil_cases import by_numpy
 from support import assert_same, eventually, own_cluster, sample
 
@@ -93,6 +94,20 @@ def test_a_stencil_goes_on_from_its_surviving_rounds(options, tmp_path):
     with pytest.warns(RuntimeWarning, match="left the cluster"):
         assert_same(plan.run().results[0], by_numpy(update, x, 40, "periodic"))
     client.unregister_worker_plugin(Assassin.name)
+
+
+@pytest.mark.slow
+def test_a_persisted_sparse_tensor_and_its_product_are_made_again(options):
+    (tensor, dense), u, v = scattered((20, 9, 8), 600), sample((8, 3)), sample((9, 2))
+    kept = dm.asarray(tensor).persist(**options)
+    half = dm.ttm(kept, u, 2).persist(**options)
+    dm.wait(half)
+    tensor.data[:] = 0
+    kill_one(options["client"])
+    with pytest.warns(RuntimeWarning, match="left the cluster"):
+        made = dm.compute(dm.ttm(half, v, 1).todense(), dm.einsum("ijk,kr,js->isr", kept, u, v), **options)
+    for each in made:
+        assert_same(each, np.einsum("ijk,kr,js->isr", dense, u, v))
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import zarr
 from distributed import wait
+from sparse_cases import METHODS, scattered
 from stencil_cases import by_numpy
 from support import Place, assert_same, own_cluster, sample
 
@@ -132,6 +133,18 @@ def test_worker_processes_grow_by_no_more_than_the_plans_peak(small, name, origi
         assert run.peak_bytes / 2 < max(grown) <= plan.peak_bytes + UNPLANNED
         assert run.peak_bytes <= plan.peak_bytes
     assert not has_loaded_llvm(small)
+
+
+@pytest.mark.slow
+@on_linux
+@pytest.mark.parametrize("method", METHODS)
+def test_a_chain_of_sparse_products_keeps_within_the_plans_peak(roomy, method):
+    chain = dm.ttm(scattered((300, 400, 100), 1_000_000)[0], sample((100, 24)), 2, method=method)
+    plan = dm.plan(dm.ttm(chain, sample((400, 8)), 1, method=method), into="client", client=roomy, spread=True)
+    plan.run()
+    with process_growth(roomy) as grown:
+        plan.run()
+    assert max(grown) <= plan.peak_bytes + UNPLANNED
 
 
 @pytest.mark.slow

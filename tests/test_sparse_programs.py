@@ -1,6 +1,7 @@
 """Sparse operands in mapped programs."""
 
 import gc
+import pickle
 import tracemalloc
 
 import numpy as np
@@ -163,7 +164,7 @@ def test_layouts_go_with_their_array():
 )
 def test_what_keeps_zeros_zero_stays_sparse(function):
     tensor, dense = scattered((4, 5, 6), 40)
-    check(SQUARE, [function(dm.asarray(tensor))], [function(dense)], spreads=False)
+    check(SQUARE, [pickle.loads(pickle.dumps(function(dm.asarray(tensor))))], [function(dense)], spreads=False)
 
 
 @pytest.mark.parametrize(

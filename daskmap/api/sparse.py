@@ -39,6 +39,9 @@ class SparseTensor(Tensor, Wrapper):
     def __init__(self, sparse: Sparse) -> None:
         self._sparse = sparse
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SparseTensor, (self._sparse,)
+
     @property
     def _view(self) -> View:  # type: ignore[override]
         """Any dense operation asks for this."""

@@ -29,8 +29,10 @@ def ttm(t: TensorLike, u: TensorLike, mode: int, *, method: str | None = None) -
     tensor, factor, kernel = operand_of(t), view_of(u), method_named(method)
     mode = normalize_axis_index(mode, len(tensor.shape), "mode")
     _check_factor(factor.shape, tensor.shape, mode)
-    names, rank = axis_names(len(tensor.shape)), "rstuvwxyz"[mode % 9]
-    output = (*names[:mode], rank, *names[mode + 1 :])
+    # In a plan, a dense axis has a capital letter.
+    letters, sparse_axes = axis_names(len(tensor.shape)), tensor.sparse_axes if isinstance(tensor, Sparse) else ()
+    names = tuple(name if axis in (*sparse_axes, mode) else name.upper() for axis, name in enumerate(letters))
+    output = (*names[:mode], rank := names[mode].upper(), *names[mode + 1 :])
     network = resolve([names, (names[mode], rank)], output, [tensor.shape, factor.shape], "ttm")
     if isinstance(tensor, Sparse):
         return SparseTensor(product(network, [tensor, factor], None, kernel))
