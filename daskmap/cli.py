@@ -136,13 +136,16 @@ def calibrate(arguments: argparse.Namespace) -> int:
 
 def stencil(arguments: argparse.Namespace) -> int:
     """Say what stencil a C file holds, or write it as CUDA with temporal blocking."""
+    if arguments.output and not arguments.emit:
+        raise DaskmapError("--output needs --emit cuda")
     output = arguments.output and _writable(arguments)
     if output and output.exists() and output.samefile(arguments.file):
         raise DaskmapError(f"{output} is the source. Name another file with --output.")
     define = {
         name: value if has_value else 1 for name, has_value, value in (d.partition("=") for d in arguments.define)
     }
-    boundary = arguments.boundary if len(arguments.boundary) > 1 else arguments.boundary[0]
+    kinds = " ".join(arguments.boundary).replace(",", " ").split()
+    boundary = kinds[0] if len(kinds) == 1 else kinds
     try:
         found = Stencil.from_c(arguments.file, define=define, include=arguments.include)
         text = cuda_program(found, boundary, arguments.value, arguments.degree) if arguments.emit else f"{found}\n"

@@ -173,3 +173,8 @@ def test_a_call_with_the_wrong_array_raises_before_it_writes():
         with pytest.raises(error, match=words):
             call()
     np.testing.assert_array_equal(x, frozen)
+
+
+def test_a_sweep_can_be_pickled():
+    (sweep := StencilSweep(upwind, x := grid((9, 40)), 5, degree=2))(x)
+    assert_close(pickle.loads(pickle.dumps(sweep))(x), by_numpy(upwind, x, 5))

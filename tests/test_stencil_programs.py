@@ -170,6 +170,12 @@ WEIGHTS = np.arange(9.0).reshape(3, 3) / 36
         (lambda u: np.where((u[0, 1] == u[0, 1]) & ~(u[1, 0] < 0.5) | (u[0, 0] >= 0.9), 1, np.fmin(u[1, 1], np.nan)),
          None),
         (lambda u: 3, None),
+        (lambda u: np.clip(u[0, 1], a_max=0.7, a_min=0.2) + np.clip(u[1, 0], None, 0.4) + np.clip(u[0, 0], min=0.5),
+         None),
+        (lambda u: (u[0, 1] - 2) ** np.rint(3 * u[1, 0]) / 9 + (0 * u[0, 0]) ** (1.0 * (u[1, 1] > 0.5)), None),
+        (lambda u: u[-1:2, -1:1].max() - np.exp(u[0, 0:2]).mean() / 2 + np.where(u[0:2, 0] > 0.5, 1, 0) @ [0.1, 0.2],
+         lambda u: np.max([u[i, j] for i in (-1, 0, 1) for j in (-1, 0)], 0) - np.exp([u[0, 0], u[0, 1]]).sum(0) / 4
+         + 0.1 * (u[0, 0] > 0.5) + 0.2 * (u[1, 0] > 0.5)),
     ],
 )  # fmt: skip
 @pytest.mark.parametrize("least", [0, math.inf], ids=["generated", "NumPy"])
@@ -227,3 +233,11 @@ X = np.ones((6, 7))
 def test_mistakes_raise_as_the_expression_is_built(error, words, arguments, keywords):
     with pytest.raises(error, match=words):
         dm.stencil(*arguments, **keywords)
+
+
+@pytest.mark.parametrize(
+    ("update", "message"), [(lambda u: u & 2, "only comparisons"), (lambda u: u[1:-1], "no cells")]
+)
+def test_what_numpy_would_read_otherwise_is_refused(update, message):
+    with pytest.raises((TypeError, IndexError), match=message):
+        dm.stencil(update, np.ones(5), 1)

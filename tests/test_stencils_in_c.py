@@ -171,7 +171,26 @@ def test_an_initialiser_sees_the_names_of_its_own_place():
     )
 
 
-@pytest.mark.parametrize("change", ["w[0] = 2;", "fill(w);", "scanf(f, &w[1]);", "w[1]++;"])
+def test_names_in_other_functions_change_nothing():
+    other = "void other(int n, float *a) { float w = 1; for (int r = 0; r < n; r++) a[r] = w++; }\n"
+    loops = LOOPS.replace("m - 1", "m - r")
+    check(other + assigning("w * A[t%2][i][j+1]", loops=loops, before="int r = 3; float w = 0.5;"))
+
+
+def test_pasted_suffixes_bools_and_the_standards_macros():
+    head = "#include <stdbool.h>\n#include <float.h>\n#if __STDC_VERSION__ >= 199901L\n#define F(x) x##f\n#endif\n"
+    formula = "F(0.5) * A[t&1][i][j+1] + F(2.) * on + F(1e-1) * (bool)0.5 + 1e9 * DBL_EPSILON * d"
+    check(head + file_with(f"A[~t&1][i][j] = {formula};", before="bool on = 2 * true; double_t d = 3;"))
+
+
+def test_a_value_from_before_a_change_is_a_coefficient_of_its_own():
+    source = assigning("a * p", parameters=", double p", before="double a = p / 8; p = 0.5;")
+    assert dm.Stencil.from_c(source).coefficients == ("a", "p")
+
+
+@pytest.mark.parametrize(
+    "change", ["((w[0]) = (2));", "((w)[1]) *= 2;", "w[0] = 2;", "fill(w);", "scanf(f, &w[1]);", "w[1]++;"]
+)
 def test_a_table_that_may_have_changed_is_a_coefficient(change):
     assert dm.Stencil.from_c(assigning("w[0]", before=f"float w[2] = {{1, 2}}; {change}")).coefficients == ("w",)
 
@@ -224,6 +243,8 @@ def assigning(formula, **parts):
         (file_with(loops=LOOPS.replace("j < m - 1", "j > m")), 7, "does not bound j"),
         (file_with(loops=LOOPS.replace("j = 1", "j = m / 2")), 7, "start at a constant"),
         (file_with(loops=LOOPS.replace("j = 1", "j = 100")), 7, "too many for a border"),
+        *((file_with(loops=LOOPS.replace("m - 1", to)), 7, "declared as m") for to in ("m / 2", "9", "n - 1")),
+        (file_with("{ double a = n; { double n = 1; " + PLAIN + " } }"), 8, "hides a name"),
         (file_with(loops="while (1)"), 7, "one assignment"),
         (file_with(loops=LOOPS + "for (int k = 0; k < n; k++) for (int l = 0; l < n; l++)"), 8, "1 to 3 over space"),
         ("\n#error Set N first\n", 2, "Set N first"),

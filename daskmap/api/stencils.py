@@ -1,7 +1,6 @@
 """Stencils: as a step of a program, and as an eager kernel."""
 
 import operator
-import queue
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any, TypeAlias
@@ -71,12 +70,15 @@ class StencilSweep:
         self._steps, degree = _count(steps, "steps", least=0), degree if degree is None else _count(degree, "degree", 1)
         domain, self._fields = _bound(update, x.shape, x.dtype, boundary, value, coefficients, self._coefficient)
         self._sweep = None
-        self._spares: queue.SimpleQueue[Array] = queue.SimpleQueue()
+        self._spares: list[Array] = []
         """Grids between passes, one for each call at a time. A CPU would fault a new one in at each call."""
         if self._steps and all(axis.updated for axis in domain.axes):
             self._sweep = Sweep(domain, whole(x.shape), len(self._fields), self._steps, on_gpu(x), degree)
             if tune and on_gpu(x):
                 self._sweep.tune(x, self._typed_fields())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_spares": []}
 
     @property
     def degree(self) -> int:
@@ -105,11 +107,11 @@ class StencilSweep:
             self._sweep(x, fields, out)
         else:
             try:
-                spare = self._spares.get_nowait()
-            except queue.Empty:
+                spare = self._spares.pop()
+            except IndexError:
                 spare = aligned_empty(self._shape, self._dtype)
             self._sweep(x, fields, out, spare)
-            self._spares.put(spare)
+            self._spares.append(spare)
         return out
 
     def _check(self, array: Array, name: str) -> None:

@@ -12,7 +12,7 @@ from daskmap.api.execution import Location
 from daskmap.api.options import Options
 from daskmap.api.sparse_arrays import densifying
 from daskmap.api.wrapper import Wrapper, unwrapped
-from daskmap.frontend.tracing import Cell, called
+from daskmap.frontend.tracing import Cell, Cells, called
 from daskmap.io.opening import source_for
 from daskmap.io.sources import numeric_dtype
 from daskmap.io.sparse import is_sparse
@@ -42,7 +42,7 @@ def view_of(x: TensorLike, name: str | None = None) -> View:
 
 def mapped(function: str, *arguments: TensorLike) -> "Tensor":
     """Scalars stay constants, so that Python's promote as weakly as they do in NumPy."""
-    if any(isinstance(each, Cell) for each in arguments):
+    if any(isinstance(each, Cell | Cells) for each in arguments):
         return called(getattr(np, function).__name__, arguments)  # Within a stencil's update.
     if any(map(is_sparse, arguments)):
         from daskmap.api import sparse

@@ -36,6 +36,16 @@ def subscripted(node: Any) -> tuple[str, list[Any]]:
     return node.name, subscripts
 
 
+def _stored(value: Any, variable: Variable) -> Value:
+    """As by an assignment to it, or a cast to its type."""
+    if variable.most == 1:
+        return c_values.binary("!=", value, 0)
+    made = c_values.converted(value, variable.element)
+    if variable.most and isinstance(made, int) and not 0 <= made <= variable.most:
+        raise Unsupported(f"{made} may not fit a char or a short. Use an int.")
+    return made
+
+
 class Evaluator:
     def __init__(self, scope: Scope, missing: Sequence[str]) -> None:
         self._scope = scope
@@ -107,17 +117,20 @@ class Evaluator:
                 )
             case c_ast.UnaryOp(op="-" | "+" as op):
                 made = c_values.affine(op, 0, self.integer(node.expr))
-            case c_ast.UnaryOp(op="!") if isinstance(inner := self.integer(node.expr), int):
-                made = int(not inner)
+            case c_ast.UnaryOp(op="!" | "~" as op) if isinstance(inner := self.integer(node.expr), int):
+                made = int(not inner) if op == "!" else ~inner
             case c_ast.TernaryOp() if isinstance(inner := self.integer(node.cond), int):
                 made = self.integer(node.iftrue if inner else node.iffalse)
-            case c_ast.Cast() if self._scope.variable_of(node.to_type).element == "int":
-                made = self.integer(node.expr)
+            case c_ast.Cast() if (type_ := self._scope.variable_of(node.to_type)).element == "int":
+                made = self._as_integer(node.expr, type_)
             case c_ast.Constant():
                 made = c_values.literal(node.value, node.type)
             case _:
                 made = None
         return made if isinstance(made, int | Affine) else Affine.symbol(spelt(node))
+
+    def _as_integer(self, node: Any, variable: Variable) -> Any:
+        return _stored(found, variable) if isinstance(found := self.integer(node), int) else found
 
     def value(self, node: Any) -> Any:
         links = []
@@ -149,7 +162,7 @@ class Evaluator:
             case c_ast.TernaryOp():
                 return c_values.chosen(*map(self.value, (node.cond, node.iftrue, node.iffalse)))
             case c_ast.Cast():
-                return c_values.converted(self.value(node.expr), self._scope.variable_of(node.to_type).element)
+                return _stored(self.value(node.expr), self._scope.variable_of(node.to_type))
             case c_ast.FuncCall(name=c_ast.ID(name=name)):
                 return c_values.called(name, [self.value(each) for each in node.args or ()])
         raise Unsupported(f"{spelt(node)} is not supported in a stencil's formula")
@@ -163,9 +176,9 @@ class Evaluator:
             try:
                 with self._declaring(variable):
                     if not as_integer:
-                        self._known[key] = c_values.converted(self.value(variable.value), variable.element)
+                        self._known[key] = _stored(self.value(variable.value), variable)
                     elif variable.element == "int":
-                        self._known[key] = self.integer(variable.value)
+                        self._known[key] = self._as_integer(variable.value, variable)
             except (FormatError, Unsupported):
                 if variable.horizon is None:
                     raise
@@ -207,9 +220,11 @@ class Evaluator:
             raise Unsupported(f"{name} has {len(variable.extents)} subscripts, and is used with {len(entries)}")
         if isinstance(variable.value, c_ast.InitList) and variable.is_steady and not any(dict(entries).keys()):
             with self._declaring(variable):
-                return c_values.converted(self._listed(name, variable, entries), variable.element)
+                return _stored(self._listed(name, variable, entries), variable)
         if variable.horizon is None or (entries and variable.value and self._grid in names_in(variable.value)):
             raise Unsupported(f"{name} must be a number with a value, or an array that lies apart from {self._grid}")
+        if self._horizon is not None and not variable.is_steady:
+            raise Unsupported(f"{name} may have changed since")
         order = [index for index, _ in self._axes]
         axes = tuple(order.index(index) for index, _ in entries if index)
         if len(set(axes)) < len(axes) or any(at < 0 for index, at in entries if not index):

@@ -88,6 +88,8 @@ class _Nest:
             if isinstance(node, c_ast.Decl) and not found:
                 if node.name in self._evaluator.locals or node.name in self._loops:
                     raise self._scope.trees.place(node).refusal(f"{node.name} is declared twice in the loops")
+                if any(each.value and node.name in names_in(each.value) for each in self._evaluator.locals.values()):
+                    raise self._scope.trees.place(node).refusal(f"{node.name} hides a name that the loops have used")
                 self._evaluator.locals[node.name] = replace(self._scope.variable_of(node), is_steady=True)
             elif not isinstance(node, c_ast.EmptyStatement):
                 found.append(node)
@@ -144,8 +146,13 @@ class _Nest:
         if not isinstance(loop.start, int):
             raise Unsupported(f"{index} must start at a constant, which is the depth of the fixed border")
         first, stop = loop.start + offset, c_values.affine("+", loop.stop, offset) or 0
-        last = None if extent is None else c_values.affine("-", self._evaluator.integer(extent), stop)
+        size = None if extent is None else self._evaluator.integer(extent)
+        last = None if size is None else c_values.affine("-", size, stop)
         if not isinstance(last, int):  # The bound names the extent, as in n - 1, or else the count of inner cells.
+            terms = [(name.isidentifier(), factor) for name, factor in c_values.terms_of(stop).items() if name]
+            if isinstance(size, Affine) or terms not in ([], [(True, 1)]):
+                declared = "" if extent is None else f", which is declared as {spelt(extent)}"
+                raise Unsupported(f"the loop over {index} must stop a constant short of the array's extent{declared}")
             short = -c_values.terms_of(stop)[""]
             last = short if isinstance(stop, Affine) and short >= above else max(first, above)
         if first < below or last < above:

@@ -16,10 +16,14 @@ from pycparser import c_ast
 from daskmap.errors import FormatError
 from daskmap.frontend.c_source import Place, Token, Trees
 
-_INTEGERS = {
-    "size_t", "ssize_t", "ptrdiff_t", "bool",
-    *(f"{sign}int{bits}_t" for sign in ("", "u") for bits in (8, 16, 32, 64, "ptr")),
+_STANDARD = {
+    "size_t": "long", "ssize_t": "long", "ptrdiff_t": "long", "bool": "_Bool", "float_t": "float", "double_t": "double",
+    **{
+        f"{sign}int{bits}_t": type_ for sign in ("", "u")
+        for bits, type_ in {8: "char", 16: "short", 32: "int", 64: "long", "ptr": "long"}.items()
+    },
 }  # fmt: skip
+_NARROW = {"_Bool": 1, "char": 127, "short": 32767}
 _KEYWORDS = {
     "char", "short", "int", "long", "float", "double", "signed", "unsigned", "void", "_Bool", "const", "static",
     "extern", "register", "volatile", "restrict", "auto", "inline", "typedef", "struct", "union", "enum", "return",
@@ -42,6 +46,13 @@ class Variable:
     """Whether nothing can have changed it since."""
     horizon: int | None = None
     """How many statements its declaration sees. None within the loops, where it sees all."""
+    most: int | None = None
+    """That a narrow integer is sure to hold. 1 marks a bool."""
+
+    @classmethod
+    def of(cls, keywords: Sequence[str]) -> "Variable":
+        element = next((each for each in ("float", "double") if each in keywords), "int")
+        return cls(element, (), None, most=next((_NARROW[each] for each in keywords if each in _NARROW), None))
 
 
 class Scope:
@@ -49,10 +60,11 @@ class Scope:
         self.trees, tokens = Trees(), list(_plain(tokens))
         first, last = _region(tokens, start)
         self.place = tokens[first].place
-        self._visible = _visible(tokens[:first])
+        self._visible, self._globals = _visible(tokens[:first])
         texts = [token.text for token in tokens]
-        self._changes, self._fewest = _uses(texts)
-        self._typedefs: dict[str, Variable] = dict.fromkeys(_INTEGERS, Variable("int", (), None))
+        self._uses = _uses(_function_around(texts, first)), _uses(texts)
+        """Of a local name, and of a global one."""
+        self._typedefs = {name: Variable.of([type_]) for name, type_ in _STANDARD.items()}
         self._mentions: defaultdict[str, dict[int, None]] = defaultdict(dict)
         self._known: dict[int, dict[str, Variable]] = {}
         for number, statement in enumerate(self._visible):
@@ -79,12 +91,12 @@ class Scope:
     def variable(self, name: str, horizon: int | None) -> Variable | None:
         for number in (n for n in reversed(self._mentions[name]) if horizon is None or n < horizon):
             if number not in self._known:
-                self._known[number] = dict(self._declared(self._visible[number]))
+                self._known[number] = dict(self._declared(self._visible[number], number < self._globals))
             if found := self._known[number].get(name):
                 return replace(found, horizon=number + 1)
         return None
 
-    def _declared(self, statement: Sequence[Token]) -> Iterator[tuple[str, Variable]]:
+    def _declared(self, statement: Sequence[Token], is_global: bool) -> Iterator[tuple[str, Variable]]:
         for node in self._parsed(statement):
             if isinstance(node.type, c_ast.Enum) and node.type.values:
                 value = c_ast.Constant("int", "-1", node.coord)
@@ -92,9 +104,9 @@ class Scope:
                     value = each.value or c_ast.BinaryOp("+", value, c_ast.Constant("int", "1", node.coord), node.coord)
                     yield each.name, Variable("int", (), value)
             elif node.name:
-                yield node.name, self.variable_of(node)
+                yield node.name, self.variable_of(node, is_global)
 
-    def variable_of(self, declaration: Any) -> Variable:
+    def variable_of(self, declaration: Any, is_global: bool = False) -> Variable:
         extents, type_ = [], declaration.type
         while isinstance(type_, c_ast.ArrayDecl | c_ast.PtrDecl):
             extents.append(getattr(type_, "dim", None))
@@ -102,11 +114,12 @@ class Scope:
         names = getattr(getattr(type_, "type", None), "names", None) or [""]
         base = self._typedefs.get(names[0], Variable(None, (), None))
         if set(names) <= _KEYWORDS - {"void"}:
-            base = Variable(next((each for each in ("float", "double") if each in names), "int"), (), None)
-        name, extents = declaration.name, [*extents, *base.extents]
-        is_left_alone = self._changes[name] <= 1 and self._fewest.get(name, 0) >= len(extents)
+            base = Variable.of(names)
+        name, value, extents = declaration.name, getattr(declaration, "init", None), [*extents, *base.extents]
+        changes, fewest = self._uses[is_global]
+        is_left_alone = changes[name] <= (value is not None) and fewest.get(name, 0) >= len(extents)
         is_steady = is_left_alone or "const" in getattr(type_, "quals", ())
-        return Variable(base.element, tuple(extents), getattr(declaration, "init", None), is_steady)
+        return replace(base, extents=tuple(extents), value=value, is_steady=is_steady)
 
 
 def _plain(tokens: Sequence[Token]) -> Iterator[Token]:
@@ -137,8 +150,14 @@ def _region(tokens: Sequence[Token], start: Place) -> tuple[int, int]:
     return opens[0], closes[0]
 
 
-def _visible(tokens: Sequence[Token]) -> list[list[Token]]:
-    """The statements and parameters of the blocks that are still open after these tokens, in order."""
+def _function_around(texts: Sequence[str], position: int) -> Sequence[str]:
+    depths = list(itertools.accumulate((text == "{") - (text == "}") for text in texts))
+    start = next((n for n in range(position, 0, -1) if depths[n] <= 0), 0)
+    return texts[start : next((n for n in range(position, len(texts)) if depths[n] <= 0), None)]
+
+
+def _visible(tokens: Sequence[Token]) -> tuple[list[list[Token]], int]:
+    """The statements and parameters of the blocks still open after these tokens, in order; and how many are global."""
     blocks: list[list[list[Token]]] = [[]]
     statement: list[Token] = []
     depth = 0
@@ -155,7 +174,7 @@ def _visible(tokens: Sequence[Token]) -> list[list[Token]]:
             statement.append(token)
             continue
         statement = []
-    return [each for block in blocks for each in block]
+    return [each for block in blocks for each in block], len(blocks[0])
 
 
 def _parameters(head: Sequence[Token]) -> list[list[Token]]:
@@ -173,7 +192,7 @@ def _parameters(head: Sequence[Token]) -> list[list[Token]]:
 
 
 def _uses(texts: Sequence[str]) -> tuple[Counter[str], dict[str, int]]:
-    """Anywhere in the file: how often each name or an element of it is initialised, assigned or has its address taken;
+    """How often each name or an element of it is initialised, assigned or has its address taken;
     and the fewest subscripts that it has. An array with too few may be handed to a function that writes to it."""
     opened, past = [], {}
     for n, text in enumerate(texts):
@@ -183,9 +202,14 @@ def _uses(texts: Sequence[str]) -> tuple[Counter[str], dict[str, int]]:
             past[opened.pop()] = n + 1
     changes, fewest = Counter[str](), dict[str, int]()
     for n, name in enumerate(texts):
-        end, subscripts = n + 1, 0
-        while name.isidentifier() and end in past:
-            end, subscripts = past[end], subscripts + 1
-        changes[name] += not _ASSIGNMENTS.isdisjoint(texts[end : end + 1]) or texts[n - 1] in ("++", "--", "&")
+        start, end, subscripts = n, n + 1, 0
+        while name.isidentifier() and end < len(texts):
+            if end in past:
+                end, subscripts = past[end], subscripts + 1
+            elif (texts[start - 1], texts[end]) == ("(", ")"):  # As macros write it.
+                start, end = start - 1, end + 1
+            else:
+                break
+        changes[name] += not _ASSIGNMENTS.isdisjoint(texts[end : end + 1]) or texts[start - 1] in ("++", "--", "&")
         fewest[name] = min(fewest.get(name, subscripts), subscripts)
     return changes, fewest

@@ -1,5 +1,6 @@
 """C source as preprocessed tokens that know their lines, and stretches of those as syntax trees."""
 
+import copy
 import io
 import itertools
 import os
@@ -13,7 +14,11 @@ import pycparser
 
 from daskmap.errors import LIMITS, FormatError, LimitExceeded, check_limit
 
-_PREDEFINED = {"M_PI": "3.14159265358979323846", "M_E": "2.7182818284590452354", "M_SQRT2": "1.41421356237309504880"}
+_PREDEFINED = {
+    "M_PI": "3.14159265358979323846", "M_E": "2.7182818284590452354", "M_SQRT2": "1.41421356237309504880",
+    "FLT_EPSILON": "0x1p-23f", "DBL_EPSILON": "0x1p-52", "true": 1, "false": 0, "__STDC__": 1,
+    "__STDC_VERSION__": "201710L",
+}  # fmt: skip
 _MOST_TOKENS = 1_000_000
 """That includes and macros may produce."""
 _MOST_INCLUDES = 50
@@ -45,6 +50,18 @@ def text_of(path: Path) -> str:
     return data.decode("utf-8-sig", errors="replace")
 
 
+def _with_whole_numbers(tokens: Iterable[Any]) -> list[Any]:
+    """pcpp cuts 1.5e-3f into seven tokens, of which `e` and `f` could be taken for macros. So does its ##."""
+    joined: list[Any] = []
+    for token in tokens:
+        if joined and _NUMBER.fullmatch(joined[-1].value) and _NUMBER.fullmatch(joined[-1].value + token.value):
+            joined[-1] = copy.copy(joined[-1])
+            joined[-1].value += token.value
+        else:
+            joined.append(token)
+    return joined
+
+
 class Preprocessed(pcpp.Preprocessor):  # type: ignore[misc]
     """Headers that are not found are left out, as the system's always are: a stencil needs nothing of them."""
 
@@ -62,7 +79,8 @@ class Preprocessed(pcpp.Preprocessor):  # type: ignore[misc]
             self.add_path(os.fspath(directory))
         self.parse(text.removeprefix("\ufeff"), self._root)
         try:
-            given = [each for each in iter(self.token, None) if each.type not in self.t_WS and each.value.strip()]
+            given = [each for each in _with_whole_numbers(iter(self.token, None)) if each.type not in self.t_WS]
+            given = [each for each in given if each.value.strip()]
         except (IndexError, AttributeError, TypeError):  # How pcpp meets a directive that lacks its operand.
             raise self._last_place().refusal("this directive is malformed") from None
         self.tokens = [Token(each.value, self._place(each.source, each.lineno)) for each in given]
@@ -81,16 +99,9 @@ class Preprocessed(pcpp.Preprocessor):  # type: ignore[misc]
             raise LimitExceeded(f"the source's macros and includes come to more than {_MOST_TOKENS:,} tokens")
 
     def group_lines(self, text: str, source: str) -> Iterator[list[Any]]:
-        """pcpp cuts 1.5e-3f into seven tokens, of which `e` and `f` could be taken for macros."""
         for line in super().group_lines(text.replace("\f", " "), source):
             self._spend(len(line))
-            joined: list[Any] = []
-            for token in line:
-                if joined and _NUMBER.fullmatch(joined[-1].value) and _NUMBER.fullmatch(joined[-1].value + token.value):
-                    joined[-1].value += token.value
-                else:
-                    joined.append(token)
-            yield joined
+            yield _with_whole_numbers(line)
 
     def expand_macros(self, tokens: list[Any], expanding_from: Sequence[str] = ()) -> list[Any]:
         expanded = super().expand_macros(tokens, list(expanding_from))

@@ -31,7 +31,7 @@ class Stencil:
 
         if not isinstance(source, str | os.PathLike):
             raise TypeError(f"from_c takes C source as a str, or a Path, not {type(source).__name__}")
-        if isinstance(source, str) and "\n" not in source and source.endswith((".c", ".h")):
+        if isinstance(source, str) and "\n" not in source and Path(source).suffix[1:].isalpha():
             source = Path(source)  # No source is one line, since each pragma takes one.
         directories = [include] if isinstance(include, str | os.PathLike) else include
         given = source if isinstance(source, str) else Path(source)

@@ -43,10 +43,23 @@ def _logic(op: str, *values: Any) -> Expr:
     return Expr(op, BOOL, tuple(map(_truth, values)))
 
 
+def _bitwise(op: str, *values: Any) -> Expr:
+    if not all(isinstance(v, bool | np.bool_) or (isinstance(v, Cell) and v.expr.dtype == BOOL) for v in values):
+        raise TypeError("in a stencil, &, |, ^ and ~ take only comparisons. For a mask k, write k != 0.")
+    return _logic(op, *values)
+
+
+def _any_power(x: Expr, y: Expr) -> Expr:
+    size = apply("exp", y * apply("log", apply("absolute", x)))
+    is_whole, is_even = (apply("equal", apply("rint", each), each) for each in (y, y * 0.5))
+    signed = where(x < 0, where(is_even, size, where(is_whole, -size, np.nan)), size)
+    return where(apply("equal", y, 0) | apply("equal", x, 1), 1, signed)
+
+
 def _power(base: Any, exponent: Any) -> Expr:
     x, y = real(base), real(exponent)
     if y.op != "constant" or (halves := 2 * abs(number_of(y))) % 1 or not halves <= 2 * _MOST_FACTORS:
-        return apply("exp", y * apply("log", x))
+        return _any_power(x, y)
     factors, count = [apply("sqrt", x)] * int(halves % 2), int(halves // 2)
     while count:
         factors, x, count = factors + [x] * (count % 2), x * x, count // 2
@@ -63,19 +76,15 @@ _PLAIN = (
 )
 _FUNCTIONS: dict[str, Callable[..., Expr]] = {
     **{name: partial(_arithmetic, name) for name in (*_PLAIN.split(), *COMPARISONS)},
-    **{
-        f"{kind}_{op}": partial(_logic, f"bitwise_{op}")
-        for kind in ("logical", "bitwise")
-        for op in ("and", "or", "xor")
-    },
-    **dict.fromkeys(("invert", "logical_not"), partial(_logic, "invert")),
+    **{f"logical_{op}": partial(_logic, f"bitwise_{op}") for op in ("and", "or", "xor")},
+    **{op: partial(_bitwise, op) for op in ("bitwise_and", "bitwise_or", "bitwise_xor", "invert")},
+    "logical_not": partial(_logic, "invert"),
     "fabs": partial(_arithmetic, "absolute"),
     "fmax": partial(_ignoring_nan, "greater"),
     "fmin": partial(_ignoring_nan, "less"),
     "power": _power,
     "sign": lambda x: where(real(x) > 0, 1, where(real(x) < 0, -1, real(x))),
     "where": lambda condition, x, y: where(_truth(condition), real(x), real(y)),
-    "clip": lambda x, least, most: apply("minimum", _arithmetic("maximum", x, least), real(most)),
 }
 
 
@@ -92,7 +101,7 @@ class Cell(NDArrayOperatorsMixin):
         return called(ufunc.__name__, inputs)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
-        return called(function.__name__, (*arguments, *keywords.values()))
+        return _clip(*arguments, **keywords) if function is np.clip else called(function.__name__, arguments)
 
     def __bool__(self) -> bool:
         raise TypeError(
@@ -104,6 +113,36 @@ class Cell(NDArrayOperatorsMixin):
         raise TypeError("a stencil's cell is not a number. In place of math's functions, use NumPy's, such as np.sqrt.")
 
 
+class Cells(np.ndarray[Any, Any]):
+    """A slice of a Window. NumPy's own loops over objects would ask for each cell's truth."""
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
+        if keywords.get("where", True) is not True:
+            raise TypeError(f"a stencil's {ufunc.__name__} takes no where=. Use np.where.")
+        kept: dict[str, Any] = {name: keywords[name] for name in ("axis", "keepdims", "initial") if name in keywords}
+        return _by_cell(ufunc if ufunc.signature else _elementwise(ufunc.__name__, ufunc.nin), method, inputs, kept)
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        if function in (np.clip, np.where):
+            return Cell(real(0)).__array_function__(function, types, arguments, keywords)
+        return super().__array_function__(function, types, arguments, keywords)
+
+
+def _elementwise(name: str, arity: int) -> Any:
+    return np.frompyfunc(lambda *each: called(name, each), arity, 1, identity=None)
+
+
+def _by_cell(ufunc: Any, method: str, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    made = getattr(ufunc, method)(*(np.array(each, object) for each in inputs), **keywords)
+    return made.view(Cells) if isinstance(made, np.ndarray) else made
+
+
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    for name, bound in (("maximum", a_min), ("maximum", min), ("minimum", a_max), ("minimum", max)):
+        a = a if bound is None else called(name, (a, bound))
+    return a
+
+
 def called(name: str, arguments: tuple[Any, ...]) -> Any:
     if name not in _FUNCTIONS:
         raise TypeError(
@@ -112,8 +151,7 @@ def called(name: str, arguments: tuple[Any, ...]) -> Any:
         )
     if not any(isinstance(each, np.ndarray) and each.dtype == object for each in arguments):
         return Cell(_FUNCTIONS[name](*arguments))
-    boxed = (np.array(each, object) for each in arguments)
-    return np.frompyfunc(lambda *each: called(name, each), len(arguments), 1)(*boxed)
+    return _by_cell(_elementwise(name, len(arguments)), "__call__", arguments, {})
 
 
 class Window(Cell):
@@ -133,9 +171,11 @@ class Window(Cell):
             raise IndexError(f"the grid has {self._rank} axes, and the stencil gives {len(key)} offsets: {list(key)}")
         offsets = list(map(_offsets, key))
         shape = [len(each) for each, entry in zip(offsets, key, strict=True) if isinstance(entry, slice)]
+        if not all(shape):
+            raise IndexError(f"{list(key)} takes no cells. A stencil's slices are offsets: -1:2 is the three nearest.")
         check_limit("operations in one stencil", int(np.prod(shape)))
         cells = [Cell(tap(self._array, offset)) for offset in itertools.product(*offsets)]
-        return np.array(cells, object).reshape(shape) if shape else cells[0]
+        return np.array(cells, object).reshape(shape).view(Cells) if shape else cells[0]
 
 
 def _offsets(entry: Any) -> range:

@@ -43,7 +43,6 @@ class _Header:
     symmetry: str = "general"
     lists_all: bool = False
     """Whether it has a value for each place, first axis fastest, and no coordinates."""
-    comment: str = "#"
 
 
 def read(path: str, shape: Shape | None, base: int | Sequence[int] | None) -> Contents:
@@ -54,13 +53,13 @@ def read(path: str, shape: Shape | None, base: int | Sequence[int] | None) -> Co
         raise ValueError(f"shape={shape} has {len(shape)} axes, and the tensor in {path} has {header.order}")
     bases = _bases(0 if header.lists_all else header.base if base is None else base, header.order)
 
-    table = text.table(header.first, 0 if header.lists_all else header.order, header.value, header.comment)
-    if header.count not in (None, len(table)):
-        line = text.line_of(header.first, header.count).number if len(table) > header.count else None
-        raise text.refusal(line, f"its header announces {header.count:,} entries, and it has {len(table):,}")
-    coords = _every_place(header) if header.lists_all else np.ascontiguousarray(table["coords"].T)
+    coords, parts = text.table(header.first, 0 if header.lists_all else header.order, header.value)
+    if header.count is not None and header.count != (count := parts.shape[1]):
+        line = text.line_of(header.first, header.count).number if count > header.count else None
+        raise text.refusal(line, f"its header announces {header.count:,} entries, and it has {count:,}")
+    coords = _every_place(header) if header.lists_all else coords
     shape = _rebased(text, header, coords, shape or header.shape, bases)
-    values = _values(table["value"])
+    values = _values(parts)
     if header.symmetry != "general":
         coords, values = _mirrored(text, header, coords, values, shape)
     return Contents(*Pattern.of(list(coords), values, shape))
@@ -127,7 +126,7 @@ def _matrix_market(text: Text, banner: Line) -> _Header:
         if shape != (shape[0], shape[0]):
             raise text.refusal(line.number, f"only a square matrix can be {symmetry}, and this has shape {shape}")
         count = (count + shape[0] * (-1 if symmetry == "skew-symmetric" else 1)) // 2 if lists_all else count
-    return _Header(line.number + 1, order, shape, count, 1, _FIELDS[field], symmetry, lists_all, "%")
+    return _Header(line.number + 1, order, shape, count, 1, _FIELDS[field], symmetry, lists_all)
 
 
 def _every_place(header: _Header) -> Array:
@@ -145,11 +144,10 @@ def _rebased(text: Text, header: _Header, coords: Array, shape: Shape | None, ba
     if is_guess := bases is None:
         bases = [max(each, 0) for each in least]
     assert bases is not None
-    coords -= np.array(bases, np.int64)[:, None]
-    extents = tuple(int(each) + 1 for each in coords.max(axis=1, initial=-1))
+    extents = tuple(int(row.max(initial=base - 1)) + 1 - base for row, base in zip(coords, bases, strict=True))
     for axis, base in enumerate(bases):
         if least[axis] < base or (shape and extents[axis] > shape[axis]):
-            is_wrong = coords[axis] < 0 if least[axis] < base or not shape else coords[axis] >= shape[axis]
+            is_wrong = coords[axis] < base if least[axis] < base or not shape else coords[axis] - base >= shape[axis]
             line = text.line_of(header.first, int(is_wrong.argmax()))
             bounds = f"from {base} to {shape[axis] + base - 1}" if shape else f"from {base}"
             remedy = ". If it counts from 0, give base=0." * (least[axis] == 0 < base)
@@ -159,13 +157,14 @@ def _rebased(text: Text, header: _Header, coords: Array, shape: Shape | None, ba
             f"{text.path} has a 0 on some axes only, so it is read with base={tuple(bases)}. Give base= to be sure."
         )
         warnings.warn(message, stacklevel=4)
+    coords -= np.array(bases, coords.dtype)[:, None]
     return shape or extents
 
 
-def _values(columns: Array) -> Array:
-    if columns.shape[1] == 2:
-        return np.ascontiguousarray(columns).view(np.complex128)[:, 0]
-    return columns[:, 0] if columns.shape[1] else np.ones(len(columns))
+def _values(parts: Array) -> Array:
+    if len(parts) == 2:
+        return np.ascontiguousarray(parts.T).view(np.complex128)[:, 0]
+    return parts[0] if len(parts) else np.ones(parts.shape[1])
 
 
 def _mirrored(text: Text, header: _Header, coords: Array, values: Array, shape: Shape) -> tuple[Array, Array]:

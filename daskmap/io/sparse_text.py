@@ -1,4 +1,4 @@
-"""The lines of a sparse tensor's file: a few of a header, then a table that NumPy parses."""
+"""The lines of a sparse tensor's file: a few of a header, then a table that Arrow or NumPy parses."""
 
 import contextlib
 import gzip
@@ -15,7 +15,7 @@ from daskmap.errors import LIMITS, FormatError
 from daskmap.program.op import Array, DType
 
 _BATCH = 1 << 14
-"""Lines that are tried at once, in search of a malformed one."""
+"""Lines that NumPy is given at once."""
 
 
 class Line(NamedTuple):
@@ -30,9 +30,13 @@ class Text:
     def refusal(self, line: int | None, reason: str) -> FormatError:
         return FormatError(f"{self.path}, line {line}: {reason}" if line else f"{self.path}: {reason}")
 
+    @property
+    def _is_gzipped(self) -> bool:
+        return self.path.lower().endswith(".gz")
+
     @contextlib.contextmanager
     def _opened(self) -> Iterator[TextIO]:
-        opener: Any = gzip.open if self.path.lower().endswith(".gz") else open
+        opener: Any = gzip.open if self._is_gzipped else open
         try:
             with opener(self.path, "rt", encoding="utf-8-sig", errors="replace") as file:
                 yield file
@@ -48,7 +52,7 @@ class Text:
                 break
         return None
 
-    def _numbered(self) -> Iterator[tuple[int, str]]:
+    def _numbered(self, first: int = 1) -> Iterator[tuple[int, str]]:
         most = LIMITS["characters in a line of a sparse file"]
         with self._opened() as file:
             for number, text in enumerate(iter(lambda: file.readline(most + 1), ""), 1):
@@ -56,13 +60,12 @@ class Text:
                     raise self.refusal(number, "this is not text in UTF-8 or ASCII. If it is gzipped, name it .gz.")
                 if len(text) > most:
                     raise self.refusal(number, f"it has more than {most:,} characters")
-                yield number, text
+                if number >= first:
+                    yield number, text
 
     def lines(self, first: int = 1) -> Iterator[Line]:
         """Those from that number on that are more than a comment."""
-        for number, text in itertools.islice(self._numbered(), first - 1, None):
-            if fields := text.partition("#")[0].partition("%")[0].split():
-                yield Line(number, fields)
+        return _split(self._numbered(first))
 
     def line_of(self, first: int, row: int) -> Line:
         """Of a row of the table that starts at the line `first`."""
@@ -78,19 +81,41 @@ class Text:
             raise self.refusal(line.number, f"it should have {meaning}, and has {quoted(' '.join(line.fields))}")
         return numbers
 
-    def table(self, first: int, order: int, value: DType, comment: str) -> Array:
-        """A record of "coords" and "value" for each line from that number on."""
-        record = np.dtype([("coords", np.int64, (order,)), ("value", value)])
-        with contextlib.suppress(ValueError), self._opened() as file:
-            return _parsed(file, record, skiprows=first - 1, comments=comment)
-        # Slowly: for a comment of the other kind, an integer written as 1.0e+00, or the line to refuse.
-        lines, parts = self.lines(first), [np.empty(0, record)]
-        while batch := list(itertools.islice(lines, _BATCH)):
+    def table(self, first: int, order: int, value: DType) -> tuple[Array, Array]:
+        """From that line on: the coordinates, with a row for each axis; and the values, with one for each part."""
+        import pyarrow
+
+        if start := next(self.lines(first), None):
+            with contextlib.suppress(pyarrow.ArrowInvalid, OSError):
+                return self._regular(start, order, value)
+        record, numbered = np.dtype([("coords", np.int64, (order,)), ("value", value)]), self._numbered(first)
+        parts = [np.empty(0, record)]
+        while batch := list(itertools.islice(numbered, _BATCH)):
             try:
-                parts.append(_parsed((" ".join(line.fields) for line in batch), record))
-            except ValueError:
-                parts.append(np.array([self._record(line, order, value) for line in batch], record))
-        return np.concatenate(parts)
+                parts.append(_parsed([text for _, text in batch], record))
+            except ValueError:  # A comment of the other kind, an integer written as 1.0e+00, or a line to refuse.
+                parts.append(np.array([self._record(line, order, value) for line in _split(batch)], record))
+        table = np.concatenate(parts)
+        return np.ascontiguousarray(table["coords"].T), table["value"].T
+
+    def _regular(self, start: Line, order: int, value: DType) -> tuple[Array, Array]:
+        """As programs write it, with one space or tab between fields. Arrow reads that several times faster."""
+        import pyarrow.csv
+
+        dtypes = [np.dtype(np.int32)] * order + [value.base] * value.shape[0]
+        types = {str(n): pyarrow.from_numpy_dtype(dtype) for n, dtype in enumerate(dtypes)}
+        _, text = next(self._numbered(start.number))
+        with pyarrow.input_stream(self.path, "gzip" if self._is_gzipped else None) as file:
+            table = pyarrow.csv.read_csv(
+                file,
+                pyarrow.csv.ReadOptions(skip_rows=start.number - 1, column_names=list(types)),
+                pyarrow.csv.ParseOptions(delimiter="\t" if "\t" in text else " ", quote_char=False),
+                pyarrow.csv.ConvertOptions(column_types=types, null_values=[]),
+            )
+        coords, values = np.empty((order, len(table)), np.int32), np.empty((*value.shape, len(table)), value.base)
+        for row, column in zip((*coords, *values), table.columns, strict=True):
+            np.concatenate([np.from_dlpack(chunk) for chunk in column.chunks], out=row)
+        return coords, values
 
     def _record(self, line: Line, order: int, value: DType) -> tuple[list[Any], Any]:
         (count,), fields = value.shape, line.fields
@@ -110,6 +135,12 @@ class Text:
         raise self.refusal(line.number, f"the {meaning} {quoted(field)} is not {kind}{hint(line)}")
 
 
+def _split(numbered: Iterable[tuple[int, str]]) -> Iterator[Line]:
+    for number, text in numbered:
+        if fields := text.partition("#")[0].partition("%")[0].split():
+            yield Line(number, fields)
+
+
 def quoted(text: str) -> str:
     return repr(text if len(text) <= 60 else text[:60] + "…")
 
@@ -119,8 +150,8 @@ def hint(line: Line) -> str:
     return ". Fields are separated by spaces or tabs, and decimals have a point." * has_commas
 
 
-def _parsed(lines: Iterable[str], record: DType, **options: Any) -> Array:
+def _parsed(lines: Iterable[str], record: DType) -> Array:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # Of a table without rows.
         warnings.simplefilter("error", DeprecationWarning)  # Older NumPy reads 1.5 as the integer 1.
-        return np.loadtxt(lines, record, ndmin=1, **options)
+        return np.loadtxt(lines, record, ndmin=1)

@@ -38,6 +38,8 @@ def refusal(model: CostModel, memory: int, *plans: Sequence[Mapping]) -> DoesNot
         remedy = f"Its chunks, of shape {culprit.storage.chunks}, are read whole. Smaller ones would need less."
     elif tensor in program.homes and program.steps[program.homes[tensor][0]].op.items:
         remedy = "Batches and sparse products cannot be streamed. Multiply in slices, such as As[:n] by Bs[:n]."
+    elif culprit.origin is Origin.STORED and program.steps[step].op.time is not None:
+        remedy = "Each box has a halo for all the steps. Chain stencils of fewer steps, with daskmap.scratch set."
     elif tensor in program.results:
         remedy = "" if culprit.storage else "Write it with to_zarr(), so that it can be streamed."
     return DoesNotFit(

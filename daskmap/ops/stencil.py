@@ -1,5 +1,6 @@
 """Many steps of a stencil, as one Op whose last index is time. The mapper cuts that into rounds between exchanges."""
 
+import math
 from collections.abc import Sequence
 
 from daskmap.kernels.stencil.domain import Domain
@@ -25,6 +26,8 @@ def stencil(domain: Domain, grid: View, coefficients: Sequence[View], steps: int
         along = view.stored([n if extent > 1 else None for n, extent in enumerate(view.shape)])
         return Access(tuple(Along(None) if n is None else kernel.halo(n) for n in along))
 
+    # Ghost cells are few beside a grid's own, unless it is thin.
+    padded = size * math.prod(1 + 2 * r / n for r, n in zip(update.radius, grid.shape, strict=True))
     op = Op(
         label=f"stencil({steps})",
         indices=(*lettered(grid.shape), Index("t", steps, Role.TIME)),
@@ -32,6 +35,6 @@ def stencil(domain: Domain, grid: View, coefficients: Sequence[View], steps: int
         writes=(Write(written, grid.dtype),),
         kernel=kernel,
         flops=_FLOPS * size * update.work,
-        workspace=(2 * size, *(size for _ in coefficients)),
+        workspace=(round(3 * padded - size), *(round(padded) for _ in coefficients)),
     )
     return View(result(op, *(view.value for view in views)).value, grid.axes)

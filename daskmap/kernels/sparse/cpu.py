@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from daskmap.kernels.arrays import address
+from daskmap.kernels.arrays import address, aligned_empty
 from daskmap.kernels.codegen import slots
 from daskmap.kernels.codegen.cpu import load, processor
 from daskmap.kernels.codegen.ir import Function, Value, vector
@@ -19,7 +19,9 @@ from daskmap.program.op import Array, DType
 _LINE = 64
 _AHEAD = 16
 """Entries before its use at which a row is prefetched."""
-_CACHED = 1 << 19
+_REUSES = 8
+"""Of each row of a factor, that repay a copy."""
+_CACHED = 1 << 22
 """Bytes of an operand that needs no prefetching."""
 
 
@@ -40,6 +42,7 @@ def multiply(tile: Tile, operands: list[Operand], out: Array, is_coordinate: boo
     kernel, base = load(_source(variant), target), int(tile.ends[-1]) - tile.entries
 
     numbers = [address(table), tile.first_row if is_coordinate else base, out.shape[1], out.shape[2] * out.itemsize]
+    operands = [each._replace(array=_aligned(each.array, tile.entries)) for each in operands]
     for array, positions in (Operand(out), *operands):
         outer = array.strides[1] * (array.shape[1] > 1)
         numbers += address(array), array.strides[0], outer, 0 if positions is None else address(positions)
@@ -58,6 +61,15 @@ def multiply(tile: Tile, operands: list[Operand], out: Array, is_coordinate: boo
 
     threads = threads_for((tile.entries + len(out)) * (out[0].size + 8) // 8)
     in_parallel(work, threads, threads)
+
+
+def _aligned(array: Array, reads: int) -> Array:
+    """NumPy's arrays start within a line of the cache, so that each row would touch one more."""
+    if not address(array) % _LINE or array.strides[0] % (_LINE // 2) or reads < _REUSES * len(array):
+        return array
+    copy = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
 
 
 @lru_cache(maxsize=256)
@@ -134,12 +146,9 @@ class _Generator:
             yield out, operands
 
     def _added(self, total: Value, entry: Value, operands: list[_Array]) -> Value:
-        first, *others = (self._read(number, each, entry) for number, each in enumerate(operands))
-        if not others:
-            return total.binary("fadd", first)
-        for each in others[:-1]:
-            first = first.binary("fmul", each)
-        return self.code.intrinsic("fmuladd", total.type, first, others[-1], total)
+        """Not fused: each sum waits for the one before, and an addition alone is done sooner."""
+        rows = (self._read(number, each, entry) for number, each in enumerate(operands))
+        return total.binary("fadd", reduce(lambda a, b: a.binary("fmul", b), rows))
 
     def _read(self, number: int, array: _Array, entry: Value) -> Value:
         dtype, index, lanes = self._form.dtype, self._form.positions[number], self._variant.lanes

@@ -16,11 +16,16 @@ class Sweep:
     def __init__(
         self, domain: Domain, box: Box, coefficients: int, steps: int, gpu: bool, degree: int | None = None
     ) -> None:
+        self._arguments = domain, box, coefficients, steps, gpu, degree
         self._shape, self._result = domain.shape, shape_of(box)
         self._order = (cuda if gpu else cpu).order_for(self._shape)
         self._domain, self._steps, self._gpu = domain.along(self._order), steps, gpu
         self._box = tuple(range(1) if axis is None else box[axis] for axis in self._order)
         self.kernel: Any = (cuda if gpu else cpu).Kernel(self._domain, self._box, coefficients, steps, degree)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy loads its kernel anew."""
+        return Sweep, self._arguments
 
     def tune(self, grid: Array, coefficients: Sequence[Array]) -> None:
         """On a GPU."""

@@ -57,7 +57,7 @@ class Kernel:
             )
         ]
         blocks, shape = list(itertools.product(*cuts)), [max(cut.ring for cut in each) for each in cuts]
-        shape[-1] += 3 * self.cells + 2 * radii[-1]
+        shape[-1] += rows.padding(self.domain.update)
 
         def work(share: slice) -> None:
             buffers = _buffers(shape, len(arrays) + 1, target.dtype)

@@ -13,7 +13,7 @@ from contextlib import ExitStack
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from daskmap.kernels.codegen.cpu import Processor
+from daskmap.kernels.codegen.cpu import Processor, processor
 from daskmap.kernels.codegen.ir import Function, Value
 from daskmap.kernels.codegen.vectors import Lanes, stored
 from daskmap.kernels.stencil.taps import GRID, as_read, shifted
@@ -52,6 +52,11 @@ def register_block(update: Update, target: Processor) -> tuple[int, int]:
     shared = sum((array, (*at[:-2], at[-2] + 1, at[-1])) in taps for array, at in taps) / max(len(taps), 1)
     height = MOST_ROWS if shared > 3 / 4 else 2 if shared > 1 / 3 else 1
     return height, min(target.registers // (2 * height), 4) * target.vector_bytes // update.dtype.itemsize
+
+
+def padding(update: Update) -> int:
+    """Cells that a row of a buffer has to spare, for aligning it and for blocks that reach past its ends."""
+    return 3 * register_block(update, processor())[1] + 2 * update.radius[-1]
 
 
 @lru_cache(maxsize=256)

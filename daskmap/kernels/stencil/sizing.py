@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from daskmap.kernels.stencil.domain import Domain
-from daskmap.kernels.stencil.rows import MOST_ROWS
+from daskmap.kernels.stencil.rows import MOST_ROWS, padding
 from daskmap.program.box import Shape
 
 _ROW_BYTES = 4096
@@ -57,8 +57,8 @@ def sizes_for(
     """For a box of `shape`, and so many `arrays`: the grid's two buffers and the coefficients."""
     update, size = domain.update, domain.update.dtype.itemsize
     radii, cell, work = update.radius, arrays * size, update.work + 2
-    # A plan has room for buffers as large as the result.
-    room = min(max(min(sum(cache_sizes), math.prod(shape) * size / threads), _LEAST_RINGS), _MOST_RINGS)
+    cached = min(max(sum(cache_sizes), _LEAST_RINGS), _MOST_RINGS)
+    planned = max(math.prod(shape) * size / threads, _LEAST_RINGS)  # A plan has room for one more result.
 
     def tile_for(row: int) -> Shape:
         """Half of the second cache holds the rows that it reads."""
@@ -72,12 +72,14 @@ def sizes_for(
         sides = (2 if axis.wraps else 2 - 2 / count for axis, count in zip(domain.axes, blocks, strict=True))
         halos = [round(degree * radius * each) for radius, each in zip(radii, sides, strict=True)]
         loaded = [length + halo for length, halo in zip(lengths, halos, strict=True)]
-        tile, plane, lag = tile_for(loaded[-1]), math.prod(loaded[1:]) * cell, (degree + 1) * radii[0]
-        band = max(int(room / plane - lag) // tile[0], 1) * tile[0]
+        row = max(loaded[-1] / cached, (loaded[-1] + padding(update)) / planned)
+        tile, lag = tile_for(loaded[-1]), (degree + 1) * radii[0]
+        plane = math.prod(loaded[1:-1]) * row * cell  # As a share of the room.
+        band = max(int(1 / plane - lag) // tile[0], 1) * tile[0]
         computed = math.prod(n + halo * (1 - 1 / degree) / 2 for n, halo in zip(lengths, halos, strict=True))
         passing = _MEMORY * (math.prod(loaded) * (arrays - 1) + math.prod(lengths)) + _CALL * -(-loaded[0] // band)
         cost = -(-math.prod(blocks) // threads) * (computed * work * steps + passing * -(-steps // degree))
-        return (max(min(band + lag, loaded[0]) * plane / room, 1), cost), Sizes(degree, blocks, band, tile)
+        return (max(min(band + lag, loaded[0]) * plane, 1), cost), Sizes(degree, blocks, band, tile)
 
     def counts(extent: int, longest: int, most: int) -> list[int]:
         return sorted({min(-(-extent // longest) * times, extent) for times in _MULTIPLES if times <= most})
