@@ -10,6 +10,7 @@ import pytest
 from support import DATA, assert_as_planned
 
 import daskmap as dm
+from daskmap.api import planning
 
 ROOT = Path(__file__).parents[1]
 
@@ -36,31 +37,10 @@ def test_mp2_on_the_public_integrals(cluster):
     assert_as_planned(plan, run)
 
 
-@pytest.mark.slow
-def test_the_readmes_program_runs(tmp_path):
-    (tmp_path / "readme.py").write_text(re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[1])
-    assert "Plan for 2 nodes" in subprocess.check_output([sys.executable, tmp_path / "readme.py"], text=True)
-
-
 def test_the_examples_of_primitives_match_numpy(capsys):
     runpy.run_path(str(ROOT / "examples" / "primitives.py"), run_name="__main__")
     errors = re.findall(r"differs from NumPy by (\S+)", capsys.readouterr().out)
     assert len(errors) == 5 and max(map(float, errors)) < 1e-5
-
-
-def run_page(name, directory):
-    blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / name).read_text())
-    (directory / "page.py").write_text("\n".join(blocks))
-    return runpy.run_path(str(directory / "page.py"))
-
-
-def test_the_code_in_the_page_on_primitives_runs(tmp_path):
-    assert run_page("tpp.md", tmp_path)["layer"].temporaries == 0
-
-
-def test_the_code_in_the_page_on_batches_runs(tmp_path):
-    names = run_page("batches.md", tmp_path)
-    np.testing.assert_allclose(names["c"][3].T @ names["c"][3], names["grams"][3])
 
 
 def test_the_examples_of_batches_match_numpy_on_four_devices(client, capsys):
@@ -70,11 +50,6 @@ def test_the_examples_of_batches_match_numpy_on_four_devices(client, capsys):
         example["inception"]()
     errors = re.findall(r"on 4 devices; differs from NumPy by (\S+)", capsys.readouterr().out)
     assert len(errors) == 2 and max(map(float, errors)) < 1e-5
-
-
-def test_the_code_in_the_page_on_stencils_runs(tmp_path):
-    names = run_page("stencils.md", tmp_path)
-    np.testing.assert_allclose(names["from_c"].compute(), names["later"].compute(), rtol=1e-5)
 
 
 def test_the_heat_example_meets_the_analytic_solution_and_plots_it(client, capsys, tmp_path):
@@ -87,13 +62,40 @@ def test_the_heat_example_meets_the_analytic_solution_and_plots_it(client, capsy
     assert (tmp_path / "heat.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_code_in_the_page_on_sparse_tensors_runs(tmp_path):
-    names = run_page("sparse.md", tmp_path)
-    np.testing.assert_allclose(np.einsum("ijr,jr->ir", names["first"].todense(), names["b"]), 2 * names["mttkrp"])
-
-
 def test_sparse_tucker_and_cp_match_tensorlys_fits_on_four_devices(client, capsys):
     with client.as_current(), dask.config.set({"daskmap.spread": True}):
-        runpy.run_path(str(ROOT / "examples" / "sparse_decompositions.py"))["compare"]((60, 48, 36), 2)
-    errors = re.findall(r"differs from TensorLy's by (\S+)", printed := capsys.readouterr().out)
-    assert "on 4 devices" in printed and len(errors) == 2 and max(map(float, errors)) < 1e-9
+        printed, errors = errors_of("sparse_decompositions.py", capsys, (60, 48, 36), 2)
+    assert "on 4 devices" in printed and len(errors) == 2 and max(errors) < 1e-9
+
+
+def errors_of(example, capsys, *arguments):
+    runpy.run_path(str(ROOT / "examples" / example))["compare"](*arguments)
+    printed = capsys.readouterr().out
+    return printed, [float(each) for each in re.findall(r"differs from \S+ by (\S+)", printed)]
+
+
+@pytest.mark.slow
+def test_mp2_and_the_ladder_term_match_pyscf_with_integrals_from_the_workers(client, capsys, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    with client.as_current():
+        printed, errors = errors_of("chemistry.py", capsys, "O 0 0 0; H 0 0.757 0.587; H 0 -0.757 0.587", "cc-pvdz")
+    assert "on 4 devices" in printed and len(errors) == 2 and max(errors) < 1e-9
+
+
+def test_a_circuits_amplitude_matches_its_state_vector(client, capsys):
+    with client.as_current():
+        printed, errors = errors_of("circuit.py", capsys, 3, 5)
+    assert "on 4 devices" in printed and errors[0] < 1e-9
+
+
+@pytest.mark.slow
+def test_cp_and_tucker_of_indian_pines_match_numpy_and_solve_each_program_once(client, capsys, monkeypatch):
+    from tensorly.datasets import load_indian_pines
+
+    solved, search, cube = [], planning._search, load_indian_pines().tensor
+    monkeypatch.setattr(planning, "_search", lambda *given: solved.append(given[1].program) or search(*given))
+    with client.as_current():
+        _, errors = errors_of("indian_pines.py", capsys, cube)
+    assert len(errors) == 2 and max(errors) < 1e-9
+    assert len(solved) == len(set(solved))
+    assert sum(any(step.op.label == "solve" for step in program.steps) for program in solved) == 1

@@ -5,18 +5,21 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from daskmap.api.execution import Location
 from daskmap.api.sparse import operand_of, tensor_of
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.io import sparse_files
+from daskmap.io.generated import Constant, Uniform
 from daskmap.io.opening import source_at
 from daskmap.io.sources import FunctionSource, numeric_dtype
 from daskmap.io.sparse import Frozen
 from daskmap.ops.apply import apply as apply_op
 from daskmap.ops.sparse.entries import Sparse
 from daskmap.program.box import Shape
+from daskmap.program.op import DType
 from daskmap.program.values import Source, View
 
 
@@ -63,8 +66,33 @@ def symbol(shape: int | Sequence[int], dtype: DTypeLike = "float64", *, name: st
 def from_function(f: Callable[[tuple[slice, ...]], Any], shape: int | Sequence[int], dtype: DTypeLike) -> Tensor:
     """A Tensor whose boxes the workers build: `f(slices)` returns the elements within one slice for each axis."""
     extents, function = _shape(shape), _function(f, "from_function")
-    source = FunctionSource(extents, numeric_dtype(dtype, "from_function"), None, function, (0,) * len(extents))
-    return Tensor(View.of(source))
+    return _generated(None, function, extents, numeric_dtype(dtype, "from_function"))
+
+
+def _generated(name: str | None, function: Callable[..., Any], shape: Shape, dtype: DType) -> Tensor:
+    return Tensor(View.of(FunctionSource(shape, dtype, name, function, (0,) * len(shape))))
+
+
+def full(shape: int | Sequence[int], value: Any, dtype: DTypeLike | None = None) -> Tensor:
+    scalar = np.full((), value, dtype)[()]
+    return _generated(f"full({scalar})", Constant(scalar), _shape(shape), numeric_dtype(scalar.dtype, "the constant"))
+
+
+def zeros(shape: int | Sequence[int], dtype: DTypeLike = "float64") -> Tensor:
+    """`numpy.zeros`, made on the workers."""
+    return full(shape, 0, np.dtype(dtype))
+
+
+def ones(shape: int | Sequence[int], dtype: DTypeLike = "float64") -> Tensor:
+    """`numpy.ones`, made on the workers."""
+    return full(shape, 1, np.dtype(dtype))
+
+
+def random(shape: int | Sequence[int], dtype: DTypeLike = "float64", *, seed: int | None = None) -> Tensor:
+    """`numpy.random.default_rng(seed).random(shape, dtype)`, made on the workers. It is the same at every run."""
+    if (real := np.dtype(dtype)) not in (np.float32, np.float64):
+        raise TypeError(f"random makes float32 or float64, not {real}")
+    return _generated("random", Uniform(extents := _shape(shape), real, np.random.SeedSequence(seed)), extents, real)
 
 
 def apply(f: Callable[..., Any], *tensors: TensorLike, shape: Any, dtype: Any) -> Any:

@@ -5,12 +5,26 @@ from typing import Any
 
 import numpy as np
 
-from daskmap.api import functions
+from daskmap.api import derived, functions, linalg
 from daskmap.api.tensor import Tensor, refuse_out
 
 _SHARED = "einsum tensordot transpose reshape roll where sum prod mean var std max min any all"
+_DERIVED = """
+    concatenate stack vstack hstack ravel expand_dims squeeze moveaxis swapaxes flip broadcast_to diagonal diag trace
+    outer dot inner vdot kron clip full_like isclose nansum nanmean nanmax nanmin
+"""
+_LINALG = "norm solve inv cholesky eigh svd qr"
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **{getattr(np, name): getattr(functions, name) for name in _SHARED.split()},
+    **{getattr(np, name): getattr(derived, name) for name in _DERIVED.split()},
+    **{getattr(np.linalg, name): getattr(linalg, name) for name in _LINALG.split()},
+    np.zeros_like: lambda a, *others, **keywords: derived.full_like(a, 0, *others, **keywords),
+    np.ones_like: lambda a, *others, **keywords: derived.full_like(a, 1, *others, **keywords),
+    np.allclose: lambda *arguments, **keywords: derived.isclose(*arguments, **keywords).all(),
+    np.copy: lambda a, order="K": a,
+    np.astype: lambda x, dtype, copy=True: x.astype(dtype),
+    np.iscomplexobj: lambda x: x.dtype.kind == "c",
+    np.isrealobj: lambda x: x.dtype.kind != "c",
     np.amax: functions.max,
     np.amin: functions.min,
     np.real: lambda val: val.real,
@@ -29,6 +43,7 @@ def _unsupported(name: str) -> TypeError:
 def call_function(function: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
     if function not in _FUNCTIONS:
         raise _unsupported(f"{function.__module__}.{function.__name__}")
+    refuse_out(keywords.pop("out", None), function.__name__)
     return _FUNCTIONS[function](*arguments, **keywords)
 
 
@@ -41,6 +56,8 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], keywords: 
         raise _unsupported(f"{name} with {next(iter(keywords))}=")
     if ufunc is np.matmul:
         return functions.matmul(*inputs)
+    if ufunc is np.conjugate and inputs[0].dtype.kind != "b":
+        return functions.conj(*inputs)
     if getattr(np, name, None) is not ufunc or ufunc.signature or ufunc.nout > 1:
         raise _unsupported(name)
     return functions.ufunc(name)(*inputs)

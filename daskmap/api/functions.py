@@ -81,6 +81,11 @@ def where(condition: TensorLike, x: TensorLike, y: TensorLike, /) -> Tensor:
     return mapped("where", np.asarray(condition) if np.isscalar(condition) else condition, x, y)
 
 
+def conj(x: TensorLike, /) -> Tensor:
+    """`numpy.conj`."""
+    return asarray(x).conj()
+
+
 def _named(function: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"`numpy.{name}`."

@@ -120,6 +120,11 @@ class Machine:
     def device_memory(self) -> int:
         return self._topology.device_memory
 
+    def _repr_html_(self) -> str:
+        from daskmap.report.html.views import of_machine
+
+        return of_machine(self._topology)
+
     def __repr__(self) -> str:
         rates = ", ".join(f"{name}={value:.3g}" for name, value in asdict(self._topology.rates).items())
         return (

@@ -3,9 +3,9 @@
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, cast
 
 from daskmap.api.execution import Location, execute, storing
 from daskmap.api.machine import Machine
@@ -18,11 +18,13 @@ from daskmap.io.sparse import is_sparse
 from daskmap.io.stores import Draft, destination
 from daskmap.mapping.planner import restate
 from daskmap.mapping.residence import streamed_as
+from daskmap.mapping.schedule import Schedule
 from daskmap.program.program import Program
 from daskmap.program.streaming import streamed
 from daskmap.program.values import View, sources_of
 from daskmap.report import text
 from daskmap.report.summary import Summary, summarise
+from daskmap.runtime.ledger import Measurement
 from daskmap.topology import format_bytes
 
 if TYPE_CHECKING:
@@ -46,6 +48,13 @@ class Run:
     misplaced_tasks: int
     devices_used: int
     """How many ran a kernel."""
+    _record: tuple[Schedule, Measurement] | None = field(default=None, compare=False)
+
+    def _repr_html_(self) -> str | None:
+        from daskmap.report.html.views import of_run
+
+        title = f"Run on {self.devices_used} device{'s' * (self.devices_used != 1)}"
+        return self._record and of_run(title, *self._record, self.seconds, self.client_bytes)
 
     def __repr__(self) -> str:
         return (
@@ -103,6 +112,14 @@ class Plan:
     def __repr__(self) -> str:
         return text.table(self._summary)
 
+    def _repr_html_(self) -> str:
+        from daskmap.report.html.views import of_plan
+
+        solution = self._origin if isinstance(self._origin, Solution) else None
+        if solution is None and self._views:
+            _, solution = _bound(cast("StoredPlan", self._origin), *_job_for(self._views, self._into, self._options))
+        return of_plan(self._summary, solution.steps if solution else None, lambda: cast(Solution, solution).graph)
+
     def run(self) -> Run:
         """Run the plan and wait for it. If resident tiles or workers have changed since, it is made anew."""
         if not self._views:
@@ -132,6 +149,7 @@ class Plan:
             time.perf_counter() - start,
             measured.misplaced_tasks,
             measured.devices_used,
+            (solution.schedule, measured),
         )
 
     def to_json(self) -> str:

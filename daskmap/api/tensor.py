@@ -22,10 +22,16 @@ from daskmap.ops import indexing, movement, reduction
 from daskmap.ops.elementwise import astype, elementwise
 from daskmap.ops.reduction import Axis
 from daskmap.program.op import DType
-from daskmap.program.values import View
+from daskmap.program.values import Origin, Source, Value, View, sources_of
+from daskmap.topology import format_bytes
 
 TensorLike: TypeAlias = Any
 """A Tensor, or anything that `asarray` takes."""
+_INPUTS = {
+    Origin.CLIENT: "an input in this process",
+    Origin.WORKERS: "an input that the workers read or make",
+    Origin.SYMBOL: "a symbol, without data",
+}
 
 
 def view_of(x: TensorLike, name: str | None = None) -> View:
@@ -80,6 +86,10 @@ def _reflected(function: str) -> Callable[["Tensor", TensorLike], "Tensor"]:
     return lambda self, other: mapped(function, other, self)
 
 
+def _method(function: Any) -> Callable[..., "Tensor"]:
+    return lambda self, *arguments, **keywords: function(self, *arguments, **keywords)
+
+
 class Tensor:
     """An immutable, lazy array. Made by `asarray`, `from_function` or `symbol`, or by operating on others."""
 
@@ -131,6 +141,17 @@ class Tensor:
         state = "persisted" if isinstance(self._view.value, Persisted) else "lazy"
         return f"<daskmap.Tensor{f' {name!r}' if name else ''} shape={self.shape} dtype={self.dtype}, {state}>"
 
+    def _repr_html_(self) -> str:
+        from daskmap.report.html.views import of_tensor
+
+        value = self._view.value
+        facts = [("size", format_bytes(self.nbytes)), ("state", _state(value))]
+        tiled = value.placement() if isinstance(value, Persisted) else None
+        return of_tensor(self._title(getattr(value, "name", None)), facts, value.shape, tiled)
+
+    def _title(self, name: str | None) -> str:
+        return f"Tensor{f' {name}' if name else ''}: {' × '.join(map(str, self.shape)) or 'scalar'}, {self.dtype}"
+
     # Running
 
     def compute(self, *, like: Any = None, **options: Unpack[Options]) -> Any:
@@ -175,6 +196,9 @@ class Tensor:
     def __float__(self) -> float:
         return float(self._scalar("float"))
 
+    def item(self) -> Any:
+        return self._scalar("a number").item()
+
     def __complex__(self) -> complex:
         return complex(self._scalar("complex"))
 
@@ -209,6 +233,9 @@ class Tensor:
 
     def astype(self, dtype: DTypeLike, *, copy: bool = True) -> "Tensor":
         return Tensor(astype(self._view, numeric_dtype(dtype, "the result of astype")))
+
+    copy, dot, trace, diagonal, clip = map(_method, (np.copy, np.dot, np.trace, np.diagonal, np.clip))
+    ravel, flatten, squeeze, swapaxes = map(_method, (np.ravel, np.ravel, np.squeeze, np.swapaxes))
 
     def __getitem__(self, key: Any) -> "Tensor":
         return Tensor(indexing.getitem(self._view, key))
@@ -314,6 +341,14 @@ class Tensor:
     __lt__, __le__ = _binary("less"), _binary("less_equal")
     __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
     __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
+
+
+def _state(value: Value) -> str:
+    if isinstance(value, Source):
+        return "persisted" if isinstance(value, Persisted) else _INPUTS[value.origin]
+    inputs = sources_of([value])
+    names = [each.name for each in inputs if each.name][:8]
+    return f"lazy, from {len(inputs)} input{'s' * (len(inputs) > 1)}" + f", such as {', '.join(names)}" * bool(names)
 
 
 def lazily(tensors: Sequence[TensorLike]) -> tuple[TensorLike, ...]:

@@ -12,6 +12,7 @@ from daskmap.kernels.assembly import Assembly, Part, Piece
 from daskmap.program.box import Box, Layout, shape_of, within
 from daskmap.program.op import Array, DType
 from daskmap.program.values import Origin, Source
+from daskmap.topology import Topology
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +36,10 @@ class Persisted(Source):
     def tiling(self) -> Tiling:
         """Waits until the tiles are there."""
         raise NotImplementedError
+
+    def placement(self) -> tuple[Layout, Topology] | None:
+        """Where the tiles were planned to lie, if that is known without waiting."""
+        return None
 
     def abandon(self) -> None:
         """Stop making the tiles, if they can be made later."""

@@ -38,6 +38,17 @@ class Move:
         return tile.reshape(shape_of(box))
 
 
+@dataclass(frozen=True, slots=True)
+class Join:
+    axis: int
+    operands: tuple[Axes, ...]
+    dtype: DType
+
+    def __call__(self, box: Box, *tiles: Array) -> Array:
+        parts = list(map(arranged, tiles, self.operands))
+        return namespace_of(*tiles).concatenate(parts, self.axis, dtype=self.dtype, casting="unsafe")
+
+
 def concatenated(box: Box, *tiles: Array) -> Array:
     return namespace_of(*tiles).concatenate(tiles)
 

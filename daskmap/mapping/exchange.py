@@ -145,7 +145,7 @@ def _with_newcomers(traffic: Traffic, access: Access, home: Grids, user: Grids) 
     """A sample may miss that the user has devices which the home has not. Those lack all that they use."""
     more = (user.groups > home.groups[:, None]) | (user.group_size > home.group_size[:, None])
     smallest = (user.extents // user.parts)[list(access.indices)].prod(axis=0, dtype=float)
-    more &= (smallest > 0) & (user.op.items is None)
+    more &= (smallest > 0) & (user.op.items is None and not access.is_partial)
     return Traffic(traffic.total, np.maximum(traffic.busiest, more * smallest), traffic.all_hold_some & ~more)
 
 
@@ -179,7 +179,7 @@ def least_seconds(exchange: Exchange, user: Grids, topology: Topology, own_layou
     """
     rates, access, held = topology.rates, exchange.access, exchange.held
     read = math.prod(user.op.indices[index].extent for index in access.indices) * exchange.itemsize
-    if access.itemwise:
+    if access.is_partial:
         read = math.prod(exchange.shape) * exchange.itemsize
     if access.halos:
         return _least_halo_seconds(exchange, user, topology, own_layout), np.zeros(len(user), bool)

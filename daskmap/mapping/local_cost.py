@@ -7,7 +7,7 @@ import numpy as np
 
 from daskmap.mapping.exchange import Price
 from daskmap.mapping.grids import Floats, Grids, Holding
-from daskmap.program.access import Access, Along, Halo, Itemwise
+from daskmap.program.access import Access, Along, Clipped, Halo, Itemwise
 from daskmap.program.box import Shape
 from daskmap.program.op import Role
 from daskmap.program.program import TensorId
@@ -169,7 +169,7 @@ def streaming_price(stream: Stream, grids: Grids, rates: Rates, loosely: bool) -
                 elements = elements * read * min(abs(span.step), chunk)
     size = elements * stream.itemsize
     transfer, scheduler = size / rates.storage_bandwidth, grids.device_count * boxes * rates.task_seconds
-    is_joined = not all(isinstance(span, Along | Itemwise) for span in access.spans)
+    is_joined = not all(isinstance(span, Along | Clipped | Itemwise) for span in access.spans)
     memory = storage.workspace + grids.read_size(access) * stream.itemsize * (1 + storage.copies + is_joined)
     totals = {"storage_bytes": size * grids.device_count, "transfer_seconds": transfer, "scheduler_seconds": scheduler}
     return Price(transfer + scheduler, memory, totals)

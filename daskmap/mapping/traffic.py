@@ -100,7 +100,7 @@ def _copies(holding: Holding, home: Grids, factors: Ints) -> Any:
 
 def _demand(exchange: Exchange, user: Grids, factors: Ints) -> Floats:
     """How many owners use an element of the tensor, on average."""
-    if exchange.access.itemwise:
+    if exchange.access.is_partial:
         return factors[user.spare(exchange.access.indices)].prod(axis=0, dtype=float)
     if exchange.access.halos:  # No two are the same, so a node too receives each of its devices'.
         return user.overlap(exchange.access, user.parts) * factors[user.spare(exchange.access.indices)].prod(axis=0)

@@ -1,6 +1,7 @@
 """A user's function of whole tensors, on one device."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,19 +13,27 @@ from daskmap.program.values import View, results
 
 
 def apply(
-    function: Callable[..., Any], views: Sequence[View], declared: Sequence[tuple[Shape, DType]], several: bool
+    function: Callable[..., Any],
+    views: Sequence[View],
+    declared: Sequence[tuple[Shape, DType]],
+    several: bool,
+    label: str | None = None,
+    flops: float = 0,
+    copies: int = 1,
 ) -> list[View]:
+    """For a function that is known: its `flops` in all, and the `copies` of each tensor that it works in."""
     shapes = [*(view.value.shape for view in views), *(shape for shape, _ in declared)]
     extents = [extent for shape in shapes for extent in shape]
     numbers = itertools.count()
     axes = [tuple(itertools.islice(numbers, len(shape))) for shape in shapes]
     operands = tuple(Operand(n, view.axes) for n, view in enumerate(views))
     op = Op(
-        label=f"apply({getattr(function, '__name__', 'f')})",
+        label=label or f"apply({getattr(function, '__name__', 'f')})",
         indices=lettered(extents, [Role.WHOLE] * len(extents)),
         reads=tuple(map(Access.along, axes[: len(views)])),
         writes=tuple(Write(own, dtype) for own, (_, dtype) in zip(axes[len(views) :], declared, strict=True)),
         kernel=Apply(function, id(function), operands, tuple(declared), several),
-        workspace=(*(view.dtype.itemsize for view in views), *(dtype.itemsize for _, dtype in declared)),
+        flops=flops / max(math.prod(extents), 1),
+        workspace=tuple(copies * dtype.itemsize for dtype in (*(v.dtype for v in views), *(d for _, d in declared))),
     )
     return results(op, [view.value for view in views])

@@ -54,7 +54,12 @@ def flat(view: View) -> Value:
 
 def leading(view: View) -> View:
     """The same elements, in a value whose first axis is the view's."""
-    if view.axes[0] == 0:
+    return view if view.axes[0] == 0 else materialised(view)
+
+
+def materialised(view: View) -> View:
+    """The same elements, in a value that has the view's own axes."""
+    if view.axes == tuple(range(len(view.value.shape))):
         return view
     return _move("transpose", view.value, view.shape, view.access(range(len(view.axes))).spans, Move(axes=view.axes))
 
@@ -88,8 +93,7 @@ def _in_order(view: View) -> Value:
     axes = [axis for axis in view.axes if axis is not None]
     if axes == sorted(axes):
         return view.value
-    spans = view.access(range(len(axes))).spans
-    return _move("transpose", view.value, view.shape, spans, Move(axes=view.axes)).value
+    return materialised(view).value
 
 
 def _regrouped(value: Value, shape: Shape) -> View:

@@ -73,6 +73,22 @@ class Wrapped:
 
 
 @dataclass(frozen=True, slots=True)
+class Clipped:
+    """One axis, at `index - start`, as far as that lies within its extent."""
+
+    index: int
+    start: int
+    extent: int
+
+    @property
+    def indices(self) -> tuple[int, ...]:
+        return (self.index,)
+
+    def segments(self, lo: Bounds, hi: Bounds) -> list[Segment]:
+        return [(Stretch(*(np.clip(end[self.index] - self.start, 0, self.extent) for end in (lo, hi))),)]
+
+
+@dataclass(frozen=True, slots=True)
 class Flattened:
     """Axes of `shape`, at the row-major position that `indices` have in `extents`.
 
@@ -179,7 +195,7 @@ def _strides(shape: Shape) -> list[int]:
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
-Span = Along | Wrapped | Flattened | Itemwise | Halo
+Span = Along | Wrapped | Clipped | Flattened | Itemwise | Halo
 Axes = tuple[int | None, ...]
 """For each axis of a tensor, the index that runs along it; None for an axis of extent 1 that has none."""
 
@@ -210,6 +226,11 @@ class Access:
         return next((span for span in self.spans if isinstance(span, Itemwise)), None)
 
     @property
+    def is_partial(self) -> bool:
+        """Whether the tensor's size does not follow from its indices' extents. Each element is then read once."""
+        return any(isinstance(span, Itemwise | Clipped) for span in self.spans)
+
+    @property
     def halos(self) -> list[Halo]:
         """An access that has one has no other span with an index."""
         return [span for span in self.spans if isinstance(span, Halo)]
@@ -220,7 +241,9 @@ class Access:
             return math.prod(halo.longest(lengths, parts) for halo in halos)
         if span := self.itemwise:
             return span.longest(parts[span.index]) * lengths[list(self.indices[1:])].prod(axis=0)
-        return lengths[list(self.indices)].prod(axis=0)
+        limits = [getattr(span, "extent", math.inf) for span in self.spans for _ in span.indices]
+        sides = lengths[list(self.indices)]
+        return (np.minimum(sides.T, limits).T if self.is_partial else sides).prod(axis=0)
 
     @property
     def is_additive(self) -> bool:

@@ -19,7 +19,7 @@ _HEADINGS = (
     "peak",
     "time",
 )
-_LEFT_ALIGNED = range(1, 5)
+_LEFT_ALIGNED = _HEADINGS[1:5]
 _DECIDERS = {
     "z3": "chosen by Z3",
     "bounds": "chosen by the bounds",
@@ -63,27 +63,31 @@ def _row(number: int, step: StepSummary, mapping: Mapping, cost: StepCost) -> li
     ]
 
 
-def table(summary: Summary) -> str:
+def rows(summary: Summary) -> list[list[str]]:
+    """The headings, the steps and the total, without the optional columns that are empty."""
     schedule = summary.schedule
     steps = zip(summary.steps, schedule.mappings, schedule.costs, strict=True)
     totals = (schedule.inter_node_bytes, None, schedule.intra_node_bytes, schedule.storage_bytes, schedule.peak_bytes)
-    rows = [
+    cells = [
         list(_HEADINGS),
         *(_row(number, *step) for number, step in enumerate(steps, 1)),
         ["", "total", "", "", "", *map(_bytes, totals), format_seconds(schedule.seconds)],
     ]
     optional = set(map(_HEADINGS.index, ("rounds", "bound", "storage")))
-    columns = [n for n in range(len(_HEADINGS)) if n not in optional or any(row[n] != "-" for row in rows[1:-1])]
-    widths = {n: max(len(row[n]) for row in rows) for n in columns}
-    lines = [
-        "  ".join(row[n].ljust(widths[n]) if n in _LEFT_ALIGNED else row[n].rjust(widths[n]) for n in columns)
-        for row in rows
-    ]
+    columns = [n for n in range(len(_HEADINGS)) if n not in optional or any(row[n] != "-" for row in cells[1:-1])]
+    return [[row[n] for n in columns] for row in cells]
+
+
+def table(summary: Summary) -> str:
+    headings, *_ = cells = rows(summary)
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    aligners = [str.ljust if heading in _LEFT_ALIGNED else str.rjust for heading in headings]
+    lines = ["  ".join(align(cell, n) for align, cell, n in zip(aligners, row, widths, strict=True)) for row in cells]
     rule = "-" * len(lines[0])
-    return "\n".join([_title(schedule), lines[0], rule, *lines[1:-1], rule, lines[-1], *_notes(summary)])
+    return "\n".join([title(summary.schedule), lines[0], rule, *lines[1:-1], rule, lines[-1], *notes(summary)])
 
 
-def _title(schedule: Schedule) -> str:
+def title(schedule: Schedule) -> str:
     quality = (
         "optimal"
         if schedule.gap == 0
@@ -97,7 +101,7 @@ def _title(schedule: Schedule) -> str:
     )
 
 
-def _notes(summary: Summary) -> list[str]:
+def notes(summary: Summary) -> list[str]:
     schedule = summary.schedule
     parts = {
         "compute": sum(cost.compute_seconds for cost in schedule.costs),
@@ -105,11 +109,11 @@ def _notes(summary: Summary) -> list[str]:
         "Dask's scheduler": sum(cost.scheduler_seconds for cost in schedule.costs),
     }
     shares = ", ".join(f"{name} {format_seconds(seconds)}" for name, seconds in parts.items())
-    notes = [f"Predicted: {shares}. The bottleneck is {max(parts, key=parts.__getitem__)}."]
+    lines = [f"Predicted: {shares}. The bottleneck is {max(parts, key=parts.__getitem__)}."]
     if schedule.client_bytes:
-        notes.append(f"{format_bytes(schedule.client_bytes)} pass to or from the client.")
+        lines.append(f"{format_bytes(schedule.client_bytes)} pass to or from the client.")
     if summary.streamed:
-        notes.append(f"Streamed from or to storage: {', '.join(summary.streamed)}.")
+        lines.append(f"Streamed from or to storage: {', '.join(summary.streamed)}.")
     if any(any(mapping.reuses) for mapping in schedule.mappings):
-        notes.append("* reuses the tiles gathered for an earlier step.")
-    return notes
+        lines.append("* reuses the tiles gathered for an earlier step.")
+    return lines

@@ -1,10 +1,17 @@
 """The names that Dask knows daskmap's tasks by."""
 
+import re
 from typing import Any
 
 from dask.typing import Key
 
-PREFIX = "daskmap-"
+PREFIX = "daskmap:"
+"""Dask's dashboard shows a name only up to a hyphen, unless a plain word follows that."""
+
+
+def readable(label: str) -> str:
+    """A step's label, for the dashboard. Sizes are left out, since the scheduler never forgets a name."""
+    return re.sub(r"[^\w,+→() ]", "_", re.sub(r"\(\d+\)", "", label).replace("->", "→"))[:60]
 
 
 def key_of(name: str, run: str, number: int) -> Key:

@@ -1,12 +1,13 @@
-"""What the devices saw of a run: which tasks they ran, what they received, and what they held."""
+"""What the devices saw of a run: which tasks they ran and when, what they received, and what they held."""
 
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum
+from typing import Any, NamedTuple
 
 from daskmap.kernels.arrays import owner
-from daskmap.lowering.graph import Compute, TaskGraph, TaskId
+from daskmap.lowering.graph import Compute, Resident, TaskGraph, TaskId, Token
 from daskmap.topology import Device, Topology
 
 
@@ -16,6 +17,8 @@ class Ledger:
 
     ran: set[TaskId] = field(default_factory=set)
     received: Counter[TaskId] = field(default_factory=Counter)
+    times: dict[TaskId, tuple[float, float]] = field(default_factory=dict)
+    """When it began and ended each task that it ran, and each that it received."""
     peak_bytes: int = 0
     _blocks: dict[Hashable, tuple[int, int]] = field(default_factory=dict)
     _users: Counter[tuple[int, int]] = field(default_factory=Counter)
@@ -35,6 +38,19 @@ class Ledger:
             self._bytes -= block[1] * (self._users[block] == 0)
 
 
+class Activity(Enum):
+    KERNEL = "kernels"
+    OTHER = "loading, cutting, joining and storing"
+    RECEIVING = "receiving"
+
+
+class Busy(NamedTuple):
+    device: Device
+    activity: Activity
+    start: float
+    stop: float
+
+
 @dataclass(frozen=True, slots=True)
 class Measurement:
     inter_node_bytes: int
@@ -42,6 +58,7 @@ class Measurement:
     peak_bytes: int
     misplaced_tasks: int
     devices_used: int
+    spans: tuple[Busy, ...]
 
 
 def measure(ledgers: Mapping[Device, Ledger], graph: TaskGraph, topology: Topology) -> Measurement:
@@ -52,10 +69,22 @@ def measure(ledgers: Mapping[Device, Ledger], graph: TaskGraph, topology: Topolo
             source = ran_on.get(task, graph.tasks[task].device)
             moved[topology.node_of[source] != topology.node_of[device]] += nbytes
     planned = ((n, task) for n, task in enumerate(graph.tasks) if not task.is_given)
+
+    def activity(ledger: Ledger, number: TaskId) -> Activity:
+        own = Activity.KERNEL if isinstance(graph.tasks[number].work, Compute) else Activity.OTHER
+        return own if number in ledger.ran else Activity.RECEIVING
+
+    spans = (
+        Busy(device, activity(ledger, number), *times)
+        for device, ledger in ledgers.items()
+        for number, times in ledger.times.items()
+        if not isinstance(graph.tasks[number].work, Token | Resident)
+    )
     return Measurement(
         inter_node_bytes=moved[True],
         intra_node_bytes=moved[False],
         peak_bytes=max((ledger.peak_bytes for ledger in ledgers.values()), default=0),
         misplaced_tasks=sum(ran_on.get(number) != task.device for number, task in planned),
         devices_used=len({d for task, d in ran_on.items() if isinstance(graph.tasks[task].work, Compute)}),
+        spans=tuple(spans),
     )

@@ -10,6 +10,7 @@ from distributed import Client
 
 from daskmap.errors import WorkerLost
 from daskmap.io.tiles import Persisted, Tiling
+from daskmap.program.box import Layout
 from daskmap.program.program import TensorId
 from daskmap.program.values import Source
 from daskmap.runtime.backend import Delivery, Work
@@ -18,6 +19,7 @@ from daskmap.runtime.execution import Execution, Inputs, Slot
 from daskmap.runtime.recovery import Seating
 from daskmap.runtime.residents import tiling_of
 from daskmap.runtime.snapshots import Gone, Snapshot, frozen
+from daskmap.topology import Topology
 
 DEPTH = 32
 """Of runs that a tensor remembers, each of which read the one before."""
@@ -58,6 +60,10 @@ class ClusterTiles(Persisted):
             return self.result.lineage.complete(self.result)
         except Gone as reason:
             raise WorkerLost(f"tiles of {self} are lost, and cannot be made again: {reason}") from None
+
+    def placement(self) -> tuple[Layout, Topology] | None:
+        tiling = self.result.tiling
+        return (tiling.layout, self.result.lineage.work.schedule.topology) if tiling else None
 
     def abandon(self) -> None:
         self.result.lineage.abandon()

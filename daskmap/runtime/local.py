@@ -1,5 +1,6 @@
 """Runs a task graph in this process. A graph for many devices runs too, each device's tasks in turn."""
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -37,6 +38,9 @@ class LocalTiles(Persisted):
 
     def tiling(self) -> Tiling:
         return self.tiles
+
+    def placement(self) -> tuple[Layout, Topology]:
+        return self.tiles.layout, Topology(self.node_sizes, 0, Rates())
 
     def read(self, box: Box) -> Array:
         return joined(self.tiles.layout, [copies[0] for copies in self.tiles.handles], box, self.dtype, self.gpu)
@@ -124,8 +128,10 @@ class LocalBackend:
             call = calls.of(task)
             arguments = [values[each] for each in ((number,) if task.is_given else task.inputs)]
             arguments += [outside[key] for key in call.outside]
+            start = time.perf_counter()
             values[number] = perform(call.action, call.step, self._gpu, None, len(arguments), *arguments)
             if ledgers is not None:
+                ledgers[task.device].times[number] = start, time.perf_counter()
                 _record(ledgers, graph, number, values)
             readers.subtract(task.inputs)
             for each in (*task.inputs, number):

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from distributed import Client, Worker, WorkerPlugin
+from distributed.metrics import time
 
 from daskmap.errors import DaskmapError
 from daskmap.lowering.graph import TaskId
@@ -24,7 +25,8 @@ class Meter(WorkerPlugin):
         self.ledger = Ledger()
 
     def setup(self, worker: Worker) -> None:
-        self._data = worker.data
+        self._data, self._clock_offset = worker.data, worker.scheduler_delay
+        self._began: dict[Any, float] = {}
         for key in self._resident.keys() & self._data.keys():
             self.ledger.hold(key, self._data[key])
 
@@ -32,9 +34,13 @@ class Meter(WorkerPlugin):
         ours = run_of(key) == self._run
         if not ours and key not in self._resident:
             return
-        if finish == "memory" and start != "memory":
+        if finish in ("executing", "flight"):
+            self._began[key] = time() + self._clock_offset
+        elif finish == "memory" and start != "memory":
             task, value = key[2] if ours else self._resident[key], self._data[key]
             self.ledger.hold(key, value)
+            if key in self._began:
+                self.ledger.times[task] = self._began.pop(key), time() + self._clock_offset
             if start == "flight":
                 self.ledger.received[task] += getattr(value, "nbytes", 0)
             else:

@@ -55,7 +55,9 @@ class Submission:
     ) -> dict[TaskId, Future[Any]]:
         """`given` includes the uploads. Gives a future for each of the results and loose ends."""
         graph, gpu, send = self.graph, self.devices.gpu, partial(parcel.send, self.devices.sends_from_gpus)
-        own = {n: TaskRef(key_of(task.name, self.run, n)) for n, task in enumerate(graph.tasks) if not task.is_given}
+        own = {
+            n: TaskRef(key_of(calls.name(task), self.run, n)) for n, task in enumerate(graph.tasks) if not task.is_given
+        }
         made = {**given, **own}  # A future, a literal, or a key of this graph.
         outside = self._outside(
             {task.work.tensor for task in graph.tasks if isinstance(task.work, Load)}, calls.sources
@@ -74,7 +76,7 @@ class Submission:
             if not task.is_given:
                 action = call.action if task.destination is None else partial(send, call.action)
                 arguments = [made[each] for each in task.inputs] + [outside[key] for key in call.outside]
-                pin(number, task.name, action, call.step, arguments, *(made[n] for n in task.after + task.gates))
+                pin(number, calls.name(task), action, call.step, arguments, *(made[n] for n in task.after + task.gates))
             elif isinstance(task.work, Upload) and (gpu or (number in results and isinstance(made[number], DataNode))):
                 pin(number, task.name, call.action, call.step, [made[number]])
         if to_host and gpu:  # The client may have no GPU to receive a CuPy array with.

@@ -7,7 +7,7 @@
 #SBATCH --time=00:30:00
 #
 # Starts a Dask cluster on the job's nodes, with a worker for each GPU, and runs a command in which
-# `distributed.Client()` connects to it. docs/slurm.md has the settings.
+# `distributed.Client()` connects to it. docs/deployment.md has the settings.
 #
 #   sbatch --nodes=4 --gpus-per-node=8 daskmap.sbatch python program.py
 

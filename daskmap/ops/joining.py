@@ -1,0 +1,45 @@
+"""Tensors laid end to end along an axis."""
+
+import itertools
+from collections.abc import Sequence
+
+from daskmap.kernels.simple import Join
+from daskmap.ops.movement import materialised
+from daskmap.program.access import Access, Along, Clipped
+from daskmap.program.op import DType, Op, Write, lettered
+from daskmap.program.values import View, result
+
+_MOST_OPERANDS = 16
+"""The mapper's work grows with the operands of a step, so more are joined in a tree."""
+
+
+def concatenate(views: Sequence[View], axis: int, dtype: DType) -> View:
+    first = views[0].shape
+    for number, view in enumerate(views):
+        if (*view.shape[:axis], *view.shape[axis + 1 :], len(view.shape)) != (
+            *first[:axis],
+            *first[axis + 1 :],
+            len(first),
+        ):
+            raise ValueError(
+                f"concatenate: tensor {number} has shape {view.shape}, and tensor 0 {first}. "
+                f"They may differ only along axis {axis}."
+            )
+    while len(views) > _MOST_OPERANDS:
+        views = [_joined(views[n : n + _MOST_OPERANDS], axis, dtype) for n in range(0, len(views), _MOST_OPERANDS)]
+    return _joined(views, axis, dtype)
+
+
+def _joined(given: Sequence[View], axis: int, dtype: DType) -> View:
+    # Without a real axis to clip, every device would fetch an operand, whether its box meets it or not.
+    views = [materialised(view) if view.axes[axis] is None else view for view in given]
+    *starts, total = itertools.accumulate((view.shape[axis] for view in views), initial=0)
+    shape = (*views[0].shape[:axis], total, *views[0].shape[axis + 1 :])
+
+    def access(view: View, start: int) -> Access:
+        along = view.stored(range(len(shape)))
+        return Access(tuple(Clipped(axis, start, view.shape[axis]) if n == axis else Along(n) for n in along))
+
+    write, kernel = Write(tuple(range(len(shape))), dtype), Join(axis, tuple(view.axes for view in views), dtype)
+    op = Op("concatenate", lettered(shape), tuple(map(access, views, starts)), (write,), kernel)
+    return result(op, *(view.value for view in views))

@@ -1,0 +1,88 @@
+"""The views of a tensor, a machine, a plan and a run."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from xml.etree.ElementTree import Element
+
+from daskmap.lowering.graph import TaskGraph
+from daskmap.mapping.cost import holding_of
+from daskmap.mapping.grids import layout_of
+from daskmap.mapping.schedule import Schedule
+from daskmap.program.box import Layout, Shape
+from daskmap.program.program import Program
+from daskmap.report import text
+from daskmap.report.html import charts
+from daskmap.report.html.markup import note, row, section, table, view
+from daskmap.report.html.tiles import colour_key, machine_picture, tensor_figure
+from daskmap.report.summary import Summary
+from daskmap.runtime.ledger import Measurement
+from daskmap.topology import Topology, format_bytes
+
+_MOST_ROWS, _MOST_TENSORS, _MOST_TILES = 60, 24, 6144
+_MOST_KERNELS = 20_000
+"""Of a plan whose task graph is built just for its picture."""
+
+
+def of_tensor(title: str, facts: Sequence[tuple[str, str]], shape: Shape, tiled: tuple[Layout, Topology] | None) -> str:
+    if not tiled or not 0 < len(tiled[0].holders) <= _MOST_TILES:
+        return view(title, table((), facts, left=(0, 1)))
+    return view(title, row(table((), facts, left=(0, 1)), tensor_figure("", shape, *tiled)), *colour_key(tiled[1]))
+
+
+def of_machine(topology: Topology) -> str:
+    def spelt(name: str, value: float) -> str:
+        if name.endswith("bandwidth"):
+            return f"{value / 1e9:,.3g} GB/s" if value < 1e12 else f"{value / 1e12:.3g} TB/s"
+        return f"{value / 1e12:.3g} TFLOP/s" if name == "flop_rate" else text.format_seconds(value)
+
+    figures = [(name, spelt(name, value)) for name, value in asdict(topology.rates).items()]
+    figures.insert(0, ("device_memory", format_bytes(topology.device_memory)))
+    return view(f"Machine of {topology}", row(table((), figures), machine_picture(topology)))
+
+
+def of_plan(summary: Summary, program: Program | None, graph: Callable[[], TaskGraph]) -> str:
+    """A plan that was read back without tensors has no `program`."""
+    schedule, (headings, *steps, total) = summary.schedule, text.rows(summary)
+    if len(steps) > _MOST_ROWS:
+        gap = ["", f"… {len(steps) - _MOST_ROWS:,} more steps, which print() shows", *[""] * (len(headings) - 2)]
+        steps = [*steps[: _MOST_ROWS // 2], gap, *steps[-_MOST_ROWS // 2 :]]
+    parts = [table(headings, [*steps, total], left=(1,)), *map(note, text.notes(summary))]
+    beside = [section("Memory by step", *charts.memory(schedule))] if schedule.costs else []
+    if program is None:
+        parts.append(note("Give Plan.from_json its tensors, to see their tiles and traffic."))
+    else:
+        parts.append(section("Tiles", *_tiles(program, schedule)))
+        is_large = sum(each.device_count * math.prod(each.rounds) for each in schedule.mappings) > _MOST_KERNELS
+        too_many = [note(f"Not drawn for over {_MOST_KERNELS:,} kernels.")]
+        beside.insert(0, section("Traffic", *(too_many if is_large else charts.traffic(graph(), schedule.topology))))
+    return view(text.title(schedule), *parts, row(*beside))
+
+
+def _tiles(program: Program, schedule: Schedule) -> list[Element]:
+    """The largest tensors, as many as keep the view small, in the program's order."""
+    held = [n for n, each in enumerate(program.tensors) if each.size and (each.layout or n in program.homes)]
+    figures, room = dict[int, Element](), _MOST_TILES
+    for tensor in sorted(held, key=lambda n: -program.tensors[n].nbytes)[:_MOST_TENSORS]:
+        variable = program.tensors[tensor]
+        if not (layout := variable.layout):
+            step, holding = program.homes[tensor][0], holding_of(program, tensor, schedule.topology)
+            layout = layout_of(program.steps[step].op, schedule.mappings[step], schedule.topology, holding)
+        if (room := room - len(layout.holders)) >= 0 or not figures:
+            figures[tensor] = tensor_figure(variable.name, variable.shape, layout, schedule.topology)
+    some = [note(f"The largest {len(figures)} of {len(held)} tensors.")] * (len(figures) < len(held))
+    return [row(*(figures[tensor] for tensor in sorted(figures))), *colour_key(schedule.topology), *some]
+
+
+def of_run(title: str, schedule: Schedule, measured: Measurement, seconds: float, client_bytes: int) -> str:
+    sizes = {
+        "between nodes": (schedule.inter_node_bytes, measured.inter_node_bytes),
+        "within nodes": (schedule.intra_node_bytes, measured.intra_node_bytes),
+        "to and from the client": (schedule.client_bytes, client_bytes),
+        "peak on the fullest device": (schedule.peak_bytes, measured.peak_bytes),
+    }
+    rows = [["time", *map(text.format_seconds, (schedule.seconds, seconds))]]
+    rows += [[name, *map(format_bytes, pair)] for name, pair in sizes.items()]
+    rows.append(["misplaced tasks", "0", str(measured.misplaced_tasks)])
+    timeline = section("Timeline", *charts.timeline(measured.spans, schedule.topology))
+    return view(title, table(("", "predicted", "measured"), rows), timeline)

@@ -1,0 +1,114 @@
+"""`daskmap plan` and `daskmap run`; and the package as it is installed."""
+
+import shlex
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import zarr
+from support import assert_same, sample
+
+import daskmap as dm
+from daskmap.cli import main
+
+PLAN = 'plan "ik,kj->ij" i=65536 j=65536 k=65536 --nodes 16 --devices 8'
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture
+def daskmap(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    np.save("a.npy", sample((30, 20)))
+    zarr.create_array("b.zarr", data=sample((20, 10)))
+
+    def command(line):
+        try:
+            status = main(shlex.split(line))
+        except SystemExit as exit:
+            status = exit.code
+        return status, *capsys.readouterr()
+
+    return command
+
+
+def test_plan_prints_what_the_library_plans_in_each_form(daskmap):
+    expected = dm.plan(dm.einsum("ik,kj->ij", *(dm.symbol((65536,) * 2) for _ in "ab")), machine=dm.Machine(16, 8))
+    assert daskmap(PLAN) == (0, f"{expected}\n", "")
+    assert dm.Plan.from_json(daskmap(f"{PLAN} --json")[1]).inter_node_bytes == expected.inter_node_bytes
+    assert daskmap('plan "ik,kj->ij" --nodes 16 --devices 8 ijk=65,536 --html p.html') == (0, "", "")
+    assert expected._repr_html_() in Path("p.html").read_text("utf-8") == daskmap(f"{PLAN} --html")[1]
+
+
+def test_run_writes_the_einsum_of_files_here_and_on_a_cluster(daskmap, client):
+    assert daskmap('run "ik,kj->ji" a.npy b.zarr -o c.zarr')[0] == 0
+    assert_same(zarr.open("c.zarr")[:], (sample((30, 20)) @ sample((20, 10))).T)
+    Path("s.tns").write_text("1 20 2\n3 1 -1\n")
+    line = f'run "ik,kj" s.tns b.zarr -o c.zarr --overwrite --spread --scheduler {client.scheduler.address}'
+    assert daskmap(line) == (0, "Wrote c.zarr: shape (3, 10), float64\n", "")
+    assert_same(zarr.open("c.zarr")[:], sample((20, 10))[[19, 0, 0]] * [[2], [0], [-1]])
+    assert any(
+        "sparse" in name for name in client.run_on_scheduler(lambda dask_scheduler: list(dask_scheduler.task_prefixes))
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("", "required: COMMAND"),
+        ("plan ik,kj- i=1 j=1 k=1", "put them in quotes"),
+        ("plan ik,kj i=1 j=1", "no extent is given for k"),
+        ("plan ij i=1 j=x", "'j=x' is not an index and its extent"),
+        ("plan ij i=1 j=1 z=1", "z is not in the subscripts"),
+        ("plan ij ij=1 j=2", "j is given twice"),
+        ("plan 'ij->k' ij=1", "which no operand has"),
+        ("plan ij ij=1 --nodes 0", "positive integer"),
+        ("plan ij ij=1 --nodes many", "invalid int value"),
+        ("plan ij ij=1 --dtype fish", "not understood"),
+        ("plan ij ij=1 --memory lots", "positive number of bytes"),
+        ("plan ij ij=1 --html a.npy", "a.npy exists"),
+        ("plan ij ij=1 --machine a.npy", "not a daskmap calibration"),
+        ("plan ik,kj ijk=1000000", "the budget is 80.0 GiB"),
+        ("run ij a.npy", "required: -o"),
+        ("run ij missing.npy -o c.zarr", "missing.npy"),
+        ("run ij,jk a.npy -o c.zarr", "2 operands, but 1 were given"),
+        ("run ij,ij a.npy b.zarr -o c.zarr", "index 'i' has size 30"),
+        ("run ij a.npy -o b.zarr", "b.zarr exists"),
+        ("run ij a.npy -o c.zarr --scheduler nonsense://x", "cannot connect"),
+    ],
+)
+def test_a_mistake_is_one_line_and_a_failure(daskmap, line, cause):
+    status, printed, error = daskmap(line)
+    assert (status, printed, error.count("\n")) == (2, "", 1) and cause in error
+    assert not Path("c.zarr").exists()
+
+
+@pytest.mark.parametrize("command", ["plan", "run", "doctor", "calibrate", "stencil"])
+def test_help_has_examples(daskmap, command):
+    assert f"examples:\n  daskmap {command}" in daskmap(f"{command} --help")[1]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
+def test_a_wheel_and_a_git_url_each_install_a_typed_package_that_runs_the_main_job(tmp_path):
+    def run(*command):
+        return subprocess.check_output(command, cwd=tmp_path, text=True)
+
+    python = tmp_path / "clean" / "bin" / "python"
+    run(sys.executable, "-m", "venv", "--without-pip", "clean")
+    pip = sys.executable, "-m", "pip", "--quiet", "--python", python
+    run(sys.executable, "-m", "pip", "--quiet", "wheel", "--no-deps", ROOT)
+    (wheel,) = tmp_path.glob("*.whl")
+    assert {"daskmap/py.typed", "daskmap/kernels/sparse/trees/cpu.json"} <= set(zipfile.ZipFile(wheel).namelist())
+    for name in ("mp2.py", "water.npz"):
+        (tmp_path / name).write_bytes((ROOT / "examples" / name).read_bytes())
+    for source in (wheel, f"git+{ROOT.as_uri()}"):
+        run(*pip, "install", source)
+        assert run(python, "-c", "import daskmap; print(daskmap.__file__)").startswith(str(tmp_path))
+        assert "-0.20401996" in run(python, "mp2.py") and "Plan for 16" in run(
+            python.with_name("daskmap"), *shlex.split(PLAN)
+        )
+        run(*pip, "uninstall", "--yes", "daskmap")

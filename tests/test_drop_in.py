@@ -1,0 +1,192 @@
+"""NumPy's own functions on Tensors, and the libraries that call them."""
+
+import cotengra
+import numpy as np
+import opt_einsum
+import pytest
+import tensorly
+import xarray
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import Place, assert_same, sample
+from tensorly.decomposition import parafac, tucker
+
+import daskmap as dm
+import daskmap.tensorly
+from daskmap.api import execution
+
+A, B, CUBE, V = sample((6, 5)), sample((4, 5), "int32"), sample((4, 5, 6), "complex128"), sample((5,), "float32")
+SQUARE = A.T @ A + np.eye(5)
+HOLED = np.where(A > 1, np.nan, A) * np.r_[np.nan, np.ones(4)]
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The programs that have been run."""
+    programs, execute = [], execution.execute
+    monkeypatch.setattr(
+        execution, "execute", lambda *given, **more: programs.append(given[1]) or execute(*given, **more)
+    )
+    return programs
+
+
+CALLS = {
+    "concatenate": lambda t: np.concatenate([t(A), B, t(A)[:0], t(V)[None]]),
+    "concatenate across": lambda t: np.concatenate((t(A).T, t(B).T), axis=-1, dtype="float32"),
+    "concatenate flat": lambda t: np.concatenate([t(A), CUBE], axis=None),
+    "stack": lambda t: np.stack([t(A), 2 * t(A), A], axis=1),
+    "stack of many": lambda t: np.stack([t(A)[n % 6].sum() + n for n in range(20)]),
+    "vstack and hstack": lambda t: np.vstack([np.hstack([t(V), V]), np.hstack([t(B), B])]),
+    "conj": lambda t: np.conj(t(CUBE)) + np.conj(t(A)).T,
+    "diagonal": lambda t: np.diagonal(t(CUBE), -1, 2, 0),
+    "diagonal beyond the edge": lambda t: t(A).diagonal(9),
+    "diag": lambda t: np.diag(np.diag(t(A), 1), -2) + np.diag(t(V), 1),
+    "trace": lambda t: np.trace(t(CUBE), 1) + t(B).trace(),
+    "outer": lambda t: np.outer(t(A), V),
+    "dot": lambda t: np.dot(t(A), CUBE).dot(2) + np.dot(t(V), V),
+    "inner and vdot": lambda t: np.inner(t(A), B) + np.vdot(t(CUBE), CUBE) + np.vdot(A, t(A).T),
+    "kron": lambda t: np.kron(t(B), V),
+    "axes": lambda t: np.expand_dims(np.moveaxis(t(CUBE), (0, 1), (2, 0)), (0, -1)).swapaxes(1, 2).squeeze(0),
+    "flip and ravel": lambda t: np.flip(t(CUBE), (0, 2)).ravel("F").copy(),
+    "broadcast_to": lambda t: np.broadcast_to(t(V)[:, None], (3, 5, 4)),
+    "clip": lambda t: np.clip(t(A), a_max=1, a_min=-2) + t(A).clip(min=0),
+    "like": lambda t: np.zeros_like(t(B)) + np.ones_like(t(V)) + np.full_like(t(B), 2.5),
+    "isclose": lambda t: np.isclose(t(HOLED), A + 1e-9) ^ np.allclose(t(HOLED), HOLED, equal_nan=True),
+    "without NaN": lambda t: np.stack([f(t(HOLED), axis=0) for f in (np.nansum, np.nanmean, np.nanmax, np.nanmin)]),
+    "solve": lambda t: np.linalg.solve(t(SQUARE), CUBE) + np.linalg.solve(SQUARE, t(V))[:, None],
+    "inv and cholesky": lambda t: np.linalg.inv(t(SQUARE)) + np.linalg.cholesky(t(SQUARE)),
+    "svd": lambda t: np.linalg.svd(t(CUBE)).Vh[:, :5] + np.linalg.svd(t(CUBE), False)[0][..., :1],
+    "singular values": lambda t: np.linalg.svd(t(B), compute_uv=False),
+    "eigh": lambda t: np.linalg.eigh(t(SQUARE)).eigenvectors * np.linalg.eigh(t(SQUARE), "U")[0],
+    "qr": lambda t: np.linalg.qr(t(A), "complete").Q[:, :5] @ np.linalg.qr(t(A), "r") + np.linalg.qr(t(A))[0],
+}
+
+
+@pytest.mark.filterwarnings("ignore:Mean of empty slice", "ignore:All-NaN")
+@pytest.mark.parametrize("name", CALLS)
+def test_numpys_function_stays_lazy_and_gives_numpys_answer(name, tiling, runs):
+    tensor = CALLS[name](dm.asarray)
+    assert not runs
+    tiling.check(tensor, CALLS[name](np.asarray), spreads=False)
+
+
+@pytest.mark.filterwarnings("ignore:Mean of empty slice", "ignore:All-NaN")
+def test_they_run_as_one_program_on_a_cluster(cluster):
+    names = ["concatenate", "stack", "diagonal", "outer", "solve", "svd", "eigh", "qr"]
+    cluster.check([CALLS[name](dm.asarray) for name in names], [CALLS[name](np.asarray) for name in names])
+
+
+@pytest.mark.parametrize(
+    ("order", "axis"),
+    [
+        (None, None),
+        (2, 1),
+        *((n, -1) for n in (0, 1, 3, np.inf, -np.inf)),
+        *((n, (2, 0)) for n in ("fro", "nuc", 1, -1, 2, -2, np.inf)),
+    ],
+)
+def test_each_norm_is_numpys(order, axis):
+    keeps = order != 2
+    Place(machine=dm.Machine(2, 2)).check(
+        np.linalg.norm(dm.asarray(CUBE), order, axis, keeps), np.linalg.norm(CUBE, order, axis, keeps)
+    )
+
+
+@settings(max_examples=30)
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=5), st.integers(0, 2), st.sampled_from([None, 2500]))
+def test_any_concatenation_moves_its_planned_bytes(lengths, axis, memory):
+    arrays = [np.moveaxis(sample((length, 3, 4), seed=n), 0, axis) for n, length in enumerate(lengths)]
+    joined = dm.concatenate([dm.asarray(each) + 1 for each in arrays], axis)
+    place = Place(machine=dm.Machine(3, 2))
+    run = place.check(joined, np.concatenate(arrays, axis) + 1, spreads=False, memory=memory and 3 * memory)
+    assert run.peak_bytes <= dm.plan(joined, into="client", **place.options).peak_bytes + 1024
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("shape", [(), (0, 3), (301,), (7, 9, 11), (5, 3001), (3, 200_001), (40_001, 5)])
+def test_random_is_numpys_stream_at_any_tiling(tiling, shape, dtype):
+    tensor, expected = dm.random(shape, dtype, seed=7), np.random.default_rng(7).random(shape, dtype)
+    for key in (..., (slice(1, None, 3),) * len(shape)):
+        assert np.array_equal(tensor[key].compute(**tiling.options), expected[key])
+
+
+def test_zeros_ones_and_random_are_made_on_the_workers(cluster):
+    noise = dm.random((30, 20))
+    total = (dm.zeros((30, 20), int) + dm.ones(20, "float32") + noise - noise).sum()
+    assert cluster.check(total, 600.0).client_bytes == 8
+    assert noise.compute()[0, 0] == noise.compute()[0, 0] != dm.random((30, 20)).compute()[0, 0]
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda t: np.concatenate([t, t.T]), ValueError, r"tensor 1 has shape \(5, 6\).*only along axis 0"),
+        (lambda t: dm.concatenate([]), ValueError, "at least one"),
+        (lambda t: np.stack([t, t[1:]]), ValueError, "must have one shape"),
+        (lambda t: np.linalg.solve(t, V), np.linalg.LinAlgError, "square matrices"),
+        (lambda t: np.linalg.solve(t[1:], A), ValueError, "b needs 5 rows"),
+        (lambda t: np.linalg.solve(0 * t[1:], V).compute(), np.linalg.LinAlgError, "Singular"),
+        (lambda t: np.linalg.norm(t, "max"), ValueError, "Invalid norm order"),
+        (lambda t: np.linalg.eig(t), TypeError, r"numpy\.linalg\.eig is not supported"),
+        (lambda t: np.dot(t, V, out=V), TypeError, "no out="),
+        (lambda t: dm.random(3, int), TypeError, "float32 or float64"),
+        (
+            lambda t: dm.plan(dm.linalg.svd(dm.symbol((10**5,) * 2)).S, machine=dm.Machine(9, 8)),
+            dm.DoesNotFit,
+            r"\(svd\)",
+        ),
+    ],
+)
+def test_a_mistake_is_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call(dm.asarray(A))
+
+
+@pytest.mark.parametrize("operand", [np.asarray, dm.asarray])
+def test_opt_einsum_builds_one_program(cluster, runs, operand):
+    subscripts, arrays = "ijk,lj,mj,kn->ilmn", [CUBE, A, B, A]
+    tensor = opt_einsum.contract(subscripts, dm.asarray(CUBE), *map(operand, arrays[1:]), backend="daskmap")
+    assert not runs
+    cluster.check(tensor, np.einsum(subscripts, *arrays))
+
+
+def test_xarray_builds_one_program(cluster, runs):
+    def program(wrap):
+        a = xarray.DataArray(wrap(A), {"x": np.arange(6)}, ("x", "y"))
+        b = xarray.DataArray(wrap(B), dims=("z", "y"))
+        product = xarray.dot(a, b, dim="y")
+        made = np.exp(product / 50) * a.sel(x=2).mean() - (a * b).sum("y").T + a.where(a > 0).max("y")
+        return xarray.concat([made, product.isel(z=slice(1, 3))], "z")
+
+    made = program(dm.asarray)
+    assert "daskmap" in repr(made) and not runs
+    cluster.check(made.data, program(np.asarray).data)
+
+
+def test_cotengra_builds_one_program_through_autoray(cluster, runs):
+    inputs, output, shapes, _ = cotengra.utils.rand_equation(10, 3, n_out=2, n_hyper_in=1, seed=0, d_max=4)
+    arrays = [sample(shape, seed=n) for n, shape in enumerate(shapes)]
+    tensor = cotengra.array_contract(list(map(dm.asarray, arrays)), inputs, output, optimize="greedy")
+    assert not runs
+    cluster.check(tensor, cotengra.array_contract(arrays, inputs, output, optimize="greedy"))
+
+
+NOISE = np.random.default_rng(0).random((9, 8, 7))
+
+
+def test_tensorlys_cp_is_one_program_on_its_own_backend(cluster, runs):
+    with tensorly.tenalg.backend_context("einsum"):
+        lazy, expected = (parafac(x, 3, 2, "random", tol=0, random_state=0) for x in (dm.asarray(NOISE), NOISE))
+    assert not runs
+    for ours, theirs in zip(dm.compute(*lazy.factors, **cluster.options), expected.factors, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-9)
+
+
+@pytest.mark.parametrize("algebra", ["einsum", "core"])
+@pytest.mark.parametrize("decompose", [parafac, tucker])
+def test_tensorlys_decompositions_run_with_their_defaults_on_ours(decompose, algebra, runs):
+    expected = decompose(NOISE, 3 if decompose is parafac else [3] * 3, n_iter_max=4).to_tensor()
+    with tensorly.backend_context(daskmap.tensorly.backend), tensorly.tenalg.backend_context(algebra):
+        made = decompose(dm.asarray(NOISE), 3 if decompose is parafac else [3] * 3, n_iter_max=4)
+    assert max(len(program.steps) for program in runs) < 8
+    assert_same(np.round(made.to_tensor(), 8), np.round(expected, 8))
