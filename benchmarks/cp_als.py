@@ -26,7 +26,9 @@ CHUNKS = ("auto", (73, -1, -1), (-1, 73, -1), (37, -1, -1), (73, 73, -1))
 def by_dask(x, by_tensordot, solves_in_graph):
     def solve(gram, mttkrp):
         if solves_in_graph:
-            return da.map_blocks(np.linalg.solve, da.asarray(gram).rechunk(-1), mttkrp.rechunk(-1), meta=x._meta[0]).T
+            return da.blockwise(
+                np.linalg.solve, "ri", da.asarray(gram), "rs", mttkrp, "si", concatenate=True, dtype=float
+            ).T
         return np.linalg.solve(gram, mttkrp).T
 
     def settled(array):
@@ -52,7 +54,7 @@ def main():
     cube, cp_als = np.ascontiguousarray(load_indian_pines().tensor), EXAMPLE["cp_als"]
     expected = cp_als(cube)
     with dm.local_cluster(1, 2):
-        x = dm.asarray(cube).persist(spread=True)
+        x = EXAMPLE["placed"](cube)
         dm.wait(x)
         start = time.perf_counter()
         error = abs(cp_als(x) - expected)
@@ -66,7 +68,7 @@ def main():
         best, automatic = (min(among, key=lambda key: screened[key][0]) for among in (screened, list(screened)[:4]))
         plain = ("auto", False, True)
         calls = [partial(cp_als, x), *(screened[key][1] for key in (plain, automatic, best)), partial(cp_als, cube)]
-        ours, *others = best_seconds(*calls, rounds=7)
+        ours, *others = best_seconds(*calls, rounds=7, pause=0.3)  # OpenBLAS spins for a while after its work.
     print_row("", "s", "ratio", heading=True)
     print_row(f"daskmap, whose error is NumPy's to {error:.0e}", f"{ours:.3f}", "")
     print_row("daskmap's first call, which plans", f"{first:.3f}", "")

@@ -25,6 +25,10 @@ class _Backend(NumpyBackend, backend_name="daskmap"):  # type: ignore[misc,call-
         return data.astype(dtype or data.dtype) if isinstance(data, Tensor) else np.array(data, dtype)
 
     @staticmethod
+    def einsum(*operands: Any) -> Any:
+        return np.einsum(*operands, optimize=True)
+
+    @staticmethod
     def is_tensor(tensor: Any) -> bool:
         return isinstance(tensor, np.ndarray | Tensor)
 
@@ -48,4 +52,4 @@ def _settling(function: Callable[..., Any], at_any_size: bool) -> Callable[..., 
 
 backend = _Backend()
 for _name in _PRODUCTS + _FACTORISATIONS:
-    setattr(backend, _name, _settling(getattr(NumpyBackend(), _name), _name in _FACTORISATIONS))
+    setattr(backend, _name, _settling(getattr(backend, _name), _name in _FACTORISATIONS))

@@ -34,13 +34,19 @@ def cp_als(x, sweeps=SWEEPS):
     return np.sqrt(1 + excess / squared_norm)
 
 
+def placed(cube):
+    """On the workers, as a sweep will read it."""
+    x = dm.asarray(cube, name="cube")
+    return x.persist(used_in=sweep(x, *(np.ones((extent, RANK)) for extent in x.shape)))
+
+
 def tensorlys_tucker(x):
     with tensorly.backend_context(daskmap.tensorly.backend), tensorly.tenalg.backend_context("einsum"):
         return tucker(x, [RANK] * 3, n_iter_max=SWEEPS, init="random", random_state=0, return_errors=True)[1][-1]
 
 
 def compare(cube):
-    x = dm.asarray(cube, name="cube").persist(spread=True)
+    x = placed(cube)
     for name, decompose in (("CP", cp_als), ("Tucker", tensorlys_tucker)):
         ours, theirs = float(decompose(x)), decompose(cube)
         print(f"{name} of rank {RANK}: relative error {ours:.6f}; differs from NumPy's by {abs(ours - theirs):.1e}")

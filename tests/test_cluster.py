@@ -237,3 +237,18 @@ def test_cancelled_chunks_are_an_error_that_says_so(client):
     client.cancel(array)
     with pytest.raises(dm.DaskmapError, match="cancelled"):
         dm.sum(array).compute(client=client)
+
+
+def test_a_short_program_on_one_device_is_one_task(client):
+    def program(x):
+        gram = x.T @ x + np.eye(4)
+        return np.linalg.solve(gram, x.T), np.linalg.eigh(gram)[0], gram, x
+
+    x = sample((9, 4))
+    kept = dm.persist(*program(dm.asarray(x)), client=client)
+    for made in (dm.compute(*program(dm.asarray(x)), client=client), dm.compute(*kept)):
+        for actual, expected in zip(made, program(x), strict=True):
+            assert_same(actual, expected)
+    assert "daskmap:small program" in client.run_on_scheduler(lambda dask_scheduler: list(dask_scheduler.task_prefixes))
+    with pytest.raises(np.linalg.LinAlgError, match=r"(?s)Singular.*raised in step 3 \(solve\)"):
+        np.linalg.solve(0 * (dm.asarray(x.T) @ x), x.T).compute(client=client)

@@ -11,6 +11,7 @@ import threading
 import time
 import weakref
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from types import SimpleNamespace
 
 import dask
 import dask.array as da
@@ -24,6 +25,8 @@ from support import assert_same, eventually, own_cluster, sample
 
 import daskmap as dm
 from benchmarks.faults import PATIENT, WORKERS, Assassin, trial
+from daskmap.runtime import housekeeping
+from daskmap.runtime.keys import key_of
 from daskmap.runtime.lineage import DEPTH
 
 A, B = sample((301, 211)), sample((211, 257))
@@ -421,3 +424,13 @@ def test_a_progress_bar_shows_when_asked_for_or_on_a_terminal(place, capsys, mon
     assert "daskmap" not in capsys.readouterr().err
     tensor.compute(**place.options)
     assert "daskmap: 100%" in capsys.readouterr().err
+
+
+def test_timings_of_other_work_are_not_searched_at_every_task(monkeypatch):
+    theirs, key, searches = dict.fromkeys(range(5000), 0.0), key_of("send", "run", 0), []
+    tasks = SimpleNamespace(tasks={key: SimpleNamespace(dependencies=set())})
+    pruner = housekeeping.Pruner(SimpleNamespace(state=tasks, digests_total=theirs, digests_max=theirs))
+    monkeypatch.setattr(housekeeping, "_drop_span_metrics", searches.append)
+    for _ in range(100):
+        pruner.transition(key, "executing", "memory")
+    assert len(searches) == 2

@@ -150,7 +150,7 @@ def test_the_tour_runs_in_jupyterlab_and_shows_the_plans_picture_in_both_themes(
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page(
             viewport={"width": 1400, "height": 4200}
         )
-        page.set_default_timeout(200_000)
+        page.set_default_timeout(60_000)
         page.goto(jupyterlab)
         page.wait_for_function(
             "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
@@ -163,7 +163,7 @@ def test_the_tour_runs_in_jupyterlab_and_shows_the_plans_picture_in_both_themes(
 
         for theme, is_dark in (("Light", False), ("Dark", True)):
             page.evaluate(f"jupyterapp.commands.execute('apputils:change-theme', {{theme: 'JupyterLab {theme}'}})")
-            page.wait_for_selector(f"body[data-jp-theme-name='JupyterLab {theme}']")
+            page.wait_for_selector(f"body[data-jp-theme-name='JupyterLab {theme}']", state="attached")
             page.wait_for_selector("#jupyterlab-splash", state="detached")
             for label in ("the tiles of A", "traffic between devices", "memory by step", "a timeline for each device"):
                 assert page.get_by_role("img", name=label).last.bounding_box()["height"] > 50

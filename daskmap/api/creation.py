@@ -66,16 +66,16 @@ def symbol(shape: int | Sequence[int], dtype: DTypeLike = "float64", *, name: st
 def from_function(f: Callable[[tuple[slice, ...]], Any], shape: int | Sequence[int], dtype: DTypeLike) -> Tensor:
     """A Tensor whose boxes the workers build: `f(slices)` returns the elements within one slice for each axis."""
     extents, function = _shape(shape), _function(f, "from_function")
-    return _generated(None, function, extents, numeric_dtype(dtype, "from_function"))
+    return _generated(function, extents, numeric_dtype(dtype, "from_function"))
 
 
-def _generated(name: str | None, function: Callable[..., Any], shape: Shape, dtype: DType) -> Tensor:
-    return Tensor(View.of(FunctionSource(shape, dtype, name, function, (0,) * len(shape))))
+def _generated(function: Callable[..., Any], shape: Shape, dtype: DType) -> Tensor:
+    return Tensor(View.of(FunctionSource(shape, dtype, None, function, (0,) * len(shape))))
 
 
 def full(shape: int | Sequence[int], value: Any, dtype: DTypeLike | None = None) -> Tensor:
     scalar = np.full((), value, dtype)[()]
-    return _generated(f"full({scalar})", Constant(scalar), _shape(shape), numeric_dtype(scalar.dtype, "the constant"))
+    return _generated(Constant(scalar), _shape(shape), numeric_dtype(scalar.dtype, "the constant"))
 
 
 def zeros(shape: int | Sequence[int], dtype: DTypeLike = "float64") -> Tensor:
@@ -92,7 +92,7 @@ def random(shape: int | Sequence[int], dtype: DTypeLike = "float64", *, seed: in
     """`numpy.random.default_rng(seed).random(shape, dtype)`, made on the workers. It is the same at every run."""
     if (real := np.dtype(dtype)) not in (np.float32, np.float64):
         raise TypeError(f"random makes float32 or float64, not {real}")
-    return _generated("random", Uniform(extents := _shape(shape), real, np.random.SeedSequence(seed)), extents, real)
+    return _generated(Uniform(extents := _shape(shape), real, np.random.SeedSequence(seed)), extents, real)
 
 
 def apply(f: Callable[..., Any], *tensors: TensorLike, shape: Any, dtype: Any) -> Any:

@@ -348,7 +348,7 @@ def _state(value: Value) -> str:
         return "persisted" if isinstance(value, Persisted) else _INPUTS[value.origin]
     inputs = sources_of([value])
     names = [each.name for each in inputs if each.name][:8]
-    return f"lazy, from {len(inputs)} input{'s' * (len(inputs) > 1)}" + f", such as {', '.join(names)}" * bool(names)
+    return f"lazy, from {len(inputs)} input{'s' * (len(inputs) > 1)}" + f" ({', '.join(names)})" * bool(names)
 
 
 def lazily(tensors: Sequence[TensorLike]) -> tuple[TensorLike, ...]:

@@ -20,6 +20,8 @@ class Pruner(WorkerPlugin):
 
     def __init__(self, worker: Worker) -> None:
         self._tasks, self._metrics = worker.state.tasks, (worker.digests_total, worker.digests_max)
+        self._others = 0
+        """Timings that are not ours to drop. They must not bring on a search at every task."""
 
     def transition(self, key: object, start: str, finish: str, **_: object) -> None:
         if finish == "memory" and run_of(key):
@@ -28,9 +30,10 @@ class Pruner(WorkerPlugin):
                 parent.dependents.discard(task)
                 parent.waiters.discard(task)
             task.dependencies.clear()
-            for metrics in self._metrics:
-                if len(metrics) > _MOST_METRICS:
+            if max(map(len, self._metrics)) > max(2 * self._others, _MOST_METRICS):
+                for metrics in self._metrics:
                     _drop_span_metrics(metrics)
+                self._others = max(map(len, self._metrics))
 
 
 def _drop_span_metrics(metrics: dict[Hashable, float]) -> None:

@@ -1,6 +1,7 @@
 """Hands one task graph to Dask, with every task pinned to its worker."""
 
 import asyncio
+import operator
 import uuid
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import partial
@@ -21,6 +22,7 @@ from daskmap.program.program import TensorId
 from daskmap.program.values import Source
 from daskmap.runtime import actions, parcel
 from daskmap.runtime.actions import Action, Calls
+from daskmap.runtime.bundle import Bundle
 from daskmap.runtime.contact import tell
 from daskmap.runtime.discovery import Devices
 from daskmap.runtime.keys import key_of
@@ -51,7 +53,7 @@ class Submission:
         self._client = client
 
     def submit(
-        self, calls: Calls, given: Mapping[TaskId, Any], results: Collection[TaskId], to_host: bool
+        self, calls: Calls, given: Mapping[TaskId, Any], results: Collection[TaskId], to_host: bool, bundles: bool
     ) -> dict[TaskId, Future[Any]]:
         """`given` includes the uploads. Gives a future for each of the results and loose ends."""
         graph, gpu, send = self.graph, self.devices.gpu, partial(parcel.send, self.devices.sends_from_gpus)
@@ -71,9 +73,15 @@ class Submission:
             tasks[key] = DaskTask(key, actions.perform, action, step, gpu, threads, len(arguments), *arguments, *after)
             made[number] = TaskRef(key)
 
+        if bundles:
+            # Its number is no task's, so that recovery takes its result for no tile.
+            bundle, whole = Bundle.of(graph, calls, (*results, *graph.loose_ends)), len(graph.tasks)
+            device, key = graph.tasks[bundle.tasks[0][0]].device, key_of("small program", self.run, whole)
+            tasks[key] = DaskTask(key, bundle, gpu, self.devices.blas_threads[device], *map(made.get, bundle.given))
+            tasks |= {own[n].key: DaskTask(own[n].key, operator.getitem, TaskRef(key), n) for n in bundle.wanted}
         for number, task in enumerate(graph.tasks):
             call = calls.of(task)
-            if not task.is_given:
+            if not (task.is_given or bundles):
                 action = call.action if task.destination is None else partial(send, call.action)
                 arguments = [made[each] for each in task.inputs] + [outside[key] for key in call.outside]
                 pin(number, calls.name(task), action, call.step, arguments, *(made[n] for n in task.after + task.gates))
@@ -86,7 +94,8 @@ class Submission:
         wanted = {number: made[number] for number in (*results, *graph.loose_ends)}
         if keys := {number: each.key for number, each in wanted.items() if not isinstance(each, Future)}:
             # Client.get neither fuses nor renames, either of which would lose pins.
-            pins = {key: [self.devices.addresses[graph.tasks[key[2]].device]] for key in tasks}
+            seats = [task.device for task in graph.tasks] + ([device] if bundles else [])
+            pins = {key: [self.devices.addresses[seats[key[2]]]] for key in tasks}
             layers = {self.run: MaterializedLayer(tasks, annotations={"workers": pins.__getitem__})}
             futures = self._client.get(HighLevelGraph(layers, {self.run: set()}), list(keys.values()), sync=False)
             wanted.update(zip(keys, futures, strict=True))

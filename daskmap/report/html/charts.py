@@ -16,6 +16,8 @@ from daskmap.runtime.ledger import Activity, Busy
 from daskmap.topology import Topology, format_bytes
 
 _BLUE, _ORANGE, _RED = "hsl(215 70% 55%)", "hsl(28 85% 55%)", "hsl(0 75% 58%)"
+_ACROSS, _WITHIN = "hsl(310 65% 58%)", "hsl(178 65% 42%)"
+"""Unlike the colours of the first nodes."""
 _ACTIVITIES = {Activity.KERNEL: _BLUE, Activity.RECEIVING: _ORANGE, Activity.OTHER: "hsl(150 45% 48%)"}
 _MOST_BINS, _LEVELS, _MOST_BARS, _MOST_LANES = 32, 8, 160, 48
 _FAINT = {"fill": "currentColor", "fill_opacity": 0.07}
@@ -50,7 +52,7 @@ def traffic(graph: TaskGraph, topology: Topology) -> list[Element]:
         cells[sent[1, y, x] > sent[0, y, x], level].append((left + x * side, top + y * side, inner, inner))
     shapes = [boxes([(left, top, count * side, count * side)], **_FAINT)]
     for (crosses, level), corners in cells.items():
-        shapes.append(boxes(corners, fill=_ORANGE if crosses else _BLUE, fill_opacity=0.15 + 0.85 * level / _LEVELS))
+        shapes.append(boxes(corners, fill=_ACROSS if crosses else _WITHIN, fill_opacity=0.15 + 0.85 * level / _LEVELS))
     for n in range(0, count, -(-count // 8)):
         middle = (n + 0.5) * side
         shapes += (
@@ -61,8 +63,8 @@ def traffic(graph: TaskGraph, topology: Topology) -> list[Element]:
     each = f"Each square sums {size} {unit}s by {size}. " * (size > 1)
     return [
         picture("traffic between devices", left + count * side + 12, top + count * side, *shapes),
-        legend([(_ORANGE, "between nodes"), (_BLUE, "within a node")]),
-        note(f"{each}The strongest is {format_bytes(most)}."),
+        legend([(_ACROSS, "between nodes"), (_WITHIN, "within a node")]),
+        note(f"{each}The fullest square is {format_bytes(most)}."),
     ]
 
 
@@ -70,8 +72,8 @@ def memory(schedule: Schedule) -> list[Element]:
     """A budget far above the peak would flatten the bars, so it is then only named."""
     size, budget, peak = -(-len(schedule.costs) // _MOST_BARS), schedule.memory, max(schedule.peak_bytes, 1)
     peaks = [max(cost.peak_bytes for cost in schedule.costs[n : n + size]) for n in range(0, len(schedule.costs), size)]
-    left, top, height, width = 64, 30, 160, 320
-    is_near, bar = budget <= 8 * peak, min(width / len(peaks), 48)
+    left, top, height, width = 64, 30, 160, min(max(48 * len(peaks), 160), 400)
+    is_near, bar = budget <= 8 * peak, width / len(peaks)
     scale = height / (max(budget, peak) if is_near else 1.25 * peak)
     bars = (
         (left + n * bar, top + height - max(each * scale, 1), bar - min(bar / 5, 4), max(each * scale, 1))

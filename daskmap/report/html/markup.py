@@ -16,7 +16,7 @@ _STYLE = """
 .daskmap.daskmap table tr{background:none;border-bottom:1px solid #8884}
 .daskmap.daskmap table :is(td,th){padding:2px 8px;text-align:right;white-space:nowrap;max-width:none}
 .daskmap.daskmap table .daskmap-left{text-align:left;white-space:normal;overflow-wrap:anywhere}
-.daskmap.daskmap svg{display:block;max-width:100%;height:auto;margin:0}
+.daskmap.daskmap svg{display:block;max-width:100%;height:auto;margin:3px 0 6px}
 .daskmap svg text{fill:currentColor;font:11px system-ui,sans-serif}
 .daskmap .daskmap-key{display:inline-block;width:10px;height:10px;margin:0 4px 0 0;border-radius:2px}
 """.replace("\n", "")

@@ -13,7 +13,7 @@ from daskmap.program.box import Layout, Shape
 from daskmap.program.program import Program
 from daskmap.report import text
 from daskmap.report.html import charts
-from daskmap.report.html.markup import note, row, section, table, view
+from daskmap.report.html.markup import note, row, section, table, tag, view
 from daskmap.report.html.tiles import colour_key, machine_picture, tensor_figure
 from daskmap.report.summary import Summary
 from daskmap.runtime.ledger import Measurement
@@ -32,13 +32,15 @@ def of_tensor(title: str, facts: Sequence[tuple[str, str]], shape: Shape, tiled:
 
 def of_machine(topology: Topology) -> str:
     def spelt(name: str, value: float) -> str:
-        if name.endswith("bandwidth"):
-            return f"{value / 1e9:,.3g} GB/s" if value < 1e12 else f"{value / 1e12:.3g} TB/s"
-        return f"{value / 1e12:.3g} TFLOP/s" if name == "flop_rate" else text.format_seconds(value)
+        if name in ("latency", "task_seconds"):
+            return text.format_seconds(value)
+        amount = f"{value / 1e9:.3g} G" if value < 1e12 else f"{value / 1e12:.3g} T"
+        return amount + ("FLOP/s" if name == "flop_rate" else "B/s")
 
     figures = [(name, spelt(name, value)) for name, value in asdict(topology.rates).items()]
     figures.insert(0, ("device_memory", format_bytes(topology.device_memory)))
-    return view(f"Machine of {topology}", row(table((), figures), machine_picture(topology)))
+    devices = tag("div", machine_picture(topology), note("A column is a node, and a square is a device."))
+    return view(f"Machine of {topology}", row(table((), figures), devices))
 
 
 def of_plan(summary: Summary, program: Program | None, graph: Callable[[], TaskGraph]) -> str:
