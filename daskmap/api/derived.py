@@ -14,6 +14,7 @@ from daskmap.api.functions import Casting, einsum, tensordot, where
 from daskmap.api.tensor import Tensor, TensorLike, mapped, optional_dtype, refuse_out, view_of
 from daskmap.ops import joining
 from daskmap.ops.reduction import Axis
+from daskmap.program.expr import clipped
 
 # Joining
 
@@ -159,10 +160,8 @@ def kron(a: TensorLike, b: TensorLike) -> Tensor:
 # Elements
 
 
-def clip(a: TensorLike, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tensor:
-    for name, bound in (("maximum", a_min), ("maximum", min), ("minimum", a_max), ("minimum", max)):
-        a = a if bound is None else mapped(name, a, bound)
-    return asarray(a)
+def clip(*arguments: Any, **keywords: Any) -> Tensor:
+    return asarray(clipped(mapped, *arguments, **keywords))
 
 
 def full_like(a: TensorLike, fill_value: Any, dtype: DTypeLike | None = None, shape: Any = None) -> Tensor:

@@ -82,12 +82,9 @@ class SparseTensor(Tensor, Wrapper):
         return f"<daskmap.Tensor shape={self.shape} dtype={self.dtype}, sparse along {self.sparse_axes}>"
 
     def _repr_html_(self) -> str:
-        from daskmap.report.html.views import of_tensor
+        from daskmap.report.html.views import of_sparse
 
-        entries = self._sparse.entries
-        count = f"{'at most ' * bool(entries.depth)}{entries.most * math.prod(entries.block):,}"
-        facts = [("sparse axes", ", ".join(map(str, self.sparse_axes)) or "none"), ("nonzeros", count)]
-        return of_tensor(self._title(getattr(entries, "name", None)), facts, self.shape, None)
+        return of_sparse(self._sparse)
 
     def _around(self, data: Any) -> Any:
         own = self._sparse.sorted()

@@ -22,16 +22,10 @@ from daskmap.ops import indexing, movement, reduction
 from daskmap.ops.elementwise import astype, elementwise
 from daskmap.ops.reduction import Axis
 from daskmap.program.op import DType
-from daskmap.program.values import Origin, Source, Value, View, sources_of
-from daskmap.topology import format_bytes
+from daskmap.program.values import View
 
 TensorLike: TypeAlias = Any
 """A Tensor, or anything that `asarray` takes."""
-_INPUTS = {
-    Origin.CLIENT: "an input in this process",
-    Origin.WORKERS: "an input that the workers read or make",
-    Origin.SYMBOL: "a symbol, without data",
-}
 
 
 def view_of(x: TensorLike, name: str | None = None) -> View:
@@ -144,13 +138,7 @@ class Tensor:
     def _repr_html_(self) -> str:
         from daskmap.report.html.views import of_tensor
 
-        value = self._view.value
-        facts = [("size", format_bytes(self.nbytes)), ("state", _state(value))]
-        tiled = value.placement() if isinstance(value, Persisted) else None
-        return of_tensor(self._title(getattr(value, "name", None)), facts, value.shape, tiled)
-
-    def _title(self, name: str | None) -> str:
-        return f"Tensor{f' {name}' if name else ''}: {' × '.join(map(str, self.shape)) or 'scalar'}, {self.dtype}"
+        return of_tensor(self._view)
 
     # Running
 
@@ -341,14 +329,6 @@ class Tensor:
     __lt__, __le__ = _binary("less"), _binary("less_equal")
     __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
     __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
-
-
-def _state(value: Value) -> str:
-    if isinstance(value, Source):
-        return "persisted" if isinstance(value, Persisted) else _INPUTS[value.origin]
-    inputs = sources_of([value])
-    names = [each.name for each in inputs if each.name][:8]
-    return f"lazy, from {len(inputs)} input{'s' * (len(inputs) > 1)}" + f" ({', '.join(names)})" * bool(names)
 
 
 def lazily(tensors: Sequence[TensorLike]) -> tuple[TensorLike, ...]:

@@ -14,7 +14,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from daskmap.errors import check_limit
 from daskmap.kernels.stencil.taps import tap
 from daskmap.kernels.stencil.update import Update
-from daskmap.program.expr import BOOL, COMPARISONS, FLOAT64, Expr, apply, cast, constant, number_of, where
+from daskmap.program.expr import BOOL, COMPARISONS, FLOAT64, Expr, apply, cast, clipped, constant, number_of, where
 
 _MOST_FACTORS = 64
 
@@ -101,7 +101,9 @@ class Cell(NDArrayOperatorsMixin):
         return called(ufunc.__name__, inputs)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
-        return _clip(*arguments, **keywords) if function is np.clip else called(function.__name__, arguments)
+        if function is np.clip:
+            return clipped(lambda name, *values: called(name, values), *arguments, **keywords)
+        return called(function.__name__, arguments)
 
     def __bool__(self) -> bool:
         raise TypeError(
@@ -135,12 +137,6 @@ def _elementwise(name: str, arity: int) -> Any:
 def _by_cell(ufunc: Any, method: str, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     made = getattr(ufunc, method)(*(np.array(each, object) for each in inputs), **keywords)
     return made.view(Cells) if isinstance(made, np.ndarray) else made
-
-
-def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
-    for name, bound in (("maximum", a_min), ("maximum", min), ("minimum", a_max), ("minimum", max)):
-        a = a if bound is None else called(name, (a, bound))
-    return a
 
 
 def called(name: str, arguments: tuple[Any, ...]) -> Any:

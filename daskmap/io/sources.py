@@ -12,7 +12,7 @@ from daskmap.kernels.gemm_batch.matrices import Listed, end_to_end
 from daskmap.kernels.simple import checked
 from daskmap.program.box import Box, Slices, blocks, grown, shape_of, slices_of, whole, within
 from daskmap.program.op import Array, DType
-from daskmap.program.values import Origin, Source, Storage
+from daskmap.program.values import Held, Origin, Source, Storage
 
 _WORTH_COPYING = 1 << 20
 
@@ -97,28 +97,11 @@ class ListSource(Source):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class PrivateSource(Source):
+class PrivateSource(Held):
     """A Zarr array or an HDF5 dataset that only this process can read, such as one in its memory."""
-
-    array: Any
-
-    @property
-    def origin(self) -> Origin:
-        return Origin.CLIENT
-
-    @property
-    def identity(self) -> Hashable:
-        return id(self.array)
-
-    @property
-    def client_bytes(self) -> int:
-        return self.nbytes
 
     def stamp(self) -> Hashable:
         return digest(self)
-
-    def read(self, box: Box) -> Array:
-        return np.asarray(self.array[slices_of(box)], self.dtype)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -49,10 +49,6 @@ class Join:
         return namespace_of(*tiles).concatenate(parts, self.axis, dtype=self.dtype, casting="unsafe")
 
 
-def concatenated(box: Box, *tiles: Array) -> Array:
-    return namespace_of(*tiles).concatenate(tiles)
-
-
 @dataclass(frozen=True, slots=True)
 class Apply:
     function: Callable[..., Any] = field(compare=False)

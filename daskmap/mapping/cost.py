@@ -135,7 +135,7 @@ class CostModel:
             if (variable := program.tensors[tensor]).origin is Origin.STORED:
                 continue
             held = variable.layout or holding_of(program, tensor, self.topology)
-            copies = not held.scattered if isinstance(held, Holding) else any(len(h) > 1 for h in held.holders)
+            copies = not held.scattered if isinstance(held, Holding) else held.has_copies
             turn = Turn.FIRST if step.op.time is not None and not read else None
             exchange = Exchange(variable.shape, variable.dtype.itemsize, access, held, merges=False, turn=turn)
             links.append(_Link(exchange, read, tensor in self.homed[number], copies, tensor))

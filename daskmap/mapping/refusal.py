@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from daskmap.errors import DoesNotFit
 from daskmap.mapping.cost import CostModel
 from daskmap.mapping.schedule import Mapping
-from daskmap.program.program import Program
 from daskmap.program.values import Origin
 from daskmap.topology import format_bytes
 
@@ -28,8 +27,9 @@ def refusal(model: CostModel, memory: int, *plans: Sequence[Mapping]) -> DoesNot
     tensor = max(taken, key=taken.__getitem__)
     culprit = program.tensors[tensor]
     remedy = _REMEDIES.get(culprit.origin, "")
+    layouts = [each.layout for each in program.tensors if each.layout]
     even = sum(program.tensors[each].nbytes for each in model.resident_shares) / model.topology.devices
-    if peaks[step] - model.resident_bytes + even <= memory and not _has_copies(program):
+    if peaks[step] - model.resident_bytes + even <= memory and not any(layout.has_copies for layout in layouts):
         remedy = (
             f"The resident inputs lie unevenly: one device holds {format_bytes(model.resident_bytes)} of them, "
             f"where an even share is {format_bytes(even)}. Persist them with daskmap.persist(..., spread=True) instead."
@@ -37,7 +37,7 @@ def refusal(model: CostModel, memory: int, *plans: Sequence[Mapping]) -> DoesNot
     elif culprit.storage and 2 * culprit.storage.workspace > taken[tensor]:
         remedy = f"Its chunks, of shape {culprit.storage.chunks}, are read whole. Smaller ones would need less."
     elif tensor in program.homes and program.steps[program.homes[tensor][0]].op.items:
-        remedy = "Batches and sparse products cannot be streamed. Multiply in slices, such as As[:n] by Bs[:n]."
+        remedy = "A batch or a sparse product cannot be streamed. Multiply it in slices, such as As[:n] by Bs[:n]."
     elif culprit.origin is Origin.STORED and program.steps[step].op.time is not None:
         remedy = "Each box has a halo for all the steps. Chain stencils of fewer steps, with daskmap.scratch set."
     elif tensor in program.results:
@@ -48,7 +48,3 @@ def refusal(model: CostModel, memory: int, *plans: Sequence[Mapping]) -> DoesNot
         f"  {culprit} takes {format_bytes(taken[tensor])} of it. {remedy}".rstrip(),
         peaks[step],
     )
-
-
-def _has_copies(program: Program) -> bool:
-    return any(len(holders) > 1 for each in program.tensors if each.layout for holders in each.layout.holders)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from daskmap.kernels.simple import Move, concatenated
+from daskmap.kernels.simple import Join, Move
 from daskmap.program.access import Access, Along, Flattened, Itemwise, Span, Wrapped
 from daskmap.program.box import Shape
 from daskmap.program.items import Items, running_total
@@ -71,10 +71,8 @@ def end_to_end(views: Sequence[View]) -> View:
     offsets = running_total(np.array([value.shape[0] for value in values]))
     own = Items(offsets, offsets)
     spans = (Itemwise(0, own, Items(np.array([0, *v.shape]), np.arange(2)), n) for n, v in enumerate(values))
-    reads = tuple(Access((span,)) for span in spans)
-    return result(
-        Op("pack", lettered([int(offsets[-1])], items=own), reads, (Write((0,), dtype),), concatenated), *values
-    )
+    reads, kernel = tuple(Access((span,)) for span in spans), Join(0, ((0,),) * len(values), dtype)
+    return result(Op("pack", lettered([int(offsets[-1])], items=own), reads, (Write((0,), dtype),), kernel), *values)
 
 
 def _resolved(old: Shape, wanted: Any) -> Shape:

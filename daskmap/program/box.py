@@ -72,6 +72,10 @@ class Layout:
     order: tuple[int | None, ...] | None = None
     """The axes along which device numbers grow, slowest first; None marks where other indices did."""
 
+    @property
+    def has_copies(self) -> bool:
+        return any(len(each) > 1 for each in self.holders)
+
     def tiles(self) -> list[Box]:
         axes = [list(itertools.starmap(range, itertools.pairwise(cuts))) for cuts in self.cuts]
         return list(itertools.product(*axes))

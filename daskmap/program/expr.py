@@ -176,3 +176,12 @@ def rewritten(
     for node in ordered(roots, given):
         new[node] = rule(node.on(*(new[each] for each in node.args)))
     return tuple(new[root] for root in roots)
+
+
+def clipped(
+    call: Callable[..., Any], a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> Any:
+    """`numpy.clip`, for any values on which `call(name, x, y)` applies a ufunc."""
+    for name, bound in (("maximum", a_min), ("maximum", min), ("minimum", a_max), ("minimum", max)):
+        a = a if bound is None else call(name, a, bound)
+    return a

@@ -6,10 +6,13 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
+from typing import Any
+
+import numpy as np
 
 from daskmap.errors import check_limit
 from daskmap.program.access import Access, Axes
-from daskmap.program.box import Box, Shape
+from daskmap.program.box import Box, Shape, slices_of
 from daskmap.program.op import Array, DType, Op
 
 
@@ -110,6 +113,28 @@ class Source(Value):
 
     def read(self, box: Box) -> Array:
         raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Held(Source):
+    """An object of this process that can be sliced like an array."""
+
+    array: Any
+
+    @property
+    def origin(self) -> Origin:
+        return Origin.CLIENT
+
+    @property
+    def identity(self) -> Hashable:
+        return id(self.array)
+
+    @property
+    def client_bytes(self) -> int:
+        return self.nbytes
+
+    def read(self, box: Box) -> Array:
+        return np.asarray(self.array[slices_of(box)], self.dtype)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,7 +1,7 @@
 """The one Op on sparse tensors: for each group of entries, the sum of products of rows that the entries pick."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,11 +13,10 @@ from daskmap.kernels.sparse.cuda import RUN
 from daskmap.kernels.sparse.task import Reading, SparseProduct
 from daskmap.ops.movement import leading
 from daskmap.program.access import Access, Along, Itemwise
-from daskmap.program.box import Box, slices_of
 from daskmap.program.groups import Groups, Indices
 from daskmap.program.op import Array, DType, Index, Op, Role, Write
 from daskmap.program.pattern import Pattern
-from daskmap.program.values import Origin, Source, Value, View, result
+from daskmap.program.values import Held, Value, View, result
 
 WORTH_A_KERNEL = 1 << 20
 """Multiplications. Fewer go to SciPy, unless a method is named."""
@@ -29,29 +28,12 @@ Keeper = Callable[[Op, Sequence[Value]], Sequence[Value]]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Table(Source):
+class Table(Held):
     """An array of daskmap's own, which never changes."""
-
-    array: Array
 
     @classmethod
     def of(cls, array: Array, name: str) -> "Table":
         return cls(array.shape, array.dtype, name, array)
-
-    @property
-    def origin(self) -> Origin:
-        return Origin.CLIENT
-
-    @property
-    def identity(self) -> Hashable:
-        return id(self.array)
-
-    @property
-    def client_bytes(self) -> int:
-        return self.nbytes
-
-    def read(self, box: Box) -> Array:
-        return self.array[slices_of(box)]
 
 
 class Factor(NamedTuple):

@@ -1,16 +1,18 @@
 """The views of a tensor, a machine, a plan and a run."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict
 from xml.etree.ElementTree import Element
 
+from daskmap.io.tiles import Persisted
 from daskmap.lowering.graph import TaskGraph
 from daskmap.mapping.cost import holding_of
 from daskmap.mapping.grids import layout_of
 from daskmap.mapping.schedule import Schedule
-from daskmap.program.box import Layout, Shape
+from daskmap.ops.sparse.entries import Sparse
 from daskmap.program.program import Program
+from daskmap.program.values import Origin, Source, Value, View, sources_of
 from daskmap.report import text
 from daskmap.report.html import charts
 from daskmap.report.html.markup import note, row, section, table, tag, view
@@ -22,12 +24,40 @@ from daskmap.topology import Topology, format_bytes
 _MOST_ROWS, _MOST_TENSORS, _MOST_TILES = 60, 24, 6144
 _MOST_KERNELS = 20_000
 """Of a plan whose task graph is built just for its picture."""
+_INPUTS = {
+    Origin.CLIENT: "an input in this process",
+    Origin.WORKERS: "an input that the workers read or make",
+    Origin.SYMBOL: "a symbol, without data",
+}
 
 
-def of_tensor(title: str, facts: Sequence[tuple[str, str]], shape: Shape, tiled: tuple[Layout, Topology] | None) -> str:
+def _title(name: str | None, tensor: View | Sparse) -> str:
+    return f"Tensor{f' {name}' if name else ''}: {' × '.join(map(str, tensor.shape)) or 'scalar'}, {tensor.dtype}"
+
+
+def _state(value: Value) -> str:
+    if isinstance(value, Source):
+        return "persisted" if isinstance(value, Persisted) else _INPUTS[value.origin]
+    inputs = sources_of([value])
+    names = [each.name for each in inputs if each.name][:8]
+    return f"lazy, from {len(inputs)} input{'s' * (len(inputs) > 1)}" + f" ({', '.join(names)})" * bool(names)
+
+
+def of_tensor(tensor: View) -> str:
+    value = tensor.value
+    title = _title(value.name if isinstance(value, Source) else None, tensor)
+    facts = table((), [("size", format_bytes(value.nbytes)), ("state", _state(value))], left=(0, 1))
+    tiled = value.placement() if isinstance(value, Persisted) else None
     if not tiled or not 0 < len(tiled[0].holders) <= _MOST_TILES:
-        return view(title, table((), facts, left=(0, 1)))
-    return view(title, row(table((), facts, left=(0, 1)), tensor_figure("", shape, *tiled)), *colour_key(tiled[1]))
+        return view(title, facts)
+    return view(title, row(facts, tensor_figure("", value.shape, *tiled)), *colour_key(tiled[1]))
+
+
+def of_sparse(tensor: Sparse) -> str:
+    entries = tensor.entries
+    count = f"{'at most ' * bool(entries.depth)}{entries.most * math.prod(entries.block):,}"
+    facts = [("sparse axes", ", ".join(map(str, tensor.sparse_axes)) or "none"), ("nonzeros", count)]
+    return view(_title(getattr(entries, "name", None), tensor), table((), facts, left=(0, 1)))
 
 
 def of_machine(topology: Topology) -> str:
