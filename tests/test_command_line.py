@@ -24,6 +24,9 @@ def daskmap(tmp_path, monkeypatch, capsys):
     np.save("a.npy", sample((30, 20)))
     zarr.create_array("b.zarr", data=sample((20, 10)))
 
+    zarr.create_array("damaged.zarr", data=np.ones((2, 2)))
+    Path("damaged.zarr/c/0/0").write_bytes(b"junk")
+
     def command(line):
         try:
             status = main(shlex.split(line))
@@ -67,6 +70,10 @@ def test_run_writes_the_einsum_of_files_here_and_on_a_cluster(daskmap, client):
         ("plan ij ij=1 --nodes 0", "positive integer"),
         ("plan ij ij=1 --nodes many", "invalid int value"),
         ("plan ij ij=1 --dtype fish", "not understood"),
+        ("plan ij ij=1 --dtype f8,,", "not a dtype"),
+        ("plan ij --json ij=1", "taken for a file"),
+        ("run ij a.npy -o c.npy", "should end in .zarr"),
+        ("run ij damaged.zarr -o c.zarr", "damaged.zarr cannot be decoded"),
         ("plan ij ij=1 --memory lots", "positive number of bytes"),
         ("plan ij ij=1 --html a.npy", "a.npy exists"),
         ("plan ij ij=1 --machine a.npy", "not a daskmap calibration"),

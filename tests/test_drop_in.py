@@ -18,6 +18,7 @@ from daskmap.api import execution
 A, B, CUBE, V = sample((6, 5)), sample((4, 5), "int32"), sample((4, 5, 6), "complex128"), sample((5,), "float32")
 SQUARE = A.T @ A + np.eye(5)
 HOLED = np.where(A > 1, np.nan, A) * np.r_[np.nan, np.ones(4)]
+SKIPPING = np.nansum, np.nanprod, np.nanmean, np.nanstd, np.nanmax, np.nanmin
 
 
 @pytest.fixture
@@ -52,7 +53,11 @@ CALLS = {
     "clip": lambda t: np.clip(t(A), a_max=1, a_min=-2) + t(A).clip(min=0),
     "like": lambda t: np.zeros_like(t(B)) + np.ones_like(t(V)) + np.full_like(t(B), 2.5),
     "isclose": lambda t: np.isclose(t(HOLED), A + 1e-9) ^ np.allclose(t(HOLED), HOLED, equal_nan=True),
-    "without NaN": lambda t: np.stack([f(t(HOLED), axis=0) for f in (np.nansum, np.nanmean, np.nanmax, np.nanmin)]),
+    "without NaN": lambda t: np.stack([f(t(HOLED), axis=0) for f in SKIPPING]),
+    "lists and take": lambda t: t(CUBE)[..., [1, 2, 0, -1], :][[3, 3]].take(2, axis=-1) + np.take(t(A), [7, 8, 1, 1]),
+    "pad": lambda t: np.pad(t(B), ((1, 0), (2, 3)), constant_values=7),
+    "round": lambda t: (t(CUBE) / 7).round(2) + np.round(t(B) * 17, -1)[..., None] + np.count_nonzero(t(A)),
+    "weak scalars": lambda t: np.isclose(t(V) / 10, 0.1, 1e-9, 0) + np.full_like(t(A), V).mT[:, 0],
     "solve": lambda t: np.linalg.solve(t(SQUARE), CUBE) + np.linalg.solve(SQUARE, t(V))[:, None],
     "inv and cholesky": lambda t: np.linalg.inv(t(SQUARE)) + np.linalg.cholesky(t(SQUARE)),
     "svd": lambda t: np.linalg.svd(t(CUBE)).Vh[:, :5] + np.linalg.svd(t(CUBE), False)[0][..., :1],
@@ -62,7 +67,7 @@ CALLS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:Mean of empty slice", "ignore:All-NaN")
+@pytest.mark.filterwarnings("ignore:Mean of empty slice", "ignore:All-NaN", "ignore:Degrees of freedom")
 @pytest.mark.parametrize("name", CALLS)
 def test_numpys_function_stays_lazy_and_gives_numpys_answer(name, tiling, runs):
     tensor = CALLS[name](dm.asarray)
@@ -70,7 +75,7 @@ def test_numpys_function_stays_lazy_and_gives_numpys_answer(name, tiling, runs):
     tiling.check(tensor, CALLS[name](np.asarray), spreads=False)
 
 
-@pytest.mark.filterwarnings("ignore:Mean of empty slice", "ignore:All-NaN")
+@pytest.mark.filterwarnings("ignore:Mean of empty slice", "ignore:All-NaN", "ignore:Degrees of freedom")
 def test_they_run_as_one_program_on_a_cluster(cluster):
     names = ["concatenate", "stack", "diagonal", "outer", "solve", "svd", "eigh", "qr"]
     cluster.check([CALLS[name](dm.asarray) for name in names], [CALLS[name](np.asarray) for name in names])
@@ -128,6 +133,9 @@ def test_zeros_ones_and_random_are_made_on_the_workers(cluster):
         (lambda t: np.linalg.solve(0 * t[1:], V).compute(), np.linalg.LinAlgError, "Singular"),
         (lambda t: np.linalg.norm(t, "max"), ValueError, "Invalid norm order"),
         (lambda t: np.linalg.eig(t), TypeError, r"numpy\.linalg\.eig is not supported"),
+        (lambda t: np.where(t), TypeError, r"this form of numpy\.where"),
+        (lambda t: t[[0, 6]], IndexError, "index 6 is out of bounds"),
+        (lambda t: dm.asarray([[t[0, 0]]]), TypeError, r"stack\(\)"),
         (lambda t: np.dot(t, V, out=V), TypeError, "no out="),
         (lambda t: dm.random(3, int), TypeError, "float32 or float64"),
         (
@@ -150,16 +158,22 @@ def test_opt_einsum_builds_one_program(cluster, runs, operand):
     cluster.check(tensor, np.einsum(subscripts, *arrays))
 
 
+def test_a_number_is_formatted_and_rounded_as_numpys_is():
+    total = dm.asarray(A).sum() / 7
+    assert (f"{total:.3f}", round(total, 2)) == (f"{A.sum() / 7:.3f}", round(A.sum() / 7, 2))
+
+
 def test_xarray_builds_one_program(cluster, runs):
     def program(wrap):
         a = xarray.DataArray(wrap(A), {"x": np.arange(6)}, ("x", "y"))
         b = xarray.DataArray(wrap(B), dims=("z", "y"))
         product = xarray.dot(a, b, dim="y")
         made = np.exp(product / 50) * a.sel(x=2).mean() - (a * b).sum("y").T + a.where(a > 0).max("y")
+        made = made + (a.data * a).std("y") + (a + a.isel(x=[1, 2, 4])).sum()
         return xarray.concat([made, product.isel(z=slice(1, 3))], "z")
 
     made = program(dm.asarray)
-    assert "daskmap" in repr(made) and not runs
+    assert "daskmap" in repr(made) and "concatenate" in repr(dm.plan(made)) and not runs
     cluster.check(made.data, program(np.asarray).data)
 
 

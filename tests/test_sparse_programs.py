@@ -159,6 +159,8 @@ def test_layouts_go_with_their_array():
         lambda t: np.sum(t**2),
         lambda t: t.sum(1, keepdims=True),
         lambda t: t.mean(-1),
+        lambda t: (square := t * t) + square,
+        lambda t: t / (t * t).sum() / np.arange(1, 7),
         lambda t: t.conj().real,
     ],
 )
@@ -170,7 +172,8 @@ def test_what_keeps_zeros_zero_stays_sparse(function):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda t: t + 1, lambda t: dm.exp(t), lambda t: t + np.ones(5), lambda t: t @ t.T, lambda t: t * t, np.asarray,
+        lambda t: t + 1, lambda t: dm.exp(t), lambda t: t + np.ones(5), lambda t: t @ t.T, np.asarray,
+        lambda t: t * (2 * t),
         lambda t: t.max(), lambda t: t[0], lambda t: t.reshape(-1), lambda t: 1 / t, lambda t: t.to_dask(),
         lambda t: dm.apply(np.sum, t, shape=(), dtype=float), lambda t: dm.plan(t, into="t.zarr"),
         lambda t: dm.ttm(t, t.T, 1), lambda t: dm.ttm(np.ones((3, 4)), t, 1),
@@ -189,6 +192,12 @@ def test_an_operation_that_would_densify_says_so(function):
         (lambda t: dm.ttm(t, np.ones((4, 2)), 0, method="fast"), ValueError, "method must be"),
         (lambda t: dm.asarray(sparse.full((2, 2), 1.0)), ValueError, "fill_value is 1.0"),
         (lambda t: dm.persist(t, checkpoint="t.zarr"), TypeError, "only dense tensors"),
+        (lambda t: dm.asarray(scipy.sparse.csr_array(([1, 2], [0, 1], [0, 10**8, 2]))), ValueError, "damaged"),
+        (
+            lambda t: setattr((y := dm.compute(t)[0]).data, "shape", (1, -1)) or dm.asarray(y),
+            ValueError,
+            "data of shape",
+        ),
         (lambda t: t.coords[0].fill(9) or dm.asarray(t), ValueError, "damaged"),
         (lambda t: [t := dm.asarray(t) * 2 for _ in range(999)], dm.LimitExceeded, "one sparse tensor"),
     ],
@@ -214,6 +223,18 @@ def test_time_and_memory_follow_the_nonzeros_where_extents_overflow():
         made.todense()
     with pytest.raises(dm.LimitExceeded, match="todense"):
         dm.asarray(tensor).todense()
+
+
+def test_the_rank_of_a_model_at_the_nonzeros_is_summed_in_blocks():
+    (matrix, dense), v = scattered((300, 300), 40_000), sample((300, 256))
+    run = check(SQUARE, [dm.einsum("ij,ir,jr->ij", matrix, v, v)], [dense * (v @ v.T)], memory="8 MiB")
+    assert run.peak_bytes < 2**22
+
+
+def test_a_product_is_dense_unless_it_would_be_vast_beside_its_operands():
+    tall = scipy.sparse.coo_array(([1.0], ([7], [3])), (10**7, 50))
+    assert dm.matmul(tall, dm.symbol((50, 4096))).sparse_axes == (0,)
+    assert type(dm.matmul(scipy.sparse.coo_array((10**7, 10**7)), dm.symbol(10**7))) is dm.Tensor
 
 
 def power_law(count=200_000, shape=(5000, 3000, 40_000)):

@@ -139,7 +139,7 @@ def test_a_small_slice_of_an_input_loads_only_itself():
     assert asked == [(slice(5, 8), slice(10**9 - 2, 10**9))]
 
 
-@pytest.mark.parametrize("key", [7, (0, 0, 0), (..., ...), [0, 1], np.array([True] * 7), 1.0, True], ids=str)
+@pytest.mark.parametrize("key", [7, (0, 0, 0), (..., ...), [[0, 1]], np.array([True] * 7), 1.0, True], ids=str)
 def test_bad_and_fancy_indices_are_refused(key):
     with pytest.raises(IndexError):
         dm.asarray(seq(7, 5))[key]

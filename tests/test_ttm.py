@@ -149,10 +149,12 @@ def test_a_program_runs_each_kernel_on_tiles(device, method):
     (tensor, dense), u, v = SPECIAL["one giant fibre"](), sample((700, 5)), sample((4, 2))
     chain = dm.ttm(dm.ttm(tensor, device.put(u), 2, method=method), v, 1, method=method)
     mttkrp = dm.einsum("ijk,jr,kr->ir", tensor, sample((4, 5)), u)
-    made = dm.compute(chain, chain.todense(), mttkrp, machine=dm.Machine(1, 3), spread=True)
+    sampled = dm.einsum("ijk,jr,kr->ij", tensor, sample((4, 5)), u).todense()
+    made = dm.compute(chain, chain.todense(), mttkrp, sampled, machine=dm.Machine(1, 3), spread=True)
     for each in (made[0].todense(), made[1]):
         assert_same(each, by_numpy(by_numpy(dense, u, 2), v, 1))
     assert_same(made[2], np.einsum("ijk,jr,kr->ir", dense, sample((4, 5)), u))
+    assert_same(made[3], np.einsum("ijk,jr,kr->ij", dense, sample((4, 5)), u))
 
 
 @pytest.mark.gpu

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from daskmap.api import creation, derived, functions, linalg
+from daskmap.api import creation, linalg
 
 sys.modules["dask.arraymap"], sys.modules["dask.arraymap.linalg"] = sys.modules[__name__], linalg
 
@@ -20,4 +20,4 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(name)
     if name in ("array", "asarray"):
         return creation.asarray
-    return getattr(functions, name, None) or getattr(derived, name, None) or getattr(np, name)
+    return getattr(np, name)

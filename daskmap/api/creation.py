@@ -88,11 +88,12 @@ def ones(shape: int | Sequence[int], dtype: DTypeLike = "float64") -> Tensor:
     return full(shape, 1, np.dtype(dtype))
 
 
-def random(shape: int | Sequence[int], dtype: DTypeLike = "float64", *, seed: int | None = None) -> Tensor:
+def random(shape: int | Sequence[int], dtype: DTypeLike = "float64", *, seed: Any = None) -> Tensor:
     """`numpy.random.default_rng(seed).random(shape, dtype)`, made on the workers. It is the same at every run."""
     if (real := np.dtype(dtype)) not in (np.float32, np.float64):
         raise TypeError(f"random makes float32 or float64, not {real}")
-    return _generated(Uniform(extents := _shape(shape), real, np.random.SeedSequence(seed)), extents, real)
+    sequence = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
+    return _generated(Uniform(extents := _shape(shape), real, sequence), extents, real)
 
 
 def apply(f: Callable[..., Any], *tensors: TensorLike, shape: Any, dtype: Any) -> Any:

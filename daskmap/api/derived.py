@@ -57,7 +57,23 @@ def hstack(tup: Iterable[TensorLike], **keywords: Any) -> Tensor:
     return concatenate(tensors, int(tensors[0].ndim > 1), **keywords)
 
 
+def pad(array: TensorLike, pad_width: Any, mode: str = "constant", constant_values: Any = 0) -> Tensor:
+    if mode != "constant" or not np.isscalar(constant_values):
+        raise TypeError("a Tensor is padded only with one constant")
+    for axis, widths in enumerate(np.broadcast_to(pad_width, (array.ndim, 2)).tolist()):
+        before, after = (
+            full((*array.shape[:axis], n, *array.shape[axis + 1 :]), constant_values, array.dtype) for n in widths
+        )
+        array = concatenate([before, array, after], axis) if any(widths) else array
+    return array
+
+
 # Axes
+
+
+def take(a: TensorLike, indices: Any, axis: int | None = None) -> Tensor:
+    tensor = ravel(a) if axis is None else a
+    return tensor[(*[slice(None)] * normalize_axis_index(axis or 0, tensor.ndim), indices)]
 
 
 def ravel(a: TensorLike, order: str = "C") -> Tensor:
@@ -164,12 +180,37 @@ def clip(*arguments: Any, **keywords: Any) -> Tensor:
     return asarray(clipped(mapped, *arguments, **keywords))
 
 
-def full_like(a: TensorLike, fill_value: Any, dtype: DTypeLike | None = None, shape: Any = None) -> Tensor:
-    return full(a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype)
+def full_like(
+    a: TensorLike,
+    fill_value: Any,
+    dtype: DTypeLike | None = None,
+    order: str = "K",
+    subok: bool = True,
+    shape: Any = None,
+) -> Tensor:
+    shape, dtype = a.shape if shape is None else shape, a.dtype if dtype is None else dtype
+    if np.isscalar(fill_value):
+        return full(shape, fill_value, dtype)
+    return broadcast_to(asarray(fill_value).astype(dtype), shape)
+
+
+def round(a: TensorLike, decimals: int = 0) -> Tensor:
+    if a.dtype.kind != "f":
+        if a.dtype.kind == "c":
+            return round(a.real, decimals) + 1j * round(a.imag, decimals)
+        return a if decimals >= 0 else round(a.astype(float), decimals).astype(a.dtype)
+    scale = 10.0 ** abs(decimals)
+    return mapped("rint", a * scale) / scale if decimals >= 0 else mapped("rint", a / scale) * scale
+
+
+def count_nonzero(a: TensorLike, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
+    return (a != 0).sum(axis, keepdims=keepdims)
 
 
 def isclose(a: TensorLike, b: TensorLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
-    left, right = (each if each.dtype.kind in "fc" else each.astype(float) for each in map(asarray, (a, b)))
+    # Python's numbers stay as they are, to promote weakly.
+    operands: Any = (each if isinstance(each, int | float | complex) else asarray(each) * 1.0 for each in (a, b))
+    left, right = operands
     is_near = (abs(left - right) <= atol + rtol * abs(right)) & mapped("isfinite", right) | (left == right)
     return is_near | (left != left) & (right != right) if equal_nan else is_near
 
@@ -182,16 +223,32 @@ def nansum(a: TensorLike, *arguments: Any, **keywords: Any) -> Tensor:
     return _without_nan(a, 0).sum(*arguments, **keywords)
 
 
-def nanmean(a: TensorLike, axis: Axis = None, dtype: DTypeLike | None = None, keepdims: bool = False) -> Tensor:
+def nanprod(a: TensorLike, *arguments: Any, **keywords: Any) -> Tensor:
+    return _without_nan(a, 1).prod(*arguments, **keywords)
+
+
+def nanmean(a: TensorLike, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Tensor:
     kept = np.ones(1, a.dtype).mean(dtype=dtype).dtype
     return (nansum(a, axis, kept, keepdims=keepdims) / (a == a).sum(axis, keepdims=keepdims)).astype(kept)
 
 
-def nanmax(a: TensorLike, axis: Axis = None, keepdims: bool = False) -> Tensor:
+def nanvar(
+    a: TensorLike, axis: Axis = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
+) -> Tensor:
+    total = where(a == a, abs(a - nanmean(a, axis, dtype, keepdims=True)) ** 2, 0).sum(axis, keepdims=keepdims)
+    freedom = (a == a).sum(axis, keepdims=keepdims) - ddof
+    return where(freedom > 0, total / freedom, math.nan).astype(total.dtype)
+
+
+def nanstd(*arguments: Any, **keywords: Any) -> Tensor:
+    return mapped("sqrt", nanvar(*arguments, **keywords))
+
+
+def nanmax(a: TensorLike, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
     return _unless_all_nan(_without_nan(a, -math.inf).max(axis, keepdims=keepdims), a, axis, keepdims)
 
 
-def nanmin(a: TensorLike, axis: Axis = None, keepdims: bool = False) -> Tensor:
+def nanmin(a: TensorLike, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
     return _unless_all_nan(_without_nan(a, math.inf).min(axis, keepdims=keepdims), a, axis, keepdims)
 
 

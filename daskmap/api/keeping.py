@@ -19,6 +19,8 @@ class Keeping:
 
     def __call__(self, op: Op, inputs: Sequence[Value]) -> list[Value]:
         """They are placed as the Op alone would best have them."""
+        if (client := self._options["client"]) and client.status != "running":
+            return list(inputs)
         tables = [each for each in inputs if isinstance(each, Table)]
         if new := {each.identity: each for each in tables if each.identity not in self._resident}:
             others = (self._found(x) if isinstance(x, Table) else Source(x.shape, x.dtype, None) for x in inputs)

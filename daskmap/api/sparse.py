@@ -14,7 +14,7 @@ from daskmap.api import running
 from daskmap.api.execution import Location, check_room
 from daskmap.api.keeping import Keeping
 from daskmap.api.options import Options
-from daskmap.api.sparse_arrays import SparseArray, densifying, is_compact
+from daskmap.api.sparse_arrays import SparseArray, densifying
 from daskmap.api.tensor import Tensor, TensorLike, optional_dtype, refuse_out, view_of
 from daskmap.api.wrapper import Wrapper
 from daskmap.errors import LIMITS, LimitExceeded
@@ -171,7 +171,7 @@ def product(
     sparse = {n: each for n, each in enumerate(operands) if isinstance(each, Sparse)}
     chosen, *others = [n for n, each in sparse.items() if not _is_dense_in_effect(each)] or [min(sparse)]
     if others:
-        raise TypeError("an operation takes one sparse operand. This would densify a second; call todense() on it.")
+        raise TypeError("this would densify a second sparse operand. Call todense() on it, or work on its .data.")
     taken = [sparse[n].dense() if n in sparse and n != chosen else each for n, each in enumerate(operands)]
     dtype = np.result_type(*(each.dtype for each in operands)) if dtype is None else dtype
     return sparse_contraction.contract(network, taken, dtype, method)
@@ -179,7 +179,7 @@ def product(
 
 def _is_dense_in_effect(sparse: Sparse) -> bool:
     entries = sparse.entries
-    return bool(entries.block or not entries.extents) and is_compact(entries.extents, entries.most)
+    return bool(entries.block or not entries.extents) and entries.is_compact
 
 
 def contracted(
@@ -188,19 +188,23 @@ def contracted(
     if len(views := [each for each in operands if isinstance(each, View)]) == len(operands):
         return Tensor(contraction.contract(network, views, dtype, optimize))
     made = product(network, operands, dtype)
-    return tensor_of(made.dense() if is_compact(made.entries.extents, made.entries.most) else made)
+    return tensor_of(made.dense() if made.entries.is_compact else made)
 
 
 def mapped(function: str, arguments: Sequence[TensorLike]) -> Tensor:
     """An elementwise function with a sparse argument."""
     operands = [each if isinstance(each, Scalar) else operand_of(each) for each in arguments]
     tensors = [each for each in operands if isinstance(each, View | Sparse)]
-    if len(tensors) == 1 and isinstance(only := tensors[0], Sparse):
+    if len(set(tensors)) == 1 and isinstance(only := tensors[0], Sparse):
+        operands = [only if isinstance(each, Sparse) else each for each in operands]
         with np.errstate(all="ignore"):
             of_zero = getattr(np, function)(*(np.zeros(1, only.dtype) if each is only else each for each in operands))
         if of_zero[0] == 0:
             on_values = partial(_on_values, function, [None if each is only else each for each in operands])
             return SparseTensor(only)._mapped(on_values, of_zero.dtype)
+    elif function == "divide" and isinstance(operands[0], Sparse) and isinstance(divisor := operands[1], View):
+        dtype = np.divide(*(np.ones(1, each.dtype) for each in tensors)).dtype
+        return mapped("multiply", [arguments[0], 1 / Tensor(divisor).astype(dtype)])
     elif function == "multiply":
         names = axis_names(len(broadcast(function, [each.shape for each in tensors])))
         terms = [names[len(names) - len(each.shape) :] for each in tensors]

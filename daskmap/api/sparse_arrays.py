@@ -9,15 +9,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from daskmap.api.execution import check_room
 from daskmap.kernels.arrays import moved, namespace_of, on_gpu
+from daskmap.ops.sparse.entries import is_compact
 from daskmap.program.op import Array, DType
 from daskmap.program.pattern import Order, Pattern
-
-_SMALL, _SPARE = 1 << 20, 16
-
-
-def is_compact(extents: tuple[int, ...], entries: int) -> bool:
-    """Whether a product with these sparse axes is in effect dense: at most one is left, and it is not vastly long."""
-    return len(extents) <= 1 and math.prod(extents) <= _SMALL + _SPARE * entries
 
 
 def densifying(shape: tuple[int, ...]) -> TypeError:
@@ -34,6 +28,8 @@ class SparseArray:
     """
 
     def __init__(self, pattern: Pattern, data: Array, sparse_axes: Order) -> None:
+        if not isinstance(pattern, Pattern):
+            raise TypeError("a SparseArray comes from compute(). For an input, use scipy.sparse.coo_array.")
         self._pattern, self._data, self._sparse_axes = pattern, data, sparse_axes
 
     @property
@@ -45,10 +41,16 @@ class SparseArray:
         """The blocks. Its later axes are the dense ones, in order."""
         return self._data
 
+    @data.setter
+    def data(self, values: Array) -> None:
+        self._data[...] = values
+
     @cached_property
     def coords(self) -> NDArray[np.int64]:
         """A row for each sparse axis and a column for each block, from 0 and in lexicographic order."""
-        return self._pattern.coords.astype(np.int64)
+        coords = self._pattern.coords.astype(np.int64)
+        coords.flags.writeable = False
+        return coords
 
     @property
     def _stored(self) -> list[int]:
@@ -77,7 +79,9 @@ class SparseArray:
         )
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        if self.ndim == len(self.sparse_axes) > 0 or not is_compact(self._pattern.extents, self.nnz):
+        if self.ndim == len(self.sparse_axes) > 0 or not is_compact(
+            self._pattern.extents, self.data.shape[1:], self.nnz
+        ):
             raise densifying(self.shape)
         if copy is False:
             raise ValueError("a SparseArray cannot become a NumPy array without a copy")

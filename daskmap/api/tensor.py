@@ -28,15 +28,25 @@ TensorLike: TypeAlias = Any
 """A Tensor, or anything that `asarray` takes."""
 
 
+def is_labelled(x: Any) -> bool:
+    """Whether it is xarray's, and wraps a Tensor."""
+    return hasattr(type(x), "dims") and isinstance(getattr(x, "data", None), Tensor)
+
+
+def _has_tensors(x: Any) -> bool:
+    return isinstance(x, Tensor) or (isinstance(x, list | tuple) and any(map(_has_tensors, x)))
+
+
 def view_of(x: TensorLike, name: str | None = None) -> View:
+    x = x.data if is_labelled(x) else x
     if isinstance(x, Tensor):
         return x._view
     if is_sparse(x):
         raise densifying(x.shape)
     if isinstance(x, Wrapper):
         raise TypeError(f"a {type(x).__name__} is not a tensor; its elements are, as its .data")
-    if isinstance(x, list | tuple) and any(isinstance(each, Tensor) for each in x):
-        raise TypeError("a list of Tensors is not a tensor; pass them as separate arguments")
+    if _has_tensors(x):
+        raise TypeError("a list of Tensors is not a tensor; pass them as separate arguments, or stack() them")
     return View.of(source_for(x, name))
 
 
@@ -71,7 +81,8 @@ def _unary(function: str) -> Callable[["Tensor"], "Tensor"]:
 
 def _binary(function: str) -> Callable[["Tensor", TensorLike], "Tensor"]:
     def method(self: "Tensor", other: TensorLike) -> "Tensor":
-        return NotImplemented if other is None or isinstance(other, str) else mapped(function, self, other)
+        declines = other is None or isinstance(other, str) or is_labelled(other)
+        return NotImplemented if declines else mapped(function, self, other)
 
     return method
 
@@ -115,6 +126,10 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         return self._view.value.nbytes
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -187,6 +202,12 @@ class Tensor:
     def item(self) -> Any:
         return self._scalar("a number").item()
 
+    def __format__(self, specification: str) -> str:
+        return format(self.item(), specification) if specification else str(self)
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
+
     def __complex__(self) -> complex:
         return complex(self._scalar("complex"))
 
@@ -195,7 +216,7 @@ class Tensor:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         from daskmap.api.dispatch import call_ufunc
 
-        return call_ufunc(ufunc, method, inputs, keywords)
+        return NotImplemented if any(map(is_labelled, inputs)) else call_ufunc(ufunc, method, inputs, keywords)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
         from daskmap.api.dispatch import call_function
@@ -207,6 +228,10 @@ class Tensor:
     @property
     def T(self) -> "Tensor":
         return self.transpose()
+
+    @property
+    def mT(self) -> "Tensor":
+        return self.swapaxes(-1, -2)
 
     def transpose(self, *axes: Any) -> "Tensor":
         return Tensor(movement.transpose(self._view, (axes[0] if len(axes) == 1 else axes) if axes else None))
@@ -224,6 +249,8 @@ class Tensor:
 
     copy, dot, trace, diagonal, clip = map(_method, (np.copy, np.dot, np.trace, np.diagonal, np.clip))
     ravel, flatten, squeeze, swapaxes = map(_method, (np.ravel, np.ravel, np.squeeze, np.swapaxes))
+
+    round, take, conjugate = map(_method, (np.round, np.take, np.conjugate))
 
     def __getitem__(self, key: Any) -> "Tensor":
         return Tensor(indexing.getitem(self._view, key))

@@ -46,6 +46,10 @@ def _check_factor(shape: Shape, of_tensor: Shape, mode: int) -> None:
         raise ValueError(f"ttm: along mode {mode} of shape {of_tensor}, u must have shape {wanted}, not {shape}{hint}")
 
 
+def _is_array(given: Any) -> bool:
+    return on_gpu(given) or (isinstance(given, np.ndarray) and not isinstance(given, np.ma.MaskedArray | np.matrix))
+
+
 class Ttm:
     """`ttm` on a NumPy or CuPy matrix, with the sparse tensor laid out once for that mode."""
 
@@ -92,14 +96,14 @@ class Ttm:
 
     def __call__(self, u: Array, *, out: SparseArray | Array | None = None) -> SparseArray:
         """The result is on the device of `u`. `out` is an earlier result, or an array like its `data`."""
-        if not (isinstance(u, np.ndarray) or on_gpu(u)) or u.dtype.kind not in "biufc" or np.ma.isMA(u):
+        if not _is_array(u) or u.dtype.kind not in "biufc":
             raise TypeError(f"u must be a NumPy or CuPy array of numbers, not {type(u).__name__}. See daskmap.ttm.")
         _check_factor(u.shape, self._shape, self._mode)
         check_current(device_of(u))
         method, working = Method(self.method_for(u)), self._working(u)
         tile, values, columns = self._tables(u, working, method is Method.COORDINATE)
         block = [u.shape[1] if axis == self._place else 1 for axis in range(1, values.ndim)]
-        operands = [Operand(values), Operand((u if on_gpu(u) else np.asarray(u)).reshape(len(u), *block), columns)]
+        operands = [Operand(values), Operand(u.reshape(len(u), *block), columns)]
 
         dtype, shape = np.result_type(self._values.dtype, u.dtype), np.broadcast_shapes(values.shape[1:], tuple(block))
         if out is None:
@@ -128,7 +132,7 @@ class Ttm:
             if out.sparse_axes != self._kept or not out._pattern.matches(self._heads):
                 raise ValueError("out has other fibres than this product. Give one of its own earlier results.")
             out = out.data
-        if not (type(out) is np.ndarray or on_gpu(out)) or (out.dtype, device_of(out)) != (dtype, device_of(u)):
+        if not _is_array(out) or (out.dtype, device_of(out)) != (dtype, device_of(u)):
             raise TypeError(f"out must be an earlier result or an array, of dtype {dtype} and on the device of u")
         if out.shape != shape:
             raise ValueError(f"out has shape {out.shape}, and the result's data has {shape}")

@@ -31,8 +31,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(left)}")
     try:
         return arguments.command(arguments)
-    except (DaskmapError, OSError, ValueError, TypeError) as error:
-        print(f"daskmap: {' '.join(str(error).split()) or 'the scheduler did not answer in time'}", file=sys.stderr)
+    except (DaskmapError, OSError, ValueError, TypeError, RuntimeError, EOFError) as error:
+        notes = (each for each in getattr(error, "__notes__", ()) if not each.startswith("daskmap:"))
+        message = " ".join(". ".join([str(error), *notes]).split())
+        print(f"daskmap: {message or 'the scheduler did not answer in time'}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -26,7 +26,7 @@ daskmap run "ijk,jr,kr->ir" t.tns.gz b.npy c.npy -o m.zarr --scheduler tcp://hea
 def register(commands: Any) -> None:
     planning, running = add_command(commands, plan, _PLANS), add_command(commands, run, _RUNS)
     for each in (planning, running):
-        each.add_argument("subscripts", help="as for numpy.einsum. Quote them: a shell takes > for itself.")
+        each.add_argument("subscripts", help="letters, as for numpy.einsum. Quote them: a shell takes > for itself.")
         each.add_argument("--memory", metavar="SIZE", help='the budget of each device, such as "40 GiB"')
         each.add_argument("--spread", action="store_true", help="use every device, even where fewer would be faster")
         each.add_argument("--overwrite", action="store_true", help="replace the output if it exists")
@@ -35,15 +35,29 @@ def register(commands: Any) -> None:
     planning.add_argument("--nodes", type=int, metavar="N", help="default: 1, or the machine's")
     planning.add_argument("--devices", type=int, metavar="N", help="of each node; default: 1, or the machine's")
     planning.add_argument("--machine", type=Path, metavar="FILE", help="from `daskmap calibrate`; default: H100s")
-    planning.add_argument("--dtype", default="float64", help="default: float64")
+    planning.add_argument("--dtype", type=_dtype, default="float64", help="default: float64")
     planning.add_argument("--strategy", choices=STRATEGIES, default=STRATEGIES[0])
     forms = planning.add_mutually_exclusive_group()
     for flag, meaning in (("--json", "for Plan.from_json"), ("--html", "as a page with pictures")):
-        forms.add_argument(flag, nargs="?", const="-", metavar="FILE", help=f"{meaning}; default: standard output")
+        forms.add_argument(
+            flag, nargs="?", const="-", type=_file, metavar="FILE", help=f"{meaning}; default: standard output"
+        )
 
     running.add_argument("words", nargs="+", metavar="FILE", help="an operand: .npy, Zarr, .tns, .ttx or .mtx")
     running.add_argument("-o", "--output", required=True, metavar="OUT.zarr")
     add_connection(running, "--scheduler", "default: Dask's scheduler-address setting, or else this process")
+
+
+def _dtype(text: str) -> str:
+    if not text.isalnum():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a dtype, such as float32")
+    return text
+
+
+def _file(text: str) -> str:
+    if set(text) & set("=>,"):
+        raise argparse.ArgumentTypeError(f"{text!r} would be taken for a file. Put this flag last")
+    return text
 
 
 def _options(arguments: argparse.Namespace) -> Options:
@@ -100,6 +114,8 @@ def run(arguments: argparse.Namespace) -> int:
     """Run an einsum on files, and write the result as a Zarr array."""
     if Path(arguments.output).exists() and not arguments.overwrite:
         raise FileExistsError(f"{arguments.output} exists. Pass --overwrite, or name another output.")
+    if Path(arguments.output).suffix in (".npy", ".npz", ".h5", ".tns", ".mtx"):
+        raise ValueError(f"the result is a Zarr array, so {arguments.output} should end in .zarr")
     result = einsum(arguments.subscripts, *map(load, arguments.words)).todense()
     with connected(arguments) as client, contextlib.nullcontext() if client is None else client.as_current():
         result.to_zarr(arguments.output, arguments.overwrite, **_options(arguments))

@@ -132,9 +132,13 @@ class ZarrSource(FileSource):
     """The path, or for a remote array its StorePath."""
 
     def read(self, box: Box) -> Array:
-        if isinstance(self.store, str) and is_plain(array := self._unchanged(open_zarr(self.store))):
-            return read_plain(array, self.store, box)
-        return super().read(box)
+        try:
+            if isinstance(self.store, str) and is_plain(array := self._unchanged(open_zarr(self.store))):
+                return read_plain(array, self.store, box)
+            return super().read(box)
+        except (RuntimeError, ValueError, EOFError) as error:  # Each codec has its own.
+            error.add_note(f"A chunk of {self.store} cannot be decoded.")
+            raise
 
     @contextlib.contextmanager
     def _reader(self) -> Iterator[Reader]:

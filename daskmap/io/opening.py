@@ -16,6 +16,8 @@ from daskmap.program.values import Source
 
 _OTHER_FORMATS = {
     **dict.fromkeys((".h5", ".hdf5", ".hdf", ".nc"), "Open it with h5py, and give a dataset to asarray()."),
+    **dict.fromkeys((".txt", ".csv", ".dat"), "If it lists a sparse tensor's entries, name it .tns."),
+    **dict.fromkeys((".bz2", ".xz", ".zst"), "Unpack it first."),
     ".zip": "If it is a Zarr store, unzip it, or open it with zarr and give the array to asarray().",
     ".npz": "Open it with numpy.load, and give an array to asarray().",
 }

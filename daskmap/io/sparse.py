@@ -33,6 +33,10 @@ class Contents:
     values: Array
     _sorted: dict[Order, Array] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if self.values.shape[:1] != (len(self.pattern),):
+            raise ValueError(f"a sparse array has {len(self.pattern)} entries, and data of shape {self.values.shape}")
+
     def values_by(self, order: Order) -> Array:
         if order not in self._sorted:
             _, permutation = self.pattern.transposed(order)
@@ -124,13 +128,19 @@ def contents_of(array: Any) -> Contents:
 
 
 def _coordinates(array: Any) -> Any:
+    # SciPy's conversion trusts these, and would crash.
+    if (
+        len(starts := moved(getattr(array, "indptr", ()), gpu=False))
+        and (np.diff(starts, prepend=0, append=len(array.indices)) < 0).any()
+    ):
+        raise ValueError("the sparse array is damaged: its indptr does not ascend within its indices")
     return array.asformat("coo")
 
 
 def _digest(array: Any) -> int:
     is_in_arrays = getattr(getattr(array, "data", None), "dtype", np.dtype(object)).kind != "O"
     parts = vars(array if is_in_arrays else _coordinates(array))
-    hasher = xxh3_128(f"{array.shape} {array.dtype}".encode())
+    hasher = xxh3_128(f"{array.shape} {array.dtype} {getattr(array, 'fill_value', 0)}".encode())
     for part in (parts[name] for name in _PARTS if name in parts):
         for each in part if isinstance(part, tuple) else [part]:
             hasher.update(np.ascontiguousarray(moved(each, gpu=False)).reshape(-1).view(np.uint8).data)

@@ -12,7 +12,7 @@ import numpy as np
 
 from daskmap.errors import check_limit
 from daskmap.io.sparse import Contents
-from daskmap.io.sparse_text import Line, Text, hint, quoted
+from daskmap.io.sparse_text import Line, Text, quoted
 from daskmap.program.box import Shape
 from daskmap.program.op import Array, DType
 from daskmap.program.pattern import Pattern
@@ -90,9 +90,10 @@ def _tns(text: Text, shape: Shape | None) -> _Header:
     if first.fields in (["tensor"], ["matrix"], ["ktensor"]):
         raise text.refusal(first.number, f"this is pyttb's {first.fields[0]}, and only its sptensor is sparse")
     if widths[0] == 1:
-        extents = _extents(text, lines, f"an entry, or the count of axes{hint(first)}", 1)
+        extents = _extents(text, lines, "an entry, or the count of axes", 1)
         return _Header(lines[1].number + 1, len(extents), extents)
-    if widths[0] == 2 and first.fields[0].isdecimal() and widths[1:3] == [int(first.fields[0][:9]) + n for n in (0, 1)]:
+    order = int(first.fields[0][:9]) if first.fields[0].isdecimal() else 0
+    if widths[:3] == [2, order, order + 1] or (widths == [2, order] and order != 2):
         extents = _extents(text, lines, "the counts of axes and of entries", 2)
         return _Header(lines[1].number + 1, len(extents), extents, int(first.fields[1]))
     return _Header(first.number, widths[0] - 1)
@@ -122,6 +123,8 @@ def _matrix_market(text: Text, banner: Line) -> _Header:
     shape, count = tuple(numbers[:order]), math.prod(numbers) if lists_all else numbers[-1]
     if lists_all and field == "pattern":
         raise text.refusal(banner.number, "an array needs values, so it cannot be a pattern")
+    if (field, symmetry) == ("unsigned-integer", "skew-symmetric"):
+        raise text.refusal(banner.number, "a skew-symmetric matrix needs values with a sign")
     if symmetry != "general":
         if shape != (shape[0], shape[0]):
             raise text.refusal(line.number, f"only a square matrix can be {symmetry}, and this has shape {shape}")

@@ -78,7 +78,9 @@ class Text:
         except ValueError:
             numbers = [-1]
         if not all(0 <= number < 2**63 for number in numbers) or count not in (None, len(numbers)):
-            raise self.refusal(line.number, f"it should have {meaning}, and has {quoted(' '.join(line.fields))}")
+            raise self.refusal(
+                line.number, f"it should have {meaning}, and has {quoted(' '.join(line.fields))}{_hint(line)}"
+            )
         return numbers
 
     def table(self, first: int, order: int, value: DType) -> tuple[Array, Array]:
@@ -121,7 +123,7 @@ class Text:
         (count,), fields = value.shape, line.fields
         if len(fields) != order + count:
             wanted = f"{order} coordinates and {['no value', 'a value', 'a real and an imaginary part'][count]}"
-            raise self.refusal(line.number, f"it has {len(fields)} fields, where an entry has {wanted}{hint(line)}")
+            raise self.refusal(line.number, f"it has {len(fields)} fields, where an entry has {wanted}{_hint(line)}")
         coords = [self._number(line, field, np.dtype(np.int64), "coordinate") for field in fields[:order]]
         return coords, [self._number(line, field, value.base, "value") for field in fields[order:]]
 
@@ -132,7 +134,7 @@ class Text:
             if "_" not in field and float(field).is_integer():
                 return dtype.type(int(field) if abs(float(field)) >= 2**53 else int(float(field)))
         kind = "a number" if dtype.kind == "f" else "an integer of 64 bits"
-        raise self.refusal(line.number, f"the {meaning} {quoted(field)} is not {kind}{hint(line)}")
+        raise self.refusal(line.number, f"the {meaning} {quoted(field)} is not {kind}{_hint(line)}")
 
 
 def _split(numbered: Iterable[tuple[int, str]]) -> Iterator[Line]:
@@ -145,7 +147,7 @@ def quoted(text: str) -> str:
     return repr(text if len(text) <= 60 else text[:60] + "…")
 
 
-def hint(line: Line) -> str:
+def _hint(line: Line) -> str:
     has_commas = any("," in field or ";" in field for field in line.fields)
     return ". Fields are separated by spaces or tabs, and decimals have a point." * has_commas
 

@@ -1,4 +1,4 @@
-"""Basic indexing: slices, integers, None and Ellipsis."""
+"""Indexing by slices, integers, None and Ellipsis; and by one list of integers, as slices joined."""
 
 import operator
 from collections.abc import Sequence
@@ -6,14 +6,44 @@ from typing import Any
 
 import numpy as np
 
+from daskmap.errors import check_limit
 from daskmap.kernels.simple import Move
+from daskmap.ops.joining import concatenate
 from daskmap.program.access import Access, Along
 from daskmap.program.box import volume, whole
-from daskmap.program.op import Op, Write, lettered
+from daskmap.program.op import Array, Op, Write, lettered
 from daskmap.program.values import Excerpt, Source, Value, View, result
 
 
 def getitem(view: View, key: Any) -> View:
+    entries = key if isinstance(key, tuple) else (key,)
+    lists = [n for n, each in enumerate(entries) if isinstance(each, list | np.ndarray) and _is_list(np.asarray(each))]
+    # Beside an integer, NumPy would move the list's axis.
+    if len(lists) != 1 or sum(each is not ... and not isinstance(each, slice) for each in entries) > 1:
+        return _basic(view, key)
+    (at,) = lists
+    rest = _basic(view, (*entries[:at], slice(None), *entries[at + 1 :]))
+    is_late = any(each is ... for each in entries[:at])
+    return taken(rest, np.asarray(entries[at]), len(view.shape) - len(entries) + at if is_late else at)
+
+
+def _is_list(array: Array) -> bool:
+    return array.ndim == 1 and array.dtype.kind in "iu"
+
+
+def taken(view: View, positions: Array, axis: int) -> View:
+    extent, positions = view.shape[axis], positions.astype(np.int64)
+    if outside := positions[(positions < -extent) | (positions >= extent)].tolist():
+        raise IndexError(f"index {outside[0]} is out of bounds for axis {axis} with size {extent}")
+    positions %= max(extent, 1)
+    runs = np.split(positions, np.flatnonzero(np.diff(positions) != 1) + 1)
+    check_limit("runs of neighbours in a list of indices", len(runs), "Multiply by a sparse matrix instead.")
+    slices = (slice(run[0], run[-1] + 1) if len(run) else slice(0) for run in runs)
+    parts = [_basic(view, (*[slice(None)] * axis, each)) for each in slices]
+    return concatenate(parts, axis, view.dtype) if parts[1:] else parts[0]
+
+
+def _basic(view: View, key: Any) -> View:
     selections = [range(extent) for extent in view.value.shape]
     shown: list[int | None] = []
     emptied = []
@@ -60,8 +90,8 @@ def _entry(entry: Any) -> Any:
     if isinstance(entry, int | np.integer) and not isinstance(entry, bool):
         return operator.index(entry)
     raise IndexError(
-        f"a Tensor takes integers, slices, None and '...' as indices, not {type(entry).__name__}; "
-        "for a mask, use where()"
+        f"a Tensor takes integers, slices, None and '...' as indices, or one list of integers among slices, "
+        f"not this {type(entry).__name__}; for a mask, use where()"
     )
 
 

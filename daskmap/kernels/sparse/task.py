@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from daskmap.kernels.arrays import arranged, namespace_of, on_gpu
+from daskmap.kernels.arrays import arranged, moved, namespace_of, on_gpu
 from daskmap.kernels.sparse import multiply
 from daskmap.kernels.sparse.choice import Method
-from daskmap.kernels.sparse.tile import Operand, Tile
+from daskmap.kernels.sparse.tile import BLOCK, Operand, Tile
 from daskmap.program.access import Axes
-from daskmap.program.box import Box
+from daskmap.program.box import Box, Shape, shape_of
 from daskmap.program.op import Array, DType
 
 
@@ -29,6 +29,8 @@ class SparseProduct:
     readings: tuple[Reading, ...]
     dtype: DType
     has_empty: bool
+    summed: tuple[int, ...]
+    """Dense axes, counted from 0."""
 
     def __call__(self, box: Box, ends: Array, *tiles: Array) -> Array:
         contiguous, rest, operands = namespace_of(ends).ascontiguousarray, iter(tiles), []
@@ -44,4 +46,25 @@ class SparseProduct:
         tile = Tile(
             len(array if positions is None else positions), contiguous(ends), rows, box[0].start, self.has_empty
         )
+        if self.summed:
+            return self._summed(tile, operands, shape_of(box[1 : array.ndim]))
         return multiply(self.methods[on_gpu(ends)], tile, operands, self.dtype)
+
+    def _summed(self, tile: Tile, operands: list[Operand], block: Shape) -> Array:
+        """A few groups at a time, since the terms of all would be many times the size of the result."""
+        gpu, xp = on_gpu(tile.ends), namespace_of(tile.ends)
+        out = xp.zeros(
+            (len(tile.ends), *(extent for n, extent in enumerate(block) if n not in self.summed)), self.dtype
+        )
+        operands = [each._replace(array=xp.ascontiguousarray(each.array, self.dtype)) for each in operands]
+        ends, step, start = moved(tile.ends, gpu=False), max(BLOCK[gpu] // max(math.prod(block), 1), 1), 0
+        for first in range(0, len(out), step):
+            own = slice(first, first + step)
+            run = slice(start, start := int(ends[own][-1] - ends[-1]) + tile.entries)
+            rows = None if tile.rows is None else tile.rows[run]
+            part = Tile(run.stop - run.start, tile.ends[own], rows, tile.first_row + first, tile.has_empty)
+            given = [Operand(array[run]) if at is None else Operand(array, at[run]) for array, at in operands]
+            out[own] = multiply(self.methods[gpu], part, given, self.dtype).sum(
+                tuple(1 + n for n in self.summed), self.dtype
+            )
+        return out

@@ -10,6 +10,9 @@ from typing import NamedTuple
 
 from daskmap.program.op import Array, DType
 
+BLOCK = 1 << 17, 1 << 22
+"""Elements of terms that are spelt out at a time, on a CPU and on a GPU."""
+
 
 @dataclass(frozen=True, slots=True)
 class Tile:

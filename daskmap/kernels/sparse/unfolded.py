@@ -11,12 +11,9 @@ from typing import Any
 import numpy as np
 
 from daskmap.kernels.arrays import moved, namespace, on_gpu
-from daskmap.kernels.sparse.tile import Operand, Tile
+from daskmap.kernels.sparse.tile import BLOCK, Operand, Tile
 from daskmap.program.box import Shape
 from daskmap.program.op import Array
-
-_BLOCK = 1 << 16, 1 << 22
-"""Elements of terms that are gathered at a time, on a CPU and on a GPU."""
 
 
 def _matrix(values: Array, columns: Array, offsets: Array, width: int) -> Any:
@@ -43,7 +40,7 @@ def multiply(tile: Tile, operands: Sequence[Operand], shape: Shape) -> Array:
 def _in_blocks(offsets: Array, operands: Sequence[Operand], out: Array) -> Array:
     """Any other product: its terms are spelt out, and a matrix of ones sums them."""
     gpu = on_gpu(out)
-    xp, length = namespace(gpu), max(_BLOCK[gpu] // math.prod(out.shape[1:]), 1)
+    xp, length = namespace(gpu), max(BLOCK[gpu] // math.prod(out.shape[1:]), 1)
     edges = np.union1d(np.r_[0 : offsets[-1] : length, offsets[-1]], offsets[::length]).tolist()
     for start, stop in itertools.pairwise(edges):
         first, last = int(np.searchsorted(offsets, start, "right")) - 1, int(np.searchsorted(offsets, stop))

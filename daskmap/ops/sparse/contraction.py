@@ -59,10 +59,8 @@ class _Chain:
             pending = [each for each in pending if not any(each is taken for taken in group)]
             needed = {*self._output, *(name for each in pending for name in each.names)}
             self._multiply(group, needed)
-            if not needed.issuperset(self._dense):
-                self._on_blocks([], [name for name in self._dense if name in needed], accumulator(self._dtype))
         if not set(self._output).issuperset(self._sparse):
-            self._multiply([], self._output)
+            self._multiply([], {*self._output, *(name for each in pending for name in each.names)})
         kept = [name for name in self._output if name not in self._sparse]
         if pending or set(kept) != set(self._dense) or self._entries.dtype != self._dtype:
             self._on_blocks(pending, kept, self._dtype)
@@ -94,10 +92,9 @@ class _Chain:
             aligned = view.select([names.index(name) if name in names else None for name in rows + dense])
             factors.append(Gathered(aligned, tuple(map(self._sparse.index, rows))))
         terms = ",".join(map(join, [self._sparse + self._dense, *(each.names for each in group)]))
-        recipe = Recipe(
-            f"sparse {terms}->{join(kept + dense)}", tuple(map(self._sparse.index, kept)), factors, self._method
-        )
-        block = tuple(self._extents[name] for name in dense)
+        summed, dense = tuple(n for n, x in enumerate(dense) if x not in needed), [x for x in dense if x in needed]
+        label, axes = f"sparse {terms}->{join(kept + dense)}", tuple(map(self._sparse.index, kept))
+        recipe, block = Recipe(label, axes, factors, summed, self._method), tuple(map(self._extents.__getitem__, dense))
         self._entries = Product(self._entries, recipe, block, accumulator(self._dtype))
         self._sparse, self._dense = kept, dense
 

@@ -22,6 +22,8 @@ from daskmap.program.op import DType
 from daskmap.program.pattern import Order, Pattern
 from daskmap.program.values import View
 
+_SMALL, _SPARE = 1 << 22, 16
+
 
 @dataclass(frozen=True, slots=True)
 class Sorted:
@@ -42,6 +44,11 @@ class Sorted:
         return replace(self, pattern=pattern, values=self.summed("reorder", singly, Factor(self.values, picks)))
 
 
+def is_compact(extents: Shape, block: Shape, elements: int) -> bool:
+    """Whether a product is in effect dense: it has at most one sparse axis, and is not vast beside `elements`."""
+    return len(extents) <= 1 and math.prod(extents + block) <= _SMALL + _SPARE * elements
+
+
 class Entries(ABC):
     """Dense blocks at some places along sparse axes. A plain sparse tensor's blocks are single numbers."""
 
@@ -50,9 +57,14 @@ class Entries(ABC):
         self.extents, self.block, self.dtype = extents, block, dtype
         self.most: int = operand if isinstance(operand, int) else operand.most
         """It has no more entries than this."""
+        self.largest_factor: int = 0 if isinstance(operand, int) else operand.largest_factor
         self.depth: int = 0 if isinstance(operand, int) else operand.depth + 1
         check_limit("operations on one sparse tensor", self.depth, "Persist a result along the way.")
         check_limit("axes in one tensor", len(extents + block))
+
+    @property
+    def is_compact(self) -> bool:
+        return is_compact(self.extents, self.block, self.most * math.prod(self.block) + self.largest_factor)
 
     @abstractmethod
     def sorted(self, order: Order) -> Sorted: ...
@@ -118,15 +130,18 @@ class Recipe:
     kept: Order
     """The operand's sparse axes that are not summed."""
     factors: Sequence[Gathered]
+    summed: Order
+    """The dense axes of the terms that are summed too."""
     method: Method | None
 
 
 class Product(Entries):
-    """Its blocks have the operand's dense axes first."""
+    """Its terms have the operand's dense axes first."""
 
     def __init__(self, operand: Entries, recipe: Recipe, block: Shape, dtype: DType) -> None:
         super().__init__(tuple(operand.extents[axis] for axis in recipe.kept), block, dtype, operand)
         self._operand, self._recipe = operand, recipe
+        self.largest_factor = max([self.largest_factor, *(math.prod(each.view.shape) for each in recipe.factors)])
 
     def sorted(self, order: Order) -> Sorted:
         return self._made(order, is_dense=False)
@@ -138,12 +153,12 @@ class Product(Entries):
         recipe, rank = self._recipe, len(self._operand.block)
         wanted = tuple(dict.fromkeys([*(recipe.kept[axis] for axis in order), *range(len(self._operand.extents))]))
         given = self._operand.sorted(wanted)
-        factors = [Factor(given.values.select([*range(1 + rank), *[None] * (len(self.block) - rank)]))]
+        factors = [Factor(given.values.select([*range(1 + rank), *[None] * (len(self.block + recipe.summed) - rank)]))]
         for view, axes in recipe.factors:
             factors.append(Factor(view, given.pattern.positions(tuple(map(wanted.index, axes))), len(axes)))
         groups, heads = given.pattern.fibres(len(order))
         summation = Summation(recipe.label, given.pattern, accumulator(self.dtype), given.keeper, recipe.method)
-        values = summation(_filled(given.pattern, len(order)) if is_dense else groups, factors)
+        values = summation(_filled(given.pattern, len(order)) if is_dense else groups, factors, recipe.summed)
         return Sorted(heads, astype(values, self.dtype), given.keeper)
 
 

@@ -14,8 +14,8 @@ from daskmap.kernels.sparse.task import Reading, SparseProduct
 from daskmap.ops.movement import leading
 from daskmap.program.access import Access, Along, Itemwise
 from daskmap.program.groups import Groups, Indices
-from daskmap.program.op import Array, DType, Index, Op, Role, Write
-from daskmap.program.pattern import Pattern
+from daskmap.program.op import Array, Combine, DType, Index, Op, Role, Write
+from daskmap.program.pattern import Order, Pattern
 from daskmap.program.values import Held, Value, View, result
 
 WORTH_A_KERNEL = 1 << 20
@@ -52,12 +52,12 @@ class Summation:
     keeper: Keeper | None
     method: Method | None = None
 
-    def __call__(self, groups: Groups, factors: Sequence[Factor]) -> View:
-        """It has a row for each group."""
+    def __call__(self, groups: Groups, factors: Sequence[Factor], summed: Order = ()) -> View:
+        """It has a row for each group, and the factors' dense axes that are not `summed`."""
         if not groups.split:
-            return self._step(self.label, groups, factors)
+            return self._step(self.label, groups, factors, summed)
         pieces, of_pieces = groups.split
-        return self._step("sum of pieces", of_pieces, [Factor(self._step(self.label, pieces, factors))])
+        return self._step("sum of pieces", of_pieces, [Factor(self._step(self.label, pieces, factors, summed))], ())
 
     def _methods(self, groups: Groups, factors: Sequence[Factor], width: int) -> tuple[Method, Method]:
         if self.dtype.char not in GENERATED:
@@ -74,12 +74,15 @@ class Summation:
         on_cpu, on_gpu = (m if is_ttm or m is not Method.UNFOLDED else Method.HIERARCHICAL for m in (on_cpu, on_gpu))
         return Method.UNFOLDED if groups.entries * width * len(factors) < WORTH_A_KERNEL else on_cpu, on_gpu
 
-    def _step(self, label: str, groups: Groups, factors: Sequence[Factor]) -> View:
+    def _step(self, label: str, groups: Groups, factors: Sequence[Factor], summed: Order) -> View:
         block, size = np.broadcast_shapes(*(f.view.shape[f.row_axes :] for f in factors)), self.dtype.itemsize
         methods, (own, entries) = self._methods(groups, factors, width := math.prod(block)), groups.items
         each_entry = Itemwise(0, own, entries) if len(groups) else Along(0)
         indices = [Index("fibres", len(groups), items=own or None)]
-        indices += [Index(f"r{n + 1}" if len(block) > 1 else "r", extent) for n, extent in enumerate(block)]
+        for n, extent in enumerate(block):
+            indices.append(
+                Index(f"r{n + 1}" if block[1:] else "r", extent, Role.REDUCED if n in summed else Role.PARALLEL)
+            )
 
         inputs: list[tuple[Value, Access, int]] = [(Table.of(groups.ends, "ends"), Access.along([0]), 16)]
         if Method.COORDINATE in methods:
@@ -106,8 +109,9 @@ class Summation:
             label=label,
             indices=tuple(indices),
             reads=reads,
-            writes=(Write(tuple(range(1 + len(block))), self.dtype),),
-            kernel=SparseProduct(methods, tuple(readings), self.dtype, not groups.lengths.least),
+            writes=(Write((0, *(1 + n for n in range(len(block)) if n not in summed)), self.dtype),),
+            kernel=SparseProduct(methods, tuple(readings), self.dtype, not groups.lengths.least, summed),
+            combine=Combine("add", self.dtype) if summed else None,
             flops=_FLOPS * work / max(math.prod(index.extent for index in indices), 1),
             workspace=workspace,
         )
