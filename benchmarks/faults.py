@@ -17,6 +17,7 @@ import zarr
 from distributed import WorkerPlugin
 
 import daskmap as dm
+from daskmap.runtime.keys import run_of
 
 WORKERS = 4
 PATIENT = {"distributed.deploy.lost-worker-timeout": "1 hour"}
@@ -44,7 +45,7 @@ class Assassin(WorkerPlugin):
         self.task, self.mark = task, Path(mark)
 
     def transition(self, key, start, finish, **details):
-        if finish == "executing" and key[0].startswith("daskmap-") and key[2] == self.task and not self.mark.exists():
+        if finish == "executing" and run_of(key) and key[2] == self.task and not self.mark.exists():
             self.mark.touch()
             os.kill(os.getpid(), signal.SIGKILL)
 

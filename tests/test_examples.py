@@ -98,4 +98,8 @@ def test_cp_and_tucker_of_indian_pines_match_numpy_and_solve_each_program_once(c
         _, errors = errors_of("indian_pines.py", capsys, cube)
     assert len(errors) == 2 and max(errors) < 1e-9
     assert len(solved) == len(set(solved))
-    assert sum(any(step.op.label == "solve" for step in program.steps) for program in solved) == 1
+    sweeps = [program for program in solved if any(step.op.label == "solve" for step in program.steps)]
+    assert [any(each.layout for each in program.tensors) for program in sweeps] == [
+        False,
+        True,
+    ]  # To place, and to run.

@@ -22,8 +22,8 @@ import daskmap as dm
 MIB = 1 << 20
 UNPLANNED = 4 * MIB
 """What a worker's process may grow by beside the tiles: Dask's own state, and pages of BLAS's buffers."""
-SMALL = {"memory_limit": "500 MB", "preload": ["import sys\nsys.modules['cupy'] = None"]}
-"""Where CuPy is installed, dask.array imports it, which alone takes 200 MB of such a worker."""
+SMALL = {"memory_limit": "500 MB", "preload": ["import sys\nsys.modules.update(cupy=None, sparse=None, pandas=None)"]}
+"""Where these are installed, dask.array imports them, which takes up to 200 MB of such a worker."""
 
 on_linux = pytest.mark.skipif(not os.path.exists("/proc/self/clear_refs"), reason="reads Linux's high-water mark")
 
