@@ -8,16 +8,19 @@ CUDA_READY := .venv-cuda$(CUDA)/ready
 TOOLS_READY := .tools/ready
 ON_CPUS := CUDA_VISIBLE_DEVICES=
 
-.PHONY: demo test test-slow test-pinned test-deploy gpu-check has-gpu lint bench
+.PHONY: demo test test-slow test-release test-pinned test-deploy gpu-check has-gpu lint bench
 
 demo: $(READY)
 	$(BIN)/python examples/mp2.py
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow and not deploy"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow and not release and not deploy"
 
 test-slow: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
+
+test-release: $(READY)
+	$(BIN)/pytest -q -n 2 -m release
 
 test-pinned: $(CUDA_READY)
 	$(ON_CPUS) $(CUDA_BIN)/pytest -q -n 2 --dist loadfile -m "not deploy" $(TESTS)

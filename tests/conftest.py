@@ -14,6 +14,8 @@ import daskmap as dm
 # Unless told otherwise, each idle worker takes a twentieth of a core.
 os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"
 os.environ["DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL"] = "500ms"
+# Where pydata sparse is installed, dask.array imports it and Numba, at a second or two for each worker.
+os.environ["DASK_DISTRIBUTED__WORKER__PRELOAD"] = repr(["import sys\nsys.modules.setdefault('sparse', None)"])
 dask.config.refresh()
 
 settings.register_profile(

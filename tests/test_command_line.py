@@ -97,7 +97,7 @@ def test_help_has_examples(daskmap, command):
     assert f"examples:\n  daskmap {command}" in daskmap(f"{command} --help")[1]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.timeout(600)
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
 def test_a_wheel_and_a_git_url_each_install_a_typed_package_that_runs_the_main_job(tmp_path):

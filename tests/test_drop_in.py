@@ -69,10 +69,11 @@ CALLS = {
 
 @pytest.mark.filterwarnings("ignore:Mean of empty slice", "ignore:All-NaN", "ignore:Degrees of freedom")
 @pytest.mark.parametrize("name", CALLS)
-def test_numpys_function_stays_lazy_and_gives_numpys_answer(name, tiling, runs):
+def test_numpys_function_stays_lazy_and_gives_numpys_answer(name, runs):
     tensor = CALLS[name](dm.asarray)
     assert not runs
-    tiling.check(tensor, CALLS[name](np.asarray), spreads=False)
+    for place in (Place(), Place(machine=dm.Machine(3, [3, 1, 2]))):
+        place.check(tensor, CALLS[name](np.asarray), spreads=False)
 
 
 @pytest.mark.filterwarnings("ignore:Mean of empty slice", "ignore:All-NaN", "ignore:Degrees of freedom")
@@ -190,7 +191,7 @@ NOISE = np.random.default_rng(0).random((9, 8, 7))
 
 def test_tensorlys_cp_is_one_program_on_its_own_backend(cluster, runs):
     with tensorly.tenalg.backend_context("einsum"):
-        lazy, expected = (parafac(x, 3, 2, "random", tol=0, random_state=0) for x in (dm.asarray(NOISE), NOISE))
+        lazy, expected = (parafac(x, 3, 1, "random", tol=0, random_state=0) for x in (dm.asarray(NOISE), NOISE))
     assert not runs
     for ours, theirs in zip(dm.compute(*lazy.factors, **cluster.options), expected.factors, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-9)

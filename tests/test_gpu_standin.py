@@ -27,7 +27,7 @@ def test_the_gpu_suite_passes_on_a_stand_in_for_cupy(files):
     assert "skipped" not in on_the_stand_in("-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", "-m", "gpu", *paths)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("name", "last_row"), [("gpu_primitives", "| 32³ |"), ("gpu_stencils", "| j2d5pt |"), ("gpu_ttm", "Not written")]
 )

@@ -202,7 +202,7 @@ def test_the_optimum_under_a_binding_cap_equals_brute_force(tensor, shape, share
     under_a_binding_cap(tensor, shape, share, brute_force)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @settings(max_examples=4)
 @given(products(st.integers(4, 5)), st.sampled_from([(2, 2), (4, 1)]), st.floats(0.75, 0.98))
 def test_the_optimum_of_longer_programs_under_a_binding_cap_equals_milp(tensor, shape, share):

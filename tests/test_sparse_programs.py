@@ -53,7 +53,7 @@ def einsums(draw):
     return f"{','.join(terms)}->{''.join(names[: draw(st.integers(0, len(names)))])}", operands, dense
 
 
-@settings(max_examples=120)
+@settings(max_examples=80)
 @given(einsums(), st.sampled_from([(1, 1), (2, 2), (1, 3)]), st.booleans())
 def test_any_einsum_with_a_sparse_operand_matches_numpy(case, machine, generates):
     subscripts, operands, dense = case

@@ -28,7 +28,9 @@ def swept(device, update, x, *arguments, coefficients=(), **keywords):
     return device.get(StencilSweep(update, x, *arguments, coefficients=fields, **keywords)(x))
 
 
-@pytest.mark.parametrize("name", BENCHMARKS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (len(b.offsets) > 100)) for n, b in BENCHMARKS.items()]
+)
 def test_the_papers_benchmarks_match_gcc_on_the_cpu(name):
     benchmark = BENCHMARKS[name]
     x, stencil = (
