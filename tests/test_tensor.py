@@ -272,3 +272,4 @@ def test_importing_loads_nothing_heavy():
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "daskmap" in loaded
     assert not {"distributed", "z3", "llvmlite", "cupy"} & set(loaded)
+    subprocess.run([sys.executable, "-c", "import sys, daskmap; assert 'dask' not in sys.modules"], check=True)

@@ -13,7 +13,7 @@ from daskmap.api.creation import asarray, full
 from daskmap.api.functions import Casting, einsum, tensordot, where
 from daskmap.api.tensor import Tensor, TensorLike, mapped, optional_dtype, refuse_out, view_of
 from daskmap.ops import joining
-from daskmap.ops.reduction import Axis
+from daskmap.ops.reduction import Axis, axes_of
 from daskmap.program.expr import clipped
 
 # Joining
@@ -104,7 +104,7 @@ def _numbered(rearranged: Callable[..., Any], rank: int, *arguments: Any) -> tup
 
 
 def flip(m: TensorLike, axis: Axis = None) -> Tensor:
-    axes = normalize_axis_tuple(range(m.ndim) if axis is None else axis, m.ndim)
+    axes = axes_of(m.ndim, axis)
     return m[tuple(slice(None, None, -1 if n in axes else 1) for n in range(m.ndim))]
 
 

@@ -5,13 +5,12 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from daskmap.api.creation import asarray
 from daskmap.api.tensor import Tensor, TensorLike, mapped, view_of
 from daskmap.kernels.linalg import Lapack
 from daskmap.ops.apply import apply
-from daskmap.ops.reduction import Axis
+from daskmap.ops.reduction import Axis, axes_of
 from daskmap.program.box import Shape
 from daskmap.program.values import View
 
@@ -105,7 +104,7 @@ def norm(x: TensorLike, ord: Any = None, axis: Axis = None, keepdims: bool = Fal
     tensor = asarray(x)
     tensor = tensor if tensor.dtype.kind in "fc" else tensor.astype(float)
     np.linalg.norm(np.ones([1] * tensor.ndim), ord, axis)  # It refuses what NumPy refuses.
-    axes = normalize_axis_tuple(range(tensor.ndim) if axis is None else axis, tensor.ndim)
+    axes = axes_of(tensor.ndim, axis)
     if ord in (None, "fro", "f") or (ord == 2 and len(axes) == 1):
         made = mapped("sqrt", ((abs(tensor) if tensor.dtype.kind == "c" else tensor) ** 2).sum(axes))
     else:

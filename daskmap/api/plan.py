@@ -70,7 +70,8 @@ class Plan:
         self, summary: Summary, origin: "Solution | StoredPlan", into: str, given: Sequence[Any], options: Options
     ) -> None:
         self._summary, self._origin, self._into = summary, origin, into
-        self._given, self._views, self._options = lazily(given), views_of(given), options
+        self._given, self._options = lazily(given), options
+        self._views = views_of(self._given)
 
     @property
     def inter_node_bytes(self) -> int:

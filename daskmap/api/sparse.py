@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, Self, Unpack
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from daskmap.api import running
@@ -25,7 +24,7 @@ from daskmap.kernels.formula import Scalar
 from daskmap.kernels.sparse.choice import Method
 from daskmap.ops import contraction, movement
 from daskmap.ops.elementwise import astype, broadcast, elementwise
-from daskmap.ops.reduction import Axis
+from daskmap.ops.reduction import Axis, axes_of
 from daskmap.ops.sparse import contraction as sparse_contraction
 from daskmap.ops.sparse.entries import Mapped, Sparse, Stored
 from daskmap.ops.subscripts import Network, resolve
@@ -131,7 +130,7 @@ class SparseTensor(Tensor, Wrapper):
     ) -> Tensor:
         refuse_out(out, "sum")
         names, target = axis_names(self.ndim), np.ones(1, self.dtype).sum(dtype=optional_dtype(dtype)).dtype
-        summed = [names[n] for n in normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim)]
+        summed = [names[n] for n in axes_of(self.ndim, axis)]
         if not keepdims:
             kept = tuple(name for name in names if name not in summed)
             return contracted(resolve([names], kept, [self.shape]), [self._sparse], target)
@@ -143,7 +142,7 @@ class SparseTensor(Tensor, Wrapper):
     def mean(
         self, axis: Axis = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
     ) -> Tensor:
-        axes = normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim)
+        axes = axes_of(self.ndim, axis)
         total = self.sum(axis, np.ones(1, self.dtype).mean(dtype=optional_dtype(dtype)).dtype, out, keepdims)
         return total / float(math.prod(self.shape[n] for n in axes))
 

@@ -24,14 +24,14 @@ def getitem(view: View, key: Any) -> View:
     (at,) = lists
     rest = _basic(view, (*entries[:at], slice(None), *entries[at + 1 :]))
     is_late = any(each is ... for each in entries[:at])
-    return taken(rest, np.asarray(entries[at]), len(view.shape) - len(entries) + at if is_late else at)
+    return _taken(rest, np.asarray(entries[at]), len(view.shape) - len(entries) + at if is_late else at)
 
 
 def _is_list(array: Array) -> bool:
     return array.ndim == 1 and array.dtype.kind in "iu"
 
 
-def taken(view: View, positions: Array, axis: int) -> View:
+def _taken(view: View, positions: Array, axis: int) -> View:
     extent, positions = view.shape[axis], positions.astype(np.int64)
     if outside := positions[(positions < -extent) | (positions >= extent)].tolist():
         raise IndexError(f"index {outside[0]} is out of bounds for axis {axis} with size {extent}")

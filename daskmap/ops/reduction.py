@@ -20,13 +20,12 @@ def accumulator(dtype: DType) -> DType:
     return np.dtype(np.float32) if dtype == np.float16 else dtype
 
 
-def _axes(view: View, axis: Axis) -> tuple[int, ...]:
-    rank = len(view.shape)
+def axes_of(rank: int, axis: Axis) -> tuple[int, ...]:
     return tuple(range(rank)) if axis is None else normalize_axis_tuple(axis, rank)
 
 
 def reduce(method: str, view: View, axis: Axis, keepdims: bool, dtype: DType | None = None) -> View:
-    axes = _axes(view, axis)
+    axes = axes_of(len(view.shape), axis)
     if method in ("max", "min") and (empty := [a for a in axes if not view.shape[a]]):
         raise ValueError(f"{method}: axis {empty[0]} of shape {view.shape} is empty, so it has no {REDUCTIONS[method]}")
     accumulates = method in ("sum", "prod")
@@ -51,7 +50,7 @@ def reduce(method: str, view: View, axis: Axis, keepdims: bool, dtype: DType | N
 
 
 def _count(view: View, axis: Axis) -> int:
-    return math.prod(view.shape[a] for a in _axes(view, axis))
+    return math.prod(view.shape[a] for a in axes_of(len(view.shape), axis))
 
 
 def mean(view: View, axis: Axis, keepdims: bool, dtype: DType | None = None) -> View:

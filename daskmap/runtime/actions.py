@@ -22,7 +22,6 @@ from daskmap.program.box import Box
 from daskmap.program.op import Array, Divisible
 from daskmap.program.program import Program, TensorId
 from daskmap.program.values import Source
-from daskmap.runtime.keys import readable
 
 Action = Callable[[Sequence[Array], bool], Any]
 """Takes the task's inputs, and whether the device is a GPU."""
@@ -46,12 +45,12 @@ class Calls:
         self._kernels = [step.op.kernel for step in program.steps]
         self._is_divisible = [isinstance(kernel, Divisible) for kernel in self._kernels]
         self._tf32 = tf32
-        self._names = [readable(step.op.label) for step in program.steps]
+        self._labels = [step.op.label for step in program.steps]
         self._steps = [program.describe(step) for step in range(len(program.steps))]
 
     def name(self, task: Task) -> str:
         """A kernel is named for its step."""
-        return self._names[task.phase.step] if isinstance(task.work, Compute) else task.name
+        return self._labels[task.phase.step] if isinstance(task.work, Compute) else task.name
 
     def of(self, task: Task) -> Call:
         if task.is_given:

@@ -80,8 +80,10 @@ class Submission:
             tasks[key] = DaskTask(key, bundle, gpu, self.devices.blas_threads[device], *map(made.get, bundle.given))
             tasks |= {own[n].key: DaskTask(own[n].key, operator.getitem, TaskRef(key), n) for n in bundle.wanted}
         for number, task in enumerate(graph.tasks):
+            if bundles and not task.is_given:
+                continue
             call = calls.of(task)
-            if not (task.is_given or bundles):
+            if not task.is_given:
                 action = call.action if task.destination is None else partial(send, call.action)
                 arguments = [made[each] for each in task.inputs] + [outside[key] for key in call.outside]
                 pin(number, calls.name(task), action, call.step, arguments, *(made[n] for n in task.after + task.gates))

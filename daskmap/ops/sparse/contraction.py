@@ -57,10 +57,9 @@ class _Chain:
     def finished(self, pending: list[_Dense]) -> Sparse:
         while group := self._next_group(pending):
             pending = [each for each in pending if not any(each is taken for taken in group)]
-            needed = {*self._output, *(name for each in pending for name in each.names)}
-            self._multiply(group, needed)
+            self._multiply(group, pending)
         if not set(self._output).issuperset(self._sparse):
-            self._multiply([], {*self._output, *(name for each in pending for name in each.names)})
+            self._multiply([], pending)
         kept = [name for name in self._output if name not in self._sparse]
         if pending or set(kept) != set(self._dense) or self._entries.dtype != self._dtype:
             self._on_blocks(pending, kept, self._dtype)
@@ -83,7 +82,8 @@ class _Chain:
         known = {*sparse, *self._dense, *min(factors, key=rank).names}
         return [each for each in factors if known.issuperset(each.names)]
 
-    def _multiply(self, group: list[_Dense], needed: Collection[str]) -> None:
+    def _multiply(self, group: list[_Dense], pending: list[_Dense]) -> None:
+        needed = {*self._output, *(name for each in pending for name in each.names)}
         new = (name for each in group for name in each.names if name not in self._sparse)
         dense, kept = list(dict.fromkeys([*self._dense, *new])), [name for name in self._sparse if name in needed]
         factors = []
