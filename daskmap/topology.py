@@ -8,17 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daskmap.errors import check_limit
+from daskmap.words import counted
 
 Device = int
 """Devices are numbered node by node, from 0."""
-
-
-def format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB", "TiB", "PiB"):
-        if count < 1024 or unit == "PiB":
-            break
-        count /= 1024
-    return f"{count:.{0 if unit == 'B' or count >= 100 else 1 if count >= 10 else 2}f} {unit}"
 
 
 @dataclass(frozen=True)
@@ -99,7 +92,7 @@ class Topology:
         nodes, size = len(self.node_sizes), self.node_sizes[0]
         if not self.is_uniform:
             return f"{nodes} nodes of {min(self.node_sizes)} to {max(self.node_sizes)} devices"
-        return f"{nodes} node{'s' * (nodes > 1)} × {size} device{'s' * (size > 1)}"
+        return f"{counted(nodes, 'node')} × {counted(size, 'device')}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """Tensor Processing Primitives: eager kernels on tiles, dispatched once and called often. See docs/tpp.md."""
 
-from daskmap.kernels.tpp.kernel import Kernel, dispatch
+from daskmap.kernels.tpp.dispatch import dispatch
+from daskmap.kernels.tpp.kernel import Kernel
 from daskmap.kernels.tpp.primitives import (
     add,
     brgemm,

@@ -18,7 +18,7 @@ from daskmap.program.op import store_op
 from daskmap.program.program import Program
 from daskmap.program.values import Source, View, result, sources_of
 from daskmap.runtime.backend import Outcome, Work, client_for
-from daskmap.topology import format_bytes
+from daskmap.words import format_bytes
 
 Location = str | os.PathLike[str]
 

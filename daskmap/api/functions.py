@@ -9,7 +9,9 @@ from numpy.typing import DTypeLike
 from daskmap.api.creation import asarray
 from daskmap.api.sparse import contracted, operand_of
 from daskmap.api.tensor import Tensor, TensorLike, mapped, optional_dtype, refuse_out, view_of
-from daskmap.ops import contraction, movement, subscripts
+from daskmap.ops import movement, subscripts
+from daskmap.ops.networks import matmul_network, tensordot_network
+from daskmap.words import counted
 
 Casting = Literal["no", "equiv", "safe", "same_kind", "unsafe"]
 
@@ -50,14 +52,14 @@ def einsum(
 def tensordot(a: TensorLike, b: TensorLike, axes: Any = 2) -> Tensor:
     """`numpy.tensordot`."""
     left, right = operand_of(a), operand_of(b)
-    return contracted(contraction.tensordot_network(left.shape, right.shape, axes), [left, right])
+    return contracted(tensordot_network(left.shape, right.shape, axes), [left, right])
 
 
 def matmul(a: TensorLike, b: TensorLike, /, out: None = None) -> Tensor:
     """`numpy.matmul`."""
     refuse_out(out, "matmul")
     left, right = operand_of(a), operand_of(b)
-    return contracted(contraction.matmul_network(left.shape, right.shape), [left, right])
+    return contracted(matmul_network(left.shape, right.shape), [left, right])
 
 
 def transpose(a: TensorLike, axes: Sequence[int] | None = None) -> Tensor:
@@ -103,7 +105,7 @@ def ufunc(name: str) -> Callable[..., Tensor]:
     def function(*arguments: TensorLike, out: None = None) -> Tensor:
         refuse_out(out, name)
         if len(arguments) != (count := getattr(np, name).nin):
-            raise TypeError(f"{name} takes {count} argument{'s' * (count > 1)}, but {len(arguments)} were given")
+            raise TypeError(f"{name} takes {counted(count, 'argument')}, but {len(arguments)} were given")
         return mapped(name, *arguments)
 
     return _named(function, name)

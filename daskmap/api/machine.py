@@ -8,7 +8,8 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from daskmap.errors import check_limit
-from daskmap.topology import Rates, Topology, format_bytes
+from daskmap.topology import Rates, Topology
+from daskmap.words import format_bytes
 
 if TYPE_CHECKING:
     from daskmap.runtime.cluster import Client

@@ -13,7 +13,7 @@ from daskmap.kernels.precision import PRECISIONS
 from daskmap.mapping.planner import STRATEGIES, Request
 from daskmap.program.values import Source
 from daskmap.runtime.backend import Backend, Delivery, client_for
-from daskmap.runtime.local import LocalBackend, this_process, uses_gpu
+from daskmap.runtime.local import LocalBackend, this_process
 
 
 class Options(TypedDict, total=False):
@@ -72,7 +72,7 @@ def setting_for(options: Options, sources: Sequence[Source], to_client: bool, be
 
     backend: Backend
     if (client := client_for(sources) if client is None else client) is None:
-        gpu = uses_gpu(sources)
+        gpu = any(source.is_on_gpu for source in sources)
         topology = machine._topology if machine else this_process(gpu)
         backend = LocalBackend(topology, gpu)
     else:

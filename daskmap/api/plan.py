@@ -25,7 +25,7 @@ from daskmap.program.values import View, sources_of
 from daskmap.report import text
 from daskmap.report.summary import Summary, summarise
 from daskmap.runtime.ledger import Measurement
-from daskmap.topology import format_bytes
+from daskmap.words import counted, format_bytes, format_seconds
 
 if TYPE_CHECKING:
     from daskmap.report.stored import StoredPlan
@@ -53,12 +53,12 @@ class Run:
     def _repr_html_(self) -> str | None:
         from daskmap.report.html.views import of_run
 
-        title = f"Run on {self.devices_used} device{'s' * (self.devices_used != 1)}"
+        title = f"Run on {counted(self.devices_used, 'device')}" if self.devices_used else "Run without kernels"
         return self._record and of_run(title, *self._record, self.seconds, self.client_bytes)
 
     def __repr__(self) -> str:
         return (
-            f"<Run of {text.format_seconds(self.seconds)} on {self.devices_used} devices: "
+            f"<Run of {format_seconds(self.seconds)} on {counted(self.devices_used, 'device')}: "
             f"{format_bytes(self.inter_node_bytes)} between nodes, {format_bytes(self.intra_node_bytes)} within them>"
         )
 

@@ -15,12 +15,12 @@ from daskmap.mapping.residence import best_schedule
 from daskmap.mapping.schedule import Mapping, Schedule
 from daskmap.mapping.ways import Ways, choose_ways
 from daskmap.ops.fusion import fused
-from daskmap.program.box import Layout
 from daskmap.program.builder import Builder
+from daskmap.program.layout import Layout
 from daskmap.program.program import Program
 from daskmap.program.streaming import streamed
 from daskmap.program.values import Choice, Origin, Source, Value
-from daskmap.topology import format_bytes
+from daskmap.words import format_bytes
 
 _REMEMBERED = 128
 

@@ -17,7 +17,7 @@ from daskmap.io.sources import ArraySource, ListSource, numeric_dtype
 from daskmap.kernels.arrays import device_of, on_gpu
 from daskmap.kernels.gemm_batch.matrices import Listed, Matrices, Packed
 from daskmap.kernels.gemm_batch.shapes import Shapes
-from daskmap.ops.movement import end_to_end
+from daskmap.ops.joining import end_to_end
 from daskmap.program.op import DType
 from daskmap.program.values import View
 

@@ -28,7 +28,7 @@ from daskmap.ops.reduction import Axis, axes_of
 from daskmap.ops.sparse import contraction as sparse_contraction
 from daskmap.ops.sparse.entries import Mapped, Sparse, Stored
 from daskmap.ops.subscripts import Network, resolve
-from daskmap.program.op import DType
+from daskmap.program.op import DType, index_names
 from daskmap.program.values import View
 
 
@@ -148,7 +148,8 @@ class SparseTensor(Tensor, Wrapper):
 
 
 def axis_names(count: int) -> tuple[str, ...]:
-    return tuple(chr(ord("i") + n) if n < 9 else f"i{n}" for n in range(count))
+    """The letters stop before r, which a sparse product's dense axes take."""
+    return index_names(count, "ijklmnopq")
 
 
 def operand_of(x: TensorLike, name: str | None = None) -> View | Sparse:

@@ -11,8 +11,8 @@ from daskmap.api.sparse_arrays import SparseArray
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.io.sparse import Frozen, Referred
 from daskmap.kernels.arrays import check_current, device_of, moved, namespace, on_gpu
-from daskmap.kernels.sparse import GENERATED, multiply
-from daskmap.kernels.sparse.choice import Features, Method, chosen, method_named
+from daskmap.kernels.sparse import multiply
+from daskmap.kernels.sparse.choice import Features, Method, chosen, forced, method_named
 from daskmap.kernels.sparse.tile import Operand, Tile
 from daskmap.ops.reduction import accumulator
 from daskmap.ops.sparse.entries import Sparse
@@ -83,16 +83,14 @@ class Ttm:
 
     def method_for(self, u: Array) -> str:
         """The kernel that a call with this matrix takes."""
-        if self._working(u).char not in GENERATED:
-            return Method.UNFOLDED
-        return self._method or chosen(self._features(u), on_gpu(u))
+        return forced(self._method, self._working(u)) or chosen(self._features(u), on_gpu(u))
 
     def _working(self, u: Array) -> DType:
         return accumulator(np.result_type(self._values.dtype, u.dtype))
 
     def _features(self, u: Array) -> Features:
         row_bytes = math.prod(self._values.shape[1:]) * u.shape[1] * self._working(u).itemsize
-        return Features.of(self._fibres, len(self._pattern.extents), self._pattern.density, len(u), row_bytes)
+        return Features.of(self._pattern, self._fibres, len(u), row_bytes)
 
     def __call__(self, u: Array, *, out: SparseArray | Array | None = None) -> SparseArray:
         """The result is on the device of `u`. `out` is an earlier result, or an array like its `data`."""

@@ -5,11 +5,11 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 from pycparser import c_ast
-from pycparser.c_generator import CGenerator
 
 from daskmap.errors import FormatError
 from daskmap.frontend import c_values
 from daskmap.frontend.c_scope import Scope, Variable
+from daskmap.frontend.c_trees import names_in, spelt, subscripted
 from daskmap.frontend.c_values import Affine, Count, Unsupported, Value
 from daskmap.frontend.form import Field
 from daskmap.frontend.tracing import Cell
@@ -17,23 +17,6 @@ from daskmap.kernels.stencil.taps import GRID, tap
 
 _SAMPLES = 16
 """Steps of time at which the buffers' subscripts are compared."""
-
-
-def spelt(node: Any) -> str:
-    return CGenerator().visit(node)
-
-
-def names_in(node: Any) -> set[str]:
-    return {node.name} if isinstance(node, c_ast.ID) else {name for child in node for name in names_in(child)}
-
-
-def subscripted(node: Any) -> tuple[str, list[Any]]:
-    subscripts: list[Any] = []
-    while isinstance(node, c_ast.ArrayRef):
-        node, subscripts = node.name, [node.subscript, *subscripts]
-    if not isinstance(node, c_ast.ID):
-        raise Unsupported(f"{spelt(node)} is not an array's name")
-    return node.name, subscripts
 
 
 def _stored(value: Any, variable: Variable) -> Value:
@@ -110,11 +93,8 @@ class Evaluator:
                 return found if isinstance(found := self._initial(name, True), int | Affine) else Affine.symbol(name)
             case c_ast.BinaryOp(op=op):
                 a, b = self.integer(node.left), self.integer(node.right)
-                made = (
-                    c_values.binary(op, a, b)
-                    if isinstance(a, int) and isinstance(b, int)
-                    else c_values.affine(op, a, b)
-                )
+                are_known = isinstance(a, int) and isinstance(b, int)
+                made = c_values.binary(op, a, b) if are_known else c_values.affine(op, a, b)
             case c_ast.UnaryOp(op="-" | "+" as op):
                 made = c_values.affine(op, 0, self.integer(node.expr))
             case c_ast.UnaryOp(op="!" | "~" as op) if isinstance(inner := self.integer(node.expr), int):

@@ -10,9 +10,10 @@ from pycparser import c_ast
 
 from daskmap.errors import LIMITS, LimitExceeded, check_limit
 from daskmap.frontend import c_values
-from daskmap.frontend.c_expressions import Evaluator, names_in, spelt, subscripted
+from daskmap.frontend.c_expressions import Evaluator
 from daskmap.frontend.c_scope import Scope
 from daskmap.frontend.c_source import Place, Preprocessed, text_of
+from daskmap.frontend.c_trees import names_in, spelt, subscripted
 from daskmap.frontend.c_values import Affine, Unsupported
 from daskmap.frontend.form import Form
 from daskmap.frontend.tracing import real

@@ -1,4 +1,4 @@
-"""Finds the marked loops in a C file, and the declarations that they can see.
+"""The declarations that the marked loops of a C file can see.
 
 Only declarations of names that the loops use are parsed, each by itself. So the rest of the file may use any header's
 types and any compiler's extensions.
@@ -6,7 +6,7 @@ types and any compiler's extensions.
 
 import contextlib
 import itertools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +14,9 @@ from typing import Any
 from pycparser import c_ast
 
 from daskmap.errors import FormatError
-from daskmap.frontend.c_source import Place, Token, Trees
+from daskmap.frontend.c_outline import function_around, marked_region, name_uses, visible_statements, without_extensions
+from daskmap.frontend.c_source import Place, Token
+from daskmap.frontend.c_trees import Trees
 
 _STANDARD = {
     "size_t": "long", "ssize_t": "long", "ptrdiff_t": "long", "bool": "_Bool", "float_t": "float", "double_t": "double",
@@ -29,9 +31,6 @@ _KEYWORDS = {
     "extern", "register", "volatile", "restrict", "auto", "inline", "typedef", "struct", "union", "enum", "return",
     "else", "goto", "case", "do", "sizeof",
 }  # fmt: skip
-_NOISE = {"__restrict", "__restrict__", "__extension__"}
-_ANNOTATIONS = {"__attribute__", "__declspec", "_Alignas", "alignas", "_Pragma"}
-_ASSIGNMENTS = {"=", "+=", "-=", "*=", "/=", "%=", "&=", "|=", "^=", "<<=", ">>=", "++", "--"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,12 +56,12 @@ class Variable:
 
 class Scope:
     def __init__(self, tokens: Sequence[Token], start: Place) -> None:
-        self.trees, tokens = Trees(), list(_plain(tokens))
-        first, last = _region(tokens, start)
+        self.trees, tokens = Trees(), list(without_extensions(tokens))
+        first, last = marked_region(tokens, start)
         self.place = tokens[first].place
-        self._visible, self._globals = _visible(tokens[:first])
+        self._visible, self._globals = visible_statements(tokens[:first])
         texts = [token.text for token in tokens]
-        self._uses = _uses(_function_around(texts, first)), _uses(texts)
+        self._uses = name_uses(function_around(texts, first)), name_uses(texts)
         """Of a local name, and of a global one."""
         self._typedefs = {name: Variable.of([type_]) for name, type_ in _STANDARD.items()}
         self._mentions: defaultdict[str, dict[int, None]] = defaultdict(dict)
@@ -120,96 +119,3 @@ class Scope:
         is_left_alone = changes[name] <= (value is not None) and fewest.get(name, 0) >= len(extents)
         is_steady = is_left_alone or "const" in getattr(type_, "quals", ())
         return replace(base, extents=tuple(extents), value=value, is_steady=is_steady)
-
-
-def _plain(tokens: Sequence[Token]) -> Iterator[Token]:
-    """Without the extensions that change no value."""
-    stream = iter(tokens)
-    for token in stream:
-        if token.text in _ANNOTATIONS:
-            depths = itertools.accumulate((each.text == "(") - (each.text == ")") for each in stream)
-            next((depth for depth in depths if depth <= 0), None)
-        elif token.text not in _NOISE:
-            yield token
-
-
-def _region(tokens: Sequence[Token], start: Place) -> tuple[int, int]:
-    """Where the two pragmas begin."""
-    texts = [token.text for token in tokens]
-    opens, closes = (
-        [n for n, text in enumerate(texts) if text == "#" and texts[n + 1 : n + 3] == ["pragma", word]]
-        for word in ("scop", "endscop")
-    )
-    if not opens:
-        place = next((token.place for token in tokens if token.text == "for"), start)
-        raise place.refusal("there is no #pragma scop. Put it before the loop over time, and #pragma endscop after it.")
-    if len(opens) > 1:
-        raise tokens[opens[1]].place.refusal("this is a second #pragma scop, and a file can hold one stencil")
-    if not closes or closes[0] < opens[0]:
-        raise tokens[opens[0]].place.refusal("no #pragma endscop follows this #pragma scop")
-    return opens[0], closes[0]
-
-
-def _function_around(texts: Sequence[str], position: int) -> Sequence[str]:
-    depths = list(itertools.accumulate((text == "{") - (text == "}") for text in texts))
-    start = next((n for n in range(position, 0, -1) if depths[n] <= 0), 0)
-    return texts[start : next((n for n in range(position, len(texts)) if depths[n] <= 0), None)]
-
-
-def _visible(tokens: Sequence[Token]) -> tuple[list[list[Token]], int]:
-    """The statements and parameters of the blocks still open after these tokens, in order; and how many are global."""
-    blocks: list[list[list[Token]]] = [[]]
-    statement: list[Token] = []
-    depth = 0
-    for token in tokens:
-        is_list = depth or any(each.text in ("=", "enum", "struct", "union") for each in statement[:2] + statement[-2:])
-        if token.text == "{" and not is_list:
-            blocks.append(_parameters(statement))
-        elif token.text == "}" and not depth:
-            del blocks[max(len(blocks) - 1, 1) :]
-        elif token.text == ";" and not depth:
-            blocks[-1] += [statement] * bool(statement)
-        else:
-            depth = max(depth + (token.text in "({") - (token.text in ")}"), 0)
-            statement.append(token)
-            continue
-        statement = []
-    return [each for block in blocks for each in block], len(blocks[0])
-
-
-def _parameters(head: Sequence[Token]) -> list[list[Token]]:
-    """Of a function, given what stands before its body; or what a `for` declares."""
-    parts: list[list[Token]] = [[]]
-    depth = 0
-    for token in head:
-        depth -= token.text == ")"
-        if depth == 1 and token.text in (",", ";"):
-            parts.append([])
-        elif depth:
-            parts[-1].append(token)
-        depth += token.text == "("
-    return [part for part in parts if part]
-
-
-def _uses(texts: Sequence[str]) -> tuple[Counter[str], dict[str, int]]:
-    """How often each name or an element of it is initialised, assigned or has its address taken;
-    and the fewest subscripts that it has. An array with too few may be handed to a function that writes to it."""
-    opened, past = [], {}
-    for n, text in enumerate(texts):
-        if text == "[":
-            opened.append(n)
-        elif text == "]" and opened:
-            past[opened.pop()] = n + 1
-    changes, fewest = Counter[str](), dict[str, int]()
-    for n, name in enumerate(texts):
-        start, end, subscripts = n, n + 1, 0
-        while name.isidentifier() and end < len(texts):
-            if end in past:
-                end, subscripts = past[end], subscripts + 1
-            elif (texts[start - 1], texts[end]) == ("(", ")"):  # As macros write it.
-                start, end = start - 1, end + 1
-            else:
-                break
-        changes[name] += not _ASSIGNMENTS.isdisjoint(texts[end : end + 1]) or texts[start - 1] in ("++", "--", "&")
-        fewest[name] = min(fewest.get(name, subscripts), subscripts)
-    return changes, fewest

@@ -1,8 +1,7 @@
-"""C source as preprocessed tokens that know their lines, and stretches of those as syntax trees."""
+"""C source as preprocessed tokens that know their lines."""
 
 import copy
 import io
-import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import pcpp
-import pycparser
 
 from daskmap.errors import LIMITS, FormatError, LimitExceeded, check_limit
 
@@ -130,31 +128,3 @@ class Preprocessed(pcpp.Preprocessor):  # type: ignore[misc]
         if directive.value == "error":
             self.on_error(directive.source, directive.lineno, f"#error {words}")
         return None if directive.value == "pragma" and words in ("scop", "endscop") else True
-
-
-class Trees:
-    """Parses statements, and knows where their nodes came from."""
-
-    def __init__(self) -> None:
-        self._parser = pycparser.CParser()
-        self._places = [Place("", 1)]
-
-    def place(self, node: Any) -> Place:
-        return self._places[node.coord.line]
-
-    def statements(self, tokens: Sequence[Token], types: Iterable[str]) -> list[Any]:
-        """`types` are the names to take for typedefs."""
-        lines, first = [], len(self._places)
-        for place, group in itertools.groupby(tokens, lambda token: token.place):
-            # Some of pycparser's errors have only a file's name, so that holds the number too.
-            lines.append(f'\n#line {len(self._places)} "{len(self._places)}"\n{" ".join(each.text for each in group)}')
-            self._places.append(place)
-        head = "".join(f"typedef int {name};" for name in types)
-        try:
-            return self._parser.parse(f"{head} void f() {{{''.join(lines)} }}").ext[-1].body.block_items or []
-        except pycparser.c_parser.ParseError as error:
-            where, _, reason = str(error).partition(": ")
-            number = int([first, *re.findall(r"\d+", where)[:2]][-1])
-            raise self._places[min(max(number, first), len(self._places) - 1)].refusal(
-                f"this is not valid C ({reason.replace('before:', 'before').lower()})"
-            ) from None

@@ -31,9 +31,7 @@ class FileSource(Source):
     path: str
     chunks: Shape
 
-    @property
-    def origin(self) -> Origin:
-        return Origin.WORKERS
+    origin = Origin.WORKERS
 
     @property
     def identity(self) -> Hashable:

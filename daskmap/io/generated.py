@@ -1,12 +1,11 @@
 """Functions from which the workers make constant and random tensors, box by box."""
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from daskmap.program.box import Box, Shape, Slices, blocks, shape_of, within
+from daskmap.program.box import Box, Shape, Slices, blocks, row_major_strides, shape_of, within
 from daskmap.program.op import Array, DType
 
 _SEEK = 1000
@@ -36,7 +35,7 @@ class Uniform:
         box = tuple(range(each.start, each.stop) for each in slices)
         tile, bits = np.empty(shape_of(box), self.dtype), np.random.PCG64(self.seed)
         generator, origin, to_a_word = np.random.Generator(bits), bits.state, 8 // self.dtype.itemsize
-        strides = [math.prod(self.shape[axis + 1 :]) for axis in range(len(box))]
+        strides = row_major_strides(self.shape)
         for run in blocks(box, self._runs(box, strides)):
             first, last = (sum(axis[end] * by for axis, by in zip(run, strides, strict=True)) for end in (0, -1))
             bits.state = origin

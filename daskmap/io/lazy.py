@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-from daskmap.kernels.arrays import moved, namespace
-from daskmap.kernels.simple import checked
-from daskmap.program.box import Box, Layout, Shape, Slices, shape_of, within
+from daskmap.kernels.apply import checked
+from daskmap.kernels.arrays import moved, namespace, on_gpu
+from daskmap.program.box import Box, Shape, Slices, shape_of, within
+from daskmap.program.layout import Layout
 from daskmap.program.op import Array, DType
 from daskmap.program.values import Origin, Source, Storage
 
@@ -68,9 +69,7 @@ class DaskSource(Source):
         # A dask.array can be assigned to in place; copy() only takes the graph as it stands now.
         return cls(tuple(map(int, array.shape)), dtype, name, array.copy(), weakref.ref(array), file_source)
 
-    @property
-    def origin(self) -> Origin:
-        return Origin.WORKERS
+    origin = Origin.WORKERS
 
     @property
     def identity(self) -> Hashable:
@@ -87,6 +86,10 @@ class DaskSource(Source):
             workspace = max([workspace, *(3 * int(size) for size in sizes if math.isfinite(size))])
             workspace += max((source.storage.workspace for source in self.files if source.storage), default=0)
         return Storage(chunks, workspace, copies=int(bool(self.outside)), is_file=False)
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return on_gpu(self.array._meta)
 
     @property
     def client_bytes(self) -> int:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from daskmap.kernels.arrays import moved, on_gpu, owner
+from daskmap.kernels.apply import checked, name_of
+from daskmap.kernels.arrays import address, moved, on_gpu, owner
 from daskmap.kernels.gemm_batch.matrices import Listed, end_to_end
-from daskmap.kernels.simple import checked
 from daskmap.program.box import Box, Slices, blocks, grown, shape_of, slices_of, whole, within
 from daskmap.program.op import Array, DType
 from daskmap.program.values import Held, Origin, Source, Storage
@@ -30,14 +30,15 @@ class ArraySource(Source):
 
     array: Array
 
-    @property
-    def origin(self) -> Origin:
-        return Origin.CLIENT
+    origin = Origin.CLIENT
 
     @property
     def identity(self) -> Hashable:
-        address = self.array.data.ptr if on_gpu(self.array) else self.array.ctypes.data
-        return address, self.shape, self.array.strides, self.array.dtype
+        return address(self.array), self.shape, self.array.strides, self.array.dtype
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return on_gpu(self.array)
 
     @property
     def client_bytes(self) -> int:
@@ -48,9 +49,8 @@ class ArraySource(Source):
 
     def stamp(self) -> Hashable:
         # Reading in the order of memory is several times faster.
-        return digest(
-            replace(self, shape=self.shape[::-1], array=self.array.T) if self.array.flags.f_contiguous else self
-        )
+        is_reversed = self.array.flags.f_contiguous
+        return digest(replace(self, shape=self.shape[::-1], array=self.array.T) if is_reversed else self)
 
     def cropped(self, box: Box) -> Source:
         return replace(self, shape=shape_of(box), array=self.array[slices_of(box)])
@@ -65,13 +65,15 @@ class ListSource(Source):
 
     matrices: Listed
 
-    @property
-    def origin(self) -> Origin:
-        return Origin.CLIENT
+    origin = Origin.CLIENT
 
     @property
     def identity(self) -> Hashable:
         return tuple(map(id, self.matrices.arrays))
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return self.matrices.device is not None
 
     @property
     def client_bytes(self) -> int:
@@ -109,9 +111,7 @@ class FunctionSource(Source):
     function: Callable[[Slices], Array]
     offsets: tuple[int, ...]
 
-    @property
-    def origin(self) -> Origin:
-        return Origin.WORKERS
+    origin = Origin.WORKERS
 
     @property
     def identity(self) -> Hashable:
@@ -145,7 +145,7 @@ class FunctionSource(Source):
     def _made(self, box: Box) -> Array:
         slices = tuple(slice(at + axis.start, at + axis.stop) for at, axis in zip(self.offsets, box, strict=True))
         made = self.function(slices)
-        maker = f"from_function({getattr(self.function, '__name__', 'f')}), given {slices},"
+        maker = f"from_function({name_of(self.function)}), given {slices},"
         return checked(made if on_gpu(made) else np.asarray(made), shape_of(box), self.dtype, maker)
 
 
@@ -164,7 +164,7 @@ class Frozen:
     def of(cls, function: Callable[..., Any]) -> "Frozen":
         import cloudpickle
 
-        return cls(getattr(function, "__name__", "f"), cloudpickle.dumps(function))
+        return cls(name_of(function), cloudpickle.dumps(function))
 
     def __call__(self, *arguments: Any) -> Any:
         return pickle.loads(self.pickled)(*arguments)

@@ -83,16 +83,14 @@ class SparseValues(Source):
     latest: list[Contents]
     """One, as of the last check."""
 
-    @property
-    def origin(self) -> Origin:
-        return Origin.CLIENT
+    origin = Origin.CLIENT
 
     @property
     def identity(self) -> Hashable:
         return id(self.owner.array), id(self.latest[0].pattern), self.order
 
     @property
-    def gpu(self) -> bool:
+    def is_on_gpu(self) -> bool:
         return on_gpu(getattr(self.owner.array, "data", None))
 
     def check(self) -> None:

@@ -17,7 +17,7 @@ import numpy as np
 
 from daskmap.io.files import CHECKPOINT, FileSource, Reader, is_checkpoint
 from daskmap.kernels.arrays import arranged, moved
-from daskmap.program.access import Axes
+from daskmap.program.access import Axes, axes_with
 from daskmap.program.box import Box, Slices, blocks, slices_of, within
 from daskmap.program.op import Array
 from daskmap.program.program import Variable
@@ -71,7 +71,7 @@ class Target(FileSource):
 
         os.stat(self.path)  # Zarr reads a missing chunk as zeros.
         array = self._array(zarr.storage.LocalStore(self.path, read_only=True))
-        back = tuple(self.axes.index(axis) if axis in self.axes else None for axis in range(len(self.shape)))
+        back = axes_with(range(len(self.shape)), self.axes)
         yield lambda slices: arranged(np.asarray(array[self._stored(slices)]), back)
 
     def _stored(self, slices: Slices) -> Slices:

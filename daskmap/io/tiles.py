@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from daskmap.kernels.arrays import has_gpu, moved, namespace
+from daskmap.kernels.arrays import gpu_count, moved, namespace
 from daskmap.kernels.assembly import Assembly, Part, Piece
-from daskmap.program.box import Box, Layout, shape_of, within
+from daskmap.program.box import Box, shape_of, within
+from daskmap.program.layout import Layout
 from daskmap.program.op import Array, DType
 from daskmap.program.values import Origin, Source
 from daskmap.topology import Topology
@@ -26,9 +27,11 @@ class Tiling:
 class Persisted(Source):
     gpu: bool
 
+    origin = Origin.CLIENT
+
     @property
-    def origin(self) -> Origin:
-        return Origin.CLIENT
+    def is_on_gpu(self) -> bool:
+        return self.gpu
 
     def __str__(self) -> str:
         return f"a persisted tensor of shape {self.shape}"
@@ -57,7 +60,7 @@ class Persisted(Source):
         places = np.ndindex(*map(len, chunks))
         graph = {(name, *place): copies[0] for place, copies in zip(places, tiling.handles, strict=True)}
         # Without a GPU, this process could neither describe CuPy chunks nor receive them.
-        gpu = self.gpu and has_gpu()
+        gpu = self.gpu and gpu_count() > 0
         array = da.Array(graph, name, chunks, meta=namespace(gpu).empty((0,) * len(self.shape), self.dtype))
         return array if gpu == self.gpu else array.map_blocks(moved, gpu=False, meta=array._meta)
 

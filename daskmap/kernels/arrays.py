@@ -11,7 +11,8 @@ import numpy as np
 from daskmap.program.access import Axes
 from daskmap.program.op import Array, DType
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
+"""Bytes."""
 
 
 def on_gpu(array: object) -> bool:
@@ -32,11 +33,11 @@ def namespace(gpu: bool) -> Any:
     return cupy
 
 
-def has_gpu() -> bool:
+def gpu_count() -> int:
     try:
-        return namespace(gpu=True).cuda.is_available()
-    except (ImportError, RuntimeError):  # CuPy imports without a driver, and may then raise here.
-        return False
+        return namespace(gpu=True).cuda.runtime.getDeviceCount()
+    except (ImportError, RuntimeError):  # CuPy imports without a driver, and then raises here.
+        return 0
 
 
 def namespace_of(*arrays: object) -> Any:
@@ -60,15 +61,29 @@ def aligned_empty(shape: Sequence[int], dtype: DType, gpu: bool = False) -> Arra
     """NumPy's large arrays start 16 bytes into a cache line, so that each wide vector would touch two."""
     if gpu:
         return namespace(gpu).empty(shape, dtype)
-    size, spare = math.prod(shape), _CACHE_LINE // dtype.itemsize
+    size, spare = math.prod(shape), CACHE_LINE // dtype.itemsize
     memory = np.empty(size + spare, dtype)
-    return memory[-address(memory) % _CACHE_LINE // dtype.itemsize :][:size].reshape(shape)
+    return memory[-address(memory) % CACHE_LINE // dtype.itemsize :][:size].reshape(shape)
 
 
 def check_current(device: int | None) -> None:
     """Generated kernels run on the current GPU, and would fault on another's memory."""
     if device is not None and device != (current := namespace(gpu=True).cuda.Device().id):
         raise ValueError(f"an array is on GPU {device}, and the current one is {current}")
+
+
+def plain_array(given: Any, name: str, remedy: str = "") -> Array:
+    """An argument of an eager kernel. Of a subclass, such as a memory map, it gives a plain view."""
+    if type(given) is np.ndarray or on_gpu(given):
+        return given
+    if not isinstance(given, np.ndarray) or isinstance(given, np.ma.MaskedArray):
+        raise TypeError(f"{name} must be a NumPy or CuPy array, not {type(given).__name__}{remedy}")
+    return np.asarray(given)
+
+
+def check_writable(out: Array) -> None:
+    if not on_gpu(out) and not out.flags.writeable:
+        raise ValueError("out is read-only")
 
 
 def address(array: Array) -> int:

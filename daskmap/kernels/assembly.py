@@ -1,5 +1,6 @@
 """Builds a tile from pieces of other tiles. Slicing, gathering and merging partial results are all this."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -31,6 +32,10 @@ class Assembly:
     dtype: DType
     parts: tuple[Part, ...]
     ufunc: str | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def __call__(self, arguments: Sequence[Array], gpu: bool) -> Array:
         xp = namespace(gpu)

@@ -13,7 +13,7 @@ from daskmap.kernels.arrays import arranged, on_gpu
 from daskmap.kernels.codegen.cpu import is_affordable
 from daskmap.kernels.loops import reference
 from daskmap.kernels.threads import cut, in_parallel, threads_for
-from daskmap.program.access import Axes
+from daskmap.program.access import Axes, axes_with
 from daskmap.program.box import Box, Shape, shape_of
 from daskmap.program.expr import BOOL, COMPARISONS, FLOAT32, FLOAT64, REDUCTIONS, Expr, cast, ordered, rewritten, store
 from daskmap.program.op import Array
@@ -56,8 +56,7 @@ class Formula:
         """An elementwise result may overwrite the tile numbered `spent`, which has its shape and dtype."""
         shape, is_fold = shape_of(box), self.expr.op in REDUCTIONS
         arrays = [
-            arranged(tile, tuple(axes.index(i) if i in axes else None for i in range(len(box))))
-            for tile, axes in zip(tiles, self.operands, strict=True)
+            arranged(tile, axes_with(range(len(box)), axes)) for tile, axes in zip(tiles, self.operands, strict=True)
         ]
         values = [each.value for each in self.constants]
         out = None if spent is None or is_fold else arrays[spent]

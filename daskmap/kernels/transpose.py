@@ -11,7 +11,7 @@ from daskmap.kernels.codegen.cuda import THREADS, Launch, Source, c_type, elemen
 from daskmap.kernels.codegen.ir import Function, vector
 from daskmap.kernels.codegen.vectors import transposed
 from daskmap.kernels.loops import outermost
-from daskmap.kernels.loops.nest import Loop, View, loops_over, memory_order
+from daskmap.kernels.loops.nest import Loop, geometry_of, loops_over, memory_order
 from daskmap.kernels.threads import cut, in_parallel, threads_for
 from daskmap.program.op import Array, DType
 
@@ -59,7 +59,7 @@ def transpose(source: Array, target: Array) -> None:
 
 def _turns(source: Array, target: Array) -> list[Loop] | None:
     """The loops of a copy that blocks can speed up. The last two are contiguous in the source, and in the target."""
-    views = [View(each.shape, each.strides) for each in (source, target)]
+    views = geometry_of((source, target))
     *outer, across = loops_over(views, memory_order(views), ())
     down = next((loop for loop in outer if loop.strides[0] == source.itemsize), None)
     if not down or across.strides[1] != target.itemsize or target.itemsize > 8:

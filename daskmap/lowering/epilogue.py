@@ -39,7 +39,7 @@ def hosts(
     read, op = product_read(program, number), program.steps[number].op
     if read is None or not all(_is_made_there(tasks, operands[device][read], device) for device in cells):
         return {}
-    dtype = (op.combine or op.writes[0]).dtype
+    dtype = op.partial_dtype(op.writes[0])
     found = {device: _absorb(tasks, read, cell, operands[device], dtype) for device, cell in cells.items()}
     return {device: host for device, host in found.items() if host is not None}
 

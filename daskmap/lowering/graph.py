@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from daskmap.kernels.arrays import namespace, owner
 from daskmap.kernels.assembly import Assembly
-from daskmap.program.box import Box, Layout
+from daskmap.program.box import Box
+from daskmap.program.layout import Layout
 from daskmap.program.op import Array, DType, Kernel
 from daskmap.program.program import TensorId
 from daskmap.topology import Device
@@ -135,6 +136,12 @@ class Tiles:
     tasks: tuple[tuple[TaskId, ...], ...]
     """Matches `layout.holders`."""
 
+    @classmethod
+    def made(cls, layout: Layout, make: Callable[[int, Box, Device], TaskId]) -> "Tiles":
+        """`make` takes a tile's number, its box and one of its holders."""
+        tiles = enumerate(zip(layout.tiles(), layout.holders, strict=True))
+        return cls(layout, tuple(tuple(make(n, box, device) for device in holders) for n, (box, holders) in tiles))
+
 
 @dataclass(frozen=True, slots=True)
 class TaskGraph:
@@ -146,6 +153,10 @@ class TaskGraph:
     """The tasks that write the result that goes to storage."""
     loose_ends: tuple[TaskId, ...] = ()
     """Tokens for the tasks that no result depends on, which Dask would otherwise skip."""
+
+    @property
+    def result_tasks(self) -> set[TaskId]:
+        return {task for tiles in self.results for copies in tiles.tasks for task in copies}
 
     @property
     def task_count(self) -> int:

@@ -1,7 +1,6 @@
 """Turns each step of a Schedule into tasks: load, gather, compute, merge, store."""
 
 import itertools
-import math
 from collections.abc import Iterator
 
 from daskmap.errors import check_limit
@@ -14,7 +13,8 @@ from daskmap.mapping.grids import layout_of, places_of
 from daskmap.mapping.schedule import Mapping, Schedule
 from daskmap.mapping.transfers import routes
 from daskmap.program.access import Access, Axes, Footprint
-from daskmap.program.box import Box, Layout, shape_of, volume, within
+from daskmap.program.box import Box, shape_of, volume, within
+from daskmap.program.layout import Layout
 from daskmap.program.op import DType, Op, Role
 from daskmap.program.program import Program, TensorId, Use
 from daskmap.program.values import Origin
@@ -27,8 +27,8 @@ Fills = dict[tuple[int, Device], list[Fill]]
 
 
 def lower(program: Program, schedule: Schedule) -> TaskGraph:
-    kernels = sum(mapping.device_count * math.prod(mapping.rounds) for mapping in schedule.mappings)
-    check_limit("kernels in one run", kernels, "Give each device more memory, or run the program in parts.")
+    remedy = "Give each device more memory, or run the program in parts."
+    check_limit("kernels in one run", schedule.kernel_count, remedy)
     return paced(_Lowering(program, schedule).graph(), schedule.leeway)
 
 
@@ -44,8 +44,7 @@ def _turns(op: Op, mapping: Mapping) -> list[dict[int, int]]:
 
 def _cells(op: Op, mapping: Mapping, places: dict[Device, list[int]], at: dict[int, int]) -> Cells:
     def part(index: int, place: int) -> range:
-        rounds = mapping.rounds[index]
-        position, parts = place * rounds + at[index], mapping.nodes[index] * mapping.devices[index] * rounds
+        position, parts = place * mapping.rounds[index] + at[index], mapping.cuts(index)
         return range(op.indices[index].cut(position, parts), op.indices[index].cut(position + 1, parts))
 
     return {device: tuple(itertools.starmap(part, enumerate(place))) for device, place in places.items()}
@@ -83,7 +82,7 @@ class _Lowering:
         def cuts(index: int | None) -> list[int]:
             if index is None or mapping.rounds[index] == 1:
                 return []
-            parts = mapping.nodes[index] * mapping.devices[index] * mapping.rounds[index]
+            parts = mapping.cuts(index)
             return [int(op.indices[index].cut(position, parts)) for position in range(parts)]
 
         return self._layout(tensor).refined([cuts(index) for index in axes])
@@ -101,9 +100,7 @@ class _Lowering:
                     return self._writer.add("resident", device, Resident(tensor, tile))
                 return self._writer.add("load", device, Load(tensor, box))
 
-            tiles = enumerate(zip(layout.tiles(), layout.holders, strict=True))
-            tasks = tuple(tuple(start(tile, box, device) for device in holders) for tile, (box, holders) in tiles)
-            self._tiles[tensor] = Tiles(layout, tasks)
+            self._tiles[tensor] = Tiles.made(layout, start)
         return self._tiles[tensor]
 
     def _step(self, number: int) -> None:
@@ -220,7 +217,7 @@ class _Lowering:
         assemblies = tuple(recipe.assembly(arguments) for recipe in operands)
         inputs = (*arguments, *(() if partial is None else (partial,)))
         adds_by = op.combine.ufunc if op.combine and partial is not None else None
-        work = Compute(cell, assemblies, tuple((op.combine or write).dtype for write in op.writes), adds_by)
+        work = Compute(cell, assemblies, tuple(op.partial_dtype(write) for write in op.writes), adds_by)
         return self._writer.add("compute", device, work, inputs)
 
     def _collect(
@@ -240,7 +237,7 @@ class _Lowering:
                             terms = self._writer.merge(route, refs, holder, op.combine.dtype, op.combine.ufunc)
                         else:
                             terms = [refs[holder]]
-                        if terms != [Ref(made.get(holder, -1))] or (op.combine or write).dtype != write.dtype:
+                        if terms != [Ref(made.get(holder, -1))] or op.partial_dtype(write) != write.dtype:
                             total = Recipe.of(route.box, write.dtype, *terms, ufunc=ufunc)
                             terms = [self._writer.assemble("merge", holder, total)]
                         fill = Fill(tuple(terms), route.box, layout.tile(route.tile))
@@ -255,8 +252,7 @@ class _Lowering:
                 return fills[0].refs[0].task
             return self._writer.assemble("join", holder, Recipe(shape_of(box), dtype, fills)).task
 
-        tiles = enumerate(zip(layout.tiles(), layout.holders, strict=True))
-        return Tiles(layout, tuple(tuple(joined(tile, box, d) for d in holders) for tile, (box, holders) in tiles))
+        return Tiles.made(layout, joined)
 
 
 def _sharers(access: Access, cells: Cells) -> Iterator[tuple[Footprint, list[Device]]]:

@@ -5,7 +5,6 @@ run. So a device starts a phase only when its earlier tasks have run, and other 
 """
 
 import itertools
-import math
 from collections import defaultdict
 from dataclasses import replace
 
@@ -64,7 +63,7 @@ class _Pacer:
     def loose_ends(self) -> tuple[TaskId, ...]:
         graph = self._graph
         used = {each for task in graph.tasks for each in task.inputs + task.after}
-        used.update(task for tiles in graph.results for copies in tiles.tasks for task in copies)
+        used |= graph.result_tasks
         unused: defaultdict[Device, dict[Shift, None]] = defaultdict(dict)
         for number, task in enumerate(graph.tasks):
             if number not in used and not task.is_given:
@@ -74,7 +73,7 @@ class _Pacer:
     def _goes_early(self, task: Task) -> bool:
         if task.name not in ("send", "receive") or not isinstance(task.work, Assembly):
             return False
-        size = math.prod(task.work.shape) * task.work.dtype.itemsize
+        size = task.work.nbytes
         devices = (task.device,) if task.destination is None else (task.device, task.destination)
         if is_small := all(2 * FAN_OUT * size <= self._leeway[device] for device in devices):
             for device in devices:

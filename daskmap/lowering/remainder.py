@@ -19,7 +19,7 @@ def remainder(
     `kept` says where the surviving results of tasks lie, `written` which stores are done, and `seats` which device
     now does the work of each of the graph's. A task that is not needed is `Done`, like one that is kept.
     """
-    needed = {*graph.stores, *(task for tiles in graph.results for copies in tiles.tasks for task in copies)}
+    needed = {*graph.stores, *graph.result_tasks}
     tasks: list[Task] = []
     for number, task in reversed(list(enumerate(graph.tasks))):
         if number in needed and number not in kept and number not in written:
@@ -34,9 +34,7 @@ def remainder(
 
 
 def kept_in_use(rest: TaskGraph, kept: Collection[TaskId]) -> set[TaskId]:
-    used = {each for task in rest.tasks for each in task.inputs}
-    used.update(task for tiles in rest.results for copies in tiles.tasks for task in copies)
-    return used & set(kept)
+    return rest.result_tasks.union(*(task.inputs for task in rest.tasks)).intersection(kept)
 
 
 def peak_bytes(graph: TaskGraph, rest: TaskGraph, schedule: Schedule, sizes: Mapping[TaskId, int]) -> int:
@@ -49,7 +47,7 @@ def peak_bytes(graph: TaskGraph, rest: TaskGraph, schedule: Schedule, sizes: Map
         if not task.is_given:
             starts.setdefault(task.device, task.phase)
     peaks = Counter({device: len(own) * schedule.peak_bytes for device, own in seats.items()})
-    results = {task for tiles in rest.results for copies in tiles.tasks for task in copies}
+    results = rest.result_tasks
     for number in kept_in_use(rest, sizes):
         task = rest.tasks[number]
         start = starts.get(task.device, task.phase)

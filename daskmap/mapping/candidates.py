@@ -8,9 +8,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from daskmap.mapping.grids import Bools, Grids, Holding, Ints, axis_order
+from daskmap.mapping.grids import Bools, Grids, Holding
 from daskmap.mapping.schedule import Mapping
-from daskmap.program.access import Axes
+from daskmap.program.access import Axes, axes_with
+from daskmap.program.items import Ints
 from daskmap.program.op import Op, Role
 from daskmap.program.program import Program, Use
 from daskmap.program.values import Origin
@@ -52,10 +53,10 @@ def index_orders(program: Program) -> list[tuple[int, ...]]:
         orders.append(tuple(dict.fromkeys(order + fresh)))
         for read, tensor in enumerate(step.inputs):
             if tensor not in known and (axes := program.plain_axes(Use(number, read))) is not None:
-                known[tensor] = axis_order(orders[-1], axes)
+                known[tensor] = axes_with(orders[-1], axes)
         for tensor, write in zip(step.outputs, step.op.writes, strict=True):
-            known[tensor] = axis_order(orders[-1], write.axes)
-        for tensor in step.inputs + step.outputs:
+            known[tensor] = axes_with(orders[-1], write.axes)
+        for tensor in step.tensors:
             if program.tensors[tensor].origin is Origin.STORED:
                 known.pop(tensor, None)
     return orders

@@ -13,9 +13,10 @@ import numpy as np
 
 from daskmap.mapping.bounds import relax
 from daskmap.mapping.cost import CostModel
-from daskmap.mapping.grids import Floats, Grids, Ints
+from daskmap.mapping.grids import Floats, Grids
 from daskmap.mapping.problem import Problem, Term, merged
 from daskmap.mapping.spaces import Space
+from daskmap.program.items import Ints
 
 
 def coarse_floors(

@@ -28,6 +28,7 @@ from daskmap.mapping.reuse import covers
 from daskmap.mapping.schedule import Mapping, StepCost
 from daskmap.mapping.traffic import Exchange, Turn, resident_elements
 from daskmap.program.access import Access
+from daskmap.program.lifetimes import totals_by_step
 from daskmap.program.op import Op, Role
 from daskmap.program.program import Program, TensorId, Use
 from daskmap.program.values import Origin
@@ -124,10 +125,9 @@ class CostModel:
             leaves = to_client and tensor in self._results
             laid = variable.origin, variable.storage, holding, leaves, bool(program.uses[tensor]), tensor
             homes.append(Home(variable.shape, variable.dtype.itemsize, *laid))
-        accesses = (*step.op.reads, *(Access.along(write.axes) for write in step.op.writes))
         streams = tuple(
             Stream(variable.shape, variable.dtype.itemsize, variable.storage, access, tensor in step.outputs, tensor)
-            for tensor, access in zip(step.inputs + step.outputs, accesses, strict=True)
+            for tensor, access in zip(step.tensors, step.op.accesses, strict=True)
             if (variable := program.tensors[tensor]).origin is Origin.STORED and variable.storage
         )
         links = []
@@ -163,6 +163,11 @@ class CostModel:
         if origin in (Origin.SYMBOL, Origin.COPIES) or tensor in self._results:
             return range(first, len(self.program.steps))
         return range(first, (uses[-1].step if uses else home) + 1)
+
+    def live_bytes(self) -> Floats:
+        """For each step, on all devices together: of the tensors that steps lay out, without copies."""
+        lives = ((self.lifetime(tensor), self.program.tensors[tensor].nbytes) for tensor in self.program.homes)
+        return totals_by_step(lives, len(self.program.steps))
 
     def charges(self, step: int, grids: Sequence[Grids], exact: bool, with_memory: bool = True) -> list[Charge]:
         """`grids` has the Mappings to consider for this step and those before it. Inexact charges err low."""
@@ -273,11 +278,11 @@ class CostModel:
         per_device = TASKS_PER_KERNEL * rates.task_seconds * bool(profile.op.writes)
         if not per_device or any(not isinstance(link.exchange.held, Holding) for link in profile.links):
             return self.topology.devices, math.inf
-        tensors = self.program.steps[step].inputs + self.program.steps[step].outputs
+        tensors = self.program.steps[step].tensors
         slowest = min(rates.memory_bandwidth, rates.intra_node_bandwidth, rates.inter_node_bandwidth)
         if profile.streams or any(home.storage for home in profile.homes):
             slowest = min(slowest, rates.storage_bandwidth)
-        flops = profile.op.flops * profile.op.points / rates.flop_rate
+        flops = profile.op.total_flops / rates.flop_rate
         seconds = flops + sum(self.program.tensors[tensor].nbytes for tensor in tensors) / slowest
         most = max(int(6 * math.sqrt(seconds / per_device)), 16)
         if most >= self.topology.devices:
@@ -297,11 +302,8 @@ class CostModel:
 
     def evaluate(self, mappings: Sequence[Mapping]) -> tuple[StepCost, ...]:
         charges = self.exact_charges(mappings)
-        changes = [0.0] * (len(mappings) + 1)
-        for charge in (charge for step in charges for charge in step):
-            changes[charge.during.start] += charge.price.memory.item()
-            changes[charge.during.stop] -= charge.price.memory.item()
-        peaks = np.cumsum(changes) + self.base_bytes
+        taken = ((charge.during, charge.price.memory.item()) for step in charges for charge in step)
+        peaks = totals_by_step(taken, len(mappings)) + self.base_bytes
 
         def cost(step: int) -> StepCost:
             def total(name: str) -> float:

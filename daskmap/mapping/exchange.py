@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from daskmap.mapping.grids import Bools, Floats, Grids, Holding, Ints
+from daskmap.mapping.grids import Bools, Floats, Grids, Holding
 from daskmap.mapping.probes import Probes, probes_for
 from daskmap.mapping.traffic import Exchange, Traffic, Turn, between_devices, between_nodes, senders
 from daskmap.mapping.transfers import FAN_OUT
 from daskmap.program.access import Access, Halo
+from daskmap.program.items import Ints
 from daskmap.program.op import Index
 from daskmap.topology import Topology
 

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from daskmap.mapping.cost import CostModel
-from daskmap.mapping.grids import Floats, Grids, Ints
+from daskmap.mapping.grids import Floats, Grids
 from daskmap.mapping.spaces import Space
+from daskmap.program.items import Ints
 
 _FIRST, _FINALISTS = 64, 4
 _MOST = 1500
@@ -19,13 +20,8 @@ def greedy(model: CostModel, spaces: Sequence[Space], memory: float) -> list[int
     topology, program = model.topology, model.program
     chosen: list[int] = []
     grids: list[Grids] = []
-    used = np.full(len(spaces), model.base_bytes)
-
-    def reserve(tensors: Sequence[int], sign: int) -> None:
-        """Hold an even share for tensors whose layout is still to be chosen."""
-        for tensor in tensors:
-            life = model.lifetime(tensor)
-            used[life.start : life.stop] += sign * program.tensors[tensor].nbytes / topology.devices
+    # A tensor counts as an even share until its layout is chosen.
+    used = model.base_bytes + model.live_bytes() / topology.devices
 
     def ranked(step: int, rows: Ints, exact: bool) -> tuple[Ints, Floats]:
         """Best first: those that fit by time, then the others by how far they overflow."""
@@ -41,9 +37,10 @@ def greedy(model: CostModel, spaces: Sequence[Space], memory: float) -> list[int
         order = np.lexsort((seconds, overflow))
         return rows[order], np.where(overflow > 0, np.inf, seconds)[order]
 
-    reserve(list(program.homes), +1)
     for step, space in enumerate(spaces):
-        reserve(model.homed[step], -1)
+        for tensor in model.homed[step]:
+            life = model.lifetime(tensor)
+            used[life.start : life.stop] -= program.tensors[tensor].nbytes / topology.devices
         grids.append(space.grids)
         guesses = space.floors + model.likely_surcharge(step, grids)
         order = np.argsort(guesses.astype(np.float32), kind="stable")

@@ -15,13 +15,12 @@ from numpy.typing import NDArray
 
 from daskmap.mapping.schedule import Mapping
 from daskmap.mapping.transfers import FAN_OUT
-from daskmap.program.access import Access, Axes
-from daskmap.program.box import Layout
-from daskmap.program.items import Items
+from daskmap.program.access import Access, Axes, axes_with
+from daskmap.program.items import Ints, Items
+from daskmap.program.layout import Layout
 from daskmap.program.op import Index, Op
 from daskmap.topology import Device, Topology
 
-Ints = NDArray[np.int64]
 Floats = NDArray[np.floating[Any]]
 Bools = NDArray[np.bool_]
 
@@ -342,9 +341,4 @@ def layout_of(op: Op, mapping: Mapping, topology: Topology, holding: Holding) ->
     holders: list[list[int]] = [[] for _ in range(number.max(initial=-1) + 1)]
     for tile, device in zip(number.tolist(), np.flatnonzero(present).tolist(), strict=True):
         holders[tile].append(device)
-    return Layout(tuple(cuts), tuple(map(tuple, holders)), axis_order(mapping.order, holding.axes))
-
-
-def axis_order(order: Sequence[int], axes: Axes) -> Axes:
-    """An Op's order of indices, in terms of the axes of one of its tensors."""
-    return tuple(axes.index(index) if index in axes else None for index in order)
+    return Layout(tuple(cuts), tuple(map(tuple, holders)), axes_with(mapping.order, holding.axes))

@@ -85,7 +85,7 @@ def kernel_price(grids: Grids, itemsizes: Sequence[int], homes: Sequence[Home], 
     ):
         memory = memory + workspace * size
     for write, indices in zip(op.writes, written, strict=True):
-        itemsize = (op.combine or write).dtype.itemsize
+        itemsize = op.partial_dtype(write).itemsize
         # Each further round of a sum writes its own result, reads the total so far, and writes that again.
         touched = touched + lengths[indices].prod(axis=0) * itemsize * (3 * summing - 2) * grids.repeats
         shared = bool(op.combine) & (grids.parts[grids.spare(indices)].prod(axis=0) > 1)

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from daskmap.errors import DoesNotFit
@@ -15,7 +14,7 @@ from daskmap.mapping.grids import Grids
 from daskmap.mapping.problem import TOLERANCE
 from daskmap.mapping.refusal import refusal
 from daskmap.mapping.rounds import loopable
-from daskmap.mapping.schedule import Decider, Mapping, Schedule, StepCost
+from daskmap.mapping.schedule import Decider, Mapping, Schedule, StepCost, fits
 from daskmap.mapping.search import Found, Search, assess
 from daskmap.mapping.spaces import Space, build_spaces
 from daskmap.program.box import Shape
@@ -64,7 +63,7 @@ def make_schedule(program: Program, request: Request, rough: bool = False) -> Sc
             has_rounds = any(max(mapping.rounds, default=1) > 1 for mapping in best.mappings)
             with contextlib.suppress(DoesNotFit):
                 mappings, decider = _flatly(model, request if has_rounds else replace(request, memory=1 << 62), rough)
-                if _fits(costs := model.evaluate(mappings), request.memory):
+                if fits(costs := model.evaluate(mappings), request.memory):
                     return min(best, schedule(mappings, costs, bound, decider), key=lambda s: s.seconds)
         return best
 
@@ -88,7 +87,7 @@ def restate(program: Program, schedule: Schedule, to_client: bool) -> Schedule:
     costs = model.evaluate(schedule.mappings)
     if not all(math.isfinite(cost.seconds) for cost in costs):
         raise ValueError("the plan has a step reuse tiles that the earlier step does not gather")
-    if not _fits(costs, schedule.memory):
+    if not fits(costs, schedule.memory):
         raise refusal(model, schedule.memory, schedule.mappings)
     restated = replace(schedule, costs=costs, resident_bytes=round(model.resident_bytes))
     restated = replace(restated, leeway=model.leeway, fetched_bytes=model.fetched_bytes)
@@ -109,9 +108,8 @@ def _floor(model: CostModel, request: Request) -> float:
 def is_small(program: Program, topology: Topology) -> bool:
     """Whether one device would finish sooner than the tasks of a second could be scheduled."""
     rates = topology.rates
-    flops = sum(step.op.flops * step.op.points for step in program.steps)
-    touched = sum(program.tensors[t].nbytes for step in program.steps for t in step.inputs + step.outputs)
-    return flops / rates.flop_rate + touched / rates.memory_bandwidth <= 2 * rates.task_seconds
+    touched = sum(program.tensors[t].nbytes for step in program.steps for t in step.tensors)
+    return program.flops / rates.flop_rate + touched / rates.memory_bandwidth <= 2 * rates.task_seconds
 
 
 def _on_one_device(
@@ -156,11 +154,11 @@ def _optimise(model: CostModel, request: Request, rough: bool) -> tuple[Found, f
         search = Search(model, spaces, memory, effort)
         shortlists = search.shortlist()
         listed.append((search.best, search.bound))
-        if not rough and (memory == request.memory or _fits(search.best.costs, request.memory)):
+        if not rough and (memory == request.memory or fits(search.best.costs, request.memory)):
             search.decide(shortlists)
-        if _fits(search.best.costs, request.memory):
+        if fits(search.best.costs, request.memory):
             return search.best, search.bound
-    if _fits(listed[0][0].costs, request.memory):
+    if fits(listed[0][0].costs, request.memory):
         return listed[0]
     # Steps that each take least memory can take more together than steps that suit each other.
     raise refusal(model, request.memory, _leanest(spaces), listed[0][0].mappings)
@@ -170,9 +168,9 @@ def _greedily(model: CostModel, request: Request) -> tuple[Mapping, ...]:
     for memory in (math.inf, request.memory):
         spaces = _spaces(model, request, memory)
         found = assess(model, spaces, greedy(model, spaces, memory), memory, "greedy")
-        if _fits(found.costs, request.memory):
+        if fits(found.costs, request.memory):
             return found.mappings
-    if not _fits(model.evaluate(_leanest(spaces)), request.memory):
+    if not fits(model.evaluate(_leanest(spaces)), request.memory):
         raise refusal(model, request.memory, _leanest(spaces))
     return tuple(_leanest(spaces))
 
@@ -182,11 +180,7 @@ def _flatly(model: CostModel, request: Request, rough: bool) -> tuple[tuple[Mapp
     while True:
         found, _ = _optimise(blind, replace(request, memory=budget), rough)
         mappings = seated(found.mappings, request.topology)
-        if _fits(model.evaluate(mappings), request.memory):
+        if fits(model.evaluate(mappings), request.memory):
             return mappings, found.decided_by
         # Tiles scatter differently on the real machine. Ask for less, until it fits or is refused.
         budget = max(cost.peak_bytes for cost in found.costs) * 15 // 16
-
-
-def _fits(costs: Sequence[StepCost], memory: int) -> bool:
-    return all(cost.peak_bytes <= memory and math.isfinite(cost.seconds) for cost in costs)

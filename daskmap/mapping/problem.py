@@ -7,7 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from daskmap.mapping.grids import Bools, Floats, Ints
+from daskmap.mapping.grids import Bools, Floats
+from daskmap.program.items import Ints
+from daskmap.program.lifetimes import totals_by_step
 
 Choice = tuple[int, ...]
 
@@ -72,11 +74,7 @@ class Problem:
         return np.flatnonzero(most > self.capacity).tolist()
 
     def _by_moment(self, values: Sequence[float]) -> Floats:
-        changes = np.zeros(len(self.sizes) + 1)
-        for term, value in zip(self.loads, values, strict=True):
-            changes[term.during.start] += value
-            changes[term.during.stop] -= value
-        return np.cumsum(changes[:-1])
+        return totals_by_step(zip((term.during for term in self.loads), values, strict=True), len(self.sizes))
 
     @cached_property
     def _touching(self) -> list[tuple[list[Term], list[Term]]]:

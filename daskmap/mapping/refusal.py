@@ -6,7 +6,7 @@ from daskmap.errors import DoesNotFit
 from daskmap.mapping.cost import CostModel
 from daskmap.mapping.schedule import Mapping
 from daskmap.program.values import Origin
-from daskmap.topology import format_bytes
+from daskmap.words import format_bytes
 
 _REMEDIES = {
     Origin.CLIENT: "Read it from Zarr, HDF5 or .npy, so that it can be streamed.",

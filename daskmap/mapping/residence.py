@@ -4,10 +4,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-
 from daskmap.errors import LIMITS, DoesNotFit
 from daskmap.mapping.cost import CostModel
+from daskmap.mapping.effort import LONG
 from daskmap.mapping.planner import Request, is_small, least_memory, make_schedule
 from daskmap.mapping.schedule import Schedule
 from daskmap.program.box import Shape
@@ -110,17 +109,15 @@ def _is_cheap_to_stream(program: Program, tensor: TensorId) -> bool:
 def _largest(program: Program, request: Request, movable: list[TensorId], share: float) -> frozenset[TensorId]:
     """The largest tensors at each step that holds more than its share."""
     program = streamed(program, _with_chunks(program, frozenset(), request))
-    model, held = CostModel(program, request.topology, request.to_client), np.zeros(len(program.steps))
-    lives = {tensor: slice(life.start, life.stop) for tensor in program.homes if (life := model.lifetime(tensor))}
-    for tensor, steps in lives.items():
-        held[steps] += program.tensors[tensor].nbytes
+    model = CostModel(program, request.topology, request.to_client)
+    held = model.live_bytes()
     room, chosen = share * (request.memory - model.base_bytes) * request.topology.devices, set()
     for tensor in sorted(movable, key=lambda tensor: -program.tensors[tensor].nbytes):
-        size = program.tensors[tensor].nbytes
+        size, life = program.tensors[tensor].nbytes, model.lifetime(tensor)
         # Streaming a small tensor frees less than its chunks take.
-        if held[lives[tensor]].max() > room and 16 * size > request.memory:
+        if held[life].max() > room and 16 * size > request.memory:
             chosen.add(tensor)
-            held[lives[tensor]] -= size
+            held[life] -= size
     return frozenset(chosen)
 
 
@@ -186,7 +183,7 @@ def _enough_memory(program: Program, request: Request, budget: int) -> int:
 def _enough_nodes(program: Program, request: Request) -> str:
     """Words for a larger machine of the same nodes on which the program fits, if one is quickly found."""
     topology = request.topology
-    if request.pins or len(program.steps) > 30 or any(variable.layout for variable in program.tensors):
+    if request.pins or len(program.steps) > LONG or any(variable.layout for variable in program.tensors):
         return ""
     for times in (2, 4, 16):
         if topology.devices * times <= min(LIMITS["devices"], 1024):

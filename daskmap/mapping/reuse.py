@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from daskmap.mapping.grids import Bools, Grids, Ints
+from daskmap.mapping.grids import Bools, Grids
 from daskmap.program.access import Axes
+from daskmap.program.items import Ints
 
 
 def covers(lender: Grids, lender_axes: Axes, user: Grids, user_axes: Axes, exactly: bool) -> Bools:

@@ -8,8 +8,8 @@ from itertools import islice
 import numpy as np
 
 from daskmap.errors import LIMITS
-from daskmap.mapping.grids import Floats, Grids, Ints
-from daskmap.program.access import Access
+from daskmap.mapping.grids import Floats, Grids
+from daskmap.program.items import Ints
 from daskmap.program.op import Role
 from daskmap.program.program import Program, Step
 from daskmap.program.values import Origin
@@ -21,7 +21,7 @@ _BIASES = (1, 4, 32)
 
 
 def streams(program: Program, step: Step) -> bool:
-    return any(program.tensors[tensor].origin is Origin.STORED for tensor in step.inputs + step.outputs)
+    return any(program.tensors[tensor].origin is Origin.STORED for tensor in step.tensors)
 
 
 def loopable(program: Program, step: Step) -> list[int]:
@@ -83,9 +83,9 @@ def with_streaming_rounds(grids: Grids, program: Program, step: Step, room: floa
 class _Ladder:
     def __init__(self, program: Program, step: Step, free: list[int]) -> None:
         op = step.op
-        self._accesses = [*op.reads, *(Access.along(write.axes) for write in op.writes)]
+        self._accesses = op.accesses
         self._tiles = [access.indices for access in self._accesses]
-        self._itemsizes = [program.tensors[tensor].dtype.itemsize for tensor in step.inputs + step.outputs]
+        self._itemsizes = [program.tensors[tensor].dtype.itemsize for tensor in step.tensors]
         self._free = free
         self._total = sum(
             math.prod(op.extents[i] for i in tile) * size

@@ -1,6 +1,7 @@
 """What the mapper decides, and what it predicts, as plain data."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -34,6 +35,10 @@ class Mapping:
     def device_count(self) -> int:
         return math.prod(self.nodes) * math.prod(self.devices)
 
+    def cuts(self, index: int) -> int:
+        """Into how many parts all three factors cut it."""
+        return self.nodes[index] * self.devices[index] * self.rounds[index]
+
 
 @dataclass(frozen=True, slots=True)
 class StepCost:
@@ -50,6 +55,10 @@ class StepCost:
     @property
     def seconds(self) -> float:
         return self.compute_seconds + self.transfer_seconds + self.scheduler_seconds
+
+
+def fits(costs: Iterable[StepCost], memory: float) -> bool:
+    return all(cost.peak_bytes <= memory and math.isfinite(cost.seconds) for cost in costs)
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +84,10 @@ class Schedule:
     @property
     def seconds(self) -> float:
         return math.fsum(cost.seconds for cost in self.costs)
+
+    @property
+    def kernel_count(self) -> int:
+        return sum(mapping.device_count * math.prod(mapping.rounds) for mapping in self.mappings)
 
     @property
     def inter_node_bytes(self) -> int:

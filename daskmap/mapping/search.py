@@ -18,10 +18,11 @@ from daskmap.mapping.cost import CostModel
 from daskmap.mapping.effort import NARROW, Effort
 from daskmap.mapping.elimination import improved
 from daskmap.mapping.greedy import greedy
-from daskmap.mapping.grids import Floats, Grids, Ints
+from daskmap.mapping.grids import Floats, Grids
 from daskmap.mapping.problem import TOLERANCE, Choice, Problem, Term, merged
-from daskmap.mapping.schedule import Decider, Mapping, StepCost
+from daskmap.mapping.schedule import Decider, Mapping, StepCost, fits
 from daskmap.mapping.spaces import Space
+from daskmap.program.items import Ints
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,8 +38,7 @@ class Found:
 def assess(model: CostModel, spaces: Sequence[Space], rows: Sequence[int], memory: float, decided_by: Decider) -> Found:
     mappings = tuple(space.grids.mapping(row) for space, row in zip(spaces, rows, strict=True))
     costs = model.evaluate(mappings)
-    fits = all(cost.peak_bytes <= memory for cost in costs)
-    seconds = math.fsum(cost.seconds for cost in costs) if fits else math.inf
+    seconds = math.fsum(cost.seconds for cost in costs) if fits(costs, memory) else math.inf
     return Found(tuple(rows), mappings, costs, seconds, decided_by)
 
 

@@ -36,17 +36,12 @@ def build_spaces(model: CostModel, spread: bool, memory: float, pins: Lookup[int
     """With a finite `memory`, steps may run in rounds. A pinned step has its one Mapping."""
     program, topology = model.program, model.topology
     # However the other steps are mapped, their live tensors take at least an even share of each device.
-    shares = np.zeros(len(program.steps) + 1)
-    for tensor in program.homes:
-        life = model.lifetime(tensor)
-        shares[[life.start, life.stop]] += np.array([1, -1]) * program.tensors[tensor].nbytes / topology.devices
-    shares = np.cumsum(shares)
+    shares = model.live_bytes() / topology.devices
 
     known: dict[Any, Space] = {}
     spaces = []
-    for number, (step, order, lives) in enumerate(
-        zip(program.steps, index_orders(program), index_lives(program), strict=True)
-    ):
+    steps = zip(program.steps, index_orders(program), index_lives(program), strict=True)
+    for number, (step, order, lives) in enumerate(steps):
         own = sum(program.tensors[tensor].nbytes for tensor in model.homed[number]) / topology.devices
         room = memory - model.base_bytes - (shares[number] - own)
         lent = [read for read in range(len(step.inputs)) if Use(number, read) in program.lenders]
@@ -89,9 +84,7 @@ def _space(model: CostModel, step: int, found: Candidates, room: float, most: in
     for reuses in grids.reuses[grids.reuses.any(axis=1)]:
         patterns = 2 * patterns + reuses
     plain = np.flatnonzero(patterns == 0)
-    leanest = (
-        plain[np.lexsort((seconds[plain], likely[plain]))[0]] if math.isfinite(room) else plain[seconds[plain].argmin()]
-    )
+    leanest = plain[np.lexsort((seconds[plain], likely[plain]))[0] if math.isfinite(room) else seconds[plain].argmin()]
     possible = least <= room * (1 + 1e-9)
 
     # Take in turn from several rankings: with and without reuse, and, if memory is short, at several prices of it.

@@ -12,11 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from daskmap.mapping.grids import Bools, Boxes, Floats, Grids, Holding, Ints, every_device
+from daskmap.mapping.grids import Bools, Boxes, Floats, Grids, Holding, every_device
 from daskmap.mapping.probes import Probes
 from daskmap.mapping.transfers import FAN_OUT
 from daskmap.program.access import Access, Stretch
-from daskmap.program.box import Layout, Shape
+from daskmap.program.box import Shape
+from daskmap.program.items import Ints
+from daskmap.program.layout import Layout
 from daskmap.topology import Topology
 
 _CELLS = 1 << 15

@@ -6,7 +6,8 @@ Gathering an operand follows a route from its root. Merging partial results foll
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from daskmap.program.box import Box, Layout
+from daskmap.program.box import Box
+from daskmap.program.layout import Layout
 from daskmap.topology import Device, Topology
 
 FAN_OUT = 4

@@ -29,9 +29,8 @@ def choose_ways(
     A step that several choices share goes only if they all change, so a plan that spends long on transfers has
     whole combinations tried as well.
     """
-    trials = int(
-        request.effort * _TRIAL_STEPS / max(sum(max(len(step.op.indices) / 4, 1) for step in default.steps), 1)
-    )
+    steps = sum(max(len(step.op.indices) / 4, 1) for step in default.steps)
+    trials = int(request.effort * _TRIAL_STEPS / max(steps, 1))
     if not choices or trials < 2 or (is_small(default, request.topology) and not request.spread):
         return {}
     alike: dict[Hashable, list[Choice]] = {}
@@ -77,6 +76,6 @@ def _by_work(groups: Sequence[Sequence[Choice]], build: Callable[[Ways], Program
         for numbers in itertools.product(*map(range, counts)):
             ways = {choice: way for group, way in zip(groups, numbers, strict=True) for choice in group}
             with contextlib.suppress(LimitExceeded):
-                steps = build(ways).steps
-                rated.append(((len(steps), sum(step.op.flops * step.op.points for step in steps)), ways))
+                program = build(ways)
+                rated.append(((len(program.steps), program.flops), ways))
     return [ways for _, ways in sorted(rated, key=lambda each: each[0])]

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from daskmap.kernels.simple import Apply, Operand
+from daskmap.kernels.apply import Apply, name_of
 from daskmap.program.access import Access
 from daskmap.program.box import Shape
 from daskmap.program.op import DType, Op, Role, Write, lettered
@@ -26,13 +26,12 @@ def apply(
     extents = [extent for shape in shapes for extent in shape]
     numbers = itertools.count()
     axes = [tuple(itertools.islice(numbers, len(shape))) for shape in shapes]
-    operands = tuple(Operand(n, view.axes) for n, view in enumerate(views))
     op = Op(
-        label=label or f"apply({getattr(function, '__name__', 'f')})",
+        label=label or f"apply({name_of(function)})",
         indices=lettered(extents, [Role.WHOLE] * len(extents)),
         reads=tuple(map(Access.along, axes[: len(views)])),
         writes=tuple(Write(own, dtype) for own, (_, dtype) in zip(axes[len(views) :], declared, strict=True)),
-        kernel=Apply(function, id(function), operands, tuple(declared), several),
+        kernel=Apply(function, id(function), tuple(view.axes for view in views), tuple(declared), several),
         flops=flops / max(math.prod(extents), 1),
         workspace=tuple(copies * dtype.itemsize for dtype in (*(v.dtype for v in views), *(d for _, d in declared))),
     )

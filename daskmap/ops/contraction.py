@@ -1,23 +1,20 @@
-"""einsum, tensordot and matmul, as one Op for each pairwise contraction."""
+"""A contraction, as one Op for each pair of operands along its path."""
 
-import operator
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from daskmap.kernels.contraction import Contract
 from daskmap.ops.elementwise import astype
 from daskmap.ops.paths import Path, find_path, other_paths
 from daskmap.ops.reduction import accumulator
-from daskmap.ops.subscripts import Network, Term, join, resolve
+from daskmap.ops.subscripts import Network, join
 from daskmap.program.access import Access
-from daskmap.program.box import Shape
 from daskmap.program.op import Combine, DType, Index, Kind, Op, Role, Write
-from daskmap.program.values import Choice, View, result
+from daskmap.program.values import Choice, Value, View, result
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,15 +41,11 @@ def contract(network: Network, views: Sequence[View], dtype: DType | None = None
     default = _along(path or ((0,),), network, operands, dtype)
     if len(operands) < 3 or optimize is not True:
         return default
-    return View.of(
-        Choice(
-            default.shape,
-            dtype,
-            default.value,
-            lambda: [_along(other, network, operands, dtype).value for other in other_paths(network)],
-            network,
-        )
-    )
+
+    def others() -> list[Value]:
+        return [_along(other, network, operands, dtype).value for other in other_paths(network)]
+
+    return View.of(Choice(default.shape, dtype, default.value, others, network))
 
 
 def _along(path: Path, network: Network, operands: Sequence[_Operand], dtype: DType) -> View:
@@ -104,45 +97,3 @@ def _pairwise(operands: list[_Operand], output: tuple[str, ...], extents: dict[s
 def flops_of(dtype: DType) -> float:
     """Of one multiply-add, scaled by the speed of GEMM in this dtype. BLAS has none for integers."""
     return {"f": 1.0, "d": 2.0, "F": 4.0, "D": 8.0}.get(dtype.char, 60.0)
-
-
-def _mismatch(caller: str, a: Shape, a_axis: int, b: Shape, b_axis: int) -> ValueError:
-    return ValueError(
-        f"{caller}: axis {a_axis} of operand 0, shape {a}, has size {a[a_axis]}, but it is summed "
-        f"against axis {b_axis} of operand 1, shape {b}, which has size {b[b_axis]}"
-    )
-
-
-def matmul_network(a: Shape, b: Shape) -> Network:
-    for position, shape in enumerate((a, b)):
-        if not shape:
-            raise ValueError(f"matmul: operand {position} is a scalar; use * instead")
-    a_rows, b_columns = ("i",) * (len(a) > 1), ("j",) * (len(b) > 1)
-    a_axis, b_axis = len(a) - 1, len(b) - 1 - len(b_columns)
-    if a[a_axis] != b[b_axis]:
-        raise _mismatch("matmul", a, a_axis, b, b_axis)
-    terms: list[Term] = [(..., *a_rows, "k"), (..., "k", *b_columns)]
-    return resolve(terms, (..., *a_rows, *b_columns), [a, b], "matmul")
-
-
-def tensordot_network(a: Shape, b: Shape, axes: Any) -> Network:
-    ranks = len(a), len(b)
-    if not isinstance(axes, Iterable):
-        count = operator.index(axes)
-        if not 0 <= count <= min(ranks):
-            raise ValueError(f"tensordot: cannot sum over {count} axes of shapes {a} and {b}")
-        axes = range(-count, 0), range(count)
-    a_axes, b_axes = (
-        normalize_axis_tuple(given, rank, f"axes of operand {position}")
-        for position, (given, rank) in enumerate(zip(axes, ranks, strict=True))
-    )
-    if len(a_axes) != len(b_axes):
-        raise ValueError(f"tensordot: {len(a_axes)} axes of operand 0 against {len(b_axes)} of operand 1")
-    names = [chr(ord("a") + n) if n < 26 else f"a{n}" for n in range(sum(ranks))]
-    a_names, b_names = names[: ranks[0]], names[ranks[0] :]
-    for a_axis, b_axis in zip(a_axes, b_axes, strict=True):
-        if a[a_axis] != b[b_axis]:
-            raise _mismatch("tensordot", a, a_axis, b, b_axis)
-        b_names[b_axis] = a_names[a_axis]
-    output = tuple(name for name in a_names + b_names if (name in a_names) != (name in b_names))
-    return resolve([tuple(a_names), tuple(b_names)], output, [a, b], "tensordot")

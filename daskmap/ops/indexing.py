@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from daskmap.errors import check_limit
-from daskmap.kernels.simple import Move
+from daskmap.kernels.moves import Move
 from daskmap.ops.joining import concatenate
-from daskmap.program.access import Access, Along
+from daskmap.ops.movement import move
+from daskmap.program.access import Along
 from daskmap.program.box import volume, whole
-from daskmap.program.op import Array, Op, Write, lettered
-from daskmap.program.values import Excerpt, Source, Value, View, result
+from daskmap.program.op import Array
+from daskmap.program.values import Excerpt, Source, Value, View
 
 
 def getitem(view: View, key: Any) -> View:
@@ -111,11 +112,5 @@ def _sliced(value: Value, selections: Sequence[range], empty_axes: int) -> Value
     if not empty_axes and all(s == range(extent) for s, extent in zip(selections, value.shape, strict=True)):
         return value
     shape = (*map(len, selections), *[0] * empty_axes)
-    op = Op(
-        label="slice",
-        indices=lettered(shape),
-        reads=(Access(tuple(Along(n, s.start, s.step) for n, s in enumerate(selections))),),
-        writes=(Write(tuple(range(len(shape))), value.dtype),),
-        kernel=Move(flipped=tuple(n for n, s in enumerate(selections) if s.step < 0)),
-    )
-    return result(op, value).value
+    spans = (Along(n, s.start, s.step) for n, s in enumerate(selections))
+    return move("slice", value, shape, spans, Move(tuple(n for n, s in enumerate(selections) if s.step < 0))).value

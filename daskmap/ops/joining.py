@@ -1,11 +1,14 @@
-"""Tensors laid end to end along an axis."""
+"""Tensors laid end to end."""
 
 import itertools
 from collections.abc import Sequence
 
-from daskmap.kernels.simple import Join
-from daskmap.ops.movement import materialised
-from daskmap.program.access import Access, Along, Clipped
+import numpy as np
+
+from daskmap.kernels.moves import Join
+from daskmap.ops.movement import flat, materialised
+from daskmap.program.access import Access, Along, Clipped, Itemwise
+from daskmap.program.items import Items, running_total
 from daskmap.program.op import DType, Op, Write, lettered
 from daskmap.program.values import View, result
 
@@ -16,11 +19,7 @@ _MOST_OPERANDS = 16
 def concatenate(views: Sequence[View], axis: int, dtype: DType) -> View:
     first = views[0].shape
     for number, view in enumerate(views):
-        if (*view.shape[:axis], *view.shape[axis + 1 :], len(view.shape)) != (
-            *first[:axis],
-            *first[axis + 1 :],
-            len(first),
-        ):
+        if len(view.shape) != len(first) or any(view.shape[n] != first[n] for n in range(len(first)) if n != axis):
             raise ValueError(
                 f"concatenate: tensor {number} has shape {view.shape}, and tensor 0 {first}. "
                 f"They may differ only along axis {axis}."
@@ -43,3 +42,14 @@ def _joined(given: Sequence[View], axis: int, dtype: DType) -> View:
     write, kernel = Write(tuple(range(len(shape))), dtype), Join(axis, tuple(view.axes for view in views), dtype)
     op = Op("concatenate", lettered(shape), tuple(map(access, views, starts)), (write,), kernel)
     return result(op, *(view.value for view in views))
+
+
+def end_to_end(views: Sequence[View]) -> View:
+    """The elements of each, in one axis that is cut only between them."""
+    dtype = np.result_type(*(view.dtype for view in views))
+    values = [flat(view) for view in [view for view in views if all(view.shape)] or views[:1]]
+    offsets = running_total(np.array([value.shape[0] for value in values]))
+    own = Items(offsets, offsets)
+    spans = (Itemwise(0, own, Items(np.array([0, *v.shape]), np.arange(2)), n) for n, v in enumerate(values))
+    reads, kernel = tuple(Access((span,)) for span in spans), Join(0, ((0,),) * len(values), dtype)
+    return result(Op("pack", lettered([int(offsets[-1])], items=own), reads, (Write((0,), dtype),), kernel), *values)

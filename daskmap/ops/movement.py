@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from daskmap.kernels.simple import Join, Move
-from daskmap.program.access import Access, Along, Flattened, Itemwise, Span, Wrapped
+from daskmap.kernels.moves import Move
+from daskmap.program.access import Access, Along, Flattened, Span, Wrapped
 from daskmap.program.box import Shape
-from daskmap.program.items import Items, running_total
 from daskmap.program.op import Op, Role, Write, lettered
 from daskmap.program.values import Value, View, result
 
@@ -28,7 +27,7 @@ def transpose(view: View, axes: Sequence[int] | None) -> View:
     return view.select(permutation(view.shape, axes))
 
 
-def _move(label: str, value: Value, shape: Shape, spans: Iterable[Span], kernel: Move, roles: Any = None) -> View:
+def move(label: str, value: Value, shape: Shape, spans: Iterable[Span], kernel: Move, roles: Any = None) -> View:
     write = Write(tuple(range(len(shape))), value.dtype)
     return result(Op(label, lettered(shape, roles), (Access(tuple(spans)),), (write,), kernel), value)
 
@@ -49,7 +48,7 @@ def flat(view: View) -> Value:
     view = view if view.axes == (0,) else reshape(view, -1)
     if view.shape == view.value.shape:
         return view.value
-    return _move("reshape", view.value, view.shape, view.access([0]).spans, Move()).value
+    return move("reshape", view.value, view.shape, view.access([0]).spans, Move()).value
 
 
 def leading(view: View) -> View:
@@ -61,18 +60,7 @@ def materialised(view: View) -> View:
     """The same elements, in a value that has the view's own axes."""
     if view.axes == tuple(range(len(view.value.shape))):
         return view
-    return _move("transpose", view.value, view.shape, view.access(range(len(view.axes))).spans, Move(axes=view.axes))
-
-
-def end_to_end(views: Sequence[View]) -> View:
-    """The elements of each, in one axis that is cut only between them."""
-    dtype = np.result_type(*(view.dtype for view in views))
-    values = [flat(view) for view in [view for view in views if all(view.shape)] or views[:1]]
-    offsets = running_total(np.array([value.shape[0] for value in values]))
-    own = Items(offsets, offsets)
-    spans = (Itemwise(0, own, Items(np.array([0, *v.shape]), np.arange(2)), n) for n, v in enumerate(values))
-    reads, kernel = tuple(Access((span,)) for span in spans), Join(0, ((0,),) * len(values), dtype)
-    return result(Op("pack", lettered([int(offsets[-1])], items=own), reads, (Write((0,), dtype),), kernel), *values)
+    return move("transpose", view.value, view.shape, view.access(range(len(view.axes))).spans, Move(axes=view.axes))
 
 
 def _resolved(old: Shape, wanted: Any) -> Shape:
@@ -97,7 +85,7 @@ def _in_order(view: View) -> Value:
 def _regrouped(value: Value, shape: Shape) -> View:
     if not math.prod(shape):
         nothing = [Along(shape.index(0))] * len(value.shape)
-        return _move("reshape", value, shape, nothing, Move())
+        return move("reshape", value, shape, nothing, Move())
     spans: list[Span] = []
     roles: list[Role] = []
     for old, new in _groups(value.shape, shape):
@@ -107,7 +95,7 @@ def _regrouped(value: Value, shape: Shape) -> View:
         else:
             spans.append(Flattened(indices, new, old))
         roles += [Role.TRAILING if position else Role.PARALLEL for position in range(len(new))]
-    return _move("reshape", value, shape, spans, Move(), roles)
+    return move("reshape", value, shape, spans, Move(), roles)
 
 
 def _groups(old: Shape, new: Shape) -> Iterator[tuple[Shape, Shape]]:
@@ -134,4 +122,4 @@ def roll(view: View, shift: Any, axis: Any) -> View:
     if not any(shifts):
         return view
     spans = [Wrapped(n, by, shape[n]) if by else Along(n) for n, by in enumerate(shifts)]
-    return View(_move("roll", view.value, shape, spans, Move()).value, view.axes)
+    return View(move("roll", view.value, shape, spans, Move()).value, view.axes)

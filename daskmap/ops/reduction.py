@@ -7,7 +7,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from daskmap.kernels.formula import Formula
 from daskmap.ops.elementwise import astype, elementwise
-from daskmap.program.access import Access
+from daskmap.program.access import Access, axes_with
 from daskmap.program.expr import REDUCTIONS, Expr, operand
 from daskmap.program.op import Combine, DType, Kind, Op, Role, Write, lettered
 from daskmap.program.values import View, result
@@ -46,7 +46,7 @@ def reduce(method: str, view: View, axis: Axis, keepdims: bool, dtype: DType | N
         kind=Kind.FORMULA,
     )
     shown = (a for position, a in enumerate(view.axes) if keepdims or position not in axes)
-    return result(op, view.value).select([kept.index(a) if a in kept else None for a in shown])
+    return result(op, view.value).select(axes_with(shown, kept))
 
 
 def _count(view: View, axis: Axis) -> int:

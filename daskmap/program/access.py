@@ -7,13 +7,13 @@ so the mapper's tables and the lowered graph come from the same few lines.
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskmap.program.box import Box, Shape, Slices, volume
+from daskmap.program.box import Box, Shape, Slices, row_major_strides, volume
 from daskmap.program.items import Ints, Items
 
 Bounds = Sequence[Any] | Mapping[int, Any]
@@ -100,10 +100,10 @@ class Flattened:
     shape: Shape
 
     def segments(self, lo: Bounds, hi: Bounds) -> list[Segment]:
-        weights = list(zip(self.indices, _strides(self.extents), strict=True))
+        weights = list(zip(self.indices, row_major_strides(self.extents), strict=True))
         start = sum(lo[index] * stride for index, stride in weights)
         stop = sum((hi[index] - 1) * stride for index, stride in weights) + 1
-        strides, rank = _strides(self.shape), len(self.shape)
+        strides, rank = row_major_strides(self.shape), len(self.shape)
         segments = []
         # Finish the open row, then the open plane, ...; then take whole planes, whole rows, and the rest.
         for level in range(1 - rank, rank):
@@ -191,13 +191,14 @@ class Halo:
         return 1 + (length * clipped * (clipped + 1) + 2 * width * (parts - 1 - clipped)) / self.extent
 
 
-def _strides(shape: Shape) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-
-
 Span = Along | Wrapped | Clipped | Flattened | Itemwise | Halo
 Axes = tuple[int | None, ...]
 """For each axis of a tensor, the index that runs along it; None for an axis of extent 1 that has none."""
+
+
+def axes_with(wanted: Iterable[object], labels: Sequence[object]) -> Axes:
+    """For each that is wanted, the axis that has it for its label, or None."""
+    return tuple(labels.index(each) if each in labels else None for each in wanted)
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from daskmap.errors import check_limit
-from daskmap.program.box import Layout
 from daskmap.program.items import Items
+from daskmap.program.layout import Layout
 from daskmap.program.op import Op, load_op
 from daskmap.program.program import Program, Step, TensorId, Variable
 from daskmap.program.values import Choice, Excerpt, Origin, Result, Source, Value

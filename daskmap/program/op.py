@@ -121,6 +121,15 @@ class Op:
         return math.prod(self.extents)
 
     @property
+    def total_flops(self) -> float:
+        return self.flops * self.points
+
+    @property
+    def accesses(self) -> tuple[Access, ...]:
+        """Of its reads, and then of its writes."""
+        return *self.reads, *(Access.along(write.axes) for write in self.writes)
+
+    @property
     def items(self) -> Items | None:
         return self.indices[0].items if self.indices else None
 
@@ -142,19 +151,26 @@ class Op:
     def shape_of(self, write: Write) -> Shape:
         return tuple(1 if index is None else self.indices[index].extent for index in write.axes)
 
+    def partial_dtype(self, write: Write) -> DType:
+        """Of what a kernel gives, before it is merged."""
+        return (self.combine or write).dtype
+
     def structure(self) -> "Op":
         return replace(self, kernel=_identity)
+
+
+def index_names(count: int, letters: str = ascii_lowercase[8:]) -> tuple[str, ...]:
+    """Past the letters, the first takes a number. Stored plans have these names in their labels."""
+    return tuple(letters[n] if n < len(letters) else f"{letters[0]}{n}" for n in range(count))
 
 
 def lettered(
     extents: Sequence[int], roles: Sequence[Role] | None = None, items: Items | None = None
 ) -> tuple[Index, ...]:
     """Indices named i, j, k, ..., parallel unless `roles` says otherwise. The first has the `items`."""
-    letters = ascii_lowercase[8:]
-    names = (letters[n] if n < len(letters) else f"i{n}" for n in range(len(extents)))
     return tuple(
         Index(name, extent, roles[n] if roles else Role.PARALLEL, 1, None if n else items)
-        for n, (name, extent) in enumerate(zip(names, extents, strict=True))
+        for n, (name, extent) in enumerate(zip(index_names(len(extents)), extents, strict=True))
     )
 
 

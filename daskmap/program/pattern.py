@@ -3,18 +3,17 @@
 import math
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from daskmap.program.box import Shape
 from daskmap.program.groups import Groups, Indices, index_dtype
+from daskmap.program.sorting import sorting
 
 Order = tuple[int, ...]
 """Axes, slowest first."""
-_BLOCK = 1 << 15
-"""Keys that stay in the cache."""
 
 
 class Pattern:
@@ -32,7 +31,7 @@ class Pattern:
     @classmethod
     def of(cls, coords: Sequence[Indices], values: NDArray[Any], extents: Shape) -> tuple["Pattern", NDArray[Any]]:
         """Of entries in any order. Those in one place are summed."""
-        permutation = _sorting(coords, extents, len(values))
+        permutation = sorting(coords, extents, len(values))
         table = _table(coords, permutation, extents, len(values))
         values = values.copy() if permutation is None else values[permutation]
         if not (is_first := _changes(table)).all():
@@ -61,7 +60,7 @@ class Pattern:
             rows, extents = [self.coords[axis] for axis in order], tuple(self.extents[axis] for axis in order)
             # A stable sort need not look at last axes that were in order already.
             keys = next(n for n in range(len(order)) if list(order[n:]) == sorted(order[n:]))
-            permutation = _sorting(rows[:keys], extents[:keys], len(self))
+            permutation = sorting(rows[:keys], extents[:keys], len(self))
             self._transposes[order] = Pattern(_table(rows, permutation, extents, len(self)), extents), permutation
         return self._transposes[order]
 
@@ -106,59 +105,3 @@ def _changes(coords: Indices) -> NDArray[np.bool_]:
     for row in coords:
         differs[1:] |= row[1:] != row[:-1]
     return differs
-
-
-def _ascend(rows: Sequence[Indices], count: int) -> bool:
-    is_tied = np.ones(max(count - 1, 0), bool)
-    for row in rows:
-        if (is_tied & (row[1:] < row[:-1])).any():
-            return False
-        is_tied &= row[1:] == row[:-1]
-    return True
-
-
-class _Bits(NamedTuple):
-    row: Indices
-    first: int
-    length: int
-
-
-def _packed(fields: Sequence[_Bits], count: int) -> NDArray[np.int64]:
-    keys = np.zeros(count, np.int64)
-    for start in range(0, count, _BLOCK):
-        block = keys[start : start + _BLOCK]
-        for row, first, length in fields:
-            block <<= length
-            block |= row[start : start + _BLOCK] >> first & np.int64((1 << length) - 1)
-    return keys
-
-
-def _sorting(rows: Sequence[Indices], extents: Shape, count: int) -> Indices | None:
-    """The permutation of a stable lexicographic sort, or None if the entries are in order.
-
-    NumPy sorts integers several times faster than it finds their order. So each pass packs as many bits of the
-    coordinates as fit above an entry's position, the least significant first.
-    """
-    if _ascend(rows, count):
-        return None
-    low = count.bit_length()
-    passes: list[list[_Bits]] = []
-    room = 0
-    for row, extent in zip(reversed(rows), reversed(extents), strict=True):
-        done, bits = 0, max(extent - 1, 0).bit_length()
-        while done < bits:
-            if not room:
-                passes.append([])
-                room = 63 - low
-            passes[-1].insert(0, _Bits(row, done, taken := min(bits - done, room)))
-            done, room = done + taken, room - taken
-
-    permutation = None
-    for fields in passes:
-        keys = _packed(fields, count) if permutation is None else _packed(fields, count)[permutation]
-        keys <<= low
-        keys |= np.arange(count, dtype=index_dtype(count))
-        keys.sort()
-        keys &= (1 << low) - 1
-        permutation = keys.astype(index_dtype(count)) if permutation is None else permutation[keys]
-    return permutation

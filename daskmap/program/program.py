@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from daskmap.program.access import Axes
-from daskmap.program.box import Layout, Shape
+from daskmap.program.box import Shape
+from daskmap.program.layout import Layout
 from daskmap.program.op import DType, Op
 from daskmap.program.values import Origin, Source, Storage
+from daskmap.words import format_shape
 
 TensorId = int
 
@@ -31,7 +33,7 @@ class Variable:
         return self.size * self.dtype.itemsize
 
     def __str__(self) -> str:
-        return f"{self.name} ({' × '.join(map(str, self.shape)) or 'scalar'} {self.dtype})"
+        return f"{self.name} ({format_shape(self.shape)} {self.dtype})"
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +41,11 @@ class Step:
     op: Op
     inputs: tuple[TensorId, ...]
     outputs: tuple[TensorId, ...]
+
+    @property
+    def tensors(self) -> tuple[TensorId, ...]:
+        """They match the Op's accesses."""
+        return self.inputs + self.outputs
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +113,10 @@ class Program:
     def _may_share(self, use: Use) -> bool:
         op = self.steps[use.step].op
         return bool(op.writes) and not (op.stores or op.items) and self.plain_axes(use) is not None
+
+    @property
+    def flops(self) -> float:
+        return sum(step.op.total_flops for step in self.steps)
 
     def describe(self, step: int) -> str:
         return f"step {step + 1} ({self.steps[step].op.label})"

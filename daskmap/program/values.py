@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -74,9 +74,7 @@ class Source(Value):
     serial: int = field(default_factory=itertools.count().__next__, kw_only=True)
     """Unnamed inputs are numbered in the order in which they were made."""
 
-    @property
-    def origin(self) -> Origin:
-        return Origin.SYMBOL
+    origin: ClassVar[Origin] = Origin.SYMBOL
 
     @property
     def identity(self) -> Hashable:
@@ -103,6 +101,11 @@ class Source(Value):
         return None
 
     @property
+    def is_on_gpu(self) -> bool:
+        """A program in this process runs there if any of its inputs is."""
+        return False
+
+    @property
     def client_bytes(self) -> int:
         """That it keeps alive in this process."""
         return 0
@@ -121,9 +124,7 @@ class Held(Source):
 
     array: Any
 
-    @property
-    def origin(self) -> Origin:
-        return Origin.CLIENT
+    origin = Origin.CLIENT
 
     @property
     def identity(self) -> Hashable:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from daskmap.errors import FormatError
 from daskmap.report.formats import decoded
-from daskmap.report.text import format_seconds
-from daskmap.topology import Calibration, format_bytes
+from daskmap.topology import Calibration
+from daskmap.words import format_bytes, format_seconds
 
 VERSION = 1
 _LARGEST = 1 << 20

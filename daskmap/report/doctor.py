@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from daskmap.report.diagnosis import Finding, cuda_version
 from daskmap.runtime.examination import Cluster, Host, Route, Versions, WorkerFacts
-from daskmap.topology import format_bytes
+from daskmap.words import format_bytes
 
 _PLACES_SHOWN = 4
 

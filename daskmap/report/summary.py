@@ -35,7 +35,7 @@ def summarise(program: Program, schedule: Schedule) -> Summary:
     def least_bytes(step: Step, mapping: Mapping) -> int | None:
         if (sizes := product_sizes(step.op)) is None:
             return None
-        itemsize = min(program.tensors[tensor].dtype.itemsize for tensor in step.inputs + step.outputs)
+        itemsize = min(program.tensors[tensor].dtype.itemsize for tensor in step.tensors)
         return round(itemsize * least_words(sizes, nodes_used(mapping, schedule.topology)))
 
     steps = (

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from daskmap.mapping.schedule import Mapping, Schedule, StepCost
 from daskmap.report.summary import StepSummary, Summary
-from daskmap.topology import format_bytes
+from daskmap.words import format_bytes, format_seconds
 
 _HEADINGS = (
     "step",
@@ -26,13 +26,6 @@ _DECIDERS = {
     "greedy": "chosen step by step",
     "one device": "kept on one device",
 }
-
-
-def format_seconds(seconds: float) -> str:
-    value, unit = (
-        (seconds, "s") if seconds >= 1 else (seconds * 1e3, "ms") if seconds >= 1e-3 else (seconds * 1e6, "µs")
-    )
-    return f"{value:.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
 
 
 def _bytes(count: int | None) -> str:

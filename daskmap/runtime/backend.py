@@ -11,7 +11,7 @@ from daskmap.io.tiles import Persisted
 from daskmap.lowering.graph import TaskGraph
 from daskmap.mapping.planner import Request
 from daskmap.mapping.schedule import Schedule
-from daskmap.program.box import Layout
+from daskmap.program.layout import Layout
 from daskmap.program.op import Array
 from daskmap.program.program import Program, Variable
 from daskmap.program.streaming import streamed

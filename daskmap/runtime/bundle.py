@@ -1,14 +1,14 @@
 """A short program on one device, as one task. Each step would otherwise wait some 5 ms to hear from the scheduler."""
 
-from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from daskmap.kernels.apply import Apply
 from daskmap.kernels.assembly import Assembly
 from daskmap.kernels.linalg import Lapack
-from daskmap.kernels.simple import Apply
 from daskmap.lowering.graph import Compute, Pick, TaskGraph, TaskId, Token
+from daskmap.program.lifetimes import last_uses
 from daskmap.runtime.actions import Call, Calls, perform
 from daskmap.runtime.backend import Work
 
@@ -45,11 +45,9 @@ class Bundle:
 
     def __call__(self, gpu: bool, threads: int, *arguments: Any) -> dict[TaskId, Any]:
         values = dict(zip(self.given, arguments, strict=True))
-        readers = Counter(each for *_, inputs in self.tasks for each in inputs) + Counter(self.wanted)
-        for number, call, inputs in self.tasks:
+        spent = last_uses([(*inputs, number) for number, _, inputs in self.tasks], self.wanted)
+        for (number, call, inputs), dropped in zip(self.tasks, spent, strict=True):
             values[number] = perform(call.action, call.step, gpu, threads, len(inputs), *map(values.get, inputs))
-            readers.subtract(inputs)
-            for each in (*inputs, number):
-                if not readers[each]:
-                    values.pop(each, None)
+            for each in dropped:
+                del values[each]
         return values

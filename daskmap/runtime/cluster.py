@@ -13,7 +13,8 @@ from daskmap.errors import WorkerLost
 from daskmap.io.files import FileSource
 from daskmap.io.lazy import DaskSource
 from daskmap.io.tiles import Tiling, joined
-from daskmap.program.box import Layout, whole
+from daskmap.program.box import whole
+from daskmap.program.layout import Layout
 from daskmap.program.op import Array
 from daskmap.program.program import Program, Variable
 from daskmap.program.values import Source

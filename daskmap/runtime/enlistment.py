@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import psutil
 from distributed import Worker, WorkerPlugin
 
-from daskmap.kernels.arrays import namespace
+from daskmap.kernels.arrays import gpu_count, namespace
 from daskmap.kernels.codegen.cpu import short_of_memory
 from daskmap.kernels.threads import blas
 from daskmap.runtime.budgets import has_room_for_llvm
-from daskmap.runtime.hardware import Gpu, gpu_count, own_gpu
+from daskmap.runtime.hardware import Gpu, own_gpu
 from daskmap.runtime.housekeeping import Pruner
 
 

@@ -4,7 +4,7 @@ import importlib.util
 from dataclasses import dataclass
 from pathlib import Path
 
-from daskmap.kernels.arrays import namespace
+from daskmap.kernels.arrays import gpu_count, namespace
 from daskmap.runtime import ucx
 
 ROOT = Path("/")
@@ -38,15 +38,7 @@ def cuda() -> Cuda | None:
         runtime = namespace(gpu=True).cuda.runtime
     except ImportError as error:
         return Cuda(0, 0, 0, " ".join(str(error.__cause__ or error).split()))
-    try:
-        gpus = runtime.getDeviceCount()
-    except runtime.CUDARuntimeError:
-        gpus = 0
-    return Cuda(runtime.driverGetVersion(), runtime.runtimeGetVersion(), gpus)
-
-
-def gpu_count() -> int:
-    return found.gpus if (found := cuda()) else 0
+    return Cuda(runtime.driverGetVersion(), runtime.runtimeGetVersion(), gpu_count())
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,11 +12,13 @@ from dask.system import CPU_COUNT
 from distributed import Client, LocalCluster
 from distributed.system import MEMORY_LIMIT
 
+from daskmap.kernels.arrays import gpu_count
 from daskmap.runtime import hardware
 from daskmap.runtime.budgets import GPU_SHARE
 from daskmap.runtime.connection import need_ucxx
 from daskmap.runtime.enlistment import NodeLabels
 from daskmap.runtime.ucx import WITHOUT_SPINNING
+from daskmap.words import counted
 
 _LOOPBACK = "127.0.0.1"
 
@@ -24,7 +26,7 @@ _log = logging.getLogger("daskmap")
 
 
 def _usable_gpus() -> int:
-    return hardware.gpu_count() if hardware.is_installed("dask_cuda") else 0
+    return gpu_count() if hardware.is_installed("dask_cuda") else 0
 
 
 def default_devices() -> int:
@@ -70,7 +72,7 @@ def _on_gpus(workers: int, settings: dict[str, Any]) -> Iterator[LocalCluster]:
     sharers = -(-workers // gpus)
     defaults: dict[str, Any] = {"n_workers": gpus}
     if sharers > 1:
-        _log.warning("daskmap: %d workers share %d GPU%s", workers, gpus, "s" * (gpus > 1))
+        _log.warning("daskmap: %d workers share %s", workers, counted(gpus, "GPU"))
         defaults["device_memory_limit"] = GPU_SHARE / sharers
     if hardware.is_installed("rmm"):
         defaults["rmm_allocator_external_lib_list"] = ["cupy"]

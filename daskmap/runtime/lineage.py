@@ -10,7 +10,7 @@ from distributed import Client
 
 from daskmap.errors import WorkerLost
 from daskmap.io.tiles import Persisted, Tiling
-from daskmap.program.box import Layout
+from daskmap.program.layout import Layout
 from daskmap.program.program import TensorId
 from daskmap.program.values import Source
 from daskmap.runtime.backend import Delivery, Work

@@ -1,19 +1,19 @@
 """Runs a task graph in this process. A graph for many devices runs too, each device's tasks in turn."""
 
 import time
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 from daskmap.io.lazy import DaskSource
-from daskmap.io.sources import ArraySource, ListSource
-from daskmap.io.sparse import SparseValues
 from daskmap.io.tiles import Persisted, Tiling, joined
-from daskmap.kernels.arrays import namespace, on_gpu, owner
+from daskmap.kernels.arrays import namespace, owner
 from daskmap.lowering.graph import Resident, TaskGraph, TaskId, Upload
-from daskmap.program.box import Box, Layout, whole
+from daskmap.program.box import Box, whole
+from daskmap.program.layout import Layout
+from daskmap.program.lifetimes import last_uses
 from daskmap.program.op import Array
 from daskmap.program.program import Program
 from daskmap.program.values import Source
@@ -44,16 +44,6 @@ class LocalTiles(Persisted):
 
     def read(self, box: Box) -> Array:
         return joined(self.tiles.layout, [copies[0] for copies in self.tiles.handles], box, self.dtype, self.gpu)
-
-
-def uses_gpu(sources: Sequence[Source]) -> bool:
-    return any(
-        (isinstance(source, ArraySource) and on_gpu(source.array))
-        or (isinstance(source, ListSource) and source.matrices.device is not None)
-        or (isinstance(source, DaskSource) and on_gpu(source.array._meta))
-        or (isinstance(source, LocalTiles | SparseValues) and source.gpu)
-        for source in sources
-    )
 
 
 @cache
@@ -121,8 +111,7 @@ class LocalBackend:
         ledgers: dict[Device, Ledger] | None,
         progress: Progress,
     ) -> None:
-        readers = Counter(each for task in graph.tasks for each in task.inputs)
-        readers.update(task for tiles in graph.results for copies in tiles.tasks for task in copies)
+        spent = last_uses([(*task.inputs, number) for number, task in enumerate(graph.tasks)], graph.result_tasks)
         for number, task in enumerate(graph.tasks):
             progress.show(number, len(graph.tasks))
             call = calls.of(task)
@@ -133,13 +122,11 @@ class LocalBackend:
             if ledgers is not None:
                 ledgers[task.device].times[number] = start, time.perf_counter()
                 _record(ledgers, graph, number, values)
-            readers.subtract(task.inputs)
-            for each in (*task.inputs, number):
-                if not readers[each]:
-                    del values[each]
-                    if ledgers is not None:
-                        for device in (task.device, graph.tasks[each].device):
-                            ledgers[device].drop(each)
+            for each in spent[number]:
+                del values[each]
+                if ledgers is not None:
+                    for device in (task.device, graph.tasks[each].device):
+                        ledgers[device].drop(each)
 
 
 def _given(program: Program, graph: TaskGraph) -> dict[TaskId, Any]:

@@ -122,7 +122,7 @@ def _replays(work: Work, seats: Sequence[Device], now: Situation) -> Iterator[Ar
     """Keeping all that survives, then only tiles of the results, then nothing."""
     layouts = ((work.whole.tensors[tensor].layout, located.layout) for tensor, located in now.located.items())
     if all(before and before.cuts == after.cuts for before, after in layouts):
-        results = {task for tiles in work.graph.results for copies in tiles.tasks for task in copies}
+        results = work.graph.result_tasks
         for kept in (now.kept, {task: held for task, held in now.kept.items() if task in results}, {}):
             yield _seated(work, seats, kept, now.written.tasks, now)
 

@@ -12,7 +12,7 @@ from daskmap.errors import WorkerLost
 from daskmap.io.lazy import DaskSource
 from daskmap.io.tiles import Persisted, Tiling
 from daskmap.lowering.graph import Resident, TaskGraph, TaskId
-from daskmap.program.box import Layout
+from daskmap.program.layout import Layout
 from daskmap.program.program import TensorId
 from daskmap.program.values import Source
 from daskmap.runtime.contact import ask

@@ -10,7 +10,7 @@ from distributed import futures_of
 from daskmap.errors import FormatError
 from daskmap.io.lazy import DaskSource
 from daskmap.io.sources import Frozen
-from daskmap.kernels.simple import Apply
+from daskmap.kernels.apply import Apply
 from daskmap.program.program import Program, Step
 from daskmap.program.values import Source
 

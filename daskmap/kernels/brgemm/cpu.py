@@ -71,9 +71,9 @@ class _Generator:
             if product.is_stack:
                 self._sizes = [code.next_slot() for _ in self._sizes]
                 table, length = code.next_slot("ptr"), code.next_slot()
-                entry = table + 24 * stack.enter_context(code.loop(0, length))
+                offsets = table + 24 * stack.enter_context(code.loop(0, length))
                 starts = enumerate([self._a, self._b, *self._tiles])
-                self._a, self._b, *self._tiles = (start + (entry + 8 * n).load("i64") for n, start in starts)
+                self._a, self._b, *self._tiles = (start + offsets.entry(n) for n, start in starts)
             self._blocks(target.registers)
 
     def _blocks(self, registers: int) -> None:
@@ -85,9 +85,8 @@ class _Generator:
         if edge and (last := runs.pop()):
             runs += [(last[0], vectors - last[2], last[2]), (vectors - last[2], vectors, last[2])]
         m = self._sizes[0]
-        for top, bottom, rows in (
-            [(0, m, min(most_rows, product.m))] if product.is_stack else _even_runs(product.m, most_rows)
-        ):
+        bands = [(0, m, min(most_rows, product.m))] if product.is_stack else _even_runs(product.m, most_rows)
+        for top, bottom, rows in bands:
             with code.loop(top, bottom, rows) as row:
                 if product.is_stack:  # The last block moves back, and makes some rows again.
                     row = code.least(row, m - rows)
@@ -98,7 +97,7 @@ class _Generator:
 
     def _accumulate(self, row: Value, rows: int, column: Value, columns: Sequence[Lanes]) -> Block:
         code, product, (_, depth, row_stride, depth_stride) = self.code, self._product, self._sizes
-        zero = Value(code, self._lanes.type(product.dtype), "zeroinitializer")
+        zero = code.zeros(self._lanes.type(product.dtype))
         block = [[code.variable(zero) for _ in columns] for _ in range(rows)]
         runs = [(0, depth, 1)]
         if isinstance(depth, int):
@@ -171,4 +170,4 @@ class _Generator:
 
 
 def _block_of(factor: Factor, start: Value, step: Value, number: Value) -> Value:
-    return start + ((step + 8 * number).load("i64") if factor.is_listed else number * step)
+    return start + (step.entry(number) if factor.is_listed else number * step)

@@ -4,10 +4,10 @@ import math
 from functools import lru_cache
 
 from daskmap.kernels.brgemm.product import Factor, Product
-from daskmap.kernels.codegen.cuda import THREADS, Launch, Source, c_type, element
+from daskmap.kernels.codegen.cuda import THREADS, Launch, Source, c_function, c_type, element
 from daskmap.kernels.codegen.functions import expanded
 from daskmap.kernels.loops.nest import scalars_of
-from daskmap.program.expr import FLOAT32, Expr, cast, operand
+from daskmap.program.expr import Expr, cast, operand
 
 _SIDE = math.isqrt(THREADS)
 _DEPTH = 16
@@ -51,8 +51,7 @@ def source(product: Product, span: int) -> str:
             code.line("__syncthreads();")
             _multiply_panels(code, product, span)
             code.line("__syncthreads();")
-    code.line("#pragma unroll")
-    with code.block(f"for (int n = 0; n < {span * span}; ++n)"):
+    with code.unrolled("n", span * span):
         code.line(f"long long i = top + y + n / {span} * {_SIDE}, j = left + x + n % {span} * {_SIDE};")
         with code.block(f"if (i < {product.m} && j < {product.n})"):
             _epilogue(code, product, scalars | {product.total: f"total[n / {span}][n % {span}]"})
@@ -81,15 +80,12 @@ def _load_panels(code: Source, product: Product, span: int) -> None:
 
 
 def _multiply_panels(code: Source, product: Product, span: int) -> None:
-    code.line("#pragma unroll")
-    with code.block(f"for (int k = 0; k < {_DEPTH}; ++k)"):
-        code.line("#pragma unroll")
-        with code.block(f"for (int n = 0; n < {span * span}; ++n)"):
-            code.line(
-                f"int i = n / {span}, j = n % {span};",
-                f"total[i][j] = fma{'f' * (product.dtype == FLOAT32)}"
-                f"(a_panel[k][y + i * {_SIDE}], b_panel[k][x + j * {_SIDE}], total[i][j]);",
-            )
+    with code.unrolled("k", _DEPTH), code.unrolled("n", span * span):
+        factors = f"a_panel[k][y + i * {_SIDE}], b_panel[k][x + j * {_SIDE}]"
+        code.line(
+            f"int i = n / {span}, j = n % {span};",
+            f"total[i][j] = {c_function('fma', product.dtype)}({factors}, total[i][j]);",
+        )
 
 
 def _epilogue(code: Source, product: Product, given: dict[Expr, str]) -> None:

@@ -3,7 +3,7 @@
 import itertools
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -17,6 +17,8 @@ from daskmap.program.op import DType
 
 THREADS = 256
 """In a block, unless a kernel says otherwise."""
+REGISTERS = 1 << 16
+"""Of a multiprocessor."""
 OPTIONS = ("--fmad=false",)
 """Only a `multiply_add` is fused, so that results round as NumPy's and the CPU kernels' do."""
 
@@ -45,6 +47,11 @@ def c_type(dtype: DType) -> str:
 
 def element(place: str, dtype: DType) -> str:
     return f"*({c_type(dtype)}*)({place})"
+
+
+def c_function(name: str, dtype: DType) -> str:
+    """Of math.h, for a real dtype."""
+    return name + "f" * (dtype == FLOAT32)
 
 
 class Source:
@@ -88,6 +95,10 @@ class Source:
         self._depth -= 1
         self.line("}" + tail)
 
+    def unrolled(self, name: str, count: int) -> AbstractContextManager[None]:
+        self.line("#pragma unroll")
+        return self.block(f"for (int {name} = 0; {name} < {count}; ++{name})")
+
     def evaluate(
         self, *roots: Expr, given: Mapping[Expr, str], read: Callable[[Expr, list[str]], str] | None = None
     ) -> dict[Expr, str]:
@@ -113,7 +124,7 @@ def _spelt(node: Expr, arguments: Sequence[str]) -> str:
         case "view":
             return f"{_VIEWS.get((c_type(node.args[0].dtype), c_type(node.dtype)), '')}({arguments[0]})"
         case op if op in _FUNCTIONS:
-            return f"{_FUNCTIONS[op]}{'f' * (node.dtype == FLOAT32)}({', '.join(arguments)})"
+            return f"{c_function(_FUNCTIONS[op], node.dtype)}({', '.join(arguments)})"
     return f" {_OPERATORS[node.op]} ".join(arguments)
 
 

@@ -66,9 +66,10 @@ class Value:
         """Into the cache of that level. Any address will do."""
         self.code.intrinsic("prefetch", "void", self, *(self.code.integer(n, "i32") for n in (0, 4 - level, 1)))
 
-    def entry(self, number: "Value") -> "Value":
-        """Of a `Function.table`."""
-        return (self + number).load("i8").to("zext", "i64")
+    def entry(self, number: Integer, size: int = 8) -> "Value":
+        """Of a table of integers of so many bytes. Single bytes, as in a `Function.table`, have no sign."""
+        value = (self + number * size).load(f"i{8 * size}")
+        return value if size == 8 else value.to("zext" if size == 1 else "sext", "i64")
 
     def count(self) -> "Value":
         """Adds one to a counter that threads share, and gives what it held."""
@@ -136,6 +137,9 @@ class Function:
 
     def integer(self, number: Integer, type_: str = "i64") -> Value:
         return number if isinstance(number, Value) else Value(self, type_, str(number))
+
+    def zeros(self, type_: str) -> Value:
+        return Value(self, type_, "zeroinitializer")
 
     def least(self, a: Integer, b: Integer) -> Value:
         return self.intrinsic("smin", "i64", self.integer(a), self.integer(b))

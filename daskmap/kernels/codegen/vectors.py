@@ -67,7 +67,7 @@ class Lanes:
         if place.type == "ptr" and not self.mask:
             value = place.load(type_)
         else:
-            name, zeros = "load" if place.type == "ptr" else "gather", Value(self.code, type_, "zeroinitializer")
+            name, zeros = "load" if place.type == "ptr" else "gather", self.code.zeros(type_)
             value = self.code.intrinsic(f"masked.{name}", type_, place, *self._masking(), zeros)
         return self._is_nonzero(value, "icmp ne") if dtype == BOOL else value
 

@@ -8,7 +8,7 @@ from daskmap.kernels.contraction import cuda, cutensor, strided
 from daskmap.kernels.contraction.gemm import Labels, Matrices, Strided, plan_gemm
 from daskmap.kernels.gemm_batch import stacks
 from daskmap.kernels.transpose import contiguous
-from daskmap.program.access import Axes
+from daskmap.program.access import Axes, axes_with
 from daskmap.program.box import Box
 from daskmap.program.op import Array, DType
 
@@ -31,7 +31,7 @@ class Contract:
             others = (index for n, other in enumerate(self.operands) if n != position for index in other)
             terms.append(self._simplified(tile, axes, {*self.output, *others}))
         array, labels = terms[0] if len(terms) == 1 else self._product(*terms[0], *terms[1])
-        return arranged(xp.asarray(array), _positions(self.output, labels))
+        return arranged(xp.asarray(array), axes_with(self.output, labels))
 
     def _simplified(self, tile: Array, axes: Axes, shared: set[int | None]) -> tuple[Array, Labels]:
         """Without axes of extent 1, diagonals, or indices that it alone has."""
@@ -51,7 +51,7 @@ class Contract:
         labels = tuple(dict.fromkeys(a_labels + b_labels))
         output = tuple(label for label in self.output if label in labels)
         if len(output) == len(labels):
-            return arranged(a, _positions(output, a_labels)) * arranged(b, _positions(output, b_labels)), output
+            return arranged(a, axes_with(output, a_labels)) * arranged(b, axes_with(output, b_labels)), output
         layouts = _strided(a, a_labels), _strided(b, b_labels)
         gemm = plan_gemm(*layouts, output)
         if on_gpu(a):
@@ -60,7 +60,7 @@ class Contract:
         elif is_affordable() and (stack := strided.plan_stack(*layouts, output, self.dtype)):
             return strided.product(stack, a, b), stack.labels
         elif gemm.copies_for_vectors and len(labels) <= _EINSUM_LABELS:
-            lists = [list(_positions(each, labels)) for each in (a_labels, b_labels, output)]
+            lists = [list(axes_with(each, labels)) for each in (a_labels, b_labels, output)]
             return xp.einsum(a, lists[0], b, lists[1], lists[2]), output
         if gemm.swapped:
             a, b = b, a
@@ -72,10 +72,6 @@ class Contract:
         if pending := tuple(axis for axis, label in enumerate(gemm.labels) if label not in output):
             out = out.sum(axis=pending, dtype=self.dtype)
         return out, tuple(label for label in gemm.labels if label in output)
-
-
-def _positions(wanted: Labels, labels: Labels) -> Axes:
-    return tuple(labels.index(label) if label in labels else None for label in wanted)
 
 
 def _strided(array: Array, labels: Labels) -> Strided:

@@ -24,9 +24,8 @@ class Batch:
     def __init__(self, pairs: Pairs, dtype: DType, gpu: bool) -> None:
         self.pairs, self.dtype, self._gpu, backend = pairs, dtype, gpu, cuda if gpu else cpu
         has_result = pairs.m * pairs.n > 0
-        is_small = ~backend.suits_blas(pairs.m, pairs.n, pairs.k, dtype) & (
-            dtype.char in GENERATED and is_affordable(gpu)
-        )
+        has_kernel = dtype.char in GENERATED and is_affordable(gpu)
+        is_small = has_kernel & ~backend.suits_blas(pairs.m, pairs.n, pairs.k, dtype)
         small, self._large = np.flatnonzero(has_result & is_small), np.flatnonzero(has_result & ~is_small).tolist()
         self._kernel = backend.Kernel(pairs, small, dtype) if len(small) else None
 

@@ -82,11 +82,11 @@ class _Generator:
         self._c, self._out, self._is_scaled = code.next_slot("ptr"), code.next_slot("ptr"), code.next_slot()
         self._alpha, self._beta = ([self._next_real() for _ in range(2)][: self._parts] for _ in range(2))
 
-        self._last_tile = _fields(starts + 4 * groups, "i32", 1)[0] - 1
+        self._last_tile = starts.entry(groups, size=4) - 1
         self._ahead = [code.variable(self._out) for _ in "abc"]
         claimed, finished = counters, counters + 8
         with code.while_less(group := code.variable(claimed.count()), groups) as number:
-            with code.loop(*_fields(starts + 4 * number, "i32", 2)) as tile:
+            with code.loop(*_fields(starts + 4 * number, 4, 2)) as tile:
                 self._tile(tile)
             finished.count()
             group.set(claimed.count())
@@ -99,8 +99,8 @@ class _Generator:
 
     def _tile(self, number: Value) -> None:
         code, shape = self.code, SHAPES[TILE]
-        product, top, left = _fields(self._tiles + 16 * number, "i32", 3)
-        m, n, k, offset = _fields(self._products + 32 * product, "i64", 4)
+        product, top, left = _fields(self._tiles + 16 * number, 4, 3)
+        m, n, k, offset = _fields(self._products + 32 * product, 8, 4)
         a, b = self._operand(0, product).from_(top, 0), self._operand(1, product).from_(0, left)
         out = _Matrix(self._out + offset, n * self._size, code.integer(self._size)).from_(top, left)
         rows, columns = code.least(m - top, shape.rows), code.least(n - left, shape.columns)
@@ -111,7 +111,7 @@ class _Generator:
             code.loop(0, k.compare("eq", 0).select(1, k), _DEPTH) as done,
             code.while_less(next_column := code.variable(code.integer(0)), columns) as column,
         ):
-            vectors = widths.entry((columns - column + (self._side - 1)).binary("udiv", self._side))
+            vectors = widths.entry((columns - column + (self._side - 1)).binary("udiv", self._side), size=1)
             next_column.set(column + vectors * self._side)
             sizes = code.least(k - done, _DEPTH), code.least(columns - column, vectors * self._side), vectors
             operands = a.from_(0, done), self._with_whole_rows(b.from_(done, column), *sizes[:2]), out.from_(0, column)
@@ -119,12 +119,11 @@ class _Generator:
 
     def _look_ahead(self, number: Value) -> None:
         """The microkernels prefetch from where this tile's matrices start, a little with each term."""
-        product, top = _fields(self._tiles + 16 * number, "i32", 2)
-        _, n, _, offset = _fields(self._products + 32 * product, "i64", 4)
+        product, top = _fields(self._tiles + 16 * number, 4, 2)
+        _, n, _, offset = _fields(self._products + 32 * product, 8, 4)
         a, b = self._operand(0, product).from_(top, 0), self._operand(1, product)
-        for ahead, start in zip(
-            self._ahead, (a.start, b.start, self._out + offset + top * n * self._size), strict=True
-        ):
+        starts = a.start, b.start, self._out + offset + top * n * self._size
+        for ahead, start in zip(self._ahead, starts, strict=True):
             ahead.set(start)
 
     def _operand(self, which: int, product: Value) -> _Matrix:
@@ -165,7 +164,7 @@ class _Generator:
             for height in range(1, most + 1)
         }
         with code.while_less(next_row := code.variable(code.integer(0)), rows) as row:
-            next_row.set(row + (height := heights.entry(rows - row)))
+            next_row.set(row + (height := heights.entry(rows - row, size=1)))
             a, out = panel.a.from_(row, 0), panel.out.from_(row, 0)
             target = _Matrix(is_direct.select(out.start, buffer), stride, out.across)
             for key in code.cases((panel.vectors - 1) * _MOST_ROWS + height, sizes):
@@ -174,7 +173,7 @@ class _Generator:
                 self._epilogue(target, out, height, panel.columns, done)
 
     def _microkernel(self, a: _Matrix, panel: _Panel, target: _Matrix, rows: int, columns: Sequence[Lanes]) -> None:
-        code, zero = self.code, Value(self.code, self._vector, "zeroinitializer")
+        code, zero = self.code, self.code.zeros(self._vector)
         # For complex numbers, A's real and imaginary parts each have their own sums.
         factors = [
             a.start + a.down * i + part * self._real.itemsize for i in range(rows) for part in range(self._parts)
@@ -224,7 +223,6 @@ class _Generator:
         return self.code.intrinsic("fmuladd", self._vector, a, b, c)
 
 
-def _fields(row: Value, type_: str, count: int) -> list[Value]:
+def _fields(row: Value, size: int, count: int) -> list[Value]:
     """The first integers of a descriptor."""
-    fields = [(row + n * int(type_[1:]) // 8).load(type_) for n in range(count)]
-    return fields if type_ == "i64" else [each.to("sext", "i64") for each in fields]
+    return [row.entry(n, size) for n in range(count)]

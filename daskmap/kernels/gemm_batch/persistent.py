@@ -4,14 +4,12 @@ Each block works through its group of tiles. Panels of A and B pass through two 
 the next pair is on its way from global memory while this one is multiplied, with one barrier a step.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
-from daskmap.kernels.codegen.cuda import Source, c_type
+from daskmap.kernels.codegen.cuda import REGISTERS, Source, c_function, c_type
 from daskmap.kernels.gemm_batch.shapes import Transposes
 from daskmap.kernels.gemm_batch.tiling import SHAPES, TileShape
 from daskmap.program.op import DType
@@ -21,8 +19,6 @@ _ACROSS = 16
 _VECTOR_BYTES = 16
 _MOST_SUM_BYTES = 256
 """Of one thread. Twice as many leave too few of its 255 registers for the rest."""
-_REGISTERS = 1 << 16
-"""Of a multiprocessor."""
 _OTHER_REGISTERS = {"f": 64, "c": 88}
 """What a thread needs beside its sums."""
 
@@ -116,7 +112,7 @@ def source(dtype: DType, threads: int, shapes: tuple[int, ...], transposes: Tran
     """The largest of the shapes sets the registers and shared memory of every block."""
     code, real = Source(threads, _resident_blocks(dtype, threads, SHAPES[max(shapes)])), np.finfo(dtype).dtype
     numbers = _COMPLEX if dtype.kind == "c" else _REAL
-    numbers = numbers.format(real=c_type(real), size=dtype.itemsize, fma="fmaf" if real == np.float32 else "fma")
+    numbers = numbers.format(real=c_type(real), size=dtype.itemsize, fma=c_function("fma", real))
     code.declare(_DESCRIPTORS, numbers, _COPIES)
     for type_, names in [
         ("const int*", "starts"), ("const Tile*", "tiles"), ("const Product*", "products"),
@@ -144,7 +140,7 @@ def source(dtype: DType, threads: int, shapes: tuple[int, ...], transposes: Tran
 def _resident_blocks(dtype: DType, threads: int, shape: TileShape) -> int:
     """Left to choose for itself, the compiler spills a few registers to fit one block more."""
     sums = shape.rows * shape.columns * dtype.itemsize // 4 // threads
-    return max(_REGISTERS // (threads * (sums + _OTHER_REGISTERS[dtype.kind])), 1)
+    return max(REGISTERS // (threads * (sums + _OTHER_REGISTERS[dtype.kind])), 1)
 
 
 def _read_descriptors(code: Source, transposes: Transposes) -> None:
@@ -157,13 +153,6 @@ def _read_descriptors(code: Source, transposes: Transposes) -> None:
             f"{name}_deeper = {name}_place.strides[{1 - along}];",
             f"const char* {name} = {name}_base + {name}_place.offset + tile.{start} * {name}_along;",
         )
-
-
-@contextmanager
-def _unrolled(code: Source, name: str, count: int) -> Iterator[None]:
-    code.line("#pragma unroll")
-    with code.block(f"for (int {name} = 0; {name} < {count}; ++{name})"):
-        yield
 
 
 def _tile(code: Source, a: _Side, b: _Side) -> None:
@@ -191,7 +180,7 @@ def _fetch_panel(code: Source, side: _Side, threads: int) -> None:
             f"int thread = afresh(threadIdx.x), {fast} = thread % {count}u, {slow} = thread / {count}u;",
             f"const char* from = {x} + i * {x}_along + (done + k) * {x}_deeper;",
         )
-        with _unrolled(code, "n", side.length * side.depth // threads):
+        with code.unrolled("n", side.length * side.depth // threads):
             code.line(
                 f"start_copy(&{side.panel('(side ^ 1)', 'k', 'i')}, from, i < {x}_length && done + k < terms);",
                 f"{slow} += {threads // count}, from += {threads // count} * {x}_{stride};",
@@ -199,7 +188,7 @@ def _fetch_panel(code: Source, side: _Side, threads: int) -> None:
 
 
 def _multiply_panels(code: Source, a: _Side, b: _Side) -> None:
-    with _unrolled(code, "k", a.depth), _unrolled(code, "i", a.share), _unrolled(code, "j", b.share):
+    with code.unrolled("k", a.depth), code.unrolled("i", a.share), code.unrolled("j", b.share):
         code.line(
             f"Number left = {a.panel('side', 'k', a.position('y', 'i'))};",
             f"Number right = {b.panel('side', 'k', b.position('x', 'j'))};",
@@ -214,7 +203,7 @@ def _store(code: Source, a: _Side, b: _Side) -> None:
         "const long long corner = product.offset + (tile.top * product.n + tile.left) * sizeof(Number);",
         "const Number alpha = number(alpha_re, alpha_im), beta = number(beta_re, beta_im);",
     )
-    with _unrolled(code, "i", a.share), _unrolled(code, "j", b.share):
+    with code.unrolled("i", a.share), code.unrolled("j", b.share):
         code.line(f"int row = {a.position('y', 'i')}, column = {b.position('x', 'j')};")
         with code.block("if (row < a_length && column < b_length)"):
             code.line(

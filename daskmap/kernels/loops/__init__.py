@@ -15,7 +15,16 @@ from daskmap.kernels.arrays import address, aligned_empty, namespace_of, on_gpu
 from daskmap.kernels.codegen import slots
 from daskmap.kernels.codegen.cpu import Processor, load, processor
 from daskmap.kernels.loops import cpu, cuda
-from daskmap.kernels.loops.nest import View, extents_of, identity, loops_over, memory_order, nest_of, scalars_of
+from daskmap.kernels.loops.nest import (
+    View,
+    extents_of,
+    geometry_of,
+    identity,
+    loops_over,
+    memory_order,
+    nest_of,
+    scalars_of,
+)
 from daskmap.program.box import Shape
 from daskmap.program.expr import FLOAT64, REDUCTIONS, Expr, cast, operand, ordered, store
 from daskmap.program.op import Array, DType
@@ -42,7 +51,7 @@ def run(stores: tuple[Expr, ...], arrays: Sequence[Array], scalars: bytes = b"")
 def fold(reduction: Expr, operands: Sequence[Array], scalars: bytes = b"") -> Array:
     """A reduction of a formula without reductions, along the axes that it names. They are kept, with extent 1."""
     xp, axes, dtype = namespace_of(*operands), reduction.value, reduction.dtype
-    extents = extents_of([View(each.shape, each.strides) for each in operands])
+    extents = extents_of(geometry_of(operands))
     if xp is np and reduction.op == "sum" and math.prod(extents[axis] for axis in axes) >= _MANY_TERMS:
         dtype = FLOAT64
     total = empty_like(operands, tuple(1 if axis in axes else n for axis, n in enumerate(extents)), dtype)
@@ -62,14 +71,14 @@ def fold(reduction: Expr, operands: Sequence[Array], scalars: bytes = b"") -> Ar
 
 def empty_like(operands: Sequence[Array], shape: Shape, dtype: DType) -> Array:
     """With its axes in the order that the largest operand's have in memory."""
-    order = memory_order([View(each.shape, each.strides) for each in operands])
+    order = memory_order(geometry_of(operands))
     made = aligned_empty([shape[axis] for axis in order], dtype, on_gpu(operands[0]))
     return made.transpose(np.argsort(order).tolist())
 
 
 def outermost(array: Array) -> int:
     """The axis along which threads share an array."""
-    return max(memory_order([View(array.shape, array.strides)]), key=lambda axis: array.shape[axis] > 1)
+    return max(memory_order(geometry_of([array])), key=lambda axis: array.shape[axis] > 1)
 
 
 def _prepare(stores: tuple[Expr, ...], arrays: Sequence[Array], folded: Shape | None) -> _Prepared:

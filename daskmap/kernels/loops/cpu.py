@@ -9,8 +9,8 @@ from daskmap.kernels.codegen.cpu import Processor
 from daskmap.kernels.codegen.functions import expanded
 from daskmap.kernels.codegen.ir import Function, Integer, Value, Variable
 from daskmap.kernels.codegen.vectors import Lanes, stored
-from daskmap.kernels.loops.nest import Combiner, Length, Nest, Step, scalars_of
-from daskmap.program.expr import FLOAT64, REDUCTIONS, Expr, apply, cast, operand, ordered, store
+from daskmap.kernels.loops.nest import Combiner, Length, Nest, Step, scalars_of, widened
+from daskmap.program.expr import REDUCTIONS, Expr, apply, cast, operand, ordered, store
 
 _CHEAP = 8
 """Operations that are sooner repeated than their result is stored, and whose latency needs several accumulators."""
@@ -129,7 +129,7 @@ class _Generator:
                 lanes.store(row + column * node.dtype.itemsize, values[node])
 
         is_long = self._nest.length is Length.LONG
-        wide = {node: Expr(node.op, FLOAT64) if is_long and node.op == "sum" else node for node in reductions}
+        wide = {node: widened(node, is_long) for node in reductions}
         totals = {node: _accumulator(wide[node], self._single) for node in reductions}
         with code.loop(0, self._columns, _TERMS * count) as start:
             partials = {node: _accumulator(node, Lanes(code, count)) for node in reductions}

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from functools import lru_cache
 
 from daskmap.kernels.codegen.cuda import THREADS, Launch, Source, c_type, element
-from daskmap.kernels.loops.nest import Combiner, Length, Loop, Nest, scalars_of
-from daskmap.program.expr import FLOAT64, Expr, ordered
+from daskmap.kernels.loops.nest import Combiner, Length, Loop, Nest, scalars_of, widened
+from daskmap.program.expr import Expr, ordered
 
 _WARP = 32
 _ENOUGH_THREADS = 1 << 18
@@ -122,7 +122,7 @@ class _Generator:
         """Where a thread may have very many terms, it sums them in float64."""
         code, totals = self.code, {}
         is_long = self._nest.is_fold or self._nest.length is Length.LONG
-        wide = {node: Expr(node.op, FLOAT64) if is_long and node.op == "sum" else node for node in reductions}
+        wide = {node: widened(node, is_long) for node in reductions}
         for node in reductions:
             start = Combiner.of(wide[node]).start
             totals[node] = code.let(c_type(start.dtype), code.evaluate(start, given={})[start])

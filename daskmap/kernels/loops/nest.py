@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from daskmap.kernels.codegen.functions import expanded
 from daskmap.program.box import Shape
-from daskmap.program.expr import REDUCTIONS, Expr, apply, constant, operand, ordered, scalar
+from daskmap.program.expr import FLOAT64, REDUCTIONS, Expr, apply, constant, operand, ordered, scalar
+from daskmap.program.op import Array
 
 _IDENTITIES = {"sum": 0.0, "prod": 1.0, "max": -math.inf, "min": math.inf}
 
@@ -100,6 +101,15 @@ class Combiner(NamedTuple):
         total, term = operand(0, reduction.dtype), operand(1, reduction.dtype)
         (result,) = expanded(apply(REDUCTIONS[reduction.op], total, term))
         return cls(total, term, result, constant(identity(reduction), reduction.dtype))
+
+
+def widened(reduction: Expr, is_long: bool) -> Expr:
+    """The reduction in which its terms are gathered. A long sum's is in float64."""
+    return Expr("sum", FLOAT64) if is_long and reduction.op == "sum" else reduction
+
+
+def geometry_of(arrays: Sequence[Array]) -> list[View]:
+    return [View(each.shape, each.strides) for each in arrays]
 
 
 def extents_of(views: Sequence[View]) -> Shape:

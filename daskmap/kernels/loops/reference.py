@@ -3,7 +3,6 @@
 import itertools
 import math
 import warnings
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,9 +10,10 @@ import numpy as np
 
 from daskmap.kernels.arrays import namespace_of
 from daskmap.kernels.loops import empty_like
-from daskmap.kernels.loops.nest import View, memory_order
+from daskmap.kernels.loops.nest import geometry_of, memory_order
 from daskmap.program.box import Shape, Slices
 from daskmap.program.expr import REDUCTIONS, Expr, ordered
+from daskmap.program.lifetimes import last_uses
 from daskmap.program.op import Array
 
 _BLOCK = 1 << 14
@@ -24,15 +24,16 @@ _GPU_BLOCK = 1 << 21
 def evaluate(expr: Expr, shape: Shape, arrays: Sequence[Array], scalars: Sequence[Any], out: Array | None) -> Array:
     """The arrays broadcast to `shape`. A reduction at the root keeps its axes. `out` may be one of the arrays."""
     xp, nodes = namespace_of(*arrays), ordered([expr])
+    steps = list(zip(nodes, last_uses([node.args for node in nodes]), strict=True))
     most = _BLOCK if xp is np else _GPU_BLOCK
     if math.prod(shape) <= most or (out is None and not any(each.args for each in expr.args)):
-        return xp.asarray(_whole(nodes, arrays, scalars))
+        return xp.asarray(_whole(steps, arrays, scalars))
 
     axes = expr.value if expr.op in REDUCTIONS else ()
     if out is None:
         out = empty_like(arrays, tuple(1 if axis in axes else n for axis, n in enumerate(shape)), expr.dtype)
-    for block in _blocks(shape, memory_order([View(each.shape, each.strides) for each in arrays]), most):
-        made, target = _whole(nodes, [_part(each, block) for each in arrays], scalars), _part(out, block)
+    for block in _blocks(shape, memory_order(geometry_of(arrays)), most):
+        made, target = _whole(steps, [_part(each, block) for each in arrays], scalars), _part(out, block)
         if any(block[axis].start for axis in axes):
             getattr(xp, REDUCTIONS[expr.op])(target, made, out=target)
         else:
@@ -53,15 +54,14 @@ def _part(array: Array, block: Slices) -> Array:
     return array[tuple(each if n > 1 else slice(None) for each, n in zip(block, array.shape, strict=True))]
 
 
-def _whole(nodes: Sequence[Expr], arrays: Sequence[Array], scalars: Sequence[Any]) -> Array:
-    xp, readers = namespace_of(*arrays), Counter(each for node in nodes for each in node.args)
+def _whole(steps: Sequence[tuple[Expr, list[Expr]]], arrays: Sequence[Array], scalars: Sequence[Any]) -> Array:
+    """Each step is a node, and those that it is the last to read."""
+    xp = namespace_of(*arrays)
     values: dict[Expr, Any] = {}
-    for node in nodes:
+    for node, spent in steps:
         arguments = [values[each] for each in node.args]
-        for each in node.args:
-            readers[each] -= 1
-            if not readers[each]:
-                del values[each]
+        for each in spent:
+            del values[each]
         if not node.args:
             values[node] = (arrays if node.op == "operand" else scalars)[node.value]
         elif node.op == "cast":
@@ -72,4 +72,4 @@ def _whole(nodes: Sequence[Expr], arrays: Sequence[Array], scalars: Sequence[Any
             values[node] = getattr(arguments[0], node.op)(axis=node.value, keepdims=True, **options)
         else:
             values[node] = getattr(xp, node.op)(*arguments)
-    return values[nodes[-1]]
+    return values[node]

@@ -9,13 +9,10 @@ import numpy as np
 from daskmap.kernels.arrays import aligned_empty, namespace, on_gpu
 from daskmap.kernels.codegen.cpu import is_affordable
 from daskmap.kernels.sparse import cpu, cuda, unfolded
-from daskmap.kernels.sparse.choice import Method
+from daskmap.kernels.sparse.choice import GENERATED, Method
 from daskmap.kernels.sparse.tile import Operand, Tile
 from daskmap.program.box import Shape
 from daskmap.program.op import Array, DType
-
-GENERATED = "fd"
-"""The dtypes that have the hierarchical and the coordinate kernel."""
 
 
 def multiply(method: Method, tile: Tile, operands: Sequence[Operand], dtype: DType, out: Array | None = None) -> Array:

@@ -9,7 +9,11 @@ from typing import NamedTuple
 import msgspec
 
 from daskmap.program.groups import Groups
+from daskmap.program.op import DType
+from daskmap.program.pattern import Pattern
 
+GENERATED = "fd"
+"""The dtypes that have the hierarchical and the coordinate kernel."""
 TREES = Path(__file__).with_name("trees")
 """One for each kind of device that has been measured: cpu.json, and perhaps gpu.json."""
 _GPU_TEAMS = 1 << 16
@@ -28,6 +32,11 @@ def method_named(name: object) -> Method | None:
     return None if name is None else Method(str(name))
 
 
+def forced(named: Method | None, dtype: DType) -> Method | None:
+    """None if there is a choice to make."""
+    return named if dtype.char in GENERATED else Method.UNFOLDED
+
+
 class Features(NamedTuple):
     nonzeros: float
     order: float
@@ -42,11 +51,11 @@ class Features(NamedTuple):
     result_bytes: float
 
     @classmethod
-    def of(cls, fibres: Groups, order: int, density: float, mode_length: int, row_bytes: int) -> "Features":
+    def of(cls, pattern: Pattern, fibres: Groups, mode_length: int, row_bytes: int) -> "Features":
         _, mean, most, deviation, changes = fibres.lengths
         lengths = mean, deviation / (mean or 1), changes, most / (fibres.entries or 1)
         sizes = mode_length, row_bytes, mode_length * row_bytes, len(fibres) * row_bytes
-        return cls(fibres.entries, order, density, *lengths, *sizes)
+        return cls(fibres.entries, len(pattern.extents), pattern.density, *lengths, *sizes)
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,16 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskmap.kernels.arrays import address, aligned_empty
+from daskmap.kernels.arrays import CACHE_LINE, address, aligned_empty
 from daskmap.kernels.codegen import slots
 from daskmap.kernels.codegen.cpu import load, processor
 from daskmap.kernels.codegen.ir import Function, Value, vector
 from daskmap.kernels.codegen.vectors import stored
 from daskmap.kernels.sparse.tile import Form, Operand, Tile
 from daskmap.kernels.threads import in_parallel, threads_for
-from daskmap.program.op import Array, DType
+from daskmap.program.op import Array
 
-_LINE = 64
 _AHEAD = 16
 """Entries before its use at which a row is prefetched."""
 _REUSES = 8
@@ -39,7 +38,7 @@ def multiply(tile: Tile, operands: list[Operand], out: Array, is_coordinate: boo
     lanes = min(out.shape[2], target.registers // 4 * target.vector_bytes // out.itemsize)
     prefetches = tuple(each.positions is not None and each.array.nbytes > _CACHED for each in operands)
     variant = _Variant(Form.of(table, operands, out), is_coordinate, lanes, out[0].size > lanes, prefetches)
-    kernel, base = load(_source(variant), target), int(tile.ends[-1]) - tile.entries
+    kernel, base = load(_source(variant), target), int(tile.first_entry)
 
     numbers = [address(table), tile.first_row if is_coordinate else base, out.shape[1], out.shape[2] * out.itemsize]
     operands = [each._replace(array=_aligned(each.array, tile.entries)) for each in operands]
@@ -65,7 +64,7 @@ def multiply(tile: Tile, operands: list[Operand], out: Array, is_coordinate: boo
 
 def _aligned(array: Array, reads: int) -> Array:
     """NumPy's arrays start within a line of the cache, so that each row would touch one more."""
-    if not address(array) % _LINE or array.strides[0] % (_LINE // 2) or reads < _REUSES * len(array):
+    if not address(array) % CACHE_LINE or array.strides[0] % (CACHE_LINE // 2) or reads < _REUSES * len(array):
         return array
     copy = aligned_empty(array.shape, array.dtype)
     copy[...] = array
@@ -84,16 +83,11 @@ class _Array(NamedTuple):
     positions: Value
 
 
-def _entry(table: Value, number: Value, dtype: DType) -> Value:
-    value = (table + number * dtype.itemsize).load(stored(dtype))
-    return value if dtype.itemsize == 8 else value.to("sext", "i64")
-
-
 class _Generator:
     def __init__(self, variant: _Variant) -> None:
         self.code = code = Function()
         self._variant, self._form = variant, variant.form
-        self._zeros = Value(code, vector(variant.lanes, stored(variant.form.dtype)), "zeroinitializer")
+        self._zeros = code.zeros(vector(variant.lanes, stored(variant.form.dtype)))
         self._first, self._last, self._start, self._stop = (code.next_slot() for _ in range(4))
         self._table, self._base, self._outer, self._inner = map(code.next_slot, ("ptr", "i64", "i64", "i64"))
         self._out, *self._operands = (
@@ -105,7 +99,7 @@ class _Generator:
         """Each row of the result is written once."""
         code, before = self.code, self.code.variable(self._start)
         with code.loop(self._first, self._last) as group:
-            start, stop = before.get(), _entry(self._table, group, self._form.table) - self._base
+            start, stop = before.get(), self._table.entry(group, self._form.table.itemsize) - self._base
             with self._blocks() as (out, operands):
                 total = code.variable(self._zeros)
                 with code.loop(start, stop) as entry:
@@ -119,7 +113,7 @@ class _Generator:
         with self._blocks() as (out, operands):
             total, before = code.variable(self._zeros), code.variable(code.integer(-1))
             with code.loop(self._start, self._stop) as entry:
-                row = _entry(self._table, entry, self._form.table) - self._base
+                row = self._table.entry(entry, self._form.table.itemsize) - self._base
                 total.set(self._added(self._kept(total.get(), row.compare("eq", before.get())), entry, operands))
                 (out.start + row * out.row_stride).store(total.get())
                 before.set(row)
@@ -155,10 +149,11 @@ class _Generator:
         width = lanes if self._form.are_wide[number] else 1
 
         def place(entry: Value) -> Value:
-            return array.start + (entry if index is None else _entry(array.positions, entry, index)) * array.row_stride
+            row = entry if index is None else array.positions.entry(entry, index.itemsize)
+            return array.start + row * array.row_stride
 
         if self._variant.prefetches[number]:
             ahead = place(self.code.least(entry + _AHEAD, self._stop - 1))
-            for line in range(0, width * dtype.itemsize, _LINE):
+            for line in range(0, width * dtype.itemsize, CACHE_LINE):
                 (ahead + line).prefetch(level=1)
         return place(entry).load(vector(width, stored(dtype))).spread(lanes)

@@ -7,9 +7,8 @@ from functools import lru_cache
 
 from daskmap.kernels.arrays import address, namespace
 from daskmap.kernels.codegen import slots
-from daskmap.kernels.codegen.cuda import THREADS, Launch, Source, c_type, element
+from daskmap.kernels.codegen.cuda import THREADS, Launch, Source, c_function, c_type, element
 from daskmap.kernels.sparse.tile import Form, Operand, Tile
-from daskmap.program.expr import FLOAT32
 from daskmap.program.op import Array, DType
 
 RUN = 32
@@ -77,7 +76,7 @@ class _Generator:
             row = "entry" if index is None else f"positions{n}[entry]"
             place = f"x{n} + {row} * row{n} + outer * outer{n}{' + column' * is_wide}"
             names.append(self.code.let(self._real, f"*(const {self._real}*)({place})"))
-        fused = f"fma{'f' * (self._form.dtype == FLOAT32)}({' * '.join(names[:-1])}, {names[-1]}, total)"
+        fused = f"{c_function('fma', self._form.dtype)}({' * '.join(names[:-1])}, {names[-1]}, total)"
         self.code.line(f"total = {fused};" if names[1:] else f"total += {names[0]};")
 
     def _by_groups(self) -> None:

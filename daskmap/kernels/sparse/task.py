@@ -43,9 +43,8 @@ class SparseProduct:
                 count, block = math.prod(array.shape[: reading.gathered]), array.shape[reading.gathered :]
                 operands.append(Operand(array.reshape(count, *block), contiguous(next(rest))))
         array, positions = operands[0]
-        tile = Tile(
-            len(array if positions is None else positions), contiguous(ends), rows, box[0].start, self.has_empty
-        )
+        entries = len(array if positions is None else positions)
+        tile = Tile(entries, contiguous(ends), rows, box[0].start, self.has_empty)
         if self.summed:
             return self._summed(tile, operands, shape_of(box[1 : array.ndim]))
         return multiply(self.methods[on_gpu(ends)], tile, operands, self.dtype)
@@ -53,9 +52,8 @@ class SparseProduct:
     def _summed(self, tile: Tile, operands: list[Operand], block: Shape) -> Array:
         """A few groups at a time, since the terms of all would be many times the size of the result."""
         gpu, xp = on_gpu(tile.ends), namespace_of(tile.ends)
-        out = xp.zeros(
-            (len(tile.ends), *(extent for n, extent in enumerate(block) if n not in self.summed)), self.dtype
-        )
+        kept = (extent for n, extent in enumerate(block) if n not in self.summed)
+        out, summed = xp.zeros((len(tile.ends), *kept), self.dtype), tuple(1 + n for n in self.summed)
         operands = [each._replace(array=xp.ascontiguousarray(each.array, self.dtype)) for each in operands]
         ends, step, start = moved(tile.ends, gpu=False), max(BLOCK[gpu] // max(math.prod(block), 1), 1), 0
         for first in range(0, len(out), step):
@@ -64,7 +62,5 @@ class SparseProduct:
             rows = None if tile.rows is None else tile.rows[run]
             part = Tile(run.stop - run.start, tile.ends[own], rows, tile.first_row + first, tile.has_empty)
             given = [Operand(array[run]) if at is None else Operand(array, at[run]) for array, at in operands]
-            out[own] = multiply(self.methods[gpu], part, given, self.dtype).sum(
-                tuple(1 + n for n in self.summed), self.dtype
-            )
+            out[own] = multiply(self.methods[gpu], part, given, self.dtype).sum(summed, self.dtype)
         return out

@@ -26,6 +26,11 @@ class Tile:
     first_row: int
     has_empty: bool
 
+    @property
+    def first_entry(self) -> Array:
+        """A scalar on the device of `ends`."""
+        return self.ends[-1] - self.entries
+
 
 class Operand(NamedTuple):
     array: Array

@@ -29,7 +29,7 @@ def multiply(tile: Tile, operands: Sequence[Operand], shape: Shape) -> Array:
         return moved(multiply(Tile(tile.entries, moved(tile.ends, gpu=False), None, 0, True), there, shape), gpu=True)
     xp = namespace(gpu)
     offsets = xp.zeros(len(tile.ends) + 1, tile.ends.dtype)
-    offsets[1:] = tile.ends - (tile.ends[-1] - tile.entries)
+    offsets[1:] = tile.ends - tile.first_entry
     if len(factors) != 1 or values.positions is not None or values.array.size != tile.entries:
         return _in_blocks(moved(offsets, gpu=False), operands, xp.zeros(shape, dtype))
     ((factor, columns),) = factors

@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from functools import reduce
 
-from daskmap.kernels.stencil.taps import is_cell
-from daskmap.program.box import Shape
+from daskmap.kernels.stencil.taps import last_cells
 from daskmap.program.expr import Expr, apply, constant, number_of, ordered, rewritten
 
 
@@ -30,12 +29,10 @@ def _chains(expr: Expr) -> Iterable[tuple[Expr, list[tuple[str, Expr]]]]:
 def by_planes(expr: Expr) -> Expr:
     """Each sum with its terms in the order of the cells that they read, so that a partial sum can follow a stream."""
     new: dict[Expr, Expr] = {}
-    last: dict[Expr, Shape] = {}
+    last = last_cells([expr])
     for node, terms in _chains(expr):
-        parts = [term for _, term in terms] or node.args
-        last[node] = node.value.offset if is_cell(node) else max((last[each] for each in parts), default=())
         if not terms:
-            new[node] = node.on(*(new[each] for each in parts))
+            new[node] = node.on(*(new[each] for each in node.args))
             continue
         (op, first), *others = sorted(terms, key=lambda each: last[each[1]])
         new[node] = new[first] if op == "add" else -new[first]

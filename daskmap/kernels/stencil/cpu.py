@@ -11,12 +11,12 @@ from functools import lru_cache
 
 import numpy as np
 
-from daskmap.kernels.arrays import address, aligned_empty
+from daskmap.kernels.arrays import CACHE_LINE, address, aligned_empty
 from daskmap.kernels.codegen import slots
 from daskmap.kernels.codegen.cpu import load, processor
 from daskmap.kernels.stencil import rows
 from daskmap.kernels.stencil.domain import Boundary, Domain
-from daskmap.kernels.stencil.rows import LINE, MOST_ROWS, Rows, Step
+from daskmap.kernels.stencil.rows import MOST_ROWS, Rows, Step
 from daskmap.kernels.stencil.sizing import caches, sizes_for
 from daskmap.kernels.stencil.skewing import Cut, Run
 from daskmap.kernels.threads import in_parallel, threads_for
@@ -81,7 +81,7 @@ class _Block:
         self._writes = is_wide[-1] and target.strides[-1] == size
 
         # The first cell to change starts a vector, and so does each step's part of a row in the buffers.
-        first, lanes = int(exact[0, 0]), min(kernel.cells, LINE // size)
+        first, lanes = int(exact[0, 0]), min(kernel.cells, CACHE_LINE // size)
         margin = -first % lanes + -(-inner.radius // lanes) * lanes
         self._buffers = [buffer[..., margin:] for buffer in buffers]
         starts = exact[:, 0] - (exact[:, 0] - first) % lanes
@@ -140,7 +140,7 @@ def _parts(cells: range, count: int) -> list[range]:
 
 def _buffers(shape: Sequence[int], count: int, dtype: DType) -> list[Array]:
     """Rows and planes lie an odd number of cache lines apart, so that they share the cache's sets evenly."""
-    line = LINE // dtype.itemsize
+    line = CACHE_LINE // dtype.itemsize
     padded = [shape[0], *(extent | 1 for extent in shape[1:-1]), (-(-shape[-1] // line) | 1) * line]
     size = math.prod(padded)
     # A load waits for a recent store to the same place in another page.

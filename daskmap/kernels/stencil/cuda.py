@@ -82,10 +82,8 @@ class Kernel:
         numbers = [each for array in (*arrays, target) for each in (address(array), *array.strides)]
         for axis, cells in zip(self.domain.axes, box, strict=True):
             numbers += axis.extent, axis.updated.start, axis.updated.stop, cells.start, cells.stop
-        blocks = blocks_for(self.domain, shape_of(box), configuration)
-        launch = Launch(
-            source(self.domain, self._coefficients, configuration), (blocks,), math.prod(configuration.block)
-        )
+        blocks, threads = blocks_for(self.domain, shape_of(box), configuration), math.prod(configuration.block)
+        launch = Launch(source(self.domain, self._coefficients, configuration), (blocks,), threads)
         launch(slots([*numbers, configuration.span, steps]))
 
 

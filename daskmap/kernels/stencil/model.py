@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from daskmap.errors import LimitExceeded
+from daskmap.kernels.codegen.cuda import REGISTERS
 from daskmap.kernels.stencil.domain import Boundary, Domain
 from daskmap.kernels.stencil.pipeline import Pipeline, pipeline_of
 from daskmap.kernels.stencil.taps import GRID
@@ -19,8 +20,8 @@ _BLOCKS: dict[int, list[Shape]] = {
 """By the rank of a plane."""
 _MOST_DEGREE = 16
 _SPANS = (32, 64, 128, 256, 512, 1024)
-_REGISTERS, _MOST_REGISTERS = 1 << 16, 255
-"""Of a multiprocessor, and of a thread."""
+_MOST_REGISTERS = 255
+"""Of a thread."""
 _MOST_SHARED = 48 << 10
 """Bytes that a block may declare."""
 _MOST_INSTRUCTIONS = 8000
@@ -57,7 +58,7 @@ class Configuration(NamedTuple):
 
 def blocks_for(domain: Domain, shape: Shape, configuration: Configuration) -> int:
     degree, block, span = configuration
-    useful = [span, *(n - 2 * degree * radius for n, radius in zip(block, domain.update.radius[1:], strict=True))]
+    useful = [span, *domain.update.widened(block, -degree)]
     return math.prod(-(-extent // length) for extent, length in zip(shape, useful, strict=True))
 
 
@@ -68,14 +69,12 @@ def _fields(domain: Domain) -> int:
 def _registers(domain: Domain, pipeline: Pipeline, degree: int) -> int:
     """About what NVRTC takes: the levels' own, the values in flight, and the addresses of the unrolled loop."""
     in_flight = min(pipeline.result.need + 4, 24) * domain.update.dtype.itemsize // 4
-    return (
-        degree * (pipeline.words + 1 + 4 * _fields(domain)) + in_flight + 6 * _fields(domain) + 2 * pipeline.period + 26
-    )
+    level, addresses = pipeline.words + 1 + 4 * _fields(domain), 6 * _fields(domain) + 2 * pipeline.period + 26
+    return degree * level + in_flight + addresses
 
 
 def _shared_bytes(domain: Domain, block: Shape) -> int:
-    sides = (n + 2 * radius for n, radius in zip(block, domain.update.radius[1:], strict=True))
-    return 2 * math.prod(sides) * domain.update.dtype.itemsize
+    return 2 * math.prod(domain.update.widened(block, 1)) * domain.update.dtype.itemsize
 
 
 def predicted_seconds(domain: Domain, shape: Shape, steps: int, configuration: Configuration, gpu: Gpu) -> float:
@@ -91,7 +90,7 @@ def predicted_seconds(domain: Domain, shape: Shape, steps: int, configuration: C
     arrays = len({array for array, _ in update.taps} | {GRID})
     memory = (loaded * arrays + math.prod(shape)) * update.dtype.itemsize / gpu.bandwidth
 
-    limits = gpu.threads // threads, _REGISTERS // (threads * _registers(domain, pipeline, degree))
+    limits = gpu.threads // threads, REGISTERS // (threads * _registers(domain, pipeline, degree))
     resident = max(min(*limits, gpu.shared_bytes // _shared_bytes(domain, block)), 1)
     waves = blocks / (resident * gpu.multiprocessors)
     busy = waves / math.ceil(waves) * min(resident * threads / _BUSY, 1)
@@ -110,8 +109,8 @@ def _fitting(domain: Domain, degrees: range, is_strict: bool) -> Iterator[Config
     for degree in degrees:
         instructions = pipeline.period * degree * (update.operations + pipeline.neighbours + _LEVEL)
         for block in _BLOCKS[update.rank - 1]:
-            has_room = all(n > 2 * degree * radius for n, radius in zip(block, update.radius[1:], strict=True))
-            is_lean = _registers(domain, pipeline, degree) <= min(_REGISTERS // math.prod(block), _MOST_REGISTERS)
+            has_room = min(update.widened(block, -degree)) > 0
+            is_lean = _registers(domain, pipeline, degree) <= min(REGISTERS // math.prod(block), _MOST_REGISTERS)
             is_lean &= degree == 1 or instructions <= _MOST_INSTRUCTIONS
             if has_room and _shared_bytes(domain, block) <= _MOST_SHARED and (is_lean or not is_strict):
                 yield from (Configuration(degree, block, span) for span in _SPANS)

@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from daskmap.kernels.arrays import CACHE_LINE
 from daskmap.kernels.codegen.cpu import Processor, processor
 from daskmap.kernels.codegen.ir import Function, Value
 from daskmap.kernels.codegen.vectors import Lanes, stored
@@ -21,8 +22,6 @@ from daskmap.kernels.stencil.update import Update
 from daskmap.program.box import Shape
 from daskmap.program.expr import Expr, ordered
 
-LINE = 64
-"""Bytes in a line of the cache."""
 MOST_ROWS = 4
 
 
@@ -64,12 +63,8 @@ def source(update: Update, coefficients: int, target: Processor) -> str:
     return str(_Generator(update, coefficients, target).code)
 
 
-def _entry(table: Value, number: Value) -> Value:
-    return (table + number * 8).load("i64")
-
-
 def _record(table: Value, number: Value, length: int) -> Iterator[Value]:
-    return (_entry(table, number * length + field) for field in range(length))
+    return (table.entry(number * length + field) for field in range(length))
 
 
 def _rows(words: Iterator[Value]) -> Rows:
@@ -104,7 +99,7 @@ class _Generator:
         roots = [shifted(update.primitive, (*shift, 0)) for shift in shifts]
 
         def place(rows: Rows, offset: Shape) -> Value:
-            return sum((_entry(t, at + by) for t, at, by in zip(rows[1:], corner, offset, strict=False)), rows.base)
+            return sum((t.entry(at + by) for t, at, by in zip(rows[1:], corner, offset, strict=False)), rows.base)
 
         lines = {(node.value.array, node.value.offset[:-1]) for node in ordered(roots) if node.op == "operand"}
         starts = {(array, offset): place(self._arrays[array], offset) for array, offset in sorted(lines)}
@@ -122,7 +117,7 @@ class _Generator:
         lanes, size = Lanes(code, self._cells), self._cells * update.dtype.itemsize
         with code.loop(step.start, step.stop, size) as column:
             at = code.least(column, step.stop - size)  # The last block moves back, and updates some cells again.
-            for start, line in itertools.product(ahead, range(0, size, LINE)):
+            for start, line in itertools.product(ahead, range(0, size, CACHE_LINE)):
                 (start + at + line).prefetch(level=1)
             values = lanes.evaluate(*as_read(roots), given={}, read=read)
             for root, target in zip(roots, targets, strict=True):

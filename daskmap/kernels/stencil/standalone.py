@@ -106,7 +106,7 @@ def program(domain: Domain, fields: Mapping[str, Sequence[int]], degree: int | N
     """`fields` has a label and the axes of each coefficient. The domain's extents serve only to rank configurations."""
     rank, domain = len(domain.axes), domain.along(cuda.order_for(domain.shape))
     degree, block, span = configuration = ranked(domain, domain.shape, _STEPS, Gpu(), degree)[0]
-    extra, radii = len(domain.axes) - rank, domain.update.radius[1:]
+    extra = len(domain.axes) - rank
     names = [f"coefficient{n}" for n in range(1, len(fields) + 1)]
     extents = [f"extent{axis}" for axis in range(rank)]
     borders = (f"{{{axis.updated.start}, {axis.extent - axis.updated.stop}}}" for axis in domain.axes)
@@ -119,7 +119,7 @@ def program(domain: Domain, fields: Mapping[str, Sequence[int]], degree: int | N
         block=" x ".join(map(str, block)),
         threads=" * ".join(map(str, block)),
         span=span,
-        useful=_listed("span", *(n - 2 * degree * radius for n, radius in zip(block, radii, strict=True))),
+        useful=_listed("span", *domain.update.widened(block, -degree)),
         borders=_listed(*borders),
         boundaries=_listed(*(axis.boundary.value for axis in domain.axes[extra:])),
         axes=_listed(*range(len(domain.axes))),

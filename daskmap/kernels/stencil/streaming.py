@@ -56,10 +56,6 @@ class Variant:
     block: Shape
     """Threads along each axis but the first."""
 
-    @property
-    def useful(self) -> Shape:
-        return tuple(n - 2 * self.degree * r for n, r in zip(self.block, self.update.radius[1:], strict=True))
-
 
 @lru_cache(maxsize=256)
 def source(variant: Variant) -> str:
@@ -72,7 +68,7 @@ class _Generator:
         self._variant, self._pipeline, self._real = variant, pipeline, c_type(variant.update.dtype)
         self._radii, self._across = variant.update.radius, range(1, variant.update.rank)
         self._fields = [f"coefficient{n}" for n in range(1, variant.coefficients + 1)]
-        padded = [n + 2 * radius for n, radius in zip(variant.block, self._radii[1:], strict=True)]
+        padded = variant.update.widened(variant.block, 1)
         self._pitches = [math.prod(padded[axis:]) for axis in range(len(padded) + 1)]
         self._lines = {node: f"line{n}" for n, node in enumerate(pipeline.delays)}
         columns = dict.fromkeys((array, offset[1:]) for array, offset in variant.update.taps if array != GRID)
@@ -107,11 +103,10 @@ class _Generator:
         code.let("unsigned", "blockIdx.x", "block")
         tests, seats, reads = [], [], []
         for axis in reversed(self._across):
-            side, useful = variant.block[axis - 1], variant.useful[axis - 1]
+            side, useful = variant.block[axis - 1], variant.update.widened(variant.block, -variant.degree)[axis - 1]
             halo, pitch = (side - useful) // 2, self._pitches[axis]
-            code.let(
-                "unsigned", f"(end_written{axis} - first_written{axis} + {useful - 1}) / {useful}", f"blocks{axis}"
-            )
+            blocks = f"(end_written{axis} - first_written{axis} + {useful - 1}) / {useful}"
+            code.let("unsigned", blocks, f"blocks{axis}")
             own = code.let("int", f"threadIdx.x / {math.prod(variant.block[axis:])} % {side}", f"own{axis}")
             corner = f"first_written{axis} + block % blocks{axis} * {useful}ll - {halo}"
             at = code.let("long long", f"{corner} + {own}", f"at{axis}")

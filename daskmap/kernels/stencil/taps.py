@@ -40,9 +40,15 @@ def moved(expr: Expr, move: Callable[[Shape], Iterable[int]]) -> Expr:
     return rewritten([expr], given)[0]
 
 
-def as_read(roots: Sequence[Expr]) -> list[Expr]:
-    """The nodes in the order of the cells that they wait for, so that all uses of a cell follow its one load."""
+def last_cells(roots: Sequence[Expr]) -> dict[Expr, Shape]:
+    """For each node, the greatest offset among the cells that it depends on; () if there is none."""
     last: dict[Expr, Shape] = {}
     for node in ordered(roots):
         last[node] = node.value.offset if is_cell(node) else max((last[each] for each in node.args), default=())
+    return last
+
+
+def as_read(roots: Sequence[Expr]) -> list[Expr]:
+    """The nodes in the order of the cells that they wait for, so that all uses of a cell follow its one load."""
+    last = last_cells(roots)
     return [*sorted((node for node in last if last[node]), key=last.__getitem__), *roots]

@@ -8,7 +8,7 @@ from daskmap.kernels.arrays import arranged, on_gpu
 from daskmap.kernels.codegen.cpu import is_affordable
 from daskmap.kernels.stencil import Sweep, reference
 from daskmap.kernels.stencil.domain import Domain
-from daskmap.program.access import Axes, Halo
+from daskmap.program.access import Axes, Halo, axes_with
 from daskmap.program.box import Box, slices_of
 from daskmap.program.op import Array
 
@@ -31,9 +31,8 @@ class Round:
 
     def __call__(self, box: Box, *tiles: Array) -> Array:
         *cells, time = box
-        axes = self.operands[0]
         made = self._stepped(cells, time, *map(arranged, tiles, self.operands))
-        return arranged(made, tuple(axes.index(axis) if axis in axes else None for axis in range(tiles[0].ndim)))
+        return arranged(made, axes_with(range(tiles[0].ndim), self.operands[0]))
 
     def _stepped(self, cells: Sequence[range], time: range, grid: Array, *coefficients: Array) -> Array:
         starts = [int(self.halo(n).reach(each.start, each.stop, len(time))[0]) for n, each in enumerate(cells)]

@@ -59,6 +59,10 @@ class Update:
         """The operations, with what the loads add on a CPU."""
         return self.operations + len(self.taps) / 2
 
+    def widened(self, plane: Shape, steps: int) -> Shape:
+        """Extents along all axes but the first, with the reach of so many steps on both sides. Negative ones narrow."""
+        return tuple(n + 2 * steps * radius for n, radius in zip(plane, self.radius[1:], strict=True))
+
     @lru_cache(maxsize=256)  # noqa: B019
     def along(self, axes: tuple[int | None, ...]) -> "Update":
         """For the same arrays with these axes, None being a new one."""

@@ -16,6 +16,7 @@ from daskmap.kernels.tpp.shapes import MOVES, Shapes
 from daskmap.kernels.tpp.tiles import Batch, Tile, strides_of
 from daskmap.program.box import Shape
 from daskmap.program.expr import REDUCTIONS, Expr, operand, ordered, rewritten, store
+from daskmap.program.lifetimes import last_uses
 
 Buffer = int
 """The arguments are numbered first, then the results, the temporaries and the checked copies of indices."""
@@ -75,16 +76,9 @@ class Equation:
 
     def lives(self, first: Buffer) -> list[tuple[list[Buffer], list[Buffer]]]:
         """For each stage, which tiles from that buffer on it is the first to use, and which the last."""
-        users: dict[Buffer, list[int]] = {}
-        for number, stage in enumerate(self.stages):
-            for buffer in stage.reads + stage.writes:
-                users.setdefault(buffer, []).append(number)
-        lives: list[tuple[list[Buffer], list[Buffer]]] = [([], []) for _ in self.stages]
-        for buffer, numbers in users.items():
-            if buffer >= first and isinstance(self.buffers[buffer], Tile):
-                lives[numbers[0]][0].append(buffer)
-                lives[numbers[-1]][1].append(buffer)
-        return lives
+        others = {n for n, buffer in enumerate(self.buffers) if n < first or not isinstance(buffer, Tile)}
+        used = [stage.reads + stage.writes for stage in self.stages]
+        return list(zip(last_uses(used[::-1], others)[::-1], last_uses(used, others), strict=True))
 
     def _new(self, buffer: object) -> Buffer:
         self.buffers.append(buffer)
@@ -116,9 +110,8 @@ class Equation:
             is_misfit = _is_along_rows(node) and self._shapes[node.args[0]] != space
             return is_misfit or node.op == "gemm" or _stands_alone(node)
 
-        needs = sorted(
-            self._frontier(roots, is_apart), key=lambda node: (node.op == "gemm", self._shapes[node] == space)
-        )
+        needs = self._frontier(roots, is_apart)
+        needs.sort(key=lambda node: (node.op == "gemm", self._shapes[node] == space))
         if len(needs) == len(roots) == 1 and needs[0].op == "gemm" and self._shapes[needs[0]] == self._shapes[root]:
             has_reductions = any(map(_is_along_rows, ordered(roots, {*needs, *self._held})))
             return needs if has_reductions else [each for each in needs[0].args if each not in self._held]

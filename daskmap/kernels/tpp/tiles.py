@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from daskmap.errors import check_limit
-from daskmap.kernels.arrays import address, moved, on_gpu
+from daskmap.kernels.arrays import address, moved, plain_array
 from daskmap.program.box import Shape
 from daskmap.program.expr import BOOL, FLOAT32, FLOAT64
 from daskmap.program.op import Array, DType
@@ -46,12 +46,10 @@ class Tile:
     @classmethod
     def of(cls, array: Array) -> "Tile":
         """The tile that this array is, with its leading dimension."""
-        _check_type(array, "the argument")
+        array = plain_array(array, "the argument")
         has_rows = array.ndim == 2 and array.shape[0] > 1
-        tile = cls(
-            array.shape, array.dtype, max(array.strides[0] // array.itemsize, array.shape[1]) if has_rows else None
-        )
-        matrix(tile, array, "the argument")
+        leading = max(array.strides[0] // array.itemsize, array.shape[1]) if has_rows else None
+        matrix(tile := cls(array.shape, array.dtype, leading), array, "the argument")
         return tile
 
 
@@ -94,11 +92,6 @@ class Blocks(NamedTuple):
     arrays: Sequence[Array]
 
 
-def _check_type(array: object, name: str) -> None:
-    if type(array) is not np.ndarray and not (isinstance(array, np.memmap) or on_gpu(array)):
-        raise TypeError(f"{name} must be a NumPy or CuPy array, not {type(array).__name__}")
-
-
 def _check(tile: Tile, dtype: DType, shape: Shape, strides: Shape, name: str) -> None:
     if dtype != tile.dtype:
         raise TypeError(f"{name} is {dtype}, and the kernel was dispatched for {tile.dtype}")
@@ -114,7 +107,7 @@ def _check(tile: Tile, dtype: DType, shape: Shape, strides: Shape, name: str) ->
 
 def matrix(tile: Tile, array: Array, name: str) -> Array:
     """The array with two axes, if it is such a tile."""
-    _check_type(array, name)
+    array = plain_array(array, name)
     _check(tile, array.dtype, array.shape, array.strides, name)
     return array if array.ndim == 2 else array[None]
 
@@ -122,7 +115,7 @@ def matrix(tile: Tile, array: Array, name: str) -> Array:
 def blocks(batch: Batch, given: Any, name: str) -> Blocks:
     tile = batch.tile
     if batch.form == "stride":
-        _check_type(given, name)
+        given = plain_array(given, name)
         if given.ndim != 3:
             raise ValueError(f"{name} is a batch in stride form, so it has three axes, not shape {given.shape}")
         strides = given.strides[1:] if given.size else strides_of(tile)
@@ -135,8 +128,7 @@ def blocks(batch: Batch, given: Any, name: str) -> Blocks:
         arrays = [matrix(tile, each, f"tile {n} of {name}") for n, each in enumerate(given)]
         return Blocks(len(arrays), 0, np.array([address(each) for each in arrays], np.int64), arrays)
 
-    array, offsets = given
-    _check_type(array, f"the array of {name}")
+    array, offsets = plain_array(given[0], f"the array of {name}"), given[1]
     if array.dtype != tile.dtype:
         raise TypeError(f"{name} is {array.dtype}, and the kernel was dispatched for {tile.dtype}")
     if not array.flags.c_contiguous:

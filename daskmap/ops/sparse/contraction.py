@@ -10,6 +10,7 @@ from daskmap.ops import contraction
 from daskmap.ops.reduction import accumulator
 from daskmap.ops.sparse.entries import Diagonal, Gathered, Mapped, Product, Recipe, Sparse
 from daskmap.ops.subscripts import Network, join
+from daskmap.program.access import axes_with
 from daskmap.program.op import DType
 from daskmap.program.values import View
 
@@ -43,10 +44,9 @@ class _Chain:
         self._entries, self._output, self._dtype, self._method = sparse.entries, network.output, dtype, method
         # An axis that is broadcast from an extent of 1 is summed, under a name of its own.
         stored = [names[sparse.axes.index(axis)] or f"1.{axis}" for axis in range(len(names))]
-        self._extents = dict(zip(stored, self._entries.extents + self._entries.block, strict=True)) | dict(
-            network.extents
-        )
-        self._sparse, self._dense = (stored[: len(self._entries.extents)], stored[len(self._entries.extents) :])
+        extents, block = self._entries.extents, self._entries.block
+        self._extents = dict(zip(stored, extents + block, strict=True)) | dict(network.extents)
+        self._sparse, self._dense = stored[: len(extents)], stored[len(extents) :]
         if repeated := [name for name in self._dense if stored.count(name) > 1]:
             raise ValueError(f"einsum: index {repeated[0]!r} takes a diagonal along a dense axis of a sparse operand")
         for later, name in reversed(list(enumerate(self._sparse))):
@@ -89,7 +89,7 @@ class _Chain:
         factors = []
         for view, names in group:
             rows = [name for name in names if name in self._sparse]
-            aligned = view.select([names.index(name) if name in names else None for name in rows + dense])
+            aligned = view.select(axes_with(rows + dense, names))
             factors.append(Gathered(aligned, tuple(map(self._sparse.index, rows))))
         terms = ",".join(map(join, [self._sparse + self._dense, *(each.names for each in group)]))
         summed, dense = tuple(n for n, x in enumerate(dense) if x not in needed), [x for x in dense if x in needed]

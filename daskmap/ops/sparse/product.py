@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskmap.kernels.sparse import GENERATED
-from daskmap.kernels.sparse.choice import Features, Method, chosen
+from daskmap.kernels.sparse.choice import Features, Method, chosen, forced
 from daskmap.kernels.sparse.cuda import RUN
 from daskmap.kernels.sparse.task import Reading, SparseProduct
 from daskmap.ops.movement import leading
@@ -60,14 +59,10 @@ class Summation:
         return self._step("sum of pieces", of_pieces, [Factor(self._step(self.label, pieces, factors, summed))], ())
 
     def _methods(self, groups: Groups, factors: Sequence[Factor], width: int) -> tuple[Method, Method]:
-        if self.dtype.char not in GENERATED:
-            return Method.UNFOLDED, Method.UNFOLDED
-        if self.method:
-            return self.method, self.method
+        if method := forced(self.method, self.dtype):
+            return method, method
         rows = max((math.prod(f.view.shape[: f.row_axes]) for f in factors if f.positions is not None), default=0)
-        features = Features.of(
-            groups, len(self.pattern.extents), self.pattern.density, rows, width * self.dtype.itemsize
-        )
+        features = Features.of(self.pattern, groups, rows, width * self.dtype.itemsize)
         # The trees know only tensor times matrix, where nothing has to be spelt out for the library.
         is_ttm = len(factors) == 2 and math.prod(factors[0].view.shape[1:]) == 1
         on_cpu, on_gpu = (chosen(features, gpu) for gpu in (False, True))
@@ -80,9 +75,8 @@ class Summation:
         each_entry = Itemwise(0, own, entries) if len(groups) else Along(0)
         indices = [Index("fibres", len(groups), items=own or None)]
         for n, extent in enumerate(block):
-            indices.append(
-                Index(f"r{n + 1}" if block[1:] else "r", extent, Role.REDUCED if n in summed else Role.PARALLEL)
-            )
+            role = Role.REDUCED if n in summed else Role.PARALLEL
+            indices.append(Index(f"r{n + 1}" if block[1:] else "r", extent, role))
 
         inputs: list[tuple[Value, Access, int]] = [(Table.of(groups.ends, "ends"), Access.along([0]), 16)]
         if Method.COORDINATE in methods:
@@ -95,9 +89,8 @@ class Summation:
                 access = Access((each_entry, *view.access([0, *dense]).spans[1:]))
             else:
                 access = view.access([*range(len(indices), len(indices) + row_axes), *dense])
-                indices += [
-                    Index(f"k{n}", extent, Role.WHOLE) for n, extent in enumerate(view.shape[:row_axes], len(indices))
-                ]
+                rows = enumerate(view.shape[:row_axes], len(indices))
+                indices += [Index(f"k{n}", extent, Role.WHOLE) for n, extent in rows]
             is_copied = view.dtype != self.dtype or len(view.value.shape) > 1
             inputs.append((view.value, access, size * is_copied))
             inputs += [] if positions is None else [(Table.of(positions, "coords"), Access((each_entry,)), 0)]

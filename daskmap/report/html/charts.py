@@ -10,10 +10,10 @@ import numpy as np
 from daskmap.kernels.assembly import Assembly
 from daskmap.lowering.graph import TaskGraph
 from daskmap.mapping.schedule import Schedule
-from daskmap.report.html.markup import boxes, label, legend, note, picture, tag
-from daskmap.report.text import format_seconds
+from daskmap.report.html.markup import Corners, boxes, label, legend, note, picture, tag
 from daskmap.runtime.ledger import Activity, Busy
-from daskmap.topology import Topology, format_bytes
+from daskmap.topology import Topology
+from daskmap.words import format_bytes, format_seconds
 
 _BLUE, _ORANGE, _RED = "hsl(215 70% 55%)", "hsl(28 85% 55%)", "hsl(0 75% 58%)"
 _ACROSS, _WITHIN = "hsl(310 65% 58%)", "hsl(178 65% 42%)"
@@ -39,14 +39,12 @@ def traffic(graph: TaskGraph, topology: Topology) -> list[Element]:
     for task in graph.tasks:
         if task.destination is not None and isinstance(task.work, Assembly):
             crosses = topology.node_of[task.device] != topology.node_of[task.destination]
-            sent[int(crosses), bins[task.device], bins[task.destination]] += (
-                math.prod(task.work.shape) * task.work.dtype.itemsize
-            )
+            sent[int(crosses), bins[task.device], bins[task.destination]] += task.work.nbytes
     if not (most := (totals := sent.sum(axis=0)).max()):
         return [note("No tile moves between devices.")]
 
     side, left, top = min(224 // count, 40), 44, 30
-    cells = defaultdict[tuple[bool, int], list[tuple[float, float, float, float]]](list)
+    cells = defaultdict[tuple[bool, int], list[Corners]](list)
     for y, x in np.argwhere(totals).tolist():
         level, inner = math.ceil(_LEVELS * math.sqrt(totals[y, x] / most)), side - (side > 8)
         cells[sent[1, y, x] > sent[0, y, x], level].append((left + x * side, top + y * side, inner, inner))

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element, tostring
 
 Content = Element | str
+Corners = tuple[float, float, float, float]
+"""A rectangle's left, top, width and height."""
 
 _STYLE = """
 .daskmap{font:13px/1.45 system-ui,sans-serif;max-width:1100px;overflow-x:auto;font-variant-numeric:tabular-nums}
@@ -75,8 +77,8 @@ def label(text: str, x: float, y: float, anchor: str = "start") -> Element:
     return tag("text", text, x=round(x), y=round(y), text_anchor=anchor)
 
 
-def boxes(corners: Iterable[tuple[float, float, float, float]], **attributes: object) -> Element:
-    """Rectangles from their left, top, width and height, in one short element."""
+def boxes(corners: Iterable[Corners], **attributes: object) -> Element:
+    """Rectangles, in one short element."""
     steps = (f"M{x:.4g} {y:.4g}h{width:.3g}v{height:.3g}h-{width:.3g}z" for x, y, width, height in corners)
     return tag("path", kind="", d="".join(steps), **attributes)
 

@@ -6,15 +6,16 @@ from collections import defaultdict
 from collections.abc import Iterable
 from xml.etree.ElementTree import Element
 
-from daskmap.program.box import Layout, Shape
-from daskmap.report.html.markup import boxes, legend, note, picture, tag
+from daskmap.program.box import Shape
+from daskmap.program.layout import Layout
+from daskmap.report.html.markup import Corners, boxes, legend, note, picture, tag
 from daskmap.topology import Device, Topology
+from daskmap.words import format_shape
 
 _HUES = (215, 28, 150, 340, 265, 50, 185, 0, 95, 300)
 _SHADES = 8
 _SIDE, _THINNEST = 140, 24
 """Pixels."""
-Corners = tuple[float, float, float, float]
 
 
 def colour(topology: Topology, device: Device) -> str:
@@ -75,8 +76,8 @@ def tensor_figure(name: str, shape: Shape, layout: Layout, topology: Topology) -
     places = zip(itertools.product(*map(range, counts)), layout.holders, strict=True)
     shapes = _painted(topology, ((holders[0], corners(at)) for at, holders in places))
     copies, tiles = max(map(len, layout.holders)), math.prod(counts)
-    grid = f"{' × '.join(map(str, counts))} tiles" if tiles > 1 else "1 tile"
-    caption = note(" × ".join(map(str, shape)) or "scalar"), note(grid + f", in {copies} copies" * (copies > 1))
+    grid = f"{format_shape(counts)} tiles" if tiles > 1 else "1 tile"
+    caption = note(format_shape(shape)), note(grid + f", in {copies} copies" * (copies > 1))
     return tag("div", tag("b", name), *caption, picture(f"the tiles of {name}", width, height, *shapes), kind="figure")
 
 

@@ -19,7 +19,8 @@ from daskmap.report.html.markup import note, row, section, table, tag, view
 from daskmap.report.html.tiles import colour_key, machine_picture, tensor_figure
 from daskmap.report.summary import Summary
 from daskmap.runtime.ledger import Measurement
-from daskmap.topology import Topology, format_bytes
+from daskmap.topology import Topology
+from daskmap.words import counted, format_bytes, format_seconds, format_shape
 
 _MOST_ROWS, _MOST_TENSORS, _MOST_TILES = 60, 24, 6144
 _MOST_KERNELS = 20_000
@@ -32,7 +33,7 @@ _INPUTS = {
 
 
 def _title(name: str | None, tensor: View | Sparse) -> str:
-    return f"Tensor{f' {name}' if name else ''}: {' × '.join(map(str, tensor.shape)) or 'scalar'}, {tensor.dtype}"
+    return f"Tensor{f' {name}' if name else ''}: {format_shape(tensor.shape)}, {tensor.dtype}"
 
 
 def _state(value: Value) -> str:
@@ -40,7 +41,7 @@ def _state(value: Value) -> str:
         return "persisted" if isinstance(value, Persisted) else _INPUTS[value.origin]
     inputs = sources_of([value])
     names = [each.name for each in inputs if each.name][:8]
-    return f"lazy, from {len(inputs)} input{'s' * (len(inputs) > 1)}" + f" ({', '.join(names)})" * bool(names)
+    return f"lazy, from {counted(len(inputs), 'input')}" + f" ({', '.join(names)})" * bool(names)
 
 
 def of_tensor(tensor: View) -> str:
@@ -63,7 +64,7 @@ def of_sparse(tensor: Sparse) -> str:
 def of_machine(topology: Topology) -> str:
     def spelt(name: str, value: float) -> str:
         if name in ("latency", "task_seconds"):
-            return text.format_seconds(value)
+            return format_seconds(value)
         amount = f"{value / 1e9:.3g} G" if value < 1e12 else f"{value / 1e12:.3g} T"
         return amount + ("FLOP/s" if name == "flop_rate" else "B/s")
 
@@ -85,7 +86,7 @@ def of_plan(summary: Summary, program: Program | None, graph: Callable[[], TaskG
         parts.append(note("Give Plan.from_json its tensors, to see their tiles and traffic."))
     else:
         parts.append(section("Tiles", *_tiles(program, schedule)))
-        is_large = sum(each.device_count * math.prod(each.rounds) for each in schedule.mappings) > _MOST_KERNELS
+        is_large = schedule.kernel_count > _MOST_KERNELS
         too_many = [note(f"Not drawn for over {_MOST_KERNELS:,} kernels.")]
         beside.insert(0, section("Traffic", *(too_many if is_large else charts.traffic(graph(), schedule.topology))))
     return view(text.title(schedule), *parts, row(*beside))
@@ -113,7 +114,7 @@ def of_run(title: str, schedule: Schedule, measured: Measurement, seconds: float
         "to and from the client": (schedule.client_bytes, client_bytes),
         "peak on the fullest device": (schedule.peak_bytes, measured.peak_bytes),
     }
-    rows = [["time", *map(text.format_seconds, (schedule.seconds, seconds))]]
+    rows = [["time", *map(format_seconds, (schedule.seconds, seconds))]]
     rows += [[name, *map(format_bytes, pair)] for name, pair in sizes.items()]
     rows.append(["misplaced tasks", "0", str(measured.misplaced_tasks)])
     timeline = section("Timeline", *charts.timeline(measured.spans, schedule.topology))

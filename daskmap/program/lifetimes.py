@@ -1,0 +1,27 @@
+"""When the values of a sequence of steps are live."""
+
+from collections.abc import Container, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+def last_uses(steps: Sequence[Iterable[Key]], kept: Container[Key] = ()) -> list[list[Key]]:
+    """Given the values that each step reads or makes: those that can be dropped after it."""
+    spent: list[list[Key]] = [[] for _ in steps]
+    for key, number in {key: number for number, keys in enumerate(steps) for key in keys}.items():
+        if key not in kept:
+            spent[number].append(key)
+    return spent
+
+
+def totals_by_step(amounts: Iterable[tuple[range, float]], steps: int) -> NDArray[np.float64]:
+    """Of amounts that are each held during some steps."""
+    changes = [0.0] * (steps + 1)
+    for during, amount in amounts:
+        changes[during.start] += amount
+        changes[during.stop] -= amount
+    return np.cumsum(changes[:-1])
