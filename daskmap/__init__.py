@@ -3,8 +3,10 @@
 from daskmap import linalg
 from daskmap.api import autoray as _autoray  # noqa: F401
 from daskmap.api.batches import gemm_batch
+from daskmap.api.clusters import local_cluster
 from daskmap.api.creation import apply, asarray, from_function, load, ones, random, symbol, zeros
-from daskmap.api.derived import concatenate, diagonal, outer, stack, trace
+from daskmap.api.derived.joining import concatenate, stack
+from daskmap.api.derived.products import diagonal, outer, trace
 from daskmap.api.functions import (
     abs,
     all,
@@ -35,7 +37,7 @@ from daskmap.api.functions import (
     var,
     where,
 )
-from daskmap.api.machine import Machine, local_cluster
+from daskmap.api.machine import Machine
 from daskmap.api.plan import Plan, Run, plan
 from daskmap.api.ragged import Ragged
 from daskmap.api.running import compute, persist, wait

@@ -1,7 +1,7 @@
 """Eager kernels on NumPy or CuPy arrays, built once and called often."""
 
-from daskmap.api.batches import GemmBatch
-from daskmap.api.stencils import StencilSweep
-from daskmap.api.ttm import Ttm
+from daskmap.api.eager.batch import GemmBatch
+from daskmap.api.eager.stencil import StencilSweep
+from daskmap.api.eager.ttm import Ttm
 
 __all__ = ["GemmBatch", "StencilSweep", "Ttm"]

@@ -43,9 +43,8 @@ def _settling(function: Callable[..., Any], at_any_size: bool) -> Callable[..., 
         if isinstance(made, tuple) and isinstance(made[0], Tensor):
             return compute(*made)
         sizes = (each.size for each in arguments if isinstance(each, Tensor))
-        return (
-            made.compute() if isinstance(made, Tensor) and (at_any_size or made.size < max(sizes, default=0)) else made
-        )
+        is_due = isinstance(made, Tensor) and (at_any_size or made.size < max(sizes, default=0))
+        return made.compute() if is_due else made
 
     return settled
 

@@ -1,23 +1,21 @@
-"""Batches of products of unequal sizes: as a step of a program, and as an eager kernel."""
+"""Batches of products of unequal sizes, as a step of a program."""
 
 from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
 
 from daskmap.api.ragged import BatchLike, Ragged, flat_view, matrices_of
 from daskmap.api.tensor import Tensor
-from daskmap.io.sources import numeric_dtype
-from daskmap.kernels.arrays import address, aligned_empty, check_current
+from daskmap.kernels.arrays import aligned_empty
 from daskmap.kernels.gemm_batch import Batch
 from daskmap.kernels.gemm_batch.arguments import Scaling
 from daskmap.kernels.gemm_batch.matrices import Matrices, Packed
-from daskmap.kernels.gemm_batch.shapes import Pairs, Shapes, Transposes
+from daskmap.kernels.gemm_batch.shapes import Pairs
 from daskmap.ops import gemm_batch as ops
-from daskmap.program.op import Array, DType
+from daskmap.program.op import DType
 
-_RESULTS = "the products have"
+RESULTS_HAVE = "the products have"
 
 
 def gemm_batch(
@@ -36,13 +34,13 @@ def gemm_batch(
     """
     ops.check_scaling(alpha, beta, Cs is not None)
     a, b = matrices_of(As, "As"), matrices_of(Bs, "Bs")
-    pairs = Pairs(a.shapes, b.shapes, _transposes(transpose_a, transpose_b)).checked()
+    pairs = pairs_of(a, b, transpose_a, transpose_b)
     if (c := None if Cs is None else matrices_of(Cs, "Cs")) is not None:
-        pairs.results.expect(c.shapes, "Cs", _RESULTS)
+        pairs.results.expect(c.shapes, "Cs", RESULTS_HAVE)
     addend = None if c is None else flat_view(c, "Cs")
     view = ops.gemm_batch(pairs, flat_view(a, "As"), flat_view(b, "Bs"), addend, alpha, beta)
     lazy = Ragged._of(Packed(Tensor(view), pairs.results))
-    if all(each is None or (not _is_lazy(each) and each.device is None) for each in (a, b, c)):
+    if all(each is None or (not is_lazy(each) and each.device is None) for each in (a, b, c)):
         lazy._eagerly = partial(_multiplied, pairs, view.dtype, a, b, c, alpha, beta)
     return lazy
 
@@ -51,134 +49,20 @@ def _multiplied(
     pairs: Pairs, dtype: DType, a: Matrices, b: Matrices, c: Matrices | None, alpha: Any, beta: Any
 ) -> Ragged:
     out = aligned_empty([pairs.results.size], dtype)
-    Batch(pairs, dtype, gpu=False)(a, b, _scaling(dtype, alpha, beta, c), out)
+    Batch(pairs, dtype, gpu=False)(a, b, scaling_of(dtype, alpha, beta, c), out)
     return Ragged._of(Packed(out, pairs.results))
 
 
-class GemmBatch:
-    """`gemm_batch` on NumPy or CuPy matrices, scheduled once for their shapes, dtype and device."""
-
-    def __init__(
-        self,
-        As: BatchLike,
-        Bs: BatchLike,
-        *,
-        transpose_a: bool = False,
-        transpose_b: bool = False,
-        dtype: DTypeLike | None = None,
-    ) -> None:
-        """The operands are examples, and are not kept. `dtype`, of the results, is by default theirs."""
-        a, b = _arrays(As, "As"), _arrays(Bs, "Bs")
-        pairs = Pairs(a.shapes, b.shapes, _transposes(transpose_a, transpose_b)).checked()
-        dtype = numeric_dtype(np.result_type(a.dtype, b.dtype) if dtype is None else dtype, "dtype=")
-        self._device = a.device
-        check_current(self._device)
-        self._check(a, "As", pairs.a, dtype)
-        self._check(b, "Bs", pairs.b, dtype)
-        self._batch = Batch(pairs, dtype, gpu=a.device is not None)
-
-    @property
-    def shapes(self) -> NDArray[np.int64]:
-        """The rows and columns of each result."""
-        return self._batch.pairs.results.table
-
-    @property
-    def dtype(self) -> DType:
-        return self._batch.dtype
-
-    def __repr__(self) -> str:
-        return f"<GemmBatch of {len(self.shapes)} products, dtype={self.dtype}, on {_place(self._device)}>"
-
-    def __call__(
-        self,
-        As: BatchLike,
-        Bs: BatchLike,
-        Cs: BatchLike = None,
-        *,
-        alpha: complex = 1,
-        beta: complex = 0,
-        out: BatchLike = None,
-    ) -> Any:
-        """Gives `out`, or a new Ragged. A Ragged `out` is written directly, and may be `Cs` itself."""
-        check_current(self._device)
-        pairs, dtype = self._batch.pairs, self._batch.dtype
-        a = self._check(_arrays(As, "As"), "As", pairs.a, dtype)
-        b = self._check(_arrays(Bs, "Bs"), "Bs", pairs.b, dtype)
-        scaling = self._scaling(alpha, beta, Cs)
-        target = None if out is None else self._target(out)
-        if isinstance(target, Packed) and _can_take_results(target.data, a, b, scaling.c):
-            self._batch(a, b, scaling, target.data)
-            return out
-        made = Packed(aligned_empty([pairs.results.size], dtype, self._device is not None), pairs.results)
-        self._batch(a, b, scaling, made.data)
-        if target is None:
-            return Ragged._of(made)
-        for number, matrix in enumerate(out):
-            matrix[...] = made[number]
-        return out
-
-    def _check(self, given: Matrices, name: str, shapes: Shapes, dtype: DType) -> Matrices:
-        shapes.expect(given.shapes, name, "the batch was prepared for" if name in ("As", "Bs") else _RESULTS)
-        if given.dtype != dtype and len(shapes) and not np.can_cast(given.dtype, dtype):
-            raise TypeError(f"{name} has dtype {given.dtype}, which does not fit the batch's {dtype}; see its dtype=")
-        if given.device != self._device and len(shapes):
-            raise TypeError(f"{name} is on {_place(given.device)}, and the batch on {_place(self._device)}")
-        return given
-
-    def _scaling(self, alpha: Any, beta: Any, Cs: BatchLike) -> Scaling:
-        if Cs is None and type(alpha) is type(beta) is int and (alpha, beta) == (1, 0):
-            return _UNSCALED
-        ops.check_scaling(alpha, beta, Cs is not None)
-        if not np.can_cast(ops.result_type([self.dtype], alpha, beta), self.dtype, "same_kind"):
-            raise TypeError(f"alpha={alpha} and beta={beta} do not fit the batch's {self.dtype}; see its dtype=")
-        c = None if Cs is None else self._check(_arrays(Cs, "Cs"), "Cs", self._batch.pairs.results, self.dtype)
-        return _scaling(self.dtype, alpha, beta, c)
-
-    def _target(self, out: BatchLike) -> Matrices:
-        target = self._check(_arrays(out, "out"), "out", self._batch.pairs.results, self.dtype)
-        if isinstance(out, Ragged) or hasattr(out, "shape"):
-            arrays: list[Array] = [getattr(target, "data", out)]
-        elif not isinstance(out, list | tuple) or not all(hasattr(each, "flags") for each in out):
-            raise TypeError("out must be a Ragged, or a list of arrays")
-        else:
-            arrays = list(out)
-        for each in arrays:
-            if each.dtype != self.dtype:
-                raise TypeError(f"out has dtype {each.dtype}, and the results {self.dtype}")
-            if self._device is None and not each.flags.writeable:
-                raise ValueError("out is read-only")
-        return target
-
-
-_UNSCALED = Scaling()
-
-
-def _transposes(a: Any, b: Any) -> Transposes:
-    for name, given in (("transpose_a", a), ("transpose_b", b)):
+def pairs_of(a: Matrices, b: Matrices, transpose_a: Any, transpose_b: Any) -> Pairs:
+    for name, given in (("transpose_a", transpose_a), ("transpose_b", transpose_b)):
         if not isinstance(given, int | np.bool_):
             raise TypeError(f"{name} must be True or False for the whole batch, not {type(given).__name__}")
-    return bool(a), bool(b)
+    return Pairs(a.shapes, b.shapes, (bool(transpose_a), bool(transpose_b))).checked()
 
 
-def _scaling(dtype: DType, alpha: Any, beta: Any, c: Matrices | None) -> Scaling:
+def scaling_of(dtype: DType, alpha: Any, beta: Any, c: Matrices | None) -> Scaling:
     return Scaling(dtype.type(alpha), dtype.type(beta), None if c is None or beta == 0 else c.packed(dtype).data)
 
 
-def _is_lazy(matrices: Matrices) -> bool:
+def is_lazy(matrices: Matrices) -> bool:
     return isinstance(matrices, Packed) and isinstance(matrices.data, Tensor)
-
-
-def _arrays(given: BatchLike, name: str) -> Matrices:
-    if _is_lazy(matrices := matrices_of(given, name)):
-        raise TypeError(f"{name} must be all NumPy arrays, or all on one GPU. For any others, use daskmap.gemm_batch.")
-    return matrices
-
-
-def _place(device: int | None) -> str:
-    return "the host" if device is None else f"GPU {device}"
-
-
-def _can_take_results(out: Array, a: Matrices, b: Matrices, c: Array | None) -> bool:
-    if not out.flags.c_contiguous or a.may_overlap(out) or b.may_overlap(out):
-        return False
-    return c is None or not 0 < abs(address(c) - address(out)) < out.nbytes

@@ -12,9 +12,10 @@ from daskmap.api.execution import Location
 from daskmap.api.sparse import operand_of, tensor_of
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.io import sparse_files
+from daskmap.io.functions import FunctionSource
 from daskmap.io.generated import Constant, Uniform
 from daskmap.io.opening import source_at
-from daskmap.io.sources import FunctionSource, numeric_dtype
+from daskmap.io.sources import numeric_dtype
 from daskmap.io.sparse import Frozen
 from daskmap.ops.apply import apply as apply_op
 from daskmap.ops.sparse.entries import Sparse

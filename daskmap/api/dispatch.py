@@ -7,24 +7,28 @@ from typing import Any
 
 import numpy as np
 
-from daskmap.api import derived, functions, linalg
-from daskmap.api.tensor import Tensor, refuse_out
+from daskmap.api import functions, linalg
+from daskmap.api.arguments import refuse_out
+from daskmap.api.derived import axes, elements, joining, nans, products
+from daskmap.api.tensor import Tensor
 
-_SHARED = "einsum tensordot transpose reshape roll where sum prod mean var std max min any all"
-_DERIVED = """
-    concatenate stack vstack hstack ravel expand_dims squeeze moveaxis swapaxes flip broadcast_to diagonal diag trace
-    pad take outer dot inner vdot kron clip round count_nonzero full_like isclose
-    nansum nanprod nanmean nanvar nanstd nanmax nanmin
-"""
+_NAMES = {
+    functions: "einsum tensordot transpose reshape roll where sum prod mean var std max min any all",
+    axes: "take ravel expand_dims squeeze moveaxis swapaxes flip broadcast_to",
+    joining: "concatenate stack vstack hstack pad",
+    products: "diagonal diag trace outer dot inner vdot kron",
+    elements: "clip full_like round count_nonzero isclose",
+    nans: "nansum nanprod nanmean nanvar nanstd nanmax nanmin",
+}
 _LINALG = "norm solve inv cholesky eigh svd qr"
+
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    **{getattr(np, name): getattr(functions, name) for name in _SHARED.split()},
-    **{getattr(np, name): getattr(derived, name) for name in _DERIVED.split()},
+    **{getattr(np, name): getattr(module, name) for module, names in _NAMES.items() for name in names.split()},
     **{getattr(np.linalg, name): getattr(linalg, name) for name in _LINALG.split()},
-    np.zeros_like: lambda a, *others, **keywords: derived.full_like(a, 0, *others, **keywords),
-    np.ones_like: lambda a, *others, **keywords: derived.full_like(a, 1, *others, **keywords),
-    np.allclose: lambda *arguments, **keywords: derived.isclose(*arguments, **keywords).all(),
-    np.around: derived.round,
+    np.zeros_like: lambda a, *others, **keywords: elements.full_like(a, 0, *others, **keywords),
+    np.ones_like: lambda a, *others, **keywords: elements.full_like(a, 1, *others, **keywords),
+    np.allclose: lambda *arguments, **keywords: elements.isclose(*arguments, **keywords).all(),
+    np.around: elements.round,
     np.copy: lambda a, order="K", subok=False: a,
     np.astype: lambda x, dtype, copy=True: x.astype(dtype),
     np.iscomplexobj: lambda x: x.dtype.kind == "c",

@@ -10,19 +10,16 @@ from typing import Any
 from daskmap.api.options import Options, Setting, setting_for
 from daskmap.api.placement import suited_to
 from daskmap.api.planning import Job, Solution, solve
-from daskmap.errors import DoesNotFit
-from daskmap.io.stores import Draft
+from daskmap.api.room import check_room
+from daskmap.io.drafts import Draft
 from daskmap.io.tiles import Persisted
 from daskmap.kernels.arrays import arranged, on_gpu
 from daskmap.program.op import store_op
 from daskmap.program.program import Program
 from daskmap.program.values import Source, View, result, sources_of
 from daskmap.runtime.backend import Outcome, Work, client_for
-from daskmap.words import format_bytes
 
 Location = str | os.PathLike[str]
-
-_ALWAYS_FITS = 1 << 26
 
 
 def compute(views: Sequence[View], like: Any, options: Options) -> list[Any]:
@@ -127,13 +124,3 @@ def _runnable(sources: list[Source]) -> list[Source]:
 def _check_room(views: Sequence[View]) -> None:
     remedy = "Leave it on the workers with persist(), or write it with to_zarr()."
     check_room(sum(view.value.nbytes for view in views), remedy)
-
-
-def check_room(needed: int, remedy: str) -> None:
-    if needed > _ALWAYS_FITS:
-        import psutil
-
-        if needed > (free := psutil.virtual_memory().available):
-            raise DoesNotFit(
-                f"the result takes {format_bytes(needed)}, and the client has {format_bytes(free)} free. {remedy}"
-            )

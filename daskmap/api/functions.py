@@ -6,9 +6,10 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
+from daskmap.api.arguments import optional_dtype, refuse_out
 from daskmap.api.creation import asarray
 from daskmap.api.sparse import contracted, operand_of
-from daskmap.api.tensor import Tensor, TensorLike, mapped, optional_dtype, refuse_out, view_of
+from daskmap.api.tensor import Tensor, TensorLike, mapped, view_of
 from daskmap.ops import movement, subscripts
 from daskmap.ops.networks import matmul_network, tensordot_network
 from daskmap.words import counted

@@ -122,7 +122,6 @@ def _of_vectors(sizes: Tensor, order: float, axes: Shape) -> Tensor:
 
 def _of_matrices(tensor: Tensor, order: Any, axes: Shape) -> Tensor:
     matrices = tensor.transpose(*(n for n in range(tensor.ndim) if n not in axes), *axes)
-    parts = (
-        svd(matrices, compute_uv=False) if order in (2, -2, "nuc") else abs(matrices).sum(-2 if abs(order) == 1 else -1)
-    )
+    is_spectral = order in (2, -2, "nuc")
+    parts = svd(matrices, compute_uv=False) if is_spectral else abs(matrices).sum(-2 if abs(order) == 1 else -1)
     return parts.sum(-1) if order == "nuc" else parts.max(-1) if order > 0 else parts.min(-1)

@@ -1,45 +1,16 @@
-"""Machines to plan for, and a cluster to run on."""
+"""Machines to plan for."""
 
-import operator
 import os
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
-from daskmap.errors import check_limit
+from daskmap.api.arguments import node_sizes_of, parse_size
 from daskmap.topology import Rates, Topology
 from daskmap.words import format_bytes
 
 if TYPE_CHECKING:
     from daskmap.runtime.cluster import Client
-
-
-def parse_size(size: float | str, what: str) -> int:
-    from dask.utils import parse_bytes
-
-    try:
-        count = parse_bytes(size if isinstance(size, str) else float(size))
-    except (ValueError, TypeError, OverflowError):
-        count = 0
-    if count < 1 or isinstance(size, bool):
-        raise ValueError(f"{what} must be a positive number of bytes, or text such as '500 MiB', not {size!r}")
-    return count
-
-
-def _count(value: Any, what: str) -> int:
-    if not hasattr(value, "__index__") or value < 1:
-        raise ValueError(f"{what} must be a positive integer, not {value!r}")
-    return operator.index(value)
-
-
-def _node_sizes(nodes: int, devices_per_node: int | Sequence[int]) -> tuple[int, ...]:
-    check_limit("devices", _count(nodes, "nodes"))
-    given = devices_per_node if isinstance(devices_per_node, Iterable) else [devices_per_node] * nodes
-    sizes = tuple(_count(size, "devices_per_node") for size in given)
-    if len(sizes) != nodes:
-        raise ValueError(f"devices_per_node has {len(sizes)} entries, but nodes is {nodes}")
-    return sizes
 
 
 def _with_rates(rates: Rates, given: dict[str, Any]) -> Rates:
@@ -77,7 +48,7 @@ class Machine:
     def __init__(
         self, nodes: int, devices_per_node: int | Sequence[int], device_memory: int | str = "80 GiB", **rates: float
     ) -> None:
-        sizes, memory = _node_sizes(nodes, devices_per_node), parse_size(device_memory, "device_memory")
+        sizes, memory = node_sizes_of(nodes, devices_per_node), parse_size(device_memory, "device_memory")
         object.__setattr__(self, "_topology", Topology(sizes, memory, _with_rates(Rates(), rates)))
 
     @classmethod
@@ -98,11 +69,8 @@ class Machine:
     @classmethod
     def _of(cls, topology: Topology, **figures: Any) -> "Machine":
         sizes = topology.node_sizes
-        if (
-            not topology.is_uniform
-            and figures.get("nodes", len(sizes)) != len(sizes)
-            and "devices_per_node" not in figures
-        ):
+        is_resized = figures.get("nodes", len(sizes)) != len(sizes)
+        if is_resized and not topology.is_uniform and "devices_per_node" not in figures:
             raise ValueError(f"the machine has {topology}, so nodes= needs devices_per_node= too")
         own: dict[str, Any] = {"nodes": len(sizes), "devices_per_node": sizes[0] if topology.is_uniform else sizes}
         own |= {"device_memory": topology.device_memory, **asdict(topology.rates)}
@@ -132,24 +100,3 @@ class Machine:
             f"Machine(nodes={self.nodes}, devices_per_node={self.devices_per_node}, "
             f"device_memory={format_bytes(self.device_memory)!r}, {rates})"
         )
-
-
-def local_cluster(
-    nodes: int = 1,
-    devices_per_node: int | Sequence[int] | None = None,
-    memory_limit: int | str | None = None,
-    **cluster_options: Any,
-) -> AbstractContextManager["Client"]:
-    """A Dask cluster on loopback, as a context manager that yields its client.
-
-    The workers are Dask-CUDA's where it is installed and finds GPUs, which they share if they outnumber them;
-    otherwise they are CPU processes that share out the cores. `nodes` above 1 labels them as separate nodes.
-    `memory_limit` is each worker's limit of host memory. Other options, such as `protocol="ucx"`, go to
-    `LocalCluster` or `LocalCUDACluster`.
-    """
-    from daskmap.runtime.launch import default_devices, start_cluster
-
-    if devices_per_node is None:
-        devices_per_node = max(default_devices() // _count(nodes, "nodes"), 1)
-    limit = None if memory_limit is None else parse_size(memory_limit, "memory_limit")
-    return start_cluster(_node_sizes(nodes, devices_per_node), limit, cluster_options)

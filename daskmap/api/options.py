@@ -8,9 +8,10 @@ from numbers import Real
 from pathlib import Path
 from typing import Any, TypedDict
 
-from daskmap.api.machine import Machine, calibrated, parse_size
+from daskmap.api.arguments import parse_size
+from daskmap.api.machine import Machine, calibrated
 from daskmap.kernels.precision import PRECISIONS
-from daskmap.mapping.planner import STRATEGIES, Request
+from daskmap.mapping.request import STRATEGIES, Request
 from daskmap.program.values import Source
 from daskmap.runtime.backend import Backend, Delivery, client_for
 from daskmap.runtime.local import LocalBackend, this_process
@@ -63,11 +64,8 @@ def setting_for(options: Options, sources: Sequence[Source], to_client: bool, be
         raise ValueError(f"effort must be a positive number, not {effort!r}")
     if chosen["progress"] not in (None, True, False):
         raise ValueError(f"progress must be True, False or None, not {chosen['progress']!r}")
-    scratch = (
-        Path(os.path.abspath(os.path.expanduser(named)))
-        if (named := dask.config.get("daskmap.scratch", None))
-        else beside
-    )
+    named = dask.config.get("daskmap.scratch", None)
+    scratch = Path(os.path.abspath(os.path.expanduser(named))) if named else beside
     memory = None if chosen["memory"] is None else parse_size(chosen["memory"], "memory")
 
     backend: Backend

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from daskmap.api.options import Setting
 from daskmap.api.planning import Built, Job, Solution, solve
 from daskmap.errors import DoesNotFit
-from daskmap.mapping.candidates import placing
-from daskmap.mapping.cost import holding_of
+from daskmap.mapping.layouts import holding_of, placing
 from daskmap.program.op import copy_op
 from daskmap.program.values import Origin, Value, result
 

@@ -9,18 +9,15 @@ from typing import TYPE_CHECKING, Any, Unpack, cast
 
 from daskmap.api.execution import Location, execute, storing
 from daskmap.api.machine import Machine
+from daskmap.api.opened import Opened
 from daskmap.api.options import Options, Setting, setting_for
-from daskmap.api.planning import Job, Solution, build, solve
-from daskmap.api.tensor import Tensor, TensorLike, lazily, view_of, views_of
-from daskmap.api.wrapper import rewrapped
+from daskmap.api.planning import Job, Solution, solve
+from daskmap.api.restoring import restored
+from daskmap.api.tensor import Tensor, TensorLike, view_of
+from daskmap.io.drafts import Draft, destination
 from daskmap.io.opening import source_at
 from daskmap.io.sparse import is_sparse
-from daskmap.io.stores import Draft, destination
-from daskmap.mapping.planner import restate
-from daskmap.mapping.residence import streamed_as
 from daskmap.mapping.schedule import Schedule
-from daskmap.program.program import Program
-from daskmap.program.streaming import streamed
 from daskmap.program.values import View, sources_of
 from daskmap.report import text
 from daskmap.report.summary import Summary, summarise
@@ -67,11 +64,11 @@ class Plan:
     """What will run where, and what it is predicted to cost. Made by `plan` or `Plan.from_json`."""
 
     def __init__(
-        self, summary: Summary, origin: "Solution | StoredPlan", into: str, given: Sequence[Any], options: Options
+        self, summary: Summary, origin: "Solution | StoredPlan", into: str, given: Opened, options: Options
     ) -> None:
         self._summary, self._origin, self._into = summary, origin, into
-        self._given, self._options = lazily(given), options
-        self._views = views_of(self._given)
+        self._given, self._options = given, options
+        self._views = given.views
 
     @property
     def inter_node_bytes(self) -> int:
@@ -118,7 +115,7 @@ class Plan:
 
         solution = self._origin if isinstance(self._origin, Solution) else None
         if solution is None and self._views:
-            _, solution = _bound(cast("StoredPlan", self._origin), *_job_for(self._views, self._into, self._options))
+            _, solution = restored(cast("StoredPlan", self._origin), *_job_for(self._views, self._into, self._options))
         return of_plan(self._summary, solution.steps if solution else None, lambda: cast(Solution, solution).graph)
 
     def run(self) -> Run:
@@ -131,7 +128,7 @@ class Plan:
             built, solution = solve(job, setting)
             program = built.program
         else:
-            program, solution = _bound(self._origin, job, setting)
+            program, solution = restored(self._origin, job, setting)
         if self._into in _PLACES:
             results, outcome = execute(self._views, program, solution, setting, measured=True)
         else:
@@ -142,7 +139,7 @@ class Plan:
         measured = outcome.measurement
         assert measured
         return Run(
-            rewrapped(self._given, (Tensor(each) if isinstance(each, View) else each for each in results)),
+            self._given.closed(results),
             measured.inter_node_bytes,
             measured.intra_node_bytes,
             outcome.client_bytes,
@@ -166,13 +163,13 @@ class Plan:
         from daskmap.report import stored
 
         loaded = stored.loads(text)
-        schedule, views = loaded.plan.schedule, views_of(tensors)
+        schedule, given = loaded.plan.schedule, Opened(tensors)
         options = Options(client=client, machine=Machine._of(schedule.topology), memory=schedule.memory)
-        if not views:
-            return cls(loaded.plan, loaded, loaded.into, tensors, options)
-        _, solution = _bound(loaded, *_job_for(views, loaded.into, options))
+        if not tensors:
+            return cls(loaded.plan, loaded, loaded.into, given, options)
+        _, solution = restored(loaded, *_job_for(given.views, loaded.into, options))
         loaded = replace(loaded, task_count=solution.graph.task_count)
-        return cls(summarise(solution.steps, solution.schedule), loaded, loaded.into, tensors, options)
+        return cls(summarise(solution.steps, solution.schedule), loaded, loaded.into, given, options)
 
 
 def plan(*tensors: TensorLike, into: Location = "workers", **options: Unpack[Options]) -> Plan:
@@ -185,9 +182,9 @@ def plan(*tensors: TensorLike, into: Location = "workers", **options: Unpack[Opt
         tensors = tuple(Tensor(view_of(each)) if is_sparse(each) else each for each in tensors)
     if not tensors:
         raise TypeError("plan() needs at least one tensor")
-    views = views_of(tensors)
-    _, solution = solve(*_job_for(views, str(into), options))
-    return Plan(summarise(solution.steps, solution.schedule), solution, str(into), tensors, options)
+    given = Opened(tensors)
+    _, solution = solve(*_job_for(given.views, str(into), options))
+    return Plan(summarise(solution.steps, solution.schedule), solution, str(into), given, options)
 
 
 def _job_for(views: Sequence[View], into: str, options: Options) -> tuple[Job, Setting]:
@@ -197,22 +194,3 @@ def _job_for(views: Sequence[View], into: str, options: Options) -> tuple[Job, S
         return storing(views[0], destination(into), options)
     values = [view.value for view in views]
     return Job(values), setting_for(options, sources_of(values), to_client=into == "client")
-
-
-def _bound(stored: "StoredPlan", job: Job, setting: Setting) -> tuple[Program, Solution]:
-    """The stored decisions, applied to these tensors and costed for where they are now."""
-    job = replace(job, fuses=stored.is_fused)
-    choices = build(job, setting).choices
-    ways = dict(zip(choices, stored.ways, strict=False))
-    if len(choices) != len(stored.ways) or any(way and not 0 < way < len(c.ways) for c, way in ways.items()):
-        raise ValueError("the plan was made for other tensors: their einsums of three or more operands differ")
-    program, schedule = build(job, setting, ways).program, stored.plan.schedule
-    steps = streamed_as(program, schedule, setting.request).steps
-    theirs = [(step.label, step.extents, len(step.inputs)) for step in stored.plan.steps]
-    ours = [(step.op.label, step.op.extents, len(step.inputs)) for step in steps]
-    for number, (planned, given) in enumerate(zip([*theirs, None], [*ours, None], strict=False), 1):
-        if planned != given:
-            a, b = (f"{each[0]} over {each[1]}" if each else "missing" for each in (planned, given))
-            raise ValueError(f"the plan was made for other tensors: its step {number} is {a}, and theirs is {b}")
-    schedule = restate(streamed(program, schedule.stored), schedule, setting.request.to_client)
-    return program, Solution(program.structure(), stored.ways, setting.request, schedule, stored.is_fused)

@@ -10,8 +10,8 @@ from daskmap.api.options import Setting
 from daskmap.errors import DoesNotFit
 from daskmap.lowering.graph import TaskGraph
 from daskmap.lowering.lower import lower
-from daskmap.mapping.planner import Request
-from daskmap.mapping.residence import best_schedule
+from daskmap.mapping.mapper import best_schedule
+from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import Mapping, Schedule
 from daskmap.mapping.ways import Ways, choose_ways
 from daskmap.ops.fusion import fused

@@ -64,6 +64,9 @@ class Ragged(Wrapper, Sequence[Any]):
         """`_eagerly` holds addresses, which are not those of a copy."""
         return self._of, (self._packed,)
 
+    def _opened(self) -> tuple[Any, Callable[[Any], Self]]:
+        return self.data, self._around
+
     def _around(self, data: Any) -> Self:
         return self._of(Packed(data, self._packed.shapes))
 

@@ -4,18 +4,19 @@ from typing import Any, Unpack
 
 from daskmap.api import execution
 from daskmap.api.execution import Location
+from daskmap.api.opened import Opened, lazily, views_of
 from daskmap.api.options import Options
-from daskmap.api.tensor import Tensor, TensorLike, lazily, views_of
-from daskmap.api.wrapper import Wrapper, rewrapped
+from daskmap.api.tensor import TensorLike
+from daskmap.api.wrapper import Wrapper
 from daskmap.io.sparse import is_sparse
 from daskmap.io.tiles import Persisted
 from daskmap.program.values import sources_of
 
 
 def compute(*tensors: TensorLike, like: Any = None, **options: Unpack[Options]) -> tuple[Any, ...]:
-    """The values, as NumPy arrays or scalars; as CuPy arrays if `like` is one."""
-    tensors = lazily(tensors)
-    return rewrapped(tensors, execution.compute(views_of(tensors), like, options))
+    """The values, as NumPy arrays or scalars; as CuPy arrays if `like` is one. A sparse one is a SparseArray."""
+    given = Opened(tensors)
+    return given.closed(execution.compute(given.views, like, options))
 
 
 def persist(
@@ -31,11 +32,11 @@ def persist(
     """
     if checkpoint is not None and any(map(is_sparse, tensors)):
         raise TypeError("a checkpoint holds only dense tensors. Persist the sparse ones without it.")
-    tensors = lazily(tensors)
+    tensors = tuple(map(lazily, tensors))
     kept = [each._kept(options) if isinstance(each, Wrapper) else None for each in tensors]
-    rest = [each for each, done in zip(tensors, kept, strict=True) if done is None]
-    views = execution.persist(views_of(rest), views_of(used_in), checkpoint, options) if rest or not kept else []
-    made = iter(rewrapped(rest, map(Tensor, views)))
+    rest = Opened([each for each, done in zip(tensors, kept, strict=True) if done is None])
+    views = execution.persist(rest.views, views_of(used_in), checkpoint, options) if rest.views or not kept else []
+    made = iter(rest.closed(views))
     return tuple(next(made) if done is None else done for done in kept)
 
 

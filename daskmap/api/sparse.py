@@ -1,20 +1,20 @@
 """Lazy sparse and semi-sparse Tensors, and the operations that keep them so."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self, Unpack
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from daskmap.api import running
-from daskmap.api.execution import Location, check_room
+from daskmap.api.arguments import optional_dtype, refuse_out, unpacked
 from daskmap.api.keeping import Keeping
 from daskmap.api.options import Options
+from daskmap.api.room import check_room
 from daskmap.api.sparse_arrays import SparseArray, densifying
-from daskmap.api.tensor import Tensor, TensorLike, optional_dtype, refuse_out, view_of
+from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.api.wrapper import Wrapper
 from daskmap.errors import LIMITS, LimitExceeded
 from daskmap.io.sources import numeric_dtype
@@ -26,9 +26,10 @@ from daskmap.ops import contraction, movement
 from daskmap.ops.elementwise import astype, broadcast, elementwise
 from daskmap.ops.reduction import Axis, axes_of
 from daskmap.ops.sparse import contraction as sparse_contraction
-from daskmap.ops.sparse.entries import Mapped, Sparse, Stored
+from daskmap.ops.sparse.entries import Mapped, Sorted, Sparse, Stored
 from daskmap.ops.subscripts import Network, resolve
 from daskmap.program.op import DType, index_names
+from daskmap.program.pattern import Order
 from daskmap.program.values import View
 
 
@@ -85,36 +86,24 @@ class SparseTensor(Tensor, Wrapper):
 
         return of_sparse(self._sparse)
 
-    def _around(self, data: Any) -> Any:
+    def _opened(self) -> tuple[Tensor, Callable[[Any], Any]]:
         own = self._sparse.sorted()
-        if not isinstance(data, Tensor):
-            return SparseArray(own.pattern, data, self.sparse_axes)
-        return SparseTensor(Sparse.of(Stored(replace(own, values=data._view)), self.sparse_axes))
+        return Tensor(own.values), partial(_around, own, self.sparse_axes)
 
     def _kept(self, options: Options) -> Self | None:
         if not isinstance(entries := self._sparse.entries, Frozen | Referred):
             return None
         return type(self)(replace(self._sparse, entries=Frozen(entries.contents, entries.name, Keeping(options))))
 
-    def compute(self, *, like: Any = None, **options: Unpack[Options]) -> SparseArray:
-        return running.compute(self, like=like, **options)[0]
-
-    def persist(
-        self, *, used_in: Any = None, checkpoint: Location | None = None, **options: Unpack[Options]
-    ) -> "SparseTensor":
-        return running.persist(self, used_in=used_in, checkpoint=checkpoint, **options)[0]
-
     def todense(self) -> Tensor:
         """A dense Tensor, which is lazy too."""
-        if self.size > LIMITS["elements in one tile"]:
-            raise LimitExceeded(
-                f"todense() takes at most {LIMITS['elements in one tile']:,} elements, not {self.shape}"
-            )
+        if self.size > (most := LIMITS["elements in one tile"]):
+            raise LimitExceeded(f"todense() takes at most {most:,} elements, not {self.shape}")
         check_room(8 * math.prod(self._sparse.entries.extents), "Multiply it along more modes first.")
         return Tensor(self._sparse.dense())
 
     def transpose(self, *axes: Any) -> "SparseTensor":
-        order = movement.permutation(self.shape, (axes[0] if len(axes) == 1 else axes) if axes else None)
+        order = movement.permutation(self.shape, unpacked(axes) if axes else None)
         return SparseTensor(replace(self._sparse, axes=tuple(self._sparse.axes[axis] for axis in order)))
 
     def astype(self, dtype: DTypeLike, *, copy: bool = True) -> "SparseTensor":
@@ -145,6 +134,12 @@ class SparseTensor(Tensor, Wrapper):
         axes = axes_of(self.ndim, axis)
         total = self.sum(axis, np.ones(1, self.dtype).mean(dtype=optional_dtype(dtype)).dtype, out, keepdims)
         return total / float(math.prod(self.shape[n] for n in axes))
+
+
+def _around(own: Sorted, sparse_axes: Order, data: Any) -> SparseArray | SparseTensor:
+    if not isinstance(data, Tensor):
+        return SparseArray(own.pattern, data, sparse_axes)
+    return SparseTensor(Sparse.of(Stored(replace(own, values=data._view)), sparse_axes))
 
 
 def axis_names(count: int) -> tuple[str, ...]:

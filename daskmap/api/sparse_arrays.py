@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from daskmap.api.execution import check_room
+from daskmap.api.room import check_room
 from daskmap.kernels.arrays import moved, namespace_of, on_gpu
 from daskmap.ops.sparse.entries import is_compact
 from daskmap.program.op import Array, DType
@@ -74,14 +74,12 @@ class SparseArray:
         return self.data.size
 
     def __repr__(self) -> str:
-        return (
-            f"<daskmap.SparseArray shape={self.shape} dtype={self.dtype} nnz={self.nnz} sparse_axes={self.sparse_axes}>"
-        )
+        facts = f"shape={self.shape} dtype={self.dtype} nnz={self.nnz} sparse_axes={self.sparse_axes}"
+        return f"<daskmap.SparseArray {facts}>"
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        if self.ndim == len(self.sparse_axes) > 0 or not is_compact(
-            self._pattern.extents, self.data.shape[1:], self.nnz
-        ):
+        is_all_sparse = self.ndim == len(self.sparse_axes) > 0
+        if is_all_sparse or not is_compact(self._pattern.extents, self.data.shape[1:], self.nnz):
             raise densifying(self.shape)
         if copy is False:
             raise ValueError("a SparseArray cannot become a NumPy array without a copy")

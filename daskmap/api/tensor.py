@@ -1,17 +1,18 @@
 """The lazy Tensor."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, Unpack
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from daskmap.api import execution
+from daskmap.api.arguments import optional_dtype, refuse_out, unpacked
 from daskmap.api.execution import Location
 from daskmap.api.options import Options
 from daskmap.api.sparse_arrays import densifying
-from daskmap.api.wrapper import Wrapper, unwrapped
+from daskmap.api.wrapper import Wrapper
 from daskmap.frontend.tracing import Cell, Cells, called
 from daskmap.io.opening import source_for
 from daskmap.io.sources import numeric_dtype
@@ -60,19 +61,8 @@ def mapped(function: str, *arguments: TensorLike) -> "Tensor":
         return sparse.mapped(function, arguments)
     if all(isinstance(each, Scalar) for each in arguments):
         return Tensor(view_of(getattr(np, function)(*arguments)))
-    operands = (
-        each if isinstance(each, int | float | complex | np.number | np.bool_) else view_of(each) for each in arguments
-    )
+    operands = (x if isinstance(x, int | float | complex | np.number | np.bool_) else view_of(x) for x in arguments)
     return Tensor(elementwise(function, *operands))
-
-
-def refuse_out(out: object, caller: str) -> None:
-    if out is not None:
-        raise TypeError(f"{caller} takes no out=, because its result is lazy. Write out[...] = result.compute().")
-
-
-def optional_dtype(dtype: DTypeLike | None) -> DType | None:
-    return None if dtype is None else numeric_dtype(dtype, "dtype=")
 
 
 def _unary(function: str) -> Callable[["Tensor"], "Tensor"]:
@@ -158,14 +148,18 @@ class Tensor:
     # Running
 
     def compute(self, *, like: Any = None, **options: Unpack[Options]) -> Any:
-        """The value, as a NumPy array or scalar; as a CuPy array if `like` is one."""
-        return execution.compute([self._view], like, options)[0]
+        """The value: a NumPy array, a scalar or a SparseArray. It is on the GPU if `like` is a CuPy array."""
+        from daskmap.api.running import compute
+
+        return compute(self, like=like, **options)[0]
 
     def persist(
         self, *, used_in: Any = None, checkpoint: Location | None = None, **options: Unpack[Options]
     ) -> "Tensor":
         """See `daskmap.persist`."""
-        return Tensor(execution.persist([self._view], views_of(used_in), checkpoint, options)[0])
+        from daskmap.api.running import persist
+
+        return persist(self, used_in=used_in, checkpoint=checkpoint, **options)[0]
 
     def to_dask(self, **options: Unpack[Options]) -> Any:
         """A dask.array whose chunks are this tensor's tiles, which are persisted first if need be."""
@@ -234,10 +228,10 @@ class Tensor:
         return self.swapaxes(-1, -2)
 
     def transpose(self, *axes: Any) -> "Tensor":
-        return Tensor(movement.transpose(self._view, (axes[0] if len(axes) == 1 else axes) if axes else None))
+        return Tensor(movement.transpose(self._view, unpacked(axes) if axes else None))
 
     def reshape(self, *shape: Any, order: str = "C") -> "Tensor":
-        wanted = shape[0] if len(shape) == 1 else shape
+        wanted = unpacked(shape)
         if order == "F":
             return self.T.reshape(np.atleast_1d(wanted)[::-1].tolist()).T
         if order != "C":
@@ -356,17 +350,3 @@ class Tensor:
     __lt__, __le__ = _binary("less"), _binary("less_equal")
     __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
     __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
-
-
-def lazily(tensors: Sequence[TensorLike]) -> tuple[TensorLike, ...]:
-    """With a Tensor for each sparse array."""
-    from daskmap.api.creation import asarray
-
-    return tuple(asarray(each) if is_sparse(each) else each for each in tensors)
-
-
-def views_of(tensors: Any) -> list[View]:
-    """Of None, one tensor, or a list or tuple of them."""
-    if tensors is None:
-        return []
-    return [view_of(unwrapped(each)) for each in lazily(tensors if isinstance(tensors, list | tuple) else [tensors])]

@@ -5,8 +5,10 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from daskmap.api.machine import local_cluster
-from daskmap.cli.common import add_command, add_connection, connected, writable
+from daskmap.api.clusters import local_cluster
+from daskmap.cli.commands import add_command
+from daskmap.cli.connection import add_connection, connected
+from daskmap.cli.output import writable
 from daskmap.errors import DaskmapError
 
 

@@ -10,8 +10,10 @@ from daskmap.api.functions import einsum
 from daskmap.api.machine import Machine
 from daskmap.api.options import Options
 from daskmap.api.plan import plan as plan_of
-from daskmap.cli.common import add_command, add_connection, connected, emit, writable
-from daskmap.mapping.planner import STRATEGIES
+from daskmap.cli.commands import add_command
+from daskmap.cli.connection import add_connection, connected
+from daskmap.cli.output import emit, writable
+from daskmap.mapping.request import STRATEGIES
 
 _PLANS = """
 daskmap plan "ik,kj->ij" i=65536 j=65536 k=65536 --nodes 16 --devices 8
@@ -93,11 +95,10 @@ def plan(arguments: argparse.Namespace) -> int:
     output = writable(Path(named), arguments.overwrite) if named not in (None, "-") else None
     sizes = {"nodes": arguments.nodes, "devices_per_node": arguments.devices}
     figures = {name: size for name, size in sizes.items() if size is not None}
-    machine = (
-        Machine.load(arguments.machine, **figures)
-        if arguments.machine
-        else Machine(**dict.fromkeys(sizes, 1) | figures)
-    )
+    if arguments.machine:
+        machine = Machine.load(arguments.machine, **figures)
+    else:
+        machine = Machine(**dict.fromkeys(sizes, 1) | figures)
     operands = [symbol(shape, arguments.dtype) for shape in _shapes(arguments.subscripts, arguments.words)]
     options = _options(arguments) | Options(machine=machine, strategy=arguments.strategy)
     made = plan_of(einsum(arguments.subscripts, *operands), **options)

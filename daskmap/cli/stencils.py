@@ -1,13 +1,16 @@
 """`daskmap stencil`."""
 
 import argparse
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from daskmap.api.stencils import cuda_program
-from daskmap.cli.common import add_command, emit, writable
+from daskmap.api.stencil_arguments import boundaries_of, degree_of
+from daskmap.cli.commands import add_command
+from daskmap.cli.output import emit, writable
 from daskmap.errors import DaskmapError
 from daskmap.frontend.stencil import Stencil
+from daskmap.kernels.stencil import standalone
 
 
 def register(commands: Any) -> None:
@@ -44,5 +47,15 @@ def stencil(arguments: argparse.Namespace) -> int:
     kinds = " ".join(arguments.boundary).replace(",", " ").split()
     boundary = kinds[0] if len(kinds) == 1 else kinds
     found = Stencil.from_c(arguments.file, define=define, include=arguments.include)
-    emit(cuda_program(found, boundary, arguments.value, arguments.degree) if arguments.emit else f"{found}\n", output)
+    text = _cuda_program(found, boundary, arguments.value, arguments.degree) if arguments.emit else f"{found}\n"
+    emit(text, output)
+
     return 0
+
+
+def _cuda_program(update: Stencil, boundary: str | Sequence[str], value: float, degree: int | None) -> str:
+    """In the configuration that the model ranks first on an H100, at the size of AN5D's benchmarks."""
+    form, shape = update._form, {1: (2**28,), 2: (16384,) * 2, 3: (512,) * 3}[update.ndim]
+    domain = form.domain(shape, update.dtype, boundaries_of(boundary, update.ndim), value, form.fields)
+    degree = degree_of(degree)
+    return standalone.program(domain, {str(field): field.axes or () for field in form.fields}, degree)

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from daskmap.errors import FormatError
-from daskmap.io.files import hdf5_source, npy_source, open_zarr, zarr_source
+from daskmap.io.hdf5 import hdf5_source
 from daskmap.io.lazy import DaskSource
+from daskmap.io.npy import npy_source
 from daskmap.io.sources import ArraySource, numeric_dtype
+from daskmap.io.zarr_arrays import open_zarr, zarr_source
 from daskmap.kernels.arrays import on_gpu
 from daskmap.program.values import Source
 

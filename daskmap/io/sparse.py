@@ -6,9 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_128
 
-from daskmap.io.sources import numeric_dtype
+from daskmap.io.sources import checksum, numeric_dtype
 from daskmap.kernels.arrays import moved, on_gpu
 from daskmap.ops.sparse.entries import Entries, Sorted
 from daskmap.ops.sparse.product import Keeper, Table
@@ -46,9 +45,8 @@ class Contents:
 
 class Frozen(Entries):
     def __init__(self, contents: Contents, name: str | None, keeper: Keeper | None = None) -> None:
-        super().__init__(
-            contents.pattern.extents, contents.values.shape[1:], contents.values.dtype, len(contents.values)
-        )
+        values = contents.values
+        super().__init__(contents.pattern.extents, values.shape[1:], values.dtype, len(values))
         self.contents, self.name, self._keeper = contents, name, keeper
 
     def sorted(self, order: Order) -> Sorted:
@@ -60,7 +58,7 @@ class Referred(Entries):
     """A SciPy, pydata or CuPy array."""
 
     def __init__(self, array: Any, name: str | None) -> None:
-        self.array, self.name, contents = array, name, contents_of(array)
+        self.array, self.name, contents = array, name, _last_like(array) or contents_of(array)
         super().__init__(contents.pattern.extents, (), contents.values.dtype, len(contents.values))
 
     @property
@@ -108,41 +106,46 @@ class SparseValues(Source):
         return self.latest[0].values_by(self.order)[slices_of(box)]
 
 
-_known: dict[int, tuple[int, Contents]] = {}
-"""For each live array, by its id: a digest, and its contents with all their layouts."""
+_known: dict[int, tuple[Hashable, Contents]] = {}
+"""For each live array, by its id: a stamp, and its contents with all their layouts."""
+
+
+def _last_like(array: Any) -> Contents | None:
+    """What it last held, if that had its shape, dtype and count of entries. This takes no pass over them."""
+    if not (known := _known.get(id(array))):
+        return None
+    _, last = known
+    is_alike = (last.pattern.extents, last.values.dtype, len(last.values)) == (array.shape, array.dtype, array.nnz)
+    return last if is_alike else None
 
 
 def contents_of(array: Any) -> Contents:
-    digest, known = _digest(array), _known.get(id(array))
-    if known and known[0] == digest:
+    stamp, known = _stamp(array), _known.get(id(array))
+    if known and known[0] == stamp:
         return known[1]
     contents = read(array)
     if known is None:
         weakref.finalize(array, _known.pop, id(array), None)
     elif known[1].pattern.matches(contents.pattern):
         contents = replace(contents, pattern=known[1].pattern, _sorted={})
-    _known[id(array)] = digest, contents
+    _known[id(array)] = stamp, contents
     return contents
 
 
 def _coordinates(array: Any) -> Any:
     # SciPy's conversion trusts these, and would crash.
-    if (
-        len(starts := moved(getattr(array, "indptr", ()), gpu=False))
-        and (np.diff(starts, prepend=0, append=len(array.indices)) < 0).any()
-    ):
+    starts = moved(getattr(array, "indptr", ()), gpu=False)
+    if len(starts) and (np.diff(starts, prepend=0, append=len(array.indices)) < 0).any():
         raise ValueError("the sparse array is damaged: its indptr does not ascend within its indices")
     return array.asformat("coo")
 
 
-def _digest(array: Any) -> int:
+def _stamp(array: Any) -> Hashable:
     is_in_arrays = getattr(getattr(array, "data", None), "dtype", np.dtype(object)).kind != "O"
-    parts = vars(array if is_in_arrays else _coordinates(array))
-    hasher = xxh3_128(f"{array.shape} {array.dtype} {getattr(array, 'fill_value', 0)}".encode())
-    for part in (parts[name] for name in _PARTS if name in parts):
-        for each in part if isinstance(part, tuple) else [part]:
-            hasher.update(np.ascontiguousarray(moved(each, gpu=False)).reshape(-1).view(np.uint8).data)
-    return hasher.intdigest()
+    held = vars(array if is_in_arrays else _coordinates(array))
+    parts = (held[name] for name in _PARTS if name in held)
+    arrays = (each for part in parts for each in (part if isinstance(part, tuple) else [part]))
+    return array.shape, array.dtype, str(getattr(array, "fill_value", 0)), checksum(arrays)
 
 
 def read(array: Any) -> Contents:
@@ -150,15 +153,13 @@ def read(array: Any) -> Contents:
         raise ValueError(f"the sparse array's fill_value is {array.fill_value}, and daskmap takes absent entries for 0")
     dtype, shape = numeric_dtype(array.dtype, "the sparse array"), tuple(map(int, array.shape))
     listed = _coordinates(array)
-    coords = [
-        moved(row, gpu=False) for row in (listed.coords if hasattr(listed, "coords") else (listed.row, listed.col))
-    ]
+    rows = listed.coords if hasattr(listed, "coords") else (listed.row, listed.col)
+    coords = [moved(row, gpu=False) for row in rows]
     values = moved(listed.data, gpu=False).astype(dtype, copy=False)
     for axis, (row, extent) in enumerate(zip(coords, shape, strict=True)):
         if row.shape != values.shape or (len(row) and not 0 <= row.min() <= row.max() < extent):
             raise ValueError(
                 f"the sparse array is damaged: its coordinates along axis {axis} do not suit shape {shape}"
             )
-    return Contents(
-        *Pattern.of([row.astype(np.int64) if row.dtype.kind == "u" else row for row in coords], values, shape)
-    )
+    signed = [row.astype(np.int64) if row.dtype.kind == "u" else row for row in coords]
+    return Contents(*Pattern.of(signed, values, shape))

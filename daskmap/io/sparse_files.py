@@ -1,53 +1,31 @@
-"""Reads FROSTT's and SPLATT's .tns, with or without the header of ParTI or pyttb; Matrix Market; and TACO's .ttx."""
+"""Reads a sparse tensor from a .tns, .ttx or .mtx file."""
 
-import itertools
-import math
 import operator
 import warnings
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from daskmap.errors import check_limit
 from daskmap.io.sparse import Contents
-from daskmap.io.sparse_text import Line, Text, quoted
+from daskmap.io.sparse_headers import MIRRORS, Header, header_of
+from daskmap.io.sparse_text import Text
 from daskmap.program.box import Shape
-from daskmap.program.op import Array, DType
+from daskmap.program.op import Array
 from daskmap.program.pattern import Pattern
+from daskmap.words import counted
 
 _SUFFIXES = (".tns", ".ttx", ".mtx")
-_REAL = np.dtype((np.float64, (1,)))
-_FIELDS = {
-    "real": _REAL, "double": _REAL, "integer": np.dtype((np.int64, (1,))), "complex": np.dtype((np.float64, (2,))),
-    "unsigned-integer": np.dtype((np.uint64, (1,))), "pattern": np.dtype((np.float64, (0,))),
-}  # fmt: skip
-_MIRRORS = {"general": None, "symmetric": np.positive, "skew-symmetric": np.negative, "hermitian": np.conjugate}
-_BANNER = (("matrix", "tensor", "vector"), ("coordinate", "array"), tuple(_FIELDS), tuple(_MIRRORS))
 
 
 def is_sparse_file(path: str) -> bool:
     return path.lower().removesuffix(".gz").endswith(_SUFFIXES)
 
 
-@dataclass(frozen=True, slots=True)
-class _Header:
-    first: int
-    """The number of the line at which the entries start."""
-    order: int
-    shape: Shape | None = None
-    count: int | None = None
-    base: int | None = None
-    value: DType = _REAL
-    symmetry: str = "general"
-    lists_all: bool = False
-    """Whether it has a value for each place, first axis fastest, and no coordinates."""
-
-
 def read(path: str, shape: Shape | None, base: int | Sequence[int] | None) -> Contents:
     text = Text(path)
-    header = _matrix_market(text, banner) if (banner := text.banner()) else _tns(text, shape)
+    header = header_of(text, shape)
     check_limit("axes in one tensor", header.order)
     if shape is not None and len(shape) != header.order:
         raise ValueError(f"shape={shape} has {len(shape)} axes, and the tensor in {path} has {header.order}")
@@ -56,7 +34,8 @@ def read(path: str, shape: Shape | None, base: int | Sequence[int] | None) -> Co
     coords, parts = text.table(header.first, 0 if header.lists_all else header.order, header.value)
     if header.count is not None and header.count != (count := parts.shape[1]):
         line = text.line_of(header.first, header.count).number if count > header.count else None
-        raise text.refusal(line, f"its header announces {header.count:,} entries, and it has {count:,}")
+        announced = counted(header.count, "entry", "entries")
+        raise text.refusal(line, f"its header announces {announced}, and it has {count:,}")
     coords = _every_place(header) if header.lists_all else coords
     shape = _rebased(text, header, coords, shape or header.shape, bases)
     values = _values(parts)
@@ -74,65 +53,7 @@ def _bases(given: Any, order: int) -> list[int] | None:
     return list(map(int, bases))
 
 
-def _tns(text: Text, shape: Shape | None) -> _Header:
-    lines = list(itertools.islice(text.lines(), 4))
-    if not text.path.lower().removesuffix(".gz").endswith(".tns"):
-        raise text.refusal(1, "it should start with a banner, such as %%MatrixMarket matrix coordinate real general")
-    if not lines:
-        if shape is None:
-            raise text.refusal(None, "it has no entries, so its shape is unknown. Give it with shape=.")
-        return _Header(1, len(shape))
-    first, widths = lines[0], [len(line.fields) for line in lines]
-    if first.fields == ["sptensor"]:
-        extents = _extents(text, lines[1:], "the count of axes", 1)
-        (count,) = text.integers(_line(text, lines, 3), "the count of entries", 1)
-        return _Header(lines[3].number + 1, len(extents), extents, count, base=1)
-    if first.fields in (["tensor"], ["matrix"], ["ktensor"]):
-        raise text.refusal(first.number, f"this is pyttb's {first.fields[0]}, and only its sptensor is sparse")
-    if widths[0] == 1:
-        extents = _extents(text, lines, "an entry, or the count of axes", 1)
-        return _Header(lines[1].number + 1, len(extents), extents)
-    order = int(first.fields[0][:9]) if first.fields[0].isdecimal() else 0
-    if widths[:3] == [2, order, order + 1] or (widths == [2, order] and order != 2):
-        extents = _extents(text, lines, "the counts of axes and of entries", 2)
-        return _Header(lines[1].number + 1, len(extents), extents, int(first.fields[1]))
-    return _Header(first.number, widths[0] - 1)
-
-
-def _line(text: Text, lines: Sequence[Line], position: int) -> Line:
-    if position >= len(lines):
-        raise text.refusal(None, "it ends within its header")
-    return lines[position]
-
-
-def _extents(text: Text, lines: Sequence[Line], meaning: str, fields: int) -> Shape:
-    """From a line that starts with their count, and a line of them."""
-    order, *_ = text.integers(_line(text, lines, 0), meaning, fields)
-    return tuple(text.integers(_line(text, lines, 1), f"the extents of {order} axes", order))
-
-
-def _matrix_market(text: Text, banner: Line) -> _Header:
-    for word, known in itertools.zip_longest(banner.fields[:4], _BANNER, fillvalue=""):
-        if word not in known:
-            raise text.refusal(banner.number, f"the banner has {quoted(word)} where one of {', '.join(known)} belongs")
-    kind, layout, field, symmetry = banner.fields[:4]
-    line, lists_all = _line(text, list(itertools.islice(text.lines(), 1)), 0), layout == "array"
-    order = {"matrix": 2, "vector": 1}.get(kind, max(len(line.fields) - (not lists_all), 1))
-    meaning = f"{order} extents{' and the count of entries' * (not lists_all)}"
-    numbers = text.integers(line, meaning, order + (not lists_all))
-    shape, count = tuple(numbers[:order]), math.prod(numbers) if lists_all else numbers[-1]
-    if lists_all and field == "pattern":
-        raise text.refusal(banner.number, "an array needs values, so it cannot be a pattern")
-    if (field, symmetry) == ("unsigned-integer", "skew-symmetric"):
-        raise text.refusal(banner.number, "a skew-symmetric matrix needs values with a sign")
-    if symmetry != "general":
-        if shape != (shape[0], shape[0]):
-            raise text.refusal(line.number, f"only a square matrix can be {symmetry}, and this has shape {shape}")
-        count = (count + shape[0] * (-1 if symmetry == "skew-symmetric" else 1)) // 2 if lists_all else count
-    return _Header(line.number + 1, order, shape, count, 1, _FIELDS[field], symmetry, lists_all)
-
-
-def _every_place(header: _Header) -> Array:
+def _every_place(header: Header) -> Array:
     assert header.shape
     if header.symmetry != "general":
         return np.array(np.triu_indices(header.shape[0], header.symmetry == "skew-symmetric")[::-1])
@@ -141,7 +62,7 @@ def _every_place(header: _Header) -> Array:
     return np.array(np.unravel_index(np.arange(header.count), header.shape, order="F"))
 
 
-def _rebased(text: Text, header: _Header, coords: Array, shape: Shape | None, bases: list[int] | None) -> Shape:
+def _rebased(text: Text, header: Header, coords: Array, shape: Shape | None, bases: list[int] | None) -> Shape:
     """Makes the coordinates count from 0. By default, an axis counts from 0 if it has a 0, as in SPLATT."""
     least = coords.min(axis=1, initial=1).tolist()
     if is_guess := bases is None:
@@ -156,10 +77,8 @@ def _rebased(text: Text, header: _Header, coords: Array, shape: Shape | None, ba
             remedy = ". If it counts from 0, give base=0." * (least[axis] == 0 < base)
             raise text.refusal(line.number, f"it has {line.fields[axis]} on axis {axis}, which runs {bounds}{remedy}")
     if is_guess and len(set(bases)) > 1:
-        message = (
-            f"{text.path} has a 0 on some axes only, so it is read with base={tuple(bases)}. Give base= to be sure."
-        )
-        warnings.warn(message, stacklevel=4)
+        guess = f"{text.path} has a 0 on some axes only, so it is read with base={tuple(bases)}"
+        warnings.warn(f"{guess}. Give base= to be sure.", stacklevel=4)
     coords -= np.array(bases, coords.dtype)[:, None]
     return shape or extents
 
@@ -170,7 +89,7 @@ def _values(parts: Array) -> Array:
     return parts[0] if len(parts) else np.ones(parts.shape[1])
 
 
-def _mirrored(text: Text, header: _Header, coords: Array, values: Array, shape: Shape) -> tuple[Array, Array]:
+def _mirrored(text: Text, header: Header, coords: Array, values: Array, shape: Shape) -> tuple[Array, Array]:
     if shape[0] != shape[1]:
         raise ValueError(f"shape={shape} is not square, and the matrix in {text.path} is {header.symmetry}")
     is_off, is_above = operator.ne(*coords), operator.lt(*coords)
@@ -179,5 +98,5 @@ def _mirrored(text: Text, header: _Header, coords: Array, values: Array, shape: 
         if len(folded) < len(listed):
             reason = f"a {header.symmetry} matrix lists one triangle, and this lists both. Its banner must say general."
             raise text.refusal(text.line_of(header.first, int(is_above.argmax())).number, reason)
-    mirror: Any = _MIRRORS[header.symmetry]
+    mirror: Any = MIRRORS[header.symmetry]
     return np.hstack([coords, coords[::-1, is_off]]), np.concatenate([values, mirror(values[is_off])])

@@ -13,6 +13,7 @@ import numpy as np
 
 from daskmap.errors import LIMITS, FormatError
 from daskmap.program.op import Array, DType
+from daskmap.words import counted
 
 _BATCH = 1 << 14
 """Lines that NumPy is given at once."""
@@ -71,16 +72,15 @@ class Text:
         """Of a row of the table that starts at the line `first`."""
         return next(itertools.islice(self.lines(first), row, None))
 
-    def integers(self, line: Line, meaning: str, count: int | None = None) -> list[int]:
+    def integers(self, line: Line, meaning: str, count: int) -> list[int]:
         """A line of the header."""
         try:
             numbers = [int(field) for field in line.fields]
         except ValueError:
             numbers = [-1]
-        if not all(0 <= number < 2**63 for number in numbers) or count not in (None, len(numbers)):
-            raise self.refusal(
-                line.number, f"it should have {meaning}, and has {quoted(' '.join(line.fields))}{_hint(line)}"
-            )
+        if not all(0 <= number < 2**63 for number in numbers) or len(numbers) != count:
+            found = quoted(" ".join(line.fields))
+            raise self.refusal(line.number, f"it should have {meaning}, and has {found}{_hint(line)}")
         return numbers
 
     def table(self, first: int, order: int, value: DType) -> tuple[Array, Array]:
@@ -122,8 +122,9 @@ class Text:
     def _record(self, line: Line, order: int, value: DType) -> tuple[list[Any], Any]:
         (count,), fields = value.shape, line.fields
         if len(fields) != order + count:
-            wanted = f"{order} coordinates and {['no value', 'a value', 'a real and an imaginary part'][count]}"
-            raise self.refusal(line.number, f"it has {len(fields)} fields, where an entry has {wanted}{_hint(line)}")
+            parts = ["no value", "a value", "a real and an imaginary part"][count]
+            found, wanted = counted(len(fields), "field"), f"{counted(order, 'coordinate')} and {parts}"
+            raise self.refusal(line.number, f"it has {found}, where an entry has {wanted}{_hint(line)}")
         coords = [self._number(line, field, np.dtype(np.int64), "coordinate") for field in fields[:order]]
         return coords, [self._number(line, field, value.base, "value") for field in fields[order:]]
 

@@ -8,8 +8,7 @@ from daskmap.lowering import epilogue
 from daskmap.lowering.graph import Compute, Load, Phase, Pick, Resident, Store, TaskGraph, TaskId, Tiles, Token, Upload
 from daskmap.lowering.pacing import paced
 from daskmap.lowering.writer import Fill, Recipe, Ref, Writer
-from daskmap.mapping.cost import holding_of
-from daskmap.mapping.grids import layout_of, places_of
+from daskmap.mapping.layouts import layout_of, places_of
 from daskmap.mapping.schedule import Mapping, Schedule
 from daskmap.mapping.transfers import routes
 from daskmap.program.access import Access, Axes, Footprint
@@ -54,7 +53,7 @@ class _Lowering:
     def __init__(self, program: Program, schedule: Schedule) -> None:
         mappings = schedule.mappings
         self._program, self._mappings, self._topology = program, mappings, schedule.topology
-        self._writer = Writer()
+        self._schedule, self._writer = schedule, Writer()
         self._tiles: dict[TensorId, Tiles] = {}
         self._stores: dict[TensorId, list[TaskId]] = {}
         self._barriers: dict[TensorId, tuple[TaskId, ...]] = {}
@@ -70,9 +69,7 @@ class _Lowering:
         return TaskGraph(tuple(self._writer.tasks), results, stores)
 
     def _layout(self, tensor: TensorId) -> Layout:
-        step, _ = self._program.homes[tensor]
-        holding = holding_of(self._program, tensor, self._topology)
-        return layout_of(self._program.steps[step].op, self._mappings[step], self._topology, holding)
+        return layout_of(self._program, tensor, self._schedule)
 
     def _layout_by_rounds(self, tensor: TensorId) -> Layout:
         """No later step counts on one tile a device, and joining the rounds' pieces would take their memory twice."""
@@ -91,7 +88,6 @@ class _Lowering:
         """An input's tasks are made when it is first asked for."""
         if tensor not in self._tiles:
             variable = self._program.tensors[tensor]
-            layout = variable.layout or self._layout(tensor)
 
             def start(tile: int, box: Box, device: Device) -> TaskId:
                 if variable.origin is Origin.CLIENT:
@@ -100,7 +96,7 @@ class _Lowering:
                     return self._writer.add("resident", device, Resident(tensor, tile))
                 return self._writer.add("load", device, Load(tensor, box))
 
-            self._tiles[tensor] = Tiles.made(layout, start)
+            self._tiles[tensor] = Tiles.made(self._layout(tensor), start)
         return self._tiles[tensor]
 
     def _step(self, number: int) -> None:

@@ -10,11 +10,8 @@ import numpy as np
 
 from daskmap.mapping.grids import Bools, Grids, Holding
 from daskmap.mapping.schedule import Mapping
-from daskmap.program.access import Axes, axes_with
 from daskmap.program.items import Ints
 from daskmap.program.op import Op, Role
-from daskmap.program.program import Program, Use
-from daskmap.program.values import Origin
 from daskmap.topology import Topology
 
 _MOST_GRIDS = 100_000
@@ -32,67 +29,9 @@ class Candidates:
     """False if even so there were too many, and some counts of nodes were left out."""
 
 
-def index_orders(program: Program) -> list[tuple[int, ...]]:
-    """For each step, an order that numbers devices as its largest laid-out operand does.
-
-    Equal factors then mean equal tiles on equal devices, without searching over orders too.
-    """
-    known = {t: v.layout.order for t, v in enumerate(program.tensors) if v.layout and v.layout.order is not None}
-    orders = []
-    for number, step in enumerate(program.steps):
-        order: list[int] = []
-        fresh = list(range(len(step.op.indices)))
-        if reads := [read for read, tensor in enumerate(step.inputs) if tensor in known]:
-            read = max(reads, key=lambda read: program.tensors[step.inputs[read]].size)
-            access = step.op.reads[read]
-            along = {axes.start: span.indices for span, axes in zip(access.spans, access.axes, strict=True)}
-            fresh = [index for index in fresh if index not in access.indices]
-            for axis in known[step.inputs[read]]:
-                order += fresh if axis is None else along.get(axis, ())
-            order += access.indices
-        orders.append(tuple(dict.fromkeys(order + fresh)))
-        for read, tensor in enumerate(step.inputs):
-            if tensor not in known and (axes := program.plain_axes(Use(number, read))) is not None:
-                known[tensor] = axes_with(orders[-1], axes)
-        for tensor, write in zip(step.outputs, step.op.writes, strict=True):
-            known[tensor] = axes_with(orders[-1], write.axes)
-        for tensor in step.tensors:
-            if program.tensors[tensor].origin is Origin.STORED:
-                known.pop(tensor, None)
-    return orders
-
-
-def index_lives(program: Program) -> list[tuple[int, ...]]:
-    """For each index of each step, how many later steps keep it. A cut along it can last that long."""
-    lives = [[0] * len(step.op.indices) for step in program.steps]
-    for number, step in reversed(list(enumerate(program.steps))):
-        for tensor, write in zip(step.outputs, step.op.writes, strict=True):
-            for use in program.uses[tensor]:
-                later: Axes = program.plain_axes(use) or ()
-                for index, same in zip(write.axes, later, strict=False):
-                    if index is not None and same is not None:
-                        lives[number][index] = max(lives[number][index], 1 + lives[use.step][same])
-    # Only their ranks matter, and steps of one shape should share their candidates.
-    return [tuple(sorted(set(each)).index(life) for life in each) for each in lives]
-
-
 def one_device(op: Op, order: tuple[int, ...]) -> Mapping:
     ones = (1,) * len(op.indices)
     return Mapping(ones, ones, ones, order, False, False, (False,) * len(op.reads))
-
-
-def placing(op: Op, mapping: Mapping, holding: Holding) -> Mapping:
-    """For a copy over the indices of `op`: the Mapping that leaves a tensor as `holding` has it under `mapping`."""
-    nodes, devices = list(mapping.nodes), list(mapping.devices)
-    if holding.scattered:
-        # A grid has no scattered tiles, but one that cuts the tensor as finely comes close.
-        nodes, devices = [1] * len(nodes), [1] * len(devices)
-        for index, *factors in zip(holding.axes, *Grids.of(op, mapping).scatter(holding), strict=True):
-            if index is not None:
-                own_nodes, across, own_devices, inside = (int(factor[0]) for factor in factors)
-                nodes[index] = own_nodes * across
-                devices[index] = min(own_devices * inside, max(op.indices[index].extent // nodes[index], 1))
-    return Mapping(tuple(nodes), tuple(devices), (1,) * len(nodes), mapping.order, mapping.packed, False, (False,))
 
 
 def candidates(

@@ -6,7 +6,7 @@ for its tasks. Its memory is the sum of the largest share of each live tensor, a
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,21 +15,17 @@ from daskmap.mapping.exchange import Price, least_seconds, likely_surcharge, nod
 from daskmap.mapping.grids import Floats, Grids, Holding
 from daskmap.mapping.local_cost import (
     TASKS_PER_KERNEL,
-    Home,
-    Stream,
     holding_price,
     kernel_price,
     loading_price,
-    sharing_workspace,
     streaming_price,
     waiting_seconds,
 )
+from daskmap.mapping.profiles import Link, Profile, profile_of
 from daskmap.mapping.reuse import covers
 from daskmap.mapping.schedule import Mapping, StepCost
-from daskmap.mapping.traffic import Exchange, Turn, resident_elements
-from daskmap.program.access import Access
+from daskmap.mapping.traffic import resident_elements
 from daskmap.program.lifetimes import totals_by_step
-from daskmap.program.op import Op, Role
 from daskmap.program.program import Program, TensorId, Use
 from daskmap.program.values import Origin
 from daskmap.topology import Rates, Topology
@@ -48,53 +44,17 @@ class Charge:
     tensor: TensorId | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class _Link:
-    exchange: Exchange
-    read: int | None
-    """None for an exchange among the step's own results: merging them, or handing them to the next round of time."""
-    is_own: bool
-    """Whether this very step lays the tensor out."""
-    has_copies: bool = False
-    tensor: TensorId = field(default=0, compare=False)
-
-
-@dataclass(frozen=True, slots=True)
-class _Profile:
-    """All of a step that its costs depend on. Steps with equal profiles share their tables."""
-
-    op: Op
-    itemsizes: tuple[int, ...]
-    links: tuple[_Link, ...]
-    homes: tuple[Home, ...]
-    streams: tuple[Stream, ...]
-    is_first: bool
-
-
-def _is_tiled(link: _Link) -> bool:
-    return not isinstance(link.exchange.held, Holding) and len(link.exchange.held.holders) > 1
-
-
-def holding_of(program: Program, tensor: TensorId, topology: Topology) -> Holding:
-    step, axes = program.homes[tensor]
-    variable, op, rates = program.tensors[tensor], program.steps[step].op, topology.rates
-    copied = variable.origin is Origin.COPIES or (variable.origin is Origin.COMPUTED and op.combine is None)
-    shared = any(n not in axes and index.role not in (Role.WHOLE, Role.TIME) for n, index in enumerate(op.indices))
-    per_task = rates.task_seconds / variable.dtype.itemsize
-    across = per_task * rates.inter_node_bandwidth * max(topology.node_sizes)
-    return Holding(axes, not (copied and shared), across, per_task * rates.intra_node_bandwidth, op.items)
-
-
 class CostModel:
     def __init__(self, program: Program, topology: Topology, to_client: bool) -> None:
         self.program, self.topology = program, topology
         self._results = set(program.results)
+        leaving = self._results if to_client else set()
         self.homed: list[list[TensorId]] = [[] for _ in program.steps]
         """For each step, the tensors that it lays out."""
         for tensor, (step, _) in program.homes.items():
             self.homed[step].append(tensor)
-        self._profiles = [self._profile(step, to_client) for step in range(len(program.steps))]
-        kinds: dict[_Profile, int] = {}
+        self._profiles = [profile_of(program, n, own, topology, leaving) for n, own in enumerate(self.homed)]
+        kinds: dict[Profile, int] = {}
         self.kinds = [kinds.setdefault(profile, len(kinds)) for profile in self._profiles]
         """Equal for steps whose floors are the same."""
         self._known: dict[Hashable, Any] = {}
@@ -109,49 +69,13 @@ class CostModel:
             if variable.layout
         }
         self.resident_shares = {tensor: float(shares.max()) for tensor, shares in resident.items()}
-        self.fetched_bytes = to_client * sum(program.tensors[t].nbytes for t in self._results & resident.keys())
+        self.fetched_bytes = sum(program.tensors[tensor].nbytes for tensor in leaving & resident.keys())
         self.resident_bytes = float(np.max(sum(resident.values())))
         largest = max((program.tensors[tensor].nbytes for tensor in (*program.homes, *resident)), default=0)
         has_time_to_gain = topology.devices > 1 and len(program.steps) > 1
         self.leeway = has_time_to_gain * min(largest // (32 * topology.devices), _MOST_LEEWAY)
         self.base_bytes = self.resident_bytes + self.leeway
         """Taken at every step, whatever the Mappings."""
-
-    def _profile(self, number: int, to_client: bool) -> _Profile:
-        program, step = self.program, self.program.steps[number]
-        homes = []
-        for tensor in self.homed[number]:
-            variable, holding = program.tensors[tensor], holding_of(program, tensor, self.topology)
-            leaves = to_client and tensor in self._results
-            laid = variable.origin, variable.storage, holding, leaves, bool(program.uses[tensor]), tensor
-            homes.append(Home(variable.shape, variable.dtype.itemsize, *laid))
-        streams = tuple(
-            Stream(variable.shape, variable.dtype.itemsize, variable.storage, access, tensor in step.outputs, tensor)
-            for tensor, access in zip(step.tensors, step.op.accesses, strict=True)
-            if (variable := program.tensors[tensor]).origin is Origin.STORED and variable.storage
-        )
-        links = []
-        for read, (tensor, access) in enumerate(zip(step.inputs, step.op.reads, strict=True)):
-            if (variable := program.tensors[tensor]).origin is Origin.STORED:
-                continue
-            held = variable.layout or holding_of(program, tensor, self.topology)
-            copies = not held.scattered if isinstance(held, Holding) else held.has_copies
-            turn = Turn.FIRST if step.op.time is not None and not read else None
-            exchange = Exchange(variable.shape, variable.dtype.itemsize, access, held, merges=False, turn=turn)
-            links.append(_Link(exchange, read, tensor in self.homed[number], copies, tensor))
-        if (combine := step.op.combine) and not step.op.stores:
-            made, access = homes[-1], Access.along(step.op.writes[0].axes)
-            exchange = Exchange(made.shape, combine.dtype.itemsize, access, made.holding, merges=True)
-            links.append(_Link(exchange, None, True, tensor=made.tensor))
-        if step.op.time is not None and not streams:
-            made = homes[-1]
-            exchange = Exchange(
-                made.shape, made.itemsize, step.op.reads[0], made.holding, merges=False, turn=Turn.LATER
-            )
-            links.append(_Link(exchange, None, True, tensor=made.tensor))
-        links = [link for link in links if all(link.exchange.shape) and (self.topology.devices > 1 or _is_tiled(link))]
-        itemsizes = tuple(program.tensors[tensor].dtype.itemsize for tensor in step.inputs)
-        return _Profile(step.op, itemsizes, tuple(links), tuple(homes), sharing_workspace(streams), not number)
 
     def holdings(self, step: int) -> list[Holding]:
         return [home.holding for home in self._profiles[step].homes]
@@ -202,11 +126,11 @@ class CostModel:
             *((now, stream.tensor) for stream in profile.streams),
         ]
 
-    def _scope(self, step: int, link: _Link) -> tuple[int, ...]:
+    def _scope(self, step: int, link: Link) -> tuple[int, ...]:
         laid_out_earlier = isinstance(link.exchange.held, Holding) and not link.is_own
         return (self.program.homes[link.tensor][0], step) if laid_out_earlier else (step,)
 
-    def _loan(self, use: Use, grids: Sequence[Grids], link: _Link) -> Charge:
+    def _loan(self, use: Use, grids: Sequence[Grids], link: Link) -> Charge:
         """Keeping the tiles that the previous reader gathered."""
         lender = self.program.lenders[use]
         before, after = grids[lender.step], grids[use.step]
@@ -219,7 +143,7 @@ class CostModel:
         cost = Price(seconds, kept[:, None] * reuses, {"transfer_seconds": seconds} if seconds.size == 1 else {})
         return Charge((lender.step, use.step), range(lender.step + 1, use.step + 1), cost, link.tensor)
 
-    def _link_floor(self, link: _Link, grids: Grids, loosely: bool) -> tuple[Floats, Floats, Floats]:
+    def _link_floor(self, link: Link, grids: Grids, loosely: bool) -> tuple[Floats, Floats, Floats]:
         """Least seconds, and least and likely memory."""
         gathers = True if link.read is None else ~grids.reuses[link.read]
         tile = grids.read_size(link.exchange.access) * link.exchange.itemsize * gathers
@@ -317,7 +241,7 @@ class CostModel:
         return tuple(map(cost, range(len(mappings))))
 
 
-def _local_prices(profile: _Profile, grids: Grids, rates: Rates, loosely: bool = False) -> list[Price]:
+def _local_prices(profile: Profile, grids: Grids, rates: Rates, loosely: bool = False) -> list[Price]:
     """In the order of `CostModel._local_spans`."""
     waiting = waiting_seconds(profile.is_first, rates) + (grids.repeats - 1) * waiting_seconds(False, rates)
     return [

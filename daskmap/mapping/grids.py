@@ -15,11 +15,10 @@ from numpy.typing import NDArray
 
 from daskmap.mapping.schedule import Mapping
 from daskmap.mapping.transfers import FAN_OUT
-from daskmap.program.access import Access, Axes, axes_with
+from daskmap.program.access import Access, Axes
 from daskmap.program.items import Ints, Items
-from daskmap.program.layout import Layout
 from daskmap.program.op import Index, Op
-from daskmap.topology import Device, Topology
+from daskmap.topology import Topology
 
 Floats = NDArray[np.floating[Any]]
 Bools = NDArray[np.bool_]
@@ -284,9 +283,8 @@ class Grids:
             present = present & (node_rank < across.prod(axis=0)) & (device_rank < inside.prod(axis=0))
         cuts, fanned = {}, [fans.max(axis=1) > 1 for fans in (across, inside)]
         for axis, index in enumerate(holding.axes):
-            node, device, extent = (
-                (0, 0, 1) if index is None else (at_node[index], at_device[index], self.op.indices[index].extent)
-            )
+            node, device = (0, 0) if index is None else (at_node[index], at_device[index])
+            extent = 1 if index is None else self.op.indices[index].extent
             position = node * across[axis] + (node_rank % across[axis] if fanned[0][axis] else 0)
             position = (position * own[axis] + device) * inside[axis]
             position = position + (device_rank % inside[axis] if fanned[1][axis] else 0)
@@ -317,28 +315,3 @@ def _boxes(cuts: dict[int, tuple[Index, Ints, Ints]], present: Bools) -> Boxes:
 
 def every_device(topology: Topology) -> Ints:
     return np.arange(topology.devices)[:, None]
-
-
-def places_of(op: Op, mapping: Mapping, topology: Topology) -> dict[Device, list[int]]:
-    """For each device that takes part, which part of each index it computes."""
-    at_node, at_device, present = Grids.of(op, mapping).locate(topology, every_device(topology))
-    places = np.zeros((len(op.indices), *present.shape), np.int64)
-    for index, devices in enumerate(mapping.devices):
-        places[index] = at_node[index] * devices + at_device[index]
-    return {device: places[:, device, 0, 0].tolist() for device in np.flatnonzero(present).tolist()}
-
-
-def layout_of(op: Op, mapping: Mapping, topology: Topology, holding: Holding) -> Layout:
-    boxes = Grids.of(op, mapping).tiles(topology, every_device(topology), holding)
-    present = boxes.present.ravel()
-    for axis in boxes.lo:
-        present = present & (boxes.lo[axis] < boxes.hi[axis]).ravel()
-    cuts, number = [], np.zeros(present.sum(), np.int64)
-    for axis, index in enumerate(holding.axes):
-        starts, position = np.unique(boxes.lo[axis].ravel()[present], return_inverse=True)
-        cuts.append((*starts.tolist(), 1 if index is None else op.indices[index].extent))
-        number = number * len(starts) + position
-    holders: list[list[int]] = [[] for _ in range(number.max(initial=-1) + 1)]
-    for tile, device in zip(number.tolist(), np.flatnonzero(present).tolist(), strict=True):
-        holders[tile].append(device)
-    return Layout(tuple(cuts), tuple(map(tuple, holders)), axes_with(mapping.order, holding.axes))

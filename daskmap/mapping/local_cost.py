@@ -80,9 +80,8 @@ def kernel_price(grids: Grids, itemsizes: Sequence[int], homes: Sequence[Home], 
     for access, itemsize in zip(op.reads, itemsizes, strict=True):
         rereads = grids.rounds[grids.spare(access.indices)].prod(axis=0)
         touched = touched + access.largest(lengths, grids.parts) * itemsize * rereads
-    for size, workspace in zip(
-        [*map(grids.read_size, op.reads), *map(grids.tile_size, written)], op.workspace, strict=False
-    ):
+    sizes = [*map(grids.read_size, op.reads), *map(grids.tile_size, written)]
+    for size, workspace in zip(sizes, op.workspace, strict=False):
         memory = memory + workspace * size
     for write, indices in zip(op.writes, written, strict=True):
         itemsize = op.partial_dtype(write).itemsize
@@ -95,9 +94,8 @@ def kernel_price(grids: Grids, itemsizes: Sequence[int], homes: Sequence[Home], 
     for home in homes:
         if home.origin is Origin.COMPUTED:
             # A tile made in several rounds is copied together. Dask copies one whose axes are permuted to send it.
-            is_copied = (home.is_joined & (rounds > summing * grids.repeats)) | (
-                home.goes_to_client and len(home.shape) > 2
-            )
+            may_be_permuted = home.goes_to_client and len(home.shape) > 2
+            is_copied = (home.is_joined & (rounds > summing * grids.repeats)) | may_be_permuted
             memory = memory + _share(home, grids) * is_copied
     compute = op.flops * _points(grids, lengths, loosely) / rates.flop_rate + touched / rates.memory_bandwidth
     scheduler = grids.device_count * rounds * (TASKS_PER_KERNEL * bool(op.writes) * rates.task_seconds)
@@ -137,10 +135,8 @@ def loading_price(home: Home, grids: Grids, rates: Rates, loosely: bool) -> Pric
     """Reading or making an input's tiles, once."""
     assert home.storage
     counts, shape = grids.tile_counts(home.holding), np.array(home.shape, np.int64)[:, None]
-    tile = (
-        _in_whole_chunks(shape, counts, 1, np.array(home.storage.chunks, np.int64)[:, None]).prod(axis=0)
-        * home.itemsize
-    )
+    chunks = np.array(home.storage.chunks, np.int64)[:, None]
+    tile = _in_whole_chunks(shape, counts, 1, chunks).prod(axis=0) * home.itemsize
     # Only a file's speed is known, and loose bounds cannot tell how many tiles there are.
     seconds = tile * (home.storage.is_file and not loosely) / rates.storage_bandwidth
     memory = home.storage.workspace + home.storage.copies * _share(home, grids)

@@ -2,45 +2,25 @@
 
 import contextlib
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from daskmap.errors import DoesNotFit
-from daskmap.mapping.candidates import index_orders, is_allowed, one_device
+from daskmap.mapping.candidates import one_device
 from daskmap.mapping.cost import CostModel
 from daskmap.mapping.effort import LONG, Effort
 from daskmap.mapping.flat import flattened, seated
 from daskmap.mapping.greedy import greedy
-from daskmap.mapping.grids import Grids
+from daskmap.mapping.orders import index_orders
 from daskmap.mapping.problem import TOLERANCE
 from daskmap.mapping.refusal import refusal
-from daskmap.mapping.rounds import loopable
+from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import Decider, Mapping, Schedule, StepCost, fits
 from daskmap.mapping.search import Found, Search, assess
 from daskmap.mapping.spaces import Space, build_spaces
-from daskmap.program.box import Shape
-from daskmap.program.program import Program, TensorId, Use
+from daskmap.program.program import Program
 from daskmap.topology import Topology
 
-STRATEGIES = ("two-level", "flat", "greedy")
 _LOOSE_GAP = 0.03
-
-
-@dataclass(frozen=True, slots=True)
-class Request:
-    """Everything besides the program on which a Schedule depends."""
-
-    topology: Topology
-    memory: int
-    strategy: str = "two-level"
-    spread: bool = False
-    effort: float = 1.0
-    to_client: bool = False
-    pins: tuple[tuple[TensorId, Mapping], ...] = ()
-    """Tensors whose step's Mapping is given."""
-    may_spill: bool = False
-    """Whether there is a place in storage for intermediate results."""
-    chunks: Shape | None = None
-    """Of the stored result, if they are settled already."""
 
 
 def make_schedule(program: Program, request: Request, rough: bool = False) -> Schedule:
@@ -48,7 +28,7 @@ def make_schedule(program: Program, request: Request, rough: bool = False) -> Sc
     model = CostModel(program, request.topology, request.to_client)
 
     def schedule(mappings: tuple[Mapping, ...], costs: tuple[StepCost, ...], bound: float, by: Decider) -> Schedule:
-        gap = _gap(math.fsum(cost.seconds for cost in costs), bound)
+        gap = gap_of(math.fsum(cost.seconds for cost in costs), bound)
         given = round(model.resident_bytes), model.leeway, model.fetched_bytes
         return Schedule(request.topology, request.memory, request.strategy, mappings, costs, *given, gap, by)
 
@@ -68,39 +48,19 @@ def make_schedule(program: Program, request: Request, rough: bool = False) -> Sc
         return best
 
     # A baseline's gap, like any plan's, is to the least that a two-level plan could take.
-    by: Decider
-    mappings, by = (
-        (_greedily(model, request), "greedy") if request.strategy == "greedy" else _flatly(model, request, rough)
-    )
-    return schedule(mappings, model.evaluate(mappings), 0.0 if rough else _floor(model, request), by)
+    by: Decider = "greedy"
+    if request.strategy == "greedy":
+        mappings = _greedily(model, request)
+    else:
+        mappings, by = _flatly(model, request, rough)
+    return schedule(mappings, model.evaluate(mappings), 0.0 if rough else floor_of(model, request), by)
 
 
-def restate(program: Program, schedule: Schedule, to_client: bool) -> Schedule:
-    """The same decisions for a program of the same steps, whose inputs may lie elsewhere."""
-    for number, (step, mapping) in enumerate(zip(program.steps, schedule.mappings, strict=True)):
-        reused = {Use(number, read) for read, reuses in enumerate(mapping.reuses) if reuses}
-        grids, looped = Grids.of(step.op, mapping), {index for index, count in enumerate(mapping.rounds) if count > 1}
-        is_sound = is_allowed(grids) and (grids.cuts <= grids.units.clip(1)).all()
-        if not (is_sound and looped <= set(loopable(program, step)) and reused <= program.lenders.keys()):
-            raise ValueError(f"the plan maps {program.describe(number)} in a way that the step does not allow")
-    model = CostModel(program, schedule.topology, to_client)
-    costs = model.evaluate(schedule.mappings)
-    if not all(math.isfinite(cost.seconds) for cost in costs):
-        raise ValueError("the plan has a step reuse tiles that the earlier step does not gather")
-    if not fits(costs, schedule.memory):
-        raise refusal(model, schedule.memory, schedule.mappings)
-    restated = replace(schedule, costs=costs, resident_bytes=round(model.resident_bytes))
-    restated = replace(restated, leeway=model.leeway, fetched_bytes=model.fetched_bytes)
-    if costs == schedule.costs:
-        return restated
-    return replace(restated, gap=_gap(restated.seconds, _floor(model, Request(schedule.topology, schedule.memory))))
-
-
-def _gap(seconds: float, bound: float) -> float:
+def gap_of(seconds: float, bound: float) -> float:
     return 0.0 if seconds <= bound * (1 + 2 * TOLERANCE) else seconds / max(bound, 1e-9 * seconds) - 1
 
 
-def _floor(model: CostModel, request: Request) -> float:
+def floor_of(model: CostModel, request: Request) -> float:
     """No two-level plan takes less."""
     return sum(min(space.beyond, float(space.floors.min())) for space in _spaces(model, request, math.inf))
 

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from daskmap.mapping.candidates import Candidates, candidates, index_lives, index_orders, with_even_scatter, with_reuses
+from daskmap.mapping.candidates import Candidates, candidates, with_even_scatter, with_reuses
 from daskmap.mapping.cost import CostModel
 from daskmap.mapping.grids import Floats, Grids
+from daskmap.mapping.orders import index_lives, index_orders
 from daskmap.mapping.rounds import streams, with_depths, with_rounds, with_streaming_rounds
 from daskmap.mapping.schedule import Mapping
 from daskmap.program.program import Use

@@ -154,10 +154,8 @@ def _traffic(
     exchange: Exchange, held: Boxes, copies: Any, cells: Boxes, demand: Floats, paired: bool, probes: Probes
 ) -> Traffic:
     # Bounds are computed twice as fast in single precision, where that holds every coordinate.
-    access, real = (
-        exchange.access,
-        np.float32 if probes.is_sample and max(exchange.shape, default=0) < 2**24 else np.float64,
-    )
+    real = np.float32 if probes.is_sample and max(exchange.shape, default=0) < 2**24 else np.float64
+    access = exchange.access
 
     # The axes of every array below are (owner, held slot, used slot, home mapping, user mapping).
     def holder(array: Any) -> Floats:

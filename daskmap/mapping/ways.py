@@ -5,10 +5,12 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 
-from daskmap.errors import DoesNotFit, LimitExceeded
-from daskmap.mapping.planner import Request, is_small
+from daskmap.errors import LimitExceeded
+from daskmap.mapping.planner import is_small
 from daskmap.mapping.problem import TOLERANCE
-from daskmap.mapping.residence import best_schedule
+from daskmap.mapping.request import Request
+from daskmap.mapping.residence import fastest_that_fits
+from daskmap.mapping.schedule import Schedule
 from daskmap.program.program import Program
 from daskmap.program.values import Choice
 
@@ -62,9 +64,9 @@ class _Race:
         if ways in self._entered:
             return
         self._entered.append(ways)
-        with contextlib.suppress(DoesNotFit, LimitExceeded):
-            schedule = best_schedule(self._build(ways), self._request, rough=True)
-            if schedule.seconds < self._seconds * (1 - TOLERANCE):
+        with contextlib.suppress(LimitExceeded):
+            schedule = fastest_that_fits(self._build(ways), self._request, rough=True)
+            if isinstance(schedule, Schedule) and schedule.seconds < self._seconds * (1 - TOLERANCE):
                 self.best, self._seconds = ways, schedule.seconds
                 self.transfer_seconds = sum(cost.transfer_seconds for cost in schedule.costs)
 

@@ -40,14 +40,9 @@ def of_host(host: Host) -> list[Finding]:
             )
         )
     if host.cuda and host.cuda.gpus:
-        findings += [
-            Finding(f"{name} is missing, {cost}", _INSTALL_EXTRA)
-            for name, cost in (
-                ("dask_cuda", "so no worker can use the GPUs"),
-                ("numba", "so Dask cannot send CuPy arrays"),
-            )
-            if name not in host.installed
-        ]
+        for name, cost in (("dask_cuda", "no worker can use the GPUs"), ("numba", "Dask cannot send CuPy arrays")):
+            if name not in host.installed:
+                findings.append(Finding(f"{name} is missing, so {cost}", _INSTALL_EXTRA))
     return findings
 
 
@@ -64,10 +59,8 @@ def _located(cluster: Cluster, ours: Versions) -> Iterator[tuple[str, Finding]]:
         return "the scheduler" if address == cluster.scheduler else address
 
     if len(cluster.versions) == 1 and not cluster.failures:
-        yield (
-            "the scheduler",
-            Finding("no worker has joined", "Start workers, or wait for their job to leave the queue."),
-        )
+        remedy = "Start workers, or wait for their job to leave the queue."
+        yield "the scheduler", Finding("no worker has joined", remedy)
     for address, theirs in cluster.versions.items():
         yield from ((named(address), finding) for finding in _of_versions(theirs, ours))
     for address, error in cluster.failures.items():

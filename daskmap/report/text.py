@@ -6,20 +6,8 @@ from daskmap.mapping.schedule import Mapping, Schedule, StepCost
 from daskmap.report.summary import StepSummary, Summary
 from daskmap.words import format_bytes, format_seconds
 
-_HEADINGS = (
-    "step",
-    "",
-    "nodes",
-    "devices",
-    "rounds",
-    "between nodes",
-    "bound",
-    "within nodes",
-    "storage",
-    "peak",
-    "time",
-)
-_LEFT_ALIGNED = _HEADINGS[1:5]
+_LEFT_ALIGNED = "", "nodes", "devices", "rounds"
+_HEADINGS = "step", *_LEFT_ALIGNED, "between nodes", "bound", "within nodes", "storage", "peak", "time"
 _DECIDERS = {
     "z3": "chosen by Z3",
     "bounds": "chosen by the bounds",
@@ -38,20 +26,12 @@ def _grid(names: Sequence[str], factors: Sequence[int]) -> str:
 
 def _row(number: int, step: StepSummary, mapping: Mapping, cost: StepCost) -> list[str]:
     inputs = ", ".join(name + "*" * reused for name, reused in zip(step.inputs, mapping.reuses, strict=True))
+    moved = cost.inter_node_bytes, step.least_inter_node_bytes, cost.intra_node_bytes, cost.storage_bytes
     return [
         str(number),
         f"{', '.join(step.outputs)} = " * bool(step.outputs) + f"{step.label} [{inputs}]",
         *(_grid(step.indices, factors) for factors in (mapping.nodes, mapping.devices, mapping.rounds)),
-        *map(
-            _bytes,
-            (
-                cost.inter_node_bytes,
-                step.least_inter_node_bytes,
-                cost.intra_node_bytes,
-                cost.storage_bytes,
-                cost.peak_bytes,
-            ),
-        ),
+        *map(_bytes, (*moved, cost.peak_bytes)),
         format_seconds(cost.seconds),
     ]
 
@@ -81,13 +61,8 @@ def table(summary: Summary) -> str:
 
 
 def title(schedule: Schedule) -> str:
-    quality = (
-        "optimal"
-        if schedule.gap == 0
-        else f"within {schedule.gap:.2%} of optimal"
-        if schedule.gap < 10
-        else "no useful bound"
-    )
+    bound = f"within {schedule.gap:.2%} of optimal" if schedule.gap < 10 else "no useful bound"
+    quality = bound if schedule.gap else "optimal"
     return (
         f"Plan for {schedule.topology}, {format_bytes(schedule.memory)} each: "
         f"{schedule.strategy}, {_DECIDERS[schedule.decided_by]}, {quality}"

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from daskmap.io.stores import Target
 from daskmap.io.tiles import Persisted
 from daskmap.lowering.graph import TaskGraph
-from daskmap.mapping.planner import Request
+from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import Schedule
 from daskmap.program.layout import Layout
 from daskmap.program.op import Array

@@ -19,8 +19,10 @@ from daskmap.program.op import Array
 from daskmap.program.program import Program, Variable
 from daskmap.program.values import Source
 from daskmap.runtime.backend import Delivery, Outcome, Work
+from daskmap.runtime.bundle import can_bundle
 from daskmap.runtime.contact import ask, check_running
-from daskmap.runtime.discovery import Devices, discover
+from daskmap.runtime.devices import Devices
+from daskmap.runtime.discovery import discover
 from daskmap.runtime.execution import Execution, Inputs, Slot
 from daskmap.runtime.lineage import ClusterTiles, Lineage, Result
 from daskmap.runtime.recovery import Arrangement
@@ -113,13 +115,10 @@ class ClusterBackend:
     def run(self, work: Work, delivery: Delivery) -> Outcome:
         devices, program, located = self._devices, work.whole, self._located(work.whole)
         positions = range(len(work.graph.results))
-        given, own = (
-            resident_tasks(work.graph, located, range(len(devices.workers))),
-            bytes_held(tiles_of(located.values())),
-        )
-        planned = Arrangement(
-            work, devices.workers, devices, work.graph, positions, given, own, work.schedule.peak_bytes
-        )
+        given = resident_tasks(work.graph, located, range(len(devices.workers)))
+        own, peak = bytes_held(tiles_of(located.values())), work.schedule.peak_bytes
+        bundles = not delivery.measured and can_bundle(work)
+        planned = Arrangement(work, devices.workers, devices, work.graph, positions, given, own, peak, bundles)
         sources = {tensor: source for tensor, source in program.sources.items() if tensor not in located}
 
         def inputs() -> Inputs:

@@ -14,23 +14,26 @@ from daskmap.errors import DaskmapError
 from daskmap.release import VERSION
 from daskmap.runtime.steward import Steward
 
+_CUT_OFF = "the client has lost its scheduler, and with it the cluster's tiles"
 _registered: weakref.WeakKeyDictionary[Client, Any] = weakref.WeakKeyDictionary()
 
 
 def check_running(client: Client) -> None:
     if client.status == "connecting":
-        raise DaskmapError("the client has lost its scheduler, and with it the cluster's tiles")
+        raise DaskmapError(_CUT_OFF)
     if client.status != "running":
         raise DaskmapError(f"the client is {client.status}, so nothing can run on it, and its tiles are gone")
 
 
-async def version_at(client: Any, worker: str | None) -> str | None:
-    """Of daskmap on a worker, or else on the scheduler. The function that it calls there is Python's own."""
-    question = pkgutil.resolve_name, "daskmap:__version__"
+async def run_at(client: Any, worker: str | None, *call: Any) -> Any:
+    """A function with its arguments, on a worker or else on the scheduler."""
+    return (await client.run(*call, workers=[worker]))[worker] if worker else await client.run_on_scheduler(*call)
+
+
+async def version_at(client: Client, worker: str | None) -> str | None:
+    """Of daskmap. The function that it calls there is Python's own."""
     try:
-        if worker:
-            return (await client.run(*question, workers=[worker]))[worker]
-        return await client.run_on_scheduler(*question)
+        return await run_at(client, worker, pkgutil.resolve_name, "daskmap:__version__")
     except ImportError:
         return None
 
@@ -58,7 +61,7 @@ async def answer(client: Client, question: str, grace: float = 0, /, **arguments
             f"the scheduler has not answered for {seconds:.0f} s (distributed.comm.timeouts.connect)"
         ) from None
     except OSError as error:
-        raise DaskmapError("the client has lost its scheduler, and with it the cluster's tiles") from error
+        raise DaskmapError(_CUT_OFF) from error
 
 
 def call(client: Client, start: Callable[[], Awaitable[Any]]) -> Any:

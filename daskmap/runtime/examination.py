@@ -14,7 +14,7 @@ from distributed.versions import get_versions
 from daskmap.kernels.contraction import cutensor
 from daskmap.release import VERSION
 from daskmap.runtime import hardware, ucx
-from daskmap.runtime.contact import version_at
+from daskmap.runtime.contact import run_at, version_at
 from daskmap.runtime.enlistment import Description, describe, has_rmm_pool
 
 _OPTIONAL = ("cupy", "dask_cuda", "distributed_ucxx", "numba", "rmm")
@@ -131,14 +131,9 @@ async def _examine(client: Any, seconds: float) -> Cluster:
     scheduler = client.scheduler
     failures: dict[str, str] = {}
 
-    async def run(address: str, *call: Any) -> Any:
-        if address == scheduler.address:
-            return await client.run_on_scheduler(*call)
-        return (await client.run(*call, workers=[address]))[address]
-
     async def versions_at(address: str) -> Versions:
-        daskmap = await version_at(client, None if address == scheduler.address else address)
-        return _versions(daskmap, await run(address, get_versions))
+        worker = None if address == scheduler.address else address
+        return _versions(await version_at(client, worker), await run_at(client, worker, get_versions))
 
     async def answers(questions: Mapping[str, Awaitable[Any]]) -> dict[str, Any]:
         timed = (asyncio.wait_for(question, 2 * seconds) for question in questions.values())
@@ -151,6 +146,6 @@ async def _examine(client: Any, seconds: float) -> Cluster:
     addresses = await asyncio.wait_for(scheduler.ncores(), seconds)
     versions = await answers({each: versions_at(each) for each in (scheduler.address, *addresses)})
     alike = [each for each in addresses if versions.get(each, {}).get("daskmap") == VERSION]
-    workers = await answers({each: run(each, _facts) for each in alike})
-    routes = [await answers({a: run(a, _route, b, seconds) for a, b in pairs}) for pairs in _pairs(workers)]
+    workers = await answers({each: run_at(client, each, _facts) for each in alike})
+    routes = [await answers({a: run_at(client, a, _route, b, seconds) for a, b in each}) for each in _pairs(workers)]
     return Cluster(scheduler.address, versions, workers, failures, (*routes[0].values(), *routes[1].values()))

@@ -20,7 +20,6 @@ from daskmap.program.values import Source
 from daskmap.runtime.actions import Calls
 from daskmap.runtime.admission import admitted
 from daskmap.runtime.backend import Delivery, Work
-from daskmap.runtime.bundle import can_bundle
 from daskmap.runtime.contact import answer, call, tell
 from daskmap.runtime.discovery import discover
 from daskmap.runtime.faults import Strikes, Suspect, planned_suspect, warn_of
@@ -75,11 +74,9 @@ class Execution:
         self._loose_ends: list[Future[Any]] = []
         self._submission: Submission | None = None
         self._metering: Metering | None = None
-        self._is_first = False
 
     def start(self, planned: Arrangement | None = None, inputs: Inputs | None = None) -> None:
         """Returns once the client's data has been sent. Without a plan, it makes whatever the slots lack."""
-        self._is_first = planned is not None
         with self._ended_by(BaseException):
             self._submit_until_taken(planned, inputs)
 
@@ -193,10 +190,8 @@ class Execution:
         if self._delivery.measured:
             self._metering = Metering(client, submission)
             self._metering.start()
-        # Measuring and recovery both go task by task.
-        bundles, self._is_first = self._is_first and not self._delivery.measured and can_bundle(self.work), False
         calls = Calls(program, places, self._delivery.tf32)
-        futures = submission.submit(calls, given, wanted, self._delivery.to_client, bundles)
+        futures = submission.submit(calls, given, wanted, self._delivery.to_client, planned.bundles)
         for position, slot in slots.items():
             handles = tuple(tuple(futures[task] for task in each) for each in results[position])
             slot.tiling, slot.graph = Tiling(self.work.graph.results[position].layout, handles), self.work.graph

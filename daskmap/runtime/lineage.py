@@ -40,10 +40,8 @@ class Result(Slot):
         """None unless each tile has a copy."""
         if not (tiling := self.tiling) or all(future.status == "finished" for future in self.futures):
             return tiling
-        pairs = zip(tiling.layout.holders, tiling.handles, strict=True)
-        copies = [
-            [(d, future) for d, future in zip(*each, strict=True) if future.status == "finished"] for each in pairs
-        ]
+        tiles = (zip(*each, strict=True) for each in zip(tiling.layout.holders, tiling.handles, strict=True))
+        copies = [[(device, future) for device, future in tile if future.status == "finished"] for tile in tiles]
         if not all(copies):
             return None
         holders, handles = zip(*(tuple(zip(*each, strict=True)) for each in copies), strict=True)

@@ -13,12 +13,12 @@ from daskmap.io.stores import Target
 from daskmap.lowering import remainder
 from daskmap.lowering.graph import Store, TaskGraph, TaskId
 from daskmap.lowering.lower import lower
-from daskmap.mapping.residence import best_schedule
+from daskmap.mapping.mapper import best_schedule
 from daskmap.program.box import Box, blocks
 from daskmap.program.program import TensorId
 from daskmap.program.streaming import streamed
 from daskmap.runtime.backend import Work
-from daskmap.runtime.discovery import Devices
+from daskmap.runtime.devices import Devices
 from daskmap.runtime.residents import Held, Located, bytes_held, resident_tasks, tiles_of
 from daskmap.runtime.steward import WorkerReport
 from daskmap.topology import Device
@@ -42,6 +42,8 @@ class Arrangement:
     own: Mapping[Device, int]
     """Bytes now held that are the run's, to use or to drop."""
     peak_bytes: int
+    bundles: bool = False
+    """Whether it runs as one task. Measuring and recovery both go task by task."""
 
 
 @dataclass

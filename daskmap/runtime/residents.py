@@ -16,7 +16,7 @@ from daskmap.program.layout import Layout
 from daskmap.program.program import TensorId
 from daskmap.program.values import Source
 from daskmap.runtime.contact import ask
-from daskmap.runtime.discovery import Devices
+from daskmap.runtime.devices import Devices
 from daskmap.runtime.waiting import Interrupted, Vigil, settled, watched
 from daskmap.topology import Device
 

@@ -8,8 +8,8 @@ from typing import Any
 from distributed import futures_of
 
 from daskmap.errors import FormatError
+from daskmap.io.functions import Pickled
 from daskmap.io.lazy import DaskSource
-from daskmap.io.sources import Frozen
 from daskmap.kernels.apply import Apply
 from daskmap.program.program import Program, Step
 from daskmap.program.values import Source
@@ -51,10 +51,8 @@ class Snapshot:
 def _weakly(source: Any) -> Callable[[], Source | None]:
     if not hasattr(source, "array"):
         return lambda: None
-    array, shell = (
-        source.original if isinstance(source, DaskSource) else weakref.ref(source.array),
-        replace(source, array=None),
-    )
+    array = source.original if isinstance(source, DaskSource) else weakref.ref(source.array)
+    shell = replace(source, array=None)
     return lambda: None if (alive := array()) is None else replace(shell, array=alive)
 
 
@@ -64,6 +62,6 @@ def frozen(program: Program) -> Program:
     def freeze(step: Step) -> Step:
         if not isinstance(kernel := step.op.kernel, Apply):
             return step
-        return replace(step, op=replace(step.op, kernel=replace(kernel, function=Frozen.of(kernel.function))))
+        return replace(step, op=replace(step.op, kernel=replace(kernel, function=Pickled.of(kernel.function))))
 
     return replace(program, steps=tuple(map(freeze, program.steps)), sources={})

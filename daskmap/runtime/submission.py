@@ -1,31 +1,28 @@
-"""Hands one task graph to Dask, with every task pinned to its worker."""
+"""Hands one task graph to Dask, with the client's data for it."""
 
 import asyncio
-import operator
 import uuid
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping
 from functools import partial
 from typing import Any
 
-from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
-from dask.task_spec import DataNode, TaskRef
-from dask.task_spec import Task as DaskTask
+from dask.task_spec import DataNode
 from distributed import Client, Future, futures_of
 
 from daskmap.errors import WorkerLost
 from daskmap.io.lazy import DaskSource
 from daskmap.kernels.arrays import moved
-from daskmap.lowering.graph import Compute, Done, Load, Store, TaskGraph, TaskId, Upload
+from daskmap.lowering.graph import Done, Load, TaskGraph, TaskId, Upload
 from daskmap.program.box import volume
 from daskmap.program.op import Array
 from daskmap.program.program import TensorId
 from daskmap.program.values import Source
-from daskmap.runtime import actions, parcel
-from daskmap.runtime.actions import Action, Calls
-from daskmap.runtime.bundle import Bundle
+from daskmap.runtime import parcel
+from daskmap.runtime.actions import Calls
 from daskmap.runtime.contact import tell
-from daskmap.runtime.discovery import Devices
+from daskmap.runtime.devices import Devices
 from daskmap.runtime.keys import key_of
+from daskmap.runtime.pinning import Pinned
 from daskmap.runtime.waiting import Interrupted, Vigil, watched
 
 _INLINE_BYTES = 1 << 19
@@ -42,9 +39,7 @@ class Submission:
 
     def __init__(self, client: Client, devices: Devices, graph: TaskGraph, given: Mapping[TaskId, Future[Any]]) -> None:
         self.run, self.devices, self.graph = uuid.uuid4().hex, devices, graph
-        used = {
-            task.device for number, task in enumerate(graph.tasks) if not isinstance(task.work, Done) or number in given
-        }
+        used = {task.device for n, task in enumerate(graph.tasks) if not isinstance(task.work, Done) or n in given}
         self.vigil = Vigil(client, {devices.addresses[d]: devices.ids[d] for d in used}, graph.task_count)
         self.given_keys = {future.key: number for number, future in given.items()}
         self.sent_bytes, self.is_submitted = 0, False
@@ -56,50 +51,19 @@ class Submission:
         self, calls: Calls, given: Mapping[TaskId, Any], results: Collection[TaskId], to_host: bool, bundles: bool
     ) -> dict[TaskId, Future[Any]]:
         """`given` includes the uploads. Gives a future for each of the results and loose ends."""
-        graph, gpu, send = self.graph, self.devices.gpu, partial(parcel.send, self.devices.sends_from_gpus)
-        own = {
-            n: TaskRef(key_of(calls.name(task), self.run, n)) for n, task in enumerate(graph.tasks) if not task.is_given
-        }
-        made = {**given, **own}  # A future, a literal, or a key of this graph.
-        outside = self._outside(
-            {task.work.tensor for task in graph.tasks if isinstance(task.work, Load)}, calls.sources
-        )
-        tasks: dict[Any, DaskTask] = {}
-
-        def pin(number: TaskId, name: str, action: Action, step: str, arguments: Sequence[Any], *after: Any) -> None:
-            task, key = graph.tasks[number], key_of(name, self.run, number)
-            is_heavy = isinstance(task.work, Compute | Load | Store)
-            threads = self.devices.blas_threads[task.device] if is_heavy else None
-            tasks[key] = DaskTask(key, actions.perform, action, step, gpu, threads, len(arguments), *arguments, *after)
-            made[number] = TaskRef(key)
-
+        graph, gpu = self.graph, self.devices.gpu
+        pinned, ends = Pinned(self.run, self.devices, graph, calls, given), (*results, *graph.loose_ends)
+        pinned.place_uploads(given if gpu and not bundles else results)
         if bundles:
-            # Its number is no task's, so that recovery takes its result for no tile.
-            bundle, whole = Bundle.of(graph, calls, (*results, *graph.loose_ends)), len(graph.tasks)
-            device, key = graph.tasks[bundle.tasks[0][0]].device, key_of("small program", self.run, whole)
-            tasks[key] = DaskTask(key, bundle, gpu, self.devices.blas_threads[device], *map(made.get, bundle.given))
-            tasks |= {own[n].key: DaskTask(own[n].key, operator.getitem, TaskRef(key), n) for n in bundle.wanted}
-        for number, task in enumerate(graph.tasks):
-            if bundles and not task.is_given:
-                continue
-            call = calls.of(task)
-            if not task.is_given:
-                action = call.action if task.destination is None else partial(send, call.action)
-                arguments = [made[each] for each in task.inputs] + [outside[key] for key in call.outside]
-                pin(number, calls.name(task), action, call.step, arguments, *(made[n] for n in task.after + task.gates))
-            elif isinstance(task.work, Upload) and (gpu or (number in results and isinstance(made[number], DataNode))):
-                pin(number, task.name, call.action, call.step, [made[number]])
+            pinned.add_as_one(ends)
+        else:
+            pinned.add_each(self._outside(calls.sources))
         if to_host and gpu:  # The client may have no GPU to receive a CuPy array with.
-            for number in results:
-                pin(number, "download", actions.to_host, "a download", [made[number]])
-
-        wanted = {number: made[number] for number in (*results, *graph.loose_ends)}
+            pinned.download(results)
+        wanted = {number: pinned.made[number] for number in ends}
         if keys := {number: each.key for number, each in wanted.items() if not isinstance(each, Future)}:
             # Client.get neither fuses nor renames, either of which would lose pins.
-            seats = [task.device for task in graph.tasks] + ([device] if bundles else [])
-            pins = {key: [self.devices.addresses[seats[key[2]]]] for key in tasks}
-            layers = {self.run: MaterializedLayer(tasks, annotations={"workers": pins.__getitem__})}
-            futures = self._client.get(HighLevelGraph(layers, {self.run: set()}), list(keys.values()), sync=False)
+            futures = self._client.get(pinned.dask_graph(), list(keys.values()), sync=False)
             wanted.update(zip(keys, futures, strict=True))
         wanted_keys = [future.key for future in wanted.values()]
         tell(self._client, "submitted", run=self.run, workers=self.vigil.workers, wanted=wanted_keys)
@@ -138,9 +102,10 @@ class Submission:
         except (OSError, KeyError) as error:  # The scheduler's KeyError is for a worker that has just left.
             raise Interrupted from error
 
-    def _outside(self, loaded: set[TensorId], sources: Mapping[TensorId, Source]) -> dict[Hashable, Future[Any]]:
+    def _outside(self, sources: Mapping[TensorId, Source]) -> dict[Hashable, Future[Any]]:
         """What the boxes of lazy dask.arrays share. Dask places those tasks as it would without daskmap."""
         futures: dict[Any, Future[Any]] = {}
+        loaded = {task.work.tensor for task in self.graph.tasks if isinstance(task.work, Load)}
         for source in map(sources.get, loaded):
             if isinstance(source, DaskSource) and source.outside:
                 self.left_to_dask.append(source)

@@ -95,6 +95,5 @@ def machine_picture(topology: Topology) -> Element:
         return beside * step + right * side, below * band + down * side, side, side
 
     shapes = _painted(topology, ((device, corners(device)) for device in range(topology.devices)))
-    return picture(
-        "the devices of each node", min(nodes, in_a_band) * step, -(-nodes // in_a_band) * band - side, *shapes
-    )
+    width, height = min(nodes, in_a_band) * step, -(-nodes // in_a_band) * band - side
+    return picture("the devices of each node", width, height, *shapes)

@@ -7,8 +7,7 @@ from xml.etree.ElementTree import Element
 
 from daskmap.io.tiles import Persisted
 from daskmap.lowering.graph import TaskGraph
-from daskmap.mapping.cost import holding_of
-from daskmap.mapping.grids import layout_of
+from daskmap.mapping.layouts import layout_of
 from daskmap.mapping.schedule import Schedule
 from daskmap.ops.sparse.entries import Sparse
 from daskmap.program.program import Program
@@ -97,10 +96,7 @@ def _tiles(program: Program, schedule: Schedule) -> list[Element]:
     held = [n for n, each in enumerate(program.tensors) if each.size and (each.layout or n in program.homes)]
     figures, room = dict[int, Element](), _MOST_TILES
     for tensor in sorted(held, key=lambda n: -program.tensors[n].nbytes)[:_MOST_TENSORS]:
-        variable = program.tensors[tensor]
-        if not (layout := variable.layout):
-            step, holding = program.homes[tensor][0], holding_of(program, tensor, schedule.topology)
-            layout = layout_of(program.steps[step].op, schedule.mappings[step], schedule.topology, holding)
+        variable, layout = program.tensors[tensor], layout_of(program, tensor, schedule)
         if (room := room - len(layout.holders)) >= 0 or not figures:
             figures[tensor] = tensor_figure(variable.name, variable.shape, layout, schedule.topology)
     some = [note(f"The largest {len(figures)} of {len(held)} tensors.")] * (len(figures) < len(held))

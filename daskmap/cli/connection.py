@@ -1,29 +1,13 @@
-"""What the commands share: their arguments for a scheduler, and their output."""
+"""The arguments that name a scheduler, and the client for them."""
 
 import argparse
 import contextlib
-import sys
-import textwrap
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from daskmap.errors import DaskmapError
-
 _TLS_FLAGS = {"--tls-ca-file": "tls_ca_file", "--tls-cert": "tls_client_cert", "--tls-key": "tls_client_key"}
-
-
-def add_command(commands: Any, command: Callable[[argparse.Namespace], int], examples: str) -> argparse.ArgumentParser:
-    parser = commands.add_parser(
-        command.__name__,
-        help=command.__doc__,
-        description=command.__doc__,
-        epilog=f"examples:{textwrap.indent(examples, '  ')}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.set_defaults(command=command)
-    return parser
 
 
 def _seconds(text: str) -> float:
@@ -55,18 +39,3 @@ def connected(arguments: argparse.Namespace) -> Iterator[Any | None]:
         client = connect(arguments.scheduler, arguments.scheduler_file, arguments.timeout, tls)
     with contextlib.closing(client) if client else contextlib.nullcontext():
         yield client
-
-
-def writable(output: Path, overwrite: bool) -> Path:
-    if output.is_dir() or not output.parent.is_dir():
-        raise DaskmapError(f"cannot write {output}: give a file's name, in a directory that exists")
-    if output.exists() and not overwrite:
-        raise DaskmapError(f"{output} exists. Pass --overwrite, or name another file.")
-    return output
-
-
-def emit(text: str, output: Path | None) -> None:
-    if output:
-        output.write_text(text, "utf-8")
-    else:
-        sys.stdout.write(text)

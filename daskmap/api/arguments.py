@@ -1,0 +1,52 @@
+"""Checks of the arguments that several public functions take."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+from daskmap.errors import check_limit
+from daskmap.io.sources import numeric_dtype
+from daskmap.program.op import DType
+
+
+def refuse_out(out: object, caller: str) -> None:
+    if out is not None:
+        raise TypeError(f"{caller} takes no out=, because its result is lazy. Write out[...] = result.compute().")
+
+
+def optional_dtype(dtype: DTypeLike | None) -> DType | None:
+    return None if dtype is None else numeric_dtype(dtype, "dtype=")
+
+
+def parse_size(size: float | str, what: str) -> int:
+    from dask.utils import parse_bytes
+
+    try:
+        count = parse_bytes(size if isinstance(size, str) else float(size))
+    except (ValueError, TypeError, OverflowError):
+        count = 0
+    if count < 1 or isinstance(size, bool):
+        raise ValueError(f"{what} must be a positive number of bytes, or text such as '500 MiB', not {size!r}")
+    return count
+
+
+def positive_count(value: Any, what: str) -> int:
+    if not hasattr(value, "__index__") or value < 1:
+        raise ValueError(f"{what} must be a positive integer, not {value!r}")
+    return operator.index(value)
+
+
+def node_sizes_of(nodes: int, devices_per_node: int | Sequence[int]) -> tuple[int, ...]:
+    check_limit("devices", positive_count(nodes, "nodes"))
+    given = devices_per_node if isinstance(devices_per_node, Iterable) else [devices_per_node] * nodes
+    sizes = tuple(positive_count(size, "devices_per_node") for size in given)
+    if len(sizes) != nodes:
+        raise ValueError(f"devices_per_node has {len(sizes)} entries, but nodes is {nodes}")
+    return sizes
+
+
+def unpacked(given: tuple[Any, ...]) -> Any:
+    """NumPy's methods take `f(1, 0)` for `f((1, 0))`."""
+    return given[0] if len(given) == 1 else given

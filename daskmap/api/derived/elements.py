@@ -1,0 +1,51 @@
+"""NumPy's functions of single elements that are not ufuncs."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from daskmap.api.creation import asarray, full
+from daskmap.api.derived.axes import broadcast_to
+from daskmap.api.tensor import Tensor, TensorLike, mapped
+from daskmap.ops.reduction import Axis
+from daskmap.program.expr import clipped
+
+
+def clip(*arguments: Any, **keywords: Any) -> Tensor:
+    return asarray(clipped(mapped, *arguments, **keywords))
+
+
+def full_like(
+    a: TensorLike,
+    fill_value: Any,
+    dtype: DTypeLike | None = None,
+    order: str = "K",
+    subok: bool = True,
+    shape: Any = None,
+) -> Tensor:
+    shape, dtype = a.shape if shape is None else shape, a.dtype if dtype is None else dtype
+    if np.isscalar(fill_value):
+        return full(shape, fill_value, dtype)
+    return broadcast_to(asarray(fill_value).astype(dtype), shape)
+
+
+def round(a: TensorLike, decimals: int = 0) -> Tensor:
+    if a.dtype.kind != "f":
+        if a.dtype.kind == "c":
+            return round(a.real, decimals) + 1j * round(a.imag, decimals)
+        return a if decimals >= 0 else round(a.astype(float), decimals).astype(a.dtype)
+    scale = 10.0 ** abs(decimals)
+    return mapped("rint", a * scale) / scale if decimals >= 0 else mapped("rint", a / scale) * scale
+
+
+def count_nonzero(a: TensorLike, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
+    return (a != 0).sum(axis, keepdims=keepdims)
+
+
+def isclose(a: TensorLike, b: TensorLike, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
+    # Python's numbers stay as they are, to promote weakly.
+    operands: Any = (each if isinstance(each, int | float | complex) else asarray(each) * 1.0 for each in (a, b))
+    left, right = operands
+    is_near = (abs(left - right) <= atol + rtol * abs(right)) & mapped("isfinite", right) | (left == right)
+    return is_near | (left != left) & (right != right) if equal_nan else is_near

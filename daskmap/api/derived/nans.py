@@ -1,0 +1,52 @@
+"""NumPy's reductions that pass over NaN."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from daskmap.api.functions import where
+from daskmap.api.tensor import Tensor, TensorLike, mapped
+from daskmap.ops.reduction import Axis
+
+
+def _without_nan(a: Tensor, filling: float) -> Tensor:
+    return where(a != a, filling, a) if a.dtype.kind in "fc" else a
+
+
+def nansum(a: TensorLike, *arguments: Any, **keywords: Any) -> Tensor:
+    return _without_nan(a, 0).sum(*arguments, **keywords)
+
+
+def nanprod(a: TensorLike, *arguments: Any, **keywords: Any) -> Tensor:
+    return _without_nan(a, 1).prod(*arguments, **keywords)
+
+
+def nanmean(a: TensorLike, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Tensor:
+    kept = np.ones(1, a.dtype).mean(dtype=dtype).dtype
+    return (nansum(a, axis, kept, keepdims=keepdims) / (a == a).sum(axis, keepdims=keepdims)).astype(kept)
+
+
+def nanvar(
+    a: TensorLike, axis: Axis = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
+) -> Tensor:
+    total = where(a == a, abs(a - nanmean(a, axis, dtype, keepdims=True)) ** 2, 0).sum(axis, keepdims=keepdims)
+    freedom = (a == a).sum(axis, keepdims=keepdims) - ddof
+    return where(freedom > 0, total / freedom, math.nan).astype(total.dtype)
+
+
+def nanstd(*arguments: Any, **keywords: Any) -> Tensor:
+    return mapped("sqrt", nanvar(*arguments, **keywords))
+
+
+def nanmax(a: TensorLike, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
+    return _unless_all_nan(_without_nan(a, -math.inf).max(axis, keepdims=keepdims), a, axis, keepdims)
+
+
+def nanmin(a: TensorLike, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
+    return _unless_all_nan(_without_nan(a, math.inf).min(axis, keepdims=keepdims), a, axis, keepdims)
+
+
+def _unless_all_nan(found: Tensor, a: Tensor, axis: Axis, keepdims: bool) -> Tensor:
+    return where((a == a).any(axis, keepdims=keepdims), found, math.nan) if a.dtype.kind in "fc" else found

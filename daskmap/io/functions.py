@@ -1,0 +1,78 @@
+"""A user's function as a source."""
+
+import pickle
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from daskmap.kernels.apply import checked, name_of
+from daskmap.kernels.arrays import moved, on_gpu
+from daskmap.program.box import Box, Slices, blocks, shape_of, within
+from daskmap.program.op import Array
+from daskmap.program.values import Origin, Source, Storage
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FunctionSource(Source):
+    function: Callable[[Slices], Array]
+    offsets: tuple[int, ...]
+
+    origin = Origin.WORKERS
+
+    @property
+    def identity(self) -> Hashable:
+        return id(self.function), self.shape, self.dtype, self.offsets
+
+    @property
+    def storage(self) -> Storage:
+        return Storage((1,) * len(self.shape), 0, copies=1, is_file=False)
+
+    @property
+    def client_bytes(self) -> int:
+        return len(self.function.pickled) if isinstance(self.function, Pickled) else 0
+
+    def snapshot(self) -> Source:
+        return replace(self, function=Pickled.of(self.function))
+
+    def cropped(self, box: Box) -> Source:
+        offsets = tuple(offset + axis.start for offset, axis in zip(self.offsets, box, strict=True))
+        return replace(self, shape=shape_of(box), offsets=offsets)
+
+    def read(self, box: Box) -> Array:
+        if all(axis.step == 1 for axis in box):
+            return self._made(box)
+        # The function is promised slices without steps. None of these spans more elements than the box has.
+        tile = np.empty(shape_of(box), self.dtype)
+        for block in blocks(box, tuple(len(a) if a.step > 1 else n for a, n in zip(box, self.shape, strict=True))):
+            span = tuple(range(axis[0], axis[-1] + 1) for axis in block)
+            tile[within(block, box)] = moved(self._made(span)[within(block, span)], gpu=False)
+        return tile
+
+    def _made(self, box: Box) -> Array:
+        slices = tuple(slice(at + axis.start, at + axis.stop) for at, axis in zip(self.offsets, box, strict=True))
+        made = self.function(slices)
+        maker = f"from_function({name_of(self.function)}), given {slices},"
+        return checked(made if on_gpu(made) else np.asarray(made), shape_of(box), self.dtype, maker)
+
+
+@dataclass(frozen=True)
+class Pickled:
+    """A function as a worker would receive it now, with copies of the variables that it refers to."""
+
+    name: str
+    pickled: bytes
+
+    @property
+    def __name__(self) -> str:
+        return self.name
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> "Pickled":
+        import cloudpickle
+
+        return cls(name_of(function), cloudpickle.dumps(function))
+
+    def __call__(self, *arguments: Any) -> Any:
+        return pickle.loads(self.pickled)(*arguments)

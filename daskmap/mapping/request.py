@@ -1,0 +1,28 @@
+"""What the mapper is asked for."""
+
+from dataclasses import dataclass
+
+from daskmap.mapping.schedule import Mapping
+from daskmap.program.box import Shape
+from daskmap.program.program import TensorId
+from daskmap.topology import Topology
+
+STRATEGIES = ("two-level", "flat", "greedy")
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """Everything besides the program on which a Schedule depends."""
+
+    topology: Topology
+    memory: int
+    strategy: str = "two-level"
+    spread: bool = False
+    effort: float = 1.0
+    to_client: bool = False
+    pins: tuple[tuple[TensorId, Mapping], ...] = ()
+    """Tensors whose step's Mapping is given."""
+    may_spill: bool = False
+    """Whether there is a place in storage for intermediate results."""
+    chunks: Shape | None = None
+    """Of the stored result, if they are settled already."""
