@@ -8,7 +8,7 @@ from numpy.typing import DTypeLike
 
 from daskmap.api.arguments import optional_dtype, refuse_out
 from daskmap.api.creation import asarray
-from daskmap.api.sparse import contracted, operand_of
+from daskmap.api.sparse import common_dtype, contracted, operand_of
 from daskmap.api.tensor import Tensor, TensorLike, mapped, view_of
 from daskmap.ops import movement, subscripts
 from daskmap.ops.networks import matmul_network, tensordot_network
@@ -43,7 +43,7 @@ def einsum(
         output = operands[-1] if len(operands) % 2 else None
         network = subscripts.parse_lists(operands[1::2], output, [view.shape for view in views])
     target = optional_dtype(dtype)
-    target = np.result_type(*(view.dtype for view in views)) if target is None else target
+    target = common_dtype(views) if target is None else target
     for position, view in enumerate(views):
         if not np.can_cast(view.dtype, target, casting):
             raise TypeError(f"einsum: operand {position} cannot be cast from {view.dtype} to {target} under {casting=}")

@@ -63,6 +63,9 @@ class Built:
     numbers: dict[Value, int]
     """The tensors of the job's assumed and pinned values, if the program has them."""
 
+    def pins(self, job: Job) -> tuple[tuple[int, Mapping], ...]:
+        return tuple((self.numbers[value], mapping) for value, mapping in job.pins)
+
 
 def build(job: Job, setting: Setting, ways: Ways | None = None) -> Built:
     def locate(source: Source) -> Layout | None:
@@ -101,8 +104,7 @@ def solve(job: Job, setting: Setting) -> tuple[Built, Solution]:
 
 def _solve(job: Job, setting: Setting) -> tuple[Built, Solution]:
     default = build(job, setting)
-    choices = tuple(choice.key for choice in default.choices)
-    pins = tuple((default.numbers[value], mapping) for value, mapping in job.pins)
+    choices, pins = tuple(choice.key for choice in default.choices), default.pins(job)
     with _lock:
         known = _solutions.get((default.program, choices, pins, setting.request))
     built = default
@@ -131,6 +133,6 @@ def _search(job: Job, default: Built, setting: Setting) -> tuple[Built, Solution
     if not job.pins:
         ways = choose_ways(default.program, default.choices, lambda w: build(job, setting, w).program, setting.request)
     built = build(job, setting, ways) if ways else default
-    request = replace(setting.request, pins=tuple((built.numbers[value], mapping) for value, mapping in job.pins))
+    request = replace(setting.request, pins=built.pins(job))
     taken = tuple(ways.get(each, 0) for each in default.choices)
     return built, Solution(built.program.structure(), taken, request, best_schedule(built.program, request), job.fuses)

@@ -15,7 +15,7 @@ from daskmap.api.wrapper import Wrapper
 from daskmap.io.opening import source_for
 from daskmap.io.sources import ArraySource, ListSource, numeric_dtype
 from daskmap.kernels.arrays import device_of, on_gpu
-from daskmap.kernels.gemm_batch.matrices import Listed, Matrices, Packed
+from daskmap.kernels.gemm_batch.matrices import Listed, Matrices, Packed, check_matrices
 from daskmap.kernels.gemm_batch.shapes import Shapes
 from daskmap.ops.joining import end_to_end
 from daskmap.program.op import DType
@@ -141,9 +141,7 @@ def matrices_of(given: BatchLike, name: str) -> Matrices:
         arrays = tuple(_array_or_tensor(each, f"{name}[{n}]") for n, each in enumerate(arrays))
     if Tensor not in map(type, arrays) and len(set(map(device_of, arrays))) == 1:
         return Listed.of(arrays, name)
-    for n, each in enumerate(arrays):
-        if each.ndim != 2:
-            raise ValueError(f"{name}[{n}] has shape {each.shape}, so it is not a matrix")
+    check_matrices(arrays, name)
     shapes = Shapes.of(np.array([each.shape for each in arrays]))
     return Packed(Tensor(end_to_end([view_of(each) for each in arrays])), shapes)
 

@@ -23,7 +23,8 @@ from daskmap.kernels.arrays import moved
 from daskmap.kernels.formula import Scalar
 from daskmap.kernels.sparse.choice import Method
 from daskmap.ops import contraction, movement
-from daskmap.ops.elementwise import astype, broadcast, elementwise
+from daskmap.ops.broadcasting import broadcast
+from daskmap.ops.elementwise import astype, elementwise
 from daskmap.ops.reduction import Axis, axes_of
 from daskmap.ops.sparse import contraction as sparse_contraction
 from daskmap.ops.sparse.entries import Mapped, Sorted, Sparse, Stored
@@ -159,16 +160,17 @@ def tensor_of(operand: View | Sparse) -> Tensor:
     return SparseTensor(operand) if isinstance(operand, Sparse) else Tensor(operand)
 
 
-def product(
-    network: Network, operands: Sequence[View | Sparse], dtype: DType | None, method: Method | None = None
-) -> Sparse:
+def common_dtype(operands: Sequence[View | Sparse]) -> DType:
+    return np.result_type(*(each.dtype for each in operands))
+
+
+def product(network: Network, operands: Sequence[View | Sparse], dtype: DType, method: Method | None = None) -> Sparse:
     """Of several sparse operands, all but one must be dense in effect."""
     sparse = {n: each for n, each in enumerate(operands) if isinstance(each, Sparse)}
     chosen, *others = [n for n, each in sparse.items() if not _is_dense_in_effect(each)] or [min(sparse)]
     if others:
         raise TypeError("this would densify a second sparse operand. Call todense() on it, or work on its .data.")
     taken = [sparse[n].dense() if n in sparse and n != chosen else each for n, each in enumerate(operands)]
-    dtype = np.result_type(*(each.dtype for each in operands)) if dtype is None else dtype
     return sparse_contraction.contract(network, taken, dtype, method)
 
 
@@ -180,6 +182,7 @@ def _is_dense_in_effect(sparse: Sparse) -> bool:
 def contracted(
     network: Network, operands: Sequence[View | Sparse], dtype: DType | None = None, optimize: Any = True
 ) -> Tensor:
+    dtype = common_dtype(operands) if dtype is None else dtype
     if len(views := [each for each in operands if isinstance(each, View)]) == len(operands):
         return Tensor(contraction.contract(network, views, dtype, optimize))
     made = product(network, operands, dtype)
@@ -203,7 +206,8 @@ def mapped(function: str, arguments: Sequence[TensorLike]) -> Tensor:
     elif function == "multiply":
         names = axis_names(len(broadcast(function, [each.shape for each in tensors])))
         terms = [names[len(names) - len(each.shape) :] for each in tensors]
-        return SparseTensor(product(resolve(terms, names, [each.shape for each in tensors]), tensors, None))
+        network = resolve(terms, names, [each.shape for each in tensors])
+        return SparseTensor(product(network, tensors, common_dtype(tensors)))
     return Tensor(elementwise(function, *(SparseTensor(x)._view if isinstance(x, Sparse) else x for x in operands)))
 
 

@@ -2,7 +2,7 @@
 
 from numpy.lib.array_utils import normalize_axis_index
 
-from daskmap.api.sparse import SparseTensor, axis_names, contracted, operand_of, product
+from daskmap.api.sparse import SparseTensor, axis_names, common_dtype, contracted, operand_of, product
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.kernels.sparse.choice import method_named
 from daskmap.ops.sparse.entries import Sparse
@@ -24,7 +24,7 @@ def ttm(t: TensorLike, u: TensorLike, mode: int, *, method: str | None = None) -
     output = (*names[:mode], rank := names[mode].upper(), *names[mode + 1 :])
     network = resolve([names, (names[mode], rank)], output, [tensor.shape, factor.shape], "ttm")
     if isinstance(tensor, Sparse):
-        return SparseTensor(product(network, [tensor, factor], None, kernel))
+        return SparseTensor(product(network, [tensor, factor], common_dtype([tensor, factor]), kernel))
     return contracted(network, [tensor, factor])
 
 

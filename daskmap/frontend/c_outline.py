@@ -8,6 +8,7 @@ from daskmap.frontend.c_source import Place, Token
 
 _NOISE = {"__restrict", "__restrict__", "__extension__"}
 _ANNOTATIONS = {"__attribute__", "__declspec", "_Alignas", "alignas", "_Pragma"}
+_CONTROL = {"if", "else", "for", "while", "do", "switch", "case", "default", "return", "goto"}
 _ASSIGNMENTS = {"=", "+=", "-=", "*=", "/=", "%=", "&=", "|=", "^=", "<<=", ">>=", "++", "--"}
 
 
@@ -78,6 +79,18 @@ def _parameters(head: Sequence[Token]) -> list[list[Token]]:
             parts[-1].append(token)
         depth += token.text == "("
     return [part for part in parts if part]
+
+
+def may_declare(statement: Sequence[Token], name: str) -> bool:
+    """Whether the name stands where a declaration would have it: after a type, and in no brackets or initialiser."""
+    depth, is_initialiser = 0, False
+    for position, (text, _) in enumerate(statement):
+        depth += (text in ("(", "[", "{")) - (text in (")", "]", "}"))
+        if not depth and text in ("=", ","):
+            is_initialiser = text == "="
+        elif text == name and position and not (depth or is_initialiser):
+            return statement[0].text not in _CONTROL
+    return False
 
 
 def name_uses(texts: Sequence[str]) -> tuple[Counter[str], dict[str, int]]:

@@ -14,7 +14,14 @@ from typing import Any
 from pycparser import c_ast
 
 from daskmap.errors import FormatError
-from daskmap.frontend.c_outline import function_around, marked_region, name_uses, visible_statements, without_extensions
+from daskmap.frontend.c_outline import (
+    function_around,
+    marked_region,
+    may_declare,
+    name_uses,
+    visible_statements,
+    without_extensions,
+)
 from daskmap.frontend.c_source import Place, Token
 from daskmap.frontend.c_trees import Trees
 
@@ -88,11 +95,15 @@ class Scope:
         return []
 
     def variable(self, name: str, horizon: int | None) -> Variable | None:
+        """If a statement that cannot be parsed may hide the declaration, its value is not trusted."""
+        may_be_hidden = False
         for number in (n for n in reversed(self._mentions[name]) if horizon is None or n < horizon):
+            statement, is_global = self._visible[number], number < self._globals
             if number not in self._known:
-                self._known[number] = dict(self._declared(self._visible[number], number < self._globals))
+                self._known[number] = dict(self._declared(statement, is_global))
             if found := self._known[number].get(name):
-                return replace(found, horizon=number + 1)
+                return replace(found, horizon=number + 1, is_steady=found.is_steady and not may_be_hidden)
+            may_be_hidden |= not (is_global or self._known[number]) and may_declare(statement, name)
         return None
 
     def _declared(self, statement: Sequence[Token], is_global: bool) -> Iterator[tuple[str, Variable]]:

@@ -106,7 +106,7 @@ class _Dual:
 
 def relax(problem: Problem, upper: float = math.inf) -> Relaxation:
     """`upper` is the cost of some choice that fits, if one is known."""
-    if any(np.isinf(term.table).all() for term in problem.costs):
+    if problem.is_forbidden:
         return Relaxation(math.inf, [np.full(size, np.inf) for size in problem.sizes], None, problem.costs)
     ceiling = 1e3 * min(problem.most_cost, upper)
     dual, costs = _Dual(problem, ceiling), problem.costs

@@ -8,7 +8,7 @@ import numpy as np
 
 from daskmap.mapping.cost import CostModel
 from daskmap.mapping.grids import Floats, Grids
-from daskmap.mapping.spaces import Space
+from daskmap.mapping.spaces import Space, cheapest_first
 from daskmap.program.items import Ints
 
 _FIRST, _FINALISTS = 64, 4
@@ -43,7 +43,7 @@ def greedy(model: CostModel, spaces: Sequence[Space], memory: float) -> list[int
             used[life.start : life.stop] -= program.tensors[tensor].nbytes / topology.devices
         grids.append(space.grids)
         guesses = space.floors + model.likely_surcharge(step, grids)
-        order = np.argsort(guesses.astype(np.float32), kind="stable")
+        order = cheapest_first(guesses)
         rows, seconds = ranked(step, np.union1d(order[:_FIRST], [space.leanest]), exact=False)
         more = order[_FIRST:][guesses[order[_FIRST:]] < seconds[0]]
         if len(more := more[: _MOST // max(len(space.grids.order), 3)]):

@@ -56,6 +56,11 @@ class Problem:
     def cost(self, choice: Choice) -> float:
         return sum(term.at(choice) for term in self.costs)
 
+    @property
+    def is_forbidden(self) -> bool:
+        """Whether some term alone rules out every choice."""
+        return any(np.isinf(term.table).all() for term in self.costs)
+
     @cached_property
     def most_cost(self) -> float:
         """Of any choice that is not forbidden."""

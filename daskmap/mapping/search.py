@@ -21,7 +21,7 @@ from daskmap.mapping.greedy import greedy
 from daskmap.mapping.grids import Floats, Grids
 from daskmap.mapping.problem import TOLERANCE, Choice, Problem, Term, merged
 from daskmap.mapping.schedule import Decider, Mapping, StepCost, fits
-from daskmap.mapping.spaces import Space
+from daskmap.mapping.spaces import Space, cheapest_first
 from daskmap.program.items import Ints
 
 
@@ -120,7 +120,7 @@ class Search:
         if self._spaces[step].grids.reuses.any():
             width *= 2
         # The scores know of the neighbours but not of memory; the space's own order is the other way round.
-        by_score = alive[np.argsort(scores[alive].astype(np.float32), kind="stable")]
+        by_score = alive[cheapest_first(scores[alive])]
         by_order = alive[: width if math.isfinite(self._memory) else width // 4]
         known = [rows[step] for rows in (*self._seeds, self.best.rows)]
         return np.unique(np.concatenate([by_score[:width], by_order, known]))

@@ -93,7 +93,7 @@ def cheapest(problem: Problem, shifted: Sequence[Term], limit: float, rlimit: in
     """
     import z3
 
-    if any(np.isinf(term.table).all() for term in problem.costs):
+    if problem.is_forbidden:
         return Verdict(None, proven=True)
     limit = min(limit, problem.most_cost) * (1 + TOLERANCE / 4)
     encoder = _Encoder(problem.sizes)

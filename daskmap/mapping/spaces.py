@@ -13,6 +13,7 @@ from daskmap.mapping.grids import Floats, Grids
 from daskmap.mapping.orders import index_lives, index_orders
 from daskmap.mapping.rounds import streams, with_depths, with_rounds, with_streaming_rounds
 from daskmap.mapping.schedule import Mapping
+from daskmap.program.items import Ints
 from daskmap.program.program import Use
 
 _FEW_GRIDS = 200
@@ -31,6 +32,11 @@ class Space:
     """The one that is likely to need least memory."""
     beyond: float
     """Least seconds of any Mapping that is not here."""
+
+
+def cheapest_first(scores: Floats) -> Ints:
+    """Scores that differ only by rounding keep their order."""
+    return np.argsort(scores.astype(np.float32), kind="stable")
 
 
 def build_spaces(model: CostModel, spread: bool, memory: float, pins: Lookup[int, Mapping], kept: int) -> list[Space]:
@@ -95,7 +101,7 @@ def _space(model: CostModel, step: int, found: Candidates, room: float, most: in
         rows = np.flatnonzero(possible & (patterns == pattern))
         for score in scores:
             best = rows if len(rows) <= most else rows[score[rows] <= np.partition(score[rows], most)[most]]
-            best = best[np.argsort(score[best].astype(np.float32), kind="stable")]
+            best = best[cheapest_first(score[best])]
             place[best] = np.minimum(place[best], np.arange(len(best)))
     ranked = np.flatnonzero(np.isfinite(place))
     kept = ranked[np.argsort(place[ranked], kind="stable")][:most]

@@ -27,8 +27,7 @@ class _Operand:
         return list(dict.fromkeys(name for name in self.names if name is not None))
 
 
-def contract(network: Network, views: Sequence[View], dtype: DType | None = None, optimize: Any = True) -> View:
-    dtype = np.result_type(*(view.dtype for view in views)) if dtype is None else dtype
+def contract(network: Network, views: Sequence[View], dtype: DType, optimize: Any = True) -> View:
     operands = [
         _Operand(view if np.can_cast(view.dtype, dtype) else astype(view, dtype), names)
         for view, names in zip(views, network.operands, strict=True)

@@ -1,10 +1,9 @@
 """Functions applied element by element, with NumPy's broadcasting and dtypes."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from daskmap.kernels.formula import Constant, Formula, Scalar
+from daskmap.ops.broadcasting import broadcast
 from daskmap.program.access import Access, Axes
 from daskmap.program.box import Shape
 from daskmap.program.expr import COMPARISONS, Expr, cast, operand, scalar
@@ -39,22 +38,6 @@ def elementwise(function: str, *arguments: View | Scalar) -> View:
 def _op(label: str, shape: Shape, kernel: Formula) -> Op:
     reads, write = tuple(map(Access.along, kernel.operands)), Write(tuple(range(len(shape))), kernel.expr.dtype)
     return Op(label, lettered(shape), reads, (write,), kernel, kind=Kind.FORMULA)
-
-
-def broadcast(function: str, shapes: Sequence[Shape]) -> Shape:
-    extents = [1] * max(map(len, shapes))
-    seen_in = [0] * len(extents)
-    for position, shape in enumerate(shapes):
-        for axis, extent in enumerate(shape, -len(shape)):
-            if extents[axis] == 1:
-                extents[axis], seen_in[axis] = extent, position
-            elif extent not in (1, extents[axis]):
-                raise ValueError(
-                    f"{function}: cannot broadcast axis {axis}, which has size {extents[axis]} in operand "
-                    f"{seen_in[axis]}, shape {shapes[seen_in[axis]]}, but size {extent} in operand {position}, "
-                    f"shape {shape}"
-                )
-    return tuple(extents)
 
 
 def astype(view: View, dtype: DType) -> View:

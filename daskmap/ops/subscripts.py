@@ -8,6 +8,7 @@ from functools import lru_cache
 from types import EllipsisType
 from typing import Any
 
+from daskmap.ops.broadcasting import agreed_extents
 from daskmap.program.box import Shape
 
 Term = tuple[str | EllipsisType, ...]
@@ -81,9 +82,10 @@ def resolve(terms: Sequence[Term], output: Term | None, shapes: Sequence[Shape],
                 f"but its subscripts {_spelt(term)!r} name {len(shape) - spare}"
             )
         operands.append(_expanded(term, spare))
+        _check_diagonals(operands[-1], shape, f"{caller}: operand {position}")
         dots = max(dots, spare)
 
-    extents = _extents(operands, shapes, caller)
+    extents = agreed_extents(operands, shapes, lambda name: f"{caller}: {_described(name)}")
     if output is None:
         counts = Counter(label for term in terms for label in term if label is not ...)
         output = (..., *sorted((name for name in counts if counts[name] == 1), key=lambda name: (len(name), name)))
@@ -102,23 +104,13 @@ def resolve(terms: Sequence[Term], output: Term | None, shapes: Sequence[Shape],
     return Network(indexed, names, tuple(extents.items()))
 
 
-def _extents(operands: Sequence[tuple[str, ...]], shapes: Sequence[Shape], caller: str) -> dict[str, int]:
-    extents: dict[str, int] = {}
-    seen_in: dict[str, int] = {}
-    for position, (names, shape) in enumerate(zip(operands, shapes, strict=True)):
-        own: dict[str, int] = {}
-        for name, extent in zip(names, shape, strict=True):
-            index = f"broadcast axis {-1 - int(name[1:])}" if name[0] == "…" and name[1:] else f"index {name!r}"
-            if own.setdefault(name, extent) != extent:
-                raise ValueError(
-                    f"{caller}: operand {position}, shape {shape}, has no diagonal along {index}: "
-                    f"its sizes are {own[name]} and {extent}"
-                )
-            if extents.get(name, 1) == 1:
-                extents[name], seen_in[name] = extent, position
-            elif extent not in (1, extents[name]):
-                raise ValueError(
-                    f"{caller}: {index} has size {extents[name]} in operand {seen_in[name]}, "
-                    f"shape {shapes[seen_in[name]]}, but size {extent} in operand {position}, shape {shape}"
-                )
-    return extents
+def _described(name: str) -> str:
+    return f"broadcast axis {-1 - int(name[1:])}" if name[0] == "…" and name[1:] else f"index {name!r}"
+
+
+def _check_diagonals(names: Sequence[str], shape: Shape, operand: str) -> None:
+    own: dict[str, int] = {}
+    for name, extent in zip(names, shape, strict=True):
+        if own.setdefault(name, extent) != extent:
+            sizes = f"its sizes are {own[name]} and {extent}"
+            raise ValueError(f"{operand}, shape {shape}, has no diagonal along {_described(name)}: {sizes}")

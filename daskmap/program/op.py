@@ -178,7 +178,7 @@ def _identity(box: Box, tile: Array) -> Array:
     return tile
 
 
-def load_op(shape: Shape, items: Items | None = None) -> Op:
+def load_op(shape: Shape, items: Items | None) -> Op:
     """An Op that writes nothing. Its Mapping only lays out the input that it reads."""
     return Op("load", lettered(shape, items=items), (Access.along(range(len(shape))),), (), _identity)
 

@@ -13,7 +13,14 @@ from daskmap.program.expr import clipped
 
 
 def clip(*arguments: Any, **keywords: Any) -> Tensor:
-    return asarray(clipped(mapped, *arguments, **keywords))
+    def bounded(function: str, a: TensorLike, bound: Any) -> TensorLike:
+        if type(bound) is int and (tensor := asarray(a)).dtype.kind in "iu":
+            # As in NumPy, a bound may lie beyond the dtype's range on the side where it has no effect.
+            limits = np.iinfo(tensor.dtype)
+            bound = max(bound, limits.min) if function == "maximum" else min(bound, limits.max)
+        return mapped(function, a, bound)
+
+    return asarray(clipped(bounded, *arguments, **keywords))
 
 
 def full_like(

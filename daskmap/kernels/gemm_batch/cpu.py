@@ -59,7 +59,7 @@ class Kernel:
         if self._groups >= 2 * _GROUPS_A_THREAD and (threads := most_threads()) > 1:
             theirs, alive = slots([0, ctypes.addressof(counters)]) + given, (counters, a, b, scaling, out)
             ask_for_help(lambda: (self._function(theirs), alive), min(threads, self._groups // _GROUPS_A_THREAD) - 1)
-        self._function(slots([_PATIENCE, ctypes.addressof(counters)]) + given)
+        self._function(ours := slots([_PATIENCE, ctypes.addressof(counters)]) + given)
         while counters[1] < self._groups:
             time.sleep(1e-5)
-            self._function(slots([_PATIENCE, ctypes.addressof(counters)]) + given)
+            self._function(ours)

@@ -1,5 +1,6 @@
 """The matrices of one operand: end to end in one array, or each in its own."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -61,11 +62,7 @@ class Listed:
         """Of plain NumPy arrays, or of CuPy arrays on one device."""
         found = (headers.of_cupy if arrays and on_gpu(arrays[0]) else headers.of_numpy)(arrays)
         examined = arrays[:1] if found.are_alike else arrays
-        for n, each in enumerate(examined):
-            if each.ndim != 2:
-                raise ValueError(f"{name}[{n}] has shape {each.shape}, so it is not a matrix")
-            if each.dtype.kind not in "biufc":
-                raise TypeError(f"{name}[{n}] has dtype {each.dtype}, which is not a number's")
+        check_matrices(examined, name)
         dtypes = {each.dtype for each in examined} or {np.dtype(float)}
         dtype = np.result_type(*dtypes)
         return cls(arrays, Shapes.of(found.extents), dtype, found.places, found.are_dense and dtypes == {dtype})
@@ -92,6 +89,14 @@ class Listed:
 
 
 Matrices = Packed | Listed
+
+
+def check_matrices(arrays: Sequence[Array], name: str) -> None:
+    for n, each in enumerate(arrays):
+        if each.ndim != 2:
+            raise ValueError(f"{name}[{n}] has shape {each.shape}, so it is not a matrix")
+        if each.dtype.kind not in "biufc":
+            raise TypeError(f"{name}[{n}] has dtype {each.dtype}, which is not a number's")
 
 
 def end_to_end(arrays: tuple[Array, ...], dtype: DType) -> Array:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from daskmap.kernels.codegen.cuda import THREADS, Launch, Source, c_type, element
 from daskmap.kernels.loops.nest import Combiner, Length, Loop, Nest, scalars_of, widened
@@ -33,6 +33,11 @@ def launch(nest: Nest, loops: Sequence[Loop]) -> Launch:
 @lru_cache(maxsize=1024)
 def source(nest: Nest, is_huge: bool) -> str:
     return str(_Generator(nest, "unsigned long long" if is_huge else "unsigned").code)
+
+
+def _place(pointer: str, node: Expr, offset: Sequence[str]) -> str:
+    """Of an operand or a store."""
+    return element(" + ".join([f"{pointer}{node.value}", *offset]), node.dtype)
 
 
 class _Generator:
@@ -99,10 +104,7 @@ class _Generator:
         self._store([each for each in nest.stores if nest.is_fold or each in per_row], "start", "is_active && !lane")
 
     def _evaluate(self, roots: Sequence[Expr], pointer: str) -> dict[Expr, str]:
-        def read(node: Expr, offset: list[str]) -> str:
-            return element(" + ".join([f"{pointer}{node.value}", *offset]), node.dtype)
-
-        return self.code.evaluate(*roots, given=self._known, read=read)
+        return self.code.evaluate(*roots, given=self._known, read=partial(_place, pointer))
 
     def _hoist(self, roots: Sequence[Expr], per_row: set[Expr]) -> None:
         self._known = self._evaluate([node for node in ordered(roots, self._known) if node in per_row], "start")
@@ -111,8 +113,7 @@ class _Generator:
         names = self._evaluate([argument for each in stores for argument in each.args], pointer)
         for each in stores:
             value, *offset = (names[argument] for argument in each.args)
-            place = element(" + ".join([f"{pointer}{each.value}", *offset]), each.dtype)
-            self.code.line(f"if ({condition}) {place} = {value};")
+            self.code.line(f"if ({condition}) {_place(pointer, each, offset)} = {value};")
 
     def _combined(self, reduction: Expr, a: str, b: str) -> str:
         total, term, result, _ = Combiner.of(reduction)

@@ -97,7 +97,7 @@ def _scatter(axis: int, x: Array, indices: Array, into: Array, target: Array) ->
     loops.run((store(0, operand(2, x.dtype), _OFFSET),), [*_indexed(axis, target, indices), x])
 
 
-def _positions(axis: int, target: Array) -> None:
+def _positions(_: int, target: Array) -> None:
     target[...] = namespace_of(target).arange(target.size, dtype=target.dtype).reshape(target.shape)
 
 
