@@ -1,15 +1,13 @@
 """The batches on which batched GEMM is measured: for each product, m, n and k."""
 
-import runpy
-from pathlib import Path
-
 import numpy as np
+from example_code import example
 
 import daskmap as dm
 from daskmap.kernels.arrays import moved
 from daskmap.kernels.transpose import contiguous
 
-INCEPTION = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "gemm_batches.py"))["INCEPTION"]
+INCEPTION = example("gemm_batches")["INCEPTION"]
 
 
 def random_sizes(count, least, most, seed=0):
@@ -21,6 +19,24 @@ def inception_sizes():
     return np.array([(width, x.side**2, x.channels) for x in INCEPTION.values() for width in x.first_widths])
 
 
+SMALL_BATCHES = {
+    "256 of 8–32": random_sizes(256, 8, 32),
+    "256 of 8–128": random_sizes(256, 8, 128),
+    "256 of 16³": random_sizes(256, 16, 16),
+}
+
+
+def shapes_of(sizes):
+    """Of the As, the Bs and the results."""
+    return [sizes[:, columns] for columns in ([0, 2], [2, 1], [0, 1])]
+
+
+def groups_of(sizes):
+    """As grouped BLAS takes a batch: an order that puts equal products together, and each group's count, m, n and k."""
+    groups, which, counts = np.unique(sizes, axis=0, return_inverse=True, return_counts=True)
+    return np.argsort(which.ravel(), kind="stable"), counts.astype(np.int32), *groups.T.astype(np.int32, order="C")
+
+
 def operands(sizes, dtype, gpu=False):
     """As, Bs and room for the results, packed."""
     rng = np.random.default_rng(0)
@@ -30,4 +46,4 @@ def operands(sizes, dtype, gpu=False):
         data = parts[0] + 1j * parts[1] if np.dtype(dtype).kind == "c" else parts[0]
         return dm.Ragged(moved(contiguous(data.astype(dtype)), gpu), shapes)
 
-    return [random(sizes[:, columns]) for columns in ([0, 2], [2, 1], [0, 1])]
+    return [random(shapes) for shapes in shapes_of(sizes)]

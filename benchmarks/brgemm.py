@@ -10,7 +10,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from common import best_seconds, geometric_mean, print_host, print_row
+from printing import geometric_mean, print_host, print_row
+from timing import best_seconds
 
 from daskmap import tpp
 from daskmap.kernels import brgemm

@@ -5,30 +5,29 @@ chunks, of `einsum` and `tensordot`, and of solving in the graph or on the clien
 """
 
 import itertools
-import runpy
 import time
 from functools import partial
-from pathlib import Path
 
 import dask
 import dask.array as da
 import distributed
 import numpy as np
-from common import best_seconds, print_host, print_row
+from example_code import example
+from printing import print_host, print_row
 from tensorly.datasets import load_indian_pines
+from timing import best_seconds
 
 import daskmap as dm
 
-EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "indian_pines.py"))
+EXAMPLE = example("indian_pines")
 CHUNKS = ("auto", (73, -1, -1), (-1, 73, -1), (37, -1, -1), (73, 73, -1))
 
 
 def by_dask(x, by_tensordot, solves_in_graph):
     def solve(gram, mttkrp):
         if solves_in_graph:
-            return da.blockwise(
-                np.linalg.solve, "ri", da.asarray(gram), "rs", mttkrp, "si", concatenate=True, dtype=float
-            ).T
+            operands = da.asarray(gram), "rs", mttkrp, "si"
+            return da.blockwise(np.linalg.solve, "ri", *operands, concatenate=True, dtype=float).T
         return np.linalg.solve(gram, mttkrp).T
 
     def settled(array):
@@ -41,9 +40,10 @@ def by_dask(x, by_tensordot, solves_in_graph):
         a = solve((b.T @ b) * (c.T @ c), np.einsum("ijr,jr->ri", xc, b))
         b = solve((a.T @ a) * (c.T @ c), np.einsum("ijr,ir->rj", xc, a))
         gram, ab = (a.T @ a) * (b.T @ b), a[:, None] * b
-        mttkrp = (
-            da.tensordot(ab, x, ((0, 1), (0, 1))) if by_tensordot else da.einsum("ijr,ijk->rk", ab, x, optimize=True)
-        )
+        if by_tensordot:
+            mttkrp = da.tensordot(ab, x, ((0, 1), (0, 1)))
+        else:
+            mttkrp = da.einsum("ijr,ijk->rk", ab, x, optimize=True)
         c = solve(gram, mttkrp := settled(mttkrp))
         a, b, c, excess = dask.compute(a, b, c, np.sum(gram * (c.T @ c)) - 2 * np.sum(mttkrp.T * c))
     return np.sqrt(1 + excess / squared_norm)

@@ -4,19 +4,17 @@ Every contender allocates its result, except that JAX's inputs and results stay 
 """
 
 import os
-import runpy
 import tempfile
-import time
-from pathlib import Path
 
 import jax
 import numexpr
 import numpy as np
-from common import best_seconds, in_a_new_process, print_host, print_row
+from fused_equations import EXAMPLES, chain
+from printing import print_host, print_row
+from timing import best_seconds, in_a_new_process, seconds_of
 
 from daskmap import tpp
 
-EXAMPLES = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "primitives.py"))
 SHAPES = [(128, 512), (1024, 1024), (4096, 4096)]
 
 
@@ -32,10 +30,6 @@ def layer_norm(xp, x, scale, shift):
     centred *= scale
     centred += shift
     return centred
-
-
-def chain(xp, x, y):
-    return xp.tanh(x * y + 0.5) * x - y
 
 
 def numexpr_softmax(x):
@@ -80,17 +74,12 @@ def race(function, equation, parameters, by_numexpr, arrays):
 
 
 def first_call(name):
-    """Seconds to dispatch and call, in a process that has yet to load LLVM."""
+    """Seconds to dispatch and call, in a process that has compiled nothing yet."""
     x = np.ones((100, 100), np.float32)
-    equations = {
-        key: (equation, parameters, arrays) for key, (_, equation, parameters, _, arrays) in cases(x.shape).items()
-    }
-    equation, parameters, arrays = (equations | {"GEMM, bias and GELU": (EXAMPLES["mlp_layer"], {}, [x, x, x[0]])})[
-        name
-    ]
-    start = time.perf_counter()
-    tpp.dispatch(equation, *arrays, **parameters)(*arrays)
-    return time.perf_counter() - start
+    equations = {key: (equation, options, arrays) for key, (_, equation, options, _, arrays) in cases(x.shape).items()}
+    equations["GEMM, bias and GELU"] = EXAMPLES["mlp_layer"], {}, [x, x, x[0]]
+    equation, parameters, arrays = equations[name]
+    return seconds_of(lambda: tpp.dispatch(equation, *arrays, **parameters)(*arrays))
 
 
 def main():

@@ -86,9 +86,8 @@ def trial(client, seed, directory):
     arrays = [rng.integers(-3, 4, shape).astype(float) for shape in shapes]
     kinds, into = rng.choice(list(INPUTS), len(arrays)), rng.choice(["client", "workers", "Zarr"])
     client.wait_for_workers(WORKERS, timeout=60)
-    tensor = program(
-        dm, *(INPUTS[k](a, directory / str(n)) for n, (k, a) in enumerate(zip(kinds, arrays, strict=True)))
-    )
+    inputs = [INPUTS[kind](each, directory / str(n)) for n, (kind, each) in enumerate(zip(kinds, arrays, strict=True))]
+    tensor = program(dm, *inputs)
     output, options = directory / "result.zarr", {"spread": True}
 
     def planned():
@@ -117,9 +116,8 @@ def trial(client, seed, directory):
         result, seconds = run()
     client.unregister_worker_plugin(Assassin.name)
     budget = ", tight budget" * ("memory" in options)
-    description = (
-        f"{name} of {', '.join(kinds)} into {into}{budget}; {tasks[victim].name} task {victim} of {len(tasks)}"
-    )
+    blow = f"{tasks[victim].name} task {victim} of {len(tasks)}"
+    description = f"{name} of {', '.join(kinds)} into {into}{budget}; {blow}"
     is_right, count = np.array_equal(result, program(np, *arrays)), sum("left the cluster" in str(w) for w in caught)
     return Trial(description, is_right, (directory / "killed").exists(), count, fault_free, seconds)
 

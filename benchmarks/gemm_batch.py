@@ -4,41 +4,28 @@ MKL's arguments are built once, with products of equal sizes in one group, and i
 """
 
 import ctypes
-import importlib.metadata
 from functools import partial
 
 import numpy as np
-from batches import inception_sizes, operands, random_sizes
-from common import best_seconds, print_host, print_row
-from threadpoolctl import threadpool_limits
+from batches import SMALL_BATCHES, groups_of, inception_sizes, operands, random_sizes
+from mkl_library import ROW_MAJOR, load_mkl, on_threads
+from printing import print_host, print_row
+from timing import best_seconds
 
 import daskmap as dm
 from daskmap.kernels.arrays import address
 from daskmap.kernels.contraction import Contract
 from daskmap.prepared import GemmBatch
 
-CASES = {
-    "256 of 8–32": random_sizes(256, 8, 32),
-    "256 of 8–128": random_sizes(256, 8, 128),
-    "256 of 16³": random_sizes(256, 16, 16),
-    "4,096 of 2–8": random_sizes(4096, 2, 8),
-    "Inception": inception_sizes(),
-}
-ROW_MAJOR, AS_STORED = 101, 111
-
-
-def load_mkl():
-    (library,) = (file for file in importlib.metadata.files("mkl") if file.name.startswith("libmkl_rt.so"))
-    return ctypes.CDLL(str(library.locate()))
+CASES = SMALL_BATCHES | {"4,096 of 2–8": random_sizes(4096, 2, 8), "Inception": inception_sizes()}
+AS_STORED = 111
 
 
 def mkl_call(mkl, sizes, a, b, c):
-    groups, which, counts = np.unique(sizes, axis=0, return_inverse=True, return_counts=True)
-    order, (m, n, k) = np.argsort(which.ravel(), kind="stable"), groups.T.astype(np.int32, order="C")
+    order, counts, m, n, k = groups_of(sizes)
     a_at, b_at, c_at = (np.array([address(each[number]) for number in order]) for each in (a, b, c))
     stored, one, zero = np.full(len(m), AS_STORED, np.int32), np.ones(len(m), c.dtype), np.zeros(len(m), c.dtype)
-    arguments = [ROW_MAJOR, stored, stored, m, n, k, one, a_at, k, b_at, n, zero, c_at, n]
-    arguments += [len(m), counts.astype(np.int32)]
+    arguments = [ROW_MAJOR, stored, stored, m, n, k, one, a_at, k, b_at, n, zero, c_at, n, len(m), counts]
     function = getattr(mkl, f"cblas_{'sdcz'['fdFD'.index(c.dtype.char)]}gemm_batch")
     return partial(function, *(x if isinstance(x, int) else x.ctypes.data_as(ctypes.c_void_p) for x in arguments))
 
@@ -82,8 +69,7 @@ def main():
     print_host()
     mkl = load_mkl()
     for threads in (1, 2):
-        with threadpool_limits(threads):
-            mkl.MKL_Set_Num_Threads(threads)
+        with on_threads(mkl, threads):
             peers = "MKL, ratio", "NumPy loop, ratio", "loop over `GemmBatch` from lists", "loop over `gemm_batch`"
             print_row(f"{threads} thread", "dtype", "GFLOP/s", *peers, heading=True)
             for name, sizes in CASES.items():

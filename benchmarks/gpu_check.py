@@ -35,9 +35,8 @@ def main():
         print("# GPU check", file=report)
         for title, arguments in PARTS.items():
             print(f"{title} ...", flush=True)
-            done = subprocess.run(
-                [sys.executable, *arguments], cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-            )
+            command = [sys.executable, *arguments]
+            done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
             failed += [title] * bool(done.returncode and title != ADVICE_ONLY)
             print(f"\n## {title}{': FAILED' * (title in failed)}\n\n```\n{done.stdout.decode()}```", file=report)
     print(f"Wrote {path}.")

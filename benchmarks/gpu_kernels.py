@@ -4,7 +4,7 @@ import timeit
 from unittest import mock
 
 import cupy
-from common import print_row
+from printing import print_row
 
 from daskmap.kernels.arrays import finish_work
 from daskmap.kernels.contraction import Contract, cutensor

@@ -1,21 +1,13 @@
 """Generated CUDA kernels beside `cupy.fuse`, plain CuPy and cuBLAS. Needs a GPU."""
 
-import argparse
-import runpy
-from pathlib import Path
-
 import cupy
 import numpy as np
-from common import print_row
-from cupyx.profiler import benchmark
+from fused_equations import EXAMPLES, chain
+from gpu_start import gpu_name, is_small_run
+from gpu_timing import kernel_seconds
+from printing import print_row
 
 from daskmap import tpp
-
-EXAMPLES = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "primitives.py"))
-
-
-def chain(xp, x, y):
-    return xp.tanh(x * y + 0.5) * x - y
 
 
 def softmax(x):
@@ -48,16 +40,14 @@ def race(name, kernel, arrays, *peers):
     for peer in peers:
         expected = peer(*arrays).get()  # Long float32 sums differ by their order, in proportion to the largest.
         np.testing.assert_allclose(kernel(*arrays).get(), expected, rtol=0, atol=1e-3 * np.abs(expected).max())
-    ours, *theirs = (benchmark(f, arrays, n_repeat=20, n_warmup=3).gpu_times.min() for f in (kernel, *peers))
+    ours, *theirs = (kernel_seconds(f, arrays, repeats=20, warmups=3) for f in (kernel, *peers))
     print_row(name, f"{ours * 1e3:.3f}", *(float(each / ours) for each in theirs))
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--small", action="store_true", help="tiny sizes, to see that it runs")
-    is_small = parser.parse_args().small
+    is_small = is_small_run(__doc__)
     shape, sizes = ((8, 160), (32,)) if is_small else ((8192, 4096), (32, 128, 512, 2048))
-    print(cupy.cuda.runtime.getDeviceProperties(0)["name"].decode(), end="\n\n")
+    print(gpu_name(), end="\n\n")
     rng = cupy.random.default_rng(0)
     x, y = rng.standard_normal((2, *shape), np.float32)
     print_row(f"float32, {shape[0]} × {shape[1]}", "daskmap, ms", "CuPy, ratio", "cupy.fuse, ratio", heading=True)
@@ -76,10 +66,8 @@ def main():
     finish = fuse(lambda total, bias: cupy.maximum(total + bias, 0))
     for size in sizes:
         a, b = rng.standard_normal((2, 16, size, size), np.float32)
-        batch, long_a = (
-            tpp.Batch(tpp.Tile((size, size))),
-            cupy.ascontiguousarray(a.transpose(1, 0, 2)).reshape(size, -1),
-        )
+        batch = tpp.Batch(tpp.Tile((size, size)))
+        long_a = cupy.ascontiguousarray(a.transpose(1, 0, 2)).reshape(size, -1)
         race(
             f"{size}³",
             tpp.dispatch(lambda a, b, bias: tpp.relu(tpp.brgemm(a, b) + bias), batch, batch, a[0, 0]),

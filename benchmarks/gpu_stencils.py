@@ -1,11 +1,10 @@
 """AN5D's kernel by degree, beside its model's prediction; then the paper's 21 stencils, tuned. Needs a GPU."""
 
-import argparse
-
 import cupy
 import numpy as np
-from common import print_row
-from cupyx.profiler import benchmark
+from gpu_start import gpu_name, is_small_run
+from gpu_timing import kernel_seconds
+from printing import print_row
 from stencils_in_c import BENCHMARKS
 
 import daskmap as dm
@@ -25,7 +24,7 @@ class Race:
         out, kernel = sweep(x), sweep._sweep.kernel
         self._expected = out.get() if self._expected is None else self._expected
         assert np.array_equal(out.get(), self._expected)
-        measured = benchmark(lambda: sweep(x, out=out), n_repeat=3, n_warmup=1).gpu_times.min()
+        measured = kernel_seconds(lambda: sweep(x, out=out), repeats=3, warmups=1)
         predicted = predicted_seconds(kernel.domain, x.shape, self._steps, kernel.configuration, kernel.gpu)
         return kernel.configuration, *(float(x.size * self._steps / 1e9 / each) for each in (measured, predicted))
 
@@ -35,12 +34,10 @@ def spelt(configuration):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--small", action="store_true", help="tiny sizes, to see that it runs")
-    is_small = parser.parse_args().small
+    is_small = is_small_run(__doc__)
     shapes, steps = ({2: (9, 40)}, 2) if is_small else ({2: (16384,) * 2, 3: (512,) * 3}, 240)
     by_degree = {"j2d5pt": (1, 2)} if is_small else {"j2d5pt": (1, 2, 3, 4, 6, 8, 10, 12, 16), "star3d1r": range(1, 7)}
-    print(cupy.cuda.runtime.getDeviceProperties(0)["name"].decode())
+    print(gpu_name())
     columns = "degree", "block", "span", "Gcell/s", "predicted"
     for name, degrees in by_degree.items():
         print()

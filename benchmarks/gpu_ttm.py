@@ -1,10 +1,9 @@
 """Times the three sparse kernels on a GPU, then trains the GPU's tree and writes it into the package."""
 
-import argparse
-
 import cupy
 import numpy as np
-from common import print_row
+from gpu_start import gpu_name, is_small_run
+from printing import print_row
 from sparse_tensors import as_array, random_entries
 from train_ttm import timed, train, write
 
@@ -29,14 +28,15 @@ def race(nonzeros, ranks, cases):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--small", action="store_true", help="only shows that it runs, and writes nothing")
-    is_small = parser.parse_args().small
-    print(name := cupy.cuda.runtime.getDeviceProperties(0)["name"].decode(), end="\n\n")
+    is_small = is_small_run(__doc__)
+    print(name := gpu_name(), end="\n\n")
     race(*((2000, [16], CASES[-1:]) if is_small else (10_000_000, [16, 64], CASES)))
     print()
     tree = train(name, *((2, 1000) if is_small else (180, 4_000_000)), gpu=True)
-    write(tree, gpu=True) if not is_small else print("\nNot written:", tree.root)
+    if is_small:
+        print("\nNot written:", tree.root)
+    else:
+        write(tree, gpu=True)
 
 
 if __name__ == "__main__":

@@ -14,8 +14,8 @@ import dask.array as da
 import distributed
 import numpy as np
 import zarr
-from common import print_host, print_row
 from cubed.runtime.create import create_executor
+from printing import print_host, print_row
 
 import daskmap as dm
 
@@ -98,9 +98,8 @@ def main():
     only = tuple(parser.parse_args().only or [""])
     print_host()
     rate = in_memory_rate()
-    print(
-        f"Operands: {16 * N * N / (WORKERS * LIMIT):.1f} × the cluster's memory. In memory: {rate / 1e9:.0f} GFLOP/s.\n"
-    )
+    share = 16 * N * N / (WORKERS * LIMIT)
+    print(f"Operands: {share:.1f} × the cluster's memory. In memory: {rate / 1e9:.0f} GFLOP/s.\n")
     print_row("", "s", "share of the in-memory rate", "workers", heading=True)
     with tempfile.TemporaryDirectory() as temporary:
         directory, probe = Path(temporary), np.random.default_rng(2).random(N)

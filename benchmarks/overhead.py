@@ -3,21 +3,17 @@
 import statistics
 import subprocess
 import sys
-import time
 
 import numpy as np
-from common import print_host, print_row
+from printing import print_host, print_row
+from timing import seconds_of
 
 import daskmap as dm
 
 
 def median_milliseconds(repeats):
     a, b = np.random.default_rng(0).random((2, 64, 64))
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        (dm.asarray(a) @ dm.asarray(b)).compute()
-        times.append(time.perf_counter() - start)
+    times = [seconds_of(lambda: (dm.asarray(a) @ dm.asarray(b)).compute()) for _ in range(repeats)]
     return 1e3 * statistics.median(times)
 
 

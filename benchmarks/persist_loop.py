@@ -6,9 +6,9 @@ import time
 
 import numpy as np
 import psutil
-from common import print_host, print_row
 from distributed import Client
 from distributed.deploy.subprocess import SubprocessCluster
+from printing import print_host, print_row
 
 import daskmap as dm
 

@@ -4,8 +4,9 @@ import itertools
 import math
 
 import numpy as np
-from common import geometric_mean, print_row
-from programs import DIMAGE, OURS, REGIMES, N, chain, options
+from printing import geometric_mean, print_row
+from programs import DIMAGE, OURS, N, chain
+from regimes import FREE, REGIMES, options
 
 import daskmap as dm
 from daskmap.mapping.lower_bound import least_words
@@ -16,11 +17,8 @@ SMALL_FACTORS = [2, 3, 4, 6, 8, 9, 12, 16, 18, 24, 27, 32, 36, 48, 54, 64, 72, 9
 
 def against_the_bound():
     regimes = list(REGIMES)[1:]
-    print_row(
-        "bytes between nodes / bound",
-        *(f"{r}: {column}" for r in regimes for column in ("mean", "worst")),
-        heading=True,
-    )
+    headings = (f"{regime}: {column}" for regime in regimes for column in ("mean", "worst"))
+    print_row("bytes between nodes / bound", *headings, heading=True)
     ratios = {
         (name, regime): [
             dm.plan(*chain(*shape), **options(regime, nodes)).inter_node_bytes / (8 * least_words(shape, nodes))
@@ -38,29 +36,23 @@ def adding_a_node():
     print_row("1 to 128 nodes", "steps at which the time grew", "with free tasks", heading=True)
     for name, shape in SHAPES.items():
         counts = []
-        for figures in ({}, {"task_seconds": 0, "latency": 0}):
-            times = [
-                dm.plan(*chain(*shape), machine=dm.Machine(nodes, 8, **figures)).seconds for nodes in range(1, 129)
-            ]
+        for figures in ({}, FREE):
+            machines = (dm.Machine(nodes, 8, **figures) for nodes in range(1, 129))
+            times = [dm.plan(*chain(*shape), machine=machine).seconds for machine in machines]
             counts.append(sum(after > before * (1 + 1e-5) for before, after in itertools.pairwise(times)))
         print_row(name, *counts)
 
 
 def ratios(pairs):
     """Of the bytes between nodes and of the time, each summed over the pairs of a baseline's plan and ours."""
-    theirs, ours = (
-        np.sum([(p.inter_node_bytes, p.seconds) for p in side], axis=0) for side in zip(*pairs, strict=True)
-    )
+    theirs, ours = np.sum([[(plan.inter_node_bytes, plan.seconds) for plan in pair] for pair in pairs], axis=0)
     return [1.0 if a == b else a / b if b else math.inf for a, b in zip(theirs, ours, strict=True)]
 
 
 def against_the_baselines(regime):
     columns = list(itertools.product((16, 128), ("flat", "greedy")))
-    print_row(
-        f"baseline / two-level, {regime}",
-        *(f"{s}, {n}×8: {what}" for n, s in columns for what in ("bytes", "time")),
-        heading=True,
-    )
+    headings = (f"{strategy}, {nodes}×8: {what}" for nodes, strategy in columns for what in ("bytes", "time"))
+    print_row(f"baseline / two-level, {regime}", *headings, heading=True)
     rows, plans = [], []
     for name, build in (DIMAGE | OURS).items():
         for nodes, strategy in columns:

@@ -4,8 +4,10 @@ import resource
 import sys
 import time
 
-from common import in_a_new_process, print_host, print_row
-from programs import DIMAGE, OURS, REGIMES, N, chain, options, random_program, tensor_network
+from printing import print_host, print_row
+from programs import DIMAGE, OURS, N, chain, random_program, tensor_network
+from regimes import REGIMES, options
+from timing import in_a_new_process
 
 import daskmap as dm
 
@@ -20,11 +22,8 @@ def plan_once(name, regime):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     start = time.perf_counter()
     plan = dm.plan(*(PROGRAMS | GROWTH)[name](), memory=MEMORY.get(name), **options(regime, 128))
-    return (
-        time.perf_counter() - start,
-        plan.gap,
-        (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024,
-    )
+    seconds = time.perf_counter() - start
+    return seconds, plan.gap, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024
 
 
 def main(names):

@@ -109,15 +109,3 @@ OURS = {
     "random, 20 Ops": lambda: random_program(20),
     "random, 100 Ops": lambda: random_program(100),
 }
-
-REGIMES = {
-    "default": ({}, False),
-    "spread": ({}, True),
-    "spread, free tasks": ({"task_seconds": 0, "latency": 0}, True),
-}
-"""Figures for the machine, and `spread`. With free tasks only bytes and flops count, as under MPI."""
-
-
-def options(regime, nodes, devices=8):
-    figures, spread = REGIMES[regime]
-    return {"machine": dm.Machine(nodes, devices, **figures), "spread": spread}

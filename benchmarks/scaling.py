@@ -3,8 +3,9 @@
 from pathlib import Path
 
 import matplotlib.pyplot as plt
-from common import print_row
+from printing import print_row
 from programs import chain
+from regimes import FREE
 from summa import summa_seconds
 
 import daskmap as dm
@@ -13,7 +14,6 @@ from daskmap.topology import Rates
 
 SIZE = 131_072
 NODES = [1, 2, 4, 8, 16, 32, 64, 128]
-FREE = {"task_seconds": 0, "latency": 0}
 
 
 def bound_seconds(nodes):
@@ -37,9 +37,8 @@ def main():
     }
     gpus = [8 * nodes for nodes in NODES]
     costs = [plan._summary.schedule.costs[0] for plan in spread]
-    limit = next(
-        n for n, c in zip(gpus, costs, strict=True) if c.scheduler_seconds > max(c.compute_seconds, c.transfer_seconds)
-    )
+    is_limited = [cost.scheduler_seconds > max(cost.compute_seconds, cost.transfer_seconds) for cost in costs]
+    limit = gpus[is_limited.index(True)]
 
     print_row("predicted seconds", *gpus, heading=True)
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "daskmap"}

@@ -10,19 +10,19 @@ import argparse
 import warnings
 from functools import partial
 
-from common import (
+from contractions import (
     case,
     check_against_dask,
-    geometric_mean,
-    print_host,
-    print_row,
+    named,
     resident_arrays,
-    screen,
+    single_cuts,
     spell,
     time_dask,
     time_daskmap,
+    two_fastest,
 )
 from namespaces import enter_a_namespace, link_bytes, two_nodes
+from printing import geometric_mean, print_host, print_row
 
 import daskmap as dm
 from daskmap.runtime.calibration import calibrate
@@ -43,10 +43,9 @@ def counted(run):
 
 def fastest_dask(client, case, chunkings, repeats):
     """Seconds, MB and cuts. Operands are made anew for each run, as Dask keeps the copies that a run has fetched."""
-    screened = [(t, cuts, method) for cuts in chunkings for method, t in screen(client, case, cuts).items()]
     runs = [
         (*counted(partial(time_dask, client, case, method, resident_arrays(case, cuts))), spell(cuts))
-        for _, cuts, method in sorted(screened, key=lambda entry: entry[0])[:2]
+        for cuts, method in two_fastest(client, case, chunkings)
         for _ in range(repeats)
     ]
     return min(runs)
@@ -85,10 +84,9 @@ def main():
         columns = "case", "run", "s", "predicted s", "MB counted", "MB planned", "square / this", "best / this"
         print_row(*columns, heading=True)
         ratios = {}
-        for each in (each for each in CASES if each.name in arguments.cases or not arguments.cases):
+        for each in named(CASES, arguments.cases):
             square = fastest_dask(client, each, [dict.fromkeys(each.extents, 2)], arguments.repeats)
-            swept = [{index: parts} for index in each.extents for parts in (2, 4)]
-            best = min(fastest_dask(client, each, swept, arguments.repeats), square)
+            best = min(fastest_dask(client, each, single_cuts(each), arguments.repeats), square)
             print_row(each.name, "dask.array, square", square[0], "", square[1], "", "", "")
             print_row("", f"dask.array, best: {best[2]}", best[0], "", best[1], "", "", "")
             for name, run in daskmap_runs(client, each, machine, arguments.repeats).items():

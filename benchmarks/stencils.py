@@ -6,8 +6,9 @@ import sys
 import time
 
 import numpy as np
-from common import geometric_mean, print_host, print_row
+from printing import geometric_mean, print_host, print_row
 from stencils_in_c import BENCHMARKS
+from timing import seconds_of
 
 import daskmap as dm
 from daskmap.kernels.threads import most_threads
@@ -80,9 +81,7 @@ def by_pystencils(benchmark, x, steps):
 
 def seconds(run):
     time.sleep(0.1)  # OpenMP's threads spin for a while after their work.
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
+    return seconds_of(run)
 
 
 def race(benchmark, rounds):

@@ -66,9 +66,8 @@ class Benchmark:
         indices, indent = "ijk"[: self.rank], "    " * (self.rank + 2)
 
         def cell(offset):
-            subscripts = (
-                index + f" {'+-'[by < 0]} {abs(by)}" * bool(by) for index, by in zip(indices, offset, strict=True)
-            )
+            shifts = (f" {'+-'[by < 0]} {abs(by)}" if by else "" for by in offset)
+            subscripts = map(add, indices, shifts)
             return _Text("A[t % 2]" + "".join(f"[{each}]" for each in subscripts))
 
         formula = self.formula(cell, lambda number: _Text(f"{np.float32(number)!s}f"), lambda x: _Text(f"sqrt({x})"))

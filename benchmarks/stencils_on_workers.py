@@ -4,7 +4,8 @@ import dask
 import dask.array as da
 import distributed
 import numpy as np
-from common import print_host, print_row, timed
+from cluster_timing import timed
+from printing import print_host, print_row
 from stencils_in_c import BENCHMARKS
 
 import daskmap as dm
@@ -17,10 +18,12 @@ DEPTHS = (1, 10, 25, 50, 100)
 def stepped(block, steps):
     """The outer cells stay, which is right at the grid's edge and is trimmed elsewhere."""
     block, (rows, columns) = block.copy(), block.shape
+
+    def shifted(by):
+        return block[1 + by[0] : rows - 1 + by[0], 1 + by[1] : columns - 1 + by[1]]
+
     for _ in range(steps):
-        block[1:-1, 1:-1] = BENCHMARK.formula(
-            lambda by: block[1 + by[0] : rows - 1 + by[0], 1 + by[1] : columns - 1 + by[1]]
-        )
+        block[1:-1, 1:-1] = BENCHMARK.formula(shifted)
     return block
 
 

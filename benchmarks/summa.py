@@ -1,5 +1,6 @@
 """2D SUMMA (van de Geijn and Watts, 1997) as a baseline for one product on nodes of 8 devices."""
 
+import itertools
 from dataclasses import replace
 
 from daskmap.mapping.cost import CostModel
@@ -8,16 +9,12 @@ from daskmap.mapping.cost import CostModel
 def summa_seconds(plan):
     """In the same model: the fastest 2D grid on every GPU, with as few panels along k as fit."""
     schedule = plan._summary.schedule
-    model, nodes = (CostModel(plan._origin.structure, schedule.topology, False), len(schedule.topology.node_sizes))
+    model, nodes = CostModel(plan._origin.structure, schedule.topology, False), len(schedule.topology.node_sizes)
+    node_grids = [(n, nodes // n, 1) for n in range(1, nodes + 1) if nodes % n == 0]
+    device_grids = [(d, 8 // d, 1) for d in (1, 2, 4, 8)]
     mappings = (
-        replace(
-            schedule.mappings[0], nodes=(n, nodes // n, 1), devices=(d, 8 // d, 1), rounds=(1, 1, 2**panels), even=even
-        )
-        for n in range(1, nodes + 1)
-        if nodes % n == 0
-        for d in (1, 2, 4, 8)
-        for panels in range(8)
-        for even in (False, True)
+        replace(schedule.mappings[0], nodes=outer, devices=inner, rounds=(1, 1, 2**panels), even=even)
+        for outer, inner, panels, even in itertools.product(node_grids, device_grids, range(8), (False, True))
     )
     costs = (model.evaluate([mapping])[0] for mapping in mappings)
     return min((cost.seconds for cost in costs if cost.peak_bytes <= schedule.memory), default=float("nan"))

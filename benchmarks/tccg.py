@@ -12,20 +12,10 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from common import (
-    best_seconds,
-    case,
-    check_against_dask,
-    geometric_mean,
-    print_host,
-    print_row,
-    resident_arrays,
-    screen,
-    spell,
-    time_dask,
-    time_daskmap,
-)
+from contractions import case, check_against_dask, resident_arrays, screen, spell, time_dask, time_daskmap
+from printing import geometric_mean, print_host, print_row
 from threadpoolctl import threadpool_limits
+from timing import best_seconds
 
 import daskmap as dm
 from daskmap.kernels.contraction import Contract

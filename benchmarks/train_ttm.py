@@ -8,10 +8,11 @@ from functools import partial
 
 import msgspec
 import numpy as np
-from common import best_seconds, host_name, print_row
+from printing import host_name, print_row
 from sklearn.tree import DecisionTreeRegressor
 from sparse_tensors import SPREADS, as_array, random_entries
 from threadpoolctl import threadpool_limits
+from timing import best_seconds
 
 from daskmap.kernels.arrays import finish_work, moved
 from daskmap.kernels.sparse import choice

@@ -7,7 +7,6 @@ compressed for the mode. SciPy and pydata sparse have one thread, so they race o
 import argparse
 import ctypes
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
@@ -15,16 +14,17 @@ import numpy as np
 import pandas
 import scipy.sparse
 import sparse
-from common import best_seconds, print_host, print_row
-from gemm_batch import load_mkl
+from mkl_library import ROW_MAJOR, load_mkl, on_threads
+from printing import print_host, print_row
 from sparse_tensors import random_entries
 from threadpoolctl import threadpool_limits
+from timing import best_seconds, seconds_of
 
 import daskmap as dm
 from daskmap.prepared import Ttm
 
 NONZEROS, MODE_LENGTH = 2_000_000, 10_000
-ROW_MAJOR, AS_STORED, GENERAL = 101, 10, 20
+AS_STORED, GENERAL = 10, 20
 
 
 class Description(ctypes.Structure):
@@ -44,12 +44,6 @@ def mkl_call(mkl, matrix, u, out):
     return partial(getattr(mkl, f"mkl_sparse_{letter}_mm"), *arguments)
 
 
-def once(function):
-    start = time.perf_counter()
-    function()
-    return time.perf_counter() - start
-
-
 def race(mkl, mean, dtype):
     rng = np.random.default_rng(0)
     coords, values, shape = random_entries(rng, NONZEROS, mean, "Poisson", 3, MODE_LENGTH, dtype)
@@ -58,14 +52,13 @@ def race(mkl, mean, dtype):
     listed = sparse.COO(coords, values, shape)
     for rank in (16, 64):
         u, unsorted = rng.random((MODE_LENGTH, rank), dtype), scipy.sparse.coo_array((values, tuple(coords)), shape)
-        first = once(lambda: Ttm(unsorted, 2)(u))  # noqa: B023
+        first = seconds_of(lambda: Ttm(unsorted, 2)(u))  # noqa: B023
         product = Ttm(unsorted, 2)
         ours, theirs = product(u), product(u).data
         theirs.fill(0)
         ratios = []
         for threads in (1, 2):
-            with threadpool_limits(threads):
-                mkl.MKL_Set_Num_Threads(threads)
+            with on_threads(mkl, threads):
                 calls = partial(product, u, out=ours), mkl_call(mkl, matrix, u, theirs)
                 ratios.append(best_seconds(*calls, rounds=5, pause=0.25 * (threads > 1)))
         with threadpool_limits(1):

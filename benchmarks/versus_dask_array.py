@@ -11,19 +11,20 @@ import time
 import warnings
 
 import dask
-from common import (
+from cluster_timing import on_gpus
+from contractions import (
     case,
     check_against_dask,
-    geometric_mean,
-    on_gpus,
-    print_host,
-    print_row,
+    named,
     resident_arrays,
     screen,
+    single_cuts,
     spell,
     time_dask,
     time_daskmap,
+    two_fastest,
 )
+from printing import geometric_mean, print_host, print_row
 
 import daskmap as dm
 from daskmap.kernels.arrays import finish_work, namespace
@@ -49,11 +50,10 @@ GPU_CASES = [
 
 def sweep(client, case):
     """dask.array's two best (cuts, method): each index in 2 and in 4, and, for matrices, each pair and all in 2."""
-    tried = [{index: parts} for index in case.extents for parts in (2, 4)]
-    if all(len(term) == 2 for term in case.terms):
+    tried = single_cuts(case)
+    if case.has_only_matrices:
         tried += [dict.fromkeys(each, 2) for each in (*itertools.combinations(case.extents, 2), case.extents)]
-    times = [(seconds, cuts, method) for cuts in tried for method, seconds in screen(client, case, cuts).items()]
-    return [entry[1:] for entry in sorted(times, key=lambda entry: entry[0])[:2]]
+    return two_fastest(client, case, tried)
 
 
 def raw_gemm_seconds(client, size):
@@ -104,18 +104,8 @@ def main():
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     print_host()
-    print_row(
-        "case",
-        "daskmap",
-        "first call",
-        "from Dask's chunks",
-        "dask.array, automatic",
-        "ratio",
-        "dask.array, tuned",
-        "ratio",
-        "tuned as",
-        heading=True,
-    )
+    peers = "dask.array, automatic", "ratio", "dask.array, tuned", "ratio", "tuned as"
+    print_row("case", "daskmap", "first call", "from Dask's chunks", *peers, heading=True)
     ratios, notes = [], []
     cases, cluster = CASES, {"devices_per_node": 2, "threads_per_worker": 1}
     if arguments.gpu:
@@ -123,10 +113,9 @@ def main():
         dask.config.set({"array.backend": "cupy"})
         notes.append("Targets: 1.5× dask.array as a geometric mean, and 90% of the raw rate.")
     with dm.local_cluster(**cluster) as client:
-        for each in (each for each in cases if each.name in arguments.cases or not arguments.cases):
-            ours, first, own_chunks, auto, (tuned, *how) = measure(
-                client, each, arguments.repeats, not arguments.no_sweep
-            )
+        for each in named(cases, arguments.cases):
+            measured = measure(client, each, arguments.repeats, tune=not arguments.no_sweep)
+            ours, first, own_chunks, auto, (tuned, *how) = measured
             print_row(each.name, ours, first, own_chunks, auto, auto / ours, tuned, tuned / ours, ", ".join(how))
             ratios.append((auto / ours, tuned / ours))
             if each.name == "matmul":

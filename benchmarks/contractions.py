@@ -1,24 +1,19 @@
-"""What the benchmarks share: timing on a cluster, dask.array's side of each case, and printing."""
+"""A contraction as a case to race: its operands, each side's way to run it, and the search for dask.array's best."""
 
-import gc
 import math
-import multiprocessing
-import platform
 import string
-import time
-import timeit
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 
 import dask
 import dask.array as da
 import distributed
 import numpy as np
 import opt_einsum
+from cluster_timing import on_gpus, timed
 
 import daskmap as dm
-from daskmap.kernels.arrays import finish_work, moved
+from daskmap.kernels.arrays import moved
 
 
 @dataclass(frozen=True)
@@ -32,6 +27,10 @@ class Case:
     def terms(self):
         return list(dict.fromkeys(term for each in self.outputs for term in each.partition("->")[0].split(",")))
 
+    @property
+    def has_only_matrices(self):
+        return all(len(term) == 2 for term in self.terms)
+
     def shape(self, term):
         return tuple(self.extents[index] for index in term)
 
@@ -43,6 +42,11 @@ class Case:
 def case(name, *outputs, size=None, **extents):
     indices = sorted(set("".join(outputs)) & set(string.ascii_letters))
     return Case(name, outputs, {index: extents.get(index, size) for index in indices})
+
+
+def named(cases, names):
+    """All of them if no name is given."""
+    return [each for each in cases if each.name in names or not names]
 
 
 def _by_matmul(subscripts, *operands):
@@ -58,7 +62,7 @@ def dask_methods(case):
         "opt_einsum": lambda *arguments: opt_einsum.contract(*arguments, backend="dask"),
         "da.einsum": lambda *arguments: da.einsum(*arguments, optimize=True),
     }
-    return methods | ({"da.matmul": _by_matmul} if all(len(term) == 2 for term in case.terms) else {})
+    return methods | ({"da.matmul": _by_matmul} if case.has_only_matrices else {})
 
 
 def resident_arrays(case, cuts=None):
@@ -75,37 +79,9 @@ def resident_arrays(case, cuts=None):
     return arrays
 
 
-def on_gpus():
-    return dask.config.get("array.backend") == "cupy"
-
-
-def timed(client, persist, wait):
-    """The results are gone from the cluster on return: Dask would not compute the same keys again."""
-    gc.collect()
-    before = set(client.who_has())
-    start = time.perf_counter()
-    results = persist()
-    wait(results)
-    if on_gpus():  # dask.array's tasks end while their kernels still run. Both sides pay for this call.
-        client.run(finish_work, True)
-    seconds = time.perf_counter() - start
-    for future in distributed.futures_of(results):
-        if future.status == "error":
-            future.result()
-    results = future = None
-    gc.collect()
-    while set(client.who_has()) - before:
-        time.sleep(0.02)
-    time.sleep(0.1)  # Workers free the memory a moment later.
-    return seconds
-
-
 def time_dask(client, case, method, arrays, timeout=None):
-    return timed(
-        client,
-        lambda: dask.persist(*case.results(dask_methods(case)[method], arrays)),
-        lambda r: distributed.wait(r, timeout),
-    )
+    einsum, wait = dask_methods(case)[method], partial(distributed.wait, timeout=timeout)
+    return timed(client, lambda: dask.persist(*case.results(einsum, arrays)), wait)
 
 
 def time_daskmap(client, case, operands, **options):
@@ -125,6 +101,16 @@ def screen(client, case, cuts):
     return times
 
 
+def single_cuts(case):
+    return [{index: parts} for index in case.extents for parts in (2, 4)]
+
+
+def two_fastest(client, case, chunkings):
+    """dask.array's finalists, each as its cuts and its method."""
+    times = [(seconds, cuts, method) for cuts in chunkings for method, seconds in screen(client, case, cuts).items()]
+    return [entry[1:] for entry in sorted(times, key=lambda entry: entry[0])[:2]]
+
+
 def check_against_dask(case, arrays, operands, **options):
     """Both sides compute the same thing: their results agree along a random direction."""
     theirs = case.results(dask_methods(case)["opt_einsum"], arrays)
@@ -136,46 +122,3 @@ def check_against_dask(case, arrays, operands, **options):
 
 def spell(cuts):
     return " ".join(f"{index}/{parts}" for index, parts in cuts.items())
-
-
-def geometric_mean(values):
-    return float(np.exp(np.mean(np.log(list(values)))))
-
-
-def host_name():
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    return next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
-
-
-def print_host():
-    print(f"{host_name()}, {dask.system.CPU_COUNT} cores; dask {dask.__version__}, NumPy {np.__version__}\n")
-
-
-def print_row(*cells, heading=False):
-    print(
-        "| " + " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True
-    )
-    if heading:
-        print("|" + "---|" * len(cells))
-
-
-def best_seconds(*functions, rounds=7, least=0.02, pause=0.0):
-    """The shortest time of one call of each. They take turns, each for at least that many seconds a round."""
-    counts = []
-    for function in functions:
-        function()
-        counts.append(math.ceil(least / timeit.timeit(function, number=1)))
-
-    def timed(function, count):
-        time.sleep(pause)
-        return timeit.timeit(function, number=count) / count
-
-    times = [list(map(timed, functions, counts)) for _ in range(rounds)]
-    return np.min(times, axis=0).tolist()
-
-
-def in_a_new_process(function, *arguments):
-    """So that nothing is cached, and imports count."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()

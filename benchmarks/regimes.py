@@ -1,0 +1,13 @@
+"""The machines and options under which programs are planned."""
+
+import daskmap as dm
+
+FREE = {"task_seconds": 0, "latency": 0}
+"""With free tasks only bytes and flops count, as under MPI, and small work is cut as finely as large work."""
+REGIMES = {"default": ({}, False), "spread": ({}, True), "spread, free tasks": (FREE, True)}
+"""Figures for the machine, and `spread`."""
+
+
+def options(regime, nodes):
+    figures, spread = REGIMES[regime]
+    return {"machine": dm.Machine(nodes, 8, **figures), "spread": spread}
