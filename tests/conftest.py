@@ -1,3 +1,5 @@
+"""The settings and fixtures of the whole suite."""
+
 import atexit
 import os
 import shutil
@@ -5,11 +7,13 @@ import tempfile
 
 import dask.config
 import pytest
+from clusters import own_cluster
 from hypothesis import HealthCheck, settings
-from support import Place, own_cluster
+from places import TILINGS, Place
 from targets import device  # noqa: F401
 
 import daskmap as dm
+from daskmap.api import execution
 
 # Unless told otherwise, each idle worker takes a twentieth of a core.
 os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"
@@ -53,7 +57,25 @@ def place(request):
     return Place(machine=None if request.param == "alone" else dm.Machine(3, 2))
 
 
-@pytest.fixture(params=[(1, 1), (2, 2), (1, 5), (3, [3, 1, 2])], ids=str)
+@pytest.fixture(params=TILINGS, ids=str)
 def tiling(request):
     """Several tilings, run in-process."""
     return Place(machine=dm.Machine(*request.param))
+
+
+@pytest.fixture
+def spy(monkeypatch):
+    """Gives a list that gets the positional arguments of each later call of a module's function."""
+
+    def watch(module, name):
+        calls, function = [], getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *given, **more: calls.append(given) or function(*given, **more))
+        return calls
+
+    return watch
+
+
+@pytest.fixture
+def runs(spy):
+    """The arguments of each execution. The second is its program."""
+    return spy(execution, "execute")

@@ -3,10 +3,11 @@
 import math
 
 import numpy as np
+from arrays import sample
 from hypothesis import strategies as st
-from support import sample
 
 import daskmap as dm
+from benchmarks.regimes import FREE
 
 EXTENTS = st.sampled_from([0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7, 8, 9, 12, 13])
 DTYPES = st.sampled_from(["bool", "uint8", "int32", "int64", "float64", "float64", "complex128"])
@@ -17,8 +18,7 @@ LARGEST = 3000
 def machines(draw):
     nodes = draw(st.integers(1, 5))
     sizes = draw(st.integers(1, 4) | st.lists(st.integers(1, 4), min_size=nodes, max_size=nodes))
-    # Without a cost for tasks and exchanges, plans are cut as finely as large work would be.
-    overheads = draw(st.sampled_from([{}, {"task_seconds": 0, "latency": 0}]))
+    overheads = draw(st.sampled_from([{}, FREE]))
     return dm.Machine(nodes, sizes, **overheads)
 
 
@@ -115,23 +115,3 @@ def programs(draw, most_steps=7):
             pool.append((t, a))
     results = [pool[-1], *draw(st.lists(st.sampled_from(pool), max_size=2))]
     return [t for t, _ in results], [a for _, a in results]
-
-
-@st.composite
-def contractions(draw):
-    """Arguments for the local kernel, with operands in any order in memory, and NumPy's answer."""
-    extents = draw(
-        st.lists(st.sampled_from([1, 2, 3, 5, 26]), min_size=1, max_size=5).filter(lambda e: math.prod(e) < 60_000)
-    )
-    dtype = draw(st.sampled_from(["float64", "float64", "float32", "complex64", "complex128", "int64"]))
-    indices = st.sampled_from(range(len(extents)))
-    operands = tuple(tuple(draw(st.lists(indices, max_size=4, unique=draw(st.integers(0, 5)) > 0))) for _ in range(2))
-    present = draw(st.permutations(sorted({*operands[0], *operands[1]})))
-    output = tuple(present[: draw(st.integers(0, len(present)))])
-    arrays = []
-    for axes in operands:
-        order = draw(st.permutations(range(len(axes))))
-        padded = sample(tuple(extents[axes[axis]] + draw(st.sampled_from([0, 0, 1])) for axis in order), dtype)
-        arrays.append(padded.transpose(np.argsort(order))[(*(slice(extents[index]) for index in axes), ...)])
-    expected = np.einsum(arrays[0], operands[0], arrays[1], operands[1], output)
-    return tuple(map(range, extents)), operands, output, arrays, np.asarray(expected)

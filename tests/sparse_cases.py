@@ -2,10 +2,8 @@
 
 import numpy as np
 import scipy.sparse
+from arrays import sample
 from hypothesis import strategies as st
-from support import assert_as_planned, assert_same, sample
-
-import daskmap as dm
 
 METHODS = ["hierarchical", "unfolded", "coordinate"]
 
@@ -52,17 +50,3 @@ def tensors(draw, dtypes=("float64", "float32")):
 
 def by_numpy(dense, u, mode):
     return np.moveaxis(np.tensordot(dense, u, (mode, 0)), -1, mode)
-
-
-def check(place, tensors, expected, *, spreads=True, **options):
-    """As `Place.check`, for results that may be sparse."""
-    plan = dm.plan(*tensors, into="client", **place.options | options)
-    run = plan.run()
-    for tensor, actual, wanted in zip(tensors, run.results, expected, strict=True):
-        assert (tensor.shape, tensor.dtype) == (wanted.shape, wanted.dtype)
-        assert_same(actual.todense()[()] if isinstance(actual, dm.SparseArray) else actual, wanted)
-    assert_as_planned(plan, run)
-    assert run.peak_bytes <= plan.peak_bytes + 1024  # Each result is padded to a line of the cache.
-    if spreads and (place.client or (place.machine and place.machine != dm.Machine(1, 1))):
-        assert run.devices_used > 1
-    return run

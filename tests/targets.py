@@ -1,4 +1,4 @@
-"""The devices that generated kernels are tested on, and arrays that notice a stray access."""
+"""The devices that generated kernels are tested on. Their arrays notice a stray access."""
 
 import ctypes
 import importlib.util
@@ -19,6 +19,7 @@ DEVICES = [
     *(pytest.param(name, marks=pytest.mark.slow) for name in ("AVX2", "NEON")),
     *(pytest.param(name, marks=pytest.mark.gpu) for name in GPUS),
 ]
+needs_gpu = pytest.mark.skipif(not GPUS, reason="no CUDA device")
 _MARGIN = 0x5A
 
 
@@ -38,6 +39,8 @@ class Device:
     def put(self, array, slack=0):
         """A copy here whose rows are `slack` elements further apart than they need be."""
         array = np.asarray(array)
+        if not array.size:
+            return moved(array, self.gpu)
         *outer, columns = array.shape
         if self.gpu:
             wide = np.full((*outer, (columns + slack) * array.itemsize), _MARGIN, np.uint8).view(array.dtype)

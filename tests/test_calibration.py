@@ -1,14 +1,16 @@
 import json
-from pathlib import Path
 
 import dask
 import pytest
-from support import Place, seq
+from arrays import seq
+from paths import GOLDEN
+from places import Place
+from plans import schedule_of
 
 import daskmap as dm
 from daskmap.cli import main
 
-GOLDEN = Path(__file__).parent / "golden" / "calibration-v1.json"
+VERSION_1 = GOLDEN / "calibration-v1.json"
 SIZES = {"nodes": 2, "devices_per_node": 4, "device_memory": 68_000_000_000}
 RATES = {
     "flop_rate": 45e12,
@@ -22,21 +24,21 @@ RATES = {
 
 
 def edited(tmp_path, **changes):
-    (path := tmp_path / "machine.json").write_text(json.dumps(json.loads(GOLDEN.read_text()) | changes))
+    (path := tmp_path / "machine.json").write_text(json.dumps(json.loads(VERSION_1.read_text()) | changes))
     return path
 
 
 def test_version_1_loads_and_any_figure_can_be_replaced():
-    assert dm.Machine.load(GOLDEN) == dm.Machine(**SIZES, **RATES)
-    assert dm.Machine.load(str(GOLDEN), nodes=128, latency=0) == dm.Machine(
+    assert dm.Machine.load(VERSION_1) == dm.Machine(**SIZES, **RATES)
+    assert dm.Machine.load(str(VERSION_1), nodes=128, latency=0) == dm.Machine(
         **SIZES | RATES | {"nodes": 128, "latency": 0}
     )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_it_loads_as_windows_saves_it(tmp_path, encoding):
-    (tmp_path / "machine.json").write_text(GOLDEN.read_text(), encoding, newline="\r\n")
-    assert dm.Machine.load(tmp_path / "machine.json") == dm.Machine.load(GOLDEN)
+    (tmp_path / "machine.json").write_text(VERSION_1.read_text(), encoding, newline="\r\n")
+    assert dm.Machine.load(tmp_path / "machine.json") == dm.Machine.load(VERSION_1)
 
 
 def test_unequal_nodes_cannot_be_multiplied(tmp_path):
@@ -71,8 +73,8 @@ def test_the_configured_calibration_gives_its_speeds_to_a_cluster_of_any_size(cl
     with dask.config.set({"daskmap.calibration": edited(tmp_path, gpu=False)}):
         assert dm.Machine.from_client(client) == dm.Machine.from_client(client, **RATES)
         planned = dm.plan(dm.matmul(seq(9, 9), seq(9, 9)), client=client)
-    assert planned._summary.schedule.topology == dm.Machine.from_client(client, **RATES)._topology
-    with dask.config.set({"daskmap.calibration": GOLDEN}), pytest.raises(ValueError, match="of GPU workers"):
+    assert schedule_of(planned).topology == dm.Machine.from_client(client, **RATES)._topology
+    with dask.config.set({"daskmap.calibration": VERSION_1}), pytest.raises(ValueError, match="of GPU workers"):
         dm.Machine.from_client(client)
 
 
@@ -81,7 +83,7 @@ def test_a_measured_machine_runs_programs(client, tmp_path, capsys):
     path = tmp_path / "machine.json"
     assert main(["calibrate", client.scheduler.address, "-o", str(path)]) == 0
     assert "2 nodes × 2 devices: CPU workers over tcp" in capsys.readouterr().out
-    assert json.loads(path.read_text()).keys() == json.loads(GOLDEN.read_text()).keys()
+    assert json.loads(path.read_text()).keys() == json.loads(VERSION_1.read_text()).keys()
     Place(client, dm.Machine.load(path)).check(dm.matmul(seq(9, 9), seq(9, 9)), seq(9, 9) @ seq(9, 9))
 
 

@@ -1,6 +1,5 @@
 """On real Dask workers, under Dask's default configuration."""
 
-import gc
 import os
 import time
 
@@ -9,10 +8,16 @@ import dask.array as da
 import numpy as np
 import pytest
 import threadpoolctl
+from arrays import assert_same, sample, seq
+from boxes import ones
+from clusters import held, task_names
 from distributed import Client, get_task_stream
-from support import Place, assert_as_planned, assert_same, eventually, sample, seq
+from places import Place, assert_as_planned
+from plans import tasks_of
+from waiting import eventually
 
 import daskmap as dm
+from benchmarks.regimes import FREE
 
 A, B = sample((301, 211)), sample((211, 257))
 
@@ -42,7 +47,7 @@ def test_dasks_own_logs_agree_with_the_plan_on_first_and_second_runs(client):
         assert plan.inter_node_bytes > 0 < plan.intra_node_bytes
         assert len(stream.data) == plan.task_count
         for record in stream.data:
-            assert record["worker"] == addresses[plan._origin.graph.tasks[record["key"][2]].device]
+            assert record["worker"] == addresses[tasks_of(plan)[record["key"][2]].device]
         assert_as_planned(plan, run)
         assert_same(run.results[0].compute(), A @ B @ B.T)
 
@@ -51,7 +56,7 @@ def test_dasks_own_logs_agree_with_the_plan_on_first_and_second_runs(client):
 def test_bytes_are_as_planned_while_the_active_memory_manager_drops_copies(client):
     def slow_on_the_last_box(slices):
         time.sleep(5 * (slices[0].stop == 8))
-        return np.ones([s.stop - s.start for s in slices])
+        return ones(slices)
 
     shared = dm.asarray(seq(1, 50)).persist(client=client)
     tall = dm.from_function(slow_on_the_last_box, (8, 1), float)
@@ -94,7 +99,7 @@ def test_used_in_takes_computed_tensors_views_and_symbols(cluster):
 
 
 def test_used_in_gives_up_copies_that_do_not_fit():
-    machine = dm.Machine(2, 2, task_seconds=0, latency=0)
+    machine = dm.Machine(2, 2, **FREE)
     a, b = dm.asarray(sample((64, 64))), dm.asarray(sample((64, 64), seed=1))
     options = {"machine": machine, "spread": True, "memory": 40_000}
     kept = dm.persist(a, b, used_in=a @ b, **options)
@@ -146,17 +151,13 @@ def test_small_work_is_one_task_for_each_step_on_one_device(client):
 
 
 def test_dropping_tensors_frees_their_tiles(cluster):
-    def held():
-        gc.collect()
-        return {key for keys in cluster.client.has_what().values() for key in keys}
-
-    before = held()
+    before = held(cluster.client)
     kept = dm.matmul(A, B).persist(**cluster.options)
     dm.wait(kept)
-    eventually(lambda: len(held() - before) == 4)
+    eventually(lambda: len(held(cluster.client) - before) == 4)
     (kept + 1).compute(spread=True)
     del kept
-    eventually(lambda: not held() - before)
+    eventually(lambda: not held(cluster.client) - before)
 
 
 def test_what_cannot_run_is_refused_before_any_task(client, client_1x3):
@@ -249,6 +250,6 @@ def test_a_short_program_on_one_device_is_one_task(client):
     for made in (dm.compute(*program(dm.asarray(x)), client=client), dm.compute(*kept)):
         for actual, expected in zip(made, program(x), strict=True):
             assert_same(actual, expected)
-    assert "daskmap:small program" in client.run_on_scheduler(lambda dask_scheduler: list(dask_scheduler.task_prefixes))
+    assert "daskmap:small program" in task_names(client)
     with pytest.raises(np.linalg.LinAlgError, match=r"(?s)Singular.*raised in step 3 \(solve\)"):
         np.linalg.solve(0 * (dm.asarray(x.T) @ x), x.T).compute(client=client)

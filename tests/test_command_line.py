@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zarr
-from support import assert_same, sample
+from arrays import assert_same, sample
+from clusters import task_names
+from paths import EXAMPLES, ROOT
 
 import daskmap as dm
 from daskmap.cli import main
 
 PLAN = 'plan "ik,kj->ij" i=65536 j=65536 k=65536 --nodes 16 --devices 8'
-ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture
@@ -52,9 +53,7 @@ def test_run_writes_the_einsum_of_files_here_and_on_a_cluster(daskmap, client):
     line = f'run "ik,kj" s.tns b.zarr -o c.zarr --overwrite --spread --scheduler {client.scheduler.address}'
     assert daskmap(line) == (0, "Wrote c.zarr: shape (3, 10), float64\n", "")
     assert_same(zarr.open("c.zarr")[:], sample((20, 10))[[19, 0, 0]] * [[2], [0], [-1]])
-    assert any(
-        "sparse" in name for name in client.run_on_scheduler(lambda dask_scheduler: list(dask_scheduler.task_prefixes))
-    )
+    assert any("sparse" in name for name in task_names(client))
 
 
 @pytest.mark.parametrize(
@@ -111,7 +110,7 @@ def test_a_wheel_and_a_git_url_each_install_a_typed_package_that_runs_the_main_j
     (wheel,) = tmp_path.glob("*.whl")
     assert {"daskmap/py.typed", "daskmap/kernels/sparse/trees/cpu.json"} <= set(zipfile.ZipFile(wheel).namelist())
     for name in ("mp2.py", "water.npz"):
-        (tmp_path / name).write_bytes((ROOT / "examples" / name).read_bytes())
+        (tmp_path / name).write_bytes((EXAMPLES / name).read_bytes())
     for source in (wheel, f"git+{ROOT.as_uri()}"):
         run(*pip, "install", source)
         assert run(python, "-c", "import daskmap; print(daskmap.__file__)").startswith(str(tmp_path))

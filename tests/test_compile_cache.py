@@ -2,10 +2,10 @@ import os
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
+from paths import EXAMPLES, GOLDEN
 from targets import AVX2
 
 from daskmap.kernels.codegen import cpu, slots
@@ -53,7 +53,7 @@ def test_each_processor_has_its_own_entries(folder):
 
 @pytest.mark.slow
 def test_processes_that_start_together_share_a_cache(folder):
-    example = [sys.executable, Path(__file__).parents[1] / "examples" / "primitives.py"]
+    example = [sys.executable, EXAMPLES / "primitives.py"]
     processes = [subprocess.Popen(example, env=os.environ, stdout=subprocess.DEVNULL) for _ in range(3)]
     assert [process.wait() for process in processes] == [0] * 3
     entries = {entry: entry.stat().st_mtime_ns for entry in folder.iterdir()}
@@ -80,4 +80,4 @@ def test_the_generated_cuda_is_the_golden_one():
     x = operand(0, FLOAT32)
     stores = [store(1, x / Expr("sum", FLOAT32, (x * x,), (1,)))]
     nest = nest_of(stores, [Loop(9, (400, 400), False), Loop(100, (4, 4), True)], is_fold=False)
-    assert cuda.source(nest, is_huge=False) == (Path(__file__).parent / "golden" / "normalise.cu").read_text()
+    assert cuda.source(nest, is_huge=False) == (GOLDEN / "normalise.cu").read_text()

@@ -12,8 +12,8 @@ import h5py
 import numpy as np
 import pytest
 import zarr
+from paths import GOLDEN, ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CODE = {page.name: "\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text())) for page in PAGES}
 PAIRS = {
@@ -30,7 +30,7 @@ PAIRS = {
 @pytest.mark.parametrize("name", [name for name, code in CODE.items() if code and name != "README.md"])
 def test_the_code_of_a_page_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    shutil.copy(ROOT / "tests" / "golden" / "calibration-v1.json", "machine.json")
+    shutil.copy(GOLDEN / "calibration-v1.json", "machine.json")
     zarr.create_array("a.zarr", data=np.ones((4, 3)))
     with h5py.File("b.h5", "w") as file:
         file["integrals"] = np.ones((3, 2))

@@ -10,8 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from arrays import seq
+from clusters import extra_worker, own_cluster
 from distributed import Client, LocalCluster
-from support import eventually, own_cluster, seq
+from waiting import eventually
 
 import daskmap as dm
 from daskmap.cli import main
@@ -59,24 +61,16 @@ def test_workers_without_this_daskmap_are_named_and_runs_are_refused(capsys, tmp
     shutil.copytree(Path(dm.__file__).parent, tmp_path / "old" / "daskmap")
     (tmp_path / "old" / "daskmap" / "release.py").write_text("VERSION = '0.0.1'")
     cases = {"none": ("daskmap is missing", "has no daskmap"), "old": ("has daskmap 0.0.1",) * 2}
-    options = ["--no-nanny", "--nthreads", "1", "--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"]
     with (
         LocalCluster(n_workers=0, dashboard_address="127.0.0.1:0") as cluster,
         contextlib.closing(Client(cluster, set_as_default=False)) as client,
     ):
         for name, (finding, refusal) in cases.items():
-            command = [sys.executable, "-m", "dask", "worker", client.scheduler.address, *options]
-            with subprocess.Popen(
-                command, env=os.environ | {"PYTHONPATH": str(tmp_path / name)}, cwd=tmp_path
-            ) as worker:
-                try:
-                    client.wait_for_workers(1, timeout=60)
-                    assert main(["doctor", client.scheduler.address]) == 1
-                    assert finding in capsys.readouterr().out
-                    with pytest.raises(dm.DaskmapError, match=refusal):
-                        dm.sum(seq(9)).compute(client=client)
-                finally:
-                    worker.kill()
+            with extra_worker(client, env=os.environ | {"PYTHONPATH": str(tmp_path / name)}, cwd=tmp_path):
+                assert main(["doctor", client.scheduler.address]) == 1
+                assert finding in capsys.readouterr().out
+                with pytest.raises(dm.DaskmapError, match=refusal):
+                    dm.sum(seq(9)).compute(client=client)
             eventually(lambda: not client.nthreads())
 
 
@@ -84,11 +78,11 @@ HOST = Host(Cuda(13000, 13020, 2), Links(True, ("mlx5_0:1",), True, True), ("cup
 FAST = ("cuda_ipc/cuda", "rc_mlx5/mlx5_0:1")
 
 
-def findings(protocol="ucx", lanes=FAST, uuids="abc", host=HOST, scheduler=None, is_dask_cuda=True):
+def findings(protocol="ucx", lanes=FAST, uuids="abc", host=HOST, scheduler=None):
     """Of two GPU workers on one node, and one on another."""
     workers = {
         f"{protocol}://{n}": WorkerFacts(
-            Description(str(n), node, node, (0,), 1, None, is_dask_cuda, uuid and Gpu(uuid, "H100", 2**36), None),
+            Description(str(n), node, node, (0,), 1, None, True, uuid and Gpu(uuid, "H100", 2**36), None),
             host,
             has_pool=True,
             spins=False,

@@ -6,29 +6,19 @@ import opt_einsum
 import pytest
 import tensorly
 import xarray
+from arrays import assert_same, sample
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Place, assert_same, sample
+from places import Place
 from tensorly.decomposition import parafac, tucker
 
 import daskmap as dm
 import daskmap.tensorly
-from daskmap.api import execution
 
 A, B, CUBE, V = sample((6, 5)), sample((4, 5), "int32"), sample((4, 5, 6), "complex128"), sample((5,), "float32")
 SQUARE = A.T @ A + np.eye(5)
 HOLED = np.where(A > 1, np.nan, A) * np.r_[np.nan, np.ones(4)]
 SKIPPING = np.nansum, np.nanprod, np.nanmean, np.nanstd, np.nanmax, np.nanmin
-
-
-@pytest.fixture
-def runs(monkeypatch):
-    """The programs that have been run."""
-    programs, execute = [], execution.execute
-    monkeypatch.setattr(
-        execution, "execute", lambda *given, **more: programs.append(given[1]) or execute(*given, **more)
-    )
-    return programs
 
 
 CALLS = {
@@ -203,5 +193,5 @@ def test_tensorlys_decompositions_run_with_their_defaults_on_ours(decompose, alg
     expected = decompose(NOISE, 3 if decompose is parafac else [3] * 3, n_iter_max=4).to_tensor()
     with tensorly.backend_context(daskmap.tensorly.backend), tensorly.tenalg.backend_context(algebra):
         made = decompose(dm.asarray(NOISE), 3 if decompose is parafac else [3] * 3, n_iter_max=4)
-    assert max(len(program.steps) for program in runs) < 8
+    assert max(len(program.steps) for _, program, *_ in runs) < 8
     assert_same(np.round(made.to_tensor(), 8), np.round(expected, 8))

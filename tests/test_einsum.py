@@ -3,7 +3,10 @@ import itertools
 import numpy as np
 import opt_einsum
 import pytest
-from support import Place, data_lines, labels_of, sample, seq
+from arrays import sample, seq
+from paths import data_lines
+from places import Place
+from plans import labels_of
 
 import daskmap as dm
 

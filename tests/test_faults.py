@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 import weakref
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from types import SimpleNamespace
@@ -18,13 +17,18 @@ import dask.array as da
 import numpy as np
 import pytest
 import zarr
+from arrays import assert_same, sample
+from boxes import count, logged, ones
+from clusters import has_spilled, held, own_cluster
 from distributed import Client, LocalCluster
+from plans import tasks_of
 from sparse_cases import scattered
-from stencil_cases import by_numpy
-from support import assert_same, eventually, own_cluster, sample
+from stencil_answers import by_numpy
+from waiting import eventually
 
 import daskmap as dm
 from benchmarks.faults import PATIENT, WORKERS, Assassin, trial
+from benchmarks.regimes import FREE
 from daskmap.runtime import housekeeping
 from daskmap.runtime.keys import key_of
 from daskmap.runtime.lineage import DEPTH
@@ -51,28 +55,8 @@ def kill_one(client):
     eventually(lambda: address not in client.nthreads())
 
 
-def held(client):
-    gc.collect()
-    return {key for keys in client.has_what().values() for key in keys}
-
-
-def logged(directory, seconds=0):
-    """Ones, whose making leaves a file for each box."""
-
-    def make(slices):
-        (directory / f"{slices[0].start}-{time.time_ns()}").touch()
-        time.sleep(seconds)
-        return np.ones([each.stop - each.start for each in slices])
-
-    return make
-
-
 def once(condition, action, *arguments):
     threading.Thread(target=lambda: [eventually(condition), action(*arguments)]).start()
-
-
-def count(directory):
-    return len(list(directory.iterdir()))
 
 
 @pytest.mark.slow
@@ -89,9 +73,9 @@ def test_a_stencil_goes_on_from_its_surviving_rounds(options, tmp_path):
         return (u[-1, 0] + u[0, 1]) / 2
 
     client, x = options["client"], sample((90, 70))
-    machine = dm.Machine.from_client(client, task_seconds=0, latency=0, flop_rate=1e6)
+    machine = dm.Machine.from_client(client, flop_rate=1e6, **FREE)
     plan = dm.plan(dm.stencil(update, x, 40, "periodic"), into="client", machine=machine, **options)
-    kernels = [number for number, task in enumerate(plan._origin.graph.tasks) if task.name == "compute"]
+    kernels = [number for number, task in enumerate(tasks_of(plan)) if task.name == "compute"]
     assert len(kernels) >= 3 * WORKERS
     client.register_plugin(Assassin(kernels[len(kernels) // 2], tmp_path / "mark"))
     with pytest.warns(RuntimeWarning, match="left the cluster"):
@@ -184,7 +168,7 @@ def test_a_task_that_keeps_killing_workers_stops_the_run(options, tmp_path):
         if slices[0].start == 0:
             (tmp_path / str(os.getpid())).touch()
             os.kill(os.getpid(), signal.SIGKILL)
-        return np.ones(slices[0].stop - slices[0].start)
+        return ones(slices)
 
     with pytest.raises(dm.WorkerLost, match="3 workers died in turn during the same load task of step 1"):
         dm.from_function(deadly, 4000, float).sum().compute(**options)
@@ -329,8 +313,8 @@ def test_dropping_a_tensor_that_is_still_being_made_cancels_its_run(cluster, tmp
 def test_no_cycle_keeps_a_dropped_tensor_alive(cluster, memory):
     gc.disable()
     try:
-        ones = dm.from_function(lambda box: np.ones(box[0].stop - box[0].start), 400_001, float)
-        value = weakref.ref(dm.exp(ones).sum().persist(memory=memory, **cluster.options)._view.value)
+        x = dm.from_function(ones, 400_001, float)
+        value = weakref.ref(dm.exp(x).sum().persist(memory=memory, **cluster.options)._view.value)
         assert value() is None
     finally:
         gc.enable()
@@ -371,9 +355,7 @@ def test_runs_that_do_not_fit_together_take_turns():
         workers = client.run(os.getpid)
         assert list(pool.map(work, [1.0, 2.0, 3.0, 4.0])) == [2400 * v * (v + 1) for v in (1, 2, 3, 4)]
         assert client.run(os.getpid) == workers
-        assert not any(
-            client.run(lambda dask_worker: dask_worker.data.cumulative_metrics["disk-write", "count"]).values()
-        )
+        assert not has_spilled(client)
 
 
 def test_a_persist_loop_leaves_no_trail(cluster):

@@ -1,13 +1,14 @@
 """Chains of elementwise steps and reductions as one kernel, and as part of a contraction's task."""
 
 import sys
-import tracemalloc
 
 import numpy as np
 import pytest
+from allocations import with_peak
+from arrays import assert_same, sample
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same, labels_of, sample
+from plans import labels_of, tasks_of
 
 import daskmap as dm
 from daskmap.kernels import formula
@@ -127,10 +128,7 @@ def test_a_chain_takes_no_memory_but_its_results(dtype):
     x = sample((1100, 1000), dtype)
     tensor = gelu(dm.asarray(x) / 4)
     tensor.compute()
-    tracemalloc.start()
-    result = tensor.compute()
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+    result, peak = with_peak(tensor.compute)
     assert peak < 1.15 * x.nbytes
     assert_same(result, gelu(x / 4))
 
@@ -148,7 +146,7 @@ def test_a_chain_runs_in_the_task_of_the_product_before_it(function, place):
     a, b = sample((4000, 6)) / 4, sample((6, 6)) / 4
     tensor = function(*dm.persist(a, b, **place.options))
     devices = place.check(tensor, function(a, b)).devices_used
-    tasks = dm.plan(tensor, into="client", **place.options)._origin.graph.tasks
+    tasks = tasks_of(dm.plan(tensor, into="client", **place.options))
     assert sum(task.name == "compute" for task in tasks) == devices
 
 

@@ -6,10 +6,11 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from arrays import assert_same, sample
+from batch_cases import assert_all_same, operands
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same, sample
-from targets import GPUS
+from targets import GPUS, needs_gpu
 from threadpoolctl import threadpool_limits
 
 import daskmap as dm
@@ -28,36 +29,18 @@ extents = st.integers(0, 20) | st.integers(0, 140)
 sizes = st.lists(st.tuples(extents, extents, extents), max_size=6)
 
 
-def operands(sizes, dtype="float64", transposes=(False, False)):
-    """As, Bs and Cs as they are stored, and the products."""
-    a, b, c = (
-        [sample((size[rows], size[columns]), dtype, seed=3 * n + rows + columns) for n, size in enumerate(sizes)]
-        for rows, columns in ((0, 2), (2, 1), (0, 1))
-    )
-    stored = ([x.T.copy() for x in xs] if turned else xs for xs, turned in zip((a, b), transposes, strict=True))
-    return *stored, c, [x @ y for x, y in zip(a, b, strict=True)]
-
-
 def pairs_of(sizes):
     table = np.array(sizes, np.int64).reshape(-1, 3)
     return Pairs(Shapes.of(table[:, [0, 2]]), Shapes.of(table[:, [2, 1]]))
 
 
 def placed(device, matrices, form):
-    def put(x, slack=0):
-        return device.put(x, slack) if x.size else moved(x, device.gpu)
-
+    put = device.put
     if form == "packed":
         ragged = dm.Ragged.pack(matrices)
         return dm.Ragged(put(ragged.data), ragged.shapes)
     forms = [lambda x: put(x, 3), lambda x: put(x.T).T, lambda x: put(x[::-1])[::-1]]
     return [forms[n % 3](x) if form == "mixed" else put(x.repeat(2, 1))[:, ::2] for n, x in enumerate(matrices)]
-
-
-def assert_all_same(actual, expected):
-    assert len(actual) == len(expected)
-    for ours, theirs in zip(actual, expected, strict=True):
-        assert_same(moved(ours, gpu=False), theirs)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -91,7 +74,7 @@ def test_every_block_of_registers_and_every_edge_is_right(device, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not GPUS, reason="no CUDA device")
+@needs_gpu
 @pytest.mark.parametrize("threads", tiling.THREAD_COUNTS)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_each_tile_shape_and_heuristic_is_right_on_a_gpu(dtype, threads, monkeypatch):
@@ -240,7 +223,7 @@ def test_a_pickled_batch_outlives_its_original(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not GPUS, reason="no CUDA device")
+@needs_gpu
 def test_a_batch_refuses_arrays_of_another_gpu_than_the_current_one(monkeypatch):
     a = moved(np.ones((2, 3, 3)), gpu=True)
     batch = GemmBatch(a, a)
@@ -327,10 +310,9 @@ def test_a_ragged_is_a_sequence_of_views():
         ([(2, 8200, 3, 2), (2, 8200, 3, 4)], [(0, 1, 3, 2), (0, 1, 2, 3)], "complex64"),
     ],
 )
-def test_matmul_of_many_small_matrices_takes_this_kernel(shapes, axes, dtype, monkeypatch):
+def test_matmul_of_many_small_matrices_takes_this_kernel(shapes, axes, dtype, spy):
     a, b = (sample(shape, dtype).transpose(order) for shape, order in zip(shapes, axes, strict=True))
-    calls, plan = [], stacks._plan
-    monkeypatch.setattr(stacks, "_plan", lambda *given: calls.append(given) or plan(*given))
+    calls = spy(stacks, "_plan")
     assert_same(dm.matmul(a, b).compute(), a @ b)
     assert calls
 

@@ -1,13 +1,14 @@
 """The GPU path. Without a GPU, `test_gpu_standin.py` runs this file against a stand-in for CuPy."""
 
-import subprocess
 import sys
 
 import numpy as np
 import pytest
+from arrays import assert_same, sample, seq
+from clusters import extra_worker, own_cluster
+from contraction_cases import contractions
 from hypothesis import given, settings
-from programs import contractions
-from support import Place, assert_same, own_cluster, sample, seq
+from places import Place
 
 import daskmap as dm
 from daskmap import cli
@@ -162,11 +163,6 @@ class TestOnWorkers:
 
     def test_a_cpu_worker_among_them_is_left_out_with_a_message(self, gpus, caplog):
         caplog.set_level("WARNING")
-        options = ["--no-nanny", "--nthreads", "1", "--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"]
-        with subprocess.Popen([sys.executable, "-m", "dask", "worker", gpus.client.scheduler.address, *options]) as cpu:
-            try:
-                gpus.client.wait_for_workers(5, timeout=60)
-                assert gpus.check(dm.matmul(seq(9, 9), seq(9, 9)), seq(9, 9) @ seq(9, 9)).devices_used == 4
-            finally:
-                cpu.kill()
+        with extra_worker(gpus.client):
+            assert gpus.check(dm.matmul(seq(9, 9), seq(9, 9)), seq(9, 9) @ seq(9, 9)).devices_used == 4
         assert "using the GPU workers alone: 4 of 5" in caplog.text

@@ -1,12 +1,12 @@
 import itertools
-import tracemalloc
 
 import numpy as np
 import pytest
+from allocations import with_peak
+from arrays import assert_same, sample
+from contraction_cases import contractions
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from programs import contractions
-from support import assert_same, sample
 from threadpoolctl import threadpool_limits
 
 import daskmap as dm
@@ -75,9 +75,6 @@ def test_no_operand_is_copied_where_the_strides_allow(subscripts, order):
     large, small = (np.asarray(sample(tuple(map(extents.get, term))), order=order) for term in (first, second))
     expression = dm.einsum(subscripts, large, small)
     expression.compute()
-    tracemalloc.start()
-    result = expression.compute()
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+    result, peak = with_peak(expression.compute)
     assert peak < large.nbytes / 4
     assert_same(result, np.einsum(subscripts, large, small))

@@ -7,34 +7,27 @@ import subprocess
 import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
+from arrays import sample, seq
 from hypothesis import given, settings
+from paths import GOLDEN
+from places import Place
+from plans import advised_budget, labels_of, schedule_of, tasks_of
 from programs import machines, programs
-from support import Place, labels_of, sample, schedule_of, seq
 
 import daskmap as dm
 from benchmarks.programs import mttkrp
+from benchmarks.regimes import FREE
 from benchmarks.summa import summa_seconds
 from daskmap.api import planning
 from daskmap.mapping.lower_bound import least_words
 from daskmap.mapping.transfers import FAN_OUT
 
-FREE = {"task_seconds": 0, "latency": 0}
-GOLDEN = Path(__file__).parent / "golden"
-
 
 def product(m, k, n):
     return dm.symbol((m, k), name="A") @ dm.symbol((k, n), name="B")
-
-
-def chain(*extents):
-    first, *rest = (dm.symbol(extents[n : n + 2]) for n in range(len(extents) - 1))
-    for factor in rest:
-        first = first @ factor
-    return first
 
 
 def test_a_plan_prints_as_a_table():
@@ -100,11 +93,10 @@ def test_a_weight_stays_replicated_between_uses_only_if_there_is_room():
 
 def test_what_cannot_fit_names_the_tensor_and_a_budget_that_would():
     tensor, machine = product(32768, 32768, 64), dm.Machine(2, 2)
-    with pytest.raises(
-        dm.DoesNotFit, match=r"(?s)step 1 \(ik,kj->ij\).* 1.00 GiB.*A \(32768 × 32768 float64\)"
-    ) as refusal:
+    words = r"(?s)step 1 \(ik,kj->ij\).* 1.00 GiB.*A \(32768 × 32768 float64\)"
+    with pytest.raises(dm.DoesNotFit, match=words) as refusal:
         dm.plan(tensor, machine=machine, memory="1 GiB")
-    assert dm.plan(tensor, machine=machine, memory=int(str(refusal.value).rpartition("=")[2][:-1])).peak_bytes > 2**31
+    assert dm.plan(tensor, machine=machine, memory=advised_budget(refusal.value)).peak_bytes > 2**31
 
 
 def test_devices_idle_where_they_would_not_pay():
@@ -165,7 +157,7 @@ def test_a_contraction_order_with_more_flops_is_taken_if_only_it_fits():
 def test_a_broadcast_is_a_tree_that_enters_each_node_once():
     machine = dm.Machine(32, 4)
     plan = dm.plan(product(2**22, 16, 16), machine=machine, spread=True)
-    sends = [task for task in plan._origin.graph.tasks if task.destination is not None]
+    sends = [task for task in tasks_of(plan) if task.destination is not None]
     assert len(sends) == 127
     assert sorted(t.destination // 4 for t in sends if t.destination // 4 != t.device // 4) == list(range(1, 32))
     assert np.bincount([task.device for task in sends]).max() <= 2 * FAN_OUT
@@ -320,10 +312,4 @@ def test_bad_options_name_the_cause(call, error, message):
 
 def test_orders_that_share_a_step_are_given_up_together_to_spare_a_slow_link():
     machine = dm.Machine(2, 2, inter_node_bandwidth=5e7, flop_rate=2e10, memory_bandwidth=4e9)
-    x, (a, b, c) = dm.symbol((256,) * 3), (dm.symbol((256, 128)) for _ in range(3))
-    modes = (
-        dm.einsum("ijk,jr,kr->ir", x, b, c),
-        dm.einsum("ijk,ir,kr->jr", x, a, c),
-        dm.einsum("ijk,ir,jr->kr", x, a, b),
-    )
-    assert dm.plan(*modes, machine=machine).inter_node_bytes < 8 * 256**3 / 16
+    assert dm.plan(*mttkrp(size=256, rank=128), machine=machine).inter_node_bytes < 8 * 256**3 / 16

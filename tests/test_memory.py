@@ -12,10 +12,13 @@ import dask.array as da
 import numpy as np
 import pytest
 import zarr
+from arrays import assert_same, sample
+from clusters import has_spilled, own_cluster
 from distributed import wait
+from places import Place
+from plans import advised_budget
 from sparse_cases import METHODS, scattered
-from stencil_cases import by_numpy
-from support import Place, assert_same, own_cluster, sample
+from stencil_answers import by_numpy
 
 import daskmap as dm
 
@@ -62,7 +65,7 @@ def undisturbed(client):
     assert client.run(lambda dask_worker: dask_worker.id) == workers
     events = [event for address in workers for _, event in client.get_events(address)]
     assert not [event for event in events if event.get("status") == "paused"]
-    assert not any(client.run(lambda dask_worker: dask_worker.data.cumulative_metrics["disk-write", "count"]).values())
+    assert not has_spilled(client)
 
 
 @pytest.fixture(scope="module")
@@ -254,7 +257,7 @@ def test_what_cannot_fit_is_refused_before_any_task_with_the_culprit_and_a_remed
     with pytest.raises(dm.DoesNotFit, match=r"big \(400 × 400 float64\) takes.*Read it from Zarr") as refusal:
         tensor.compute(memory="100 KiB", **cluster.options)
     assert not (tmp_path / "ran").exists()
-    enough = int(re.search(r"memory=(\d+)", str(refusal.value))[1])
+    enough = advised_budget(refusal.value)
     cluster.check(tensor, (sample((400, 400)) @ pattern([slice(0, 400), slice(0, 2)])).sum(), memory=enough)
 
 

@@ -5,10 +5,12 @@ import pickle
 import dask.array as da
 import numpy as np
 import pytest
+from arrays import assert_same, sample
+from batch_cases import assert_all_same, operands
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_as_planned, assert_same, labels_of, sample, schedule_of
-from test_gemm_batch import assert_all_same, operands
+from places import TILINGS, assert_as_planned
+from plans import labels_of, schedule_of, tasks_of
 
 import daskmap as dm
 from daskmap.io.sources import ListSource
@@ -23,7 +25,7 @@ def check(place, ragged, expected, **options):
 
 
 def kernels_of(plan):
-    return [task for task in plan._origin.graph.tasks if isinstance(task.work, Compute)]
+    return [task for task in tasks_of(plan) if isinstance(task.work, Compute)]
 
 
 def test_each_device_has_one_task_and_its_operands_go_straight_to_it(place):
@@ -51,7 +53,7 @@ def test_results_stay_resident_and_feed_the_next_batch(place):
 @settings(max_examples=40)
 @given(
     st.lists(st.tuples(*[st.integers(0, 3) | st.integers(0, 40)] * 4), min_size=1, max_size=9),
-    st.sampled_from([(1, 1), (2, 2), (1, 5), (3, [3, 1, 2])]),
+    st.sampled_from(TILINGS),
     st.sampled_from(["two-level", "flat", "greedy"]),
 )
 def test_any_chain_of_batches_moves_its_planned_bytes_within_its_planned_memory(sizes, machine, strategy):

@@ -1,12 +1,15 @@
 """Random programs on random machines give NumPy's answers, and move the bytes that were planned."""
 
 import contextlib
+import math
 
 import pytest
+from arrays import assert_same
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from places import Place
+from plans import plan_within, schedule_of, tasks_of
 from programs import machines, programs
-from support import Place, assert_same, schedule_of
 
 import daskmap as dm
 
@@ -21,15 +24,13 @@ def test_values_are_numpys_and_bytes_are_as_planned(program, machine, strategy):
 @given(programs(), machines())
 def test_predicted_bytes_equal_lowered_bytes_and_only_transfers_leave_their_device(program, machine):
     plan = dm.plan(*program[0], machine=machine, spread=True)
-    tasks, node_of = plan._origin.graph.tasks, schedule_of(plan).topology.node_of
+    tasks, node_of = tasks_of(plan), schedule_of(plan).topology.node_of
     lowered = {True: 0, False: 0}
     for task in tasks:
         for read in (tasks[number] for number in task.inputs):
             assert task.device == (read.device if read.destination is None else read.destination)
         if task.destination is not None:
-            size = task.work.dtype.itemsize
-            for extent in task.work.shape:
-                size *= extent
+            size = task.work.dtype.itemsize * math.prod(task.work.shape)
             lowered[node_of[task.device] != node_of[task.destination]] += size
     assert (lowered[True], lowered[False]) == (plan.inter_node_bytes, plan.intra_node_bytes)
 
@@ -38,19 +39,13 @@ def test_predicted_bytes_equal_lowered_bytes_and_only_transfers_leave_their_devi
 @settings(max_examples=20)
 @given(programs(most_steps=4), machines(), st.floats(0.3, 0.95))
 def test_a_tight_budget_is_kept_or_refused(program, machine, share):
-    budget = max(int(share * dm.plan(*program[0], into="client", machine=machine, spread=True).peak_bytes), 1)
-    try:
-        plan = dm.plan(*program[0], into="client", machine=machine, spread=True, memory=budget)
-    except dm.DoesNotFit as refusal:
-        budget = int(str(refusal).rpartition("memory=")[2].rstrip("."))
-        plan = dm.plan(*program[0], into="client", machine=machine, spread=True, memory=budget)
+    tensors, options = program[0], {"machine": machine, "spread": True}
+    asked = max(int(share * dm.plan(*tensors, into="client", **options).peak_bytes), 1)
+    plan, budget = plan_within(asked, *tensors, into="client", **options)
     assert plan.peak_bytes <= budget
     for strategy in ("flat", "greedy"):
         with contextlib.suppress(dm.DoesNotFit):
-            assert (
-                dm.plan(*program[0], machine=machine, spread=True, memory=budget, strategy=strategy).peak_bytes
-                <= budget
-            )
+            assert dm.plan(*tensors, memory=budget, strategy=strategy, **options).peak_bytes <= budget
     Place(machine=machine).check(*program, spreads=False, memory=budget)
 
 

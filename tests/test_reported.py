@@ -3,7 +3,7 @@
 import dask.array as da
 import numpy as np
 import pytest
-from support import seq
+from arrays import seq
 
 import daskmap as dm
 

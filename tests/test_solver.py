@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from plans import schedule_of
 from scipy import optimize, sparse
-from support import schedule_of
 
 import daskmap as dm
 from daskmap.mapping import smt

@@ -7,9 +7,10 @@ import warnings
 import numpy as np
 import pytest
 import scipy.io
+from arrays import assert_same
 from hypothesis import given, settings
+from paths import DATA
 from sparse_cases import scattered, tensors
-from support import DATA, assert_same
 
 import daskmap as dm
 

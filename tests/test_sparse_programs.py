@@ -2,16 +2,18 @@
 
 import gc
 import pickle
-import tracemalloc
 
 import numpy as np
 import pytest
 import scipy.sparse
 import sparse
+from allocations import with_peak
+from arrays import assert_same, sample
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sparse_cases import METHODS, SPECIAL, by_numpy, check, scattered
-from support import Place, assert_same, labels_of, sample
+from places import Place, assert_results
+from plans import labels_of, tasks_of
+from sparse_cases import METHODS, SPECIAL, by_numpy, scattered
 
 import daskmap as dm
 from daskmap.io import sparse as inputs
@@ -20,6 +22,15 @@ from daskmap.ops.sparse import product
 from daskmap.program import pattern
 
 SQUARE = Place(machine=dm.Machine(2, 2))
+
+
+def check(place, tensors, expected, **options):
+    """As `Place.check`, for results that may be sparse."""
+    plan, run = place.run(tensors, **options)
+    results = [each.todense()[()] if isinstance(each, dm.SparseArray) else each for each in run.results]
+    assert_results(tensors, results, expected)
+    assert run.peak_bytes <= plan.peak_bytes + 1024  # Each result is padded to a line of the cache.
+    return run
 
 
 @pytest.mark.parametrize("method", [None, *METHODS])
@@ -77,10 +88,10 @@ def test_mttkrp_is_one_step():
     assert [label for label in labels_of(dm.plan(made)) if label != "load"] == ["sparse ijk,ir,kr->jr"]
 
 
-def test_a_chain_of_products_sorts_once_and_each_layout_is_kept(place, monkeypatch):
-    (tensor, dense), sorts, sorting = scattered((8, 9, 7, 6), 500), [], pattern._sorting
+def test_a_chain_of_products_sorts_once_and_each_layout_is_kept(place, spy):
+    tensor, dense = scattered((8, 9, 7, 6), 500)
     lazy = dm.asarray(tensor)
-    monkeypatch.setattr(pattern, "_sorting", lambda *given: sorts.append(1) or sorting(*given))
+    sorts = spy(pattern, "_sorting")
     for chain in (lazy, tensor):
         expected = dense
         for mode in (1, 3, 0):
@@ -210,12 +221,11 @@ def test_a_mistake_is_named(call, error, message):
 def test_time_and_memory_follow_the_nonzeros_where_extents_overflow():
     coords = np.array([[0, 2**50, 2**50], [2**40, 7, 7], [2, 0, 1]])
     tensor, u = scipy.sparse.coo_array(([1.0, 2.0, 3.0], tuple(coords)), (2**60, 2**60, 3)), sample((3, 2))
-    tracemalloc.start()
-    made, rows, total = dm.compute(
-        dm.ttm(tensor, u, 2), dm.einsum("ijk,kr->ir", tensor, u), dm.sum(tensor), **SQUARE.options
-    )
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
+
+    def compute():
+        return dm.compute(dm.ttm(tensor, u, 2), dm.einsum("ijk,kr->ir", tensor, u), dm.sum(tensor), **SQUARE.options)
+
+    (made, rows, total), peak = with_peak(compute)
     assert (made.shape, made.nnz, rows.shape, total) == ((2**60, 2**60, 2), 4, (2**60, 2), 6) and peak < 50e6
     assert made.tocoo().coords.T.tolist() == [[0, 2**40, 0], [0, 2**40, 1], [2**50, 7, 0], [2**50, 7, 1]]
     assert_same(rows.data, np.array([u[2], 2 * u[0] + 3 * u[1]]))
@@ -250,7 +260,7 @@ def test_the_busiest_device_has_little_more_than_the_mean_of_a_power_law_tensor(
     factors = [dm.symbol((tensor.shape["ijk".index(term[0])], 1)) for term in subscripts.split("->")[0].split(",")[1:]]
     plan = dm.plan(dm.einsum(subscripts, tensor, *factors), machine=dm.Machine(*machine), spread=True)
     step = next(n for n, label in enumerate(labels_of(plan)) if label.startswith("sparse"))
-    kernels = [t.work for t in plan._origin.graph.tasks if isinstance(t.work, Compute) and t.phase.step == step]
+    kernels = [t.work for t in tasks_of(plan) if isinstance(t.work, Compute) and t.phase.step == step]
     nonzeros = [kernel.operands[-1].shape[0] for kernel in kernels]
     assert len(nonzeros) == dm.Machine(*machine)._topology.devices and sum(nonzeros) == tensor.nnz
     assert max(nonzeros) <= 1.2 * np.mean(nonzeros)

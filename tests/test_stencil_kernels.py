@@ -7,16 +7,15 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from stencil_cases import BOUNDARIES, assert_close, by_gcc, by_numpy, cases, grid
-from targets import GPUS, Device
+from stencil_answers import assert_close, by_gcc, by_numpy
+from stencil_cases import BOUNDARIES, cases, grid, neighbours
+from targets import GPUS, Device, needs_gpu
 
 import daskmap as dm
 from benchmarks.stencils_in_c import BENCHMARKS
 from daskmap.kernels.stencil import cpu, cuda, sizing
 from daskmap.kernels.threads import blas
 from daskmap.prepared import StencilSweep
-
-on_a_gpu = pytest.mark.skipif(not GPUS, reason="needs a GPU")
 
 
 def upwind(u):
@@ -43,7 +42,7 @@ def test_the_papers_benchmarks_match_gcc_on_the_cpu(name):
 
 
 @pytest.mark.gpu
-@on_a_gpu
+@needs_gpu
 @pytest.mark.parametrize("name", BENCHMARKS)
 def test_the_papers_benchmarks_match_gcc_in_cuda_at_several_degrees(name, monkeypatch):
     benchmark = BENCHMARKS[name]
@@ -84,10 +83,7 @@ def test_any_blocks_bands_and_tiles_give_the_same_bits(case, degree, blocks, til
 @pytest.mark.parametrize("shape", [(300_000,), (700, 1300), (70, 90, 110), (40_000, 3)])
 def test_grids_larger_than_the_caches_are_blocked_and_threaded(shape, monkeypatch):
     def update(u):
-        return (
-            sum(u[(0,) * axis + (by,) + (0,) * (len(shape) - axis - 1)] for axis in range(len(shape)) for by in (-1, 1))
-            / 7
-        )
+        return neighbours(u, len(shape)) / 7
 
     monkeypatch.setattr(cpu, "caches", lambda: sizing.Caches(1 << 16, 1 << 20))
     x = grid(shape, "float32")
@@ -123,7 +119,7 @@ def test_nan_and_infinity_spread_no_further_than_they_should(device, boundary):
 
 
 @pytest.mark.gpu
-@on_a_gpu
+@needs_gpu
 @pytest.mark.parametrize("degree", [16, 24])
 def test_high_degrees_across_several_blocks_and_spans(degree):
     def update(u):
@@ -138,7 +134,7 @@ def test_high_degrees_across_several_blocks_and_spans(degree):
 
 
 @pytest.mark.gpu
-@on_a_gpu
+@needs_gpu
 def test_tuning_times_the_best_five_and_later_sweeps_take_the_winner(monkeypatch):
     device, x, timed = Device(gpu=True), grid((20, 33), "float32"), []
     launch = cuda.Kernel.__call__

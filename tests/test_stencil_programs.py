@@ -8,19 +8,15 @@ import pytest
 import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from stencil_cases import BOUNDARIES, assert_close, by_gcc, by_numpy, cases, grid
-from support import Place, assert_as_planned, schedule_of
+from places import TILINGS, Place, assert_as_planned
+from plans import schedule_of
+from stencil_answers import assert_close, by_gcc, by_numpy
+from stencil_cases import BOUNDARIES, cases, grid, heat, neighbours
 
 import daskmap as dm
+from benchmarks.regimes import FREE
 from benchmarks.stencils_in_c import BENCHMARKS
 from daskmap.kernels.stencil import task
-
-FREE = {"task_seconds": 0, "latency": 0}
-"""So that small grids repay several exchanges."""
-
-
-def heat(u):
-    return u[0, 0] + 0.2 * (u[-1, 0] + u[1, 0] + u[0, -1] + u[0, 1] - 4 * u[0, 0])
 
 
 def mapping_of(plan):
@@ -51,7 +47,7 @@ def test_the_papers_benchmarks_match_gcc_on_a_cluster(name, cluster):
 @settings(max_examples=80)
 @given(
     cases(),
-    st.sampled_from([(1, 1), (2, 2), (1, 5), (3, [3, 1, 2]), (4, 3)]),
+    st.sampled_from([*TILINGS, (4, 3)]),
     st.sampled_from(["two-level", "two-level", "flat", "greedy"]),
     st.integers(0, 9),
     st.integers(0, 3),
@@ -114,9 +110,7 @@ def test_the_depth_trades_redundant_work_for_exchanges_and_tasks_follow_rounds()
 @pytest.mark.parametrize(("shape", "nodes"), [((4096, 4096), 16), ((16384, 1024), 16), ((512, 512, 2048), 32)])
 def test_the_node_grid_has_the_least_surface(shape, nodes):
     def update(u):
-        return sum(
-            u[tuple(by * (n == axis) for n in range(len(shape)))] for axis in range(len(shape)) for by in (-1, 1)
-        )
+        return neighbours(u, len(shape))
 
     def surface(factors):
         return sum((parts - 1) * math.prod(shape) // extent for parts, extent in zip(factors, shape, strict=True))

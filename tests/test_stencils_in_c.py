@@ -3,12 +3,12 @@
 import ctypes
 import shutil
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
-from standins.host_cuda import check_with_nvrtc
-from stencil_cases import assert_close, by_gcc, by_numpy, grid, pointer
+from standins.host_cuda import build_for_the_host, check_with_nvrtc
+from stencil_answers import assert_close, by_gcc, by_numpy, pointer
+from stencil_cases import grid
 
 import daskmap as dm
 from benchmarks.stencils_in_c import BENCHMARKS
@@ -315,8 +315,7 @@ def emitted(directory, source, *options):
 def on_the_host(path):
     """The emitted program, with a runtime that keeps its arrays in the host's memory."""
     text = path.read_text().replace('extern "C" __global__', "__global__").replace("typedef", "LAUNCHER(1)\ntypedef", 1)
-    flags = ["-shared", "-fPIC", "-ffp-contract=off", "-w", f"-I{Path(__file__).parent / 'standins'}"]
-    subprocess.run(["g++", "-x", "c++", "-", *flags, "-o", path.with_suffix(".so")], input=text.encode(), check=True)
+    build_for_the_host("g++", text, path.with_suffix(".so"))
     return ctypes.CDLL(path.with_suffix(".so"))
 
 

@@ -14,10 +14,13 @@ import h5py
 import numpy as np
 import pytest
 import zarr
+from arrays import assert_same, sample, seq
+from boxes import ones
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from places import Place, assert_as_planned
+from plans import plan_within, schedule_of, tasks_of
 from programs import machines, programs
-from support import Place, assert_as_planned, assert_same, sample, schedule_of, seq
 from zarr.codecs import BytesCodec
 
 import daskmap as dm
@@ -64,10 +67,6 @@ FORMATS = {
 
 def listing(directory):
     return sorted(path.name for path in directory.iterdir())
-
-
-def fails(slices):
-    raise ZeroDivisionError("as asked")
 
 
 @pytest.mark.parametrize("stored", FORMATS.values(), ids=FORMATS)
@@ -166,7 +165,7 @@ def test_the_plan_counts_what_is_read_again(tmp_path):
     for budget in (60_000, 120_000, 10**7):
         plan, _ = streamed_product(tmp_path / str(budget), machine=SMALL, memory=budget)
         tensors, read[budget] = plan._origin.steps.tensors, 0
-        for work in (task.work for task in plan._origin.graph.tasks if isinstance(task.work, Load | Store)):
+        for work in (task.work for task in tasks_of(plan) if isinstance(task.work, Load | Store)):
             chunks, shape = tensors[work.tensor].storage.chunks, tensors[work.tensor].shape
             ends = [
                 (r.start // c * c, min(-(-r.stop // c) * c, n)) for r, c, n in zip(work.box, chunks, shape, strict=True)
@@ -181,19 +180,15 @@ def test_the_plan_counts_what_is_read_again(tmp_path):
 def test_any_program_goes_to_zarr_and_each_chunk_has_one_writer(tmp_path_factory, program, machine, share):
     (tensor, *_), (expected, *_) = program
     directory, options = tmp_path_factory.mktemp("zarr"), {"machine": machine, "spread": True}
-    budget = max(int(share * dm.plan(tensor, **options).peak_bytes), 1)
-    try:
-        plan = dm.plan(tensor, into=directory / "x.zarr", memory=budget, **options)
-    except dm.DoesNotFit as refusal:
-        budget = int(str(refusal).rpartition("memory=")[2].rstrip("."))
-        plan = dm.plan(tensor, into=directory / "x.zarr", memory=budget, **options)
+    asked = max(int(share * dm.plan(tensor, **options).peak_bytes), 1)
+    plan, budget = plan_within(asked, tensor, into=directory / "x.zarr", **options)
     run = plan.run()
     assert_same(np.asarray(zarr.open(directory / "x.zarr")[...])[()], expected)
     assert_as_planned(plan, run)
     assert plan.peak_bytes <= budget
     assert listing(directory) == ["x.zarr"]
     writers = collections.Counter()
-    for work in (task.work for task in plan._origin.graph.tasks if isinstance(task.work, Store)):
+    for work in (task.work for task in tasks_of(plan) if isinstance(task.work, Store)):
         chunks = plan._origin.steps.tensors[work.tensor].storage.chunks
         for block in blocks(work.box, chunks):
             writers[work.tensor, *(axis.start // length for axis, length in zip(block, chunks, strict=True))] += 1
@@ -258,7 +253,9 @@ def test_nothing_but_a_zarr_array_is_ever_overwritten(tmp_path):
 
 def test_a_failed_write_leaves_no_store_and_harms_none(place, tmp_path):
     def fails_late(slices):
-        return fails(slices) if slices[0].stop == 4000 else np.ones(slices[0].stop - slices[0].start)
+        if slices[0].stop == 4000:
+            raise ZeroDivisionError("as asked")
+        return ones(slices)
 
     dm.asarray(A).to_zarr(tmp_path / "old.zarr")
     for name in ("old.zarr", "new.zarr"):
@@ -276,7 +273,7 @@ def test_a_store_in_the_making_does_not_open(tmp_path):
             with contextlib.suppress(dm.FormatError):
                 opened.append(dm.load(path))
             opened.append(None)
-        return np.ones(slices[0].stop - slices[0].start)
+        return ones(slices)
 
     dm.from_function(look, 4000, float).to_zarr(tmp_path / "x.zarr", memory=8000)
     assert len(opened) > 3 and all(each is None for each in opened)

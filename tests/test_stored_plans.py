@@ -1,13 +1,15 @@
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_as_planned, assert_same, labels_of, sample
+from arrays import assert_same, sample
+from paths import GOLDEN
+from places import assert_as_planned
+from plans import labels_of
 
 import daskmap as dm
 
-VERSION_1 = Path(__file__).parent / "golden" / "plan-v1.json"
+VERSION_1 = GOLDEN / "plan-v1.json"
 A, B = sample((30, 40)), sample((40, 30))
 
 

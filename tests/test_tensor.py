@@ -6,7 +6,9 @@ import sys
 
 import numpy as np
 import pytest
-from support import assert_same, labels_of, sample, seq
+from arrays import assert_same, sample, seq
+from boxes import ones
+from plans import labels_of
 
 import daskmap as dm
 
@@ -131,11 +133,11 @@ def test_an_input_can_be_read_sliced_and_then_whole(tiling):
 def test_a_small_slice_of_an_input_loads_only_itself():
     asked = []
 
-    def ones(slices):
+    def noted(slices):
         asked.append(slices)
-        return np.ones([s.stop - s.start for s in slices])
+        return ones(slices)
 
-    assert dm.from_function(ones, (10**9, 10**9), float)[5:8, -2:][1:].sum().compute() == 4
+    assert dm.from_function(noted, (10**9, 10**9), float)[5:8, -2:][1:].sum().compute() == 4
     assert asked == [(slice(5, 8), slice(10**9 - 2, 10**9))]
 
 
@@ -202,7 +204,7 @@ def test_users_functions_are_held_to_what_was_declared(place):
     with pytest.raises(ValueError, match=r"returned shape \(3,\) where \(4,\) was expected"):
         dm.apply(np.sort, seq(3), shape=4, dtype=float).compute(**place.options)
     with pytest.raises(TypeError, match="returned complex128 where float64 was declared"):
-        dm.from_function(lambda s: np.ones(s[0].stop - s[0].start) * 1j, 4, float).compute(**place.options)
+        dm.from_function(lambda s: ones(s) * 1j, 4, float).compute(**place.options)
 
 
 def test_equal_subexpressions_are_computed_once():

@@ -5,26 +5,21 @@ import pickle
 import numpy as np
 import pytest
 import scipy.sparse
+from arrays import assert_same, sample
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sparse_cases import METHODS, SPECIAL, by_numpy, scattered, tensors
-from support import assert_same, sample
-from targets import GPUS
+from targets import needs_gpu
 from threadpoolctl import threadpool_limits
 
 import daskmap as dm
-from daskmap.kernels.arrays import moved
 from daskmap.kernels.sparse import choice
 from daskmap.prepared import Ttm
 from daskmap.program.pattern import Pattern
 
 
-def put(device, array):
-    return device.put(array) if array.size else moved(array, device.gpu)
-
-
 def check(device, tensor, dense, u, mode, method):
-    made = Ttm(tensor, mode, method=method)(put(device, u))
+    made = Ttm(tensor, mode, method=method)(device.put(u))
     assert_same(device.get(made.todense()), by_numpy(dense, u, mode))
     return made
 
@@ -158,7 +153,7 @@ def test_a_program_runs_each_kernel_on_tiles(device, method):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not GPUS, reason="there is no GPU")
+@needs_gpu
 def test_cupys_sparse_matrices_are_inputs():
     import cupy
 

@@ -12,12 +12,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.sparse
-from support import eventually, sample
+from arrays import sample
+from clusters import task_names
+from paths import EXAMPLES
+from plans import tasks_of
+from waiting import eventually
 
 import daskmap as dm
 
 HOSTILE = '<script>alert("x")</script><img src=x onerror=y> & $a$'
-TOUR = Path(__file__).parents[1] / "examples" / "tour.ipynb"
+TOUR = EXAMPLES / "tour.ipynb"
 
 
 class Page(HTMLParser):
@@ -62,7 +66,7 @@ def test_a_plan_shows_steps_tiles_traffic_and_memory():
     assert "ik,kj->ij" in page.text and "budget 1.00 GiB" in page.text
     colours = [re.findall(r"\d+", path["fill"]) for path in page.shapes("the tiles of A")]
     assert len(colours) == 4 and len({hue for hue, *_ in colours}) == 2
-    pairs = {(task.device, task.destination) for task in plan._origin.graph.tasks if task.destination is not None}
+    pairs = {(task.device, task.destination) for task in tasks_of(plan) if task.destination is not None}
     assert sum(path["d"].count("M") for path in page.shapes("traffic between devices")[1:]) == len(pairs) > 0
     assert page.shapes("memory by step")[1]["d"].count("M") == len(plan._summary.steps)
 
@@ -111,7 +115,7 @@ def test_any_shape_has_a_view(shape, tiling):
 
 def test_the_dashboard_names_kernels_for_their_steps(cluster):
     dm.exp(dm.einsum("ab,bd->da", sample((9, 9)), sample((9, 9)))[1:] - 1).compute(**cluster.options)
-    names = cluster.client.run_on_scheduler(lambda dask_scheduler: list(dask_scheduler.task_prefixes))
+    names = task_names(cluster.client)
     assert {"daskmap:ab,bd→da", "daskmap:slice", "daskmap:subtract+exp", "daskmap:send"} <= set(names)
 
 

@@ -4,20 +4,21 @@ import re
 import sys
 
 import pytest
-from services import MARKS, ROOT, output_of, python
+from paths import ROOT, STAND_INS
+from services import MARKS, output_of, python
 
 from daskmap.runtime import hardware
 
 pytestmark = [*MARKS, pytest.mark.skipif(hardware.gpu_count() > 0, reason="`make gpu-check` is for GPUs")]
 
 SHARING = """
-import support, daskmap as dm
+import arrays, places, daskmap as dm
 from daskmap.runtime import launch
 
 launch._usable_gpus = lambda: 2
 with dm.local_cluster(2, 2, CUDA_VISIBLE_DEVICES="0,1", device_memory_limit=None) as client:
-    a = support.sample((90, 80))
-    assert support.Place(client=client).check(dm.matmul(a, a.T), a @ a.T).inter_node_bytes
+    a = arrays.sample((90, 80))
+    assert places.Place(client=client).check(dm.matmul(a, a.T), a @ a.T).inter_node_bytes
     print(type(client.cluster).__name__, client.cluster.rmm_pool_size, client.cluster.rmm_allocator_external_lib_list)
     print(sorted(client.run(lambda: __import__("os").environ["CUDA_VISIBLE_DEVICES"]).values()))
 """
@@ -60,7 +61,7 @@ def test_the_stand_in_for_cublas_has_the_real_constants_and_parameters():
     code = (
         "import cupy, inspect; print(vars(cupy.cuda.cublas) | vars(cupy.cuda.runtime), inspect.signature(cupy._gemm))"
     )
-    printed = python(code, env={"PYTHONPATH": str(ROOT / "tests" / "standins")})
+    printed = python(code, env={"PYTHONPATH": str(STAND_INS)})
     for name, value in re.findall(r"'(CU[A-Z_0-9]+)': (\d+)", printed):
         assert getattr(cupy.cuda.cublas if "BLAS" in name else cupy.cuda.runtime, name) == int(value)
     real = re.findall(r"(\w+)[,)]", cupy.cuda.cublas.gemmStridedBatchedEx.__doc__)

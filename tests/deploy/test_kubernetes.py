@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from services import HEAD, MARKS, ROOT, output_of, product_on, services, until
+from paths import ROOT
+from product import product_on
+from services import HEAD, MARKS, output_of, services, until
 
 pytestmark = MARKS
 

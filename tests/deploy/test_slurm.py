@@ -8,7 +8,9 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from services import HEAD, MARKS, ROOT, assert_mp2_crossed_nodes, output_of, services, until
+from demo import assert_mp2_crossed_nodes
+from paths import EXAMPLES, ROOT
+from services import HEAD, MARKS, output_of, services, until
 
 pytestmark = MARKS
 
@@ -68,7 +70,7 @@ def sbatch(env, directory, *arguments):
 
 
 def test_the_batch_script_starts_a_worker_for_each_gpu_with_tls(slurm, tmp_path):
-    command = "--gpus-per-node=2", SCRIPT, "python", ROOT / "examples" / "mp2.py"
+    command = "--gpus-per-node=2", SCRIPT, "python", EXAMPLES / "mp2.py"
     printed, succeeded = sbatch(slurm | {"DASKMAP_PROTOCOL": "tls"}, tmp_path, *command)
     assert succeeded, printed
     assert_mp2_crossed_nodes(printed, devices=4)
@@ -78,7 +80,7 @@ def test_the_batch_script_starts_a_worker_for_each_gpu_with_tls(slurm, tmp_path)
 
 
 def test_the_batch_script_starts_cpu_workers_over_ucx(slurm, tmp_path):
-    command = "--gres=none", SCRIPT, "python", ROOT / "examples" / "mp2.py"
+    command = "--gres=none", SCRIPT, "python", EXAMPLES / "mp2.py"
     printed, succeeded = sbatch(slurm | {"DASKMAP_PROTOCOL": "ucx"}, tmp_path, *command)
     assert succeeded, printed
     assert_mp2_crossed_nodes(printed, devices=2)

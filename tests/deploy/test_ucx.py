@@ -1,6 +1,11 @@
+"""Real UCX, without a GPU."""
+
 import sys
 
-from services import HEAD, MARKS, ROOT, assert_mp2_crossed_nodes, output_of, product_on, python, services
+from demo import assert_mp2_crossed_nodes
+from paths import EXAMPLES, ROOT
+from product import product_on
+from services import HEAD, MARKS, output_of, python, services
 
 import daskmap as dm
 from daskmap.runtime.ucx import WITHOUT_SPINNING
@@ -9,7 +14,7 @@ pytestmark = MARKS
 
 
 def test_the_mp2_example_runs_over_ucx():
-    printed = output_of(sys.executable, ROOT / "examples" / "mp2.py", "--protocol", "ucx")
+    printed = output_of(sys.executable, EXAMPLES / "mp2.py", "--protocol", "ucx")
     assert_mp2_crossed_nodes(printed, devices=4)
     assert "over ucx://" in printed
 

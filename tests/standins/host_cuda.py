@@ -25,14 +25,17 @@ def check_with_nvrtc(source, options):
     assert set(re.findall(rb"(\d+) bytes (?:spill|stack)", log)) == {b"0"}, f"{log.decode()}\n{source}"
 
 
+def build_for_the_host(compiler, text, library):
+    flags = ["-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-w", f"-I{Path(__file__).parent}"]
+    subprocess.run([compiler, "-x", "c++", "-", *flags, "-lm", "-o", library], input=text.encode(), check=True)
+
+
 def compile_using_nvrtc(source, options):
     check_with_nvrtc(source, options)
     has_barriers = int("__syncthreads" in source)
     text = '#include "host_cuda.h"\n' + source.replace('extern "C" ', "") + f"LAUNCHER({has_barriers})\n"
     with tempfile.TemporaryDirectory() as directory:
-        flags = ["-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-w", f"-I{Path(__file__).parent}"]
-        library = Path(directory) / "kernel.so"
-        subprocess.run(["gcc", "-x", "c++", "-", *flags, "-lm", "-o", library], input=text.encode(), check=True)
+        build_for_the_host("gcc", text, library := Path(directory) / "kernel.so")
         return library.read_bytes(), None
 
 

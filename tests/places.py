@@ -1,0 +1,53 @@
+"""Where a program runs, and the check that it ran there as planned."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from arrays import assert_same
+
+import daskmap as dm
+
+TILINGS = [(1, 1), (2, 2), (1, 5), (3, [3, 1, 2])]
+"""Nodes and their devices."""
+
+
+def assert_as_planned(plan, run):
+    assert (run.inter_node_bytes, run.intra_node_bytes) == (plan.inter_node_bytes, plan.intra_node_bytes)
+    assert run.client_bytes == plan.client_bytes
+    assert run.misplaced_tasks == 0
+
+
+def assert_results(tensors, results, expected):
+    for tensor, actual, wanted in zip(tensors, results, expected, strict=True):
+        assert (tensor.shape, tensor.dtype) == (np.shape(wanted), np.asarray(wanted).dtype)
+        assert_same(actual, wanted)
+
+
+@dataclass
+class Place:
+    client: object = None
+    machine: object = None
+
+    @property
+    def options(self):
+        return {"client": self.client, "machine": self.machine, "spread": True}
+
+    def run(self, tensors, *, spreads=True, **options):
+        """The plan and its run, in which several devices worked and bytes moved as planned.
+
+        `spreads=False` is for programs with nothing to cut.
+        """
+        plan = dm.plan(*tensors, into="client", **self.options | options)
+        run = plan.run()
+        assert_as_planned(plan, run)
+        if spreads and (self.client or (self.machine and self.machine != dm.Machine(1, 1))):
+            assert run.devices_used > 1
+        return plan, run
+
+    def check(self, tensors, expected, **options):
+        """Runs them, and their shapes, dtypes and values are `expected`."""
+        if not isinstance(tensors, list):
+            tensors, expected = [tensors], [expected]
+        _, run = self.run(tensors, **options)
+        assert_results(tensors, run.results, expected)
+        return run
