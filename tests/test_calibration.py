@@ -1,3 +1,5 @@
+"""`daskmap calibrate`, and the files that it writes."""
+
 import json
 
 import dask

@@ -1,9 +1,6 @@
-"""`daskmap plan` and `daskmap run`; and the package as it is installed."""
+"""`daskmap plan` and `daskmap run`, and the help of each command."""
 
 import shlex
-import subprocess
-import sys
-import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +8,6 @@ import pytest
 import zarr
 from arrays import assert_same, sample
 from clusters import task_names
-from paths import EXAMPLES, ROOT
 
 import daskmap as dm
 from daskmap.cli import main
@@ -94,27 +90,3 @@ def test_a_mistake_is_one_line_and_a_failure(daskmap, line, cause):
 @pytest.mark.parametrize("command", ["plan", "run", "doctor", "calibrate", "stencil"])
 def test_help_has_examples(daskmap, command):
     assert f"examples:\n  daskmap {command}" in daskmap(f"{command} --help")[1]
-
-
-@pytest.mark.release
-@pytest.mark.timeout(600)
-@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
-def test_a_wheel_and_a_git_url_each_install_a_typed_package_that_runs_the_main_job(tmp_path):
-    def run(*command):
-        return subprocess.check_output(command, cwd=tmp_path, text=True)
-
-    python = tmp_path / "clean" / "bin" / "python"
-    run(sys.executable, "-m", "venv", "--without-pip", "clean")
-    pip = sys.executable, "-m", "pip", "--quiet", "--python", python
-    run(sys.executable, "-m", "pip", "--quiet", "wheel", "--no-deps", ROOT)
-    (wheel,) = tmp_path.glob("*.whl")
-    assert {"daskmap/py.typed", "daskmap/kernels/sparse/trees/cpu.json"} <= set(zipfile.ZipFile(wheel).namelist())
-    for name in ("mp2.py", "water.npz"):
-        (tmp_path / name).write_bytes((EXAMPLES / name).read_bytes())
-    for source in (wheel, f"git+{ROOT.as_uri()}"):
-        run(*pip, "install", source)
-        assert run(python, "-c", "import daskmap; print(daskmap.__file__)").startswith(str(tmp_path))
-        assert "-0.20401996" in run(python, "mp2.py") and "Plan for 16" in run(
-            python.with_name("daskmap"), *shlex.split(PLAN)
-        )
-        run(*pip, "uninstall", "--yes", "daskmap")

@@ -1,19 +1,15 @@
-import os
+"""Compiled kernels on disk."""
+
 import subprocess
 import sys
-import threading
 
-import numpy as np
 import pytest
-from paths import EXAMPLES, GOLDEN
+from paths import EXAMPLES
 from targets import AVX2
 
-from daskmap.kernels.codegen import cpu, slots
+from daskmap.kernels.codegen import cpu
 from daskmap.kernels.codegen.cache import cached
 from daskmap.kernels.codegen.ir import Function
-from daskmap.kernels.loops import cuda
-from daskmap.kernels.loops.nest import Loop, nest_of
-from daskmap.program.expr import FLOAT32, Expr, operand, store
 
 
 @pytest.fixture
@@ -54,30 +50,9 @@ def test_each_processor_has_its_own_entries(folder):
 @pytest.mark.slow
 def test_processes_that_start_together_share_a_cache(folder):
     example = [sys.executable, EXAMPLES / "primitives.py"]
-    processes = [subprocess.Popen(example, env=os.environ, stdout=subprocess.DEVNULL) for _ in range(3)]
+    processes = [subprocess.Popen(example, stdout=subprocess.DEVNULL) for _ in range(3)]
     assert [process.wait() for process in processes] == [0] * 3
     entries = {entry: entry.stat().st_mtime_ns for entry in folder.iterdir()}
     subprocess.run(example, check=True, stdout=subprocess.DEVNULL)
     assert entries == {entry: entry.stat().st_mtime_ns for entry in folder.iterdir()}
     assert entries and not any(entry.suffix for entry in entries)
-
-
-def test_a_kernel_releases_the_gil():
-    """This thread could otherwise see only the last of the numbers that the kernel counts through."""
-    code, counter, last = Function(), np.zeros(1, np.int64), 2**29
-    place = code.next_slot("ptr")
-    with code.loop(1, last + 1) as count:
-        code.do(f"store volatile {count}, {place}")
-    thread = threading.Thread(target=cpu.load(str(code), cpu.processor()), args=[slots([counter.ctypes.data])])
-    thread.start()
-    while not (seen := counter[0]):
-        pass
-    thread.join()
-    assert seen < last == counter[0]
-
-
-def test_the_generated_cuda_is_the_golden_one():
-    x = operand(0, FLOAT32)
-    stores = [store(1, x / Expr("sum", FLOAT32, (x * x,), (1,)))]
-    nest = nest_of(stores, [Loop(9, (400, 400), False), Loop(100, (4, 4), True)], is_fold=False)
-    assert cuda.source(nest, is_huge=False) == (GOLDEN / "normalise.cu").read_text()

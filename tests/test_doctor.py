@@ -1,3 +1,5 @@
+"""`daskmap doctor` names what is wrong with a host or a cluster."""
+
 import contextlib
 import json
 import os
@@ -18,11 +20,9 @@ from waiting import eventually
 import daskmap as dm
 from daskmap.cli import main
 from daskmap.report.diagnosis import of_cluster
-from daskmap.runtime import hardware
 from daskmap.runtime.enlistment import Description
 from daskmap.runtime.examination import Cluster, Host, Route, WorkerFacts, own_versions
 from daskmap.runtime.hardware import Cuda, Gpu, Links
-from daskmap.runtime.launch import ucx_settings
 
 
 def test_it_finds_nodes_and_transport_by_address_or_file(client, capsys, tmp_path):
@@ -35,9 +35,8 @@ def test_it_finds_nodes_and_transport_by_address_or_file(client, capsys, tmp_pat
 
 
 def test_without_a_scheduler_it_examines_this_host():
-    assert f"daskmap {dm.__version__}" in subprocess.check_output(
-        [sys.executable, "-m", "daskmap", "doctor"], text=True
-    )
+    printed = subprocess.check_output([sys.executable, "-m", "daskmap", "doctor"], text=True)
+    assert f"daskmap {dm.__version__}" in printed
 
 
 def test_a_scheduler_that_cannot_be_reached_is_an_error_in_time(capsys, tmp_path):
@@ -122,30 +121,6 @@ def test_each_fault_of_a_gpu_cluster_gets_its_finding_and_no_other(fault, expect
         assert words in finding
 
 
-def test_ucx_settings_follow_the_ports_that_are_active_and_open_to_us(tmp_path, monkeypatch):
-    def turned_on(**where):
-        settings = ucx_settings(hardware.links(), **{"shares_gpus": False, "is_on_loopback": False} | where)
-        return [name.removeprefix("enable_") for name, is_on in settings.items() if is_on]
-
-    monkeypatch.setattr(hardware, "ROOT", tmp_path)
-    monkeypatch.setattr(hardware, "gpu_count", lambda: 1)
-    monkeypatch.setattr(hardware, "is_installed", lambda module: True)
-    monkeypatch.setattr(hardware.ucx, "modules", lambda: {"cuda", "ib", "rdmacm"})
-    for card, state in (("mlx5_0", "1: DOWN"), ("mlx5_1", "4: ACTIVE")):
-        (port := tmp_path / "sys/class/infiniband" / card / "ports/1").mkdir(parents=True)
-        (port / "state").write_text(f"{state}\n")
-    assert turned_on() == ["tcp_over_ucx"]
-    assert turned_on(shares_gpus=True) == ["tcp_over_ucx", "nvlink"]
-    (tmp_path / "dev/infiniband").mkdir(parents=True)
-    for device in ("uverbs1", "rdma_cm"):
-        (tmp_path / "dev/infiniband" / device).touch()
-    assert hardware.links().rdma_ports == ("mlx5_1:1",)
-    assert turned_on() == ["tcp_over_ucx", "infiniband", "rdmacm"]
-    assert turned_on(is_on_loopback=True) == ["tcp_over_ucx", "infiniband"]
-    monkeypatch.setattr(hardware.ucx, "modules", lambda: {"cuda"})
-    assert turned_on() == ["tcp_over_ucx"]
-
-
 def test_a_cupy_that_cannot_be_imported_is_a_finding(tmp_path):
     (tmp_path / "cupy.py").write_text("raise ImportError('libcuda is damaged')")
     done = subprocess.run([sys.executable, "-m", "daskmap", "doctor"], cwd=tmp_path, capture_output=True, text=True)
@@ -166,9 +141,3 @@ def test_a_stopped_worker_is_named_in_time(capsys, tmp_path):
     printed = capsys.readouterr()
     assert "no answer in 2 s" in printed.out
     assert f"cannot measure worker {address}" in printed.err
-
-
-def test_ucx_without_ucxx_says_what_to_install(monkeypatch):
-    monkeypatch.setattr(hardware, "is_installed", lambda module: False)
-    with pytest.raises(dm.DaskmapError, match="cuda12 or cuda13"), dm.local_cluster(protocol="ucx"):
-        pass

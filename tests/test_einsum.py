@@ -1,3 +1,5 @@
+"""`einsum`, `matmul` and `tensordot` are NumPy's."""
+
 import itertools
 
 import numpy as np

@@ -154,7 +154,7 @@ def wide_call(function):
         (lambda: tpp.Tile((4, 4), ">f4"), TypeError, "not >f4"),
         (lambda: tpp.Tile((2**30, 2**30)), dm.LimitExceeded, "elements in one tile"),
         (lambda: tpp.Batch(TILE, "pointer"), ValueError, "form must be"),
-        (lambda: tpp.relu(X), TypeError, "not a ndarray"),
+        (lambda: tpp.relu(X), TypeError, "not a ndarray.*dispatch"),
         (lambda: tpp.dispatch(tpp.relu, X[:, ::2]), ValueError, "contiguous rows"),
         (lambda: tpp.dispatch(tpp.add, TILE, 2.0), TypeError, "by keyword"),
         (lambda: tpp.dispatch(tpp.add, TILE, tpp.Tile((3, 4))), ValueError, "do not broadcast"),
@@ -215,8 +215,3 @@ def test_a_result_serves_as_the_temporary_of_another():
     kernel = tpp.dispatch(lambda x, w: (z := tpp.gemm(x, w), tpp.relu(z)), x, w)
     assert kernel.temporaries == 0
     np.testing.assert_allclose(kernel(x, w), [x @ w, np.maximum(x @ w, 0)])
-
-
-def test_a_primitive_that_is_given_an_array_points_to_dispatch():
-    with pytest.raises(TypeError, match="dispatch"):
-        tpp.relu(np.ones(3))

@@ -1,3 +1,5 @@
+"""Each example runs and gives the right answer."""
+
 import re
 import subprocess
 import sys

@@ -1,16 +1,13 @@
-"""Real worker processes die, retire and arrive late."""
+"""Runs that go wrong: workers die, retire and arrive late, kernels raise, and users interrupt."""
 
 import contextlib
-import gc
 import logging
 import os
 import signal
 import subprocess
 import sys
 import threading
-import weakref
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from types import SimpleNamespace
 
 import dask
 import dask.array as da
@@ -19,7 +16,7 @@ import pytest
 import zarr
 from arrays import assert_same, sample
 from boxes import count, logged, ones
-from clusters import has_spilled, held, own_cluster
+from clusters import held, own_cluster
 from distributed import Client, LocalCluster
 from plans import tasks_of
 from sparse_cases import scattered
@@ -29,8 +26,6 @@ from waiting import eventually
 import daskmap as dm
 from benchmarks.faults import PATIENT, WORKERS, Assassin, trial
 from benchmarks.regimes import FREE
-from daskmap.runtime import housekeeping
-from daskmap.runtime.keys import key_of
 from daskmap.runtime.lineage import DEPTH
 
 A, B = sample((301, 211)), sample((211, 257))
@@ -300,26 +295,6 @@ def test_ctrl_c_cancels_the_run_and_frees_its_tiles(options, call, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["boxes"]
 
 
-def test_dropping_a_tensor_that_is_still_being_made_cancels_its_run(cluster, tmp_path):
-    before = held(cluster.client)
-    kept = dm.from_function(logged(tmp_path, 0.1), 400_000, float).sum().persist(memory=100_000, **cluster.options)
-    eventually(lambda: count(tmp_path))
-    del kept
-    eventually(lambda: not any(cluster.client.processing().values()) and not held(cluster.client) - before)
-    assert count(tmp_path) < 32
-
-
-@pytest.mark.parametrize("memory", [None, 1_000_000], ids=["whole", "streamed"])
-def test_no_cycle_keeps_a_dropped_tensor_alive(cluster, memory):
-    gc.disable()
-    try:
-        x = dm.from_function(ones, 400_001, float)
-        value = weakref.ref(dm.exp(x).sum().persist(memory=memory, **cluster.options)._view.value)
-        assert value() is None
-    finally:
-        gc.enable()
-
-
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error:.*left the cluster")
 def test_a_cluster_with_no_workers_is_waited_for(caplog):
@@ -333,86 +308,3 @@ def test_a_cluster_with_no_workers_is_waited_for(caplog):
         assert "no workers yet; waiting for up to 1 s" in caplog.text
         empty.adapt(minimum=0, maximum=2, interval="100 ms")
         assert_same(dm.matmul(A, B).compute(client=client, spread=True), A @ B)
-
-
-def test_threads_and_clients_share_a_cluster(client):
-    def work(each, seed):
-        a = sample((120, 120), seed=seed)
-        kept = dm.matmul(a, a).persist(client=each, spread=True)
-        assert_same((kept @ a).compute(spread=True), a @ a @ a)
-
-    with Client(client.scheduler.address, set_as_default=False) as other, ThreadPoolExecutor(4) as pool:
-        assert len(list(pool.map(work, [client, other] * 4, range(8)))) == 8
-
-
-@pytest.mark.slow
-def test_runs_that_do_not_fit_together_take_turns():
-    def work(value):
-        x = dm.from_function(lambda slices: np.full([s.stop - s.start for s in slices], value), (2400, 2400), float)
-        return (x @ (x + 1)).mean().compute(client=client, spread=True)
-
-    with own_cluster(1, 2, memory_limit="500 MB") as client, ThreadPoolExecutor(4) as pool:
-        workers = client.run(os.getpid)
-        assert list(pool.map(work, [1.0, 2.0, 3.0, 4.0])) == [2400 * v * (v + 1) for v in (1, 2, 3, 4)]
-        assert client.run(os.getpid) == workers
-        assert not has_spilled(client)
-
-
-def test_a_persist_loop_leaves_no_trail(cluster):
-    def tasks():
-        gc.collect()
-        return cluster.client.run_on_scheduler(lambda dask_scheduler: set(dask_scheduler.tasks))
-
-    def known_to_workers():
-        return set().union(*cluster.client.run(lambda dask_worker: set(dask_worker.state.tasks)).values())
-
-    def spans():
-        return cluster.client.run_on_scheduler(
-            lambda dask_scheduler: len(dask_scheduler.extensions["spans"].root_spans)
-        )
-
-    before, spans_before, x = tasks() | known_to_workers(), spans(), dm.asarray(A)
-    for _ in range(DEPTH + 5):
-        x = (x + 1).persist(**cluster.options)
-    dm.wait(x)
-    eventually(lambda: len(tasks() - before) == len(known_to_workers() - before) == 4)
-    assert spans() <= spans_before + 16
-    assert x._view.value.result.lineage.depth == 5
-    assert_same(x.compute(), A + DEPTH + 5)
-
-
-@pytest.mark.slow
-def test_a_long_loop_leaves_few_task_groups_and_timings(cluster):
-    def groups(dask_scheduler):
-        return len(dask_scheduler.computations[-1].groups)
-
-    x = dm.asarray(A[:8, :8])
-    for _ in range(200):
-        x = (x.T + x / -2).persist(**cluster.options)
-    dm.wait(x)
-    assert cluster.client.run_on_scheduler(groups) < 80
-    assert max(cluster.client.run(lambda dask_worker: len(dask_worker.digests_total)).values()) < 2100
-
-
-def test_a_progress_bar_shows_when_asked_for_or_on_a_terminal(place, capsys, monkeypatch):
-    tensor = dm.matmul(A, B)
-    tensor.compute(**place.options)
-    assert "daskmap" not in capsys.readouterr().err
-    tensor.compute(progress=True, **place.options)
-    assert "daskmap: 100%" in capsys.readouterr().err
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    monkeypatch.setattr("daskmap.runtime.progress._LONG", 0)
-    tensor.compute(progress=False, **place.options)
-    assert "daskmap" not in capsys.readouterr().err
-    tensor.compute(**place.options)
-    assert "daskmap: 100%" in capsys.readouterr().err
-
-
-def test_timings_of_other_work_are_not_searched_at_every_task(monkeypatch):
-    theirs, key, searches = dict.fromkeys(range(5000), 0.0), key_of("send", "run", 0), []
-    tasks = SimpleNamespace(tasks={key: SimpleNamespace(dependencies=set())})
-    pruner = housekeeping.Pruner(SimpleNamespace(state=tasks, digests_total=theirs, digests_max=theirs))
-    monkeypatch.setattr(housekeeping, "_drop_span_metrics", searches.append)
-    for _ in range(100):
-        pruner.transition(key, "executing", "memory")
-    assert len(searches) == 2

@@ -201,17 +201,6 @@ def test_special_values_stay_in_their_own_rows_and_beta_0_reads_nothing(device):
     )
 
 
-@pytest.mark.parametrize("options", [{}, {"spread": False}], ids=["directly", "by a plan"])
-@pytest.mark.parametrize("dtype", ["int16", "float32", "complex128"])
-def test_a_lazy_batch_reads_its_lists_when_it_is_computed_and_can_be_copied(dtype, options):
-    a, b, c, _ = operands([(3, 4, 5), (6, 0, 2), (2, 2, 0), (9, 8, 7)], dtype)
-    lazy = dm.gemm_batch(a, b, c, alpha=2, beta=-1)
-    before, copied = [2 * x @ y - z for x, y, z in zip(a, b, c, strict=True)], pickle.loads(pickle.dumps(lazy))
-    a[0][...] = 0
-    assert_all_same(lazy.compute(**options), [-c[0], *before[1:]])
-    assert_all_same(copied.compute(**options), before)
-
-
 def test_a_pickled_batch_outlives_its_original(device):
     a, b, _, products = operands([(3, 4, 5)] * 2, "float32")
     a, b = (device.put(np.array(each)) for each in (a, b))
@@ -293,13 +282,6 @@ FROZEN = dm.Ragged(np.frombuffer(bytes(288)), [(2, 3), (5, 6)])
 def test_a_bad_call_names_its_cause(call, error, words):
     with pytest.raises(error, match=words):
         call(GemmBatch(A, B))
-
-
-def test_a_ragged_is_a_sequence_of_views():
-    ragged = dm.Ragged.pack([[[1, 2]], np.empty((0, 3)), A[1]])
-    assert ragged.shapes.tolist() == [[1, 2], [0, 3], [5, 7]] and len(ragged[2:1]) == 0
-    ragged[-1][0, 0] = 99
-    assert ragged.data[2] == ragged[1:][1][0, 0] == 99 != A[1][0, 0]
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+"""The GPU tests and benchmarks, on a stand-in for CuPy."""
+
 import os
 import subprocess
 import sys

@@ -1,3 +1,5 @@
+"""The contraction of two tiles, with the copies that it takes."""
+
 import itertools
 
 import numpy as np

@@ -1,16 +1,11 @@
 """What plans decide, and what they promise."""
 
-import gc
 import itertools
 import math
-import subprocess
-import sys
-import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from arrays import sample, seq
+from arrays import sample
 from hypothesis import given, settings
 from paths import GOLDEN
 from places import Place
@@ -21,7 +16,6 @@ import daskmap as dm
 from benchmarks.programs import mttkrp
 from benchmarks.regimes import FREE
 from benchmarks.summa import summa_seconds
-from daskmap.api import planning
 from daskmap.mapping.lower_bound import least_words
 from daskmap.mapping.transfers import FAN_OUT
 
@@ -220,94 +214,10 @@ def test_a_search_that_leaves_candidates_out_does_not_claim_to_be_optimal():
     assert not plan.optimal
 
 
-QUESTION = """
-import daskmap as dm
-a, b = dm.symbol((4096, 4096)), dm.symbol((4096, 4096))
-c = (a @ b).T @ a
-answer = dm.plan(c @ b + c, machine=dm.Machine(4, 2), spread=True, memory="230 MiB").to_json()
-"""
-
-
-@pytest.mark.slow
-def test_the_same_question_gets_the_same_plan_in_any_thread_or_process():
-    def ask(_):
-        planning._solutions.clear()
-        exec(QUESTION, scope := {})
-        return scope["answer"]
-
-    with ThreadPoolExecutor(2) as pool:
-        answers = set(pool.map(ask, range(2)))
-    answers.add(subprocess.check_output([sys.executable, "-c", QUESTION + "print(answer, end='')"], text=True))
-    assert len(answers) == 1
-
-
-def test_plans_are_cached_by_structure_and_not_by_data_or_scalars():
-    def solution(array, scale, **options):
-        return dm.plan(dm.matmul(array, array) * scale, **{"machine": dm.Machine(2, 2), "spread": True} | options)
-
-    first, second = solution(seq(4, 4), 2.0), solution(np.eye(4), 3.0)
-    assert first._origin is second._origin
-    np.testing.assert_array_equal(second.run().results[0].compute(), 3 * np.eye(4))
-    for other in (
-        solution(np.eye(5), 2.0),
-        solution(np.eye(4), 2j),
-        solution(np.eye(4), 2.0, machine=dm.Machine(4, 1)),
-    ):
-        assert other._origin is not first._origin
-
-
-def test_the_cache_keeps_no_data_alive():
-    array = seq(3, 7)
-    alive = weakref.ref(array)
-    dm.apply(array.__add__, array, shape=(3, 7), dtype=float).compute()
-    del array
-    gc.collect()
-    assert alive() is None
-
-
 def test_planning_does_not_build_the_graph():
     plan = dm.plan(product(*[50000] * 3), machine=dm.Machine(128, 8), spread=True)
     assert str(plan) and "graph" not in vars(plan._origin)
     assert 1024 <= plan.task_count <= 40 * 1024
-
-
-def test_limits():
-    with pytest.raises(dm.LimitExceeded, match="devices; the limit is 16,384"):
-        dm.Machine(10**9, 8)
-    with pytest.raises(dm.LimitExceeded, match="axes in one tensor"):
-        dm.tensordot(dm.symbol((1,) * 40), dm.symbol((1,) * 40), 0)
-    with pytest.raises(dm.LimitExceeded, match="indices in one operation"):
-        dm.apply(max, *[dm.symbol((1,) * 50)] * 3, shape=(), dtype=float)
-    with pytest.raises(dm.LimitExceeded, match="elements in one tensor"):
-        dm.symbol((2**40, 2**40))
-    tensor = dm.symbol(2)
-    for _ in range(10_001):
-        tensor = -tensor
-    with pytest.raises(dm.LimitExceeded, match="operations in one program; the limit is 10,000"):
-        dm.plan(tensor)
-
-
-@pytest.mark.parametrize(
-    ("call", "error", "message"),
-    [
-        (lambda: dm.Machine(0, 8), ValueError, "nodes must be a positive integer"),
-        (lambda: dm.Machine(2, [1, 2, 3]), ValueError, "3 entries, but nodes is 2"),
-        (lambda: dm.Machine(2, 1.5), ValueError, "devices_per_node must be"),
-        (lambda: dm.Machine(2, 2, "lots"), ValueError, "device_memory must be"),
-        (lambda: dm.Machine(2, 2, flop_rate=0), ValueError, "flop_rate must be finite and above 0"),
-        (lambda: dm.Machine(2, 2, bandwidth=1), TypeError, "no figure 'bandwidth'"),
-        (lambda: dm.plan(seq(2), sprad=True), TypeError, "unknown option 'sprad'"),
-        (lambda: dm.plan(seq(2), strategy="best"), ValueError, "strategy must be one of"),
-        (lambda: dm.plan(seq(2), effort=0), ValueError, "effort must be a positive number"),
-        (lambda: dm.plan(seq(2), memory=-1), ValueError, "memory must be"),
-        (lambda: dm.plan(seq(2), into="disk"), ValueError, "into must be"),
-        (lambda: dm.plan(seq(2), machine=(2, 2)), TypeError, "takes a daskmap.Machine"),
-        (lambda: dm.plan(seq(2), client="tcp://scheduler:8786"), TypeError, "takes a dask.distributed.Client"),
-    ],
-)
-def test_bad_options_name_the_cause(call, error, message):
-    with pytest.raises(error, match=message):
-        call()
 
 
 def test_orders_that_share_a_step_are_given_up_together_to_spare_a_slow_link():

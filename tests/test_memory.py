@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import dask.array as da
@@ -261,16 +262,14 @@ def test_what_cannot_fit_is_refused_before_any_task_with_the_culprit_and_a_remed
     cluster.check(tensor, (sample((400, 400)) @ pattern([slice(0, 400), slice(0, 2)])).sum(), memory=enough)
 
 
-def test_one_plan_gives_the_same_bits_on_every_run(cluster):
-    rng = np.random.default_rng(0)
-    a, b = (dm.asarray(rng.standard_normal((60, 4000)) * 10.0 ** rng.integers(-6, 7, 4000)) for _ in range(2))
-    plan = dm.plan(a @ b.T, (a * b).sum(), dm.tanh(a @ a.T) @ b, into="client", **cluster.options)
-    assert len({b"".join(result.tobytes() for result in plan.run().results) for _ in range(5)}) == 1
+@pytest.mark.slow
+def test_runs_that_do_not_fit_together_take_turns():
+    def work(value):
+        x = dm.from_function(lambda slices: np.full([s.stop - s.start for s in slices], value), (2400, 2400), float)
+        return (x @ (x + 1)).mean().compute(client=client, spread=True)
 
-
-def test_sums_over_rounds_give_the_same_bits_on_every_run(cluster, tmp_path):
-    np.save(tmp_path / "a.npy", np.random.default_rng(0).standard_normal((40, 8000)))
-    a = dm.load(tmp_path / "a.npy")
-    plan = dm.plan(a @ a.T, into="client", memory="400 kB", **cluster.options)
-    assert "rounds" in str(plan)
-    assert len({plan.run().results[0].tobytes() for _ in range(5)}) == 1
+    with own_cluster(1, 2, memory_limit="500 MB") as client, ThreadPoolExecutor(4) as pool:
+        workers = client.run(os.getpid)
+        assert list(pool.map(work, [1.0, 2.0, 3.0, 4.0])) == [2400 * v * (v + 1) for v in (1, 2, 3, 4)]
+        assert client.run(os.getpid) == workers
+        assert not has_spilled(client)

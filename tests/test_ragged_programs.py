@@ -142,3 +142,22 @@ def test_results_that_cannot_fit_are_refused_with_advice_that_works(tmp_path):
         dm.gemm_batch(a, a).data.to_zarr(tmp_path / "c.zarr", memory="8 MiB")
     dm.gemm_batch(a[:100], a[:100]).data.to_zarr(tmp_path / "c.zarr", memory="8 MiB")
     assert (dm.load(tmp_path / "c.zarr").compute() == 40).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"spread": False}], ids=["directly", "by a plan"])
+@pytest.mark.parametrize("dtype", ["int16", "float32", "complex128"])
+def test_a_lazy_batch_reads_its_lists_when_it_is_computed_and_can_be_copied(dtype, options):
+    a, b, c, _ = operands([(3, 4, 5), (6, 0, 2), (2, 2, 0), (9, 8, 7)], dtype)
+    lazy = dm.gemm_batch(a, b, c, alpha=2, beta=-1)
+    before, copied = [2 * x @ y - z for x, y, z in zip(a, b, c, strict=True)], pickle.loads(pickle.dumps(lazy))
+    a[0][...] = 0
+    assert_all_same(lazy.compute(**options), [-c[0], *before[1:]])
+    assert_all_same(copied.compute(**options), before)
+
+
+def test_a_ragged_is_a_sequence_of_views():
+    last = sample((5, 7))
+    ragged = dm.Ragged.pack([[[1, 2]], np.empty((0, 3)), last])
+    assert ragged.shapes.tolist() == [[1, 2], [0, 3], [5, 7]] and len(ragged[2:1]) == 0
+    ragged[-1][0, 0] = 99
+    assert ragged.data[2] == ragged[1:][1][0, 0] == 99 != last[0, 0]

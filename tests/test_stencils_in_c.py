@@ -1,41 +1,15 @@
-"""C files as people write them, against gcc; C that is no stencil; and the CUDA program that the command writes."""
+"""Reading C: files as people write them, against gcc, and C that is no stencil."""
 
 import ctypes
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
-from standins.host_cuda import build_for_the_host, check_with_nvrtc
+from c_files import LOOPS, PLAIN, WITH_COEFFICIENTS, assigning, file_with
 from stencil_answers import assert_close, by_gcc, by_numpy, pointer
 from stencil_cases import grid
 
 import daskmap as dm
-from benchmarks.stencils_in_c import BENCHMARKS
-from daskmap.cli import main
-from daskmap.kernels.codegen.cuda import OPTIONS
-from daskmap.kernels.stencil import cuda, model
-from daskmap.kernels.stencil.domain import Boundary
-from daskmap.kernels.stencil.pipeline import pipeline_of
 from daskmap.prepared import StencilSweep
-
-LOOPS = "for (int t = 0; t < steps; t++) for (int i = 1; i < n - 1; i++) for (int j = 1; j < m - 1; j++)"
-PLAIN = "A[(t+1)%2][i][j] = 0.25 * (A[t%2][i-1][j] + A[t%2][i][j+1]) + 0.5 * A[t%2][i+1][j-1];"
-
-
-def file_with(body=PLAIN, loops=LOOPS, before="", parameters=""):
-    """The loops are on line 7, and the body on line 8."""
-    return f"""#include <math.h>
-#include <stddef.h>
-void sweep(int steps, const int *extents, double *buffers{parameters}) {{
-    const int n = extents[0], m = extents[1];
-    double (*A)[n][m] = (void *)buffers; {before}
-#pragma scop
-    {loops}
-        {body}
-#pragma endscop
-}}
-"""
 
 
 def check(source, x=None, steps=3, **keywords):
@@ -133,18 +107,8 @@ def test_a_whole_file_with_headers_macros_comments_and_other_code(tmp_path, line
     x = grid((9, 12))
     expected = by_gcc(f'#define SCALE 3\n#include "{path}"\n', x, 3)
     for source, include in [(path, ()), (str(path), ()), (path.read_bytes().decode(), [tmp_path])]:
-        assert_close(
-            dm.stencil(dm.Stencil.from_c(source, define={"SCALE": 3}, include=include), x, 3).compute(), expected
-        )
-
-
-WITH_COEFFICIENTS = file_with(
-    "A[(t+1)%2][i][j] = r * (k[1][i][j+1] - k[0][i-1][j]) * A[t%2][i+1][j]"
-    " + dy[i] * w[2] + (mask[j][i] ? changed : 0);",
-    before="const int n_ = n; double (*k)[n][m] = k_; int (*mask)[n] = mask_; "
-    "double r = alpha / 2, changed = 1; changed = 2;",
-    parameters=", double alpha, void *k_, const double *dy, const double w[3], void *mask_",
-)
+        stencil = dm.Stencil.from_c(source, define={"SCALE": 3}, include=include)
+        assert_close(dm.stencil(stencil, x, 3).compute(), expected)
 
 
 def test_arrays_and_numbers_that_the_source_leaves_open_are_coefficients(tiling):
@@ -201,10 +165,6 @@ def test_a_line_and_the_grids_own_dtype():
     stencil, x = dm.Stencil.from_c(source), grid((40,))
     assert (stencil.ndim, stencil.dtype) == (1, np.float32)
     assert_close(dm.stencil(stencil, x, 4, "periodic").compute(), by_numpy(lambda u: u[-1] / 3, x, 4, "periodic"))
-
-
-def assigning(formula, **parts):
-    return file_with(f"A[(t+1)%2][i][j] = {formula};", **parts)
 
 
 @pytest.mark.parametrize(
@@ -270,87 +230,3 @@ def test_sources_past_the_limits_are_refused(tmp_path, monkeypatch):
     (path := tmp_path / "self.c").write_text('#include "self.c"\n')
     with pytest.raises(dm.FormatError, match=r"self\.c, line 1: includes are nested"):
         dm.Stencil.from_c(path)
-
-
-def picked(name, dtype):
-    form = dm.Stencil.from_c(BENCHMARKS[name].source)._form
-    shape = (16384,) * 2 if BENCHMARKS[name].rank == 2 else (512,) * 3
-    domain = form.domain(shape, np.dtype(dtype), [Boundary.FIXED] * len(shape), 0.0, [])
-    return domain, model.ranked(domain, shape, 1000, model.Gpu())
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", BENCHMARKS)
-def test_what_the_model_picks_for_an_h100_compiles_without_spills(name):
-    benchmark = BENCHMARKS[name]
-    for dtype in ("float32", "float64")[
-        : 1 + (len(benchmark.offsets) < 300)
-    ]:  # The last two take NVRTC 15 s in float64.
-        domain, (best, *_) = picked(name, dtype)
-        check_with_nvrtc(cuda.source(domain, 0, best), OPTIONS)
-    # Both forms keep a few registers for each plane, however many cells the stencil has.
-    assert pipeline_of(domain.update).form == ("associative" if benchmark.is_box else "star")
-    assert (
-        pipeline_of(domain.update).words
-        <= (3 if benchmark.is_box else 2) * benchmark.radius * domain.update.dtype.itemsize / 4
-    )
-
-
-def test_the_model_prefers_high_degrees_for_cheap_stencils_and_prunes_what_does_not_fit():
-    best = {name: picked(name, "float32")[1] for name in ("j2d5pt", "star3d1r", "box3d2r")}
-    assert best["j2d5pt"][0].degree > best["star3d1r"][0].degree > best["box3d2r"][0].degree == 1
-    assert max(each.degree for each in best["j2d5pt"]) == 16
-    assert max(each.degree for each in best["j2d5pt"] if each.block == (1024,)) < 10
-    with pytest.raises(dm.LimitExceeded, match="Take a lower degree"):
-        domain = picked("star3d4r", "float32")[0]
-        model.ranked(domain, domain.shape, 100, model.Gpu(), degree=4)
-
-
-def emitted(directory, source, *options):
-    (directory / "in.c").write_text(source)
-    assert main(["stencil", str(directory / "in.c"), "--emit", "cuda", "-o", str(directory / "out.cu"), *options]) == 0
-    return directory / "out.cu"
-
-
-def on_the_host(path):
-    """The emitted program, with a runtime that keeps its arrays in the host's memory."""
-    text = path.read_text().replace('extern "C" __global__', "__global__").replace("typedef", "LAUNCHER(1)\ntypedef", 1)
-    build_for_the_host("g++", text, path.with_suffix(".so"))
-    return ctypes.CDLL(path.with_suffix(".so"))
-
-
-@pytest.mark.slow
-def test_the_emitted_host_code_sweeps_as_gcc_does(tmp_path):
-    x, k, dy, mask = grid((37, 131)), grid((2, 37, 131)), grid((37,)), (grid((131, 37)) > 0.5).astype(np.intc)
-    expected = by_gcc(WITH_COEFFICIENTS, x, 7, ctypes.c_double(0.3), *map(pointer, (k, dy, np.arange(3.0), mask)))
-    fields = [np.array(0.3), k[1], k[0], dy, np.array(2.0), mask.astype(float), np.array(2.0)]
-    library = on_the_host(emitted(tmp_path, WITH_COEFFICIENTS, "--degree", "3"))
-    assert library.stencil(pointer(x), *map(pointer, fields), *map(ctypes.c_longlong, (*x.shape, 7))) == 0
-    assert_close(x, expected)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-def test_nvcc_builds_the_emitted_program_on_its_own(tmp_path):
-    path = emitted(
-        tmp_path, BENCHMARKS["j3d27pt"].source, "-DREAL=double", "--boundary", "periodic", "reflect", "constant"
-    )
-    subprocess.run(["nvcc", "-arch=sm_90", "-Werror", "all-warnings", path, "-o", tmp_path / "a.out"], check=True)
-    assert "EXTENT2 STEPS" in subprocess.run([tmp_path / "a.out"], capture_output=True, text=True).stderr
-
-
-def test_the_command_describes_a_file_and_a_mistake_is_one_line(tmp_path, capsys):
-    (path := tmp_path / "a.c").write_text(file_with())
-    assert main(["stencil", str(path)]) == 0
-    assert "3 points, float64, radius (1, 1)" in capsys.readouterr().out
-    (bad := tmp_path / "b.c").write_text(assigning("i"))
-    for arguments, words in [
-        ([bad], "b.c, line 8"),
-        ([tmp_path / "c.c"], "No such file"),
-        ([path, "--emit", "cuda", "--boundary", "wrap"], "boundary must be"),
-        ([path, "--emit", "cuda", "--degree", "0"], "at least 1"),
-        ([path, "--emit", "cuda", "-o", path, "--overwrite"], "is the source"),
-    ]:
-        assert main(["stencil", *map(str, arguments)]) == 2
-        (line,) = capsys.readouterr().err.splitlines()
-        assert words in line

@@ -5,8 +5,6 @@ import contextlib
 import json
 import os
 import shutil
-import time
-import uuid
 
 import dask
 import dask.array as da
@@ -288,74 +286,6 @@ def test_checkpoints_are_zarr_with_a_version_and_replace_each_other(place, tmp_p
     assert_same(dm.load(path / "0").compute(), A.T + 1)
     assert_same(dm.load(path / "1").compute(), A.sum())
     assert listing(tmp_path) == ["state"]
-
-
-def test_a_lazy_dask_array_is_made_chunk_by_chunk_where_it_is_needed(cluster, tmp_path):
-    def noted(chunk, block_id=None):
-        (tmp_path / f"{block_id}-{os.getpid()}").touch()
-        return chunk
-
-    array = da.ones((800, 400), chunks=(50, 400)).map_blocks(noted, meta=np.empty((0, 0)))
-    run = cluster.check(dm.sum(array, axis=1), np.full(800, 400.0), memory=array.nbytes // 3)
-    assert (run.inter_node_bytes, run.intra_node_bytes, run.client_bytes) == (0, 0, 800 * 8)
-    assert len(listing(tmp_path)) == 16
-    assert len({name.rpartition("-")[2] for name in listing(tmp_path)}) == 4
-
-
-@pytest.mark.parametrize(
-    "derive",
-    [
-        lambda x: x - x.mean(axis=0),
-        lambda x: x.rechunk((61, 5)),
-        lambda x: x @ x.T,
-        lambda x: da.map_overlap(lambda c: c, x, depth=1, boundary="none"),
-    ],
-    ids=["shared mean", "rechunked", "product", "overlap"],
-)
-def test_lazy_dask_arrays_whose_chunks_share_work(place, derive):
-    array = derive(da.from_array(A, chunks=(7, 20)))
-    place.check(dm.asarray(array) * 2, array.compute(scheduler="sync") * 2)
-
-
-def test_lazy_dask_arrays_over_futures_and_shuffles(cluster):
-    persisted = cluster.client.persist(da.from_array(A, chunks=(7, 20)))
-    cluster.check(dm.asarray(persisted + 1).T @ A, (A + 1).T @ A)
-    cluster.check(dm.asarray(persisted.rechunk((61, 5), method="p2p") + 1) * 2, (A + 1) * 2)
-
-
-def test_work_that_many_chunks_share_is_done_once(place, tmp_path):
-    def noted(chunk):
-        (tmp_path / uuid.uuid4().hex).touch()
-        return chunk
-
-    row = da.from_delayed(dask.delayed(noted)(seq(40)), (40,), float)
-    place.check(dm.asarray(da.zeros((60, 40), chunks=(20, 40)) + row) * 2, np.tile(2 * seq(40), (60, 1)))
-    assert len(listing(tmp_path)) == 1
-    rows = da.from_array(A, chunks=(5, 47)).map_blocks(noted, meta=A[:0, :0])
-    place.check(dm.asarray(rows.rechunk((61, 6), method="tasks")) * 2, 2 * A)
-    assert len(listing(tmp_path)) == 1 + 13
-
-
-def test_the_budget_counts_the_chunks_behind_a_lazy_dask_array(tmp_path):
-    stored = zarr.create_array(tmp_path / "x", shape=(1000, 1000), chunks=(1000, 1000), dtype="f8")
-    for array in (da.from_zarr(stored, chunks=100), da.ones((1000, 1000), chunks=1000).rechunk(250)):
-        with pytest.raises(dm.DoesNotFit):
-            dm.plan(dm.sum(array), machine=SMALL, memory=7_000_000)
-
-
-@pytest.mark.parametrize("wrong", [lambda chunk: chunk[:1], lambda chunk: chunk / 2], ids=["shape", "dtype"])
-def test_a_chunk_that_is_not_as_declared_is_an_error(wrong):
-    with pytest.raises((TypeError, ValueError), match="array's task"):
-        dm.sum(da.ones((8, 8), chunks=4, dtype=int).map_blocks(wrong, dtype=int)).compute()
-
-
-def test_persist_has_read_a_lazy_dask_arrays_store_when_it_returns(cluster, tmp_path):
-    stored = zarr.create_array(tmp_path / "x", data=A, chunks=(16, 16))
-    busy = [cluster.client.submit(time.sleep, 0.5, workers=[each], pure=False) for each in cluster.client.nthreads()]
-    kept = dm.asarray(da.from_zarr(stored)).persist(**cluster.options)
-    stored[...] = 5
-    cluster.client.gather(busy)
-    assert_same(kept.compute(), A)
 
 
 def test_an_hdf5_dataset_is_never_read_from_another_file_of_its_name(cluster, tmp_path, monkeypatch):

@@ -1,3 +1,5 @@
+"""Plans as JSON, in each version of the format."""
+
 import json
 
 import numpy as np

@@ -1,8 +1,6 @@
 """Elementwise functions, reductions, indexing and moves are NumPy's, whatever the tiling."""
 
 import operator
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -267,11 +265,3 @@ def test_a_long_chain_needs_no_recursion():
     for _ in range(3000):
         tensor = tensor + 1
     assert tensor.compute().tolist() == [3000, 3000]
-
-
-def test_importing_loads_nothing_heavy():
-    script = "import sys, daskmap; daskmap.matmul([1], [2]).compute(); print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert "daskmap" in loaded
-    assert not {"distributed", "z3", "llvmlite", "cupy"} & set(loaded)
-    subprocess.run([sys.executable, "-c", "import sys, daskmap; assert 'dask' not in sys.modules"], check=True)

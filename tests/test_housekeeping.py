@@ -1,0 +1,93 @@
+"""Dropped tensors and long loops leave nothing behind on the cluster."""
+
+import gc
+import weakref
+from types import SimpleNamespace
+
+import pytest
+from arrays import assert_same, sample
+from boxes import count, logged, ones
+from clusters import held
+from waiting import eventually
+
+import daskmap as dm
+from daskmap.runtime import housekeeping
+from daskmap.runtime.keys import key_of
+from daskmap.runtime.lineage import DEPTH
+
+A, B = sample((301, 211)), sample((211, 257))
+
+
+def test_dropping_tensors_frees_their_tiles(cluster):
+    before = held(cluster.client)
+    kept = dm.matmul(A, B).persist(**cluster.options)
+    dm.wait(kept)
+    eventually(lambda: len(held(cluster.client) - before) == 4)
+    (kept + 1).compute(spread=True)
+    del kept
+    eventually(lambda: not held(cluster.client) - before)
+
+
+def test_dropping_a_tensor_that_is_still_being_made_cancels_its_run(cluster, tmp_path):
+    before = held(cluster.client)
+    kept = dm.from_function(logged(tmp_path, 0.1), 400_000, float).sum().persist(memory=100_000, **cluster.options)
+    eventually(lambda: count(tmp_path))
+    del kept
+    eventually(lambda: not any(cluster.client.processing().values()) and not held(cluster.client) - before)
+    assert count(tmp_path) < 32
+
+
+@pytest.mark.parametrize("memory", [None, 1_000_000], ids=["whole", "streamed"])
+def test_no_cycle_keeps_a_dropped_tensor_alive(cluster, memory):
+    gc.disable()
+    try:
+        x = dm.from_function(ones, 400_001, float)
+        value = weakref.ref(dm.exp(x).sum().persist(memory=memory, **cluster.options)._view.value)
+        assert value() is None
+    finally:
+        gc.enable()
+
+
+def test_a_persist_loop_leaves_no_trail(cluster):
+    def tasks():
+        gc.collect()
+        return cluster.client.run_on_scheduler(lambda dask_scheduler: set(dask_scheduler.tasks))
+
+    def known_to_workers():
+        return set().union(*cluster.client.run(lambda dask_worker: set(dask_worker.state.tasks)).values())
+
+    def spans():
+        on_scheduler = cluster.client.run_on_scheduler
+        return on_scheduler(lambda dask_scheduler: len(dask_scheduler.extensions["spans"].root_spans))
+
+    before, spans_before, x = tasks() | known_to_workers(), spans(), dm.asarray(A)
+    for _ in range(DEPTH + 5):
+        x = (x + 1).persist(**cluster.options)
+    dm.wait(x)
+    eventually(lambda: len(tasks() - before) == len(known_to_workers() - before) == 4)
+    assert spans() <= spans_before + 16
+    assert x._view.value.result.lineage.depth == 5
+    assert_same(x.compute(), A + DEPTH + 5)
+
+
+@pytest.mark.slow
+def test_a_long_loop_leaves_few_task_groups_and_timings(cluster):
+    def groups(dask_scheduler):
+        return len(dask_scheduler.computations[-1].groups)
+
+    x = dm.asarray(A[:8, :8])
+    for _ in range(200):
+        x = (x.T + x / -2).persist(**cluster.options)
+    dm.wait(x)
+    assert cluster.client.run_on_scheduler(groups) < 80
+    assert max(cluster.client.run(lambda dask_worker: len(dask_worker.digests_total)).values()) < 2100
+
+
+def test_timings_of_other_work_are_not_searched_at_every_task(monkeypatch):
+    theirs, key, searches = dict.fromkeys(range(5000), 0.0), key_of("send", "run", 0), []
+    tasks = SimpleNamespace(tasks={key: SimpleNamespace(dependencies=set())})
+    pruner = housekeeping.Pruner(SimpleNamespace(state=tasks, digests_total=theirs, digests_max=theirs))
+    monkeypatch.setattr(housekeeping, "_drop_span_metrics", searches.append)
+    for _ in range(100):
+        pruner.transition(key, "executing", "memory")
+    assert len(searches) == 2
