@@ -45,10 +45,9 @@ def compare(side, depth):
     arrays, wires = zip(*network(gates, side * side), strict=True)
     amplitude = cotengra.array_contract([dm.asarray(each) for each in arrays], wires, (), optimize="greedy")
     run = dm.plan(amplitude, into="client", spread=True).run()
-    error = abs(run.results[0] / by_state_vector(gates, side * side) - 1)
-    print(
-        f"{len(gates)} gates on {run.devices_used} devices: {run.results[0]:.6g}; differs from NumPy's by {error:.1e}"
-    )
+    (ours,) = run.results
+    error = abs(ours / by_state_vector(gates, side * side) - 1)
+    print(f"{len(gates)} gates on {run.devices_used} devices: {ours:.6g}; differs from NumPy's by {error:.1e}")
 
 
 if __name__ == "__main__":

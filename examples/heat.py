@@ -28,9 +28,10 @@ def solve(side, picture):
     steps = round(DURATION / step)
 
     def at(time):
-        return dm.from_function(
-            lambda box: analytic(*np.ix_(points[box[0]], points[box[1]]), time), (side, side), float
-        )
+        def box(slices):
+            return analytic(*np.ix_(points[slices[0]], points[slices[1]]), time)
+
+        return dm.from_function(box, (side, side), float)
 
     start = at(0)
     end = dm.stencil(diffuse, start, steps)

@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 @st.composite
 def contractions(draw):
     """Arguments for the local kernel, with operands in any order in memory, and NumPy's answer."""
-    extents = draw(
-        st.lists(st.sampled_from([1, 2, 3, 5, 26]), min_size=1, max_size=5).filter(lambda e: math.prod(e) < 60_000)
-    )
+    any_extents = st.lists(st.sampled_from([1, 2, 3, 5, 26]), min_size=1, max_size=5)
+    extents = draw(any_extents.filter(lambda each: math.prod(each) < 60_000))
     dtype = draw(st.sampled_from(["float64", "float64", "float32", "complex64", "complex128", "int64"]))
     indices = st.sampled_from(range(len(extents)))
     operands = tuple(tuple(draw(st.lists(indices, max_size=4, unique=draw(st.integers(0, 5)) > 0))) for _ in range(2))

@@ -51,3 +51,8 @@ class Place:
         _, run = self.run(tensors, **options)
         assert_results(tensors, run.results, expected)
         return run
+
+
+def tiles_of(tensor):
+    """For each tile of a persisted tensor, its copies."""
+    return tensor._view.value.tiling().handles

@@ -38,9 +38,8 @@ def _partner(draw, pool, shape):
 def _contract(draw, pool, t, a):
     extents = dict(zip("abcdefgh", a.shape, strict=False)) | {"x": draw(EXTENTS), "y": draw(EXTENTS)}
     own = "abcdefgh"[: a.ndim]
-    terms = [own] + [
-        "".join(draw(st.lists(st.sampled_from(list(extents)), max_size=3))) for _ in range(draw(st.integers(0, 2)))
-    ]
+    names = st.lists(st.sampled_from(list(extents)), max_size=3)
+    terms = [own, *("".join(draw(names)) for _ in range(draw(st.integers(0, 2))))]
     present = sorted(set("".join(terms)))
     output = "".join(draw(st.permutations(present))[: draw(st.integers(0, 3))])
     pairs = [(t, a)] + [_partner(draw, pool, tuple(extents[name] for name in term)) for term in terms[1:]]
@@ -78,11 +77,8 @@ def _reshape(draw, pool, t, a):
 
 
 def _roll(draw, pool, t, a):
-    axis = (
-        tuple(draw(st.lists(st.integers(0, a.ndim - 1), min_size=1, max_size=3)))
-        if a.ndim and draw(st.integers(0, 3))
-        else None
-    )
+    has_axes = a.ndim and draw(st.integers(0, 3))
+    axis = tuple(draw(st.lists(st.integers(0, a.ndim - 1), min_size=1, max_size=3))) if has_axes else None
     shift = draw(st.integers(-9, 9))
     return dm.roll(t, shift, axis), np.roll(a, shift, axis)
 

@@ -32,9 +32,8 @@ def edited(tmp_path, **changes):
 
 def test_version_1_loads_and_any_figure_can_be_replaced():
     assert dm.Machine.load(VERSION_1) == dm.Machine(**SIZES, **RATES)
-    assert dm.Machine.load(str(VERSION_1), nodes=128, latency=0) == dm.Machine(
-        **SIZES | RATES | {"nodes": 128, "latency": 0}
-    )
+    changes = {"nodes": 128, "latency": 0}
+    assert dm.Machine.load(str(VERSION_1), **changes) == dm.Machine(**SIZES | RATES | changes)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

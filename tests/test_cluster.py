@@ -68,13 +68,14 @@ def test_no_piece_travels_twice_however_often_dask_looks_for_copies_to_drop(clus
         manager.interval = seconds
         manager.start()
 
+    def reshaped(x):
+        return [x.reshape(10, 6), x.T.reshape(10, 6)]
+
     tensor, array = dm.asarray(seq(3, 4, 5)) + 0, seq(3, 4, 5)
     cluster.client.run_on_scheduler(look_every, 0.002)
     try:
         for _ in range(5):
-            cluster.check(
-                [tensor.reshape(10, 6), tensor.T.reshape(10, 6)], [array.reshape(10, 6), array.T.reshape(10, 6)]
-            )
+            cluster.check(reshaped(tensor), reshaped(array))
     finally:
         cluster.client.run_on_scheduler(look_every, 2)
 

@@ -49,9 +49,8 @@ def test_the_readmes_program_runs(tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_each_link_leads_somewhere(page):
-    for path, anchor in re.findall(
-        r"\]\((?!https:)([\w./-]*)#?([\w-]*)\)", re.sub(r"(?s)```.*?```", "", page.read_text())
-    ):
+    prose = re.sub(r"(?s)```.*?```", "", page.read_text())
+    for path, anchor in re.findall(r"\]\((?!https:)([\w./-]*)#?([\w-]*)\)", prose):
         target = page.parent / path if path else page
         assert target.exists()
         headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else [""]

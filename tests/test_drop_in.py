@@ -77,9 +77,8 @@ def test_they_run_as_one_program_on_a_cluster(cluster):
 )
 def test_each_norm_is_numpys(order, axis):
     keeps = order != 2
-    Place(machine=dm.Machine(2, 2)).check(
-        np.linalg.norm(dm.asarray(CUBE), order, axis, keeps), np.linalg.norm(CUBE, order, axis, keeps)
-    )
+    tensor, expected = (np.linalg.norm(x, order, axis, keeps) for x in (dm.asarray(CUBE), CUBE))
+    Place(machine=dm.Machine(2, 2)).check(tensor, expected)
 
 
 @settings(max_examples=30)

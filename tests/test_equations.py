@@ -37,9 +37,8 @@ def equations(draw):
         name = draw(st.sampled_from([*UNARY, *BINARY, *BINARY]))
         reads = [len(values) - 1 - draw(st.integers(0, len(values) - 1)) for _ in range(1 + (name in BINARY))]
         shapes = np.array([values[read].shape for read in reads])
-        is_sound = (
-            shapes[0, 1] == shapes[-1, 0] if name == "gemm" else ((shapes == shapes.max(0)) | (shapes == 1)).all()
-        )
+        broadcasts = ((shapes == shapes.max(0)) | (shapes == 1)).all()
+        is_sound = shapes[0, 1] == shapes[-1, 0] if name == "gemm" else broadcasts
         if is_sound and shapes.max(0).prod() < 30_000:
             steps.append((name, reads))
             values.append((UNARY | BINARY)[name][1](*(values[read] for read in reads)))

@@ -81,21 +81,16 @@ def test_each_tile_shape_and_heuristic_is_right_on_a_gpu(dtype, threads, monkeyp
     dtype, transposes = np.dtype(dtype), (threads == 128, dtype in DTYPES[1::2])
     a, b, c, products = operands([(130, 129, 19), (1, 70, 40), (33, 2, 0), (17, 17, 1)], dtype, transposes)
     a, b, c = (Listed.of(tuple(moved(x, gpu=True) for x in each), "") for each in (a, b, c))
-    pairs, shapes, source = (
-        Pairs(a.shapes, b.shapes, transposes),
-        persistent.shapes_for(dtype, threads),
-        persistent.source,
-    )
+    pairs = Pairs(a.shapes, b.shapes, transposes)
+    shapes, source = persistent.shapes_for(dtype, threads), persistent.source
     monkeypatch.setattr(persistent, "source", lambda *given: source(dtype, threads, tuple(shapes), transposes))
     monkeypatch.setattr(cuda, "_enough_threads", lambda device: 2 * threads)
     for shape in shapes:
         for heuristic, order in zip(HEURISTICS[1:], GPUS * 2, strict=False):
             if order != "CUDA":
                 monkeypatch.setattr("host_cuda.backwards", order.endswith("backwards"))
-            kernel, out = (
-                cuda.Kernel(pairs, np.arange(4), dtype, cuda.Choices(threads, shape, heuristic)),
-                c.packed(dtype),
-            )
+            kernel = cuda.Kernel(pairs, np.arange(4), dtype, cuda.Choices(threads, shape, heuristic))
+            out = c.packed(dtype)
             assert kernel.schedule.groups < len(kernel.schedule.tiles)
             kernel(a.located(dtype), b.located(dtype), Scaling(2, -1, out.data), out.data)
             assert_all_same([out[n] for n in range(4)], [2 * p - c[n].get() for n, p in enumerate(products)])
@@ -172,9 +167,8 @@ def test_large_products_go_to_the_library_beside_small_ones(device, monkeypatch)
     given = [placed(device, each, "packed") for each in (a, b, c)]
     batch = GemmBatch(*given[:2])
     assert batch._batch._large == [1]
-    assert_all_same(
-        batch(*given, alpha=2, beta=3, out=given[2]), [2 * p + 3 * x for p, x in zip(products, c, strict=True)]
-    )
+    expected = [2 * p + 3 * x for p, x in zip(products, c, strict=True)]
+    assert_all_same(batch(*given, alpha=2, beta=3, out=given[2]), expected)
 
 
 @pytest.mark.parametrize(
@@ -183,10 +177,8 @@ def test_large_products_go_to_the_library_beside_small_ones(device, monkeypatch)
     ids=str,
 )
 def test_other_and_mixed_dtypes_are_numpys(dtypes):
-    a, b = (
-        [sample(shape, dtype) for shape in shapes]
-        for shapes, dtype in zip([[(2, 3), (4, 0)], [(3, 5), (0, 1)]], dtypes, strict=True)
-    )
+    a = [sample(shape, dtypes[0]) for shape in [(2, 3), (4, 0)]]
+    b = [sample(shape, dtypes[1]) for shape in [(3, 5), (0, 1)]]
     assert_all_same(GemmBatch(a, b)(a, b), [x @ y for x, y in zip(a, b, strict=True)])
     assert_all_same(dm.gemm_batch(a, b).compute(), [x @ y for x, y in zip(a, b, strict=True)])
 
@@ -196,9 +188,8 @@ def test_special_values_stay_in_their_own_rows_and_beta_0_reads_nothing(device):
     a, b, c, _ = operands([(3, 5, 4), (2, 2, 2)], "float32")
     a[0][1, 2], b[0][2], c[0][...] = np.inf, 1, np.nan
     given = [placed(device, each, "packed") for each in (a, b, c)]
-    assert_all_same(
-        GemmBatch(*given[:2])(*given, alpha=2, out=given[2]), [2 * x @ y for x, y in zip(a, b, strict=True)]
-    )
+    expected = [2 * x @ y for x, y in zip(a, b, strict=True)]
+    assert_all_same(GemmBatch(*given[:2])(*given, alpha=2, out=given[2]), expected)
 
 
 def test_a_pickled_batch_outlives_its_original(device):

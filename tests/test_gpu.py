@@ -8,7 +8,7 @@ from arrays import assert_same, sample, seq
 from clusters import extra_worker, own_cluster
 from contraction_cases import contractions
 from hypothesis import given, settings
-from places import Place
+from places import Place, tiles_of
 
 import daskmap as dm
 from daskmap import cli
@@ -69,7 +69,7 @@ def test_cupy_inputs_are_computed_on_the_gpu(machine):
     tensors = program(dm, dm.asarray(cupy.asarray(a)), b)
     Place(machine=machine).check(tensors, program(np, a, b))
     kept = tensors[0].persist(machine=machine, spread=True)
-    assert all(isinstance(tile, cupy.ndarray) for copies in kept._view.value.tiling().handles for tile in copies)
+    assert all(isinstance(tile, cupy.ndarray) for copies in tiles_of(kept) for tile in copies)
     assert isinstance(kept.compute(like=cupy.empty(0)), cupy.ndarray)
     inverse = dm.apply(lambda x: cupy.negative(x), kept, shape=kept.shape, dtype=float)
     assert_same(inverse.compute(), -program(np, a, b)[0])
@@ -78,9 +78,8 @@ def test_cupy_inputs_are_computed_on_the_gpu(machine):
 def batch_of(to_device):
     a, b = [sample((n, 9 - n)) for n in range(9)], [sample((9 - n, 5)) for n in range(9)]
     first = dm.gemm_batch([*map(to_device, a)], b)
-    return dm.gemm_batch(first, first, transpose_a=True).data, np.ravel(
-        [(x @ y).T @ x @ y for x, y in zip(a, b, strict=True)]
-    )
+    expected = np.ravel([(x @ y).T @ x @ y for x, y in zip(a, b, strict=True)])
+    return dm.gemm_batch(first, first, transpose_a=True).data, expected
 
 
 def test_a_batch_of_cupy_matrices_is_computed_on_the_gpu():
@@ -117,9 +116,7 @@ class TestOnWorkers:
         assert gpus.check(program(dm, dm.asarray(a), cupy.asarray(b)), program(np, a, b)).inter_node_bytes
         kept = dm.persist(seq(8, 8), dm.from_function(seq(8, 8).__getitem__, (8, 8), float), **gpus.options)
         product = (kept[0] @ kept[1]).persist(spread=True)
-        tiles = [
-            future for each in (*kept, product) for copies in each._view.value.tiling().handles for future in copies
-        ]
+        tiles = [future for each in (*kept, product) for copies in tiles_of(each) for future in copies]
         assert all(gpus.client.gather(gpus.client.map(lambda tile: hasattr(tile, "get"), tiles)))
         assert_same(product.compute(like=cupy.empty(0), spread=True).get(), seq(8, 8) @ seq(8, 8))
 
@@ -138,9 +135,8 @@ class TestOnWorkers:
         assert_same(array.compute(scheduler=gpus.client), seq(8, 8) @ seq(8, 8))
 
     def test_precision_reaches_them(self, gpus):
-        assert (
-            product_error("float32", **gpus.options) < 1e-5 < product_error("float32", precision="tf32", **gpus.options)
-        )
+        assert product_error("float32", **gpus.options) < 1e-5
+        assert product_error("float32", precision="tf32", **gpus.options) > 1e-5
 
     def test_a_product_streams_from_and_to_storage(self, gpus, tmp_path):
         np.save(tmp_path / "a.npy", a := sample((256, 256)))
@@ -157,9 +153,8 @@ class TestOnWorkers:
 
     def test_they_can_be_calibrated(self, gpus, tmp_path):
         assert cli.main(["calibrate", gpus.client.scheduler.address, "-o", str(tmp_path / "machine.json")]) == 0
-        Place(gpus.client, dm.Machine.load(tmp_path / "machine.json")).check(
-            dm.matmul(seq(9, 9), seq(9)), seq(9, 9) @ seq(9)
-        )
+        measured = Place(gpus.client, dm.Machine.load(tmp_path / "machine.json"))
+        measured.check(dm.matmul(seq(9, 9), seq(9)), seq(9, 9) @ seq(9))
 
     def test_a_cpu_worker_among_them_is_left_out_with_a_message(self, gpus, caplog):
         caplog.set_level("WARNING")

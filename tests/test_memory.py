@@ -199,9 +199,8 @@ def test_a_product_of_thin_chunks_finishes_on_workers_of_500_mb(request, workers
     wait_until_empty(client)
     with undisturbed(client), client.as_current():
         if chunks != "lazy":
-            heap = {"persisted": None, "heaped on the first": min(client.nthreads())}.get(
-                chunks, max(client.nthreads())
-            )
+            first, *_, last = sorted(client.nthreads())
+            heap = {"persisted": None, "heaped on the first": first, "heaped on the last": last}[chunks]
             a, b = client.persist([a, b], workers=heap)
             wait([a, b])
         assert_same(dm.matmul(a, b).compute(client=client) @ probe, expected)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from arrays import sample
-from places import Place
+from places import Place, tiles_of
 from waiting import eventually
 
 import daskmap as dm
@@ -34,7 +34,7 @@ def test_used_in_gives_up_copies_that_do_not_fit():
     a, b = dm.asarray(sample((64, 64))), dm.asarray(sample((64, 64), seed=1))
     options = {"machine": machine, "spread": True, "memory": 40_000}
     kept = dm.persist(a, b, used_in=a @ b, **options)
-    tilings = [each._view.value.tiling().handles for each in kept]
+    tilings = [tiles_of(each) for each in kept]
     assert min(np.mean([len(copies) for copies in tiles]) for tiles in tilings) == 1
     Place(machine=machine).check(kept[0] @ kept[1], sample((64, 64)) @ sample((64, 64), seed=1), memory=40_000)
 
@@ -67,7 +67,7 @@ def test_tiles_that_dask_has_moved_are_found_again(cluster):
     kept = dm.asarray(A).persist(**cluster.options)
     plan = dm.plan(kept * 2, **cluster.options)
     assert plan.inter_node_bytes + plan.intra_node_bytes == 0
-    (future,) = kept._view.value.tiling().handles[0]
+    (future,) = tiles_of(kept)[0]
     (home,) = client.who_has([future])[future.key]
     elsewhere = min(set(client.nthreads()) - {home})
     client.submit(len, future, workers=[elsewhere]).result()

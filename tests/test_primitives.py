@@ -296,9 +296,8 @@ def test_transposes_of_every_width(dtype, device):
 
 
 def packed(b):
-    return (
-        np.pad(b, [(0, len(b) % 2), (0, 0)]).reshape(-1, 2, b.shape[1]).transpose(0, 2, 1).reshape(-1, 2 * b.shape[1])
-    )
+    pairs_of_rows = np.pad(b, [(0, len(b) % 2), (0, 0)]).reshape(-1, 2, b.shape[1])
+    return pairs_of_rows.transpose(0, 2, 1).reshape(-1, 2 * b.shape[1])
 
 
 def test_conversions(trials):
@@ -348,10 +347,10 @@ def test_a_narrow_result_of_gemm_ends_where_its_row_does(columns, device):
 def batch_of(trial, stack, form):
     slack = int(trial.rng.choice([0, 2]))
     batch = tpp.Batch(tpp.Tile(stack.shape[1:], stack.dtype, stack.shape[2] + slack), form)
-    if form != "offset":
-        return batch, trial.device.put(stack, slack) if form == "stride" else [
-            trial.device.put(x, slack) for x in stack
-        ]
+    if form == "stride":
+        return batch, trial.device.put(stack, slack)
+    if form == "address":
+        return batch, [trial.device.put(x, slack) for x in stack]
     flat = np.pad(stack[::-1], [(0, 0), (0, 0), (0, slack)]).ravel()
     starts = np.arange(len(stack))[::-1] * stack.shape[1] * batch.tile.leading
     return batch, (trial.device.put(flat[: flat.size - slack]), starts)

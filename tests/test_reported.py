@@ -33,9 +33,8 @@ def test_negative_axes(place):
 
 def test_booleans_stay_booleans(place):
     true = np.ones((2, 4), bool)
-    place.check(
-        [dm.matmul(true, true.T), dm.matmul(true[:1], true[:1].T)], [np.ones((2, 2), bool), np.ones((1, 1), bool)]
-    )
+    products = [dm.matmul(true, true.T), dm.matmul(true[:1], true[:1].T)]
+    place.check(products, [np.ones((2, 2), bool), np.ones((1, 1), bool)])
 
 
 def test_narrow_integers_wrap(place):

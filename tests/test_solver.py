@@ -86,17 +86,15 @@ def problems(draw):
     """With cycles, forbidden pairs and a capacity that binds, so that bounds alone do not settle them."""
     rng = np.random.default_rng(draw(st.integers(0, 10**6)))
     sizes = tuple(rng.integers(1, 6, rng.integers(2, 7)).tolist())
-    scopes = [(n,) for n in range(len(sizes))] + [
-        s for s in itertools.combinations(range(len(sizes)), 2) if rng.random() < 0.6
-    ]
+    scopes = [(n,) for n in range(len(sizes))]
+    scopes += [pair for pair in itertools.combinations(range(len(sizes)), 2) if rng.random() < 0.6]
     costs, loads = [], []
     for scope in scopes:
         shape = [sizes[n] for n in scope]
         costs.append(Term(scope, np.where(rng.random(shape) < 0.1 * (len(scope) - 1), np.inf, rng.random(shape))))
         start = int(rng.integers(len(sizes)))
-        loads.append(
-            Term(scope, rng.integers(0, 10**10, shape) * 1.0, range(start, rng.integers(start, len(sizes)) + 1))
-        )
+        table = rng.integers(0, 10**10, shape) * 1.0
+        loads.append(Term(scope, table, range(start, rng.integers(start, len(sizes)) + 1)))
     typical = Problem(sizes, costs, loads, math.inf).usage([0] * len(sizes)).max()
     return Problem(sizes, costs, loads, max(typical * rng.uniform(0.6, 1.2), 1))
 

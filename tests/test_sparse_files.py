@@ -63,9 +63,8 @@ def test_any_tensor_comes_back_with_its_duplicates_summed(load):
     def comes_back(case):
         tensor, dense = case
         order, shape = tensor.ndim, " ".join(map(str, tensor.shape))
-        lines = "".join(
-            " ".join(map(str, row)) + "\n" for row in zip(*np.add(tensor.coords, 1), tensor.data, strict=True)
-        )
+        rows = zip(*np.add(tensor.coords, 1), tensor.data, strict=True)
+        lines = "".join(" ".join(map(str, row)) + "\n" for row in rows)
         assert_same(load(lines, shape=dense.shape).todense(), dense)
         for header, name in (
             (f"{order}\n{shape}\n", "t.tns"),

@@ -32,10 +32,8 @@ def swept(device, update, x, *arguments, coefficients=(), **keywords):
 )
 def test_the_papers_benchmarks_match_gcc_on_the_cpu(name):
     benchmark = BENCHMARKS[name]
-    x, stencil = (
-        10 * grid((45, 139) if benchmark.rank == 2 else (15, 19, 41), "float32"),
-        dm.Stencil.from_c(benchmark.source),
-    )
+    x = 10 * grid((45, 139) if benchmark.rank == 2 else (15, 19, 41), "float32")
+    stencil = dm.Stencil.from_c(benchmark.source)
     assert (stencil.radius, stencil.dtype) == ((benchmark.radius,) * benchmark.rank, np.float32)
     for degree in (None, 1, 3):
         assert_close(swept(Device(gpu=False), stencil, x, 7, degree=degree), by_gcc(benchmark.source, x, 7))
@@ -71,11 +69,10 @@ def test_random_stencils_and_boundaries_match_numpy(device):
 def test_any_blocks_bands_and_tiles_give_the_same_bits(case, degree, blocks, tile, tiles):
     whole = swept(Device(gpu=False), *case.arguments, **case.keywords, degree=1)
     rank = max(case.x.ndim, 2)
+    sizes = sizing.Sizes(degree, (blocks,) * rank, tile * tiles, (tile,) * (rank - 1))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cpu, "threads_for", lambda elements: blocks)
-        patch.setattr(
-            cpu, "sizes_for", lambda *_: sizing.Sizes(degree, (blocks,) * rank, tile * tiles, (tile,) * (rank - 1))
-        )
+        patch.setattr(cpu, "sizes_for", lambda *_: sizes)
         np.testing.assert_array_equal(swept(Device(gpu=False), *case.arguments, **case.keywords), whole)
     assert_close(whole, case.expected)
 

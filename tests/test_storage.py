@@ -29,8 +29,8 @@ A, B = sample((61, 47)), sample((47, 53))
 SMALL = dm.Machine(2, 2, task_seconds=1e-7, latency=0)
 
 
-def in_npy(array, path, order="C", byte_order="="):
-    np.save(path.with_suffix(".npy"), np.asarray(array, array.dtype.newbyteorder(byte_order), order=order))
+def in_npy(array, path, order="C"):
+    np.save(path.with_suffix(".npy"), np.asarray(array, order=order))
     return dm.load(path.with_suffix(".npy"))
 
 
@@ -46,20 +46,20 @@ def in_hdf5(array, path, **options):
         return dm.asarray(file["group/x"])
 
 
+def big_endian(array):
+    return array.astype(array.dtype.newbyteorder(">"))
+
+
 FORMATS = {
     "npy": in_npy,
     "npy, Fortran": lambda array, path: in_npy(array, path, order="F"),
-    "npy, big-endian": lambda array, path: in_npy(array, path, byte_order=">"),
-    "npy, Fortran, big-endian": lambda array, path: in_npy(array, path, "F", ">"),
+    "npy, big-endian": lambda array, path: in_npy(big_endian(array), path),
+    "npy, Fortran, big-endian": lambda array, path: in_npy(big_endian(array), path, order="F"),
     "Zarr": in_zarr,
-    "Zarr 2, Fortran, big-endian": lambda a, path: in_zarr(
-        a.astype(a.dtype.newbyteorder(">")), path, zarr_format=2, order="F"
-    ),
+    "Zarr 2, Fortran, big-endian": lambda a, path: in_zarr(big_endian(a), path, zarr_format=2, order="F"),
     "Zarr, sharded": lambda array, path: in_zarr(array, path, 8, shards=(32,) * array.ndim),
     "HDF5": in_hdf5,
-    "HDF5, big-endian, gzip": lambda a, path: in_hdf5(
-        a.astype(a.dtype.newbyteorder(">")), path, chunks=True, compression="gzip"
-    ),
+    "HDF5, big-endian, gzip": lambda a, path: in_hdf5(big_endian(a), path, chunks=True, compression="gzip"),
 }
 
 
@@ -71,9 +71,8 @@ def listing(directory):
 def test_workers_read_their_own_boxes(cluster, stored, tmp_path):
     a, b = stored(A, tmp_path / "a"), stored(B.astype("int32"), tmp_path / "b")
     assert cluster.check(a @ b, A @ B).client_bytes == (A @ B).nbytes
-    Place(machine=dm.Machine(1, 3)).check(
-        [a[3:50:7, ::-2], dm.roll(b, 5, 0)], [A[3:50:7, ::-2], np.roll(B, 5, 0).astype("int32")]
-    )
+    expected = [A[3:50:7, ::-2], np.roll(B, 5, 0).astype("int32")]
+    Place(machine=dm.Machine(1, 3)).check([a[3:50:7, ::-2], dm.roll(b, 5, 0)], expected)
 
 
 @pytest.mark.parametrize("stored", [in_npy, in_zarr, in_hdf5])
@@ -128,9 +127,8 @@ def test_what_is_not_an_array_of_numbers_is_refused_with_the_cause(tmp_path):
     (tmp_path / "folder").mkdir()
     zarr.open_group(tmp_path / "group.zarr").create_array("inner", data=A)
     causes = {"short.npy": "shorter", "pickled.npy": "objects", "several.npz": "numpy.load", "text.npy": "magic"}
-    for name, cause in (
-        causes | {"empty.npy": "magic", "folder": "not a finished", "group.zarr": "holds inner"}
-    ).items():
+    causes |= {"empty.npy": "magic", "folder": "not a finished", "group.zarr": "holds inner"}
+    for name, cause in causes.items():
         with pytest.raises(dm.FormatError, match=cause):
             dm.load(tmp_path / name)
     with pytest.raises(FileNotFoundError):

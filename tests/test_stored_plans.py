@@ -47,9 +47,8 @@ def test_a_plan_survives_the_round_trip_and_runs_on_other_data(cluster):
 )
 def test_version_1_opens_and_runs(saved):
     text = saved(VERSION_1.read_text())
-    assert dm.Plan.from_json(text).peak_bytes == max(
-        c["peak_bytes"] for c in json.loads(VERSION_1.read_text())["plan"]["schedule"]["costs"]
-    )
+    costs = json.loads(VERSION_1.read_text())["plan"]["schedule"]["costs"]
+    assert dm.Plan.from_json(text).peak_bytes == max(each["peak_bytes"] for each in costs)
     assert_same(dm.Plan.from_json(text, program(A, B)).run().results[0], (A @ B @ A).ravel() * 2)
 
 

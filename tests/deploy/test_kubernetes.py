@@ -74,9 +74,8 @@ def kubernetes():
         "--disable-admission-plugins=TaintNodesByCondition"
     )
     client = f"--kubeconfig={home}/config", "--leader-elect=false", "--secure-port=0"
-    definitions = (
-        importlib.resources.files("dask_kubernetes") / "operator/deployment/helm/dask-kubernetes-operator/crds"
-    )
+    charts = importlib.resources.files("dask_kubernetes") / "operator/deployment/helm"
+    definitions = charts / "dask-kubernetes-operator/crds"
     with services() as start:
         start("etcd", "--data-dir", home / "etcd")
         start("kube-apiserver", *server.split())

@@ -24,9 +24,8 @@ def test_a_cluster_started_by_hand_computes_and_is_examined_and_measured(tmp_pat
     with services() as start:
         start("dask", "scheduler", "--protocol", "ucx", "--host", HEAD, "--dashboard-address", "127.0.0.1:0", env=env)
         for node, count in (("a", 2), ("b", 1)):
-            start(
-                "dask", "worker", "--host", HEAD, "--nworkers", count, "--nthreads", 1, env=env | {"DASKMAP_NODE": node}
-            )
+            options = "--host", HEAD, "--nworkers", count, "--nthreads", 1
+            start("dask", "worker", *options, env=env | {"DASKMAP_NODE": node})
         assert "devices_per_node=(2, 1)" in product_on(3, env)
         examined = output_of("daskmap", "doctor", env=env)
         output_of("daskmap", "calibrate", env=env, cwd=tmp_path)
