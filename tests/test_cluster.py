@@ -150,5 +150,9 @@ def test_threads_and_clients_share_a_cluster(client):
         kept = dm.matmul(a, a).persist(client=each, spread=True)
         assert_same((kept @ a).compute(spread=True), a @ a @ a)
 
-    with Client(client.scheduler.address, set_as_default=False) as other, ThreadPoolExecutor(4) as pool:
+    with (
+        dask.config.set(scheduler=None),  # Overlapping uses of Client.as_current can leave this set for later tests.
+        Client(client.scheduler.address, set_as_default=False) as other,
+        ThreadPoolExecutor(4) as pool,
+    ):
         assert len(list(pool.map(work, [client, other] * 4, range(8)))) == 8
