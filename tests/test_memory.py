@@ -89,6 +89,14 @@ def roomy():
         yield client
 
 
+def assert_a_second_run_keeps_within_its_peak(plan, client):
+    """The first loads LLVM and compiles."""
+    plan.run()
+    with process_growth(client) as grown:
+        plan.run()
+    assert max(grown) <= plan.peak_bytes + UNPLANNED
+
+
 def has_loaded_llvm(client):
     return any(client.run(lambda: "llvmlite" in sys.modules).values())
 
@@ -145,10 +153,7 @@ def test_worker_processes_grow_by_no_more_than_the_plans_peak(small, name, origi
 def test_a_chain_of_sparse_products_keeps_within_the_plans_peak(roomy, method):
     chain = dm.ttm(scattered((300, 400, 100), 1_000_000)[0], sample((100, 24)), 2, method=method)
     plan = dm.plan(dm.ttm(chain, sample((400, 8)), 1, method=method), into="client", client=roomy, spread=True)
-    plan.run()
-    with process_growth(roomy) as grown:
-        plan.run()
-    assert max(grown) <= plan.peak_bytes + UNPLANNED
+    assert_a_second_run_keeps_within_its_peak(plan, roomy)
 
 
 @pytest.mark.slow
@@ -158,11 +163,8 @@ def test_generated_kernels_keep_within_the_plans_peak_too(roomy, name):
     shapes, program = PROGRAMS[name]
     tensor = program(dm, *(dm.from_function(pattern, shape, float) for shape in shapes))
     plan = dm.plan(tensor, into="client", client=roomy, spread=True)
-    plan.run()
+    assert_a_second_run_keeps_within_its_peak(plan, roomy)
     assert has_loaded_llvm(roomy)
-    with process_growth(roomy) as grown:
-        plan.run()
-    assert max(grown) <= plan.peak_bytes + UNPLANNED
 
 
 @pytest.mark.slow
