@@ -4,6 +4,7 @@ Every contender allocates its result, except that JAX's inputs and results stay 
 """
 
 import os
+import sys
 import tempfile
 
 import jax
@@ -74,7 +75,8 @@ def race(function, equation, parameters, by_numexpr, arrays):
 
 
 def first_call(name):
-    """Seconds to dispatch and call, in a process that has compiled nothing yet."""
+    """Seconds to dispatch and call, in a process that has not loaded LLVM yet."""
+    assert "llvmlite" not in sys.modules
     x = np.ones((100, 100), np.float32)
     equations = {key: (equation, options, arrays) for key, (_, equation, options, _, arrays) in cases(x.shape).items()}
     equations["GEMM, bias and GELU"] = EXAMPLES["mlp_layer"], {}, [x, x, x[0]]

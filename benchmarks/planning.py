@@ -26,11 +26,16 @@ def plan_once(name, regime):
     return seconds, plan.gap, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) // 1024
 
 
+def plan_afresh(name, regime):
+    """Dask is loaded already, as beside a cluster."""
+    return in_a_new_process(plan_once, name, regime, loaded=("dask.array", "distributed"))
+
+
 def main(names):
     print_host()
     print_row("program", *(f"{regime}: {column}" for regime in REGIMES for column in ("s", "gap")), heading=True)
     for name in names or PROGRAMS:
-        measured = [in_a_new_process(plan_once, name, regime) for regime in REGIMES]
+        measured = [plan_afresh(name, regime) for regime in REGIMES]
         print_row(name, *(cell for seconds, gap, _ in measured for cell in (seconds, f"{gap:.1%}" if gap else "0")))
     if names:
         return
@@ -38,7 +43,7 @@ def main(names):
     print()
     print_row("program, spread", "s", "MiB", heading=True)
     for name in GROWTH:
-        seconds, _, mebibytes = in_a_new_process(plan_once, name, "spread")
+        seconds, _, mebibytes = plan_afresh(name, "spread")
         print_row(name, seconds, mebibytes)
 
     print()

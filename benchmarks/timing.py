@@ -31,12 +31,12 @@ def best_seconds(*functions, rounds=7, least=0.02, pause=0.0):
     return np.min(times, axis=0).tolist()
 
 
-def _load_dask():
-    for name in ("dask.array", "distributed"):
+def _load(modules):
+    for name in modules:
         importlib.import_module(name)
 
 
-def in_a_new_process(function, *arguments):
-    """So that nothing is cached, and daskmap's imports count. Dask is loaded already, as beside a cluster."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _load_dask) as pool:
+def in_a_new_process(function, *arguments, loaded=()):
+    """So that nothing is cached, and all imports count but those of the `loaded` modules."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _load, (loaded,)) as pool:
         return pool.submit(function, *arguments).result()

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from daskmap.kernels.arrays import has_gpu, moved
+from daskmap.kernels.arrays import gpu_count, moved
 from daskmap.kernels.codegen import cpu
 
 AVX2 = cpu.Processor("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma")
 NEON = cpu.Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
-GPUS = ["CUDA forwards", "CUDA backwards"] if importlib.util.find_spec("host_cuda") else ["CUDA"] * has_gpu()
+GPUS = ["CUDA forwards", "CUDA backwards"] if importlib.util.find_spec("host_cuda") else ["CUDA"] * gpu_count()
 DEVICES = [
     "host",
     *(pytest.param(name, marks=pytest.mark.slow) for name in ("AVX2", "NEON")),

@@ -151,8 +151,19 @@ def test_threads_and_clients_share_a_cluster(client):
         assert_same((kept @ a).compute(spread=True), a @ a @ a)
 
     with (
-        dask.config.set(scheduler=None),  # Overlapping uses of Client.as_current can leave this set for later tests.
+        dask.config.set(scheduler="threads"),
         Client(client.scheduler.address, set_as_default=False) as other,
         ThreadPoolExecutor(4) as pool,
     ):
         assert len(list(pool.map(work, [client, other] * 4, range(8)))) == 8
+        assert dask.config.get("scheduler") == "threads"
+
+
+def test_dasks_own_scheduler_is_left_alone_during_a_run(client):
+    seen = set()
+    with dask.config.set(scheduler="threads"), ThreadPoolExecutor(1) as pool:
+        run = pool.submit(dm.matmul(sample((90, 90)), sample((90, 90))).compute, client=client, spread=True)
+        while not run.done():
+            seen.add(dask.config.get("scheduler"))
+            time.sleep(0.001)
+    assert run.result().shape == (90, 90) and seen == {"threads"}

@@ -34,6 +34,7 @@ CALLS = {
     "axes": lambda t: np.expand_dims(np.moveaxis(t(CUBE), (0, 1), (2, 0)), (0, -1)).swapaxes(1, 2).squeeze(0),
     "flip and ravel": lambda t: np.flip(t(CUBE), (0, 2)).ravel("F").copy(),
     "broadcast_to": lambda t: np.broadcast_to(t(V)[:, None], (3, 5, 4)),
+    "clip past a dtype": lambda t: np.clip(t(B).astype("u1"), -5, 300) + np.clip(t(B).astype("i1"), -300, 2),
     "clip": lambda t: np.clip(t(A), a_max=1, a_min=-2) + t(A).clip(min=0),
     "like": lambda t: np.zeros_like(t(B)) + np.ones_like(t(V)) + np.full_like(t(B), 2.5),
     "isclose": lambda t: np.isclose(t(HOLED), A + 1e-9) ^ np.allclose(t(HOLED), HOLED, equal_nan=True),

@@ -12,6 +12,7 @@ from places import Place, tiles_of
 
 import daskmap as dm
 from daskmap import cli
+from daskmap.kernels.arrays import gpu_count
 from daskmap.kernels.contraction import Contract, cutensor
 from daskmap.runtime import hardware
 
@@ -130,7 +131,7 @@ class TestOnWorkers:
         assert set(allocators.values()) == {"rmm_cupy_allocator"}
 
     def test_a_client_without_a_gpu_gets_numpy_chunks(self, gpus, monkeypatch):
-        monkeypatch.setattr("daskmap.io.tiles.has_gpu", lambda: False)
+        monkeypatch.setattr("daskmap.io.tiles.gpu_count", lambda: 0)
         array = dm.matmul(seq(8, 8), seq(8, 8)).to_dask(**gpus.options)
         assert_same(array.compute(scheduler=gpus.client), seq(8, 8) @ seq(8, 8))
 
@@ -144,7 +145,7 @@ class TestOnWorkers:
         assert_same(dm.load(tmp_path / "c.zarr").compute(), a @ a)
 
     def test_workers_that_share_a_gpu_share_its_memory_and_the_doctor_says_so(self, gpus, capsys):
-        sharers = -(-4 // hardware.gpu_count())
+        sharers = -(-4 // gpu_count())
         assert dm.Machine.from_client(gpus.client).device_memory <= 0.8 * hardware.own_gpu().memory / sharers
         cli.main(["doctor", gpus.client.scheduler.address])
         printed = capsys.readouterr().out

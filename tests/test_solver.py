@@ -13,10 +13,11 @@ from scipy import optimize, sparse
 import daskmap as dm
 from daskmap.mapping import smt
 from daskmap.mapping.bounds import relax
-from daskmap.mapping.candidates import candidates, index_orders, with_even_scatter, with_reuses
+from daskmap.mapping.candidates import candidates, with_even_scatter, with_reuses
 from daskmap.mapping.cost import CostModel
 from daskmap.mapping.elimination import eliminate
 from daskmap.mapping.grids import Grids
+from daskmap.mapping.orders import index_orders
 from daskmap.mapping.problem import Problem, Term
 from daskmap.mapping.rounds import with_rounds
 from daskmap.mapping.schedule import Mapping

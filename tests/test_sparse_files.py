@@ -133,7 +133,7 @@ def test_shape_and_base_settle_what_a_file_leaves_open(load):
         ("1 1 1\n\n1 -1 1\n", 3, "-1 on axis 1, which runs from 0"),
         ("2\n3 3\n1 1 1\n4 1 1\n", 4, "4 on axis 0, which runs from 1 to 3"),
         ("3\n3 3\n1 1 1 1\n", 2, "the extents of 3 axes"),
-        ("sptensor\n2\n3 3\n1\n1 1 1\n2 2 2\n", 6, "announces 1 entries, and it has 2"),
+        ("sptensor\n2\n3 3\n1\n1 1 1\n2 2 2\n", 6, "announces 1 entry, and it has 2"),
         ("ktensor\n2\n", 1, "only its sptensor"),
         ("1 1 1\n".encode("utf-16"), 1, "not text in UTF-8"),
         ("1" * 2**21, 1, "more than 1,048,576 characters"),

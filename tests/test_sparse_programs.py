@@ -83,6 +83,15 @@ def test_products_of_matrices_and_mttkrp_are_dense(place):
     place.check([*made, dm.einsum("ijk,jr,kr->ir", tensor, b, c)], [*expected, np.einsum("ijk,jr,kr->ir", t, b, c)])
 
 
+def test_an_operand_is_read_once_to_build_a_program_and_once_to_run_it(spy):
+    (tensor, dense), u = scattered((8, 9, 7), 200), sample((9, 3))
+    dm.asarray(tensor)
+    checksums = spy(inputs, "checksum")
+    tensor.data *= 2
+    assert_same(dm.ttm(tensor, u, 1).compute().todense(), by_numpy(2 * dense, u, 1))
+    assert len(checksums) == 2
+
+
 def test_mttkrp_is_one_step():
     made = dm.einsum("ijk,ir,kr->jr", scattered((20, 9, 8), 90)[0], sample((20, 4)), sample((8, 4)))
     assert [label for label in labels_of(dm.plan(made)) if label != "load"] == ["sparse ijk,ir,kr->jr"]
@@ -91,7 +100,7 @@ def test_mttkrp_is_one_step():
 def test_a_chain_of_products_sorts_once_and_each_layout_is_kept(place, spy):
     tensor, dense = scattered((8, 9, 7, 6), 500)
     lazy = dm.asarray(tensor)
-    sorts = spy(pattern, "_sorting")
+    sorts = spy(pattern, "sorting")
     for chain in (lazy, tensor):
         expected = dense
         for mode in (1, 3, 0):

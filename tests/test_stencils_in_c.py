@@ -159,6 +159,21 @@ def test_a_table_that_may_have_changed_is_a_coefficient(change):
     assert dm.Stencil.from_c(assigning("w[0]", before=f"float w[2] = {{1, 2}}; {change}")).coefficients == ("w",)
 
 
+@pytest.mark.parametrize(
+    ("local", "hides"),
+    [
+        ("__typeof__(*buffers) w = 0.5;", True),
+        ("double q = made<1>(), w = 0.5;", True),
+        ('register double w asm("xmm3") = 0.5;', True),
+        ("if (n) buffers[0] = 1; else buffers[0] = w;", False),
+        ("double q = made<1>(w) * w;", False),
+    ],
+)
+def test_a_constant_that_an_unparsed_local_may_hide_is_a_coefficient(local, hides):
+    source = "const double w = 0.25;\n" + assigning("w", before=local)
+    assert dm.Stencil.from_c(source).coefficients == ("w",) * hides
+
+
 def test_a_line_and_the_grids_own_dtype():
     loops = "for (t=0; t<9; t++) for (i=1; i<99; i++) a[(t+1)%2][i] = a[t%2][i-1]/3;"
     source = f"float a[2][100];\n#pragma scop\n{loops}\n#pragma endscop"

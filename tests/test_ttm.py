@@ -128,6 +128,14 @@ def test_a_result_lists_its_entries_in_order_and_survives_a_pickle():
         np.asarray(made)
 
 
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_a_numpy_matrix_is_taken_as_an_array_and_a_masked_one_is_refused():
+    (tensor, dense), u = scattered((4, 5, 6), 30), sample((5, 2))
+    assert_same(Ttm(tensor, 1)(np.asmatrix(u)).todense(), by_numpy(dense, u, 1))
+    with pytest.raises(TypeError, match="not MaskedArray"):
+        Ttm(tensor, 1)(np.ma.array(u))
+
+
 def test_the_shipped_tree_is_data_and_its_choice_depends_on_the_tensor():
     def leaves(node):
         if not isinstance(node, choice.Split):

@@ -70,6 +70,10 @@ def test_a_run_shows_predicted_beside_measured_and_a_lane_for_each_device(place)
     assert "persisted" in (kept := Page(run.results[0])).text and kept.shapes("the tiles of ")
 
 
+def test_a_run_that_only_loads_says_so():
+    assert "Run without kernels" in Page(dm.plan(sample((4, 3))).run()).text
+
+
 def test_names_stay_text_in_every_view():
     def function(x):
         return x

@@ -1,7 +1,6 @@
 """`daskmap plan` and `daskmap run`: one einsum, from extents or from files."""
 
 import argparse
-import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -118,7 +117,7 @@ def run(arguments: argparse.Namespace) -> int:
     if Path(arguments.output).suffix in (".npy", ".npz", ".h5", ".tns", ".mtx"):
         raise ValueError(f"the result is a Zarr array, so {arguments.output} should end in .zarr")
     result = einsum(arguments.subscripts, *map(load, arguments.words)).todense()
-    with connected(arguments) as client, contextlib.nullcontext() if client is None else client.as_current():
-        result.to_zarr(arguments.output, arguments.overwrite, **_options(arguments))
+    with connected(arguments) as client:
+        result.to_zarr(arguments.output, arguments.overwrite, **_options(arguments) | Options(client=client))
     print(f"Wrote {arguments.output}: shape {result.shape}, {result.dtype}")
     return 0

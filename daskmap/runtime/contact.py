@@ -71,8 +71,7 @@ def call(client: Client, start: Callable[[], Awaitable[Any]]) -> Any:
 
     async def tracked() -> Any:
         tasks.append(asyncio.current_task())
-        with client.as_current():
-            return await start()
+        return await start()
 
     try:
         return client.sync(tracked)

@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import distributed
 from distributed import Client, Future, KilledWorker
+from distributed.client import _wait
 
 from daskmap.errors import DoesNotFit
 from daskmap.runtime.contact import answer, call, check_running
@@ -52,7 +52,8 @@ def watched(client: Client, start: Callable[[], Awaitable[Any]], check: Check) -
 async def settled(futures: Sequence[Future[Any]]) -> None:
     """Raises what a task raised."""
     if not any(future.status == "error" for future in futures):
-        await distributed.wait(futures)
+        # `distributed.wait` needs a current client, and making one current changes Dask's scheduler for all threads.
+        await _wait(futures)
     await raise_any_error(futures)
 
 
