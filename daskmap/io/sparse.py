@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -106,17 +106,19 @@ class SparseValues(Source):
         return self.latest[0].values_by(self.order)[slices_of(box)]
 
 
-_known: dict[int, tuple[Hashable, Contents]] = {}
+class _Stamp(NamedTuple):
+    outline: Hashable
+    checksum: int
+
+
+_known: dict[int, tuple[_Stamp, Contents]] = {}
 """For each live array, by its id: a stamp, and its contents with all their layouts."""
 
 
 def _last_like(array: Any) -> Contents | None:
-    """What it last held, if that had its shape, dtype and count of entries. This takes no pass over them."""
-    if not (known := _known.get(id(array))):
-        return None
-    _, last = known
-    is_alike = (last.pattern.extents, last.values.dtype, len(last.values)) == (array.shape, array.dtype, array.nnz)
-    return last if is_alike else None
+    """What it last held, if only its entries can have changed since. This takes no pass over them."""
+    known = _known.get(id(array))
+    return known[1] if known and known[0].outline == _outline(array) else None
 
 
 def contents_of(array: Any) -> Contents:
@@ -140,12 +142,16 @@ def _coordinates(array: Any) -> Any:
     return array.asformat("coo")
 
 
-def _stamp(array: Any) -> Hashable:
+def _outline(array: Any) -> Hashable:
+    return array.shape, array.dtype, array.nnz, str(getattr(array, "fill_value", 0))
+
+
+def _stamp(array: Any) -> _Stamp:
     is_in_arrays = getattr(getattr(array, "data", None), "dtype", np.dtype(object)).kind != "O"
     held = vars(array if is_in_arrays else _coordinates(array))
     parts = (held[name] for name in _PARTS if name in held)
     arrays = (each for part in parts for each in (part if isinstance(part, tuple) else [part]))
-    return array.shape, array.dtype, str(getattr(array, "fill_value", 0)), checksum(arrays)
+    return _Stamp(_outline(array), checksum(arrays))
 
 
 def read(array: Any) -> Contents:
