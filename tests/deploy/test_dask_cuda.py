@@ -7,9 +7,9 @@ import pytest
 from paths import ROOT, STAND_INS
 from services import MARKS, output_of, python
 
-from daskmap.runtime import hardware
+from daskmap.kernels.arrays import gpu_count
 
-pytestmark = [*MARKS, pytest.mark.skipif(hardware.gpu_count() > 0, reason="`make gpu-check` is for GPUs")]
+pytestmark = [*MARKS, pytest.mark.skipif(gpu_count() > 0, reason="`make gpu-check` is for GPUs")]
 
 SHARING = """
 import arrays, places, daskmap as dm
@@ -49,7 +49,7 @@ def test_every_name_that_the_gpu_path_takes_from_its_libraries_is_real():
         r"\.mr": sys.modules["rmm"].mr,
     }
     for pattern, owner in owners.items():
-        names = set(re.findall(rf"(?<!daskmap\.){pattern}\.(\w+)", source))
+        names = set(re.findall(rf"(?<!daskmap\.)(?<!cuda_){pattern}\.(\w+)", source))
         assert names
         assert [name for name in names if not hasattr(owner, name)] == []
     assert callable(rmm_cupy_allocator)
