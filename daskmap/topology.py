@@ -88,6 +88,11 @@ class Topology:
         seats = np.arange(sizes.max())
         return np.where(seats < sizes, np.cumsum(sizes, axis=0) - sizes + seats, -1)
 
+    def groups_of(self, size: int, packed: bool) -> int:
+        """How many groups of so many devices it has room for: as many as fit in each node, or else one a node."""
+        sizes = self.node_sizes
+        return sum(each // size for each in sizes) if packed else len(sizes) * (min(sizes) >= size)
+
     def __str__(self) -> str:
         nodes, size = len(self.node_sizes), self.node_sizes[0]
         if not self.is_uniform:

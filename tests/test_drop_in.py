@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from arrays import sample
+from arrays import assert_same, sample
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from places import Place
@@ -80,6 +80,18 @@ def test_each_norm_is_numpys(order, axis):
     keeps = order != 2
     tensor, expected = (np.linalg.norm(x, order, axis, keeps) for x in (dm.asarray(CUBE), CUBE))
     Place(machine=dm.Machine(2, 2)).check(tensor, expected)
+
+
+@pytest.mark.parametrize(("order", "axis", "shape"), [(np.inf, 0, (3,)), (np.inf, None, ()), (1, None, ())])
+def test_a_norm_of_no_elements_is_zero(order, axis, shape):
+    assert_same(np.linalg.norm(dm.zeros((0, 3)), order, axis).compute(), np.zeros(shape))
+
+
+@pytest.mark.parametrize("function", [np.nanmean, np.nanvar, np.nanstd])
+def test_reductions_that_skip_nan_take_a_dtype_and_sum_halves_widely(function):
+    values = np.r_[np.nan, np.arange(20_000) % 2 * 8 + 4]
+    assert_same(function(dm.asarray(values), dtype="float32").compute(), function(values, dtype="float32"))
+    assert_same(function(dm.asarray(values.astype("float16"))).compute(), np.float16(function(values)))
 
 
 @settings(max_examples=30)

@@ -92,6 +92,12 @@ def test_an_operand_is_read_once_to_build_a_program_and_once_to_run_it(spy):
     assert len(checksums) == 2
 
 
+@pytest.mark.parametrize("dense", [np.full((100, 100), 10.0), np.arange(300)[:, None] % 2 * np.ones(300)])
+def test_a_mean_in_half_precision_does_not_overflow(dense):
+    tensor = dm.asarray(scipy.sparse.coo_array(dense)).astype("float16")
+    assert_same(tensor.mean().compute(), dense.astype("float16").mean())
+
+
 def test_mttkrp_is_one_step():
     made = dm.einsum("ijk,ir,kr->jr", scattered((20, 9, 8), 90)[0], sample((20, 4)), sample((8, 4)))
     assert [label for label in labels_of(dm.plan(made)) if label != "load"] == ["sparse ijk,ir,kr->jr"]

@@ -1,5 +1,6 @@
 """Elementwise functions, reductions, indexing and moves are NumPy's, whatever the tiling."""
 
+import copy
 import operator
 
 import numpy as np
@@ -243,6 +244,15 @@ def test_only_conversions_compute():
         np.sort(tensor)
     with pytest.raises(ValueError, match="one element"):
         bool(tensor)
+
+
+def test_pythons_protocols_treat_a_tensor_as_an_array():
+    t = dm.asarray(a := seq(3, 4))
+    made = [*t, *divmod(t, 5), [1, 2, 3] @ t, t[None][:0], t[np.array(1)], copy.deepcopy(t)]
+    expected = [*a, *divmod(a, 5), [1, 2, 3] @ a, a[None][:0], a[1], a]
+    for actual, wanted in zip(dm.compute(*made), expected, strict=True):
+        assert_same(actual, wanted)
+    assert (7 in t, 13 in t, t.itemsize) == (True, False, 8)
 
 
 def test_tensors_are_immutable():

@@ -136,6 +136,11 @@ def test_a_numpy_matrix_is_taken_as_an_array_and_a_masked_one_is_refused():
         Ttm(tensor, 1)(np.ma.array(u))
 
 
+def test_a_dense_tensor_has_the_same_product():
+    (_, dense), u = scattered((4, 5, 6), 30), sample((5, 2))
+    assert_same(dm.ttm(dense, u, 1).compute(), by_numpy(dense, u, 1))
+
+
 def test_the_shipped_tree_is_data_and_its_choice_depends_on_the_tensor():
     def leaves(node):
         if not isinstance(node, choice.Split):

@@ -10,6 +10,7 @@ from arrays import sample
 from plans import tasks_of
 
 import daskmap as dm
+from daskmap import prepared, tpp
 
 HARMLESS_TAGS = {"div", "span", "b", "style", "table", "thead", "tbody", "tr", "th", "td", "svg", "path", "text"}
 HOSTILE = '<script>alert("x")</script><img src=x onerror=y> & $a$'
@@ -68,6 +69,22 @@ def test_a_run_shows_predicted_beside_measured_and_a_lane_for_each_device(place)
     assert page.shapes("a timeline for each device")[2]["d"].count("M") >= run.devices_used
     assert all(0 <= span.stop - span.start <= run.seconds for span in run._record[1].spans)
     assert "persisted" in (kept := Page(run.results[0])).text and kept.shapes("the tiles of ")
+
+
+def test_each_object_says_in_text_what_it_is():
+    matrix, eye = sample((3, 3)), scipy.sparse.eye_array(3)
+    described = {
+        "Machine(nodes=2, devices_per_node=3, device_memory='80.0 GiB', flop_rate=5e+13": dm.Machine(2, 3),
+        "on 1 device: 0 B between nodes": dm.plan(dm.exp(matrix)).run(),
+        "shape=(3, 3) dtype=float64, sparse along (0, 1)": dm.asarray(eye),
+        "Ragged of 2 matrices, 18 elements, dtype=float64, lazy": dm.gemm_batch([matrix] * 2, [matrix] * 2),
+        "GemmBatch of 1 product, dtype=float64, on the host": prepared.GemmBatch([matrix], [matrix]),
+        "StencilSweep of 1 step at degree 1, shape=(3, 3)": prepared.StencilSweep(lambda u: u[0, 1], matrix, 1),
+        "Ttm along mode 1 of shape (3, 3), with 3 fibres": prepared.Ttm(eye, 1),
+        "Kernel of 1 stage, giving Tile(shape=(3, 3)": tpp.dispatch(tpp.relu, matrix),
+    }
+    for words, each in described.items():
+        assert words in repr(each)
 
 
 def test_a_run_that_only_loads_says_so():

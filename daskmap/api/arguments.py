@@ -7,7 +7,7 @@ from typing import Any
 from numpy.typing import DTypeLike
 
 from daskmap.errors import check_limit
-from daskmap.io.sources import numeric_dtype
+from daskmap.kernels.checks import numeric_dtype
 from daskmap.program.op import DType
 
 

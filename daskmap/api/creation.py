@@ -15,8 +15,8 @@ from daskmap.io import sparse_files
 from daskmap.io.functions import FunctionSource
 from daskmap.io.generated import Constant, Uniform
 from daskmap.io.opening import source_at
-from daskmap.io.sources import numeric_dtype
 from daskmap.io.sparse import Frozen
+from daskmap.kernels.checks import numeric_dtype
 from daskmap.ops.apply import apply as apply_op
 from daskmap.ops.sparse.entries import Sparse
 from daskmap.program.box import Shape

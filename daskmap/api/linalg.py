@@ -112,9 +112,14 @@ def norm(x: TensorLike, ord: Any = None, axis: Axis = None, keepdims: bool = Fal
     return made.reshape([1 if n in axes else extent for n, extent in enumerate(tensor.shape)]) if keepdims else made
 
 
+def _largest(sizes: Tensor, axes: Shape) -> Tensor:
+    """Of none, it is 0."""
+    return sizes.max(axes) if all(sizes.shape[axis] for axis in axes) else sizes.sum(axes)
+
+
 def _of_vectors(sizes: Tensor, order: float, axes: Shape) -> Tensor:
     if abs(order) == math.inf:
-        return sizes.max(axes) if order > 0 else sizes.min(axes)
+        return _largest(sizes, axes) if order > 0 else sizes.min(axes)
     if order == 0:
         return (sizes != 0).sum(axes, sizes.dtype)
     return sizes.sum(axes) if order == 1 else (sizes ** float(order)).sum(axes) ** (1 / float(order))
@@ -124,4 +129,4 @@ def _of_matrices(tensor: Tensor, order: Any, axes: Shape) -> Tensor:
     matrices = tensor.transpose(*(n for n in range(tensor.ndim) if n not in axes), *axes)
     is_spectral = order in (2, -2, "nuc")
     parts = svd(matrices, compute_uv=False) if is_spectral else abs(matrices).sum(-2 if abs(order) == 1 else -1)
-    return parts.sum(-1) if order == "nuc" else parts.max(-1) if order > 0 else parts.min(-1)
+    return parts.sum(-1) if order == "nuc" else _largest(parts, (-1,)) if order > 0 else parts.min(-1)

@@ -13,13 +13,15 @@ from daskmap.api.options import Options
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.api.wrapper import Wrapper
 from daskmap.io.opening import source_for
-from daskmap.io.sources import ArraySource, ListSource, numeric_dtype
+from daskmap.io.sources import ArraySource, ListSource
 from daskmap.kernels.arrays import device_of, on_gpu
+from daskmap.kernels.checks import numeric_dtype
 from daskmap.kernels.gemm_batch.matrices import Listed, Matrices, Packed, check_matrices
 from daskmap.kernels.gemm_batch.shapes import Shapes
 from daskmap.ops.joining import end_to_end
 from daskmap.program.op import DType
 from daskmap.program.values import View
+from daskmap.words import counted
 
 BatchLike = Any
 """A Ragged, a sequence of matrices, or an array of three axes."""
@@ -100,7 +102,8 @@ class Ragged(Wrapper, Sequence[Any]):
 
     def __repr__(self) -> str:
         state = ", lazy" * isinstance(self.data, Tensor)
-        return f"<daskmap.Ragged of {len(self)} matrices, {self.data.size} elements, dtype={self.dtype}{state}>"
+        sizes = f"{counted(len(self), 'matrix', 'matrices')}, {counted(self.data.size, 'element')}"
+        return f"<daskmap.Ragged of {sizes}, dtype={self.dtype}{state}>"
 
     def compute(self, *, like: Any = None, **options: Unpack[Options]) -> "Ragged":
         """A Ragged of NumPy matrices; of CuPy ones if `like` is a CuPy array."""

@@ -17,15 +17,15 @@ from daskmap.api.sparse_arrays import SparseArray, densifying
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.api.wrapper import Wrapper
 from daskmap.errors import LIMITS, LimitExceeded
-from daskmap.io.sources import numeric_dtype
 from daskmap.io.sparse import Contents, Frozen, Referred, is_sparse
 from daskmap.kernels.arrays import moved
+from daskmap.kernels.checks import numeric_dtype
 from daskmap.kernels.formula import Scalar
 from daskmap.kernels.sparse.choice import Method
 from daskmap.ops import contraction, movement
 from daskmap.ops.broadcasting import broadcast
 from daskmap.ops.elementwise import astype, elementwise
-from daskmap.ops.reduction import Axis, axes_of
+from daskmap.ops.reduction import Axis, accumulator, axes_of, mean_dtype
 from daskmap.ops.sparse import contraction as sparse_contraction
 from daskmap.ops.sparse.entries import Mapped, Sorted, Sparse, Stored
 from daskmap.ops.subscripts import Network, resolve
@@ -132,9 +132,9 @@ class SparseTensor(Tensor, Wrapper):
     def mean(
         self, axis: Axis = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
     ) -> Tensor:
-        axes = axes_of(self.ndim, axis)
-        total = self.sum(axis, np.ones(1, self.dtype).mean(dtype=optional_dtype(dtype)).dtype, out, keepdims)
-        return total / float(math.prod(self.shape[n] for n in axes))
+        count = math.prod(self.shape[n] for n in axes_of(self.ndim, axis))
+        target = mean_dtype(self.dtype, optional_dtype(dtype))
+        return (self.sum(axis, accumulator(target), out, keepdims) / float(count)).astype(target)
 
 
 def _around(own: Sorted, sparse_axes: Order, data: Any) -> SparseArray | SparseTensor:

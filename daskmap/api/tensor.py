@@ -15,9 +15,9 @@ from daskmap.api.sparse_arrays import densifying
 from daskmap.api.wrapper import Wrapper
 from daskmap.frontend.tracing import Cell, Cells, called
 from daskmap.io.opening import source_for
-from daskmap.io.sources import numeric_dtype
 from daskmap.io.sparse import is_sparse
 from daskmap.io.tiles import Persisted
+from daskmap.kernels.checks import numeric_dtype
 from daskmap.kernels.formula import Scalar
 from daskmap.ops import indexing, movement, reduction
 from daskmap.ops.elementwise import astype, elementwise

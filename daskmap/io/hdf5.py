@@ -9,7 +9,8 @@ from typing import Any
 
 from daskmap.errors import FormatError
 from daskmap.io.files import FileSource, Reader
-from daskmap.io.sources import PrivateSource, numeric_dtype
+from daskmap.io.sources import PrivateSource
+from daskmap.kernels.checks import numeric_dtype
 from daskmap.program.values import Source
 
 

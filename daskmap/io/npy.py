@@ -10,7 +10,7 @@ import numpy as np
 
 from daskmap.errors import FormatError
 from daskmap.io.files import FileSource, Reader
-from daskmap.io.sources import numeric_dtype
+from daskmap.kernels.checks import numeric_dtype
 from daskmap.program.box import Shape, grown
 from daskmap.program.op import Array
 from daskmap.program.values import Source

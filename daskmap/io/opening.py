@@ -11,9 +11,10 @@ from daskmap.errors import FormatError
 from daskmap.io.hdf5 import hdf5_source
 from daskmap.io.lazy import DaskSource
 from daskmap.io.npy import npy_source
-from daskmap.io.sources import ArraySource, numeric_dtype
+from daskmap.io.sources import ArraySource
 from daskmap.io.zarr_arrays import open_zarr, zarr_source
 from daskmap.kernels.arrays import on_gpu
+from daskmap.kernels.checks import numeric_dtype
 from daskmap.program.values import Source
 
 _OTHER_FORMATS = {

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from xxhash import xxh3_128
@@ -10,17 +9,10 @@ from xxhash import xxh3_128
 from daskmap.kernels.arrays import address, moved, on_gpu, owner
 from daskmap.kernels.gemm_batch.matrices import Listed, end_to_end
 from daskmap.program.box import Box, blocks, grown, shape_of, slices_of, whole
-from daskmap.program.op import Array, DType
+from daskmap.program.op import Array
 from daskmap.program.values import Held, Origin, Source
 
 _WORTH_COPYING = 1 << 20
-
-
-def numeric_dtype(given: Any, what: str) -> DType:
-    dtype = np.dtype(given)
-    if dtype.kind not in "biufc":
-        raise TypeError(f"{what} has dtype {dtype}; daskmap takes bool, integers, floats and complex numbers")
-    return np.dtype(dtype.type)  # In the machine's byte order.
 
 
 @dataclass(frozen=True, eq=False, repr=False)

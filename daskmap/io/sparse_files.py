@@ -70,10 +70,11 @@ def _rebased(text: Text, header: Header, coords: Array, shape: Shape | None, bas
     assert bases is not None
     extents = tuple(int(row.max(initial=base - 1)) + 1 - base for row, base in zip(coords, bases, strict=True))
     for axis, base in enumerate(bases):
-        if least[axis] < base or (shape and extents[axis] > shape[axis]):
-            is_wrong = coords[axis] < base if least[axis] < base or not shape else coords[axis] - base >= shape[axis]
+        extent = (shape or extents)[axis]
+        if least[axis] < base or extents[axis] > extent:
+            is_wrong = coords[axis] < base if least[axis] < base else coords[axis] - base >= extent
             line = text.line_of(header.first, int(is_wrong.argmax()))
-            bounds = f"from {base} to {shape[axis] + base - 1}" if shape else f"from {base}"
+            bounds = f"from {base} to {extent + base - 1}" if shape else f"from {base}"
             remedy = ". If it counts from 0, give base=0." * (least[axis] == 0 < base)
             raise text.refusal(line.number, f"it has {line.fields[axis]} on axis {axis}, which runs {bounds}{remedy}")
     if is_guess and len(set(bases)) > 1:

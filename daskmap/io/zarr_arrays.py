@@ -11,7 +11,8 @@ from daskmap.errors import FormatError
 from daskmap.io.checkpoints import is_checkpoint
 from daskmap.io.chunks import is_plain, read_plain
 from daskmap.io.files import FileSource, Reader
-from daskmap.io.sources import PrivateSource, numeric_dtype
+from daskmap.io.sources import PrivateSource
+from daskmap.kernels.checks import numeric_dtype
 from daskmap.program.box import Box
 from daskmap.program.op import Array
 from daskmap.program.values import Source

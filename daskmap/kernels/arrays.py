@@ -66,26 +66,6 @@ def aligned_empty(shape: Sequence[int], dtype: DType, gpu: bool = False) -> Arra
     return memory[-address(memory) % CACHE_LINE // dtype.itemsize :][:size].reshape(shape)
 
 
-def check_current(device: int | None) -> None:
-    """Generated kernels run on the current GPU, and would fault on another's memory."""
-    if device is not None and device != (current := namespace(gpu=True).cuda.Device().id):
-        raise ValueError(f"an array is on GPU {device}, and the current one is {current}")
-
-
-def plain_array(given: Any, name: str, remedy: str = "") -> Array:
-    """An argument of an eager kernel. Of a subclass, such as a memory map, it gives a plain view."""
-    if type(given) is np.ndarray or on_gpu(given):
-        return given
-    if not isinstance(given, np.ndarray) or isinstance(given, np.ma.MaskedArray):
-        raise TypeError(f"{name} must be a NumPy or CuPy array, not {type(given).__name__}{remedy}")
-    return np.asarray(given)
-
-
-def check_writable(out: Array) -> None:
-    if not on_gpu(out) and not out.flags.writeable:
-        raise ValueError("out is read-only")
-
-
 def address(array: Array) -> int:
     if isinstance(array, np.ndarray):
         # As C's PyArray_DATA does, by NumPy's stable ABI. `array.ctypes` takes longer than a small kernel.

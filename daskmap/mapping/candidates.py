@@ -108,7 +108,7 @@ def _factors(op: Op, bundles: Bundles, room: _Room, every_count: bool) -> tuple[
         return None
     shapes: dict[int, list[tuple[int, int]]] = {}
     for size in inside:
-        seats = min(sum(each // size for each in sizes) if room.packed else len(sizes), most // size)
+        seats = min(room.topology.groups_of(size, room.packed), most // size)
         for groups in across:
             odd_part = groups // (groups & -groups)
             if groups == seats or (groups < seats and (every_count or odd_part <= 3)):

@@ -13,7 +13,7 @@ import numpy as np
 
 from daskmap.mapping.bounds import relax
 from daskmap.mapping.cost import CostModel
-from daskmap.mapping.grids import Floats, Grids
+from daskmap.mapping.grids import Floats, Grids, distinct_columns
 from daskmap.mapping.problem import Problem, Term, merged
 from daskmap.mapping.spaces import Space
 from daskmap.program.items import Ints
@@ -54,15 +54,13 @@ def coarse_floors(
 def _classify(space: Space, width: int) -> tuple[Grids, Ints, Floats]:
     """The first `width` distinct node grids; each candidate's; and their floors. One more class has the rest."""
     grids = space.grids
-    numbers: dict[tuple[int, ...], int] = {}
-    keys = zip(*grids.nodes.tolist(), *grids.reuses.tolist(), grids.even.tolist(), strict=True)
-    which = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
-    count = min(len(numbers), width)
+    first, which = distinct_columns(np.vstack([grids.nodes, grids.reuses, grids.even]))
+    count = min(len(first), width)
     which = np.append(np.minimum(which, count), count)
     least = np.full(count + 1, np.inf)
     np.minimum.at(least, which, np.append(space.floors, space.beyond))
-    chosen = grids.take(np.unique(which, return_index=True)[1][:count])
-    return (replace(chosen, devices=np.ones_like(chosen.nodes), rounds=np.ones_like(chosen.nodes)), which, least)
+    chosen = grids.take(first[:count])
+    return replace(chosen, devices=np.ones_like(chosen.nodes), rounds=np.ones_like(chosen.nodes)), which, least
 
 
 def stand_in_floors(model: CostModel, problem: Problem, grids: Sequence[Grids], floors: Floats, upper: float) -> Floats:

@@ -193,8 +193,7 @@ def least_seconds(exchange: Exchange, user: Grids, topology: Topology, own_layou
     per_device, per_node = (sharers - 1) / user.device_count, (sharing_nodes - 1) / user.groups
     tasks: Any = user.device_count
     if own_layout and isinstance(held, Holding):
-        nodes, across, devices, inside = user.scatter(held)
-        counts = nodes * across * devices * inside
+        (nodes, across, *_), counts = user.scatter(held), user.tile_counts(held)
         per_device = np.maximum(per_device, (senders(sharers) - 1) / counts.prod(axis=0))
         per_node = np.maximum(per_node, (senders(sharing_nodes) - 1) / (nodes * across).prod(axis=0))
         pieces, _ = _pieces(access, counts, user)

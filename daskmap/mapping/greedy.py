@@ -1,6 +1,5 @@
 """Maps one step at a time, each as well as it can be given those before it. A baseline, and the search's start."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -10,6 +9,7 @@ from daskmap.mapping.cost import CostModel
 from daskmap.mapping.grids import Floats, Grids
 from daskmap.mapping.spaces import Space, cheapest_first
 from daskmap.program.items import Ints
+from daskmap.program.lifetimes import peak_with
 
 _FIRST, _FINALISTS = 64, 4
 _MOST = 1500
@@ -30,10 +30,8 @@ def greedy(model: CostModel, spaces: Sequence[Space], memory: float) -> list[int
         seconds = np.sum([np.ravel(charge.price.seconds) for charge in charges], axis=0)
         overflow = np.where(np.isinf(seconds), np.inf, 0.0)
         if math.isfinite(memory):
-            edges = sorted({end for charge in charges for end in (charge.during.start, charge.during.stop)})
-            for start, stop in itertools.pairwise(edges):
-                own = sum(np.ravel(charge.price.memory) for charge in charges if start in charge.during)
-                overflow = np.maximum(overflow, used[start:stop].max() + own - memory)
+            own = [(charge.during, np.ravel(charge.price.memory)) for charge in charges]
+            overflow = np.maximum(overflow, peak_with(used, own) - memory)
         order = np.lexsort((seconds, overflow))
         return rows[order], np.where(overflow > 0, np.inf, seconds)[order]
 

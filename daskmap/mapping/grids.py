@@ -153,9 +153,7 @@ class Grids:
     @cached_property
     def by_node(self) -> tuple["Grids", Ints]:
         """The distinct node grids, and which of them each Mapping has."""
-        distinct: dict[tuple[int, ...], int] = {}
-        columns = zip(*self.nodes.tolist(), self.even.tolist(), strict=True)
-        first, which = np.unique([distinct.setdefault(c, row) for row, c in enumerate(columns)], return_inverse=True)
+        first, which = distinct_columns(np.vstack([self.nodes, self.even]))
         return replace(self.take(first), devices=np.ones((len(self.nodes), len(first)), np.int64)), which
 
     @cached_property
@@ -291,6 +289,13 @@ class Grids:
             parts = nodes[axis] * across[axis] * own[axis] * inside[axis]
             cuts[axis] = Index("", extent, items=holding.items_of(axis)), parts, position
         return _boxes(cuts, present)
+
+
+def distinct_columns(table: Ints) -> tuple[Ints, Ints]:
+    """Where each first stands, in order; and which of them each column is."""
+    firsts: dict[tuple[int, ...], int] = {}
+    columns = enumerate(zip(*table.tolist(), strict=True))
+    return np.unique([firsts.setdefault(column, n) for n, column in columns], return_inverse=True)
 
 
 def _fan(lengths: Ints, sharers: Ints) -> Ints:

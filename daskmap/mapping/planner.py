@@ -23,7 +23,7 @@ from daskmap.topology import Topology
 _LOOSE_GAP = 0.03
 
 
-def make_schedule(program: Program, request: Request, rough: bool = False) -> Schedule:
+def make_schedule(program: Program, request: Request, rough: bool) -> Schedule:
     """A `rough` search stops before the solver; it serves to compare programs."""
     model = CostModel(program, request.topology, request.to_client)
 

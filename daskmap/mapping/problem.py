@@ -1,6 +1,5 @@
 """The mapping problem with tensors forgotten: pick one value for each variable, at least cost, within capacity."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +8,7 @@ import numpy as np
 
 from daskmap.mapping.grids import Bools, Floats
 from daskmap.program.items import Ints
-from daskmap.program.lifetimes import totals_by_step
+from daskmap.program.lifetimes import peak_with, totals_by_step
 
 Choice = tuple[int, ...]
 
@@ -101,10 +100,7 @@ class Problem:
                 for variable, low in zip(term.scope, lows, strict=True):
                     extra[variable].append((term.during, low - lows[0].min()))
             for mask, own in zip(masks, extra, strict=True):
-                ends = sorted({end for during, _ in own for end in (during.start, during.stop)})
-                for start, stop in itertools.pairwise(ends):
-                    more = sum(low for during, low in own if start in during)
-                    mask |= usage[start:stop].max() + more > self.capacity
+                mask |= peak_with(usage, own) > self.capacity
             if any(mask.all() for mask in masks):
                 break
         return masks

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.typing import DTypeLike
 
 from daskmap.kernels.formula import Formula
 from daskmap.ops.elementwise import astype, elementwise
@@ -53,18 +54,25 @@ def _count(view: View, axis: Axis) -> int:
     return math.prod(view.shape[a] for a in axes_of(len(view.shape), axis))
 
 
+def mean_dtype(dtype: DType, wanted: DTypeLike | None) -> DType:
+    return np.ones(1, dtype).mean(dtype=wanted).dtype
+
+
+def variance_dtype(dtype: DType, wanted: DTypeLike | None) -> DType:
+    return np.ones(1, dtype).var(dtype=wanted).dtype
+
+
 def mean(view: View, axis: Axis, keepdims: bool, dtype: DType | None = None) -> View:
-    dtype = np.ones(1, view.dtype).mean(dtype=dtype).dtype
+    dtype = mean_dtype(view.dtype, dtype)
     total = reduce("sum", view, axis, keepdims, accumulator(dtype))
     return astype(elementwise("divide", total, _count(view, axis)), dtype)
 
 
 def variance(view: View, axis: Axis, keepdims: bool, ddof: float, dtype: DType | None, root: bool) -> View:
-    sample = np.ones(1, view.dtype)
-    centre = mean(view, axis, True, accumulator(sample.mean(dtype=dtype).dtype))
+    centre = mean(view, axis, True, accumulator(mean_dtype(view.dtype, dtype)))
     deviation = elementwise("subtract", view, centre)
     if deviation.dtype.kind == "c":
         deviation = elementwise("absolute", deviation)
     total = reduce("sum", elementwise("square", deviation), axis, keepdims)
     spread = elementwise("divide", total, max(_count(view, axis) - float(ddof), 0.0))
-    return astype(elementwise("sqrt", spread) if root else spread, sample.var(dtype=dtype).dtype)
+    return astype(elementwise("sqrt", spread) if root else spread, variance_dtype(view.dtype, dtype))

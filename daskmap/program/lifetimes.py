@@ -1,7 +1,9 @@
 """When the values of a sequence of steps are live."""
 
+import itertools
 from collections.abc import Container, Hashable, Iterable, Sequence
-from typing import TypeVar
+from functools import reduce
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,3 +27,13 @@ def totals_by_step(amounts: Iterable[tuple[range, float]], steps: int) -> NDArra
         changes[during.start] += amount
         changes[during.stop] -= amount
     return np.cumsum(changes[:-1])
+
+
+def peak_with(totals: NDArray[Any], amounts: Sequence[tuple[range, Any]]) -> Any:
+    """The most that is held over the steps that these further amounts span. Each is an array of alternatives."""
+    ends = sorted({end for during, _ in amounts for end in (during.start, during.stop)})
+    peaks = (
+        totals[start:stop].max() + sum(amount for during, amount in amounts if start in during)
+        for start, stop in itertools.pairwise(ends)
+    )
+    return reduce(np.maximum, peaks, -np.inf)

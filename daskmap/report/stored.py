@@ -38,7 +38,7 @@ def loads(text: str | bytes) -> StoredPlan:
 
 
 def _check(summary: Summary) -> None:
-    schedule, sizes = summary.schedule, summary.schedule.topology.node_sizes
+    schedule = summary.schedule
     if not len(summary.steps) == len(schedule.mappings) == len(schedule.costs):
         raise FormatError("the plan's steps, mappings and costs differ in number")
     for number, (step, mapping) in enumerate(zip(summary.steps, schedule.mappings, strict=True), 1):
@@ -52,7 +52,5 @@ def _check(summary: Summary) -> None:
         for name, extent, *cuts in zip(step.indices, step.extents, *factors, strict=True):
             if min(cuts) < 1 or math.prod(cuts) > max(extent, 1):
                 raise FormatError(f"step {number} cuts index {name!r}, of extent {extent}, by {cuts}")
-        size = math.prod(mapping.devices)
-        room = sum(each // size for each in sizes) if mapping.packed else len(sizes) * (min(sizes) >= size)
-        if math.prod(mapping.nodes) > room:
+        if math.prod(mapping.nodes) > schedule.topology.groups_of(math.prod(mapping.devices), mapping.packed):
             raise FormatError(f"step {number} needs more devices than {schedule.topology} has")

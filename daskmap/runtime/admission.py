@@ -9,6 +9,7 @@ from daskmap.program.box import volume
 from daskmap.runtime.contact import ask
 from daskmap.runtime.recovery import Arrangement
 from daskmap.runtime.submission import Submission
+from daskmap.runtime.survey import Survey
 from daskmap.runtime.waiting import Interrupted
 
 _TRIFLE = 64
@@ -29,8 +30,8 @@ def admitted(client: Client, submission: Submission, planned: Arrangement) -> bo
                 promised[devices.addresses[planned.graph.tasks[task].device]] += volume(box) * itemsize
     workers, pause = submission.vigil.workers, 0.01
     claim = {"workers": workers, "need": need, "promised": dict(promised), "capacity": capacity}
-    while not (survey := ask(client, "admit", run=submission.run, client=client.id, **claim)):
+    while not (reply := ask(client, "admit", run=submission.run, client=client.id, **claim)):
         time.sleep(pause := min(2 * pause, 0.2))
-    if not set(workers.values()) <= {id for _, id, *_ in survey[0]}:
+    if not (survey := Survey.of(reply)).has_all(workers.values()):
         raise Interrupted
-    return work.is_budget_given or planned.peak_bytes <= devices.updated(survey[0]).room(planned.own)
+    return work.is_budget_given or planned.peak_bytes <= devices.updated(survey).room(planned.own)

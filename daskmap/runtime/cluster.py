@@ -20,7 +20,7 @@ from daskmap.program.program import Program, Variable
 from daskmap.program.values import Source
 from daskmap.runtime.backend import Delivery, Outcome, Work
 from daskmap.runtime.bundle import can_bundle
-from daskmap.runtime.contact import ask, check_running
+from daskmap.runtime.contact import check_running, survey
 from daskmap.runtime.devices import Devices
 from daskmap.runtime.discovery import discover
 from daskmap.runtime.execution import Execution, Inputs, Slot
@@ -106,7 +106,7 @@ class ClusterBackend:
         if afresh:
             gc.collect()
             time.sleep(_NEWS_SECONDS)
-            self._devices = self._devices.updated(ask(self._client, "survey")[0])
+            self._devices = self._devices.updated(survey(self._client))
         return self._devices.room(bytes_held(tiles_of(self._located(program).values())))
 
     def _located(self, program: Program) -> dict[int, Located]:

@@ -13,6 +13,7 @@ from distributed import Client
 from daskmap.errors import DaskmapError
 from daskmap.release import VERSION
 from daskmap.runtime.steward import Steward
+from daskmap.runtime.survey import Survey
 
 _CUT_OFF = "the client has lost its scheduler, and with it the cluster's tiles"
 _registered: weakref.WeakKeyDictionary[Client, Any] = weakref.WeakKeyDictionary()
@@ -83,6 +84,14 @@ def call(client: Client, start: Callable[[], Awaitable[Any]]) -> Any:
 
 def ask(client: Client, question: str, /, **arguments: Any) -> Any:
     return call(client, lambda: answer(client, question, **arguments))
+
+
+async def surveyed(client: Client, grace: float = 0) -> Survey:
+    return Survey.of(await answer(client, "survey", grace))
+
+
+def survey(client: Client) -> Survey:
+    return call(client, lambda: surveyed(client))
 
 
 def tell(client: Client, message: str, /, **arguments: Any) -> None:

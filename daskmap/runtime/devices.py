@@ -6,13 +6,12 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 from distributed.system import MEMORY_LIMIT
 
 from daskmap.runtime.budgets import GPU_SHARE, PAUSE_SHARE, cpu_budget
 from daskmap.runtime.enlistment import Description
-from daskmap.runtime.steward import WorkerReport
+from daskmap.runtime.survey import Survey, WorkerReport
 from daskmap.topology import Device, Rates, Topology, cpu_rates
 
 _log = logging.getLogger("daskmap")
@@ -57,8 +56,8 @@ class Devices:
         # With less than this, plans would crawl. Dask then makes room by spilling the other data.
         return max(min(itertools.starmap(free, enumerate(self.workers))), capacity // 8)
 
-    def updated(self, reports: list[Any]) -> "Devices":
-        fresh = {report.id: report for report in map(WorkerReport._make, reports)}
+    def updated(self, survey: Survey) -> "Devices":
+        fresh = {report.id: report for report in survey.workers}
         return replace(self, workers=tuple(fresh.get(worker.id, worker) for worker in self.workers))
 
 

@@ -12,10 +12,10 @@ from dask.utils import parse_timedelta
 from distributed import Client
 
 from daskmap.errors import DaskmapError, check_limit
-from daskmap.runtime.contact import answer, ask, check_version
+from daskmap.runtime.contact import check_version, survey, surveyed
 from daskmap.runtime.devices import Devices, devices_of
 from daskmap.runtime.enlistment import Description, enlist
-from daskmap.runtime.steward import WorkerReport
+from daskmap.runtime.survey import Survey
 from daskmap.runtime.waiting import Interrupted, watched
 
 _PAUSE = 0.1
@@ -33,55 +33,51 @@ _known: weakref.WeakKeyDictionary[Client, tuple[frozenset[str], Devices]] = weak
 def discover(client: Client) -> Devices:
     """The workers are asked again only when the set of them has changed."""
     while True:
-        reports = {report.address: report for report in map(WorkerReport._make, _present(client))}
-        ids = frozenset(report.id for report in reports.values())
+        present = _present(client)
+        ids = frozenset(report.id for report in present.workers)
         if (known := _known.get(client)) and known[0] == ids:
-            return known[1].updated(list(reports.values()))
+            return known[1].updated(present)
         check_limit("devices", len(ids))
-        if descriptions := _descriptions(client, list(reports)):
+        reports = {report.address: report for report in present.workers}
+        if descriptions := _descriptions(client, list(reports), ids):
             _known[client] = ids, (devices := devices_of(descriptions, reports))
             return devices
 
 
-def _present(client: Client) -> list[Any]:
-    reports, is_restarting = ask(client, "survey")
-    while is_restarting:
+def _present(client: Client) -> Survey:
+    while (present := survey(client)).is_restarting:
         time.sleep(_PAUSE)
-        reports, is_restarting = ask(client, "survey")
-    return reports or _awaited(client)
+    return present if present.workers else _awaited(client)
 
 
-def _awaited(client: Client) -> list[Any]:
+def _awaited(client: Client) -> Survey:
     seconds = parse_timedelta(dask.config.get("daskmap.worker-timeout", "10 minutes"))
     _log.warning("daskmap: the cluster has no workers yet; waiting for up to %g s", seconds)
     demand = client.submit(int, pure=False)  # An adaptive cluster starts workers only for tasks.
-    reports: list[Any] = []
+    present = Survey((), False)
     until = time.monotonic() + seconds
     try:
         while time.monotonic() < until:
             time.sleep(_PAUSE)
-            before, reports = reports, ask(client, "survey")[0]
-            if len(reports) > len(before):
+            before, present = present, survey(client)
+            if len(present.workers) > len(before.workers):
                 until = time.monotonic() + _ARRIVAL_SECONDS
     finally:
-        release = threading.Timer(_PLANNING_SECONDS if reports else 0, demand.release)
+        release = threading.Timer(_PLANNING_SECONDS if present.workers else 0, demand.release)
         release.daemon = True
         release.start()
-    if not reports:
+    if not present.workers:
         raise DaskmapError(
             f"no worker joined the cluster in {seconds:g} s. To wait longer, set daskmap.worker-timeout."
         )
-    return reports
+    return present
 
 
-def _descriptions(client: Client, addresses: list[str]) -> dict[str, Description] | None:
+def _descriptions(client: Client, addresses: list[str], ids: frozenset[str]) -> dict[str, Description] | None:
     """None if a worker has left meanwhile."""
 
-    def has_all(survey: Any) -> bool:
-        return set(addresses) <= {address for address, *_ in survey[0]}
-
     async def all_are_there() -> None:
-        if not has_all(await answer(client, "survey")):
+        if not (await surveyed(client)).has_all(ids):
             raise Interrupted
 
     async def enlisted() -> Any:
@@ -94,6 +90,6 @@ def _descriptions(client: Client, addresses: list[str]) -> dict[str, Description
         return None
     except OSError:
         time.sleep(5 * _PAUSE)  # The scheduler may not have noticed yet.
-        if has_all(ask(client, "survey")):
+        if survey(client).has_all(ids):
             raise
         return None

@@ -12,7 +12,7 @@ from daskmap.errors import WorkerLost
 from daskmap.lowering.graph import TaskId
 from daskmap.program.box import Box
 from daskmap.runtime.backend import Work
-from daskmap.runtime.steward import WorkerReport
+from daskmap.runtime.survey import WorkerReport
 
 _MOST_KILLS = 3
 _MOST_FRUITLESS = 6

@@ -20,7 +20,7 @@ from daskmap.program.streaming import streamed
 from daskmap.runtime.backend import Work
 from daskmap.runtime.devices import Devices
 from daskmap.runtime.residents import Held, Located, bytes_held, resident_tasks, tiles_of
-from daskmap.runtime.steward import WorkerReport
+from daskmap.runtime.survey import WorkerReport
 from daskmap.topology import Device
 
 Seating = tuple[WorkerReport, ...]

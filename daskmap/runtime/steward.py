@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
@@ -24,17 +24,6 @@ _HOLD_SECONDS = 60
 """For which the survivors of a broken run wait for a client that is busy elsewhere."""
 _RESTART_SECONDS = 10
 """Within which a nanny is expected to replace its dead worker."""
-
-
-class WorkerReport(NamedTuple):
-    address: str
-    id: str
-    """A restarted worker has a new one, even at the same address."""
-    held: int
-    """Bytes of data that outlast the runs now under way."""
-    unmanaged: int
-    is_stuck: bool
-    """Paused for want of memory, with no task running that might free some."""
 
 
 @dataclass
@@ -75,7 +64,7 @@ class Steward(SchedulerPlugin):
     # Questions from clients
 
     def survey(self) -> tuple[list[tuple[Any, ...]], bool]:
-        """The workers that take tasks, and whether a nanny is about to bring another."""
+        """The fields of a `Survey`."""
         workers = (ws for ws in self._scheduler.workers.values() if ws.status in (Status.running, Status.paused))
         promised = sum((Counter(run.promised) for run in self._runs.values()), Counter[str]())
         reports = [

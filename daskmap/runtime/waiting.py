@@ -11,8 +11,7 @@ from distributed import Client, Future, KilledWorker
 from distributed.client import _wait
 
 from daskmap.errors import DoesNotFit
-from daskmap.runtime.contact import answer, call, check_running
-from daskmap.runtime.steward import WorkerReport
+from daskmap.runtime.contact import answer, call, check_running, surveyed
 
 _INTERVAL = 0.5
 _STUCK_SECONDS = 30
@@ -74,11 +73,10 @@ class Vigil:
     _stuck_since: float | None = None
 
     async def workers_are_well(self) -> None:
-        reports, _ = await answer(self.client, "survey", self.tasks * _SECONDS_A_TASK)
-        ours = [each for each in map(WorkerReport._make, reports) if self.workers.get(each.address) == each.id]
-        if len(ours) < len(self.workers):
+        present = await surveyed(self.client, self.tasks * _SECONDS_A_TASK)
+        if not present.has_all(self.workers.values()):
             raise Interrupted
-        self._note([each.address for each in ours if each.is_stuck])
+        self._note([each.address for each in present.workers if each.is_stuck and each.address in self.workers])
 
     async def tasks_done(self, run: str) -> int | None:
         """None if the scheduler has no such run: it has ended, one way or another, or not yet begun."""

@@ -3,12 +3,11 @@
 import math
 from typing import Any
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from daskmap.api.functions import where
 from daskmap.api.tensor import Tensor, TensorLike, mapped
-from daskmap.ops.reduction import Axis
+from daskmap.ops.reduction import Axis, accumulator, mean_dtype, variance_dtype
 
 
 def _without_nan(a: Tensor, filling: float) -> Tensor:
@@ -24,16 +23,18 @@ def nanprod(a: TensorLike, *arguments: Any, **keywords: Any) -> Tensor:
 
 
 def nanmean(a: TensorLike, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Tensor:
-    kept = np.ones(1, a.dtype).mean(dtype=dtype).dtype
-    return (nansum(a, axis, kept, keepdims=keepdims) / (a == a).sum(axis, keepdims=keepdims)).astype(kept)
+    kept = mean_dtype(a.dtype, dtype)
+    total = nansum(a, axis, accumulator(kept), keepdims=keepdims)
+    return (total / (a == a).sum(axis, keepdims=keepdims)).astype(kept)
 
 
 def nanvar(
     a: TensorLike, axis: Axis = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
 ) -> Tensor:
-    total = where(a == a, abs(a - nanmean(a, axis, dtype, keepdims=True)) ** 2, 0).sum(axis, keepdims=keepdims)
+    centre = nanmean(a, axis, accumulator(mean_dtype(a.dtype, dtype)), keepdims=True)
+    total = where(a == a, abs(a - centre) ** 2, 0).sum(axis, keepdims=keepdims)
     freedom = (a == a).sum(axis, keepdims=keepdims) - ddof
-    return where(freedom > 0, total / freedom, math.nan).astype(total.dtype)
+    return where(freedom > 0, total / freedom, math.nan).astype(variance_dtype(a.dtype, dtype))
 
 
 def nanstd(*arguments: Any, **keywords: Any) -> Tensor:

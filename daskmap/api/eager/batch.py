@@ -7,14 +7,15 @@ from numpy.typing import DTypeLike, NDArray
 
 from daskmap.api.batches import RESULTS_HAVE, is_lazy, pairs_of, scaling_of
 from daskmap.api.ragged import BatchLike, Ragged, matrices_of
-from daskmap.io.sources import numeric_dtype
-from daskmap.kernels.arrays import address, aligned_empty, check_current, check_writable
+from daskmap.kernels.arrays import address, aligned_empty
+from daskmap.kernels.checks import check_current, check_writable, numeric_dtype
 from daskmap.kernels.gemm_batch import Batch
 from daskmap.kernels.gemm_batch.arguments import Scaling
 from daskmap.kernels.gemm_batch.matrices import Matrices, Packed
 from daskmap.kernels.gemm_batch.shapes import Shapes
 from daskmap.ops import gemm_batch as ops
 from daskmap.program.op import Array, DType
+from daskmap.words import counted
 
 
 class GemmBatch:
@@ -49,7 +50,7 @@ class GemmBatch:
         return self._batch.dtype
 
     def __repr__(self) -> str:
-        return f"<GemmBatch of {len(self.shapes)} products, dtype={self.dtype}, on {_place(self._device)}>"
+        return f"<GemmBatch of {counted(len(self.shapes), 'product')}, dtype={self.dtype}, on {_place(self._device)}>"
 
     def __call__(
         self,

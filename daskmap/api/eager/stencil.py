@@ -6,16 +6,8 @@ from typing import Any
 import numpy as np
 
 from daskmap.api.stencil_arguments import Coefficients, Updater, bound, degree_of, step_count
-from daskmap.kernels.arrays import (
-    aligned_empty,
-    check_current,
-    check_writable,
-    device_of,
-    moved,
-    namespace_of,
-    on_gpu,
-    plain_array,
-)
+from daskmap.kernels.arrays import aligned_empty, device_of, moved, namespace_of, on_gpu
+from daskmap.kernels.checks import check_current, check_writable, plain_array
 from daskmap.kernels.stencil import Sweep
 from daskmap.program.box import whole
 from daskmap.program.op import Array

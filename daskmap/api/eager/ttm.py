@@ -10,9 +10,9 @@ from daskmap.api.sparse import operand_of
 from daskmap.api.sparse_arrays import SparseArray
 from daskmap.api.tensor import TensorLike
 from daskmap.api.ttm import check_factor
-from daskmap.io.sources import numeric_dtype
 from daskmap.io.sparse import Frozen, Referred
-from daskmap.kernels.arrays import check_current, check_writable, device_of, moved, namespace, on_gpu, plain_array
+from daskmap.kernels.arrays import device_of, moved, namespace, on_gpu
+from daskmap.kernels.checks import check_current, check_writable, numeric_dtype, plain_array
 from daskmap.kernels.sparse import multiply
 from daskmap.kernels.sparse.choice import Features, Method, chosen, forced, method_named
 from daskmap.kernels.sparse.tile import Operand, Tile
@@ -20,6 +20,7 @@ from daskmap.ops.reduction import accumulator
 from daskmap.ops.sparse.entries import Sparse
 from daskmap.program.box import Shape
 from daskmap.program.op import Array, DType
+from daskmap.words import counted
 
 
 class Ttm:
@@ -51,7 +52,7 @@ class Ttm:
         return len(self._fibres)
 
     def __repr__(self) -> str:
-        return f"<Ttm along mode {self._mode} of shape {self._shape}, with {self.fibres} fibres>"
+        return f"<Ttm along mode {self._mode} of shape {self._shape}, with {counted(self.fibres, 'fibre')}>"
 
     def method_for(self, u: Array) -> str:
         """The kernel that a call with this matrix takes."""

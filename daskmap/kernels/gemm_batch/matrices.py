@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from daskmap.kernels.arrays import address, device_of, moved, namespace_of, on_gpu
+from daskmap.kernels.checks import numeric_dtype
 from daskmap.kernels.gemm_batch import headers
 from daskmap.kernels.gemm_batch.arguments import Located
 from daskmap.kernels.gemm_batch.shapes import Shapes
@@ -95,8 +96,7 @@ def check_matrices(arrays: Sequence[Array], name: str) -> None:
     for n, each in enumerate(arrays):
         if each.ndim != 2:
             raise ValueError(f"{name}[{n}] has shape {each.shape}, so it is not a matrix")
-        if each.dtype.kind not in "biufc":
-            raise TypeError(f"{name}[{n}] has dtype {each.dtype}, which is not a number's")
+        numeric_dtype(each.dtype, f"{name}[{n}]")
 
 
 def end_to_end(arrays: tuple[Array, ...], dtype: DType) -> Array:

@@ -1,6 +1,5 @@
 """A formula as calls of NumPy or CuPy, block by block, so that its temporaries stay small and in the cache."""
 
-import itertools
 import math
 import warnings
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,7 @@ import numpy as np
 from daskmap.kernels.arrays import namespace_of
 from daskmap.kernels.loops import empty_like
 from daskmap.kernels.loops.nest import geometry_of, memory_order
-from daskmap.program.box import Shape, Slices
+from daskmap.program.box import Shape, Slices, blocks, grown, slices_of, whole
 from daskmap.program.expr import REDUCTIONS, Expr, ordered
 from daskmap.program.lifetimes import last_uses
 from daskmap.program.op import Array
@@ -42,12 +41,11 @@ def evaluate(expr: Expr, shape: Shape, arrays: Sequence[Array], scalars: Sequenc
 
 
 def _blocks(shape: Shape, order: Sequence[int], most: int) -> Iterator[Slices]:
-    lengths = [1] * len(shape)
-    for axis in reversed(order):
-        lengths[axis] = min(shape[axis], most // math.prod(lengths))
-    for corner in itertools.product(*(range(0, shape[axis], lengths[axis]) for axis in order)):
-        starts = dict(zip(order, corner, strict=True))
-        yield tuple(slice(starts[axis], starts[axis] + length) for axis, length in enumerate(lengths))
+    """Of at most so many elements, in the order of memory."""
+    stored = tuple(shape[axis] for axis in order)
+    back = [order.index(axis) for axis in range(len(shape))]
+    for block in map(slices_of, blocks(whole(stored), grown((1,) * len(stored), stored, most))):
+        yield tuple(block[axis] for axis in back)
 
 
 def _part(array: Array, block: Slices) -> Array:

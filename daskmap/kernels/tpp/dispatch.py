@@ -12,7 +12,7 @@ from daskmap.kernels.tpp.equation import Equation
 from daskmap.kernels.tpp.kernel import Argument, Kernel
 from daskmap.kernels.tpp.primitives import RATE
 from daskmap.kernels.tpp.shapes import Shapes
-from daskmap.kernels.tpp.tiles import BFLOAT16, REALS, Batch, Tile, shape_of
+from daskmap.kernels.tpp.tiles import BFLOAT16, REALS, Batch, Tile, shape_of, tile_of
 from daskmap.program.expr import BOOL, FLOAT32, FLOAT64, Expr, cast, operand, ordered, scalar
 from daskmap.program.op import DType
 
@@ -64,7 +64,7 @@ def _leaves(kinds: Sequence[Argument]) -> list[Expr]:
         if isinstance(kind, type):
             leaves.append(scalar(sum(not each.varies for each in leaves), FLOAT64 if kind is float else UINT64))
         else:
-            leaves.append(operand(number, (kind.tile if isinstance(kind, Batch) else kind).dtype))
+            leaves.append(operand(number, tile_of(kind).dtype))
     return leaves
 
 

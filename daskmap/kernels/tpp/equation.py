@@ -13,7 +13,7 @@ from daskmap.kernels.brgemm.product import Factor, Product, total
 from daskmap.kernels.loops.nest import scalars_of
 from daskmap.kernels.tpp import stages
 from daskmap.kernels.tpp.shapes import MOVES, Shapes
-from daskmap.kernels.tpp.tiles import Batch, Tile, strides_of
+from daskmap.kernels.tpp.tiles import Batch, Tile, strides_of, tile_of
 from daskmap.program.box import Shape
 from daskmap.program.expr import REDUCTIONS, Expr, operand, ordered, rewritten, store
 from daskmap.program.lifetimes import last_uses
@@ -172,7 +172,7 @@ class Equation:
         (formula,), reads = self._over_buffers([root], {node: total(node.dtype)})
         a, b = (self._held[each] for each in node.args)
         (m, n), k = self._shapes[node], self._shapes[node.args[0]][1]
-        tiles = tuple(strides_of(self._tile(each)) for each in (*reads, target))
+        tiles = tuple(strides_of(tile_of(self.buffers[each])) for each in (*reads, target))
         factors = self._factor(a, 1), self._factor(b, 2 if node.value else 1)
         product = Product(m, n, k, node.dtype, *factors, store(len(reads), formula), tiles, is_vnni=node.value)
         action = stages.Multiply(product, 8 * len(scalars_of([formula])))
@@ -180,12 +180,7 @@ class Equation:
         if isinstance(self.buffers[a], Batch):
             self.batch_pairs.append((a, b))
 
-    def _tile(self, buffer: Buffer) -> Tile:
-        tile = each.tile if isinstance(each := self.buffers[buffer], Batch) else each
-        assert isinstance(tile, Tile)
-        return tile
-
     def _factor(self, buffer: Buffer, interleaved: int) -> Factor:
-        tile, each = self._tile(buffer), self.buffers[buffer]
+        tile, each = tile_of(self.buffers[buffer]), self.buffers[buffer]
         is_listed = isinstance(each, Batch) and each.form != "stride"
         return Factor(tile.dtype, tile.leading * tile.dtype.itemsize, interleaved * tile.dtype.itemsize, is_listed)

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from daskmap.kernels.arrays import address, check_current, check_writable, namespace, on_gpu
+from daskmap.kernels.arrays import address, namespace, on_gpu
+from daskmap.kernels.checks import check_current, check_writable
 from daskmap.kernels.tpp.equation import Equation, Indices
 from daskmap.kernels.tpp.primitives import check_rate
 from daskmap.kernels.tpp.tiles import Batch, Tile, blocks, matrix, positions

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
 from daskmap.kernels.codegen.functions import UINT16, UINT64
-from daskmap.kernels.tpp.tiles import BFLOAT16, INDICES, REALS, Tile
+from daskmap.kernels.tpp.tiles import BFLOAT16, INDICES, REALS, Tile, shape_of
 from daskmap.program.expr import BOOL, FLOAT32, Expr, Term, alike, apply, cast, constant, view, where, working
 from daskmap.program.op import DType
 
@@ -211,7 +211,7 @@ def scatter(x: Expr, indices: Expr, into: Expr, axis: int = 0) -> Expr:
 
 def replicate(x: Expr, shape: Sequence[int]) -> Expr:
     """A row, a column or one element, repeated to fill that shape."""
-    return Expr("replicate", _tile(x, "replicate").dtype, (x,), (1, *Tile(shape).shape)[-2:])
+    return Expr("replicate", _tile(x, "replicate").dtype, (x,), shape_of(Tile(shape)))
 
 
 def quantize(x: Expr, scale: Term) -> Expr:

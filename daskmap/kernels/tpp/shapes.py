@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from daskmap.kernels.tpp.tiles import REALS, Batch, Tile, shape_of
+from daskmap.kernels.tpp.tiles import REALS, Batch, Tile, shape_of, tile_of
 from daskmap.program.box import Shape
 from daskmap.program.expr import BOOL, REDUCTIONS, Expr, rewritten
 
@@ -16,7 +16,7 @@ _LOGICAL = ("bitwise_and", "bitwise_or", "bitwise_xor", "invert")
 
 class Shapes(dict[Expr, Shape]):
     def __init__(self, arguments: Mapping[Expr, Tile | Batch]) -> None:
-        super().__init__({x: shape_of(each.tile if isinstance(each, Batch) else each) for x, each in arguments.items()})
+        super().__init__({x: shape_of(tile_of(each)) for x, each in arguments.items()})
         self._arguments = arguments
 
     def checked(self, roots: Sequence[Expr]) -> tuple[Expr, ...]:

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from daskmap.errors import check_limit
-from daskmap.kernels.arrays import address, moved, plain_array
+from daskmap.kernels.arrays import address, moved
+from daskmap.kernels.checks import plain_array
 from daskmap.program.box import Shape
 from daskmap.program.expr import BOOL, FLOAT32, FLOAT64
 from daskmap.program.op import Array, DType
@@ -80,6 +81,13 @@ class Batch:
             raise TypeError(f"a Batch is made of a Tile with two axes, not of {self.tile!r}")
         if self.form not in _FORMS:
             raise ValueError(f"form must be one of {', '.join(map(repr, _FORMS))}; not {self.form!r}")
+
+
+def tile_of(argument: object) -> Tile:
+    """A Tile itself, or that of a Batch."""
+    tile = argument.tile if isinstance(argument, Batch) else argument
+    assert isinstance(tile, Tile)
+    return tile
 
 
 class Blocks(NamedTuple):

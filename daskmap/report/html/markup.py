@@ -70,7 +70,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence
 
 def picture(label: str, width: float, height: float, *shapes: Element) -> Element:
     size = {"width": round(width), "height": round(height), "viewBox": f"0 0 {round(width)} {round(height)}"}
-    return tag("svg", *shapes, kind="picture", role="img", aria_label=label, **size)
+    return tag("svg", *shapes, kind="", role="img", aria_label=label, **size)
 
 
 def label(text: str, x: float, y: float, anchor: str = "start") -> Element:

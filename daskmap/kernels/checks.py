@@ -1,0 +1,35 @@
+"""Checks of the arrays and dtypes that users give."""
+
+from typing import Any
+
+import numpy as np
+
+from daskmap.kernels.arrays import namespace, on_gpu
+from daskmap.program.op import Array, DType
+
+
+def check_current(device: int | None) -> None:
+    """Generated kernels run on the current GPU, and would fault on another's memory."""
+    if device is not None and device != (current := namespace(gpu=True).cuda.Device().id):
+        raise ValueError(f"an array is on GPU {device}, and the current one is {current}")
+
+
+def plain_array(given: Any, name: str, remedy: str = "") -> Array:
+    """An argument of an eager kernel. Of a subclass, such as a memory map, it gives a plain view."""
+    if type(given) is np.ndarray or on_gpu(given):
+        return given
+    if not isinstance(given, np.ndarray) or isinstance(given, np.ma.MaskedArray):
+        raise TypeError(f"{name} must be a NumPy or CuPy array, not {type(given).__name__}{remedy}")
+    return np.asarray(given)
+
+
+def check_writable(out: Array) -> None:
+    if not on_gpu(out) and not out.flags.writeable:
+        raise ValueError("out is read-only")
+
+
+def numeric_dtype(given: Any, what: str) -> DType:
+    dtype = np.dtype(given)
+    if dtype.kind not in "biufc":
+        raise TypeError(f"{what} has dtype {dtype}; daskmap takes bool, integers, floats and complex numbers")
+    return np.dtype(dtype.type)  # In the machine's byte order.
