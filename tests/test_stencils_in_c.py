@@ -165,13 +165,24 @@ def test_a_table_that_may_have_changed_is_a_coefficient(change):
         ("__typeof__(*buffers) w = 0.5;", True),
         ("double q = made<1>(), w = 0.5;", True),
         ('register double w asm("xmm3") = 0.5;', True),
+        ("std::decay_t<decltype(*buffers)> w(0.5);", True),
+        ("const units::Scalar<8> &w = *buffers;", True),
         ("if (n) buffers[0] = 1; else buffers[0] = w;", False),
         ("double q = made<1>(w) * w;", False),
+        *((f"buffers[0] {assignment} w;", False) for assignment in ("=", "+=", "*=", "/= 2 *")),
+        *((use, False) for use in ("std::cout << n * w;", "(void) w;", "p->w = 1;", "p.w = 1;", "n > w ? f() : g();")),
     ],
 )
 def test_a_constant_that_an_unparsed_local_may_hide_is_a_coefficient(local, hides):
     source = "const double w = 0.25;\n" + assigning("w", before=local)
     assert dm.Stencil.from_c(source).coefficients == ("w",) * hides
+
+
+def test_reading_a_constant_before_the_loops_leaves_it_fit_for_a_subscript():
+    loops = "for (t=0; t<9; t++) for (i=R; i<100-R; i++) a[(t+1)%2][i] = a[t%2][i-R]/4;"
+    body = f"int t, i, total = 0; total += R;\n#pragma scop\n{loops}\n#pragma endscop\n"
+    stencil, x = dm.Stencil.from_c(f"const int R = 2; void f(double a[2][100]) {{ {body} }}"), grid((40,))
+    assert_close(dm.stencil(stencil, x, 3, "periodic").compute(), by_numpy(lambda u: u[-2] / 4, x, 3, "periodic"))
 
 
 def test_a_line_and_the_grids_own_dtype():

@@ -10,6 +10,8 @@ _NOISE = {"__restrict", "__restrict__", "__extension__"}
 _ANNOTATIONS = {"__attribute__", "__declspec", "_Alignas", "alignas", "_Pragma"}
 _CONTROL = {"if", "else", "for", "while", "do", "switch", "case", "default", "return", "goto"}
 _ASSIGNMENTS = {"=", "+=", "-=", "*=", "/=", "%=", "&=", "|=", "^=", "<<=", ">>=", "++", "--"}
+_IN_A_TYPE = {"*", "&", "&&", ":", "::", "<", ">", ">>", ")", "]", "}"}
+_AFTER_A_DECLARED_NAME = {";", "=", ",", "(", "["}
 
 
 def without_extensions(tokens: Sequence[Token]) -> Iterator[Token]:
@@ -83,13 +85,18 @@ def _parameters(head: Sequence[Token]) -> list[list[Token]]:
 
 def may_declare(statement: Sequence[Token], name: str) -> bool:
     """Whether the name stands where a declaration would have it: after a type, and in no brackets or initialiser."""
-    depth, is_initialiser = 0, False
-    for position, (text, _) in enumerate(statement):
+    texts, depth, is_initialiser = [token.text for token in statement], 0, False
+    if texts[0] in (*_CONTROL, "(", "*"):
+        return False
+    for position, (text, following) in enumerate(itertools.pairwise([*texts, ";"])):
         depth += (text in ("(", "[", "{")) - (text in (")", "]", "}"))
         if not depth and text in ("=", ","):
             is_initialiser = text == "="
-        elif text == name and position and not (depth or is_initialiser):
-            return statement[0].text not in _CONTROL
+        elif not (depth or is_initialiser):
+            if text == name and position:
+                return following.isidentifier() or following in _AFTER_A_DECLARED_NAME
+            if not (text.isidentifier() or text.isdigit() or text in _IN_A_TYPE):
+                break
     return False
 
 
