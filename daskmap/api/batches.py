@@ -66,3 +66,12 @@ def scaling_of(dtype: DType, alpha: Any, beta: Any, c: Matrices | None) -> Scali
 
 def is_lazy(matrices: Matrices) -> bool:
     return isinstance(matrices, Packed) and isinstance(matrices.data, Tensor)
+
+
+def __getattr__(name: str) -> Any:
+    """Pickles from daskmap 0.1 look for their class here."""
+    if name != "GemmBatch":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from daskmap.api.eager.batch import GemmBatch
+
+    return GemmBatch
