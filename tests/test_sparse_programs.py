@@ -83,13 +83,21 @@ def test_products_of_matrices_and_mttkrp_are_dense(place):
     place.check([*made, dm.einsum("ijk,jr,kr->ir", tensor, b, c)], [*expected, np.einsum("ijk,jr,kr->ir", t, b, c)])
 
 
-def test_an_operand_is_read_once_to_build_a_program_and_once_to_run_it(spy):
+def test_an_operand_without_repeats_is_read_once_to_build_a_program_and_once_to_run_it(spy):
     (tensor, dense), u = scattered((8, 9, 7), 200), sample((9, 3))
+    tensor.sum_duplicates()
     dm.asarray(tensor)
     checksums = spy(inputs, "checksum")
     tensor.data *= 2
     assert_same(dm.ttm(tensor, u, 1).compute().todense(), by_numpy(2 * dense, u, 1))
     assert len(checksums) == 2
+
+
+def test_repeated_entries_that_are_moved_apart_are_counted_anew():
+    array = scipy.sparse.coo_array(([1.0, 2, 3], ([0, 0, 0], [0, 0, 0])), shape=(3, 3))
+    assert dm.asarray(array).nnz == 1
+    array.row[:] = [0, 1, 2]
+    assert dm.asarray(array)._repr_html_() == dm.asarray(array.copy())._repr_html_()
 
 
 @pytest.mark.parametrize("dense", [np.full((100, 100), 10.0), np.arange(300)[:, None] % 2 * np.ones(300)])

@@ -136,6 +136,15 @@ def test_a_numpy_matrix_is_taken_as_an_array_and_a_masked_one_is_refused():
         Ttm(tensor, 1)(np.ma.array(u))
 
 
+def test_a_memory_map_as_out_is_the_results_data(tmp_path):
+    (tensor, dense), u = scattered((4, 5, 6), 30), sample((5, 2))
+    product = Ttm(tensor, 1)
+    out = np.memmap(tmp_path / "out", float, "w+", shape=(product.fibres, 2))
+    made = product(u, out=out)
+    assert made.data is out
+    assert_same(made.todense(), by_numpy(dense, u, 1))
+
+
 def test_a_dense_tensor_has_the_same_product():
     (_, dense), u = scattered((4, 5, 6), 30), sample((5, 2))
     assert_same(dm.ttm(dense, u, 1).compute(), by_numpy(dense, u, 1))

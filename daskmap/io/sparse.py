@@ -117,9 +117,9 @@ _known: dict[int, tuple[_Stamp, Contents]] = {}
 
 
 def _last_like(array: Any) -> Contents | None:
-    """What it last held, if only its entries can have changed since. This takes no pass over them."""
+    """What it last held, if it cannot have more entries now, and only they can have changed. This reads none."""
     known = _known.get(id(array))
-    return known[1] if known and known[0].outline == _outline(array) else None
+    return known[1] if known and known[0].outline == _outline(array) and len(known[1].values) == array.nnz else None
 
 
 def contents_of(array: Any) -> Contents:

@@ -85,7 +85,7 @@ class Ttm:
             multiply(method, tile, operands, working, target)
         else:
             target[...] = multiply(method, tile, operands, working)
-        return out if isinstance(out, SparseArray) else SparseArray(self._heads, target, self._kept)
+        return out if isinstance(out, SparseArray) else SparseArray(self._heads, out, self._kept)
 
     def _tables(self, u: Array, dtype: DType, has_rows: bool) -> tuple[Tile, Array, Array]:
         if (key := (device_of(u), dtype, has_rows)) not in self._on_devices:
