@@ -1,5 +1,6 @@
 """The real Dask-CUDA and CuPy, as far as they go without a GPU."""
 
+import inspect
 import re
 import sys
 
@@ -41,15 +42,16 @@ def test_every_name_that_the_gpu_path_takes_from_its_libraries_is_real():
     from cupy_backends.cuda.libs import cutensor as library
 
     source = "".join(path.read_text() for path in (ROOT / "daskmap").rglob("*.py"))
-    owners = {"cublas": cupy.cuda.cublas, "runtime": cupy.cuda.runtime, "library": library, r"Device\(0\)": Device}
+    owners = {"cublas": cupy.cuda.cublas, "runtime": cupy.cuda.runtime, r"Device\(0\)": Device}
     owners |= {
         r"(?:cupy|\))\.cuda": cupy.cuda,
         "xp": cupy,
         r"namespace\(gpu(?:=True)?\)": cupy,
         r"\.mr": sys.modules["rmm"].mr,
     }
-    for pattern, owner in owners.items():
-        names = set(re.findall(rf"(?<!daskmap\.)(?<!cuda_){pattern}\.(\w+)", source))
+    uses = [(pattern, owner, source) for pattern, owner in owners.items()]
+    for pattern, owner, text in [*uses, ("library", library, inspect.getsource(cutensor))]:
+        names = set(re.findall(rf"(?<!daskmap\.)(?<!cuda_){pattern}\.(\w+)", text))
         assert names
         assert [name for name in names if not hasattr(owner, name)] == []
     assert callable(rmm_cupy_allocator)
