@@ -37,6 +37,16 @@ def test_xarray_builds_one_program(cluster, runs):
     cluster.check(made.data, program(np.asarray).data)
 
 
+def test_xarrays_groups_stay_lazy(runs):
+    def program(wrap):
+        groups = xarray.DataArray(wrap(A), {"x": [0, 1, 0, 2, 1, 0]}, ("x", "y")).groupby("x")
+        return (groups - groups.mean()).data
+
+    made = program(dm.asarray)
+    assert not runs
+    assert_same(made.compute(), program(np.asarray))
+
+
 def test_cotengra_builds_one_program_through_autoray(cluster, runs):
     inputs, output, shapes, _ = cotengra.utils.rand_equation(10, 3, n_out=2, n_hyper_in=1, seed=0, d_max=4)
     arrays = [sample(shape, seed=n) for n, shape in enumerate(shapes)]
