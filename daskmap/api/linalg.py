@@ -11,7 +11,7 @@ from daskmap.api.tensor import Tensor, TensorLike, mapped, view_of
 from daskmap.kernels.linalg import Lapack
 from daskmap.ops.apply import apply
 from daskmap.ops.reduction import Axis, axes_of
-from daskmap.program.box import Shape
+from daskmap.program.box import Shape, collapsed
 from daskmap.program.values import View
 
 _COSTS = {"solve": (2, 2), "inv": (3, 3), "cholesky": (1, 2), "qr": (8, 3), "eigh": (20, 4), "svd": (60, 5)}
@@ -109,7 +109,7 @@ def norm(x: TensorLike, ord: Any = None, axis: Axis = None, keepdims: bool = Fal
         made = mapped("sqrt", ((abs(tensor) if tensor.dtype.kind == "c" else tensor) ** 2).sum(axes))
     else:
         made = _of_vectors(abs(tensor), ord, axes) if len(axes) == 1 else _of_matrices(tensor, ord, axes)
-    return made.reshape([1 if n in axes else extent for n, extent in enumerate(tensor.shape)]) if keepdims else made
+    return made.reshape(collapsed(tensor.shape, axes)) if keepdims else made
 
 
 def _largest(sizes: Tensor, axes: Shape) -> Tensor:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 Shape = tuple[int, ...]
 Slices = tuple[slice, ...]
@@ -21,6 +21,11 @@ def shape_of(box: Box) -> Shape:
 
 def volume(box: Box) -> int:
     return math.prod(map(len, box))
+
+
+def collapsed(shape: Shape, axes: Container[int]) -> Shape:
+    """After a reduction that keeps its axes."""
+    return tuple(1 if axis in axes else extent for axis, extent in enumerate(shape))
 
 
 def row_major_strides(shape: Shape) -> list[int]:

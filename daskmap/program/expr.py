@@ -168,6 +168,11 @@ def ordered(roots: Iterable[Expr], given: Container[Expr] = ()) -> list[Expr]:
     return list(order)
 
 
+def down_to(roots: Sequence[Expr], stops: Container[Expr]) -> list[Expr]:
+    """The nodes as far as those at which it stops, and those too."""
+    return list(dict.fromkeys([*roots, *(argument for node in ordered(roots, stops) for argument in node.args)]))
+
+
 def rewritten(
     roots: Sequence[Expr], given: Mapping[Expr, Expr], rule: Callable[[Expr], Expr] = lambda node: node
 ) -> tuple[Expr, ...]:

@@ -25,7 +25,7 @@ from daskmap.kernels.loops.nest import (
     nest_of,
     scalars_of,
 )
-from daskmap.program.box import Shape
+from daskmap.program.box import Shape, collapsed
 from daskmap.program.expr import FLOAT64, REDUCTIONS, Expr, cast, operand, ordered, store
 from daskmap.program.op import Array, DType
 
@@ -54,7 +54,7 @@ def fold(reduction: Expr, operands: Sequence[Array], scalars: bytes = b"") -> Ar
     extents = extents_of(geometry_of(operands))
     if xp is np and reduction.op == "sum" and math.prod(extents[axis] for axis in axes) >= _MANY_TERMS:
         dtype = FLOAT64
-    total = empty_like(operands, tuple(1 if axis in axes else n for axis, n in enumerate(extents)), dtype)
+    total = empty_like(operands, collapsed(extents, axes), dtype)
     kernel = _prepare((store(len(operands), cast(reduction, dtype)),), [*operands, total], axes)
     if kernel.splits > 1:
         parts = xp.empty((kernel.splits, total.size), dtype)

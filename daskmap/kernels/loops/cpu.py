@@ -10,7 +10,7 @@ from daskmap.kernels.codegen.functions import expanded
 from daskmap.kernels.codegen.ir import Function, Integer, Value, Variable
 from daskmap.kernels.codegen.vectors import Lanes, stored
 from daskmap.kernels.loops.nest import Combiner, Length, Nest, Step, scalars_of, widened
-from daskmap.program.expr import REDUCTIONS, Expr, apply, cast, operand, ordered, store
+from daskmap.program.expr import REDUCTIONS, Expr, apply, cast, down_to, operand, ordered, store
 
 _CHEAP = 8
 """Operations that are sooner repeated than their result is stored, and whose latency needs several accumulators."""
@@ -106,8 +106,7 @@ class _Generator:
             return []
         given = self._per_row | self._kept.keys()
         made = set(ordered(terms, given))
-        wanted = [*later, *(argument for node in ordered(later, made) for argument in node.args)]
-        costly = (node for node in dict.fromkeys(wanted) if node in made and len(ordered([node], given)) > _CHEAP)
+        costly = (node for node in down_to(later, made) if node in made and len(ordered([node], given)) > _CHEAP)
         return list(costly)[: _KEPT_ROWS - len(self._kept)]
 
     def _reduce(self, reductions: Sequence[Expr], later: Sequence[Expr]) -> None:

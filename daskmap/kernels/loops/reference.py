@@ -10,7 +10,7 @@ import numpy as np
 from daskmap.kernels.arrays import namespace_of
 from daskmap.kernels.loops import empty_like
 from daskmap.kernels.loops.nest import geometry_of, memory_order
-from daskmap.program.box import Shape, Slices, blocks, grown, slices_of, whole
+from daskmap.program.box import Shape, Slices, blocks, collapsed, grown, slices_of, whole
 from daskmap.program.expr import REDUCTIONS, Expr, ordered
 from daskmap.program.lifetimes import last_uses
 from daskmap.program.op import Array
@@ -30,7 +30,7 @@ def evaluate(expr: Expr, shape: Shape, arrays: Sequence[Array], scalars: Sequenc
 
     axes = expr.value if expr.op in REDUCTIONS else ()
     if out is None:
-        out = empty_like(arrays, tuple(1 if axis in axes else n for axis, n in enumerate(shape)), expr.dtype)
+        out = empty_like(arrays, collapsed(shape, axes), expr.dtype)
     for block in _blocks(shape, memory_order(geometry_of(arrays)), most):
         made, target = _whole(steps, [_part(each, block) for each in arrays], scalars), _part(out, block)
         if any(block[axis].start for axis in axes):

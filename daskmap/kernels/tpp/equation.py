@@ -4,7 +4,7 @@ Elementwise primitives and reductions along rows fuse freely, and so does a GEMM
 A move or a reduction across rows is a kernel of its own, and only there does a temporary tile come in.
 """
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,7 +15,7 @@ from daskmap.kernels.tpp import stages
 from daskmap.kernels.tpp.shapes import MOVES, Shapes
 from daskmap.kernels.tpp.tiles import Batch, Tile, strides_of, tile_of
 from daskmap.program.box import Shape
-from daskmap.program.expr import REDUCTIONS, Expr, operand, ordered, rewritten, store
+from daskmap.program.expr import REDUCTIONS, Expr, down_to, operand, ordered, rewritten, store
 from daskmap.program.lifetimes import last_uses
 
 Buffer = int
@@ -50,11 +50,6 @@ def _is_along_rows(node: Expr) -> bool:
 
 def _stands_alone(node: Expr) -> bool:
     return node.op in MOVES or _is_fold(node)
-
-
-def _down_to(roots: Sequence[Expr], stops: Container[Expr]) -> list[Expr]:
-    """The nodes as far as those at which it stops, and those too."""
-    return list(dict.fromkeys([*roots, *(x for each in ordered(roots, stops) for x in each.args)]))
 
 
 class Equation:
@@ -92,7 +87,7 @@ class Equation:
     def _frontier(self, roots: Sequence[Expr], stops: Callable[[Expr], bool]) -> list[Expr]:
         """The topmost such nodes that no buffer holds."""
         found = {node for node in ordered(roots, self._held) if stops(node)}
-        return [node for node in _down_to(roots, found | self._held.keys()) if node in found]
+        return [node for node in down_to(roots, found | self._held.keys()) if node in found]
 
     def _space(self, root: Expr) -> Shape:
         """Of the loops that compute it. A column can come from longer rows."""
@@ -150,7 +145,7 @@ class Equation:
         self, roots: Sequence[Expr], given: Mapping[Expr, Expr] | None = None
     ) -> tuple[tuple[Expr, ...], tuple[Buffer, ...]]:
         """The formulas with operands numbered from 0, and the buffers that those stand for."""
-        leaves = [node for node in _down_to(roots, self._held.keys() | (given or {}).keys()) if node in self._held]
+        leaves = [node for node in down_to(roots, self._held.keys() | (given or {}).keys()) if node in self._held]
         operands = {leaf: operand(number, leaf.dtype) for number, leaf in enumerate(leaves)}
         return rewritten(roots, {**operands, **(given or {})}), tuple(self._held[leaf] for leaf in leaves)
 
