@@ -2,7 +2,7 @@
 
 from arrays import assert_same, sample
 
-from daskmap.kernels.arrays import moved
+from daskmap.kernels.transfer import moved
 
 
 def operands(sizes, dtype="float64", transposes=(False, False)):

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from daskmap.kernels.arrays import gpu_count, moved
+from daskmap.kernels.arrays import gpu_count
 from daskmap.kernels.codegen import cpu
+from daskmap.kernels.transfer import moved
 
 AVX2 = cpu.Processor("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma")
 NEON = cpu.Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
@@ -34,7 +35,11 @@ def fenced(size):
 
 @dataclass
 class Device:
-    gpu: bool
+    name: str
+
+    @property
+    def gpu(self):
+        return self.name.startswith("CUDA")
 
     def put(self, array, slack=0):
         """A copy here whose rows are `slack` elements further apart than they need be."""
@@ -81,5 +86,5 @@ def device(request):
         if request.param.startswith("CUDA "):
             patch.setattr("host_cuda.backwards", request.param.endswith("backwards"))
         token = cpu.stand_in.set({"AVX2": AVX2, "NEON": NEON}.get(request.param))
-        yield Device(gpu=request.param.startswith("CUDA"))
+        yield Device(request.param)
         cpu.stand_in.reset(token)

@@ -59,7 +59,6 @@ def chains(draw):
 def test_random_chains_match_numpy(is_generated, device, monkeypatch):
     monkeypatch.setattr(formula, "WORTH_A_KERNEL", 1 if is_generated else 1e9)
     monkeypatch.setattr(reference, "_BLOCK", 12)
-    monkeypatch.setattr(reference, "_GPU_BLOCK", 30)
 
     @settings(max_examples=40 if device.gpu else 100)
     @given(chains())

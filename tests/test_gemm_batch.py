@@ -2,7 +2,6 @@
 
 import pickle
 import threading
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,12 +13,12 @@ from targets import GPUS, needs_gpu
 from threadpoolctl import threadpool_limits
 
 import daskmap as dm
-from daskmap.kernels.arrays import moved
 from daskmap.kernels.contraction import Contract, cutensor
 from daskmap.kernels.gemm_batch import batching, cpu, cuda, persistent, stacks, tiling
 from daskmap.kernels.gemm_batch.arguments import Scaling
 from daskmap.kernels.gemm_batch.matrices import Listed
 from daskmap.kernels.gemm_batch.shapes import Pairs, Shapes, work
+from daskmap.kernels.transfer import moved
 from daskmap.prepared import GemmBatch
 
 DTYPES = ["float32", "float64", "complex64", "complex128"]
@@ -211,7 +210,7 @@ def test_a_pickle_of_version_0_1_finds_its_class():
 def test_a_batch_refuses_arrays_of_another_gpu_than_the_current_one(monkeypatch):
     a = moved(np.ones((2, 3, 3)), gpu=True)
     batch = GemmBatch(a, a)
-    monkeypatch.setattr("cupy.cuda.Device", lambda: SimpleNamespace(id=1))
+    monkeypatch.setattr("cupy.cuda.runtime.getDevice", lambda: 1)
     for call in (batch, GemmBatch):
         with pytest.raises(ValueError, match="on GPU 0, and the current one is 1"):
             call(a, a)

@@ -36,7 +36,7 @@ def test_the_papers_benchmarks_match_gcc_on_the_cpu(name):
     stencil = dm.Stencil.from_c(benchmark.source)
     assert (stencil.radius, stencil.dtype) == ((benchmark.radius,) * benchmark.rank, np.float32)
     for degree in (None, 1, 3):
-        assert_close(swept(Device(gpu=False), stencil, x, 7, degree=degree), by_gcc(benchmark.source, x, 7))
+        assert_close(swept(Device("host"), stencil, x, 7, degree=degree), by_gcc(benchmark.source, x, 7))
 
 
 @pytest.mark.gpu
@@ -52,7 +52,7 @@ def test_the_papers_benchmarks_match_gcc_in_cuda_at_several_degrees(name, monkey
         if len(GPUS) > 1:
             monkeypatch.setattr("host_cuda.backwards", number % 2)
         steps = degree + 1 + (degree == 1)
-        assert_close(swept(Device(gpu=True), stencil, x, steps, degree=degree), by_gcc(benchmark.source, x, steps))
+        assert_close(swept(Device("CUDA"), stencil, x, steps, degree=degree), by_gcc(benchmark.source, x, steps))
 
 
 def test_random_stencils_and_boundaries_match_numpy(device):
@@ -67,13 +67,13 @@ def test_random_stencils_and_boundaries_match_numpy(device):
 @settings(max_examples=60)
 @given(cases(most_steps=20), st.integers(1, 6), st.integers(1, 3), st.integers(1, 9), st.integers(1, 3))
 def test_any_blocks_bands_and_tiles_give_the_same_bits(case, degree, blocks, tile, tiles):
-    whole = swept(Device(gpu=False), *case.arguments, **case.keywords, degree=1)
+    whole = swept(Device("host"), *case.arguments, **case.keywords, degree=1)
     rank = max(case.x.ndim, 2)
     sizes = sizing.Sizes(degree, (blocks,) * rank, tile * tiles, (tile,) * (rank - 1))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cpu, "threads_for", lambda elements: blocks)
         patch.setattr(cpu, "sizes_for", lambda *_: sizes)
-        np.testing.assert_array_equal(swept(Device(gpu=False), *case.arguments, **case.keywords), whole)
+        np.testing.assert_array_equal(swept(Device("host"), *case.arguments, **case.keywords), whole)
     assert_close(whole, case.expected)
 
 
@@ -122,7 +122,7 @@ def test_high_degrees_across_several_blocks_and_spans(degree):
     def update(u):
         return (u[-1, 0] + u[1, 0]) * 0.25 + 0.375 * u[0, 1] + 0.125 * u[0, -1]
 
-    device, x = Device(gpu=True), grid((45, 110), "float32")
+    device, x = Device("CUDA"), grid((45, 110), "float32")
     sweep = StencilSweep(update, device.put(x), degree + 3, "reflect", degree=degree)
     kernel = sweep._sweep.kernel
     kernel.configuration = kernel.configuration._replace(block=(128,), span=32)
@@ -133,7 +133,7 @@ def test_high_degrees_across_several_blocks_and_spans(degree):
 @pytest.mark.gpu
 @needs_gpu
 def test_tuning_times_the_best_five_and_later_sweeps_take_the_winner(monkeypatch):
-    device, x, timed = Device(gpu=True), grid((20, 33), "float32"), []
+    device, x, timed = Device("CUDA"), grid((20, 33), "float32"), []
     launch = cuda.Kernel.__call__
 
     def seconds(work):

@@ -12,6 +12,7 @@ from daskmap.kernels.linalg import Lapack
 from daskmap.ops.apply import apply
 from daskmap.ops.reduction import Axis, axes_of
 from daskmap.program.box import Shape, collapsed
+from daskmap.program.expr import is_inexact
 from daskmap.program.values import View
 
 _COSTS = {"solve": (2, 2), "inv": (3, 3), "cholesky": (1, 2), "qr": (8, 3), "eigh": (20, 4), "svd": (60, 5)}
@@ -102,7 +103,7 @@ def qr(a: TensorLike, mode: str = "reduced") -> Any:
 def norm(x: TensorLike, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """`numpy.linalg.norm`. Only the matrix norms 2, -2 and "nuc" need a matrix on one device."""
     tensor = asarray(x)
-    tensor = tensor if tensor.dtype.kind in "fc" else tensor.astype(float)
+    tensor = tensor if is_inexact(tensor.dtype) else tensor.astype(float)
     np.linalg.norm(np.ones([1] * tensor.ndim), ord, axis)  # It refuses what NumPy refuses.
     axes = axes_of(tensor.ndim, axis)
     if ord in (None, "fro", "f") or (ord == 2 and len(axes) == 1):

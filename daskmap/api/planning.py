@@ -98,7 +98,7 @@ def solve(job: Job, setting: Setting) -> tuple[Built, Solution]:
     except DoesNotFit as refusal:
         taken, capacity = format_bytes(setting.request.memory - room), format_bytes(setting.request.memory)
         raise DoesNotFit(
-            f"{refusal}\n  Other data takes {taken} of a worker's {capacity}. Drop it, and this fits."
+            f"{refusal}\n  Other data takes {taken} of a device's {capacity}. Drop it, and this fits."
         ) from None
 
 

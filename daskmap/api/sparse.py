@@ -18,17 +18,18 @@ from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.api.wrapper import Wrapper
 from daskmap.errors import LIMITS, LimitExceeded
 from daskmap.io.sparse import Contents, Frozen, Referred, is_sparse
-from daskmap.kernels.arrays import moved
 from daskmap.kernels.checks import numeric_dtype
 from daskmap.kernels.formula import Scalar
 from daskmap.kernels.sparse.choice import Method
+from daskmap.kernels.transfer import moved
 from daskmap.ops import contraction, movement
 from daskmap.ops.broadcasting import broadcast
 from daskmap.ops.elementwise import astype, elementwise
-from daskmap.ops.reduction import Axis, accumulator, axes_of, mean_dtype
+from daskmap.ops.reduction import Axis, axes_of, mean_dtype
 from daskmap.ops.sparse import contraction as sparse_contraction
 from daskmap.ops.sparse.entries import Mapped, Sorted, Sparse, Stored
 from daskmap.ops.subscripts import Network, resolve
+from daskmap.program.expr import working_dtype
 from daskmap.program.op import DType, index_names
 from daskmap.program.pattern import Order
 from daskmap.program.values import View
@@ -134,7 +135,7 @@ class SparseTensor(Tensor, Wrapper):
     ) -> Tensor:
         count = math.prod(self.shape[n] for n in axes_of(self.ndim, axis))
         target = mean_dtype(self.dtype, optional_dtype(dtype))
-        return (self.sum(axis, accumulator(target), out, keepdims) / float(count)).astype(target)
+        return (self.sum(axis, working_dtype(target), out, keepdims) / float(count)).astype(target)
 
 
 def _around(own: Sorted, sparse_axes: Order, data: Any) -> SparseArray | SparseTensor:

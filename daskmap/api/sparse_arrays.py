@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from daskmap.api.room import check_room
-from daskmap.kernels.arrays import moved, namespace_of, on_gpu
+from daskmap.kernels.arrays import namespace_of, on_gpu
+from daskmap.kernels.transfer import moved
 from daskmap.ops.sparse.entries import is_compact
 from daskmap.program.op import Array, DType
 from daskmap.program.pattern import Order, Pattern

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from daskmap.kernels.apply import checked, name_of
-from daskmap.kernels.arrays import moved, on_gpu
+from daskmap.kernels.arrays import on_gpu
+from daskmap.kernels.transfer import moved
 from daskmap.program.box import Box, Slices, blocks, shape_of, within
 from daskmap.program.op import Array
 from daskmap.program.values import Origin, Source, Storage

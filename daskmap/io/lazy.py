@@ -10,7 +10,8 @@ from functools import cached_property, partial
 from typing import Any
 
 from daskmap.kernels.apply import checked
-from daskmap.kernels.arrays import moved, namespace, on_gpu
+from daskmap.kernels.arrays import namespace, on_gpu
+from daskmap.kernels.transfer import moved
 from daskmap.program.box import Box, Shape, Slices, shape_of, within
 from daskmap.program.layout import Layout
 from daskmap.program.op import Array, DType

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from xxhash import xxh3_128
 
-from daskmap.kernels.arrays import address, moved, on_gpu, owner
+from daskmap.kernels.arrays import address, on_gpu, owner
 from daskmap.kernels.gemm_batch.matrices import Listed, end_to_end
+from daskmap.kernels.transfer import moved
 from daskmap.program.box import Box, blocks, grown, shape_of, slices_of, whole
 from daskmap.program.op import Array
 from daskmap.program.values import Held, Origin, Source

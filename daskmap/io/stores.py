@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from daskmap.io.files import FileSource, Reader
-from daskmap.kernels.arrays import arranged, moved
+from daskmap.kernels.arrays import arranged
+from daskmap.kernels.transfer import moved
 from daskmap.program.access import Axes, axes_with
 from daskmap.program.box import Box, Slices, blocks, slices_of, within
 from daskmap.program.op import Array

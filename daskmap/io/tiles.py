@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from daskmap.kernels.arrays import gpu_count, moved, namespace
+from daskmap.kernels.arrays import gpu_count, namespace
 from daskmap.kernels.assembly import Assembly, Part, Piece
+from daskmap.kernels.transfer import moved
 from daskmap.program.box import Box, shape_of, within
 from daskmap.program.layout import Layout
 from daskmap.program.op import Array, DType

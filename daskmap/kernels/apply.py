@@ -6,7 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from daskmap.kernels.arrays import arranged, moved, on_gpu
+from daskmap.kernels.arithmetic import convert
+from daskmap.kernels.arrays import arranged, on_gpu
+from daskmap.kernels.transfer import moved
+from daskmap.kernels.transpose import contiguous
 from daskmap.program.access import Axes
 from daskmap.program.box import Box, Shape
 from daskmap.program.op import Array, DType
@@ -22,7 +25,7 @@ class Apply:
 
     def __call__(self, box: Box, *tiles: Array) -> Any:
         # Copies, since a user's function may write to its arguments, and other tasks read these tiles too.
-        returned = self.function(*(each.copy() for each in map(arranged, tiles, self.operands)))
+        returned = self.function(*map(contiguous, map(arranged, tiles, self.operands)))
         name = f"apply({name_of(self.function)})"
         if self.several and (not isinstance(returned, tuple | list) or len(returned) != len(self.declared)):
             raise ValueError(f"{name} was declared to return a tuple of {len(self.declared)} arrays")
@@ -44,4 +47,6 @@ def checked(array: Array, shape: Shape, dtype: DType, maker: str, copy: bool = T
         raise ValueError(f"{maker} returned shape {array.shape} where {shape} was expected")
     if not np.can_cast(array.dtype, dtype, "same_kind"):
         raise TypeError(f"{maker} returned {array.dtype} where {dtype} was declared")
-    return array.astype(dtype, copy=copy)
+    if array.dtype != dtype:
+        return convert(array, dtype)
+    return array.copy(order="K") if copy else array

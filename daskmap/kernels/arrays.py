@@ -44,13 +44,6 @@ def namespace_of(*arrays: object) -> Any:
     return namespace(any(map(on_gpu, arrays)))
 
 
-def moved(array: Array, gpu: bool) -> Array:
-    """The array, in the GPU's memory or the host's."""
-    if on_gpu(array) and not gpu:
-        return array.get(order="A")
-    return namespace(gpu).asarray(array)
-
-
 def finish_work(gpu: bool) -> None:
     """Wait for queued kernels: Dask may send a result at once, and knows nothing of CUDA streams."""
     if gpu:

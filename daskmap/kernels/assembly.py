@@ -4,8 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from daskmap.kernels.arrays import moved, namespace
-from daskmap.kernels.transpose import copy
+from daskmap.kernels.arithmetic import combine, convert
+from daskmap.kernels.arrays import namespace
+from daskmap.kernels.transfer import moved
+from daskmap.kernels.transpose import copy, reshaped
 from daskmap.program.box import Shape, Slices
 from daskmap.program.op import Array, DType
 
@@ -46,11 +48,11 @@ class Assembly:
         def merged(first: Array, *rest: Array) -> Array:
             total = None
             for value in rest:
-                first = total = xp.asarray(getattr(xp, self.ufunc or "")(first, value, out=total))
+                first = total = combine(self.ufunc or "", first, value, out=total)
             return first
 
         if len(self.parts) == 1:
-            return merged(*values(self.parts[0])).reshape(self.shape).astype(self.dtype, copy=False)
+            return convert(reshaped(merged(*values(self.parts[0])), self.shape), self.dtype)
         pieces = [merged(*values(part)) for part in self.parts]
         if pieces and all(part.shape == self.shape for part in self.parts):
             # Copies are fastest between arrays whose axes lie in the same order in memory.

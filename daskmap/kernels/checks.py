@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 
 from daskmap.kernels.arrays import namespace, on_gpu
+from daskmap.program.expr import is_bfloat16
 from daskmap.program.op import Array, DType
 
 
 def check_current(device: int | None) -> None:
     """Generated kernels run on the current GPU, and would fault on another's memory."""
-    if device is not None and device != (current := namespace(gpu=True).cuda.Device().id):
+    if device is not None and device != (current := namespace(gpu=True).cuda.runtime.getDevice()):
         raise ValueError(f"an array is on GPU {device}, and the current one is {current}")
 
 
@@ -30,6 +31,6 @@ def check_writable(out: Array) -> None:
 
 def numeric_dtype(given: Any, what: str) -> DType:
     dtype = np.dtype(given)
-    if dtype.kind not in "biufc":
+    if dtype.kind not in "biufc" and not is_bfloat16(dtype):
         raise TypeError(f"{what} has dtype {dtype}; daskmap takes bool, integers, floats and complex numbers")
     return np.dtype(dtype.type)  # In the machine's byte order.

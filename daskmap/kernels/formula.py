@@ -1,7 +1,10 @@
-"""The kernel of elementwise Ops and reductions, alone or fused. It is generated if that pays, or else NumPy's."""
+"""The kernel of elementwise Ops and reductions, alone or fused.
+
+On a GPU it is always generated, since CuPy's ufuncs differ from NumPy's: they flush float32 denormals, and have other
+formulas for `//` and `%`. On a CPU it is generated where that pays, and is otherwise NumPy's.
+"""
 
 import math
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -9,62 +12,66 @@ from functools import lru_cache
 import numpy as np
 
 from daskmap.kernels import loops
-from daskmap.kernels.arrays import arranged, on_gpu
-from daskmap.kernels.codegen.cpu import is_affordable
+from daskmap.kernels.arrays import aligned_empty, arranged, on_gpu
+from daskmap.kernels.codegen.cpu import is_affordable, processor
 from daskmap.kernels.loops import reference
+from daskmap.kernels.loops.nest import identity
 from daskmap.kernels.threads import cut, in_parallel, threads_for
 from daskmap.program.access import Axes, axes_with
-from daskmap.program.box import Box, Shape, shape_of
-from daskmap.program.expr import BOOL, COMPARISONS, FLOAT32, FLOAT64, REDUCTIONS, Expr, cast, ordered, rewritten, store
+from daskmap.program.box import Box, Shape, collapsed, shape_of
+from daskmap.program.expr import (
+    BOOL,
+    REDUCTIONS,
+    Expr,
+    cast,
+    complex_of,
+    is_extended,
+    ordered,
+    part_dtype,
+    scalar,
+    store,
+    working_dtype,
+)
 from daskmap.program.op import Array
 
 Scalar = bool | int | float | complex | np.generic
 
 WORTH_A_KERNEL = 1 << 20
-"""Elements. The choice never depends on what is cached, so a plan rounds alike at each run."""
+"""Elements, on a CPU. The choice never depends on what is cached, so a plan rounds alike at each run."""
 
-_REALS = (FLOAT32, FLOAT64)
-_ON_REALS = {
-    "add", "subtract", "multiply", "divide", "negative", "positive", "absolute", "square", "sqrt", "reciprocal", "rint",
-    "maximum", "minimum", "exp", "log", "tanh", "sum", "prod", "max", "min",
-}  # fmt: skip
-_ON_BOOLS = {"bitwise_and", "bitwise_or", "bitwise_xor", "invert"}
+_ON_BITS = ("nextafter", "spacing")
+"""These depend on the format itself, and cannot be computed in a wider one."""
 
 
 @dataclass(frozen=True, slots=True)
 class Constant:
-    value: Scalar = field(compare=False)
-    spelling: tuple[type, str]
+    value: np.generic = field(compare=False)
+    spelling: tuple[type, bytes]
     """Tells apart what == does not: 1 from 1.0 and True, and 0.0 from -0.0."""
 
     @classmethod
-    def of(cls, value: Scalar) -> "Constant":
-        return cls(value, (type(value), value.tobytes().hex() if isinstance(value, np.generic) else repr(value)))
+    def of(cls, value: np.generic) -> "Constant":
+        return cls(value, (type(value), value.tobytes()))
 
 
 @dataclass(frozen=True, slots=True)
 class Formula:
     expr: Expr
-    """Of NumPy's functions, which promote their own arguments. Only its root may be a reduction.
+    """Of NumPy's functions, and of casts. Only its root may be a reduction.
 
-    A comparison's `value` is the dtype in which it compares.
+    A function's `value` has the dtypes to which NumPy converts its arguments.
     """
     operands: tuple[Axes, ...]
     constants: tuple[Constant, ...] = ()
 
     def __call__(self, box: Box, *tiles: Array, spent: int | None = None) -> Array:
         """An elementwise result may overwrite the tile numbered `spent`, which has its shape and dtype."""
-        shape, is_fold = shape_of(box), self.expr.op in REDUCTIONS
+        is_fold = self.expr.op in REDUCTIONS
         arrays = [
             arranged(tile, axes_with(range(len(box)), axes)) for tile, axes in zip(tiles, self.operands, strict=True)
         ]
-        values = [each.value for each in self.constants]
         out = None if spent is None or is_fold else arrays[spent]
-        pays = shape and math.prod(shape) >= WORTH_A_KERNEL and is_affordable(on_gpu(arrays[0]))
-        if pays and (typed := _typed(self.expr)) is not None:
-            made = _generated(typed, shape, arrays, struct.pack(f"{len(values)}d", *values), out)
-        else:
-            made = reference.evaluate(self.expr, shape, arrays, values, out)
+        made = evaluate(self.expr, shape_of(box), arrays, [each.value for each in self.constants], out)
         return arranged(made, tuple(i for i in range(len(box)) if i not in self.expr.value)) if is_fold else made
 
 
@@ -72,36 +79,85 @@ def operations(expr: Expr) -> list[Expr]:
     return [node for node in ordered([expr]) if node.args]
 
 
-def _generated(expr: Expr, shape: Shape, arrays: Sequence[Array], scalars: bytes, out: Array | None) -> Array:
+def evaluate(
+    expr: Expr, shape: Shape, arrays: Sequence[Array], scalars: Sequence[np.generic] = (), out: Array | None = None
+) -> Array:
+    """The arrays broadcast to `shape`. A reduction at the root keeps its axes. `out` may be one of the arrays."""
+    gpu = on_gpu(arrays[0])
+    if not gpu and not (math.prod(shape) >= WORTH_A_KERNEL and _suits_a_cpu(expr)):
+        return reference.evaluate(expr, shape, arrays, scalars, out)
+    if not all(shape):
+        if expr.op not in REDUCTIONS:
+            return aligned_empty(shape, expr.dtype, gpu)
+        fill(out := aligned_empty(collapsed(shape, expr.value), expr.dtype, gpu), identity(expr))
+        return out
+
+    typed, slots = _typed(expr), _slots(scalars)
+    for exponent in _signed_exponents(typed):
+        if loops.fold(Expr("any", BOOL, (exponent < 0,), tuple(range(len(shape)))), arrays, slots).item():
+            raise ValueError("Integers to negative integer powers are not allowed.")
     if expr.op in REDUCTIONS:
-        return loops.fold(expr, arrays, scalars)
-    arrays = [*arrays, loops.empty_like(arrays, shape, expr.dtype) if out is None else out]
-    stores, outermost = (store(len(arrays) - 1, expr),), loops.outermost(arrays[-1])
-    threads = 1 if on_gpu(arrays[0]) else threads_for(math.prod(shape))
-    in_parallel(lambda part: loops.run(stores, cut(arrays, outermost, part), scalars), shape[outermost], threads)
-    return arrays[-1]
+        return loops.fold(typed, arrays, slots)
+    out = loops.empty_like(arrays, shape, expr.dtype) if out is None else out
+    stores, arrays = (store(len(arrays), typed),), [*arrays, out]
+    if gpu:
+        loops.run(stores, arrays, slots)
+    else:
+        axis, threads = loops.outermost(out), threads_for(math.prod(shape))
+        in_parallel(lambda part: loops.run(stores, cut(arrays, axis, part), slots), shape[axis], threads)
+    return out
+
+
+def fill(target: Array, value: complex | np.generic) -> None:
+    """`target[...] = value`, with every bit of the value kept."""
+    if not on_gpu(target):
+        target[...] = value
+    elif target.size:
+        loops.run((store(0, _typed(scalar(0, target.dtype))),), [target], _slots([target.dtype.type(value)]))
+
+
+def _suits_a_cpu(expr: Expr) -> bool:
+    return _has_something_to_fuse(expr) and is_affordable() and processor().has_fma
 
 
 @lru_cache(maxsize=1024)
-def _typed(expr: Expr) -> Expr | None:
-    """With NumPy's promotions as casts. None if the generator does not cover it, or if there is nothing to fuse."""
-    if len(operations(expr)) < 2 or not all(map(_is_covered, ordered([expr]))):
-        return None
-
-    def promoted(node: Expr) -> Expr:
-        dtypes = [node.value if node.op in COMPARISONS else node.dtype] * len(node.args)
-        if node.op == "where":
-            dtypes[0] = BOOL
-        return node if node.op == "cast" else node.on(*map(cast, node.args, dtypes))
-
-    return rewritten([expr], {}, promoted)[0]
+def _has_something_to_fuse(expr: Expr) -> bool:
+    return len(operations(expr)) > 1 and not any(is_extended(node.dtype) for node in ordered([expr]))
 
 
-def _is_covered(node: Expr) -> bool:
-    if not node.args:
-        return node.dtype in _REALS or (node.dtype.kind in "biu" and node.dtype.isnative)
-    if node.op in COMPARISONS:
-        return node.value in _REALS
-    if node.dtype == BOOL:
-        return node.op in _ON_BOOLS or node.op == "cast"
-    return node.dtype in _REALS and (node.op in _ON_REALS or node.op in ("cast", "where"))
+def _slots(scalars: Sequence[np.generic]) -> bytes:
+    """Two slots for each, of which only a complex number fills the second."""
+    pairs = ((each.real, each.imag) if each.dtype.kind == "c" else (each, each) for each in scalars)
+    return b"".join(part.tobytes().ljust(8, b"\0") for pair in pairs for part in pair)
+
+
+@lru_cache(maxsize=1024)
+def _typed(expr: Expr) -> Expr:
+    """As the generator takes it: with NumPy's conversions as casts, and half precision computed in float32."""
+    new: dict[Expr, Expr] = {}
+    for node in ordered([expr]):
+        arguments = [new[each] for each in node.args]
+        if node.op == "operand":
+            new[node] = node
+        elif node.op == "scalar":
+            real, imaginary = (scalar(2 * node.value + n, part_dtype(node.dtype)) for n in (0, 1))
+            new[node] = complex_of(real, imaginary) if node.dtype.kind == "c" else real
+        elif node.op == "cast" or node.op in REDUCTIONS:
+            converted = cast(arguments[0], node.dtype)
+            new[node] = converted if node.op == "cast" else node.on(converted)
+        else:
+            name = getattr(np, node.op).__name__  # `abs` is `absolute`.
+            arguments = list(map(cast, arguments, node.value))
+            if name in _ON_BITS:
+                new[node] = Expr(name, node.dtype, tuple(arguments))
+            else:
+                widened = tuple(cast(each, working_dtype(each.dtype)) for each in arguments)
+                new[node] = cast(Expr(name, working_dtype(node.dtype), widened), node.dtype)
+    return new[expr]
+
+
+@lru_cache(maxsize=1024)
+def _signed_exponents(typed: Expr) -> list[Expr]:
+    """Of integer powers, where they come from arrays. A negative scalar was refused when the formula was built."""
+    powers = (node for node in ordered([typed]) if node.op == "power" and node.dtype.kind == "i")
+    return [node.args[1] for node in powers if node.args[1].varies]

@@ -1,8 +1,11 @@
-"""Kernels that only move elements, which NumPy and CuPy do in a call or two."""
+"""Kernels that only move elements."""
 
 from dataclasses import dataclass
 
-from daskmap.kernels.arrays import arranged, namespace_of
+import numpy as np
+
+from daskmap.kernels.arrays import aligned_empty, arranged, namespace_of, on_gpu
+from daskmap.kernels.transpose import contiguous, copy, reshaped
 from daskmap.program.access import Axes
 from daskmap.program.box import Box, shape_of
 from daskmap.program.op import Array, DType
@@ -21,8 +24,8 @@ class Move:
         if self.axes is not None:
             tile = arranged(tile, self.axes)
         if self.flipped:
-            tile = namespace_of(tile).flip(tile, self.flipped).copy()
-        return tile.reshape(shape_of(box))
+            tile = contiguous(tile[tuple(slice(None, None, -1 if a in self.flipped else 1) for a in range(tile.ndim))])
+        return reshaped(tile, shape_of(box))
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,4 +36,11 @@ class Join:
 
     def __call__(self, box: Box, *tiles: Array) -> Array:
         parts = list(map(arranged, tiles, self.operands))
-        return namespace_of(*tiles).concatenate(parts, self.axis, dtype=self.dtype, casting="unsafe")
+        if not on_gpu(parts[0]):
+            return np.concatenate(parts, self.axis, dtype=self.dtype, casting="unsafe")
+        joined, start = aligned_empty(shape_of(box), self.dtype, gpu=True), 0
+        for part in parts:
+            stop = start + part.shape[self.axis]
+            copy(part, joined[(*[slice(None)] * self.axis, slice(start, stop))])
+            start = stop
+        return joined

@@ -2,9 +2,10 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
 from functools import cache
 from queue import SimpleQueue
 from typing import Any
@@ -14,6 +15,8 @@ from threadpoolctl import ThreadpoolController
 _LEAST_ELEMENTS = 1 << 18
 """That repay starting a thread."""
 
+_limit: ContextVar[int | None] = ContextVar("threads", default=None)
+
 
 @cache
 def blas() -> Any:
@@ -21,7 +24,20 @@ def blas() -> Any:
 
 
 def most_threads() -> int:
-    return max((library.num_threads for library in blas().lib_controllers), default=1)
+    """threadpoolctl does not see every BLAS, such as Apple's Accelerate."""
+    seen = [library.num_threads for library in blas().lib_controllers]
+    return max(seen, default=_limit.get() or os.cpu_count() or 1)
+
+
+@contextmanager
+def limit_threads(count: int) -> Iterator[None]:
+    """For BLAS and the generated kernels."""
+    token = _limit.set(count)
+    try:
+        with blas().limit(limits=count):
+            yield
+    finally:
+        _limit.reset(token)
 
 
 def threads_for(elements: int) -> int:

@@ -1,18 +1,23 @@
-"""Copies between arrays whose contiguous axes differ, in square blocks, so that both are walked by cache lines."""
+"""Copies between arrays whose contiguous axes differ, in square blocks, so that both are walked by cache lines.
 
-import math
+The kernel here is the CPU's. A GPU's is `loops/cuda_blocked.py`.
+"""
+
 from contextlib import ExitStack
 from functools import cache
 
+import numpy as np
+
+from daskmap.kernels import loops
 from daskmap.kernels.arrays import address, aligned_empty, on_gpu
 from daskmap.kernels.codegen import slots
 from daskmap.kernels.codegen.cpu import is_affordable, load, processor
-from daskmap.kernels.codegen.cuda import THREADS, Launch, Source, c_type, element
 from daskmap.kernels.codegen.ir import Function, vector
 from daskmap.kernels.codegen.vectors import transposed
-from daskmap.kernels.loops import outermost
 from daskmap.kernels.loops.nest import Loop, geometry_of, loops_over, memory_order
 from daskmap.kernels.threads import cut, in_parallel, threads_for
+from daskmap.program.box import Shape
+from daskmap.program.expr import cast, operand, store
 from daskmap.program.op import Array, DType
 
 WORTH_A_KERNEL = 1 << 19
@@ -21,40 +26,55 @@ WORTH_A_KERNEL = 1 << 19
 _SMALLEST_BLOCK = 4
 _PANEL = 256
 """Rows of the target that are written side by side."""
-_GPU_BLOCK = 32
 
 
-def contiguous(array: Array) -> Array:
+def contiguous(array: Array, dtype: DType | None = None) -> Array:
     """A copy in C order."""
-    copy(array, made := aligned_empty(array.shape, array.dtype, on_gpu(array)))
+    copy(array, made := aligned_empty(array.shape, array.dtype if dtype is None else dtype, on_gpu(array)))
     return made
 
 
+def as_contiguous(array: Array, dtype: DType | None = None) -> Array:
+    """The array itself, if it is in C order and has that dtype."""
+    return array if array.flags.c_contiguous and (dtype is None or dtype == array.dtype) else contiguous(array, dtype)
+
+
+def reshaped(array: Array, shape: Shape) -> Array:
+    """`array.reshape(shape)`, with a blocked copy where it needs a copy."""
+    if array.size >= WORTH_A_KERNEL and array.shape != shape and not array.flags.c_contiguous:
+        outline = np.lib.stride_tricks.as_strided(np.empty(0, np.uint8), array.shape, array.strides)
+        try:
+            outline.reshape(shape, copy=False)
+        except ValueError:
+            array = contiguous(array)
+    return array.reshape(shape)
+
+
 def copy(source: Array, target: Array) -> None:
-    """`target[...] = source`, for arrays that do not overlap."""
+    """`target[...] = source`, for arrays of one rank on one device that do not overlap."""
     is_alike = (source.shape, source.dtype) == (target.shape, target.dtype)
-    pays = not on_gpu(target) and target.size >= WORTH_A_KERNEL and is_affordable()
-    if not (pays and is_alike and _turns(source, target)):
-        target[...] = source
-    else:
-        axis, threads = outermost(target), threads_for(target.size)
+    if on_gpu(target):
+        if target.size:
+            loops.run((store(1, cast(operand(0, source.dtype), target.dtype)),), [source, target])
+    elif target.size >= WORTH_A_KERNEL and is_affordable() and is_alike and _turns(source, target):
+        axis, threads = loops.outermost(target), threads_for(target.size)
         in_parallel(lambda part: transpose(*cut([source, target], axis, part)), target.shape[axis], threads)
+    else:
+        target[...] = source
 
 
 def transpose(source: Array, target: Array) -> None:
-    """The same, by a kernel whatever the size. On a GPU the arrays are matrices."""
-    if not (loops := _turns(source, target)):
-        target[...] = source
-        return
-    *outer, down, across = loops
-    arguments = slots([address(source), address(target), *(n for x in loops for n in (x.extent, *x.strides))])
+    """The same, by a kernel whatever the size."""
     if on_gpu(target):
-        blocks = math.prod(-(-loop.extent // _GPU_BLOCK) for loop in (down, across))
-        Launch(cuda_source(target.dtype), (min(blocks, 1 << 16),))(arguments)
-    else:
+        copy(source, target)
+    elif nest := _turns(source, target):
+        *outer, down, across = nest
+        arguments = slots([address(source), address(target), *(n for x in nest for n in (x.extent, *x.strides))])
         cpu, shortest = processor(), min(down.extent, across.extent)
         side = max(min(cpu.vector_bytes // target.itemsize, 16, 1 << shortest.bit_length() - 1), _SMALLEST_BLOCK)
         load(cpu_source(target.itemsize, side, len(outer)), cpu)(arguments)
+    else:
+        target[...] = source
 
 
 def _turns(source: Array, target: Array) -> list[Loop] | None:
@@ -75,9 +95,9 @@ def cpu_source(itemsize: int, side: int, rank: int) -> str:
     *outer, (rows, _, target_stride), (columns, source_stride, _) = (
         [code.next_slot() for _ in range(3)] for _ in range(rank + 2)
     )
-    with ExitStack() as loops:
+    with ExitStack() as stack:
         for extent, *strides in outer:
-            index = loops.enter_context(code.loop(0, extent))
+            index = stack.enter_context(code.loop(0, extent))
             source, target = source + index * strides[0], target + index * strides[1]
         with (
             code.loop(0, rows, _PANEL) as panel,
@@ -90,28 +110,4 @@ def cpu_source(itemsize: int, side: int, rank: int) -> str:
             block = transposed([(source + n * source_stride).load(row) for n in range(side)])
             for n, value in enumerate(block):
                 (target + n * target_stride).store(value)
-    return str(code)
-
-
-@cache
-def cuda_source(dtype: DType) -> str:
-    code, side, size = Source(), _GPU_BLOCK, dtype.itemsize
-    for name in ("source", "target"):
-        code.parameter("char*", name)
-    for name in ("rows", "unit", "target_stride", "columns", "source_stride", "same_unit"):
-        code.parameter("long long", name)
-    code.line(f"__shared__ {c_type(dtype)} block[{side}][{side + 1}];  // Padded against bank conflicts.")
-    code.let("long long", f"(columns + {side - 1}) / {side}", "across")
-    code.let("int", f"threadIdx.x % {side}", "x")
-    each_y = f"for (int y = threadIdx.x / {side}; y < {side}; y += {THREADS // side})"
-    with code.block(f"for (long long n = blockIdx.x; n / across * {side} < rows; n += gridDim.x)"):
-        code.line(f"long long i = n / across * {side}, j = n % across * {side};")
-        with code.block(each_y):
-            read = element(f"source + (j + y) * source_stride + (i + x) * {size}", dtype)
-            code.line(f"if (i + x < rows && j + y < columns) block[y][x] = {read};")
-        code.line("__syncthreads();")
-        with code.block(each_y):
-            written = element(f"target + (i + y) * target_stride + (j + x) * {size}", dtype)
-            code.line(f"if (i + y < rows && j + x < columns) {written} = block[x][y];")
-        code.line("__syncthreads();")
     return str(code)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from daskmap.kernels.arithmetic import combine, convert
 from daskmap.kernels.arrays import namespace, owner
 from daskmap.kernels.assembly import Assembly
 from daskmap.program.box import Box
@@ -67,10 +68,10 @@ class Compute:
         made = kernel(self.box, *(operand(arguments, gpu) for operand in self.operands))
         if len(self.dtypes) > 1:
             return tuple(map(xp.asarray, made))
-        tile = xp.asarray(made).astype(self.dtypes[0], copy=False)
+        tile = convert(xp.asarray(made), self.dtypes[0])
         if self.adds_by:
             is_fresh = all(owner(tile)[0] != owner(argument)[0] for argument in arguments)
-            return xp.asarray(getattr(xp, self.adds_by)(arguments[-1], tile, out=tile if is_fresh else None))
+            return combine(self.adds_by, arguments[-1], tile, out=tile if is_fresh else None)
         # A small view would keep the whole of a large tile alive.
         return tile.copy() if owner(tile)[1] > tile.nbytes + 4096 else tile
 

@@ -10,9 +10,9 @@ import numpy as np
 from daskmap.kernels.contraction import Contract
 from daskmap.ops.elementwise import astype
 from daskmap.ops.paths import Path, find_path, other_paths
-from daskmap.ops.reduction import accumulator
 from daskmap.ops.subscripts import Network, join
 from daskmap.program.access import Access
+from daskmap.program.expr import working_dtype
 from daskmap.program.op import Combine, DType, Index, Kind, Op, Role, Write
 from daskmap.program.values import Choice, Value, View, result
 
@@ -56,7 +56,7 @@ def _along(path: Path, network: Network, operands: Sequence[_Operand], dtype: DT
         wanted.subtract(names)
         kept = network.output if last else tuple(name for name in dict.fromkeys(names) if wanted[name])
         wanted.update(kept)
-        return _Operand(_pairwise(taken, kept, extents, dtype if last else accumulator(dtype)), kept)
+        return _Operand(_pairwise(taken, kept, extents, dtype if last else working_dtype(dtype)), kept)
 
     for number, positions in enumerate(path, 1):
         taken = [pending[position] for position in sorted(positions)]
@@ -73,7 +73,7 @@ def _pairwise(operands: list[_Operand], output: tuple[str, ...], extents: dict[s
         operand.view.stored([None if name is None else names.index(name) for name in operand.names])
         for operand in operands
     )
-    written, working = tuple(range(len(output))), accumulator(dtype)
+    written, working = tuple(range(len(output))), working_dtype(dtype)
     inputs = ",".join(join([name or "1" for name in operand.names]) for operand in operands)
     op = Op(
         label=f"{inputs}->{join(output)}",

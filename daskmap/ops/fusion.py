@@ -77,7 +77,8 @@ def _merged(producer: Step, consumer: Step, tensors: Sequence[Variable], roots: 
 
     if len(reads) > _MOST_READS or temporaries(reads) > max(_MOST_TEMPORARIES, temporaries(outer_reads)):
         return None
-    scalars = {scalar(n): scalar(len(outer.constants) + n) for n in range(len(inner.constants))}
+    dtypes = enumerate(each.value.dtype for each in inner.constants)
+    scalars = {scalar(n, dtype): scalar(len(outer.constants) + n, dtype) for n, dtype in dtypes}
     (inserted,) = rewritten([inner.expr], renumbered(inner_reads) | scalars)
     (expr,) = rewritten([outer.expr], renumbered(outer_reads) | {operand(at, tensors[made].dtype): inserted})
     names = ["astype" if node.op == "cast" else node.op for node in operations(expr)]

@@ -9,16 +9,11 @@ from numpy.typing import DTypeLike
 from daskmap.kernels.formula import Formula
 from daskmap.ops.elementwise import astype, elementwise
 from daskmap.program.access import Access, axes_with
-from daskmap.program.expr import REDUCTIONS, Expr, operand
+from daskmap.program.expr import REDUCTIONS, Expr, operand, working_dtype
 from daskmap.program.op import Combine, DType, Kind, Op, Role, Write, lettered
 from daskmap.program.values import View, result
 
 Axis = int | tuple[int, ...] | None
-
-
-def accumulator(dtype: DType) -> DType:
-    """Half-precision partial sums would overflow or round differently at each tiling."""
-    return np.dtype(np.float32) if dtype == np.float16 else dtype
 
 
 def axes_of(rank: int, axis: Axis) -> tuple[int, ...]:
@@ -31,7 +26,8 @@ def reduce(method: str, view: View, axis: Axis, keepdims: bool, dtype: DType | N
         raise ValueError(f"{method}: axis {empty[0]} of shape {view.shape} is empty, so it has no {REDUCTIONS[method]}")
     accumulates = method in ("sum", "prod")
     dtype = getattr(np.ones(1, view.dtype), method)(**({"dtype": dtype} if accumulates else {})).dtype
-    working = accumulator(dtype) if accumulates else dtype
+    # Partial sums in half precision would overflow, or round differently at each tiling.
+    working = working_dtype(dtype) if accumulates else dtype
 
     # The Op runs over the stored axes; the view's order, and its axes of extent 1, return afterwards.
     stored = range(len(view.value.shape))
@@ -64,12 +60,12 @@ def variance_dtype(dtype: DType, wanted: DTypeLike | None) -> DType:
 
 def mean(view: View, axis: Axis, keepdims: bool, dtype: DType | None = None) -> View:
     dtype = mean_dtype(view.dtype, dtype)
-    total = reduce("sum", view, axis, keepdims, accumulator(dtype))
+    total = reduce("sum", view, axis, keepdims, working_dtype(dtype))
     return astype(elementwise("divide", total, _count(view, axis)), dtype)
 
 
 def variance(view: View, axis: Axis, keepdims: bool, ddof: float, dtype: DType | None, root: bool) -> View:
-    centre = mean(view, axis, True, accumulator(mean_dtype(view.dtype, dtype)))
+    centre = mean(view, axis, True, working_dtype(mean_dtype(view.dtype, dtype)))
     deviation = elementwise("subtract", view, centre)
     if deviation.dtype.kind == "c":
         deviation = elementwise("absolute", deviation)

@@ -8,7 +8,8 @@ import numpy as np
 
 from daskmap.program.op import DType
 
-BOOL, FLOAT32, FLOAT64 = np.dtype(bool), np.dtype(np.float32), np.dtype(np.float64)
+BOOL = np.dtype(bool)
+FLOAT16, FLOAT32, FLOAT64 = map(np.dtype, ("f2", "f4", "f8"))
 COMPARISONS = ("less", "less_equal", "greater", "greater_equal", "equal", "not_equal")
 REDUCTIONS = {
     "sum": "add",
@@ -85,7 +86,8 @@ class Expr:
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __and__, __or__, __xor__ = _operator("bitwise_and"), _operator("bitwise_or"), _operator("bitwise_xor")
-    __lshift__, __rshift__ = _operator("left_shift"), _operator("right_shift")
+    __lshift__, __rshift__ = _operator("shift_left"), _operator("shift_right")
+    """The devices' own shifts. Unlike NumPy's, they take only counts below the width."""
 
 
 def operand(number: int, dtype: DType, *offset: Expr) -> Expr:
@@ -103,7 +105,7 @@ def scalar(number: int, dtype: DType = FLOAT64) -> Expr:
     return Expr("scalar", dtype, (), number)
 
 
-def constant(number: float, dtype: DType) -> Expr:
+def constant(number: complex, dtype: DType) -> Expr:
     with np.errstate(over="ignore"):
         return Expr("constant", dtype, (), np.array(number, dtype).tobytes())
 
@@ -117,9 +119,39 @@ def is_bfloat16(dtype: DType) -> bool:
     return dtype.type.__name__ == "bfloat16"
 
 
-def working(dtype: DType) -> DType:
-    """In which elements of this dtype are computed."""
-    return FLOAT32 if is_bfloat16(dtype) else dtype
+def is_half(dtype: DType) -> bool:
+    return dtype == FLOAT16 or is_bfloat16(dtype)
+
+
+def is_extended(dtype: DType) -> bool:
+    """Whether it is a `longdouble`, real or complex, which only NumPy computes with."""
+    return dtype.char in "gG"
+
+
+def is_inexact(dtype: DType) -> bool:
+    """Whether it is a float or a complex number. NumPy's own test does not know bfloat16."""
+    return dtype.kind in "fc" or is_bfloat16(dtype)
+
+
+def working_dtype(dtype: DType) -> DType:
+    """The dtype in which elements of this one are computed and added up: float32 for half precision."""
+    return FLOAT32 if is_half(dtype) else dtype
+
+
+def part_dtype(dtype: DType) -> DType:
+    """The dtype of a complex number's real part. Any other number is its own real part."""
+    return np.dtype(dtype.char.lower()) if dtype.kind == "c" else dtype
+
+
+def complex_of(real: Expr, imaginary: Expr) -> Expr:
+    return Expr("complex", np.dtype(real.dtype.char.upper()), (real, imaginary))
+
+
+def parts(z: Expr) -> tuple[Expr, Expr]:
+    """The real and the imaginary part of a complex number."""
+    if z.op == "complex":
+        return z.args[0], z.args[1]
+    return Expr("real", part_dtype(z.dtype), (z,)), Expr("imag", part_dtype(z.dtype), (z,))
 
 
 def cast(x: Term, dtype: DType) -> Expr:
@@ -140,7 +172,7 @@ def alike(*terms: Term) -> tuple[Expr, ...]:
     """In one dtype, by NumPy's rules. Whatever reads no array promotes as weakly as a Python number."""
     nodes = [each for each in terms if isinstance(each, Expr)]
     strong = [each for each in nodes if each.varies] or nodes
-    dtype = np.result_type(*(working(each.dtype) for each in strong)) if strong else FLOAT64
+    dtype = np.result_type(*(working_dtype(each.dtype) for each in strong)) if strong else FLOAT64
     return tuple(cast(each, dtype) for each in terms)
 
 

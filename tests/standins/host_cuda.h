@@ -7,7 +7,11 @@
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __launch_bounds__(...)
 #define __shared__ static
+#define __noinline__
 #define always_inline noinline
+
+struct __align__(8) float2 { float x, y; };
+struct __align__(16) double2 { double x, y; };
 
 static struct { unsigned x, y; } threadIdx, blockIdx, gridDim;
 static ucontext_t scheduler, contexts[1024];
@@ -26,14 +30,48 @@ template <class To, class From> static To bits(From from) {
 #define __uint_as_float bits<float, unsigned>
 #define __double_as_longlong bits<long long, double>
 #define __longlong_as_double bits<double, long long>
-#define fabsf __builtin_fabsf
+
+// The headers would take longer to compile than most kernels do.
+#define memcpy __builtin_memcpy
+#define ceil __builtin_ceil
+#define ceilf __builtin_ceilf
+#define cos __builtin_cos
+#define cosf __builtin_cosf
 #define fabs __builtin_fabs
-#define sqrtf __builtin_sqrtf
-#define sqrt __builtin_sqrt
-#define rintf __builtin_rintf
-#define rint __builtin_rint
-#define fmaf __builtin_fmaf
+#define fabsf __builtin_fabsf
+#define floor __builtin_floor
+#define floorf __builtin_floorf
 #define fma __builtin_fma
+#define fmaf __builtin_fmaf
+#define fmod __builtin_fmod
+#define fmodf __builtin_fmodf
+#define pow __builtin_pow
+#define powf __builtin_powf
+#define rint __builtin_rint
+#define rintf __builtin_rintf
+#define sin __builtin_sin
+#define sinf __builtin_sinf
+#define sqrt __builtin_sqrt
+#define sqrtf __builtin_sqrtf
+#define tan __builtin_tan
+#define tanf __builtin_tanf
+#define trunc __builtin_trunc
+#define truncf __builtin_truncf
+
+static float from_float16(unsigned short half) { return bits<_Float16>(half); }
+static unsigned short to_float16(float number) { return bits<unsigned short>((_Float16)number); }
+static unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
+static unsigned long long __umul64hi(unsigned long long a, unsigned long long b) { return (unsigned __int128)a * b >> 64; }
+
+// Every thread of the block must come here, which is more than CUDA asks.
+static unsigned __shfl_xor_sync(unsigned, unsigned word, int distance) {
+    static unsigned words[1024];
+    words[threadIdx.x] = word;
+    __syncthreads();
+    word = words[distance < 32 ? threadIdx.x ^ distance : threadIdx.x];
+    __syncthreads();
+    return word;
+}
 
 template <class... Parameters> struct Call {
     Call(void (*kernel)(Parameters...), Parameters... arguments) { kernel(arguments...); }

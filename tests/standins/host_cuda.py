@@ -22,36 +22,43 @@ def check_with_nvrtc(source, options):
     nvrtc.nvrtcGetProgramLog(program, log)
     nvrtc.nvrtcDestroyProgram(program)
     assert status == 0, f"{log.decode()}\n{source}"
-    assert set(re.findall(rb"(\d+) bytes (?:spill|stack)", log)) == {b"0"}, f"{log.decode()}\n{source}"
+    # The math library keeps a table on the stack to reduce huge angles.
+    unwanted = rb"(\d+) bytes spill" if "__noinline__" in source else rb"(\d+) bytes (?:spill|stack)"
+    assert set(re.findall(unwanted, log)) == {b"0"}, f"{log.decode()}\n{source}"
 
 
 def build_for_the_host(compiler, text, library):
     flags = ["-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-w", f"-I{Path(__file__).parent}"]
+    flags += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]  # A GPU faults on a misaligned access.
     subprocess.run([compiler, "-x", "c++", "-", *flags, "-lm", "-o", library], input=text.encode(), check=True)
 
 
 def compile_using_nvrtc(source, options):
     check_with_nvrtc(source, options)
-    has_barriers = int("__syncthreads" in source)
+    has_barriers = int("__syncthreads" in source or "__shfl" in source)
     text = '#include "host_cuda.h"\n' + source.replace('extern "C" ', "") + f"LAUNCHER({has_barriers})\n"
     with tempfile.TemporaryDirectory() as directory:
         build_for_the_host("gcc", text, library := Path(directory) / "kernel.so")
         return library.read_bytes(), None
 
 
-class Module:
-    def load(self, code):
+class Library:
+    """A compiled kernel, loaded into this process."""
+
+    def __init__(self, code):
         with tempfile.NamedTemporaryFile() as file:
             file.write(code)
             file.flush()
             self._launch = ctypes.PyDLL(file.name).launch  # It keeps the GIL, since its state is static.
         self._launch.restype = ctypes.c_bool
 
-    def get_function(self, name):
-        def launch(grid, block, arguments):
-            x, y = (*grid, 1)[:2]
-            assert 0 < x < 2**31 and 0 < y < 2**16
-            slots = np.array(arguments, np.int64).tobytes()
-            assert self._launch(slots, len(arguments), x, y, *block, backwards), "wrong arity, or a divergent barrier"
+    def launcher(self, grid, block, arguments):
+        """A function that runs the kernel with these arguments, as they are now."""
+        x, y = (*grid, 1)[:2]
+        assert 0 < x < 2**31 and 0 < y < 2**16 and 0 < block[0] <= 1024, "CUDA_ERROR_INVALID_VALUE"
+        slots, order = np.array(arguments, np.int64).tobytes(), backwards
+
+        def launch():
+            assert self._launch(slots, len(arguments), x, y, *block, order), "wrong arity, or a divergent barrier"
 
         return launch

@@ -9,7 +9,7 @@ from daskmap.api.creation import asarray, full
 from daskmap.api.derived.axes import broadcast_to
 from daskmap.api.tensor import Tensor, TensorLike, mapped
 from daskmap.ops.reduction import Axis
-from daskmap.program.expr import clipped
+from daskmap.program.expr import clipped, is_inexact
 
 
 def clip(*arguments: Any, **keywords: Any) -> Tensor:
@@ -38,9 +38,9 @@ def full_like(
 
 
 def round(a: TensorLike, decimals: int = 0) -> Tensor:
-    if a.dtype.kind != "f":
-        if a.dtype.kind == "c":
-            return round(a.real, decimals) + 1j * round(a.imag, decimals)
+    if a.dtype.kind == "c":
+        return round(a.real, decimals) + 1j * round(a.imag, decimals)
+    if not is_inexact(a.dtype):
         return a if decimals >= 0 else round(a.astype(float), decimals).astype(a.dtype)
     scale = 10.0 ** abs(decimals)
     return mapped("rint", a * scale) / scale if decimals >= 0 else mapped("rint", a / scale) * scale

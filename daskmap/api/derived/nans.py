@@ -7,11 +7,12 @@ from numpy.typing import DTypeLike
 
 from daskmap.api.functions import where
 from daskmap.api.tensor import Tensor, TensorLike, mapped
-from daskmap.ops.reduction import Axis, accumulator, mean_dtype, variance_dtype
+from daskmap.ops.reduction import Axis, mean_dtype, variance_dtype
+from daskmap.program.expr import is_inexact, working_dtype
 
 
 def _without_nan(a: Tensor, filling: float) -> Tensor:
-    return where(a != a, filling, a) if a.dtype.kind in "fc" else a
+    return where(a != a, filling, a) if is_inexact(a.dtype) else a
 
 
 def nansum(a: TensorLike, *arguments: Any, **keywords: Any) -> Tensor:
@@ -24,14 +25,14 @@ def nanprod(a: TensorLike, *arguments: Any, **keywords: Any) -> Tensor:
 
 def nanmean(a: TensorLike, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Tensor:
     kept = mean_dtype(a.dtype, dtype)
-    total = nansum(a, axis, accumulator(kept), keepdims=keepdims)
+    total = nansum(a, axis, working_dtype(kept), keepdims=keepdims)
     return (total / (a == a).sum(axis, keepdims=keepdims)).astype(kept)
 
 
 def nanvar(
     a: TensorLike, axis: Axis = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
 ) -> Tensor:
-    centre = nanmean(a, axis, accumulator(mean_dtype(a.dtype, dtype)), keepdims=True)
+    centre = nanmean(a, axis, working_dtype(mean_dtype(a.dtype, dtype)), keepdims=True)
     total = where(a == a, abs(a - centre) ** 2, 0).sum(axis, keepdims=keepdims)
     freedom = (a == a).sum(axis, keepdims=keepdims) - ddof
     return where(freedom > 0, total / freedom, math.nan).astype(variance_dtype(a.dtype, dtype))
@@ -50,4 +51,4 @@ def nanmin(a: TensorLike, axis: Axis = None, *, keepdims: bool = False) -> Tenso
 
 
 def _unless_all_nan(found: Tensor, a: Tensor, axis: Axis, keepdims: bool) -> Tensor:
-    return where((a == a).any(axis, keepdims=keepdims), found, math.nan) if a.dtype.kind in "fc" else found
+    return where((a == a).any(axis, keepdims=keepdims), found, math.nan) if is_inexact(a.dtype) else found

@@ -1,6 +1,8 @@
 """A batch of products, scheduled once and called often."""
 
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -18,8 +20,24 @@ from daskmap.program.op import Array, DType
 from daskmap.words import counted
 
 
+class _Checked(NamedTuple):
+    """A call on three Raggeds that passed its checks, which take longer than a GPU does for a small batch."""
+
+    a: weakref.ref[Ragged]
+    b: weakref.ref[Ragged]
+    out: weakref.ref[Ragged]
+    launch: Callable[[], None]
+
+    def is_of(self, a: BatchLike, b: BatchLike, out: BatchLike) -> bool:
+        """A dead reference gives None, so None is never taken for one of the three."""
+        are_given = a is not None and b is not None and out is not None
+        return are_given and self.a() is a and self.b() is b and self.out() is out
+
+
 class GemmBatch:
     """`gemm_batch` on NumPy or CuPy matrices, scheduled once for their shapes, dtype and device."""
+
+    _latest: _Checked | None = None
 
     def __init__(
         self,
@@ -39,6 +57,9 @@ class GemmBatch:
         self._check(a, "As", pairs.a, dtype)
         self._check(b, "Bs", pairs.b, dtype)
         self._batch = Batch(pairs, dtype, gpu=a.device is not None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_latest"}
 
     @property
     def shapes(self) -> NDArray[np.int64]:
@@ -64,6 +85,9 @@ class GemmBatch:
     ) -> Any:
         """Gives `out`, or a new Ragged. A Ragged `out` is written directly, and may be `Cs` itself."""
         check_current(self._device)
+        if (latest := self._latest) and latest.is_of(As, Bs, out) and _is_unscaled(alpha, beta, Cs):
+            latest.launch()
+            return out
         pairs, dtype = self._batch.pairs, self._batch.dtype
         a = self._check(_arrays(As, "As"), "As", pairs.a, dtype)
         b = self._check(_arrays(Bs, "Bs"), "Bs", pairs.b, dtype)
@@ -71,6 +95,9 @@ class GemmBatch:
         target = None if out is None else self._target(out)
         if isinstance(target, Packed) and _can_take_results(target.data, a, b, scaling.c):
             self._batch(a, b, scaling, target.data)
+            are_ragged = all(isinstance(each, Ragged) for each in (As, Bs, out)) and self._device is not None
+            if are_ragged and scaling is _UNSCALED and (launch := self._batch.single_launch(a, b, target.data)):
+                self._latest = _Checked(weakref.ref(As), weakref.ref(Bs), weakref.ref(out), launch)
             return out
         made = Packed(aligned_empty([pairs.results.size], dtype, self._device is not None), pairs.results)
         self._batch(a, b, scaling, made.data)
@@ -89,7 +116,7 @@ class GemmBatch:
         return given
 
     def _scaling(self, alpha: Any, beta: Any, Cs: BatchLike) -> Scaling:
-        if Cs is None and type(alpha) is type(beta) is int and (alpha, beta) == (1, 0):
+        if _is_unscaled(alpha, beta, Cs):
             return _UNSCALED
         ops.check_scaling(alpha, beta, Cs is not None)
         if not np.can_cast(ops.result_type([self.dtype], alpha, beta), self.dtype, "same_kind"):
@@ -113,6 +140,10 @@ class GemmBatch:
 
 
 _UNSCALED = Scaling()
+
+
+def _is_unscaled(alpha: Any, beta: Any, Cs: BatchLike) -> bool:
+    return Cs is None and type(alpha) is type(beta) is int and (alpha, beta) == (1, 0)
 
 
 def _arrays(given: BatchLike, name: str) -> Matrices:

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from daskmap.api.stencil_arguments import Coefficients, Updater, bound, degree_of, step_count
-from daskmap.kernels.arrays import aligned_empty, device_of, moved, namespace_of, on_gpu
+from daskmap.kernels.arithmetic import convert
+from daskmap.kernels.arrays import aligned_empty, device_of, namespace_of, on_gpu
 from daskmap.kernels.checks import check_current, check_writable, plain_array
 from daskmap.kernels.stencil import Sweep
+from daskmap.kernels.transfer import moved
 from daskmap.program.box import whole
 from daskmap.program.op import Array
 from daskmap.words import counted
@@ -98,4 +100,4 @@ class StencilSweep:
         return given
 
     def _typed_fields(self) -> list[Array]:
-        return [field.astype(self._dtype, copy=False) for field in self._fields]
+        return [convert(field, self._dtype) for field in self._fields]

@@ -11,14 +11,17 @@ from daskmap.api.sparse_arrays import SparseArray
 from daskmap.api.tensor import TensorLike
 from daskmap.api.ttm import check_factor
 from daskmap.io.sparse import Frozen, Referred
-from daskmap.kernels.arrays import device_of, moved, namespace, on_gpu
+from daskmap.kernels.arithmetic import convert
+from daskmap.kernels.arrays import device_of, namespace, on_gpu
 from daskmap.kernels.checks import check_current, check_writable, numeric_dtype, plain_array
 from daskmap.kernels.sparse import multiply
 from daskmap.kernels.sparse.choice import Features, Method, chosen, forced, method_named
 from daskmap.kernels.sparse.tile import Operand, Tile
-from daskmap.ops.reduction import accumulator
+from daskmap.kernels.transfer import moved
+from daskmap.kernels.transpose import copy
 from daskmap.ops.sparse.entries import Sparse
 from daskmap.program.box import Shape
+from daskmap.program.expr import working_dtype
 from daskmap.program.op import Array, DType
 from daskmap.words import counted
 
@@ -59,7 +62,7 @@ class Ttm:
         return forced(self._method, self._working(u)) or chosen(self._features(u), on_gpu(u))
 
     def _working(self, u: Array) -> DType:
-        return accumulator(np.result_type(self._values.dtype, u.dtype))
+        return working_dtype(np.result_type(self._values.dtype, u.dtype))
 
     def _features(self, u: Array) -> Features:
         row_bytes = math.prod(self._values.shape[1:]) * u.shape[1] * self._working(u).itemsize
@@ -79,12 +82,12 @@ class Ttm:
         dtype, shape = np.result_type(self._values.dtype, u.dtype), np.broadcast_shapes(values.shape[1:], tuple(block))
         if out is None:
             made = multiply(method, tile, operands, working)
-            return SparseArray(self._heads, made.astype(dtype, copy=False), self._kept)
+            return SparseArray(self._heads, convert(made, dtype), self._kept)
         target = self._target(out, u, (self.fibres, *shape), dtype)
         if target.flags.c_contiguous and dtype == working and not namespace(on_gpu(u)).may_share_memory(target, u):
             multiply(method, tile, operands, working, target)
         else:
-            target[...] = multiply(method, tile, operands, working)
+            copy(multiply(method, tile, operands, working), target)
         return out if isinstance(out, SparseArray) else SparseArray(self._heads, out, self._kept)
 
     def _tables(self, u: Array, dtype: DType, has_rows: bool) -> tuple[Tile, Array, Array]:

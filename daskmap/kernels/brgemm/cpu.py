@@ -6,7 +6,8 @@ from functools import lru_cache
 
 from daskmap.kernels.brgemm.product import Factor, Product
 from daskmap.kernels.codegen.cpu import Processor
-from daskmap.kernels.codegen.functions import UINT32, expanded
+from daskmap.kernels.codegen.functions import expanded
+from daskmap.kernels.codegen.functions.basics import UINT32
 from daskmap.kernels.codegen.ir import Function, Integer, Value, Variable
 from daskmap.kernels.codegen.vectors import Lanes
 from daskmap.kernels.loops.nest import scalars_of

@@ -21,6 +21,11 @@ class Processor(NamedTuple):
         return 64 if "+avx512f" in features else 32 if "+avx" in features else 16
 
     @property
+    def has_fma(self) -> bool:
+        """Whether it multiplies and adds with one rounding. Those that do also convert float16."""
+        return "+fma" in self.features.split(",") or not self.triple.startswith("x86")
+
+    @property
     def registers(self) -> int:
         return 32 if self.vector_bytes == 64 or not self.triple.startswith("x86") else 16
 

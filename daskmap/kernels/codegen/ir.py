@@ -1,7 +1,7 @@
 """Writes one function of LLVM IR as text. Loop variables live in memory, and LLVM makes registers of them."""
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -126,9 +126,13 @@ class Function:
 
     def intrinsic(self, name: str, type_: str, *arguments: Value) -> Value:
         """LLVM completes the name from the types. The suffix only keeps the declarations apart."""
-        types = ", ".join(each.type for each in arguments)
-        callee = f"{type_} @llvm.{name}.{''.join(filter(str.isalnum, type_ + types))}"
-        self._declared[f"declare {callee}({types})"] = None
+        suffix = "".join(filter(str.isalnum, type_ + "".join(each.type for each in arguments)))
+        return self.call(f"llvm.{name}.{suffix}", type_, *arguments)
+
+    def call(self, name: str, type_: str, *arguments: Value) -> Value:
+        """Calls an intrinsic, or a function of this process."""
+        callee = f"{type_} @{name}"
+        self._declared[f"declare {callee}({', '.join(each.type for each in arguments)})"] = None
         call = f"call {callee}({', '.join(map(str, arguments))})"
         if type_ == "void":
             self.do(call)
@@ -183,11 +187,16 @@ class Function:
         self._lines.append(f"{label}.end:")
 
     @contextmanager
-    def while_less(self, variable: Variable, stop: Integer) -> Iterator[Value]:
+    def while_(self, condition: Callable[[], Value]) -> Iterator[None]:
         self._jump(label := f"loop{next(self._numbers)}", then=label)
-        self._branch((value := variable.get()).compare("slt", stop), label)
-        yield value
+        self._branch(condition(), label)
+        yield
         self._jump(label, then=f"{label}.end")
+
+    @contextmanager
+    def while_less(self, variable: Variable, stop: Integer) -> Iterator[Value]:
+        with self.while_(lambda: variable.get().compare("slt", stop)):
+            yield variable.get()
 
     @contextmanager
     def loop(self, start: Integer, stop: Integer, step: Integer = 1) -> Iterator[Value]:

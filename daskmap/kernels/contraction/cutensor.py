@@ -1,11 +1,15 @@
 """Contractions through cuTENSOR, which reads operands of any strides where they lie."""
 
+from collections.abc import Hashable
 from functools import cache
 
 from daskmap.kernels.arrays import namespace
 from daskmap.kernels.contraction.gemm import Gemm, Labels
 from daskmap.kernels.precision import takes_tf32
 from daskmap.program.op import Array
+
+_refused: set[Hashable] = set()
+"""CuPy caches an empty descriptor for a contraction that cuTENSOR refuses, so it must not be asked twice."""
 
 
 @cache
@@ -33,6 +37,9 @@ def product(a: Array, a_labels: Labels, b: Array, b_labels: Labels, output: Labe
     """None if cuTENSOR cannot do it."""
     if a.dtype.char not in "fdFD" or min(a.strides + b.strides) <= 0 or not is_installed():
         return None
+    problem = a.dtype, takes_tf32(a.dtype), a.shape, a.strides, a_labels, b.shape, b.strides, b_labels, output
+    if problem in _refused:
+        return None
     from cupy_backends.cuda.libs import cutensor as library
     from cupyx.cutensor import contraction
 
@@ -44,5 +51,6 @@ def product(a: Array, a_labels: Labels, b: Array, b_labels: Labels, output: Labe
         return contraction(1, a, a_labels, b, b_labels, 0, out, output, ws_pref=library.WORKSPACE_MIN, **rounding)
     except library.CuTensorError as error:
         if error.status == library.STATUS_NOT_SUPPORTED:
+            _refused.add(problem)
             return None
         raise

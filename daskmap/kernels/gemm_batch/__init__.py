@@ -3,6 +3,7 @@
 `reference.py` has the contract. Callers check the arguments.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -39,3 +40,10 @@ class Batch:
             self._kernel(a.located(self.dtype), b.located(self.dtype), scaling, out)
         if self._large:
             reference.multiply(self._large, a, b, self.pairs.transposes, scaling, Packed(out, self.pairs.results))
+
+    def single_launch(self, a: Matrices, b: Matrices, out: Array) -> Callable[[], None] | None:
+        """The unscaled call, if it is one launch on a GPU that reads these very arrays."""
+        are_in_place = all(isinstance(each, Packed) and each.packed(self.dtype) is each for each in (a, b))
+        if not isinstance(self._kernel, cuda.Kernel) or self._large or not are_in_place:
+            return None
+        return self._kernel.bound(a.located(self.dtype), b.located(self.dtype), Scaling(), out)

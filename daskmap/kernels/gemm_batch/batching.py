@@ -1,20 +1,14 @@
 """The batching engine of Li et al.: one block takes several tiles whose sums are short."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 
-import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from daskmap.kernels.gemm_batch.tiling import PRODUCT, Schedule, Tiles
 from daskmap.program.items import Ints, running_total
 
 DEPTH = 256
 """Terms of a block's sums, together, that repay starting it."""
-SELECTOR = Path(__file__).with_name("selector.json")
 
 Heuristic = Callable[[Tiles, Ints, int], Schedule]
 """Takes the tiles, each product's k, and the fewest blocks that keep the GPU busy."""
@@ -42,24 +36,3 @@ def in_pairs(tiles: Tiles, k: Ints, fewest: int) -> Schedule:
 
 def _grouped(tiles: Tiles, blocks: Ints) -> Schedule:
     return Schedule(tiles, np.flatnonzero(np.diff(blocks, prepend=-1, append=-1)).astype(np.int32))
-
-
-@dataclass(frozen=True, slots=True)
-class Selector:
-    """A linear model of the logarithm of the time `by_threshold` over the time `in_pairs`."""
-
-    version: int
-    fitted_on: str | None
-    weights: tuple[float, ...]
-
-    @staticmethod
-    def features(m: Ints, n: Ints, k: Ints) -> NDArray[np.float64]:
-        return np.array([1, *np.log1p([len(k), m.mean(), n.mean(), k.mean()]), k.std() / (1 + k.mean())])
-
-    def __call__(self, m: Ints, n: Ints, k: Ints) -> Heuristic:
-        return in_pairs if self.features(m, n, k) @ self.weights > 0 else by_threshold
-
-
-@cache
-def selector() -> Selector:
-    return msgspec.json.decode(SELECTOR.read_bytes(), type=Selector)

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from daskmap.kernels.arrays import address, device_of, moved, namespace_of, on_gpu
+from daskmap.kernels.arithmetic import convert
+from daskmap.kernels.arrays import address, device_of, namespace_of, on_gpu
 from daskmap.kernels.checks import numeric_dtype
 from daskmap.kernels.gemm_batch import headers
 from daskmap.kernels.gemm_batch.arguments import Located
 from daskmap.kernels.gemm_batch.shapes import Shapes
+from daskmap.kernels.transfer import moved
+from daskmap.kernels.transpose import contiguous
 from daskmap.program.items import Ints
 from daskmap.program.op import Array, DType
 
@@ -35,7 +38,7 @@ class Packed:
     def packed(self, dtype: DType) -> "Packed":
         if self.data.dtype == dtype and self.data.flags.c_contiguous:
             return self
-        return Packed(self.data.astype(dtype, order="C"), self.shapes)
+        return Packed(contiguous(self.data, dtype), self.shapes)
 
     def located(self, dtype: DType) -> Located:
         data, shapes = self.packed(dtype).data, self.shapes
@@ -100,4 +103,8 @@ def check_matrices(arrays: Sequence[Array], name: str) -> None:
 
 
 def end_to_end(arrays: tuple[Array, ...], dtype: DType) -> Array:
-    return namespace_of(arrays[0]).concatenate(arrays, axis=None, dtype=dtype) if arrays else np.empty(0, dtype)
+    if not arrays:
+        return np.empty(0, dtype)
+    if on_gpu(arrays[0]):
+        arrays = tuple(convert(each, dtype) for each in arrays)
+    return namespace_of(arrays[0]).concatenate(arrays, axis=None, dtype=dtype)

@@ -1,4 +1,4 @@
-"""`out[i] = alpha · op(a[i]) @ op(b[i]) + beta · c[i]`, by one call of the array library for each product.
+"""`out[i] = alpha · op(a[i]) @ op(b[i]) + beta · c[i]`, by one call of BLAS for each product.
 
 This is the contract of the kernels beside it, and the path of large products and of other dtypes. `c` is `out`
 itself or lies apart from it, as `a` and `b` do. Without `c`, `out` is not read.
@@ -6,24 +6,46 @@ itself or lies apart from it, as `a` and `b` do. Without `c`, `out` is not read.
 
 from collections.abc import Iterable
 
-from daskmap.kernels.arrays import namespace_of
+import numpy as np
+
+from daskmap.kernels import cublas
+from daskmap.kernels.arithmetic import combine, convert
+from daskmap.kernels.arrays import aligned_empty, on_gpu
 from daskmap.kernels.gemm_batch.arguments import Scaling
 from daskmap.kernels.gemm_batch.matrices import Matrices, Packed
 from daskmap.kernels.gemm_batch.shapes import Transposes
+from daskmap.kernels.transfer import moved
+from daskmap.kernels.transpose import copy
+from daskmap.program.expr import working_dtype
+from daskmap.program.op import Array
 
 
 def multiply(
     numbers: Iterable[int], a: Matrices, b: Matrices, transposes: Transposes, scaling: Scaling, out: Packed
 ) -> None:
-    xp, (alpha, beta, c) = namespace_of(out.data), scaling
+    gpu, has_c = on_gpu(out.data), scaling.c is not None
+    is_scaled = scaling.alpha != 1 or has_c
+    alpha, beta = (moved(np.full((1, 1), each, out.dtype), gpu) if is_scaled else None for each in scaling[:2])
     for n in numbers:
         left, right = (
-            (x[n].T if is_transposed else x[n]).astype(out.dtype, copy=False)
+            convert(x[n].T if is_transposed else x[n], out.dtype)
             for x, is_transposed in zip((a, b), transposes, strict=True)
         )
         target = out[n]
-        total = xp.matmul(left, right, out=target) if c is None else xp.matmul(left, right)
-        if alpha != 1:
-            xp.multiply(total, out.dtype.type(alpha), out=total)
-        if c is not None:
-            xp.add(total, xp.multiply(Packed(c, out.shapes)[n], out.dtype.type(beta), out=target), out=target)
+        total = aligned_empty(target.shape, out.dtype, gpu) if has_c else target
+        _multiply_into(left, right, total)
+        if scaling.alpha != 1:
+            combine("multiply", total, alpha, out=total)
+        if has_c:
+            combine("multiply", Packed(scaling.c, out.shapes)[n], beta, out=target)
+            combine("add", total, target, out=target)
+
+
+def _multiply_into(left: Array, right: Array, out: Array) -> None:
+    if not on_gpu(out):
+        np.matmul(left, right, out=out)
+    elif working_dtype(out.dtype) == out.dtype:
+        cublas.matmul(left, right, out)
+    else:
+        cublas.matmul(left, right, wide := aligned_empty(out.shape, working_dtype(out.dtype), gpu=True))
+        copy(wide, out)

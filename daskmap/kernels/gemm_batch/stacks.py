@@ -5,11 +5,12 @@ from functools import lru_cache
 
 import numpy as np
 
-from daskmap.kernels.arrays import address, device_of, moved, namespace_of, on_gpu
+from daskmap.kernels.arrays import address, device_of, namespace_of, on_gpu
 from daskmap.kernels.codegen.cpu import is_affordable, processor
 from daskmap.kernels.gemm_batch import GENERATED, cpu, cuda
 from daskmap.kernels.gemm_batch.arguments import Located, Scaling
 from daskmap.kernels.gemm_batch.shapes import Pairs, Shapes
+from daskmap.kernels.transfer import moved
 from daskmap.program.box import Shape
 from daskmap.program.op import Array, DType
 
@@ -23,7 +24,7 @@ _LARGEST = 48**3
 
 def pays(left: Array, right: Array, out: Array) -> bool:
     *loops, m, n = out.shape
-    if out.dtype.char not in GENERATED or not all(out.itemsize in each.strides[-2:] for each in (left, right)):
+    if left.dtype.char not in GENERATED or not all(out.itemsize in each.strides[-2:] for each in (left, right)):
         return False
     if not (min(m, n) > 1 and (volume := m * n * left.shape[-1]) <= _LARGEST):
         return False

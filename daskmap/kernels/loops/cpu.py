@@ -8,9 +8,9 @@ from functools import lru_cache
 from daskmap.kernels.codegen.cpu import Processor
 from daskmap.kernels.codegen.functions import expanded
 from daskmap.kernels.codegen.ir import Function, Integer, Value, Variable
-from daskmap.kernels.codegen.vectors import Lanes, stored
+from daskmap.kernels.codegen.vectors import Lanes, width_of
 from daskmap.kernels.loops.nest import Combiner, Length, Nest, Step, scalars_of, widened
-from daskmap.program.expr import REDUCTIONS, Expr, apply, cast, down_to, operand, ordered, store
+from daskmap.program.expr import REDUCTIONS, Expr, apply, cast, down_to, operand, ordered, part_dtype, store
 
 _CHEAP = 8
 """Operations that are sooner repeated than their result is stored, and whose latency needs several accumulators."""
@@ -31,7 +31,7 @@ def _accumulating(fold: Nest) -> Nest:
     reduction = next(node for node in ordered([target]) if node.op in REDUCTIONS)
     term = cast(reduction if fold.reduced[-1] else reduction.args[0], target.dtype)
     merged = apply(REDUCTIONS[reduction.op], operand(target.value, target.dtype), term)
-    return replace(fold, stores=expanded(store(target.value, merged)), is_fold=False)
+    return replace(fold, stores=expanded(store(target.value, cast(merged, target.dtype))), is_fold=False)
 
 
 class _Generator:
@@ -39,7 +39,7 @@ class _Generator:
         self.code = code = Function()
         self._nest, self._per_row, self._single = nest, nest.per_row(), Lanes(code, 1)
         moving = (node for node in ordered(nest.stores) if node not in self._per_row)
-        self._lanes = target.vector_bytes // max([4, *(node.dtype.itemsize for node in moving)])
+        self._lanes = target.vector_bytes // max([4, *(part_dtype(node.dtype).itemsize for node in moving)])
         self._kept: dict[Expr, Value] = {}
         """Where the row's values lie, for each node that an earlier pass has saved."""
 
@@ -115,7 +115,7 @@ class _Generator:
         is_cheap = len(ordered(terms, self._known.keys() | self._kept.keys())) <= _CHEAP
         count = self._lanes * (4 if is_cheap and self._nest.length is not Length.SHORT else 1)
         kept = {
-            n: code.buffer(f"[{self._nest.length.value} x {stored(n.dtype)}]")
+            n: code.buffer(f"[{self._nest.length.value * n.dtype.itemsize} x i8]")
             for n in self._worth_keeping(terms, later)
         }
 
@@ -123,7 +123,7 @@ class _Generator:
             values = self._evaluate([*terms, *kept], lanes, column)
             for node, partial in partials.items():
                 merged = _combined(node, before := partial.get(), values[node.args[0]])
-                partial.set(lanes.mask.select(merged, before) if lanes.mask else merged)
+                partial.set(lanes.select(lanes.mask, merged, before) if lanes.mask else merged)
             for node, row in kept.items():
                 lanes.store(row + column * node.dtype.itemsize, values[node])
 
@@ -147,10 +147,10 @@ def _accumulator(reduction: Expr, lanes: Lanes) -> Variable:
 
 def _combined(reduction: Expr, a: Value, b: Value) -> Value:
     total, term, result, _ = Combiner.of(reduction)
-    return Lanes(a.code, a.lanes).evaluate(result, given={total: a, term: b})[result]
+    return Lanes(a.code, a.lanes // width_of(reduction.dtype)).evaluate(result, given={total: a, term: b})[result]
 
 
 def _across(reduction: Expr, value: Value) -> Value:
-    while half := value.lanes // 2:
+    while (half := value.lanes // 2) >= width_of(reduction.dtype):
         value = _combined(reduction, value.shuffled(range(half)), value.shuffled(range(half, 2 * half)))
     return value

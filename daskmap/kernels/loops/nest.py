@@ -1,17 +1,18 @@
 """The loops in which formulas visit strided arrays: as few as can be, with the shortest strides innermost."""
 
+import itertools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
+import numpy as np
+
 from daskmap.kernels.codegen.functions import expanded
 from daskmap.program.box import Shape
-from daskmap.program.expr import FLOAT64, REDUCTIONS, Expr, apply, constant, operand, ordered, scalar
+from daskmap.program.expr import FLOAT64, REDUCTIONS, Expr, apply, cast, constant, is_inexact, operand, ordered, scalar
 from daskmap.program.op import Array
-
-_IDENTITIES = {"sum": 0.0, "prod": 1.0, "max": -math.inf, "min": math.inf}
 
 
 class View(NamedTuple):
@@ -47,7 +48,7 @@ class Length(Enum):
 class Nest:
     """All that a kernel's code depends on.
 
-    Its slots are each array's address; for each loop, its extent and each array's stride; and the scalars.
+    Its slots are each array's address; the loops' extents and strides, as each device takes them; and the scalars.
     """
 
     stores: tuple[Expr, ...]
@@ -57,6 +58,15 @@ class Nest:
     length: Length
     is_fold: bool
     """Whether it stores one reduction, along any loops. Otherwise formulas use reductions along the innermost."""
+
+    def itemsizes(self) -> dict[int, int]:
+        """Of each array that is read or written, by its number."""
+        return _itemsizes(self.stores)
+
+    def has_offsets(self) -> bool:
+        """Whether it gathers or scatters."""
+        nodes = (node for node in ordered(self.stores) if node.op in ("operand", "store"))
+        return any(len(node.args) > (node.op == "store") for node in nodes)
 
     def per_row(self) -> set[Expr]:
         """The nodes that stay the same along the innermost loop."""
@@ -78,14 +88,27 @@ class Nest:
         return [passes[number] for number in sorted(passes)]
 
 
+def _itemsizes(stores: Sequence[Expr]) -> dict[int, int]:
+    return {node.value: node.dtype.itemsize for node in ordered(stores) if node.op in ("operand", "store")}
+
+
 def scalars_of(roots: Sequence[Expr]) -> list[Expr]:
     """One for each slot, up to the last that is used."""
     used = {node.value: node for node in ordered(roots) if node.op == "scalar"}
     return [used.get(number, scalar(number)) for number in range(max(used, default=-1) + 1)]
 
 
-def identity(reduction: Expr) -> float:
-    return _IDENTITIES[reduction.op]
+def identity(reduction: Expr) -> complex:
+    """What it gives for no terms, and so starts from."""
+    dtype, is_max = reduction.dtype, reduction.op == "max"
+    if reduction.op not in ("max", "min"):
+        return int(reduction.op in ("prod", "all"))
+    if is_inexact(dtype):
+        end = -math.inf if is_max else math.inf
+        return complex(end, end) if dtype.kind == "c" else end
+    if dtype.kind == "b":
+        return not is_max
+    return np.iinfo(dtype).min if is_max else np.iinfo(dtype).max
 
 
 class Combiner(NamedTuple):
@@ -99,13 +122,15 @@ class Combiner(NamedTuple):
     @classmethod
     def of(cls, reduction: Expr) -> "Combiner":
         total, term = operand(0, reduction.dtype), operand(1, reduction.dtype)
-        (result,) = expanded(apply(REDUCTIONS[reduction.op], total, term))
-        return cls(total, term, result, constant(identity(reduction), reduction.dtype))
+        result = cast(apply(REDUCTIONS[reduction.op], total, term), reduction.dtype)
+        return cls(total, term, *expanded(result, constant(identity(reduction), reduction.dtype)))
 
 
 def widened(reduction: Expr, is_long: bool) -> Expr:
-    """The reduction in which its terms are gathered. A long sum's is in float64."""
-    return Expr("sum", FLOAT64) if is_long and reduction.op == "sum" else reduction
+    """The reduction in which its terms are gathered. A long sum of floats is in double precision."""
+    if is_long and reduction.op == "sum" and is_inexact(reduction.dtype):
+        return Expr("sum", np.result_type(reduction.dtype, FLOAT64))
+    return reduction
 
 
 def geometry_of(arrays: Sequence[Array]) -> list[View]:
@@ -135,8 +160,14 @@ def loops_over(views: Sequence[View], order: Sequence[int], reduced: Collection[
 
 
 def nest_of(stores: Sequence[Expr], loops: Sequence[Loop], is_fold: bool) -> Nest:
-    sizes = {node.value: node.dtype.itemsize for node in ordered(stores) if node.op in ("operand", "store")}
-    inner = loops[-1]
-    steps = (Step.NONE if not s else Step.UNIT if s == sizes.get(n) else Step.ANY for n, s in enumerate(inner.strides))
+    stores = expanded(*stores)
+    sizes, inner = _itemsizes(stores), loops[-1]
+
+    def step(array: int, stride: int) -> Step:
+        if not stride or array not in sizes:
+            return Step.NONE
+        return Step.UNIT if stride == sizes[array] else Step.ANY
+
+    steps = itertools.starmap(step, enumerate(inner.strides))
     length = next(each for each in Length if inner.extent <= each.value)
-    return Nest(expanded(*stores), tuple(loop.is_reduced for loop in loops), tuple(steps), length, is_fold)
+    return Nest(stores, tuple(loop.is_reduced for loop in loops), tuple(steps), length, is_fold)

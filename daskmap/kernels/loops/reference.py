@@ -1,4 +1,4 @@
-"""A formula as calls of NumPy or CuPy, block by block, so that its temporaries stay small and in the cache."""
+"""A formula as calls of NumPy, block by block, so that its temporaries stay small and in the cache."""
 
 import math
 import warnings
@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from daskmap.kernels.arrays import namespace_of
 from daskmap.kernels.loops import empty_like
 from daskmap.kernels.loops.nest import geometry_of, memory_order
 from daskmap.program.box import Shape, Slices, blocks, collapsed, grown, slices_of, whole
@@ -16,25 +15,23 @@ from daskmap.program.lifetimes import last_uses
 from daskmap.program.op import Array
 
 _BLOCK = 1 << 14
-_GPU_BLOCK = 1 << 21
 """Elements."""
 
 
 def evaluate(expr: Expr, shape: Shape, arrays: Sequence[Array], scalars: Sequence[Any], out: Array | None) -> Array:
     """The arrays broadcast to `shape`. A reduction at the root keeps its axes. `out` may be one of the arrays."""
-    xp, nodes = namespace_of(*arrays), ordered([expr])
+    nodes = ordered([expr])
     steps = list(zip(nodes, last_uses([node.args for node in nodes]), strict=True))
-    most = _BLOCK if xp is np else _GPU_BLOCK
-    if math.prod(shape) <= most or (out is None and not any(each.args for each in expr.args)):
-        return xp.asarray(_whole(steps, arrays, scalars))
+    if math.prod(shape) <= _BLOCK or (out is None and not any(each.args for each in expr.args)):
+        return np.asarray(_whole(steps, arrays, scalars))
 
     axes = expr.value if expr.op in REDUCTIONS else ()
     if out is None:
         out = empty_like(arrays, collapsed(shape, axes), expr.dtype)
-    for block in _blocks(shape, memory_order(geometry_of(arrays)), most):
+    for block in _blocks(shape, memory_order(geometry_of(arrays)), _BLOCK):
         made, target = _whole(steps, [_part(each, block) for each in arrays], scalars), _part(out, block)
         if any(block[axis].start for axis in axes):
-            getattr(xp, REDUCTIONS[expr.op])(target, made, out=target)
+            getattr(np, REDUCTIONS[expr.op])(target, made, out=target)
         else:
             target[...] = made
     return out
@@ -54,7 +51,6 @@ def _part(array: Array, block: Slices) -> Array:
 
 def _whole(steps: Sequence[tuple[Expr, list[Expr]]], arrays: Sequence[Array], scalars: Sequence[Any]) -> Array:
     """Each step is a node, and those that it is the last to read."""
-    xp = namespace_of(*arrays)
     values: dict[Expr, Any] = {}
     for node, spent in steps:
         arguments = [values[each] for each in node.args]
@@ -69,5 +65,5 @@ def _whole(steps: Sequence[tuple[Expr, list[Expr]]], arrays: Sequence[Array], sc
             options = {"dtype": node.dtype} if node.op in ("sum", "prod") else {}
             values[node] = getattr(arguments[0], node.op)(axis=node.value, keepdims=True, **options)
         else:
-            values[node] = getattr(xp, node.op)(*arguments)
+            values[node] = getattr(np, node.op)(*arguments)
     return values[node]

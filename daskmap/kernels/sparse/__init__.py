@@ -11,6 +11,7 @@ from daskmap.kernels.codegen.cpu import is_affordable
 from daskmap.kernels.sparse import cpu, cuda, unfolded
 from daskmap.kernels.sparse.choice import GENERATED, Method
 from daskmap.kernels.sparse.tile import Operand, Tile
+from daskmap.kernels.transpose import as_contiguous, copy
 from daskmap.program.box import Shape
 from daskmap.program.op import Array, DType
 
@@ -19,7 +20,7 @@ def multiply(method: Method, tile: Tile, operands: Sequence[Operand], dtype: DTy
     """The operands have equal ranks. `out` is contiguous, and lies apart from them. Tables are trusted."""
     gpu = on_gpu(tile.ends)
     xp, shape = namespace(gpu), (len(tile.ends), *np.broadcast_shapes(*(each.array.shape[1:] for each in operands)))
-    operands = [each._replace(array=xp.ascontiguousarray(each.array, dtype)) for each in operands]
+    operands = [each._replace(array=as_contiguous(each.array, dtype)) for each in operands]
     if not (tile.entries and all(shape)):
         made = xp.zeros(shape, dtype)
     elif method is Method.UNFOLDED or dtype.char not in GENERATED or not is_affordable(gpu):
@@ -33,7 +34,7 @@ def multiply(method: Method, tile: Tile, operands: Sequence[Operand], dtype: DTy
             (cuda if gpu else cpu).multiply(tile, parts, _at(result, at), method is Method.COORDINATE)
         return out
     if out is not None:
-        out[...] = made
+        copy(made, out)
     return made if out is None else out
 
 

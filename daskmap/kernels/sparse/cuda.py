@@ -3,6 +3,8 @@
 Neither uses atomics, so a result repeats bit for bit.
 """
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 
 from daskmap.kernels.arrays import address, namespace
@@ -19,7 +21,8 @@ def multiply(tile: Tile, operands: list[Operand], out: Array, is_coordinate: boo
     table, (_, outer, inner) = tile.rows if is_coordinate else tile.ends, out.shape
     team = min(1 << (outer * inner - 1).bit_length(), THREADS)
     teams = -(-tile.entries // RUN) if is_coordinate else len(out)
-    launch = Launch(source(Form.of(table, operands, out), is_coordinate, team), (-(-teams * team // THREADS),))
+    form = Form.of(table, operands, out)
+    launch = Launch(source(form, is_coordinate, team), (-(-teams * team // THREADS),))
 
     numbers = [teams, tile.entries, address(table), outer * inner, inner, address(out), *out.strides[:2]]
     for array, positions in operands:
@@ -31,37 +34,60 @@ def multiply(tile: Tile, operands: list[Operand], out: Array, is_coordinate: boo
     if tile.has_empty:
         out[...] = 0
     carries = namespace(gpu=True).empty((teams, outer * inner), out.dtype)
-    for is_carrying in (0, 1):
-        launch(slots([*numbers, tile.first_row, address(carries), is_carrying]))
+    launch(slots([*numbers, tile.first_row, address(carries)]))
+
+    # The carries are entries in their turn, each of the row at which its run began. So a long group takes few levels.
+    carrying, span = carry_source(out.dtype, form.table, team), RUN
+    while (entries := teams) > 1:
+        teams, terms = -(-entries // RUN), carries
+        carries = namespace(gpu=True).empty((teams, outer * inner), out.dtype)
+        level = [teams, entries, *numbers[2:8], address(terms), span, tile.first_row, address(carries)]
+        Launch(carrying, (-(-teams * team // THREADS),))(slots(level))
+        span *= RUN
 
 
 @lru_cache(maxsize=256)
 def source(form: Form, is_coordinate: bool, team: int) -> str:
-    return str(_Generator(form, is_coordinate, team).code)
+    generator = _Generator(form, "rows" if is_coordinate else "ends")
+    with generator.each_column(team):
+        if is_coordinate:
+            generator.by_entries()
+        else:
+            generator.by_groups()
+    return str(generator.code)
+
+
+@lru_cache(maxsize=256)
+def carry_source(dtype: DType, table: DType, team: int) -> str:
+    generator = _Generator(Form(dtype, table, (), ()), "rows")
+    with generator.each_column(team):
+        generator.by_carries()
+    return str(generator.code)
 
 
 class _Generator:
-    def __init__(self, form: Form, is_coordinate: bool, team: int) -> None:
-        self.code = code = Source()
+    def __init__(self, form: Form, table: str) -> None:
+        self.code = Source()
         self._form, self._real = form, c_type(form.dtype)
-        self._declare("rows" if is_coordinate else "ends")
-        code.let("long long", f"(long long)blockIdx.x * {THREADS // team} + threadIdx.x / {team}", "team")
-        code.line("if (team >= teams) return;")
-        with code.block(f"for (long long at = threadIdx.x % {team}; at < width; at += {team})"):
-            code.let("long long", "width == inner ? 0 : at / inner", "outer")
-            code.let("long long", f"(at - outer * inner) * {form.dtype.itemsize}", "column")
-            code.let(self._real, "0", "total")
-            (self._by_entries if is_coordinate else self._by_groups)()
-
-    def _declare(self, table: str) -> None:
-        parameters = [("long long", "teams"), ("long long", "entries"), (self._pointer(self._form.table), table)]
+        parameters = [("long long", "teams"), ("long long", "entries"), (self._pointer(form.table), table)]
         parameters += [("long long", "width"), ("long long", "inner"), ("char*", "out")]
         parameters += [("long long", "out_row"), ("long long", "out_outer")]
-        for n, index in enumerate(self._form.positions):
+        for n, index in enumerate(form.positions):
             parameters += [("const char* __restrict__", f"x{n}"), ("long long", f"row{n}"), ("long long", f"outer{n}")]
             parameters += [] if index is None else [(self._pointer(index), f"positions{n}")]
         for each in parameters:
             self.code.parameter(*each)
+
+    @contextmanager
+    def each_column(self, team: int) -> Iterator[None]:
+        code = self.code
+        code.let("long long", f"(long long)blockIdx.x * {THREADS // team} + threadIdx.x / {team}", "team")
+        code.line("if (team >= teams) return;")
+        with code.block(f"for (long long at = threadIdx.x % {team}; at < width; at += {team})"):
+            code.let("long long", "width == inner ? 0 : at / inner", "outer")
+            code.let("long long", f"(at - outer * inner) * {self._form.dtype.itemsize}", "column")
+            code.let(self._real, "0", "total")
+            yield
 
     @staticmethod
     def _pointer(dtype: DType) -> str:
@@ -79,7 +105,7 @@ class _Generator:
         fused = f"{c_function('fma', self._form.dtype)}({' * '.join(names[:-1])}, {names[-1]}, total)"
         self.code.line(f"total = {fused};" if names[1:] else f"total += {names[0]};")
 
-    def _by_groups(self) -> None:
+    def by_groups(self) -> None:
         code = self.code
         code.let("long long", "ends[teams - 1] - entries", "base")
         code.let("long long", "ends[team] - base", "stop")
@@ -88,22 +114,30 @@ class _Generator:
             self._add_entry()
         code.line(f"{self._result('team')} = total;")
 
-    def _by_entries(self) -> None:
-        """A group that began in an earlier run leaves a carry. A second launch adds those, in order."""
+    def by_entries(self) -> None:
+        self._sum_run("", self._add_entry, f"{self._result('(row - first_row)')} = total;")
+
+    def by_carries(self) -> None:
         code = self.code
-        for each in (("long long", "first_row"), (f"{self._real}*", "carries"), ("long long", "is_carrying")):
-            code.parameter(*each)
+        code.parameter(self._pointer(self._form.dtype), "terms")
+        code.parameter("long long", "span")
+        add_to_row = f"if (total != 0) {self._result('(row - first_row)')} += total;"
+        self._sum_run(" * span", lambda: code.line("total += terms[entry * width + at];"), add_to_row)
+
+    def _sum_run(self, scale: str, add_entry: Callable[[], None], finish_row: str) -> None:
+        """A group that began in an earlier run leaves its sum as this run's carry, which is otherwise zero."""
+        code = self.code
+        code.parameter("long long", "first_row")
+        code.parameter(f"{self._real}*", "carries")
         code.let("long long", f"team * {RUN}", "start")
         code.let("long long", f"start + {RUN} < entries ? start + {RUN} : entries", "stop")
-        code.let("long long", "rows[start]", "row")
-        code.let("bool", "team && rows[start - 1] == row", "goes_on")
-        with code.block("if (is_carrying)"):
-            code.line(f"if (!goes_on || (team > 1 && rows[start - {RUN + 1}] == row)) return;")
-            with code.block(f"for (long long run = team; run < teams && rows[run * {RUN}] == row; ++run)"):
-                code.line("total += carries[run * width + at];")
-            code.line(f"{self._result('(row - first_row)')} += total;", "continue;")
+        code.let("long long", f"rows[start{scale}]", "row")
+        code.let("bool", f"team && rows[(start - 1){scale}] == row", "goes_on")
+        code.let(self._real, "0", "carry")
+        code.line("#pragma unroll 4")
         with code.block("for (long long entry = start; entry < stop; ++entry)"):
-            self._add_entry()
-            code.let("long long", "entry + 1 < stop ? rows[entry + 1] : -1", "next")
-            code.line("if (next == row) continue;", "if (goes_on) carries[team * width + at] = total;")
-            code.line(f"else {self._result('(row - first_row)')} = total;", "total = 0, row = next, goes_on = false;")
+            add_entry()
+            code.let("long long", f"entry + 1 < stop ? rows[(entry + 1){scale}] : -1", "next")
+            code.line("if (next == row) continue;", "if (goes_on) carry = total;", f"else {finish_row}")
+            code.line("total = 0, row = next, goes_on = false;")
+        code.line("carries[team * width + at] = carry;")

@@ -3,10 +3,13 @@
 import math
 from dataclasses import dataclass
 
-from daskmap.kernels.arrays import arranged, moved, namespace_of, on_gpu
+from daskmap.kernels.arithmetic import sum_along
+from daskmap.kernels.arrays import arranged, namespace_of, on_gpu
 from daskmap.kernels.sparse import multiply
 from daskmap.kernels.sparse.choice import Method
 from daskmap.kernels.sparse.tile import BLOCK, Operand, Tile
+from daskmap.kernels.transfer import moved
+from daskmap.kernels.transpose import as_contiguous, copy, reshaped
 from daskmap.program.access import Axes
 from daskmap.program.box import Box, Shape, shape_of
 from daskmap.program.op import Array, DType
@@ -33,18 +36,18 @@ class SparseProduct:
     """Dense axes, counted from 0."""
 
     def __call__(self, box: Box, ends: Array, *tiles: Array) -> Array:
-        contiguous, rest, operands = namespace_of(ends).ascontiguousarray, iter(tiles), []
-        rows = contiguous(next(rest)) if Method.COORDINATE in self.methods else None
+        rest, operands = iter(tiles), []
+        rows = as_contiguous(next(rest)) if Method.COORDINATE in self.methods else None
         for reading in self.readings:
             array = arranged(next(rest), reading.axes)
             if reading.gathered is None:
                 operands.append(Operand(array))
             else:
                 count, block = math.prod(array.shape[: reading.gathered]), array.shape[reading.gathered :]
-                operands.append(Operand(array.reshape(count, *block), contiguous(next(rest))))
+                operands.append(Operand(reshaped(array, (count, *block)), as_contiguous(next(rest))))
         array, positions = operands[0]
         entries = len(array if positions is None else positions)
-        tile = Tile(entries, contiguous(ends), rows, box[0].start, self.has_empty)
+        tile = Tile(entries, as_contiguous(ends), rows, box[0].start, self.has_empty)
         if self.summed:
             return self._summed(tile, operands, shape_of(box[1 : array.ndim]))
         return multiply(self.methods[on_gpu(ends)], tile, operands, self.dtype)
@@ -54,7 +57,7 @@ class SparseProduct:
         gpu, xp = on_gpu(tile.ends), namespace_of(tile.ends)
         kept = (extent for n, extent in enumerate(block) if n not in self.summed)
         out, summed = xp.zeros((len(tile.ends), *kept), self.dtype), tuple(1 + n for n in self.summed)
-        operands = [each._replace(array=xp.ascontiguousarray(each.array, self.dtype)) for each in operands]
+        operands = [each._replace(array=as_contiguous(each.array, self.dtype)) for each in operands]
         ends, step, start = moved(tile.ends, gpu=False), max(BLOCK[gpu] // max(math.prod(block), 1), 1), 0
         for first in range(0, len(out), step):
             own = slice(first, first + step)
@@ -62,5 +65,5 @@ class SparseProduct:
             rows = None if tile.rows is None else tile.rows[run]
             part = Tile(run.stop - run.start, tile.ends[own], rows, tile.first_row + first, tile.has_empty)
             given = [Operand(array[run]) if at is None else Operand(array, at[run]) for array, at in operands]
-            out[own] = multiply(self.methods[gpu], part, given, self.dtype).sum(summed, self.dtype)
+            copy(sum_along(multiply(self.methods[gpu], part, given, self.dtype), summed, self.dtype), out[own])
         return out

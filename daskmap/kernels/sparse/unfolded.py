@@ -4,14 +4,16 @@ import functools
 import importlib
 import itertools
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from daskmap.kernels.arrays import moved, namespace, on_gpu
+from daskmap.kernels.arithmetic import combine
+from daskmap.kernels.arrays import namespace, on_gpu
 from daskmap.kernels.sparse.tile import BLOCK, Operand, Tile
+from daskmap.kernels.transfer import moved
+from daskmap.kernels.transpose import as_contiguous
 from daskmap.program.box import Shape
 from daskmap.program.op import Array
 
@@ -34,7 +36,7 @@ def multiply(tile: Tile, operands: Sequence[Operand], shape: Shape) -> Array:
         return _in_blocks(moved(offsets, gpu=False), operands, xp.zeros(shape, dtype))
     ((factor, columns),) = factors
     product = _matrix(values.array.reshape(-1), columns, offsets, len(factor)) @ factor.reshape(len(factor), -1)
-    return xp.ascontiguousarray(product).reshape(shape)
+    return as_contiguous(product).reshape(shape)
 
 
 def _in_blocks(offsets: Array, operands: Sequence[Operand], out: Array) -> Array:
@@ -45,8 +47,9 @@ def _in_blocks(offsets: Array, operands: Sequence[Operand], out: Array) -> Array
     for start, stop in itertools.pairwise(edges):
         first, last = int(np.searchsorted(offsets, start, "right")) - 1, int(np.searchsorted(offsets, stop))
         rows = (array[start:stop] if at is None else array[at[start:stop]] for array, at in operands)
-        terms, count = functools.reduce(operator.mul, rows), stop - start
+        terms, count = functools.reduce(functools.partial(combine, "multiply"), rows), stop - start
         own = moved((offsets[first : last + 1].clip(start, stop) - start).astype(np.int32), gpu)
         adder = _matrix(xp.ones(count, out.dtype), xp.arange(count, dtype=np.int32), own, count)
-        out[first:last] += (adder @ terms.reshape(count, -1)).reshape(last - first, *out.shape[1:])
+        sums = (adder @ terms.reshape(count, -1)).reshape(last - first, *out.shape[1:])
+        combine("add", out[first:last], sums, out=out[first:last])
     return out

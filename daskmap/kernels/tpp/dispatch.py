@@ -7,7 +7,7 @@ import numpy as np
 
 from daskmap.errors import check_limit
 from daskmap.kernels.arrays import on_gpu
-from daskmap.kernels.codegen.functions import UINT64
+from daskmap.kernels.codegen.functions.basics import UINT64
 from daskmap.kernels.tpp.equation import Equation
 from daskmap.kernels.tpp.kernel import Argument, Kernel
 from daskmap.kernels.tpp.primitives import RATE

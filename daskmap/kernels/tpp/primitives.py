@@ -8,9 +8,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
-from daskmap.kernels.codegen.functions import UINT16, UINT64
+from daskmap.kernels.codegen.functions.basics import UINT16, UINT64
 from daskmap.kernels.tpp.tiles import BFLOAT16, INDICES, REALS, Tile, shape_of
-from daskmap.program.expr import BOOL, FLOAT32, Expr, Term, alike, apply, cast, constant, view, where, working
+from daskmap.program.expr import BOOL, FLOAT32, Expr, Term, alike, apply, cast, constant, view, where, working_dtype
 from daskmap.program.op import DType
 
 RATE = "rate"
@@ -288,7 +288,7 @@ def select(condition: Expr, a: Term, b: Term) -> Expr:
 def gemm(a: Expr, b: Expr, c: Expr | None = None, beta: Term = 1.0, vnni: bool = False) -> Expr:
     """βC + AB. With `vnni`, B is as `vnni_pack` leaves it. At a β of 0, C is not read."""
     args = _tile(a, "gemm", *REALS), _tile(b, "gemm's B", *([BFLOAT16] if vnni else REALS))
-    product = Expr("gemm", np.result_type(*(working(each.dtype) for each in args)), args, bool(vnni))
+    product = Expr("gemm", np.result_type(*(working_dtype(each.dtype) for each in args)), args, bool(vnni))
     if c is None or beta == 0:
         return product
     if isinstance(beta, Expr):

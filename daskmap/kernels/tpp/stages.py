@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from daskmap.kernels import brgemm, loops
-from daskmap.kernels.arrays import address, moved, namespace_of, on_gpu
+from daskmap.kernels.arrays import address, namespace_of, on_gpu
 from daskmap.kernels.brgemm.product import Product
 from daskmap.kernels.codegen import slots
 from daskmap.kernels.codegen.cpu import processor
 from daskmap.kernels.tpp.tiles import Blocks
+from daskmap.kernels.transfer import moved
 from daskmap.kernels.transpose import transpose
 from daskmap.program.expr import Expr, constant, operand, store
 from daskmap.program.op import Array, DType

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from daskmap.errors import check_limit
-from daskmap.kernels.arrays import address, moved
+from daskmap.kernels.arrays import address
 from daskmap.kernels.checks import plain_array
+from daskmap.kernels.transfer import moved
 from daskmap.program.box import Shape
 from daskmap.program.expr import BOOL, FLOAT32, FLOAT64
 from daskmap.program.op import Array, DType

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from daskmap.kernels.sparse.choice import Method
 from daskmap.ops import contraction
-from daskmap.ops.reduction import accumulator
 from daskmap.ops.sparse.entries import Diagonal, Gathered, Mapped, Product, Recipe, Sparse
 from daskmap.ops.subscripts import Network, join
 from daskmap.program.access import axes_with
+from daskmap.program.expr import working_dtype
 from daskmap.program.op import DType
 from daskmap.program.values import View
 
@@ -32,8 +32,9 @@ def contract(network: Network, operands: Sequence[View | Sparse], dtype: DType, 
         if isinstance(view, View):
             others = (*network.operands[:number], *network.operands[number + 1 :], network.output)
             kept = tuple(name for name in dict.fromkeys(names) if name and any(name in each for each in others))
-            is_plain, alone = kept == names, Network((names,), kept, network.extents)
-            pending.append(_Dense(view if is_plain else contraction.contract(alone, [view], accumulator(dtype)), kept))
+            if kept != names:
+                view = contraction.contract(Network((names,), kept, network.extents), [view], working_dtype(dtype))
+            pending.append(_Dense(view, kept))
     return _Chain(sparse, own, network, dtype, method).finished(pending)
 
 
@@ -95,7 +96,7 @@ class _Chain:
         summed, dense = tuple(n for n, x in enumerate(dense) if x not in needed), [x for x in dense if x in needed]
         label, axes = f"sparse {terms}->{join(kept + dense)}", tuple(map(self._sparse.index, kept))
         recipe, block = Recipe(label, axes, factors, summed, self._method), tuple(map(self._extents.__getitem__, dense))
-        self._entries = Product(self._entries, recipe, block, accumulator(self._dtype))
+        self._entries = Product(self._entries, recipe, block, working_dtype(self._dtype))
         self._sparse, self._dense = kept, dense
 
     def _on_blocks(self, others: list[_Dense], kept: list[str], dtype: DType) -> None:

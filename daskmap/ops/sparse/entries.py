@@ -14,9 +14,9 @@ from daskmap.errors import check_limit
 from daskmap.kernels.sparse.choice import Method
 from daskmap.ops.elementwise import astype
 from daskmap.ops.movement import reshape
-from daskmap.ops.reduction import accumulator
 from daskmap.ops.sparse.product import Factor, Keeper, Summation
 from daskmap.program.box import Shape
+from daskmap.program.expr import working_dtype
 from daskmap.program.groups import Groups, Indices
 from daskmap.program.op import DType
 from daskmap.program.pattern import Order, Pattern
@@ -34,7 +34,7 @@ class Sorted:
 
     def summed(self, label: str, groups: Groups, values: Factor) -> View:
         dtype = self.values.dtype
-        return astype(Summation(label, self.pattern, accumulator(dtype), self.keeper)(groups, [values]), dtype)
+        return astype(Summation(label, self.pattern, working_dtype(dtype), self.keeper)(groups, [values]), dtype)
 
     def picked(self, pattern: Pattern, picks: Indices | None) -> "Sorted":
         """Each device gathers all the values, since no box holds just those that it picks."""
@@ -157,7 +157,7 @@ class Product(Entries):
         for view, axes in recipe.factors:
             factors.append(Factor(view, given.pattern.positions(tuple(map(wanted.index, axes))), len(axes)))
         groups, heads = given.pattern.fibres(len(order))
-        summation = Summation(recipe.label, given.pattern, accumulator(self.dtype), given.keeper, recipe.method)
+        summation = Summation(recipe.label, given.pattern, working_dtype(self.dtype), given.keeper, recipe.method)
         values = summation(_filled(given.pattern, len(order)) if is_dense else groups, factors, recipe.summed)
         return Sorted(heads, astype(values, self.dtype), given.keeper)
 

@@ -1,0 +1,97 @@
+"""Copies between the host and a GPU, in slabs through one pinned buffer.
+
+A GPU can only copy from and to pinned memory. CuPy would pin a block for the whole array, rounded up to a power of
+two, and keep it for good. Here the buffer has two slabs, so that the host works on one while the other is on the bus.
+"""
+
+import threading
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from daskmap.kernels.arrays import namespace, on_gpu
+from daskmap.kernels.threads import cut, in_parallel, threads_for
+from daskmap.program.box import Slices, blocks, grown, slices_of, whole
+from daskmap.program.op import Array
+
+SLAB_BYTES = 16 << 20
+PINNED_BYTES = 2 * SLAB_BYTES
+"""All that this process pins."""
+
+_lock = threading.Lock()
+
+
+def moved(array: Array, gpu: bool) -> Array:
+    """The array, in the GPU's memory or the host's. A copy is whole on return, so any stream may read it."""
+    if on_gpu(array) == gpu or (gpu and hasattr(array, "__cuda_array_interface__")):
+        return namespace(gpu).asarray(array)
+    array = np.asarray(array) if gpu else array
+    if array.flags.f_contiguous and not array.flags.c_contiguous:
+        return moved(array.T, gpu).T
+    made = namespace(gpu).empty(array.shape, array.dtype.type)
+    if made.size:
+        with _lock:
+            (_upload if gpu else _download)(array, made)
+    return made
+
+
+@cache
+def _pinned() -> Array:
+    memory = namespace(gpu=True).cuda.alloc_pinned_memory(PINNED_BYTES)
+    return np.frombuffer(memory, np.uint8, PINNED_BYTES).reshape(2, SLAB_BYTES)
+
+
+def _slabs(array: Array) -> Iterator[Slices]:
+    """Each is contiguous in an array of C order."""
+    if array.nbytes <= SLAB_BYTES:
+        return iter([()])
+    shape = grown((1,) * array.ndim, array.shape, SLAB_BYTES // array.itemsize)
+    return map(slices_of, blocks(whole(array.shape), shape))
+
+
+def _staging(number: int, like: Array) -> Array:
+    """The halves of the pinned buffer take turns."""
+    return _pinned()[number % 2, : like.nbytes].view(like.dtype).reshape(like.shape)
+
+
+def _upload(source: Array, target: Array) -> None:
+    stream = namespace(gpu=True).cuda.get_current_stream()
+    events: list[Any] = []
+    try:
+        for number, slab in enumerate(_slabs(target)):
+            if number >= 2:
+                events[number - 2].synchronize()
+            part = target[(*slab, ...)]
+            _copy_on_host(source[(*slab, ...)], staged := _staging(number, part))
+            part.set(staged, stream)
+            events.append(stream.record())
+    finally:
+        stream.synchronize()
+
+
+def _download(source: Array, target: Array) -> None:
+    arrived: tuple[Array, Array] | None = None
+    with source.device:
+        stream = namespace(gpu=True).cuda.get_current_stream()
+        for number, slab in enumerate(_slabs(target)):
+            part = source[(*slab, ...)]
+            staged = part.get(stream, out=_staging(number, part), blocking=False)
+            try:
+                if arrived:
+                    _copy_on_host(*arrived)
+            finally:
+                stream.synchronize()
+            arrived = staged, target[(*slab, ...)]
+    assert arrived
+    _copy_on_host(*arrived)
+
+
+def _copy_on_host(source: Array, target: Array) -> None:
+    """One thread copies more slowly than the bus does."""
+    if (threads := threads_for(target.nbytes // 16)) == 1:
+        target[...] = source
+        return
+    axis = next(axis for axis, extent in enumerate(target.shape) if extent > 1)
+    in_parallel(lambda part: np.copyto(*cut([target, source], axis, part)), target.shape[axis], threads)
