@@ -13,6 +13,9 @@ from daskmap.words import counted
 Device = int
 """Devices are numbered node by node, from 0."""
 
+TCP_BANDWIDTH = 1e9
+"""Nominal bytes a second through Dask's TCP or TLS, whose sockets run in one thread."""
+
 
 @dataclass(frozen=True)
 class Rates:
@@ -32,6 +35,10 @@ class Rates:
     """Of one exchange of tiles, however small: mostly round trips to the scheduler."""
     task_seconds: float = 3e-4
     """What a task costs Dask's scheduler, which handles them one at a time."""
+    host_bandwidth: float = 10e9
+    """Into a device, for a tile that the user's code has made in the host's memory."""
+    half_precision_speedup: float = 14.0
+    """Of a product of float16 or bfloat16, over one of float64."""
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
@@ -45,12 +52,24 @@ def cpu_rates(threads: int) -> Rates:
     return Rates(
         flop_rate=40e9 * threads,
         memory_bandwidth=8e9,
-        intra_node_bandwidth=1e9,
-        inter_node_bandwidth=1e9,
-        client_bandwidth=1e9,
+        intra_node_bandwidth=TCP_BANDWIDTH,
+        inter_node_bandwidth=TCP_BANDWIDTH,
+        client_bandwidth=TCP_BANDWIDTH,
         storage_bandwidth=7e8,
         task_seconds=7e-4,
+        host_bandwidth=4e9,
+        half_precision_speedup=2.0,
     )
+
+
+@dataclass(frozen=True, slots=True)
+class Host:
+    """What lies between a GPU and all that cannot read its memory: files, the client, and perhaps the other GPUs."""
+
+    memory: int
+    """That the tiles of one device may take there."""
+    relays_pieces: bool
+    """Whether tiles pass through it between devices too, as they do without UCX."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +78,8 @@ class Topology:
     """Devices in each node."""
     device_memory: int
     rates: Rates
+    host: Host | None = None
+    """Known for a cluster of GPU workers."""
 
     def __post_init__(self) -> None:
         if min(self.node_sizes, default=0) < 1:

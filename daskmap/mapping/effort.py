@@ -58,4 +58,5 @@ class Effort:
 
     @property
     def rlimit(self) -> int:
-        return max(int(self.scale * (300_000 if self.is_long else 1_000_000)), 1)
+        """Z3 keeps it in 32 bits."""
+        return min(max(int(self.scale * (300_000 if self.is_long else 1_000_000)), 1), 2**32 - 1)

@@ -12,7 +12,7 @@ def flattened(topology: Topology) -> Topology:
     """Each device a node of its own, with an equal share of the real nodes' links."""
     rates, nodes = topology.rates, len(topology.node_sizes)
     share = rates.inter_node_bandwidth * nodes / topology.devices if nodes > 1 else 1e30
-    return Topology((1,) * topology.devices, topology.device_memory, replace(rates, inter_node_bandwidth=share))
+    return replace(topology, node_sizes=(1,) * topology.devices, rates=replace(rates, inter_node_bandwidth=share))
 
 
 def seated(mappings: Sequence[Mapping], topology: Topology) -> tuple[Mapping, ...]:

@@ -110,6 +110,8 @@ def cheapest(problem: Problem, shifted: Sequence[Term], limit: float, rlimit: in
         encoder.lines.clear()
         solver.set(rlimit=rlimit - spent)
         if (answer := solver.check()) != z3.sat:
+            if answer == z3.unknown and "keyboard" in solver.reason_unknown():
+                raise KeyboardInterrupt  # Z3 takes the signal, and Python never sees it.
             return Verdict(best, proven=answer == z3.unsat)
         model = solver.model()
         choice = tuple(

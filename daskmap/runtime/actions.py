@@ -13,10 +13,11 @@ import numpy as np
 
 from daskmap.io.lazy import DaskSource
 from daskmap.io.stores import Target
-from daskmap.kernels.arrays import finish_work, moved, on_gpu
+from daskmap.kernels.arrays import finish_work, on_gpu
 from daskmap.kernels.assembly import Assembly
 from daskmap.kernels.precision import InTf32
-from daskmap.kernels.threads import blas
+from daskmap.kernels.threads import limit_threads
+from daskmap.kernels.transfer import moved
 from daskmap.lowering.graph import Compute, Epilogue, Load, Pick, Store, Task
 from daskmap.program.box import Box
 from daskmap.program.op import Array, Divisible
@@ -130,5 +131,5 @@ def _alone(threads: int | None) -> Iterator[None]:
     if threads is None:
         yield
     else:
-        with _turn, blas().limit(limits=threads):
+        with _turn, limit_threads(threads):
             yield

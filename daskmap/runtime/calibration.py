@@ -10,7 +10,8 @@ from typing import Any
 from distributed import Client, Future
 
 from daskmap.errors import DaskmapError
-from daskmap.kernels.arrays import finish_work, moved, namespace
+from daskmap.kernels.arrays import finish_work, namespace
+from daskmap.kernels.transfer import moved
 from daskmap.program.op import Array
 from daskmap.runtime import parcel
 from daskmap.runtime.actions import Action, perform, place, to_host

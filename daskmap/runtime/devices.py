@@ -9,10 +9,11 @@ from functools import cached_property
 
 from distributed.system import MEMORY_LIMIT
 
-from daskmap.runtime.budgets import GPU_SHARE, PAUSE_SHARE, cpu_budget
+from daskmap.runtime.budgets import GPU_SHARE, PAUSE_SHARE, cpu_budget, host_budget
 from daskmap.runtime.enlistment import Description
+from daskmap.runtime.links import gpu_rates
 from daskmap.runtime.survey import Survey, WorkerReport
-from daskmap.topology import Device, Rates, Topology, cpu_rates
+from daskmap.topology import Device, Host, Topology, cpu_rates
 
 _log = logging.getLogger("daskmap")
 
@@ -86,7 +87,9 @@ def devices_of(everyone: dict[str, Description], reports: dict[str, WorkerReport
     memory = min(each.host_memory or MEMORY_LIMIT // neighbours[each.host, each.cores] for each in chosen)
     if sharers := Counter(each.gpu for each in chosen if each.gpu):
         shares = [int(GPU_SHARE * gpu.memory) // count for gpu, count in sharers.items()]
-        topology = Topology(sizes, min(shares + [each.gpu_limit for each in chosen if each.gpu_limit]), Rates())
+        budget = min(shares + [each.gpu_limit for each in chosen if each.gpu_limit])
+        host = Host(host_budget(memory), relays_pieces=not all(each.ucx_links for each in chosen))
+        topology = Topology(sizes, budget, gpu_rates(chosen), host)
     else:
         topology = Topology(sizes, cpu_budget(memory), cpu_rates(min(threads)))
     return Devices(topology, tuple(reports[address] for address in addresses), threads, bool(sharers), memory)

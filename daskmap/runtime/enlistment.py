@@ -2,18 +2,22 @@
 
 import os
 import socket
-import sys
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 from distributed import Worker, WorkerPlugin
 
-from daskmap.kernels.arrays import gpu_count, namespace
+from daskmap.kernels.arrays import gpu_count
 from daskmap.kernels.codegen.cpu import short_of_memory
 from daskmap.kernels.threads import blas
 from daskmap.runtime.budgets import has_room_for_llvm
-from daskmap.runtime.hardware import Gpu, own_gpu
+from daskmap.runtime.hardware import Gpu, Links, links_open_to_ucx, own_gpu
 from daskmap.runtime.housekeeping import Pruner
+from daskmap.runtime.keys import run_of
+from daskmap.runtime.pool import has_rmm_pool, is_dask_cuda, point_cupy_at_pool, usable_pool_bytes
+from daskmap.runtime.serialisation import keep_bfloat16_in_messages
+from daskmap.runtime.survey import OFF_GPU_METRIC
 
 
 class NodeLabels(WorkerPlugin):
@@ -37,7 +41,9 @@ class Description:
     is_dask_cuda: bool
     gpu: Gpu | None
     gpu_limit: int | None
-    """The least of the limits that Dask-CUDA was given for the GPU's memory."""
+    """The least of the limits that the worker was given for the GPU's memory."""
+    ucx_links: Links | None = None
+    """For a GPU worker that speaks UCX."""
 
 
 def enlist(dask_worker: Worker) -> Description:
@@ -46,11 +52,12 @@ def enlist(dask_worker: Worker) -> Description:
     description = describe(dask_worker)
     if description.host_memory and not has_room_for_llvm(description.host_memory):
         short_of_memory.set()
-    if description.gpu and has_rmm_pool():
-        from rmm.allocators.cupy import rmm_cupy_allocator
-
-        # `dask cuda worker --rmm-pool-size` alone leaves CuPy just the memory that the pool has not taken.
-        namespace(gpu=True).cuda.set_allocator(rmm_cupy_allocator)
+    if description.gpu:
+        keep_bfloat16_in_messages()
+        if has_rmm_pool():
+            point_cupy_at_pool()
+        if hasattr(dask_worker.data, "device_keys"):
+            dask_worker.metrics[OFF_GPU_METRIC] = _bytes_off_gpu
     return description
 
 
@@ -61,19 +68,34 @@ def describe(worker: Worker) -> Description:
     process = psutil.Process()
     cores = tuple(process.cpu_affinity() if hasattr(process, "cpu_affinity") else range(os.cpu_count() or 1))
     threads = max([worker.state.nthreads, *(library["num_threads"] for library in blas().info())])
-    is_dask_cuda = any(preload.name == "dask_cuda.initialize" for preload in worker.preloads)
-    gpu = own_gpu() if is_dask_cuda and gpu_count() else None
-    memory = worker.memory_manager.memory_limit
-    return Description(str(worker.name), node, host, cores, threads, memory, is_dask_cuda, gpu, _gpu_limit(worker))
-
-
-def has_rmm_pool() -> bool:
-    """Or any other of RMM's resources in place of plain `cudaMalloc`."""
-    rmm = sys.modules.get("rmm")
-    return rmm is not None and type(rmm.mr.get_current_device_resource()) is not rmm.mr.CudaMemoryResource
+    gpu = own_gpu() if is_dask_cuda(worker) and gpu_count() else None
+    return Description(
+        name=str(worker.name),
+        node=node,
+        host=host,
+        cores=cores,
+        threads=threads,
+        host_memory=worker.memory_manager.memory_limit,
+        is_dask_cuda=is_dask_cuda(worker),
+        gpu=gpu,
+        gpu_limit=_gpu_limit(worker),
+        ucx_links=links_open_to_ucx() if gpu and worker.address.startswith("ucx") else None,
+    )
 
 
 def _gpu_limit(worker: Worker) -> int | None:
     spills_at = getattr(getattr(worker.data, "device_buffer", None), "n", None)
-    pools = (getattr(plugin, "maximum_pool_size", None) for plugin in worker.plugins.values())
-    return min((limit for limit in (spills_at, *pools) if isinstance(limit, int) and limit), default=None)
+    return min((limit for limit in (spills_at, usable_pool_bytes(worker)) if limit), default=None)
+
+
+def _bytes_off_gpu(worker: Any) -> int:
+    """Of the results that Dask-CUDA holds on the host or on disk, which Dask counts with those on the GPU."""
+    data = worker.data
+
+    def is_off_gpu(key: Any) -> bool:
+        is_passing = run_of(key) and key not in data.device_keys  # The scheduler leaves out a run's pieces by itself.
+        return key not in data.device and key not in data.others and not is_passing
+
+    return sum(
+        task.nbytes or 0 for key, task in worker.state.tasks.items() if task.state == "memory" and is_off_gpu(key)
+    )

@@ -15,7 +15,8 @@ from daskmap.kernels.contraction import cutensor
 from daskmap.release import VERSION
 from daskmap.runtime import hardware, ucx
 from daskmap.runtime.contact import run_at, version_at
-from daskmap.runtime.enlistment import Description, describe, has_rmm_pool
+from daskmap.runtime.enlistment import Description, describe
+from daskmap.runtime.pool import has_rmm_pool
 
 _OPTIONAL = ("cupy", "dask_cuda", "distributed_ucxx", "numba", "rmm")
 _UCX_SWITCHES = ("tcp", "nvlink", "infiniband")

@@ -1,7 +1,7 @@
 """What this process can see of its host: CUDA, its GPU, and the links between GPUs."""
 
 import importlib.util
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from daskmap.kernels.arrays import gpu_count, namespace
@@ -64,6 +64,9 @@ class Links:
     has_verbs: bool
     """Whether there are such ports, and UCX was built to use them."""
     has_rdmacm: bool
+    has_nvlink: bool = False
+    has_ipc: bool = True
+    """Whether UCX may copy from one process's GPU memory to another's."""
 
 
 def links() -> Links:
@@ -76,4 +79,24 @@ def links() -> Links:
     ports = tuple(f"{each.parents[2].name}:{each.parent.name}" for each in states if "ACTIVE" in each.read_text())
     has_peers = any(are_peers(a, b) for a in range(gpu_count()) for b in range(a))
     modules = ucx.modules() if ports and is_installed("ucxx") else set()
-    return Links(has_peers, ports, "ib" in modules, "rdmacm" in modules and (devices / "rdma_cm").exists())
+    has_rdmacm = "rdmacm" in modules and (devices / "rdma_cm").exists()
+    return Links(has_peers, ports, "ib" in modules, has_rdmacm, has_peers and _has_nvlink())
+
+
+def links_open_to_ucx() -> Links:
+    """Without those that UCX is set up not to use in this process."""
+    found = links()
+    return replace(found, has_verbs=found.has_verbs and ucx.allows(ucx.RDMA), has_ipc=ucx.allows(ucx.CUDA_IPC))
+
+
+def _has_nvlink() -> bool:
+    """Whether this process's GPU has an active link."""
+    if not is_installed("pynvml"):
+        return False
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        return bool(pynvml.nvmlDeviceGetNvLinkState(pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{own_gpu().uuid}"), 0))
+    except pynvml.NVMLError:  # A GPU without NVLink does not support the question.
+        return False

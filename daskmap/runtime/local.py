@@ -19,6 +19,7 @@ from daskmap.program.program import Program
 from daskmap.program.values import Source
 from daskmap.runtime.actions import Calls, perform
 from daskmap.runtime.backend import Delivery, Outcome, Work
+from daskmap.runtime.free_memory import ALWAYS_FREE, gpu_memory, host_memory
 from daskmap.runtime.ledger import Ledger, measure
 from daskmap.runtime.progress import Progress
 from daskmap.runtime.storage import Stores
@@ -46,15 +47,19 @@ class LocalTiles(Persisted):
         return joined(self.tiles.layout, [copies[0] for copies in self.tiles.handles], box, self.dtype, self.gpu)
 
 
-@cache
 def this_process(gpu: bool) -> Topology:
+    return _topology(namespace(gpu).cuda.runtime.getDevice() if gpu else None)
+
+
+@cache
+def _topology(gpu: int | None) -> Topology:
+    """Of the GPU with that number, which is the current one, or of the host."""
     import psutil
 
-    if gpu:
-        rates = Rates(latency=0, task_seconds=3e-5)
-        return Topology((1,), int(_MEMORY_SHARE * namespace(gpu).cuda.Device().mem_info[1]), rates)
+    if gpu is not None:
+        return Topology((1,), int(_MEMORY_SHARE * gpu_memory().total), Rates(latency=0, task_seconds=3e-5))
     rates = replace(cpu_rates(psutil.cpu_count(logical=False) or 1), latency=0)
-    return Topology((1,), int(_MEMORY_SHARE * psutil.virtual_memory().total), rates)
+    return Topology((1,), int(_MEMORY_SHARE * host_memory().total), rates)
 
 
 class LocalBackend:
@@ -67,7 +72,12 @@ class LocalBackend:
         return None
 
     def room(self, program: Program, afresh: bool = False) -> int:
-        return self.topology.device_memory
+        """The inputs that lie in this memory already count as the program's own."""
+        capacity = self.topology.device_memory
+        if sum(variable.nbytes for variable in program.tensors) <= ALWAYS_FREE:
+            return capacity
+        own = sum(each.nbytes for each in program.sources.values() if each.client_bytes and each.is_on_gpu == self._gpu)
+        return min(capacity, own + int(_MEMORY_SHARE * (gpu_memory() if self._gpu else host_memory()).free))
 
     def run(self, work: Work, delivery: Delivery) -> Outcome:
         program, graph, stores = work.program, work.graph, Stores(delivery)

@@ -7,7 +7,9 @@ import numpy as np
 from distributed.protocol import dask_deserialize, dask_serialize
 from distributed.protocol.numpy import deserialize_numpy_ndarray, serialize_numpy_ndarray
 
-from daskmap.kernels.arrays import moved, on_gpu, owner
+from daskmap.kernels.arrays import on_gpu, owner
+from daskmap.kernels.transfer import moved
+from daskmap.kernels.transpose import contiguous
 from daskmap.program.op import Array
 from daskmap.runtime.actions import Action
 
@@ -40,7 +42,7 @@ def wrapped(piece: Array) -> Array:
     is_dense = piece.flags.c_contiguous or piece.flags.f_contiguous
     # A small piece may go ahead of its step, and as a view it would keep its whole tile alive.
     if not is_dense or (piece.nbytes <= _SMALL and owner(piece)[1] > piece.nbytes):
-        piece = piece.copy(order="A")
+        piece = piece.copy(order="A") if is_dense else contiguous(piece)
     return piece if on_gpu(piece) else piece.view(Parcel)
 
 

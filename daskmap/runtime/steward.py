@@ -19,6 +19,7 @@ from distributed.scheduler import TaskState, WorkerState
 
 from daskmap.runtime.housekeeping import fold_spans, forget_groups, spare_from_dropping
 from daskmap.runtime.keys import PREFIX, run_of
+from daskmap.runtime.survey import OFF_GPU_METRIC
 
 _HOLD_SECONDS = 60
 """For which the survivors of a broken run wait for a client that is busy elsewhere."""
@@ -168,7 +169,8 @@ class Steward(SchedulerPlugin):
 
     def _settled(self, ws: WorkerState) -> int:
         passing = sum(ts.get_nbytes() for ts in ws.has_what if run_of(ts.key) in self._runs) if self._runs else 0
-        return max(ws.nbytes - ws.metrics.get("spilled_bytes", {}).get("memory", 0) - passing, 0)
+        elsewhere = ws.metrics.get(OFF_GPU_METRIC, ws.metrics.get("spilled_bytes", {}).get("memory", 0))
+        return max(ws.nbytes - elsewhere - passing, 0)
 
     def _tasks(self, run: str, state: _Run) -> Iterator[TaskState]:
         """The run's own, and those that they read."""

@@ -11,7 +11,7 @@ from distributed import Client, Future, futures_of
 
 from daskmap.errors import WorkerLost
 from daskmap.io.lazy import DaskSource
-from daskmap.kernels.arrays import moved
+from daskmap.kernels.transfer import moved
 from daskmap.lowering.graph import Done, Load, TaskGraph, TaskId, Upload
 from daskmap.program.box import volume
 from daskmap.program.op import Array

@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+OFF_GPU_METRIC = "daskmap-off-gpu"
+"""Under this name, each heartbeat of a GPU worker says how many of its bytes are not on the GPU."""
+
 
 class WorkerReport(NamedTuple):
     address: str

@@ -9,6 +9,10 @@ import psutil
 WITHOUT_SPINNING = {"UCXPY_PROGRESS_MODE": "thread", "UCXPY_ENABLE_PYTHON_FUTURE": "1"}
 """By default each process spins on a core while it waits for a message, and CPU workers need their cores."""
 
+CUDA_IPC = {"cuda", "cuda_ipc"}
+RDMA = {"ib", "rc", "rc_v", "rc_x", "rc_verbs", "rc_mlx5", "dc", "dc_x", "dc_mlx5"}
+"""The names that each kind of transport has in UCX_TLS."""
+
 _TRANSPORTS_FIELD = 1 << 3
 _MOST_LANES = 64
 
@@ -20,6 +24,15 @@ def modules() -> set[str]:
     loaded = (Path(each.path) for each in psutil.Process().memory_maps())
     folder = next(path.parent for path in loaded if path.name.startswith("libuct.so")) / "ucx"
     return {path.name.partition(".")[0].removeprefix("libuct_") for path in folder.glob("libuct_*.so*")}
+
+
+def allows(transports: set[str]) -> bool:
+    """Whether the UCX of this process may use any of these. Its list may instead name, after a ^, those left out."""
+    import ucxx
+
+    listed = ucxx.get_config()["TLS"]
+    names = set(listed.removeprefix("^").split(","))
+    return not names & transports if listed.startswith("^") else bool(names & {"all", *transports})
 
 
 class _Lane(ctypes.Structure):

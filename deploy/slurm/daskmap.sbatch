@@ -5,6 +5,7 @@
 #SBATCH --exclusive
 #SBATCH --mem=0
 #SBATCH --time=00:30:00
+#SBATCH --propagate=NONE
 #
 # Starts a Dask cluster on the job's nodes, with a worker for each GPU, and runs a command in which
 # `distributed.Client()` connects to it. docs/deployment.md has the settings.
@@ -15,14 +16,17 @@ set -euo pipefail
 fail() { echo "daskmap.sbatch: $*" >&2; exit 2; }
 (($#)) || fail "give the command to run, as in: sbatch daskmap.sbatch python program.py"
 
-on_each_node=(srun --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --whole --cpu-bind=none)
+# RDMA locks memory, so the nodes keep their own limits and do not take the login node's.
+on_each_node=(srun --propagate=NONE --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --whole --cpu-bind=none)
 gpus=$("${on_each_node[@]}" bash -c 'echo "${SLURM_GPUS_ON_NODE:-0}"' | awk '{ sum += $1 } END { print sum }')
 if ((gpus)); then
     protocol=${DASKMAP_PROTOCOL:-ucx}
     workers=$gpus
     # One command on each node sees all of its GPUs. With a task for each GPU, SLURM would hide them from one
     # another, and tiles could not take NVLink.
-    worker=(dask cuda worker --rmm-pool-size 0.8 --set-rmm-allocator-for-libs cupy)
+    worker=(dask cuda worker --preload daskmap.preload)
+    # UCX takes arrays on a GPU only in a process that had a CUDA context first. The command may gather some.
+    export DASK_DISTRIBUTED_UCXX__CREATE_CUDA_CONTEXT=${DASK_DISTRIBUTED_UCXX__CREATE_CUDA_CONTEXT:-True}
 else
     protocol=${DASKMAP_PROTOCOL:-tcp}
     export UCXPY_PROGRESS_MODE=thread UCXPY_ENABLE_PYTHON_FUTURE=1 # Or UCXX spins on a core that kernels need.

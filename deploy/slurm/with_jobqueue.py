@@ -11,13 +11,10 @@ import daskmap as dm
 
 def slurm_cluster(gpus, cores, memory, protocol, **options):
     """Each job is one node, with `gpus`, `cores` and `memory`."""
-    directives = ["--exclusive"]
+    directives = ["--exclusive", "--propagate=NONE"]  # RDMA needs more locked memory than a login node allows.
     if gpus:
         directives.append(f"--gpus-per-node={gpus}")
-        options |= {
-            "worker_command": "dask_cuda.cli",
-            "worker_extra_args": ["--rmm-pool-size", "0.8", "--set-rmm-allocator-for-libs", "cupy"],
-        }
+        options |= {"worker_command": "dask_cuda.cli", "worker_extra_args": ["--preload", "daskmap.preload"]}
     else:  # Or UCXX spins on a core that kernels need.
         options["job_script_prologue"] = ["export UCXPY_PROGRESS_MODE=thread UCXPY_ENABLE_PYTHON_FUTURE=1"]
     if protocol == "tls":

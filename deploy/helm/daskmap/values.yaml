@@ -24,8 +24,8 @@ worker:
   gpus: 1
   cpus: 4
   memory: 32Gi
-  # The share of each GPU with which RMM's pool starts. Plans use up to 0.8.
-  rmmPoolSize: 0.8
+  # The size with which RMM's pool starts, as a share of the GPU or in bytes. By default it is 0.9, and plans use 0.8.
+  rmmPoolSize: ""
   # The resource of an RDMA device plugin, such as rdma/ib.
   rdmaResource: ""
   # Such as nvidia, where that is not the default runtime.

@@ -41,7 +41,7 @@ spec:
       containers:
         - name: worker
           {{- if $worker.gpus }}
-          command: [dask, cuda, worker, --rmm-pool-size, "{{ $worker.rmmPoolSize }}", --set-rmm-allocator-for-libs, cupy]
+          command: [dask, cuda, worker, --preload, daskmap.preload]
           {{- else }}
           command: [dask, worker, --nthreads, "{{ $worker.cpus }}", --memory-limit, "1.0"] # All of the Pod's.
           {{- end }}
@@ -66,3 +66,6 @@ spec:
             # A Pod's hostname is its own, not its node's.
             - {name: DASKMAP_NODE, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: POD_IP, valueFrom: {fieldRef: {fieldPath: status.podIP}}}
+            {{- with $worker.rmmPoolSize }}
+            - {name: DASK_DASKMAP__RMM_POOL_SIZE, value: {{ toString . | quote }}}
+            {{- end }}

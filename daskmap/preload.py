@@ -1,0 +1,18 @@
+"""`dask cuda worker --preload daskmap.preload` gives each worker an RMM pool that suits its own GPU.
+
+Dask's setting `daskmap.rmm-pool-size` is the size with which it starts, as a share of the GPU or in bytes.
+"""
+
+from typing import Any
+
+import dask.config
+
+from daskmap.runtime.pool import RmmPool
+
+__all__ = ["dask_setup"]
+
+
+def dask_setup(worker: Any) -> None:
+    """Dask calls it as each worker starts."""
+    worker.plugins[RmmPool.name] = pool = RmmPool(initial=dask.config.get("daskmap.rmm-pool-size", None))
+    pool.setup(worker)
