@@ -4,7 +4,7 @@ import numpy as np
 from example_code import example
 
 import daskmap as dm
-from daskmap.kernels.arrays import moved
+from daskmap.kernels.transfer import moved
 from daskmap.kernels.transpose import contiguous
 
 INCEPTION = example("gemm_batches")["INCEPTION"]

@@ -10,7 +10,7 @@ from daskmap.kernels.arrays import finish_work
 
 
 def on_gpus():
-    return dask.config.get("array.backend") == "cupy"
+    return dask.config.get("benchmark-on-gpus", False)
 
 
 def timed(client, persist, wait):

@@ -13,7 +13,8 @@ import opt_einsum
 from cluster_timing import on_gpus, timed
 
 import daskmap as dm
-from daskmap.kernels.arrays import moved
+from daskmap.kernels.arrays import namespace
+from daskmap.kernels.transfer import moved
 
 
 @dataclass(frozen=True)
@@ -65,15 +66,27 @@ def dask_methods(case):
     return methods | ({"da.matmul": _by_matmul} if case.has_only_matrices else {})
 
 
+def _random_on_gpu(seed, block_info):
+    chunk = block_info[None]
+    place = np.ravel_multi_index(chunk["chunk-location"], chunk["num-chunks"])
+    return namespace(gpu=True).random.default_rng(int(seed << 20 | place)).random(chunk["chunk-shape"])
+
+
 def resident_arrays(case, cuts=None):
     """Random operands, made on the workers. `cuts` gives chunks for each index; None leaves them to Dask.
 
-    Their chunks are CuPy's if that is Dask's `array.backend`.
+    On GPU workers their chunks are CuPy's.
     """
     arrays = []
     for seed, term in enumerate(case.terms):
         chunks = "auto" if cuts is None else [math.ceil(case.extents[i] / cuts.get(i, 1)) for i in term]
-        arrays.append(da.random.default_rng(seed).random(case.shape(term), chunks=chunks))
+        if on_gpus():
+            outline = da.empty(case.shape(term), chunks=chunks)
+            arrays.append(
+                da.map_blocks(_random_on_gpu, seed, chunks=outline.chunks, meta=moved(outline._meta, gpu=True))
+            )
+        else:
+            arrays.append(da.random.default_rng(seed).random(case.shape(term), chunks=chunks))
     arrays = dask.persist(*arrays)
     distributed.wait(arrays)
     return arrays

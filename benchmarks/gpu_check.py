@@ -1,46 +1,179 @@
-"""Runs every GPU test, then the GPU benchmarks, and writes one report. It fails without a GPU, or if a part fails."""
+"""Checks daskmap on a GPU in one short run, as stages with the most valuable first.
+
+Each stage has a time limit, and adds its output to the report as it ends. One that fails stops nothing. This file
+needs only the standard library, so it also runs from a bare checkout on a host that is offline.
+"""
 
 import argparse
+import contextlib
+import os
+import shutil
+import signal
 import subprocess
 import sys
+import tempfile
+import time
+from dataclasses import dataclass
 from pathlib import Path
 
-from daskmap.runtime import hardware
+ROOT = Path(__file__).resolve().parents[1]
+SITE = ROOT / ".venv-wheels"
+"""Where wheels are installed. It stays, so that a later run can add to it."""
+PROCESSES = max((os.cpu_count() or 1) // 2, 1)
+PYTEST = ("-m", "pytest", "-q", "-rs", "--tb=short", "-p", "no:cacheprovider")
+KERNEL_TESTS = ("primitives", "equations", "fusion", "kernels", "gemm_batch", "stencil_kernels", "ttm", "ufuncs")
+REHEARSAL_SLOWDOWN = 20
 
-ROOT = Path(__file__).parents[1]
-PYTEST = ["-m", "pytest", "-q", "-rs", "--tb=short"]
-ON_WORKERS = ["tests/test_einsum.py", "tests/test_tensor.py", "tests/test_examples.py", "-k", "2x2 and cluster or mp2"]
-PARTS = {
-    "Host": ["-m", "daskmap", "doctor"],
-    "GPU tests": [*PYTEST, "-m", "gpu"],
-    "Expressions on four GPU workers": [*PYTEST, *ON_WORKERS],
-    "Beside dask.array on CuPy, and bare cuBLAS": ["benchmarks/versus_dask_array.py", "--gpu", "--no-sweep"],
-    "Generated kernels beside cupy.fuse and cuBLAS": ["benchmarks/gpu_primitives.py"],
-    "Batched GEMM beside a CuPy loop and grouped cuBLAS; fitting its selector": ["benchmarks/gpu_gemm_batch.py"],
-    "Stencils by degree, beside the model": ["benchmarks/gpu_stencils.py"],
-    "The three sparse kernels; training their tree": ["benchmarks/gpu_ttm.py"],
-    "cuTENSOR beside cuBLAS": ["benchmarks/gpu_kernels.py"],
+
+def pytest(*files, options):
+    return (*PYTEST, *(f"tests/test_{name}.py" for name in files), *options)
+
+
+@dataclass(frozen=True)
+class Stage:
+    title: str
+    seconds: int
+    commands: tuple[tuple[str, ...], ...]
+    """Arguments for Python. They run side by side, so a stage that times anything has one."""
+    model: str | None = None
+    """The file in the package that it fits."""
+    needs: str | None = None
+    """A module without which it is skipped."""
+
+
+STAGES = {
+    "demo": Stage("The demo on two Dask-CUDA workers", 40, (("examples/mp2.py", "--devices-per-node", "1"),)),
+    "tests": Stage(
+        "The GPU tests",
+        110,
+        (
+            pytest("gpu_workers", options=("-k", "not ucx")),
+            pytest("gpu_launch", options=()),
+            pytest("einsum", "tensor", options=("-k", "2x2 and cluster")),
+            pytest("gpu", "gpu_loops", *KERNEL_TESTS, options=("-m", "gpu", "-n", str(PROCESSES))),
+        ),
+    ),
+    "cases": Stage(
+        "Six contractions beside dask.array on CuPy, and bare cuBLAS",
+        110,
+        (("benchmarks/versus_dask_array.py", "--gpu", "--no-sweep", "--repeats", "2"),),
+    ),
+    "tiles": Stage("Chains, reductions, transposes, transfers and products", 35, (("benchmarks/gpu_tiles.py",),)),
+    "batches": Stage(
+        "Batches: fitting the selector, then beside grouped cuBLAS",
+        40,
+        (("benchmarks/gpu_gemm_batch.py",),),
+        model="daskmap/kernels/gemm_batch/selector.json",
+    ),
+    "sparse": Stage(
+        "Sparse products: training the tree, then beside cuSPARSE",
+        50,
+        (("benchmarks/gpu_ttm.py",),),
+        model="daskmap/kernels/sparse/trees/gpu.json",
+    ),
+    "stencils": Stage("Stencils by degree, beside the model", 30, (("benchmarks/gpu_stencils.py",),)),
+    "primitives": Stage("Primitives beside cupy.fuse and cuBLAS", 15, (("benchmarks/gpu_primitives.py",),)),
+    "cutensor": Stage("cuTENSOR beside cuBLAS", 10, (("benchmarks/gpu_kernels.py",),), needs="cutensor"),
+    "ucx": Stage(
+        "Workers that speak UCX",
+        40,
+        (pytest("gpu_workers", options=("-k", "ucx and not calibrated")),),
+        needs="distributed_ucxx",
+    ),
 }
-ADVICE_ONLY = "Host"
+
+
+def python(*arguments):
+    return subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
+
+
+def use_checkout(wheels):
+    """Lets this run's processes import the checkout, and all wheels that were ever given to it."""
+    if wheels:
+        options = ("--quiet", "--no-index", "--no-deps", "--no-compile", "--upgrade", "--target", SITE)
+        if (installed := python("-m", "pip", "install", *options, *sorted(wheels.resolve().glob("*.whl")))).returncode:
+            sys.exit(f"The wheels in {wheels} could not be installed:\n{installed.stderr}")
+        # Python reads no .pth files in a folder on PYTHONPATH, and RAPIDS has one.
+        (SITE / "sitecustomize.py").write_text("import os, site\nsite.addsitedir(os.path.dirname(__file__))\n")
+        python("-m", "compileall", "-qq", "-j0", "-x", "/tests/", SITE, "daskmap")
+    folders = [os.environ.get("PYTHONPATH"), ROOT, SITE if SITE.exists() else None]
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, folders)))
+    os.environ["PYTHONUNBUFFERED"] = "1"
+
+
+def run(commands, seconds):
+    """The verdict and the output. All that the commands started ends with them."""
+    deadline, verdict = time.monotonic() + seconds, "passed"
+    with contextlib.ExitStack() as stack:
+        logs = [stack.enter_context(tempfile.TemporaryFile("w+", errors="replace")) for _ in commands]
+        processes = []
+        for command, log in zip(commands, logs, strict=True):
+            options = {
+                "cwd": ROOT,
+                "stdin": subprocess.DEVNULL,
+                "stdout": log,
+                "stderr": log,
+                "start_new_session": True,
+            }
+            processes.append(subprocess.Popen([sys.executable, *command], **options))
+            stack.callback(end_group, processes[-1])
+        for process in processes:
+            try:
+                verdict = "FAILED" if process.wait(max(deadline - time.monotonic(), 0)) else verdict
+            except subprocess.TimeoutExpired:
+                verdict = "OUT OF TIME" if verdict == "passed" else verdict
+        for log in logs:
+            log.seek(0)
+        return verdict, "\n".join(log.read() for log in logs)
+
+
+def end_group(process):
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def run_stage(stage, folder, is_rehearsal):
+    if stage.needs and python("-c", f"import importlib.util as u; exit(not u.find_spec({stage.needs!r}))").returncode:
+        return "skipped", f"{stage.needs} is not installed.\n"
+    commands = [
+        (*each, "--small") if is_rehearsal and each[0].startswith("benchmarks") else each for each in stage.commands
+    ]
+    began = time.time()
+    outcome = run(commands, stage.seconds * (REHEARSAL_SLOWDOWN if is_rehearsal else 1))
+    if stage.model and (model := ROOT / stage.model).exists() and model.stat().st_mtime >= began:
+        shutil.copy(model, folder)
+    return outcome
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("report", nargs="?", type=Path, default=ROOT / "gpu-report.md")
-    path = parser.parse_args().report
-    if not hardware.gpu_count():
-        sys.exit("There is no GPU that CuPy can use, so nothing was checked. `daskmap doctor` says more.")
+    parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"all by default: {', '.join(STAGES)}")
+    parser.add_argument("--out", type=Path, default=ROOT / "gpu-check", help="for the report and the fitted models")
+    parser.add_argument("--wheels", type=Path, help="a folder of wheels for the packages that this Python lacks")
+    parser.add_argument("--small", action="store_true", help="a rehearsal: tiny sizes and long limits; fits nothing")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.stages if name not in STAGES]:
+        parser.error(f"there is no stage {unknown[0]!r}; the stages are {', '.join(STAGES)}")
+    use_checkout(arguments.wheels)
+    if (found := python("-c", "from daskmap.kernels.arrays import gpu_count; exit(not gpu_count())")).returncode:
+        sys.exit(
+            f"{found.stderr}There is no GPU that CuPy can use, so nothing was checked. `daskmap doctor` says more."
+        )
+
+    arguments.out.mkdir(parents=True, exist_ok=True)
     failed = []
-    with path.open("w", buffering=1) as report:
+    with (arguments.out / "report.md").open("w", buffering=1) as report:
         print("# GPU check", file=report)
-        for title, arguments in PARTS.items():
-            print(f"{title} ...", flush=True)
-            command = [sys.executable, *arguments]
-            done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-            failed += [title] * bool(done.returncode and title != ADVICE_ONLY)
-            print(f"\n## {title}{': FAILED' * (title in failed)}\n\n```\n{done.stdout.decode()}```", file=report)
-    print(f"Wrote {path}.")
-    sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
+        for name in arguments.stages or STAGES:
+            began = time.monotonic()
+            verdict, output = run_stage(STAGES[name], arguments.out, arguments.small)
+            summary = f"{verdict}, {time.monotonic() - began:.0f} s"
+            print(f"\n## {STAGES[name].title}: {summary}\n\n```\n{output}```", file=report)
+            print(f"{name}: {summary}", flush=True)
+            failed += [name] * (verdict not in ("passed", "skipped"))
+    print(f"Wrote {report.name}.")
+    sys.exit(f"Did not pass: {', '.join(failed)}" if failed else 0)
 
 
 if __name__ == "__main__":

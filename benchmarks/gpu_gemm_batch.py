@@ -1,23 +1,24 @@
 """Batched GEMM beside a CuPy loop and cuBLAS's grouped GEMM, and what each engine adds. Needs a GPU.
 
-It then times both heuristics on random batches, fits the selector to them, and rewrites `selector.json`.
+First it times the policies on random batches, fits the selector to them, and rewrites `selector.json`.
 """
 
 import ctypes
+import itertools
 from functools import partial
 
 import cupy
 import numpy as np
 from batches import SMALL_BATCHES, groups_of, inception_sizes, operands, random_sizes
 from cuda import pathfinder
-from gpu_start import gpu_name
+from gpu_start import gpu_name, is_small_run
 from gpu_timing import seconds
 from printing import geometric_mean, print_row
-from train_selector import fit_selector, launch
+from train_selector import fit_selector, launch, write
 
-import daskmap as dm
-from daskmap.kernels.contraction import cuda as cublas
-from daskmap.kernels.gemm_batch import batching, stacks
+from daskmap.kernels import cublas
+from daskmap.kernels.gemm_batch import stacks
+from daskmap.kernels.gemm_batch.selection import POLICIES, Choices
 from daskmap.prepared import GemmBatch
 
 CASES = SMALL_BATCHES | {
@@ -26,6 +27,8 @@ CASES = SMALL_BATCHES | {
     "256 of 128–512": random_sizes(256, 128, 512),
     "Inception": inception_sizes(),
 }
+LOOPED = 256
+"""The CuPy loop is timed on so many products, and scaled up to the whole batch."""
 
 
 def grouped_call(sizes, a, b, c):
@@ -48,46 +51,53 @@ def grouped_call(sizes, a, b, c):
 
 def race(name, sizes, dtype):
     a, b, c = operands(sizes, dtype, gpu=True)
-    triples = list(zip(a, b, c, strict=True))
+    triples = list(itertools.islice(zip(a, b, c, strict=True), LOOPED))
     contenders = [
         lambda: [cupy.matmul(x, y, out=z) for x, y, z in triples],
         grouped_call(sizes, a, b, c),
         partial(GemmBatch(a, b), a, b, out=c),
-        launch(a, b, c, threads=256, shape=0, heuristic=batching.singly),
-        launch(a, b, c, heuristic=batching.singly),
-        launch(a, b, c),
+        launch(a, b, c, Choices(threads=256, shape=0)),
+        launch(a, b, c, POLICIES["singly"]),
+        launch(a, b, c, None),
     ]
-    expected = dm.Ragged.pack([x @ y for x, y in zip(*dm.compute(a, b), strict=True)]).data
-    for contender in contenders:
+    contenders[1]()
+    expected = c.data.copy()
+    for contender in contenders[2:]:
         c.data.fill(0)
         contender()
-        np.testing.assert_allclose(c.data.get(), expected, atol=1e-3)
-    loop, grouped, ours, plain, tiled, batched = map(seconds, contenders)
+        assert float(abs(c.data - expected).max()) < 1e-3
+    grouped, ours, plain, tiled, selected = map(seconds, contenders[1:])
+    loop = seconds(contenders[0]) * len(sizes) / len(triples)
     rate = 2 * sizes.prod(axis=1).sum() / ours / 1e12
-    print_row(name, dtype, f"{ours * 1e6:.0f}", rate, loop / ours, grouped / ours, plain / tiled, tiled / batched)
+    print_row(name, dtype, f"{ours * 1e6:.0f}", rate, loop / ours, grouped / ours, plain / tiled, tiled / selected)
     return min(loop, grouped) / ours
 
 
-def race_stacks():
+def race_stacks(cases):
     print_row("stacks", "dtype", "daskmap, µs", "cuBLAS's strided batch, ratio", heading=True)
     for dtype in ("float32", "float64"):
-        for count, side in [(100_000, 3), (100_000, 8), (20_000, 16), (8192, 32)]:
+        for count, side in cases:
             a, b, c = cupy.random.default_rng(0).random((3, count, side, side), dtype)
             ours, theirs = (seconds(partial(matmul, a, b, c)) for matmul in (stacks.matmul, cublas.matmul))
             print_row(f"{count:,} of {side}³", dtype, f"{ours * 1e6:.0f}", theirs / ours)
 
 
 def main():
+    is_small = is_small_run(__doc__)
     print(name := gpu_name(), end="\n\n")
-    peers = "CuPy loop, ratio", "grouped cuBLAS, ratio", "gain from tiling", "gain from batching"
+    if is_small:
+        fit_selector(name, budget=0, elements=1 << 12)
+    else:
+        write(fit_selector(name, budget=18, elements=1 << 28))
+    print()
+    peers = "CuPy loop, ratio", "grouped cuBLAS, ratio", "gain from tiling", "gain from the selector"
     print_row("products", "dtype", "daskmap, µs", "TFLOP/s", *peers, heading=True)
+    cases = {"4 of 8–32": random_sizes(4, 8, 32)} if is_small else CASES
     for dtype in ("float32", "float64"):
-        ratios = [race(case, sizes, dtype) for case, sizes in CASES.items()]
+        ratios = [race(case, sizes, dtype) for case, sizes in cases.items()]
         print_row("mean, over the faster peer", dtype, "", "", "", geometric_mean(ratios), "", "")
     print()
-    race_stacks()
-    print()
-    fit_selector(name)
+    race_stacks([(4, 3)] if is_small else [(100_000, 3), (100_000, 8), (20_000, 16), (8192, 32)])
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ import timeit
 from unittest import mock
 
 import cupy
+from gpu_start import is_small_run
 from printing import print_row
 
 from daskmap.kernels.arrays import finish_work
@@ -41,11 +42,12 @@ def milliseconds(run, by_cutensor):
 
 
 def main():
+    is_small = is_small_run(__doc__)
     if not cutensor.is_installed():
         return print("cuTENSOR is not installed.")
     print_row("float64", "extent", "cuBLAS ms", "cuTENSOR ms", "daskmap takes", heading=True)
     for subscripts, extent in EXTENTS.items():
-        run = contraction(subscripts, extent)
+        run = contraction(subscripts, 4 if is_small else extent)
         with mock.patch.object(cutensor, "product", wraps=cutensor.product) as product:
             run()
         times = (milliseconds(run, by_cutensor) for by_cutensor in (False, True))

@@ -1,10 +1,12 @@
 """Generated CUDA kernels beside `cupy.fuse`, plain CuPy and cuBLAS. Needs a GPU."""
 
+from functools import partial
+
 import cupy
 import numpy as np
 from fused_equations import EXAMPLES, chain
 from gpu_start import gpu_name, is_small_run
-from gpu_timing import kernel_seconds
+from gpu_timing import seconds
 from printing import print_row
 
 from daskmap import tpp
@@ -40,7 +42,7 @@ def race(name, kernel, arrays, *peers):
     for peer in peers:
         expected = peer(*arrays).get()  # Long float32 sums differ by their order, in proportion to the largest.
         np.testing.assert_allclose(kernel(*arrays).get(), expected, rtol=0, atol=1e-3 * np.abs(expected).max())
-    ours, *theirs = (kernel_seconds(f, arrays, repeats=20, warmups=3) for f in (kernel, *peers))
+    ours, *theirs = (seconds(partial(f, *arrays)) for f in (kernel, *peers))
     print_row(name, f"{ours * 1e3:.3f}", *(float(each / ours) for each in theirs))
 
 

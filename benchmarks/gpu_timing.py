@@ -3,12 +3,11 @@
 import time
 
 import cupy
-from cupyx.profiler import benchmark
 
 LEAST_SECONDS = 0.005
 
 
-def seconds(function):
+def seconds(function, least=LEAST_SECONDS, repeats=3):
     """Of one call among many in a row, on the host's clock, so that the slower of the host and the GPU counts."""
 
     def timed(count):
@@ -20,10 +19,5 @@ def seconds(function):
         return (time.perf_counter() - start) / count
 
     function()
-    count = int(LEAST_SECONDS / timed(1)) + 1
-    return min(timed(count) for _ in range(3))
-
-
-def kernel_seconds(function, arguments=(), *, repeats, warmups):
-    """The shortest of the repeats, on the GPU's own clock."""
-    return benchmark(function, arguments, n_repeat=repeats, n_warmup=warmups).gpu_times.min()
+    count = int(least / timed(1)) + 1
+    return min(timed(count) for _ in range(repeats))

@@ -1,7 +1,6 @@
-"""Times both heuristics of batched GEMM on random batches on a GPU, and fits the selector that picks between them."""
+"""Times each policy of batched GEMM on random batches on a GPU, and fits the selector that picks among them."""
 
-import dataclasses
-from functools import partial
+import time
 
 import cupy
 import msgspec
@@ -11,37 +10,54 @@ from gpu_timing import seconds
 from printing import geometric_mean, print_row
 
 import daskmap as dm
-from daskmap.kernels.gemm_batch import batching, cuda
+from daskmap.kernels.gemm_batch import cuda, selection
 from daskmap.kernels.gemm_batch.arguments import Scaling
+from daskmap.kernels.gemm_batch.selection import POLICIES, Selector
 from daskmap.kernels.gemm_batch.shapes import Pairs
 
-FITTED_BATCHES = 120
+MOST_BATCHES, FEWEST_BATCHES = 400, 3
+MOST_TERMS = 2e10
+"""Multiplications in a batch."""
 
 
-def launch(a, b, c, **choices):
+def launch(a, b, c, choices):
     a, b = a._packed, b._packed
-    kernel = cuda.Kernel(Pairs(a.shapes, b.shapes), np.arange(len(c)), c.dtype, cuda.Choices(**choices))
-    return partial(kernel, a.located(c.dtype), b.located(c.dtype), Scaling(), c.data)
+    kernel = cuda.Kernel(Pairs(a.shapes, b.shapes), np.arange(len(c)), c.dtype, choices)
+    bound = kernel.bound(a.located(c.dtype), b.located(c.dtype), Scaling(), c.data)
+    return lambda alive=kernel: bound()
 
 
-def fit_selector(name):
+def random_batch(rng, memory):
+    most = np.minimum(2 ** rng.uniform(3, 9.5) * 2 ** rng.uniform(-1, 1, 3), np.sqrt(memory.shape[1]) / 2)
+    fitting = memory.shape[1] / (np.sort(most)[1:] + 2).prod()
+    count = min(2 ** rng.uniform(4, 14.5), fitting, MOST_TERMS / most.prod())
+    sizes = rng.integers(most * rng.random() + 1, most + 1, (max(int(count), 1), 3), endpoint=True)
+    shapes = shapes_of(sizes)
+    return sizes, [dm.Ragged(row[: each.prod(axis=1).sum()], each) for row, each in zip(memory, shapes, strict=True)]
+
+
+def fit_selector(name, budget, elements):
+    """On as many batches as take `budget` seconds, of at most so many elements an operand. A third are held out."""
     rng, features, times = np.random.default_rng(0), [], []
-    memory = cupy.ones((3, 1 << 28), np.float32)
-    for _ in range(FITTED_BATCHES):
-        most = 2 ** rng.uniform(3, [7, 7, 9])
-        count = min(int(2 ** rng.uniform(8, 15)), int(memory.shape[1] / (most.prod() / most.min())))
-        sizes = rng.integers(most * rng.random() + 1, most + 1, (count, 3), endpoint=True)
-        shapes = shapes_of(sizes)
-        given = [dm.Ragged(row[: each.prod(axis=1).sum()], each) for row, each in zip(memory, shapes, strict=True)]
-        times.append([seconds(launch(*given, heuristic=h)) for h in (batching.by_threshold, batching.in_pairs)])
-        features.append(batching.Selector.features(*sizes.T))
+    memory = cupy.random.default_rng(0).random((3, elements), np.float32)
+    deadline = time.monotonic() + budget
+    while len(times) < FEWEST_BATCHES or (len(times) < MOST_BATCHES and time.monotonic() < deadline):
+        sizes, batch = random_batch(rng, memory)
+        times.append([seconds(launch(*batch, policy), least=3e-4) for policy in POLICIES.values()])
+        features.append(Selector.features(*sizes.T))
     features, times = np.array(features), np.array(times)
-    weights = np.linalg.lstsq(features[::2], np.log(times[::2, 0] / times[::2, 1]))[0]
-    held_out = times[1::2] / times[1::2].min(axis=1, keepdims=True)
-    chosen = np.where(features[1::2] @ weights > 0, held_out[:, 1], held_out[:, 0])
-    print_row("time over the better heuristic's, on held-out batches", "threshold", "binary", "selected", heading=True)
-    print_row("mean", *(f"{geometric_mean(each):.3f}" for each in (*held_out.T, chosen)))
-    fitted = dataclasses.replace(batching.selector(), fitted_on=name, weights=weights.round(4).tolist())
-    batching.SELECTOR.write_bytes(msgspec.json.encode(fitted) + b"\n")
-    batching.selector.cache_clear()
-    print(f"\nWrote {batching.SELECTOR}: {fitted}")
+    logarithms, is_held_out = np.log(times), np.arange(len(times)) % 3 == 0
+    weights = np.linalg.lstsq(features[~is_held_out], (logarithms - logarithms.mean(1, keepdims=True))[~is_held_out])[0]
+
+    slowdowns = (times / times.min(axis=1, keepdims=True))[is_held_out]
+    chosen = slowdowns[np.arange(len(slowdowns)), (features[is_held_out] @ weights).argmin(axis=1)]
+    print_row(f"{len(slowdowns)} held-out batches, of {len(times)}", *POLICIES, "selected", heading=True)
+    print_row("time over the fastest's, mean", *(f"{geometric_mean(each):.3f}" for each in (*slowdowns.T, chosen)))
+    print_row("worst", *(each.max() for each in (*slowdowns.T, chosen)))
+    return Selector(selection.selector().version, name, dict(zip(POLICIES, weights.T.round(6).tolist(), strict=True)))
+
+
+def write(selector):
+    selection.SELECTOR.write_bytes(msgspec.json.encode(selector) + b"\n")
+    selection.selector.cache_clear()
+    print(f"\nWrote {selection.SELECTOR.name}")

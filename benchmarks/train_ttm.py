@@ -4,6 +4,9 @@ It writes the tree into the package. A third of the tensors are held out, to mea
 """
 
 import argparse
+import itertools
+import math
+import time
 from functools import partial
 
 import msgspec
@@ -14,9 +17,10 @@ from sparse_tensors import SPREADS, as_array, random_entries
 from threadpoolctl import threadpool_limits
 from timing import best_seconds
 
-from daskmap.kernels.arrays import finish_work, moved
+from daskmap.kernels.arrays import finish_work
 from daskmap.kernels.sparse import choice
 from daskmap.kernels.sparse.choice import Features, Method, Split, Tree
+from daskmap.kernels.transfer import moved
 from daskmap.prepared import Ttm
 
 RANKS = (1, 4, 8, 10, 16, 32, 64, 128)
@@ -31,7 +35,7 @@ def timed(products, u, gpu):
         product(u)
         finish_work(gpu)
 
-    return best_seconds(*(partial(run, each) for each in products), rounds=3, least=0.003)
+    return best_seconds(*(partial(run, each) for each in products), rounds=3, least=0.001 if gpu else 0.003)
 
 
 def samples(rng, most, gpu):
@@ -55,9 +59,11 @@ def as_data(fitted, node=0):
     return at_most if at_most == above else Split(Features._fields[fitted.feature[node]], threshold, at_most, above)
 
 
-def train(name, tensors, most, gpu):
-    rng = np.random.default_rng(0)
-    rows = [(n % 3 == 0, *each) for n in range(tensors) for each in samples(rng, most, gpu)]
+def train(name, tensors, most, gpu, budget=math.inf):
+    """On so many tensors of at most `most` nonzeros, or on as many as take `budget` seconds."""
+    rng, deadline = np.random.default_rng(0), time.monotonic() + budget
+    numbers = itertools.takewhile(lambda _: time.monotonic() < deadline, range(tensors))
+    rows = [(n % 3 == 0, *each) for n in numbers for each in samples(rng, most, gpu)]
     is_held_out, features, times = map(np.array, zip(*rows, strict=True))
     slowdowns = times / times.min(axis=1, keepdims=True)
     # What a wrong choice costs, and not just which is right. Past twice the best, it is simply wrong.
@@ -76,7 +82,8 @@ def train(name, tensors, most, gpu):
 
 def write(tree, gpu):
     choice.path_for(gpu).write_bytes(msgspec.json.format(msgspec.json.encode(tree), indent=1) + b"\n")
-    print(f"\nWrote {choice.path_for(gpu)}")
+    choice._tree.cache_clear()
+    print(f"\nWrote {choice.path_for(gpu).name}")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import argparse
 import itertools
 import time
 import warnings
+from dataclasses import replace
 
 import dask
 from cluster_timing import on_gpus
@@ -101,30 +102,34 @@ def main():
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--no-sweep", action="store_true", help="leave out dask.array's tuned chunks")
     parser.add_argument("--gpu", action="store_true", help="on Dask-CUDA workers; the cases need 40 GB of GPU memory")
+    parser.add_argument("--small", action="store_true", help="tiny sizes, to see that it runs")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     print_host()
     peers = "dask.array, automatic", "ratio", "dask.array, tuned", "ratio", "tuned as"
     print_row("case", "daskmap", "first call", "from Dask's chunks", *peers, heading=True)
-    ratios, notes = [], []
+    ratios = []
     cases, cluster = CASES, {"devices_per_node": 2, "threads_per_worker": 1}
     if arguments.gpu:
         cases, cluster = GPU_CASES, {"protocol": "ucx" if is_installed("distributed_ucxx") else "tcp"}
-        dask.config.set({"array.backend": "cupy"})
-        notes.append("Targets: 1.5× dask.array as a geometric mean, and 90% of the raw rate.")
+        dask.config.set({"benchmark-on-gpus": True})
+    if arguments.small:
+        cases = [replace(each, extents=dict.fromkeys(each.extents, 6)) for each in cases]
     with dm.local_cluster(**cluster) as client:
         for each in named(cases, arguments.cases):
             measured = measure(client, each, arguments.repeats, tune=not arguments.no_sweep)
             ours, first, own_chunks, auto, (tuned, *how) = measured
-            print_row(each.name, ours, first, own_chunks, auto, auto / ours, tuned, tuned / ours, ", ".join(how))
+            times = (f"{seconds:.3f}" for seconds in (ours, first, own_chunks, auto))
+            print_row(each.name, *times, auto / ours, f"{tuned:.3f}", tuned / ours, ", ".join(how))
             ratios.append((auto / ours, tuned / ours))
             if each.name == "matmul":
                 raw = raw_gemm_seconds(client, size := each.extents["i"])
                 rate = 2 * size**3 / raw / 1e9
-                notes.append(f"The workers' raw GEMM rate is {rate:.0f} GFLOP/s; matmul reaches {raw / ours:.0%}.")
+                print_row(
+                    f"bare GEMM, {rate:.0f} GFLOP/s", f"{raw:.3f}", f"daskmap reaches {raw / ours:.0%}", *[""] * 6
+                )
     auto, tuned = map(geometric_mean, zip(*ratios, strict=True))
     print_row("geometric mean", "", "", "", "", auto, "", tuned, "")
-    print("", *notes, sep="\n")
 
 
 if __name__ == "__main__":

@@ -36,12 +36,13 @@ def mp2_energy(eri, coefficients, energies, occupied):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--protocol", choices=["tcp", "ucx"], default="tcp", help="of the local cluster")
-    protocol, address = parser.parse_args().protocol, dask.config.get("scheduler-address", None)
+    parser.add_argument("--devices-per-node", type=int, default=2, help="of the local cluster")
+    options, address = vars(parser.parse_args()), dask.config.get("scheduler-address", None)
     water = np.load(Path(__file__).with_name("water.npz"))
     eri = integrals(water["eri"], len(water["mo_energy"]))
     energy = mp2_energy(eri, water["mo_coeff"], water["mo_energy"], int(water["nocc"]))
 
-    with Client(address) if address else dm.local_cluster(nodes=2, devices_per_node=2, protocol=protocol) as client:
+    with Client(address) if address else dm.local_cluster(nodes=2, **options) as client:
         print(f"Running over {client.scheduler.address}\n")
         # A molecule this small would otherwise stay on one device.
         plan = dm.plan(energy, into="client", spread=True)
