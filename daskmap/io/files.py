@@ -30,7 +30,7 @@ class FileSource(Source):
         return self.path, self.shape, self.dtype
 
     @property
-    def storage(self) -> Storage:
+    def storage(self) -> Storage | None:
         return Storage(self.chunks, Storage.chunked(self._block, self.dtype).workspace)
 
     @property

@@ -9,9 +9,10 @@ from typing import Any
 
 from daskmap.errors import FormatError
 from daskmap.io.files import FileSource, Reader
+from daskmap.io.hdf5_files import files_open_for_writing, is_at, is_marked_while_open, load_filters, open_file
 from daskmap.io.sources import PrivateSource
 from daskmap.kernels.checks import numeric_dtype
-from daskmap.program.values import Source
+from daskmap.program.values import Origin, Source, Storage
 
 
 class _OpenDataset:
@@ -37,49 +38,75 @@ class Hdf5Source(FileSource):
         return f"{self.dataset} in {self.path}"
 
     def check(self) -> None:
-        self._flush()
-        super().check()
+        is_flushed = self._flush()
+        with self._open_dataset(is_flushed):
+            pass
 
     def stamp(self) -> Hashable:
         self._flush()
         return super().stamp()
 
-    def _flush(self) -> None:
-        """After it, the workers read at the path what the user's handle reads."""
-        if dataset := self.handle.dataset:
-            if not _is_at(dataset.file, self.path):
-                raise FormatError(f"{self.path} is no longer the file that h5py has open. Open it again.")
-            if dataset.file.mode != "r":
-                dataset.file.flush()
+    def _flush(self) -> bool:
+        """Put this process's writes on disk, where the workers read. Return whether it has the file open to write."""
+        if (dataset := self.handle.dataset) and not is_at(dataset.file, self.path):
+            raise FormatError(f"{self.path} is no longer the file that h5py has open. Open it again.")
+        writers = [file for file in files_open_for_writing() if is_at(file, self.path)]
+        for file in writers:
+            file.flush()
+        return bool(writers)
 
     @contextlib.contextmanager
     def _reader(self) -> Iterator[Reader]:
-        import h5py
+        # Before the run, `check` has flushed the file, or found that nobody else is in the middle of writing it.
+        with self._open_dataset(is_flushed=True) as dataset, load_filters(dataset):
+            yield dataset.__getitem__
 
+    @contextlib.contextmanager
+    def _open_dataset(self, is_flushed: bool) -> Iterator[Any]:
         if self.handle.dataset:
-            yield self._unchanged(self.handle.dataset).__getitem__
-            return
-        try:
-            file = h5py.File(self.path, rdcc_nbytes=0)
-        except BlockingIOError:  # The client has it open for writing, and has flushed it.
-            file = h5py.File(self.path, rdcc_nbytes=0, locking=False)
-        with file:
-            yield self._unchanged(file[self.dataset]).__getitem__
+            yield self._unchanged(self.handle.dataset)
+        else:
+            with open_file(self.path, is_flushed) as file:
+                yield self._unchanged(file[self.dataset])
 
 
-def _is_at(file: Any, path: str) -> bool:
-    """The file may have been replaced, or the working directory changed, since it was opened."""
-    if file.driver != "sec2" or not os.path.exists(path):
-        return False
-    return os.path.samestat(os.fstat(file.id.get_vfd_handle()), os.stat(path))
+@dataclass(frozen=True, eq=False, repr=False)
+class VirtualSource(Hdf5Source):
+    """A virtual dataset. HDF5 opens the files behind it, and may give the fill value for one that is locked.
+
+    So while the client has one of them open for writing, the client reads the dataset and sends it to the workers.
+    """
+
+    file_names: frozenset[str]
+    """The base names of the other files behind it."""
+
+    @property
+    def origin(self) -> Origin:  # type: ignore[override]
+        return Origin.CLIENT if any(map(self._is_blocked_by, files_open_for_writing())) else Origin.WORKERS
+
+    @property
+    def storage(self) -> Storage | None:
+        return super().storage if self.origin is Origin.WORKERS else None
+
+    def _is_blocked_by(self, file: Any) -> bool:
+        if os.path.basename(file.filename) in self.file_names:
+            return True
+        return is_at(file, self.path) and is_marked_while_open(file)
 
 
 def hdf5_source(dataset: Any, name: str | None) -> Source:
     if not dataset or dataset.shape is None:
         raise ValueError(f"{name or 'the HDF5 dataset'} is in a file that is closed, or has no shape")
     dtype = numeric_dtype(dataset.dtype, name or "the HDF5 dataset")
-    path, chunks = os.path.abspath(dataset.file.filename), dataset.chunks or (1,) * dataset.ndim
-    if not _is_at(dataset.file, path) or dataset.name is None or not math.prod(dataset.shape):
+    path = os.path.abspath(dataset.file.filename)
+    if not is_at(dataset.file, path) or dataset.name is None or not math.prod(dataset.shape):
         return PrivateSource(dataset.shape, dtype, name, dataset)
     label = name or dataset.name.rpartition("/")[2]
-    return Hdf5Source(dataset.shape, dtype, label, path, chunks, dataset.name, _OpenDataset(dataset))
+    chunks = dataset.chunks or (1,) * dataset.ndim
+    handle = _OpenDataset(dataset)
+    if dataset.is_virtual:
+        properties = dataset.id.get_create_plist()
+        paths = map(properties.get_virtual_filename, range(properties.get_virtual_count()))
+        file_names = frozenset(map(os.path.basename, paths))
+        return VirtualSource(dataset.shape, dtype, label, path, chunks, dataset.name, handle, file_names)
+    return Hdf5Source(dataset.shape, dtype, label, path, chunks, dataset.name, handle)
