@@ -2,7 +2,7 @@
 
 import operator
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from daskmap.io.functions import FunctionSource
 from daskmap.io.generated import Constant, Uniform
 from daskmap.io.opening import source_at
 from daskmap.io.sparse import Frozen
+from daskmap.io.urls import check_no_storage_options, redact
 from daskmap.kernels.checks import numeric_dtype
 from daskmap.ops.apply import apply as apply_op
 from daskmap.ops.sparse.entries import Sparse
@@ -45,18 +46,27 @@ def asarray(x: TensorLike, *, name: str | None = None) -> Tensor:
     return x if isinstance(x, Tensor) else tensor_of(operand_of(x, name))
 
 
-def load(path: Location, *, shape: Sequence[int] | None = None, base: int | Sequence[int] | None = None) -> Tensor:
+def load(
+    path: Location,
+    *,
+    shape: Sequence[int] | None = None,
+    base: int | Sequence[int] | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Tensor:
     """A lazy Tensor over a .npy file or a Zarr array, of which each worker reads its own boxes.
+
+    A Zarr array may be at a URL such as "s3://bucket/x.zarr". `storage_options` then go to its fsspec file system.
 
     Or a sparse one from a .tns, .ttx or .mtx file, perhaps gzipped, which is read now. `shape` then gives its extents,
     and `base` says whether its coordinates count from 0 or from 1, on all axes or on each.
     """
     if sparse_files.is_sparse_file(name := os.path.expanduser(os.fsdecode(path))):
+        check_no_storage_options(name, storage_options)
         contents = sparse_files.read(name, None if shape is None else _shape(shape), base)
         return tensor_of(Sparse.of(Frozen(contents, os.path.basename(name)), ()))
     if shape is not None or base is not None:
-        raise ValueError(f"shape= and base= are for .tns, .ttx and .mtx files, and {name} is none of those")
-    return Tensor(View.of(source_at(path)))
+        raise ValueError(f"shape= and base= are for .tns, .ttx and .mtx files, and {redact(name)} is none of those")
+    return Tensor(View.of(source_at(path, storage_options)))
 
 
 def symbol(shape: int | Sequence[int], dtype: DTypeLike = "float64", *, name: str | None = None) -> Tensor:

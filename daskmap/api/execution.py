@@ -1,23 +1,24 @@
 """Runs expressions. The public functions wrap these, which speak of Views and not of Tensors."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from daskmap.api.options import Options, Setting, setting_for
 from daskmap.api.placement import suited_to
 from daskmap.api.planning import Job, Solution, solve
 from daskmap.api.room import check_room
-from daskmap.io.drafts import Draft
+from daskmap.io.destinations import Destination
+from daskmap.io.drafts import Draft, check_storable
 from daskmap.io.tiles import Persisted
 from daskmap.kernels.arrays import arranged, on_gpu
 from daskmap.program.op import store_op
 from daskmap.program.program import Program
 from daskmap.program.values import Source, View, result, sources_of
 from daskmap.runtime.backend import Outcome, Work, client_for
+from daskmap.runtime.storage import stop_uploads_everywhere
 
 Location = str | os.PathLike[str]
 
@@ -43,7 +44,9 @@ def persist(
 ) -> list[View]:
     values, later = [view.value for view in views], [view.value for view in used_in]
     _runnable(sources_of(values))
-    draft = None if checkpoint is None else Draft(checkpoint, overwrite=True, is_checkpoint=True)
+    draft = None
+    if checkpoint is not None:
+        draft = start_draft(views, Destination.of(checkpoint), options, overwrite=True, is_checkpoint=True)
     setting = setting_for(options, sources_of(values + later), to_client=False)
     built, solution = suited_to(values, later, setting) if later else solve(Job(values), setting)
     persisted: list[View] = execute(views, built.program, solution, setting)[0]
@@ -70,19 +73,36 @@ def to_dask(view: View, options: Options) -> Any:
     return arranged(view.value.to_dask(), view.axes)
 
 
-def to_zarr(view: View, path: Location, overwrite: bool, options: Options) -> None:
+def to_zarr(
+    view: View, path: Location, overwrite: bool, storage_options: Mapping[str, Any] | None, options: Options
+) -> None:
     _runnable(sources_of([view.value]))
-    with Draft(path, overwrite) as draft:
+    with start_draft([view], Destination.of(path, storage_options), options, overwrite) as draft:
         _write(view, draft, "", options)
 
 
-def storing(view: View, path: Path, options: Options) -> tuple[Job, Setting]:
+def start_draft(
+    views: Sequence[View], destination: Destination, options: Options, overwrite: bool, is_checkpoint: bool = False
+) -> Draft:
+    """Check that the views can be written to the destination, and return the draft of their store."""
+    for view in views:
+        check_storable(view.dtype)
+    client = options.get("client") or client_for(sources_of([view.value for view in views]))
+    if client is not None and destination.is_in_memory:
+        raise ValueError(f"{destination} is in the client's memory, where the workers cannot write")
+    return destination.draft(overwrite, partial(stop_uploads_everywhere, client), is_checkpoint)
+
+
+def storing(view: View, destination: Destination, options: Options) -> tuple[Job, Setting]:
+    check_storable(view.dtype)
     stored = result(store_op(view.value.shape, view.dtype), view.value).value
-    return Job([stored]), setting_for(options, sources_of([stored]), to_client=False, beside=path.parent)
+    setting = setting_for(options, sources_of([stored]), to_client=False, beside=destination.directory)
+    request = replace(setting.request, is_output_remote=destination.is_remote)
+    return Job([stored]), replace(setting, request=request)
 
 
 def _write(view: View, draft: Draft, member: str, options: Options) -> None:
-    job, setting = storing(view, draft.path, options)
+    job, setting = storing(view, Destination(draft.location), options)
     built, solution = solve(job, setting)
     execute([], built.program, solution, setting, target=partial(draft.target, axes=view.axes, member=member))
 

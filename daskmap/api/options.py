@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 
 from daskmap.api.arguments import parse_size
 from daskmap.api.machine import Machine, calibrated
+from daskmap.io.urls import is_url
 from daskmap.kernels.precision import PRECISIONS
 from daskmap.mapping.request import STRATEGIES, Request
 from daskmap.program.values import Source
@@ -65,6 +66,8 @@ def setting_for(options: Options, sources: Sequence[Source], to_client: bool, be
     if chosen["progress"] not in (None, True, False):
         raise ValueError(f"progress must be True, False or None, not {chosen['progress']!r}")
     named = dask.config.get("daskmap.scratch", None)
+    if named and is_url(str(named)):
+        raise ValueError("daskmap.scratch must be a directory that all workers share, not a URL")
     scratch = Path(os.path.abspath(os.path.expanduser(named))) if named else beside
     memory = None if chosen["memory"] is None else parse_size(chosen["memory"], "memory")
 

@@ -7,17 +7,20 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Unpack, cast
 
-from daskmap.api.execution import Location, execute, storing
+from daskmap.api.execution import Location, execute, start_draft, storing
 from daskmap.api.machine import Machine
 from daskmap.api.opened import Opened
 from daskmap.api.options import Options, Setting, setting_for
 from daskmap.api.planning import Job, Solution, solve
 from daskmap.api.restoring import restored
 from daskmap.api.tensor import Tensor, TensorLike, view_of
-from daskmap.io.drafts import Draft, destination
-from daskmap.io.opening import source_at
+from daskmap.errors import DoesNotFit
+from daskmap.io.destinations import Destination
+from daskmap.io.opening import written_source_at
 from daskmap.io.sparse import is_sparse
+from daskmap.io.urls import redact
 from daskmap.mapping.schedule import Schedule
+from daskmap.program.program import Program
 from daskmap.program.values import View, sources_of
 from daskmap.report import text
 from daskmap.report.summary import Summary, summarise
@@ -115,7 +118,7 @@ class Plan:
 
         solution = self._origin if isinstance(self._origin, Solution) else None
         if solution is None and self._views:
-            _, solution = restored(cast("StoredPlan", self._origin), *_job_for(self._views, self._into, self._options))
+            _, solution = _restore(cast("StoredPlan", self._origin), *_job_for(self._views, self._into, self._options))
         return of_plan(self._summary, solution.steps if solution else None, lambda: cast(Solution, solution).graph)
 
     def run(self) -> Run:
@@ -128,14 +131,14 @@ class Plan:
             built, solution = solve(job, setting)
             program = built.program
         else:
-            program, solution = restored(self._origin, job, setting)
+            program, solution = _restore(self._origin, job, setting)
         if self._into in _PLACES:
             results, outcome = execute(self._views, program, solution, setting, measured=True)
         else:
-            with Draft(self._into, overwrite=False) as draft:
+            with start_draft(self._views, Destination.of(self._into), self._options, overwrite=False) as draft:
                 target = partial(draft.target, axes=self._views[0].axes)
                 _, outcome = execute([], program, solution, setting, measured=True, target=target)
-            results = [View.of(source_at(self._into))]
+            results = [View.of(written_source_at(self._into))]
         measured = outcome.measurement
         assert measured
         return Run(
@@ -154,7 +157,7 @@ class Plan:
         """The decisions and predictions, with no data and no code."""
         from daskmap.report import stored
 
-        fields = self._into, self._origin.ways, self.task_count, self._summary, self._origin.is_fused
+        fields = redact(self._into), self._origin.ways, self.task_count, self._summary, self._origin.is_fused
         return stored.dumps(stored.StoredPlan("daskmap-plan", stored.VERSION, *fields))
 
     @classmethod
@@ -167,18 +170,18 @@ class Plan:
         options = Options(client=client, machine=Machine._of(schedule.topology), memory=schedule.memory)
         if not tensors:
             return cls(loaded.plan, loaded, loaded.into, given, options)
-        _, solution = restored(loaded, *_job_for(given.views, loaded.into, options))
+        _, solution = _restore(loaded, *_job_for(given.views, loaded.into, options))
         loaded = replace(loaded, task_count=solution.graph.task_count)
         return cls(summarise(solution.steps, solution.schedule), loaded, loaded.into, given, options)
 
 
 def plan(*tensors: TensorLike, into: Location = "workers", **options: Unpack[Options]) -> Plan:
-    """Map the tensors as one program, without running it. `into` is "workers", "client" or a Zarr path."""
+    """Map the tensors as one program, without running it. `into` is "workers", "client", or a Zarr path or URL."""
     if into not in _PLACES:
         # A bare word is more likely a slip than a path.
         if not (isinstance(into, os.PathLike) or (isinstance(into, str) and set(into) & {".", "/", os.sep})):
             raise ValueError(f"into must be 'workers', 'client' or a path such as 'result.zarr', not {into!r}")
-        into = str(destination(into))
+        into = Destination.of(into).location
         tensors = tuple(Tensor(view_of(each)) if is_sparse(each) else each for each in tensors)
     if not tensors:
         raise TypeError("plan() needs at least one tensor")
@@ -187,10 +190,21 @@ def plan(*tensors: TensorLike, into: Location = "workers", **options: Unpack[Opt
     return Plan(summarise(solution.steps, solution.schedule), solution, str(into), given, options)
 
 
+def _restore(stored: "StoredPlan", job: Job, setting: Setting) -> tuple[Program, Solution]:
+    try:
+        return restored(stored, job, setting)
+    except DoesNotFit:
+        # A plan made for local files, or by an earlier version, has left no room for remote requests in flight.
+        # The stored budget still holds. This one decides only how many requests there are.
+        one_request = replace(setting, request=replace(setting.request, memory=0))
+        program, solution = restored(stored, job, one_request)
+        return program, replace(solution, request=setting.request)
+
+
 def _job_for(views: Sequence[View], into: str, options: Options) -> tuple[Job, Setting]:
     if into not in _PLACES:
         if len(views) != 1:
             raise ValueError(f"a plan into a path writes one tensor, and {len(views)} were given")
-        return storing(views[0], destination(into), options)
+        return storing(views[0], Destination.of(into), options)
     values = [view.value for view in views]
     return Job(values), setting_for(options, sources_of(values), to_client=into == "client")

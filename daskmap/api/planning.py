@@ -18,6 +18,7 @@ from daskmap.ops.fusion import fused
 from daskmap.program.builder import Builder
 from daskmap.program.layout import Layout
 from daskmap.program.program import Program
+from daskmap.program.requests import limit_requests
 from daskmap.program.streaming import streamed
 from daskmap.program.values import Choice, Origin, Source, Value
 from daskmap.words import format_bytes
@@ -77,6 +78,8 @@ def build(job: Job, setting: Setting, ways: Ways | None = None) -> Built:
     for value, origin in job.assumed:
         builder.assume(builder.add(value), origin)
     program, renumbered = builder.program([builder.add(value) for value in job.values], fused if job.fuses else None)
+    # The unfused program is the one tried when memory is short, so it makes one remote request at a time.
+    program = limit_requests(program, setting.request.memory if job.fuses else 0)
     marked = {value: builder.add(value) for value, _ in (*job.assumed, *job.pins)}
     return Built(program, builder.choices, {v: renumbered[n] for v, n in marked.items() if n in renumbered})
 

@@ -27,7 +27,7 @@ def persist(
     `used_in` is an expression of these tensors, or a list of some, that will be run later. The tiles then lie
     as it needs them, with copies where memory allows.
 
-    With `checkpoint`, it waits, and also writes the values to that path as Zarr, in place of an earlier
+    With `checkpoint`, it waits, and also writes the values to that path or URL as Zarr, in place of an earlier
     checkpoint. Lost tiles are then read from there. Several tensors are members "0", "1", ... of a group.
     """
     if checkpoint is not None and any(map(is_sparse, tensors)):

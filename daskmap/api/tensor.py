@@ -1,7 +1,7 @@
 """The lazy Tensor."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias, Unpack
 
 import numpy as np
@@ -165,9 +165,20 @@ class Tensor:
         """A dask.array whose chunks are this tensor's tiles, which are persisted first if need be."""
         return execution.to_dask(self._view, options)
 
-    def to_zarr(self, path: Location, overwrite: bool = False, **options: Unpack[Options]) -> None:
-        """Have the workers write the value as a Zarr array, which appears at `path` only once it is whole."""
-        execution.to_zarr(self._view, path, overwrite, options)
+    def to_zarr(
+        self,
+        path: Location,
+        overwrite: bool = False,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        """Have the workers write the value as a Zarr array, which opens at `path` only once it is whole.
+
+        `path` may be a URL such as "s3://bucket/x.zarr". `storage_options` then go to its fsspec file system.
+        `overwrite=True` replaces a Zarr array, and nothing else.
+        """
+        execution.to_zarr(self._view, path, overwrite, storage_options, options)
 
     def todense(self) -> "Tensor":
         """This Tensor, unless it is sparse."""

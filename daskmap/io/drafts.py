@@ -1,110 +1,90 @@
-"""Puts a written Zarr store in its place.
-
-Until it is whole, it is a hidden directory of chunks with no metadata, which nothing takes for a store.
-"""
+"""A Zarr store in the making, and the rules for what it may replace."""
 
 import json
-import os
-import uuid
-from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
 
 from daskmap.io.checkpoints import CHECKPOINT, is_checkpoint
-from daskmap.io.stores import Target, remove
+from daskmap.io.stores import Target
 from daskmap.program.access import Axes
+from daskmap.program.expr import is_bfloat16
+from daskmap.program.op import DType
 from daskmap.program.program import Variable
 
-
-def destination(location: str | os.PathLike[str]) -> Path:
-    if "://" in (text := os.fsdecode(location)) or not text:
-        raise ValueError(f"{text!r} is not a path. Workers write Zarr to a file system that they share.")
-    return Path(text).expanduser().resolve()
+Metadata = Mapping[str, Any]
+"""The contents of a zarr.json. It is empty where there is none."""
 
 
-class Draft:
-    """A store in the making, which takes its place when the `with` block ends without an error."""
+class Draft(ABC):
+    """A store that takes its place when the `with` block ends without an error, and opens as nothing until then."""
 
-    def __init__(self, location: str | os.PathLike[str], overwrite: bool, is_checkpoint: bool = False) -> None:
-        self.path = destination(location)
-        self._overwrite, self._attributes = overwrite, CHECKPOINT if is_checkpoint else {}
-        self._staging = self._hidden("partial")
-        self._targets: list[Target] = []
-        self._check_replaceable()
-        _check_groups_above(self.path)
+    def __init__(self, location: str, overwrite: bool, is_checkpoint: bool) -> None:
+        self.location = location
+        """The absolute path, or the URL without its credentials."""
+        self._overwrite = overwrite
+        self._attributes = CHECKPOINT if is_checkpoint else {}
+        self._targets: dict[str, Target] = {}
+        """By their names in the group. The store that is one array has the name ""."""
 
     def target(self, variable: Variable, axes: Axes, member: str = "") -> Target:
-        """The array itself, or a `member` of a group."""
-        self._targets.append(Target.at(self._staging / member, variable, axes, attributes=self._attributes))
-        return self._targets[-1]
+        """Add the array itself, or a `member` of a group, and return it for the workers to write."""
+        check_storable(variable.dtype)
+        self._targets[member] = self._create_target(variable, axes, member)
+        return self._targets[member]
 
+    @abstractmethod
+    def _create_target(self, variable: Variable, axes: Axes, member: str) -> Target: ...
+
+    @abstractmethod
     def finished(self) -> list[Target]:
-        return [
-            replace(each, path=str(self.path / Path(each.path).relative_to(self._staging))) for each in self._targets
-        ]
+        """Return the arrays as they can be read once the store is in its place."""
 
-    def __enter__(self) -> "Draft":
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        self._staging.mkdir()
-        return self
+    @abstractmethod
+    def __enter__(self) -> Self: ...
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        try:
-            if kind is None:
-                self._commit()
-        finally:
-            remove(self._staging)
+    @abstractmethod
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None: ...
 
-    def _hidden(self, what: str) -> Path:
-        return self.path.with_name(f".{self.path.name}.{what}-{uuid.uuid4().hex[:12]}")
-
-    def _check_replaceable(self) -> bool:
-        """Whether there is a store to replace. Nothing else is ever deleted."""
-        path = self.path
-        if not path.exists() or (path.is_dir() and not any(path.iterdir())):
-            return False
-        metadata = _metadata(path)
-        if self._attributes:
-            members = (each for each in path.iterdir() if each.name != "zarr.json" and not each.name.startswith("."))
-            for each in (path, *(members if metadata.get("node_type") == "group" else ())):
-                if not is_checkpoint(_metadata(each).get("attributes", {}), each):
-                    raise FileExistsError(f"{each} exists and is not a checkpoint, so a checkpoint will not replace it")
-        elif metadata.get("node_type") != "array" and not (path / ".zarray").exists():
-            raise FileExistsError(f"{path} exists and is not a Zarr array, so it will not be replaced")
-        elif not self._overwrite:
-            raise FileExistsError(f"{path} exists. Pass overwrite=True to replace it.")
-        return True
-
-    def _commit(self) -> None:
-        for torn in self._staging.rglob("*.partial"):  # Left by a worker that died as it wrote.
-            torn.unlink()
+    def _metadata_files(self) -> dict[str, bytes]:
+        """Return the zarr.json of each member by its name, and that of the store itself under ""."""
         group = {"zarr_format": 3, "node_type": "group", "attributes": self._attributes}
-        files = {str(self._staging): json.dumps(group).encode()} | {each.path: each.metadata for each in self._targets}
-        for directory, metadata in files.items():
-            Path(directory, "zarr.json").write_bytes(metadata)
-        old = self._hidden("replaced")
-        try:
-            if self._check_replaceable():
-                self.path.rename(old)
-            self._staging.rename(self.path)
-        finally:
-            if old.exists() and not self.path.exists():
-                old.rename(self.path)
-        remove(old)
+        return {"": json.dumps(group).encode()} | {member: each.metadata for member, each in self._targets.items()}
+
+    def _check_may_replace(self, root: Metadata, is_zarr_2: bool, members: Iterable[tuple[object, Metadata]]) -> None:
+        """Raise unless what is at the location may be deleted. `members` has the place of each thing in it."""
+        if self._attributes:
+            _require_checkpoint(self.location, root)
+            for place, metadata in members if root.get("node_type") == "group" else ():
+                _require_checkpoint(place, metadata)
+        elif root.get("node_type") != "array" and not is_zarr_2:
+            raise FileExistsError(f"{self.location} exists and is not a Zarr array, so it will not be replaced")
+        elif not self._overwrite:
+            raise FileExistsError(f"{self.location} exists. Pass overwrite=True to replace it.")
 
 
-def _metadata(node: Path) -> dict[str, Any]:
+def _require_checkpoint(place: object, metadata: Metadata) -> None:
+    if not is_checkpoint(metadata.get("attributes", {}), place):
+        raise FileExistsError(f"{place} exists and is not a checkpoint, so a checkpoint will not replace it")
+
+
+def check_storable(dtype: DType) -> None:
+    """Raise for a dtype that other readers of the store would not know."""
+    if is_bfloat16(dtype):
+        raise TypeError('Zarr has no bfloat16. Convert the tensor with astype("float32") before you write it.')
+
+
+def check_group_above(place: object, metadata: Metadata, is_zarr_2: bool) -> None:
+    """Raise if a new array within this group would damage it, or be hidden from it."""
+    if is_zarr_2:
+        raise ValueError(f"{place} is a Zarr 2 group, which would not see the Zarr 3 array that daskmap writes")
+    if metadata.get("consolidated_metadata"):
+        raise ValueError(f"{place} is a Zarr group with consolidated metadata, which a new array would make stale")
+
+
+def parse_metadata(contents: bytes) -> Metadata:
+    """Return what a zarr.json holds, or nothing if it is not a JSON object."""
     try:
-        return dict(json.loads((node / "zarr.json").read_bytes()))
-    except (OSError, ValueError, TypeError):
+        return dict(json.loads(contents))
+    except (ValueError, TypeError):
         return {}
-
-
-def _check_groups_above(path: Path) -> None:
-    for group in path.parents:
-        if (group / ".zgroup").exists():
-            raise ValueError(f"{group} is a Zarr 2 group, which would not see the Zarr 3 array that daskmap writes")
-        if not (metadata := _metadata(group)):
-            return
-        if metadata.get("consolidated_metadata"):
-            raise ValueError(f"{group} is a Zarr group with consolidated metadata, which a new array would make stale")

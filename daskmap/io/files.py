@@ -1,9 +1,9 @@
 """What the sources over files share. Each worker reads its own boxes."""
 
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -18,10 +18,12 @@ Reader = Callable[[Slices], Array]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FileSource(Source):
-    """Opened afresh for each box, and read a block at a time, so that the memory beside the box is bounded."""
+    """An array in storage. It is read a block at a time, so that the memory beside the box is bounded."""
 
     path: str
     chunks: Shape
+    requests: int = field(default=1, kw_only=True)
+    """How many the plan allows in flight at once. Only remote storage has more than one."""
 
     origin = Origin.WORKERS
 
@@ -56,17 +58,35 @@ class FileSource(Source):
         states = map(os.stat, files or [self.path])
         return hash(tuple((s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in states))
 
-    def read(self, box: Box) -> Array:
-        tile = self._empty(shape_of(box))
+    def read_blocks(self, box: Box) -> Iterator[tuple[Box, Array]]:
+        """Yield blocks that cover `box` once, in any order, each with its elements as a NumPy array of `dtype`.
+
+        An array may have any strides, may be read-only, and is valid only until the next one is asked for. Drop it
+        by then, since the plan counts no memory for it. The box is known to be right only once the iterator ends.
+        """
         with self._reader() as read:
             for block in blocks(box, self._block):
-                tile[within(block, box)] = read(slices_of(block))
+                yield block, self._native(read(slices_of(block)))
+
+    def read(self, box: Box) -> Array:
+        return self._assemble(box, self.read_blocks(box))
+
+    def _assemble(self, box: Box, parts: Iterable[tuple[Box, Array]]) -> Array:
+        tile = self._empty(shape_of(box))
+        for block, elements in parts:
+            tile[within(block, box)] = elements
+            del elements
         return tile
+
+    def _native(self, elements: Any) -> Array:
+        """Return a plain array in this machine's byte order."""
+        return np.asarray(elements, self.dtype)
 
     def _empty(self, shape: Shape) -> Array:
         return np.empty(shape, self.dtype)
 
     def _reader(self) -> AbstractContextManager[Reader]:
+        """Open the file. A format that has its own `read_blocks` and `check` does without this."""
         raise NotImplementedError
 
     def _unchanged(self, array: Any) -> Any:

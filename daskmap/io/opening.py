@@ -1,18 +1,22 @@
 """Finds the Source for whatever a user passes: an array of some library, or a path."""
 
 import os
-import sys
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from daskmap.errors import FormatError
+from daskmap.io.chunks import largest_chunk
+from daskmap.io.filesystems import is_in_memory, is_instance, open_url
 from daskmap.io.hdf5 import hdf5_source
 from daskmap.io.lazy import DaskSource
 from daskmap.io.npy import npy_source
-from daskmap.io.sources import ArraySource
-from daskmap.io.zarr_arrays import open_zarr, zarr_source
+from daskmap.io.sources import ArraySource, PrivateSource
+from daskmap.io.urls import check_no_storage_options, is_url
+from daskmap.io.zarr_arrays import LocalZarrSource, ZarrSource, open_zarr
 from daskmap.kernels.arrays import on_gpu
 from daskmap.kernels.checks import numeric_dtype
 from daskmap.program.values import Source
@@ -26,19 +30,14 @@ _OTHER_FORMATS = {
 }
 
 
-def _is(data: Any, module: str, kind: str) -> bool:
-    """A library that is not imported has made no arrays."""
-    return module in sys.modules and isinstance(data, getattr(sys.modules[module], kind))
-
-
 def _file_source(data: Any, name: str | None) -> Source | None:
-    if _is(data, "zarr", "Array"):
-        return zarr_source(data, name)
-    return hdf5_source(data, name) if _is(data, "h5py", "Dataset") else None
+    if is_instance(data, "zarr", "Array"):
+        return _zarr_source(data, name)
+    return hdf5_source(data, name) if is_instance(data, "h5py", "Dataset") else None
 
 
 def source_for(data: Any, name: str | None) -> Source:
-    what, is_dask = name or "the array", _is(data, "dask.array", "Array")
+    what, is_dask = name or "the array", is_instance(data, "dask.array", "Array")
     if isinstance(data._meta if is_dask else data, np.ma.MaskedArray):
         raise TypeError(f"{what} is masked, and daskmap has no masks. Call filled() on it first.")
     if hasattr(data._meta if is_dask else data, "nnz"):
@@ -46,7 +45,7 @@ def source_for(data: Any, name: str | None) -> Source:
         raise TypeError(f"{what} is sparse ({type(data).__name__}), where only a dense array will do. {remedy}")
     if isinstance(data, str | os.PathLike):
         raise TypeError(f"{data!r} is not an array. To read a file, use daskmap.load().")
-    if _is(data, "zarr", "Group") or _is(data, "h5py", "Group"):
+    if is_instance(data, "zarr", "Group") or is_instance(data, "h5py", "Group"):
         raise TypeError(f"{what} is a group. Give one of its arrays: {', '.join(sorted(data.keys())[:10])}")
     if is_dask:
         if np.isnan(data.shape).any():
@@ -58,12 +57,42 @@ def source_for(data: Any, name: str | None) -> Source:
     return ArraySource(array.shape, numeric_dtype(array.dtype, what), name, array)
 
 
-def source_at(location: str | os.PathLike[str]) -> Source:
-    if "://" in (path := os.fsdecode(location)):
-        return zarr_source(open_zarr(path), None)
+def source_at(location: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> Source:
+    if is_url(path := os.fsdecode(location)):
+        return _source_at_url(path, storage_options)
+    check_no_storage_options(path, storage_options)
     path = os.path.abspath(os.path.expanduser(path))
     if os.path.isdir(path):
-        return zarr_source(open_zarr(path), None)
+        return _zarr_source(open_zarr(path, path), None)
     if (advice := _OTHER_FORMATS.get(Path(path).suffix.lower())) and os.path.exists(path):
         raise FormatError(f"load() reads .npy, .tns, .ttx, .mtx and Zarr, and {path} is none of those. {advice}")
     return npy_source(path)
+
+
+def written_source_at(location: str) -> Source:
+    """Return the source for an array that daskmap has just written, and that therefore lacks no chunk."""
+    source = source_at(location)
+    return replace(source, is_complete=True) if isinstance(source, ZarrSource) else source
+
+
+def _source_at_url(url: str, storage_options: Mapping[str, Any] | None) -> Source:
+    from daskmap.io.remote_arrays import open_remote_zarr
+
+    return _zarr_source(open_remote_zarr(open_url(url, storage_options)), None)
+
+
+def _zarr_source(array: Any, name: str | None) -> Source:
+    from zarr.storage import FsspecStore, LocalStore, ObjectStore
+
+    dtype = numeric_dtype(array.dtype, name or "the Zarr array")
+    if isinstance(array.store, LocalStore):
+        path = os.path.abspath(array.store.root / array.path)
+        return LocalZarrSource(array.shape, dtype, name or Path(path).name, path, largest_chunk(array))
+    if isinstance(array.store, FsspecStore | ObjectStore) and not is_in_memory(array.store):
+        from daskmap.io.remote import Remote
+        from daskmap.io.remote_arrays import RemoteZarrSource
+
+        remote = Remote.of(array.store, array.path)
+        label = name or remote.label.rpartition("/")[2]
+        return RemoteZarrSource(array.shape, dtype, label, remote.label, largest_chunk(array), remote)
+    return PrivateSource(array.shape, dtype, name, array)

@@ -12,41 +12,68 @@ from typing import Any
 
 import numpy as np
 
-from daskmap.io.files import FileSource, Reader
+from daskmap.io.chunks import require_chunks
+from daskmap.io.files import FileSource
 from daskmap.kernels.arrays import arranged, moved
 from daskmap.program.access import Axes, axes_with
-from daskmap.program.box import Box, Slices, blocks, slices_of, within
-from daskmap.program.op import Array
+from daskmap.program.box import Box, blocks, slices_of, within
+from daskmap.program.expr import is_bfloat16
+from daskmap.program.op import Array, DType
 from daskmap.program.program import Variable
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Target(FileSource):
-    """Its boxes are the tensor's. The array in storage has the tensor's `axes`, as a View does."""
+    """An array in storage that a run writes, and may read back.
+
+    Its boxes are the tensor's. The array in storage has the tensor's `axes`, as a View does.
+    """
 
     metadata: bytes
     axes: Axes
 
-    @classmethod
-    def at(cls, path: Path, variable: Variable, axes: Axes | None = None, **options: Any) -> "Target":
+    def write(self, box: Box, tile: Array) -> None:
+        """Store the tile, which may be on a GPU. `box` is made of whole chunks."""
+        raise NotImplementedError
+
+    def _stored_box(self, box: Box) -> Box:
+        return tuple(range(1) if axis is None else box[axis] for axis in self.axes)
+
+    def _to_stored(self, tile: Array, box: Box, block: Box) -> Array:
+        """Return a block of the tile on the host, with the axes and the dtype that it has in storage."""
+        elements = moved(tile[(*within(block, box), ...)], False)
+        return arranged(elements, self.axes).view(_stored_dtype(elements.dtype))
+
+    def _from_stored(self, elements: Array) -> Array:
+        tensor_axes = axes_with(range(len(self.shape)), self.axes)
+        return arranged(np.asarray(elements).view(self.dtype), tensor_axes)
+
+    def _async_array(self, store: Any) -> Any:
         import zarr
 
+        # Zarr would skip a chunk that equals the fill value, and so lose the signs of complex zeros.
+        place = zarr.storage.StorePath(store)
+        return zarr.AsyncArray(json.loads(self.metadata), place, {"write_empty_chunks": True})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LocalTarget(Target):
+    @classmethod
+    def create(cls, path: Path, variable: Variable, axes: Axes | None = None, **options: Any) -> "LocalTarget":
+        """Make the directory for the chunks. `options` are those of `zarr.create_array`."""
         assert variable.storage
-        axes, chunks = tuple(range(len(variable.shape))) if axes is None else axes, variable.storage.chunks
-        extents, lengths = ([1 if axis is None else each[axis] for axis in axes] for each in (variable.shape, chunks))
-        files: dict[str, Any] = {}
-        zarr.create_array(files, shape=extents, chunks=tuple(lengths), dtype=variable.dtype, zarr_format=3, **options)
+        axes = tuple(range(len(variable.shape))) if axes is None else axes
+        metadata = array_metadata(variable, axes, **options)
         path.mkdir(exist_ok=True)
-        return cls(variable.shape, variable.dtype, path.name, str(path), chunks, files["zarr.json"].to_bytes(), axes)
+        return cls(variable.shape, variable.dtype, path.name, str(path), variable.storage.chunks, metadata, axes)
 
     def write(self, box: Box, tile: Array) -> None:
-        """`box` is made of whole chunks."""
         import zarr
 
         encoded: dict[str, Any] = {}
-        array = self._array(zarr.storage.MemoryStore(encoded))
+        array = zarr.Array(self._async_array(zarr.storage.MemoryStore(encoded)))
         for block in blocks(box, self.chunks):
-            array[self._stored(slices_of(block))] = arranged(moved(tile[(*within(block, box), ...)], False), self.axes)
+            array[slices_of(self._stored_box(block))] = self._to_stored(tile, box, block)
             self._save(*encoded.popitem())
 
     def _save(self, key: str, chunk: Any) -> None:
@@ -62,24 +89,35 @@ class Target(FileSource):
             message = f"{self.path} is not there. Workers must share a file system with the client."
             raise FileNotFoundError(message) from None
 
-    @contextlib.contextmanager
-    def _reader(self) -> Iterator[Reader]:
+    def check(self) -> None:
+        os.stat(self.path)
+
+    def read_blocks(self, box: Box) -> Iterator[tuple[Box, Array]]:
         import zarr
 
-        os.stat(self.path)  # Zarr reads a missing chunk as zeros.
-        array = self._array(zarr.storage.LocalStore(self.path, read_only=True))
-        back = axes_with(range(len(self.shape)), self.axes)
-        yield lambda slices: arranged(np.asarray(array[self._stored(slices)]), back)
+        self.check()
+        array = zarr.Array(self._async_array(zarr.storage.LocalStore(self.path, read_only=True)))
+        for block in blocks(box, self._block):
+            stored = self._stored_box(block)
+            require_chunks(array, self.path, stored)
+            yield block, self._from_stored(array[slices_of(stored)])
 
-    def _stored(self, slices: Slices) -> Slices:
-        return tuple(slice(None) if axis is None else slices[axis] for axis in self.axes)
 
-    def _array(self, store: Any) -> Any:
-        import zarr
+def _stored_dtype(dtype: DType) -> DType:
+    """Zarr has no bfloat16, so its bits are stored as uint16."""
+    return np.dtype(np.uint16) if is_bfloat16(dtype) else dtype
 
-        # Zarr would skip a chunk that equals the fill value, and so lose the signs of complex zeros.
-        place = zarr.storage.StorePath(store)
-        return zarr.Array(zarr.AsyncArray(json.loads(self.metadata), place, {"write_empty_chunks": True}))
+
+def array_metadata(variable: Variable, axes: Axes, **options: Any) -> bytes:
+    """Return the zarr.json of an array with these axes of the variable. `options` are those of `zarr.create_array`."""
+    import zarr
+
+    assert variable.storage
+    shape = tuple(1 if axis is None else variable.shape[axis] for axis in axes)
+    chunks = tuple(1 if axis is None else variable.storage.chunks[axis] for axis in axes)
+    files: dict[str, Any] = {}
+    zarr.create_array(files, shape=shape, chunks=chunks, dtype=_stored_dtype(variable.dtype), zarr_format=3, **options)
+    return files["zarr.json"].to_bytes()
 
 
 def remove(directory: Path) -> None:

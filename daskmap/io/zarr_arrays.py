@@ -1,67 +1,99 @@
-"""A Zarr array as a source."""
+"""A Zarr array on a file system as a source, and what all Zarr sources share."""
 
 import contextlib
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from daskmap.errors import FormatError
 from daskmap.io.checkpoints import is_checkpoint
-from daskmap.io.chunks import is_plain, read_plain
-from daskmap.io.files import FileSource, Reader
-from daskmap.io.sources import PrivateSource
-from daskmap.kernels.checks import numeric_dtype
-from daskmap.program.box import Box
+from daskmap.io.chunks import is_plain, is_regular, read_plain, read_plain_blocks, require_chunks, split_by_chunk
+from daskmap.io.files import FileSource
+from daskmap.program.box import Box, blocks, slices_of
 from daskmap.program.op import Array
-from daskmap.program.values import Source
+
+_RECTILINEAR = "array.rectilinear_chunks"
+"""The setting without which Zarr refuses to open an array that has a rectilinear chunk grid."""
+
+
+def _allows_rectilinear() -> bool:
+    import zarr
+
+    return bool(zarr.config.get(_RECTILINEAR, False))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ZarrSource(FileSource):
-    store: Any
-    """The path, or for a remote array its StorePath."""
+    is_complete: bool = field(default=False, kw_only=True)
+    """Whether daskmap has just written every chunk, so that a missing one is a fault and not the fill value."""
+    allows_rectilinear: bool = field(default_factory=_allows_rectilinear, kw_only=True)
+    """The client's setting, which the workers may lack."""
 
-    def read(self, box: Box) -> Array:
-        try:
-            if isinstance(self.store, str) and is_plain(array := self._unchanged(open_zarr(self.store))):
-                return read_plain(array, self.store, box)
-            return super().read(box)
-        except (RuntimeError, ValueError, EOFError) as error:  # Each codec has its own.
-            error.add_note(f"A chunk of {self.store} cannot be decoded.")
-            raise
+    def _open(self, store: Any) -> Any:
+        import zarr
+
+        if self.allows_rectilinear and not _allows_rectilinear():
+            zarr.config.set({_RECTILINEAR: True})
+        return self._unchanged(open_zarr(store, self.path))
+
+    def _needs_every_chunk(self, attributes: Mapping[str, Any]) -> bool:
+        return self.is_complete or is_checkpoint(attributes, self.path)
 
     @contextlib.contextmanager
-    def _reader(self) -> Iterator[Reader]:
-        yield self._unchanged(open_zarr(self.store)).__getitem__
+    def _note_decoding_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, ValueError, EOFError) as error:  # Each codec has its own.
+            error.add_note(f"A chunk of {self.path} cannot be decoded.")
+            raise
 
 
-def open_zarr(store: Any) -> Any:
+@dataclass(frozen=True, eq=False, repr=False)
+class LocalZarrSource(ZarrSource):
+    def check(self) -> None:
+        self._open(self.path)
+
+    def read(self, box: Box) -> Array:
+        array = self._open_for(box)
+        with self._note_decoding_errors():
+            if is_plain(array):
+                return read_plain(array, self.path, box)
+            return self._assemble(box, self._read_through_zarr(array, box))
+
+    def read_blocks(self, box: Box) -> Iterator[tuple[Box, Array]]:
+        array = self._open_for(box)
+        with self._note_decoding_errors():
+            if is_plain(array):
+                yield from read_plain_blocks(array, self.path, box)
+            else:
+                yield from self._read_through_zarr(array, box)
+
+    def _open_for(self, box: Box) -> Any:
+        array = self._open(self.path)
+        if self._needs_every_chunk(array.attrs):
+            require_chunks(array, self.path, box)
+        return array
+
+    def _read_through_zarr(self, array: Any, box: Box) -> Iterator[tuple[Box, Array]]:
+        for block in blocks(box, self._block) if is_regular(array) else split_by_chunk(array, box):
+            yield block, self._native(array[slices_of(block)])
+
+
+def open_zarr(store: Any, label: str) -> Any:
+    """Open the array at a local path or a StorePath for reading. Errors call it `label`."""
     import zarr
 
-    if isinstance(store, str) and os.path.isabs(store):
+    if isinstance(store, str):
         os.stat(store)
     try:
         node = zarr.open(store, mode="r")
     except (ValueError, KeyError, TypeError) as error:
-        raise FormatError(f"{store} is not a finished Zarr array: {error}") from None
-    is_checkpoint(node.attrs, store)
+        raise FormatError(f"{label} is not a finished Zarr array: {error}") from None
+    except TimeoutError:
+        raise TimeoutError(f"cannot open {label}: no answer in time") from None
+    is_checkpoint(node.attrs, label)
     if not isinstance(node, zarr.Array):
         members = ", ".join(sorted(node.keys())[:10]) or "nothing"
-        raise FormatError(f"{store} is a Zarr group. Give the path of an array in it; it holds {members}.")
+        raise FormatError(f"{label} is a Zarr group. Give the path of an array in it; it holds {members}.")
     return node
-
-
-def zarr_source(array: Any, name: str | None) -> Source:
-    from zarr.storage import FsspecStore, LocalStore, ObjectStore
-
-    dtype = numeric_dtype(array.dtype, name or "the Zarr array")
-    if isinstance(array.store, LocalStore):
-        path = store = os.path.abspath(array.store.root / array.path)
-    elif isinstance(array.store, FsspecStore | ObjectStore) and "memory" not in repr(array.store).lower():
-        path, store = str(array.store_path), array.store_path
-    else:
-        return PrivateSource(array.shape, dtype, name, array)
-    chunks = tuple(max(min(length, extent), 1) for length, extent in zip(array.chunks, array.shape, strict=True))
-    return ZarrSource(array.shape, dtype, name or Path(path).name, path, chunks, store)

@@ -5,10 +5,12 @@ import math
 from daskmap.mapping.request import Request
 from daskmap.program.box import Shape
 from daskmap.program.program import Program, TensorId
+from daskmap.program.requests import fit_requests
 from daskmap.program.streaming import Stored, chunks_read, output_of
-from daskmap.program.values import Origin
+from daskmap.program.values import MOST_REQUESTS, Origin, Storage
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 1 << 20, 1 << 25
+_LARGEST_REMOTE_CHUNK = 1 << 23
 
 
 def with_chunks(program: Program, tensors: frozenset[TensorId], request: Request) -> tuple[Stored, ...]:
@@ -20,17 +22,28 @@ def with_chunks(program: Program, tensors: frozenset[TensorId], request: Request
     if output is not None:
         is_direct = output in tensors and output not in stored
         tensor = output if is_direct else program.results[0]
-        stored[tensor] = Stored(tensor, _chunks(program, output, request) if request.chunks is None else request.chunks)
+        requests = MOST_REQUESTS if request.is_output_remote else 1
+        chunks = request.chunks
+        if chunks is None:
+            chunks = _chunks(program, output, request, request.is_output_remote)
+        storage = fit_requests(Storage.chunked(chunks, program.tensors[output].dtype, requests), request.memory)
+        stored[tensor] = Stored(tensor, chunks, storage.requests)
     return tuple(stored[tensor] for tensor in sorted(stored))
 
 
-def _chunks(program: Program, tensor: TensorId, request: Request) -> Shape:
+def _chunks(program: Program, tensor: TensorId, request: Request, is_remote: bool = False) -> Shape:
     """As near to the chunks that it is made from as allows several for each device, and many in the budget."""
     variable = program.tensors[tensor]
     extents = [max(extent, 1) for extent in variable.shape]
     chunks = [c if c > 1 else e for c, e in zip(_inherited(program, tensor), extents, strict=True)]
-    several = max(variable.nbytes / (4 * request.topology.devices), 0 if request.spread else _SMALLEST_CHUNK)
-    most = min(_LARGEST_CHUNK, request.memory / 16, several) / variable.dtype.itemsize
+    largest = min(_LARGEST_CHUNK, request.memory / 16)
+    per_device = 4
+    if is_remote:
+        # Smaller chunks let a device keep many in flight.
+        largest = min(_LARGEST_REMOTE_CHUNK, request.memory / 64)
+        per_device = 16
+    several = max(variable.nbytes / (per_device * request.topology.devices), 0 if request.spread else _SMALLEST_CHUNK)
+    most = min(largest, several) / variable.dtype.itemsize
     least = min(most / 2, _SMALLEST_CHUNK / variable.dtype.itemsize)
     while math.prod(chunks) < least and (short := [a for a, e in enumerate(extents) if chunks[a] < e]):
         axis = min(reversed(short), key=chunks.__getitem__)

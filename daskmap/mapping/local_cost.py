@@ -43,12 +43,18 @@ class Stream:
     access: Access
     is_written: bool
     tensor: TensorId = field(compare=False)
+    windows: tuple["Stream", ...] = ()
+    """The step's streams that have several requests in flight, if this one is charged for their memory."""
 
 
 def sharing_workspace(streams: Sequence[Stream]) -> tuple[Stream, ...]:
-    """A device reads or writes one box at a time, so only the largest workspace counts."""
+    """A device reads or writes one box at a time, so only the largest workspace and the largest window count."""
     largest = max(streams, key=lambda stream: stream.storage.workspace, default=None)
-    return tuple(s if s is largest else replace(s, storage=replace(s.storage, workspace=0)) for s in streams)
+    windows = tuple(stream for stream in streams if stream.storage.requests > 1)
+    return tuple(
+        replace(s, windows=windows) if s is largest else replace(s, storage=replace(s.storage, workspace=0))
+        for s in streams
+    )
 
 
 def _lengths(grids: Grids, loosely: bool) -> Floats:
@@ -103,12 +109,16 @@ def kernel_price(grids: Grids, itemsizes: Sequence[int], homes: Sequence[Home], 
 
 
 def _share(home: Home, grids: Grids) -> Floats:
+    return _tile_lengths(home, grids).prod(axis=0) * home.itemsize
+
+
+def _tile_lengths(home: Home, grids: Grids) -> Floats:
     counts = grids.tile_counts(home.holding)
     lengths = np.ceil(np.array(home.shape, float)[:, None] / counts)
     for axis in range(len(home.shape)):
         if items := home.holding.items_of(axis):
             lengths[axis] = items.longest(counts[axis])
-    return lengths.prod(axis=0) * home.itemsize
+    return lengths
 
 
 def waiting_seconds(is_first: bool, rates: Rates) -> float:
@@ -140,6 +150,9 @@ def loading_price(home: Home, grids: Grids, rates: Rates, loosely: bool) -> Pric
     # Only a file's speed is known, and loose bounds cannot tell how many tiles there are.
     seconds = tile * (home.storage.is_file and not loosely) / rates.storage_bandwidth
     memory = home.storage.workspace + home.storage.copies * _share(home, grids)
+    if home.storage.requests > 1:
+        touched = _most_chunks(_tile_lengths(home, grids), shape, chunks)
+        memory = memory + _window_bytes(home.storage, touched.prod(axis=0))
     return Price(seconds, memory, {"storage_bytes": tile * counts.prod(axis=0), "transfer_seconds": seconds})
 
 
@@ -167,8 +180,39 @@ def streaming_price(stream: Stream, grids: Grids, rates: Rates, loosely: bool) -
     transfer, scheduler = size / rates.storage_bandwidth, grids.device_count * boxes * rates.task_seconds
     is_joined = not all(isinstance(span, Along | Clipped | Itemwise) for span in access.spans)
     memory = storage.workspace + grids.read_size(access) * stream.itemsize * (1 + storage.copies + is_joined)
+    if stream.windows:
+        sizes = [_window_bytes(each.storage, _chunks_in_box(each, grids)) for each in stream.windows]
+        memory = memory + np.max(sizes, axis=0)
     totals = {"storage_bytes": size * grids.device_count, "transfer_seconds": transfer, "scheduler_seconds": scheduler}
     return Price(transfer + scheduler, memory, totals)
+
+
+def _window_bytes(storage: Storage, chunks_in_box: Floats) -> Floats:
+    """Return the memory of a box's requests in flight beyond the first, which the workspace covers."""
+    return (np.clip(chunks_in_box, 1, storage.requests) - 1) * storage.workspace
+
+
+def _chunks_in_box(stream: Stream, grids: Grids) -> Floats:
+    """Return the most chunks that one round's box can touch."""
+    count = np.ones(len(grids))
+    for span, axes in zip(stream.access.spans, stream.access.axes, strict=True):
+        for axis in axes:
+            extent = stream.shape[axis]
+            chunk = stream.storage.chunks[axis]
+            if not isinstance(span, Along):
+                count = count * -(-extent // chunk)
+            elif span.index is not None:
+                length = grids.round_lengths[span.index]
+                is_aligned = (span.start, span.step) == (0, 1) and grids.op.indices[span.index].grain % chunk == 0
+                reach = (length - 1) * abs(span.step) + 1
+                touched = np.ceil(length / chunk) if is_aligned else _most_chunks(reach, extent, chunk)
+                count = count * np.minimum(touched, length)
+    return count
+
+
+def _most_chunks(length: Floats, extent: np.ndarray | int, chunk: np.ndarray | int) -> Floats:
+    """Return the most chunks that a stretch of an axis can touch, wherever it starts."""
+    return np.minimum(np.ceil((length - 1) / chunk) + 1, np.ceil(extent / chunk))
 
 
 def _in_whole_chunks(

@@ -26,3 +26,5 @@ class Request:
     """Whether there is a place in storage for intermediate results."""
     chunks: Shape | None = None
     """Of the stored result, if they are settled already."""
+    is_output_remote: bool = False
+    """Whether the stored result goes to a URL, with many requests in flight."""

@@ -17,6 +17,8 @@ class Stored:
     tensor: TensorId
     chunks: Shape | None = None
     """For a tensor that the program writes. An input has its own."""
+    requests: int = 1
+    """How many of those chunks may be in flight at once."""
 
 
 def output_of(program: Program) -> TensorId | None:
@@ -42,7 +44,9 @@ def streamed(program: Program, stored: Sequence[Stored]) -> Program:
     tensors, steps, results = list(program.tensors), program.steps, program.results
     for each in stored:
         variable = tensors[each.tensor]
-        storage = variable.storage if each.chunks is None else Storage.chunked(each.chunks, variable.dtype)
+        storage = variable.storage
+        if each.chunks is not None:
+            storage = Storage.chunked(each.chunks, variable.dtype, max(each.requests, 1))
         tensors[each.tensor] = replace(variable, origin=Origin.STORED, storage=storage)
     if (output := output_of(program)) is not None and any(s.tensor == output and s.chunks is not None for s in stored):
         steps, results = steps[:-1], (output,)

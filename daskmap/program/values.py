@@ -32,6 +32,10 @@ class Origin(Enum):
     """Never held: each round reads or writes its own box."""
 
 
+MOST_REQUESTS = 32
+"""That one device has in flight to remote storage."""
+
+
 @dataclass(frozen=True, slots=True)
 class Storage:
     """What it takes to read or write a box of a tensor that is not in the devices' memory."""
@@ -44,11 +48,13 @@ class Storage:
     """Further arrays of the box's size that are needed."""
     is_file: bool = True
     """Otherwise boxes are made by the user's code, at a cost that is unknown."""
+    requests: int = 1
+    """How many chunks of a box may be in flight at once. Each of them takes a workspace."""
 
     @classmethod
-    def chunked(cls, chunks: Shape, dtype: DType) -> "Storage":
-        """One chunk at a time is there: encoded, decoded, and perhaps in another order."""
-        return cls(chunks, 3 * math.prod(chunks) * dtype.itemsize)
+    def chunked(cls, chunks: Shape, dtype: DType, requests: int = 1) -> "Storage":
+        """A chunk in flight is there three times: encoded, decoded, and perhaps in another order."""
+        return cls(chunks, 3 * math.prod(chunks) * dtype.itemsize, requests=requests)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

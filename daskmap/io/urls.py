@@ -1,0 +1,28 @@
+"""Tells URLs from paths, and keeps the credentials in a URL out of what is shown or stored."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"(://[^?\s]*)\?[^\s'\"]*")
+
+
+def is_url(location: str) -> bool:
+    return "://" in location
+
+
+def check_no_storage_options(path: str, storage_options: Mapping[str, Any] | None) -> None:
+    if storage_options:
+        raise ValueError(f"storage_options= is for a Zarr array at a URL, and {redact(path)} is not one")
+
+
+def redact(text: str) -> str:
+    """Remove the password and the query, which may hold a signature, from each URL in the text."""
+    return _QUERY.sub(r"\1", _USER_INFO.sub(_keep_user_name, text))
+
+
+def _keep_user_name(match: re.Match[str]) -> str:
+    """Azure's URLs have the container in the place of a user's name. Over HTTP, the name itself may be a token."""
+    is_http = match.string[: match.start()].endswith(("http://", "https://"))
+    return "" if is_http or ":" in match[0] else match[0]
