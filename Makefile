@@ -6,9 +6,10 @@ CUDA_BIN := .venv-cuda$(CUDA)/bin
 READY := .venv/ready
 CUDA_READY := .venv-cuda$(CUDA)/ready
 TOOLS_READY := .tools/ready
+S3_READY := .tools-s3/ready
 ON_CPUS := CUDA_VISIBLE_DEVICES=
 
-.PHONY: demo test test-slow test-release test-pinned test-deploy gpu-check has-gpu lint bench
+.PHONY: demo test test-slow test-release test-pinned test-deploy gpu-check has-gpu lint bench s3-server
 
 demo: $(READY)
 	$(BIN)/python examples/mp2.py
@@ -18,6 +19,9 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
+
+# The tests and the benchmark of remote Zarr need this. It needs micromamba.
+s3-server: $(S3_READY)
 
 test-release: $(READY)
 	$(BIN)/pytest -q -n 2 -m release
@@ -75,4 +79,8 @@ $(TOOLS_READY):
 	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --channel conda-forge \
 		etcd kubernetes-client kubernetes-helm kubernetes-server
 	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)/ucx" --channel conda-forge "ucx>=1.21"
+	touch $@
+
+$(S3_READY):
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --channel conda-forge minio-server
 	touch $@
