@@ -173,11 +173,15 @@ def test_each_worker_has_a_full_window_of_reads_in_flight(cluster, proxy, bucket
 
 
 def test_a_thin_slice_is_read_with_many_requests_in_flight(proxy, bucket):
-    array = sample((160, 16))
-    x = dm.load(bucket.create("x", array))
+    array = sample((160, 8))
+    wide = zarr.create_array(
+        bucket / "x", shape=(160, 10**8), chunks=(8, 8), dtype="f8", storage_options=bucket.options
+    )
+    wide[:, :8] = array
+    x = dm.load(bucket / "x")
     hold_until_in_flight(proxy, "GET", 20)
     assert_same(x[:, 3].compute(machine=ONE_DEVICE), array[:, 3])
-    assert proxy.most_in_flight == 20
+    assert proxy.most_in_flight == sum(request.is_chunk for request in proxy.started) == 20
 
 
 def test_a_slow_request_holds_up_no_other(proxy, bucket):
