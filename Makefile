@@ -32,9 +32,14 @@ test-pinned: $(CUDA_READY)
 test-deploy: $(CUDA_READY) $(TOOLS_READY)
 	$(ON_CPUS) PATH="$(CURDIR)/$(CUDA_BIN):$(CURDIR)/.tools/bin:$$PATH" tests/deploy/run pytest -q tests/deploy
 
-gpu-check: has-gpu
-	$(MAKE) $(CUDA_READY)
-	$(CUDA_BIN)/python benchmarks/gpu_check.py
+# With WHEELS, a folder, it uses $(PYTHON) and those wheels, and fetches nothing. STAGES names some of the stages.
+gpu-check:
+ifdef WHEELS
+	$(PYTHON) benchmarks/gpu_check.py --wheels "$(WHEELS)" $(GPU_CHECK_OPTIONS) $(STAGES)
+else
+	$(MAKE) has-gpu $(CUDA_READY)
+	$(CUDA_BIN)/python benchmarks/gpu_check.py $(GPU_CHECK_OPTIONS) $(STAGES)
+endif
 
 has-gpu:
 	@nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU' || { echo "There is no GPU here, so nothing was checked."; exit 1; }

@@ -48,9 +48,9 @@ STAGES = {
         110,
         (
             pytest("gpu_workers", options=("-k", "not ucx")),
-            pytest("gpu_launch", options=()),
+            pytest("gpu_spilling", options=()),
             pytest("einsum", "tensor", options=("-k", "2x2 and cluster")),
-            pytest("gpu", "gpu_loops", *KERNEL_TESTS, options=("-m", "gpu", "-n", str(PROCESSES))),
+            pytest("gpu", "loops", *KERNEL_TESTS, options=("-m", "gpu", "-n", str(PROCESSES))),
         ),
     ),
     "cases": Stage(
@@ -139,7 +139,7 @@ def run_stage(stage, folder, is_rehearsal):
     commands = [
         (*each, "--small") if is_rehearsal and each[0].startswith("benchmarks") else each for each in stage.commands
     ]
-    began = time.time()
+    began = time.time() - 1  # File systems keep coarser time.
     outcome = run(commands, stage.seconds * (REHEARSAL_SLOWDOWN if is_rehearsal else 1))
     if stage.model and (model := ROOT / stage.model).exists() and model.stat().st_mtime >= began:
         shutil.copy(model, folder)

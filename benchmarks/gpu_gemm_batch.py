@@ -60,6 +60,7 @@ def race(name, sizes, dtype):
         launch(a, b, c, POLICIES["singly"]),
         launch(a, b, c, None),
     ]
+    cupy.cuda.Device().synchronize()
     contenders[1]()
     expected = c.data.copy()
     for contender in contenders[2:]:

@@ -1,4 +1,4 @@
-"""AN5D's kernel by degree, beside its model's prediction; then some of the paper's other stencils, tuned. Needs a GPU."""
+"""AN5D's kernel by degree, beside its model's prediction; then some of the paper's stencils, tuned. Needs a GPU."""
 
 import cupy
 import numpy as np

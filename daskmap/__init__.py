@@ -4,7 +4,7 @@ from daskmap import linalg
 from daskmap.api import autoray as _autoray  # noqa: F401
 from daskmap.api.batches import gemm_batch
 from daskmap.api.clusters import local_cluster
-from daskmap.api.creation import apply, asarray, from_function, load, ones, random, symbol, zeros
+from daskmap.api.creation import apply, asarray, from_function, full, load, ones, random, symbol, zeros
 from daskmap.api.derived.joining import concatenate, stack
 from daskmap.api.derived.products import diagonal, outer, trace
 from daskmap.api.functions import (
@@ -52,8 +52,8 @@ from daskmap.release import VERSION as __version__
 __all__ = [
     "DaskmapError", "DoesNotFit", "FormatError", "LimitExceeded", "Machine", "Plan", "Ragged", "Run", "SparseArray",
     "Stencil", "Tensor", "WorkerLost", "__version__", "abs", "all", "any", "apply", "asarray", "compute", "concatenate",
-    "conj", "cos", "diagonal", "einsum", "exp", "from_function", "gemm_batch", "linalg", "load", "local_cluster", "log",
-    "matmul", "max", "maximum", "mean", "min", "minimum", "ones", "outer", "persist", "plan", "prod", "random",
-    "reshape", "roll", "sign", "sin", "sqrt", "square", "stack", "std", "stencil", "sum", "symbol", "tanh", "tensordot",
-    "trace", "transpose", "ttm", "var", "wait", "where", "zeros",
+    "conj", "cos", "diagonal", "einsum", "exp", "from_function", "full", "gemm_batch", "linalg", "load",
+    "local_cluster", "log", "matmul", "max", "maximum", "mean", "min", "minimum", "ones", "outer", "persist", "plan",
+    "prod", "random", "reshape", "roll", "sign", "sin", "sqrt", "square", "stack", "std", "stencil", "sum", "symbol",
+    "tanh", "tensordot", "trace", "transpose", "ttm", "var", "wait", "where", "zeros",
 ]  # fmt: skip

@@ -1,5 +1,5 @@
 """The version, where every package can see it."""
 
-VERSION = "0.2.0"
+VERSION = "0.3.0"
 """Task graphs name daskmap's classes, so a release that moves or changes one needs a new version.
 A client then refuses a cluster that could not read its graphs."""

@@ -29,5 +29,6 @@ def test_a_kernel_releases_the_gil():
 def test_the_generated_cuda_is_the_golden_one():
     x = operand(0, FLOAT32)
     stores = [store(1, x / Expr("sum", FLOAT32, (x * x,), (1,)))]
-    nest = nest_of(stores, [Loop(9, (400, 400), False), Loop(100, (4, 4), True)], is_fold=False)
-    assert cuda.source(nest, is_huge=False) == (GOLDEN / "normalise.cu").read_text()
+    loops = [Loop(9, (400, 400), False), Loop(100, (4, 4), True)]
+    nest = nest_of(stores, loops, is_fold=False)
+    assert cuda.prepare(nest, loops, alignments=(16, 16))[0].source == (GOLDEN / "normalise.cu").read_text()

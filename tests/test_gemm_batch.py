@@ -14,7 +14,7 @@ from threadpoolctl import threadpool_limits
 
 import daskmap as dm
 from daskmap.kernels.contraction import Contract, cutensor
-from daskmap.kernels.gemm_batch import batching, cpu, cuda, persistent, stacks, tiling
+from daskmap.kernels.gemm_batch import batching, cpu, cuda, persistent, selection, stacks, tiling
 from daskmap.kernels.gemm_batch.arguments import Scaling
 from daskmap.kernels.gemm_batch.matrices import Listed
 from daskmap.kernels.gemm_batch.shapes import Pairs, Shapes, work
@@ -97,13 +97,13 @@ def test_each_tile_shape_and_heuristic_is_right_on_a_gpu(dtype, threads, monkeyp
 
 @given(
     st.lists(st.tuples(*[st.integers(1, 300)] * 2, st.integers(0, 600)), min_size=1, max_size=30),
-    st.sampled_from([None, *HEURISTICS]),
+    st.sampled_from([None, *selection.POLICIES.values()]),
     st.sampled_from([256, 4096, 1e5]),
     st.sampled_from(DTYPES),
 )
-def test_the_tiles_of_any_schedule_cover_each_result_once(sizes, heuristic, enough, dtype):
+def test_the_tiles_of_any_schedule_cover_each_result_once(sizes, choices, enough, dtype):
     pairs, every = pairs_of(sizes), np.arange(len(sizes))
-    on_gpu, threads = cuda.schedule(pairs, every, np.dtype(dtype), enough, cuda.Choices(heuristic=heuristic))
+    on_gpu, threads = cuda.schedule(pairs, every, np.dtype(dtype), enough, choices)
     assert set(on_gpu.tiles[:, tiling.SHAPE]) <= set(persistent.shapes_for(np.dtype(dtype), threads))
     assert (np.diff(on_gpu.starts) > 0).all()
     for schedule in (on_gpu, cpu.schedule(pairs, every)):

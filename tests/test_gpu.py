@@ -1,26 +1,27 @@
-"""The GPU path. Without a GPU, `test_gpu_standin.py` runs this file against a stand-in for CuPy."""
+"""The GPU path in this process, above all where CuPy's own behaviour is not NumPy's."""
 
-import sys
+import threading
 
+import ml_dtypes
 import numpy as np
 import pytest
-from arrays import assert_same, sample, seq
-from clusters import extra_worker, own_cluster
+import scipy.sparse
+from arrays import assert_same, sample
 from contraction_cases import contractions
+from gpus import IS_STAND_IN, MARKS, batch_of, beside_a_gpu_array, cupy, product_error, program
 from hypothesis import given, settings
+from hypothesis import strategies as st
 from places import Place, tiles_of
 
 import daskmap as dm
-from daskmap import cli
-from daskmap.kernels.arrays import gpu_count
+from daskmap.io.sources import digest
+from daskmap.kernels import transfer
 from daskmap.kernels.contraction import Contract, cutensor
-from daskmap.runtime import hardware
+from daskmap.prepared import GemmBatch, Ttm
 
-cupy = pytest.importorskip("cupy")
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not cupy.cuda.is_available(), reason="no CUDA device")]
+pytestmark = [*MARKS, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
-IS_STAND_IN = "standins" in cupy.__file__
-PROTOCOLS = ["tcp"] + ["ucx"] * (hardware.is_installed("distributed_ucxx") and not IS_STAND_IN)
+SPREAD = {"machine": dm.Machine(2, 2), "spread": True}
 
 
 @pytest.fixture(params=["cuBLAS", "cuTENSOR"], scope="class")
@@ -30,25 +31,6 @@ def library(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cutensor, "pays", lambda gemm: request.param == "cuTENSOR")
         yield request.param
-
-
-@pytest.fixture(params=PROTOCOLS, scope="module")
-def gpus(request):
-    """Four workers, on however many GPUs there are."""
-    pytest.importorskip("dask_cuda")
-    with own_cluster(2, 2, protocol=request.param) as client:
-        yield Place(client=client)
-
-
-def program(xp, a, b):
-    product = xp.einsum("ijk,kl->lji", a, b)
-    return [
-        product,
-        xp.roll(product * 2, 1, 0).reshape(-1)[::-3],
-        xp.where(product > 0, product, 1.5).max(axis=1),
-        a.sum(),
-        xp.where(True, product, 0.0),
-    ]
 
 
 @settings(max_examples=200)
@@ -76,21 +58,8 @@ def test_cupy_inputs_are_computed_on_the_gpu(machine):
     assert_same(inverse.compute(), -program(np, a, b)[0])
 
 
-def batch_of(to_device):
-    a, b = [sample((n, 9 - n)) for n in range(9)], [sample((9 - n, 5)) for n in range(9)]
-    first = dm.gemm_batch([*map(to_device, a)], b)
-    expected = np.ravel([(x @ y).T @ x @ y for x, y in zip(a, b, strict=True)])
-    return dm.gemm_batch(first, first, transpose_a=True).data, expected
-
-
 def test_a_batch_of_cupy_matrices_is_computed_on_the_gpu():
     Place(machine=dm.Machine(2, 2)).check(*batch_of(cupy.asarray))
-
-
-def product_error(dtype, **options):
-    a, b = np.random.default_rng(0).standard_normal((2, 512, 512)).astype(dtype)
-    exact = a.astype(np.complex128) @ b
-    return np.linalg.norm(dm.matmul(cupy.asarray(a), b).compute(**options) - exact) / np.linalg.norm(exact)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex64"])
@@ -100,65 +69,209 @@ def test_float32_drops_to_tf32_only_when_asked(library, dtype):
     assert product_error("float64", precision="tf32") < 1e-13
 
 
+# NumPy's answers
+
+
+@pytest.mark.parametrize("shape", [(3, 3), (2, 3, 3)])
+@pytest.mark.parametrize("function", [np.linalg.inv, np.linalg.cholesky, lambda a: np.linalg.solve(a, a)])
+def test_a_singular_or_indefinite_matrix_raises(function, shape):
+    with pytest.raises(np.linalg.LinAlgError):
+        function(dm.asarray(cupy.asarray(np.zeros(shape)))).compute()
+
+
+@pytest.mark.parametrize(("left", "right"), [((3, 3), (4, 3, 2)), ((5, 1, 3, 3), (4, 3, 2)), ((4, 3, 3), (3,))])
+def test_solve_broadcasts_its_stacks(left, right):
+    a, b = sample(left) + 10 * np.eye(3), sample(right)
+    assert_same(dm.linalg.solve(cupy.asarray(a), b).compute(), np.linalg.solve(a, b))
+
+
+@pytest.mark.parametrize(
+    ("function", "a", "b"),
+    [
+        *((each, [1.0, 1e17, 5.0, -5.0], [0.1, 3.0, np.inf, np.inf]) for each in (np.floor_divide, np.remainder)),
+        (np.fmod, [2**60 + 1], [2]),
+        (np.logical_xor, [1j, 0j], [1j, 1 + 0j]),
+        (lambda a, b: np.spacing(a) + b, [1.0], [0.0]),
+    ],
+)
+def test_small_tiles_have_numpys_formulas(function, a, b):
+    a, b = np.array(a), np.array(b)
+    np.testing.assert_array_equal(function(dm.asarray(cupy.asarray(a)), b).compute(), function(a, b), strict=True)
+
+
+def test_an_integer_to_a_negative_power_raises():
+    with pytest.raises(ValueError, match="negative integer powers"):
+        (2 ** dm.asarray(cupy.asarray([1, -1]))).compute()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x != 0,
+        lambda x: x.astype("f8"),
+        lambda x: x.sum(0),
+        lambda x: x.max(),
+        lambda x: np.einsum("ij,k->ik", x, np.ones(2, "f4")),
+        lambda x: np.concatenate([x, np.zeros((1, 8))]),
+        lambda x: x @ np.ones((8, 2)),
+        lambda x: np.full_like(x, 1e-41) + x,
+    ],
+)
+def test_float32_denormals_survive_every_kind_of_step(function):
+    x = np.full((8, 8), 2.0**-140, "f4")
+    np.testing.assert_array_equal(function(dm.asarray(cupy.asarray(x))).compute(**SPREAD), function(x), strict=True)
+
+
+def test_extended_precision_is_refused_before_any_work():
+    with pytest.raises(TypeError, match="GPUs have no extended precision"):
+        (dm.asarray(cupy.asarray([1.0])) + np.ones(1, np.longdouble)).compute()
+
+
+@pytest.mark.parametrize("dtype", ["i1", "?"])
+def test_a_tall_product_of_integers(dtype):
+    a, b = np.resize(sample((1001, 2), dtype), (65535 * 128 + 9, 2)), sample((2, 2), dtype, seed=1)
+    assert_same(dm.matmul(cupy.asarray(a), b).compute(), a @ b)
+
+
+def test_products_of_integers_are_summed_across_slabs(monkeypatch):
+    monkeypatch.setattr("daskmap.kernels.cublas._SLAB", 40)
+    for a, b in [(sample((13, 17), "i4"), sample((17, 9), "i4")), (sample((7, 3, 3), "u1"), sample((3, 4), "u1"))]:
+        assert_same(dm.matmul(cupy.asarray(a), b).compute(), a @ b)
+    assert_same(dm.gemm_batch([cupy.asarray(a[0])], [cupy.asarray(b)]).compute()[0], a[0] @ b)
+
+
+def test_a_contraction_that_cutensor_refuses_is_right_each_time():
+    a = sample((2, 3, 2, 3, 2))
+    for _ in range(2):
+        assert_same(
+            dm.einsum("aibjc,djeif->abcdef", cupy.asarray(a), a).compute(), np.einsum("aibjc,djeif->abcdef", a, a)
+        )
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("subscripts", ["ik,kj->ij", "ki,jk->ij", "bik,bkj->bij", "ikb,kbj->ij", "ik,k->i"])
+def test_products_in_half_precision_add_up_in_float32(subscripts, dtype):
+    """In their own dtype, sums of ones would stop at 2048 or at 256."""
+    extents = {"i": 24, "j": 9, "k": 4096, "b": 2}
+    a, b = (np.ones([extents[x] for x in term], dtype) for term in subscripts.partition("->")[0].split(","))
+    a[0] = 2
+    expected = np.einsum(subscripts, a.astype("f4"), b.astype("f4")).astype(dtype)
+    np.testing.assert_array_equal(dm.einsum(subscripts, cupy.asarray(a), b).compute(), expected, strict=True)
+    if IS_STAND_IN:
+        assert cupy.cuda._calls[-1] == f"cuBLAS {np.dtype(dtype)}"
+
+
+def test_one_very_long_fibre_is_summed_in_levels():
+    matrix = scipy.sparse.csr_array(np.vstack([sample((3, 40_000)), np.ones((1, 40_000)), np.zeros((1, 40_000))]))
+    u = sample((40_000, 3))
+    assert_same(Ttm(matrix, 1, method="coordinate")(cupy.asarray(u)).todense().get(), matrix @ u)
+
+
+# Tiles that are made, moved and checked on the GPU
+
+
+@settings(max_examples=25)
+@given(st.lists(st.integers(1, 40), max_size=3), st.sampled_from(["f4", "f8"]), st.data())
+def test_random_has_numpys_numbers_in_any_box(shape, dtype, data):
+    key = tuple(slice(data.draw(st.integers(0, n - 1)), None, data.draw(st.integers(1, 3))) for n in shape)
+    expected = np.random.default_rng(7).random(shape, dtype)[key]
+    made = beside_a_gpu_array(dm.random(shape, dtype, seed=7)[key]).compute(**SPREAD)
+    np.testing.assert_array_equal(made, expected, strict=True)
+
+
+def test_random_reaches_far_into_its_stream():
+    corner = dm.random((2**30, 2**31), seed=3)[-2:, -20_000:]
+    np.testing.assert_array_equal(beside_a_gpu_array(corner).compute(), corner.compute())
+
+
+@pytest.mark.parametrize("dtype", ["?", "i2", "f8", "c16", ml_dtypes.bfloat16])
+@pytest.mark.parametrize("view", [np.asarray, np.transpose, lambda x: x[::-2, 1:].swapaxes(1, 2), lambda x: x[1, 1, 1]])
+def test_arrays_cross_the_bus_in_slabs(view, dtype, monkeypatch):
+    transfer._pinned()  # At its real size, for the tests after this one.
+    monkeypatch.setattr(transfer, "SLAB_BYTES", 100)
+    x = sample((9, 7, 11), dtype)
+    np.testing.assert_array_equal(transfer.moved(view(x), gpu=True).get(), view(x), strict=True)
+    on_gpu = cupy.asarray(x)
+    np.testing.assert_array_equal(transfer.moved(on_gpu if view is np.asarray else view(on_gpu), False), view(x))
+
+
+def test_files_and_functions_are_loaded_block_by_block(tmp_path, monkeypatch):
+    monkeypatch.setattr("daskmap.io.functions.HOST_SLAB_BYTES", 8000)
+    x, sizes = sample((300, 200)), []
+    np.save(tmp_path / "x.npy", np.asfortranarray(x))
+    dm.asarray(x).to_zarr(tmp_path / "x.zarr")
+    made = dm.from_function(lambda box: sizes.append(x[box].nbytes) or x[box], x.shape, float)
+    for source in (dm.load(tmp_path / "x.npy"), dm.load(tmp_path / "x.zarr"), made):
+        assert_same(beside_a_gpu_array(source).compute(), x)
+    assert max(sizes) <= 8000
+
+
+def test_a_stamp_notices_any_change_to_an_array_on_the_gpu():
+    x = sample((50, 40), "c8")
+    changed, swapped = x.copy(), x[[1, 0, *range(2, 50)]]
+    changed[-1, -1] += 1e-3j
+    stamps = [digest(dm.asarray(cupy.asarray(each)[:, ::-1])._view.value) for each in (x, x.copy(), changed, swapped)]
+    assert stamps[0] == stamps[1] and len(set(stamps)) == 3
+
+
+def test_a_batch_that_is_called_again_reads_its_operands_again():
+    a, b = (dm.Ragged.pack([cupy.asarray(sample((n, n), seed=seed)) for n in (3, 20)]) for seed in range(2))
+    batch, out = GemmBatch(a, b), dm.Ragged(cupy.empty(409), [(3, 3), (20, 20)])
+    for left, alpha in [(a, 1), (a, 1), (b, 1), (b, 2), (a, 1)]:
+        left.data[...] = left.data + 1
+        assert batch(left, b, alpha=alpha, out=out) is out
+        assert_same(out[1].get(), alpha * left[1].get() @ b[1].get())
+
+
+def test_tables_that_one_stream_uploaded_are_there_for_another():
+    a = dm.Ragged.pack([cupy.asarray(sample((n, n))) for n in (5, 7)])
+    cupy.cuda.Device().synchronize()
+    results = []
+
+    def call():
+        with cupy.cuda.Stream(non_blocking=True):
+            results.append(batch(a, a)[1].get())
+
+    with cupy.cuda.Stream(non_blocking=True) as first:
+        batch = GemmBatch(a, a)
+        batch(a, a)
+        (thread := threading.Thread(target=call)).start()
+        thread.join()
+    first.synchronize()
+    assert_same(results[0], sample((7, 7)) @ sample((7, 7)))
+
+
 if IS_STAND_IN:
+    from cupy._arrays import usage
 
     @pytest.mark.parametrize(("subscripts", "expected"), [("ijk,jkl->il", "cuBLAS"), ("ikj,jlk->il", "cuTENSOR")])
     def test_cutensor_takes_the_contractions_that_cublas_needs_a_copy_for(subscripts, expected):
         a = sample((6, 6, 6))
-        cupy.calls.clear()
+        cupy.cuda._calls.clear()
         assert_same(dm.einsum(subscripts, cupy.asarray(a), a).compute(), np.einsum(subscripts, a, a))
-        assert cupy.calls == [expected]
+        assert cupy.cuda._calls == [f"{expected} float64"]
 
+    def test_a_large_array_pins_no_more_than_the_fixed_buffer():
+        before = usage["pinned"]
+        assert beside_a_gpu_array(np.ones(9 << 20))[-1].compute() == 1
+        assert usage["pinned"] - before < 34 << 20
 
-@pytest.mark.slow
-class TestOnWorkers:
-    def test_tiles_are_cupy_arrays(self, gpus):
-        a, b = sample((50, 60, 70)), sample((70, 4))
-        assert gpus.check(program(dm, dm.asarray(a), cupy.asarray(b)), program(np, a, b)).inter_node_bytes
-        kept = dm.persist(seq(8, 8), dm.from_function(seq(8, 8).__getitem__, (8, 8), float), **gpus.options)
-        product = (kept[0] @ kept[1]).persist(spread=True)
-        tiles = [future for each in (*kept, product) for copies in tiles_of(each) for future in copies]
-        assert all(gpus.client.gather(gpus.client.map(lambda tile: hasattr(tile, "get"), tiles)))
-        assert_same(product.compute(like=cupy.empty(0), spread=True).get(), seq(8, 8) @ seq(8, 8))
+    def test_generated_tensors_are_not_uploaded():
+        before = usage["uploaded"]
+        beside_a_gpu_array(dm.random(10_000) + dm.zeros(10_000) + dm.ones(10_000)).sum().compute()
+        assert usage["uploaded"] - before < 10_000
 
-    def test_they_run_a_batch(self, gpus):
-        gpus.check(*batch_of(np.asarray))
+    def test_inputs_are_not_downloaded_to_be_hashed():
+        from cupyx.scipy.sparse import csr_matrix
 
-    @pytest.mark.skipif(not hardware.is_installed("rmm"), reason="RMM is not installed")
-    def test_cupy_draws_from_rmms_pool(self, gpus):
-        dm.Machine.from_client(gpus.client)
-        allocators = gpus.client.run(lambda: sys.modules["cupy"].cuda.get_allocator().__name__)
-        assert set(allocators.values()) == {"rmm_cupy_allocator"}
+        host = scipy.sparse.random(300, 300, 0.2, "csr", rng=0)
+        sparse = dm.asarray(csr_matrix(tuple(map(cupy.asarray, (host.data, host.indices, host.indptr))), host.shape))
+        dense, before = dm.asarray(cupy.asarray(sample((300, 300)))), usage["downloaded"]
+        dense._view.value.stamp()
+        assert np.isclose(sparse.sum().compute(), host.sum())
+        assert usage["downloaded"] - before < 1000
 
-    def test_a_client_without_a_gpu_gets_numpy_chunks(self, gpus, monkeypatch):
-        monkeypatch.setattr("daskmap.io.tiles.gpu_count", lambda: 0)
-        array = dm.matmul(seq(8, 8), seq(8, 8)).to_dask(**gpus.options)
-        assert_same(array.compute(scheduler=gpus.client), seq(8, 8) @ seq(8, 8))
-
-    def test_precision_reaches_them(self, gpus):
-        assert product_error("float32", **gpus.options) < 1e-5
-        assert product_error("float32", precision="tf32", **gpus.options) > 1e-5
-
-    def test_a_product_streams_from_and_to_storage(self, gpus, tmp_path):
-        np.save(tmp_path / "a.npy", a := sample((256, 256)))
-        (dm.load(tmp_path / "a.npy") @ a).to_zarr(tmp_path / "c.zarr", memory="1 MiB", **gpus.options)
-        assert_same(dm.load(tmp_path / "c.zarr").compute(), a @ a)
-
-    def test_workers_that_share_a_gpu_share_its_memory_and_the_doctor_says_so(self, gpus, capsys):
-        sharers = -(-4 // gpu_count())
-        assert dm.Machine.from_client(gpus.client).device_memory <= 0.8 * hardware.own_gpu().memory / sharers
-        cli.main(["doctor", gpus.client.scheduler.address])
-        printed = capsys.readouterr().out
-        assert hardware.own_gpu().uuid in printed
-        assert (f"{sharers} workers share GPU" in printed) == (sharers > 1)
-
-    def test_they_can_be_calibrated(self, gpus, tmp_path):
-        assert cli.main(["calibrate", gpus.client.scheduler.address, "-o", str(tmp_path / "machine.json")]) == 0
-        measured = Place(gpus.client, dm.Machine.load(tmp_path / "machine.json"))
-        measured.check(dm.matmul(seq(9, 9), seq(9)), seq(9, 9) @ seq(9))
-
-    def test_a_cpu_worker_among_them_is_left_out_with_a_message(self, gpus, caplog):
-        caplog.set_level("WARNING")
-        with extra_worker(gpus.client):
-            assert gpus.check(dm.matmul(seq(9, 9), seq(9, 9)), seq(9, 9) @ seq(9, 9)).devices_used == 4
-        assert "using the GPU workers alone: 4 of 5" in caplog.text
+    def test_in_this_process_a_plan_leaves_room_for_what_others_hold_on_the_gpu(monkeypatch):
+        total = beside_a_gpu_array(dm.zeros((8192, 8192))).sum()
+        monkeypatch.setenv("STAND_IN_TAKEN", "1800")
+        assert dm.plan(total).peak_bytes < 248 << 20

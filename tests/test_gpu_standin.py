@@ -15,21 +15,64 @@ def on_the_stand_in(*arguments):
     return done.stdout
 
 
+SUITES = {
+    "runtime": ["gpu", "gpu_workers", "gpu_spilling", "gpu_launch"],
+    "kernels": ["primitives", "equations", "fusion", "kernels", "loops"],
+    "ufuncs": ["ufuncs"],
+    "batches": ["gemm_batch"],
+    "stencils": ["stencil_kernels"],
+    "sparse": ["ttm"],
+}
+
+
 @pytest.mark.slow
-@pytest.mark.timeout(600)
-@pytest.mark.parametrize(
-    "files",
-    [["gpu"], ["primitives", "equations", "fusion", "kernels"], ["gemm_batch"], ["stencil_kernels"], ["ttm"]],
-    ids=["runtime", "kernels", "batches", "stencils", "sparse"],
-)
-def test_the_gpu_suite_passes_on_a_stand_in_for_cupy(files):
-    paths = [ROOT / "tests" / f"test_{name}.py" for name in files]
-    assert "skipped" not in on_the_stand_in("-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", "-m", "gpu", *paths)
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("suite", SUITES)
+def test_the_gpu_suite_passes_on_a_stand_in_for_cupy(suite):
+    paths = [ROOT / "tests" / f"test_{name}.py" for name in SUITES[suite]]
+    # Those are tests of formulas, for which one order of threads is enough.
+    chosen = ["-m", "gpu", *["-k", "not backwards"] * (suite == "ufuncs")]
+    assert "skipped" not in on_the_stand_in("-m", "pytest", "-q", "-rs", "-p", "no:cacheprovider", *chosen, *paths)
 
 
-@pytest.mark.release
-@pytest.mark.parametrize(
-    ("name", "last_row"), [("gpu_primitives", "| 32³ |"), ("gpu_stencils", "| j2d5pt |"), ("gpu_ttm", "Not written")]
-)
-def test_a_gpu_benchmark_agrees_with_its_peers_and_runs_to_its_end(name, last_row):
-    assert on_the_stand_in(ROOT / "benchmarks" / f"{name}.py", "--small").splitlines()[-1].startswith(last_row)
+NAMES = """
+import inspect, cupy
+from cupy._real import NAMES
+
+owners = {
+    "ndarray": cupy.ndarray, "runtime": cupy.cuda.runtime, "cublas": cupy.cuda.cublas, "Stream": cupy.cuda.Stream,
+    "Event": cupy.cuda.Event, "Device": cupy.cuda.Device, "cupy": cupy, "cuda": cupy.cuda,
+}
+for owner, value in owners.items():
+    own = (name for name, each in vars(value).items() if name[0] != "_" and not inspect.ismodule(each))
+    print(*(name for name in own if name not in NAMES[owner]), end=" ")
+print(hasattr(cupy, "spacing"))
+"""
+
+
+def test_the_stand_in_has_only_names_that_cupy_has():
+    *others, has_spacing = on_the_stand_in("-c", NAMES).split()
+    assert set(others) == {"cache", "SimpleNamespace", "deferred", "enqueue", "NAMES", "TABLES"}  # It imports these.
+    assert has_spacing == "False"
+
+
+UNSYNCHRONISED = """
+import cupy, numpy as np
+
+with cupy.cuda.Stream(non_blocking=True) as stream:
+    made = cupy.ones(3) + 1
+print(made.get(), stream.synchronize() or made.get())
+"""
+
+
+def test_a_missing_synchronisation_gives_a_wrong_value_on_the_stand_in():
+    assert on_the_stand_in("-c", UNSYNCHRONISED) == "[nan nan nan] [2. 2. 2.]\n"
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_gpu_checks_benchmarks_agree_with_their_peers_and_run_to_their_end(tmp_path):
+    stages = "demo", "cases", "tiles", "batches", "sparse", "stencils", "primitives"
+    printed = on_the_stand_in(ROOT / "benchmarks" / "gpu_check.py", "--small", "--out", tmp_path, *stages)
+    assert [line.split()[:2] for line in printed.splitlines()[:-1]] == [[f"{name}:", "passed,"] for name in stages]
+    assert "on 2 devices" in (tmp_path / "report.md").read_text()

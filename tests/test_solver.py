@@ -2,6 +2,9 @@
 
 import itertools
 import math
+import os
+import signal
+import threading
 
 import numpy as np
 import pytest
@@ -15,6 +18,7 @@ from daskmap.mapping import smt
 from daskmap.mapping.bounds import relax
 from daskmap.mapping.candidates import candidates, with_even_scatter, with_reuses
 from daskmap.mapping.cost import CostModel
+from daskmap.mapping.effort import Effort
 from daskmap.mapping.elimination import eliminate
 from daskmap.mapping.grids import Grids
 from daskmap.mapping.orders import index_orders
@@ -206,3 +210,23 @@ def test_the_optimum_under_a_binding_cap_equals_brute_force(tensor, shape, share
 @given(products(st.integers(4, 5)), st.sampled_from([(2, 2), (4, 1)]), st.floats(0.75, 0.98))
 def test_the_optimum_of_longer_programs_under_a_binding_cap_equals_milp(tensor, shape, share):
     under_a_binding_cap(tensor, shape, share, by_milp)
+
+
+def test_ctrl_c_stops_the_solver(monkeypatch):
+    """Z3 takes the signal itself, so here it arrives while Z3 works on a problem that it cannot finish."""
+    import z3
+
+    def pigeonhole(solver, text):
+        holes = [[z3.Bool(f"pigeon{n}_{m}", solver.ctx) for m in range(14)] for n in range(15)]
+        solver.add(*(z3.Or(each) for each in holes))
+        solver.add(*(z3.Not(z3.And(a[m], b[m])) for a, b in itertools.combinations(holes, 2) for m in range(14)))
+        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+
+    monkeypatch.setattr(z3.Solver, "from_string", pigeonhole)
+    problem = Problem((2,), [Term((0,), np.array([1.0, 2.0]))], [], np.inf)
+    with pytest.raises(KeyboardInterrupt):
+        smt.cheapest(problem, problem.costs, 5.0, rlimit=10**9)
+
+
+def test_a_vast_effort_does_not_wrap_around():
+    assert Effort(4295, steps=3, pairs=2).rlimit == 2**32 - 1

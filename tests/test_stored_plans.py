@@ -56,7 +56,7 @@ def chain(a, b):
     return np.tanh((a @ b) / 50 + 1).sum(0)
 
 
-@pytest.mark.parametrize(("name", "steps"), [("plan-v1-chain.json", 5), ("plan-v2.json", 2)])
+@pytest.mark.parametrize(("name", "steps"), [("plan-v1-chain.json", 5), ("plan-v2.json", 2), ("plan-v3.json", 2)])
 def test_a_plan_keeps_the_steps_that_it_was_made_with(name, steps):
     text = VERSION_1.with_name(name).read_text()
     for _ in range(2):
@@ -87,7 +87,7 @@ def edited(*path, value):
         (lambda: "", "not a daskmap plan"),
         (lambda: VERSION_1.read_text()[:200], "Unterminated"),
         (lambda: '{"a": 1}', "missing required field `format`"),
-        (lambda: edited("version", value=3), "format version 3"),
+        (lambda: edited("version", value=4), "format version 4"),
         (lambda: edited("plan", "steps", value=[]), "differ in number"),
         (lambda: edited("plan", "schedule", "decided_by", value="me"), "decided_by"),
         (lambda: edited("plan", "schedule", "topology", "node_sizes", value=[1]), "more devices"),

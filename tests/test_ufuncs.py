@@ -35,8 +35,6 @@ EITHER_ZERO = ("maximum", "minimum", "fmax", "fmin", "nextafter", "sign")
 @pytest.fixture
 def generated(device, monkeypatch):
     """Gives the value of a function of arrays, from a generated kernel."""
-    if device.name == "CUDA backwards":
-        pytest.skip("without barriers, the order of threads makes no difference")
     monkeypatch.setattr(formula, "WORTH_A_KERNEL", 1)
     monkeypatch.setattr(formula, "_has_something_to_fuse", lambda expr: True)
     return lambda function, *arrays: function(*(dm.asarray(device.put(each)) for each in arrays)).compute()

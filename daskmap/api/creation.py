@@ -13,7 +13,7 @@ from daskmap.api.sparse import operand_of, tensor_of
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.io import sparse_files
 from daskmap.io.functions import FunctionSource
-from daskmap.io.generated import Constant, Uniform
+from daskmap.io.generated import Constant, GeneratedSource, Uniform
 from daskmap.io.opening import source_at
 from daskmap.io.sparse import Frozen
 from daskmap.io.urls import check_no_storage_options, redact
@@ -77,15 +77,23 @@ def symbol(shape: int | Sequence[int], dtype: DTypeLike = "float64", *, name: st
 def from_function(f: Callable[[tuple[slice, ...]], Any], shape: int | Sequence[int], dtype: DTypeLike) -> Tensor:
     """A Tensor whose boxes the workers build: `f(slices)` returns the elements within one slice for each axis."""
     extents, function = _shape(shape), _function(f, "from_function")
-    return _generated(function, extents, numeric_dtype(dtype, "from_function"))
+    source = FunctionSource(extents, numeric_dtype(dtype, "from_function"), None, function, (0,) * len(extents))
+    return Tensor(View.of(source))
 
 
-def _generated(function: Callable[..., Any], shape: Shape, dtype: DType) -> Tensor:
-    return Tensor(View.of(FunctionSource(shape, dtype, None, function, (0,) * len(shape))))
+def _generated(function: Constant | Uniform, shape: Shape, dtype: DType) -> Tensor:
+    return Tensor(View.of(GeneratedSource(shape, dtype, None, function, (0,) * len(shape))))
 
 
-def full(shape: int | Sequence[int], value: Any, dtype: DTypeLike | None = None) -> Tensor:
-    scalar = np.full((), value, dtype)[()]
+def full(shape: int | Sequence[int], fill_value: Any, dtype: DTypeLike | None = None) -> Tensor:
+    """`numpy.full` of one number, made on the workers.
+
+    >>> full((2, 3), 7.5).sum().compute()
+    np.float64(45.0)
+    """
+    if np.ndim(fill_value):
+        raise ValueError(f"full takes one number, and fill_value has shape {np.shape(fill_value)}. Use broadcast_to.")
+    scalar = np.full((), fill_value, dtype)[()]
     return _generated(Constant(scalar), _shape(shape), numeric_dtype(scalar.dtype, "the constant"))
 
 

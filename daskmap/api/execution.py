@@ -14,6 +14,7 @@ from daskmap.io.destinations import Destination
 from daskmap.io.drafts import Draft, check_storable
 from daskmap.io.tiles import Persisted
 from daskmap.kernels.arrays import arranged, on_gpu
+from daskmap.program.expr import is_extended
 from daskmap.program.op import store_op
 from daskmap.program.program import Program
 from daskmap.program.values import Source, View, result, sources_of
@@ -116,6 +117,10 @@ def execute(
     planned, present = solution.schedule.topology, setting.backend.topology
     if planned.node_sizes != present.node_sizes:
         raise ValueError(f"the plan is for {planned}, but the cluster has {present}")
+    if setting.backend.gpu and (extended := next((t for t in program.tensors if is_extended(t.dtype)), None)):
+        raise TypeError(
+            f"GPUs have no extended precision, and {extended} needs it. Convert the inputs with NumPy first."
+        )
     delivery = replace(setting.delivery, **details)
     if delivery.to_client:
         _check_room(views)

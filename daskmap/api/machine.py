@@ -40,7 +40,8 @@ class Machine:
 
     `device_memory` is what a plan may use of each device. The `rates` are, in bytes, flops and seconds:
     `flop_rate`, `memory_bandwidth`, `intra_node_bandwidth`, `inter_node_bandwidth`, `client_bandwidth`,
-    `storage_bandwidth`, `latency` and `task_seconds`. They default to nominal figures for a cluster of H100 nodes.
+    `storage_bandwidth`, `host_bandwidth`, `latency`, `task_seconds` and `half_precision_speedup`. They default to
+    nominal figures for a cluster of H100 nodes.
     """
 
     _topology: Topology
@@ -74,7 +75,9 @@ class Machine:
             raise ValueError(f"the machine has {topology}, so nodes= needs devices_per_node= too")
         own: dict[str, Any] = {"nodes": len(sizes), "devices_per_node": sizes[0] if topology.is_uniform else sizes}
         own |= {"device_memory": topology.device_memory, **asdict(topology.rates)}
-        return cls(**own | figures)
+        machine = cls(**own | figures)
+        object.__setattr__(machine, "_topology", replace(machine._topology, host=topology.host))
+        return machine
 
     @property
     def nodes(self) -> int:

@@ -14,7 +14,7 @@ from daskmap.frontend.stencil import Stencil
 from daskmap.frontend.tracing import traced
 from daskmap.kernels.stencil.domain import Boundary, Domain
 from daskmap.program.box import Shape
-from daskmap.program.expr import FLOAT32, FLOAT64
+from daskmap.program.expr import FLOAT32, FLOAT64, is_bfloat16
 from daskmap.program.op import DType
 
 Updater: TypeAlias = Callable[..., Any] | Stencil
@@ -99,7 +99,7 @@ def _field(field: Field, given: Any, shape: Shape, as_array: Callable[[Any], Any
     if isinstance(given, Real | np.bool_):
         return float(given)
     array = as_array(given)
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in "biuf" and not is_bfloat16(array.dtype):
         raise TypeError(f"{field.name} must be real, not {array.dtype}")
     axes = range(len(shape))[max(len(shape) - array.ndim, 0) :] if field.axes is None else field.axes
     key = (None,) * len(axes) if field.axes is None else field.key

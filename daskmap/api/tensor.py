@@ -22,6 +22,7 @@ from daskmap.kernels.formula import Scalar
 from daskmap.ops import indexing, movement, reduction
 from daskmap.ops.elementwise import astype, elementwise
 from daskmap.ops.reduction import Axis
+from daskmap.program.expr import is_bfloat16
 from daskmap.program.op import DType
 from daskmap.program.values import View
 
@@ -51,6 +52,11 @@ def view_of(x: TensorLike, name: str | None = None) -> View:
     return View.of(source_for(x, name))
 
 
+def _is_number(x: Any) -> bool:
+    is_numpys = isinstance(x, np.generic) and (x.dtype.kind in "biufc" or is_bfloat16(x.dtype))
+    return is_numpys or isinstance(x, int | float | complex)
+
+
 def mapped(function: str, *arguments: TensorLike) -> "Tensor":
     """Scalars stay constants, so that Python's promote as weakly as they do in NumPy."""
     if any(isinstance(each, Cell | Cells) for each in arguments):
@@ -61,7 +67,7 @@ def mapped(function: str, *arguments: TensorLike) -> "Tensor":
         return sparse.mapped(function, arguments)
     if all(isinstance(each, Scalar) for each in arguments):
         return Tensor(view_of(getattr(np, function)(*arguments)))
-    operands = (x if isinstance(x, int | float | complex | np.number | np.bool_) else view_of(x) for x in arguments)
+    operands = (x if _is_number(x) else view_of(x) for x in arguments)
     return Tensor(elementwise(function, *operands))
 
 

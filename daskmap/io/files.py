@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from daskmap.errors import FormatError
+from daskmap.io.staging import assemble_on_gpu
 from daskmap.program.box import Box, Shape, Slices, blocks, grown, shape_of, slices_of, within
 from daskmap.program.op import Array
 from daskmap.program.values import Origin, Source, Storage
@@ -70,6 +71,9 @@ class FileSource(Source):
 
     def read(self, box: Box) -> Array:
         return self._assemble(box, self.read_blocks(box))
+
+    def read_on_gpu(self, box: Box) -> Array:
+        return assemble_on_gpu(box, self.dtype, self.read_blocks(box))
 
     def _assemble(self, box: Box, parts: Iterable[tuple[Box, Array]]) -> Array:
         tile = self._empty(shape_of(box))

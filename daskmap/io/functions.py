@@ -1,18 +1,19 @@
 """A user's function as a source."""
 
 import pickle
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from daskmap.io.staging import assemble_on_gpu
 from daskmap.kernels.apply import checked, name_of
 from daskmap.kernels.arrays import on_gpu
 from daskmap.kernels.transfer import moved
-from daskmap.program.box import Box, Slices, blocks, shape_of, within
+from daskmap.program.box import Box, Slices, blocks, grown, shape_of, slices_of, whole, within
 from daskmap.program.op import Array
-from daskmap.program.values import Origin, Source, Storage
+from daskmap.program.values import HOST_SLAB_BYTES, Origin, Source, Storage
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,7 +44,7 @@ class FunctionSource(Source):
 
     def read(self, box: Box) -> Array:
         if all(axis.step == 1 for axis in box):
-            return self._made(box)
+            return self._made(box, copy=True)
         # The function is promised slices without steps. None of these spans more elements than the box has.
         tile = np.empty(shape_of(box), self.dtype)
         for block in blocks(box, tuple(len(a) if a.step > 1 else n for a, n in zip(box, self.shape, strict=True))):
@@ -51,11 +52,25 @@ class FunctionSource(Source):
             tile[within(block, box)] = moved(self._made(span)[within(block, span)], gpu=False)
         return tile
 
-    def _made(self, box: Box) -> Array:
-        slices = tuple(slice(at + axis.start, at + axis.stop) for at, axis in zip(self.offsets, box, strict=True))
+    def read_on_gpu(self, box: Box) -> Array:
+        return assemble_on_gpu(box, self.dtype, self._slabs(box))
+
+    def _slabs(self, box: Box) -> Iterator[tuple[Box, Array]]:
+        shape = shape_of(box)
+        slab = grown((1,) * len(box), shape, HOST_SLAB_BYTES // self.dtype.itemsize)
+        for slices in map(slices_of, blocks(whole(shape), slab)):
+            part = tuple(axis[each] for axis, each in zip(box, slices, strict=True))
+            yield part, self._made(part) if all(axis.step == 1 for axis in part) else self.read(part)
+
+    def _uncropped(self, box: Box) -> Box:
+        """As the function counts."""
+        return tuple(range(at + a.start, at + a.stop, a.step) for at, a in zip(self.offsets, box, strict=True))
+
+    def _made(self, box: Box, copy: bool = False) -> Array:
+        slices = tuple(slice(axis.start, axis.stop) for axis in self._uncropped(box))
         made = self.function(slices)
         maker = f"from_function({name_of(self.function)}), given {slices},"
-        return checked(made if on_gpu(made) else np.asarray(made), shape_of(box), self.dtype, maker)
+        return checked(made if on_gpu(made) else np.asarray(made), shape_of(box), self.dtype, maker, copy)
 
 
 @dataclass(frozen=True)

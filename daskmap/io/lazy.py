@@ -12,6 +12,7 @@ from typing import Any
 from daskmap.kernels.apply import checked
 from daskmap.kernels.arrays import namespace, on_gpu
 from daskmap.kernels.transfer import moved
+from daskmap.kernels.transpose import copy
 from daskmap.program.box import Box, Shape, Slices, shape_of, within
 from daskmap.program.layout import Layout
 from daskmap.program.op import Array, DType
@@ -43,7 +44,7 @@ class BoxGraph:
 
         def put(key: Any, shape: Shape, part: Slices, place: Slices, chunk: Array) -> None:
             chunk = checked(moved(chunk, gpu), shape, self.dtype, f"the dask.array's task {key}", copy=False)
-            tile[place] = moved(chunk[(*part, ...)], gpu)
+            copy(chunk[(*part, ...)], tile[(*place, ...)])
 
         given = {key: DataNode(key, value) for key, value in zip(self.outside, inputs, strict=True)}
         puts = {

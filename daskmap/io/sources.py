@@ -1,14 +1,13 @@
 """Sources over the arrays of this process."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 import numpy as np
-from xxhash import xxh3_128
 
 from daskmap.kernels.arrays import address, on_gpu, owner
+from daskmap.kernels.checksum import checksum
 from daskmap.kernels.gemm_batch.matrices import Listed, end_to_end
-from daskmap.kernels.transfer import moved
 from daskmap.program.box import Box, blocks, grown, shape_of, slices_of, whole
 from daskmap.program.op import Array
 from daskmap.program.values import Held, Origin, Source
@@ -99,12 +98,7 @@ class PrivateSource(Held):
 
 
 def digest(source: Source) -> int:
-    boxes = blocks(whole(source.shape), grown((1,) * len(source.shape), source.shape, 1 << 19))
+    """A block at a time. On a GPU each block costs a wait, so there they are larger."""
+    elements = 1 << 24 if source.is_on_gpu else 1 << 19
+    boxes = blocks(whole(source.shape), grown((1,) * len(source.shape), source.shape, elements))
     return checksum(map(source.read, boxes))
-
-
-def checksum(arrays: Iterable[Array]) -> int:
-    hasher = xxh3_128()
-    for each in arrays:
-        hasher.update(np.ascontiguousarray(moved(each, gpu=False)).reshape(-1).view(np.uint8).data)
-    return hasher.intdigest()

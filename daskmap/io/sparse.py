@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskmap.io.sources import checksum
 from daskmap.kernels.arrays import on_gpu
 from daskmap.kernels.checks import numeric_dtype
+from daskmap.kernels.checksum import checksum
 from daskmap.kernels.transfer import moved
 from daskmap.ops.sparse.entries import Entries, Sorted
 from daskmap.ops.sparse.product import Keeper, Table

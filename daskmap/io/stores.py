@@ -43,7 +43,8 @@ class Target(FileSource):
     def _to_stored(self, tile: Array, box: Box, block: Box) -> Array:
         """Return a block of the tile on the host, with the axes and the dtype that it has in storage."""
         elements = moved(tile[(*within(block, box), ...)], False)
-        return arranged(elements, self.axes).view(_stored_dtype(elements.dtype))
+        # A sum in half precision arrives in float32.
+        return arranged(elements.astype(self.dtype, copy=False), self.axes).view(_stored_dtype(self.dtype))
 
     def _from_stored(self, elements: Array) -> Array:
         tensor_axes = axes_with(range(len(self.shape)), self.axes)

@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from daskmap.kernels.arithmetic import convert
 from daskmap.kernels.arrays import namespace, on_gpu
+from daskmap.program.expr import FLOAT64, is_bfloat16
 from daskmap.program.op import Array
 
 
@@ -23,6 +25,8 @@ class Lapack:
             return getattr(np.linalg, self.name)(*arrays, **dict(self.options))
         from cupyx import errstate
 
+        # NumPy solves bfloat16 in float64.
+        arrays = tuple(convert(each, FLOAT64) if is_bfloat16(each.dtype) else each for each in arrays)
         if self.name == "solve":
             arrays = _broadcast_stacks(*arrays)
         # By default CuPy ignores the solver's status, and gives NaN or half a factor where NumPy raises.

@@ -6,15 +6,17 @@ for its tasks. Its memory is the sum of the largest share of each live tensor, a
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from daskmap.mapping.exchange import Price, least_seconds, likely_surcharge, node_surcharge, price
 from daskmap.mapping.grids import Floats, Grids, Holding
+from daskmap.mapping.host import penalty
 from daskmap.mapping.local_cost import (
     TASKS_PER_KERNEL,
+    flop_rate_of,
     holding_price,
     kernel_price,
     loading_price,
@@ -45,8 +47,8 @@ class Charge:
 
 
 class CostModel:
-    def __init__(self, program: Program, topology: Topology, to_client: bool) -> None:
-        self.program, self.topology = program, topology
+    def __init__(self, program: Program, topology: Topology, to_client: bool, host_cap: float = math.inf) -> None:
+        self.program, self.topology, self._host_cap = program, topology, host_cap
         self._results = set(program.results)
         leaving = self._results if to_client else set()
         self.homed: list[list[TensorId]] = [[] for _ in program.steps]
@@ -70,6 +72,10 @@ class CostModel:
         }
         self.resident_shares = {tensor: float(shares.max()) for tensor, shares in resident.items()}
         self.fetched_bytes = sum(program.tensors[tensor].nbytes for tensor in leaving & resident.keys())
+        self.fetched_share = (
+            round(sum(self.resident_shares[t] for t in leaving & resident.keys())) if topology.host else 0
+        )
+        """Of those, what passes through the fullest GPU's host."""
         self.resident_bytes = float(np.max(sum(resident.values())))
         largest = max((program.tensors[tensor].nbytes for tensor in (*program.homes, *resident)), default=0)
         has_time_to_gain = topology.devices > 1 and len(program.steps) > 1
@@ -97,7 +103,7 @@ class CostModel:
         """`grids` has the Mappings to consider for this step and those before it. Inexact charges err low."""
         own, profile, now = grids[step], self._profiles[step], range(step, step + 1)
         if (key := (self.kinds[step], own.key)) not in self._known:
-            self._known[key] = _local_prices(profile, own, self.topology.rates)
+            self._known[key] = list(map(self._capped, _local_prices(profile, own, self.topology.rates)))
         local = zip(self._local_spans(step), self._known[key], strict=True)
         charges = [Charge((step,), during, cost, tensor) for (during, tensor), cost in local]
 
@@ -105,15 +111,21 @@ class CostModel:
             scope = self._scope(step, link)
             other = grids[scope[0]] if len(scope) == 2 else None
             if (pair := (link.exchange, other and other.key, own.key, exact, with_memory)) not in self._known:
-                self._known[pair] = price(link.exchange, other, own, self.topology, exact, with_memory)
+                self._known[pair] = self._capped(price(link.exchange, other, own, self.topology, exact, with_memory))
             cost: Price = self._known[pair]
             if link.read is not None and own.reuses[link.read].any():
                 gathers = ~own.reuses[link.read]
                 totals = {name: total * gathers for name, total in cost.totals.items()}
-                cost = Price(cost.seconds * gathers, cost.memory * gathers if with_memory else cost.memory, totals)
+                memory = cost.memory * gathers if with_memory else cost.memory
+                cost = Price(cost.seconds * gathers, memory, totals, cost.host * gathers)
                 charges.append(self._loan(Use(step, link.read), grids, link))
             charges.append(Charge(scope, now, cost, link.tensor))
         return charges
+
+    def _capped(self, cost: Price) -> Price:
+        if self._host_cap == math.inf:
+            return cost
+        return replace(cost, memory=cost.memory + penalty(cost.host, self._host_cap, self.topology.device_memory))
 
     def _local_spans(self, step: int) -> list[tuple[range, TensorId | None]]:
         """When, and for which tensor, each of the step's own prices takes memory."""
@@ -150,7 +162,10 @@ class CostModel:
         if link.has_copies:
             return 0 * tile, 0 * tile, tile
         seconds, moves = least_seconds(link.exchange, grids, self.topology, link.is_own and not loosely)
-        return seconds * gathers, tile * moves, 3 * tile * (moves | (not link.is_own))
+        moving = tile * (moves | (not link.is_own))
+        is_relayed = bool(self.topology.host and self.topology.host.relays_pieces)
+        excess = penalty(2 * moving * is_relayed, self._host_cap, self.topology.device_memory)
+        return seconds * gathers, tile * moves, 3 * moving + excess
 
     def pair_floors(self, step: int, grids: Grids) -> list[tuple[tuple[int, ...], Floats]]:
         """For each exchange with an earlier step: its scope, and its least seconds whatever that step does."""
@@ -190,7 +205,7 @@ class CostModel:
         The `loosely` bounded seconds hold too for Mappings that trade factors among indices of one role.
         """
         profile = self._profiles[step]
-        local = _local_prices(profile, grids, self.topology.rates, loosely)
+        local = map(self._capped, _local_prices(profile, grids, self.topology.rates, loosely))
         parts = [(each.seconds, each.memory, each.memory) for each in local]
         parts += [self._link_floor(link, grids, loosely) for link in profile.links]
         seconds, least, likely = (sum(column[1:], column[0]) for column in zip(*parts, strict=True))
@@ -206,7 +221,7 @@ class CostModel:
         slowest = min(rates.memory_bandwidth, rates.intra_node_bandwidth, rates.inter_node_bandwidth)
         if profile.streams or any(home.storage for home in profile.homes):
             slowest = min(slowest, rates.storage_bandwidth)
-        flops = profile.op.total_flops / rates.flop_rate
+        flops = profile.op.total_flops / flop_rate_of(profile.op, rates)
         seconds = flops + sum(self.program.tensors[tensor].nbytes for tensor in tensors) / slowest
         most = max(int(6 * math.sqrt(seconds / per_device)), 16)
         if most >= self.topology.devices:
@@ -228,6 +243,8 @@ class CostModel:
         charges = self.exact_charges(mappings)
         taken = ((charge.during, charge.price.memory.item()) for step in charges for charge in step)
         peaks = totals_by_step(taken, len(mappings)) + self.base_bytes
+        passing = ((charge.during, float(np.sum(charge.price.host))) for step in charges for charge in step)
+        host_peaks = (totals_by_step(passing, len(mappings)) + self.fetched_share) * bool(self.topology.host)
 
         def cost(step: int) -> StepCost:
             def total(name: str) -> float:
@@ -235,8 +252,12 @@ class CostModel:
 
             kinds = ("inter_node", "intra_node", "client", "storage")
             inter, intra, client, storage = (round(total(f"{kind}_bytes")) for kind in kinds)
-            seconds = (float(total(f"{kind}_seconds")) for kind in ("compute", "transfer", "scheduler"))
-            return StepCost(inter, intra, client, storage, round(peaks[step]), *seconds)
+            compute, transfer, scheduler = (
+                float(total(f"{kind}_seconds")) for kind in ("compute", "transfer", "scheduler")
+            )
+            return StepCost(
+                inter, intra, client, storage, round(peaks[step]), compute, transfer, scheduler, round(host_peaks[step])
+            )
 
         return tuple(map(cost, range(len(mappings))))
 

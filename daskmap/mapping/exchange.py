@@ -26,6 +26,8 @@ class Price:
     memory: Floats
     totals: dict[str, Floats]
     """Terms of the fields of `StepCost`. Kept only where the tables have one entry."""
+    host: Floats | float = 0.0
+    """The bytes that pass through the memory of a GPU's host meanwhile."""
 
 
 def price(
@@ -61,8 +63,9 @@ def price(
     local = devices.all_hold_some * user.device_count * (passes if exchange.turn is Turn.LATER else 1)
     tasks = pieces * (passes * _tasks_per_piece(exchange, user)) - local
     scheduler = moves * np.maximum(tasks, 1) * rates.task_seconds
-    memory = np.broadcast_to(0.0, moves.shape)
+    memory = in_flight = np.broadcast_to(0.0, moves.shape)
     if with_memory and access.halos:
+        in_flight = 2 * devices.busiest * itemsize
         memory = _halo_elements(exchange, user, devices.busiest, counts.prod(axis=0) > 1) * itemsize
     elif with_memory:
         # Pieces that arrive, the tile that they are joined into, and copies of the pieces that leave.
@@ -72,6 +75,7 @@ def price(
         if rounds.max() > 1:
             leaving = np.minimum(leaving, _most_in_a_round(exchange, counts, user))
         memory = np.ceil(user.read_size(access) * (1.0 * moves + joins) + leaving) * itemsize
+        in_flight = np.ceil(np.minimum(user.read_size(access), devices.busiest) * moves + leaving) * itemsize
 
     totals = {}
     if transfer.size == 1:
@@ -82,7 +86,8 @@ def price(
             "scheduler_seconds": scheduler,
         }
     rows = 0 if home is None else slice(None)
-    return Price((transfer + scheduler)[rows], memory[rows], totals)
+    host = in_flight[rows] if topology.host and topology.host.relays_pieces else 0.0
+    return Price((transfer + scheduler)[rows], memory[rows], totals, host)
 
 
 def _passes(exchange: Exchange, user: Grids) -> Ints:

@@ -9,9 +9,9 @@ from daskmap.mapping.exchange import Price
 from daskmap.mapping.grids import Floats, Grids, Holding
 from daskmap.program.access import Access, Along, Clipped, Halo, Itemwise
 from daskmap.program.box import Shape
-from daskmap.program.op import Role
+from daskmap.program.op import Op, Role
 from daskmap.program.program import TensorId
-from daskmap.program.values import Origin, Storage
+from daskmap.program.values import HOST_SLAB_BYTES, Origin, Storage
 from daskmap.topology import Rates
 
 TASKS_PER_KERNEL = 2
@@ -77,6 +77,10 @@ def _points(grids: Grids, lengths: Floats, loosely: bool) -> Floats:
     return op.reads[0].largest(halfway, grids.cuts) * grids.rounds[:-1].prod(axis=0) * op.extents[-1]
 
 
+def flop_rate_of(op: Op, rates: Rates) -> float:
+    return rates.flop_rate * (rates.half_precision_speedup if op.is_half_precision else 1)
+
+
 def kernel_price(grids: Grids, itemsizes: Sequence[int], homes: Sequence[Home], rates: Rates, loosely: bool) -> Price:
     op, lengths, rounds = grids.op, _lengths(grids, loosely), grids.rounds.prod(axis=0)
     summing = grids.rounds[[index.role is Role.REDUCED for index in op.indices]].prod(axis=0)
@@ -103,7 +107,7 @@ def kernel_price(grids: Grids, itemsizes: Sequence[int], homes: Sequence[Home], 
             may_be_permuted = home.goes_to_client and len(home.shape) > 2
             is_copied = (home.is_joined & (rounds > summing * grids.repeats)) | may_be_permuted
             memory = memory + _share(home, grids) * is_copied
-    compute = op.flops * _points(grids, lengths, loosely) / rates.flop_rate + touched / rates.memory_bandwidth
+    compute = op.flops * _points(grids, lengths, loosely) / flop_rate_of(op, rates) + touched / rates.memory_bandwidth
     scheduler = grids.device_count * rounds * (TASKS_PER_KERNEL * bool(op.writes) * rates.task_seconds)
     return Price(compute + scheduler, memory, {"compute_seconds": compute, "scheduler_seconds": scheduler})
 
@@ -138,7 +142,8 @@ def holding_price(home: Home, grids: Grids, rates: Rates, loosely: bool) -> Pric
     transfer = client / rates.client_bandwidth
     scheduler = grids.tile_counts(home.holding).prod(axis=0) * (tasks * rates.task_seconds)
     totals = {"client_bytes": client, "transfer_seconds": transfer, "scheduler_seconds": scheduler}
-    return Price(transfer + scheduler, _share(home, grids), totals)
+    share = _share(home, grids)
+    return Price(transfer + scheduler, share, totals, host=share * min(trips, 1))
 
 
 def loading_price(home: Home, grids: Grids, rates: Rates, loosely: bool) -> Price:
@@ -147,13 +152,32 @@ def loading_price(home: Home, grids: Grids, rates: Rates, loosely: bool) -> Pric
     counts, shape = grids.tile_counts(home.holding), np.array(home.shape, np.int64)[:, None]
     chunks = np.array(home.storage.chunks, np.int64)[:, None]
     tile = _in_whole_chunks(shape, counts, 1, chunks).prod(axis=0) * home.itemsize
-    # Only a file's speed is known, and loose bounds cannot tell how many tiles there are.
-    seconds = tile * (home.storage.is_file and not loosely) / rates.storage_bandwidth
-    memory = home.storage.workspace + home.storage.copies * _share(home, grids)
+    # Loose bounds cannot tell how many tiles there are.
+    seconds = tile * (not loosely) / loading_bandwidth(home.storage, home.itemsize, rates)
+    workspace = home.storage.workspace + np.zeros(len(grids))
     if home.storage.requests > 1:
         touched = _most_chunks(_tile_lengths(home, grids), shape, chunks)
-        memory = memory + _window_bytes(home.storage, touched.prod(axis=0))
-    return Price(seconds, memory, {"storage_bytes": tile * counts.prod(axis=0), "transfer_seconds": seconds})
+        workspace = workspace + _window_bytes(home.storage, touched.prod(axis=0))
+    share = _share(home, grids)
+    totals = {"storage_bytes": tile * counts.prod(axis=0), _kind_of_time(home.storage): seconds}
+    host = workspace + _slab_bytes(home.storage, share)
+    return Price(seconds, workspace + home.storage.copies * share, totals, host)
+
+
+def loading_bandwidth(storage: Storage, itemsize: int, rates: Rates) -> float:
+    """Bytes a second. What a user's code costs is unknown, so it counts only as the copy into the device."""
+    if storage.flops is not None:
+        return 1 / (1 / rates.memory_bandwidth + storage.flops / itemsize / rates.flop_rate)
+    return rates.storage_bandwidth if storage.is_file else rates.host_bandwidth
+
+
+def _kind_of_time(storage: Storage) -> str:
+    return "transfer_seconds" if storage.flops is None else "compute_seconds"
+
+
+def _slab_bytes(storage: Storage, box_bytes: Floats) -> Floats:
+    """On a GPU's host, for a box that a user's function makes: one slab, and its temporary."""
+    return 2 * storage.copies * np.minimum(box_bytes, HOST_SLAB_BYTES)
 
 
 def streaming_price(stream: Stream, grids: Grids, rates: Rates, loosely: bool) -> Price:
@@ -177,14 +201,21 @@ def streaming_price(stream: Stream, grids: Grids, rates: Rates, loosely: bool) -
                 read = _in_whole_chunks(np.int64(size), cuts, grain, np.int64(chunk)) * cuts / size
                 elements = elements * read * min(abs(span.step), chunk)
     size = elements * stream.itemsize
-    transfer, scheduler = size / rates.storage_bandwidth, grids.device_count * boxes * rates.task_seconds
+    # A user's code may be slow, so running it again counts as much as reading a file again.
+    bandwidth = rates.storage_bandwidth if storage.flops is None else loading_bandwidth(storage, stream.itemsize, rates)
+    seconds, scheduler = size / bandwidth, grids.device_count * boxes * rates.task_seconds
     is_joined = not all(isinstance(span, Along | Clipped | Itemwise) for span in access.spans)
-    memory = storage.workspace + grids.read_size(access) * stream.itemsize * (1 + storage.copies + is_joined)
+    box_bytes, workspace = grids.read_size(access) * stream.itemsize, storage.workspace + np.zeros(len(grids))
     if stream.windows:
         sizes = [_window_bytes(each.storage, _chunks_in_box(each, grids)) for each in stream.windows]
-        memory = memory + np.max(sizes, axis=0)
-    totals = {"storage_bytes": size * grids.device_count, "transfer_seconds": transfer, "scheduler_seconds": scheduler}
-    return Price(transfer + scheduler, memory, totals)
+        workspace = workspace + np.max(sizes, axis=0)
+    memory = workspace + box_bytes * (1 + storage.copies + is_joined)
+    totals = {
+        "storage_bytes": size * grids.device_count,
+        _kind_of_time(storage): seconds,
+        "scheduler_seconds": scheduler,
+    }
+    return Price(seconds + scheduler, memory, totals, host=workspace + _slab_bytes(storage, box_bytes))
 
 
 def _window_bytes(storage: Storage, chunks_in_box: Floats) -> Floats:

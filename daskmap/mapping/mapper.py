@@ -18,6 +18,8 @@ def best_schedule(program: Program, request: Request) -> Schedule:
     if not isinstance(found := fastest_that_fits(program, request, rough=False), Miss):
         return found
     reason, needed, tensors = found
+    if not needed:  # It is a GPU's host that lacks memory.
+        raise DoesNotFit(reason)
     more = _enough_nodes(streamed(program, with_chunks(program, tensors, request)), request)
     if tensors or output_of(program) is not None:
         needed = _enough_memory(program, request, needed)
@@ -33,7 +35,7 @@ def _miss(program: Program, request: Request) -> Miss | None:
 
 def _enough_memory(program: Program, request: Request, budget: int) -> int:
     """What is stored, and in which chunks, follows the budget. So a larger budget may itself need a little more."""
-    while miss := _miss(program, replace(request, memory=budget)):
+    while (miss := _miss(program, replace(request, memory=budget))) and miss.needed:
         budget = max(miss.needed, budget * 17 // 16)
     return budget
 

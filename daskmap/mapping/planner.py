@@ -10,6 +10,8 @@ from daskmap.mapping.cost import CostModel
 from daskmap.mapping.effort import LONG, Effort
 from daskmap.mapping.flat import flattened, seated
 from daskmap.mapping.greedy import greedy
+from daskmap.mapping.host import within_host_memory
+from daskmap.mapping.local_cost import flop_rate_of, loading_bandwidth
 from daskmap.mapping.orders import index_orders
 from daskmap.mapping.problem import TOLERANCE
 from daskmap.mapping.refusal import refusal
@@ -25,12 +27,17 @@ _LOOSE_GAP = 0.03
 
 def make_schedule(program: Program, request: Request, rough: bool) -> Schedule:
     """A `rough` search stops before the solver; it serves to compare programs."""
-    model = CostModel(program, request.topology, request.to_client)
+    return within_host_memory(program, request, lambda capped: _schedule(program, capped, rough))
+
+
+def _schedule(program: Program, request: Request, rough: bool) -> Schedule:
+    model = CostModel(program, request.topology, request.to_client, request.host_cap)
 
     def schedule(mappings: tuple[Mapping, ...], costs: tuple[StepCost, ...], bound: float, by: Decider) -> Schedule:
         gap = gap_of(math.fsum(cost.seconds for cost in costs), bound)
         given = round(model.resident_bytes), model.leeway, model.fetched_bytes
-        return Schedule(request.topology, request.memory, request.strategy, mappings, costs, *given, gap, by)
+        made = Schedule(request.topology, request.memory, request.strategy, mappings, costs, *given, gap, by)
+        return replace(made, fetched_share=model.fetched_share)
 
     if alone := _on_one_device(model, request):
         return schedule(*alone, "one device")
@@ -69,7 +76,11 @@ def is_small(program: Program, topology: Topology) -> bool:
     """Whether one device would finish sooner than the tasks of a second could be scheduled."""
     rates = topology.rates
     touched = sum(program.tensors[t].nbytes for step in program.steps for t in step.tensors)
-    return program.flops / rates.flop_rate + touched / rates.memory_bandwidth <= 2 * rates.task_seconds
+    computing = sum(step.op.total_flops / flop_rate_of(step.op, rates) for step in program.steps)
+    loading = sum(
+        t.nbytes / loading_bandwidth(t.storage, t.dtype.itemsize, rates) for t in program.tensors if t.storage
+    )
+    return computing + touched / rates.memory_bandwidth + loading <= 2 * rates.task_seconds
 
 
 def _on_one_device(
@@ -136,7 +147,8 @@ def _greedily(model: CostModel, request: Request) -> tuple[Mapping, ...]:
 
 
 def _flatly(model: CostModel, request: Request, rough: bool) -> tuple[tuple[Mapping, ...], Decider]:
-    blind, budget = CostModel(model.program, flattened(request.topology), request.to_client), request.memory
+    blind = CostModel(model.program, flattened(request.topology), request.to_client, request.host_cap)
+    budget = request.memory
     while True:
         found, _ = _optimise(blind, replace(request, memory=budget), rough)
         mappings = seated(found.mappings, request.topology)

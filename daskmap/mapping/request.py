@@ -1,5 +1,6 @@
 """What the mapper is asked for."""
 
+import math
 from dataclasses import dataclass
 
 from daskmap.mapping.schedule import Mapping
@@ -28,3 +29,5 @@ class Request:
     """Of the stored result, if they are settled already."""
     is_output_remote: bool = False
     """Whether the stored result goes to a URL, with many requests in flight."""
+    host_cap: float = math.inf
+    """The most bytes that one tensor or one exchange may take on a GPU's host."""

@@ -32,7 +32,9 @@ def restate(program: Program, schedule: Schedule, to_client: bool) -> Schedule:
     if not fits(costs, schedule.memory):
         raise refusal(model, schedule.memory, schedule.mappings)
     restated = replace(schedule, costs=costs, resident_bytes=round(model.resident_bytes))
-    restated = replace(restated, leeway=model.leeway, fetched_bytes=model.fetched_bytes)
+    restated = replace(
+        restated, leeway=model.leeway, fetched_bytes=model.fetched_bytes, fetched_share=model.fetched_share
+    )
     if costs == schedule.costs:
         return restated
     return replace(restated, gap=gap_of(restated.seconds, floor_of(model, Request(schedule.topology, schedule.memory))))

@@ -51,6 +51,8 @@ class StepCost:
     compute_seconds: float
     transfer_seconds: float
     scheduler_seconds: float
+    host_bytes: int = 0
+    """Of tiles and pieces in the memory of the fullest GPU's host."""
 
     @property
     def seconds(self) -> float:
@@ -80,6 +82,8 @@ class Schedule:
     decided_by: Decider
     stored: tuple[Stored, ...] = ()
     """The tensors that stay in storage. The steps are those of the program as `streamed` then rewrites it."""
+    fetched_share: int = 0
+    """Of `fetched_bytes`, what passes through the fullest GPU's host."""
 
     @property
     def seconds(self) -> float:
@@ -104,6 +108,10 @@ class Schedule:
     @property
     def storage_bytes(self) -> int:
         return sum(cost.storage_bytes for cost in self.costs)
+
+    @property
+    def host_bytes(self) -> int:
+        return max((cost.host_bytes for cost in self.costs), default=self.fetched_share)
 
     @property
     def peak_bytes(self) -> int:

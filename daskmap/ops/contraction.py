@@ -12,7 +12,7 @@ from daskmap.ops.elementwise import astype
 from daskmap.ops.paths import Path, find_path, other_paths
 from daskmap.ops.subscripts import Network, join
 from daskmap.program.access import Access
-from daskmap.program.expr import working_dtype
+from daskmap.program.expr import FLOAT16, FLOAT32, FLOAT64, is_half, working_dtype
 from daskmap.program.op import Combine, DType, Index, Kind, Op, Role, Write
 from daskmap.program.values import Choice, Value, View, result
 
@@ -51,12 +51,15 @@ def _along(path: Path, network: Network, operands: Sequence[_Operand], dtype: DT
     extents, pending = dict(network.extents), list(operands)
     wanted = Counter(name for operand in operands for name in operand.indices) + Counter(network.output)
 
+    # An intermediate result could overflow float16. bfloat16 has float32's range, and stays with the tensor cores.
+    passed_on = FLOAT32 if dtype == FLOAT16 else dtype
+
     def step(taken: list[_Operand], last: bool) -> _Operand:
         names = [name for operand in taken for name in operand.indices]
         wanted.subtract(names)
         kept = network.output if last else tuple(name for name in dict.fromkeys(names) if wanted[name])
         wanted.update(kept)
-        return _Operand(_pairwise(taken, kept, extents, dtype if last else working_dtype(dtype)), kept)
+        return _Operand(_pairwise(taken, kept, extents, dtype if last else passed_on), kept)
 
     for number, positions in enumerate(path, 1):
         taken = [pending[position] for position in sorted(positions)]
@@ -75,6 +78,8 @@ def _pairwise(operands: list[_Operand], output: tuple[str, ...], extents: dict[s
     )
     written, working = tuple(range(len(output))), working_dtype(dtype)
     inputs = ",".join(join([name or "1" for name in operand.names]) for operand in operands)
+    dtypes = [operand.view.dtype for operand in operands]
+    is_half_precision = dtypes == [dtypes[0]] * 2 and is_half(dtypes[0]) and working == FLOAT32
     op = Op(
         label=f"{inputs}->{join(output)}",
         indices=tuple(Index(n, extents[n], Role.PARALLEL if n in output else Role.REDUCED) for n in names),
@@ -82,13 +87,14 @@ def _pairwise(operands: list[_Operand], output: tuple[str, ...], extents: dict[s
         writes=(Write(written, dtype),),
         kernel=Contract(reads, written, working),
         combine=Combine("add", working),
-        flops=flops_of(working),
+        flops=flops_of(FLOAT64 if is_half_precision else working),
         kind=Kind.PRODUCT if len(operands) == 2 else Kind.OTHER,
         # BLAS takes any matrix as it lies. A tile of higher rank or another dtype may have to be copied.
         workspace=tuple(
             working.itemsize if len(axes) > 2 or operand.view.dtype != working else 0
             for axes, operand in zip(reads, operands, strict=True)
         ),
+        is_half_precision=is_half_precision,
     )
     return result(op, *(operand.view.value for operand in operands))
 

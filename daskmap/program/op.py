@@ -108,6 +108,8 @@ class Op:
     stores: bool = False
     """Whether each tile goes to storage as soon as it is made. One device must then make all of it."""
     kind: Kind = Kind.OTHER
+    is_half_precision: bool = False
+    """Whether it multiplies float16 or bfloat16. Its flops then go at the speed that a device has for those."""
 
     def __post_init__(self) -> None:
         check_limit("indices in one operation", len(self.indices))

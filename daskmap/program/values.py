@@ -32,6 +32,8 @@ class Origin(Enum):
     """Never held: each round reads or writes its own box."""
 
 
+HOST_SLAB_BYTES = 1 << 26
+"""The most that a user's function is asked for at once, for a tile on a GPU."""
 MOST_REQUESTS = 32
 """That one device has in flight to remote storage."""
 
@@ -47,9 +49,11 @@ class Storage:
     copies: int = 0
     """Further arrays of the box's size that are needed."""
     is_file: bool = True
-    """Otherwise boxes are made by the user's code, at a cost that is unknown."""
+    """Otherwise boxes are made by the user's code, at a cost that is unknown, unless `flops` gives it."""
     requests: int = 1
     """How many chunks of a box may be in flight at once. Each of them takes a workspace."""
+    flops: float | None = None
+    """For each element, if the device makes a box by itself and in its own memory."""
 
     @classmethod
     def chunked(cls, chunks: Shape, dtype: DType, requests: int = 1) -> "Storage":
@@ -121,6 +125,10 @@ class Source(Value):
         return None
 
     def read(self, box: Box) -> Array:
+        raise NotImplementedError
+
+    def read_on_gpu(self, box: Box) -> Array:
+        """For those that the workers read or make. The host holds no more than the storage's workspace meanwhile."""
         raise NotImplementedError
 
 

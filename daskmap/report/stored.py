@@ -10,7 +10,8 @@ from daskmap.errors import FormatError
 from daskmap.report.formats import decoded
 from daskmap.report.summary import Summary
 
-VERSION = 2
+VERSION = 3
+"""Every field that a later version added has a default, with which the earlier ones open."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -80,6 +80,8 @@ def notes(summary: Summary) -> list[str]:
     lines = [f"Predicted: {shares}. The bottleneck is {max(parts, key=parts.__getitem__)}."]
     if schedule.client_bytes:
         lines.append(f"{format_bytes(schedule.client_bytes)} pass to or from the client.")
+    if schedule.host_bytes:
+        lines.append(f"On their way, tiles take up to {format_bytes(schedule.host_bytes)} of a worker's host memory.")
     if summary.streamed:
         lines.append(f"Streamed from or to storage: {', '.join(summary.streamed)}.")
     if any(any(mapping.reuses) for mapping in schedule.mappings):

@@ -91,7 +91,7 @@ def _nothing(inputs: Sequence[Array], gpu: bool) -> None:
 
 
 def _read(source: Source, box: Box, inputs: Sequence[Array], gpu: bool) -> Array:
-    return moved(source.read(box), gpu)
+    return source.read_on_gpu(box) if gpu else source.read(box)
 
 
 def _write(target: Source, box: Box, inputs: Sequence[Array], gpu: bool) -> None:

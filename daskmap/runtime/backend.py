@@ -64,6 +64,9 @@ class Backend(Protocol):
     @property
     def topology(self) -> Topology: ...
 
+    @property
+    def gpu(self) -> bool: ...
+
     def locate(self, source: Source) -> Layout | None: ...
 
     def room(self, program: Program, afresh: bool = False) -> int:

@@ -64,7 +64,7 @@ def _topology(gpu: int | None) -> Topology:
 
 class LocalBackend:
     def __init__(self, topology: Topology, gpu: bool) -> None:
-        self.topology, self._gpu = topology, gpu
+        self.topology, self.gpu = topology, gpu
 
     def locate(self, source: Source) -> Layout | None:
         if isinstance(source, LocalTiles) and source.node_sizes == self.topology.node_sizes:
@@ -76,8 +76,8 @@ class LocalBackend:
         capacity = self.topology.device_memory
         if sum(variable.nbytes for variable in program.tensors) <= ALWAYS_FREE:
             return capacity
-        own = sum(each.nbytes for each in program.sources.values() if each.client_bytes and each.is_on_gpu == self._gpu)
-        return min(capacity, own + int(_MEMORY_SHARE * (gpu_memory() if self._gpu else host_memory()).free))
+        own = sum(each.nbytes for each in program.sources.values() if each.client_bytes and each.is_on_gpu == self.gpu)
+        return min(capacity, own + int(_MEMORY_SHARE * (gpu_memory() if self.gpu else host_memory()).free))
 
     def run(self, work: Work, delivery: Delivery) -> Outcome:
         program, graph, stores = work.program, work.graph, Stores(delivery)
@@ -108,7 +108,7 @@ class LocalBackend:
                 foreign.add(owner(results[-1])[0])
             else:
                 tiling = Tiling(tiles.layout, tuple(tuple(own(values[t]) for t in copies) for copies in tiles.tasks))
-                results.append(LocalTiles(shape, dtype, None, self._gpu, tiling, self.topology.node_sizes))
+                results.append(LocalTiles(shape, dtype, None, self.gpu, tiling, self.topology.node_sizes))
         fetched = sum(program.tensors[tensor].nbytes for tensor in set(program.results)) * delivery.to_client
         return Outcome(results, sent + fetched, measure(ledgers, graph, self.topology) if delivery.measured else None)
 
@@ -128,7 +128,7 @@ class LocalBackend:
             arguments = [values[each] for each in ((number,) if task.is_given else task.inputs)]
             arguments += [outside[key] for key in call.outside]
             start = time.perf_counter()
-            values[number] = perform(call.action, call.step, self._gpu, None, len(arguments), *arguments)
+            values[number] = perform(call.action, call.step, self.gpu, None, len(arguments), *arguments)
             if ledgers is not None:
                 ledgers[task.device].times[number] = start, time.perf_counter()
                 _record(ledgers, graph, number, values)

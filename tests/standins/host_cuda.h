@@ -32,6 +32,7 @@ template <class To, class From> static To bits(From from) {
 #define __longlong_as_double bits<double, long long>
 
 // The headers would take longer to compile than most kernels do.
+#define __ffsll __builtin_ffsll
 #define memcpy __builtin_memcpy
 #define ceil __builtin_ceil
 #define ceilf __builtin_ceilf

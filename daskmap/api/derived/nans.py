@@ -12,7 +12,7 @@ from daskmap.program.expr import is_inexact, working_dtype
 
 
 def _without_nan(a: Tensor, filling: float) -> Tensor:
-    return where(a != a, filling, a) if is_inexact(a.dtype) else a
+    return where(a != a, a.dtype.type(filling), a) if is_inexact(a.dtype) else a
 
 
 def nansum(a: TensorLike, *arguments: Any, **keywords: Any) -> Tensor:
@@ -51,4 +51,4 @@ def nanmin(a: TensorLike, axis: Axis = None, *, keepdims: bool = False) -> Tenso
 
 
 def _unless_all_nan(found: Tensor, a: Tensor, axis: Axis, keepdims: bool) -> Tensor:
-    return where((a == a).any(axis, keepdims=keepdims), found, math.nan) if is_inexact(a.dtype) else found
+    return where((a == a).any(axis, keepdims=keepdims), found, a.dtype.type(math.nan)) if is_inexact(a.dtype) else found

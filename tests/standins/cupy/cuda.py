@@ -1,7 +1,11 @@
 """Devices, modules and cuBLAS. The last takes raw pointers to column-major matrices, and checks its arguments."""
 
+import atexit
 import ctypes
+import shutil
 import sys
+import tempfile
+from functools import cache
 from types import SimpleNamespace
 
 import host_cuda
@@ -97,9 +101,21 @@ runtime = SimpleNamespace(
     **TABLES["runtime"],
 )
 
+
+@cache
+def _library_named(name):
+    """Of cuBLAS itself, a benchmark calls the grouped GEMM."""
+    if name == "cublas":
+        folder = tempfile.mkdtemp()
+        atexit.register(shutil.rmtree, folder)
+        host_cuda.build_for_the_host("gcc", '#include "grouped_gemm.h"', path := f"{folder}/libcublas.so")
+        return SimpleNamespace(abs_path=path)
+    return None if name.startswith("cutensor") else _load_library(name)
+
+
 # These belong to the real `cuda` package, which NVRTC comes from, so no folder here can stand in for them.
 _load_library = pathfinder.load_nvidia_dynamic_lib
-pathfinder.load_nvidia_dynamic_lib = lambda name: None if name.startswith("cutensor") else _load_library(name)
+pathfinder.load_nvidia_dynamic_lib = _library_named
 sys.modules["cuda.core"] = SimpleNamespace(
     Device=lambda number: SimpleNamespace(name="Stand-in", uuid=f"stand-in-{_gpus.visible()[number]}")
 )

@@ -1,0 +1,18 @@
+"""Builds a tile on the GPU from blocks, so that the host never holds all of it."""
+
+from collections.abc import Iterable
+
+from daskmap.kernels.arrays import aligned_empty
+from daskmap.kernels.transfer import moved
+from daskmap.kernels.transpose import copy
+from daskmap.program.box import Box, shape_of, within
+from daskmap.program.op import Array, DType
+
+
+def assemble_on_gpu(box: Box, dtype: DType, parts: Iterable[tuple[Box, Array]]) -> Array:
+    """The parts cover the box. Each is dropped before the next is asked for."""
+    tile = aligned_empty(shape_of(box), dtype, gpu=True)
+    for block, elements in parts:
+        copy(moved(elements, gpu=True), tile[(*within(block, box), ...)])
+        del elements
+    return tile
