@@ -18,6 +18,7 @@ from gpu_timing import seconds
 from printing import geometric_mean, print_row
 
 import daskmap as dm
+from daskmap.kernels.assembly import Assembly
 from daskmap.kernels.formula import Formula
 from daskmap.kernels.moves import Move
 from daskmap.kernels.transfer import moved
@@ -70,7 +71,7 @@ def kernel_of(tensor):
     """A function that calls the kernels of its program again, on the same tiles."""
     calls = []
     with contextlib.ExitStack() as patches:
-        for kind in (Formula, Move):
+        for kind in (Formula, Move, Assembly):
             call = kind.__call__
 
             def noted(*arguments, call=call, **options):

@@ -50,6 +50,8 @@ def test_cupy_draws_from_rmms_pool(gpus):
     dm.Machine.from_client(gpus.client)
     allocators = gpus.client.run(lambda: sys.modules["cupy"].cuda.get_allocator().__name__)
     assert set(allocators.values()) == {"rmm_cupy_allocator"}
+    sizes = gpus.client.run(lambda: sys.modules["rmm"].mr.get_current_device_resource().pool_size())
+    assert min(sizes.values()) > dm.Machine.from_client(gpus.client).device_memory
 
 
 def test_a_client_without_a_gpu_gets_numpy_chunks(gpus, monkeypatch):
