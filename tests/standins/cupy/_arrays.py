@@ -164,7 +164,8 @@ class ndarray:
     def __array_function__(self, function, types, arguments, options):
         import cupy
 
-        return getattr(cupy, function.__name__)(*arguments, **options)
+        module = cupy.linalg if "linalg" in function.__module__ else cupy
+        return getattr(module, function.__name__)(*arguments, **options)
 
     def __reduce__(self):
         _streams.get_current_stream().synchronize()

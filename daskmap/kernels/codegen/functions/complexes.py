@@ -178,7 +178,10 @@ def _power(z: Expr, w: Expr) -> Expr:
     x, y = parts(w)
     is_small = equal(y, 0) & equal(apply("rint", x), x) & (abs(x) < 100)
     count = cast(cast(where(is_small, abs(x), 0), INT32), UINT32)
-    product = where(equal(count, 1), z, power_by_squaring(z, count, _multiply))
+    product = power_by_squaring(z, count, _multiply)
+    # The loop multiplies by one, which would make NaN of an infinite part.
+    for exponent, plain in enumerate((z, _multiply(z, z), _multiply(z, _multiply(z, z))), 1):
+        product = where(equal(count, exponent), plain, product)
     made = where(is_small, where(x < 0, _reciprocal(product), product), _exp(_multiply(w, _log(z))))
     of_zero = where(x > 0, 0, constant(math.nan, x.dtype))
     is_zero = _equal(z, constant(0, z.dtype)) & ~(equal(x, 0) & equal(y, 0))
