@@ -106,7 +106,7 @@ def faults_of_reals(ufunc, arrays, actual, expected):
 
 def faults_of_complexes(ufunc, arrays, actual, expected):
     """The error counts beside the size of the whole number. Where NumPy gives a NaN, the result is not finite."""
-    size = abs(np.nan_to_num(expected, posinf=0, neginf=0).astype(np.clongdouble))
+    size = abs(ufunc(*(each.astype(np.clongdouble) for each in arrays)))
     if "power" in ufunc.__name__:  # The logarithm's rounding is magnified.
         size = size * (1 + abs(arrays[1] * np.log(arrays[0].astype(np.clongdouble))))
     if ufunc in (np.log1p, np.expm1, np.exp2):  # NumPy's own formulas round their argument, or cancel.
