@@ -55,6 +55,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/versus_dask_array.py
 	$(BIN)/python benchmarks/cp_als.py
+	$(BIN)/python benchmarks/chains.py
 	$(BIN)/python benchmarks/equations.py
 	$(BIN)/python benchmarks/gemm_batch.py
 	$(BIN)/python benchmarks/stencils_on_workers.py

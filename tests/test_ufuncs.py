@@ -105,8 +105,9 @@ def faults_of_reals(ufunc, arrays, actual, expected):
 
 
 def faults_of_complexes(ufunc, arrays, actual, expected):
-    """The error counts beside the size of the whole number. Where NumPy gives a NaN, the result is not finite."""
-    size = abs(ufunc(*(each.astype(np.clongdouble) for each in arrays)))
+    """The error counts beside the size of the whole number. For NumPy's NaN, the exact value will do too."""
+    exact = ufunc(*(each.astype(np.clongdouble) for each in arrays))
+    size = abs(exact)
     if "power" in ufunc.__name__:  # The logarithm's rounding is magnified.
         size = size * (1 + abs(arrays[1] * np.log(arrays[0].astype(np.clongdouble))))
     if ufunc in (np.log1p, np.expm1, np.exp2):  # NumPy's own formulas round their argument, or cancel.
@@ -114,7 +115,7 @@ def faults_of_complexes(ufunc, arrays, actual, expected):
     tolerance = 8 * np.finfo(actual.dtype).eps * np.where(np.isfinite(size), size, 0) + np.finfo(actual.dtype).tiny
     pairs = (actual.real, expected.real), (actual.imag, expected.imag)
     agree = [(a == b) | (np.isfinite(b) & (abs(a - b) <= tolerance + 8 * np.spacing(abs(b)))) for a, b in pairs]
-    return ~np.where(np.isnan(expected), ~np.isfinite(actual), agree[0] & agree[1])
+    return ~np.where(np.isnan(expected), ~np.isfinite(actual) | (abs(actual - exact) <= tolerance), agree[0] & agree[1])
 
 
 @pytest.mark.timeout(600)
