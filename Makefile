@@ -7,12 +7,14 @@ READY := .venv/ready
 CUDA_READY := .venv-cuda$(CUDA)/ready
 TOOLS_READY := .tools/ready
 S3_READY := .tools-s3/ready
+HAS_GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m1 '^GPU')
 ON_CPUS := CUDA_VISIBLE_DEVICES=
 
 .PHONY: demo test test-slow test-release test-pinned test-deploy gpu-check has-gpu lint bench s3-server
 
-demo: $(READY)
-	$(BIN)/python examples/mp2.py
+# On a host with a GPU, its workers are Dask-CUDA's.
+demo: $(if $(HAS_GPU),$(CUDA_READY),$(READY))
+	$(if $(HAS_GPU),$(CUDA_BIN),$(BIN))/python examples/mp2.py
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow and not release and not deploy"
@@ -42,7 +44,7 @@ else
 endif
 
 has-gpu:
-	@nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU' || { echo "There is no GPU here, so nothing was checked."; exit 1; }
+	$(if $(HAS_GPU),@true,@echo "There is no GPU here, so nothing was checked."; exit 1)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """The real Dask-CUDA and CuPy, as far as they go without a GPU."""
 
 import inspect
+import json
 import re
 import sys
 
@@ -20,19 +21,21 @@ launch._usable_gpus = lambda: 2
 with dm.local_cluster(2, 2, CUDA_VISIBLE_DEVICES="0,1", device_memory_limit=None) as client:
     a = arrays.sample((90, 80))
     assert places.Place(client=client).check(dm.matmul(a, a.T), a @ a.T).inter_node_bytes
-    print(type(client.cluster).__name__, client.cluster.rmm_pool_size, client.cluster.rmm_allocator_external_lib_list)
+    sharers = client.run(lambda dask_worker: dask_worker.plugins["daskmap-pool"].sharers)
+    print(type(client.cluster).__name__, set(sharers.values()), client.cluster.rmm_allocator_external_lib_list)
     print(sorted(client.run(lambda: __import__("os").environ["CUDA_VISIBLE_DEVICES"]).values()))
 """
 
 
 def test_local_cluster_starts_dask_cuda_with_two_workers_on_each_gpu():
     printed = python(SHARING, env={"PYTHONPATH": str(ROOT / "tests")})
-    assert "LocalCUDACluster 0.4 ['cupy']\n['0,1', '0,1', '1,0', '1,0']" in printed
+    assert "LocalCUDACluster {2} ['cupy']\n['0,1', '0,1', '1,0', '1,0']" in printed
     assert "4 Dask-CUDA workers cannot use a GPU" in printed
 
 
 def test_every_name_that_the_gpu_path_takes_from_its_libraries_is_real():
     import cupy
+    import pynvml
     from cuda.core import Device
     from rmm.allocators.cupy import rmm_cupy_allocator
 
@@ -44,6 +47,7 @@ def test_every_name_that_the_gpu_path_takes_from_its_libraries_is_real():
     source = "".join(path.read_text() for path in (ROOT / "daskmap").rglob("*.py"))
     owners = {"cublas": cupy.cuda.cublas, "runtime": cupy.cuda.runtime, r"Device\(0\)": Device}
     owners |= {
+        "pynvml": pynvml,
         r"(?:cupy|\))\.cuda": cupy.cuda,
         "xp": cupy,
         r"namespace\(gpu(?:=True)?\)": cupy,
@@ -57,17 +61,41 @@ def test_every_name_that_the_gpu_path_takes_from_its_libraries_is_real():
     assert callable(rmm_cupy_allocator)
 
 
-def test_the_stand_in_for_cublas_has_the_real_constants_and_parameters():
+def test_the_stand_in_lists_the_real_wheels_names_dtypes_and_constants():
+    listed = python((STAND_INS / "list_cupy.py").read_text())
+    assert json.loads(listed) == json.loads((STAND_INS / "cupy" / "names.json").read_text())
+
+
+def test_the_stand_in_for_cublas_has_the_real_parameters():
     import cupy
 
-    code = (
-        "import cupy, inspect; print(vars(cupy.cuda.cublas) | vars(cupy.cuda.runtime), inspect.signature(cupy._gemm))"
+    printed = python(
+        "import cupy, inspect; print(inspect.signature(cupy.cuda._gemm))", env={"PYTHONPATH": str(STAND_INS)}
     )
-    printed = python(code, env={"PYTHONPATH": str(STAND_INS)})
-    for name, value in re.findall(r"'(CU[A-Z_0-9]+)': (\d+)", printed):
-        assert getattr(cupy.cuda.cublas if "BLAS" in name else cupy.cuda.runtime, name) == int(value)
     real = re.findall(r"(\w+)[,)]", cupy.cuda.cublas.gemmStridedBatchedEx.__doc__)
     assert printed.strip().endswith(f"({', '.join(real)})")
+
+
+def test_dasks_serialisers_name_bfloat16():
+    """No GPU is needed to describe an array in memory that is not one's."""
+    code = """
+import cupy, ml_dtypes, numpy as np
+from distributed.protocol import cuda_serialize
+from daskmap.runtime.serialisation import keep_bfloat16_in_messages
+
+keep_bfloat16_in_messages()
+memory = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(4096, 64, None, 0), 0)
+for dtype in (ml_dtypes.bfloat16, np.float16):
+    header, _ = cuda_serialize(cupy.ndarray(4, dtype, memory))
+    print(np.dtype(header["typestr"]), end=" ")
+"""
+    assert "bfloat16 float16" in python(code)
+
+
+@pytest.mark.parametrize(("listed", "expected"), [("tcp,self", "False"), ("all", "True"), ("^cuda_ipc,ib", "False")])
+def test_ucx_says_whether_it_may_copy_between_gpus(listed, expected):
+    code = "from daskmap.runtime import ucx; print('allows', ucx.allows(ucx.CUDA_IPC))"
+    assert f"allows {expected}" in python(code, env={"UCX_TLS": listed})
 
 
 def test_the_gpu_check_refuses_a_host_without_a_gpu():
