@@ -14,7 +14,7 @@ from cluster_timing import on_gpus, timed
 
 import daskmap as dm
 from daskmap.kernels.arrays import namespace
-from daskmap.kernels.transfer import moved
+from daskmap.kernels.transfer import to_device
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def resident_arrays(case, cuts=None):
         if on_gpus():
             outline = da.empty(case.shape(term), chunks=chunks)
             arrays.append(
-                da.map_blocks(_random_on_gpu, seed, chunks=outline.chunks, meta=moved(outline._meta, gpu=True))
+                da.map_blocks(_random_on_gpu, seed, chunks=outline.chunks, meta=to_device(outline._meta, gpu=True))
             )
         else:
             arrays.append(da.random.default_rng(seed).random(case.shape(term), chunks=chunks))
@@ -129,7 +129,7 @@ def check_against_dask(case, arrays, operands, **options):
     theirs = case.results(dask_methods(case)["opt_einsum"], arrays)
     for ours, expected in zip(dm.persist(*case.results(dm.einsum, operands), **options), theirs, strict=True):
         probe = np.random.default_rng(0).random(ours.shape[-1])
-        expected = moved((expected * moved(probe, on_gpus())).sum(-1).compute(), gpu=False)
+        expected = to_device((expected * to_device(probe, on_gpus())).sum(-1).compute(), gpu=False)
         np.testing.assert_allclose((ours @ probe).compute(), expected, rtol=1e-10)
 
 

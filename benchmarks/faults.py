@@ -17,7 +17,7 @@ import zarr
 from distributed import WorkerPlugin
 
 import daskmap as dm
-from daskmap.runtime.keys import run_of
+from daskmap.runtime.cluster.keys import run_of
 
 WORKERS = 4
 PATIENT = {"distributed.deploy.lost-worker-timeout": "1 hour"}
@@ -104,10 +104,10 @@ def trial(client, seed, directory):
     if rng.random() < 0.5:
         options["memory"] = int(0.7 * planned().peak_bytes)
     try:
-        tasks = planned()._origin.graph.tasks
+        tasks = planned()._compiled.graph.tasks
     except dm.DoesNotFit:
         del options["memory"]
-        tasks = planned()._origin.graph.tasks
+        tasks = planned()._compiled.graph.tasks
     victim = int(rng.choice([number for number, task in enumerate(tasks) if not task.is_given]))
     _, fault_free = run()
     client.register_plugin(Assassin(victim, directory / "killed"))

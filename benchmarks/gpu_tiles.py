@@ -21,7 +21,7 @@ import daskmap as dm
 from daskmap.kernels.assembly import Assembly
 from daskmap.kernels.formula import Formula
 from daskmap.kernels.moves import Move
-from daskmap.kernels.transfer import moved
+from daskmap.kernels.transfer import to_device
 from daskmap.program.box import whole
 
 CHAINS = [
@@ -123,8 +123,8 @@ def race_making(size):
         ours = partial(tensor._view.value.read_on_gpu, whole(tensor.shape))
         print_row(name, *(f"{size / seconds(each) / 1e9:.0f}" for each in (ours, theirs)))
     for name, ours, theirs in [
-        ("from the host", partial(moved, host, gpu=True), partial(cupy.asarray, host)),
-        ("to the host", partial(moved, on_gpu, gpu=False), on_gpu.get),
+        ("from the host", partial(to_device, host, gpu=True), partial(cupy.asarray, host)),
+        ("to the host", partial(to_device, on_gpu, gpu=False), on_gpu.get),
     ]:
         print_row(name, *(f"{host.nbytes / min(once(each), once(each)) / 1e9:.1f}" for each in (ours, theirs)))
     print()

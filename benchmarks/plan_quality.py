@@ -9,7 +9,7 @@ from programs import DIMAGE, OURS, N, chain
 from regimes import FREE, REGIMES, options
 
 import daskmap as dm
-from daskmap.mapping.lower_bound import least_words
+from daskmap.mapping.cost.communication_bound import least_words
 
 SHAPES = {"square": (4 * N, 4 * N, 4 * N), "flat": (8 * N, N // 4, 8 * N), "tall": (256 * N, N // 4, N // 4)}
 SMALL_FACTORS = [2, 3, 4, 6, 8, 9, 12, 16, 18, 24, 27, 32, 36, 48, 54, 64, 72, 96, 108, 128]

@@ -9,7 +9,7 @@ from regimes import FREE
 from summa import summa_seconds
 
 import daskmap as dm
-from daskmap.mapping.lower_bound import least_words
+from daskmap.mapping.cost.communication_bound import least_words
 from daskmap.topology import Rates
 
 SIZE = 131_072

@@ -25,7 +25,7 @@ from namespaces import enter_a_namespace, link_bytes, two_nodes
 from printing import geometric_mean, print_host, print_row
 
 import daskmap as dm
-from daskmap.runtime.calibration import calibrate
+from daskmap.runtime.cluster.admin.calibration import calibrate
 
 CASES = [
     case("product", "ik,kj->ij", size=2048),

@@ -3,13 +3,13 @@
 import itertools
 from dataclasses import replace
 
-from daskmap.mapping.cost import CostModel
+from daskmap.mapping.cost.model import CostModel
 
 
 def summa_seconds(plan):
     """In the same model: the fastest 2D grid on every GPU, with as few panels along k as fit."""
     schedule = plan._summary.schedule
-    model, nodes = CostModel(plan._origin.structure, schedule.topology, False), len(schedule.topology.node_sizes)
+    model, nodes = CostModel(plan._compiled.program, schedule.topology, False), len(schedule.topology.node_sizes)
     node_grids = [(n, nodes // n, 1) for n in range(1, nodes + 1) if nodes % n == 0]
     device_grids = [(d, 8 // d, 1) for d in (1, 2, 4, 8)]
     mappings = (

@@ -20,7 +20,7 @@ from timing import best_seconds
 from daskmap.kernels.arrays import finish_work
 from daskmap.kernels.sparse import choice
 from daskmap.kernels.sparse.choice import Features, Method, Split, Tree
-from daskmap.kernels.transfer import moved
+from daskmap.kernels.transfer import to_device
 from daskmap.prepared import Ttm
 
 RANKS = (1, 4, 8, 10, 16, 32, 64, 128)
@@ -46,7 +46,7 @@ def samples(rng, most, gpu):
     products = [Ttm(tensor, -1, method=method) for method in Method]
     for rank in rng.choice(RANKS, 3, replace=False):
         if max(length, products[0].fibres) * rank * tensor.dtype.itemsize <= MOST_BYTES:
-            u = moved(rng.random((length, rank), dtype), gpu)
+            u = to_device(rng.random((length, rank), dtype), gpu)
             yield products[0]._features(u), timed(products, u, gpu)
 
 

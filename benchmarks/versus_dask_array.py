@@ -29,7 +29,7 @@ from printing import geometric_mean, print_host, print_row
 
 import daskmap as dm
 from daskmap.kernels.arrays import finish_work, namespace
-from daskmap.runtime.hardware import is_installed
+from daskmap.runtime.cluster.workers.hardware import is_installed
 
 CASES = [
     case("matmul", "ik,kj->ij", size=4096),

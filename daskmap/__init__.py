@@ -2,49 +2,24 @@
 
 from daskmap import linalg
 from daskmap.api import autoray as _autoray  # noqa: F401
-from daskmap.api.batches import gemm_batch
+from daskmap.api.batches.gemm_batch import gemm_batch
+from daskmap.api.batches.ragged import Ragged
 from daskmap.api.clusters import local_cluster
+from daskmap.api.compute import compute, persist, wait
 from daskmap.api.creation import apply, asarray, from_function, full, load, ones, random, symbol, zeros
-from daskmap.api.derived.joining import concatenate, stack
-from daskmap.api.derived.products import diagonal, outer, trace
-from daskmap.api.functions import (
-    abs,
-    all,
-    any,
-    conj,
-    cos,
-    einsum,
-    exp,
-    log,
-    matmul,
-    max,
-    maximum,
-    mean,
-    min,
-    minimum,
-    prod,
-    reshape,
-    roll,
-    sign,
-    sin,
-    sqrt,
-    square,
-    std,
-    sum,
-    tanh,
-    tensordot,
-    transpose,
-    var,
-    where,
-)
 from daskmap.api.machine import Machine
+from daskmap.api.numpy import attributes as _attributes  # noqa: F401  These two only register functions.
+from daskmap.api.numpy import elementwise as _elementwise  # noqa: F401
+from daskmap.api.numpy.axes import reshape, roll, transpose
+from daskmap.api.numpy.joining import concatenate, stack
+from daskmap.api.numpy.products import diagonal, einsum, matmul, outer, tensordot, trace
+from daskmap.api.numpy.reductions import all, any, max, mean, min, prod, std, sum, var
+from daskmap.api.numpy.ufuncs import abs, conj, cos, exp, log, maximum, minimum, sign, sin, sqrt, square, tanh, where
 from daskmap.api.plan import Plan, Run, plan
-from daskmap.api.ragged import Ragged
-from daskmap.api.running import compute, persist, wait
-from daskmap.api.sparse_arrays import SparseArray
-from daskmap.api.stencils import stencil
+from daskmap.api.sparse.array import SparseArray
+from daskmap.api.sparse.ttm import ttm
+from daskmap.api.stencils.stencil import stencil
 from daskmap.api.tensor import Tensor
-from daskmap.api.ttm import ttm
 from daskmap.errors import DaskmapError, DoesNotFit, FormatError, LimitExceeded, WorkerLost
 from daskmap.frontend.stencil import Stencil
 from daskmap.release import VERSION as __version__

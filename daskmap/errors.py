@@ -29,10 +29,11 @@ class DaskmapError(Exception):
 class DoesNotFit(DaskmapError):
     """No plan stays within the memory of the devices, or the result is too large for the client."""
 
-    def __init__(self, message: str, needed: int = 0) -> None:
+    def __init__(self, message: str, needed: int = 0, suggests_scratch: bool = False) -> None:
         super().__init__(message)
         self._needed = needed
         """A budget for each device that would do, if one is known."""
+        self._suggests_scratch = suggests_scratch
 
 
 class WorkerLost(DaskmapError):

@@ -7,7 +7,7 @@ from typing import Any
 
 import dask.config
 
-from daskmap.runtime.pool import RmmPool
+from daskmap.runtime.cluster.workers.pool import RmmPool
 
 __all__ = ["dask_setup"]
 

@@ -1,7 +1,7 @@
 """Eager kernels on NumPy or CuPy arrays, built once and called often."""
 
-from daskmap.api.eager.batch import GemmBatch
-from daskmap.api.eager.stencil import StencilSweep
-from daskmap.api.eager.ttm import Ttm
+from daskmap.api.batches.prepared import GemmBatch
+from daskmap.api.sparse.prepared import Ttm
+from daskmap.api.stencils.prepared import StencilSweep
 
 __all__ = ["GemmBatch", "StencilSweep", "Ttm"]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from tensorly.backend.numpy_backend import NumpyBackend
 
-from daskmap.api.running import compute
+from daskmap.api.compute import compute
 from daskmap.api.tensor import Tensor
 
 __all__ = ["backend"]

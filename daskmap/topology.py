@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daskmap.errors import check_limit
-from daskmap.words import counted
+from daskmap.formatting import format_count
 
 Device = int
 """Devices are numbered node by node, from 0."""
@@ -118,7 +118,7 @@ class Topology:
         nodes, size = len(self.node_sizes), self.node_sizes[0]
         if not self.is_uniform:
             return f"{nodes} nodes of {min(self.node_sizes)} to {max(self.node_sizes)} devices"
-        return f"{counted(nodes, 'node')} × {counted(size, 'device')}"
+        return f"{format_count(nodes, 'node')} × {format_count(size, 'device')}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 from arrays import assert_same, sample
 
-from daskmap.kernels.transfer import moved
+from daskmap.kernels.transfer import to_device
 
 
 def operands(sizes, dtype="float64", transposes=(False, False)):
@@ -18,4 +18,4 @@ def operands(sizes, dtype="float64", transposes=(False, False)):
 def assert_all_same(actual, expected):
     assert len(actual) == len(expected)
     for ours, theirs in zip(actual, expected, strict=True):
-        assert_same(moved(ours, gpu=False), theirs)
+        assert_same(to_device(ours, gpu=False), theirs)

@@ -10,7 +10,7 @@ from distributed import Client
 
 import daskmap as dm
 from daskmap.kernels.arrays import gpu_count
-from daskmap.runtime.hardware import own_gpu
+from daskmap.runtime.cluster.workers.hardware import own_gpu
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from places import TILINGS, Place
 from targets import device  # noqa: F401
 
 import daskmap as dm
-from daskmap.api import execution
+from daskmap.api.driver import Driver
 
 # Unless told otherwise, each idle worker takes a twentieth of a core.
 os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"
@@ -77,5 +77,5 @@ def spy(monkeypatch):
 
 @pytest.fixture
 def runs(spy):
-    """The arguments of each execution. The second is its program."""
-    return spy(execution, "execute")
+    """The arguments of each run of the driver. The second is what it compiled."""
+    return spy(Driver, "_run")

@@ -14,7 +14,7 @@ def labels_of(plan):
 
 
 def tasks_of(plan):
-    return plan._origin.graph.tasks
+    return plan._compiled.graph.tasks
 
 
 def advised_budget(refusal):

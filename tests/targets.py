@@ -10,7 +10,7 @@ import pytest
 
 from daskmap.kernels.arrays import gpu_count
 from daskmap.kernels.codegen import cpu
-from daskmap.kernels.transfer import moved
+from daskmap.kernels.transfer import to_device
 
 AVX2 = cpu.Processor("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma")
 NEON = cpu.Processor("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")
@@ -45,12 +45,12 @@ class Device:
         """A copy here whose rows are `slack` elements further apart than they need be."""
         array = np.asarray(array)
         if not array.size:
-            return moved(array, self.gpu)
+            return to_device(array, self.gpu)
         *outer, columns = array.shape
         if self.gpu:
             wide = np.full((*outer, (columns + slack) * array.itemsize), _MARGIN, np.uint8).view(array.dtype)
             wide[..., :columns] = array
-            return moved(wide, gpu=True)[..., :columns]
+            return to_device(wide, gpu=True)[..., :columns]
         strides = np.empty((*outer, columns + slack), array.dtype).strides
         memory = fenced(max(array.size // columns * (columns + slack) - slack, 0) * array.itemsize)
         memory.fill(_MARGIN)
@@ -59,7 +59,7 @@ class Device:
         return placed
 
     def get(self, array):
-        return moved(array, gpu=False)
+        return to_device(array, gpu=False)
 
     def margins_are_intact(self, tile):
         if tile.shape[0] == 1 or not (gap := tile.strides[0] - tile.shape[1] * tile.itemsize):

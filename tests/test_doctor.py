@@ -20,9 +20,9 @@ from waiting import eventually
 import daskmap as dm
 from daskmap.cli import main
 from daskmap.report.diagnosis import of_cluster
-from daskmap.runtime.enlistment import Description
-from daskmap.runtime.examination import Cluster, Host, Route, WorkerFacts, own_versions
-from daskmap.runtime.hardware import Cuda, Gpu, Links
+from daskmap.runtime.cluster.admin.diagnostics import ClusterFacts, HostFacts, RouteFacts, WorkerFacts, own_versions
+from daskmap.runtime.cluster.workers.hardware import Cuda, Gpu, Links
+from daskmap.runtime.cluster.workers.setup import WorkerInfo
 
 
 def test_it_finds_nodes_and_transport_by_address_or_file(client, capsys, tmp_path):
@@ -73,7 +73,9 @@ def test_workers_without_this_daskmap_are_named_and_runs_are_refused(capsys, tmp
             eventually(lambda: not client.nthreads())
 
 
-HOST = Host(Cuda(13000, 13020, 2), Links(True, ("mlx5_0:1",), True, True), ("cupy", "dask_cuda", "numba"), False, False)
+HOST = HostFacts(
+    Cuda(13000, 13020, 2), Links(True, ("mlx5_0:1",), True, True), ("cupy", "dask_cuda", "numba"), False, False
+)
 FAST = ("cuda_ipc/cuda", "rc_mlx5/mlx5_0:1")
 
 
@@ -81,7 +83,7 @@ def findings(protocol="ucx", lanes=FAST, uuids="abc", host=HOST, scheduler=None)
     """Of two GPU workers on one node, and one on another."""
     workers = {
         f"{protocol}://{n}": WorkerFacts(
-            Description(str(n), node, node, (0,), 1, None, True, uuid and Gpu(uuid, "H100", 2**36), None),
+            WorkerInfo(str(n), node, node, (0,), 1, None, True, uuid and Gpu(uuid, "H100", 2**36), None),
             host,
             has_pool=True,
             spins=False,
@@ -89,8 +91,8 @@ def findings(protocol="ucx", lanes=FAST, uuids="abc", host=HOST, scheduler=None)
         for n, (node, uuid) in enumerate(zip("xxy", uuids, strict=True))
     }
     first, *others = workers
-    routes = tuple(Route(first, other, protocol, lanes) for other in others)
-    cluster = Cluster(f"{scheduler or protocol}://s", dict.fromkeys(workers, own_versions()), workers, {}, routes)
+    routes = tuple(RouteFacts(first, other, protocol, lanes) for other in others)
+    cluster = ClusterFacts(f"{scheduler or protocol}://s", dict.fromkeys(workers, own_versions()), workers, {}, routes)
     return [f"{each.fault}. {each.remedy}" for each in of_cluster(cluster, own_versions()) if each.is_problem]
 
 

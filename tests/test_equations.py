@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import daskmap as dm
 from daskmap import tpp
-from daskmap.program.expr import FLOAT32, operand, ordered
+from daskmap.program.expr import FLOAT32, operand, topological_order
 from examples.primitives import layer_norm, mlp_layer, softmax
 
 UNARY = {
@@ -102,7 +102,7 @@ def test_subtrees_are_ordered_so_that_fewest_values_are_live():
     chain = operand(0, FLOAT32)
     for number in range(1, 20):
         chain = operand(number, FLOAT32) * chain
-    assert max(np.cumsum([1 - len(node.args) for node in ordered([chain])])) == 2
+    assert max(np.cumsum([1 - len(node.args) for node in topological_order([chain])])) == 2
 
 
 def test_threads_share_a_kernel():

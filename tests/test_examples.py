@@ -11,7 +11,7 @@ from demo import assert_mp2_crossed_nodes
 from paths import DATA, EXAMPLES
 
 from benchmarks.example_code import example
-from daskmap.api import planning
+from daskmap.compiler import compile as compiler
 
 
 def errors_in(printed, words=r"differs from \S+"):
@@ -87,7 +87,7 @@ def test_a_circuits_amplitude_matches_its_state_vector(client, capsys):
 def test_cp_and_tucker_of_indian_pines_match_numpy_and_solve_each_program_once(client, capsys, spy):
     from tensorly.datasets import load_indian_pines
 
-    searches, cube = spy(planning, "_search"), load_indian_pines().tensor
+    searches, cube = spy(compiler, "_search"), load_indian_pines().tensor
     with client.as_current():
         _, errors = errors_of("indian_pines", capsys, cube)
     assert len(errors) == 2 and max(errors) < 1e-9

@@ -26,7 +26,7 @@ from waiting import eventually
 import daskmap as dm
 from benchmarks.faults import PATIENT, WORKERS, Assassin, trial
 from benchmarks.regimes import FREE
-from daskmap.runtime.lineage import DEPTH
+from daskmap.runtime.cluster.lineage import DEPTH
 
 A, B = sample((301, 211)), sample((211, 257))
 

@@ -18,7 +18,7 @@ from daskmap.kernels.gemm_batch import batching, cpu, cuda, persistent, selectio
 from daskmap.kernels.gemm_batch.arguments import Scaling
 from daskmap.kernels.gemm_batch.matrices import Listed
 from daskmap.kernels.gemm_batch.shapes import Pairs, Shapes, work
-from daskmap.kernels.transfer import moved
+from daskmap.kernels.transfer import to_device
 from daskmap.prepared import GemmBatch
 
 DTYPES = ["float32", "float64", "complex64", "complex128"]
@@ -79,7 +79,7 @@ def test_every_block_of_registers_and_every_edge_is_right(device, dtype):
 def test_each_tile_shape_and_heuristic_is_right_on_a_gpu(dtype, threads, monkeypatch):
     dtype, transposes = np.dtype(dtype), (threads == 128, dtype in DTYPES[1::2])
     a, b, c, products = operands([(130, 129, 19), (1, 70, 40), (33, 2, 0), (17, 17, 1)], dtype, transposes)
-    a, b, c = (Listed.of(tuple(moved(x, gpu=True) for x in each), "") for each in (a, b, c))
+    a, b, c = (Listed.of(tuple(to_device(x, gpu=True) for x in each), "") for each in (a, b, c))
     pairs = Pairs(a.shapes, b.shapes, transposes)
     shapes, source = persistent.shapes_for(dtype, threads), persistent.source
     monkeypatch.setattr(persistent, "source", lambda *given: source(dtype, threads, tuple(shapes), transposes))
@@ -208,7 +208,7 @@ def test_a_pickle_of_version_0_1_finds_its_class():
 @pytest.mark.gpu
 @needs_gpu
 def test_a_batch_refuses_arrays_of_another_gpu_than_the_current_one(monkeypatch):
-    a = moved(np.ones((2, 3, 3)), gpu=True)
+    a = to_device(np.ones((2, 3, 3)), gpu=True)
     batch = GemmBatch(a, a)
     monkeypatch.setattr("cupy.cuda.runtime.getDevice", lambda: 1)
     for call in (batch, GemmBatch):

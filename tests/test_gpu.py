@@ -190,9 +190,9 @@ def test_arrays_cross_the_bus_in_slabs(view, dtype, monkeypatch):
     transfer._pinned()  # At its real size, for the tests after this one.
     monkeypatch.setattr(transfer, "SLAB_BYTES", 100)
     x = sample((9, 7, 11), dtype)
-    np.testing.assert_array_equal(transfer.moved(view(x), gpu=True).get(), view(x), strict=True)
+    np.testing.assert_array_equal(transfer.to_device(view(x), gpu=True).get(), view(x), strict=True)
     on_gpu = cupy.asarray(x)
-    np.testing.assert_array_equal(transfer.moved(on_gpu if view is np.asarray else view(on_gpu), False), view(x))
+    np.testing.assert_array_equal(transfer.to_device(on_gpu if view is np.asarray else view(on_gpu), False), view(x))
 
 
 def test_files_and_functions_are_loaded_block_by_block(tmp_path, monkeypatch):

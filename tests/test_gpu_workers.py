@@ -15,8 +15,8 @@ from places import Place, tiles_of
 import daskmap as dm
 from daskmap import cli
 from daskmap.kernels.arrays import gpu_count
-from daskmap.runtime import hardware
-from daskmap.runtime.contact import survey
+from daskmap.runtime.cluster.rpc import get_status
+from daskmap.runtime.cluster.workers import hardware
 
 pytestmark = [*MARKS, pytest.mark.slow]
 
@@ -120,7 +120,7 @@ def test_data_on_a_workers_host_leaves_its_gpu_free(gpus):
     on_the_host.exception()
     deadline = time.monotonic() + 20
     while (
-        held := max(worker.held for worker in survey(gpus.client).workers)
+        held := max(worker.held for worker in get_status(gpus.client).workers)
     ) >= 1 << 24 and time.monotonic() < deadline:
         time.sleep(0.1)  # Until the next heartbeat.
     assert held < 1 << 24

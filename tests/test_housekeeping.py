@@ -11,9 +11,9 @@ from clusters import held
 from waiting import eventually
 
 import daskmap as dm
-from daskmap.runtime import housekeeping
-from daskmap.runtime.keys import key_of
-from daskmap.runtime.lineage import DEPTH
+from daskmap.runtime.cluster import housekeeping
+from daskmap.runtime.cluster.keys import key_of
+from daskmap.runtime.cluster.lineage import DEPTH
 
 A, B = sample((301, 211)), sample((211, 257))
 

@@ -3,8 +3,8 @@
 import pytest
 
 import daskmap as dm
-from daskmap.runtime import hardware
-from daskmap.runtime.launch import ucx_settings
+from daskmap.runtime.cluster.admin.launch import ucx_settings
+from daskmap.runtime.cluster.workers import hardware
 
 
 def test_ucx_settings_follow_the_ports_that_are_active_and_open_to_us(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from daskmap.kernels import formula
 from daskmap.kernels.codegen.cuda import THREADS
 from daskmap.kernels.loops import cuda, cuda_blocked
 from daskmap.kernels.loops.nest import Loop, View, loops_over, memory_order, nest_of
-from daskmap.program.box import collapsed, row_major_strides
+from daskmap.program.box import collapse_axes, row_major_strides
 from daskmap.program.expr import FLOAT32, Expr, operand, store
 
 X = operand(0, FLOAT32)
@@ -81,7 +81,7 @@ def test_positions_of_64_bits_give_the_same_results(device, monkeypatch):
 
 
 def fold_launch(shape, strides, axes):
-    kept = collapsed(shape, axes)
+    kept = collapse_axes(shape, axes)
     views = [View(shape, tuple(4 * each for each in strides))]
     order = memory_order(views)
     inner = row_major_strides([kept[axis] for axis in order])

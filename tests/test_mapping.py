@@ -16,8 +16,8 @@ import daskmap as dm
 from benchmarks.programs import mttkrp
 from benchmarks.regimes import FREE
 from benchmarks.summa import summa_seconds
-from daskmap.mapping.lower_bound import least_words
-from daskmap.mapping.transfers import FAN_OUT
+from daskmap.mapping.cost.communication_bound import least_words
+from daskmap.mapping.routes import FAN_OUT
 
 
 def product(m, k, n):
@@ -120,7 +120,7 @@ def test_adding_a_node_never_makes_a_plan_slower():
 
 def test_unequal_nodes_take_shares_in_proportion_to_their_devices():
     plan = dm.plan(product(2**20, 4096, 4096), machine=dm.Machine(3, [4, 2, 1], **FREE))
-    (result,) = plan._origin.graph.results
+    (result,) = plan._compiled.graph.results
     rows = [0, 0, 0]
     for tile, (holder,) in zip(result.layout.tiles(), result.layout.holders, strict=True):
         rows[schedule_of(plan).topology.node_of[holder]] += len(tile[0])
@@ -216,7 +216,7 @@ def test_a_search_that_leaves_candidates_out_does_not_claim_to_be_optimal():
 
 def test_planning_does_not_build_the_graph():
     plan = dm.plan(product(*[50000] * 3), machine=dm.Machine(128, 8), spread=True)
-    assert str(plan) and "graph" not in vars(plan._origin)
+    assert str(plan) and "graph" not in vars(plan._compiled)
     assert 1024 <= plan.task_count <= 40 * 1024
 
 

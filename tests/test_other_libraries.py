@@ -72,5 +72,5 @@ def test_tensorlys_decompositions_run_with_their_defaults_on_ours(decompose, alg
     expected = decompose(NOISE, 3 if decompose is parafac else [3] * 3, n_iter_max=4).to_tensor()
     with tensorly.backend_context(daskmap.tensorly.backend), tensorly.tenalg.backend_context(algebra):
         made = decompose(dm.asarray(NOISE), 3 if decompose is parafac else [3] * 3, n_iter_max=4)
-    assert max(len(program.steps) for _, program, *_ in runs) < 8
+    assert max(len(compiled.executable.plan.program.steps) for _, compiled, _ in runs) < 8
     assert_same(np.round(made.to_tensor(), 8), np.round(expected, 8))

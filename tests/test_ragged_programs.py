@@ -121,7 +121,7 @@ def test_lists_are_read_afresh_and_the_plan_is_kept():
     assert_all_same(result.compute(), [2 * x for x in products])
     assert_all_same(frozen.compute(), products)
     plans = [dm.plan(dm.gemm_batch(a, b, alpha=alpha), machine=machine, spread=True) for alpha in (2.0, 3.0)]
-    assert plans[0]._origin is plans[1]._origin
+    assert plans[0]._compiled is plans[1]._compiled
     run = dm.Plan.from_json(plans[0].to_json(), result).run()
     assert_all_same(run.results[0].compute(), [2 * x for x in products])
     assert labels_of(plans[0])[-1] == "gemm_batch(60)"

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import daskmap as dm
-from daskmap.api import planning
+from daskmap.compiler.compile import plan_cache
 
 QUESTION = """
 import daskmap as dm
@@ -21,7 +21,7 @@ answer = dm.plan(c @ b + c, machine=dm.Machine(4, 2), spread=True, memory="230 M
 @pytest.mark.slow
 def test_the_same_question_gets_the_same_plan_in_any_thread_or_process():
     def ask(_):
-        planning._solutions.clear()
+        plan_cache.clear()
         exec(QUESTION, scope := {})
         return scope["answer"]
 

@@ -14,18 +14,18 @@ from plans import schedule_of
 from scipy import optimize, sparse
 
 import daskmap as dm
-from daskmap.mapping import smt
-from daskmap.mapping.bounds import relax
-from daskmap.mapping.candidates import candidates, with_even_scatter, with_reuses
-from daskmap.mapping.cost import CostModel
-from daskmap.mapping.effort import Effort
-from daskmap.mapping.elimination import eliminate
-from daskmap.mapping.grids import Grids
-from daskmap.mapping.orders import index_orders
-from daskmap.mapping.problem import Problem, Term
-from daskmap.mapping.rounds import with_rounds
-from daskmap.mapping.schedule import Mapping
-from daskmap.mapping.search import tabulate
+from daskmap.mapping.cost.model import CostModel
+from daskmap.mapping.schedule import StepMapping
+from daskmap.mapping.solve import smt
+from daskmap.mapping.solve.bounds import relax
+from daskmap.mapping.solve.effort import Effort
+from daskmap.mapping.solve.elimination import eliminate
+from daskmap.mapping.solve.problem import Problem, Term
+from daskmap.mapping.solve.search import tabulate
+from daskmap.mapping.space.candidates import candidates, with_even_scatter, with_reuses
+from daskmap.mapping.space.grids import Grids
+from daskmap.mapping.space.orders import index_orders
+from daskmap.mapping.space.rounds import with_rounds
 from daskmap.program.program import Use
 
 
@@ -148,9 +148,11 @@ def every_mapping(program, topology):
             [factors for factors in itertools.product(range(1, most + 1), repeat=rank) if math.prod(factors) <= most]
             for most in (len(topology.node_sizes), topology.node_sizes[0])
         )
-        reuses = itertools.product(*({False, Use(number, read) in program.lenders} for read in range(len(step.inputs))))
+        reuses = itertools.product(
+            *({False, Use(number, read) in program.reuse_sources} for read in range(len(step.inputs)))
+        )
         mappings = [
-            Mapping(n, d, (1,) * rank, order, False, even, r)
+            StepMapping(n, d, (1,) * rank, order, False, even, r)
             for r, n, d, even in itertools.product(reuses, nodes, devices, (False, True))
         ]
         spaces.append(Grids.joined(*(Grids.of(step.op, mapping) for mapping in mappings)))
@@ -172,7 +174,7 @@ def machine_of(shape, task_seconds):
 @given(products(st.integers(1, 3)), st.sampled_from([(2, 2), (3, 1), (1, 4), (3, 2)]), st.sampled_from([0, 1e-4]))
 def test_the_optimum_equals_brute_force(tensor, shape, task_seconds):
     plan = dm.plan(tensor, machine=machine_of(shape, task_seconds))
-    program, topology = plan._origin.structure, schedule_of(plan).topology
+    program, topology = plan._compiled.program, schedule_of(plan).topology
     model = CostModel(program, topology, to_client=False)
     problem = tabulate(model, every_mapping(program, topology), math.inf, exact=True)
     assert plan.seconds == pytest.approx(brute_force(problem), rel=1e-5)
@@ -182,11 +184,11 @@ def test_the_optimum_equals_brute_force(tensor, shape, task_seconds):
 def under_a_binding_cap(tensor, shape, share, oracle):
     machine = machine_of(shape, 1e-5)
     loose = dm.plan(tensor, machine=machine, spread=True)
-    program, topology, budget = (loose._origin.structure, schedule_of(loose).topology, int(loose.peak_bytes * share))
+    program, topology, budget = (loose._compiled.program, schedule_of(loose).topology, int(loose.peak_bytes * share))
     model, spaces = CostModel(program, topology, False), []
     for number, (step, order) in enumerate(zip(program.steps, index_orders(program), strict=True)):
         grids = candidates(step.op, order, (0,) * len(order), topology, most=None).grids
-        lent = [read for read in range(len(step.inputs)) if Use(number, read) in program.lenders]
+        lent = [read for read in range(len(step.inputs)) if Use(number, read) in program.reuse_sources]
         spaces.append(with_reuses(with_rounds(with_even_scatter(grids, model.holdings(number)), program, step), lent))
     least = oracle(tabulate(model, spaces, budget, exact=True))
     if math.isinf(least):

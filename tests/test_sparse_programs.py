@@ -16,7 +16,7 @@ from plans import labels_of, tasks_of
 from sparse_cases import METHODS, SPECIAL, by_numpy, scattered
 
 import daskmap as dm
-from daskmap.io import sparse as inputs
+from daskmap.io.sparse import inputs as inputs
 from daskmap.lowering.graph import Compute
 from daskmap.ops.sparse import product
 from daskmap.program import pattern

@@ -24,7 +24,7 @@ from zarr.codecs import BytesCodec
 import daskmap as dm
 from daskmap.lowering.graph import Compute, Load, Store
 from daskmap.program.box import blocks
-from daskmap.runtime.recovery import Written
+from daskmap.runtime.cluster.recovery import Written
 
 A, B = sample((61, 47)), sample((47, 53))
 SMALL = dm.Machine(2, 2, task_seconds=1e-7, latency=0)
@@ -161,7 +161,7 @@ def test_the_plan_counts_what_is_read_again(tmp_path):
     read = {}
     for budget in (60_000, 120_000, 10**7):
         plan, _ = streamed_product(tmp_path / str(budget), machine=SMALL, memory=budget)
-        tensors, read[budget] = plan._origin.steps.tensors, 0
+        tensors, read[budget] = plan._compiled.streamed_program.tensors, 0
         for work in (task.work for task in tasks_of(plan) if isinstance(task.work, Load | Store)):
             chunks, shape = tensors[work.tensor].storage.chunks, tensors[work.tensor].shape
             ends = [
@@ -186,7 +186,7 @@ def test_any_program_goes_to_zarr_and_each_chunk_has_one_writer(tmp_path_factory
     assert listing(directory) == ["x.zarr"]
     writers = collections.Counter()
     for work in (task.work for task in tasks_of(plan) if isinstance(task.work, Store)):
-        chunks = plan._origin.steps.tensors[work.tensor].storage.chunks
+        chunks = plan._compiled.streamed_program.tensors[work.tensor].storage.chunks
         for block in blocks(work.box, chunks):
             writers[work.tensor, *(axis.start // length for axis, length in zip(block, chunks, strict=True))] += 1
     assert set(writers.values()) <= {1}
@@ -194,7 +194,7 @@ def test_any_program_goes_to_zarr_and_each_chunk_has_one_writer(tmp_path_factory
 
 def test_recovery_does_not_take_the_kernel_of_a_store_step_for_a_finished_write(tmp_path):
     """The scheduler reports both under the name "store"."""
-    graph = dm.plan(A, into=tmp_path / "x.zarr", machine=SMALL, spread=True)._origin.graph
+    graph = dm.plan(A, into=tmp_path / "x.zarr", machine=SMALL, spread=True)._compiled.graph
     kernels = [number for number, task in enumerate(graph.tasks) if isinstance(task.work, Compute)]
     written = Written()
     written.add(graph, kernels, None)

@@ -114,7 +114,7 @@ def test_a_rectilinear_chunk_grid_is_read(cluster, is_url, is_sharded, tmp_path)
 
 
 def test_a_scratch_store_holds_bfloat16_as_its_bits(tmp_path):
-    from daskmap.io.stores import LocalTarget
+    from daskmap.io.zarr.targets import LocalTarget
 
     bits = np.arange(2**16, dtype=np.uint16).reshape(256, 256)
     variable = Variable("t", bits.shape, BFLOAT16, Origin.STORED, storage=Storage.chunked((100, 64), BFLOAT16))

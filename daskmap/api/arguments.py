@@ -1,14 +1,26 @@
 """Checks of the arguments that several public functions take."""
 
 import operator
+import os
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from numpy.typing import DTypeLike
 
 from daskmap.errors import check_limit
 from daskmap.kernels.checks import numeric_dtype
 from daskmap.program.op import DType
+
+Casting = Literal["no", "equiv", "safe", "same_kind", "unsafe"]
+Location = str | os.PathLike[str]
+"""A path or a URL."""
+
+
+def densify_error(shape: tuple[int, ...]) -> TypeError:
+    return TypeError(
+        f"this would densify a sparse tensor of shape {shape}. If that is meant, call todense() on it first. Sparse "
+        "tensors take ttm, einsum, matmul, transposes, sums, and elementwise functions that keep zeros zero."
+    )
 
 
 def refuse_out(out: object, caller: str) -> None:
@@ -47,6 +59,6 @@ def node_sizes_of(nodes: int, devices_per_node: int | Sequence[int]) -> tuple[in
     return sizes
 
 
-def unpacked(given: tuple[Any, ...]) -> Any:
+def unpack_varargs(given: tuple[Any, ...]) -> Any:
     """NumPy's methods take `f(1, 0)` for `f((1, 0))`."""
     return given[0] if len(given) == 1 else given

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from daskmap.api.arguments import node_sizes_of, parse_size, positive_count
 
 if TYPE_CHECKING:
-    from daskmap.runtime.cluster import Client
+    from daskmap.runtime.cluster.backend import Client
 
 
 def local_cluster(
@@ -23,7 +23,7 @@ def local_cluster(
     `memory_limit` is each worker's limit of host memory. Other options, such as `protocol="ucx"`, go to
     `LocalCluster` or `LocalCUDACluster`.
     """
-    from daskmap.runtime.launch import default_devices, start_cluster
+    from daskmap.runtime.cluster.admin.launch import default_devices, start_cluster
 
     if devices_per_node is None:
         devices_per_node = max(default_devices() // positive_count(nodes, "nodes"), 1)

@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from daskmap.api.execution import Location
-from daskmap.api.sparse import operand_of, tensor_of
+from daskmap.api.arguments import Location
+from daskmap.api.sparse.tensor import SparseTensor, sparse_of
 from daskmap.api.tensor import Tensor, TensorLike, view_of
-from daskmap.io import sparse_files
 from daskmap.io.functions import FunctionSource
-from daskmap.io.generated import Constant, GeneratedSource, Uniform
+from daskmap.io.generated import ConstantFill, GeneratedSource, Uniform
 from daskmap.io.opening import source_at
-from daskmap.io.sparse import Frozen
+from daskmap.io.sparse import files
+from daskmap.io.sparse.inputs import Frozen
 from daskmap.io.urls import check_no_storage_options, redact
+from daskmap.kernels.arrays import is_sparse
 from daskmap.kernels.checks import numeric_dtype
 from daskmap.ops.apply import apply as apply_op
 from daskmap.ops.sparse.entries import Sparse
@@ -43,7 +44,9 @@ def _function(f: Any, caller: str) -> Callable[..., Any]:
 
 def asarray(x: TensorLike, *, name: str | None = None) -> Tensor:
     """A lazy Tensor over a NumPy, CuPy, Dask, Zarr, h5py or sparse array, which is read afresh at each run."""
-    return x if isinstance(x, Tensor) else tensor_of(operand_of(x, name))
+    if isinstance(x, Tensor):
+        return x
+    return SparseTensor(sparse_of(x, name)) if is_sparse(x) else Tensor(view_of(x, name))
 
 
 def load(
@@ -60,10 +63,10 @@ def load(
     Or a sparse one from a .tns, .ttx or .mtx file, perhaps gzipped, which is read now. `shape` then gives its extents,
     and `base` says whether its coordinates count from 0 or from 1, on all axes or on each.
     """
-    if sparse_files.is_sparse_file(name := os.path.expanduser(os.fsdecode(path))):
+    if files.is_sparse_file(name := os.path.expanduser(os.fsdecode(path))):
         check_no_storage_options(name, storage_options)
-        contents = sparse_files.read(name, None if shape is None else _shape(shape), base)
-        return tensor_of(Sparse.of(Frozen(contents, os.path.basename(name)), ()))
+        contents = files.read(name, None if shape is None else _shape(shape), base)
+        return SparseTensor(Sparse.of(Frozen(contents, os.path.basename(name)), ()))
     if shape is not None or base is not None:
         raise ValueError(f"shape= and base= are for .tns, .ttx and .mtx files, and {redact(name)} is none of those")
     return Tensor(View.of(source_at(path, storage_options)))
@@ -81,7 +84,7 @@ def from_function(f: Callable[[tuple[slice, ...]], Any], shape: int | Sequence[i
     return Tensor(View.of(source))
 
 
-def _generated(function: Constant | Uniform, shape: Shape, dtype: DType) -> Tensor:
+def _generated(function: ConstantFill | Uniform, shape: Shape, dtype: DType) -> Tensor:
     return Tensor(View.of(GeneratedSource(shape, dtype, None, function, (0,) * len(shape))))
 
 
@@ -94,7 +97,7 @@ def full(shape: int | Sequence[int], fill_value: Any, dtype: DTypeLike | None = 
     if np.ndim(fill_value):
         raise ValueError(f"full takes one number, and fill_value has shape {np.shape(fill_value)}. Use broadcast_to.")
     scalar = np.full((), fill_value, dtype)[()]
-    return _generated(Constant(scalar), _shape(shape), numeric_dtype(scalar.dtype, "the constant"))
+    return _generated(ConstantFill(scalar), _shape(shape), numeric_dtype(scalar.dtype, "the constant"))
 
 
 def zeros(shape: int | Sequence[int], dtype: DTypeLike = "float64") -> Tensor:

@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from daskmap.api.creation import asarray
-from daskmap.api.tensor import Tensor, TensorLike, mapped, view_of
+from daskmap.api.dispatch import implements
+from daskmap.api.operands import apply_elementwise
+from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.kernels.linalg import Lapack
 from daskmap.ops.apply import apply
 from daskmap.ops.reduction import Axis, axes_of
-from daskmap.program.box import Shape, collapsed
+from daskmap.program.box import Shape, collapse_axes
 from daskmap.program.expr import is_inexact
+from daskmap.program.op import Primitive
 from daskmap.program.values import View
 
 _COSTS = {"solve": (2, 2), "inv": (3, 3), "cholesky": (1, 2), "qr": (8, 3), "eigh": (20, 4), "svd": (60, 5)}
@@ -50,9 +53,10 @@ def _step(name: str, views: list[View], shapes: list[Shape], **options: Any) -> 
     several = isinstance(samples, tuple)
     declared = [(extents, each.dtype) for extents, each in zip(shapes, samples if several else [samples], strict=True)]
     work = flops * math.prod(shape) * min(shape[-2:])
-    return [Tensor(each) for each in apply(function, views, declared, several, name, work, copies)]
+    return [Tensor(each) for each in apply(function, views, declared, several, name, work, copies, Primitive.LINALG)]
 
 
+@implements(np.linalg.solve)
 def solve(a: TensorLike, b: TensorLike) -> Tensor:
     """`numpy.linalg.solve`."""
     left, right = _matrices("solve", a, must_be_square=True), view_of(b)
@@ -64,22 +68,26 @@ def solve(a: TensorLike, b: TensorLike) -> Tensor:
     return _step("solve", [left, right], [(*np.broadcast_shapes(left.shape[:-2], right.shape[:-2]), *core)])[0]
 
 
+@implements(np.linalg.inv)
 def inv(a: TensorLike) -> Tensor:
     """`numpy.linalg.inv`."""
     return _step("inv", [view := _matrices("inv", a, must_be_square=True)], [view.shape])[0]
 
 
+@implements(np.linalg.cholesky)
 def cholesky(a: TensorLike, /) -> Tensor:
     """`numpy.linalg.cholesky`."""
     return _step("cholesky", [view := _matrices("cholesky", a, must_be_square=True)], [view.shape])[0]
 
 
+@implements(np.linalg.eigh)
 def eigh(a: TensorLike, UPLO: str = "L") -> EighResult:
     """`numpy.linalg.eigh`."""
     view = _matrices("eigh", a, must_be_square=True)
     return EighResult(*_step("eigh", [view], [view.shape[:-1], view.shape], UPLO=UPLO))
 
 
+@implements(np.linalg.svd)
 def svd(a: TensorLike, full_matrices: bool = True, compute_uv: bool = True) -> Any:
     """`numpy.linalg.svd`."""
     *batch, rows, columns = (view := _matrices("svd", a)).shape
@@ -90,6 +98,7 @@ def svd(a: TensorLike, full_matrices: bool = True, compute_uv: bool = True) -> A
     return SVDResult(*_step("svd", [view], [u, values, vh], full_matrices=bool(full_matrices)))
 
 
+@implements(np.linalg.qr)
 def qr(a: TensorLike, mode: str = "reduced") -> Any:
     """`numpy.linalg.qr`, in the modes "reduced", "complete" and "r"."""
     if mode not in ("reduced", "complete", "r"):
@@ -100,6 +109,7 @@ def qr(a: TensorLike, mode: str = "reduced") -> Any:
     return _step("qr", [view], [r], mode=mode)[0] if mode == "r" else QRResult(*_step("qr", [view], [q, r], mode=mode))
 
 
+@implements(np.linalg.norm)
 def norm(x: TensorLike, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """`numpy.linalg.norm`. Only the matrix norms 2, -2 and "nuc" need a matrix on one device."""
     tensor = asarray(x)
@@ -107,10 +117,10 @@ def norm(x: TensorLike, ord: Any = None, axis: Axis = None, keepdims: bool = Fal
     np.linalg.norm(np.ones([1] * tensor.ndim), ord, axis)  # It refuses what NumPy refuses.
     axes = axes_of(tensor.ndim, axis)
     if ord in (None, "fro", "f") or (ord == 2 and len(axes) == 1):
-        made = mapped("sqrt", ((abs(tensor) if tensor.dtype.kind == "c" else tensor) ** 2).sum(axes))
+        made = apply_elementwise("sqrt", ((abs(tensor) if tensor.dtype.kind == "c" else tensor) ** 2).sum(axes))
     else:
         made = _of_vectors(abs(tensor), ord, axes) if len(axes) == 1 else _of_matrices(tensor, ord, axes)
-    return made.reshape(collapsed(tensor.shape, axes)) if keepdims else made
+    return made.reshape(collapse_axes(tensor.shape, axes)) if keepdims else made
 
 
 def _largest(sizes: Tensor, axes: Shape) -> Tensor:

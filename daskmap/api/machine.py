@@ -6,11 +6,11 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from daskmap.api.arguments import node_sizes_of, parse_size
+from daskmap.formatting import format_bytes
 from daskmap.topology import Rates, Topology
-from daskmap.words import format_bytes
 
 if TYPE_CHECKING:
-    from daskmap.runtime.cluster import Client
+    from daskmap.runtime.cluster.backend import Client
 
 
 def _with_rates(rates: Rates, given: dict[str, Any]) -> Rates:
@@ -20,7 +20,7 @@ def _with_rates(rates: Rates, given: dict[str, Any]) -> Rates:
     return replace(rates, **{name: float(value) for name, value in given.items()})
 
 
-def calibrated(found: Topology, gpu: bool) -> Topology:
+def apply_calibration(found: Topology, gpu: bool) -> Topology:
     """A cluster's topology, with the speeds from the calibration that Dask's configuration names, if any."""
     import dask.config
 
@@ -55,10 +55,10 @@ class Machine:
     @classmethod
     def from_client(cls, client: "Client", **figures: Any) -> "Machine":
         """The cluster's workers as devices. Speeds come from `figures`, else `daskmap.calibration`, or are nominal."""
-        from daskmap.runtime.cluster import ClusterBackend
+        from daskmap.runtime.cluster.backend import ClusterBackend
 
         backend = ClusterBackend(client)
-        return cls._of(calibrated(backend.topology, backend.gpu), **figures)
+        return cls._of(apply_calibration(backend.topology, backend.gpu), **figures)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], **figures: Any) -> "Machine":

@@ -3,32 +3,30 @@
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import TYPE_CHECKING, Any, Unpack, cast
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Unpack
 
-from daskmap.api.execution import Location, execute, start_draft, storing
+from daskmap.api.arguments import Location
+from daskmap.api.computable import FlatComputables
+from daskmap.api.compute import as_computable
+from daskmap.api.driver import Driver, start_draft
 from daskmap.api.machine import Machine
-from daskmap.api.opened import Opened
-from daskmap.api.options import Options, Setting, setting_for
-from daskmap.api.planning import Job, Solution, solve
-from daskmap.api.restoring import restored
+from daskmap.api.options import Options
 from daskmap.api.tensor import Tensor, TensorLike, view_of
-from daskmap.errors import DoesNotFit
+from daskmap.compiler.executable import CompiledPlan
+from daskmap.compiler.summary import Summary, summarise
+from daskmap.formatting import format_bytes, format_count, format_seconds
 from daskmap.io.destinations import Destination
 from daskmap.io.opening import written_source_at
-from daskmap.io.sparse import is_sparse
 from daskmap.io.urls import redact
+from daskmap.kernels.arrays import is_sparse
 from daskmap.mapping.schedule import Schedule
-from daskmap.program.program import Program
-from daskmap.program.values import View, sources_of
+from daskmap.program.values import View
 from daskmap.report import text
-from daskmap.report.summary import Summary, summarise
-from daskmap.runtime.ledger import Measurement
-from daskmap.words import counted, format_bytes, format_seconds
+from daskmap.runtime.trace import Measurement
 
 if TYPE_CHECKING:
-    from daskmap.report.stored import StoredPlan
+    from daskmap.compiler.saved_plans import SavedPlan
 
 _PLACES = ("workers", "client")
 
@@ -53,12 +51,12 @@ class Run:
     def _repr_html_(self) -> str | None:
         from daskmap.report.html.views import of_run
 
-        title = f"Run on {counted(self.devices_used, 'device')}" if self.devices_used else "Run without kernels"
+        title = f"Run on {format_count(self.devices_used, 'device')}" if self.devices_used else "Run without kernels"
         return self._record and of_run(title, *self._record, self.seconds, self.client_bytes)
 
     def __repr__(self) -> str:
         return (
-            f"<Run of {format_seconds(self.seconds)} on {counted(self.devices_used, 'device')}: "
+            f"<Run of {format_seconds(self.seconds)} on {format_count(self.devices_used, 'device')}: "
             f"{format_bytes(self.inter_node_bytes)} between nodes, {format_bytes(self.intra_node_bytes)} within them>"
         )
 
@@ -67,11 +65,24 @@ class Plan:
     """What will run where, and what it is predicted to cost. Made by `plan` or `Plan.from_json`."""
 
     def __init__(
-        self, summary: Summary, origin: "Solution | StoredPlan", into: str, given: Opened, options: Options
+        self,
+        into: str,
+        tensors: FlatComputables,
+        options: Options,
+        compiled: CompiledPlan | None,
+        saved: "SavedPlan | None" = None,
     ) -> None:
-        self._summary, self._origin, self._into = summary, origin, into
-        self._given, self._options = given, options
-        self._views = given.views
+        """A plan that was read back has its `saved` form, and is `compiled` only if it was given tensors."""
+        self._into = into
+        self._tensors = tensors
+        self._options = options
+        self._compiled = compiled
+        self._saved = saved
+        if compiled:
+            self._summary: Summary = summarise(compiled.streamed_program, compiled.schedule)
+        else:
+            assert saved
+            self._summary = saved.plan
 
     @property
     def inter_node_bytes(self) -> int:
@@ -108,7 +119,10 @@ class Plan:
     @property
     def task_count(self) -> int:
         """Asking for it builds the task graph, which planning does not."""
-        return self._origin.graph.task_count if isinstance(self._origin, Solution) else self._origin.task_count
+        if self._compiled:
+            return self._compiled.graph.task_count
+        assert self._saved
+        return self._saved.task_count
 
     def __repr__(self) -> str:
         return text.table(self._summary)
@@ -116,63 +130,59 @@ class Plan:
     def _repr_html_(self) -> str:
         from daskmap.report.html.views import of_plan
 
-        solution = self._origin if isinstance(self._origin, Solution) else None
-        if solution is None and self._views:
-            _, solution = _restore(cast("StoredPlan", self._origin), *_job_for(self._views, self._into, self._options))
-        return of_plan(self._summary, solution.steps if solution else None, lambda: cast(Solution, solution).graph)
+        return of_plan(self._summary, self._compiled)
 
     def run(self) -> Run:
         """Run the plan and wait for it. If resident tiles or workers have changed since, it is made anew."""
-        if not self._views:
+        views = self._tensors.views
+        if not views:
             raise ValueError("this plan has no tensors to run on. Give them to Plan.from_json(text, *tensors).")
         start = time.perf_counter()
-        job, setting = _job_for(self._views, self._into, self._options)
-        if isinstance(self._origin, Solution):
-            built, solution = solve(job, setting)
-            program = built.program
-        else:
-            program, solution = _restore(self._origin, job, setting)
+        driver = _driver_for(views, self._into, self._options)
+        compiled = driver.restore(self._saved) if self._saved else driver.compile()
         if self._into in _PLACES:
-            results, outcome = execute(self._views, program, solution, setting, measured=True)
+            outcome = driver.run(compiled, measured=True)
+            results: Sequence[Any] = outcome.results
         else:
-            with start_draft(self._views, Destination.of(self._into), self._options, overwrite=False) as draft:
-                target = partial(draft.target, axes=self._views[0].axes)
-                _, outcome = execute([], program, solution, setting, measured=True, target=target)
+            with start_draft(views, Destination.of(self._into), self._options, overwrite=False) as draft:
+                outcome = driver.write(compiled, draft, measured=True)
             results = [View.of(written_source_at(self._into))]
         measured = outcome.measurement
         assert measured
         return Run(
-            self._given.closed(results),
-            measured.inter_node_bytes,
-            measured.intra_node_bytes,
-            outcome.client_bytes,
-            measured.peak_bytes,
-            time.perf_counter() - start,
-            measured.misplaced_tasks,
-            measured.devices_used,
-            (solution.schedule, measured),
+            results=self._tensors.unflatten(results),
+            inter_node_bytes=measured.inter_node_bytes,
+            intra_node_bytes=measured.intra_node_bytes,
+            client_bytes=outcome.client_bytes,
+            peak_bytes=measured.peak_bytes,
+            seconds=time.perf_counter() - start,
+            misplaced_tasks=measured.misplaced_tasks,
+            devices_used=measured.devices_used,
+            _record=(compiled.executable.plan.schedule, measured),
         )
 
     def to_json(self) -> str:
         """The decisions and predictions, with no data and no code."""
-        from daskmap.report import stored
+        from daskmap.compiler import saved_plans
 
-        fields = redact(self._into), self._origin.ways, self.task_count, self._summary, self._origin.is_fused
-        return stored.dumps(stored.StoredPlan("daskmap-plan", stored.VERSION, *fields))
+        if self._compiled:
+            paths, is_fused = self._compiled.paths, self._compiled.is_fused
+        else:
+            assert self._saved
+            paths, is_fused = self._saved.ways, self._saved.is_fused
+        return saved_plans.dumps(self._summary, redact(self._into), paths, self.task_count, is_fused)
 
     @classmethod
     def from_json(cls, text: str | bytes, *tensors: TensorLike, client: Any = None) -> "Plan":
         """A plan that `to_json` wrote. Given tensors of the structure that it was made for, it can run too."""
-        from daskmap.report import stored
+        from daskmap.compiler import saved_plans
 
-        loaded = stored.loads(text)
-        schedule, given = loaded.plan.schedule, Opened(tensors)
+        saved = saved_plans.loads(text)
+        schedule = saved.plan.schedule
+        flat = FlatComputables([as_computable(each) for each in tensors])
         options = Options(client=client, machine=Machine._of(schedule.topology), memory=schedule.memory)
-        if not tensors:
-            return cls(loaded.plan, loaded, loaded.into, given, options)
-        _, solution = _restore(loaded, *_job_for(given.views, loaded.into, options))
-        loaded = replace(loaded, task_count=solution.graph.task_count)
-        return cls(summarise(solution.steps, solution.schedule), loaded, loaded.into, given, options)
+        compiled = _driver_for(flat.views, saved.into, options).restore(saved).executable.plan if tensors else None
+        return cls(saved.into, flat, options, compiled, saved)
 
 
 def plan(*tensors: TensorLike, into: Location = "workers", **options: Unpack[Options]) -> Plan:
@@ -185,26 +195,14 @@ def plan(*tensors: TensorLike, into: Location = "workers", **options: Unpack[Opt
         tensors = tuple(Tensor(view_of(each)) if is_sparse(each) else each for each in tensors)
     if not tensors:
         raise TypeError("plan() needs at least one tensor")
-    given = Opened(tensors)
-    _, solution = solve(*_job_for(given.views, str(into), options))
-    return Plan(summarise(solution.steps, solution.schedule), solution, str(into), given, options)
+    flat = FlatComputables([as_computable(each) for each in tensors])
+    compiled = _driver_for(flat.views, str(into), options).compile()
+    return Plan(str(into), flat, options, compiled.executable.plan)
 
 
-def _restore(stored: "StoredPlan", job: Job, setting: Setting) -> tuple[Program, Solution]:
-    try:
-        return restored(stored, job, setting)
-    except DoesNotFit:
-        # A plan made for local files, or by an earlier version, has left no room for remote requests in flight.
-        # The stored budget still holds. This one decides only how many requests there are.
-        one_request = replace(setting, request=replace(setting.request, memory=0))
-        program, solution = restored(stored, job, one_request)
-        return program, replace(solution, request=setting.request)
-
-
-def _job_for(views: Sequence[View], into: str, options: Options) -> tuple[Job, Setting]:
-    if into not in _PLACES:
-        if len(views) != 1:
-            raise ValueError(f"a plan into a path writes one tensor, and {len(views)} were given")
-        return storing(views[0], Destination.of(into), options)
-    values = [view.value for view in views]
-    return Job(values), setting_for(options, sources_of(values), to_client=into == "client")
+def _driver_for(views: Sequence[View], into: str, options: Options) -> Driver:
+    if into in _PLACES:
+        return Driver(views, "client" if into == "client" else "workers", options)
+    if len(views) != 1:
+        raise ValueError(f"a plan into a path writes one tensor, and {len(views)} were given")
+    return Driver(views, Destination.of(into), options)

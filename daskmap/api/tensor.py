@@ -7,22 +7,18 @@ from typing import Any, TypeAlias, Unpack
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from daskmap.api import execution
-from daskmap.api.arguments import optional_dtype, refuse_out, unpacked
-from daskmap.api.execution import Location
+from daskmap.api.arguments import Location, densify_error, optional_dtype, refuse_out, unpack_varargs
+from daskmap.api.computable import Computable, Unflatten, compute_all, persist_all, persist_views, write_zarr
+from daskmap.api.dispatch import IMPLEMENTATIONS, call_function, call_ufunc
 from daskmap.api.options import Options
-from daskmap.api.sparse_arrays import densifying
-from daskmap.api.wrapper import Wrapper
-from daskmap.frontend.tracing import Cell, Cells, called
+from daskmap.io.destinations import Destination
 from daskmap.io.opening import source_for
-from daskmap.io.sparse import is_sparse
 from daskmap.io.tiles import Persisted
+from daskmap.kernels.arrays import is_sparse, permute
 from daskmap.kernels.checks import numeric_dtype
-from daskmap.kernels.formula import Scalar
 from daskmap.ops import indexing, movement, reduction
-from daskmap.ops.elementwise import astype, elementwise
+from daskmap.ops.elementwise import astype
 from daskmap.ops.reduction import Axis
-from daskmap.program.expr import is_bfloat16
 from daskmap.program.op import DType
 from daskmap.program.values import View
 
@@ -44,54 +40,57 @@ def view_of(x: TensorLike, name: str | None = None) -> View:
     if isinstance(x, Tensor):
         return x._view
     if is_sparse(x):
-        raise densifying(x.shape)
-    if isinstance(x, Wrapper):
+        raise densify_error(x.shape)
+    if isinstance(x, Computable):
         raise TypeError(f"a {type(x).__name__} is not a tensor; its elements are, as its .data")
     if _has_tensors(x):
         raise TypeError("a list of Tensors is not a tensor; pass them as separate arguments, or stack() them")
     return View.of(source_for(x, name))
 
 
-def _is_number(x: Any) -> bool:
-    is_numpys = isinstance(x, np.generic) and (x.dtype.kind in "biufc" or is_bfloat16(x.dtype))
-    return is_numpys or isinstance(x, int | float | complex)
+def computables_in(given: Any) -> list[Computable]:
+    """Return the lazy objects in None, in one tensor, or in a list or a tuple of tensors."""
+    if given is None:
+        return []
+    listed = given if isinstance(given, list | tuple) else [given]
+    return [
+        each if isinstance(each, Computable) else Tensor(view_of(each))
+        for each in listed
+        if not _is_foreign_sparse(each)
+    ]
 
 
-def mapped(function: str, *arguments: TensorLike) -> "Tensor":
-    """Scalars stay constants, so that Python's promote as weakly as they do in NumPy."""
-    if any(isinstance(each, Cell | Cells) for each in arguments):
-        return called(getattr(np, function).__name__, arguments)  # Within a stencil's update.
-    if any(map(is_sparse, arguments)):
-        from daskmap.api import sparse
-
-        return sparse.mapped(function, arguments)
-    if all(isinstance(each, Scalar) for each in arguments):
-        return Tensor(view_of(getattr(np, function)(*arguments)))
-    operands = (x if _is_number(x) else view_of(x) for x in arguments)
-    return Tensor(elementwise(function, *operands))
+def wrap_result(result: Any) -> Any:
+    """Return a Tensor for a View, and an array as it is."""
+    return Tensor(result) if isinstance(result, View) else result
 
 
-def _unary(function: str) -> Callable[["Tensor"], "Tensor"]:
-    return lambda self: mapped(function, self)
+def _is_foreign_sparse(x: Any) -> bool:
+    """Such an array is no expression, and has no tiles to wait for."""
+    return is_sparse(x) and not isinstance(x, Computable)
 
 
-def _binary(function: str) -> Callable[["Tensor", TensorLike], "Tensor"]:
+def _unary(ufunc: np.ufunc) -> Callable[["Tensor"], "Tensor"]:
+    return lambda self: IMPLEMENTATIONS[ufunc](self)
+
+
+def _binary(ufunc: np.ufunc) -> Callable[["Tensor", TensorLike], "Tensor"]:
     def method(self: "Tensor", other: TensorLike) -> "Tensor":
         declines = other is None or isinstance(other, str) or is_labelled(other)
-        return NotImplemented if declines else mapped(function, self, other)
+        return NotImplemented if declines else IMPLEMENTATIONS[ufunc](self, other)
 
     return method
 
 
-def _reflected(function: str) -> Callable[["Tensor", TensorLike], "Tensor"]:
-    return lambda self, other: mapped(function, other, self)
+def _reflected(ufunc: np.ufunc) -> Callable[["Tensor", TensorLike], "Tensor"]:
+    return lambda self, other: IMPLEMENTATIONS[ufunc](other, self)
 
 
 def _method(function: Any) -> Callable[..., "Tensor"]:
     return lambda self, *arguments, **keywords: function(self, *arguments, **keywords)
 
 
-class Tensor:
+class Tensor(Computable):
     """An immutable, lazy array. Made by `asarray`, `from_function` or `symbol`, or by operating on others."""
 
     __slots__ = ("__weakref__", "_view")
@@ -153,23 +152,26 @@ class Tensor:
 
     # Running
 
+    def _flatten(self) -> tuple[View, Unflatten]:
+        return self._view, wrap_result
+
     def compute(self, *, like: Any = None, **options: Unpack[Options]) -> Any:
         """The value: a NumPy array, a scalar or a SparseArray. It is on the GPU if `like` is a CuPy array."""
-        from daskmap.api.running import compute
-
-        return compute(self, like=like, **options)[0]
+        return compute_all([self], like, options)[0]
 
     def persist(
         self, *, used_in: Any = None, checkpoint: Location | None = None, **options: Unpack[Options]
     ) -> "Tensor":
         """See `daskmap.persist`."""
-        from daskmap.api.running import persist
-
-        return persist(self, used_in=used_in, checkpoint=checkpoint, **options)[0]
+        return persist_all([self], computables_in(used_in), checkpoint, options)[0]
 
     def to_dask(self, **options: Unpack[Options]) -> Any:
         """A dask.array whose chunks are this tensor's tiles, which are persisted first if need be."""
-        return execution.to_dask(self._view, options)
+        view = self._view
+        if not isinstance(view.value, Persisted):
+            (view,) = persist_views([view], [], None, options)
+        assert isinstance(view.value, Persisted)
+        return permute(view.value.to_dask(), view.axes)
 
     def to_zarr(
         self,
@@ -184,7 +186,7 @@ class Tensor:
         `path` may be a URL such as "s3://bucket/x.zarr". `storage_options` then go to its fsspec file system.
         `overwrite=True` replaces a Zarr array, and nothing else.
         """
-        execution.to_zarr(self._view, path, overwrite, storage_options, options)
+        write_zarr(self._view, Destination.of(path, storage_options), overwrite, options)
 
     def todense(self) -> "Tensor":
         """This Tensor, unless it is sparse."""
@@ -225,13 +227,9 @@ class Tensor:
     # NumPy's hooks, so that its functions stay lazy or refuse, and never compute unasked
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
-        from daskmap.api.dispatch import call_ufunc
-
         return NotImplemented if any(map(is_labelled, inputs)) else call_ufunc(ufunc, method, inputs, keywords)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
-        from daskmap.api.dispatch import call_function
-
         return call_function(function, arguments, keywords)
 
     # Shape
@@ -245,10 +243,10 @@ class Tensor:
         return self.swapaxes(-1, -2)
 
     def transpose(self, *axes: Any) -> "Tensor":
-        return Tensor(movement.transpose(self._view, unpacked(axes) if axes else None))
+        return Tensor(movement.transpose(self._view, unpack_varargs(axes) if axes else None))
 
     def reshape(self, *shape: Any, order: str = "C") -> "Tensor":
-        wanted = unpacked(shape)
+        wanted = unpack_varargs(shape)
         if order == "F":
             return self.T.reshape(np.atleast_1d(wanted)[::-1].tolist()).T
         if order != "C":
@@ -329,14 +327,14 @@ class Tensor:
 
     @property
     def real(self) -> "Tensor":
-        return mapped("real", self) if self.dtype.kind == "c" else self
+        return IMPLEMENTATIONS[np.real](self)
 
     @property
     def imag(self) -> "Tensor":
-        return mapped("imag", self)
+        return IMPLEMENTATIONS[np.imag](self)
 
     def conj(self) -> "Tensor":
-        return mapped("conjugate", self) if self.dtype.kind == "c" else self
+        return IMPLEMENTATIONS[np.conjugate](self) if self.dtype.kind == "c" else self
 
     def __matmul__(self, other: TensorLike) -> "Tensor":
         return self.__array_ufunc__(np.matmul, "__call__", self, other)
@@ -345,25 +343,29 @@ class Tensor:
         return self.__array_ufunc__(np.matmul, "__call__", other, self)
 
     def __pow__(self, other: TensorLike) -> "Tensor":
-        return mapped("square", self) if type(other) is int and other == 2 else mapped("power", self, other)
+        return (
+            IMPLEMENTATIONS[np.square](self)
+            if type(other) is int and other == 2
+            else IMPLEMENTATIONS[np.power](self, other)
+        )
 
     def __divmod__(self, other: TensorLike) -> tuple["Tensor", "Tensor"]:
         return self // other, self % other
 
-    __neg__, __pos__ = _unary("negative"), _unary("positive")
-    __abs__, __invert__ = _unary("absolute"), _unary("invert")
-    __add__, __radd__ = _binary("add"), _reflected("add")
-    __sub__, __rsub__ = _binary("subtract"), _reflected("subtract")
-    __mul__, __rmul__ = _binary("multiply"), _reflected("multiply")
-    __truediv__, __rtruediv__ = _binary("divide"), _reflected("divide")
-    __floordiv__, __rfloordiv__ = _binary("floor_divide"), _reflected("floor_divide")
-    __mod__, __rmod__ = _binary("remainder"), _reflected("remainder")
-    __rpow__ = _reflected("power")
-    __and__, __rand__ = _binary("bitwise_and"), _reflected("bitwise_and")
-    __or__, __ror__ = _binary("bitwise_or"), _reflected("bitwise_or")
-    __xor__, __rxor__ = _binary("bitwise_xor"), _reflected("bitwise_xor")
-    __lshift__, __rlshift__ = _binary("left_shift"), _reflected("left_shift")
-    __rshift__, __rrshift__ = _binary("right_shift"), _reflected("right_shift")
-    __lt__, __le__ = _binary("less"), _binary("less_equal")
-    __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
-    __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
+    __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
+    __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
+    __add__, __radd__ = _binary(np.add), _reflected(np.add)
+    __sub__, __rsub__ = _binary(np.subtract), _reflected(np.subtract)
+    __mul__, __rmul__ = _binary(np.multiply), _reflected(np.multiply)
+    __truediv__, __rtruediv__ = _binary(np.divide), _reflected(np.divide)
+    __floordiv__, __rfloordiv__ = _binary(np.floor_divide), _reflected(np.floor_divide)
+    __mod__, __rmod__ = _binary(np.remainder), _reflected(np.remainder)
+    __rpow__ = _reflected(np.power)
+    __and__, __rand__ = _binary(np.bitwise_and), _reflected(np.bitwise_and)
+    __or__, __ror__ = _binary(np.bitwise_or), _reflected(np.bitwise_or)
+    __xor__, __rxor__ = _binary(np.bitwise_xor), _reflected(np.bitwise_xor)
+    __lshift__, __rlshift__ = _binary(np.left_shift), _reflected(np.left_shift)
+    __rshift__, __rrshift__ = _binary(np.right_shift), _reflected(np.right_shift)
+    __lt__, __le__ = _binary(np.less), _binary(np.less_equal)
+    __gt__, __ge__ = _binary(np.greater), _binary(np.greater_equal)
+    __eq__, __ne__ = _binary(np.equal), _binary(np.not_equal)  # type: ignore[assignment]

@@ -7,7 +7,7 @@ from typing import Any
 
 from daskmap.api.clusters import local_cluster
 from daskmap.cli.commands import add_command
-from daskmap.cli.connection import add_connection, connected
+from daskmap.cli.connection import add_connection, open_client
 from daskmap.cli.output import writable
 from daskmap.errors import DaskmapError
 
@@ -27,11 +27,11 @@ def doctor(arguments: argparse.Namespace) -> int:
     """Say what is wrong with this host and a cluster. Exits with 1 if anything is."""
     from daskmap.report import diagnosis
     from daskmap.report.doctor import cluster_lines, finding_lines, host_lines
-    from daskmap.runtime.examination import examine, own_versions, this_host
+    from daskmap.runtime.cluster.admin.diagnostics import examine, own_versions, this_host
 
     host, versions = this_host(), own_versions()
     print(*host_lines(host, versions), "", sep="\n")
-    with connected(arguments) as client:
+    with open_client(arguments) as client:
         if client:
             cluster = examine(client, arguments.timeout)
             print(*cluster_lines(cluster), "", sep="\n")
@@ -46,11 +46,11 @@ def doctor(arguments: argparse.Namespace) -> int:
 def calibrate(arguments: argparse.Namespace) -> int:
     """Measure an idle cluster's speeds, for Machine.load. With no scheduler, those of a local cluster."""
     from daskmap.report.calibration import dumps, lines
-    from daskmap.runtime import calibration
-    from daskmap.runtime.examination import examine
+    from daskmap.runtime.cluster.admin import calibration
+    from daskmap.runtime.cluster.admin.diagnostics import examine
 
     output = writable(arguments.output, arguments.overwrite)
-    with connected(arguments) as given, contextlib.nullcontext(given) if given else local_cluster() as client:
+    with open_client(arguments) as given, contextlib.nullcontext(given) if given else local_cluster() as client:
         for address, failure in examine(client, arguments.timeout).failures.items():
             raise DaskmapError(f"cannot measure worker {address}: {failure}")
         measured = calibration.calibrate(client)

@@ -29,9 +29,9 @@ def add_connection(parser: argparse.ArgumentParser, name: str, default: str) -> 
 
 
 @contextlib.contextmanager
-def connected(arguments: argparse.Namespace) -> Iterator[Any | None]:
+def open_client(arguments: argparse.Namespace) -> Iterator[Any | None]:
     """None if no scheduler is named."""
-    from daskmap.runtime.connection import connect
+    from daskmap.runtime.cluster.admin.connection import connect
 
     tls = {name: path for name in _TLS_FLAGS.values() if (path := getattr(arguments, name))}
     with warnings.catch_warnings():

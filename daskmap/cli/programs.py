@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from daskmap.api.creation import load, symbol
-from daskmap.api.functions import einsum
 from daskmap.api.machine import Machine
+from daskmap.api.numpy.products import einsum
 from daskmap.api.options import Options
 from daskmap.api.plan import plan as plan_of
 from daskmap.cli.commands import add_command
-from daskmap.cli.connection import add_connection, connected
+from daskmap.cli.connection import add_connection, open_client
 from daskmap.cli.output import emit, writable
 from daskmap.mapping.request import STRATEGIES
 
@@ -117,7 +117,7 @@ def run(arguments: argparse.Namespace) -> int:
     if Path(arguments.output).suffix in (".npy", ".npz", ".h5", ".tns", ".mtx"):
         raise ValueError(f"the result is a Zarr array, so {arguments.output} should end in .zarr")
     result = einsum(arguments.subscripts, *map(load, arguments.words)).todense()
-    with connected(arguments) as client:
+    with open_client(arguments) as client:
         result.to_zarr(arguments.output, arguments.overwrite, **_options(arguments) | Options(client=client))
     print(f"Wrote {arguments.output}: shape {result.shape}, {result.dtype}")
     return 0

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from daskmap.api.stencil_arguments import boundaries_of, degree_of
+from daskmap.api.stencils.arguments import boundaries_of, degree_of
 from daskmap.cli.commands import add_command
 from daskmap.cli.output import emit, writable
 from daskmap.errors import DaskmapError

@@ -4,10 +4,10 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from daskmap.formatting import format_count
 from daskmap.frontend.form import Form
 from daskmap.program.box import Shape
 from daskmap.program.op import DType
-from daskmap.words import counted
 
 
 class Stencil:
@@ -58,6 +58,6 @@ class Stencil:
         return tuple(dict.fromkeys(field.name for field in self._form.fields))
 
     def __repr__(self) -> str:
-        points = counted(sum(not each.array for each in self._form.update.taps), "point")
+        points = format_count(sum(not each.array for each in self._form.update.taps), "point")
         needs = f", coefficients {', '.join(self.coefficients)}" * bool(self.coefficients)
         return f"<Stencil of {points}, {self.dtype}, radius {self.radius}, borders {self._form.margins}{needs}>"

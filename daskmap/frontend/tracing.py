@@ -14,7 +14,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from daskmap.errors import check_limit
 from daskmap.kernels.stencil.taps import tap
 from daskmap.kernels.stencil.update import Update
-from daskmap.program.expr import BOOL, COMPARISONS, FLOAT64, Expr, apply, cast, clipped, constant, number_of, where
+from daskmap.program.expr import BOOL, COMPARISONS, FLOAT64, Expr, apply, cast, clip_with, constant, number_of, where
 
 _MOST_FACTORS = 64
 
@@ -102,7 +102,7 @@ class Cell(NDArrayOperatorsMixin):
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
         if function is np.clip:
-            return clipped(lambda name, *values: called(name, values), *arguments, **keywords)
+            return clip_with(lambda name, *values: called(name, values), *arguments, **keywords)
         return called(function.__name__, arguments)
 
     def __bool__(self) -> bool:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from daskmap.io.drafts import Draft
-from daskmap.io.filesystems import is_in_memory, open_url
-from daskmap.io.local_drafts import LocalDraft
+from daskmap.io.remote.filesystems import is_in_memory, open_url
 from daskmap.io.urls import check_no_storage_options, is_url, redact
+from daskmap.io.zarr.drafts import Draft
+from daskmap.io.zarr.local_drafts import LocalDraft
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,8 +48,8 @@ class Destination:
         """Check that a store may be written here, and return its draft."""
         if not self.is_remote:
             return LocalDraft(Path(self.location), overwrite, is_checkpoint)
-        from daskmap.io.remote import Remote
-        from daskmap.io.remote_drafts import RemoteDraft
+        from daskmap.io.remote.drafts import RemoteDraft
+        from daskmap.io.remote.store import Remote
 
         if self.location.startswith(("http://", "https://")):
             raise ValueError(f"{self} cannot be written, since plain HTTP has no way to list or copy objects")

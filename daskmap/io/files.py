@@ -10,7 +10,7 @@ import numpy as np
 
 from daskmap.errors import FormatError
 from daskmap.io.staging import assemble_on_gpu
-from daskmap.program.box import Box, Shape, Slices, blocks, grown, shape_of, slices_of, within
+from daskmap.program.box import Box, Shape, Slices, blocks, grow_block, shape_of, slices_of, within
 from daskmap.program.op import Array
 from daskmap.program.values import Origin, Source, Storage
 
@@ -43,7 +43,7 @@ class FileSource(Source):
 
     @property
     def _block(self) -> Shape:
-        return grown(self.chunks, self.shape, self._block_elements)
+        return grow_block(self.chunks, self.shape, self._block_elements)
 
     def __str__(self) -> str:
         return self.path

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from daskmap.io.staging import assemble_on_gpu
-from daskmap.kernels.apply import checked, name_of
+from daskmap.kernels.apply import check_returned, name_of
 from daskmap.kernels.arrays import on_gpu
-from daskmap.kernels.transfer import moved
-from daskmap.program.box import Box, Slices, blocks, grown, shape_of, slices_of, whole, within
+from daskmap.kernels.transfer import to_device
+from daskmap.program.box import Box, Slices, blocks, grow_block, shape_of, slices_of, whole, within
 from daskmap.program.op import Array
 from daskmap.program.values import HOST_SLAB_BYTES, Origin, Source, Storage
 
@@ -49,7 +49,7 @@ class FunctionSource(Source):
         tile = np.empty(shape_of(box), self.dtype)
         for block in blocks(box, tuple(len(a) if a.step > 1 else n for a, n in zip(box, self.shape, strict=True))):
             span = tuple(range(axis[0], axis[-1] + 1) for axis in block)
-            tile[within(block, box)] = moved(self._made(span)[within(block, span)], gpu=False)
+            tile[within(block, box)] = to_device(self._made(span)[within(block, span)], gpu=False)
         return tile
 
     def read_on_gpu(self, box: Box) -> Array:
@@ -57,7 +57,7 @@ class FunctionSource(Source):
 
     def _slabs(self, box: Box) -> Iterator[tuple[Box, Array]]:
         shape = shape_of(box)
-        slab = grown((1,) * len(box), shape, HOST_SLAB_BYTES // self.dtype.itemsize)
+        slab = grow_block((1,) * len(box), shape, HOST_SLAB_BYTES // self.dtype.itemsize)
         for slices in map(slices_of, blocks(whole(shape), slab)):
             part = tuple(axis[each] for axis, each in zip(box, slices, strict=True))
             yield part, self._made(part) if all(axis.step == 1 for axis in part) else self.read(part)
@@ -70,7 +70,7 @@ class FunctionSource(Source):
         slices = tuple(slice(axis.start, axis.stop) for axis in self._uncropped(box))
         made = self.function(slices)
         maker = f"from_function({name_of(self.function)}), given {slices},"
-        return checked(made if on_gpu(made) else np.asarray(made), shape_of(box), self.dtype, maker, copy)
+        return check_returned(made if on_gpu(made) else np.asarray(made), shape_of(box), self.dtype, maker, copy)
 
 
 @dataclass(frozen=True)

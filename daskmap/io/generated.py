@@ -22,7 +22,7 @@ _RUN = 1 << 17
 
 
 @dataclass(frozen=True, slots=True)
-class Constant:
+class ConstantFill:
     value: Any
     """A NumPy scalar."""
 
@@ -91,7 +91,7 @@ class Uniform:
 class GeneratedSource(FunctionSource):
     """Its function is daskmap's own, so it never changes, and what it gives needs no check and no copy."""
 
-    function: Constant | Uniform
+    function: ConstantFill | Uniform
 
     @property
     def storage(self) -> Storage:

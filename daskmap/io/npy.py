@@ -11,7 +11,7 @@ import numpy as np
 from daskmap.errors import FormatError
 from daskmap.io.files import FileSource, Reader
 from daskmap.kernels.checks import numeric_dtype
-from daskmap.program.box import Shape, grown
+from daskmap.program.box import Shape, grow_block
 from daskmap.program.op import Array
 from daskmap.program.values import Source
 
@@ -24,7 +24,7 @@ class NpySource(FileSource):
     def _block(self) -> Shape:
         """One stretch of the file."""
         if self.fortran_order:
-            return grown(self.chunks, self.shape[::-1], self._block_elements)[::-1]
+            return grow_block(self.chunks, self.shape[::-1], self._block_elements)[::-1]
         return super()._block
 
     def _empty(self, shape: Shape) -> Array:

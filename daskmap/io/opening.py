@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from daskmap.errors import FormatError
-from daskmap.io.chunks import largest_chunk
-from daskmap.io.filesystems import is_in_memory, is_instance, open_url
+from daskmap.io.dask_arrays import DaskSource
 from daskmap.io.hdf5 import hdf5_source
-from daskmap.io.lazy import DaskSource
 from daskmap.io.npy import npy_source
+from daskmap.io.remote.filesystems import is_in_memory, is_instance, open_url
 from daskmap.io.sources import ArraySource, PrivateSource
 from daskmap.io.urls import check_no_storage_options, is_url
-from daskmap.io.zarr_arrays import LocalZarrSource, ZarrSource, open_zarr
+from daskmap.io.zarr.arrays import LocalZarrSource, ZarrSource, open_zarr
+from daskmap.io.zarr.chunks import largest_chunk
 from daskmap.kernels.arrays import on_gpu
 from daskmap.kernels.checks import numeric_dtype
 from daskmap.program.values import Source
@@ -76,7 +76,7 @@ def written_source_at(location: str) -> Source:
 
 
 def _source_at_url(url: str, storage_options: Mapping[str, Any] | None) -> Source:
-    from daskmap.io.remote_arrays import open_remote_zarr
+    from daskmap.io.remote.arrays import open_remote_zarr
 
     return _zarr_source(open_remote_zarr(open_url(url, storage_options)), None)
 
@@ -89,8 +89,8 @@ def _zarr_source(array: Any, name: str | None) -> Source:
         path = os.path.abspath(array.store.root / array.path)
         return LocalZarrSource(array.shape, dtype, name or Path(path).name, path, largest_chunk(array))
     if isinstance(array.store, FsspecStore | ObjectStore) and not is_in_memory(array.store):
-        from daskmap.io.remote import Remote
-        from daskmap.io.remote_arrays import RemoteZarrSource
+        from daskmap.io.remote.arrays import RemoteZarrSource
+        from daskmap.io.remote.store import Remote
 
         remote = Remote.of(array.store, array.path)
         label = name or remote.label.rpartition("/")[2]

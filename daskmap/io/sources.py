@@ -8,9 +8,9 @@ import numpy as np
 from daskmap.kernels.arrays import address, on_gpu, owner
 from daskmap.kernels.checksum import checksum
 from daskmap.kernels.gemm_batch.matrices import Listed, end_to_end
-from daskmap.program.box import Box, blocks, grown, shape_of, slices_of, whole
+from daskmap.program.box import Box, blocks, grow_block, shape_of, slices_of, whole
 from daskmap.program.op import Array
-from daskmap.program.values import Held, Origin, Source
+from daskmap.program.values import ClientSource, Origin, Source
 
 _WORTH_COPYING = 1 << 20
 
@@ -90,7 +90,7 @@ class ListSource(Source):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class PrivateSource(Held):
+class PrivateSource(ClientSource):
     """A Zarr array or an HDF5 dataset that only this process can read, such as one in its memory."""
 
     def stamp(self) -> Hashable:
@@ -100,5 +100,5 @@ class PrivateSource(Held):
 def digest(source: Source) -> int:
     """A block at a time. On a GPU each block costs a wait, so there they are larger."""
     elements = 1 << 24 if source.is_on_gpu else 1 << 19
-    boxes = blocks(whole(source.shape), grown((1,) * len(source.shape), source.shape, elements))
+    boxes = blocks(whole(source.shape), grow_block((1,) * len(source.shape), source.shape, elements))
     return checksum(map(source.read, boxes))

@@ -9,7 +9,7 @@ import numpy as np
 
 from daskmap.kernels.arrays import gpu_count, namespace
 from daskmap.kernels.assembly import Assembly, Part, Piece
-from daskmap.kernels.transfer import moved
+from daskmap.kernels.transfer import to_device
 from daskmap.program.box import Box, shape_of, within
 from daskmap.program.layout import Layout
 from daskmap.program.op import Array, DType
@@ -18,7 +18,7 @@ from daskmap.topology import Topology
 
 
 @dataclass(frozen=True, slots=True)
-class Tiling:
+class TileHandles:
     layout: Layout
     handles: tuple[tuple[Any, ...], ...]
     """An array or a future for each holder of each tile."""
@@ -37,7 +37,7 @@ class Persisted(Source):
     def __str__(self) -> str:
         return f"a persisted tensor of shape {self.shape}"
 
-    def tiling(self) -> Tiling:
+    def tiling(self) -> TileHandles:
         """Waits until the tiles are there."""
         raise NotImplementedError
 
@@ -47,9 +47,6 @@ class Persisted(Source):
 
     def abandon(self) -> None:
         """Stop making the tiles, if they can be made later."""
-
-    def recover_by(self, work: Any, delivery: Any) -> None:
-        """From now on, lost tiles are replaced by running this, whose one result is equal."""
 
     def to_dask(self) -> Any:
         import dask.array as da
@@ -63,10 +60,10 @@ class Persisted(Source):
         # Without a GPU, this process could neither describe CuPy chunks nor receive them.
         gpu = self.gpu and gpu_count() > 0
         array = da.Array(graph, name, chunks, meta=namespace(gpu).empty((0,) * len(self.shape), self.dtype))
-        return array if gpu == self.gpu else array.map_blocks(moved, gpu=False, meta=array._meta)
+        return array if gpu == self.gpu else array.map_blocks(to_device, gpu=False, meta=array._meta)
 
 
-def joined(layout: Layout, tiles: Sequence[Array], box: Box, dtype: DType, gpu: bool) -> Array:
+def join_tiles(layout: Layout, tiles: Sequence[Array], box: Box, dtype: DType, gpu: bool) -> Array:
     """One box of a tiled tensor. It may be a view of a tile."""
     parts = tuple(
         Part((Piece(tile, within(piece, layout.tile(tile))),), (), shape_of(box), within(piece, box))

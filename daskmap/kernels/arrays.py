@@ -15,6 +15,11 @@ CACHE_LINE = 64
 """Bytes."""
 
 
+def is_sparse(array: Any) -> bool:
+    """Return whether it is a sparse array of any library, daskmap included."""
+    return hasattr(type(array), "nnz")
+
+
 def on_gpu(array: object) -> bool:
     cupy = sys.modules.get("cupy")
     return cupy is not None and isinstance(array, cupy.ndarray)
@@ -66,7 +71,7 @@ def address(array: Array) -> int:
     return array.data.ptr
 
 
-def arranged(array: Array, axes: Axes) -> Array:
+def permute(array: Array, axes: Axes) -> Array:
     """A view with these axes of the array, None giving a new one. The axes left out have extent 1."""
     kept = [axis for axis in axes if axis is not None]
     if len(kept) < array.ndim:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from daskmap.kernels.arithmetic import combine, convert
 from daskmap.kernels.arrays import namespace
-from daskmap.kernels.transfer import moved
-from daskmap.kernels.transpose import copy, reshaped
+from daskmap.kernels.transfer import to_device
+from daskmap.kernels.transpose import copy, reshape_tile
 from daskmap.program.box import Shape, Slices
 from daskmap.program.op import Array, DType
 
@@ -43,7 +43,7 @@ class Assembly:
         xp = namespace(gpu)
 
         def values(part: Part) -> list[Array]:
-            return [moved(arguments[piece.argument][(*piece.slices, ...)], gpu) for piece in part.pieces]
+            return [to_device(arguments[piece.argument][(*piece.slices, ...)], gpu) for piece in part.pieces]
 
         def merged(first: Array, *rest: Array) -> Array:
             total = None
@@ -52,7 +52,7 @@ class Assembly:
             return first
 
         if len(self.parts) == 1:
-            return convert(reshaped(merged(*values(self.parts[0])), self.shape), self.dtype)
+            return convert(reshape_tile(merged(*values(self.parts[0])), self.shape), self.dtype)
         pieces = [merged(*values(part)) for part in self.parts]
         if pieces and all(part.shape == self.shape for part in self.parts):
             # Copies are fastest between arrays whose axes lie in the same order in memory.

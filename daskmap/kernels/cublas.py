@@ -10,7 +10,7 @@ from daskmap.kernels.arrays import namespace
 from daskmap.kernels.formula import fill
 from daskmap.kernels.precision import takes_tf32
 from daskmap.kernels.transpose import as_contiguous
-from daskmap.program.box import blocks, grown, slices_of, whole
+from daskmap.program.box import blocks, grow_block, slices_of, whole
 from daskmap.program.op import Array
 
 _TYPES = {"e": "R_16F", "E": "R_16BF", "f": "R_32F", "d": "R_64F", "F": "C_32F", "D": "C_64F"}
@@ -79,7 +79,7 @@ def _matmul_in_slabs(left: Array, right: Array, out: Array) -> None:
     while (largest := math.prod(sides) // min(sides)) > _SLAB:
         longest = sides.index(max(sides))
         sides[longest] = -(-sides[longest] // 2)
-    slab = (*grown((1,) * len(loops), loops, _SLAB // largest), *sides)
+    slab = (*grow_block((1,) * len(loops), loops, _SLAB // largest), *sides)
     fill(out, 0)
     for *stacks, rows, columns, terms in map(slices_of, blocks(whole(loops + extents), slab)):
         a = as_contiguous(left[(*stacks, rows, terms)], out.dtype)

@@ -6,19 +6,19 @@ formulas for `//` and `%`. On a CPU it is generated where that pays, and is othe
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
 from daskmap.kernels import loops
-from daskmap.kernels.arrays import aligned_empty, arranged, on_gpu
+from daskmap.kernels.arrays import aligned_empty, on_gpu, permute
 from daskmap.kernels.codegen.cpu import is_affordable, processor
 from daskmap.kernels.loops import reference
 from daskmap.kernels.loops.nest import identity
 from daskmap.kernels.threads import cut, in_parallel, threads_for
 from daskmap.program.access import Axes, axes_with
-from daskmap.program.box import Box, Shape, collapsed, shape_of
+from daskmap.program.box import Box, Shape, collapse_axes, shape_of
 from daskmap.program.expr import (
     BOOL,
     REDUCTIONS,
@@ -26,10 +26,10 @@ from daskmap.program.expr import (
     cast,
     complex_of,
     is_extended,
-    ordered,
     part_dtype,
     scalar,
     store,
+    topological_order,
     working_dtype,
 )
 from daskmap.program.op import Array
@@ -44,17 +44,6 @@ _ON_BITS = ("nextafter", "spacing")
 
 
 @dataclass(frozen=True, slots=True)
-class Constant:
-    value: np.generic = field(compare=False)
-    spelling: tuple[type, bytes]
-    """Tells apart what == does not: 1 from 1.0 and True, and 0.0 from -0.0."""
-
-    @classmethod
-    def of(cls, value: np.generic) -> "Constant":
-        return cls(value, (type(value), value.tobytes()))
-
-
-@dataclass(frozen=True, slots=True)
 class Formula:
     expr: Expr
     """Of NumPy's functions, and of casts. Only its root may be a reduction.
@@ -62,21 +51,20 @@ class Formula:
     A function's `value` has the dtypes to which NumPy converts its arguments.
     """
     operands: tuple[Axes, ...]
-    constants: tuple[Constant, ...] = ()
 
-    def __call__(self, box: Box, *tiles: Array, spent: int | None = None) -> Array:
+    def __call__(self, box: Box, *tiles: Array, scalars: Sequence[np.generic] = (), spent: int | None = None) -> Array:
         """An elementwise result may overwrite the tile numbered `spent`, which has its shape and dtype."""
         is_fold = self.expr.op in REDUCTIONS
         arrays = [
-            arranged(tile, axes_with(range(len(box)), axes)) for tile, axes in zip(tiles, self.operands, strict=True)
+            permute(tile, axes_with(range(len(box)), axes)) for tile, axes in zip(tiles, self.operands, strict=True)
         ]
         out = None if spent is None or is_fold else arrays[spent]
-        made = evaluate(self.expr, shape_of(box), arrays, [each.value for each in self.constants], out)
-        return arranged(made, tuple(i for i in range(len(box)) if i not in self.expr.value)) if is_fold else made
+        made = evaluate(self.expr, shape_of(box), arrays, scalars, out)
+        return permute(made, tuple(i for i in range(len(box)) if i not in self.expr.value)) if is_fold else made
 
 
 def operations(expr: Expr) -> list[Expr]:
-    return [node for node in ordered([expr]) if node.args]
+    return [node for node in topological_order([expr]) if node.args]
 
 
 def evaluate(
@@ -89,7 +77,7 @@ def evaluate(
     if not all(shape):
         if expr.op not in REDUCTIONS:
             return aligned_empty(shape, expr.dtype, gpu)
-        fill(out := aligned_empty(collapsed(shape, expr.value), expr.dtype, gpu), identity(expr))
+        fill(out := aligned_empty(collapse_axes(shape, expr.value), expr.dtype, gpu), identity(expr))
         return out
 
     typed, slots = _typed(expr), _slots(scalars)
@@ -122,7 +110,7 @@ def _suits_a_cpu(expr: Expr) -> bool:
 
 @lru_cache(maxsize=1024)
 def _has_something_to_fuse(expr: Expr) -> bool:
-    return len(operations(expr)) > 1 and not any(is_extended(node.dtype) for node in ordered([expr]))
+    return len(operations(expr)) > 1 and not any(is_extended(node.dtype) for node in topological_order([expr]))
 
 
 def _slots(scalars: Sequence[np.generic]) -> bytes:
@@ -135,7 +123,7 @@ def _slots(scalars: Sequence[np.generic]) -> bytes:
 def _typed(expr: Expr) -> Expr:
     """As the generator takes it: with NumPy's conversions as casts, and half precision computed in float32."""
     new: dict[Expr, Expr] = {}
-    for node in ordered([expr]):
+    for node in topological_order([expr]):
         arguments = [new[each] for each in node.args]
         if node.op == "operand":
             new[node] = node
@@ -159,5 +147,5 @@ def _typed(expr: Expr) -> Expr:
 @lru_cache(maxsize=1024)
 def _signed_exponents(typed: Expr) -> list[Expr]:
     """Of integer powers, where they come from arrays. A negative scalar was refused when the formula was built."""
-    powers = (node for node in ordered([typed]) if node.op == "power" and node.dtype.kind == "i")
+    powers = (node for node in topological_order([typed]) if node.op == "power" and node.dtype.kind == "i")
     return [node.args[1] for node in powers if node.args[1].varies]

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from daskmap.kernels.arrays import aligned_empty, arranged, namespace_of, on_gpu
-from daskmap.kernels.transpose import contiguous, copy, reshaped
+from daskmap.kernels.arrays import aligned_empty, namespace_of, on_gpu, permute
+from daskmap.kernels.transpose import contiguous, copy, reshape_tile
 from daskmap.program.access import Axes
 from daskmap.program.box import Box, shape_of
 from daskmap.program.op import Array, DType
@@ -22,10 +22,10 @@ class Move:
         if not all(box):
             return namespace_of(tile).empty(shape_of(box), tile.dtype)
         if self.axes is not None:
-            tile = arranged(tile, self.axes)
+            tile = permute(tile, self.axes)
         if self.flipped:
             tile = contiguous(tile[tuple(slice(None, None, -1 if a in self.flipped else 1) for a in range(tile.ndim))])
-        return reshaped(tile, shape_of(box))
+        return reshape_tile(tile, shape_of(box))
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +35,7 @@ class Join:
     dtype: DType
 
     def __call__(self, box: Box, *tiles: Array) -> Array:
-        parts = list(map(arranged, tiles, self.operands))
+        parts = list(map(permute, tiles, self.operands))
         if not on_gpu(parts[0]):
             return np.concatenate(parts, self.axis, dtype=self.dtype, casting="unsafe")
         joined, start = aligned_empty(shape_of(box), self.dtype, gpu=True), 0

@@ -14,7 +14,7 @@ from daskmap.kernels.codegen import slots
 from daskmap.kernels.codegen.cuda import THREADS, Launch, Source, c_type
 from daskmap.kernels.codegen.cuda_indexing import HUGE, Indexing, loop_slots
 from daskmap.kernels.loops.nest import View, loops_over
-from daskmap.kernels.transfer import moved
+from daskmap.kernels.transfer import to_device
 from daskmap.program.expr import FLOAT32
 from daskmap.program.op import Array, DType
 
@@ -53,7 +53,7 @@ def fill_uniform(tile: Array, bits: np.random.PCG64, first: int, steps: tuple[in
         return
     loops = loops_over([View(tile.shape, steps)], range(tile.ndim), ())
     state = bits.state["state"]
-    jumps = moved(_jumps(state["inc"]), gpu=True)
+    jumps = to_device(_jumps(state["inc"]), gpu=True)
     launch = Launch(_source(tile.dtype, len(loops), tile.size >= HUGE), (math.ceil(tile.size / (THREADS * _SHARE)),))
     geometry = loop_slots((loop.extent, loop.strides) for loop in loops)
     launch(slots([address(tile), address(jumps), first]) + state["state"].to_bytes(16, "little") + geometry)

@@ -19,9 +19,9 @@ def takes_tf32(dtype: DType) -> bool:
 class InTf32:
     kernel: Kernel
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         token = _allowed.set(True)
         try:
-            return self.kernel(*arguments)
+            return self.kernel(*arguments, **keywords)
         finally:
             _allowed.reset(token)

@@ -13,7 +13,7 @@ import numpy as np
 
 from daskmap.kernels.arrays import namespace, on_gpu
 from daskmap.kernels.threads import cut, in_parallel, threads_for
-from daskmap.program.box import Slices, blocks, grown, slices_of, whole
+from daskmap.program.box import Slices, blocks, grow_block, slices_of, whole
 from daskmap.program.op import Array
 
 SLAB_BYTES = 16 << 20
@@ -23,13 +23,13 @@ PINNED_BYTES = 2 * SLAB_BYTES
 _lock = threading.Lock()
 
 
-def moved(array: Array, gpu: bool) -> Array:
+def to_device(array: Array, gpu: bool) -> Array:
     """The array, in the GPU's memory or the host's. A copy is whole on return, so any stream may read it."""
     if on_gpu(array) == gpu or (gpu and hasattr(array, "__cuda_array_interface__")):
         return namespace(gpu).asarray(array)
     array = np.asarray(array) if gpu else array
     if array.flags.f_contiguous and not array.flags.c_contiguous:
-        return moved(array.T, gpu).T
+        return to_device(array.T, gpu).T
     made = namespace(gpu).empty(array.shape, array.dtype.type)
     if made.size:
         with _lock:
@@ -47,7 +47,7 @@ def _slabs(array: Array) -> Iterator[Slices]:
     """Each is contiguous in an array of C order."""
     if array.nbytes <= SLAB_BYTES:
         return iter([()])
-    shape = grown((1,) * array.ndim, array.shape, SLAB_BYTES // array.itemsize)
+    shape = grow_block((1,) * array.ndim, array.shape, SLAB_BYTES // array.itemsize)
     return map(slices_of, blocks(whole(array.shape), shape))
 
 

@@ -39,7 +39,7 @@ def as_contiguous(array: Array, dtype: DType | None = None) -> Array:
     return array if array.flags.c_contiguous and (dtype is None or dtype == array.dtype) else contiguous(array, dtype)
 
 
-def reshaped(array: Array, shape: Shape) -> Array:
+def reshape_tile(array: Array, shape: Shape) -> Array:
     """`array.reshape(shape)`, with a blocked copy where it needs a copy."""
     if array.size >= WORTH_A_KERNEL and array.shape != shape and not array.flags.c_contiguous:
         outline = np.lib.stride_tricks.as_strided(np.empty(0, np.uint8), array.shape, array.strides)

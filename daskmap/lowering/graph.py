@@ -1,16 +1,13 @@
-"""The task graph: what runs on which device, after what."""
+"""The task graph: what runs on which device, after what. It is plain data, which `runtime/interpreter.py` runs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
-from daskmap.kernels.arithmetic import combine, convert
-from daskmap.kernels.arrays import namespace, owner
 from daskmap.kernels.assembly import Assembly
 from daskmap.program.box import Box
 from daskmap.program.layout import Layout
-from daskmap.program.op import Array, DType, Kernel
+from daskmap.program.op import Combine, DType
 from daskmap.program.program import TensorId
 from daskmap.topology import Device
 
@@ -19,7 +16,7 @@ TaskId = int
 
 @dataclass(frozen=True, slots=True)
 class Resident:
-    """A tile that is there before the run. It takes no task."""
+    """A tile that is on its device before the run."""
 
     tensor: TensorId
     tile: int
@@ -27,7 +24,7 @@ class Resident:
 
 @dataclass(frozen=True, slots=True)
 class Upload:
-    """A tile of the client's, sent ahead of the run. It takes no task."""
+    """A tile that the client sends ahead of the run."""
 
     tensor: TensorId
     box: Box
@@ -40,13 +37,15 @@ class Done:
 
 @dataclass(frozen=True, slots=True)
 class Load:
+    """Reads a box from storage, or makes it on the device."""
+
     tensor: TensorId
     box: Box
 
 
 @dataclass(frozen=True, slots=True)
 class Store:
-    """Writes whole chunks."""
+    """Writes a box of whole chunks to storage."""
 
     tensor: TensorId
     box: Box
@@ -54,45 +53,40 @@ class Store:
 
 @dataclass(frozen=True, slots=True)
 class Compute:
-    """One round of a step. The kernel is supplied at each run, since it holds the values of scalars."""
+    """Runs the step's kernel on one box. It gives a tile, or a tuple of tiles if the Op writes several."""
 
     box: Box
     operands: tuple[Assembly, ...]
+    """How to put each of the kernel's tiles together from the task's inputs."""
     dtypes: tuple[DType, ...]
-    adds_by: str | None
-    """The ufunc that merges the result into the last argument, which holds the earlier rounds'."""
+    combine: Combine | None = None
+    """If set, the task's last input is what the earlier rounds gave, and the result is merged with that."""
     epilogue: "Epilogue | None" = None
-
-    def __call__(self, kernel: Kernel, arguments: Sequence[Array], gpu: bool) -> Array | tuple[Array, ...]:
-        xp = namespace(gpu)
-        made = kernel(self.box, *(operand(arguments, gpu) for operand in self.operands))
-        if len(self.dtypes) > 1:
-            return tuple(map(xp.asarray, made))
-        tile = convert(xp.asarray(made), self.dtypes[0])
-        if self.adds_by:
-            is_fresh = all(owner(tile)[0] != owner(argument)[0] for argument in arguments)
-            return combine(self.adds_by, arguments[-1], tile, out=tile if is_fresh else None)
-        # A small view would keep the whole of a large tile alive.
-        return tile.copy() if owner(tile)[1] > tile.nbytes + 4096 else tile
 
 
 @dataclass(frozen=True, slots=True)
 class Epilogue:
-    """The next step, run on a product in the task that makes it. Its last argument is the product."""
+    """The next step, run on a product in the task that makes it. It takes the task's inputs, and then the product."""
 
     work: Compute
     read: int
-    """Which operand the product is."""
-    own: int
+    """Which of its operands the product is."""
+    product_inputs: int
     """How many of the task's inputs the product takes."""
 
-    def __call__(self, product: Callable[..., Array], formula: Kernel, arguments: Sequence[Array], gpu: bool) -> Array:
-        return self.work(partial(formula, spent=self.read), [*arguments, product(arguments[: self.own], gpu)], gpu)
+
+@dataclass(frozen=True, slots=True)
+class Merge:
+    """Merges partial results by the function of a Combine. It gives a tuple, with a piece for each write."""
+
+    combine: Combine
+    terms: tuple[tuple[Assembly, ...], ...]
+    """For each partial result, how to cut the piece of each write out of the task's inputs."""
 
 
 @dataclass(frozen=True, slots=True)
 class Pick:
-    """One of the several results of a Compute."""
+    """Takes one array out of the tuple that a Compute or a Merge gave."""
 
     position: int
 
@@ -102,58 +96,70 @@ class Token:
     """Carries nothing. Dask starts every pinned task that it can, so only edges keep the plan's order."""
 
 
-Work = Resident | Upload | Done | Load | Store | Assembly | Compute | Pick | Token
+TaskKind = Resident | Upload | Done | Load | Store | Assembly | Compute | Merge | Pick | Token
 
 
 class Phase(NamedTuple):
     """One round of one step. The plan's memory is counted phase by phase."""
 
     step: int
-    turn: int
+    round: int
 
 
 @dataclass(frozen=True, slots=True)
 class Task:
+    """One piece of work, on one device."""
+
     name: str
+    """What the dashboard and errors call it. No code depends on it."""
     device: Device
     phase: Phase
-    work: Work
+    work: TaskKind
     inputs: tuple[TaskId, ...] = ()
     after: tuple[TaskId, ...] = ()
     """Tasks whose effect on storage it needs."""
     destination: Device | None = None
     """Set for a transfer: the one other device that reads it. No other data leaves its device."""
-    gates: tuple[TaskId, ...] = ()
+    is_relay: bool = False
+    """Whether it takes in a piece that its device will send on to others."""
+    control_deps: tuple[TaskId, ...] = ()
     """Tasks that it waits for only to keep within the plan's memory."""
 
     @property
     def is_given(self) -> bool:
+        """Whether its value is there when the run starts, so that nothing has to run for it."""
         return isinstance(self.work, Resident | Upload | Done)
 
 
 @dataclass(frozen=True, slots=True)
-class Tiles:
+class TileTasks:
+    """The tasks that give the tiles of one tensor."""
+
     layout: Layout
     tasks: tuple[tuple[TaskId, ...], ...]
-    """Matches `layout.holders`."""
+    """A task for each holder of each tile, as in `layout.holders`."""
 
     @classmethod
-    def made(cls, layout: Layout, make: Callable[[int, Box, Device], TaskId]) -> "Tiles":
-        """`make` takes a tile's number, its box and one of its holders."""
-        tiles = enumerate(zip(layout.tiles(), layout.holders, strict=True))
-        return cls(layout, tuple(tuple(make(n, box, device) for device in holders) for n, (box, holders) in tiles))
+    def build(cls, layout: Layout, make_task: Callable[[int, Box, Device], TaskId]) -> "TileTasks":
+        """`make_task` takes a tile's number, its box and one of its holders."""
+        tasks = []
+        for number, (box, holders) in enumerate(zip(layout.tiles(), layout.holders, strict=True)):
+            tasks.append(tuple(make_task(number, box, device) for device in holders))
+        return cls(layout, tuple(tasks))
 
 
 @dataclass(frozen=True, slots=True)
 class TaskGraph:
+    """Every task of a run. A task's number is its position here."""
+
     tasks: tuple[Task, ...]
-    """Each after its inputs. The tokens that serve as gates come last."""
-    results: tuple[Tiles, ...]
+    """Each comes after its inputs. The tokens that serve as control dependencies come last."""
+    results: tuple[TileTasks, ...]
     """One for each result that stays in memory."""
     stores: tuple[TaskId, ...]
     """The tasks that write the result that goes to storage."""
-    loose_ends: tuple[TaskId, ...] = ()
-    """Tokens for the tasks that no result depends on, which Dask would otherwise skip."""
+    sinks: tuple[TaskId, ...] = ()
+    """Tokens that follow the tasks on which no result depends, which Dask would otherwise skip."""
 
     @property
     def result_tasks(self) -> set[TaskId]:
@@ -161,4 +167,5 @@ class TaskGraph:
 
     @property
     def task_count(self) -> int:
+        """How many tasks have to run."""
         return sum(not task.is_given for task in self.tasks)

@@ -10,39 +10,39 @@ from dataclasses import replace
 
 from daskmap.kernels.assembly import Assembly
 from daskmap.lowering.graph import Phase, Store, Task, TaskGraph, TaskId, Token
-from daskmap.mapping.transfers import FAN_OUT
+from daskmap.mapping.routes import FAN_OUT
 from daskmap.topology import Device
 
 _FEW = 3
 """Tasks wait for up to this many tokens directly. More are first joined into one, which saves edges but takes a hop."""
 
-Shift = tuple[Device, Phase]
+DevicePhase = tuple[Device, Phase]
 """The tasks of one device in one phase."""
 
 
-def paced(graph: TaskGraph, leeway: int) -> TaskGraph:
-    """Each device may hold `leeway` bytes of small pieces out of turn, since a relay takes tens of milliseconds."""
-    pacer = _Pacer(graph, leeway)
+def add_control_deps(graph: TaskGraph, prefetch_bytes: int) -> TaskGraph:
+    """Each device may hold `prefetch_bytes` of small pieces early, since a relay takes tens of milliseconds."""
+    pacer = _Pacer(graph, prefetch_bytes)
     numbers = (number for number, task in enumerate(graph.tasks) if not task.is_given)
     for _, group in itertools.groupby(numbers, lambda number: graph.tasks[number].phase):
         pacer.pace(list(group))
-    loose_ends = pacer.loose_ends()
-    return replace(graph, tasks=tuple(pacer.tasks), loose_ends=loose_ends)
+    sinks = pacer.sinks()
+    return replace(graph, tasks=tuple(pacer.tasks), sinks=sinks)
 
 
 class _Pacer:
-    def __init__(self, graph: TaskGraph, leeway: int) -> None:
+    def __init__(self, graph: TaskGraph, prefetch_bytes: int) -> None:
         self.tasks, self._graph = list(graph.tasks), graph
-        self._leeway: defaultdict[Device, int] = defaultdict(lambda: leeway)
+        self._prefetch_bytes: defaultdict[Device, int] = defaultdict(lambda: prefetch_bytes)
         self._early: set[TaskId] = set()
-        self._awaited: defaultdict[Device, dict[Shift, None]] = defaultdict(dict)
+        self._awaited: defaultdict[Device, dict[DevicePhase, None]] = defaultdict(dict)
         """The shifts that must end before a device goes on."""
-        self._last: defaultdict[Shift, dict[TaskId, None]] = defaultdict(dict)
+        self._last: defaultdict[DevicePhase, dict[TaskId, None]] = defaultdict(dict)
         """The tasks of each shift that no other task of it reads."""
-        self._ends: dict[Shift, TaskId] = {}
+        self._ends: dict[DevicePhase, TaskId] = {}
 
     def pace(self, phase: list[TaskId]) -> None:
-        gates: dict[Device, tuple[TaskId, ...]] = {}
+        control_deps: dict[Device, tuple[TaskId, ...]] = {}
         behind_gate: set[TaskId] = set()
         for number in phase:
             task = self.tasks[number]
@@ -51,33 +51,34 @@ class _Pacer:
                 continue
             is_held_back = any(each in behind_gate and self.tasks[each].device == task.device for each in task.inputs)
             if not is_held_back and not self._follows_all(task):
-                if task.device not in gates:
-                    gates[task.device] = self._gate(task)
-                self.tasks[number] = replace(task, gates=gates[task.device])
+                if task.device not in control_deps:
+                    control_deps[task.device] = self._gate(task)
+                self.tasks[number] = replace(task, control_deps=control_deps[task.device])
             behind_gate.add(number)
         for number in behind_gate:
             self._awaited[self.tasks[number].device].clear()
         for number in phase:
             self._note(number)
 
-    def loose_ends(self) -> tuple[TaskId, ...]:
+    def sinks(self) -> tuple[TaskId, ...]:
         graph = self._graph
         used = {each for task in graph.tasks for each in task.inputs + task.after}
         used |= graph.result_tasks
-        unused: defaultdict[Device, dict[Shift, None]] = defaultdict(dict)
+        unused: defaultdict[Device, dict[DevicePhase, None]] = defaultdict(dict)
         for number, task in enumerate(graph.tasks):
             if number not in used and not task.is_given:
                 unused[task.device][task.device, task.phase] = None
         return tuple(self._token(*max(shifts), tuple(map(self._end, shifts))) for shifts in unused.values())
 
     def _goes_early(self, task: Task) -> bool:
-        if task.name not in ("send", "receive") or not isinstance(task.work, Assembly):
+        is_transfer = task.destination is not None or task.is_relay
+        if not is_transfer or not isinstance(task.work, Assembly):
             return False
         size = task.work.nbytes
         devices = (task.device,) if task.destination is None else (task.device, task.destination)
-        if is_small := all(2 * FAN_OUT * size <= self._leeway[device] for device in devices):
+        if is_small := all(2 * FAN_OUT * size <= self._prefetch_bytes[device] for device in devices):
             for device in devices:
-                self._leeway[device] -= size
+                self._prefetch_bytes[device] -= size
         return is_small
 
     def _follows_all(self, task: Task) -> bool:
@@ -97,7 +98,7 @@ class _Pacer:
             if self.tasks[each].destination is not None and each not in self._early:
                 self._awaited[self.tasks[each].device][shift] = None
 
-    def _end(self, shift: Shift) -> TaskId:
+    def _end(self, shift: DevicePhase) -> TaskId:
         """Waiting for a task that has a result would keep that alive, so a token follows them."""
         if shift not in self._ends:
             first, *others = last = tuple(self._last[shift])
@@ -105,6 +106,6 @@ class _Pacer:
             self._ends[shift] = first if is_empty else self._token(*shift, last)
         return self._ends[shift]
 
-    def _token(self, device: Device, phase: Phase, gates: tuple[TaskId, ...]) -> TaskId:
-        self.tasks.append(Task("token", device, phase, Token(), gates=gates))
+    def _token(self, device: Device, phase: Phase, control_deps: tuple[TaskId, ...]) -> TaskId:
+        self.tasks.append(Task("token", device, phase, Token(), control_deps=control_deps))
         return len(self.tasks) - 1

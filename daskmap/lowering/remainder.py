@@ -6,13 +6,17 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from daskmap.lowering.graph import Compute, Done, Phase, Task, TaskGraph, TaskId
-from daskmap.lowering.pacing import paced
+from daskmap.lowering.pacing import add_control_deps
 from daskmap.mapping.schedule import Schedule
 from daskmap.topology import Device
 
 
 def remainder(
-    graph: TaskGraph, kept: Mapping[TaskId, Device], written: Collection[TaskId], seats: Sequence[Device], leeway: int
+    graph: TaskGraph,
+    kept: Mapping[TaskId, Device],
+    written: Collection[TaskId],
+    seats: Sequence[Device],
+    prefetch_bytes: int,
 ) -> TaskGraph:
     """Tasks keep their numbers and their boxes, so the results keep their bits.
 
@@ -26,11 +30,11 @@ def remainder(
             after = tuple(each for each in task.after if each not in written)
             needed.update(task.inputs, after)
             to = None if task.destination is None else seats[task.destination]
-            tasks.append(replace(task, device=seats[task.device], destination=to, after=after, gates=()))
+            tasks.append(replace(task, device=seats[task.device], destination=to, after=after, control_deps=()))
         else:
             tasks.append(Task(task.name, kept.get(number, seats[task.device]), task.phase, Done()))
     tasks.reverse()
-    return paced(replace(graph, tasks=tuple(tasks)), leeway)
+    return add_control_deps(replace(graph, tasks=tuple(tasks)), prefetch_bytes)
 
 
 def kept_in_use(rest: TaskGraph, kept: Collection[TaskId]) -> set[TaskId]:

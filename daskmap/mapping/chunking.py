@@ -5,20 +5,20 @@ import math
 from daskmap.mapping.request import Request
 from daskmap.program.box import Shape
 from daskmap.program.program import Program, TensorId
-from daskmap.program.requests import fit_requests
-from daskmap.program.streaming import Stored, chunks_read, output_of
 from daskmap.program.values import MOST_REQUESTS, Origin, Storage
+from daskmap.transforms.requests import fit_requests
+from daskmap.transforms.streaming import StoredTensor, chunks_read, output_of
 
 _SMALLEST_CHUNK, _LARGEST_CHUNK = 1 << 20, 1 << 25
 _LARGEST_REMOTE_CHUNK = 1 << 23
 
 
-def with_chunks(program: Program, tensors: frozenset[TensorId], request: Request) -> tuple[Stored, ...]:
-    stored = {t: Stored(t) for t in tensors if program.tensors[t].origin is not Origin.COMPUTED}
+def with_chunks(program: Program, tensors: frozenset[TensorId], request: Request) -> tuple[StoredTensor, ...]:
+    stored = {t: StoredTensor(t) for t in tensors if program.tensors[t].origin is not Origin.COMPUTED}
     output = output_of(program)
     written = sorted(tensors - stored.keys() - {output})
     for tensor in written:
-        stored[tensor] = Stored(tensor, _chunks(program, tensor, request))
+        stored[tensor] = StoredTensor(tensor, _chunks(program, tensor, request))
     if output is not None:
         is_direct = output in tensors and output not in stored
         tensor = output if is_direct else program.results[0]
@@ -27,7 +27,7 @@ def with_chunks(program: Program, tensors: frozenset[TensorId], request: Request
         if chunks is None:
             chunks = _chunks(program, output, request, request.is_output_remote)
         storage = fit_requests(Storage.chunked(chunks, program.tensors[output].dtype, requests), request.memory)
-        stored[tensor] = Stored(tensor, chunks, storage.requests)
+        stored[tensor] = StoredTensor(tensor, chunks, storage.requests)
     return tuple(stored[tensor] for tensor in sorted(stored))
 
 
@@ -60,6 +60,6 @@ def _inherited(program: Program, tensor: TensorId) -> Shape:
         return variable.storage.chunks
     if variable.origin is not Origin.COMPUTED:
         return (1,) * len(variable.shape)
-    step, axes = program.homes[tensor]
+    step, axes = program.layout_steps[tensor]
     lengths = chunks_read(program, step)
     return tuple(1 if index is None else max(filter(None, lengths.get(index, ())), default=1) for index in axes)

@@ -4,33 +4,33 @@ from dataclasses import replace
 
 from daskmap.errors import LIMITS, DoesNotFit
 from daskmap.mapping.chunking import with_chunks
-from daskmap.mapping.effort import LONG
-from daskmap.mapping.planner import least_memory
+from daskmap.mapping.out_of_core import Infeasible, fastest_that_fits
 from daskmap.mapping.request import Request
-from daskmap.mapping.residence import Miss, fastest_that_fits
 from daskmap.mapping.schedule import Schedule
+from daskmap.mapping.solve.effort import LONG
+from daskmap.mapping.solve.strategies import least_memory
 from daskmap.program.program import Program
-from daskmap.program.streaming import output_of, streamed
+from daskmap.transforms.streaming import keep_in_storage, output_of
 
 
 def best_schedule(program: Program, request: Request) -> Schedule:
     """The steps of the Schedule are those of `streamed(program, schedule.stored)`."""
-    if not isinstance(found := fastest_that_fits(program, request, rough=False), Miss):
+    if not isinstance(found := fastest_that_fits(program, request, rough=False), Infeasible):
         return found
-    reason, needed, tensors = found
+    reason, needed, suggests_scratch, tensors = found
     if not needed:  # It is a GPU's host that lacks memory.
         raise DoesNotFit(reason)
-    more = _enough_nodes(streamed(program, with_chunks(program, tensors, request)), request)
+    more = _enough_nodes(keep_in_storage(program, with_chunks(program, tensors, request)), request)
     if tensors or output_of(program) is not None:
         needed = _enough_memory(program, request, needed)
-    if not request.may_spill and "scratch" not in reason and len(program.steps) > 1:
+    if not request.may_spill and not suggests_scratch and len(program.steps) > 1:
         fits = not _miss(program, replace(request, may_spill=True))
         more += "with daskmap.scratch set to a directory that all workers share, or " * fits
     raise DoesNotFit(f"{reason}\n  It would fit {more}with a budget of memory={needed}.")
 
 
-def _miss(program: Program, request: Request) -> Miss | None:
-    return found if isinstance(found := fastest_that_fits(program, request, rough=True), Miss) else None
+def _miss(program: Program, request: Request) -> Infeasible | None:
+    return found if isinstance(found := fastest_that_fits(program, request, rough=True), Infeasible) else None
 
 
 def _enough_memory(program: Program, request: Request, budget: int) -> int:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from daskmap.mapping.schedule import Mapping
+from daskmap.mapping.schedule import StepMapping
 from daskmap.program.box import Shape
 from daskmap.program.program import TensorId
 from daskmap.topology import Topology
@@ -21,7 +21,7 @@ class Request:
     spread: bool = False
     effort: float = 1.0
     to_client: bool = False
-    pins: tuple[tuple[TensorId, Mapping], ...] = ()
+    pins: tuple[tuple[TensorId, StepMapping], ...] = ()
     """Tensors whose step's Mapping is given."""
     may_spill: bool = False
     """Whether there is a place in storage for intermediate results."""

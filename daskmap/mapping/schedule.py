@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from daskmap.program.streaming import Stored
 from daskmap.topology import Topology
+from daskmap.transforms.streaming import StoredTensor
 
 Decider = Literal["z3", "bounds", "greedy", "one device"]
 
 
 @dataclass(frozen=True, slots=True)
-class Mapping:
+class StepMapping:
     """Three factors for each index of an Op.
 
     The node factors cut the index space among groups of devices, and the device factors cut each share again
@@ -69,18 +69,18 @@ class Schedule:
     memory: int
     """The budget of each device."""
     strategy: str
-    mappings: tuple[Mapping, ...]
+    mappings: tuple[StepMapping, ...]
     costs: tuple[StepCost, ...]
     resident_bytes: int
     """Of the inputs that are already there, on the fullest device."""
-    leeway: int
+    prefetch_bytes: int
     """Bytes of each step's peak that are set aside for small pieces, which are sent ahead of their step."""
     fetched_bytes: int
     """Of results that are already there, and go to the client."""
     gap: float
     """No plan is predicted to take less than `seconds / (1 + gap)`."""
     decided_by: Decider
-    stored: tuple[Stored, ...] = ()
+    stored: tuple[StoredTensor, ...] = ()
     """The tensors that stay in storage. The steps are those of the program as `streamed` then rewrites it."""
     fetched_share: int = 0
     """Of `fetched_bytes`, what passes through the fullest GPU's host."""

@@ -13,8 +13,8 @@ from daskmap.ops.paths import Path, find_path, other_paths
 from daskmap.ops.subscripts import Network, join
 from daskmap.program.access import Access
 from daskmap.program.expr import FLOAT16, FLOAT32, FLOAT64, is_half, working_dtype
-from daskmap.program.op import Combine, DType, Index, Kind, Op, Role, Write
-from daskmap.program.values import Choice, Value, View, result
+from daskmap.program.op import Combine, DType, Index, Op, Primitive, Role, Write
+from daskmap.program.values import PathAlternatives, Value, View, result
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +44,7 @@ def contract(network: Network, views: Sequence[View], dtype: DType, optimize: An
     def others() -> list[Value]:
         return [_along(other, network, operands, dtype).value for other in other_paths(network)]
 
-    return View.of(Choice(default.shape, dtype, default.value, others, network))
+    return View.of(PathAlternatives(default.shape, dtype, default.value, others, network))
 
 
 def _along(path: Path, network: Network, operands: Sequence[_Operand], dtype: DType) -> View:
@@ -86,9 +86,9 @@ def _pairwise(operands: list[_Operand], output: tuple[str, ...], extents: dict[s
         reads=tuple(map(Access.along, reads)),
         writes=(Write(written, dtype),),
         kernel=Contract(reads, written, working),
-        combine=Combine("add", working),
+        combine=Combine("add", (working,)),
         flops=flops_of(FLOAT64 if is_half_precision else working),
-        kind=Kind.PRODUCT if len(operands) == 2 else Kind.OTHER,
+        primitive=Primitive.CONTRACTION,
         # BLAS takes any matrix as it lies. A tile of higher rank or another dtype may have to be copied.
         workspace=tuple(
             working.itemsize if len(axes) > 2 or operand.view.dtype != working else 0

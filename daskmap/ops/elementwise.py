@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from daskmap.kernels.formula import Constant, Formula, Scalar
+from daskmap.kernels.formula import Formula, Scalar
 from daskmap.ops.broadcasting import broadcast
 from daskmap.program.access import Access, Axes
 from daskmap.program.box import Shape
 from daskmap.program.expr import BOOL, COMPARISONS, FLOAT64, Expr, cast, operand, scalar
-from daskmap.program.op import DType, Kind, Op, Write, lettered
+from daskmap.program.op import DType, Op, Primitive, Write, make_indices
 from daskmap.program.values import Value, View, result
 
 
@@ -23,7 +23,7 @@ def elementwise(function: str, *arguments: View | Scalar) -> View:
     shape = broadcast(function, [each.shape if isinstance(each, View) else () for each in arguments])
 
     reads: dict[tuple[Value, Axes], int] = {}
-    constants: list[Constant] = []
+    constants: list[np.generic] = []
     leaves = []
     for position, each in enumerate(arguments):
         if isinstance(each, View):
@@ -31,10 +31,10 @@ def elementwise(function: str, *arguments: View | Scalar) -> View:
             leaves.append(operand(reads.setdefault((each.value, each.stored(indices)), len(reads)), each.dtype))
         else:
             leaves.append(scalar(len(constants), taken_as[position]))
-            constants.append(Constant.of(scalars[position]))
+            constants.append(scalars[position])
 
-    kernel = Formula(Expr(function, dtype, tuple(leaves), taken_as), tuple(axes for _, axes in reads), tuple(constants))
-    return result(_op(function, shape, kernel), *(value for value, _ in reads))
+    kernel = Formula(Expr(function, dtype, tuple(leaves), taken_as), tuple(axes for _, axes in reads))
+    return result(_op(function, shape, kernel, tuple(constants)), *(value for value, _ in reads))
 
 
 def _conversions(function: str, samples: list[Any], dtype: DType) -> tuple[tuple[DType, ...], dict[int, Any]]:
@@ -60,9 +60,9 @@ def _is_out_of_range(number: Scalar, dtype: DType) -> bool:
     return type(number) is int and dtype.kind in "iu" and not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
 
 
-def _op(label: str, shape: Shape, kernel: Formula) -> Op:
+def _op(label: str, shape: Shape, kernel: Formula, scalars: tuple[np.generic, ...] = ()) -> Op:
     reads, write = tuple(map(Access.along, kernel.operands)), Write(tuple(range(len(shape))), kernel.expr.dtype)
-    return Op(label, lettered(shape), reads, (write,), kernel, kind=Kind.FORMULA)
+    return Op(label, make_indices(shape), reads, (write,), kernel, primitive=Primitive.ELEMENTWISE, scalars=scalars)
 
 
 def astype(view: View, dtype: DType) -> View:

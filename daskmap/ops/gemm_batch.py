@@ -7,10 +7,11 @@ import numpy as np
 from daskmap.kernels.gemm_batch.shapes import Pairs, work
 from daskmap.kernels.gemm_batch.task import Products
 from daskmap.ops.contraction import flops_of
-from daskmap.ops.movement import flat
-from daskmap.program.access import Access, Itemwise
+from daskmap.ops.movement import flatten
+from daskmap.program.access import Access
 from daskmap.program.items import Items, running_total
-from daskmap.program.op import DType, Index, Op, Write
+from daskmap.program.op import DType, Index, Op, Primitive, Write
+from daskmap.program.spans import ItemSpan
 from daskmap.program.values import View, result
 
 
@@ -34,15 +35,17 @@ def gemm_batch(pairs: Pairs, a: View, b: View, c: View | None, alpha: Any, beta:
     views = [a, b, *([c] if c and beta != 0 else [])]
     totals = running_total(work(pairs.m, pairs.n, pairs.k))
     own, size = Items(pairs.results.offsets, totals), pairs.results.size
-    spans = (Itemwise(0, own, Items(shapes.offsets, totals)) for shapes in (pairs.a, pairs.b))
+    spans = (ItemSpan(0, own, Items(shapes.offsets, totals)) for shapes in (pairs.a, pairs.b))
     op = Op(
         label=f"gemm_batch({len(pairs)})",
         indices=(Index("results", size, items=own),),
         reads=(*(Access((span,)) for span in spans), Access.along([0]))[: len(views)],
         writes=(Write((0,), dtype),),
-        kernel=Products(pairs, dtype, alpha, beta),
+        kernel=Products(pairs, dtype),
+        primitive=Primitive.GEMM_BATCH,
+        scalars=(alpha, beta),
         flops=flops_of(dtype) * float(totals[-1]) / max(size, 1),
         # An operand of another dtype is converted, and a product that BLAS makes is held apart until C is added.
         workspace=(*(dtype.itemsize * (view.dtype != dtype) for view in views), dtype.itemsize * (len(views) > 2)),
     )
-    return result(op, *map(flat, views))
+    return result(op, *map(flatten, views))

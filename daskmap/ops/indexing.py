@@ -10,9 +10,9 @@ from daskmap.errors import check_limit
 from daskmap.kernels.moves import Move
 from daskmap.ops.joining import concatenate
 from daskmap.ops.movement import move
-from daskmap.program.access import Along
 from daskmap.program.box import volume, whole
-from daskmap.program.op import Array
+from daskmap.program.op import Array, Primitive
+from daskmap.program.spans import Affine
 from daskmap.program.values import Excerpt, Source, Value, View
 
 
@@ -112,5 +112,7 @@ def _sliced(value: Value, selections: Sequence[range], empty_axes: int) -> Value
     if not empty_axes and all(s == range(extent) for s, extent in zip(selections, value.shape, strict=True)):
         return value
     shape = (*map(len, selections), *[0] * empty_axes)
-    spans = (Along(n, s.start, s.step) for n, s in enumerate(selections))
-    return move("slice", value, shape, spans, Move(tuple(n for n, s in enumerate(selections) if s.step < 0))).value
+    spans = (Affine(n, s.start, s.step) for n, s in enumerate(selections))
+    return move(
+        Primitive.SLICE, value, shape, spans, Move(tuple(n for n, s in enumerate(selections) if s.step < 0))
+    ).value

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from daskmap.kernels.moves import Move
-from daskmap.program.access import Access, Along, Flattened, Span, Wrapped
+from daskmap.program.access import Access
 from daskmap.program.box import Shape
-from daskmap.program.op import Op, Role, Write, lettered
+from daskmap.program.op import Op, Primitive, Role, Write, make_indices
+from daskmap.program.spans import Affine, Cyclic, Flattened, Span
 from daskmap.program.values import Value, View, result
 
 
@@ -27,9 +28,13 @@ def transpose(view: View, axes: Sequence[int] | None) -> View:
     return view.select(permutation(view.shape, axes))
 
 
-def move(label: str, value: Value, shape: Shape, spans: Iterable[Span], kernel: Move, roles: Any = None) -> View:
+def move(
+    primitive: Primitive, value: Value, shape: Shape, spans: Iterable[Span], kernel: Move, roles: Any = None
+) -> View:
     write = Write(tuple(range(len(shape))), value.dtype)
-    return result(Op(label, lettered(shape, roles), (Access(tuple(spans)),), (write,), kernel), value)
+    read = Access(tuple(spans))
+    op = Op(primitive.value, make_indices(shape, roles), (read,), (write,), kernel, primitive=primitive)
+    return result(op, value)
 
 
 def reshape(view: View, wanted: Any) -> View:
@@ -43,24 +48,26 @@ def reshape(view: View, wanted: Any) -> View:
     return view.select([None if extent == 1 else next(positions) for extent in shape])
 
 
-def flat(view: View) -> Value:
+def flatten(view: View) -> Value:
     """The elements in row-major order, as a value of one axis."""
     view = view if view.axes == (0,) else reshape(view, -1)
     if view.shape == view.value.shape:
         return view.value
-    return move("reshape", view.value, view.shape, view.access([0]).spans, Move()).value
+    return move(Primitive.RESHAPE, view.value, view.shape, view.access([0]).spans, Move()).value
 
 
-def leading(view: View) -> View:
+def with_leading_axis(view: View) -> View:
     """The same elements, in a value whose first axis is the view's."""
-    return view if view.axes[0] == 0 else materialised(view)
+    return view if view.axes[0] == 0 else materialise(view)
 
 
-def materialised(view: View) -> View:
+def materialise(view: View) -> View:
     """The same elements, in a value that has the view's own axes."""
     if view.axes == tuple(range(len(view.value.shape))):
         return view
-    return move("transpose", view.value, view.shape, view.access(range(len(view.axes))).spans, Move(axes=view.axes))
+    return move(
+        Primitive.TRANSPOSE, view.value, view.shape, view.access(range(len(view.axes))).spans, Move(axes=view.axes)
+    )
 
 
 def _resolved(old: Shape, wanted: Any) -> Shape:
@@ -79,23 +86,23 @@ def _in_order(view: View) -> Value:
     axes = [axis for axis in view.axes if axis is not None]
     if axes == sorted(axes):
         return view.value
-    return materialised(view).value
+    return materialise(view).value
 
 
 def _regrouped(value: Value, shape: Shape) -> View:
     if not math.prod(shape):
-        nothing = [Along(shape.index(0))] * len(value.shape)
-        return move("reshape", value, shape, nothing, Move())
+        nothing = [Affine(shape.index(0))] * len(value.shape)
+        return move(Primitive.RESHAPE, value, shape, nothing, Move())
     spans: list[Span] = []
     roles: list[Role] = []
     for old, new in _groups(value.shape, shape):
         indices = tuple(range(len(roles), len(roles) + len(new)))
         if not new or old == new:
-            spans.append(Along(indices[0] if new else None))
+            spans.append(Affine(indices[0] if new else None))
         else:
             spans.append(Flattened(indices, new, old))
         roles += [Role.TRAILING if position else Role.PARALLEL for position in range(len(new))]
-    return move("reshape", value, shape, spans, Move(), roles)
+    return move(Primitive.RESHAPE, value, shape, spans, Move(), roles)
 
 
 def _groups(old: Shape, new: Shape) -> Iterator[tuple[Shape, Shape]]:
@@ -121,5 +128,5 @@ def roll(view: View, shift: Any, axis: Any) -> View:
             shifts[stored] = (shifts[stored] + int(amount)) % shape[stored]
     if not any(shifts):
         return view
-    spans = [Wrapped(n, by, shape[n]) if by else Along(n) for n, by in enumerate(shifts)]
-    return View(move("roll", view.value, shape, spans, Move()).value, view.axes)
+    spans = [Cyclic(n, by, shape[n]) if by else Affine(n) for n, by in enumerate(shifts)]
+    return View(move(Primitive.ROLL, view.value, shape, spans, Move()).value, view.axes)

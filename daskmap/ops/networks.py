@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from daskmap.ops.subscripts import Network, Term, resolve
+from daskmap.ops.subscripts import Network, Subscripts, resolve
 from daskmap.program.box import Shape
 from daskmap.program.op import index_names
 
@@ -27,7 +27,7 @@ def matmul_network(a: Shape, b: Shape) -> Network:
     a_axis, b_axis = len(a) - 1, len(b) - 1 - len(b_columns)
     if a[a_axis] != b[b_axis]:
         raise _mismatch("matmul", a, a_axis, b, b_axis)
-    terms: list[Term] = [(..., *a_rows, "k"), (..., "k", *b_columns)]
+    terms: list[Subscripts] = [(..., *a_rows, "k"), (..., "k", *b_columns)]
     return resolve(terms, (..., *a_rows, *b_columns), [a, b], "matmul")
 
 

@@ -10,7 +10,7 @@ from daskmap.kernels.formula import Formula
 from daskmap.ops.elementwise import astype, elementwise
 from daskmap.program.access import Access, axes_with
 from daskmap.program.expr import REDUCTIONS, Expr, operand, working_dtype
-from daskmap.program.op import Combine, DType, Kind, Op, Role, Write, lettered
+from daskmap.program.op import Combine, DType, Op, Primitive, Role, Write, make_indices
 from daskmap.program.values import View, result
 
 Axis = int | tuple[int, ...] | None
@@ -35,12 +35,12 @@ def reduce(method: str, view: View, axis: Axis, keepdims: bool, dtype: DType | N
     expr = Expr(method, working, (operand(0, view.dtype),), tuple(a for a in stored if a not in kept))
     op = Op(
         label=method,
-        indices=lettered(view.value.shape, [Role.PARALLEL if a in kept else Role.REDUCED for a in stored]),
+        indices=make_indices(view.value.shape, [Role.PARALLEL if a in kept else Role.REDUCED for a in stored]),
         reads=(Access.along(stored),),
         writes=(Write(kept, dtype),),
         kernel=Formula(expr, (tuple(stored),)),
-        combine=Combine(REDUCTIONS[method], working),
-        kind=Kind.FORMULA,
+        combine=Combine(REDUCTIONS[method], (working,)),
+        primitive=Primitive.REDUCTION,
     )
     shown = (a for position, a in enumerate(view.axes) if keepdims or position not in axes)
     return result(op, view.value).select(axes_with(shown, kept))

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from daskmap.kernels.stencil.domain import Domain
 from daskmap.kernels.stencil.task import Round
-from daskmap.program.access import Access, Along
-from daskmap.program.op import Index, Op, Role, Write, lettered
+from daskmap.program.access import Access
+from daskmap.program.op import Index, Op, Primitive, Role, Write, make_indices
+from daskmap.program.spans import Affine
 from daskmap.program.values import View, result
 
 _FLOPS = 0.4
@@ -24,16 +25,17 @@ def stencil(domain: Domain, grid: View, coefficients: Sequence[View], steps: int
 
     def access(view: View) -> Access:
         along = view.stored([n if extent > 1 else None for n, extent in enumerate(view.shape)])
-        return Access(tuple(Along(None) if n is None else kernel.halo(n) for n in along))
+        return Access(tuple(Affine(None) if n is None else kernel.halo(n) for n in along))
 
     # Ghost cells are few beside a grid's own, unless it is thin.
     padded = size * math.prod(1 + 2 * r / n for r, n in zip(update.radius, grid.shape, strict=True))
     op = Op(
         label=f"stencil({steps})",
-        indices=(*lettered(grid.shape), Index("t", steps, Role.TIME)),
+        indices=(*make_indices(grid.shape), Index("t", steps, Role.TIME)),
         reads=tuple(map(access, views)),
         writes=(Write(written, grid.dtype),),
         kernel=kernel,
+        primitive=Primitive.STENCIL,
         flops=_FLOPS * size * update.work,
         workspace=(round(3 * padded - size), *(round(padded) for _ in coefficients)),
     )

@@ -11,7 +11,7 @@ from typing import Any
 from daskmap.ops.broadcasting import agreed_extents
 from daskmap.program.box import Shape
 
-Term = tuple[str | EllipsisType, ...]
+Subscripts = tuple[str | EllipsisType, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +37,7 @@ def parse(subscripts: str, shapes: tuple[Shape, ...]) -> Network:
 def parse_lists(lists: Sequence[Any], output: Any | None, shapes: Sequence[Shape]) -> Network:
     """The interleaved form, where each operand is followed by a list of integers."""
 
-    def term(labels: Any) -> Term:
+    def term(labels: Any) -> Subscripts:
         try:
             numbers = [label if label is ... else operator.index(label) for label in labels]
         except TypeError:
@@ -49,7 +49,7 @@ def parse_lists(lists: Sequence[Any], output: Any | None, shapes: Sequence[Shape
     return resolve([term(labels) for labels in lists], None if output is None else term(output), shapes)
 
 
-def _term(text: str, subscripts: str) -> Term:
+def _term(text: str, subscripts: str) -> Subscripts:
     before, ellipsis, after = text.partition("...")
     for letter in before + after:
         # opt_einsum goes on past Z with any character above ASCII, so those are all indices here.
@@ -59,12 +59,12 @@ def _term(text: str, subscripts: str) -> Term:
     return (*before, *([...] if ellipsis else []), *after)
 
 
-def _expanded(term: Term, count: int) -> tuple[str, ...]:
+def _expanded(term: Subscripts, count: int) -> tuple[str, ...]:
     dots = [f"…{n}" for n in reversed(range(count))]
     return tuple(name for label in term for name in (dots if label is ... else [label]))
 
 
-def _spelt(term: Term) -> str:
+def _spelt(term: Subscripts) -> str:
     return join(["..." if label is ... else label for label in term])
 
 
@@ -72,7 +72,9 @@ def join(names: Sequence[str]) -> str:
     return ("" if all(len(name) == 1 and not name.isdigit() for name in names if name != "...") else " ").join(names)
 
 
-def resolve(terms: Sequence[Term], output: Term | None, shapes: Sequence[Shape], caller: str = "einsum") -> Network:
+def resolve(
+    terms: Sequence[Subscripts], output: Subscripts | None, shapes: Sequence[Shape], caller: str = "einsum"
+) -> Network:
     operands, dots = [], 0
     for position, (term, shape) in enumerate(zip(terms, shapes, strict=True)):
         spare = len(shape) - len(term) + (... in term)

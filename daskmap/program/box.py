@@ -23,7 +23,7 @@ def volume(box: Box) -> int:
     return math.prod(map(len, box))
 
 
-def collapsed(shape: Shape, axes: Container[int]) -> Shape:
+def collapse_axes(shape: Shape, axes: Container[int]) -> Shape:
     """After a reduction that keeps its axes."""
     return tuple(1 if axis in axes else extent for axis, extent in enumerate(shape))
 
@@ -45,7 +45,7 @@ def within(inner: Box, outer: Box) -> Slices:
     )
 
 
-def clipped_to(axis: range, start: int, stop: int) -> range:
+def clip_range(axis: range, start: int, stop: int) -> range:
     return axis[bisect_left(axis, start) : bisect_left(axis, stop)]
 
 
@@ -54,13 +54,13 @@ def blocks(box: Box, shape: Shape) -> Iterator[Box]:
 
     def parts(axis: range, length: int) -> Iterator[range]:
         while axis:
-            yield (part := clipped_to(axis, 0, (axis.start // length + 1) * length))
+            yield (part := clip_range(axis, 0, (axis.start // length + 1) * length))
             axis = axis[len(part) :]
 
     return itertools.product(*map(parts, box, shape))
 
 
-def grown(chunks: Shape, shape: Shape, elements: int) -> Shape:
+def grow_block(chunks: Shape, shape: Shape, elements: int) -> Shape:
     """A block of as many chunks as fit in `elements`, and one at least. The last axes grow first."""
     block = list(chunks)
     for axis in reversed(range(len(shape))):

@@ -1,146 +1,178 @@
-"""Flattens an expression graph into a Program, computing equal subexpressions once."""
+"""Flattens an expression graph into a Program, in which equal subexpressions are computed once."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 from daskmap.errors import check_limit
 from daskmap.program.items import Items
 from daskmap.program.layout import Layout
 from daskmap.program.op import Op, load_op
 from daskmap.program.program import Program, Step, TensorId, Variable
-from daskmap.program.values import Choice, Excerpt, Origin, Result, Source, Value
+from daskmap.program.values import Excerpt, OpResult, Origin, PathAlternatives, Source, Value
 
-Locate = Callable[[Source], Layout | None]
-"""Where a source's tiles are now, if it is resident."""
 Rewrite = Callable[[list[Step], list[Variable], set[TensorId]], list[Step]]
-"""Gives steps that make the same results, from the steps, the tensors and the results."""
+"""Gives other steps that make the same results, from the steps, the tensors and the results."""
+PathChoices = dict[PathAlternatives, int]
+"""Which contraction path to take for each einsum, where it is not the default one."""
+
+
+@dataclass(frozen=True, slots=True)
+class TracedProgram:
+    """A Program, with what ties it to the expressions that it was built from."""
+
+    program: Program
+    inputs: dict[TensorId, Source]
+    alternatives: list[PathAlternatives]
+    """Its einsums that have several contraction paths, in the order in which they were met."""
+    tensors: dict[Value, TensorId]
+    """The tensors of the values that were asked about, as far as the program has them."""
 
 
 class Builder:
-    def __init__(self, locate: Locate, ways: Mapping[Choice, int] | None = None) -> None:
-        """`ways` says which way to take at each Choice, if not the default."""
-        self.choices: list[Choice] = []
-        self._locate = locate
-        self._ways = ways or {}
+    """Numbers the values of an expression graph, and collects the steps that compute them."""
+
+    def __init__(self, layouts: Mapping[Source, Layout], paths: PathChoices) -> None:
+        """`layouts` says where the tiles of the resident sources are."""
+        self._layouts = layouts
+        self._paths = paths
         self._assumed: set[Hashable] = set()
-        self._taken: dict[Choice, Value] = {}
+        self._taken: dict[PathAlternatives, Value] = {}
         self._numbers: dict[Value, TensorId] = {}
         self._known: dict[Hashable, tuple[TensorId, ...]] = {}
+        """The tensors of each distinct source and step."""
         self._tensors: list[Variable] = []
         self._steps: list[Step] = []
-        self._sources: dict[TensorId, Source] = {}
+        self._inputs: dict[TensorId, Source] = {}
 
-    def add(self, root: Value) -> TensorId:
-        stack = [root]  # Not recursion: a user's loop makes chains thousands deep.
-        while stack:
-            value = stack[-1]
-            if value not in self._numbers:
-                inputs = self._inputs(value)
-                if waiting := [each for each in inputs if each not in self._numbers]:
-                    stack.extend(reversed(waiting))
-                    continue
-                self._numbers[value] = self._number(value, tuple(self._numbers[each] for each in inputs))
-            stack.pop()
-        return self._numbers[root]
-
-    def assume(self, tensor: TensorId, origin: Origin) -> None:
-        """Treat a tensor as an input of that origin, however it is really made."""
+    def assume(self, value: Value, origin: Origin) -> None:
+        """Treat a value as an input of that origin, however it is really made."""
+        tensor = self._add(value)
         self._tensors[tensor] = replace(self._tensors[tensor], origin=origin, layout=None, storage=None)
-        if tensor in self._sources:
-            self._assumed.add(self._sources[tensor].identity)
+        if tensor in self._inputs:
+            self._assumed.add(self._inputs[tensor].identity)
 
-    def program(self, results: Sequence[TensorId], rewrite: Rewrite | None) -> tuple[Program, dict[TensorId, TensorId]]:
-        """What `results` need, and the number that each of the builder's tensors has in it."""
-        needed, steps = set(results), []
+    def build(self, values: Sequence[Value], rewrite: Rewrite | None, asked: Sequence[Value] = ()) -> TracedProgram:
+        """Return the program that computes these values, with the numbers that the `asked` values have in it."""
+        results = [self._add(value) for value in values]
+        steps = self._needed_steps(results)
+        if rewrite:
+            steps = rewrite(steps, self._tensors, set(results))
+        assembler = _Assembler(self._tensors, self._inputs)
+        for step in steps:
+            assembler.append(step)
+        program, inputs = assembler.finish(results)
+        numbers = {value: self._add(value) for value in asked}
+        tensors = {value: assembler.numbers[old] for value, old in numbers.items() if old in assembler.numbers}
+        return TracedProgram(program, inputs, list(self._taken), tensors)
+
+    def _needed_steps(self, results: Sequence[TensorId]) -> list[Step]:
+        needed = set(results)
+        steps = []
         for step in reversed(self._steps):
             if any(t in needed and self._tensors[t].origin is Origin.COMPUTED for t in step.outputs):
                 needed.update(step.inputs)
                 steps.append(step)
-        steps.reverse()
-        assembler = _Assembler(self._tensors, self._sources)
-        for step in rewrite(steps, self._tensors, set(results)) if rewrite else steps:
-            assembler.append(step)
-        return assembler.finish(results), assembler.numbers
+        return steps[::-1]
 
-    def _inputs(self, value: Value) -> tuple[Value, ...]:
-        if isinstance(value, Choice):
+    def _add(self, root: Value) -> TensorId:
+        stack = [root]  # Not recursion: a user's loop makes chains thousands deep.
+        while stack:
+            value = stack[-1]
+            if value not in self._numbers:
+                operands = self._operands(value)
+                if waiting := [each for each in operands if each not in self._numbers]:
+                    stack.extend(reversed(waiting))
+                    continue
+                self._numbers[value] = self._number(value, tuple(self._numbers[each] for each in operands))
+            stack.pop()
+        return self._numbers[root]
+
+    def _operands(self, value: Value) -> tuple[Value, ...]:
+        if isinstance(value, PathAlternatives):
             if value not in self._taken:
-                self._taken[value] = value.way(self._ways.get(value, 0))
-                self.choices.append(value)
+                self._taken[value] = value.path(self._paths.get(value, 0))
             return (self._taken[value],)
         if isinstance(value, Excerpt):
             return (value.sliced if value.source.identity in self._assumed else value.cropped,)
-        return value.inputs if isinstance(value, Result) else ()
+        return value.inputs if isinstance(value, OpResult) else ()
 
-    def _number(self, value: Value, inputs: tuple[TensorId, ...]) -> TensorId:
+    def _number(self, value: Value, operands: tuple[TensorId, ...]) -> TensorId:
         if isinstance(value, Source):
-            return self._source(value)
-        if isinstance(value, Result):
-            return self._step(value.op, inputs)[value.position]
-        return inputs[0]
+            return self._add_input(value)
+        if isinstance(value, OpResult):
+            return self._add_step(value.op, operands)[value.position]
+        return operands[0]
 
-    def _source(self, source: Source) -> TensorId:
+    def _add_input(self, source: Source) -> TensorId:
         key = source.identity
         if key not in self._known:
-            layout = self._locate(source)
+            layout = self._layouts.get(source)
             origin = Origin.RESIDENT if layout else source.origin
-            self._known[key] = (len(self._tensors),)
-            self._sources[len(self._tensors)] = source
             storage = None if layout else source.storage
+            self._known[key] = (len(self._tensors),)
+            self._inputs[len(self._tensors)] = source
             self._tensors.append(Variable(source.name or "", source.shape, source.dtype, origin, layout, storage))
         return self._known[key][0]
 
-    def _step(self, op: Op, inputs: tuple[TensorId, ...]) -> tuple[TensorId, ...]:
-        key = (op, op.kernel, inputs)
+    def _add_step(self, op: Op, operands: tuple[TensorId, ...]) -> tuple[TensorId, ...]:
+        # Bits tell apart what == does not: 1 from 1.0 and True, and 0.0 from -0.0.
+        scalars = tuple((type(scalar), scalar.tobytes()) for scalar in op.scalars)
+        key: Any = (op, op.kernel, scalars, id(op.function), operands)
         if key not in self._known:
             check_limit("operations in one program", len(self._steps) + 1, "Persist a result along the way.")
             self._known[key] = tuple(range(len(self._tensors), len(self._tensors) + len(op.writes)))
-            self._tensors += [Variable("", op.shape_of(w), w.dtype, Origin.COMPUTED) for w in op.writes]
-            self._steps.append(Step(op, inputs, self._known[key]))
+            self._tensors += [Variable("", op.shape_of(write), write.dtype, Origin.COMPUTED) for write in op.writes]
+            self._steps.append(Step(op, operands, self._known[key]))
         return self._known[key]
 
 
 class _Assembler:
     """Renumbers the steps that are kept, and adds a load step for each input that no step lays out."""
 
-    def __init__(self, tensors: list[Variable], sources: dict[TensorId, Source]) -> None:
+    def __init__(self, tensors: list[Variable], inputs: dict[TensorId, Source]) -> None:
         self.numbers: dict[TensorId, TensorId] = {}
-        self._old, self._old_sources = tensors, sources
+        """The new number of each of the builder's tensors."""
+        self._old_tensors = tensors
+        self._old_inputs = inputs
         self._tensors: list[Variable] = []
         self._steps: list[Step] = []
 
     def append(self, step: Step) -> None:
         for tensor, access in zip(step.inputs, step.op.reads, strict=True):
-            is_plain = access.plain_axes(step.op.extents, self._old[tensor].shape) is not None
-            self._declare(tensor, is_plain, access.itemwise.items if access.itemwise else None)
+            is_plain = access.plain_axes(step.op.extents, self._old_tensors[tensor].shape) is not None
+            self._declare(tensor, is_laid_out=is_plain, items=access.items)
         outputs = self._emit(step.op, tuple(self.numbers[tensor] for tensor in step.inputs))
         for old, new in zip(step.outputs, outputs, strict=True):
-            if self._old[old].origin is Origin.COMPUTED:
+            if self._old_tensors[old].origin is Origin.COMPUTED:
                 self.numbers[old] = new
 
-    def finish(self, results: Sequence[TensorId]) -> Program:
+    def finish(self, results: Sequence[TensorId]) -> tuple[Program, dict[TensorId, Source]]:
+        """Return the program and its inputs. Unnamed inputs are called x1, x2, ..., in the order they were made."""
         for tensor in results:
-            self._declare(tensor, laid_out=False)
-        sources = {self.numbers[t]: source for t, source in self._old_sources.items() if t in self.numbers}
-        unnamed = (tensor for tensor, variable in enumerate(self._tensors) if not variable.name)
-        for n, tensor in enumerate(sorted(unnamed, key=lambda t: sources[t].serial if t in sources else -1), 1):
-            self._tensors[tensor] = replace(self._tensors[tensor], name=f"x{n}")
-        numbers = tuple(self.numbers[tensor] for tensor in results)
-        return Program(tuple(self._tensors), tuple(self._steps), numbers, sources)
+            self._declare(tensor, is_laid_out=False)
+        inputs = {self.numbers[old]: source for old, source in self._old_inputs.items() if old in self.numbers}
+        unnamed = [tensor for tensor, variable in enumerate(self._tensors) if not variable.name]
+        unnamed.sort(key=lambda tensor: inputs[tensor].serial if tensor in inputs else -1)
+        for count, tensor in enumerate(unnamed, 1):
+            self._tensors[tensor] = replace(self._tensors[tensor], name=f"x{count}")
+        program = Program(tuple(self._tensors), tuple(self._steps), tuple(self.numbers[old] for old in results))
+        return program, inputs
 
-    def _declare(self, tensor: TensorId, laid_out: bool, items: Items | None = None) -> None:
+    def _declare(self, tensor: TensorId, is_laid_out: bool, items: Items | None = None) -> None:
         if tensor in self.numbers:
             return
-        variable = self._old[tensor]
+        variable = self._old_tensors[tensor]
         self.numbers[tensor] = len(self._tensors)
         self._tensors.append(variable)
-        if not laid_out and variable.layout is None:
+        if not is_laid_out and variable.layout is None:
             self._emit(load_op(variable.shape, items), (self.numbers[tensor],))
 
     def _emit(self, op: Op, inputs: tuple[TensorId, ...]) -> tuple[TensorId, ...]:
-        first, step = len(self._tensors), len(self._steps) + 1
-        for n, write in enumerate(op.writes):
-            name = f"t{step}" if len(op.writes) == 1 else f"t{step}.{n}"
+        first = len(self._tensors)
+        step = len(self._steps) + 1
+        for position, write in enumerate(op.writes):
+            name = f"t{step}" if len(op.writes) == 1 else f"t{step}.{position}"
             self._tensors.append(Variable(name, op.shape_of(write), write.dtype, Origin.COMPUTED))
         self._steps.append(Step(op, inputs, tuple(range(first, len(self._tensors)))))
         return self._steps[-1].outputs

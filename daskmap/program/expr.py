@@ -186,7 +186,7 @@ def where(condition: Expr, x: Term, y: Term) -> Expr:
     return Expr("where", args[0].dtype, (cast(condition, BOOL), *args))
 
 
-def ordered(roots: Iterable[Expr], given: Container[Expr] = ()) -> list[Expr]:
+def topological_order(roots: Iterable[Expr], given: Container[Expr] = ()) -> list[Expr]:
     """Each node after its arguments, the neediest first, which keeps fewest values live. It stops at `given`."""
     order: dict[Expr, None] = {}
     stack = [(root, False) for root in roots][::-1]
@@ -202,20 +202,22 @@ def ordered(roots: Iterable[Expr], given: Container[Expr] = ()) -> list[Expr]:
 
 def down_to(roots: Sequence[Expr], stops: Container[Expr]) -> list[Expr]:
     """The nodes as far as those at which it stops, and those too."""
-    return list(dict.fromkeys([*roots, *(argument for node in ordered(roots, stops) for argument in node.args)]))
+    return list(
+        dict.fromkeys([*roots, *(argument for node in topological_order(roots, stops) for argument in node.args)])
+    )
 
 
-def rewritten(
+def substitute(
     roots: Sequence[Expr], given: Mapping[Expr, Expr], rule: Callable[[Expr], Expr] = lambda node: node
 ) -> tuple[Expr, ...]:
     """With the nodes in `given` replaced, and `rule` applied to the others, from the leaves up."""
     new = dict(given)
-    for node in ordered(roots, given):
+    for node in topological_order(roots, given):
         new[node] = rule(node.on(*(new[each] for each in node.args)))
     return tuple(new[root] for root in roots)
 
 
-def clipped(
+def clip_with(
     call: Callable[..., Any], a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
 ) -> Any:
     """`numpy.clip`, for any values on which `call(name, x, y)` applies a ufunc."""

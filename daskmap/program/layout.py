@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from daskmap.program.box import Box, clipped_to, volume
+from daskmap.program.box import Box, clip_range, volume
 from daskmap.topology import Device
 
 
@@ -51,6 +51,6 @@ class Layout:
         for axis, cuts in zip(box, self.cuts, strict=True):
             stride //= len(cuts) - 1
             touched = range(bisect_right(cuts, axis[0]) - 1, bisect_right(cuts, axis[-1]))
-            axes.append([(i * stride, part) for i in touched if (part := clipped_to(axis, cuts[i], cuts[i + 1]))])
+            axes.append([(i * stride, part) for i in touched if (part := clip_range(axis, cuts[i], cuts[i + 1]))])
         for choice in itertools.product(*axes):
             yield sum(offset for offset, _ in choice), tuple(part for _, part in choice)

@@ -1,4 +1,4 @@
-"""The one abstraction: every operation is an `Op`."""
+"""`Op`, the one description of an operation that the mapper and the lowering work from."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -18,10 +18,12 @@ Array = Any
 """A NumPy or CuPy array."""
 DType = np.dtype[Any]
 Kernel = Callable[..., Any]
-"""`kernel(box, *tiles)` gives the tile that the Op writes for that box, or a tuple if it writes several.
+"""`kernel(box, *tiles)` gives the tile that the Op writes for that box, or a tuple of tiles if it writes several.
 
-A kernel is hashable and picklable, and changes none of its arguments.
+A kernel is hashable and picklable, holds no data, and changes none of its arguments.
 """
+MergeFunction = Callable[[tuple[Array, ...], tuple[Array, ...]], tuple[Array, ...]]
+"""Merges two partial results, each with an array for each write, into one. It changes neither of them."""
 
 
 @runtime_checkable
@@ -31,43 +33,77 @@ class Divisible(Protocol):
     def part(self, box: Box) -> Kernel: ...
 
 
-class Role(Enum):
-    PARALLEL = "parallel"
-    REDUCED = "reduced"
-    WHOLE = "whole"
-    TRAILING = "trailing"
-    """Parallel, but cut only where the index before it is cut into single elements."""
-    TIME = "time"
-    """An Op's last index, cut only into rounds. Each later round reads, in place of the first operand, what the one
-    before it wrote. All have one length, so the last may reach past the extent."""
+class Primitive(Enum):
+    """What an Op computes. The parameters are the fields of its kernel, whose class is named here."""
 
-
-class Kind(Enum):
-    """What the lowering may assume of a kernel."""
-
-    PRODUCT = "product"
-    """Its result is a new tile, whose axes are the first indices."""
-    FORMULA = "formula"
-    """It takes `spent=`, the number of a tile that it may overwrite."""
+    CONTRACTION = "contraction"
+    """An einsum of one or two operands (`Contract`). A product's result is a new tile, along the first indices."""
+    ELEMENTWISE = "elementwise"
+    """A formula of each element (`Formula`)."""
+    REDUCTION = "reduction"
+    """A formula of each element, reduced along some indices (`Formula`)."""
+    SLICE = "slice"
+    TRANSPOSE = "transpose"
+    RESHAPE = "reshape"
+    ROLL = "roll"
+    """These four only move elements, as their access says (`Move`)."""
+    CONCATENATE = "concatenate"
+    """Operands laid end to end (`Join`)."""
+    GEMM_BATCH = "gemm batch"
+    """Matrix products of unequal sizes (`Products`). Its scalars are alpha and beta."""
+    STENCIL = "stencil"
+    """Time steps of a stencil (`Round`)."""
+    SPARSE_PRODUCT = "sparse product"
+    """Sums of products of the rows that a sparse tensor's entries pick (`SparseProduct`)."""
+    LINALG = "linalg"
+    """A function of `numpy.linalg`, on whole tensors (`Apply`)."""
+    APPLY = "apply"
+    """A user's function, on whole tensors (`Apply`)."""
+    LOAD = "load"
+    """Lays out an input, and writes nothing."""
+    COPY = "copy"
+    """Gives a tensor another layout."""
+    STORE = "store"
+    """Writes a program's result to storage."""
     OTHER = "other"
+    """Nothing is assumed of the kernel."""
+
+
+class Role(Enum):
+    """How an index may be cut among devices and rounds."""
+
+    PARALLEL = "parallel"
+    """Its parts give disjoint parts of the results."""
+    REDUCED = "reduced"
+    """Its parts give partial results, which the Op's `Combine` merges."""
+    WHOLE = "whole"
+    """It is never cut."""
+    TRAILING = "trailing"
+    """It is parallel, but is cut only where the index before it is cut into single elements."""
+    TIME = "time"
+    """It is an Op's last index, and is cut only into rounds. Each later round reads, in place of the first operand,
+    what the one before it wrote. All rounds have one length, so the last may reach past the extent."""
 
 
 @dataclass(frozen=True, slots=True)
 class Index:
+    """One loop of an Op."""
+
     name: str
     extent: int
     role: Role = Role.PARALLEL
     grain: int = 1
     """It is cut only at multiples of this."""
     items: Items | None = None
-    """Or else between these. Only an Op's first index can have them."""
+    """If it has items, it is cut only between them. Only an Op's first index can have them."""
 
     @property
     def units(self) -> int:
+        """The most parts into which it can be cut."""
         return len(self.items) if self.items else -(-self.extent // self.grain)
 
     def cut(self, position: Any, parts: Any) -> Any:
-        """Where a part starts, for integers or arrays of them. Cuts into any multiple of `parts` include these."""
+        """Return where a part starts, for integers or arrays. The cuts into any multiple of `parts` include these."""
         if self.items:
             return self.items.cut(position, parts)
         if self.role is Role.TIME:
@@ -78,23 +114,41 @@ class Index:
 
 @dataclass(frozen=True, slots=True)
 class Write:
+    """One result of an Op: the index along each of its axes, and its dtype."""
+
     axes: Axes
     dtype: DType
 
 
 @dataclass(frozen=True, slots=True)
 class Combine:
-    """How partial results merge: by the ufunc of this name, in this dtype."""
+    """How the partial results of an Op's boxes merge, across rounds and across devices.
 
-    ufunc: str
-    dtype: DType
+    They meet in a fixed order, but not in the order of the boxes. So a merge must be associative and commutative.
+    """
+
+    merge: str | MergeFunction
+    """The name of a ufunc, which merges each write apart. Or a function, which merges all the writes together.
+
+    A function is given matching pieces of the writes. These may be cut along parallel indices, and never along others.
+    """
+    dtypes: tuple[DType, ...] = ()
+    """The dtypes of the partial results, if they are not those of the writes."""
+
+    @property
+    def ufunc(self) -> str | None:
+        return self.merge if isinstance(self.merge, str) else None
 
 
 @dataclass(frozen=True, slots=True)
 class Op:
-    """Ops compare by structure alone. Their kernels, which hold the values of scalars, take no part."""
+    """An operation: a nest of loops, what each box of those reads and writes, and the kernel that computes a box.
+
+    Ops compare by what their plan depends on. Their kernels, scalars and functions take no part in that.
+    """
 
     label: str
+    """What tables and errors call it. No code depends on it."""
     indices: tuple[Index, ...]
     reads: tuple[Access, ...]
     writes: tuple[Write, ...]
@@ -102,17 +156,38 @@ class Op:
     combine: Combine | None = None
     """Without one, cutting an index that the result lacks makes copies of the result."""
     flops: float = 0.0
-    """For each point of the index space, in units of a float64 GEMM's."""
+    """The work at each point of the index space, in flops of a float64 GEMM."""
     workspace: tuple[int, ...] = ()
     """Bytes that the kernel may need for each element of each tile that it reads, then of each that it writes."""
+    primitive: Primitive = Primitive.OTHER
+    scalars: tuple[np.generic, ...] = field(default=(), compare=False)
+    """Numbers that can change without a new plan. If there are any, the kernel is given them as `scalars=`."""
+    function: Callable[..., Any] | None = field(default=None, compare=False)
+    """A function that may hold the user's data. If there is one, the kernel is given it as `function=`."""
     stores: bool = False
     """Whether each tile goes to storage as soon as it is made. One device must then make all of it."""
-    kind: Kind = Kind.OTHER
     is_half_precision: bool = False
     """Whether it multiplies float16 or bfloat16. Its flops then go at the speed that a device has for those."""
 
     def __post_init__(self) -> None:
         check_limit("indices in one operation", len(self.indices))
+        if self.combine:
+            self._check_merged_writes(self.combine)
+        elif any(index.role is Role.REDUCED for index in self.indices):
+            raise ValueError(f"{self.label}: a reduced index needs a Combine, to merge the results of its parts")
+
+    def _check_merged_writes(self, combine: Combine) -> None:
+        if combine.dtypes and len(combine.dtypes) != len(self.writes):
+            raise ValueError(
+                f"{self.label}: its Combine has {len(combine.dtypes)} dtypes for {len(self.writes)} writes"
+            )
+        cuttable = [n for n, index in enumerate(self.indices) if index.role is not Role.WHOLE]
+        parallel = [n for n in cuttable if self.indices[n].role is not Role.REDUCED]
+        orders = [[n for n in write.axes if n in cuttable] for write in self.writes]
+        if any(sorted(order) != parallel for order in orders):
+            raise ValueError(f"{self.label}: with a Combine, each write needs every parallel index, and no reduced one")
+        if not combine.ufunc and any(order != orders[0] for order in orders):
+            raise ValueError(f"{self.label}: writes that merge together need their parallel indices in one order")
 
     @property
     def extents(self) -> Shape:
@@ -120,6 +195,7 @@ class Op:
 
     @property
     def points(self) -> int:
+        """The size of its index space."""
         return math.prod(self.extents)
 
     @property
@@ -128,15 +204,17 @@ class Op:
 
     @property
     def accesses(self) -> tuple[Access, ...]:
-        """Of its reads, and then of its writes."""
+        """The accesses of its reads, and then those of its writes."""
         return *self.reads, *(Access.along(write.axes) for write in self.writes)
 
     @property
     def items(self) -> Items | None:
+        """The items of its first index, if that has any."""
         return self.indices[0].items if self.indices else None
 
     @property
     def time(self) -> int | None:
+        """The number of its index of time, if it has one."""
         return len(self.indices) - 1 if self.indices and self.indices[-1].role is Role.TIME else None
 
     @property
@@ -144,8 +222,15 @@ class Op:
         """How a device nests its rounds, outermost first. A partial result is finished before the next starts."""
         return sorted(range(len(self.indices)), key=lambda index: self.indices[index].role is Role.REDUCED)
 
+    @property
+    def partial_dtypes(self) -> tuple[DType, ...]:
+        """For each write, the dtype that it has until it is merged."""
+        if self.combine and self.combine.dtypes:
+            return self.combine.dtypes
+        return tuple(write.dtype for write in self.writes)
+
     def most_parts(self, number: int) -> int:
-        """Among how many devices an index can be cut."""
+        """Return among how many devices an index can be cut."""
         index = self.indices[number]
         is_kept_together = index.role in (Role.WHOLE, Role.TIME) or (self.stores and number not in self.writes[0].axes)
         return 1 if is_kept_together else max(index.units, 1)
@@ -153,26 +238,24 @@ class Op:
     def shape_of(self, write: Write) -> Shape:
         return tuple(1 if index is None else self.indices[index].extent for index in write.axes)
 
-    def partial_dtype(self, write: Write) -> DType:
-        """Of what a kernel gives, before it is merged."""
-        return (self.combine or write).dtype
-
     def structure(self) -> "Op":
-        return replace(self, kernel=_identity)
+        """Return an equal Op without its kernel, scalars and function."""
+        return replace(self, kernel=_identity, scalars=(), function=None)
 
 
 def index_names(count: int, letters: str = ascii_lowercase[8:]) -> tuple[str, ...]:
-    """Past the letters, the first takes a number. Stored plans have these names in their labels."""
+    """Return names for indices: the letters, and then the first letter with a number. Saved plans have these names."""
     return tuple(letters[n] if n < len(letters) else f"{letters[0]}{n}" for n in range(count))
 
 
-def lettered(
+def make_indices(
     extents: Sequence[int], roles: Sequence[Role] | None = None, items: Items | None = None
 ) -> tuple[Index, ...]:
-    """Indices named i, j, k, ..., parallel unless `roles` says otherwise. The first has the `items`."""
+    """Return indices named i, j, k, ..., all parallel unless `roles` says otherwise. The first has the `items`."""
+    names = index_names(len(extents))
     return tuple(
-        Index(name, extent, roles[n] if roles else Role.PARALLEL, 1, None if n else items)
-        for n, (name, extent) in enumerate(zip(index_names(len(extents)), extents, strict=True))
+        Index(names[n], extent, roles[n] if roles else Role.PARALLEL, items=None if n else items)
+        for n, extent in enumerate(extents)
     )
 
 
@@ -181,15 +264,18 @@ def _identity(box: Box, tile: Array) -> Array:
 
 
 def load_op(shape: Shape, items: Items | None) -> Op:
-    """An Op that writes nothing. Its Mapping only lays out the input that it reads."""
-    return Op("load", lettered(shape, items=items), (Access.along(range(len(shape))),), (), _identity)
-
-
-def store_op(shape: Shape, dtype: DType) -> Op:
-    """The last step of a program whose result goes to storage."""
-    return replace(copy_op(shape, tuple(range(len(shape))), dtype), label="store", stores=True)
+    """Return an Op that writes nothing. Its mapping only lays out the input that it reads."""
+    read = Access.along(range(len(shape)))
+    return Op("load", make_indices(shape, items=items), (read,), (), _identity, primitive=Primitive.LOAD)
 
 
 def copy_op(extents: Shape, axes: Axes, dtype: DType, items: Items | None = None) -> Op:
-    """An Op that writes what it reads, and so gives a tensor the layout of its own Mapping."""
-    return Op("copy", lettered(extents, items=items), (Access.along(axes),), (Write(axes, dtype),), _identity)
+    """Return an Op that writes what it reads, and so gives a tensor the layout of its own mapping."""
+    indices = make_indices(extents, items=items)
+    return Op("copy", indices, (Access.along(axes),), (Write(axes, dtype),), _identity, primitive=Primitive.COPY)
+
+
+def store_op(shape: Shape, dtype: DType) -> Op:
+    """Return the last Op of a program whose result goes to storage."""
+    copy = copy_op(shape, tuple(range(len(shape))), dtype)
+    return replace(copy, label="store", primitive=Primitive.STORE, stores=True)

@@ -1,15 +1,15 @@
 """A Program: Ops in the order they run, over numbered tensors."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
+from daskmap.formatting import format_shape
 from daskmap.program.access import Axes
 from daskmap.program.box import Shape
 from daskmap.program.layout import Layout
 from daskmap.program.op import DType, Op
-from daskmap.program.values import Origin, Source, Storage
-from daskmap.words import format_shape
+from daskmap.program.values import Origin, Storage
 
 TensorId = int
 
@@ -58,7 +58,7 @@ class Use:
 
 @dataclass(frozen=True)
 class Program:
-    """Programs that compare equal can share a plan: data and the values of scalars take no part.
+    """Steps in the order in which they run. Programs that compare equal can share a plan.
 
     The first use of an input that has no layout is always plain, and the input is laid out to suit it.
     """
@@ -66,7 +66,6 @@ class Program:
     tensors: tuple[Variable, ...]
     steps: tuple[Step, ...]
     results: tuple[TensorId, ...]
-    sources: dict[TensorId, Source] = field(compare=False)
 
     @cached_property
     def uses(self) -> list[list[Use]]:
@@ -82,33 +81,33 @@ class Program:
         return step.op.reads[use.read].plain_axes(step.op.extents, self.tensors[step.inputs[use.read]].shape)
 
     @cached_property
-    def homes(self) -> dict[TensorId, tuple[int, Axes]]:
+    def layout_steps(self) -> dict[TensorId, tuple[int, Axes]]:
         """For each tensor that is neither resident nor stored, the step that lays it out, and by which indices."""
-        homes = {}
+        layout_steps = {}
         for number, step in enumerate(self.steps):
             for read, tensor in enumerate(step.inputs):
-                if tensor not in homes and self.tensors[tensor].origin not in (Origin.RESIDENT, Origin.STORED):
+                if tensor not in layout_steps and self.tensors[tensor].origin not in (Origin.RESIDENT, Origin.STORED):
                     axes = self.plain_axes(Use(number, read))
                     assert axes is not None
-                    homes[tensor] = number, axes
+                    layout_steps[tensor] = number, axes
             for tensor, write in zip(step.outputs, step.op.writes, strict=True):
                 if not step.op.stores:
-                    homes[tensor] = number, write.axes
-        return homes
+                    layout_steps[tensor] = number, write.axes
+        return layout_steps
 
     @cached_property
-    def lenders(self) -> dict[Use, Use]:
+    def reuse_sources(self) -> dict[Use, Use]:
         """For each use that might reuse tiles gathered by an earlier step, that step's use."""
-        lenders = {}
+        reuse_sources = {}
         for uses, variable in zip(self.uses, self.tensors, strict=True):
-            lender = latest = None
+            reuse_source = latest = None
             for use in filter(self._may_share, uses) if variable.size and variable.origin is not Origin.STORED else ():
                 if latest and latest.step < use.step:
-                    lender = latest
-                if lender:
-                    lenders[use] = lender
+                    reuse_source = latest
+                if reuse_source:
+                    reuse_sources[use] = reuse_source
                 latest = use
-        return lenders
+        return reuse_sources
 
     def _may_share(self, use: Use) -> bool:
         op = self.steps[use.step].op
@@ -122,6 +121,6 @@ class Program:
         return f"step {step + 1} ({self.steps[step].op.label})"
 
     def structure(self) -> "Program":
-        """An equal Program that keeps no user's data or function alive."""
+        """Return an equal Program without kernels, scalars or functions."""
         steps = tuple(Step(step.op.structure(), step.inputs, step.outputs) for step in self.steps)
-        return Program(self.tensors, steps, self.results, {})
+        return Program(self.tensors, steps, self.results)

@@ -133,7 +133,7 @@ class Source(Value):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Held(Source):
+class ClientSource(Source):
     """An object of this process that can be sliced like an array."""
 
     array: Any
@@ -153,7 +153,7 @@ class Held(Source):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Result(Value):
+class OpResult(Value):
     """One of the tensors that an Op writes."""
 
     op: Op
@@ -162,20 +162,20 @@ class Result(Value):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Choice(Value):
-    """A value that can be computed in several ways, among which the mapper picks."""
+class PathAlternatives(Value):
+    """An einsum that can be computed along several contraction paths, among which the mapper picks."""
 
     default: Value
     others: Callable[[], Sequence[Value]]
     key: Hashable
-    """Equal for choices whose ways have the same structure."""
+    """Equal for einsums whose paths have the same structure."""
 
     @cached_property
-    def ways(self) -> tuple[Value, ...]:
+    def paths(self) -> tuple[Value, ...]:
         return (self.default, *self.others())
 
-    def way(self, number: int) -> Value:
-        return self.ways[number] if number else self.default
+    def path(self, number: int) -> Value:
+        return self.paths[number] if number else self.default
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -221,7 +221,7 @@ class View:
 
 def results(op: Op, inputs: Sequence[Value]) -> list[View]:
     shared = tuple(inputs)
-    return [View.of(Result(op.shape_of(w), w.dtype, op, shared, n)) for n, w in enumerate(op.writes)]
+    return [View.of(OpResult(op.shape_of(w), w.dtype, op, shared, n)) for n, w in enumerate(op.writes)]
 
 
 def result(op: Op, *inputs: Value) -> View:
@@ -234,9 +234,9 @@ def sources_of(roots: Sequence[Value]) -> list[Source]:
     while stack:
         value = stack.pop()
         match value:
-            case Result(inputs=inputs):
+            case OpResult(inputs=inputs):
                 pass
-            case Choice(default=only) | Excerpt(source=only):
+            case PathAlternatives(default=only) | Excerpt(source=only):
                 inputs = (only,)
             case _:
                 inputs = ()

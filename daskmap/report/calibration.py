@@ -7,9 +7,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from daskmap.errors import FormatError
-from daskmap.report.formats import decoded
+from daskmap.formatting import format_bytes, format_seconds
+from daskmap.io.json_formats import decode_json
 from daskmap.topology import Calibration
-from daskmap.words import format_bytes, format_seconds
 
 VERSION = 1
 _LARGEST = 1 << 20
@@ -25,7 +25,7 @@ def load(path: str | os.PathLike[str]) -> Calibration:
     try:
         if len(text) > _LARGEST:
             raise FormatError(f"not a daskmap calibration: it is larger than {format_bytes(_LARGEST)}")
-        return decoded(text, "calibration", VERSION, Calibration)
+        return decode_json(text, "calibration", VERSION, Calibration)
     except FormatError as error:
         raise FormatError(f"{path}: {error}") from None
 

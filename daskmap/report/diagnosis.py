@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from daskmap.runtime.examination import Cluster, Host, Route, Versions, WorkerFacts
-from daskmap.runtime.ucx import WITHOUT_SPINNING
+from daskmap.runtime.cluster.admin.diagnostics import ClusterFacts, HostFacts, RouteFacts, Versions, WorkerFacts
+from daskmap.runtime.cluster.workers.ucx import WITHOUT_SPINNING
 
 _INSTALL_EXTRA = "Install daskmap with its extra cuda12 or cuda13."
 _USE_UCX = "Start the scheduler with `--protocol ucx`, and give workers and clients its ucx:// address."
@@ -26,7 +26,7 @@ def cuda_version(number: int) -> str:
     return f"{number // 1000}.{number % 1000 // 10}"
 
 
-def of_host(host: Host) -> list[Finding]:
+def of_host(host: HostFacts) -> list[Finding]:
     findings = []
     if host.cuda and host.cuda.error:
         findings.append(Finding(f"CuPy cannot be imported ({host.cuda.error})", f"Remove it. {_INSTALL_EXTRA}"))
@@ -46,7 +46,7 @@ def of_host(host: Host) -> list[Finding]:
     return findings
 
 
-def of_cluster(cluster: Cluster, ours: Versions) -> dict[Finding, list[str]]:
+def of_cluster(cluster: ClusterFacts, ours: Versions) -> dict[Finding, list[str]]:
     """Each finding, and where it was made."""
     places = defaultdict(list)
     for place, finding in _located(cluster, ours):
@@ -54,7 +54,7 @@ def of_cluster(cluster: Cluster, ours: Versions) -> dict[Finding, list[str]]:
     return places
 
 
-def _located(cluster: Cluster, ours: Versions) -> Iterator[tuple[str, Finding]]:
+def _located(cluster: ClusterFacts, ours: Versions) -> Iterator[tuple[str, Finding]]:
     def named(address: str) -> str:
         return "the scheduler" if address == cluster.scheduler else address
 
@@ -115,7 +115,7 @@ def _of_worker(worker: WorkerFacts, has_gpus: bool) -> Iterator[Finding]:
         yield Finding("the Pod counts as a node of its own", "Set DASKMAP_NODE from the Pod's spec.nodeName.")
 
 
-def _of_route(route: Route, ends: Sequence[WorkerFacts]) -> Iterator[Finding]:
+def _of_route(route: RouteFacts, ends: Sequence[WorkerFacts]) -> Iterator[Finding]:
     if route.error:
         yield Finding(f"workers cannot connect ({route.error})", "Open the workers' ports, or set --interface.")
         return

@@ -3,21 +3,21 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
+from daskmap.formatting import format_bytes
 from daskmap.report.diagnosis import Finding, cuda_version
-from daskmap.runtime.examination import Cluster, Host, Route, Versions, WorkerFacts
-from daskmap.words import format_bytes
+from daskmap.runtime.cluster.admin.diagnostics import ClusterFacts, HostFacts, RouteFacts, Versions, WorkerFacts
 
 _PLACES_SHOWN = 4
 
 
-def host_lines(host: Host, versions: Versions) -> Iterator[str]:
+def host_lines(host: HostFacts, versions: Versions) -> Iterator[str]:
     yield "This host"
     yield "  " + ", ".join(f"{name} {version}" for name, version in versions.items())
     yield f"  optional packages: {', '.join(host.installed) or 'none'}"
     yield f"  {_hardware(host)}"
 
 
-def _hardware(host: Host) -> str:
+def _hardware(host: HostFacts) -> str:
     if not host.cuda or host.cuda.error:
         gpus = "no working CuPy, so no GPU"
     elif not host.cuda.driver:
@@ -35,11 +35,11 @@ def _device(worker: WorkerFacts) -> str:
     return f"CPU, {format_bytes(limit) if limit else 'no memory limit'}"
 
 
-def _transport(route: Route) -> str:
+def _transport(route: RouteFacts) -> str:
     return "no connection" if route.error else f"{route.protocol} ({', '.join(route.lanes)})".removesuffix(" ()")
 
 
-def cluster_lines(cluster: Cluster) -> Iterator[str]:
+def cluster_lines(cluster: ClusterFacts) -> Iterator[str]:
     yield f"Cluster at {cluster.scheduler}"
     node_of = {address: worker.description.node for address, worker in cluster.workers.items()}
     for node in sorted(set(node_of.values())):

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from daskmap.mapping.schedule import Mapping, Schedule, StepCost
-from daskmap.report.summary import StepSummary, Summary
-from daskmap.words import format_bytes, format_seconds
+from daskmap.compiler.summary import StepSummary, Summary
+from daskmap.formatting import format_bytes, format_seconds
+from daskmap.mapping.schedule import Schedule, StepCost, StepMapping
 
 _LEFT_ALIGNED = "", "nodes", "devices", "rounds"
 _HEADINGS = "step", *_LEFT_ALIGNED, "between nodes", "bound", "within nodes", "storage", "peak", "time"
@@ -24,7 +24,7 @@ def _grid(names: Sequence[str], factors: Sequence[int]) -> str:
     return " ".join(f"{name}:{factor}" for name, factor in zip(names, factors, strict=True) if factor > 1) or "-"
 
 
-def _row(number: int, step: StepSummary, mapping: Mapping, cost: StepCost) -> list[str]:
+def _row(number: int, step: StepSummary, mapping: StepMapping, cost: StepCost) -> list[str]:
     inputs = ", ".join(name + "*" * reused for name, reused in zip(step.inputs, mapping.reuses, strict=True))
     moved = cost.inter_node_bytes, step.least_inter_node_bytes, cost.intra_node_bytes, cost.storage_bytes
     return [

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from daskmap.errors import DoesNotFit
+from daskmap.formatting import format_bytes
 from daskmap.kernels.arrays import namespace
 
 ROOT = Path("/")
@@ -21,6 +23,17 @@ _CGROUP_FILES = {
 class Memory(NamedTuple):
     free: int
     total: int
+
+
+def check_client_memory(needed: int, remedy: str) -> None:
+    """Refuse a result of so many bytes if this process's memory cannot take it."""
+    if needed <= ALWAYS_FREE:
+        return
+    free = host_memory().free
+    if needed > free:
+        raise DoesNotFit(
+            f"the result takes {format_bytes(needed)}, and the client has {format_bytes(free)} free. {remedy}"
+        )
 
 
 def host_memory() -> Memory:

@@ -2,27 +2,27 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from daskmap.io.lazy import DaskSource
-from daskmap.io.tiles import Persisted, Tiling, joined
+from daskmap.compiler.executable import Arguments, Executable
+from daskmap.io.dask_arrays import DaskSource
+from daskmap.io.tiles import Persisted, TileHandles, join_tiles
 from daskmap.kernels.arrays import namespace, owner
 from daskmap.lowering.graph import Resident, TaskGraph, TaskId, Upload
 from daskmap.program.box import Box, whole
 from daskmap.program.layout import Layout
-from daskmap.program.lifetimes import last_uses
 from daskmap.program.op import Array
-from daskmap.program.program import Program
+from daskmap.program.program import TensorId
 from daskmap.program.values import Source
-from daskmap.runtime.actions import Calls, perform
-from daskmap.runtime.backend import Delivery, Outcome, Work
+from daskmap.runtime.backend import RunOptions, RunResult
 from daskmap.runtime.free_memory import ALWAYS_FREE, gpu_memory, host_memory
-from daskmap.runtime.ledger import Ledger, measure
+from daskmap.runtime.interpreter import Binder, execute_in_order
 from daskmap.runtime.progress import Progress
 from daskmap.runtime.storage import Stores
+from daskmap.runtime.trace import WorkerTrace, measure
 from daskmap.topology import Device, Rates, Topology, cpu_rates
 
 _MEMORY_SHARE = 0.9
@@ -30,21 +30,23 @@ _MEMORY_SHARE = 0.9
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LocalTiles(Persisted):
-    tiles: Tiling
+    """A persisted tensor whose tiles are in this process."""
+
+    tiles: TileHandles
     node_sizes: tuple[int, ...]
 
     @property
     def client_bytes(self) -> int:
         return self.nbytes
 
-    def tiling(self) -> Tiling:
+    def tiling(self) -> TileHandles:
         return self.tiles
 
     def placement(self) -> tuple[Layout, Topology]:
         return self.tiles.layout, Topology(self.node_sizes, 0, Rates())
 
     def read(self, box: Box) -> Array:
-        return joined(self.tiles.layout, [copies[0] for copies in self.tiles.handles], box, self.dtype, self.gpu)
+        return join_tiles(self.tiles.layout, [copies[0] for copies in self.tiles.handles], box, self.dtype, self.gpu)
 
 
 def this_process(gpu: bool) -> Topology:
@@ -63,114 +65,144 @@ def _topology(gpu: int | None) -> Topology:
 
 
 class LocalBackend:
+    """This process as a `Backend`."""
+
     def __init__(self, topology: Topology, gpu: bool) -> None:
-        self.topology, self.gpu = topology, gpu
+        self.topology = topology
+        self.gpu = gpu
 
-    def locate(self, source: Source) -> Layout | None:
-        if isinstance(source, LocalTiles) and source.node_sizes == self.topology.node_sizes:
-            return source.tiles.layout
-        return None
+    def locate(self, sources: Sequence[Source]) -> dict[Source, Layout]:
+        persisted = (source for source in sources if isinstance(source, LocalTiles))
+        return {source: source.tiles.layout for source in persisted if source.node_sizes == self.topology.node_sizes}
 
-    def room(self, program: Program, afresh: bool = False) -> int:
+    def free_memory(self, executable: Executable, arguments: Arguments, refresh: bool = False) -> int:
         """The inputs that lie in this memory already count as the program's own."""
         capacity = self.topology.device_memory
-        if sum(variable.nbytes for variable in program.tensors) <= ALWAYS_FREE:
+        if sum(variable.nbytes for variable in executable.plan.program.tensors) <= ALWAYS_FREE:
             return capacity
-        own = sum(each.nbytes for each in program.sources.values() if each.client_bytes and each.is_on_gpu == self.gpu)
-        return min(capacity, own + int(_MEMORY_SHARE * (gpu_memory() if self.gpu else host_memory()).free))
+        inputs = arguments.inputs.values()
+        own = sum(source.nbytes for source in inputs if source.client_bytes and source.is_on_gpu == self.gpu)
+        memory = gpu_memory() if self.gpu else host_memory()
+        return min(capacity, own + int(_MEMORY_SHARE * memory.free))
 
-    def run(self, work: Work, delivery: Delivery) -> Outcome:
-        program, graph, stores = work.program, work.graph, Stores(delivery)
-        values, ledgers = _given(program, graph), defaultdict[Device, Ledger](Ledger)
-        # Holding these keeps their identities from being given to other arrays.
-        inputs = list(values.values())
-        sent = sum(values[n].nbytes for n, task in enumerate(graph.tasks) if isinstance(task.work, Upload))
-        foreign = {owner(array)[0] for array in inputs}
-        try:
-            with Progress(delivery.progress) as progress:
-                calls = Calls(program, stores.sources(program), delivery.tf32)
-                meter = ledgers if delivery.measured else None
-                self._execute(graph, calls, values, _outside(program), meter, progress)
-        finally:
-            stores.clear()
+    def run(self, executable: Executable, arguments: Arguments, options: RunOptions) -> RunResult:
+        plan = executable.plan
+        graph = plan.graph
+        values = _given_values(graph, arguments.inputs)
+        client_bytes = sum(values[n].nbytes for n, task in enumerate(graph.tasks) if isinstance(task.work, Upload))
+        unshared = _Unshared(values.values())
+        tracer = _Tracer(graph, values) if options.measured else None
+        self._execute(executable, arguments, options, values, tracer)
 
-        def own(array: Array) -> Array:
-            """A result must not change when an input does, nor the other way round."""
-            return array.copy() if owner(array)[0] in foreign else array
-
+        program = plan.streamed_program
         results = []
-        for tensor, tiles in zip(program.results, graph.results, strict=not delivery.target):
-            shape, dtype = program.tensors[tensor].shape, program.tensors[tensor].dtype
-            if delivery.to_client:
+        for tensor, tiles in zip(program.results, graph.results, strict=not options.make_target):
+            shape = program.tensors[tensor].shape
+            dtype = program.tensors[tensor].dtype
+            if plan.request.to_client:
                 firsts = [values[copies[0]] for copies in tiles.tasks]
-                results.append(own(joined(tiles.layout, firsts, whole(shape), dtype, delivery.to_gpu)))
-                inputs.append(results[-1])
-                foreign.add(owner(results[-1])[0])
+                joined = join_tiles(tiles.layout, firsts, whole(shape), dtype, options.to_gpu)
+                results.append(unshared.copy_if_shared(joined))
+                unshared.add(results[-1])
             else:
-                tiling = Tiling(tiles.layout, tuple(tuple(own(values[t]) for t in copies) for copies in tiles.tasks))
-                results.append(LocalTiles(shape, dtype, None, self.gpu, tiling, self.topology.node_sizes))
-        fetched = sum(program.tensors[tensor].nbytes for tensor in set(program.results)) * delivery.to_client
-        return Outcome(results, sent + fetched, measure(ledgers, graph, self.topology) if delivery.measured else None)
+                arrays = tuple(tuple(unshared.copy_if_shared(values[task]) for task in each) for each in tiles.tasks)
+                handles = TileHandles(tiles.layout, arrays)
+                results.append(LocalTiles(shape, dtype, None, self.gpu, handles, self.topology.node_sizes))
+        if plan.request.to_client:
+            client_bytes += sum(program.tensors[tensor].nbytes for tensor in set(program.results))
+        return RunResult(results, client_bytes, measure(tracer.traces, graph, self.topology) if tracer else None)
+
+    def set_recovery(self, tiles: Persisted, executable: Executable, arguments: Arguments, options: RunOptions) -> None:
+        """Tiles in this process are never lost."""
 
     def _execute(
         self,
-        graph: TaskGraph,
-        calls: Calls,
+        executable: Executable,
+        arguments: Arguments,
+        options: RunOptions,
         values: dict[TaskId, Any],
-        outside: dict[Hashable, Any],
-        ledgers: dict[Device, Ledger] | None,
-        progress: Progress,
+        tracer: "_Tracer | None",
     ) -> None:
-        spent = last_uses([(*task.inputs, number) for number, task in enumerate(graph.tasks)], graph.result_tasks)
-        for number, task in enumerate(graph.tasks):
-            progress.show(number, len(graph.tasks))
-            call = calls.of(task)
-            arguments = [values[each] for each in ((number,) if task.is_given else task.inputs)]
-            arguments += [outside[key] for key in call.outside]
-            start = time.perf_counter()
-            values[number] = perform(call.action, call.step, self.gpu, None, len(arguments), *arguments)
-            if ledgers is not None:
-                ledgers[task.device].times[number] = start, time.perf_counter()
-                _record(ledgers, graph, number, values)
-            for each in spent[number]:
-                del values[each]
-                if ledgers is not None:
-                    for device in (task.device, graph.tasks[each].device):
-                        ledgers[device].drop(each)
+        graph = executable.plan.graph
+        stores = Stores(options)
+
+        def observe(number: TaskId, start: float, dropped: Sequence[TaskId]) -> None:
+            if tracer:
+                tracer.record(number, start, dropped)
+            progress.show(number + 1, len(graph.tasks))
+
+        try:
+            with Progress(options.progress) as progress:
+                sources = stores.add_to(arguments.inputs, executable.plan.streamed_program)
+                binder = Binder(executable, replace(arguments, inputs=sources), options.tf32)
+                instructions = [binder.bind(number, task) for number, task in enumerate(graph.tasks)]
+                outside = _shared_dask_values(arguments.inputs)
+                progress.show(0, len(graph.tasks))
+                execute_in_order(instructions, values, graph.result_tasks, self.gpu, outside=outside, observer=observe)
+        finally:
+            stores.clear()
 
 
-def _given(program: Program, graph: TaskGraph) -> dict[TaskId, Any]:
+class _Unshared:
+    """Keeps results apart from inputs and from each other, so that changing one array changes no other."""
+
+    def __init__(self, inputs: Iterable[Array]) -> None:
+        self._arrays = {owner(array)[0]: array for array in inputs}
+        """By their block of memory. Holding an array keeps its block's address from being given to another."""
+
+    def add(self, array: Array) -> None:
+        self._arrays[owner(array)[0]] = array
+
+    def copy_if_shared(self, array: Array) -> Array:
+        return array.copy() if owner(array)[0] in self._arrays else array
+
+
+class _Tracer:
+    """Keeps the traces that the workers of a cluster would keep."""
+
+    def __init__(self, graph: TaskGraph, values: dict[TaskId, Any]) -> None:
+        self.traces = defaultdict[Device, WorkerTrace](WorkerTrace)
+        self._tasks = graph.tasks
+        self._values = values
+
+    def record(self, number: TaskId, start: float, dropped: Sequence[TaskId]) -> None:
+        task = self._tasks[number]
+        trace = self.traces[task.device]
+        trace.times[number] = start, time.perf_counter()
+        if task.destination is not None or isinstance(task.work, Upload):
+            # On a cluster it would not be a view of another device's array.
+            self._values[number] = self._values[number].copy()
+        for each in task.inputs:
+            if self._tasks[each].device != task.device and each not in trace.received:
+                trace.received[each] = self._values[each].nbytes
+                trace.hold(each, self._values[each])
+        trace.ran.add(number)
+        trace.hold(number, self._values[number])
+        for each in dropped:
+            trace.drop(each)
+            self.traces[self._tasks[each].device].drop(each)
+
+
+def _given_values(graph: TaskGraph, inputs: Mapping[TensorId, Source]) -> dict[TaskId, Any]:
+    """Return the tiles that are there when the run starts."""
     values = {}
     for number, task in enumerate(graph.tasks):
-        if isinstance(work := task.work, Upload):
-            values[number] = program.sources[work.tensor].read(work.box)
-        elif isinstance(work, Resident):
-            source = program.sources[work.tensor]
+        if isinstance(task.work, Upload):
+            values[number] = inputs[task.work.tensor].read(task.work.box)
+        elif isinstance(task.work, Resident):
+            source = inputs[task.work.tensor]
             assert isinstance(source, LocalTiles)
-            values[number] = source.tiles.handles[work.tile][0]
+            values[number] = source.tiles.handles[task.work.tile][0]
     return values
 
 
-def _outside(program: Program) -> dict[Hashable, Any]:
-    """What the boxes of lazy dask.arrays share."""
+def _shared_dask_values(inputs: Mapping[TensorId, Source]) -> dict[Hashable, Any]:
+    """Compute the keys of lazy dask.arrays that several of their boxes need."""
     values: dict[Hashable, Any] = {}
-    for source in program.sources.values():
-        if isinstance(source, DaskSource) and (keys := list(source.outside)):
+    for source in inputs.values():
+        if isinstance(source, DaskSource) and source.outside:
             from dask.threaded import get
 
+            keys = list(source.outside)
             values.update(zip(keys, get(source.graph, keys), strict=True))  # type: ignore[arg-type]
     return values
-
-
-def _record(ledgers: dict[Device, Ledger], graph: TaskGraph, number: TaskId, values: dict[TaskId, Any]) -> None:
-    task = graph.tasks[number]
-    ledger = ledgers[task.device]
-    if task.destination is not None or isinstance(task.work, Upload):
-        # On a cluster it would not be a view of another device's array.
-        values[number] = values[number].copy()
-    for each in task.inputs:
-        if graph.tasks[each].device != task.device and each not in ledger.received:
-            ledger.received[each] = values[each].nbytes
-            ledger.hold(each, values[each])
-    ledger.ran.add(number)
-    ledger.hold(number, values[number])

@@ -1,37 +1,35 @@
 """The arrays in storage that one run writes: its result, and intermediate results that do not fit in memory."""
 
-import asyncio
-import contextlib
 import uuid
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from daskmap.errors import DaskmapError
 from daskmap.io.files import FileSource
-from daskmap.io.stores import LocalTarget, Target, remove
-from daskmap.io.uploads import GRACE_SECONDS, stop_uploads
-from daskmap.io.window import run_one
+from daskmap.io.zarr.targets import LocalTarget, Target, remove
 from daskmap.program.program import Program, TensorId, Variable
 from daskmap.program.values import Origin, Source
-from daskmap.runtime.backend import Delivery
+from daskmap.runtime.backend import RunOptions
 
 
 class Stores:
-    def __init__(self, delivery: Delivery) -> None:
+    """Makes each array when it is first needed, and keeps it for later attempts of the run."""
+
+    def __init__(self, options: RunOptions) -> None:
         self.output: Target | None = None
-        self._delivery = delivery
+        self._options = options
         self._directory: Path | None = None
         self._spilled: dict[TensorId, Target] = {}
 
-    def sources(self, program: Program) -> dict[TensorId, Source]:
-        """For every tensor that a task loads or stores."""
-        sources = dict(program.sources)
+    def add_to(self, inputs: Mapping[TensorId, Source], program: Program) -> dict[TensorId, Source]:
+        """Return a source for every tensor that a task loads or stores: the inputs, and the arrays that it writes."""
+        sources = dict(inputs)
         for tensor, variable in enumerate(program.tensors):
             if variable.origin is not Origin.STORED or tensor in sources:
                 continue
-            if self._delivery.target and tensor in program.results:
-                sources[tensor] = self.output = self.output or self._delivery.target(variable)
+            if self._options.make_target and tensor in program.results:
+                self.output = self.output or self._options.make_target(variable)
+                sources[tensor] = self.output
             else:
                 if tensor not in self._spilled:
                     path = self._scratch() / str(tensor)
@@ -47,8 +45,8 @@ class Stores:
 
     def _scratch(self) -> Path:
         if not self._directory:
-            assert self._delivery.scratch
-            self._directory = self._delivery.scratch / f".daskmap-scratch-{uuid.uuid4().hex[:12]}"
+            assert self._options.scratch
+            self._directory = self._options.scratch / f".daskmap-scratch-{uuid.uuid4().hex[:12]}"
             self._directory.mkdir(parents=True)
         return self._directory
 
@@ -57,27 +55,3 @@ def _with_planned_requests(source: Source, variable: Variable) -> Source:
     if isinstance(source, FileSource) and variable.storage and variable.storage.requests > 1:
         return replace(source, requests=variable.storage.requests)
     return source
-
-
-def stop_uploads_everywhere(client: Any | None, draft_id: str) -> None:
-    """Stop a draft's uploads on the client's workers, or else in this process, and wait for those in flight.
-
-    Dask lets a task of a cancelled run go on. Its chunks would outlast the clean-up, or replace those of a retry.
-    """
-    if client is None:
-        run_one(stop_uploads(draft_id))
-        return
-    from daskmap.runtime.contact import call
-
-    async def ask_workers() -> None:
-        async with asyncio.timeout(2 * GRACE_SECONDS):
-            await client.run(stop_uploads, draft_id, on_error="ignore")
-
-    # The run's own error already says what has become of a cluster that does not answer.
-    with contextlib.suppress(OSError, DaskmapError):
-        call(client, ask_workers)
-
-
-def spills(program: Program) -> bool:
-    stored = (tensor for tensor, variable in enumerate(program.tensors) if variable.origin is Origin.STORED)
-    return any(tensor not in program.sources and tensor not in program.results for tensor in stored)

@@ -15,7 +15,7 @@ pytestmark = [*MARKS, pytest.mark.skipif(gpu_count() > 0, reason="`make gpu-chec
 
 SHARING = """
 import arrays, places, daskmap as dm
-from daskmap.runtime import launch
+from daskmap.runtime.cluster.admin import launch
 
 launch._usable_gpus = lambda: 2
 with dm.local_cluster(2, 2, CUDA_VISIBLE_DEVICES="0,1", device_memory_limit=None) as client:
@@ -81,7 +81,7 @@ def test_dasks_serialisers_name_bfloat16():
     code = """
 import cupy, ml_dtypes, numpy as np
 from distributed.protocol import cuda_serialize
-from daskmap.runtime.serialisation import keep_bfloat16_in_messages
+from daskmap.runtime.cluster.serialize import keep_bfloat16_in_messages
 
 keep_bfloat16_in_messages()
 memory = cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(4096, 64, None, 0), 0)

@@ -8,7 +8,7 @@ from product import product_on
 from services import HEAD, MARKS, output_of, python, services
 
 import daskmap as dm
-from daskmap.runtime.ucx import WITHOUT_SPINNING
+from daskmap.runtime.cluster.workers.ucx import WITHOUT_SPINNING
 
 pytestmark = MARKS
 

@@ -1,1 +1,1 @@
-"""The kernels of `daskmap.prepared`, which run at once on NumPy or CuPy arrays."""
+"""Only what old pickles need."""

@@ -11,7 +11,7 @@ from daskmap.kernels.codegen.functions.basics import UINT32
 from daskmap.kernels.codegen.ir import Function, Integer, Value, Variable
 from daskmap.kernels.codegen.vectors import Lanes
 from daskmap.kernels.loops.nest import scalars_of
-from daskmap.program.expr import FLOAT32, Expr, cast, operand, ordered
+from daskmap.program.expr import FLOAT32, Expr, cast, operand, topological_order
 from daskmap.program.op import DType
 
 _UNROLL = 4
@@ -139,7 +139,7 @@ class _Generator:
         return lanes.cast(bits.to("bitcast", lanes.type(FLOAT32)), FLOAT32, self._product.dtype)
 
     def _finish(self, block: Block, row: Value, column: Value, columns: Sequence[Lanes]) -> None:
-        if len(ordered([self._store])) <= _SHORT_EPILOGUE:
+        if len(topological_order([self._store])) <= _SHORT_EPILOGUE:
             for n, accumulators in enumerate(block):
                 self._finish_row([each.get() for each in accumulators], row + n, column, columns)
             return

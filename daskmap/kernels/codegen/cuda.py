@@ -12,7 +12,7 @@ import numpy as np
 
 from daskmap.kernels.arrays import namespace
 from daskmap.kernels.codegen.cache import cached
-from daskmap.program.expr import FLOAT16, FLOAT32, Expr, is_half, number_of, ordered
+from daskmap.program.expr import FLOAT16, FLOAT32, Expr, is_half, number_of, topological_order
 from daskmap.program.op import DType
 
 THREADS = 256
@@ -126,7 +126,7 @@ class Source:
     ) -> dict[Expr, str]:
         """A name for each node. `read` gives an operand's value, from its arguments'."""
         names = dict(given)
-        for node in ordered(roots, given):
+        for node in topological_order(roots, given):
             arguments = [names[each] for each in node.args]
             value = read(node, arguments) if read and node.op == "operand" else self._value(node, arguments)
             names[node] = value if node.op == "constant" else self.let(c_type(node.dtype), value)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from daskmap.kernels.codegen.ir import Function, Integer, Value, vector
-from daskmap.program.expr import BOOL, FLOAT16, FLOAT32, FLOAT64, Expr, ordered, part_dtype
+from daskmap.program.expr import BOOL, FLOAT16, FLOAT32, FLOAT64, Expr, part_dtype, topological_order
 from daskmap.program.op import DType
 
 _FLOATS = {FLOAT32: "float", FLOAT64: "double"}
@@ -94,7 +94,7 @@ class Lanes:
     ) -> dict[Expr, Value]:
         """The value of each node. `read` gives an operand's, from its arguments'."""
         values = dict(given)
-        for node in ordered(roots, given):
+        for node in topological_order(roots, given):
             arguments = [self._spread(values[each], each.dtype) for each in node.args]
             values[node] = read(node, arguments) if read and node.op == "operand" else self._apply(node, *arguments)
         return values | {root: self._spread(values[root], root.dtype) for root in roots}

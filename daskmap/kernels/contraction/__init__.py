@@ -6,7 +6,7 @@ import numpy as np
 
 from daskmap.kernels import cublas
 from daskmap.kernels.arithmetic import combine, convert, sum_along
-from daskmap.kernels.arrays import aligned_empty, arranged, namespace_of, on_gpu
+from daskmap.kernels.arrays import aligned_empty, namespace_of, on_gpu, permute
 from daskmap.kernels.codegen.cpu import is_affordable
 from daskmap.kernels.contraction import cutensor, strided
 from daskmap.kernels.contraction.gemm import Labels, Matrices, Strided, plan_gemm
@@ -35,12 +35,12 @@ class Contract:
             others = (index for n, other in enumerate(self.operands) if n != position for index in other)
             terms.append(self._simplified(tile, axes, {*self.output, *others}))
         array, labels = terms[0] if len(terms) == 1 else self._product(*terms[0], *terms[1])
-        return arranged(convert(array, self.dtype), axes_with(self.output, labels))
+        return permute(convert(array, self.dtype), axes_with(self.output, labels))
 
     def _simplified(self, tile: Array, axes: Axes, shared: set[int | None]) -> tuple[Array, Labels]:
         """Without axes of extent 1, diagonals, or indices that it alone has."""
         kept = [(axis, index) for axis, index in enumerate(axes) if index is not None and tile.shape[axis] > 1]
-        tile, labels = arranged(tile, tuple(axis for axis, _ in kept)), [index for _, index in kept]
+        tile, labels = permute(tile, tuple(axis for axis, _ in kept)), [index for _, index in kept]
         while repeated := [label for label in labels if labels.count(label) > 1]:
             first = labels.index(repeated[0])
             second = labels.index(repeated[0], first + 1)
@@ -58,7 +58,7 @@ class Contract:
         if not (has_sums and on_gpu(a) and a.dtype == b.dtype and working_dtype(a.dtype) == self.dtype):
             a, b = convert(a, self.dtype), convert(b, self.dtype)
         if not has_sums:
-            a, b = arranged(a, axes_with(output, a_labels)), arranged(b, axes_with(output, b_labels))
+            a, b = permute(a, axes_with(output, a_labels)), permute(b, axes_with(output, b_labels))
             return combine("multiply", a, b), output
         layouts = _strided(a, a_labels), _strided(b, b_labels)
         gemm = plan_gemm(*layouts, output)

@@ -13,7 +13,7 @@ from daskmap.kernels.gemm_batch.arguments import Located, Scaling, operand_slots
 from daskmap.kernels.gemm_batch.selection import Choices, selector
 from daskmap.kernels.gemm_batch.shapes import Pairs
 from daskmap.kernels.gemm_batch.tiling import SHAPE, THREAD_COUNTS, Schedule, cover, grown
-from daskmap.kernels.transfer import moved
+from daskmap.kernels.transfer import to_device
 from daskmap.program.items import Ints
 from daskmap.program.op import Array, DType
 
@@ -59,7 +59,7 @@ class Kernel:
         source = persistent.source(dtype, threads, shapes, pairs.transposes)
         self._launch = Launch(source, (self.schedule.groups,), threads)
         tables = self.schedule.starts, self.schedule.tiles, pairs.descriptors(dtype.itemsize)
-        self._tables = [moved(each, gpu=True) for each in tables]
+        self._tables = [to_device(each, gpu=True) for each in tables]
         self._slots = slots(map(address, self._tables))
 
     def __call__(self, a: Located, b: Located, scaling: Scaling, out: Array) -> None:

@@ -11,7 +11,7 @@ from daskmap.kernels.checks import numeric_dtype
 from daskmap.kernels.gemm_batch import headers
 from daskmap.kernels.gemm_batch.arguments import Located
 from daskmap.kernels.gemm_batch.shapes import Shapes
-from daskmap.kernels.transfer import moved
+from daskmap.kernels.transfer import to_device
 from daskmap.kernels.transpose import contiguous
 from daskmap.program.items import Ints
 from daskmap.program.op import Array, DType
@@ -44,7 +44,7 @@ class Packed:
         data, shapes = self.packed(dtype).data, self.shapes
         if (places := shapes.places.get(key := (dtype.itemsize, device_of(data)))) is None:
             table = np.column_stack([shapes.offsets[:-1], shapes.table[:, 1], np.ones(len(shapes), np.int64)])
-            places = shapes.places[key] = moved(table * dtype.itemsize, on_gpu(data))
+            places = shapes.places[key] = to_device(table * dtype.itemsize, on_gpu(data))
         return Located(address(data), places, data)
 
     def may_overlap(self, other: Array) -> bool:
@@ -84,7 +84,7 @@ class Listed:
     def located(self, dtype: DType) -> Located:
         if not (self.is_plain and dtype == self.dtype):
             return self.packed(dtype).located(dtype)
-        return Located(0, moved(self.places, self.device is not None), self.arrays)
+        return Located(0, to_device(self.places, self.device is not None), self.arrays)
 
     def may_overlap(self, other: Array) -> bool:
         reaches = (self.shapes.table - 1) * self.places[:, 1:]

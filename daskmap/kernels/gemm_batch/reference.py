@@ -14,7 +14,7 @@ from daskmap.kernels.arrays import aligned_empty, on_gpu
 from daskmap.kernels.gemm_batch.arguments import Scaling
 from daskmap.kernels.gemm_batch.matrices import Matrices, Packed
 from daskmap.kernels.gemm_batch.shapes import Transposes
-from daskmap.kernels.transfer import moved
+from daskmap.kernels.transfer import to_device
 from daskmap.kernels.transpose import copy
 from daskmap.program.expr import working_dtype
 from daskmap.program.op import Array
@@ -25,7 +25,7 @@ def multiply(
 ) -> None:
     gpu, has_c = on_gpu(out.data), scaling.c is not None
     is_scaled = scaling.alpha != 1 or has_c
-    alpha, beta = (moved(np.full((1, 1), each, out.dtype), gpu) if is_scaled else None for each in scaling[:2])
+    alpha, beta = (to_device(np.full((1, 1), each, out.dtype), gpu) if is_scaled else None for each in scaling[:2])
     for n in numbers:
         left, right = (
             convert(x[n].T if is_transposed else x[n], out.dtype)

@@ -10,7 +10,7 @@ from daskmap.kernels.codegen.cpu import is_affordable, processor
 from daskmap.kernels.gemm_batch import GENERATED, cpu, cuda
 from daskmap.kernels.gemm_batch.arguments import Located, Scaling
 from daskmap.kernels.gemm_batch.shapes import Pairs, Shapes
-from daskmap.kernels.transfer import moved
+from daskmap.kernels.transfer import to_device
 from daskmap.program.box import Shape
 from daskmap.program.op import Array, DType
 
@@ -60,7 +60,7 @@ def _plan(
     def places(strides: Shape) -> Array:
         table = np.tile([0, *strides[-2:]], (count, 1))
         table[:, 0] = np.array(strides[:-2], int) @ np.indices(a_shape[:-2]).reshape(-1, count)
-        return moved(table, gpu)
+        return to_device(table, gpu)
 
     a, b = (Shapes.of(np.tile(shape[-2:], (count, 1))) for shape in (a_shape, b_shape))
     return (cuda if gpu else cpu).Kernel(Pairs(a, b), np.arange(count), dtype), [places(a_strides), places(b_strides)]

@@ -21,8 +21,6 @@ _batch = lru_cache(maxsize=8)(Batch)
 class Products:
     pairs: Pairs
     dtype: DType
-    alpha: Any
-    beta: Any
     start: int = 0
     """The element at which the first result starts."""
 
@@ -30,9 +28,10 @@ class Products:
         ends = np.searchsorted(self.pairs.results.offsets, [box[0].start - self.start, box[0].stop - self.start])
         return replace(self, pairs=self.pairs.part(*ends.tolist()), start=box[0].start)
 
-    def __call__(self, box: Box, a: Array, b: Array, c: Array | None = None) -> Array:
+    def __call__(self, box: Box, a: Array, b: Array, c: Array | None = None, *, scalars: tuple[Any, Any]) -> Array:
+        alpha, beta = scalars
         batch = _batch(self.part(box).pairs, self.dtype, on_gpu(a))
         out = aligned_empty([len(box[0])], self.dtype, on_gpu(a))
         addend = None if c is None else Packed(c, batch.pairs.results).packed(self.dtype).data
-        batch(Packed(a, batch.pairs.a), Packed(b, batch.pairs.b), Scaling(self.alpha, self.beta, addend), out)
+        batch(Packed(a, batch.pairs.a), Packed(b, batch.pairs.b), Scaling(alpha, beta, addend), out)
         return out

@@ -24,8 +24,8 @@ from daskmap.kernels.loops.nest import (
     scalars_of,
     widened,
 )
-from daskmap.program.box import Shape, collapsed
-from daskmap.program.expr import REDUCTIONS, Expr, cast, operand, ordered, store
+from daskmap.program.box import Shape, collapse_axes
+from daskmap.program.expr import REDUCTIONS, Expr, cast, operand, store, topological_order
 from daskmap.program.op import Array, DType
 
 _MANY_TERMS = 1024
@@ -51,7 +51,7 @@ def run(stores: tuple[Expr, ...], arrays: Sequence[Array], scalars: bytes = b"")
 def fold(reduction: Expr, operands: Sequence[Array], scalars: bytes = b"") -> Array:
     """A reduction of a formula without reductions, along the axes that it names. They are kept, with extent 1."""
     axes, extents = reduction.value, extents_of(geometry_of(operands))
-    shape = collapsed(extents, axes)
+    shape = collapse_axes(extents, axes)
     if on_gpu(operands[0]):
         return _fold_on_gpu(reduction, operands, scalars, empty_like(operands, shape, reduction.dtype))
     dtype = widened(reduction, is_long=math.prod(extents[axis] for axis in axes) >= _MANY_TERMS).dtype
@@ -101,7 +101,7 @@ def _prepared(
     """`target` is a CPU, or for a GPU the alignment of each array."""
     views = [View(*each) for each in layouts]
     order, reduced = memory_order(views), folded or ()
-    if folded is None and any(node.op in REDUCTIONS for node in ordered(stores)):
+    if folded is None and any(node.op in REDUCTIONS for node in topological_order(stores)):
         order, reduced = sorted(order), (len(order) - 1,)
     loops = loops_over(views, order, reduced)
     nest = nest_of(stores, loops, is_fold=folded is not None)

@@ -10,7 +10,7 @@ from daskmap.kernels.codegen.functions import expanded
 from daskmap.kernels.codegen.ir import Function, Integer, Value, Variable
 from daskmap.kernels.codegen.vectors import Lanes, width_of
 from daskmap.kernels.loops.nest import Combiner, Length, Nest, Step, scalars_of, widened
-from daskmap.program.expr import REDUCTIONS, Expr, apply, cast, down_to, operand, ordered, part_dtype, store
+from daskmap.program.expr import REDUCTIONS, Expr, apply, cast, down_to, operand, part_dtype, store, topological_order
 
 _CHEAP = 8
 """Operations that are sooner repeated than their result is stored, and whose latency needs several accumulators."""
@@ -28,7 +28,7 @@ def source(nest: Nest, target: Processor) -> str:
 def _accumulating(fold: Nest) -> Nest:
     """Each row is merged into the target, which starts at the reduction's identity."""
     (target,) = fold.stores
-    reduction = next(node for node in ordered([target]) if node.op in REDUCTIONS)
+    reduction = next(node for node in topological_order([target]) if node.op in REDUCTIONS)
     term = cast(reduction if fold.reduced[-1] else reduction.args[0], target.dtype)
     merged = apply(REDUCTIONS[reduction.op], operand(target.value, target.dtype), term)
     return replace(fold, stores=expanded(store(target.value, cast(merged, target.dtype))), is_fold=False)
@@ -38,7 +38,7 @@ class _Generator:
     def __init__(self, nest: Nest, target: Processor) -> None:
         self.code = code = Function()
         self._nest, self._per_row, self._single = nest, nest.per_row(), Lanes(code, 1)
-        moving = (node for node in ordered(nest.stores) if node not in self._per_row)
+        moving = (node for node in topological_order(nest.stores) if node not in self._per_row)
         self._lanes = target.vector_bytes // max([4, *(part_dtype(node.dtype).itemsize for node in moving)])
         self._kept: dict[Expr, Value] = {}
         """Where the row's values lie, for each node that an earlier pass has saved."""
@@ -67,7 +67,7 @@ class _Generator:
 
     def _hoist(self, roots: Sequence[Expr]) -> None:
         """Computes what these need once for the row."""
-        steady = [node for node in ordered(roots, self._known) if node in self._per_row]
+        steady = [node for node in topological_order(roots, self._known) if node in self._per_row]
         self._known = self._evaluate(steady, self._single, 0)
 
     def _sweep(self, start: Integer, stop: Value, count: int, visit: Callable[[Lanes, Value], None]) -> None:
@@ -105,14 +105,16 @@ class _Generator:
         if self._nest.length is Length.LONG:
             return []
         given = self._per_row | self._kept.keys()
-        made = set(ordered(terms, given))
-        costly = (node for node in down_to(later, made) if node in made and len(ordered([node], given)) > _CHEAP)
+        made = set(topological_order(terms, given))
+        costly = (
+            node for node in down_to(later, made) if node in made and len(topological_order([node], given)) > _CHEAP
+        )
         return list(costly)[: _KEPT_ROWS - len(self._kept)]
 
     def _reduce(self, reductions: Sequence[Expr], later: Sequence[Expr]) -> None:
         code, terms = self.code, [node.args[0] for node in reductions]
         self._hoist(terms)
-        is_cheap = len(ordered(terms, self._known.keys() | self._kept.keys())) <= _CHEAP
+        is_cheap = len(topological_order(terms, self._known.keys() | self._kept.keys())) <= _CHEAP
         count = self._lanes * (4 if is_cheap and self._nest.length is not Length.SHORT else 1)
         kept = {
             n: code.buffer(f"[{self._nest.length.value * n.dtype.itemsize} x i8]")

@@ -15,7 +15,7 @@ from daskmap.kernels.codegen.cuda import THREADS, WARP, Launch, Source, c_type, 
 from daskmap.kernels.codegen.cuda_indexing import HUGE, Indexing, loop_slots
 from daskmap.kernels.codegen.functions import expanded
 from daskmap.kernels.loops.nest import Combiner, Length, Loop, Nest, Step, scalars_of, widened
-from daskmap.program.expr import Expr, cast, ordered
+from daskmap.program.expr import Expr, cast, topological_order
 
 PACK_BYTES = 16
 """The widest load of a thread."""
@@ -75,7 +75,7 @@ def prepare(nest: Nest, loops: Sequence[Loop], alignments: Sequence[int]) -> tup
 
     A fold of few rows is split along the grid's second axis. Each part then stores to a target of its own.
     """
-    operations = len(ordered(nest.stores))
+    operations = len(topological_order(nest.stores))
     widest = max((size for array, size in nest.itemsizes().items() if nest.steps[array] is not Step.NONE), default=8)
     pack = min(_longest_pack(nest, loops, alignments), PACK_BYTES // widest)
     pack = min(pack, floor_power_of_two(_MOST_OPERATIONS // operations))
@@ -177,7 +177,7 @@ class _Generator:
     def _along_row(self, roots: Sequence[Expr]) -> Iterator[None]:
         """Each turn starts by loading the operands' packs, and by finding the places of all else."""
         code, indexing, sharing = self.code, self._indexing, self._sharing
-        accesses = [node for node in ordered(roots, self._known) if node.op in ("operand", "store")]
+        accesses = [node for node in topological_order(roots, self._known) if node.op in ("operand", "store")]
         loads = [node for node in accesses if not node.args]
         others = dict.fromkeys(node.value for node in accesses if node.args)
         turn = sharing.team * sharing.packs
@@ -238,7 +238,7 @@ class _Generator:
 
         def hoist(roots: Sequence[Expr]) -> None:
             """Computes once what stays the same along the row."""
-            steady = [node for node in ordered(roots, self._known) if node in per_row]
+            steady = [node for node in topological_order(roots, self._known) if node in per_row]
             self._known = code.evaluate(*steady, given=self._known, read=_place_in_row)
 
         for reductions in nest.passes():

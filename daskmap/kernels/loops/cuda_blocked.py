@@ -13,7 +13,7 @@ from daskmap.kernels.codegen.cuda import THREADS, Launch, Source, c_type, elemen
 from daskmap.kernels.codegen.cuda_indexing import HUGE, Indexing, loop_slots
 from daskmap.kernels.loops.cuda import ceil_power_of_two, floor_power_of_two
 from daskmap.kernels.loops.nest import Loop, Nest, Step, scalars_of
-from daskmap.program.expr import Expr, ordered
+from daskmap.program.expr import Expr, topological_order
 
 _TILE_BYTES = 16 << 10
 """Of all the operands that pass through shared memory, and of the widest array."""
@@ -41,7 +41,12 @@ class Tiling:
 
 def prepare(nest: Nest, loops: Sequence[Loop]) -> tuple[Launch, bytes] | None:
     """The launch and the slots that describe the loops, or None if tiles would gain nothing."""
-    if nest.is_fold or any(nest.reduced) or nest.has_offsets() or len(ordered(nest.stores)) > _MOST_OPERATIONS:
+    if (
+        nest.is_fold
+        or any(nest.reduced)
+        or nest.has_offsets()
+        or len(topological_order(nest.stores)) > _MOST_OPERATIONS
+    ):
         return None
     itemsizes, targets = nest.itemsizes(), {each.value for each in nest.stores}
     fastest = {array: _by_stride(loops, array)[0] for array in itemsizes if nest.steps[array] is Step.ANY}
@@ -104,7 +109,7 @@ class _Generator:
         self._arrays = range(len(nest.steps))
         self._share = tiling.height * tiling.width // THREADS
         """The elements of a tile that one thread takes."""
-        operands = [node for node in ordered(nest.stores) if node.op == "operand"]
+        operands = [node for node in topological_order(nest.stores) if node.op == "operand"]
         turned = [node for node in operands if node.value in tiling.turned]
         straight = [node for node in operands if node.value not in tiling.turned]
 

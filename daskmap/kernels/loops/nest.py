@@ -11,7 +11,18 @@ import numpy as np
 
 from daskmap.kernels.codegen.functions import expanded
 from daskmap.program.box import Shape
-from daskmap.program.expr import FLOAT64, REDUCTIONS, Expr, apply, cast, constant, is_inexact, operand, ordered, scalar
+from daskmap.program.expr import (
+    FLOAT64,
+    REDUCTIONS,
+    Expr,
+    apply,
+    cast,
+    constant,
+    is_inexact,
+    operand,
+    scalar,
+    topological_order,
+)
 from daskmap.program.op import Array
 
 
@@ -65,13 +76,13 @@ class Nest:
 
     def has_offsets(self) -> bool:
         """Whether it gathers or scatters."""
-        nodes = (node for node in ordered(self.stores) if node.op in ("operand", "store"))
+        nodes = (node for node in topological_order(self.stores) if node.op in ("operand", "store"))
         return any(len(node.args) > (node.op == "store") for node in nodes)
 
     def per_row(self) -> set[Expr]:
         """The nodes that stay the same along the innermost loop."""
         found: set[Expr] = set()
-        for node in ordered(self.stores):
+        for node in topological_order(self.stores):
             moves = node.op in ("operand", "store") and self.steps[node.value] is not Step.NONE
             if node.op in REDUCTIONS or (not moves and found.issuperset(node.args)):
                 found.add(node)
@@ -81,7 +92,7 @@ class Nest:
         """The reductions that each pass along a row can make, given those of the passes before it."""
         depth: dict[Expr, int] = {}
         passes: dict[int, list[Expr]] = {}
-        for node in ordered(self.stores):
+        for node in topological_order(self.stores):
             depth[node] = max((depth[each] for each in node.args), default=0) + (node.op in REDUCTIONS)
             if node.op in REDUCTIONS:
                 passes.setdefault(depth[node], []).append(node)
@@ -89,12 +100,12 @@ class Nest:
 
 
 def _itemsizes(stores: Sequence[Expr]) -> dict[int, int]:
-    return {node.value: node.dtype.itemsize for node in ordered(stores) if node.op in ("operand", "store")}
+    return {node.value: node.dtype.itemsize for node in topological_order(stores) if node.op in ("operand", "store")}
 
 
 def scalars_of(roots: Sequence[Expr]) -> list[Expr]:
     """One for each slot, up to the last that is used."""
-    used = {node.value: node for node in ordered(roots) if node.op == "scalar"}
+    used = {node.value: node for node in topological_order(roots) if node.op == "scalar"}
     return [used.get(number, scalar(number)) for number in range(max(used, default=-1) + 1)]
 
 

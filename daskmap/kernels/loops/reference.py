@@ -9,8 +9,8 @@ import numpy as np
 
 from daskmap.kernels.loops import empty_like
 from daskmap.kernels.loops.nest import geometry_of, memory_order
-from daskmap.program.box import Shape, Slices, blocks, collapsed, grown, slices_of, whole
-from daskmap.program.expr import REDUCTIONS, Expr, ordered
+from daskmap.program.box import Shape, Slices, blocks, collapse_axes, grow_block, slices_of, whole
+from daskmap.program.expr import REDUCTIONS, Expr, topological_order
 from daskmap.program.lifetimes import last_uses
 from daskmap.program.op import Array
 
@@ -20,14 +20,14 @@ _BLOCK = 1 << 14
 
 def evaluate(expr: Expr, shape: Shape, arrays: Sequence[Array], scalars: Sequence[Any], out: Array | None) -> Array:
     """The arrays broadcast to `shape`. A reduction at the root keeps its axes. `out` may be one of the arrays."""
-    nodes = ordered([expr])
+    nodes = topological_order([expr])
     steps = list(zip(nodes, last_uses([node.args for node in nodes]), strict=True))
     if math.prod(shape) <= _BLOCK or (out is None and not any(each.args for each in expr.args)):
         return np.asarray(_whole(steps, arrays, scalars))
 
     axes = expr.value if expr.op in REDUCTIONS else ()
     if out is None:
-        out = empty_like(arrays, collapsed(shape, axes), expr.dtype)
+        out = empty_like(arrays, collapse_axes(shape, axes), expr.dtype)
     for block in _blocks(shape, memory_order(geometry_of(arrays)), _BLOCK):
         made, target = _whole(steps, [_part(each, block) for each in arrays], scalars), _part(out, block)
         if any(block[axis].start for axis in axes):
@@ -41,7 +41,7 @@ def _blocks(shape: Shape, order: Sequence[int], most: int) -> Iterator[Slices]:
     """Of at most so many elements, in the order of memory."""
     stored = tuple(shape[axis] for axis in order)
     back = [order.index(axis) for axis in range(len(shape))]
-    for block in map(slices_of, blocks(whole(stored), grown((1,) * len(stored), stored, most))):
+    for block in map(slices_of, blocks(whole(stored), grow_block((1,) * len(stored), stored, most))):
         yield tuple(block[axis] for axis in back)
 
 

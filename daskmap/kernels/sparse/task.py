@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass
 
 from daskmap.kernels.arithmetic import sum_along
-from daskmap.kernels.arrays import arranged, namespace_of, on_gpu
+from daskmap.kernels.arrays import namespace_of, on_gpu, permute
 from daskmap.kernels.sparse import multiply
 from daskmap.kernels.sparse.choice import Method
 from daskmap.kernels.sparse.tile import BLOCK, Operand, Tile
-from daskmap.kernels.transfer import moved
-from daskmap.kernels.transpose import as_contiguous, copy, reshaped
+from daskmap.kernels.transfer import to_device
+from daskmap.kernels.transpose import as_contiguous, copy, reshape_tile
 from daskmap.program.access import Axes
 from daskmap.program.box import Box, Shape, shape_of
 from daskmap.program.op import Array, DType
@@ -39,12 +39,12 @@ class SparseProduct:
         rest, operands = iter(tiles), []
         rows = as_contiguous(next(rest)) if Method.COORDINATE in self.methods else None
         for reading in self.readings:
-            array = arranged(next(rest), reading.axes)
+            array = permute(next(rest), reading.axes)
             if reading.gathered is None:
                 operands.append(Operand(array))
             else:
                 count, block = math.prod(array.shape[: reading.gathered]), array.shape[reading.gathered :]
-                operands.append(Operand(reshaped(array, (count, *block)), as_contiguous(next(rest))))
+                operands.append(Operand(reshape_tile(array, (count, *block)), as_contiguous(next(rest))))
         array, positions = operands[0]
         entries = len(array if positions is None else positions)
         tile = Tile(entries, as_contiguous(ends), rows, box[0].start, self.has_empty)
@@ -58,7 +58,7 @@ class SparseProduct:
         kept = (extent for n, extent in enumerate(block) if n not in self.summed)
         out, summed = xp.zeros((len(tile.ends), *kept), self.dtype), tuple(1 + n for n in self.summed)
         operands = [each._replace(array=as_contiguous(each.array, self.dtype)) for each in operands]
-        ends, step, start = moved(tile.ends, gpu=False), max(BLOCK[gpu] // max(math.prod(block), 1), 1), 0
+        ends, step, start = to_device(tile.ends, gpu=False), max(BLOCK[gpu] // max(math.prod(block), 1), 1), 0
         for first in range(0, len(out), step):
             own = slice(first, first + step)
             run = slice(start, start := int(ends[own][-1] - ends[-1]) + tile.entries)

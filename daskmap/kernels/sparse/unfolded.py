@@ -12,7 +12,7 @@ import numpy as np
 from daskmap.kernels.arithmetic import combine
 from daskmap.kernels.arrays import namespace, on_gpu
 from daskmap.kernels.sparse.tile import BLOCK, Operand, Tile
-from daskmap.kernels.transfer import moved
+from daskmap.kernels.transfer import to_device
 from daskmap.kernels.transpose import as_contiguous
 from daskmap.program.box import Shape
 from daskmap.program.op import Array
@@ -27,13 +27,15 @@ def multiply(tile: Tile, operands: Sequence[Operand], shape: Shape) -> Array:
     values, *factors = operands
     gpu, dtype = on_gpu(values.array), values.array.dtype
     if gpu and dtype.char not in "fdFD":  # cuSPARSE has no integers.
-        there = [Operand(*(each if each is None else moved(each, gpu=False) for each in pair)) for pair in operands]
-        return moved(multiply(Tile(tile.entries, moved(tile.ends, gpu=False), None, 0, True), there, shape), gpu=True)
+        there = [Operand(*(each if each is None else to_device(each, gpu=False) for each in pair)) for pair in operands]
+        return to_device(
+            multiply(Tile(tile.entries, to_device(tile.ends, gpu=False), None, 0, True), there, shape), gpu=True
+        )
     xp = namespace(gpu)
     offsets = xp.zeros(len(tile.ends) + 1, tile.ends.dtype)
     offsets[1:] = tile.ends - tile.first_entry
     if len(factors) != 1 or values.positions is not None or values.array.size != tile.entries:
-        return _in_blocks(moved(offsets, gpu=False), operands, xp.zeros(shape, dtype))
+        return _in_blocks(to_device(offsets, gpu=False), operands, xp.zeros(shape, dtype))
     ((factor, columns),) = factors
     product = _matrix(values.array.reshape(-1), columns, offsets, len(factor)) @ factor.reshape(len(factor), -1)
     return as_contiguous(product).reshape(shape)
@@ -48,7 +50,7 @@ def _in_blocks(offsets: Array, operands: Sequence[Operand], out: Array) -> Array
         first, last = int(np.searchsorted(offsets, start, "right")) - 1, int(np.searchsorted(offsets, stop))
         rows = (array[start:stop] if at is None else array[at[start:stop]] for array, at in operands)
         terms, count = functools.reduce(functools.partial(combine, "multiply"), rows), stop - start
-        own = moved((offsets[first : last + 1].clip(start, stop) - start).astype(np.int32), gpu)
+        own = to_device((offsets[first : last + 1].clip(start, stop) - start).astype(np.int32), gpu)
         adder = _matrix(xp.ones(count, out.dtype), xp.arange(count, dtype=np.int32), own, count)
         sums = (adder @ terms.reshape(count, -1)).reshape(last - first, *out.shape[1:])
         combine("add", out[first:last], sums, out=out[first:last])

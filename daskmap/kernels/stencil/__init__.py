@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from daskmap.kernels.arrays import aligned_empty, arranged, namespace
+from daskmap.kernels.arrays import aligned_empty, namespace, permute
 from daskmap.kernels.stencil import cpu, cuda
 from daskmap.kernels.stencil.domain import Domain
 from daskmap.program.box import Box, shape_of, slices_of
@@ -29,11 +29,11 @@ class Sweep:
 
     def tune(self, grid: Array, coefficients: Sequence[Array]) -> None:
         """On a GPU."""
-        target = arranged(aligned_empty(self._result, grid.dtype, self._gpu), self._order)
+        target = permute(aligned_empty(self._result, grid.dtype, self._gpu), self._order)
         self.kernel.tune([self._arranged(each) for each in (grid, *coefficients)], self._box, target)
 
     def _arranged(self, array: Array) -> Array:
-        return arranged(namespace(self._gpu).broadcast_to(array, self._shape), self._order)
+        return permute(namespace(self._gpu).broadcast_to(array, self._shape), self._order)
 
     @property
     def passes(self) -> int:
@@ -53,11 +53,11 @@ class Sweep:
             if later:
                 if spares.get(later % 2) is None:
                     spares[later % 2] = aligned_empty(self._shape, grid.dtype, self._gpu)
-                made = arranged(spares[later % 2], self._order)
+                made = permute(spares[later % 2], self._order)
                 self.kernel([source, *fields], steps, box, made[slices_of(box)])
                 source = made
             else:
                 spares.clear()
                 out = aligned_empty(self._result, grid.dtype, self._gpu) if out is None else out
-                self.kernel([source, *fields], steps, box, arranged(out, self._order))
+                self.kernel([source, *fields], steps, box, permute(out, self._order))
         return out

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from functools import reduce
 
 from daskmap.kernels.stencil.taps import last_cells
-from daskmap.program.expr import Expr, apply, constant, number_of, ordered, rewritten
+from daskmap.program.expr import Expr, apply, constant, number_of, substitute, topological_order
 
 
 def _terms(total: Expr, readers: Mapping[Expr, int]) -> list[tuple[str, Expr]]:
@@ -19,7 +19,7 @@ def _terms(total: Expr, readers: Mapping[Expr, int]) -> list[tuple[str, Expr]]:
 
 def _chains(expr: Expr) -> Iterable[tuple[Expr, list[tuple[str, Expr]]]]:
     """Each node after its arguments, with its terms if it is a sum. The inner links of a chain are left out."""
-    nodes = ordered([expr])
+    nodes = topological_order([expr])
     readers = Counter(each for node in nodes for each in node.args)
     sums = {node for node in nodes if node.op in ("add", "subtract")}
     links = {node.args[0] for node in sums if node.args[0] in sums and readers[node.args[0]] == 1}
@@ -43,7 +43,7 @@ def by_planes(expr: Expr) -> Expr:
 
 def fused(expr: Expr) -> Expr:
     """Products join the sums that they are terms of. A constant divisor becomes a factor, which joins weights."""
-    return rewritten([expr], {}, _fuse)[0]
+    return substitute([expr], {}, _fuse)[0]
 
 
 def _fuse(node: Expr) -> Expr:

@@ -11,7 +11,7 @@ from functools import lru_cache
 
 from daskmap.kernels.stencil.taps import GRID, as_read, is_cell, shifted, tap
 from daskmap.kernels.stencil.update import Update
-from daskmap.program.expr import BOOL, Expr, ordered, scalar, where
+from daskmap.program.expr import BOOL, Expr, scalar, topological_order, where
 
 IS_UPDATED = scalar(0, BOOL)
 """False for a cell that keeps its value."""
@@ -67,7 +67,7 @@ def pipeline_of(update: Update) -> Pipeline:
         return Pipeline.aged(made[node], age)
 
     root = where(IS_UPDATED, update.primitive, incoming)
-    for node in ordered([root]):
+    for node in topological_order([root]):
         if is_cell(node):
             plane, *across = node.value.offset
             made[node] = tap(GRID, (0, *across), node.dtype)

@@ -11,7 +11,7 @@ from daskmap.kernels.stencil.domain import Boundary, Domain
 from daskmap.kernels.stencil.taps import taps_of
 from daskmap.kernels.stencil.update import Update
 from daskmap.program.box import Box, shape_of, slices_of
-from daskmap.program.expr import Expr, number_of, operand, ordered, rewritten, scalar
+from daskmap.program.expr import Expr, number_of, operand, scalar, substitute, topological_order
 from daskmap.program.op import Array
 
 
@@ -50,7 +50,7 @@ def _fill_ghosts(domain: Domain, padded: Array) -> None:
 @lru_cache(maxsize=256)
 def _numbered(update: Update) -> tuple[Expr, list[Any]]:
     """As a formula of an array for each tap, and of scalars."""
-    constants = [node for node in ordered([update.expr]) if node.op == "constant"]
+    constants = [node for node in topological_order([update.expr]) if node.op == "constant"]
     leaves = {node: operand(n, node.dtype) for n, node in enumerate(taps_of(update.expr))}
     leaves |= {node: scalar(n, node.dtype) for n, node in enumerate(constants)}
-    return rewritten([update.expr], leaves)[0], list(map(number_of, constants))
+    return substitute([update.expr], leaves)[0], list(map(number_of, constants))

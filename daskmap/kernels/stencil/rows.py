@@ -20,7 +20,7 @@ from daskmap.kernels.codegen.vectors import Lanes, stored
 from daskmap.kernels.stencil.taps import GRID, as_read, shifted
 from daskmap.kernels.stencil.update import Update
 from daskmap.program.box import Shape
-from daskmap.program.expr import Expr, ordered
+from daskmap.program.expr import Expr, topological_order
 
 MOST_ROWS = 4
 
@@ -101,7 +101,9 @@ class _Generator:
         def place(rows: Rows, offset: Shape) -> Value:
             return sum((t.entry(at + by) for t, at, by in zip(rows[1:], corner, offset, strict=False)), rows.base)
 
-        lines = {(node.value.array, node.value.offset[:-1]) for node in ordered(roots) if node.op == "operand"}
+        lines = {
+            (node.value.array, node.value.offset[:-1]) for node in topological_order(roots) if node.op == "operand"
+        }
         starts = {(array, offset): place(self._arrays[array], offset) for array, offset in sorted(lines)}
         targets = [place(self._new, shift) for shift in shifts]
 

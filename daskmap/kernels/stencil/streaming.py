@@ -20,7 +20,7 @@ from daskmap.kernels.stencil.pipeline import IS_UPDATED, Pipeline, pipeline_of
 from daskmap.kernels.stencil.taps import GRID
 from daskmap.kernels.stencil.update import Update
 from daskmap.program.box import Shape
-from daskmap.program.expr import FLOAT64, Expr, constant, number_of, ordered
+from daskmap.program.expr import FLOAT64, Expr, constant, number_of, topological_order
 
 _FEW_WEIGHTS = 8
 _FROZEN = Boundary.FIXED, Boundary.CONSTANT
@@ -196,7 +196,9 @@ class _Generator:
 
     def _declare_weights(self) -> dict[Expr, str]:
         """An instruction has no room for a float64, so the compiler would keep each one in two registers."""
-        constants = (node for node in ordered(self._pipeline.nodes) if node.op == "constant" and node.dtype == FLOAT64)
+        constants = (
+            node for node in topological_order(self._pipeline.nodes) if node.op == "constant" and node.dtype == FLOAT64
+        )
         if len(weights := [node for node in constants if math.isfinite(number_of(node))]) <= _FEW_WEIGHTS:
             return {}
         listed = textwrap.fill(", ".join(str(number_of(node)) for node in weights), 116)

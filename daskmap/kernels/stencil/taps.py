@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from daskmap.program.box import Shape
-from daskmap.program.expr import FLOAT64, Expr, ordered, rewritten
+from daskmap.program.expr import FLOAT64, Expr, substitute, topological_order
 from daskmap.program.op import DType
 
 GRID = 0
@@ -27,7 +27,7 @@ def is_cell(node: Expr) -> bool:
 
 
 def taps_of(expr: Expr) -> list[Expr]:
-    return [node for node in ordered([expr]) if node.op == "operand"]
+    return [node for node in topological_order([expr]) if node.op == "operand"]
 
 
 def shifted(expr: Expr, by: Shape) -> Expr:
@@ -37,13 +37,13 @@ def shifted(expr: Expr, by: Shape) -> Expr:
 
 def moved(expr: Expr, move: Callable[[Shape], Iterable[int]]) -> Expr:
     given = {node: tap(node.value.array, move(node.value.offset), node.dtype) for node in taps_of(expr)}
-    return rewritten([expr], given)[0]
+    return substitute([expr], given)[0]
 
 
 def last_cells(roots: Sequence[Expr]) -> dict[Expr, Shape]:
     """For each node, the greatest offset among the cells that it depends on; () if there is none."""
     last: dict[Expr, Shape] = {}
-    for node in ordered(roots):
+    for node in topological_order(roots):
         last[node] = node.value.offset if is_cell(node) else max((last[each] for each in node.args), default=())
     return last
 

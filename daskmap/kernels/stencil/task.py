@@ -4,13 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from daskmap.kernels.arrays import arranged, on_gpu
+from daskmap.kernels.arrays import on_gpu, permute
 from daskmap.kernels.codegen.cpu import is_affordable
 from daskmap.kernels.stencil import Sweep, reference
 from daskmap.kernels.stencil.domain import Domain
-from daskmap.program.access import Axes, Halo, axes_with
+from daskmap.program.access import Axes, axes_with
 from daskmap.program.box import Box, slices_of
 from daskmap.program.op import Array
+from daskmap.program.spans import Halo
 
 WORTH_A_KERNEL = 1 << 24
 """Operations, of which each call of NumPy counts as `_CALL`. The choice never depends on what is cached."""
@@ -31,8 +32,8 @@ class Round:
 
     def __call__(self, box: Box, *tiles: Array) -> Array:
         *cells, time = box
-        made = self._stepped(cells, time, *map(arranged, tiles, self.operands))
-        return arranged(made, axes_with(range(tiles[0].ndim), self.operands[0]))
+        made = self._stepped(cells, time, *map(permute, tiles, self.operands))
+        return permute(made, axes_with(range(tiles[0].ndim), self.operands[0]))
 
     def _stepped(self, cells: Sequence[range], time: range, grid: Array, *coefficients: Array) -> Array:
         starts = [int(self.halo(n).reach(each.start, each.stop, len(time))[0]) for n, each in enumerate(cells)]

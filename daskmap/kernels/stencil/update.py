@@ -10,7 +10,7 @@ from daskmap.kernels.codegen.functions import expanded
 from daskmap.kernels.stencil.algebra import are_alike, by_planes, fused
 from daskmap.kernels.stencil.taps import GRID, Tap, moved, tap, taps_of
 from daskmap.program.box import Shape
-from daskmap.program.expr import FLOAT64, Expr, constant, number_of, ordered, rewritten
+from daskmap.program.expr import FLOAT64, Expr, constant, number_of, substitute, topological_order
 from daskmap.program.op import DType
 
 
@@ -22,14 +22,14 @@ class Update:
 
     @classmethod
     def checked(cls, expr: Expr, rank: int) -> "Update":
-        check_limit("operations in one stencil", len(ordered([expr])))
+        check_limit("operations in one stencil", len(topological_order([expr])))
         update = cls(expr, rank)
         check_limit("cells in a stencil's radius", max(update.radius))
         return update
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Leaves first, so that pickle does not recurse down a sum of a thousand terms.
-        return _from_nodes, (ordered([self.expr]), self.rank)
+        return _from_nodes, (topological_order([self.expr]), self.rank)
 
     @property
     def dtype(self) -> DType:
@@ -52,7 +52,9 @@ class Update:
     @cached_property
     def operations(self) -> int:
         """About how many instructions of arithmetic a cell takes."""
-        return sum(8 if node.op in ("divide", "sqrt") else bool(node.args) for node in ordered([self.primitive]))
+        return sum(
+            8 if node.op in ("divide", "sqrt") else bool(node.args) for node in topological_order([self.primitive])
+        )
 
     @property
     def work(self) -> float:
@@ -91,4 +93,4 @@ def specialised(generic: Update, dtype: DType, coefficients: Mapping[int, float 
             return constant(number_of(node), dtype)
         return Expr(node.op, dtype, node.args)
 
-    return Update(by_planes(rewritten([generic.expr], {}, retyped)[0]), generic.rank)
+    return Update(by_planes(substitute([generic.expr], {}, retyped)[0]), generic.rank)

@@ -13,7 +13,7 @@ from daskmap.kernels.tpp.kernel import Argument, Kernel
 from daskmap.kernels.tpp.primitives import RATE
 from daskmap.kernels.tpp.shapes import Shapes
 from daskmap.kernels.tpp.tiles import BFLOAT16, REALS, Batch, Tile, shape_of, tile_of
-from daskmap.program.expr import BOOL, FLOAT32, FLOAT64, Expr, cast, operand, ordered, scalar
+from daskmap.program.expr import BOOL, FLOAT32, FLOAT64, Expr, cast, operand, scalar, topological_order
 from daskmap.program.op import DType
 
 
@@ -31,7 +31,7 @@ def dispatch(function: Callable[..., Any], /, *arguments: Any, out: Any = None, 
     formulas = list(returned) if several else [returned]
     if not formulas or not all(isinstance(each, Expr) for each in formulas):
         raise TypeError(f"an equation returns what primitives give, or a tuple of that; not {returned!r}")
-    check_limit("operations in one equation", len(ordered(formulas)))
+    check_limit("operations in one equation", len(topological_order(formulas)))
     outs = [None] * len(formulas) if out is None else out if several else [out]
     if not isinstance(outs, tuple | list) or len(outs) != len(formulas):
         raise TypeError(f"the equation has {len(formulas)} results, so out= takes a tuple of as many")
@@ -44,7 +44,7 @@ def dispatch(function: Callable[..., Any], /, *arguments: Any, out: Any = None, 
     ]
     roots = shapes.checked([cast(formula, tile.dtype) for formula, tile in zip(formulas, results, strict=True)])
     equation = Equation(roots, shapes, {leaf: leaf.value for leaf in tiles}, [*kinds, *results])
-    rates = [leaves.index(node.args[0]) for node in ordered(formulas) if node.value == RATE]
+    rates = [leaves.index(node.args[0]) for node in topological_order(formulas) if node.value == RATE]
     return Kernel(equation, kinds, results, several, rates)
 
 
@@ -72,7 +72,9 @@ def _natural_dtype(formula: Expr, leaves: Sequence[Expr]) -> DType:
     """What comes from bfloat16 alone is bfloat16, though it is computed in float32."""
     if formula.dtype != FLOAT32 or {leaf.dtype for leaf in leaves if leaf.dtype in REALS} != {BFLOAT16}:
         return formula.dtype
-    above = ordered([formula], {node for node in ordered([formula]) if node.dtype in (BFLOAT16, BOOL)})
+    above = topological_order(
+        [formula], {node for node in topological_order([formula]) if node.dtype in (BFLOAT16, BOOL)}
+    )
     is_widened = any(node.op in ("convert", "join") or node.dtype == np.int8 for node in above)
     return FLOAT32 if is_widened else BFLOAT16
 

@@ -15,7 +15,7 @@ from daskmap.kernels.tpp import stages
 from daskmap.kernels.tpp.shapes import MOVES, Shapes
 from daskmap.kernels.tpp.tiles import Batch, Tile, strides_of, tile_of
 from daskmap.program.box import Shape
-from daskmap.program.expr import REDUCTIONS, Expr, down_to, operand, ordered, rewritten, store
+from daskmap.program.expr import REDUCTIONS, Expr, down_to, operand, store, substitute, topological_order
 from daskmap.program.lifetimes import last_uses
 
 Buffer = int
@@ -86,7 +86,7 @@ class Equation:
 
     def _frontier(self, roots: Sequence[Expr], stops: Callable[[Expr], bool]) -> list[Expr]:
         """The topmost such nodes that no buffer holds."""
-        found = {node for node in ordered(roots, self._held) if stops(node)}
+        found = {node for node in topological_order(roots, self._held) if stops(node)}
         return [node for node in down_to(roots, found | self._held.keys()) if node in found]
 
     def _space(self, root: Expr) -> Shape:
@@ -112,7 +112,7 @@ class Equation:
         needs = self._frontier(roots, is_apart)
         needs.sort(key=lambda node: (node.op == "gemm", self._shapes[node] == space))
         if len(needs) == len(roots) == 1 and needs[0].op == "gemm" and self._shapes[needs[0]] == self._shapes[root]:
-            has_reductions = any(map(_is_along_rows, ordered(roots, {*needs, *self._held})))
+            has_reductions = any(map(_is_along_rows, topological_order(roots, {*needs, *self._held})))
             return needs if has_reductions else [each for each in needs[0].args if each not in self._held]
         return needs
 
@@ -126,7 +126,7 @@ class Equation:
                 else:
                     pending.append([(need, self._new(Tile(self._shapes[need], need.dtype)))])
                 continue
-            group, fused = pending.pop(), ordered(roots, self._held)
+            group, fused = pending.pop(), topological_order(roots, self._held)
             if roots[0] in fused and roots[0].op in MOVES:
                 self._move(roots[0], targets[0])
             elif roots[0] in fused and _is_fold(roots[0]):
@@ -147,7 +147,7 @@ class Equation:
         """The formulas with operands numbered from 0, and the buffers that those stand for."""
         leaves = [node for node in down_to(roots, self._held.keys() | (given or {}).keys()) if node in self._held]
         operands = {leaf: operand(number, leaf.dtype) for number, leaf in enumerate(leaves)}
-        return rewritten(roots, {**operands, **(given or {})}), tuple(self._held[leaf] for leaf in leaves)
+        return substitute(roots, {**operands, **(given or {})}), tuple(self._held[leaf] for leaf in leaves)
 
     def _map(self, group: Sequence[tuple[Expr, Buffer]]) -> None:
         roots, targets = zip(*group, strict=True)

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from daskmap.formatting import format_count
 from daskmap.kernels.arrays import address, namespace, on_gpu
 from daskmap.kernels.checks import check_current, check_writable
 from daskmap.kernels.tpp.equation import Equation, Indices
 from daskmap.kernels.tpp.primitives import check_rate
 from daskmap.kernels.tpp.tiles import Batch, Tile, blocks, matrix, positions
 from daskmap.program.op import Array
-from daskmap.words import counted
 
 Argument = Tile | Batch | type
 
@@ -47,7 +47,7 @@ class Kernel:
         return max(accumulate(change for born, spent in self._lives for change in (len(born), -len(spent))))
 
     def __repr__(self) -> str:
-        stages, results = counted(len(self._equation.stages), "stage"), ", ".join(map(str, self._results))
+        stages, results = format_count(len(self._equation.stages), "stage"), ", ".join(map(str, self._results))
         return f"<daskmap.tpp.Kernel of {stages}, giving {results}>"
 
     def __call__(self, *arguments: Any, out: Any = None) -> Any:

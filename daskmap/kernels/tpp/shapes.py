@@ -6,7 +6,7 @@ import numpy as np
 
 from daskmap.kernels.tpp.tiles import REALS, Batch, Tile, shape_of, tile_of
 from daskmap.program.box import Shape
-from daskmap.program.expr import BOOL, REDUCTIONS, Expr, rewritten
+from daskmap.program.expr import BOOL, REDUCTIONS, Expr, substitute
 
 MOVES = ("transpose", "vnni_pack", "pad", "gather", "scatter", "replicate", "positions")
 
@@ -23,7 +23,7 @@ class Shapes(dict[Expr, Shape]):
         """The same formulas, without the nodes that do nothing at these shapes."""
         if any(map(self._is_batch, roots)):
             raise TypeError("a Batch can only be multiplied, by brgemm")
-        return rewritten(roots, {leaf: leaf for leaf in self._arguments}, self._add)
+        return substitute(roots, {leaf: leaf for leaf in self._arguments}, self._add)
 
     def _is_batch(self, node: Expr) -> bool:
         return isinstance(self._arguments.get(node), Batch)

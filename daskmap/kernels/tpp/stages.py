@@ -12,7 +12,7 @@ from daskmap.kernels.brgemm.product import Product
 from daskmap.kernels.codegen import slots
 from daskmap.kernels.codegen.cpu import processor
 from daskmap.kernels.tpp.tiles import Blocks
-from daskmap.kernels.transfer import moved
+from daskmap.kernels.transfer import to_device
 from daskmap.kernels.transpose import transpose
 from daskmap.program.expr import Expr, constant, operand, store
 from daskmap.program.op import Array, DType
@@ -41,7 +41,7 @@ class Multiply:
         if not isinstance(a, Blocks):
             factors = [1, address(a), 0, address(b), 0]
         else:
-            steps = [x.step if isinstance(x.step, int) else moved(x.step, gpu) for x in (a, b)]
+            steps = [x.step if isinstance(x.step, int) else to_device(x.step, gpu) for x in (a, b)]
             a_step, b_step = [each if isinstance(each, int) else address(each) for each in steps]
             factors = [a.length, a.start, a_step, b.start, b_step]
         arguments = slots([*factors, *map(address, tiles)]) + scalars[: self._scalar_bytes]
@@ -84,7 +84,7 @@ def _pad(widths: Sequence[Sequence[int]], x: Array, target: Array) -> None:
 
 def _indexed(axis: int, array: Array, indices: Array) -> tuple[Array, Array]:
     """The array's first row or column, and the bytes from there to each that is indexed."""
-    offsets = moved(indices * array.strides[axis], on_gpu(array))
+    offsets = to_device(indices * array.strides[axis], on_gpu(array))
     return (array[:, :1], offsets[None]) if axis else (array[:1], offsets[:, None])
 
 

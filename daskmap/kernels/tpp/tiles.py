@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from daskmap.errors import check_limit
 from daskmap.kernels.arrays import address
 from daskmap.kernels.checks import plain_array
-from daskmap.kernels.transfer import moved
+from daskmap.kernels.transfer import to_device
 from daskmap.program.box import Shape
 from daskmap.program.expr import BOOL, FLOAT32, FLOAT64
 from daskmap.program.op import Array, DType
@@ -149,7 +149,7 @@ def blocks(batch: Batch, given: Any, name: str) -> Blocks:
 
 def positions(given: Any, stop: int, name: str) -> Array:
     """A copy on the host, which no other thread can change after this check."""
-    table = np.array(moved(given, gpu=False))
+    table = np.array(to_device(given, gpu=False))
     if table.ndim != 1 or (table.size and table.dtype.kind not in "iu"):
         raise TypeError(f"{name}: expected a vector of integers, not {table.dtype} of shape {table.shape}")
     if table.size and (table.min() < 0 or table.max() >= stop):

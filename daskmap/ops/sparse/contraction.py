@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from daskmap.kernels.sparse.choice import Method
 from daskmap.ops import contraction
-from daskmap.ops.sparse.entries import Diagonal, Gathered, Mapped, Product, Recipe, Sparse
+from daskmap.ops.sparse.entries import Diagonal, EntriesRecipe, Gathered, Mapped, ProductEntries, Sparse
 from daskmap.ops.subscripts import Network, join
 from daskmap.program.access import axes_with
 from daskmap.program.expr import working_dtype
@@ -95,8 +95,11 @@ class _Chain:
         terms = ",".join(map(join, [self._sparse + self._dense, *(each.names for each in group)]))
         summed, dense = tuple(n for n, x in enumerate(dense) if x not in needed), [x for x in dense if x in needed]
         label, axes = f"sparse {terms}->{join(kept + dense)}", tuple(map(self._sparse.index, kept))
-        recipe, block = Recipe(label, axes, factors, summed, self._method), tuple(map(self._extents.__getitem__, dense))
-        self._entries = Product(self._entries, recipe, block, working_dtype(self._dtype))
+        recipe, block = (
+            EntriesRecipe(label, axes, factors, summed, self._method),
+            tuple(map(self._extents.__getitem__, dense)),
+        )
+        self._entries = ProductEntries(self._entries, recipe, block, working_dtype(self._dtype))
         self._sparse, self._dense = kept, dense
 
     def _on_blocks(self, others: list[_Dense], kept: list[str], dtype: DType) -> None:

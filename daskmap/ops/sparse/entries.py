@@ -14,7 +14,7 @@ from daskmap.errors import check_limit
 from daskmap.kernels.sparse.choice import Method
 from daskmap.ops.elementwise import astype
 from daskmap.ops.movement import reshape
-from daskmap.ops.sparse.product import Factor, Keeper, Summation
+from daskmap.ops.sparse.product import Factor, Summation, TableCache
 from daskmap.program.box import Shape
 from daskmap.program.expr import working_dtype
 from daskmap.program.groups import Groups, Indices
@@ -30,11 +30,11 @@ class Sorted:
     pattern: Pattern
     values: View
     """A dense block for each entry."""
-    keeper: Keeper | None = None
+    table_cache: TableCache | None = None
 
     def summed(self, label: str, groups: Groups, values: Factor) -> View:
         dtype = self.values.dtype
-        return astype(Summation(label, self.pattern, working_dtype(dtype), self.keeper)(groups, [values]), dtype)
+        return astype(Summation(label, self.pattern, working_dtype(dtype), self.table_cache)(groups, [values]), dtype)
 
     def picked(self, pattern: Pattern, picks: Indices | None) -> "Sorted":
         """Each device gathers all the values, since no box holds just those that it picks."""
@@ -80,7 +80,7 @@ def _filled(pattern: Pattern, depth: int) -> Groups:
     return groups.filled(heads.positions(tuple(range(depth))), math.prod(heads.extents))
 
 
-class Stored(Entries):
+class StoredEntries(Entries):
     """Entries in one order, such as those that a run left on the workers."""
 
     def __init__(self, own: Sorted) -> None:
@@ -115,7 +115,7 @@ class Diagonal(Entries):
         others = [axis for axis in order if axis != self._axes[0]]
         whole = self._operand.sorted((*(self._kept[axis] for axis in others), *self._axes))
         own = whole.picked(*whole.pattern.diagonal)
-        return Stored(own).sorted(tuple(map([*others, self._axes[0]].index, order)))
+        return StoredEntries(own).sorted(tuple(map([*others, self._axes[0]].index, order)))
 
 
 class Gathered(NamedTuple):
@@ -125,7 +125,7 @@ class Gathered(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe:
+class EntriesRecipe:
     label: str
     kept: Order
     """The operand's sparse axes that are not summed."""
@@ -135,10 +135,10 @@ class Recipe:
     method: Method | None
 
 
-class Product(Entries):
+class ProductEntries(Entries):
     """Its terms have the operand's dense axes first."""
 
-    def __init__(self, operand: Entries, recipe: Recipe, block: Shape, dtype: DType) -> None:
+    def __init__(self, operand: Entries, recipe: EntriesRecipe, block: Shape, dtype: DType) -> None:
         super().__init__(tuple(operand.extents[axis] for axis in recipe.kept), block, dtype, operand)
         self._operand, self._recipe = operand, recipe
         self.largest_factor = max([self.largest_factor, *(math.prod(each.view.shape) for each in recipe.factors)])
@@ -157,9 +157,9 @@ class Product(Entries):
         for view, axes in recipe.factors:
             factors.append(Factor(view, given.pattern.positions(tuple(map(wanted.index, axes))), len(axes)))
         groups, heads = given.pattern.fibres(len(order))
-        summation = Summation(recipe.label, given.pattern, working_dtype(self.dtype), given.keeper, recipe.method)
+        summation = Summation(recipe.label, given.pattern, working_dtype(self.dtype), given.table_cache, recipe.method)
         values = summation(_filled(given.pattern, len(order)) if is_dense else groups, factors, recipe.summed)
-        return Sorted(heads, astype(values, self.dtype), given.keeper)
+        return Sorted(heads, astype(values, self.dtype), given.table_cache)
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,24 +10,25 @@ import numpy as np
 from daskmap.kernels.sparse.choice import Features, Method, chosen, forced
 from daskmap.kernels.sparse.cuda import RUN
 from daskmap.kernels.sparse.task import Reading, SparseProduct
-from daskmap.ops.movement import leading
-from daskmap.program.access import Access, Along, Itemwise
+from daskmap.ops.movement import with_leading_axis
+from daskmap.program.access import Access
 from daskmap.program.groups import Groups, Indices
-from daskmap.program.op import Array, Combine, DType, Index, Op, Role, Write
+from daskmap.program.op import Array, Combine, DType, Index, Op, Primitive, Role, Write
 from daskmap.program.pattern import Order, Pattern
-from daskmap.program.values import Held, Value, View, result
+from daskmap.program.spans import Affine, ItemSpan
+from daskmap.program.values import ClientSource, Value, View, result
 
 WORTH_A_KERNEL = 1 << 20
 """Multiplications. Fewer go to SciPy, unless a method is named."""
 _FLOPS = 1.5
 """Of GEMM, in the time of one byte of one row."""
 
-Keeper = Callable[[Op, Sequence[Value]], Sequence[Value]]
+TableCache = Callable[[Op, Sequence[Value]], Sequence[Value]]
 """Gives an Op's inputs, with resident tensors in place of its Tables."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Table(Held):
+class Table(ClientSource):
     """An array of daskmap's own, which never changes."""
 
     @classmethod
@@ -48,7 +49,7 @@ class Summation:
     label: str
     pattern: Pattern
     dtype: DType
-    keeper: Keeper | None
+    table_cache: TableCache | None
     method: Method | None = None
 
     def __call__(self, groups: Groups, factors: Sequence[Factor], summed: Order = ()) -> View:
@@ -72,7 +73,7 @@ class Summation:
     def _step(self, label: str, groups: Groups, factors: Sequence[Factor], summed: Order) -> View:
         block, size = np.broadcast_shapes(*(f.view.shape[f.row_axes :] for f in factors)), self.dtype.itemsize
         methods, (own, entries) = self._methods(groups, factors, width := math.prod(block)), groups.items
-        each_entry = Itemwise(0, own, entries) if len(groups) else Along(0)
+        each_entry = ItemSpan(0, own, entries) if len(groups) else Affine(0)
         indices = [Index("fibres", len(groups), items=own or None)]
         for n, extent in enumerate(block):
             role = Role.REDUCED if n in summed else Role.PARALLEL
@@ -85,7 +86,7 @@ class Summation:
         for view, positions, row_axes in factors:
             dense = [n if extent != 1 else None for n, extent in enumerate(view.shape[row_axes:], 1)]
             if positions is None:
-                view = leading(view)
+                view = with_leading_axis(view)
                 access = Access((each_entry, *view.access([0, *dense]).spans[1:]))
             else:
                 access = view.access([*range(len(indices), len(indices) + row_axes), *dense])
@@ -104,8 +105,9 @@ class Summation:
             reads=reads,
             writes=(Write((0, *(1 + n for n in range(len(block)) if n not in summed)), self.dtype),),
             kernel=SparseProduct(methods, tuple(readings), self.dtype, not groups.lengths.least, summed),
-            combine=Combine("add", self.dtype) if summed else None,
+            combine=Combine("add") if summed else None,
+            primitive=Primitive.SPARSE_PRODUCT,
             flops=_FLOPS * work / max(math.prod(index.extent for index in indices), 1),
             workspace=workspace,
         )
-        return result(op, *(self.keeper(op, values) if self.keeper else values))
+        return result(op, *(self.table_cache(op, values) if self.table_cache else values))

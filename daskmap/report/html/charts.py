@@ -7,13 +7,13 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from daskmap.formatting import format_bytes, format_seconds
 from daskmap.kernels.assembly import Assembly
 from daskmap.lowering.graph import TaskGraph
 from daskmap.mapping.schedule import Schedule
 from daskmap.report.html.markup import Corners, boxes, label, legend, note, picture, tag
-from daskmap.runtime.ledger import Activity, Busy
+from daskmap.runtime.trace import Activity, Busy
 from daskmap.topology import Topology
-from daskmap.words import format_bytes, format_seconds
 
 _BLUE, _ORANGE, _RED = "hsl(215 70% 55%)", "hsl(28 85% 55%)", "hsl(0 75% 58%)"
 _ACROSS, _WITHIN = "hsl(310 65% 58%)", "hsl(178 65% 42%)"

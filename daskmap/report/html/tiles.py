@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from xml.etree.ElementTree import Element
 
+from daskmap.formatting import format_shape
 from daskmap.program.box import Shape
 from daskmap.program.layout import Layout
 from daskmap.report.html.markup import Corners, boxes, legend, note, picture, tag
 from daskmap.topology import Device, Topology
-from daskmap.words import format_shape
 
 _HUES = (215, 28, 150, 340, 265, 50, 185, 0, 95, 300)
 _SHADES = 8

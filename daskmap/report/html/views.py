@@ -1,12 +1,13 @@
 """The views of a tensor, a machine, a plan and a run."""
 
 import math
-from collections.abc import Callable
 from dataclasses import asdict
 from xml.etree.ElementTree import Element
 
+from daskmap.compiler.executable import CompiledPlan
+from daskmap.compiler.summary import Summary
+from daskmap.formatting import format_bytes, format_count, format_seconds, format_shape
 from daskmap.io.tiles import Persisted
-from daskmap.lowering.graph import TaskGraph
 from daskmap.mapping.layouts import layout_of
 from daskmap.mapping.schedule import Schedule
 from daskmap.ops.sparse.entries import Sparse
@@ -16,10 +17,8 @@ from daskmap.report import text
 from daskmap.report.html import charts
 from daskmap.report.html.markup import note, row, section, table, tag, view
 from daskmap.report.html.tiles import colour_key, machine_picture, tensor_figure
-from daskmap.report.summary import Summary
-from daskmap.runtime.ledger import Measurement
+from daskmap.runtime.trace import Measurement
 from daskmap.topology import Topology
-from daskmap.words import counted, format_bytes, format_seconds, format_shape
 
 _MOST_ROWS, _MOST_TENSORS, _MOST_TILES = 60, 24, 6144
 _MOST_KERNELS = 20_000
@@ -40,7 +39,7 @@ def _state(value: Value) -> str:
         return "persisted" if isinstance(value, Persisted) else _INPUTS[value.origin]
     inputs = sources_of([value])
     names = [each.name for each in inputs if each.name][:8]
-    return f"lazy, from {counted(len(inputs), 'input')}" + f" ({', '.join(names)})" * bool(names)
+    return f"lazy, from {format_count(len(inputs), 'input')}" + f" ({', '.join(names)})" * bool(names)
 
 
 def of_tensor(tensor: View) -> str:
@@ -73,27 +72,29 @@ def of_machine(topology: Topology) -> str:
     return view(f"Machine of {topology}", row(table((), figures), devices))
 
 
-def of_plan(summary: Summary, program: Program | None, graph: Callable[[], TaskGraph]) -> str:
-    """A plan that was read back without tensors has no `program`."""
+def of_plan(summary: Summary, compiled: CompiledPlan | None) -> str:
+    """A plan that was read back without tensors is not `compiled`."""
     schedule, (headings, *steps, total) = summary.schedule, text.rows(summary)
     if len(steps) > _MOST_ROWS:
         gap = ["", f"… {len(steps) - _MOST_ROWS:,} more steps, which print() shows", *[""] * (len(headings) - 2)]
         steps = [*steps[: _MOST_ROWS // 2], gap, *steps[-_MOST_ROWS // 2 :]]
     parts = [table(headings, [*steps, total], left=(1,)), *map(note, text.notes(summary))]
     beside = [section("Memory by step", *charts.memory(schedule))] if schedule.costs else []
-    if program is None:
+    if compiled is None:
         parts.append(note("Give Plan.from_json its tensors, to see their tiles and traffic."))
     else:
-        parts.append(section("Tiles", *_tiles(program, schedule)))
+        parts.append(section("Tiles", *_tiles(compiled.streamed_program, schedule)))
         is_large = schedule.kernel_count > _MOST_KERNELS
         too_many = [note(f"Not drawn for over {_MOST_KERNELS:,} kernels.")]
-        beside.insert(0, section("Traffic", *(too_many if is_large else charts.traffic(graph(), schedule.topology))))
+        beside.insert(
+            0, section("Traffic", *(too_many if is_large else charts.traffic(compiled.graph, schedule.topology)))
+        )
     return view(text.title(schedule), *parts, row(*beside))
 
 
 def _tiles(program: Program, schedule: Schedule) -> list[Element]:
     """The largest tensors, as many as keep the view small, in the program's order."""
-    held = [n for n, each in enumerate(program.tensors) if each.size and (each.layout or n in program.homes)]
+    held = [n for n, each in enumerate(program.tensors) if each.size and (each.layout or n in program.layout_steps)]
     figures, room = dict[int, Element](), _MOST_TILES
     for tensor in sorted(held, key=lambda n: -program.tensors[n].nbytes)[:_MOST_TENSORS]:
         variable, layout = program.tensors[tensor], layout_of(program, tensor, schedule)

@@ -17,7 +17,7 @@ from daskmap.program.expr import (
     number_of,
     part_dtype,
     parts,
-    rewritten,
+    substitute,
     view,
     where,
 )
@@ -54,7 +54,7 @@ _BY_KIND = {
 
 def expanded(*roots: Expr) -> tuple[Expr, ...]:
     """The same formulas, in the devices' own operations."""
-    return rewritten(roots, {}, _expand)
+    return substitute(roots, {}, _expand)
 
 
 def _expand(node: Expr) -> Expr:
@@ -65,7 +65,7 @@ def _expand(node: Expr) -> Expr:
     if (made := _formula_of(node)) is node:
         return node
     done = {each: each for argument in node.args for each in (argument, *argument.args)}
-    return rewritten([made], done, _expand)[0]
+    return substitute([made], done, _expand)[0]
 
 
 def _formula_of(node: Expr) -> Expr:

@@ -1,0 +1,104 @@
+"""Computes, persists and writes lazy objects of any kind: dense and sparse Tensors, and Ragged batches."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from daskmap.api.arguments import Location
+from daskmap.api.driver import Driver, check_fits_the_client, check_has_data, start_draft
+from daskmap.api.options import Options
+from daskmap.io.destinations import Destination
+from daskmap.io.tiles import Persisted
+from daskmap.io.zarr.drafts import Draft
+from daskmap.kernels.arrays import is_sparse, on_gpu
+from daskmap.program.values import View, sources_of
+
+Unflatten = Callable[[Any], Any]
+"""Gives an object of the flattened one's kind, from an array of its elements or from a View of them."""
+
+
+class Computable:
+    """An object that keeps its elements in one dense expression, and is planned and run as that."""
+
+    __slots__ = ()
+
+    def _flatten(self) -> tuple[View, Unflatten]:
+        raise NotImplementedError
+
+    def _persist_without_a_run(self, options: Options) -> Self | None:
+        """Return its persisted form, if making that takes no run."""
+        return None
+
+
+class FlatComputables:
+    """The expressions of some objects, and the means to put their results back into those objects' forms."""
+
+    def __init__(self, computables: Sequence[Computable]) -> None:
+        flattened = [each._flatten() for each in computables]
+        self.views = [view for view, _ in flattened]
+        self._unflatteners = [unflatten for _, unflatten in flattened]
+
+    def unflatten(self, results: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(unflatten(result) for unflatten, result in zip(self._unflatteners, results, strict=True))
+
+
+def compute_all(computables: Sequence[Computable], like: Any, options: Options) -> tuple[Any, ...]:
+    """Run them as one program, and bring their values to this process."""
+    flat = FlatComputables(computables)
+    check_fits_the_client(flat.views)
+    _check_views_have_data(flat.views)
+    driver = Driver(flat.views, "client", options)
+    outcome = driver.run(driver.compile(), to_gpu=on_gpu(like))
+    return flat.unflatten(outcome.results)
+
+
+def persist_all(
+    computables: Sequence[Computable], used_in: Sequence[Computable], checkpoint: Location | None, options: Options
+) -> tuple[Any, ...]:
+    """Run them as one program, and leave their tiles on the devices."""
+    if checkpoint is not None and any(map(is_sparse, computables)):
+        raise TypeError("a checkpoint holds only dense tensors. Persist the sparse ones without it.")
+    ready = [each._persist_without_a_run(options) for each in computables]
+    rest = FlatComputables([each for each, done in zip(computables, ready, strict=True) if done is None])
+    if ready and not rest.views:
+        return tuple(ready)
+    made = iter(rest.unflatten(persist_views(rest.views, FlatComputables(used_in).views, checkpoint, options)))
+    return tuple(next(made) if done is None else done for done in ready)
+
+
+def persist_views(
+    views: Sequence[View], used_in: Sequence[View], checkpoint: Location | None, options: Options
+) -> Sequence[View]:
+    _check_views_have_data(views)
+    draft = None
+    if checkpoint is not None:
+        draft = start_draft(views, Destination.of(checkpoint), options, overwrite=True, is_checkpoint=True)
+    driver = Driver(views, "workers", options, related=used_in)
+    persisted: Sequence[Any] = driver.run(driver.compile_for(used_in) if used_in else driver.compile()).results
+    if draft and persisted:
+        _write_checkpoint(persisted, draft, options)
+    return persisted
+
+
+def write_zarr(view: View, destination: Destination, overwrite: bool, options: Options) -> None:
+    _check_views_have_data([view])
+    with start_draft([view], destination, options, overwrite) as draft:
+        _write(view, draft, "", options)
+
+
+def _write_checkpoint(persisted: Sequence[View], draft: Draft, options: Options) -> None:
+    """Write the tensors, and have their lost tiles read from there from now on."""
+    with draft:
+        for position, view in enumerate(persisted):
+            _write(view, draft, str(position) if len(persisted) > 1 else "", options)
+    for view, stored in zip(persisted, draft.finished(), strict=True):
+        assert isinstance(view.value, Persisted)
+        Driver([View.of(stored)], "workers", options, related=[view]).keep_as_recovery_of(view.value)
+
+
+def _write(view: View, draft: Draft, member: str, options: Options) -> None:
+    driver = Driver([view], Destination(draft.location), options)
+    driver.write(driver.compile(), draft, member)
+
+
+def _check_views_have_data(views: Sequence[View]) -> None:
+    check_has_data(sources_of([view.value for view in views]))

@@ -1,1 +1,0 @@
-"""NumPy's functions that are a few of the basic ones. Most are reached only through NumPy, or as methods."""

@@ -1,0 +1,188 @@
+"""The driver: the one way from expressions to results. It takes a snapshot of the cluster, compiles, and runs."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
+
+from daskmap.api.machine import apply_calibration
+from daskmap.api.options import Options, read_options
+from daskmap.compiler.compile import Computation, compile_computation
+from daskmap.compiler.executable import Compiled
+from daskmap.compiler.placement import compile_for_later_use
+from daskmap.errors import DoesNotFit
+from daskmap.formatting import format_bytes
+from daskmap.io.destinations import Destination
+from daskmap.io.tiles import Persisted
+from daskmap.io.zarr.drafts import Draft, check_storable
+from daskmap.kernels.arrays import permute
+from daskmap.mapping.request import Request
+from daskmap.program.expr import is_extended
+from daskmap.program.op import store_op
+from daskmap.program.values import Source, View, result, sources_of
+from daskmap.runtime.backend import RunOptions, RunResult
+from daskmap.runtime.free_memory import check_client_memory
+from daskmap.runtime.select import choose_backend, find_client, stop_uploads_everywhere
+
+if TYPE_CHECKING:
+    from daskmap.compiler.saved_plans import SavedPlan
+
+Into = Literal["workers", "client"] | Destination
+"""Where the results of a program go."""
+
+_BUDGET_BITS = 5
+"""A budget that follows the free memory keeps only so many leading bits, so that a like one finds its plan cached."""
+
+
+class Driver:
+    """Serves one call of `compute`, `persist`, `to_zarr`, `plan` or `Plan.run`."""
+
+    def __init__(self, views: Sequence[View], into: Into, options: Options, related: Sequence[View] = ()) -> None:
+        """Choose the backend, and ask it for its devices and for where the inputs lie.
+
+        `related` expressions are not computed, but their inputs count too.
+        """
+        self._views = views
+        values = [view.value for view in views]
+        destination = into if isinstance(into, Destination) else None
+        if destination:
+            (value,) = values
+            check_storable(value.dtype)
+            values = [result(store_op(value.shape, value.dtype), value).value]
+        settings = read_options(options)
+        sources = sources_of([*values, *(view.value for view in related)])
+        client = find_client(sources) if settings.client is None else settings.client
+        topology = settings.machine._topology if settings.machine else None
+        self._backend = choose_backend(client, sources, topology)
+        if topology is None:
+            found = self._backend.topology
+            topology = found if client is None else apply_calibration(found, self._backend.gpu)
+
+        # On some other machine than the one at hand, resident tiles are inputs like any other.
+        layouts = self._backend.locate(sources)
+        if layouts and self._backend.topology.node_sizes != topology.node_sizes:
+            layouts = {}
+        self._computation = Computation(values, layouts)
+
+        scratch = settings.scratch or (destination.directory if destination else None)
+        self._request = Request(
+            topology=topology,
+            memory=settings.memory or topology.device_memory,
+            strategy=settings.strategy,
+            spread=settings.spread,
+            effort=settings.effort,
+            to_client=into == "client",
+            may_spill=scratch is not None,
+            is_output_remote=bool(destination and destination.is_remote),
+        )
+        self._options = RunOptions(
+            is_budget_given=bool(settings.memory or settings.machine),
+            scratch=scratch,
+            progress=settings.progress,
+            tf32=settings.precision == "tf32",
+        )
+
+    # Compiling
+
+    def compile(self) -> Compiled:
+        return self._compile(self._computation)
+
+    def compile_for(self, later: Sequence[View]) -> Compiled:
+        """Compile so that the results lie as these later expressions will read them."""
+        return compile_for_later_use(self._computation, [view.value for view in later], self._compile)
+
+    def restore(self, saved: "SavedPlan") -> Compiled:
+        """Compile with the decisions of a saved plan."""
+        from daskmap.compiler.saved_plans import restore
+
+        return restore(saved, self._computation, self._request)
+
+    def _compile(self, computation: Computation) -> Compiled:
+        """Unless the user gave a budget, the plan leaves room for the other data that the workers hold."""
+        compiled = compile_computation(computation, self._request)
+        if self._options.is_budget_given:
+            return compiled
+        peak = compiled.executable.plan.schedule.peak_bytes
+        if peak <= self._backend.free_memory(compiled.executable, compiled.arguments):
+            return compiled
+        free = self._backend.free_memory(compiled.executable, compiled.arguments, refresh=True)
+        if peak <= free:
+            return compiled
+        dropped_bits = max(free.bit_length() - _BUDGET_BITS, 0)
+        try:
+            return compile_computation(computation, replace(self._request, memory=free >> dropped_bits << dropped_bits))
+        except DoesNotFit as refusal:
+            taken = format_bytes(self._request.memory - free)
+            capacity = format_bytes(self._request.memory)
+            raise DoesNotFit(
+                f"{refusal}\n  Other data takes {taken} of a device's {capacity}. Drop it, and this fits."
+            ) from None
+
+    # Running
+
+    def run(self, compiled: Compiled, to_gpu: bool = False, measured: bool = False) -> RunResult:
+        """Run it. The results are arrays if they come to the client, and otherwise Views of the persisted tiles."""
+        outcome = self._run(compiled, replace(self._options, to_gpu=to_gpu, measured=measured))
+        results: list[Any] = []
+        for view, made in zip(self._views, outcome.results, strict=True):
+            if self._request.to_client:
+                array = permute(made, view.axes)
+                results.append(array if array.ndim or to_gpu else array[()])
+            else:
+                results.append(View(made, view.axes))
+        return replace(outcome, results=results)
+
+    def write(self, compiled: Compiled, draft: Draft, member: str = "", measured: bool = False) -> RunResult:
+        """Run it, with its one result going into the draft of a store, or into a member of that."""
+        make_target = partial(draft.target, axes=self._views[0].axes, member=member)
+        return self._run(compiled, replace(self._options, make_target=make_target, measured=measured))
+
+    def keep_as_recovery_of(self, tiles: Persisted) -> None:
+        """Do not run now, but whenever these tiles are lost. The one result must equal them."""
+        # The lost tiles take no room by the time that it runs, so the present free memory does not matter.
+        compiled = compile_computation(self._computation, self._request)
+        self._backend.set_recovery(tiles, compiled.executable, compiled.arguments, self._options)
+
+    def _run(self, compiled: Compiled, options: RunOptions) -> RunResult:
+        executable, arguments, _ = compiled
+        check_has_data(arguments.inputs.values())
+        executable.check(arguments)
+        for source in arguments.inputs.values():
+            source.check()
+        planned = executable.plan.schedule.topology
+        if planned.node_sizes != self._backend.topology.node_sizes:
+            raise ValueError(f"the plan is for {planned}, but the cluster has {self._backend.topology}")
+        for variable in executable.plan.program.tensors if self._backend.gpu else ():
+            if is_extended(variable.dtype):
+                raise TypeError(
+                    f"GPUs have no extended precision, and {variable} needs it. Convert the inputs with NumPy first."
+                )
+        if self._request.to_client:
+            check_fits_the_client(self._views)
+        return self._backend.run(executable, arguments, options)
+
+
+def start_draft(
+    views: Sequence[View], destination: Destination, options: Options, overwrite: bool, is_checkpoint: bool = False
+) -> Draft:
+    """Check that the views can be written to the destination, and return the draft of their store."""
+    for view in views:
+        check_storable(view.dtype)
+    client = options.get("client") or find_client(sources_of([view.value for view in views]))
+    if client is not None and destination.is_in_memory:
+        raise ValueError(f"{destination} is in the client's memory, where the workers cannot write")
+    return destination.draft(overwrite, partial(stop_uploads_everywhere, client), is_checkpoint)
+
+
+def check_has_data(sources: Iterable[Source]) -> None:
+    for source in sources:
+        if type(source) is Source:
+            raise ValueError(
+                f"{source.name or 'a symbol'}, shape {source.shape}, has no data: symbols are for plan(). "
+                "Use asarray or from_function to run."
+            )
+
+
+def check_fits_the_client(views: Sequence[View]) -> None:
+    remedy = "Leave it on the workers with persist(), or write it with to_zarr()."
+    check_client_memory(sum(view.value.nbytes for view in views), remedy)

@@ -1,0 +1,1 @@
+"""NumPy's functions on Tensors. Each registers itself with `@implements`."""

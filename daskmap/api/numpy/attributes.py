@@ -1,0 +1,39 @@
+"""NumPy's functions that only look at shapes and dtypes."""
+
+from typing import Any
+
+import numpy as np
+
+from daskmap.api.dispatch import implements
+from daskmap.api.tensor import Tensor
+from daskmap.program.op import DType
+
+
+@implements(np.shape)
+def shape(a: Tensor) -> tuple[int, ...]:
+    return a.shape
+
+
+@implements(np.size)
+def size(a: Tensor, axis: int | None = None) -> int:
+    return a.size if axis is None else a.shape[axis]
+
+
+@implements(np.ndim)
+def ndim(a: Tensor) -> int:
+    return a.ndim
+
+
+@implements(np.iscomplexobj)
+def iscomplexobj(x: Tensor) -> bool:
+    return x.dtype.kind == "c"
+
+
+@implements(np.isrealobj)
+def isrealobj(x: Tensor) -> bool:
+    return x.dtype.kind != "c"
+
+
+@implements(np.result_type)
+def result_type(*arrays_and_dtypes: Any) -> DType:
+    return np.result_type(*(each.dtype if isinstance(each, Tensor) else each for each in arrays_and_dtypes))

@@ -1,0 +1,54 @@
+"""Sends an operation the dense way or the sparse way, by its operands."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from daskmap.api.sparse import tensor as sparse
+from daskmap.api.tensor import Tensor, TensorLike, view_of
+from daskmap.frontend.tracing import Cell, Cells, called
+from daskmap.kernels.arrays import is_sparse
+from daskmap.kernels.formula import Scalar
+from daskmap.ops import contraction
+from daskmap.ops.elementwise import elementwise
+from daskmap.ops.sparse.entries import Sparse
+from daskmap.ops.subscripts import Network
+from daskmap.program.expr import is_bfloat16
+from daskmap.program.op import DType
+from daskmap.program.values import View
+
+
+def operand_of(x: TensorLike) -> View | Sparse:
+    return sparse.sparse_of(x) if is_sparse(x) else view_of(x)
+
+
+def contract(
+    network: Network, operands: Sequence[View | Sparse], dtype: DType | None = None, optimize: Any = True
+) -> Tensor:
+    """Return the einsum of the operands. Its dtype is by default their common one."""
+    if dtype is None:
+        dtype = np.result_type(*(operand.dtype for operand in operands))
+    views = [operand for operand in operands if isinstance(operand, View)]
+    if len(views) < len(operands):
+        return sparse.contract(network, operands, dtype)
+    return Tensor(contraction.contract(network, views, dtype, optimize))
+
+
+def apply_elementwise(function: str, *arguments: TensorLike) -> Tensor:
+    """Apply the NumPy function of this name to each element.
+
+    Scalars stay scalars, so that Python's promote as weakly as they do in NumPy.
+    """
+    if any(isinstance(each, Cell | Cells) for each in arguments):
+        return called(getattr(np, function).__name__, arguments)  # Within a stencil's update.
+    if any(map(is_sparse, arguments)):
+        return sparse.apply_elementwise(function, arguments)
+    if all(isinstance(each, Scalar) for each in arguments):
+        return Tensor(view_of(getattr(np, function)(*arguments)))
+    return Tensor(elementwise(function, *(each if _is_number(each) else view_of(each) for each in arguments)))
+
+
+def _is_number(x: Any) -> bool:
+    is_numpys = isinstance(x, np.generic) and (x.dtype.kind in "biufc" or is_bfloat16(x.dtype))
+    return is_numpys or isinstance(x, int | float | complex)

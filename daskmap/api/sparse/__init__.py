@@ -1,0 +1,1 @@
+"""Sparse tensors: lazy ones, computed ones, and their products."""

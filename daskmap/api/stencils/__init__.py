@@ -1,0 +1,1 @@
+"""Stencils, as a step of a program and as a prepared kernel."""

@@ -1,0 +1,1 @@
+"""Turns expressions into an Executable. It knows nothing of Dask."""

@@ -1,0 +1,134 @@
+"""Compiles expressions: traces them into a Program, and takes its plan from the cache or from the mapper."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from daskmap.compiler.executable import Compiled, CompiledPlan
+from daskmap.errors import DoesNotFit
+from daskmap.mapping.contraction_paths import choose_paths
+from daskmap.mapping.mapper import best_schedule
+from daskmap.mapping.request import Request
+from daskmap.mapping.schedule import StepMapping
+from daskmap.program.builder import Builder, PathChoices, TracedProgram
+from daskmap.program.layout import Layout
+from daskmap.program.program import Program, TensorId
+from daskmap.program.values import Origin, Source, Value
+from daskmap.transforms.fusion import fuse
+from daskmap.transforms.requests import limit_requests
+
+_MOST_CACHED_PLANS = 128
+
+
+@dataclass(frozen=True, slots=True)
+class Computation:
+    """Values to compute, and where their inputs lie."""
+
+    values: Sequence[Value]
+    layouts: Mapping[Source, Layout]
+    """The layouts of the inputs that are on the devices already."""
+    assumed: Sequence[tuple[Value, Origin]] = ()
+    """Values to treat as inputs of that origin."""
+    pins: Sequence[tuple[Value, StepMapping]] = ()
+    """Values whose step must take that mapping."""
+
+    def trace(self, budget: int, paths: PathChoices | None = None, fuses: bool = True) -> TracedProgram:
+        """Flatten the values into a Program. The `budget` sets how many remote requests a device has in flight."""
+        builder = Builder(self.layouts, paths or {})
+        for value, origin in self.assumed:
+            builder.assume(value, origin)
+        asked = [value for value, _ in (*self.assumed, *self.pins)]
+        traced = builder.build(self.values, fuse if fuses else None, asked)
+        # The unfused program is the one tried when memory is short, so it makes one remote request at a time.
+        return replace(traced, program=limit_requests(traced.program, budget if fuses else 0))
+
+    def pinned_tensors(self, traced: TracedProgram) -> tuple[tuple[TensorId, StepMapping], ...]:
+        return tuple((traced.tensors[value], mapping) for value, mapping in self.pins)
+
+
+class PlanCache:
+    """The plans that were used most lately, for any thread."""
+
+    def __init__(self) -> None:
+        self._plans: OrderedDict[Hashable, CompiledPlan] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> CompiledPlan | None:
+        with self._lock:
+            plan = self._plans.get(key)
+            if plan:
+                self._plans.move_to_end(key)
+            return plan
+
+    def put(self, key: Hashable, plan: CompiledPlan) -> None:
+        with self._lock:
+            self._plans[key] = plan
+            if len(self._plans) > _MOST_CACHED_PLANS:
+                self._plans.popitem(last=False)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._plans.clear()
+
+
+plan_cache = PlanCache()
+
+
+def compile_computation(computation: Computation, request: Request) -> Compiled:
+    """Return an Executable for the values, and its Arguments. Raises `DoesNotFit` if no plan fits the budget."""
+    default = computation.trace(request.memory)
+    alternatives = tuple(each.key for each in default.alternatives)
+    context = (alternatives, computation.pinned_tensors(default), request)
+    plan = plan_cache.get((default.program, *context))
+    if plan:
+        traced = _retrace(computation, default, plan)
+        if traced.program == plan.program:
+            return Compiled.of(traced, plan)
+    try:
+        traced, plan = _search(computation, default, request, fuses=True)
+    except DoesNotFit:
+        # A fused step holds all its operands at once, which separate steps need not.
+        unfused = computation.trace(request.memory, fuses=False)
+        if unfused.program == default.program:
+            raise
+        traced, plan = _search(computation, unfused, request, fuses=False)
+    plan_cache.put((default.program.structure(), *context), plan)
+    return Compiled.of(traced, plan)
+
+
+def compile_program(program: Program, request: Request) -> CompiledPlan:
+    """Return a plan for a Program whose steps are settled. Recovery maps a run onto other workers with this."""
+    key = (program, (), (), request)
+    plan = plan_cache.get(key)
+    if not plan or plan.program != program:
+        plan = _map(program, request)
+        plan_cache.put(key, plan)
+    return plan
+
+
+def _retrace(computation: Computation, default: TracedProgram, plan: CompiledPlan) -> TracedProgram:
+    """Trace the values along the plan's contraction paths, and fused only if it is."""
+    if plan.is_fused and not any(plan.paths):
+        return default
+    paths = dict(zip(default.alternatives, plan.paths, strict=True))
+    return computation.trace(plan.request.memory, paths, plan.is_fused)
+
+
+def _search(
+    computation: Computation, default: TracedProgram, request: Request, fuses: bool
+) -> tuple[TracedProgram, CompiledPlan]:
+    """Choose the contraction paths, and map the program that they give."""
+
+    def program_along(paths: PathChoices) -> Program:
+        return computation.trace(request.memory, paths, fuses).program
+
+    paths = {} if computation.pins else choose_paths(default.program, default.alternatives, program_along, request)
+    traced = computation.trace(request.memory, paths, fuses) if paths else default
+    plan = _map(traced.program, replace(request, pins=computation.pinned_tensors(traced)))
+    taken = tuple(paths.get(each, 0) for each in default.alternatives)
+    return traced, replace(plan, paths=taken, is_fused=fuses)
+
+
+def _map(program: Program, request: Request) -> CompiledPlan:
+    return CompiledPlan(program.structure(), request, best_schedule(program, request))

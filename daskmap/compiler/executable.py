@@ -1,0 +1,108 @@
+"""What the compiler gives: an `Executable`, which holds no data, and the `Arguments` that fill its slots.
+
+A step is known here by the first tensor that it writes. That number stays the same under every plan of a program.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from daskmap.lowering.graph import TaskGraph
+from daskmap.lowering.lower import lower
+from daskmap.mapping.request import Request
+from daskmap.mapping.schedule import Schedule
+from daskmap.program.builder import TracedProgram
+from daskmap.program.op import DType, Kernel
+from daskmap.program.program import Program, TensorId, Variable
+from daskmap.program.values import Origin, Source, Value
+from daskmap.transforms.streaming import keep_in_storage
+
+
+@dataclass(frozen=True)
+class CompiledPlan:
+    """All that depends only on a program's structure and on the machine. This is what the cache keeps."""
+
+    program: Program
+    """Its Ops have no kernels, scalars or functions."""
+    request: Request
+    schedule: Schedule
+    paths: tuple[int, ...] = ()
+    """Which contraction path the program takes for each einsum that has several."""
+    is_fused: bool = True
+
+    @cached_property
+    def streamed_program(self) -> Program:
+        """The program whose steps the schedule maps. In it, the tensors that stream stay in storage."""
+        return keep_in_storage(self.program, self.schedule.stored)
+
+    @cached_property
+    def graph(self) -> TaskGraph:
+        """The plan is lowered when this is first read, since a plan that is only looked at needs no tasks."""
+        return lower(self.streamed_program, self.schedule)
+
+    @property
+    def uses_scratch(self) -> bool:
+        """Whether an intermediate result passes through storage."""
+        stored = {each.tensor for each in self.schedule.stored} - set(self.streamed_program.results)
+        return any(self.program.tensors[tensor].origin is Origin.COMPUTED for tensor in stored)
+
+
+@dataclass(frozen=True, slots=True)
+class Arguments:
+    """All that can change between two runs of one Executable."""
+
+    inputs: Mapping[TensorId, Source]
+    scalars: Mapping[TensorId, tuple[np.generic, ...]]
+    """The scalars of each step that has any."""
+    functions: Mapping[TensorId, Callable[..., Any]]
+    """The function of each step that calls one."""
+
+
+@dataclass(frozen=True, slots=True)
+class Executable:
+    """A plan with its kernels. A backend runs it on any Arguments that fit its slots."""
+
+    plan: CompiledPlan
+    kernels: Mapping[TensorId, Kernel]
+    scalar_slots: Mapping[TensorId, tuple[DType, ...]]
+
+    @property
+    def input_slots(self) -> dict[TensorId, Variable]:
+        tensors = enumerate(self.plan.program.tensors)
+        return {tensor: variable for tensor, variable in tensors if variable.origin is not Origin.COMPUTED}
+
+    def check(self, arguments: Arguments) -> None:
+        """Raise unless the arguments have the shapes and dtypes of the slots."""
+        wanted = {tensor: (variable.shape, variable.dtype) for tensor, variable in self.input_slots.items()}
+        given = {tensor: (source.shape, source.dtype) for tensor, source in arguments.inputs.items()}
+        if given != wanted:
+            raise ValueError(f"the executable takes the inputs {wanted}, but was given {given}")
+        dtypes = _dtypes_of(arguments.scalars)
+        if dtypes != self.scalar_slots:
+            raise ValueError(f"the executable takes the scalars {self.scalar_slots}, but was given {dtypes}")
+
+
+class Compiled(NamedTuple):
+    """An Executable, with the Arguments of the expressions that it was compiled from."""
+
+    executable: Executable
+    arguments: Arguments
+    tensors: Mapping[Value, TensorId]
+    """The tensors of the values that were assumed or pinned."""
+
+    @classmethod
+    def of(cls, traced: TracedProgram, plan: CompiledPlan) -> "Compiled":
+        """Part a traced program's data from its code."""
+        ops = {step.outputs[0]: step.op for step in traced.program.steps if step.outputs}
+        kernels = {tensor: op.kernel for tensor, op in ops.items()}
+        scalars = {tensor: op.scalars for tensor, op in ops.items() if op.scalars}
+        functions = {tensor: op.function for tensor, op in ops.items() if op.function is not None}
+        executable = Executable(plan, kernels, _dtypes_of(scalars))
+        return cls(executable, Arguments(traced.inputs, scalars, functions), traced.tensors)
+
+
+def _dtypes_of(scalars: Mapping[TensorId, tuple[np.generic, ...]]) -> dict[TensorId, tuple[DType, ...]]:
+    return {tensor: tuple(scalar.dtype for scalar in values) for tensor, values in scalars.items()}

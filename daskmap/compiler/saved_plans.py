@@ -1,0 +1,111 @@
+"""Saves a plan as JSON, and applies a saved plan to tensors. docs/plans.md describes the format."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+
+from daskmap.compiler.compile import Computation
+from daskmap.compiler.executable import Compiled, CompiledPlan
+from daskmap.compiler.summary import Summary
+from daskmap.errors import DoesNotFit, FormatError
+from daskmap.io.json_formats import decode_json
+from daskmap.mapping.recost import validate_and_recost, validate_streaming
+from daskmap.mapping.request import Request
+from daskmap.program.program import Program
+
+VERSION = 3
+"""Every field that a later version added has a default, with which the earlier ones open."""
+_KEYS = {"prefetch_bytes": "leeway"}
+"""The fields of a Schedule that have another name in the format."""
+
+
+@dataclass(frozen=True, slots=True)
+class SavedPlan:
+    """The decisions and predictions of a plan, with no data and no code. Its fields are the format's keys."""
+
+    format: Literal["daskmap-plan"]
+    version: int
+    into: str
+    """Either "workers", "client", an absolute path or a URL."""
+    ways: tuple[int, ...]
+    """Which contraction path the plan takes for each einsum that has several."""
+    task_count: int
+    plan: Summary
+    is_fused: bool = False
+    """Whether chains of elementwise steps are single steps. Version 1 lacks this field, and they never are."""
+
+
+def dumps(summary: Summary, into: str, paths: tuple[int, ...], task_count: int, is_fused: bool) -> str:
+    fields = msgspec.to_builtins(SavedPlan("daskmap-plan", VERSION, into, paths, task_count, summary, is_fused))
+    _rename_schedule_keys(fields, _KEYS)
+    return msgspec.json.encode(fields).decode()
+
+
+def loads(text: str | bytes) -> SavedPlan:
+    names = {key: name for name, key in _KEYS.items()}
+    saved = decode_json(text, "plan", VERSION, SavedPlan, lambda fields: _rename_schedule_keys(fields, names))
+    _check(saved.plan)
+    return saved
+
+
+def restore(saved: SavedPlan, computation: Computation, request: Request) -> Compiled:
+    """Apply the saved decisions to these values, and cost them for where their inputs are now."""
+    try:
+        return _restore(saved, computation, request, request.memory)
+    except DoesNotFit:
+        # A plan made for local files, or by an earlier version, has left no room for remote requests in flight.
+        return _restore(saved, computation, request, 0)
+
+
+def _restore(saved: SavedPlan, computation: Computation, request: Request, budget_for_requests: int) -> Compiled:
+    alternatives = computation.trace(budget_for_requests, fuses=saved.is_fused).alternatives
+    paths = dict(zip(alternatives, saved.ways, strict=False))
+    has_unknown_path = any(path and not 0 < path < len(each.paths) for each, path in paths.items())
+    if len(alternatives) != len(saved.ways) or has_unknown_path:
+        raise ValueError("the plan was made for other tensors: their einsums of three or more operands differ")
+    traced = computation.trace(budget_for_requests, paths, saved.is_fused)
+    streamed = validate_streaming(traced.program, saved.plan.schedule, request)
+    _check_same_steps(saved.plan, streamed)
+    schedule = validate_and_recost(streamed, saved.plan.schedule, request.to_client)
+    return Compiled.of(traced, CompiledPlan(traced.program.structure(), request, schedule, saved.ways, saved.is_fused))
+
+
+def _check_same_steps(summary: Summary, program: Program) -> None:
+    """A saved plan knows a step only by its label, its extents and how many tensors it reads."""
+    saved_steps = [(step.label, step.extents, len(step.inputs)) for step in summary.steps]
+    given_steps = [(step.op.label, step.op.extents, len(step.inputs)) for step in program.steps]
+    for number, pair in enumerate(itertools.zip_longest(saved_steps, given_steps), 1):
+        if pair[0] != pair[1]:
+            saved, given = (f"{step[0]} over {step[1]}" if step else "missing" for step in pair)
+            raise ValueError(
+                f"the plan was made for other tensors: its step {number} is {saved}, and theirs is {given}"
+            )
+
+
+def _rename_schedule_keys(fields: Any, names: dict[str, str]) -> None:
+    """Fields of the wrong form are left for the decoder to report."""
+    match fields:
+        case {"plan": {"schedule": dict(schedule)}}:
+            fields["plan"]["schedule"] = {names.get(key, key): value for key, value in schedule.items()}
+
+
+def _check(summary: Summary) -> None:
+    schedule = summary.schedule
+    if not len(summary.steps) == len(schedule.mappings) == len(schedule.costs):
+        raise FormatError("the plan's steps, mappings and costs differ in number")
+    for number, (step, mapping) in enumerate(zip(summary.steps, schedule.mappings, strict=True), 1):
+        factors = (mapping.nodes, mapping.devices, mapping.rounds)
+        if (
+            {len(each) for each in (*factors, step.extents)} != {len(step.indices)}
+            or sorted(mapping.order) != list(range(len(step.indices)))
+            or len(mapping.reuses) != len(step.inputs)
+        ):
+            raise FormatError(f"the mapping of step {number} does not match the step's indices and inputs")
+        for name, extent, *cuts in zip(step.indices, step.extents, *factors, strict=True):
+            if min(cuts) < 1 or math.prod(cuts) > max(extent, 1):
+                raise FormatError(f"step {number} cuts index {name!r}, of extent {extent}, by {cuts}")
+        if math.prod(mapping.nodes) > schedule.topology.groups_of(math.prod(mapping.devices), mapping.packed):
+            raise FormatError(f"step {number} needs more devices than {schedule.topology} has")

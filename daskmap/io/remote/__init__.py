@@ -1,0 +1,1 @@
+"""Reads and writes Zarr arrays in object stores, with many requests in flight."""

@@ -1,0 +1,233 @@
+"""Puts a written Zarr store in its place at a URL, where nothing can be renamed.
+
+A new store is written in place, and gets its metadata last. One that replaces another is staged under a hidden
+prefix within it, and copied on the server once it is whole. Meanwhile a marker object says that the chunks there
+are daskmap's, so that a later write may delete them if this process is killed.
+"""
+
+import contextlib
+import math
+import re
+import uuid
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import replace
+from typing import Self
+
+from daskmap.errors import DaskmapError
+from daskmap.io.remote.arrays import RemoteTarget
+from daskmap.io.remote.store import Remote, join_keys
+from daskmap.io.remote.window import run_all, run_one
+from daskmap.io.zarr.drafts import Draft, Metadata, check_group_above, parse_metadata
+from daskmap.io.zarr.targets import Target, array_metadata
+from daskmap.program.access import Axes
+from daskmap.program.program import Variable
+from daskmap.program.values import MOST_REQUESTS
+
+_MARKER = ".daskmap-writing-"
+_STAGING = ".daskmap-staged-"
+"""The draft's id follows each of these."""
+
+_METADATA_KEY = re.compile(r"(\d+/)?(zarr\.json|\.zarray|\.zattrs)")
+_CHUNK_KEY = re.compile(r"(\d+/)?c([./]\d+)*|\d+([./]\d+)*")
+"""These match the keys of an array of Zarr 2 or 3, or of a member of a checkpoint. Nothing else is deleted."""
+
+
+class RemoteDraft(Draft):
+    def __init__(
+        self, remote: Remote, overwrite: bool, is_checkpoint: bool, stop_uploads: Callable[[str], None]
+    ) -> None:
+        """Check the location, and that it may be written. `stop_uploads` stops a draft's uploads on all workers."""
+        super().__init__(remote.label, overwrite, is_checkpoint)
+        self._remote = remote
+        self._stop_uploads = stop_uploads
+        self._id = uuid.uuid4().hex[:12]
+        self._marker = _MARKER + self._id
+        self._staging = ""
+        run_one(remote.check_bucket())
+        self._check_replaceable(self._list_keys())
+        _check_groups_above(remote)
+        self._check_permissions()
+
+    def _create_target(self, variable: Variable, axes: Axes, member: str) -> Target:
+        assert variable.storage
+        remote = self._remote.child(join_keys(self._staging, member))
+        return RemoteTarget(
+            shape=variable.shape,
+            dtype=variable.dtype,
+            name=member or self.location.rpartition("/")[2],
+            path=join_keys(self.location, member),
+            chunks=variable.storage.chunks,
+            metadata=array_metadata(variable, axes, attributes=self._attributes),
+            axes=axes,
+            remote=remote,
+            draft_id=self._id,
+        )
+
+    def finished(self) -> list[Target]:
+        targets: list[Target] = []
+        for member, target in self._targets.items():
+            assert isinstance(target, RemoteTarget)
+            targets.append(replace(target, remote=self._remote.child(member)))
+        return targets
+
+    def __enter__(self) -> Self:
+        keys = self._list_keys()
+        self._check_replaceable(keys)
+        self._staging = _STAGING + self._id if keys else ""
+        if not self._staging:
+            run_one(self._remote.put(self._marker, b""))
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None:
+            self._discard()
+            return
+        try:
+            keys = self._list_keys()
+            self._check_whole(keys)
+            if self._staging:
+                self._check_replaceable(keys)
+            self._write_metadata(self._staging)
+        except BaseException:
+            self._discard()
+            raise
+        if self._staging:
+            self._replace_old_store(keys)
+        self._tidy_up()
+
+    # Checks
+
+    def _check_replaceable(self, keys: Collection[str]) -> None:
+        visible = [key for key in keys if not _is_hidden(key)]
+        if not visible or _is_unfinished(keys):
+            return
+        names = {key.partition("/")[0] for key in visible if key != "zarr.json" and not key.startswith(".")}
+        members = map(self._remote.child, sorted(names))
+        self._check_may_replace(
+            _read_metadata(self._remote) if "zarr.json" in keys else {},
+            is_zarr_2=".zarray" in keys,
+            members=((each, _read_metadata(each)) for each in members),
+        )
+
+    def _check_permissions(self) -> None:
+        """Make one request of each kind that the write will need, so that none is refused after the work is done."""
+        probe = f"{_STAGING}{self._id}/probe"
+        run_one(self._remote.put(probe, b"daskmap"))
+        try:
+            if self._overwrite:
+                run_one(self._remote.copy(probe, f"{probe}-copy"))
+                self._delete([f"{probe}-copy"])
+        finally:
+            self._delete([probe])
+
+    def _check_whole(self, keys: Collection[str]) -> None:
+        if not self._staging and not self._is_only_writer(keys):
+            raise DaskmapError(f"something else has written to {self.location} during this write")
+        found = sum(bool(_CHUNK_KEY.fullmatch(key)) for key in _keys_under(self._staging, keys))
+        expected = sum(map(_count_chunks, self._targets.values()))
+        if found != expected:
+            raise DaskmapError(
+                f"the workers wrote {expected} chunks to {self.location}, and the client finds {found} there. "
+                "The URL must lead to the same place for all of them."
+            )
+
+    def _is_only_writer(self, keys: Collection[str]) -> bool:
+        markers = [key for key in keys if key.startswith(_MARKER)]
+        return markers == [self._marker] and not _has_metadata(keys)
+
+    # Committing
+
+    def _write_metadata(self, prefix: str) -> None:
+        files = self._metadata_files()
+        root = files.pop("")
+        members = (self._remote.put(join_keys(prefix, name, "zarr.json"), each) for name, each in files.items())
+        run_all(members, MOST_REQUESTS)
+        run_one(self._remote.put(join_keys(prefix, "zarr.json"), root))
+
+    def _replace_old_store(self, keys: Collection[str]) -> None:
+        """The old metadata goes first and the new comes last, so that nothing opens a mixture of the two stores."""
+        chunks = [key for key in _keys_under(self._staging, keys) if _CHUNK_KEY.fullmatch(key)]
+        try:
+            run_one(self._remote.put(self._marker, b""))
+            self._delete(filter(_METADATA_KEY.fullmatch, keys))
+            self._delete(set(filter(_CHUNK_KEY.fullmatch, keys)).difference(chunks))
+            run_all((self._remote.copy(join_keys(self._staging, key), key) for key in chunks), MOST_REQUESTS)
+            self._write_metadata("")
+        except BaseException as error:
+            staged = self._remote.child(self._staging)
+            error.add_note(f"The new store is whole at {staged}, but could not be copied to {self.location}.")
+            raise
+
+    # Cleaning up
+
+    def _tidy_up(self) -> None:
+        """Delete the marker and the staged copy, and those that earlier writes have left."""
+        with self._warn_of_leftovers():
+            self._delete(filter(_is_hidden, self._list_keys()) if self._staging else [self._marker])
+
+    def _discard(self) -> None:
+        self._stop_uploads(self._id)
+        with self._warn_of_leftovers():
+            keys = self._list_keys()
+            if self._staging:
+                self._delete(key for key in keys if key.startswith(self._staging))
+                return
+            if self._is_only_writer(keys):
+                self._delete(filter(_METADATA_KEY.fullmatch, keys))
+                self._delete(filter(_CHUNK_KEY.fullmatch, keys))
+            self._delete([self._marker])
+
+    @contextlib.contextmanager
+    def _warn_of_leftovers(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            message = f"daskmap has left objects at {self.location}, which the next write there deletes: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    def _list_keys(self) -> Collection[str]:
+        return run_one(self._remote.list_objects()).keys()
+
+    def _delete(self, keys: Iterable[str]) -> None:
+        run_all(map(self._remote.delete, keys), MOST_REQUESTS)
+
+
+def _is_hidden(key: str) -> bool:
+    return key.startswith((_MARKER, _STAGING))
+
+
+def _is_unfinished(keys: Collection[str]) -> bool:
+    """Return whether the keys are what a write has left that was cut off, and nothing else."""
+    has_marker = any(key.startswith(_MARKER) for key in keys)
+    are_ours = all(_is_hidden(key) or _CHUNK_KEY.fullmatch(key) or _METADATA_KEY.fullmatch(key) for key in keys)
+    return has_marker and are_ours and not _has_metadata(keys)
+
+
+def _has_metadata(keys: Collection[str]) -> bool:
+    return "zarr.json" in keys or ".zarray" in keys
+
+
+def _keys_under(prefix: str, keys: Iterable[str]) -> list[str]:
+    start = f"{prefix}/" if prefix else ""
+    return [key.removeprefix(start) for key in keys if key.startswith(start)]
+
+
+def _count_chunks(target: Target) -> int:
+    return math.prod(-(-extent // length) for extent, length in zip(target.shape, target.chunks, strict=True))
+
+
+def _read_metadata(node: Remote) -> Metadata:
+    contents = run_one(node.get("zarr.json"))
+    return {} if contents is None else parse_metadata(contents.to_bytes())
+
+
+def _check_groups_above(remote: Remote) -> None:
+    # The credentials may reach no further than the array's own prefix.
+    with contextlib.suppress(PermissionError):
+        while group := remote.parent():
+            metadata = _read_metadata(group)
+            check_group_above(group, metadata, is_zarr_2=run_one(group.get(".zgroup")) is not None)
+            if not metadata:
+                return
+            remote = group

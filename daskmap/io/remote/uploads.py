@@ -1,0 +1,52 @@
+"""Tracks this process's uploads, so that none of a failed write lands after its store has been cleaned up.
+
+Only Zarr's event loop touches the state here, so it needs no lock.
+"""
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from daskmap.errors import DaskmapError
+from daskmap.io.remote.window import event_loop
+
+if TYPE_CHECKING:
+    from daskmap.io.remote.store import Remote
+
+GRACE_SECONDS = 10
+"""For which a stopped draft's uploads may go on. One that is cut off might still be stored a moment later."""
+
+_in_flight: dict[asyncio.Task[None], str] = {}
+"""The draft of each upload."""
+_stopped: set[str] = set()
+
+
+async def upload(draft_id: str, remote: "Remote", key: str, contents: bytes) -> None:
+    """Write an object, unless its draft has been stopped. Cancelling this leaves the request to `stop_uploads`."""
+    if draft_id in _stopped:
+        raise DaskmapError(f"the write to {remote} has been given up")
+    task = asyncio.create_task(remote.put(key, contents))
+    _in_flight[task] = draft_id
+    task.add_done_callback(_forget)
+    await asyncio.wait([task])
+    task.result()
+
+
+def _forget(task: asyncio.Task[None]) -> None:
+    del _in_flight[task]
+    if not task.cancelled():
+        task.exception()  # Otherwise asyncio logs the error of each upload that nothing waits for any more.
+
+
+async def stop_uploads(draft_id: str) -> None:
+    """Refuse the draft's further uploads, and wait for those in flight. Any event loop may await this."""
+    loop = await asyncio.to_thread(event_loop)
+    await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_stop(draft_id), loop))
+
+
+async def _stop(draft_id: str) -> None:
+    _stopped.add(draft_id)
+    tasks = [task for task, owner in _in_flight.items() if owner == draft_id]
+    if tasks:
+        await asyncio.wait(tasks, timeout=GRACE_SECONDS)
+    for task in tasks:
+        task.cancel()

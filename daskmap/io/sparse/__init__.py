@@ -1,0 +1,1 @@
+"""Sparse inputs, from other libraries' arrays and from files."""

@@ -1,0 +1,1 @@
+"""The cost model: the predicted time, bytes and memory of a mapping."""

@@ -1,0 +1,1 @@
+"""The candidate mappings of each step."""

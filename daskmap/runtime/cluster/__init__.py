@@ -1,0 +1,1 @@
+"""Runs an Executable on a Dask cluster. Start at `backend.py`."""

@@ -1,0 +1,1 @@
+"""Starts, connects to, examines and calibrates clusters."""

@@ -1,0 +1,178 @@
+"""Maps what is left of a run onto the workers now present.
+
+A plan's device numbers are ranks, each of which some worker fills. The old graph is replayed where it can be, with
+another worker at each lost one's rank, since its surviving results are then of use. If that would not fit, or a new
+plan would finish well before it, the run starts anew.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from daskmap.compiler.compile import compile_program
+from daskmap.compiler.executable import CompiledPlan
+from daskmap.errors import DoesNotFit
+from daskmap.io.zarr.targets import Target
+from daskmap.lowering import remainder
+from daskmap.lowering.graph import Store, TaskGraph, TaskId
+from daskmap.program.box import Box, blocks
+from daskmap.program.program import TensorId
+from daskmap.runtime.cluster.residents import HeldResult, LocatedTensor, bytes_held, resident_tasks, tiles_of
+from daskmap.runtime.cluster.status import WorkerStatus
+from daskmap.runtime.cluster.workers.devices import Devices
+from daskmap.topology import Device
+
+RankToWorker = tuple[WorkerStatus, ...]
+"""The worker that does the work of each of a plan's devices. It is empty if the plan has never run."""
+
+_REPLAY_ALLOWANCE = 1.25
+"""A replay keeps the bits of the fault-free run, so it may take this many times a new plan's time, plus a second."""
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    """A graph that is ready to submit."""
+
+    plan: CompiledPlan
+    rank_to_worker: RankToWorker
+    devices: Devices
+    graph: TaskGraph
+    """What is left of the plan's graph, on these devices, and with only the results that are still wanted."""
+    wanted: Sequence[int]
+    """The positions of those results."""
+    given: dict[TaskId, HeldResult]
+    """The results of tasks that are on the workers already."""
+    own_bytes: Mapping[Device, int]
+    """What the devices now hold that is the run's, to use or to drop."""
+    peak_bytes: int
+    bundles: bool = False
+    """Whether it runs as one task. Measuring and recovery both go task by task."""
+
+    @property
+    def seconds(self) -> float:
+        """The predicted time."""
+        return remainder.seconds(self.graph, self.plan.schedule)
+
+
+@dataclass
+class Written:
+    """What a run has put in storage."""
+
+    tasks: set[TaskId] = field(default_factory=set)
+    """The finished stores of the present graph."""
+    chunks: set[Box] = field(default_factory=set)
+    """The chunks of the result that any graph has written."""
+
+    def add(self, graph: TaskGraph, tasks: Collection[TaskId], output: Target | None) -> None:
+        self.tasks.update(tasks)
+        for task in set(tasks).intersection(graph.stores):
+            self.chunks.update(_chunks(graph, task, output))
+
+    def among(self, graph: TaskGraph, output: Target | None) -> set[TaskId]:
+        """Return the stores of a new graph that have nothing to add."""
+        return {task for task in graph.stores if self.chunks and self.chunks.issuperset(_chunks(graph, task, output))}
+
+
+def _chunks(graph: TaskGraph, task: TaskId, output: Target | None) -> Iterator[Box]:
+    work = graph.tasks[task].work
+    assert output and isinstance(work, Store)
+    return blocks(work.box, output.chunks)
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterState:
+    """The workers now present, and what they and the storage still have of a run."""
+
+    devices: Devices
+    residents: Mapping[TensorId, LocatedTensor]
+    kept: Mapping[TaskId, HeldResult]
+    written: Written
+    output: Target | None
+    wanted: Sequence[int]
+    """The positions of the results that are still wanted."""
+
+    @property
+    def own_bytes(self) -> Mapping[Device, int]:
+        return bytes_held([*tiles_of(self.residents.values()), *self.kept.values()])
+
+
+def replan(plan: CompiledPlan, rank_to_worker: RankToWorker, state: ClusterState, is_budget_given: bool) -> Attempt:
+    """Return the next attempt at a run: the rest of its graph, or a new plan."""
+    budget = plan.request.memory if is_budget_given else state.devices.free_memory(state.own_bytes)
+    if not rank_to_worker:
+        return _plan_anew(plan, budget, state)
+    rank_to_device = _fill_ranks(plan.graph, rank_to_worker, state.devices)
+    replay = next((each for each in _replays(plan, rank_to_device, state) if each.peak_bytes <= budget), None)
+    busy = {task.device for task in plan.graph.tasks}
+    has_a_device_for_each_rank = len({rank_to_device[rank] for rank in busy}) == len(busy)
+    if replay and has_a_device_for_each_rank:
+        return replay
+    try:
+        fresh = _plan_anew(plan, budget, state)
+    except DoesNotFit:
+        if replay:
+            return replay
+        raise
+    return replay if replay and replay.seconds <= _REPLAY_ALLOWANCE * fresh.seconds + 1 else fresh
+
+
+def _fill_ranks(graph: TaskGraph, rank_to_worker: RankToWorker, devices: Devices) -> list[Device]:
+    """Give a lost worker's rank to the device with the fewest, and then to the nearest, such as its own restart."""
+    present = {worker_id: device for device, worker_id in enumerate(devices.ids)}
+    busy = {task.device for task in graph.tasks}
+    filled = {rank: present[worker.id] for rank, worker in enumerate(rank_to_worker) if worker.id in present}
+    load = Counter(device for rank, device in filled.items() if rank in busy)
+    ranks = range(len(rank_to_worker))
+    for rank in ranks:
+        if rank not in filled:
+            filled[rank] = min(present.values(), key=lambda device: (load[device], abs(device - rank)))
+            load[filled[rank]] += rank in busy
+    return [filled[rank] for rank in ranks]
+
+
+def _replays(plan: CompiledPlan, rank_to_device: Sequence[Device], state: ClusterState) -> Iterator[Attempt]:
+    """Yield replays that keep all that survives, then only tiles of the results, and then nothing."""
+    for tensor, located in state.residents.items():
+        planned = plan.program.tensors[tensor].layout
+        if not planned or planned.cuts != located.layout.cuts:
+            return
+    results = plan.graph.result_tasks
+    kept_results = {task: held for task, held in state.kept.items() if task in results}
+    for kept in (state.kept, kept_results, {}):
+        yield _attempt(plan, rank_to_device, kept, state.written.tasks, state)
+
+
+def _plan_anew(plan: CompiledPlan, budget: int, state: ClusterState) -> Attempt:
+    """Compile the same steps for the present workers. Only the chunks already written are kept."""
+    tensors = list(plan.program.tensors)
+    for tensor, located in state.residents.items():
+        tensors[tensor] = replace(tensors[tensor], layout=located.layout)
+    topology = replace(plan.request.topology, node_sizes=state.devices.topology.node_sizes)
+    chunks = state.output.chunks if state.output else None
+    request = replace(plan.request, topology=topology, memory=budget, pins=(), chunks=chunks)
+    fresh = compile_program(replace(plan.program, tensors=tuple(tensors)), request)
+    return _attempt(fresh, range(topology.devices), {}, state.written.among(fresh.graph, state.output), state)
+
+
+def _attempt(
+    plan: CompiledPlan,
+    rank_to_device: Sequence[Device],
+    kept: Mapping[TaskId, HeldResult],
+    written: Collection[TaskId],
+    state: ClusterState,
+) -> Attempt:
+    graph = replace(plan.graph, results=tuple(plan.graph.results[position] for position in state.wanted))
+    given = {**kept, **resident_tasks(graph, state.residents, rank_to_device)}
+    places = {task: held.device for task, held in given.items()}
+    sizes = {task: held.nbytes for task, held in given.items()}
+    rest = remainder.remainder(graph, places, written, rank_to_device, plan.schedule.prefetch_bytes)
+    return Attempt(
+        plan=plan,
+        rank_to_worker=tuple(state.devices.workers[device] for device in rank_to_device),
+        devices=state.devices,
+        graph=rest,
+        wanted=state.wanted,
+        given={task: given[task] for task in remainder.kept_in_use(rest, given)},
+        own_bytes=state.own_bytes,
+        peak_bytes=remainder.peak_bytes(graph, rest, plan.schedule, sizes),
+    )

@@ -1,0 +1,104 @@
+"""A client's calls to daskmap's scheduler plugin. Each ends within a time-out, whatever has become of the scheduler."""
+
+import asyncio
+import pkgutil
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import dask.config
+from dask.utils import parse_timedelta
+from distributed import Client
+
+from daskmap.errors import DaskmapError
+from daskmap.release import VERSION
+from daskmap.runtime.cluster.scheduler_plugin import DaskmapSchedulerPlugin
+from daskmap.runtime.cluster.session import session_of
+from daskmap.runtime.cluster.status import ClusterStatus
+
+_CUT_OFF = "the client has lost its scheduler, and with it the cluster's tiles"
+
+
+def check_running(client: Client) -> None:
+    if client.status == "connecting":
+        raise DaskmapError(_CUT_OFF)
+    if client.status != "running":
+        raise DaskmapError(f"the client is {client.status}, so nothing can run on it, and its tiles are gone")
+
+
+async def run_at(client: Any, worker: str | None, *run_in_loop: Any) -> Any:
+    """A function with its arguments, on a worker or else on the scheduler."""
+    return (
+        (await client.run(*run_in_loop, workers=[worker]))[worker]
+        if worker
+        else await client.run_on_scheduler(*run_in_loop)
+    )
+
+
+async def version_at(client: Client, worker: str | None) -> str | None:
+    """Of daskmap. The function that it calls there is Python's own."""
+    try:
+        return await run_at(client, worker, pkgutil.resolve_name, "daskmap:__version__")
+    except ImportError:
+        return None
+
+
+async def check_version(client: Client, worker: str | None) -> None:
+    if (theirs := await version_at(client, worker)) != VERSION:
+        place = f"worker {worker}" if worker else "the scheduler"
+        found = f"daskmap {theirs}" if theirs else "no daskmap"
+        raise DaskmapError(f"{place} has {found}, and the client has {VERSION}. `daskmap doctor` lists all such.")
+
+
+async def call_plugin_async(client: Client, question: str, grace: float = 0, /, **arguments: Any) -> Any:
+    """In the client's event loop. `grace` is for a scheduler that has been given much to do."""
+    check_running(client)
+    seconds = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect")) + grace
+    try:
+        async with asyncio.timeout(seconds):
+            session = session_of(client)
+            if session.plugin_connection is not client.scheduler_comm:
+                await check_version(client, None)
+                await client.register_plugin(DaskmapSchedulerPlugin())
+                session.plugin_connection = client.scheduler_comm
+            return await getattr(client.scheduler, f"daskmap_{question}")(**arguments)
+    except TimeoutError:
+        raise DaskmapError(
+            f"the scheduler has not answered for {seconds:.0f} s (distributed.comm.timeouts.connect)"
+        ) from None
+    except OSError as error:
+        raise DaskmapError(_CUT_OFF) from error
+
+
+def run_in_loop(client: Client, start: Callable[[], Awaitable[Any]]) -> Any:
+    """Runs `start()` in the client's event loop, and cancels it if this thread is interrupted."""
+    check_running(client)
+    tasks = []
+
+    async def tracked() -> Any:
+        tasks.append(asyncio.current_task())
+        return await start()
+
+    try:
+        return client.sync(tracked)
+    except KeyboardInterrupt:
+        for task in filter(None, tasks):
+            task.get_loop().call_soon_threadsafe(task.cancel)
+        raise
+
+
+def call_plugin(client: Client, question: str, /, **arguments: Any) -> Any:
+    return run_in_loop(client, lambda: call_plugin_async(client, question, **arguments))
+
+
+async def get_status_async(client: Client, grace: float = 0) -> ClusterStatus:
+    return ClusterStatus.of(await call_plugin_async(client, "status", grace))
+
+
+def get_status(client: Client) -> ClusterStatus:
+    return run_in_loop(client, lambda: get_status_async(client))
+
+
+def notify_plugin(client: Client, message: str, /, **arguments: Any) -> None:
+    """It arrives after the graphs that the client has submitted. The scheduler adds which client it is from."""
+    if client.status == "running":
+        client._send_to_scheduler({"op": f"daskmap_{message}", **arguments})

@@ -1,0 +1,76 @@
+"""Makes tiles ready to travel between workers: aligned when they arrive, and with their dtype."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from distributed.protocol import dask_deserialize, dask_serialize
+from distributed.protocol.numpy import deserialize_numpy_ndarray, serialize_numpy_ndarray
+
+from daskmap.kernels.arrays import namespace, on_gpu, owner
+from daskmap.kernels.transfer import to_device
+from daskmap.kernels.transpose import contiguous
+from daskmap.program.expr import is_bfloat16
+from daskmap.program.op import Array
+from daskmap.runtime.interpreter import Action
+
+_SMALL = 1 << 19
+
+
+class AlignedArray(np.ndarray[Any, Any]):
+    """An array that arrives aligned.
+
+    Dask reads a message's first buffer into one block with its headers, at any offset. NumPy would then copy the
+    whole array before each call of BLAS.
+    """
+
+
+def _serialize(parcel: AlignedArray, context: Any = None) -> tuple[dict[str, Any], list[Any]]:
+    header, frames = serialize_numpy_ndarray(np.asarray(parcel), context)
+    return header, [bytearray(1), *frames]
+
+
+def _deserialize(header: dict[str, Any], frames: list[Any]) -> Array:
+    return deserialize_numpy_ndarray(header, frames[1:])
+
+
+dask_serialize.register(AlignedArray, _serialize)
+dask_deserialize.register(AlignedArray, _deserialize)
+
+
+def prepare_to_send(piece: Array) -> Array:
+    """Dask would otherwise copy a strided piece in its event loop, which then serves no one."""
+    is_dense = piece.flags.c_contiguous or piece.flags.f_contiguous
+    # A small piece may go ahead of its step, and as a view it would keep its whole tile alive.
+    if not is_dense or (piece.nbytes <= _SMALL and owner(piece)[1] > piece.nbytes):
+        piece = piece.copy(order="A") if is_dense else contiguous(piece)
+    return piece if on_gpu(piece) else piece.view(AlignedArray)
+
+
+def send(from_gpus: bool, assembly: Action, inputs: Sequence[Array], gpu: bool) -> Array:
+    """A link that cannot read a GPU's memory needs a copy on the host, which Dask would make in its event loop."""
+    piece = assembly(inputs, gpu)
+    return prepare_to_send(piece if from_gpus else to_device(piece, gpu=False))
+
+
+Serialised = tuple[dict[str, Any], list[Any]]
+
+
+@cache
+def keep_bfloat16_in_messages() -> None:
+    """Dask describes a CuPy array by its `__cuda_array_interface__`, in which bfloat16 is two bytes of no type."""
+    import ml_dtypes  # noqa: F401  NumPy knows the dtype's name once this is imported.
+    from distributed.protocol import cuda_serialize, dask_serialize
+
+    array_type = namespace(gpu=True).ndarray
+    if array_type.__module__.partition(".")[0] == "cupy":  # By which Dask finds its serialisers.
+        with contextlib.suppress(ImportError):  # Those need Numba, whose absence the doctor reports.
+            for family in (cuda_serialize, dask_serialize):
+                family.register(array_type, partial(_with_dtype_named, family.dispatch(array_type)))
+
+
+def _with_dtype_named(serialise: Callable[[Array], Serialised], array: Array) -> Serialised:
+    header, frames = serialise(array)
+    return header | {"typestr": "bfloat16"} if is_bfloat16(array.dtype) else header, frames

@@ -1,0 +1,1 @@
+"""Hands one task graph to Dask, as tasks that are pinned to their workers."""

@@ -1,0 +1,46 @@
+"""Lets the runs of several threads or clients take turns with the workers' memory."""
+
+import time
+from collections import Counter
+
+from distributed import Client
+
+from daskmap.program.box import volume
+from daskmap.runtime.cluster.recovery import Attempt
+from daskmap.runtime.cluster.rpc import call_plugin
+from daskmap.runtime.cluster.status import ClusterStatus
+from daskmap.runtime.cluster.submit.submission import Submission
+from daskmap.runtime.cluster.waiting import Interrupted
+
+_TRIFLE = 64
+"""A run that needs less than this part of a device's memory does not ask, which saves it a round trip."""
+
+
+def reserve_memory(client: Client, submission: Submission, attempt: Attempt, is_budget_given: bool) -> bool:
+    """Wait until the runs under way leave room. Return False if what they left behind has shrunk the budget."""
+    capacity = attempt.devices.topology.device_memory
+    need = attempt.peak_bytes - attempt.plan.schedule.resident_bytes
+    if need * _TRIFLE <= capacity:
+        return True
+    workers = submission.monitor.workers
+    claim = {"workers": workers, "need": need, "promised": _result_bytes(attempt), "capacity": capacity}
+    pause = 0.01
+    while not (reply := call_plugin(client, "admit", run=submission.run, client=client.id, **claim)):
+        pause = min(2 * pause, 0.2)
+        time.sleep(pause)
+    status = ClusterStatus.of(reply)
+    if not status.has_all(workers.values()):
+        raise Interrupted
+    return is_budget_given or attempt.peak_bytes <= attempt.devices.updated(status).free_memory(attempt.own_bytes)
+
+
+def _result_bytes(attempt: Attempt) -> dict[str, int]:
+    """Return what the run will leave on each worker, by its address."""
+    program = attempt.plan.program
+    left = Counter[str]()
+    for position, tiles in zip(attempt.wanted, attempt.graph.results, strict=True):
+        itemsize = program.tensors[program.results[position]].dtype.itemsize
+        for box, copies in zip(tiles.layout.tiles(), tiles.tasks, strict=True):
+            for task in copies:
+                left[attempt.devices.addresses[attempt.graph.tasks[task].device]] += volume(box) * itemsize
+    return dict(left)

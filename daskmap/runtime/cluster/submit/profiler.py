@@ -1,0 +1,84 @@
+"""Keeps a Ledger on each worker while a measured run lasts."""
+
+import contextlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from distributed import Client, Worker, WorkerPlugin
+from distributed.metrics import time
+
+from daskmap.errors import DaskmapError
+from daskmap.lowering.graph import TaskId
+from daskmap.runtime.cluster.keys import run_of
+from daskmap.runtime.cluster.submit.submission import Submission
+from daskmap.runtime.cluster.waiting import HealthMonitor, Interrupted, wait_with_checks
+from daskmap.runtime.trace import Measurement, WorkerTrace, measure
+
+
+class ProfilerPlugin(WorkerPlugin):
+    """Watches the worker's own state machine, so it sees what happened and not what was meant to."""
+
+    def __init__(self, run: str, resident: dict[Any, TaskId]) -> None:
+        self.name = f"daskmap-meter-{run}"
+        self._run, self._resident = run, resident
+        self.trace = WorkerTrace()
+
+    def setup(self, worker: Worker) -> None:
+        self._data, self._clock_offset = worker.data, worker.scheduler_delay
+        self._began: dict[Any, float] = {}
+        for key in self._resident.keys() & self._data.keys():
+            self.trace.hold(key, self._data[key])
+
+    def transition(self, key: Any, start: str, finish: str, **details: Any) -> None:
+        ours = run_of(key) == self._run
+        if not ours and key not in self._resident:
+            return
+        if finish in ("executing", "flight"):
+            self._began[key] = time() + self._clock_offset
+        elif finish == "memory" and start != "memory":
+            task, value = key[2] if ours else self._resident[key], self._data[key]
+            self.trace.hold(key, value)
+            if key in self._began:
+                self.trace.times[task] = self._began.pop(key), time() + self._clock_offset
+            if start == "flight":
+                self.trace.received[task] += getattr(value, "nbytes", 0)
+            else:
+                self.trace.ran.add(task)
+        elif finish in ("released", "forgotten"):
+            self.trace.drop(key)
+
+
+def _read_trace(name: str, dask_worker: Worker) -> WorkerTrace:
+    meter = dask_worker.plugins[name]
+    assert isinstance(meter, ProfilerPlugin)
+    return meter.trace
+
+
+class Profiler:
+    """The client's side. It starts after the uploads, and before the graph is submitted."""
+
+    def __init__(self, client: Client, submission: Submission) -> None:
+        self._client, self._submission = client, submission
+        self._meter = ProfilerPlugin(submission.run, submission.given_keys)
+
+    def start(self) -> None:
+        self._on_workers(partial(self._client.register_plugin, self._meter))
+
+    def read(self) -> Measurement:
+        devices, workers = self._submission.devices, list(self._submission.monitor.workers)
+        traces = self._on_workers(partial(self._client.run, _read_trace, self._meter.name, workers=workers))
+        by_device = {devices.at[address]: trace for address, trace in traces.items() if address in workers}
+        return measure(by_device, self._submission.graph, devices.topology)
+
+    def close(self) -> None:
+        with contextlib.suppress(Interrupted, DaskmapError, ValueError):  # It may never have reached some worker.
+            self._on_workers(
+                partial(self._client.unregister_worker_plugin, self._meter.name), HealthMonitor(self._client, {})
+            )
+
+    def _on_workers(self, start: Callable[[], Any], monitor: HealthMonitor | None = None) -> Any:
+        try:
+            return wait_with_checks(self._client, start, (monitor or self._submission.monitor).check_workers)
+        except OSError as error:
+            raise Interrupted from error

@@ -1,0 +1,1 @@
+"""Sets workers up, and finds out what devices they are."""
