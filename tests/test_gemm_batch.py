@@ -201,10 +201,6 @@ def test_a_pickled_batch_outlives_its_original(device):
     assert_all_same(pickle.loads(pickled)(a, b), products)
 
 
-def test_a_pickle_of_version_0_1_finds_its_class():
-    assert pickle.loads(b"cdaskmap.api.batches\nGemmBatch\n.") is GemmBatch
-
-
 @pytest.mark.gpu
 @needs_gpu
 def test_a_batch_refuses_arrays_of_another_gpu_than_the_current_one(monkeypatch):

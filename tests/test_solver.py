@@ -189,7 +189,7 @@ def under_a_binding_cap(tensor, shape, share, oracle):
     for number, (step, order) in enumerate(zip(program.steps, index_orders(program), strict=True)):
         grids = candidates(step.op, order, (0,) * len(order), topology, most=None).grids
         lent = [read for read in range(len(step.inputs)) if Use(number, read) in program.reuse_sources]
-        spaces.append(with_reuses(with_rounds(with_even_scatter(grids, model.holdings(number)), program, step), lent))
+        spaces.append(with_reuses(with_rounds(with_even_scatter(grids, model.shardings(number)), program, step), lent))
     least = oracle(tabulate(model, spaces, budget, exact=True))
     if math.isinf(least):
         with pytest.raises(dm.DoesNotFit):

@@ -193,7 +193,6 @@ def test_any_program_goes_to_zarr_and_each_chunk_has_one_writer(tmp_path_factory
 
 
 def test_recovery_does_not_take_the_kernel_of_a_store_step_for_a_finished_write(tmp_path):
-    """The scheduler reports both under the name "store"."""
     graph = dm.plan(A, into=tmp_path / "x.zarr", machine=SMALL, spread=True)._compiled.graph
     kernels = [number for number, task in enumerate(graph.tasks) if isinstance(task.work, Compute)]
     written = Written()

@@ -64,7 +64,7 @@ class Written:
     """The chunks of the result that any graph has written."""
 
     def add(self, graph: TaskGraph, tasks: Collection[TaskId], output: Target | None) -> None:
-        self.tasks.update(tasks)
+        self.tasks.update(task for task in tasks if isinstance(graph.tasks[task].work, Store))
         for task in set(tasks).intersection(graph.stores):
             self.chunks.update(_chunks(graph, task, output))
 
