@@ -193,6 +193,17 @@ def test_scalars_are_taken_as_numpy_takes_them(dtype, function, generated):
     np.testing.assert_array_equal(generated(function, x), function(x), strict=True)
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize(
+    ("exponent", "shortcut"), [(-1, np.reciprocal), (0.5, np.sqrt), (1, np.copy), (2.0, np.square)]
+)
+def test_powers_that_numpy_has_a_shortcut_for_have_its_bits(dtype, exponent, shortcut, generated):
+    x = np.concatenate([corners(np.dtype(dtype)), ordinary(np.dtype(dtype), 0)])
+    actual, expected = generated(lambda x: np.power(x, exponent) * 1, x), shortcut(x)
+    np.testing.assert_array_equal(actual, expected, strict=True)
+    assert (np.signbit(actual) == np.signbit(expected))[~np.isnan(expected)].all()
+
+
 def test_an_integer_to_a_negative_power_raises(generated):
     with pytest.raises(ValueError, match="negative integer powers"):
         generated(lambda x, y: x ** (y - 1), np.arange(40), np.arange(40))

@@ -21,6 +21,8 @@ from daskmap.program.access import Axes, axes_with
 from daskmap.program.box import Box, Shape, collapse_axes, shape_of
 from daskmap.program.expr import (
     BOOL,
+    FLOAT32,
+    FLOAT64,
     REDUCTIONS,
     Expr,
     cast,
@@ -41,6 +43,8 @@ WORTH_A_KERNEL = 1 << 20
 
 _ON_BITS = ("nextafter", "spacing")
 """These depend on the format itself, and cannot be computed in a wider one."""
+
+_POWER_SHORTCUTS = {-1.0: "reciprocal", 0.5: "sqrt", 1.0: "positive", 2.0: "square"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +84,8 @@ def evaluate(
         fill(out := aligned_empty(collapse_axes(shape, expr.value), expr.dtype, gpu), identity(expr))
         return out
 
-    typed, slots = _typed(expr), _slots(scalars)
+    typed = _typed(_with_power_shortcuts(expr, scalars))
+    slots = _slots(scalars)
     for exponent in _signed_exponents(typed):
         if loops.fold(Expr("any", BOOL, (exponent < 0,), tuple(range(len(shape)))), arrays, slots).item():
             raise ValueError("Integers to negative integer powers are not allowed.")
@@ -111,6 +116,33 @@ def _suits_a_cpu(expr: Expr) -> bool:
 @lru_cache(maxsize=1024)
 def _has_something_to_fuse(expr: Expr) -> bool:
     return len(operations(expr)) > 1 and not any(is_extended(node.dtype) for node in topological_order([expr]))
+
+
+def _with_power_shortcuts(expr: Expr, scalars: Sequence[np.generic]) -> Expr:
+    """Compute the powers that NumPy has shortcuts for as it does. `(-inf) ** 0.5` is then NaN, as the root is."""
+    exponents = {power: float(scalars[power.args[1].value].real) for power in _scalar_powers(expr)}
+    shortcuts = tuple((power, exponent) for power, exponent in exponents.items() if exponent in _POWER_SHORTCUTS)
+    return _replace_powers(expr, shortcuts) if shortcuts else expr
+
+
+@lru_cache(maxsize=1024)
+def _scalar_powers(expr: Expr) -> list[Expr]:
+    """The powers of float32 or float64 whose exponent is a scalar."""
+    powers = (node for node in topological_order([expr]) if node.op == "power" and node.dtype in (FLOAT32, FLOAT64))
+    return [node for node in powers if node.args[1].op == "scalar"]
+
+
+@lru_cache(maxsize=1024)
+def _replace_powers(expr: Expr, shortcuts: tuple[tuple[Expr, float], ...]) -> Expr:
+    exponents = dict(shortcuts)
+    new: dict[Expr, Expr] = {}
+    for node in topological_order([expr]):
+        arguments = [new[each] for each in node.args]
+        if node in exponents:
+            new[node] = Expr(_POWER_SHORTCUTS[exponents[node]], node.dtype, (arguments[0],), (node.dtype,))
+        else:
+            new[node] = node.on(*arguments)
+    return new[expr]
 
 
 def _slots(scalars: Sequence[np.generic]) -> bytes:

@@ -42,7 +42,7 @@ def _rounded_to_bfloat16(x: Expr) -> Expr:
 
 
 def _to_integer(x: Expr, dtype: DType) -> Expr:
-    """Out of range, it wraps around as NumPy's does on x86: through a signed integer of 32 or 64 bits."""
+    """Convert through a signed integer of 32 or 64 bits. Past that range the result is the processor's, as in NumPy."""
     if dtype == UINT64:
         is_high = x >= 2.0**63
         return cast(cast(where(is_high, x - 2.0**64, x), INT64), UINT64)
