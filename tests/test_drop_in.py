@@ -150,3 +150,9 @@ def test_a_mistake_is_named(call, error, message):
 def test_a_number_is_formatted_and_rounded_as_numpys_is():
     total = dm.asarray(A).sum() / 7
     assert (f"{total:.3f}", round(total, 2)) == (f"{A.sum() / 7:.3f}", round(A.sum() / 7, 2))
+
+
+@pytest.mark.parametrize("fill_value", [None, 2**64, "seven"])
+def test_full_refuses_what_is_no_number_of_numpys(fill_value):
+    with pytest.raises(TypeError, match=f"the fill value {fill_value!r} has dtype"):
+        dm.full(2, fill_value)

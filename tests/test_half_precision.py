@@ -49,6 +49,13 @@ def test_a_chain_of_float16_products_does_not_overflow_on_the_way():
     np.testing.assert_array_equal(made, np.full((4, 4), 300 * 300 * 16 / 4096, "f2"), strict=True)
 
 
+@pytest.mark.parametrize("order", [None, 3])
+def test_a_float16_norm_does_not_overflow_on_the_way(order):
+    x = np.full(16, 300, "f2")
+    expected = np.linalg.norm(x.astype("f8"), order).astype("f2")
+    np.testing.assert_array_equal(dm.linalg.norm(x, order).compute(), expected, strict=True)
+
+
 def test_bfloat16_passes_through_scratch_but_is_no_zarr_result(tmp_path):
     x = sample((512, 8), BFLOAT16)
     product = dm.matmul(x, x.T)

@@ -96,8 +96,9 @@ def full(shape: int | Sequence[int], fill_value: Any, dtype: DTypeLike | None = 
     """
     if np.ndim(fill_value):
         raise ValueError(f"full takes one number, and fill_value has shape {np.shape(fill_value)}. Use broadcast_to.")
-    scalar = np.full((), fill_value, dtype)[()]
-    return _generated(ConstantFill(scalar), _shape(shape), numeric_dtype(scalar.dtype, "the constant"))
+    constant = np.full((), fill_value, dtype)
+    checked_dtype = numeric_dtype(constant.dtype, f"the fill value {fill_value!r}")
+    return _generated(ConstantFill(constant[()]), _shape(shape), checked_dtype)
 
 
 def zeros(shape: int | Sequence[int], dtype: DTypeLike = "float64") -> Tensor:

@@ -14,7 +14,7 @@ from daskmap.kernels.linalg import Lapack
 from daskmap.ops.apply import apply
 from daskmap.ops.reduction import Axis, axes_of
 from daskmap.program.box import Shape, collapse_axes
-from daskmap.program.expr import is_inexact
+from daskmap.program.expr import is_half, is_inexact
 from daskmap.program.op import Primitive
 from daskmap.program.values import View
 
@@ -113,6 +113,8 @@ def qr(a: TensorLike, mode: str = "reduced") -> Any:
 def norm(x: TensorLike, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """`numpy.linalg.norm`. Only the matrix norms 2, -2 and "nuc" need a matrix on one device."""
     tensor = asarray(x)
+    if is_half(tensor.dtype):  # Its squares would overflow long before the norm does.
+        return norm(tensor.astype(np.float32), ord, axis, keepdims).astype(tensor.dtype)
     tensor = tensor if is_inexact(tensor.dtype) else tensor.astype(float)
     np.linalg.norm(np.ones([1] * tensor.ndim), ord, axis)  # It refuses what NumPy refuses.
     axes = axes_of(tensor.ndim, axis)
