@@ -45,7 +45,7 @@ STAGES = {
     "demo": Stage("The demo on two Dask-CUDA workers", 40, (("examples/mp2.py", "--devices-per-node", "1"),)),
     "tests": Stage(
         "The GPU tests",
-        110,
+        105,
         (
             pytest("gpu_workers", options=("-k", "not ucx")),
             pytest("gpu_spilling", options=()),
@@ -55,7 +55,7 @@ STAGES = {
     ),
     "cases": Stage(
         "Six contractions beside dask.array on CuPy, and bare cuBLAS",
-        110,
+        100,
         (("benchmarks/versus_dask_array.py", "--gpu", "--no-sweep", "--repeats", "2"),),
     ),
     "tiles": Stage("Chains, reductions, transposes, transfers and products", 35, (("benchmarks/gpu_tiles.py",),)),
@@ -76,7 +76,7 @@ STAGES = {
     "cutensor": Stage("cuTENSOR beside cuBLAS", 10, (("benchmarks/gpu_kernels.py",),), needs="cutensor"),
     "ucx": Stage(
         "Workers that speak UCX",
-        40,
+        35,
         (pytest("gpu_workers", options=("-k", "ucx and not calibrated")),),
         needs="distributed_ucxx",
     ),
@@ -163,8 +163,8 @@ def main():
 
     arguments.out.mkdir(parents=True, exist_ok=True)
     failed = []
-    with (arguments.out / "report.md").open("w", buffering=1) as report:
-        print("# GPU check", file=report)
+    with (arguments.out / "report.md").open("a", buffering=1) as report:
+        print(f"# GPU check of {time.strftime('%Y-%m-%d %H:%M')}", file=report)
         for name in arguments.stages or STAGES:
             began = time.monotonic()
             verdict, output = run_stage(STAGES[name], arguments.out, arguments.small)

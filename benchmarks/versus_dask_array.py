@@ -29,7 +29,6 @@ from printing import geometric_mean, print_host, print_row
 
 import daskmap as dm
 from daskmap.kernels.arrays import finish_work, namespace
-from daskmap.runtime.cluster.workers.hardware import is_installed
 
 CASES = [
     case("matmul", "ik,kj->ij", size=4096),
@@ -102,6 +101,7 @@ def main():
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--no-sweep", action="store_true", help="leave out dask.array's tuned chunks")
     parser.add_argument("--gpu", action="store_true", help="on Dask-CUDA workers; the cases need 40 GB of GPU memory")
+    parser.add_argument("--protocol", choices=["tcp", "ucx"], default="tcp", help="between Dask-CUDA workers")
     parser.add_argument("--small", action="store_true", help="tiny sizes, to see that it runs")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -111,7 +111,7 @@ def main():
     ratios = []
     cases, cluster = CASES, {"devices_per_node": 2, "threads_per_worker": 1}
     if arguments.gpu:
-        cases, cluster = GPU_CASES, {"protocol": "ucx" if is_installed("distributed_ucxx") else "tcp"}
+        cases, cluster = GPU_CASES, {"protocol": arguments.protocol}
         dask.config.set({"benchmark-on-gpus": True})
     if arguments.small:
         cases = [replace(each, extents=dict.fromkeys(each.extents, 6)) for each in cases]

@@ -10,8 +10,8 @@ from benchmarks import gpu_check
 from benchmarks.gpu_check import Stage
 
 
-def test_all_stages_fit_in_eight_minutes():
-    assert sum(stage.seconds for stage in gpu_check.STAGES.values()) <= 8 * 60
+def test_all_stages_fit_in_eight_minutes_with_time_to_install():
+    assert sum(stage.seconds for stage in gpu_check.STAGES.values()) <= 8 * 60 - 20
 
 
 def test_no_stage_stops_a_later_one_and_each_leaves_its_result(tmp_path, monkeypatch):
@@ -44,3 +44,8 @@ def test_no_stage_stops_a_later_one_and_each_leaves_its_result(tmp_path, monkeyp
     assert "never" not in report and (tmp_path / "out/model.json").exists()
     child = int(report.split("child ")[1].split()[0])
     assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+
+    monkeypatch.setattr(sys, "argv", ["gpu_check", "--out", str(tmp_path / "out"), "lacks"])
+    with pytest.raises(SystemExit, match="0"):
+        gpu_check.main()
+    assert (tmp_path / "out/report.md").read_text().startswith(report)

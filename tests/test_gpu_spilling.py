@@ -45,5 +45,5 @@ def test_tiles_come_back_from_a_spill_with_their_dtype(gpus):
     for number in range(20):
         others.append(dm.full((SIDE, SIDE), float(number)).persist(memory=LIMIT, **gpus.options))
         dm.wait(others[-1])
-    assert IS_STAND_IN or all(gpus.client.run(spilled).values())
+    assert all(gpus.client.run(spilled).values())
     gpus.check([first + first, others[1].max()], [a + a, np.float64(1)], memory=LIMIT)

@@ -1,8 +1,11 @@
 """A stand-in for Dask-CUDA: ordinary worker processes, each with its preload, its GPU and its RMM pool."""
 
 import os
-from types import SimpleNamespace
+import pickle
+import sys
+from collections.abc import MutableMapping
 
+import zict
 from dask.utils import parse_bytes
 from distributed import LocalCluster, WorkerPlugin
 
@@ -15,19 +18,41 @@ def _device_bytes(size):
     return size and int(size * SIZES[0] if size <= 1 else size) // 256 * 256
 
 
-class DeviceHostFile(dict):
-    """It tells which of a worker's results are on the GPU, and spills none."""
+class DeviceHostFile(MutableMapping):
+    """A worker's results. As in Dask-CUDA, the GPU arrays past the limit go to the host, least lately used first."""
 
     def __init__(self, device_memory_limit):
-        self.others, self.device_buffer = {}, SimpleNamespace(n=_device_bytes(device_memory_limit))
+        self.device, self.device_keys = {}, set()
+        self.others, self._on_host = {}, {}
+        spilled = zict.Func(pickle.dumps, pickle.loads, {})
+        limit = _device_bytes(device_memory_limit) or sys.maxsize
+        self.device_buffer = zict.Buffer(self.device, spilled, limit, weight=lambda key, array: array.nbytes)
 
-    @property
-    def device(self):
-        return {key: value for key, value in list(self.items()) if type(value).__module__ == "host_cupy"}
+    def _holder(self, key):
+        return self.device_buffer if key in self.device_keys else self._on_host
 
-    @property
-    def device_keys(self):
-        return set(self.device)
+    def __setitem__(self, key, value):
+        if key in self:
+            del self[key]
+        if type(value).__module__ == "host_cupy":
+            self.device_keys.add(key)
+        self._holder(key)[key] = value
+
+    def __getitem__(self, key):
+        return self._holder(key)[key]
+
+    def __delitem__(self, key):
+        del self._holder(key)[key]
+        self.device_keys.discard(key)
+
+    def __contains__(self, key):
+        return key in self.device_keys or key in self._on_host
+
+    def __iter__(self):
+        return iter([*self.device_keys, *self._on_host])
+
+    def __len__(self):
+        return len(self.device_keys) + len(self._on_host)
 
 
 class RMMSetup(WorkerPlugin):
