@@ -55,7 +55,7 @@ def once(condition, action, *arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [0, 1, 3, 4, 6])
+@pytest.mark.parametrize("seed", range(7))
 def test_a_worker_killed_at_a_random_task_costs_one_warning(options, seed, tmp_path):
     with options["client"].as_current():
         outcome = trial(options["client"], seed, tmp_path)

@@ -94,7 +94,7 @@ for dtype in (ml_dtypes.bfloat16, np.float16):
 
 @pytest.mark.parametrize(("listed", "expected"), [("tcp,self", "False"), ("all", "True"), ("^cuda_ipc,ib", "False")])
 def test_ucx_says_whether_it_may_copy_between_gpus(listed, expected):
-    code = "from daskmap.runtime import ucx; print('allows', ucx.allows(ucx.CUDA_IPC))"
+    code = "from daskmap.runtime.cluster.workers import ucx; print('allows', ucx.allows(ucx.CUDA_IPC))"
     assert f"allows {expected}" in python(code, env={"UCX_TLS": listed})
 
 

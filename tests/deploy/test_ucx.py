@@ -53,7 +53,7 @@ OTHER_UCX = {"LD_LIBRARY_PATH": str(ROOT / ".tools/ucx/lib"), "RAPIDS_LIBUCX_PRE
 
 
 def test_only_conda_forges_ucx_is_found_to_have_rdma():
-    code = "from daskmap.runtime import ucx; print(sorted(ucx.modules() & {'cuda', 'ib', 'rdmacm'}))"
+    code = "from daskmap.runtime.cluster.workers import ucx; print(sorted(ucx.modules() & {'cuda', 'ib', 'rdmacm'}))"
     assert "['cuda']" in python(code)
     assert "['cuda', 'ib', 'rdmacm']" in python(code, env=OTHER_UCX)
 
