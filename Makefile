@@ -1,16 +1,18 @@
-# Each target sets up what it needs: .venv has the newest Dask, and .venv-cuda13 the one that Dask-CUDA pins.
+# Each target sets up what it needs. .venv has the newest Dask, .venv-pinned the one that Dask-CUDA pins, and
+# .venv-cuda13 has Dask-CUDA itself.
 PYTHON ?= python3
 CUDA ?= 13
 BIN := .venv/bin
 CUDA_BIN := .venv-cuda$(CUDA)/bin
 READY := .venv/ready
+PINNED_READY := .venv-pinned/ready
 CUDA_READY := .venv-cuda$(CUDA)/ready
 TOOLS_READY := .tools/ready
 S3_READY := .tools-s3/ready
 HAS_GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m1 '^GPU')
 ON_CPUS := CUDA_VISIBLE_DEVICES=
 
-.PHONY: demo test test-slow test-release test-pinned test-deploy gpu-check has-gpu lint bench s3-server
+.PHONY: demo test test-slow test-release test-pinned test-fresh test-deploy gpu-check has-gpu lint bench s3-server
 
 # On a host with a GPU, its workers are Dask-CUDA's.
 demo: $(if $(HAS_GPU),$(CUDA_READY),$(READY))
@@ -28,8 +30,12 @@ s3-server: $(S3_READY)
 test-release: $(READY)
 	$(BIN)/pytest -q -n 2 -m release
 
-test-pinned: $(CUDA_READY)
-	$(ON_CPUS) $(CUDA_BIN)/pytest -q -n 2 --dist loadfile -m "not deploy" $(TESTS)
+test-pinned: $(PINNED_READY)
+	.venv-pinned/bin/pytest -q -n 2 --dist loadfile -m "cluster and not deploy" $(TESTS)
+
+# The property tests, on examples that no earlier run has seen. A failure prints how to repeat it.
+test-fresh: $(READY)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m hypothesis --hypothesis-profile=fresh $(TESTS)
 
 test-deploy: $(CUDA_READY) $(TOOLS_READY)
 	$(ON_CPUS) PATH="$(CURDIR)/$(CUDA_BIN):$(CURDIR)/.tools/bin:$$PATH" tests/deploy/run pytest -q tests/deploy
@@ -72,6 +78,11 @@ $(READY): pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	$(BIN)/python -m compileall -q daskmap
+	touch $@
+
+$(PINNED_READY): pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable ".[dev]" "rapids-dask-dependency>=26.10"
 	touch $@
 
 $(CUDA_READY): pyproject.toml

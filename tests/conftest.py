@@ -9,7 +9,7 @@ import dask.config
 import pytest
 from clusters import own_cluster
 from hypothesis import HealthCheck, settings
-from places import TILINGS, Place
+from places import PLACES, TILINGS, Place, slow_unless
 from targets import device  # noqa: F401
 
 import daskmap as dm
@@ -25,11 +25,26 @@ dask.config.refresh()
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
+settings.register_profile("fresh", settings.get_profile("seeded"), derandomize=False, print_blob=True)
 settings.load_profile("seeded")
 
 if "PYTEST_XDIST_WORKER" not in os.environ:  # Each run compiles its kernels afresh, and its processes share them.
     os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp()
     atexit.register(shutil.rmtree, os.environ["XDG_CACHE_HOME"], ignore_errors=True)
+
+
+CLUSTER_FIXTURES = {"client", "client_1x3"}
+CLUSTER_STARTERS = {"own_cluster", "LocalCluster"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark the tests that use a shared cluster, and all tests of the files that start their own."""
+    for item in items:
+        place = item.callspec.params.get("place", "") if hasattr(item, "callspec") else ""
+        is_on_shared = CLUSTER_FIXTURES.intersection(item.fixturenames) or str(place).endswith("cluster")
+        if is_on_shared or CLUSTER_STARTERS.intersection(vars(item.module)):
+            item.add_marker(pytest.mark.cluster)
 
 
 @pytest.fixture(scope="session")
@@ -49,7 +64,7 @@ def cluster(client):
     return Place(client=client)
 
 
-@pytest.fixture(params=["alone", "3x2 in-process", "2x2 cluster", pytest.param("1x3 cluster", marks=pytest.mark.slow)])
+@pytest.fixture(params=slow_unless(PLACES, PLACES[:3]))
 def place(request):
     """Each kind of place where a program can run."""
     if request.param.endswith("cluster"):

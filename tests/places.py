@@ -3,18 +3,29 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 from arrays import assert_same
 
 import daskmap as dm
 
+PLACES = ["alone", "3x2 in-process", "2x2 cluster", "1x3 cluster"]
 TILINGS = [(1, 1), (2, 2), (1, 5), (3, [3, 1, 2])]
 """Nodes and their devices."""
+PADDING_BYTES = 1024
+"""Plans do not count the up to 64 bytes by which an array is padded to a cache line. This allows for 16 such arrays."""
+
+
+def slow_unless(cases, quick):
+    """Return the cases as test parameters, of which only the `quick` ones run in `make test`."""
+    return [pytest.param(case, marks=[] if case in quick else pytest.mark.slow, id=str(case)) for case in cases]
 
 
 def assert_as_planned(plan, run):
+    """The three invariants: bytes moved, where tasks ran, and memory."""
     assert (run.inter_node_bytes, run.intra_node_bytes) == (plan.inter_node_bytes, plan.intra_node_bytes)
     assert run.client_bytes == plan.client_bytes
     assert run.misplaced_tasks == 0
+    assert run.peak_bytes <= plan.peak_bytes + PADDING_BYTES
 
 
 def assert_results(tensors, results, expected):

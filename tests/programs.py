@@ -3,21 +3,43 @@
 import math
 
 import numpy as np
+import pytest
 from arrays import sample
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from sparse_cases import scattered
+from stencil_answers import by_numpy
 
 import daskmap as dm
 from benchmarks.regimes import FREE
 
-EXTENTS = st.sampled_from([0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5, 6, 6, 7, 7, 8, 9, 12, 13])
-DTYPES = st.sampled_from(["bool", "uint8", "int32", "int64", "float64", "float64", "complex128"])
+# Hypothesis favours the first of each list, so that is a value which spreads over several devices.
+EXTENTS = st.sampled_from([6, 5, 4, 7, 3, 2, 8, 9, 12, 13, 6, 5, 4, 7, 3, 2, 1, 1, 0])
+DTYPES = st.sampled_from(["float64", "float32", "bool", "uint8", "int32", "int64", "float64", "complex128"])
+NODES = st.sampled_from([2, 3, 1, 4, 5])
+DEVICES = st.sampled_from([2, 3, 1, 4])
 LARGEST = 3000
+
+
+def for_any(*strategies, quick, slow):
+    """Run a property on `quick` examples in `make test`, and on `slow` of them in `make test-slow`."""
+
+    def decorate(holds):
+        @pytest.mark.hypothesis
+        @pytest.mark.timeout(900)
+        @pytest.mark.parametrize("examples", [quick, pytest.param(slow, marks=pytest.mark.slow)])
+        def test(examples):
+            settings(max_examples=examples)(given(*strategies)(holds))()
+
+        return test
+
+    return decorate
 
 
 @st.composite
 def machines(draw):
-    nodes = draw(st.integers(1, 5))
-    sizes = draw(st.integers(1, 4) | st.lists(st.integers(1, 4), min_size=nodes, max_size=nodes))
+    nodes = draw(NODES)
+    sizes = draw(DEVICES | st.lists(DEVICES, min_size=nodes, max_size=nodes))
     overheads = draw(st.sampled_from([{}, FREE]))
     return dm.Machine(nodes, sizes, **overheads)
 
@@ -95,7 +117,74 @@ def _apply(draw, pool, t, a):
     return dm.apply(reverse, t, shape=a.size, dtype=a.dtype), reverse(a)
 
 
-STEPS = [_contract] * 4 + [_map] * 2 + [_reduce, _index, _reshape, _roll, _transpose, _apply]
+def _join(draw, pool, t, a):
+    axis = draw(st.integers(0, a.ndim))
+    count = draw(st.integers(1, 2))
+    if axis == a.ndim:
+        function = np.stack
+        axis = draw(st.integers(0, a.ndim))
+        shapes = [a.shape] * count
+    else:
+        function = np.concatenate
+        shapes = [(*a.shape[:axis], draw(EXTENTS), *a.shape[axis + 1 :]) for _ in range(count)]
+    tensors, arrays = zip((t, a), *(_partner(draw, pool, shape) for shape in shapes), strict=True)
+    return function(tensors, axis), function(arrays, axis)
+
+
+def _as_floats(t, a):
+    return (t, a) if a.dtype.kind == "f" else (t.real.astype(float), a.real.astype(float))
+
+
+def _stencil(draw, pool, t, a):
+    if not (a.size and 1 <= a.ndim <= 3):
+        return t, a
+    t, a = _as_floats(t, a)
+    offsets = st.tuples(*[st.integers(-2, 2)] * a.ndim)
+    added = draw(offsets)
+    subtracted = draw(offsets)
+
+    def update(u):
+        return 2 * u[added] - u[subtracted]
+
+    steps = draw(st.integers(1, 4))
+    boundary = draw(st.sampled_from(["periodic", "fixed", "constant", "reflect"]))
+    return dm.stencil(update, t, steps, boundary), by_numpy(update, a, steps, boundary)
+
+
+def _multiply_by_sparse(draw, pool, t, a):
+    if not 1 <= a.ndim <= 2:
+        return t, a
+    shape = (draw(EXTENTS), a.shape[0], draw(EXTENTS))
+    sparse, dense = scattered(shape, draw(st.sampled_from([40, 5, 300, 0])))
+    rank = "r" * (a.ndim - 1)
+    subscripts = f"ijk,j{rank}->{draw(st.sampled_from(['ik', 'i', 'k']))}{rank}"
+    product = dm.einsum(subscripts, sparse, t)
+    return getattr(product, "todense", lambda: product)(), np.einsum(subscripts, dense, a)
+
+
+def _multiply_as_batch(draw, pool, t, a):
+    """Cut its rows into matrices of unequal height, and multiply each by a matrix of its own."""
+    if not (a.size and a.ndim):
+        return t, a
+    inner = a.shape[-1]
+    rows = a.reshape(-1, inner)
+    cuts = sorted(draw(st.lists(st.integers(0, len(rows)), min_size=2, max_size=6)))
+    lefts = np.split(rows, cuts)
+    rights = [sample((inner, draw(EXTENTS)), seed=number) for number in range(len(lefts))]
+    products = dm.gemm_batch(dm.Ragged(t.reshape(-1), [each.shape for each in lefts]), rights)
+    return products.data, np.concatenate([(x @ y).ravel() for x, y in zip(lefts, rights, strict=True)])
+
+
+STEPS = [
+    *[_contract] * 4, *[_map, _stencil, _multiply_by_sparse, _multiply_as_batch] * 2, _join, _reduce, _index, _reshape,
+    _roll, _transpose, _apply,
+]  # fmt: skip
+
+
+def _stays_exact(array):
+    """Floats hold small whole numbers, so that comparing them cannot depend on the order of a sum."""
+    limit = 4096 if array.dtype == np.float32 else 1e6
+    return np.abs(array).max(initial=0) < limit
 
 
 @st.composite
@@ -106,8 +195,7 @@ def programs(draw, most_steps=7):
         t, a = draw(st.sampled_from(pool[::-1]))
         t, a = draw(st.sampled_from(STEPS))(draw, pool, t, a)
         a = np.asarray(a)
-        # Floats stay exact, so that comparing them cannot depend on the order of a sum.
-        if a.ndim <= 5 and math.prod(max(n, 1) for n in a.shape) <= LARGEST and np.abs(a).max(initial=0) < 1e6:
+        if a.ndim <= 5 and math.prod(max(n, 1) for n in a.shape) <= LARGEST and _stays_exact(a):
             pool.append((t, a))
     results = [pool[-1], *draw(st.lists(st.sampled_from(pool), max_size=2))]
     return [t for t, _ in results], [a for _, a in results]

@@ -5,7 +5,7 @@ import pytest
 from arrays import assert_same, sample
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from places import Place
+from places import TILINGS, Place, slow_unless
 
 import daskmap as dm
 
@@ -54,11 +54,11 @@ CALLS = {
 
 @pytest.mark.filterwarnings("ignore:Mean of empty slice", "ignore:All-NaN", "ignore:Degrees of freedom")
 @pytest.mark.parametrize("name", CALLS)
-def test_numpys_function_stays_lazy_and_gives_numpys_answer(name, runs):
+@pytest.mark.parametrize("tiling", slow_unless(TILINGS, [(1, 1), (3, [3, 1, 2])]), indirect=True)
+def test_numpys_function_stays_lazy_and_gives_numpys_answer(name, tiling, runs):
     tensor = CALLS[name](dm.asarray)
     assert not runs
-    for place in (Place(), Place(machine=dm.Machine(3, [3, 1, 2]))):
-        place.check(tensor, CALLS[name](np.asarray), spreads=False)
+    tiling.check(tensor, CALLS[name](np.asarray), spreads=False)
 
 
 @pytest.mark.filterwarnings("ignore:Mean of empty slice", "ignore:All-NaN", "ignore:Degrees of freedom")

@@ -7,7 +7,7 @@ import opt_einsum
 import pytest
 from arrays import sample, seq
 from paths import data_lines
-from places import Place
+from places import PLACES, slow_unless
 from plans import labels_of
 
 import daskmap as dm
@@ -15,7 +15,7 @@ import daskmap as dm
 DTYPES = ["bool", "int8", "uint8", "int64", "float16", "float32", "float64", "complex64", "complex128"]
 
 
-@pytest.mark.parametrize("place", ["alone", pytest.param("2x2 cluster", marks=pytest.mark.slow)], indirect=True)
+@pytest.mark.parametrize("place", slow_unless(PLACES, ["alone"]), indirect=True)
 @pytest.mark.parametrize("line", data_lines("einsum_cases.txt"))
 def test_public_einsum_cases_match_numpy(place, line):
     subscripts, *shapes = line.split()
@@ -40,10 +40,10 @@ def test_tccg_contractions_match_numpy_at_uneven_sizes(place, line):
         assert run.inter_node_bytes + run.intra_node_bytes > 0
 
 
+@pytest.mark.parametrize("place", slow_unless(["3x2 in-process", "2x2 cluster"], ["3x2 in-process"]), indirect=True)
 @pytest.mark.parametrize(("first", "second"), list(itertools.combinations_with_replacement(DTYPES, 2)))
-def test_dtypes_are_numpys_when_the_inner_axis_is_cut(first, second, cluster):
+def test_dtypes_are_numpys_when_the_inner_axis_is_cut(first, second, place):
     a, b = sample((1, 9), first), sample((9, 1), second)
-    place = cluster if first == second else Place(machine=dm.Machine(1, 3))
     three = dm.einsum("ij,jk,jl->", a, b, b, optimize="greedy")
     place.check([dm.matmul(a, b), three], [a @ b, np.einsum("ij,jk,jl->", a, b, b)])
 
@@ -79,7 +79,6 @@ def test_implicit_output_puts_capitals_first_and_spaces_mean_nothing(tiling):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tiling", [(1, 1), (1, 5)], ids=str, indirect=True)
 def test_more_indices_than_letters(tiling):
     matrices = [np.array([[1.0, n % 2], [0, 1]]) for n in range(60)]
     subscripts = ",".join(opt_einsum.get_symbol(n) + opt_einsum.get_symbol(n + 1) for n in range(60))

@@ -17,7 +17,7 @@ from arrays import assert_same, sample
 from clusters import has_spilled, own_cluster
 from distributed import wait
 from places import Place
-from plans import advised_budget
+from plans import advised_budget, plan_within
 from sparse_cases import METHODS, scattered
 from stencil_answers import by_numpy
 
@@ -127,18 +127,16 @@ PROGRAMS = {
 
 @pytest.mark.slow
 @on_linux
-@pytest.mark.parametrize(
-    ("name", "origin"), [*((name, "function") for name in PROGRAMS), ("product", "client"), ("moves", "client")]
-)
+@pytest.mark.parametrize("origin", ["function", "client"])
+@pytest.mark.parametrize("name", PROGRAMS)
 def test_worker_processes_grow_by_no_more_than_the_plans_peak(small, name, origin):
     shapes, program = PROGRAMS[name]
     arrays = [pattern([slice(0, extent) for extent in shape]) for shape in shapes]
     made = (dm.from_function(pattern, a.shape, float) if origin == "function" else dm.asarray(a) for a in arrays)
     tensor, expected, options = program(dm, *made), program(np, *arrays), {"client": small, "spread": True}
-    plans = [dm.plan(tensor, into="client", **options)]
-    with contextlib.suppress(dm.DoesNotFit):
-        plans.append(dm.plan(tensor, into="client", memory=int(0.7 * plans[0].peak_bytes), **options))
-    for plan in plans:
+    fastest = dm.plan(tensor, into="client", **options)
+    tight, _ = plan_within(int(0.7 * fastest.peak_bytes), tensor, into="client", **options)
+    for plan in (fastest, tight):
         with undisturbed(small), process_growth(small) as grown:
             run = plan.run()
         assert np.array_equal(run.results[0], expected)

@@ -60,7 +60,7 @@ NOISE = np.random.default_rng(0).random((9, 8, 7))
 
 def test_tensorlys_cp_is_one_program_on_its_own_backend(cluster, runs):
     with tensorly.tenalg.backend_context("einsum"):
-        lazy, expected = (parafac(x, 3, 1, "random", tol=0, random_state=0) for x in (dm.asarray(NOISE), NOISE))
+        lazy, expected = (parafac(x, 3, 2, "random", tol=0, random_state=0) for x in (dm.asarray(NOISE), NOISE))
     assert not runs
     for ours, theirs in zip(dm.compute(*lazy.factors, **cluster.options), expected.factors, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-9)

@@ -1,7 +1,7 @@
 """Random programs on random machines give NumPy's answers, and move the bytes that were planned."""
 
-import contextlib
 import math
+from collections import Counter
 
 import pytest
 from arrays import assert_same
@@ -9,19 +9,37 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from places import Place
 from plans import plan_within, schedule_of, tasks_of
-from programs import machines, programs
+from programs import for_any, machines, programs
 
 import daskmap as dm
+from daskmap.program.op import Primitive
 
 
-@settings(max_examples=90)
-@given(programs(), machines(), st.sampled_from(["two-level"] * 4 + ["flat", "greedy"]))
+@pytest.mark.slow
+def test_random_programs_have_every_family_and_most_use_several_devices():
+    seen = Counter()
+
+    @settings(max_examples=150, derandomize=True)
+    @given(programs(), machines())
+    def count(program, machine):
+        plan = dm.plan(*program[0], machine=machine, spread=True, strategy="greedy")
+        devices = {task.device for task in tasks_of(plan) if task.name == "compute"}
+        seen.update(["programs", *["spread"] * (len(devices) > 1)])
+        seen.update({step.op.primitive for step in plan._compiled.program.steps})
+        seen.update({str(tensor.dtype) for tensor in program[0]})
+
+    count()
+    assert seen["spread"] > 2 / 3 * seen["programs"]
+    families = Primitive.CONCATENATE, Primitive.STENCIL, Primitive.SPARSE_PRODUCT, Primitive.GEMM_BATCH
+    assert min(seen[each] for each in (*families, "float32")) >= 3, seen
+
+
+@for_any(programs(), machines(), st.sampled_from(["two-level"] * 4 + ["flat", "greedy"]), quick=40, slow=250)
 def test_values_are_numpys_and_bytes_are_as_planned(program, machine, strategy):
     Place(machine=machine).check(*program, spreads=False, strategy=strategy)
 
 
-@settings(max_examples=50)
-@given(programs(), machines())
+@for_any(programs(), machines(), quick=20, slow=100)
 def test_predicted_bytes_equal_lowered_bytes_and_only_transfers_leave_their_device(program, machine):
     plan = dm.plan(*program[0], machine=machine, spread=True)
     tasks, node_of = tasks_of(plan), schedule_of(plan).topology.node_of
@@ -36,7 +54,8 @@ def test_predicted_bytes_equal_lowered_bytes_and_only_transfers_leave_their_devi
 
 
 @pytest.mark.slow
-@settings(max_examples=20)
+@pytest.mark.timeout(900)
+@settings(max_examples=80)
 @given(programs(most_steps=4), machines(), st.floats(0.3, 0.95))
 def test_a_tight_budget_is_kept_or_refused(program, machine, share):
     tensors, options = program[0], {"machine": machine, "spread": True}
@@ -44,13 +63,12 @@ def test_a_tight_budget_is_kept_or_refused(program, machine, share):
     plan, budget = plan_within(asked, *tensors, into="client", **options)
     assert plan.peak_bytes <= budget
     for strategy in ("flat", "greedy"):
-        with contextlib.suppress(dm.DoesNotFit):
-            assert dm.plan(*tensors, memory=budget, strategy=strategy, **options).peak_bytes <= budget
+        baseline, its_budget = plan_within(budget, *tensors, strategy=strategy, **options)
+        assert baseline.peak_bytes <= its_budget
     Place(machine=machine).check(*program, spreads=False, memory=budget)
 
 
-@settings(max_examples=30)
-@given(programs(most_steps=3), machines())
+@for_any(programs(most_steps=3), machines(), quick=15, slow=60)
 def test_persisted_tiles_feed_later_programs(program, machine):
     place = Place(machine=machine)
     kept = dm.persist(*program[0], **place.options)
@@ -64,7 +82,8 @@ def test_persisted_tiles_feed_later_programs(program, machine):
 
 
 @pytest.mark.slow
-@settings(max_examples=40)
+@pytest.mark.timeout(900)
+@settings(max_examples=60)
 @given(program=programs())
 def test_real_workers_agree(client, program):
     Place(client=client).check(*program, spreads=False)

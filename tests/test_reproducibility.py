@@ -25,8 +25,8 @@ def test_the_same_question_gets_the_same_plan_in_any_thread_or_process():
         exec(QUESTION, scope := {})
         return scope["answer"]
 
-    with ThreadPoolExecutor(2) as pool:
-        answers = set(pool.map(ask, range(2)))
+    with ThreadPoolExecutor(3) as pool:
+        answers = set(pool.map(ask, range(3)))
     answers.add(subprocess.check_output([sys.executable, "-c", QUESTION + "print(answer, end='')"], text=True))
     assert len(answers) == 1
 

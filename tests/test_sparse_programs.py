@@ -9,10 +9,10 @@ import scipy.sparse
 import sparse
 from allocations import with_peak
 from arrays import assert_same, sample
-from hypothesis import given, settings
 from hypothesis import strategies as st
 from places import Place, assert_results
 from plans import labels_of, tasks_of
+from programs import for_any
 from sparse_cases import METHODS, SPECIAL, by_numpy, scattered
 
 import daskmap as dm
@@ -64,8 +64,7 @@ def einsums(draw):
     return f"{','.join(terms)}->{''.join(names[: draw(st.integers(0, len(names)))])}", operands, dense
 
 
-@settings(max_examples=80)
-@given(einsums(), st.sampled_from([(1, 1), (2, 2), (1, 3)]), st.booleans())
+@for_any(einsums(), st.sampled_from([(1, 1), (2, 2), (1, 3)]), st.booleans(), quick=40, slow=120)
 def test_any_einsum_with_a_sparse_operand_matches_numpy(case, machine, generates):
     subscripts, operands, dense = case
     with pytest.MonkeyPatch.context() as patch:

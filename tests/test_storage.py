@@ -146,7 +146,7 @@ def streamed_product(tmp_path, **options):
 
 @pytest.mark.slow
 def test_operands_larger_than_the_cluster_stream_from_and_to_storage(cluster, tmp_path):
-    budget = 250 * 240 * 8 // 5
+    budget = 250 * 240 * 8 // 8
     plan, expected = streamed_product(tmp_path, client=cluster.client, memory=budget)
     run = plan.run()
     assert_same(zarr.open(tmp_path / "c.zarr")[...], expected)
@@ -172,7 +172,9 @@ def test_the_plan_counts_what_is_read_again(tmp_path):
     assert read[60_000] > read[120_000] > read[10**7]
 
 
-@settings(max_examples=25)
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@settings(max_examples=60)
 @given(program=programs(most_steps=4), machine=machines(), share=st.floats(0.1, 1.2))
 def test_any_program_goes_to_zarr_and_each_chunk_has_one_writer(tmp_path_factory, program, machine, share):
     (tensor, *_), (expected, *_) = program

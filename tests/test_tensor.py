@@ -1,12 +1,14 @@
 """Elementwise functions, reductions, indexing and moves are NumPy's, whatever the tiling."""
 
 import copy
+import itertools
 import operator
 
 import numpy as np
 import pytest
 from arrays import assert_same, sample, seq
 from boxes import ones
+from places import TILINGS, slow_unless
 from plans import labels_of
 
 import daskmap as dm
@@ -74,14 +76,15 @@ def test_a_broadcasting_mistake_names_operands_axis_and_sizes():
         dm.asarray(seq(2, 3)) + seq(4)
 
 
-@pytest.mark.parametrize("tiling", [(1, 1), (3, [3, 1, 2])], ids=str, indirect=True)
+@pytest.mark.parametrize("tiling", slow_unless(TILINGS, [(1, 1), (3, [3, 1, 2])]), indirect=True)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("method", ["sum", "prod", "max", "min", "mean", "any", "all", "var", "std"])
-def test_reductions(tiling, method, dtype):
+@pytest.mark.parametrize("keepdims", slow_unless([(False, True), (True, False)], [(False, True)]))
+def test_reductions(tiling, method, dtype, keepdims):
     array = sample((3, 2, 1), dtype).T
     tensor = dm.asarray(array.T).T
-    axes = [(None, False), (0, True), (-1, False), ((1, 2), True), ((), False)]
-    cases = [{"axis": axis, "keepdims": keep} for axis, keep in axes]
+    axes = [None, 0, -1, (1, 2), ()]
+    cases = [{"axis": axis, "keepdims": keep} for axis, keep in zip(axes, itertools.cycle(keepdims))]
     tiling.check([getattr(dm, method)(tensor, **c) for c in cases], [getattr(np, method)(array, **c) for c in cases])
 
 
