@@ -1,1 +1,1 @@
-"""One tile: arrays in and arrays out, NumPy or CuPy alike. Nothing here knows of a cluster."""
+"""The kernels that compute one tile. They take and return NumPy or CuPy arrays, and know nothing of a cluster."""

@@ -10,7 +10,7 @@ from daskmap.program.op import Array, DType
 
 
 def convert(array: Array, dtype: DType) -> Array:
-    """The array itself, if it has that dtype."""
+    """Return the array in that dtype. It is not copied if it has the dtype already."""
     if array.dtype == dtype:
         return array
     if not on_gpu(array):
@@ -19,17 +19,19 @@ def convert(array: Array, dtype: DType) -> Array:
 
 
 def combine(ufunc: str, a: Array, b: Array, out: Array | None = None) -> Array:
-    """A ufunc of two arrays of one rank and one dtype, whose result has that dtype too. `out` may be one of them."""
+    """Apply a ufunc to two arrays of one rank and one dtype. It must keep that dtype. `out` may be one of the two."""
     if not on_gpu(a):
         return np.asarray(getattr(np, ufunc)(a, b, out=out))
-    expr = Expr(ufunc, a.dtype, (operand(0, a.dtype), operand(1, a.dtype)), (a.dtype, a.dtype))
+    dtype = a.dtype
+    expr = Expr(ufunc, dtype, (operand(0, dtype), operand(1, dtype)), (dtype, dtype))
     shape = tuple(m if n == 1 else n for m, n in zip(a.shape, b.shape, strict=True))
     return evaluate(expr, shape, [a, b], out=out)
 
 
 def sum_along(array: Array, axes: Shape, dtype: DType) -> Array:
-    """The sum, without those axes."""
+    """Return the sum along those axes, which the result does not keep."""
     if not on_gpu(array):
         return np.asarray(array.sum(axis=axes, dtype=dtype))
-    kept = evaluate(Expr("sum", dtype, (operand(0, array.dtype),), axes), array.shape, [array])
-    return kept.reshape([extent for axis, extent in enumerate(array.shape) if axis not in axes])
+    reduction = Expr("sum", dtype, (operand(0, array.dtype),), axes)
+    total = evaluate(reduction, array.shape, [array])
+    return total.reshape([extent for axis, extent in enumerate(array.shape) if axis not in axes])

@@ -1,4 +1,4 @@
-"""The few places where NumPy and CuPy arrays differ."""
+"""Helpers that hide the few differences between NumPy and CuPy arrays."""
 
 import ctypes
 import math
@@ -12,7 +12,7 @@ from daskmap.program.access import Axes
 from daskmap.program.op import Array, DType
 
 CACHE_LINE = 64
-"""Bytes."""
+"""The size of a cache line, in bytes."""
 
 
 def is_sparse(array: Any) -> bool:
@@ -21,16 +21,18 @@ def is_sparse(array: Any) -> bool:
 
 
 def on_gpu(array: object) -> bool:
+    """Return whether it is a CuPy array, without importing CuPy."""
     cupy = sys.modules.get("cupy")
     return cupy is not None and isinstance(array, cupy.ndarray)
 
 
 def device_of(array: Array) -> int | None:
-    """The number of its GPU."""
+    """Return the number of the GPU that holds the array, or None for a NumPy array."""
     return None if isinstance(array, np.ndarray) else array.device.id
 
 
 def namespace(gpu: bool) -> Any:
+    """Return the module `cupy` for a GPU, and `numpy` otherwise."""
     if not gpu:
         return np
     import cupy
@@ -39,6 +41,7 @@ def namespace(gpu: bool) -> Any:
 
 
 def gpu_count() -> int:
+    """Return how many GPUs this process can use. Without CuPy or a driver, that is 0."""
     try:
         return namespace(gpu=True).cuda.runtime.getDeviceCount()
     except (ImportError, RuntimeError):  # CuPy imports without a driver, and then raises here.
@@ -46,6 +49,7 @@ def gpu_count() -> int:
 
 
 def namespace_of(*arrays: object) -> Any:
+    """Return the module `cupy` if any of the arrays is on a GPU, and `numpy` otherwise."""
     return namespace(any(map(on_gpu, arrays)))
 
 
@@ -56,26 +60,33 @@ def finish_work(gpu: bool) -> None:
 
 
 def aligned_empty(shape: Sequence[int], dtype: DType, gpu: bool = False) -> Array:
-    """NumPy's large arrays start 16 bytes into a cache line, so that each wide vector would touch two."""
+    """Return an uninitialised array that starts on a cache line.
+
+    NumPy's own large arrays start 16 bytes into a line, so each wide vector would touch two lines.
+    """
     if gpu:
         return namespace(gpu).empty(shape, dtype)
-    size, spare = math.prod(shape), CACHE_LINE // dtype.itemsize
-    memory = np.empty(size + spare, dtype)
-    return memory[-address(memory) % CACHE_LINE // dtype.itemsize :][:size].reshape(shape)
+    size = math.prod(shape)
+    padding = CACHE_LINE // dtype.itemsize
+    memory = np.empty(size + padding, dtype)
+    start = -address(memory) % CACHE_LINE // dtype.itemsize
+    return memory[start : start + size].reshape(shape)
 
 
 def address(array: Array) -> int:
+    """Return the address of the array's first element."""
     if isinstance(array, np.ndarray):
-        # As C's PyArray_DATA does, by NumPy's stable ABI. `array.ctypes` takes longer than a small kernel.
+        # This is C's PyArray_DATA, which NumPy's ABI keeps stable. `array.ctypes` takes longer than a small kernel.
         return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
     return array.data.ptr
 
 
 def permute(array: Array, axes: Axes) -> Array:
-    """A view with these axes of the array, None giving a new one. The axes left out have extent 1."""
+    """Return a view with these axes of the array, where None adds a new axis. Any axis left out must have extent 1."""
     kept = [axis for axis in axes if axis is not None]
     if len(kept) < array.ndim:
-        array = array[(*(slice(None) if axis in kept else 0 for axis in range(array.ndim)), ...)]
+        key = (slice(None) if axis in kept else 0 for axis in range(array.ndim))
+        array = array[(*key, ...)]
     array = array.transpose([sorted(kept).index(axis) for axis in kept])
     if len(kept) < len(axes):
         array = array[tuple(None if axis is None else slice(None) for axis in axes)]
@@ -83,7 +94,7 @@ def permute(array: Array, axes: Axes) -> Array:
 
 
 def owner(array: Array) -> tuple[int, int]:
-    """The identity and the size of the block of memory that the array keeps alive."""
+    """Return the identity and the bytes of the block of memory that the array keeps alive."""
     if on_gpu(array):
         return array.data.mem.ptr, array.data.mem.size
     while isinstance(array.base, np.ndarray):

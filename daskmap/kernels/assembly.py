@@ -1,4 +1,4 @@
-"""Builds a tile from pieces of other tiles. Slicing, gathering and merging partial results are all this."""
+"""Builds a tile from pieces of other tiles. Slicing, gathering and merging partial results all work this way."""
 
 import math
 from collections.abc import Sequence
@@ -14,13 +14,18 @@ from daskmap.program.op import Array, DType
 
 @dataclass(frozen=True, slots=True)
 class Piece:
+    """A slice of one of an Assembly's arguments."""
+
     argument: int
     slices: Slices = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Part:
-    """Pieces that merge, in this order, into `tile[place].reshape(shape)[within]`, or are the whole tile."""
+    """Pieces that merge, in this order, into `tile[place].reshape(shape)[within]`.
+
+    If an Assembly has only one part, that is the whole tile, and only its pieces matter.
+    """
 
     pieces: tuple[Piece, ...]
     place: Slices = ()
@@ -30,10 +35,13 @@ class Part:
 
 @dataclass(frozen=True, slots=True)
 class Assembly:
+    """The recipe for one tile. Calling it with the arrays that its pieces refer to builds the tile."""
+
     shape: Shape
     dtype: DType
     parts: tuple[Part, ...]
     ufunc: str | None = None
+    """The ufunc that merges the pieces of a part, if any part has several."""
 
     @property
     def nbytes(self) -> int:
@@ -41,25 +49,27 @@ class Assembly:
 
     def __call__(self, arguments: Sequence[Array], gpu: bool) -> Array:
         xp = namespace(gpu)
-
-        def values(part: Part) -> list[Array]:
-            return [to_device(arguments[piece.argument][(*piece.slices, ...)], gpu) for piece in part.pieces]
-
-        def merged(first: Array, *rest: Array) -> Array:
-            total = None
-            for value in rest:
-                first = total = combine(self.ufunc or "", first, value, out=total)
-            return first
-
         if len(self.parts) == 1:
-            return convert(reshape_tile(merged(*values(self.parts[0])), self.shape), self.dtype)
-        pieces = [merged(*values(part)) for part in self.parts]
-        if pieces and all(part.shape == self.shape for part in self.parts):
+            tile = reshape_tile(self._merge(self.parts[0], arguments, gpu), self.shape)
+            return convert(tile, self.dtype)
+        arrays = [self._merge(part, arguments, gpu) for part in self.parts]
+        if arrays and all(part.shape == self.shape for part in self.parts):
             # Copies are fastest between arrays whose axes lie in the same order in memory.
-            tile = xp.empty_like(pieces[0], self.dtype, shape=self.shape)
+            tile = xp.empty_like(arrays[0], self.dtype, shape=self.shape)
         else:
             tile = xp.empty(self.shape, self.dtype)
-        for part, piece in zip(self.parts, pieces, strict=True):
+        for part, array in zip(self.parts, arrays, strict=True):
             # This reshape only splits axes, so it is a view.
-            copy(piece, tile[part.place].reshape(part.shape)[(*part.within, ...)])
+            place = tile[part.place].reshape(part.shape)
+            copy(array, place[(*part.within, ...)])
         return tile
+
+    def _merge(self, part: Part, arguments: Sequence[Array], gpu: bool) -> Array:
+        """Bring a part's pieces to the device, and merge them without changing any of them."""
+        views = [arguments[piece.argument][(*piece.slices, ...)] for piece in part.pieces]
+        total, *others = [to_device(view, gpu) for view in views]
+        out = None  # The first merge allocates its result, and the later ones overwrite that.
+        for other in others:
+            total = combine(self.ufunc or "", total, other, out=out)
+            out = total
+        return total

@@ -10,13 +10,16 @@ from daskmap.program.op import Array, DType
 
 
 def check_current(device: int | None) -> None:
-    """Generated kernels run on the current GPU, and would fault on another's memory."""
-    if device is not None and device != (current := namespace(gpu=True).cuda.runtime.getDevice()):
+    """Refuse a GPU other than the current one. Generated kernels run there, and would fault on another's memory."""
+    if device is None:
+        return
+    current = namespace(gpu=True).cuda.runtime.getDevice()
+    if device != current:
         raise ValueError(f"an array is on GPU {device}, and the current one is {current}")
 
 
 def plain_array(given: Any, name: str, remedy: str = "") -> Array:
-    """An argument of an eager kernel. Of a subclass, such as a memory map, it gives a plain view."""
+    """Check that an argument of an eager kernel is an array. A subclass, such as a memory map, becomes a plain view."""
     if type(given) is np.ndarray or on_gpu(given):
         return given
     if not isinstance(given, np.ndarray) or isinstance(given, np.ma.MaskedArray):
@@ -25,12 +28,14 @@ def plain_array(given: Any, name: str, remedy: str = "") -> Array:
 
 
 def check_writable(out: Array) -> None:
+    """Refuse a read-only `out` argument. CuPy has no read-only arrays."""
     if not on_gpu(out) and not out.flags.writeable:
         raise ValueError("out is read-only")
 
 
 def numeric_dtype(given: Any, what: str) -> DType:
+    """Check that daskmap computes with a dtype, and return it in native byte order. `what` names its array."""
     dtype = np.dtype(given)
     if dtype.kind not in "biufc" and not is_bfloat16(dtype):
         raise TypeError(f"{what} has dtype {dtype}; daskmap takes bool, integers, floats and complex numbers")
-    return np.dtype(dtype.type)  # In the machine's byte order.
+    return np.dtype(dtype.type)

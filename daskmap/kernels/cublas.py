@@ -1,4 +1,4 @@
-"""Stacks of matrix products through cuBLAS. `cupy.matmul` would first make each stack contiguous."""
+"""Multiplies stacks of matrices through cuBLAS. `cupy.matmul` would first make each stack contiguous."""
 
 import itertools
 import math
@@ -10,79 +10,125 @@ from daskmap.kernels.arrays import namespace
 from daskmap.kernels.formula import fill
 from daskmap.kernels.precision import takes_tf32
 from daskmap.kernels.transpose import as_contiguous
-from daskmap.program.box import blocks, grow_block, slices_of, whole
+from daskmap.program.box import Shape, blocks, grow_block, slices_of, whole
 from daskmap.program.op import Array
 
 _TYPES = {"e": "R_16F", "E": "R_16BF", "f": "R_32F", "d": "R_64F", "F": "C_32F", "D": "C_64F"}
-"""By NumPy's character for each dtype. That of bfloat16 is E."""
+"""CUDA's name for each dtype, by NumPy's character for it. That of bfloat16 is E."""
 _INT_MAX = 2**31 - 1
 _SLAB = 1 << 22
-"""Elements. CuPy's kernel for integers takes at most 65,535 · 128 rows, and indexes with 32 bits."""
+"""The most elements of an operand of `cupy.matmul`.
 
-
-def _column_major(stack: Array) -> tuple[bool, int]:
-    """cuBLAS reads a row-major matrix as its transpose: whether it must undo that, and the leading dimension."""
-    (rows, columns), (down, across) = stack.shape[-2:], (s // stack.itemsize for s in stack.strides[-2:])
-    if columns == 1 or across == 1:
-        return False, down if rows > 1 else columns
-    return True, across
-
-
-def _suits_cublas(stack: Array) -> bool:
-    """Whether each matrix has contiguous rows or columns that do not overlap, and extents of 32 bits."""
-    is_transposed, leading = _column_major(stack)
-    length, step = (each[-2 if is_transposed else -1] for each in (stack.shape, stack.strides))
-    is_dense = (length == 1 or step == stack.itemsize) and leading >= length
-    return stack.dtype.char in _TYPES and is_dense and min(stack.shape) > 0 and max(*stack.shape, leading) <= _INT_MAX
+CuPy's kernel for integers takes at most 65,535 · 128 rows, and indexes with 32 bits.
+"""
 
 
 def matmul(left: Array, right: Array, out: Array) -> None:
-    """`out[...] = left @ right`, for stacks of one rank. `out` is contiguous.
+    """Compute `out[...] = left @ right`, for stacks of one rank. `out` is contiguous.
 
     The operands have its dtype. Or else it is float32 and they have half precision, which takes the tensor cores.
     """
-    if not all(map(_suits_cublas, (left, right, out))):
+    if all(map(_suits_cublas, (left, right, out))):
+        _matmul_strided(left, right, out)
+    else:
         _matmul_in_slabs(left, right, out)
-        return
-    cupy = namespace(gpu=True)
-    loops, (m, n), k = out.shape[:-2], out.shape[-2:], left.shape[-1]
-    (left_transposed, left_leading), (right_transposed, right_leading) = map(_column_major, (left, right))
-    stacks = [cupy.broadcast_to(stack, loops + stack.shape[-2:]) for stack in (left, right, out)]
-    # One call covers the longest loop; Python walks the others.
-    batched = max(range(len(loops)), key=loops.__getitem__, default=None)
-    count = 1 if batched is None else loops[batched]
-    steps = [0 if batched is None else stack.strides[batched] // stack.itemsize for stack in stacks]
-    walked = [range(1 if axis == batched else extent) for axis, extent in enumerate(loops)]
 
-    cublas, handle = cupy.cuda.cublas, cupy.cuda.get_cublas_handle()
-    name = _TYPES[out.dtype.char]
-    given_as, stored_as = (getattr(cupy.cuda.runtime, f"CUDA_{_TYPES[each.dtype.char]}") for each in (left, out))
-    computed_as = getattr(cublas, f"CUBLAS_COMPUTE_{name[2:]}{'_FAST_TF32' * takes_tf32(left.dtype)}")
-    modes = [cublas.CUBLAS_OP_T if each else cublas.CUBLAS_OP_N for each in (right_transposed, left_transposed)]
-    one, zero = np.ones((), out.dtype), np.zeros((), out.dtype)
-    for at in itertools.product(*walked):
-        a, b, c = (x.data.ptr + sum(i * s for i, s in zip(at, x.strides, strict=False)) for x in stacks)
+
+def _column_major(stack: Array) -> tuple[bool, int]:
+    """Return whether cuBLAS must transpose each matrix, and the leading dimension.
+
+    cuBLAS reads a row-major matrix as its transpose. The product is formed of those transposes, so only a column-major
+    matrix needs the flag.
+    """
+    rows, columns = stack.shape[-2:]
+    row_stride = stack.strides[-2] // stack.itemsize
+    column_stride = stack.strides[-1] // stack.itemsize
+    if columns == 1 or column_stride == 1:
+        return False, row_stride if rows > 1 else columns
+    return True, column_stride
+
+
+def _suits_cublas(stack: Array) -> bool:
+    """Return whether each matrix has contiguous rows or columns that do not overlap, and extents of 32 bits."""
+    is_transposed, leading = _column_major(stack)
+    inner_axis = -2 if is_transposed else -1
+    length = stack.shape[inner_axis]
+    is_dense = (length == 1 or stack.strides[inner_axis] == stack.itemsize) and leading >= length
+    has_valid_extents = min(stack.shape) > 0 and max(*stack.shape, leading) <= _INT_MAX
+    return stack.dtype.char in _TYPES and is_dense and has_valid_extents
+
+
+def _matmul_strided(left: Array, right: Array, out: Array) -> None:
+    """Multiply by strided batched GEMMs. One call covers the longest axis of the stacks, and Python walks the rest."""
+    cupy = namespace(gpu=True)
+    cublas = cupy.cuda.cublas
+    batch_shape = out.shape[:-2]
+    m, n = out.shape[-2:]
+    k = left.shape[-1]
+    left_transposed, left_leading = _column_major(left)
+    right_transposed, right_leading = _column_major(right)
+    left_mode = cublas.CUBLAS_OP_T if left_transposed else cublas.CUBLAS_OP_N
+    right_mode = cublas.CUBLAS_OP_T if right_transposed else cublas.CUBLAS_OP_N
+
+    stacks = [_broadcast_stack(stack, batch_shape) for stack in (left, right, out)]
+    longest = max(range(len(batch_shape)), key=batch_shape.__getitem__, default=None)
+    count = 1 if longest is None else batch_shape[longest]
+    left_step, right_step, out_step = (
+        0 if longest is None else stack.strides[longest] // stack.itemsize for stack in stacks
+    )
+    other_axes = [range(1 if axis == longest else extent) for axis, extent in enumerate(batch_shape)]
+
+    handle = cupy.cuda.get_cublas_handle()
+    operand_type = getattr(cupy.cuda.runtime, f"CUDA_{_TYPES[left.dtype.char]}")
+    out_type = getattr(cupy.cuda.runtime, f"CUDA_{_TYPES[out.dtype.char]}")
+    precision = _TYPES[out.dtype.char][2:] + ("_FAST_TF32" if takes_tf32(left.dtype) else "")
+    compute_type = getattr(cublas, f"CUBLAS_COMPUTE_{precision}")
+    alpha = np.ones((), out.dtype)
+    beta = np.zeros((), out.dtype)
+    for position in itertools.product(*other_axes):
+        left_address, right_address, out_address = (_matrix_address(stack, position) for stack in stacks)
         # In column-major terms, outᵀ = rightᵀ · leftᵀ.
         cublas.gemmStridedBatchedEx(
-            handle, *modes, n, m, k,
-            one.ctypes.data, b, given_as, right_leading, steps[1], a, given_as, left_leading, steps[0],
-            zero.ctypes.data, c, stored_as, n, steps[2], count, computed_as, cublas.CUBLAS_GEMM_DEFAULT,
+            handle, right_mode, left_mode, n, m, k,
+            alpha.ctypes.data,
+            right_address, operand_type, right_leading, right_step,
+            left_address, operand_type, left_leading, left_step,
+            beta.ctypes.data,
+            out_address, out_type, n, out_step,
+            count, compute_type, cublas.CUBLAS_GEMM_DEFAULT,
         )  # fmt: skip
 
 
+def _broadcast_stack(stack: Array, batch_shape: Shape) -> Array:
+    return namespace(gpu=True).broadcast_to(stack, batch_shape + stack.shape[-2:])
+
+
+def _matrix_address(stack: Array, position: Shape) -> int:
+    offset = sum(index * stride for index, stride in zip(position, stack.strides, strict=False))
+    return stack.data.ptr + offset
+
+
 def _matmul_in_slabs(left: Array, right: Array, out: Array) -> None:
-    """Through `cupy.matmul`, on parts that are within its limits and whose temporaries are small."""
-    cupy, loops = namespace(gpu=True), out.shape[:-2]
-    left, right = (cupy.broadcast_to(stack, loops + stack.shape[-2:]) for stack in (left, right))
+    """Multiply through `cupy.matmul`, on parts that are within its limits and whose temporaries are small."""
+    cupy = namespace(gpu=True)
+    batch_shape = out.shape[:-2]
+    left = _broadcast_stack(left, batch_shape)
+    right = _broadcast_stack(right, batch_shape)
     extents = (*out.shape[-2:], left.shape[-1])
+    slabs = blocks(whole(batch_shape + extents), _slab_shape(batch_shape, extents))
+    fill(out, 0)
+    for *batch, rows, columns, terms in map(slices_of, slabs):
+        left_slab = as_contiguous(left[(*batch, rows, terms)], out.dtype)
+        right_slab = as_contiguous(right[(*batch, terms, columns)], out.dtype)
+        total = out[(*batch, rows, columns)]
+        combine("add", total, cupy.matmul(left_slab, right_slab), out=total)
+
+
+def _slab_shape(batch_shape: Shape, extents: Shape) -> Shape:
+    """Halve the longest of m, n and k until the largest matrix fits a slab, then take as many products as fit."""
     sides = [max(extent, 1) for extent in extents]
-    while (largest := math.prod(sides) // min(sides)) > _SLAB:
+    while (largest_matrix := math.prod(sides) // min(sides)) > _SLAB:
         longest = sides.index(max(sides))
         sides[longest] = -(-sides[longest] // 2)
-    slab = (*grow_block((1,) * len(loops), loops, _SLAB // largest), *sides)
-    fill(out, 0)
-    for *stacks, rows, columns, terms in map(slices_of, blocks(whole(loops + extents), slab)):
-        a = as_contiguous(left[(*stacks, rows, terms)], out.dtype)
-        b = as_contiguous(right[(*stacks, terms, columns)], out.dtype)
-        total = out[(*stacks, rows, columns)]
-        combine("add", total, cupy.matmul(a, b), out=total)
+    batch = grow_block((1,) * len(batch_shape), batch_shape, _SLAB // largest_matrix)
+    return (*batch, *sides)

@@ -13,10 +13,11 @@ import numpy as np
 
 from daskmap.kernels import loops
 from daskmap.kernels.arrays import aligned_empty, on_gpu, permute
+from daskmap.kernels.codegen import SLOT_BYTES
 from daskmap.kernels.codegen.cpu import is_affordable, processor
 from daskmap.kernels.loops import reference
 from daskmap.kernels.loops.nest import identity
-from daskmap.kernels.threads import cut, in_parallel, threads_for
+from daskmap.kernels.threads import in_parallel, slice_along, threads_for
 from daskmap.program.access import Axes, axes_with
 from daskmap.program.box import Box, Shape, collapse_axes, shape_of
 from daskmap.program.expr import (
@@ -39,145 +40,186 @@ from daskmap.program.op import Array
 Scalar = bool | int | float | complex | np.generic
 
 WORTH_A_KERNEL = 1 << 20
-"""Elements, on a CPU. The choice never depends on what is cached, so a plan rounds alike at each run."""
+"""The fewest elements for which a CPU generates a kernel.
 
-_ON_BITS = ("nextafter", "spacing")
-"""These depend on the format itself, and cannot be computed in a wider one."""
+The choice never depends on what is cached, so a plan rounds alike at each run.
+"""
+
+_FORMAT_DEPENDENT = ("nextafter", "spacing")
+"""These ufuncs depend on the float's format itself, and cannot be computed in a wider one."""
 
 _POWER_SHORTCUTS = {-1.0: "reciprocal", 0.5: "sqrt", 1.0: "positive", 2.0: "square"}
 
 
 @dataclass(frozen=True, slots=True)
 class Formula:
-    expr: Expr
-    """Of NumPy's functions, and of casts. Only its root may be a reduction.
+    """The kernel that evaluates a formula at each point of a box."""
 
-    A function's `value` has the dtypes to which NumPy converts its arguments.
+    expr: Expr
+    """A formula of NumPy's ufuncs and of casts. Only its root may be a reduction.
+
+    The `value` of a ufunc's node holds the dtypes to which NumPy converts its arguments.
     """
     operands: tuple[Axes, ...]
+    """For each tile, the Op's index along each of its axes."""
 
     def __call__(self, box: Box, *tiles: Array, scalars: Sequence[np.generic] = (), spent: int | None = None) -> Array:
-        """An elementwise result may overwrite the tile numbered `spent`, which has its shape and dtype."""
-        is_fold = self.expr.op in REDUCTIONS
-        arrays = [
-            permute(tile, axes_with(range(len(box)), axes)) for tile, axes in zip(tiles, self.operands, strict=True)
-        ]
-        out = None if spent is None or is_fold else arrays[spent]
-        made = evaluate(self.expr, shape_of(box), arrays, scalars, out)
-        return permute(made, tuple(i for i in range(len(box)) if i not in self.expr.value)) if is_fold else made
+        """Compute the box. An elementwise result may overwrite tile number `spent`, which has its shape and dtype."""
+        indices = range(len(box))
+        arrays = [permute(tile, axes_with(indices, axes)) for tile, axes in zip(tiles, self.operands, strict=True)]
+        if self.expr.op in REDUCTIONS:
+            total = evaluate(self.expr, shape_of(box), arrays, scalars)
+            return permute(total, tuple(index for index in indices if index not in self.expr.value))
+        out = None if spent is None else arrays[spent]
+        return evaluate(self.expr, shape_of(box), arrays, scalars, out)
 
 
 def operations(expr: Expr) -> list[Expr]:
+    """Return the nodes of a formula other than its operands and scalars."""
     return [node for node in topological_order([expr]) if node.args]
 
 
 def evaluate(
     expr: Expr, shape: Shape, arrays: Sequence[Array], scalars: Sequence[np.generic] = (), out: Array | None = None
 ) -> Array:
-    """The arrays broadcast to `shape`. A reduction at the root keeps its axes. `out` may be one of the arrays."""
+    """Evaluate a formula on arrays that broadcast to `shape`.
+
+    A reduction at the root keeps its axes, with extent 1. `out` may be one of the arrays.
+    """
     gpu = on_gpu(arrays[0])
-    if not gpu and not (math.prod(shape) >= WORTH_A_KERNEL and _suits_a_cpu(expr)):
+    is_generated = gpu or (math.prod(shape) >= WORTH_A_KERNEL and _suits_a_cpu(expr))
+    if not is_generated:
         return reference.evaluate(expr, shape, arrays, scalars, out)
     if not all(shape):
-        if expr.op not in REDUCTIONS:
-            return aligned_empty(shape, expr.dtype, gpu)
-        fill(out := aligned_empty(collapse_axes(shape, expr.value), expr.dtype, gpu), identity(expr))
-        return out
+        return _evaluate_empty(expr, shape, gpu)
 
-    typed = _typed(_with_power_shortcuts(expr, scalars))
-    slots = _slots(scalars)
-    for exponent in _signed_exponents(typed):
-        if loops.fold(Expr("any", BOOL, (exponent < 0,), tuple(range(len(shape)))), arrays, slots).item():
+    lowered = _lower(_with_power_shortcuts(expr, scalars))
+    slots = _scalar_slots(scalars)
+    for exponent in _signed_exponents(lowered):
+        any_negative = Expr("any", BOOL, (exponent < 0,), tuple(range(len(shape))))
+        if loops.fold(any_negative, arrays, slots).item():
             raise ValueError("Integers to negative integer powers are not allowed.")
     if expr.op in REDUCTIONS:
-        return loops.fold(typed, arrays, slots)
-    out = loops.empty_like(arrays, shape, expr.dtype) if out is None else out
-    stores, arrays = (store(len(arrays), typed),), [*arrays, out]
+        return loops.fold(lowered, arrays, slots)
+
+    if out is None:
+        out = loops.empty_like(arrays, shape, expr.dtype)
+    stores = (store(len(arrays), lowered),)
+    arrays = [*arrays, out]
     if gpu:
         loops.run(stores, arrays, slots)
     else:
-        axis, threads = loops.outermost(out), threads_for(math.prod(shape))
-        in_parallel(lambda part: loops.run(stores, cut(arrays, axis, part), slots), shape[axis], threads)
+        axis = loops.outermost_axis(out)
+
+        def run_part(part: slice) -> None:
+            loops.run(stores, slice_along(arrays, axis, part), slots)
+
+        in_parallel(run_part, shape[axis], threads_for(math.prod(shape)))
     return out
 
 
+def _evaluate_empty(expr: Expr, shape: Shape, gpu: bool) -> Array:
+    """Evaluate a formula over a shape without elements. A reduction of no terms gives its identity."""
+    if expr.op not in REDUCTIONS:
+        return aligned_empty(shape, expr.dtype, gpu)
+    total = aligned_empty(collapse_axes(shape, expr.value), expr.dtype, gpu)
+    fill(total, identity(expr))
+    return total
+
+
 def fill(target: Array, value: complex | np.generic) -> None:
-    """`target[...] = value`, with every bit of the value kept."""
+    """Set `target[...] = value`, keeping every bit of the value."""
     if not on_gpu(target):
         target[...] = value
     elif target.size:
-        loops.run((store(0, _typed(scalar(0, target.dtype))),), [target], _slots([target.dtype.type(value)]))
+        stores = (store(0, _lower(scalar(0, target.dtype))),)
+        loops.run(stores, [target], _scalar_slots([target.dtype.type(value)]))
 
 
 def _suits_a_cpu(expr: Expr) -> bool:
+    """Return whether a generated kernel would beat NumPy's calls, and this process and processor can run one."""
     return _has_something_to_fuse(expr) and is_affordable() and processor().has_fma
 
 
 @lru_cache(maxsize=1024)
 def _has_something_to_fuse(expr: Expr) -> bool:
-    return len(operations(expr)) > 1 and not any(is_extended(node.dtype) for node in topological_order([expr]))
+    """Return whether the formula has several operations, all in dtypes that the generator knows."""
+    if len(operations(expr)) <= 1:
+        return False
+    return not any(is_extended(node.dtype) for node in topological_order([expr]))
 
 
 def _with_power_shortcuts(expr: Expr, scalars: Sequence[np.generic]) -> Expr:
     """Compute the powers that NumPy has shortcuts for as it does. `(-inf) ** 0.5` is then NaN, as the root is."""
-    exponents = {power: float(scalars[power.args[1].value].real) for power in _scalar_powers(expr)}
-    shortcuts = tuple((power, exponent) for power, exponent in exponents.items() if exponent in _POWER_SHORTCUTS)
-    return _replace_powers(expr, shortcuts) if shortcuts else expr
+    shortcuts = []
+    for power in _scalar_powers(expr):
+        exponent = float(scalars[power.args[1].value].real)
+        if exponent in _POWER_SHORTCUTS:
+            shortcuts.append((power, _POWER_SHORTCUTS[exponent]))
+    return _replace_powers(expr, tuple(shortcuts)) if shortcuts else expr
 
 
 @lru_cache(maxsize=1024)
 def _scalar_powers(expr: Expr) -> list[Expr]:
-    """The powers of float32 or float64 whose exponent is a scalar."""
-    powers = (node for node in topological_order([expr]) if node.op == "power" and node.dtype in (FLOAT32, FLOAT64))
-    return [node for node in powers if node.args[1].op == "scalar"]
+    """Return the powers of float32 or float64 whose exponent is a scalar."""
+    powers = (node for node in topological_order([expr]) if node.op == "power")
+    return [node for node in powers if node.dtype in (FLOAT32, FLOAT64) and node.args[1].op == "scalar"]
 
 
 @lru_cache(maxsize=1024)
-def _replace_powers(expr: Expr, shortcuts: tuple[tuple[Expr, float], ...]) -> Expr:
-    exponents = dict(shortcuts)
+def _replace_powers(expr: Expr, shortcuts: tuple[tuple[Expr, str], ...]) -> Expr:
+    """Replace each of these powers by the named ufunc of its base."""
+    ufuncs = dict(shortcuts)
     new: dict[Expr, Expr] = {}
     for node in topological_order([expr]):
         arguments = [new[each] for each in node.args]
-        if node in exponents:
-            new[node] = Expr(_POWER_SHORTCUTS[exponents[node]], node.dtype, (arguments[0],), (node.dtype,))
+        if node in ufuncs:
+            new[node] = Expr(ufuncs[node], node.dtype, (arguments[0],), (node.dtype,))
         else:
             new[node] = node.on(*arguments)
     return new[expr]
 
 
-def _slots(scalars: Sequence[np.generic]) -> bytes:
-    """Two slots for each, of which only a complex number fills the second."""
+def _scalar_slots(scalars: Sequence[np.generic]) -> bytes:
+    """Pack each scalar into two slots. Only a complex number uses the second."""
     pairs = ((each.real, each.imag) if each.dtype.kind == "c" else (each, each) for each in scalars)
-    return b"".join(part.tobytes().ljust(8, b"\0") for pair in pairs for part in pair)
+    return b"".join(part.tobytes().ljust(SLOT_BYTES, b"\0") for pair in pairs for part in pair)
 
 
 @lru_cache(maxsize=1024)
-def _typed(expr: Expr) -> Expr:
-    """As the generator takes it: with NumPy's conversions as casts, and half precision computed in float32."""
-    new: dict[Expr, Expr] = {}
+def _lower(expr: Expr) -> Expr:
+    """Return the formula as the generator takes it, with NumPy's implicit conversions as casts."""
+    lowered: dict[Expr, Expr] = {}
     for node in topological_order([expr]):
-        arguments = [new[each] for each in node.args]
-        if node.op == "operand":
-            new[node] = node
-        elif node.op == "scalar":
-            real, imaginary = (scalar(2 * node.value + n, part_dtype(node.dtype)) for n in (0, 1))
-            new[node] = complex_of(real, imaginary) if node.dtype.kind == "c" else real
-        elif node.op == "cast" or node.op in REDUCTIONS:
-            converted = cast(arguments[0], node.dtype)
-            new[node] = converted if node.op == "cast" else node.on(converted)
-        else:
-            name = getattr(np, node.op).__name__  # `abs` is `absolute`.
-            arguments = list(map(cast, arguments, node.value))
-            if name in _ON_BITS:
-                new[node] = Expr(name, node.dtype, tuple(arguments))
-            else:
-                widened = tuple(cast(each, working_dtype(each.dtype)) for each in arguments)
-                new[node] = cast(Expr(name, working_dtype(node.dtype), widened), node.dtype)
-    return new[expr]
+        lowered[node] = _lower_node(node, [lowered[each] for each in node.args])
+    return lowered[expr]
+
+
+def _lower_node(node: Expr, arguments: Sequence[Expr]) -> Expr:
+    """Lower one node, given its lowered arguments. Half precision is computed in float32."""
+    if node.op == "operand":
+        return node
+    if node.op == "scalar":
+        real = scalar(2 * node.value, part_dtype(node.dtype))
+        imaginary = scalar(2 * node.value + 1, part_dtype(node.dtype))
+        return complex_of(real, imaginary) if node.dtype.kind == "c" else real
+    if node.op == "cast":
+        return cast(arguments[0], node.dtype)
+    if node.op in REDUCTIONS:
+        return node.on(cast(arguments[0], node.dtype))
+    ufunc = getattr(np, node.op).__name__  # This turns an alias, such as `abs`, into the ufunc's name.
+    converted = tuple(map(cast, arguments, node.value))
+    if ufunc in _FORMAT_DEPENDENT:
+        return Expr(ufunc, node.dtype, converted)
+    widened = tuple(cast(each, working_dtype(each.dtype)) for each in converted)
+    return cast(Expr(ufunc, working_dtype(node.dtype), widened), node.dtype)
 
 
 @lru_cache(maxsize=1024)
-def _signed_exponents(typed: Expr) -> list[Expr]:
-    """Of integer powers, where they come from arrays. A negative scalar was refused when the formula was built."""
-    powers = (node for node in topological_order([typed]) if node.op == "power" and node.dtype.kind == "i")
-    return [node.args[1] for node in powers if node.args[1].varies]
+def _signed_exponents(lowered: Expr) -> list[Expr]:
+    """Return the exponents of signed integer powers that come from arrays, and so must be checked at each call.
+
+    A negative scalar was refused when the formula was built.
+    """
+    powers = (node for node in topological_order([lowered]) if node.op == "power")
+    return [node.args[1] for node in powers if node.dtype.kind == "i" and node.args[1].varies]

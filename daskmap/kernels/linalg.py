@@ -1,4 +1,4 @@
-"""A function of `numpy.linalg`, or of CuPy's."""
+"""Calls a function of `numpy.linalg`, or on a GPU its counterpart in `cupy.linalg`."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,8 @@ from daskmap.program.op import Array
 
 @dataclass(frozen=True, slots=True)
 class Lapack:
+    """A function of `linalg`, by its name and keyword arguments. On a GPU it converts and raises as NumPy does."""
+
     name: str
     options: tuple[tuple[str, Any], ...]
 
@@ -25,8 +27,7 @@ class Lapack:
             return getattr(np.linalg, self.name)(*arrays, **dict(self.options))
         from cupyx import errstate
 
-        # NumPy solves bfloat16 in float64.
-        arrays = tuple(convert(each, FLOAT64) if is_bfloat16(each.dtype) else each for each in arrays)
+        arrays = tuple(map(_widen_bfloat16, arrays))
         if self.name == "solve":
             arrays = _broadcast_stacks(*arrays)
         # By default CuPy ignores the solver's status, and gives NaN or half a factor where NumPy raises.
@@ -34,9 +35,15 @@ class Lapack:
             return getattr(namespace(gpu=True).linalg, self.name)(*arrays, **dict(self.options))
 
 
+def _widen_bfloat16(array: Array) -> Array:
+    """Convert bfloat16 to float64, in which NumPy solves it."""
+    return convert(array, FLOAT64) if is_bfloat16(array.dtype) else array
+
+
 def _broadcast_stacks(a: Array, b: Array) -> tuple[Array, ...]:
-    """CuPy's `solve` wants as many matrices on one side as on the other, unless `b` is a vector."""
+    """Give both sides as many matrices, which CuPy's `solve` needs unless `b` is a vector."""
     if b.ndim == 1:
         return a, b
-    stack = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    return tuple(namespace(gpu=True).broadcast_to(each, stack + each.shape[-2:]) for each in (a, b))
+    cupy = namespace(gpu=True)
+    batch_shape = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return tuple(cupy.broadcast_to(stack, batch_shape + stack.shape[-2:]) for stack in (a, b))

@@ -16,7 +16,9 @@ class Move:
     """Gives the gathered tile the shape of the box, after transposing it or reversing some axes."""
 
     flipped: tuple[int, ...] = ()
+    """The axes to reverse, numbered as they are after the transpose."""
     axes: Axes | None = None
+    """The transpose, as `permute` takes it."""
 
     def __call__(self, box: Box, tile: Array) -> Array:
         if not all(box):
@@ -24,23 +26,29 @@ class Move:
         if self.axes is not None:
             tile = permute(tile, self.axes)
         if self.flipped:
-            tile = contiguous(tile[tuple(slice(None, None, -1 if a in self.flipped else 1) for a in range(tile.ndim))])
+            steps = [-1 if axis in self.flipped else 1 for axis in range(tile.ndim)]
+            tile = contiguous(tile[tuple(slice(None, None, step) for step in steps)])
         return reshape_tile(tile, shape_of(box))
 
 
 @dataclass(frozen=True, slots=True)
 class Join:
+    """Concatenates tiles along an axis, and converts them to one dtype."""
+
     axis: int
     operands: tuple[Axes, ...]
+    """For each tile, its axes in the order of the result's, as `permute` takes them."""
     dtype: DType
 
     def __call__(self, box: Box, *tiles: Array) -> Array:
         parts = list(map(permute, tiles, self.operands))
         if not on_gpu(parts[0]):
             return np.concatenate(parts, self.axis, dtype=self.dtype, casting="unsafe")
-        joined, start = aligned_empty(shape_of(box), self.dtype, gpu=True), 0
+        joined = aligned_empty(shape_of(box), self.dtype, gpu=True)
+        leading_axes = (slice(None),) * self.axis
+        start = 0
         for part in parts:
             stop = start + part.shape[self.axis]
-            copy(part, joined[(*[slice(None)] * self.axis, slice(start, stop))])
+            copy(part, joined[(*leading_axes, slice(start, stop))])
             start = stop
         return joined

@@ -1,4 +1,4 @@
-"""The numbers of NumPy's `Generator.random`, made on a GPU for any box of the array that they would fill.
+"""Draws the numbers of NumPy's `Generator.random` on a GPU, for any box of the array that they would fill.
 
 PCG64 (O'Neill, 2014) steps a 128-bit state by `state · multiplier + increment`. Any number of steps is again such a
 map, so with a table for the powers of two each thread jumps straight to its own elements (Brown, 1994).
@@ -20,8 +20,11 @@ from daskmap.program.op import Array, DType
 
 _MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645
 _MODULUS = 1 << 128
-_SHARE = 128
-"""Elements for each thread, which repay its first and longest jump."""
+_STATE_BYTES = 16
+_JUMP_COUNT = 64
+"""The table has a jump for each bit of a position in the stream."""
+_ELEMENTS_PER_THREAD = 128
+"""A thread draws this many numbers, which repays its first and longest jump."""
 
 _FUNCTIONS = """
 struct __align__(16) Wide { unsigned long long low, high; };
@@ -48,21 +51,30 @@ __device__ inline unsigned long long output(Wide state) {
 
 
 def fill_uniform(tile: Array, bits: np.random.PCG64, first: int, steps: tuple[int, ...]) -> None:
-    """Fills a tile in C order. Its corner is the stream's number `first`, and each axis moves on by its step."""
+    """Fill a tile, which is in C order, with uniform numbers from the stream of `bits`.
+
+    Its first element is number `first` of the stream, and a step along an axis moves on by that axis's `steps`.
+    """
     if not tile.size:
         return
     loops = loops_over([View(tile.shape, steps)], range(tile.ndim), ())
     state = bits.state["state"]
-    jumps = to_device(_jumps(state["inc"]), gpu=True)
-    launch = Launch(_source(tile.dtype, len(loops), tile.size >= HUGE), (math.ceil(tile.size / (THREADS * _SHARE)),))
+    jumps = to_device(_jump_table(state["inc"]), gpu=True)
+    source = _source(tile.dtype, len(loops), is_huge=tile.size >= HUGE)
+    blocks = math.ceil(tile.size / (THREADS * _ELEMENTS_PER_THREAD))
+    seed = state["state"].to_bytes(_STATE_BYTES, "little")
     geometry = loop_slots((loop.extent, loop.strides) for loop in loops)
-    launch(slots([address(tile), address(jumps), first]) + state["state"].to_bytes(16, "little") + geometry)
+    launch = Launch(source, grid=(blocks,))
+    launch(slots([address(tile), address(jumps), first]) + seed + geometry)
 
 
-def _jumps(increment: int) -> Array:
-    multiplier, table = _MULTIPLIER, b""
-    for _ in range(64):
-        table += multiplier.to_bytes(16, "little") + increment.to_bytes(16, "little")
+def _jump_table(increment: int) -> Array:
+    """Return the multiplier and the increment that take 1, 2, 4, ... steps at once."""
+    multiplier = _MULTIPLIER
+    table = b""
+    for _ in range(_JUMP_COUNT):
+        table += multiplier.to_bytes(_STATE_BYTES, "little")
+        table += increment.to_bytes(_STATE_BYTES, "little")
         increment = (multiplier + 1) * increment % _MODULUS
         multiplier = multiplier * multiplier % _MODULUS
     return np.frombuffer(table, np.uint64)
@@ -70,20 +82,22 @@ def _jumps(increment: int) -> Array:
 
 @cache
 def _source(dtype: DType, rank: int, is_huge: bool) -> str:
-    """One word of the stream gives one float64, or two float32, of which the low half comes first."""
-    code, loops = Source(), range(rank)
+    """Return the kernel. One word of the stream gives one float64, or two float32 with the low half first."""
+    code = Source()
+    loops = range(rank)
     code.declare(_FUNCTIONS)
     code.parameter(f"{c_type(dtype)}* __restrict__", "tile")
     code.parameter("const Jump* __restrict__", "jumps")
     for name in ("first", "seed_low", "seed_high"):
         code.parameter("unsigned long long", name)
-    indexing = Indexing(code, rank, 1, is_huge)
+    indexing = Indexing(code, loops=rank, arrays=1, is_huge=is_huge)
     indexing.count(loops, "size")
     code.line("Wide state = {seed_low, seed_high};", "unsigned long long taken = 0;")
-    code.let(indexing.type, f"({indexing.type})blockIdx.x * {THREADS * _SHARE} + threadIdx.x", "element")
-    with code.block(f"for (int n = 0; n < {_SHARE} && element < size; ++n, element += {THREADS})"):
+    elements_per_block = THREADS * _ELEMENTS_PER_THREAD
+    code.let(indexing.type, f"({indexing.type})blockIdx.x * {elements_per_block} + threadIdx.x", "element")
+    with code.block(f"for (int n = 0; n < {_ELEMENTS_PER_THREAD} && element < size; ++n, element += {THREADS})"):
         indexing.split("element", loops)
-        code.let("unsigned long long", indexing.moved("first", 0, loops), "position")
+        code.let("unsigned long long", indexing.add_offset("first", 0, loops), "position")
         code.let("unsigned long long", f"position / {8 // dtype.itemsize} + 1", "needed")
         code.line("state = advanced(state, needed - taken, jumps);", "taken = needed;")
         if dtype == FLOAT32:

@@ -1,4 +1,4 @@
-"""Whether kernels may round the operands of float32 products to TF32."""
+"""Tells kernels whether they may round the operands of float32 products to TF32."""
 
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -8,20 +8,23 @@ from daskmap.program.op import DType, Kernel
 
 PRECISIONS = ("full", "tf32")
 
-_allowed = ContextVar("tf32", default=False)
+_is_tf32_allowed = ContextVar("tf32", default=False)
 
 
 def takes_tf32(dtype: DType) -> bool:
-    return _allowed.get() and dtype.char in "fF"
+    """Return whether the running kernel may multiply this dtype in TF32. Only float32 and complex64 ever may."""
+    return _is_tf32_allowed.get() and dtype.char in "fF"
 
 
 @dataclass(frozen=True, slots=True)
 class InTf32:
+    """Wraps a kernel, so that its products may use TF32."""
+
     kernel: Kernel
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        token = _allowed.set(True)
+        token = _is_tf32_allowed.set(True)
         try:
             return self.kernel(*arguments, **keywords)
         finally:
-            _allowed.reset(token)
+            _is_tf32_allowed.reset(token)

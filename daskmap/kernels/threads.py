@@ -1,4 +1,4 @@
-"""Generated kernels use as many threads as BLAS may, which is the worker's share of its cores."""
+"""Runs CPU kernels on several threads. They use as many as BLAS may, which is the worker's share of the cores."""
 
 import os
 import threading
@@ -12,26 +12,28 @@ from typing import Any
 
 from threadpoolctl import ThreadpoolController
 
-_LEAST_ELEMENTS = 1 << 18
-"""That repay starting a thread."""
+_MIN_ELEMENTS_PER_THREAD = 1 << 18
+"""Fewer elements than this do not repay starting a thread."""
 
 _limit: ContextVar[int | None] = ContextVar("threads", default=None)
 
 
 @cache
 def blas() -> Any:
+    """Return threadpoolctl's controller of the BLAS libraries in this process."""
     return ThreadpoolController().select(user_api="blas")
 
 
 def most_threads() -> int:
-    """threadpoolctl does not see every BLAS, such as Apple's Accelerate."""
-    seen = [library.num_threads for library in blas().lib_controllers]
-    return max(seen, default=_limit.get() or os.cpu_count() or 1)
+    """Return how many threads a kernel may use."""
+    counts = [library.num_threads for library in blas().lib_controllers]
+    # The default is for a BLAS that threadpoolctl does not see, such as Apple's Accelerate.
+    return max(counts, default=_limit.get() or os.cpu_count() or 1)
 
 
 @contextmanager
 def limit_threads(count: int) -> Iterator[None]:
-    """For BLAS and the generated kernels."""
+    """Limit BLAS and the generated kernels to `count` threads within the block."""
     token = _limit.set(count)
     try:
         with blas().limit(limits=count):
@@ -41,13 +43,17 @@ def limit_threads(count: int) -> Iterator[None]:
 
 
 def threads_for(elements: int) -> int:
-    return 1 if elements < 2 * _LEAST_ELEMENTS else min(most_threads(), elements // _LEAST_ELEMENTS)
+    """Return how many threads are worth using on that many elements."""
+    if elements < 2 * _MIN_ELEMENTS_PER_THREAD:
+        return 1
+    return min(most_threads(), elements // _MIN_ELEMENTS_PER_THREAD)
 
 
 def in_parallel(work: Callable[[slice], Any], count: int, threads: int) -> None:
-    """Shares `range(count)` among the threads."""
+    """Cut `range(count)` into a slice for each thread, call `work` on each, and wait. This thread takes the first."""
     threads = max(min(threads, count), 1)
-    first, *others = (slice(n * count // threads, (n + 1) * count // threads) for n in range(threads))
+    bounds = [n * count // threads for n in range(threads + 1)]
+    first, *others = map(slice, bounds, bounds[1:])
     if not others:
         work(first)
         return
@@ -59,16 +65,18 @@ def in_parallel(work: Callable[[slice], Any], count: int, threads: int) -> None:
 
 
 def ask_for_help(work: Callable[[], Any], helpers: int) -> None:
-    """Has so many other threads call `work`, soon or late, and does not wait for them.
+    """Have that many background threads call `work`, sooner or later, and do not wait for them.
 
-    It is for kernels that share out their own work. An executor's futures would take longer than they do.
+    This is for kernels that share out their own work. An executor's futures would take longer than such a kernel.
     """
     for number in range(helpers):
-        _helper(os.getpid(), number).put(work)
+        _helper_queue(os.getpid(), number).put(work)
 
 
 @cache
-def _helper(process: int, number: int) -> SimpleQueue[Callable[[], Any]]:
+def _helper_queue(process: int, number: int) -> SimpleQueue[Callable[[], Any]]:
+    """Start a background thread, and return its queue. The process is in the key, since a fork inherits no threads."""
+
     def serve() -> None:
         while True:
             requests.get()()
@@ -78,6 +86,7 @@ def _helper(process: int, number: int) -> SimpleQueue[Callable[[], Any]]:
     return requests
 
 
-def cut(arrays: Sequence[Any], axis: int, part: slice) -> list[Any]:
-    """That part of each array, or all of one that is broadcast along the axis."""
-    return [array[(slice(None),) * axis + (part,)] if array.shape[axis] > 1 else array for array in arrays]
+def slice_along(arrays: Sequence[Any], axis: int, part: slice) -> list[Any]:
+    """Return that part of each array along the axis, or all of an array that is broadcast along it."""
+    key = (slice(None),) * axis + (part,)
+    return [array[key] if array.shape[axis] > 1 else array for array in arrays]

@@ -12,102 +12,146 @@ from daskmap.kernels import loops
 from daskmap.kernels.arrays import address, aligned_empty, on_gpu
 from daskmap.kernels.codegen import slots
 from daskmap.kernels.codegen.cpu import is_affordable, load, processor
-from daskmap.kernels.codegen.ir import Function, vector
+from daskmap.kernels.codegen.ir import Function, Value, vector
 from daskmap.kernels.codegen.vectors import transposed
 from daskmap.kernels.loops.nest import Loop, geometry_of, loops_over, memory_order
-from daskmap.kernels.threads import cut, in_parallel, threads_for
+from daskmap.kernels.threads import in_parallel, slice_along, threads_for
 from daskmap.program.box import Shape
 from daskmap.program.expr import cast, operand, store
 from daskmap.program.op import Array, DType
 
 WORTH_A_KERNEL = 1 << 19
-"""Elements. Smaller copies stay in the cache, where NumPy does well enough."""
+"""The fewest elements for which a CPU generates a kernel. Smaller copies stay in the cache, where NumPy does well."""
 
-_SMALLEST_BLOCK = 4
-_PANEL = 256
-"""Rows of the target that are written side by side."""
+_MIN_BLOCK_SIDE = 4
+_MAX_BLOCK_SIDE = 16
+_MAX_ITEMSIZE = 8
+"""The kernel moves each element as one integer lane of a vector."""
+_PANEL_ROWS = 256
+"""This many rows of the target are written side by side."""
 
 
 def contiguous(array: Array, dtype: DType | None = None) -> Array:
-    """A copy in C order."""
-    copy(array, made := aligned_empty(array.shape, array.dtype if dtype is None else dtype, on_gpu(array)))
-    return made
+    """Return a copy in C order, converted to `dtype` if one is given."""
+    target = aligned_empty(array.shape, array.dtype if dtype is None else dtype, on_gpu(array))
+    copy(array, target)
+    return target
 
 
 def as_contiguous(array: Array, dtype: DType | None = None) -> Array:
-    """The array itself, if it is in C order and has that dtype."""
-    return array if array.flags.c_contiguous and (dtype is None or dtype == array.dtype) else contiguous(array, dtype)
+    """Return the array in C order and in that dtype. It is copied only if it must be."""
+    if array.flags.c_contiguous and (dtype is None or dtype == array.dtype):
+        return array
+    return contiguous(array, dtype)
 
 
 def reshape_tile(array: Array, shape: Shape) -> Array:
-    """`array.reshape(shape)`, with a blocked copy where it needs a copy."""
+    """Return `array.reshape(shape)`. Where that needs a large copy, the copy is blocked."""
     if array.size >= WORTH_A_KERNEL and array.shape != shape and not array.flags.c_contiguous:
-        outline = np.lib.stride_tricks.as_strided(np.empty(0, np.uint8), array.shape, array.strides)
+        # An array with the same strides and no data lets NumPy say whether a view exists, for a CuPy array too.
+        dummy = np.lib.stride_tricks.as_strided(np.empty(0, np.uint8), array.shape, array.strides)
         try:
-            outline.reshape(shape, copy=False)
+            dummy.reshape(shape, copy=False)
         except ValueError:
             array = contiguous(array)
     return array.reshape(shape)
 
 
 def copy(source: Array, target: Array) -> None:
-    """`target[...] = source`, for arrays of one rank on one device that do not overlap."""
-    is_alike = (source.shape, source.dtype) == (target.shape, target.dtype)
+    """Set `target[...] = source`, for arrays of one rank on one device that do not overlap."""
     if on_gpu(target):
         if target.size:
-            loops.run((store(1, cast(operand(0, source.dtype), target.dtype)),), [source, target])
-    elif target.size >= WORTH_A_KERNEL and is_affordable() and is_alike and _turns(source, target):
-        axis, threads = loops.outermost(target), threads_for(target.size)
-        in_parallel(lambda part: transpose(*cut([source, target], axis, part)), target.shape[axis], threads)
+            value = cast(operand(0, source.dtype), target.dtype)
+            loops.run((store(1, value),), [source, target])
+    elif target.size >= WORTH_A_KERNEL and is_affordable() and _can_copy_in_blocks(source, target):
+        _transpose_in_parallel(source, target)
     else:
         target[...] = source
+
+
+def _can_copy_in_blocks(source: Array, target: Array) -> bool:
+    is_alike = source.shape == target.shape and source.dtype == target.dtype
+    return is_alike and _blocked_loops(source, target) is not None
+
+
+def _transpose_in_parallel(source: Array, target: Array) -> None:
+    axis = loops.outermost_axis(target)
+
+    def transpose_part(part: slice) -> None:
+        transpose(*slice_along([source, target], axis, part))
+
+    in_parallel(transpose_part, target.shape[axis], threads_for(target.size))
 
 
 def transpose(source: Array, target: Array) -> None:
-    """The same, by a kernel whatever the size."""
+    """Set `target[...] = source` for arrays of one shape and dtype, by the blocked kernel however small they are."""
     if on_gpu(target):
         copy(source, target)
-    elif nest := _turns(source, target):
+    elif nest := _blocked_loops(source, target):
         *outer, down, across = nest
-        arguments = slots([address(source), address(target), *(n for x in nest for n in (x.extent, *x.strides))])
-        cpu, shortest = processor(), min(down.extent, across.extent)
-        side = max(min(cpu.vector_bytes // target.itemsize, 16, 1 << shortest.bit_length() - 1), _SMALLEST_BLOCK)
-        load(cpu_source(target.itemsize, side, len(outer)), cpu)(arguments)
+        cpu = processor()
+        lanes = cpu.vector_bytes // target.itemsize
+        side = _block_side(min(down.extent, across.extent), lanes)
+        kernel = load(_source(target.itemsize, side, len(outer)), cpu)
+        geometry = (number for loop in nest for number in (loop.extent, *loop.strides))
+        kernel(slots([address(source), address(target), *geometry]))
     else:
         target[...] = source
 
 
-def _turns(source: Array, target: Array) -> list[Loop] | None:
-    """The loops of a copy that blocks can speed up. The last two are contiguous in the source, and in the target."""
+def _block_side(shortest_extent: int, lanes: int) -> int:
+    """Return the side of a block: a power of two that fits the arrays and, if it can, one vector."""
+    largest_that_fits = 1 << (shortest_extent.bit_length() - 1)
+    return max(min(lanes, _MAX_BLOCK_SIDE, largest_that_fits), _MIN_BLOCK_SIDE)
+
+
+def _blocked_loops(source: Array, target: Array) -> list[Loop] | None:
+    """Return the loops of a copy, or None if blocks cannot speed it up.
+
+    The last loop is contiguous in the target, and the one before it in the source.
+    """
     views = geometry_of((source, target))
     *outer, across = loops_over(views, memory_order(views), ())
     down = next((loop for loop in outer if loop.strides[0] == source.itemsize), None)
-    if not down or across.strides[1] != target.itemsize or target.itemsize > 8:
+    if not down or across.strides[1] != target.itemsize or target.itemsize > _MAX_ITEMSIZE:
+        return None
+    if min(down.extent, across.extent) < _MIN_BLOCK_SIDE:
         return None
     outer.remove(down)
-    return [*outer, down, across] if min(down.extent, across.extent) >= _SMALLEST_BLOCK else None
+    return [*outer, down, across]
 
 
 @cache
-def cpu_source(itemsize: int, side: int, rank: int) -> str:
-    code, row = Function(), vector(side, f"i{8 * itemsize}")
-    source, target = code.next_slot("ptr"), code.next_slot("ptr")
-    *outer, (rows, _, target_stride), (columns, source_stride, _) = (
-        [code.next_slot() for _ in range(3)] for _ in range(rank + 2)
-    )
-    with ExitStack() as stack:
-        for extent, *strides in outer:
-            index = stack.enter_context(code.loop(0, extent))
-            source, target = source + index * strides[0], target + index * strides[1]
+def _source(itemsize: int, side: int, outer_loops: int) -> str:
+    """Return the LLVM IR of the kernel. Rows and columns are the target's."""
+    code = Function()
+
+    def next_loop() -> tuple[Value, Value, Value]:
+        """Read a loop's extent, its stride in the source and its stride in the target."""
+        return code.next_slot(), code.next_slot(), code.next_slot()
+
+    source = code.next_slot("ptr")
+    target = code.next_slot("ptr")
+    outer = [next_loop() for _ in range(outer_loops)]
+    rows, _, target_stride = next_loop()
+    columns, source_stride, _ = next_loop()
+    vector_type = vector(side, f"i{8 * itemsize}")
+    with ExitStack() as open_loops:
+        for extent, source_step, target_step in outer:
+            index = open_loops.enter_context(code.loop(0, extent))
+            source += index * source_step
+            target += index * target_step
         with (
-            code.loop(0, rows, _PANEL) as panel,
-            code.loop(0, columns, side) as j,
-            code.loop(panel, code.least(panel + _PANEL, rows), side) as i,
+            code.loop(0, rows, _PANEL_ROWS) as panel,
+            code.loop(0, columns, side) as column,
+            code.loop(panel, code.least(panel + _PANEL_ROWS, rows), side) as row,
         ):
             # A block at an edge moves back, and copies some elements again.
-            i, j = code.least(i, rows - side), code.least(j, columns - side)
-            source, target = source + j * source_stride + i * itemsize, target + i * target_stride + j * itemsize
-            block = transposed([(source + n * source_stride).load(row) for n in range(side)])
-            for n, value in enumerate(block):
+            row = code.least(row, rows - side)
+            column = code.least(column, columns - side)
+            source = source + column * source_stride + row * itemsize
+            target = target + row * target_stride + column * itemsize
+            block = [(source + n * source_stride).load(vector_type) for n in range(side)]
+            for n, value in enumerate(transposed(block)):
                 (target + n * target_stride).store(value)
     return str(code)

@@ -1,4 +1,4 @@
-"""Compiled kernels on disk. An entry is a checksum and the code, under a hash of all that the code depends on."""
+"""Keeps compiled kernels on disk. An entry is a checksum and the code, under a hash of all that the code depends on."""
 
 import contextlib
 import uuid
@@ -21,18 +21,26 @@ def _checksum(path: Path, code: bytes) -> bytes:
 
 
 def remembered(key: str) -> bytes | None:
+    """Return the entry under a key, or None if it is missing, damaged or unreadable."""
     with contextlib.suppress(OSError):
-        entry = (path := _path(key)).read_bytes()
-        if entry[:_CHECKSUM_BYTES] == _checksum(path, code := entry[_CHECKSUM_BYTES:]):
+        path = _path(key)
+        entry = path.read_bytes()
+        code = entry[_CHECKSUM_BYTES:]
+        if entry[:_CHECKSUM_BYTES] == _checksum(path, code):
             return code
     return None
 
 
 def cached(key: str, compile_: Callable[[], bytes]) -> bytes:
-    """An entry that is missing, damaged or out of reach costs a compile and nothing else."""
-    if (code := remembered(key)) is not None:
-        return code
-    code, path = compile_(), _path(key)
+    """Return the entry under a key, or else compile it and store it. A cache that fails costs only the compile."""
+    code = remembered(key)
+    if code is None:
+        code = compile_()
+        _write(_path(key), code)
+    return code
+
+
+def _write(path: Path, code: bytes) -> None:
     draft = path.with_suffix(f".{uuid.uuid4().hex}")
     with contextlib.suppress(OSError):
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -41,4 +49,3 @@ def cached(key: str, compile_: Callable[[], bytes]) -> bytes:
             draft.replace(path)  # Atomic, so that another worker reads all of it or none.
         finally:
             draft.unlink(missing_ok=True)
-    return code

@@ -6,12 +6,18 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from daskmap.kernels.codegen import SLOT_BYTES
+
 Integer: TypeAlias = "Value | int"
+"""An integer that the kernel computes, or one that is known while the kernel is written."""
 
 
 @dataclass(frozen=True, slots=True)
 class Value:
-    """Integers have arithmetic, and a pointer plus an integer is that many bytes on."""
+    """An SSA value or a constant. Its methods and operators append instructions to its function, in Python's order.
+
+    Integers have `+`, `-` and `*`. Adding an integer to a pointer moves it by that many bytes.
+    """
 
     code: "Function"
     type: str
@@ -21,11 +27,17 @@ class Value:
         return f"{self.type} {self.name}"
 
     @property
+    def is_vector(self) -> bool:
+        return self.type.startswith("<")
+
+    @property
     def lanes(self) -> int:
+        """The length of a vector."""
         return int(self.type[1:].split()[0])
 
     @property
     def element(self) -> str:
+        """The type of a vector's elements."""
         return self.type[:-1].split()[-1]
 
     def __add__(self, other: Integer) -> "Value":
@@ -39,58 +51,83 @@ class Value:
     def __mul__(self, other: Integer) -> "Value":
         return self.binary("mul", other)
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def binary(self, instruction: str, other: Integer) -> "Value":
-        literal = f"splat ({self.element} {other})" if self.type[0] == "<" else other
-        return self.code.emit(self.type, f"{instruction} {self}, {other.name if isinstance(other, Value) else literal}")
+        """Apply an instruction with two operands of this type. With a vector, a Python integer fills every lane."""
+        if isinstance(other, Value):
+            operand = other.name
+        elif self.is_vector:
+            operand = f"splat ({self.element} {other})"
+        else:
+            operand = str(other)
+        return self.code.emit(self.type, f"{instruction} {self}, {operand}")
 
     def compare(self, predicate: str, other: Integer) -> "Value":
+        """Compare two integers by one of `icmp`'s predicates, such as "slt"."""
         return self.code.emit("i1", f"icmp {predicate} {self}, {self.code.integer(other).name}")
 
     def select(self, a: Integer, b: Integer) -> "Value":
-        """`a` where this is true, and `b` elsewhere."""
-        a, b = self.code.integer(a), self.code.integer(b)
+        """Return `a` where this condition is true, and `b` elsewhere."""
+        a = self.code.integer(a)
+        b = self.code.integer(b)
         return self.code.emit(a.type, f"select {self}, {a}, {b}")
 
     def to(self, instruction: str, type_: str) -> "Value":
+        """Convert to another type by an instruction such as "zext" or "bitcast"."""
         return self.code.emit(type_, f"{instruction} {self} to {type_}")
 
     def load(self, type_: str) -> "Value":
+        """Load from this pointer, which need not be aligned."""
         return self.code.emit(type_, f"load {type_}, {self}, align 1")
 
     def store(self, value: "Value") -> None:
+        """Store to this pointer, which need not be aligned."""
         self.code.do(f"store {value}, {self}, align 1")
 
     def prefetch(self, level: int = 2) -> None:
-        """Into the cache of that level. Any address will do."""
-        self.code.intrinsic("prefetch", "void", self, *(self.code.integer(n, "i32") for n in (0, 4 - level, 1)))
+        """Prefetch this address into the cache of that level. An invalid address does no harm."""
+        for_reading = self.code.integer(0, "i32")
+        locality = self.code.integer(4 - level, "i32")
+        data_cache = self.code.integer(1, "i32")
+        self.code.intrinsic("prefetch", "void", self, for_reading, locality, data_cache)
 
     def entry(self, number: Integer, size: int = 8) -> "Value":
-        """Of a table of integers of so many bytes. Single bytes, as in a `Function.table`, have no sign."""
+        """Load an entry, as an i64, from the table at this pointer, whose integers have `size` bytes.
+
+        Single bytes, as in a `Function.table`, are unsigned. Wider integers are signed.
+        """
         value = (self + number * size).load(f"i{8 * size}")
-        return value if size == 8 else value.to("zext" if size == 1 else "sext", "i64")
+        if size == 8:
+            return value
+        return value.to("zext" if size == 1 else "sext", "i64")
 
     def count(self) -> "Value":
-        """Adds one to a counter that threads share, and gives what it held."""
+        """Atomically add one to the counter at this pointer, and return what it held before."""
         return self.code.emit("i64", f"atomicrmw add {self}, i64 1 acq_rel")
 
     def counted(self) -> "Value":
+        """Atomically read the counter at this pointer."""
         return self.code.emit("i64", f"load atomic i64, {self} acquire, align 8")
 
     def shuffled(self, picks: Sequence[int], other: "Value | None" = None) -> "Value":
-        """These lanes of the two vectors laid end to end."""
-        mask = f"{vector(len(picks), 'i32')} <{', '.join(f'i32 {pick}' for pick in picks)}>"
-        return self.code.emit(vector(len(picks), self.element), f"shufflevector {self}, {other or self}, {mask}")
+        """Return a vector of the picked lanes. Those of `other` are numbered on from this vector's."""
+        lanes = ", ".join(f"i32 {pick}" for pick in picks)
+        mask = f"{vector(len(picks), 'i32')} <{lanes}>"
+        type_ = vector(len(picks), self.element)
+        return self.code.emit(type_, f"shufflevector {self}, {other or self}, {mask}")
 
     def spread(self, lanes: int) -> "Value":
-        """A number, or a vector of one, in every lane."""
-        single = self if self.type[0] == "<" else self.to("bitcast", vector(1, self.type))
-        return single if single.lanes == lanes else single.shuffled([0] * lanes)
+        """Broadcast a number, or a vector of one, to that many lanes. A vector of that length is left as it is."""
+        as_vector = self if self.is_vector else self.to("bitcast", vector(1, self.type))
+        return as_vector if as_vector.lanes == lanes else as_vector.shuffled([0] * lanes)
 
 
 @dataclass(frozen=True, slots=True)
 class Variable:
+    """A mutable local variable, on the stack."""
+
     place: Value
     type: str
 
@@ -102,37 +139,49 @@ class Variable:
 
 
 def vector(lanes: int, element: str) -> str:
+    """Return the name of a vector type, such as `<8 x float>`."""
     return f"<{lanes} x {element}>"
 
 
 class Function:
+    """Builds the function `kernel`, whose one argument points to its slots. `str()` gives the whole module."""
+
     def __init__(self) -> None:
-        self._entry: list[str] = []
+        self._allocations: list[str] = []
         self._lines: list[str] = []
-        self._declared: dict[str, None] = {}
-        self._numbers, self._slots = itertools.count(), itertools.count()
+        self._declarations: dict[str, None] = {}
+        self._numbers = itertools.count()
+        self._slot_numbers = itertools.count()
 
     def __str__(self) -> str:
-        head = ["define void @kernel(ptr noalias readonly %slots) nounwind {", *self._entry]
-        return "\n".join([*head, *self._lines, "  ret void", "}", *self._declared, ""])
+        head = "define void @kernel(ptr noalias readonly %slots) nounwind {"
+        body = [*self._allocations, *self._lines, "  ret void"]
+        return "\n".join([head, *body, "}", *self._declarations, ""])
+
+    # Instructions
 
     def do(self, instruction: str) -> None:
+        """Append an instruction that has no result."""
         self._lines.append(f"  {instruction}")
 
     def emit(self, type_: str, instruction: str) -> Value:
+        """Append an instruction, and return its result."""
         value = Value(self, type_, f"%v{next(self._numbers)}")
         self.do(f"{value.name} = {instruction}")
         return value
 
     def intrinsic(self, name: str, type_: str, *arguments: Value) -> Value:
-        """LLVM completes the name from the types. The suffix only keeps the declarations apart."""
-        suffix = "".join(filter(str.isalnum, type_ + "".join(each.type for each in arguments)))
+        """Call the intrinsic `llvm.<name>`, which returns that type."""
+        # LLVM completes the name from the types. The suffix only keeps the declarations apart.
+        types = type_ + "".join(each.type for each in arguments)
+        suffix = "".join(filter(str.isalnum, types))
         return self.call(f"llvm.{name}.{suffix}", type_, *arguments)
 
     def call(self, name: str, type_: str, *arguments: Value) -> Value:
-        """Calls an intrinsic, or a function of this process."""
+        """Call an intrinsic by its full name, or a function of this process."""
         callee = f"{type_} @{name}"
-        self._declared[f"declare {callee}({', '.join(each.type for each in arguments)})"] = None
+        parameters = ", ".join(each.type for each in arguments)
+        self._declarations[f"declare {callee}({parameters})"] = None
         call = f"call {callee}({', '.join(map(str, arguments))})"
         if type_ == "void":
             self.do(call)
@@ -140,46 +189,60 @@ class Function:
         return self.emit(type_, call)
 
     def integer(self, number: Integer, type_: str = "i64") -> Value:
+        """Return a Python integer as a constant of that type, and a Value as it is."""
         return number if isinstance(number, Value) else Value(self, type_, str(number))
 
     def zeros(self, type_: str) -> Value:
         return Value(self, type_, "zeroinitializer")
 
     def least(self, a: Integer, b: Integer) -> Value:
+        """Return the smaller of two signed 64-bit integers."""
         return self.intrinsic("smin", "i64", self.integer(a), self.integer(b))
 
+    # Memory
+
     def next_slot(self, type_: str = "i64") -> Value:
-        return (Value(self, "ptr", "%slots") + 8 * next(self._slots)).load(type_)
+        """Load the kernel's next argument."""
+        offset = SLOT_BYTES * next(self._slot_numbers)
+        return (Value(self, "ptr", "%slots") + offset).load(type_)
 
     def buffer(self, type_: str) -> Value:
+        """Return a pointer to stack memory for that type. It is allocated once, even if it is asked for in a loop."""
         place = Value(self, "ptr", f"%v{next(self._numbers)}")
-        self._entry.append(f"  {place.name} = alloca {type_}, align 64")
+        self._allocations.append(f"  {place.name} = alloca {type_}, align 64")
         return place
 
     def table(self, entries: Sequence[int]) -> Value:
-        """Constant bytes."""
-        place, listed = Value(self, "ptr", f"@table{next(self._numbers)}"), ", ".join(f"i8 {n}" for n in entries)
-        self._declared[f"{place.name} = private constant [{len(entries)} x i8] [{listed}]"] = None
+        """Return a pointer to a constant array of these bytes."""
+        place = Value(self, "ptr", f"@table{next(self._numbers)}")
+        contents = ", ".join(f"i8 {entry}" for entry in entries)
+        self._declarations[f"{place.name} = private constant [{len(entries)} x i8] [{contents}]"] = None
         return place
 
     def variable(self, initial: Value) -> Variable:
+        """Return a new variable, which is set to `initial` at this point of the kernel."""
         variable = Variable(self.buffer(initial.type), initial.type)
         variable.set(initial)
         return variable
 
+    # Control flow
+
     @contextmanager
     def if_(self, condition: Value) -> Iterator[None]:
-        self._branch(condition, label := f"if{next(self._numbers)}")
+        """Run the body if the condition holds."""
+        label = f"if{next(self._numbers)}"
+        self._branch(condition, label)
         yield
-        self._jump(f"{label}.end", then=f"{label}.end")
+        self._jump(f"{label}.end", next_label=f"{label}.end")
 
     def if_less(self, a: Integer, b: Integer) -> AbstractContextManager[None]:
         return self.if_(self.integer(a).compare("slt", b))
 
     def cases(self, value: Value, keys: Collection[int]) -> Iterator[int]:
-        """What is written for each key runs if the value equals it."""
+        """Write a switch, and yield each key. What the caller writes for a key runs if the value equals it."""
         label = f"case{next(self._numbers)}"
-        self.do(f"switch {value}, label %{label}.end [{' '.join(f'i64 {n}, label %{label}.{n}' for n in keys)}]")
+        targets = " ".join(f"i64 {key}, label %{label}.{key}" for key in keys)
+        self.do(f"switch {value}, label %{label}.end [{targets}]")
         for key in keys:
             self._lines.append(f"{label}.{key}:")
             yield key
@@ -188,26 +251,33 @@ class Function:
 
     @contextmanager
     def while_(self, condition: Callable[[], Value]) -> Iterator[None]:
-        self._jump(label := f"loop{next(self._numbers)}", then=label)
+        """Repeat the body while a condition holds. `condition()` writes the instructions that test it."""
+        label = f"loop{next(self._numbers)}"
+        self._jump(label, next_label=label)
         self._branch(condition(), label)
         yield
-        self._jump(label, then=f"{label}.end")
+        self._jump(label, next_label=f"{label}.end")
 
     @contextmanager
     def while_less(self, variable: Variable, stop: Integer) -> Iterator[Value]:
+        """Repeat the body while the variable is below `stop`, and yield its value. The body must advance it."""
         with self.while_(lambda: variable.get().compare("slt", stop)):
             yield variable.get()
 
     @contextmanager
     def loop(self, start: Integer, stop: Integer, step: Integer = 1) -> Iterator[Value]:
-        with self.while_less(counter := self.variable(self.integer(start)), stop) as index:
+        """Repeat the body for each index of `range(start, stop, step)`, and yield the index."""
+        counter = self.variable(self.integer(start))
+        with self.while_less(counter, stop) as index:
             yield index
             counter.set(index + step)
 
     def _branch(self, condition: Value, label: str) -> None:
+        """Branch to the label's body or to its end, and start writing the body."""
         self.do(f"br {condition}, label %{label}.body, label %{label}.end")
         self._lines.append(f"{label}.body:")
 
-    def _jump(self, label: str, then: str) -> None:
+    def _jump(self, label: str, next_label: str) -> None:
+        """End the basic block with a jump to `label`, and start the block `next_label`."""
         self.do(f"br label %{label}")
-        self._lines.append(f"{then}:")
+        self._lines.append(f"{next_label}:")

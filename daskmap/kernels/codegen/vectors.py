@@ -1,4 +1,4 @@
-"""Formulas as LLVM vector instructions."""
+"""Writes formulas as LLVM vector instructions."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,146 +25,199 @@ _INSTRUCTIONS = {  # On floats, on unsigned integers, and on signed ones.
     "equal": ("fcmp oeq", "icmp eq", "icmp eq"),
     "not_equal": ("fcmp une", "icmp ne", "icmp ne"),
 }
-_INTRINSICS = {"absolute": "fabs", "multiply_add": "fmuladd"} | {
-    n: n for n in ("sqrt", "rint", "floor", "ceil", "trunc")
-}
+_INTRINSICS = {
+    "absolute": "fabs", "multiply_add": "fmuladd", "sqrt": "sqrt", "rint": "rint", "floor": "floor", "ceil": "ceil",
+    "trunc": "trunc",
+}  # fmt: skip
 
 
 def stored(dtype: DType) -> str:
-    """The type of an element in memory, or of each part of a complex one. A half-precision number is its bits."""
+    """Return the LLVM type of an element in memory, or of each part of a complex one.
+
+    A half-precision number is held as its bits, in an i16.
+    """
     return _FLOATS.get(part_dtype(dtype), f"i{8 * dtype.itemsize}")
 
 
-def width_of(dtype: DType) -> int:
-    """The places that an element takes in a vector. The parts of a complex number lie side by side."""
+def parts_per_element(dtype: DType) -> int:
+    """Return how many places an element takes in a vector. The two parts of a complex number lie side by side."""
     return 2 if dtype.kind == "c" else 1
 
 
 @dataclass(frozen=True, slots=True)
 class Lanes:
-    """One vector's worth of elements. At an edge, a mask keeps the lanes beyond it from touching memory."""
+    """Writes instructions that work on `count` elements at once.
+
+    At the edge of an array, a mask keeps the lanes beyond it from touching memory.
+    """
 
     code: Function
     count: int
     mask: Value | None = None
 
     def first(self, count: Integer) -> "Lanes":
+        """Return these lanes with all but the first `count` masked off."""
         if isinstance(count, int):
-            # Hidden from LLVM 22, which turns a narrowing store under a constant mask of one lane into a wide one.
-            count = self.code.emit("i64", f"load volatile i64, {self.code.variable(self.code.integer(count)).place}")
+            # Hide the constant: LLVM 22 turns a narrowing store under a constant mask of one lane into a wide one.
+            hidden = self.code.variable(self.code.integer(count))
+            count = self.code.emit("i64", f"load volatile i64, {hidden.place}")
         limit = count.to("trunc", "i32").spread(self.count)
-        mask = self.code.emit(self.type(BOOL), f"icmp slt {self._ramp('i32')}, {limit.name}")
+        mask = self.code.emit(self.type(BOOL), f"icmp slt {self._lane_numbers('i32')}, {limit.name}")
         return Lanes(self.code, self.count, mask)
 
     def type(self, dtype: DType) -> str:
-        return vector(self.count * width_of(dtype), "i1" if dtype == BOOL else stored(dtype))
+        """Return the vector type that holds elements of this dtype in a register."""
+        element = "i1" if dtype == BOOL else stored(dtype)
+        return vector(self.count * parts_per_element(dtype), element)
 
-    def strided(self, start: Value, stride: Value) -> Value:
-        """A pointer for each lane."""
-        return self.displaced(start, self._ramp("i64") * stride.spread(self.count))
+    # Memory
 
-    def displaced(self, pointers: Value, offsets: Value) -> Value:
+    def strided_pointers(self, start: Value, stride: Value) -> Value:
+        """Return a pointer for each lane, `stride` bytes apart from `start` on."""
+        return self.add_offsets(start, self._lane_numbers("i64") * stride.spread(self.count))
+
+    def add_offsets(self, pointers: Value, offsets: Value) -> Value:
+        """Return a pointer for each lane, moved by that lane's offset in bytes."""
         return self.code.emit(vector(self.count, "ptr"), f"getelementptr i8, {pointers}, {offsets}")
 
     def load(self, place: Value, dtype: DType) -> Value:
-        """From one pointer on, or from a pointer for each lane."""
-        type_ = vector(self.count * width_of(dtype), stored(dtype))
+        """Load consecutive elements from one pointer, or gather them from a pointer for each lane."""
+        type_ = vector(self.count * parts_per_element(dtype), stored(dtype))
         if place.type == "ptr" and not self.mask:
             value = place.load(type_)
         else:
             name = "masked.load" if place.type == "ptr" else "masked.gather"
             zeros = self.code.zeros(type_)
-            value = self.code.intrinsic(name, type_, *self._masked(place, zeros), zeros)
+            value = self.code.intrinsic(name, type_, *self._access_arguments(place, zeros), zeros)
         return self._is_nonzero(value, "icmp ne") if dtype == BOOL else value
 
     def store(self, place: Value, value: Value) -> None:
+        """Store consecutive elements to one pointer, or scatter them to a pointer for each lane."""
         if value.element == "i1":
             value = value.to("zext", vector(self.count, "i8"))
         if place.type == "ptr" and not self.mask:
             place.store(value)
         else:
             name = "masked.store" if place.type == "ptr" else "masked.scatter"
-            self.code.intrinsic(name, "void", value, *self._masked(place, value))
+            self.code.intrinsic(name, "void", value, *self._access_arguments(place, value))
+
+    def _access_arguments(self, place: Value, like: Value) -> tuple[Value, Value, Value]:
+        """Return the pointers, the alignment and the mask by which an intrinsic loads or stores a value like this."""
+        if place.type != "ptr" and like.lanes > self.count:
+            # Each part of a complex number needs a pointer of its own.
+            part_bytes = 4 if like.element == "float" else 8
+            steps = ", ".join(["i64 0", f"i64 {part_bytes}"] * self.count)
+            offsets = Value(self.code, vector(like.lanes, "i64"), f"<{steps}>")
+            pairs = self._repeat_for_parts(place, like)
+            place = self.code.emit(pairs.type, f"getelementptr i8, {pairs}, {offsets}")
+        mask = self.mask or Value(self.code, self.type(BOOL), "splat (i1 true)")
+        alignment = self.code.integer(1, "i32")
+        return place, alignment, self._repeat_for_parts(mask, like)
+
+    # Formulas
 
     def select(self, condition: Value, a: Value, b: Value) -> Value:
-        return self._for_each_part(condition, a).select(a, b)
+        """Return `a` in the lanes where the condition holds, and `b` in the others. Both may be complex."""
+        return self._repeat_for_parts(condition, a).select(a, b)
 
     def evaluate(
         self, *roots: Expr, given: Mapping[Expr, Value], read: Callable[[Expr, list[Value]], Value] | None = None
     ) -> dict[Expr, Value]:
-        """The value of each node. `read` gives an operand's, from its arguments'."""
+        """Write the instructions that compute the roots, and return the value of each node.
+
+        The nodes in `given` have values already, which may be single elements. `read(node, arguments)` loads an
+        operand.
+        """
         values = dict(given)
         for node in topological_order(roots, given):
-            arguments = [self._spread(values[each], each.dtype) for each in node.args]
-            values[node] = read(node, arguments) if read and node.op == "operand" else self._apply(node, *arguments)
-        return values | {root: self._spread(values[root], root.dtype) for root in roots}
+            arguments = [self._broadcast(values[each], each.dtype) for each in node.args]
+            if read and node.op == "operand":
+                values[node] = read(node, arguments)
+            else:
+                values[node] = self._apply(node, *arguments)
+        return values | {root: self._broadcast(values[root], root.dtype) for root in roots}
 
-    def _spread(self, value: Value, dtype: DType) -> Value:
-        """A single element goes to every lane."""
+    def _broadcast(self, value: Value, dtype: DType) -> Value:
+        """Copy a single element to every lane. A full vector is left as it is."""
         if dtype.kind != "c":
             return value.spread(self.count)
         return value if value.lanes == 2 * self.count else value.shuffled([0, 1] * self.count)
 
     def _apply(self, node: Expr, *arguments: Value) -> Value:
-        code, type_ = self.code, self.type(node.dtype)
+        """Write the instructions for one node, given the values of its arguments."""
         if node.op == "constant":
-            bits = "i1" if node.dtype == BOOL else f"i{8 * len(node.value)}"
-            number = int.from_bytes(node.value, "little", signed=True)
-            return Value(code, vector(self.count, bits), f"splat ({bits} {number})").to("bitcast", type_)
-        first, given = arguments[0], node.args[0].dtype
+            return self._constant(node)
+        type_ = self.type(node.dtype)
+        first = arguments[0]
+        argument_dtype = node.args[0].dtype
         match node.op:
             case "where":
                 return first.select(*arguments[1:])
             case "negative":
-                return code.emit(type_, f"fneg {first}")
+                return self.code.emit(type_, f"fneg {first}")
             case "view":
                 return first.to("bitcast", type_)
             case "cast":
-                return self.cast(first, given, node.dtype)
-            case "real" | "imag":
-                return first.shuffled(range(node.op == "imag", 2 * self.count, 2))
+                return self.cast(first, argument_dtype, node.dtype)
+            case "real":
+                return first.shuffled(range(0, 2 * self.count, 2))
+            case "imag":
+                return first.shuffled(range(1, 2 * self.count, 2))
             case "complex":
-                return first.shuffled([n // 2 + n % 2 * self.count for n in range(2 * self.count)], arguments[1])
+                interleaved = [n // 2 + n % 2 * self.count for n in range(2 * self.count)]
+                return first.shuffled(interleaved, arguments[1])
             case "fallback":
                 return self._fall_back(node, *arguments)
             case "loop":
-                return self._loop(node, arguments)
-            case "divide" if given not in _FLOATS and given.itemsize <= 4:
+                return self._write_loop(node, arguments)
+            case "divide" if argument_dtype not in _FLOATS and argument_dtype.itemsize <= 4:
                 # Processors divide integers one at a time, and float64 holds these quotients' whole parts exactly.
-                a, b = (self.cast(each, given, FLOAT64) for each in arguments)
-                return self.cast(a.binary("fdiv", b), FLOAT64, given)
+                dividend = self.cast(first, argument_dtype, FLOAT64)
+                divisor = self.cast(arguments[1], argument_dtype, FLOAT64)
+                return self.cast(dividend.binary("fdiv", divisor), FLOAT64, argument_dtype)
             case op if op in _INTRINSICS:
-                return code.intrinsic(_INTRINSICS[op], type_, *arguments)
-        instruction = _INSTRUCTIONS[node.op][0 if given in _FLOATS else 2 if given.kind == "i" else 1]
-        return code.emit(type_, f"{instruction} {first}, {arguments[1].name}")
+                return self.code.intrinsic(_INTRINSICS[op], type_, *arguments)
+        instruction = _binary_instruction(node.op, argument_dtype)
+        return self.code.emit(type_, f"{instruction} {first}, {arguments[1].name}")
+
+    def _constant(self, node: Expr) -> Value:
+        integer_type = "i1" if node.dtype == BOOL else f"i{8 * len(node.value)}"
+        bits = int.from_bytes(node.value, "little", signed=True)
+        splat = Value(self.code, vector(self.count, integer_type), f"splat ({integer_type} {bits})")
+        return splat.to("bitcast", self.type(node.dtype))
 
     def _fall_back(self, node: Expr, is_hard: Value, easy: Value, *arguments: Value) -> Value:
-        code, result = self.code, self.code.variable(easy)
+        """Return `easy`, with the result of C's math library in each lane where `is_hard` holds."""
+        code = self.code
+        function = f"{node.value}f" if node.dtype == FLOAT32 else node.value
+        result = code.variable(easy)
         with (
             code.if_(self._any(is_hard)),
             code.loop(0, self.count) as lane,
             code.if_(code.emit("i1", f"extractelement {is_hard}, {lane}")),
         ):
             numbers = [code.emit(each.element, f"extractelement {each}, {lane}") for each in arguments]
-            made = code.call(node.value + "f" * (node.dtype == FLOAT32), easy.element, *numbers)
-            result.set(code.emit(easy.type, f"insertelement {result.get()}, {made}, {lane}"))
+            answer = code.call(function, easy.element, *numbers)
+            result.set(code.emit(easy.type, f"insertelement {result.get()}, {answer}, {lane}"))
         return result.get()
 
-    def _loop(self, node: Expr, start: Sequence[Value]) -> Value:
-        """It goes on while any lane does. The lanes that have ended keep their values."""
-        names, goes_on, updates = node.value
+    def _write_loop(self, node: Expr, start: Sequence[Value]) -> Value:
+        """Write a formula's while loop. It goes on while any lane does, and lanes that have ended keep their values."""
+        symbols, condition, updates = node.value
         variables = [self.code.variable(each) for each in start]
 
-        def evaluated(*roots: Expr) -> dict[Expr, Value]:
-            return self.evaluate(*roots, given={name: each.get() for name, each in zip(names, variables, strict=True)})
+        def evaluate_now(*roots: Expr) -> dict[Expr, Value]:
+            current = {symbol: variable.get() for symbol, variable in zip(symbols, variables, strict=True)}
+            return self.evaluate(*roots, given=current)
 
-        with self.code.while_(lambda: self._any(evaluated(goes_on)[goes_on])):
-            values = evaluated(goes_on, *updates)
-            for name, variable, update in zip(names, variables, updates, strict=True):
-                variable.set(self.select(values[goes_on], values[update], values[name]))
+        with self.code.while_(lambda: self._any(evaluate_now(condition)[condition])):
+            values = evaluate_now(condition, *updates)
+            for symbol, variable, update in zip(symbols, variables, updates, strict=True):
+                variable.set(self.select(values[condition], values[update], values[symbol]))
         return variables[0].get()
 
     def cast(self, value: Value, old: DType, new: DType) -> Value:
+        """Convert a value between two dtypes, by one of the casts that devices have."""
         if old == new:
             return value
         if old == FLOAT16:
@@ -173,20 +226,11 @@ class Lanes:
             return value.to("fptrunc", vector(self.count, "half")).to("bitcast", self.type(new))
         if new == BOOL:
             return self._is_nonzero(value, "fcmp une" if old in _FLOATS else "icmp ne")
-        is_wider, sign = new.itemsize > old.itemsize or old == BOOL, "s" if old.kind == "i" else "u"
         if old.kind in "fc" and new.kind in "iu":
-            # Out of range, LLVM would leave the result undefined, and all that follows from it.
-            whole = value.to("fptosi" if new.kind == "i" else "fptoui", self.type(new))
-            return self.code.emit(whole.type, f"freeze {whole}")
-        if old.kind in "fc":
-            instruction = "fpext" if is_wider else "fptrunc"
-        elif new in _FLOATS:
-            instruction = f"{sign}itofp"
-        elif is_wider:
-            instruction = "sext" if sign == "s" else "zext"
-        else:
-            instruction = "trunc" if new.itemsize < old.itemsize else "bitcast"
-        return value.to(instruction, self.type(new))
+            # Without the freeze, LLVM would leave a result out of range undefined, and all that follows from it.
+            integer = value.to("fptosi" if new.kind == "i" else "fptoui", self.type(new))
+            return self.code.emit(integer.type, f"freeze {integer}")
+        return value.to(_cast_instruction(old, new), self.type(new))
 
     def _any(self, condition: Value) -> Value:
         return self.code.intrinsic("vector.reduce.or", "i1", condition)
@@ -194,32 +238,55 @@ class Lanes:
     def _is_nonzero(self, value: Value, comparison: str) -> Value:
         return self.code.emit(self.type(BOOL), f"{comparison} {value}, zeroinitializer")
 
-    def _ramp(self, element: str) -> Value:
+    def _lane_numbers(self, element: str) -> Value:
+        """Return the constant vector 0, 1, 2, ... of that integer type."""
         lanes = ", ".join(f"{element} {lane}" for lane in range(self.count))
         return Value(self.code, vector(self.count, element), f"<{lanes}>")
 
-    def _for_each_part(self, per_lane: Value, like: Value) -> Value:
-        """Each lane twice, if `like` is complex."""
-        return per_lane if like.lanes == self.count else per_lane.shuffled([n // 2 for n in range(like.lanes)])
+    def _repeat_for_parts(self, per_lane: Value, like: Value) -> Value:
+        """Repeat each lane for the real and the imaginary part, if `like` is complex."""
+        if like.lanes == self.count:
+            return per_lane
+        return per_lane.shuffled([n // 2 for n in range(like.lanes)])
 
-    def _masked(self, place: Value, like: Value) -> tuple[Value, Value, Value]:
-        """The pointers, the alignment and the mask by which a value of that type is loaded or stored."""
-        if place.type != "ptr" and like.lanes > self.count:
-            steps = ", ".join(["i64 0", f"i64 {4 if like.element == 'float' else 8}"] * self.count)
-            offsets = Value(self.code, vector(like.lanes, "i64"), f"<{steps}>")
-            pairs = self._for_each_part(place, like)
-            place = self.code.emit(pairs.type, f"getelementptr i8, {pairs}, {offsets}")
-        mask = self.mask or Value(self.code, self.type(BOOL), "splat (i1 true)")
-        return place, self.code.integer(1, "i32"), self._for_each_part(mask, like)
+
+def _binary_instruction(op: str, dtype: DType) -> str | None:
+    on_floats, on_unsigned, on_signed = _INSTRUCTIONS[op]
+    if dtype in _FLOATS:
+        return on_floats
+    return on_signed if dtype.kind == "i" else on_unsigned
+
+
+def _cast_instruction(old: DType, new: DType) -> str:
+    """Return the instruction that converts a float to a float, or an integer to a float or an integer."""
+    is_wider = new.itemsize > old.itemsize or old == BOOL
+    is_signed = old.kind == "i"
+    if old.kind in "fc":
+        return "fpext" if is_wider else "fptrunc"
+    if new in _FLOATS:
+        return "sitofp" if is_signed else "uitofp"
+    if is_wider:
+        return "sext" if is_signed else "zext"
+    return "trunc" if new.itemsize < old.itemsize else "bitcast"
 
 
 def transposed(rows: Sequence[Value]) -> Sequence[Value]:
-    """Swaps the off-diagonal corners of blocks of 2, then of 4, and so on. An element may take several lanes."""
-    side, lanes, rows = len(rows), rows[0].lanes, list(rows)
-    for half in (1 << level for level in range(side.bit_length() - 1)):
+    """Transpose a square block that is held as a vector for each row. An element may take several lanes.
+
+    It swaps the off-diagonal corners of blocks of 2, then of 4, and so on.
+    """
+    rows = list(rows)
+    side = len(rows)
+    lanes = rows[0].lanes
+    for level in range(side.bit_length() - 1):
+        half = 1 << level
         shift = half * lanes // side
-        upper = [lanes + lane - shift if lane & shift else lane for lane in range(lanes)]
-        for n in (n for n in range(side) if not n & half):
-            a, b = rows[n], rows[n + half]
-            rows[n], rows[n + half] = a.shuffled(upper, b), a.shuffled([lane + shift for lane in upper], b)
+        upper_picks = [lanes + lane - shift if lane & shift else lane for lane in range(lanes)]
+        lower_picks = [pick + shift for pick in upper_picks]
+        for n in range(side):
+            if not n & half:
+                upper = rows[n]
+                lower = rows[n + half]
+                rows[n] = upper.shuffled(upper_picks, lower)
+                rows[n + half] = upper.shuffled(lower_picks, lower)
     return rows

@@ -1,158 +1,238 @@
-"""A nest as LLVM IR. Each row takes a pass for each level of reductions, and one more for its stores."""
+"""Writes a Nest as LLVM IR. Each row takes a pass for each level of reductions, and one more for its stores."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from daskmap.kernels.codegen.cpu import Processor
 from daskmap.kernels.codegen.functions import expanded
 from daskmap.kernels.codegen.ir import Function, Integer, Value, Variable
-from daskmap.kernels.codegen.vectors import Lanes, width_of
-from daskmap.kernels.loops.nest import Combiner, Length, Nest, Step, scalars_of, widened
+from daskmap.kernels.codegen.vectors import Lanes, parts_per_element
+from daskmap.kernels.loops.nest import Combiner, Nest, RowLength, Stride, arguments_of, scalars_of, widen
 from daskmap.program.expr import REDUCTIONS, Expr, apply, cast, down_to, operand, part_dtype, store, topological_order
 
-_CHEAP = 8
-"""Operations that are sooner repeated than their result is stored, and whose latency needs several accumulators."""
-_KEPT_ROWS = 4
-"""Of results that a later pass needs. They lie on the stack."""
-_TERMS = 128
-"""That each lane sums before the lanes join the row's total, so that rounding does not grow with the row."""
+_CHEAP_OPERATIONS = 8
+"""A formula of at most this many operations is cheap: it is faster to compute again than to store and load."""
+_CHEAP_ACCUMULATORS = 4
+"""A reduction of a cheap formula takes this many vectors at once, which hides the latency of merging each."""
+_MAX_SAVED_ROWS = 4
+"""At most this many results of one pass are saved for later passes. Each takes a row's worth of the stack."""
+_TERMS_PER_LANE = 128
+"""Each lane sums this many terms before the lanes join the row's total, so that rounding does not grow with the row."""
+_MIN_LANE_BYTES = 4
+"""Narrower dtypes get no more lanes than a dtype of this size."""
 
 
 @lru_cache(maxsize=1024)
 def source(nest: Nest, target: Processor) -> str:
-    return str(_Generator(_accumulating(nest) if nest.is_fold else nest, target).code)
+    """Return the LLVM IR of a nest's kernel. The target of a fold must start at the reduction's identity."""
+    if nest.is_fold:
+        nest = _fold_as_update(nest)
+    return _Generator(nest, target).generate()
 
 
-def _accumulating(fold: Nest) -> Nest:
-    """Each row is merged into the target, which starts at the reduction's identity."""
+def _fold_as_update(fold: Nest) -> Nest:
+    """Rewrite a fold as a nest that merges each row into the target."""
     (target,) = fold.stores
     reduction = next(node for node in topological_order([target]) if node.op in REDUCTIONS)
+    # A reduced row gives one term. Any other row is merged element by element.
     term = cast(reduction if fold.reduced[-1] else reduction.args[0], target.dtype)
     merged = apply(REDUCTIONS[reduction.op], operand(target.value, target.dtype), term)
-    return replace(fold, stores=expanded(store(target.value, cast(merged, target.dtype))), is_fold=False)
+    update = store(target.value, cast(merged, target.dtype))
+    return replace(fold, stores=expanded(update), is_fold=False)
 
 
 class _Generator:
+    """Writes the kernel of one nest. Making it writes the loads of the kernel's slots."""
+
     def __init__(self, nest: Nest, target: Processor) -> None:
-        self.code = code = Function()
-        self._nest, self._per_row, self._single = nest, nest.per_row(), Lanes(code, 1)
-        moving = (node for node in topological_order(nest.stores) if node not in self._per_row)
-        self._lanes = target.vector_bytes // max([4, *(part_dtype(node.dtype).itemsize for node in moving)])
-        self._kept: dict[Expr, Value] = {}
-        """Where the row's values lie, for each node that an earlier pass has saved."""
+        self._code = code = Function()
+        self._nest = nest
+        self._invariants = nest.row_invariants()
+        self._one_lane = Lanes(code, 1)
+        varying = (node for node in topological_order(nest.stores) if node not in self._invariants)
+        itemsizes = [part_dtype(node.dtype).itemsize for node in varying]
+        self._lane_count = target.vector_bytes // max([_MIN_LANE_BYTES, *itemsizes])
 
-        self._rows = [code.next_slot("ptr") for _ in nest.steps]
-        *outer, (self._columns, self._strides) = (
-            (code.next_slot(), [code.next_slot() for _ in nest.steps]) for _ in nest.reduced
-        )
-        self._known = {node: code.next_slot(self._single.type(node.dtype)) for node in scalars_of(nest.stores)}
-        with ExitStack() as loops:
-            for extent, strides in outer:
-                index = loops.enter_context(code.loop(0, extent))
-                self._rows = [row + index * stride for row, stride in zip(self._rows, strides, strict=True)]
-            self._row()
+        self._row_starts = [code.next_slot("ptr") for _ in range(nest.array_count)]
+        """For each array, the address of the current row."""
+        self._outer_loops = [self._load_loop() for _ in nest.reduced[:-1]]
+        self._columns, self._column_strides = self._load_loop()
+        scalars = scalars_of(nest.stores)
+        self._known = {node: code.next_slot(self._one_lane.type(node.dtype)) for node in scalars}
+        """The values that are computed already and stay the same along the row."""
+        self._saved: dict[Expr, Value] = {}
+        """For each node that an earlier pass has saved, the buffer that holds its values along the row."""
 
-    def _row(self) -> None:
-        passes, stores = self._nest.passes(), self._nest.stores
-        moving = [each for each in stores if each not in self._per_row]
+    def _load_loop(self) -> tuple[Value, list[Value]]:
+        """Load the next loop's extent, and each array's stride along it."""
+        extent = self._code.next_slot()
+        strides = [self._code.next_slot() for _ in range(self._nest.array_count)]
+        return extent, strides
+
+    def generate(self) -> str:
+        with ExitStack() as open_loops:
+            for extent, strides in self._outer_loops:
+                index = open_loops.enter_context(self._code.loop(0, extent))
+                starts_and_strides = zip(self._row_starts, strides, strict=True)
+                self._row_starts = [start + index * stride for start, stride in starts_and_strides]
+            self._write_row()
+        return str(self._code)
+
+    def _write_row(self) -> None:
+        passes = self._nest.passes()
+        stores = self._nest.stores
+        element_stores = [each for each in stores if each not in self._invariants]
+        row_stores = [each for each in stores if each in self._invariants]
         for number, reductions in enumerate(passes):
-            later = [*(node.args[0] for each in passes[number + 1 :] for node in each), *moving]
-            self._reduce(reductions, later)
-        self._hoist([argument for each in stores for argument in each.args])
-        if moving:
-            self._sweep(0, self._columns, self._lanes, lambda lanes, column: self._store(moving, lanes, column))
-        self._store([each for each in stores if each in self._per_row], self._single, 0)
+            later_terms = [node.args[0] for later in passes[number + 1 :] for node in later]
+            self._reduce(reductions, needed_later=[*later_terms, *element_stores])
+        self._hoist(arguments_of(stores))
+        if element_stores:
+            self._sweep(0, self._columns, self._lane_count, partial(self._store, element_stores))
+        self._store(row_stores, self._one_lane, column=0)
+
+    # Along a row
 
     def _hoist(self, roots: Sequence[Expr]) -> None:
-        """Computes what these need once for the row."""
-        steady = [node for node in topological_order(roots, self._known) if node in self._per_row]
-        self._known = self._evaluate(steady, self._single, 0)
+        """Compute, once for the row, the parts of these formulas that stay the same along it."""
+        needed = topological_order(roots, self._known)
+        invariants = [node for node in needed if node in self._invariants]
+        self._known = self._evaluate(invariants, self._one_lane, column=0)
 
-    def _sweep(self, start: Integer, stop: Value, count: int, visit: Callable[[Lanes, Value], None]) -> None:
-        lanes, edge = Lanes(self.code, count), stop.binary("and", -count)
-        with self.code.loop(start, edge, count) as column:
+    def _sweep(self, start: Integer, stop: Value, lane_count: int, visit: Callable[[Lanes, Value], None]) -> None:
+        """Write `visit(lanes, column)` for each full vector of columns, and once more, masked, for the rest."""
+        lanes = Lanes(self._code, lane_count)
+        edge = stop.binary("and", -lane_count)  # This rounds down, since the count is a power of two.
+        with self._code.loop(start, edge, lane_count) as column:
             visit(lanes, column)
-        with self.code.if_less(edge, stop):
+        with self._code.if_less(edge, stop):
             visit(lanes.first(stop - edge), edge)
 
-    def _place(self, node: Expr, offset: Sequence[Value], lanes: Lanes, column: Integer) -> Value:
-        """Of an operand or a store: one pointer if the lanes' elements are neighbours, or else one for each."""
-        row, stride, step = self._rows[node.value], self._strides[node.value], self._nest.steps[node.value]
-        if offset and node.args[-1] in self._per_row:
-            row, offset = row + offset[0].shuffled([0]).to("bitcast", "i64"), ()
-        if not offset and (step is Step.UNIT or lanes is self._single):
-            return row + column * node.dtype.itemsize
-        pointers = lanes.strided(row + stride * column, stride)
-        return lanes.displaced(pointers, *offset) if offset else pointers
+    def _address(self, node: Expr, offset: Sequence[Value], lanes: Lanes, column: Integer) -> Value:
+        """Return where an operand or a store lies: one pointer if its lanes are contiguous, or else one for each.
+
+        `offset` is empty, or holds the bytes by which a gather or a scatter moves each lane.
+        """
+        array = node.value
+        start = self._row_starts[array]
+        if offset and node.args[-1] in self._invariants:
+            # All lanes have the same offset, so it moves the row itself.
+            start += offset[0].shuffled([0]).to("bitcast", "i64")
+            offset = ()
+        is_contiguous = self._nest.inner_strides[array] is Stride.UNIT or lanes is self._one_lane
+        if is_contiguous and not offset:
+            return start + column * node.dtype.itemsize
+        stride = self._column_strides[array]
+        pointers = lanes.strided_pointers(start + stride * column, stride)
+        return lanes.add_offsets(pointers, offset[0]) if offset else pointers
 
     def _evaluate(self, roots: Sequence[Expr], lanes: Lanes, column: Integer) -> dict[Expr, Value]:
-        def read(node: Expr, offset: list[Value]) -> Value:
-            return lanes.load(self._place(node, offset, lanes, column), node.dtype)
+        """Compute formulas for the lanes that start at that column."""
 
-        kept = {n: lanes.load(row + column * n.dtype.itemsize, n.dtype) for n, row in self._kept.items()}
-        return lanes.evaluate(*roots, given=self._known | kept, read=read)
+        def read(node: Expr, offset: list[Value]) -> Value:
+            return lanes.load(self._address(node, offset, lanes, column), node.dtype)
+
+        given = dict(self._known)
+        for node, buffer in self._saved.items():
+            given[node] = lanes.load(buffer + column * node.dtype.itemsize, node.dtype)
+        return lanes.evaluate(*roots, given=given, read=read)
 
     def _store(self, stores: Sequence[Expr], lanes: Lanes, column: Integer) -> None:
         # All loads come before any store, so a target may be one of the operands.
-        values = self._evaluate([argument for each in stores for argument in each.args], lanes, column)
+        values = self._evaluate(arguments_of(stores), lanes, column)
         for each in stores:
             value, *offset = (values[argument] for argument in each.args)
-            lanes.store(self._place(each, offset, lanes, column), value)
+            lanes.store(self._address(each, offset, lanes, column), value)
 
-    def _worth_keeping(self, terms: Sequence[Expr], later: Sequence[Expr]) -> list[Expr]:
-        if self._nest.length is Length.LONG:
-            return []
-        given = self._per_row | self._kept.keys()
-        made = set(topological_order(terms, given))
-        costly = (
-            node for node in down_to(later, made) if node in made and len(topological_order([node], given)) > _CHEAP
-        )
-        return list(costly)[: _KEPT_ROWS - len(self._kept)]
+    # Reductions
 
-    def _reduce(self, reductions: Sequence[Expr], later: Sequence[Expr]) -> None:
-        code, terms = self.code, [node.args[0] for node in reductions]
+    def _reduce(self, reductions: Sequence[Expr], needed_later: Sequence[Expr]) -> None:
+        """Write one pass along the row. Its reductions are then known, and costly parts of `needed_later` are saved."""
+        code = self._code
+        one_lane = self._one_lane
+        terms = [node.args[0] for node in reductions]
         self._hoist(terms)
-        is_cheap = len(topological_order(terms, self._known.keys() | self._kept.keys())) <= _CHEAP
-        count = self._lanes * (4 if is_cheap and self._nest.length is not Length.SHORT else 1)
-        kept = {
-            n: code.buffer(f"[{self._nest.length.value * n.dtype.itemsize} x i8]")
-            for n in self._worth_keeping(terms, later)
-        }
+        lane_count = self._lanes_for_pass(terms)
+        buffers = {node: self._row_buffer(node) for node in self._worth_saving(terms, needed_later)}
+        is_long = self._nest.row_length is RowLength.LONG
+        wide = {node: widen(node, is_long) for node in reductions}
+        totals = {node: _accumulator(wide[node], one_lane) for node in reductions}
 
-        def accumulate(lanes: Lanes, column: Value) -> None:
-            values = self._evaluate([*terms, *kept], lanes, column)
-            for node, partial in partials.items():
-                merged = _combined(node, before := partial.get(), values[node.args[0]])
-                partial.set(lanes.select(lanes.mask, merged, before) if lanes.mask else merged)
-            for node, row in kept.items():
-                lanes.store(row + column * node.dtype.itemsize, values[node])
-
-        is_long = self._nest.length is Length.LONG
-        wide = {node: widened(node, is_long) for node in reductions}
-        totals = {node: _accumulator(wide[node], self._single) for node in reductions}
-        with code.loop(0, self._columns, _TERMS * count) as start:
-            partials = {node: _accumulator(node, Lanes(code, count)) for node in reductions}
-            self._sweep(start, code.least(start + _TERMS * count, self._columns), count, accumulate)
+        block_length = _TERMS_PER_LANE * lane_count
+        with code.loop(0, self._columns, block_length) as start:
+            partials = {node: _accumulator(node, Lanes(code, lane_count)) for node in reductions}
+            stop = code.least(start + block_length, self._columns)
+            accumulate = partial(self._accumulate, terms, partials, buffers)
+            self._sweep(start, stop, lane_count, accumulate)
             for node, total in totals.items():
-                block = self._single.cast(_across(node, partials[node].get()), node.dtype, wide[node].dtype)
-                total.set(_combined(wide[node], total.get(), block))
-        self._known |= {n: self._single.cast(total.get(), wide[n].dtype, n.dtype) for n, total in totals.items()}
-        self._kept |= kept
+                block_total = _reduce_lanes(node, partials[node].get())
+                block_total = one_lane.cast(block_total, node.dtype, wide[node].dtype)
+                total.set(_combine(wide[node], total.get(), block_total))
+
+        for node, total in totals.items():
+            self._known[node] = one_lane.cast(total.get(), wide[node].dtype, node.dtype)
+        self._saved |= buffers
+
+    def _accumulate(
+        self,
+        terms: Sequence[Expr],
+        partials: Mapping[Expr, Variable],
+        buffers: Mapping[Expr, Value],
+        lanes: Lanes,
+        column: Value,
+    ) -> None:
+        """Merge one vector of terms into each reduction's partial results, and save the nodes that have buffers."""
+        values = self._evaluate([*terms, *buffers], lanes, column)
+        for reduction, accumulator in partials.items():
+            before = accumulator.get()
+            merged = _combine(reduction, before, values[reduction.args[0]])
+            accumulator.set(lanes.select(lanes.mask, merged, before) if lanes.mask else merged)
+        for node, buffer in buffers.items():
+            lanes.store(buffer + column * node.dtype.itemsize, values[node])
+
+    def _lanes_for_pass(self, terms: Sequence[Expr]) -> int:
+        """Return how many terms of each reduction a pass takes at once."""
+        operations = topological_order(terms, self._known.keys() | self._saved.keys())
+        if len(operations) <= _CHEAP_OPERATIONS and self._nest.row_length is not RowLength.SHORT:
+            return self._lane_count * _CHEAP_ACCUMULATORS
+        return self._lane_count
+
+    def _worth_saving(self, terms: Sequence[Expr], needed_later: Sequence[Expr]) -> list[Expr]:
+        """Return the costly nodes that a pass over these terms computes and that are needed later."""
+        if self._nest.row_length is RowLength.LONG:
+            return []
+        given = self._invariants | self._saved.keys()
+        computed = set(topological_order(terms, given))
+        reused = (node for node in down_to(needed_later, computed) if node in computed)
+        costly = [node for node in reused if len(topological_order([node], given)) > _CHEAP_OPERATIONS]
+        return costly[: _MAX_SAVED_ROWS - len(self._saved)]
+
+    def _row_buffer(self, node: Expr) -> Value:
+        """Return stack memory for a node's values along the longest row that this kernel may get."""
+        size = self._nest.row_length.value * node.dtype.itemsize
+        return self._code.buffer(f"[{size} x i8]")
 
 
 def _accumulator(reduction: Expr, lanes: Lanes) -> Variable:
+    """Return a variable with the reduction's identity in each lane."""
     start = Combiner.of(reduction).start
     return lanes.code.variable(lanes.evaluate(start, given={})[start])
 
 
-def _combined(reduction: Expr, a: Value, b: Value) -> Value:
-    total, term, result, _ = Combiner.of(reduction)
-    return Lanes(a.code, a.lanes // width_of(reduction.dtype)).evaluate(result, given={total: a, term: b})[result]
+def _combine(reduction: Expr, a: Value, b: Value) -> Value:
+    """Merge two vectors lane by lane, by the reduction's operation."""
+    combiner = Combiner.of(reduction)
+    lanes = Lanes(a.code, a.lanes // parts_per_element(reduction.dtype))
+    values = lanes.evaluate(combiner.result, given={combiner.total: a, combiner.term: b})
+    return values[combiner.result]
 
 
-def _across(reduction: Expr, value: Value) -> Value:
-    while (half := value.lanes // 2) >= width_of(reduction.dtype):
-        value = _combined(reduction, value.shuffled(range(half)), value.shuffled(range(half, 2 * half)))
+def _reduce_lanes(reduction: Expr, value: Value) -> Value:
+    """Merge the two halves of a vector until one element is left."""
+    while (half := value.lanes // 2) >= parts_per_element(reduction.dtype):
+        low = value.shuffled(range(half))
+        high = value.shuffled(range(half, 2 * half))
+        value = _combine(reduction, low, high)
     return value

@@ -24,6 +24,7 @@ from daskmap.program.expr import (
 
 
 def _is_nan(x: Expr) -> Expr:
+    """Return NumPy's `isnan`, which is in turn expanded by the formula for the dtype of x."""
     return Expr("isnan", BOOL, (x,))
 
 
@@ -49,36 +50,47 @@ _BY_KIND = {
     "V": _OF_REALS,  # bfloat16
     "c": _OF_ANY_DTYPE | complexes.FORMULAS,
 }
-"""By the kind of the first argument's dtype."""
+"""The formulas, by the kind of the dtype of an operation's first argument."""
 
 
 def expanded(*roots: Expr) -> tuple[Expr, ...]:
-    """The same formulas, in the devices' own operations."""
-    return substitute(roots, {}, _expand)
+    """Rewrite formulas in the devices' own operations."""
+    return substitute(roots, {}, _expand_node)
 
 
-def _expand(node: Expr) -> Expr:
-    """Its arguments are expanded already."""
+def _expand_node(node: Expr) -> Expr:
+    """Rewrite one node, whose arguments are expanded already."""
     if node.op == "loop":
-        variables, goes_on, updates = node.value
-        return Expr("loop", node.dtype, node.args, (variables, *expanded(goes_on), expanded(*updates)))
-    if (made := _formula_of(node)) is node:
+        variables, condition, updates = node.value
+        (condition,) = expanded(condition)
+        return Expr("loop", node.dtype, node.args, (variables, condition, expanded(*updates)))
+    definition = _definition_of(node)
+    if definition is node:
         return node
+    # A definition may use operations that need expanding in turn. It may also reach the parts of a complex argument.
     done = {each: each for argument in node.args for each in (argument, *argument.args)}
-    return substitute([made], done, _expand)[0]
+    return substitute([definition], done, _expand_node)[0]
 
 
-def _formula_of(node: Expr) -> Expr:
-    """The node itself, if devices have its operation."""
+def _definition_of(node: Expr) -> Expr:
+    """Return a node in terms of simpler operations, or the node itself if devices have its operation."""
     if node.dtype.kind == "c" and node.op == "constant":
-        number, dtype = number_of(node), part_dtype(node.dtype)
+        number = number_of(node)
+        dtype = part_dtype(node.dtype)
         return complex_of(constant(number.real, dtype), constant(number.imag, dtype))
     if node.dtype.kind == "c" and node.op == "where":
-        condition, (a, b), (c, d) = node.args[0], parts(node.args[1]), parts(node.args[2])
+        condition, z, w = node.args
+        a, b = parts(z)
+        c, d = parts(w)
         return complex_of(where(condition, a, c), where(condition, b, d))
     if node.op == "cast":
-        return casts.converted(node.args[0], node.dtype)
-    if not node.args or not (formula := _BY_KIND[node.args[0].dtype.kind].get(node.op)):
+        return casts.expand_cast(node.args[0], node.dtype)
+    if not node.args:
         return node
-    made = formula(*node.args)
-    return view(made, node.dtype) if is_bfloat16(node.dtype) and made.dtype != node.dtype else made
+    formula = _BY_KIND[node.args[0].dtype.kind].get(node.op)
+    if not formula:
+        return node
+    result = formula(*node.args)
+    if is_bfloat16(node.dtype) and result.dtype != node.dtype:
+        return view(result, node.dtype)
+    return result

@@ -1,6 +1,6 @@
 """Conversions that take more than one instruction."""
 
-from daskmap.kernels.codegen.functions.basics import INT32, INT64, UINT16, UINT32, UINT64, differ, is_nan
+from daskmap.kernels.codegen.functions.basics import INT32, INT64, UINT16, UINT32, UINT64, is_nan, not_equal
 from daskmap.program.expr import (
     BOOL,
     FLOAT16,
@@ -18,44 +18,60 @@ from daskmap.program.expr import (
 )
 from daskmap.program.op import DType
 
+_QUIET_NAN_BIT = 0x400000
+"""The highest bit of a float32's mantissa."""
 
-def join_halves(high: Expr, *low: Expr) -> Expr:
-    """The float32 with these halves."""
+
+def join_halves(high: Expr, low: Expr | None = None) -> Expr:
+    """Return the float32 with these upper and lower 16 bits. The lower ones are zero by default."""
     bits = cast(view(high, UINT16), UINT32) << 16
-    return view(bits | cast(low[0], UINT32) if low else bits, FLOAT32)
+    if low is not None:
+        bits = bits | cast(low, UINT32)
+    return view(bits, FLOAT32)
 
 
-def _rounded_to_odd(x: Expr) -> Expr:
-    """A float32 that rounds to fewer bits just as x itself would."""
+def _round_to_odd(x: Expr) -> Expr:
+    """Return a float32 that rounds to fewer bits just as x itself would.
+
+    It is x rounded towards zero, with its last bit set if that was inexact.
+    """
     if x.dtype.itemsize < 4 or x.dtype == FLOAT32:
         return cast(x, FLOAT32)
     exact = cast(x, FLOAT64)
-    near = cast(cast(exact, FLOAT32), FLOAT64)
-    bits = view(cast(exact, FLOAT32), UINT32)
-    return view(where(abs(near) > abs(exact), (bits - 1) | 1, where(abs(near) < abs(exact), bits | 1, bits)), FLOAT32)
+    nearest = cast(exact, FLOAT32)
+    bits = view(nearest, UINT32)
+    rounded_size = abs(cast(nearest, FLOAT64))
+    odd = where(rounded_size < abs(exact), bits | 1, bits)
+    odd = where(rounded_size > abs(exact), (bits - 1) | 1, odd)
+    return view(odd, FLOAT32)
 
 
-def _rounded_to_bfloat16(x: Expr) -> Expr:
-    """To the nearest, and on a tie to the even one. Rounding could make a NaN infinite."""
+def _round_to_bfloat16(x: Expr) -> Expr:
+    """Return the bits of the bfloat16 that is nearest to a float32, and on a tie of the even one."""
     bits = view(x, UINT32)
-    return cast(where(is_nan(x), bits | 0x400000, bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, UINT16)
+    rounded = bits + 0x7FFF + ((bits >> 16) & 1)
+    # Rounding could make a NaN infinite, so it is made quiet instead.
+    return cast(where(is_nan(x), bits | _QUIET_NAN_BIT, rounded) >> 16, UINT16)
 
 
 def _to_integer(x: Expr, dtype: DType) -> Expr:
     """Convert through a signed integer of 32 or 64 bits. Past that range the result is the processor's, as in NumPy."""
     if dtype == UINT64:
-        is_high = x >= 2.0**63
-        return cast(cast(where(is_high, x - 2.0**64, x), INT64), UINT64)
-    return cast(cast(x, INT64 if dtype.itemsize == 8 or dtype == UINT32 else INT32), dtype)
+        wrapped = where(x >= 2.0**63, x - 2.0**64, x)
+        return cast(cast(wrapped, INT64), UINT64)
+    signed = INT64 if dtype.itemsize == 8 or dtype == UINT32 else INT32
+    return cast(cast(x, signed), dtype)
 
 
-def converted(x: Expr, dtype: DType) -> Expr:
-    """In casts that devices have: among integers, float32 and float64, and between float16 and float32."""
+def expand_cast(x: Expr, dtype: DType) -> Expr:
+    """Convert by the casts that devices have: among integers, float32 and float64, and between float16 and float32."""
     if x.dtype.kind == "c":
         real, imaginary = parts(x)
         if dtype.kind == "c":
             return complex_of(cast(real, part_dtype(dtype)), cast(imaginary, part_dtype(dtype)))
-        return differ(real, 0) | differ(imaginary, 0) if dtype == BOOL else cast(real, dtype)
+        if dtype == BOOL:
+            return not_equal(real, 0) | not_equal(imaginary, 0)
+        return cast(real, dtype)
     if dtype.kind == "c":
         return complex_of(cast(x, part_dtype(dtype)), constant(0, part_dtype(dtype)))
     if is_bfloat16(x.dtype):
@@ -63,7 +79,9 @@ def converted(x: Expr, dtype: DType) -> Expr:
     if x.dtype == FLOAT16:
         return cast(cast(x, FLOAT32), dtype)
     if is_bfloat16(dtype):
-        return view(_rounded_to_bfloat16(_rounded_to_odd(x)), dtype)
+        return view(_round_to_bfloat16(_round_to_odd(x)), dtype)
     if dtype == FLOAT16:
-        return cast(_rounded_to_odd(x), dtype)
-    return _to_integer(x, dtype) if x.dtype.kind == "f" and dtype.kind in "iu" else cast(x, dtype)
+        return cast(_round_to_odd(x), dtype)
+    if x.dtype.kind == "f" and dtype.kind in "iu":
+        return _to_integer(x, dtype)
+    return cast(x, dtype)

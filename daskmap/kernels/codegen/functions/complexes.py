@@ -14,12 +14,12 @@ from daskmap.kernels.codegen.functions.basics import (
     UINT32,
     Formulas,
     copysign,
-    differ,
     equal,
     fma,
     is_finite,
     is_infinite,
     is_nan,
+    not_equal,
     sqrt,
 )
 from daskmap.kernels.codegen.functions.exponentials import LN2, arcsinh, cosh, exp, log, log1p, sinh
@@ -28,7 +28,12 @@ from daskmap.kernels.codegen.functions.reals import hypot, safe_scale
 from daskmap.kernels.codegen.functions.trigonometry import arctan2, cos, sin
 from daskmap.program.expr import Expr, Term, alike, apply, cast, complex_of, constant, parts, where
 
-Function = Callable[[Expr], Expr]
+_Unary = Callable[[Expr], Expr]
+
+_LARGE_EXPONENT = 80
+"""Above this, exp(x) is near the overflow of float32."""
+_MAX_MULTIPLIED_POWER = 100
+"""NumPy multiplies out the whole powers below this."""
 
 
 def _complex(real: Term, imaginary: Term) -> Expr:
@@ -36,16 +41,17 @@ def _complex(real: Term, imaginary: Term) -> Expr:
 
 
 def _by_parts(op: str, *arguments: Expr) -> Expr:
+    """Apply an operation to the real parts and to the imaginary parts separately."""
     reals, imaginaries = zip(*map(parts, arguments), strict=True)
     return _complex(apply(op, *reals), apply(op, *imaginaries))
 
 
-def _scaled(z: Expr, factor: Term) -> Expr:
+def _scale(z: Expr, factor: Term) -> Expr:
     x, y = parts(z)
     return _complex(x * factor, y * factor)
 
 
-def _either_part(test: Function, z: Expr) -> Expr:
+def _either_part(test: _Unary, z: Expr) -> Expr:
     x, y = parts(z)
     return test(x) | test(y)
 
@@ -55,46 +61,57 @@ def _conjugate(z: Expr) -> Expr:
     return _complex(x, -y)
 
 
-def _turned(function: Function, z: Expr) -> Expr:
-    """−i f(iz), which makes a circular function of a hyperbolic one, and the other way round."""
+def _rotate(function: _Unary, z: Expr) -> Expr:
+    """Return −i f(iz), which makes a circular function of a hyperbolic one, and the other way round."""
     x, y = parts(z)
     real, imaginary = parts(function(_complex(-y, x)))
     return _complex(imaginary, -real)
 
 
 def _finite_parts(z: Expr, size: float | None = None) -> tuple[Expr, Expr]:
-    """If z is infinite, a point in the same direction whose parts are 0 or of that size, which by default is huge."""
+    """Return the parts of z, or if it is infinite those of a finite point in the same direction.
+
+    Each part of that point is 0 or has that size, which by default is huge.
+    """
     x, y = parts(z)
     far = constant(size or 2.0 ** (FORMATS[x.dtype].bias - 2), x.dtype)
-    real, imaginary = (
-        where(_either_part(is_infinite, z), copysign(where(is_infinite(each), far, 0), each), each) for each in (x, y)
-    )
-    return real, imaginary
+
+    def make_finite(part: Expr) -> Expr:
+        replacement = copysign(where(is_infinite(part), far, 0), part)
+        return where(_either_part(is_infinite, z), replacement, part)
+
+    return make_finite(x), make_finite(y)
 
 
-def _needing_an_angle(x: Expr, y: Expr, made: Expr) -> Expr:
-    """A function that is periodic in y has no value where y is not finite, unless x is infinite or zero."""
-    is_undefined = ~is_finite(y) & is_finite(x) & differ(x, 0)
-    return where(is_undefined, constant(complex(math.nan, math.nan), made.dtype), made)
+def _nan_without_angle(x: Expr, y: Expr, result: Expr) -> Expr:
+    """Make a function that is periodic in y NaN where y is not finite, unless x is zero or not finite either."""
+    is_undefined = ~is_finite(y) & is_finite(x) & not_equal(x, 0)
+    nan = constant(complex(math.nan, math.nan), result.dtype)
+    return where(is_undefined, nan, result)
 
 
 # Arithmetic
 
 
 def _multiply(z: Expr, w: Expr) -> Expr:
-    (a, b), (c, d) = parts(z), parts(w)
+    a, b = parts(z)
+    c, d = parts(w)
     return _complex(fma(a, c, -(b * d)), fma(a, d, b * c))
 
 
 def _divide(z: Expr, w: Expr) -> Expr:
-    """Smith's method (1962), which squares nothing and so does not overflow early."""
-    (a, b), (c, d) = parts(z), parts(w)
-    is_flat = abs(c) >= abs(d)
-    large, small = where(is_flat, c, d), where(is_flat, d, c)
+    """Divide by Smith's method (1962), which squares nothing and so does not overflow early."""
+    a, b = parts(z)
+    c, d = parts(w)
+    is_real_larger = abs(c) >= abs(d)
+    large = where(is_real_larger, c, d)
+    small = where(is_real_larger, d, c)
     ratio = small / large
-    scale = 1 / (large + small * ratio)
-    quotient = where(is_flat, _complex(a + b * ratio, b - a * ratio), _complex(a * ratio + b, b * ratio - a))
-    return where(equal(c, 0) & equal(d, 0), _scaled(z, math.inf), _scaled(quotient, scale))
+    if_real_larger = _complex(a + b * ratio, b - a * ratio)
+    if_imaginary_larger = _complex(a * ratio + b, b * ratio - a)
+    numerator = where(is_real_larger, if_real_larger, if_imaginary_larger)
+    quotient = _scale(numerator, 1 / (large + small * ratio))
+    return where(equal(c, 0) & equal(d, 0), _scale(z, math.inf), quotient)
 
 
 def _reciprocal(z: Expr) -> Expr:
@@ -102,70 +119,86 @@ def _reciprocal(z: Expr) -> Expr:
 
 
 def _sign(z: Expr) -> Expr:
+    """Return z / |z|. That is 0 at 0, and NaN where both parts are infinite."""
     x, y = parts(z)
     size = hypot(x, y)
-    real, imaginary = _finite_parts(z, 1)
-    made = where(_either_part(is_infinite, z), _complex(real, imaginary), _complex(x / size, y / size))
-    made = where(equal(size, 0), constant(0, z.dtype), made)
-    return where(is_infinite(x) & is_infinite(y), _complex(x - x, y - y), made)
+    at_infinity = _complex(*_finite_parts(z, size=1))
+    sign = where(_either_part(is_infinite, z), at_infinity, _complex(x / size, y / size))
+    sign = where(equal(size, 0), constant(0, z.dtype), sign)
+    return where(is_infinite(x) & is_infinite(y), _complex(x - x, y - y), sign)
 
 
 def _equal(z: Expr, w: Expr) -> Expr:
-    (a, b), (c, d) = parts(z), parts(w)
+    a, b = parts(z)
+    c, d = parts(w)
     return equal(a, c) & equal(b, d)
 
 
-def _ordered(strict: str, op: str, z: Expr, w: Expr) -> Expr:
-    """NumPy orders by the real parts, and on a tie by the imaginary ones."""
-    (a, b), (c, d) = parts(z), parts(w)
-    return (apply(strict, a, c) & ~is_nan(b) & ~is_nan(d)) | (equal(a, c) & apply(op, b, d))
+def _compare(real_op: str, imaginary_op: str, z: Expr, w: Expr) -> Expr:
+    """Compare as NumPy does: by the real parts, and on a tie by the imaginary ones."""
+    a, b = parts(z)
+    c, d = parts(w)
+    by_real = apply(real_op, a, c) & ~is_nan(b) & ~is_nan(d)
+    by_imaginary = equal(a, c) & apply(imaginary_op, b, d)
+    return by_real | by_imaginary
 
 
 # Roots, exponentials and logarithms
 
 
 def _sqrt(z: Expr) -> Expr:
+    """Find the root's larger part first, since its formula cancels no digits, and the smaller one from that."""
     x, y = parts(z)
     scale = safe_scale(x, y)
-    larger = sqrt(0.5 * (abs(x * scale) + hypot(x * scale, y * scale))) / sqrt(scale)
-    smaller = where(is_infinite(y), math.inf, where(equal(larger, 0), 0, abs(y) / (2 * larger)))
+    scaled_size = hypot(x * scale, y * scale)
+    larger = sqrt(0.5 * (abs(x * scale) + scaled_size)) / sqrt(scale)
+    smaller = where(equal(larger, 0), 0, abs(y) / (2 * larger))
+    smaller = where(is_infinite(y), math.inf, smaller)
     larger = where(is_infinite(y), math.inf, larger)
-    return _complex(where(x < 0, smaller, larger), copysign(where(x < 0, larger, smaller), y))
+    real = where(x < 0, smaller, larger)
+    imaginary = copysign(where(x < 0, larger, smaller), y)
+    return _complex(real, imaginary)
 
 
 def _times(a: Expr, b: Expr) -> Expr:
-    """A product in which zero outweighs infinity and NaN."""
+    """Multiply two real numbers, so that zero times infinity or NaN is zero."""
     product = a * b
     return where(is_nan(product) & (equal(a, 0) | equal(b, 0)), 0, product)
 
 
 def _exp(z: Expr) -> Expr:
-    """A large exp(x) comes in two factors, since it may overflow where the result does not."""
     x, y = parts(z)
-    is_large = x > 80
+    # A large exp(x) comes in two factors, since it may overflow where the result does not.
+    is_large = x > _LARGE_EXPONENT
     first = exp(where(is_large, 0.5 * x, x))
     second = where(is_large, first, 1)
-    return _needing_an_angle(x, y, _complex(*(_times(_times(first, each(y)), second) for each in (cos, sin))))
+    real = _times(_times(first, cos(y)), second)
+    imaginary = _times(_times(first, sin(y)), second)
+    return _nan_without_angle(x, y, _complex(real, imaginary))
 
 
 def _expm1(z: Expr) -> Expr:
     x, y = parts(z)
     half_sine = sin(0.5 * y)
-    return _complex(exponentials.expm1(x) * cos(y) - 2 * half_sine * half_sine, exp(x) * sin(y))
+    real = exponentials.expm1(x) * cos(y) - 2 * half_sine * half_sine
+    return _complex(real, exp(x) * sin(y))
 
 
 def _log(z: Expr) -> Expr:
-    """Near the unit circle, |z| would round away the digits that its logarithm needs."""
     x, y = parts(z)
-    scale = safe_scale(x, y)
-    is_flat = abs(x) > abs(y)
-    large, small = where(is_flat, x, y), where(is_flat, y, x)
+    # Near the unit circle, |z| would round away the digits that its logarithm needs. There |z|² − 1 is used.
+    is_real_larger = abs(x) > abs(y)
+    large = where(is_real_larger, x, y)
+    small = where(is_real_larger, y, x)
     excess = fma(small, small, fma(large, large, -1))
     is_near = abs(excess) < 0.5
-    far = hypot(x * scale, y * scale)
-    logarithm = log(where(is_near, 1 + excess, far))
-    near = 0.5 * (logarithm + (excess - ((1 + excess) - 1)) / (1 + excess))
-    return _complex(where(is_near, near, logarithm - log(scale)), arctan2(y, x))
+
+    scale = safe_scale(x, y)
+    scaled_size = hypot(x * scale, y * scale)
+    logarithm = log(where(is_near, 1 + excess, scaled_size))
+    correction = (excess - ((1 + excess) - 1)) / (1 + excess)
+    real = where(is_near, 0.5 * (logarithm + correction), logarithm - log(scale))
+    return _complex(real, arctan2(y, x))
 
 
 def _log1p(z: Expr) -> Expr:
@@ -174,74 +207,94 @@ def _log1p(z: Expr) -> Expr:
 
 
 def _power(z: Expr, w: Expr) -> Expr:
-    """As in NumPy, a small whole exponent multiplies, so that such powers of whole numbers are exact."""
+    """Return z to the power w. As in NumPy, a small whole exponent multiplies, so powers of whole numbers are exact."""
     x, y = parts(w)
-    is_small = equal(y, 0) & equal(apply("rint", x), x) & (abs(x) < 100)
-    count = cast(cast(where(is_small, abs(x), 0), INT32), UINT32)
+    is_small_whole = equal(y, 0) & equal(apply("rint", x), x) & (abs(x) < _MAX_MULTIPLIED_POWER)
+    count = cast(cast(where(is_small_whole, abs(x), 0), INT32), UINT32)
     product = power_by_squaring(z, count, _multiply)
     # The loop multiplies by one, which would make NaN of an infinite part.
-    for exponent, plain in enumerate((z, _multiply(z, z), _multiply(z, _multiply(z, z))), 1):
+    square = _multiply(z, z)
+    for exponent, plain in enumerate((z, square, _multiply(z, square)), start=1):
         product = where(equal(count, exponent), plain, product)
-    made = where(is_small, where(x < 0, _reciprocal(product), product), _exp(_multiply(w, _log(z))))
-    of_zero = where(x > 0, 0, constant(math.nan, x.dtype))
-    is_zero = _equal(z, constant(0, z.dtype)) & ~(equal(x, 0) & equal(y, 0))
-    return where(is_zero, _complex(of_zero, of_zero), made)
+    whole_power = where(x < 0, _reciprocal(product), product)
+    power = where(is_small_whole, whole_power, _exp(_multiply(w, _log(z))))
+
+    is_power_of_zero = _equal(z, constant(0, z.dtype)) & ~(equal(x, 0) & equal(y, 0))
+    zero_or_nan = where(x > 0, 0, constant(math.nan, x.dtype))
+    return where(is_power_of_zero, _complex(zero_or_nan, zero_or_nan), power)
 
 
 # Hyperbolic and circular functions
 
 
-def _hyperbolic(real: Function, imaginary: Function, z: Expr) -> Expr:
+def _sinh(z: Expr) -> Expr:
     x, y = parts(z)
-    return _complex(_times(real(x), cos(y)), _times(imaginary(x), sin(y)))
+    return _complex(_times(sinh(x), cos(y)), _times(cosh(x), sin(y)))
+
+
+def _cosh(z: Expr) -> Expr:
+    x, y = parts(z)
+    return _complex(_times(cosh(x), cos(y)), _times(sinh(x), sin(y)))
 
 
 def _cos(z: Expr) -> Expr:
     x, y = parts(z)
-    return _hyperbolic(cosh, sinh, _complex(-y, x))
+    return _cosh(_complex(-y, x))
 
 
 def _tanh(z: Expr) -> Expr:
     x, y = parts(z)
-    tangent, sine = trigonometry.tan(y), sinh(x)
-    secant_squared = fma(tangent, tangent, 1)
-    divisor = fma(secant_squared * sine, sine, 1)
-    near = _complex(secant_squared * sqrt(fma(sine, sine, 1)) * sine / divisor, tangent / divisor)
-    far = _complex(copysign(constant(1, x.dtype), x), _times(4 * tangent / secant_squared, exp(-2 * abs(x))))
-    return _needing_an_angle(x, y, where(abs(x) > FORMATS[x.dtype].mantissa / 2, far, near))
+    tan_y = trigonometry.tan(y)
+    sinh_x = sinh(x)
+    cosh_x = sqrt(fma(sinh_x, sinh_x, 1))
+    secant_squared = fma(tan_y, tan_y, 1)
+    divisor = fma(secant_squared * sinh_x, sinh_x, 1)
+    near = _complex(secant_squared * cosh_x * sinh_x / divisor, tan_y / divisor)
+
+    # Far from the imaginary axis the real part rounds to ±1, and sinh²(x) could overflow.
+    is_far = abs(x) > FORMATS[x.dtype].mantissa / 2
+    far_real = copysign(constant(1, x.dtype), x)
+    far_imaginary = _times(4 * tan_y / secant_squared, exp(-2 * abs(x)))
+    return _nan_without_angle(x, y, where(is_far, _complex(far_real, far_imaginary), near))
 
 
-def _size_part(z: Expr, sinh_of_it: Expr) -> Expr:
-    """The part of an inverse function that grows with |z|, and is infinite if z is."""
-    infinity = copysign(constant(math.inf, sinh_of_it.dtype), sinh_of_it)
-    return where(_either_part(is_infinite, z), infinity, arcsinh(sinh_of_it))
+def _unbounded_part(z: Expr, sinh_of_part: Expr) -> Expr:
+    """Return the part of an inverse function that grows with |z|, and is infinite if z is."""
+    infinity = copysign(constant(math.inf, sinh_of_part.dtype), sinh_of_part)
+    return where(_either_part(is_infinite, z), infinity, arcsinh(sinh_of_part))
 
 
 def _arcsin(z: Expr) -> Expr:
     x, y = _finite_parts(z)
-    (a, b), (c, d) = parts(_sqrt(_complex(1 - x, -y))), parts(_sqrt(_complex(1 + x, y)))
-    return _complex(arctan2(x, a * c - b * d), _size_part(z, a * d - b * c))
+    a, b = parts(_sqrt(_complex(1 - x, -y)))
+    c, d = parts(_sqrt(_complex(1 + x, y)))
+    return _complex(arctan2(x, a * c - b * d), _unbounded_part(z, a * d - b * c))
 
 
 def _arccos(z: Expr) -> Expr:
     x, y = _finite_parts(z)
-    (a, b), (c, d) = parts(_sqrt(_complex(1 - x, -y))), parts(_sqrt(_complex(1 + x, y)))
-    return _complex(2 * arctan2(a, c), _size_part(z, c * b - d * a))
+    a, b = parts(_sqrt(_complex(1 - x, -y)))
+    c, d = parts(_sqrt(_complex(1 + x, y)))
+    return _complex(2 * arctan2(a, c), _unbounded_part(z, c * b - d * a))
 
 
 def _arccosh(z: Expr) -> Expr:
+    _, y = parts(z)
     angle, size = parts(_arccos(z))
-    return _complex(abs(size), copysign(angle, parts(z)[1]))
+    return _complex(abs(size), copysign(angle, y))
 
 
 def _arctanh(z: Expr) -> Expr:
     x, y = _finite_parts(z)
     size = abs(x)
-    distance = hypot(1 - size, y)
+    distance = hypot(1 - size, y)  # To the nearer of the poles, ±1.
     ratio = 4 * (size / distance) / distance
     real = where(is_finite(ratio), 0.25 * log1p(ratio), 0.5 * (LN2 - log(distance)))
-    angle = where(distance > 2.0**40, math.pi, arctan2(2 * y, fma(-y, y, (1 - size) * (1 + size))))
-    return _complex(copysign(real, x), where(is_nan(parts(z)[1]), math.nan, copysign(0.5 * angle, y)))
+    angle = arctan2(2 * y, fma(-y, y, (1 - size) * (1 + size)))
+    angle = where(distance > 2.0**40, math.pi, angle)
+    _, given_y = parts(z)
+    imaginary = where(is_nan(given_y), math.nan, copysign(0.5 * angle, y))
+    return _complex(copysign(real, x), imaginary)
 
 
 FORMULAS: Formulas = {
@@ -259,30 +312,30 @@ FORMULAS: Formulas = {
     "isfinite": lambda z: ~_either_part(lambda part: ~is_finite(part), z),
     "equal": _equal,
     "not_equal": lambda z, w: ~_equal(z, w),
-    "less": partial(_ordered, "less", "less"),
-    "less_equal": partial(_ordered, "less", "less_equal"),
-    "greater": partial(_ordered, "greater", "greater"),
-    "greater_equal": partial(_ordered, "greater", "greater_equal"),
+    "less": partial(_compare, "less", "less"),
+    "less_equal": partial(_compare, "less", "less_equal"),
+    "greater": partial(_compare, "greater", "greater"),
+    "greater_equal": partial(_compare, "greater", "greater_equal"),
     "sqrt": _sqrt,
     "exp": _exp,
-    "exp2": lambda z: _exp(_scaled(z, LN2)),
+    "exp2": lambda z: _exp(_scale(z, LN2)),
     "expm1": _expm1,
     "log": _log,
-    "log2": lambda z: _scaled(_log(z), 1 / LN2),
-    "log10": lambda z: _scaled(_log(z), 1 / math.log(10)),
+    "log2": lambda z: _scale(_log(z), 1 / LN2),
+    "log10": lambda z: _scale(_log(z), 1 / math.log(10)),
     "log1p": _log1p,
     "power": _power,
     "float_power": _power,
-    "sinh": partial(_hyperbolic, sinh, cosh),
-    "cosh": partial(_hyperbolic, cosh, sinh),
+    "sinh": _sinh,
+    "cosh": _cosh,
     "tanh": _tanh,
-    "sin": partial(_turned, partial(_hyperbolic, sinh, cosh)),
+    "sin": partial(_rotate, _sinh),
     "cos": _cos,
-    "tan": partial(_turned, _tanh),
+    "tan": partial(_rotate, _tanh),
     "arcsin": _arcsin,
     "arccos": _arccos,
-    "arctan": partial(_turned, _arctanh),
-    "arcsinh": partial(_turned, _arcsin),
+    "arctan": partial(_rotate, _arctanh),
+    "arcsinh": partial(_rotate, _arcsin),
     "arccosh": _arccosh,
     "arctanh": _arctanh,
 }

@@ -5,7 +5,15 @@ from functools import partial
 
 import numpy as np
 
-from daskmap.kernels.codegen.functions.basics import UINT64, Formulas, differ, equal, repeated, truth, unsigned_like
+from daskmap.kernels.codegen.functions.basics import (
+    UINT64,
+    Formulas,
+    boolean,
+    equal,
+    not_equal,
+    unsigned_like,
+    while_loop,
+)
 from daskmap.program.expr import BOOL, COMPARISONS, Expr, apply, cast, constant, where
 
 _UINT8 = np.dtype(np.uint8)
@@ -20,15 +28,17 @@ def _absolute(x: Expr) -> Expr:
 
 
 def _magnitude(x: Expr) -> Expr:
-    """Without a sign, so that the most negative number has one too."""
+    """Return |x| as an unsigned integer, which also holds that of the most negative number."""
     return cast(_absolute(x), unsigned_like(x.dtype))
 
 
 def _truncated_quotient(a: Expr, b: Expr) -> Expr:
-    """A processor would trap on a zero divisor, and on the most negative number over -1."""
-    negates = equal(b, -1) if _is_signed(b) else truth(False)
+    """Divide, rounding towards zero."""
+    # A processor would trap on a zero divisor, and on the most negative number over -1.
+    negates = equal(b, -1) if _is_signed(b) else boolean(False)
     quotient = a / where(equal(b, 0) | negates, 1, b)
-    return where(equal(b, 0), 0, where(negates, 0 - a, quotient))
+    quotient = where(negates, 0 - a, quotient)
+    return where(equal(b, 0), 0, quotient)
 
 
 def _fmod(a: Expr, b: Expr) -> Expr:
@@ -36,8 +46,9 @@ def _fmod(a: Expr, b: Expr) -> Expr:
 
 
 def _was_rounded_up(a: Expr, b: Expr) -> Expr:
+    """Test whether the truncated quotient is above the exact one, as it is if that is negative and not whole."""
     rest = _fmod(a, b)
-    return differ(rest, 0) & ((rest < 0) ^ (b < 0))
+    return not_equal(rest, 0) & ((rest < 0) ^ (b < 0))
 
 
 def _floor_divide(a: Expr, b: Expr) -> Expr:
@@ -49,25 +60,34 @@ def _remainder(a: Expr, b: Expr) -> Expr:
 
 
 def power_by_squaring(base: Expr, exponent: Expr, multiply: Callable[[Expr, Expr], Expr]) -> Expr:
-    """The exponent has no sign."""
+    """Raise a base to an unsigned exponent, by repeated squaring with that multiplication."""
 
-    def step(product: Expr, square: Expr, rest: Expr) -> tuple[Expr, ...]:
-        return where(differ(rest & 1, 0), multiply(product, square), product), multiply(square, square), rest >> 1
+    def has_bits_left(product: Expr, square: Expr, bits: Expr) -> Expr:
+        return bits > 0
 
-    return repeated(lambda product, square, rest: rest > 0, step, constant(1, base.dtype), base, exponent)
+    def step(product: Expr, square: Expr, bits: Expr) -> tuple[Expr, ...]:
+        product = where(not_equal(bits & 1, 0), multiply(product, square), product)
+        return product, multiply(square, square), bits >> 1
+
+    return while_loop(has_bits_left, step, constant(1, base.dtype), base, exponent)
 
 
 def _gcd(a: Expr, b: Expr) -> Expr:
-    """Euclid's algorithm. The result has no sign."""
-    return repeated(lambda a, b: b > 0, lambda a, b: (b, _fmod(a, b)), _magnitude(a), _magnitude(b))
+    """Return the greatest common divisor as an unsigned integer, by Euclid's algorithm."""
+
+    def step(a: Expr, b: Expr) -> tuple[Expr, ...]:
+        return b, _fmod(a, b)
+
+    return while_loop(lambda a, b: b > 0, step, _magnitude(a), _magnitude(b))
 
 
 def _lcm(a: Expr, b: Expr) -> Expr:
-    return cast(_truncated_quotient(_magnitude(a), _gcd(a, b)) * _magnitude(b), a.dtype)
+    quotient = _truncated_quotient(_magnitude(a), _gcd(a, b))
+    return cast(quotient * _magnitude(b), a.dtype)
 
 
-def _shifted(instruction: str, x: Expr, count: Expr) -> Expr:
-    """A count below zero or past the width shifts all the bits out. A processor's own shift would not."""
+def _shift(instruction: str, x: Expr, count: Expr) -> Expr:
+    """Shift as NumPy does, and processors do not: a count below zero or past the width shifts all the bits out."""
     width = 8 * x.dtype.itemsize
     is_within = cast(count, unsigned_like(x.dtype)) < width
     if instruction == "shift_right" and _is_signed(x):
@@ -76,7 +96,7 @@ def _shifted(instruction: str, x: Expr, count: Expr) -> Expr:
 
 
 def _bitwise_count(x: Expr) -> Expr:
-    """Adds up the bits in pairs, then in fours, then in bytes."""
+    """Count the set bits of |x|, by adding them up in pairs, then in fours, then in bytes."""
     bits = cast(_magnitude(x), UINT64)
     bits = bits - ((bits >> 1) & 0x5555555555555555)
     bits = (bits & 0x3333333333333333) + ((bits >> 2) & 0x3333333333333333)
@@ -84,20 +104,22 @@ def _bitwise_count(x: Expr) -> Expr:
     return cast((bits * 0x0101010101010101) >> 56, _UINT8)
 
 
-def _compared(op: str, a: Expr, b: Expr) -> Expr:
-    """NumPy compares int64 with uint64 exactly, where C would convert one."""
+def _compare(op: str, a: Expr, b: Expr) -> Expr:
+    """Compare two integers. NumPy compares int64 with uint64 exactly, where C would convert one."""
     if a.dtype == b.dtype:
         return Expr(op, BOOL, (a, b))
-    if_negative = getattr(np, op)(*((-1, 0) if _is_signed(a) else (0, -1)))
+    compare = getattr(np, op)
     signed = a if _is_signed(a) else b
-    return where(signed < 0, truth(if_negative), apply(op, cast(a, UINT64), cast(b, UINT64)))
+    if_negative = compare(-1, 0) if _is_signed(a) else compare(0, -1)
+    as_unsigned = apply(op, cast(a, UINT64), cast(b, UINT64))
+    return where(signed < 0, boolean(if_negative), as_unsigned)
 
 
 FORMULAS: Formulas = {
     **dict.fromkeys(("floor", "ceil", "trunc"), lambda x: x),
-    **dict.fromkeys(("isnan", "isinf"), lambda x: truth(False)),
-    **{op: partial(_compared, op) for op in COMPARISONS},
-    "isfinite": lambda x: truth(True),
+    **dict.fromkeys(("isnan", "isinf"), lambda x: boolean(False)),
+    **{op: partial(_compare, op) for op in COMPARISONS},
+    "isfinite": lambda x: boolean(True),
     "negative": lambda x: 0 - x,
     "invert": lambda x: x ^ (-1 if _is_signed(x) else np.iinfo(x.dtype).max),
     "absolute": _absolute,
@@ -109,8 +131,8 @@ FORMULAS: Formulas = {
     "power": lambda a, b: power_by_squaring(a, _magnitude(b), Expr.__mul__),
     "gcd": lambda a, b: cast(_gcd(a, b), a.dtype),
     "lcm": _lcm,
-    "left_shift": partial(_shifted, "shift_left"),
-    "right_shift": partial(_shifted, "shift_right"),
+    "left_shift": partial(_shift, "shift_left"),
+    "right_shift": partial(_shift, "shift_right"),
     "bitwise_count": _bitwise_count,
 }
 
@@ -118,5 +140,5 @@ BOOLEAN_FORMULAS: Formulas = {
     **FORMULAS,
     **{op: partial(apply, "bitwise_or") for op in ("add", "maximum", "fmax")},
     **{op: partial(apply, "bitwise_and") for op in ("multiply", "minimum", "fmin")},
-    "invert": lambda x: x ^ truth(True),
+    "invert": lambda x: x ^ boolean(True),
 }

@@ -10,17 +10,23 @@ from daskmap.kernels.codegen.functions.basics import (
     Formulas,
     at_least,
     at_most,
+    clamp,
     fma,
     is_nan,
     polynomial,
     with_sign_of,
 )
 from daskmap.kernels.codegen.functions.casts import join_halves
-from daskmap.kernels.codegen.functions.exponentials import exp, moderate_expm1
+from daskmap.kernels.codegen.functions.exponentials import MODERATE, exp, moderate_expm1
 from daskmap.program.expr import FLOAT32, FLOAT64, Expr, apply, cast, constant, view, where
 
+_GOLDEN_RATIO_BITS = 0x9E3779B9
+"""2³² over the golden ratio. It keeps a seed of 0 from hashing to 0."""
+_FLOAT32_ONE = 0x3F800000
+"""The bits of 1.0."""
+
 _NORMAL_END = {FLOAT32: 15, FLOAT64: 39}
-"""Where Φ(−a) underflows."""
+"""The value of a at which Φ(−a), the tail of the normal distribution, underflows."""
 _NORMAL_TAIL = {
     FLOAT32: (
         0.755285138596193, -0.6078965941450818, 0.38713668307040544, -0.18652330675776782, 0.06040618551429179,
@@ -36,9 +42,9 @@ _NORMAL_TAIL = {
         7.26954547902669e-11, -9.653425420228504e-10,
     ),
 }  # fmt: skip
-"""(a + 4) exp(a²/2) Φ(−a) in powers of (a − 4) / (a + 4), after Shepherd and Laframboise (1981).
+"""The coefficients of (a + 4) exp(a²/2) Φ(−a) in powers of (a − 4) / (a + 4), after Shepherd and Laframboise (1981).
 
-It is `mpmath.chebyfit`'s, for a from 0 to `_NORMAL_END`.
+`mpmath.chebyfit` fitted them, for a from 0 to `_NORMAL_END`.
 """
 
 
@@ -52,49 +58,62 @@ def _sigmoid_slope(x: Expr) -> Expr:
     return small / fma(small, small + 2, 1)
 
 
-def _normal(x: Expr) -> tuple[Expr, Expr, Expr]:
-    """a = |x|, exp(−a²/2), and Φ(−a) over that."""
+def _elu(x: Expr, alpha: Expr) -> Expr:
+    return where(x >= 0, x, alpha * moderate_expm1(at_least(x, -MODERATE)))
+
+
+def _normal_tail(x: Expr) -> tuple[Expr, Expr, Expr]:
+    """Return a = |x|, the bell curve exp(−a²/2), and the ratio of Φ(−a) to the bell curve."""
     a = at_most(abs(x), _NORMAL_END[x.dtype])
-    square, inverse = a * a, 1 / (a + 4)
+    square = a * a
     bell = exp(-0.5 * square)
     bell = fma(bell, -0.5 * fma(a, a, -square), bell)  # The exponent would magnify the square's rounding.
-    return a, bell, polynomial(fma(2 * a, inverse, -1), _NORMAL_TAIL[x.dtype]) * inverse
+    inverse = 1 / (a + 4)
+    ratio = polynomial(fma(2 * a, inverse, -1), _NORMAL_TAIL[x.dtype]) * inverse
+    return a, bell, ratio
 
 
 def _gelu(x: Expr) -> Expr:
-    a, bell, ratio = _normal(x)
+    """Return x Φ(x), which is max(x, 0) − |x| Φ(−|x|)."""
+    a, bell, ratio = _normal_tail(x)
     return with_sign_of(x, abs(fma(-a * ratio, bell, at_least(x, 0))))
 
 
 def _gelu_slope(x: Expr) -> Expr:
-    a, bell, ratio = _normal(x)
-    left = fma(a, -1 / math.sqrt(2 * math.pi), ratio) * bell
-    return where(x > 0, 1 - left, left)
+    a, bell, ratio = _normal_tail(x)
+    slope_at_minus_a = fma(a, -1 / math.sqrt(2 * math.pi), ratio) * bell
+    return where(x > 0, 1 - slope_at_minus_a, slope_at_minus_a)
 
 
-def _mixed(bits: Expr) -> Expr:
-    """MurmurHash3's finaliser, in which each bit of the input flips half of the output's."""
+def _mix(bits: Expr) -> Expr:
+    """Apply MurmurHash3's finaliser, in which each bit of the input flips half of the output's."""
     bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
     bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
     return bits ^ (bits >> 16)
 
 
 def _uniform(seed: Expr, row: Expr, column: Expr) -> Expr:
-    """A number in [0, 1) that depends on these alone, so that a backward pass can draw it again."""
-    key = _mixed(_mixed(cast(seed >> 32, UINT32) + 0x9E3779B9) ^ cast(seed, UINT32))
-    bits = _mixed(_mixed(_mixed(key + cast(row, UINT32)) ^ cast(column, UINT32)) + key)
-    return view((bits >> 9) | 0x3F800000, FLOAT32) - 1
+    """Return a number in [0, 1) that depends on these alone, so that a backward pass can draw it again."""
+    key = _mix(cast(seed >> 32, UINT32) + _GOLDEN_RATIO_BITS)
+    key = _mix(key ^ cast(seed, UINT32))
+    bits = _mix(key + cast(row, UINT32))
+    bits = _mix(bits ^ cast(column, UINT32))
+    bits = _mix(bits + key)
+    # The highest 23 bits become the mantissa of a float in [1, 2).
+    return view((bits >> 9) | _FLOAT32_ONE, FLOAT32) - 1
 
 
 def _quantize(x: Expr) -> Expr:
-    return cast(where(is_nan(x), 0, at_least(at_most(apply("rint", x), 127), -128)), np.dtype(np.int8))
+    """Return the nearest int8, and 0 for NaN."""
+    nearest = clamp(apply("rint", x), -128, 127)
+    return cast(where(is_nan(x), 0, nearest), np.dtype(np.int8))
 
 
 FORMULAS: Formulas = {
     "zero": lambda x: constant(0, x.dtype),
     "sigmoid": _sigmoid,
     "gelu": _gelu,
-    "elu": lambda x, alpha: where(x >= 0, x, alpha * moderate_expm1(at_least(x, -50))),
+    "elu": _elu,
     "sigmoid_slope": _sigmoid_slope,
     "gelu_slope": _gelu_slope,
     "uniform": _uniform,
