@@ -1,4 +1,15 @@
-"""Tensor Processing Primitives: eager kernels on tiles, dispatched once and called often. See docs/tpp.md."""
+"""Tensor Processing Primitives: eager kernels on single tiles, NumPy's or CuPy's, dispatched once and called often.
+
+A primitive such as `relu` is not called on arrays. `dispatch` makes a `Kernel` of it, or of an equation that combines
+several, for arguments that a `Tile` or a `Batch` describes. The kernel is then called on arrays. See docs/tpp.md.
+
+Examples
+--------
+>>> x = np.array([[-1.0, 2.0]])
+>>> kernel = tpp.dispatch(lambda x: tpp.relu(x) + 1, x)
+>>> kernel(x)
+array([[1., 3.]])
+"""
 
 from daskmap.kernels.tpp.dispatch import dispatch
 from daskmap.kernels.tpp.kernel import Kernel

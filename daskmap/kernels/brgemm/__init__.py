@@ -8,5 +8,7 @@ from daskmap.kernels.codegen.cpu import Processor, load
 
 
 def kernel(product: Product, target: Processor | None) -> Callable[[bytes], None]:
-    """For that processor, or else for the current GPU."""
-    return load(cpu.source(product, target), target) if target else cuda.launch(product)
+    """Return the product's kernel for a processor, or for the current GPU if `target` is None. It takes its slots."""
+    if target:
+        return load(cpu.source(product, target), target)
+    return cuda.plan_launch(product)

@@ -1,10 +1,11 @@
-"""Batch-reduce GEMM as LLVM IR. A block of the result stays in registers through the whole batch."""
+"""Generates batch-reduce GEMM as LLVM IR. A block of the result stays in registers through the whole batch."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+import itertools
+from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
-from daskmap.kernels.brgemm.product import Factor, Product
+from daskmap.kernels.brgemm.product import OperandLayout, Product
 from daskmap.kernels.codegen.cpu import Processor
 from daskmap.kernels.codegen.functions import expanded
 from daskmap.kernels.codegen.functions.basics import UINT32
@@ -15,160 +16,265 @@ from daskmap.program.expr import FLOAT32, Expr, cast, operand, topological_order
 from daskmap.program.op import DType
 
 _UNROLL = 4
+"""How many steps of k one pass of the innermost loop takes."""
 _IN_FLIGHT = 8
-"""Independent multiply-adds that hide their latency."""
-_MOST_ROWS = 12
-_SHORT_EPILOGUE = 8
-"""Operations. A longer one is a loop over the block's rows, since unrolled it would take long to compile."""
-_BLOCKS_AHEAD = 3
+"""How many independent multiply-adds it takes to hide their latency."""
+_MAX_BLOCK_ROWS = 12
+_MAX_BLOCK_VECTORS = 5
+_MAX_UNROLLED_EPILOGUE = 8
+"""An epilogue with more operations loops over the block's rows, since unrolled it would take long to compile."""
+_PREFETCH_BLOCKS = 3
+"""How many blocks of rows ahead a stack prefetches A."""
+_STACK_ENTRY_BYTES = 3 * 8
+"""A row of a stack's table has an offset for each of A, B and the result."""
 
-Block = list[list[Variable]]
-"""Accumulators, by row and vector."""
+Accumulators = list[list[Variable]]
+"""The sums of a register block, by row and then by vector."""
+
+
+class _Range(NamedTuple):
+    """The bounds of a loop that takes `step` rows, vectors or terms at a time."""
+
+    start: int
+    stop: int
+    step: int
+
+    @property
+    def passes(self) -> int:
+        return (self.stop - self.start) // self.step
 
 
 @lru_cache(maxsize=1024)
 def source(product: Product, target: Processor) -> str:
-    return str(_Generator(product, target).code)
+    """Return the LLVM IR of the product's kernel."""
+    return _Generator(product, target).generate()
 
 
-def _even_runs(extent: int, most: int) -> Iterator[tuple[int, int, int]]:
-    """Parts of at most that size and as even as can be: the start, the end and the size of each run of equal ones."""
-    parts = -(-extent // most)
-    size, larger = divmod(extent, parts)
-    if larger:
-        yield 0, larger * (size + 1), size + 1
-    yield larger * (size + 1), extent, size
+def _split_evenly(extent: int, max_size: int) -> list[_Range]:
+    """Cut an extent into parts of at most `max_size`, as even as can be. Returns a range for each size of part."""
+    parts = -(-extent // max_size)
+    size, larger_parts = divmod(extent, parts)
+    boundary = larger_parts * (size + 1)
+    smaller = _Range(boundary, extent, size)
+    return [_Range(0, boundary, size + 1), smaller] if larger_parts else [smaller]
 
 
-def _register_block(m: int, vectors: int, registers: int) -> tuple[int, int]:
-    """The most rows and vectors of a block, for the fewest cycles where two loads and two multiply-adds take one."""
+def _choose_register_block(m: int, vectors: int, registers: int) -> tuple[int, int]:
+    """Return the most rows and vectors that a block may have, so that the result takes the fewest cycles.
+
+    The model is a core that starts two loads and two multiply-adds in each cycle.
+    """
 
     def cost(block: tuple[int, int]) -> float:
-        return sum(
-            (bottom - top) // rows * ((right - left) // width)
-            * (max(rows * width, rows + width, _IN_FLIGHT) + (rows + 2 * width) / 8)
-            for top, bottom, rows in _even_runs(m, block[0])
-            for left, right, width in _even_runs(vectors, block[1])
-        )  # fmt: skip
+        max_rows, max_vectors = block
+        row_ranges = _split_evenly(m, max_rows)
+        column_ranges = _split_evenly(vectors, max_vectors)
+        total = 0.0
+        for down, across in itertools.product(row_ranges, column_ranges):
+            multiply_adds = down.step * across.step
+            loads = down.step + across.step
+            overhead = (down.step + 2 * across.step) / 8
+            block_cost = max(multiply_adds, loads, _IN_FLIGHT) + overhead
+            total += down.passes * across.passes * block_cost
+        return total
 
-    return min(((min((registers - 1 - width) // width, _MOST_ROWS), width) for width in range(1, 6)), key=cost)
+    candidates = []
+    for width in range(1, _MAX_BLOCK_VECTORS + 1):
+        # One register holds an element of A, and `width` of them hold a row of B.
+        rows = (registers - 1 - width) // width
+        candidates.append((min(rows, _MAX_BLOCK_ROWS), width))
+    return min(candidates, key=cost)
+
+
+def _column_ranges(vectors: int, max_vectors: int, has_edge: bool) -> list[_Range]:
+    """Return the loops along a row, in vectors. A block that ends in a partial vector has a loop to itself."""
+    ranges = _split_evenly(vectors, max_vectors)
+    if has_edge:
+        last = ranges.pop()
+        edge_start = vectors - last.step
+        ranges.append(_Range(last.start, edge_start, last.step))
+        ranges.append(_Range(edge_start, vectors, last.step))
+    return [each for each in ranges if each.start < each.stop]
+
+
+def _depth_ranges(k: Integer) -> Sequence[tuple[int, Integer, int]]:
+    """Return the start, stop and step of each loop over k. They are unrolled only if k is a constant."""
+    if not isinstance(k, int):
+        return [(0, k, 1)]
+    remainder = k % _UNROLL
+    ranges = [_Range(0, k - remainder, _UNROLL), _Range(k - remainder, k, remainder)]
+    return [each for each in ranges if each.start < each.stop]
+
+
+def _block_address(layout: OperandLayout, start: Value, step: Value, number: Value) -> Value:
+    offset = step.entry(number) if layout.is_listed else number * step
+    return start + offset
 
 
 class _Generator:
+    """Writes the kernel of one product. Arithmetic on a Value emits an instruction, so its order shapes the code."""
+
     def __init__(self, product: Product, target: Processor) -> None:
-        self.code = code = Function()
-        self._product, (self._store,) = product, expanded(product.store)
+        """Read the slots, which `Product` lists."""
+        self._code = code = Function()
+        self._product = product
+        self._registers = target.registers
+        (self._store,) = expanded(product.store)
         widest = target.vector_bytes // product.dtype.itemsize
-        self._lanes = Lanes(code, min(widest, max(1 << (product.n - 1).bit_length(), 2)))
+        next_power_of_two = 1 << (product.n - 1).bit_length()
+        self._lanes = Lanes(code, min(widest, max(next_power_of_two, 2)))
+        self._one_lane = Lanes(code, 1)
 
         self._count = code.next_slot()
-        self._a, self._a_step, self._b, self._b_step = (
-            code.next_slot(kind) for f in (product.a, product.b) for kind in ("ptr", "ptr" if f.is_listed else "i64")
-        )
+        self._a = code.next_slot("ptr")
+        self._a_step = code.next_slot("ptr" if product.a.is_listed else "i64")
+        self._b = code.next_slot("ptr")
+        self._b_step = code.next_slot("ptr" if product.b.is_listed else "i64")
         self._tiles = [code.next_slot("ptr") for _ in product.tiles]
-        self._scalars = {n: code.next_slot(Lanes(code, 1).type(n.dtype)) for n in scalars_of([product.store])}
-        self._sizes: list[Integer] = [product.m, product.k, product.a.row_stride, product.a.column_stride]
-        with ExitStack() as stack:
-            if product.is_stack:
-                self._sizes = [code.next_slot() for _ in self._sizes]
-                table, length = code.next_slot("ptr"), code.next_slot()
-                offsets = table + 24 * stack.enter_context(code.loop(0, length))
-                starts = enumerate([self._a, self._b, *self._tiles])
-                self._a, self._b, *self._tiles = (start + offsets.entry(n) for n, start in starts)
-            self._blocks(target.registers)
+        scalars = scalars_of([product.store])
+        self._scalars = {node: code.next_slot(self._one_lane.type(node.dtype)) for node in scalars}
+        self._m = self._slot_or_constant(product.m)
+        self._k = self._slot_or_constant(product.k)
+        self._a_row_stride = self._slot_or_constant(product.a.row_stride)
+        self._a_column_stride = self._slot_or_constant(product.a.column_stride)
 
-    def _blocks(self, registers: int) -> None:
-        code, product, lanes = self.code, self._product, self._lanes
-        vectors = -(-product.n // lanes.count)
-        most_rows, most_vectors = _register_block(product.m, vectors, registers)
-        runs = list(_even_runs(vectors, most_vectors))
-        edge = product.n % lanes.count
-        if edge and (last := runs.pop()):
-            runs += [(last[0], vectors - last[2], last[2]), (vectors - last[2], vectors, last[2])]
-        m = self._sizes[0]
-        bands = [(0, m, min(most_rows, product.m))] if product.is_stack else _even_runs(product.m, most_rows)
-        for top, bottom, rows in bands:
-            with code.loop(top, bottom, rows) as row:
-                if product.is_stack:  # The last block moves back, and makes some rows again.
-                    row = code.least(row, m - rows)
-                for left, right, width in (run for run in runs if run[0] < run[1]):
-                    columns = [lanes] * (width - 1) + [lanes.first(edge) if edge and right == vectors else lanes]
-                    with code.loop(left * lanes.count, right * lanes.count, width * lanes.count) as column:
-                        self._finish(self._accumulate(row, rows, column, columns), row, column, columns)
+    def _slot_or_constant(self, constant: int) -> Integer:
+        """Return a size that a stack takes from its next slot, and that any other product has built in."""
+        return self._code.next_slot() if self._product.is_stack else constant
 
-    def _accumulate(self, row: Value, rows: int, column: Value, columns: Sequence[Lanes]) -> Block:
-        code, product, (_, depth, row_stride, depth_stride) = self.code, self._product, self._sizes
+    def generate(self) -> str:
+        if self._product.is_stack:
+            self._multiply_stack()
+        else:
+            self._multiply()
+        return str(self._code)
+
+    def _multiply_stack(self) -> None:
+        """Make one product for each row of the stack's table."""
+        table = self._code.next_slot("ptr")
+        length = self._code.next_slot()
+        with self._code.loop(0, length) as number:
+            offsets = table + _STACK_ENTRY_BYTES * number
+            self._a += offsets.entry(0)
+            self._b += offsets.entry(1)
+            self._tiles = [tile + offsets.entry(n) for n, tile in enumerate(self._tiles, 2)]
+            self._multiply()
+
+    def _multiply(self) -> None:
+        """Make one product, a band of rows at a time."""
+        product = self._product
+        vectors = -(-product.n // self._lanes.count)
+        max_rows, max_vectors = _choose_register_block(product.m, vectors, self._registers)
+        if product.is_stack:
+            rows = min(max_rows, product.m)
+            with self._code.loop(0, self._m, rows) as row:
+                # The last band moves back to end at the last row, and so makes some rows again.
+                top = self._code.least(row, self._m - rows)
+                self._multiply_band(top, rows, vectors, max_vectors)
+            return
+        for start, stop, rows in _split_evenly(product.m, max_rows):
+            with self._code.loop(start, stop, rows) as row:
+                self._multiply_band(row, rows, vectors, max_vectors)
+
+    def _multiply_band(self, row: Value, rows: int, vectors: int, max_vectors: int) -> None:
+        """Make `rows` rows of the result, a register block at a time."""
+        lanes = self._lanes
+        edge = self._product.n % lanes.count
+        for start, stop, width in _column_ranges(vectors, max_vectors, has_edge=edge > 0):
+            last = lanes.first(edge) if edge and stop == vectors else lanes
+            columns = [lanes] * (width - 1) + [last]
+            with self._code.loop(start * lanes.count, stop * lanes.count, width * lanes.count) as column:
+                block = self._accumulate(row, rows, column, columns)
+                self._finish_block(block, row, column, columns)
+
+    def _accumulate(self, row: Value, rows: int, column: Value, columns: Sequence[Lanes]) -> Accumulators:
+        """Sum one register block over k and over the batch. `columns` has the lanes of each of its vectors."""
+        code = self._code
+        product = self._product
         zero = code.zeros(self._lanes.type(product.dtype))
         block = [[code.variable(zero) for _ in columns] for _ in range(rows)]
-        runs = [(0, depth, 1)]
-        if isinstance(depth, int):
-            rest = depth % _UNROLL
-            runs = [run for run in ((0, depth - rest, _UNROLL), (depth - rest, depth, rest)) if run[0] < run[1]]
         with code.loop(0, self._count) as number:
-            a = _block_of(product.a, self._a, self._a_step, number) + row * row_stride
-            b = _block_of(product.b, self._b, self._b_step, number) + column * product.b.column_stride
-            for start, stop, step in runs:
-                with code.loop(start, stop, step) as k:
-                    b_row = b + (k.binary("lshr", 1) if product.is_vnni else k) * product.b.row_stride
-                    for further in range(step):
-                        self._outer_product(block, a + k * depth_stride, b_row, further, columns)
+            a = _block_address(product.a, self._a, self._a_step, number)
+            a += row * self._a_row_stride
+            b = _block_address(product.b, self._b, self._b_step, number)
+            b += column * product.b.column_stride
+            for start, stop, unroll in _depth_ranges(self._k):
+                with code.loop(start, stop, unroll) as k:
+                    stored_row = k.binary("lshr", 1) if product.is_vnni else k
+                    b_row = b + stored_row * product.b.row_stride
+                    for step in range(unroll):
+                        a_column = a + k * self._a_column_stride
+                        self._add_outer_product(block, a_column, b_row, step, columns)
         return block
 
-    def _outer_product(self, block: Block, a: Value, b: Value, k: int, columns: Sequence[Lanes]) -> None:
-        product, single, (_, _, row_stride, depth_stride) = self._product, Lanes(self.code, 1), self._sizes
-        a, b = a + k * depth_stride, b + (k // 2 if product.is_vnni else k) * product.b.row_stride
+    def _add_outer_product(self, block: Accumulators, a: Value, b: Value, k: int, columns: Sequence[Lanes]) -> None:
+        """Add to the block the product of A's column and B's row that are `k` terms past these addresses."""
+        product = self._product
+        stored_row = k // 2 if product.is_vnni else k
+        a += k * self._a_column_stride
+        b += stored_row * product.b.row_stride
         if product.is_stack:  # A processor's own prefetcher cannot follow a stream for each k.
-            ahead = a + _BLOCKS_AHEAD * len(block) * row_stride
+            ahead = a + _PREFETCH_BLOCKS * len(block) * self._a_row_stride
             ahead.prefetch()
-        step = self._lanes.count * product.b.column_stride
-        b_row = [self._load_b(lanes, b + n * step, k) for n, lanes in enumerate(columns)]
-        for n, accumulators in enumerate(block):
-            factor = self._load(single, a + n * row_stride, product.a.dtype).spread(self._lanes.count)
-            for each, other in zip(accumulators, b_row, strict=True):
-                each.set(self.code.intrinsic("fmuladd", each.type, factor, other, each.get()))
+        vector_stride = self._lanes.count * product.b.column_stride
+        b_row = [self._load_b(lanes, b + n * vector_stride, k) for n, lanes in enumerate(columns)]
+        for i, accumulators in enumerate(block):
+            a_element = self._load(self._one_lane, a + i * self._a_row_stride, product.a.dtype)
+            a_vector = a_element.spread(self._lanes.count)
+            for total, b_vector in zip(accumulators, b_row, strict=True):
+                total.set(self._code.intrinsic("fmuladd", total.type, a_vector, b_vector, total.get()))
 
-    def _load(self, lanes: Lanes, place: Value, dtype: DType) -> Value:
-        (widened,) = expanded(cast(leaf := operand(0, dtype), self._product.dtype))
-        return lanes.evaluate(widened, given={leaf: lanes.load(place, dtype)})[widened]
+    def _load(self, lanes: Lanes, pointer: Value, dtype: DType) -> Value:
+        """Load elements of that dtype, and convert them to the product's."""
+        leaf = operand(0, dtype)
+        (converted,) = expanded(cast(leaf, self._product.dtype))
+        return lanes.evaluate(converted, given={leaf: lanes.load(pointer, dtype)})[converted]
 
-    def _load_b(self, lanes: Lanes, place: Value, k: int) -> Value:
+    def _load_b(self, lanes: Lanes, pointer: Value, k: int) -> Value:
         if not self._product.is_vnni:
-            return self._load(lanes, place, self._product.b.dtype)
-        pairs = lanes.load(place, UINT32)
+            return self._load(lanes, pointer, self._product.b.dtype)
+        # A word holds an even row's bfloat16 below an odd row's, and a bfloat16 is the upper half of a float32.
+        pairs = lanes.load(pointer, UINT32)
         bits = pairs.binary("and", -1 << 16) if k % 2 else pairs.binary("shl", 16)
         return lanes.cast(bits.to("bitcast", lanes.type(FLOAT32)), FLOAT32, self._product.dtype)
 
-    def _finish(self, block: Block, row: Value, column: Value, columns: Sequence[Lanes]) -> None:
-        if len(topological_order([self._store])) <= _SHORT_EPILOGUE:
-            for n, accumulators in enumerate(block):
-                self._finish_row([each.get() for each in accumulators], row + n, column, columns)
+    def _finish_block(self, block: Accumulators, row: Value, column: Value, columns: Sequence[Lanes]) -> None:
+        """Apply the epilogue to a block's sums, and store the results."""
+        if len(topological_order([self._store])) <= _MAX_UNROLLED_EPILOGUE:
+            for i, accumulators in enumerate(block):
+                totals = [total.get() for total in accumulators]
+                self._finish_row(totals, row + i, column, columns)
             return
-        kind, size = block[0][0].type, self._lanes.count * self._product.dtype.itemsize
-        spilt = self.code.buffer(f"[{len(block) * len(columns)} x {kind}]")
-        for n, accumulator in enumerate(each for accumulators in block for each in accumulators):
-            (spilt + n * size).store(accumulator.get())
-        with self.code.loop(0, len(block)) as i:
-            totals = [(spilt + (i * len(columns) + n) * size).load(kind) for n in range(len(columns))]
-            self._finish_row(totals, row + i, column, columns)
+        # A loop cannot index registers, so the sums go through the stack.
+        width = len(columns)
+        vector_type = block[0][0].type
+        vector_bytes = self._lanes.count * self._product.dtype.itemsize
+        spilled = self._code.buffer(f"[{len(block) * width} x {vector_type}]")
+        for n, total in enumerate(itertools.chain.from_iterable(block)):
+            (spilled + n * vector_bytes).store(total.get())
+        with self._code.loop(0, len(block)) as block_row:
+            totals = []
+            for n in range(width):
+                pointer = spilled + (block_row * width + n) * vector_bytes
+                totals.append(pointer.load(vector_type))
+            self._finish_row(totals, row + block_row, column, columns)
 
     def _finish_row(self, totals: Sequence[Value], row: Value, column: Value, columns: Sequence[Lanes]) -> None:
         for n, (total, lanes) in enumerate(zip(totals, columns, strict=True)):
-            self._epilogue(total, lanes, row, column + n * lanes.count)
+            self._finish_vector(total, lanes, row, column + n * lanes.count)
 
-    def _epilogue(self, total: Value, lanes: Lanes, row: Integer, column: Integer) -> None:
+    def _finish_vector(self, total: Value, lanes: Lanes, row: Integer, column: Integer) -> None:
         product = self._product
 
-        def place(node: Expr) -> Value:
+        def pointer_to(node: Expr) -> Value:
             row_stride, column_stride = product.tiles[node.value]
             return self._tiles[node.value] + row * row_stride + column * column_stride
 
         def read(node: Expr, _: list[Value]) -> Value:
-            return (lanes if product.tiles[node.value][1] else Lanes(self.code, 1)).load(place(node), node.dtype)
+            _row_stride, column_stride = product.tiles[node.value]
+            lanes_read = lanes if column_stride else self._one_lane
+            return lanes_read.load(pointer_to(node), node.dtype)
 
         (formula,) = self._store.args
         values = lanes.evaluate(formula, given=self._scalars | {product.total: total}, read=read)
-        lanes.store(place(self._store), values[formula])
-
-
-def _block_of(factor: Factor, start: Value, step: Value, number: Value) -> Value:
-    return start + (step.entry(number) if factor.is_listed else number * step)
+        lanes.store(pointer_to(self._store), values[formula])

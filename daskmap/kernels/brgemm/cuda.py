@@ -1,41 +1,45 @@
-"""Batch-reduce GEMM as CUDA C. A block of threads makes a square of the result, from panels in shared memory."""
+"""Generates batch-reduce GEMM as CUDA C.
+
+Each block of threads makes a square of the result, from panels of A and B that pass through shared memory. Each
+thread makes `span` × `span` elements of that square.
+"""
 
 import math
 from functools import lru_cache
 
-from daskmap.kernels.brgemm.product import Factor, Product
+from daskmap.kernels.brgemm.product import OperandLayout, Product
 from daskmap.kernels.codegen.cuda import THREADS, Launch, Source, c_function, c_type, element
 from daskmap.kernels.codegen.functions import expanded
 from daskmap.kernels.loops.nest import scalars_of
 from daskmap.program.expr import Expr, cast, operand
+from daskmap.program.op import DType
 
 _SIDE = math.isqrt(THREADS)
+"""The threads along each side of a block."""
 _DEPTH = 16
+"""The terms of each sum that one pair of panels holds."""
 _ENOUGH_BLOCKS = 128
-"""For about one on each multiprocessor."""
-
-
-def _blocks(product: Product, span: int) -> int:
-    return -(-product.m // (span * _SIDE)) * -(-product.n // (span * _SIDE))
+"""This many put about one block on each multiprocessor."""
 
 
 @lru_cache(maxsize=1024)
-def launch(product: Product) -> Launch:
-    span = next((span for span in (4, 2) if _blocks(product, span) >= _ENOUGH_BLOCKS), 1)
-    return Launch(source(product, span), (_blocks(product, span),))
+def plan_launch(product: Product) -> Launch:
+    """Return the product's kernel and grid, at the largest span that leaves enough blocks to fill the GPU."""
+    span = next((span for span in (4, 2) if _count_blocks(product, span) >= _ENOUGH_BLOCKS), 1)
+    return Launch(source(product, span), (_count_blocks(product, span),))
+
+
+def _count_blocks(product: Product, span: int) -> int:
+    side = span * _SIDE
+    return -(-product.m // side) * -(-product.n // side)
 
 
 def source(product: Product, span: int) -> str:
-    """Each thread makes span × span elements."""
-    code, side, real = Source(), span * _SIDE, c_type(product.dtype)
-    code.parameter("long long", "count")
-    for name, factor in (("a", product.a), ("b", product.b)):
-        code.parameter("char*", name)
-        code.parameter("long long*" if factor.is_listed else "long long", f"{name}_step")
-    for number in range(len(product.tiles)):
-        code.parameter("char*", f"tile{number}")
-    scalars = {n: code.parameter(c_type(n.dtype), f"scalar{n.value}") for n in scalars_of([product.store])}
-
+    """Return the CUDA C of the product's kernel."""
+    code = Source()
+    scalars = _declare_parameters(code, product)
+    real = c_type(product.dtype)
+    side = span * _SIDE
     across = -(-product.n // side)
     code.line(
         f"__shared__ {real} a_panel[{_DEPTH}][{side + 1}], b_panel[{_DEPTH}][{side}];",
@@ -44,8 +48,8 @@ def source(product: Product, span: int) -> str:
         f"{real} total[{span}][{span}] = {{}};",
     )
     with code.block("for (long long number = 0; number < count; ++number)"):
-        code.let("char*", _block_of("a", product.a), "a_block")
-        code.let("char*", _block_of("b", product.b), "b_block")
+        code.let("char*", _block_address("a", product.a), "a_block")
+        code.let("char*", _block_address("b", product.b), "b_block")
         with code.block(f"for (long long depth = 0; depth < {product.k}; depth += {_DEPTH})"):
             _load_panels(code, product, span)
             code.line("__syncthreads();")
@@ -54,29 +58,56 @@ def source(product: Product, span: int) -> str:
     with code.unrolled("n", span * span):
         code.line(f"long long i = top + y + n / {span} * {_SIDE}, j = left + x + n % {span} * {_SIDE};")
         with code.block(f"if (i < {product.m} && j < {product.n})"):
-            _epilogue(code, product, scalars | {product.total: f"total[n / {span}][n % {span}]"})
+            total = f"total[n / {span}][n % {span}]"
+            _finish_element(code, product, scalars | {product.total: total})
     return str(code)
 
 
-def _block_of(name: str, factor: Factor) -> str:
-    return f"{name} + {name}_step[number]" if factor.is_listed else f"{name} + {name}_step * number"
+def _declare_parameters(code: Source, product: Product) -> dict[Expr, str]:
+    """Declare the slots, which `Product` lists. Returns the name of each scalar."""
+    code.parameter("long long", "count")
+    for name, layout in (("a", product.a), ("b", product.b)):
+        code.parameter("char*", name)
+        code.parameter("long long*" if layout.is_listed else "long long", f"{name}_step")
+    for number in range(len(product.tiles)):
+        code.parameter("char*", f"tile{number}")
+    scalars = scalars_of([product.store])
+    return {node: code.parameter(c_type(node.dtype), f"scalar{node.value}") for node in scalars}
+
+
+def _block_address(name: str, layout: OperandLayout) -> str:
+    return f"{name} + {name}_step[number]" if layout.is_listed else f"{name} + {name}_step * number"
 
 
 def _load_panels(code: Source, product: Product, span: int) -> None:
-    a, b = product.a, product.b
-    b_row = f"k / 2 * {b.row_stride} + k % 2 * 2" if product.is_vnni else f"k * {b.row_stride}"
-    sides = [
-        (a, "a_panel[x][y + n]", "i = top + y + n, k = depth + x", f"i < {product.m}"),
-        (b, "b_panel[y][x + n]", "j = left + x + n, k = depth + y", f"j < {product.n}"),
-    ]
-    places = [f"a_block + i * {a.row_stride} + k * {a.column_stride}", f"b_block + {b_row} + j * {b.column_stride}"]
-    for (factor, target, position, is_inside), place in zip(sides, places, strict=True):
+    """Copy the next panels of A and B into shared memory, in the product's dtype and with zeros past the edges."""
+
+    def load_panel(dtype: DType, indices: str, is_inside: str, pointer: str, target: str) -> None:
         with code.block(f"for (int n = 0; n < {span * _SIDE}; n += {_SIDE})"):
-            code.line(f"long long {position};")
-            leaf = operand(0, factor.dtype)
-            read = code.let(c_type(leaf.dtype), f"{is_inside} && k < {product.k} ? {element(place, leaf.dtype)} : 0")
-            (widened,) = expanded(cast(leaf, product.dtype))
-            code.line(f"{target} = {code.evaluate(widened, given={leaf: read})[widened]};")
+            code.line(f"long long {indices};")
+            loaded = code.let(c_type(dtype), f"{is_inside} && k < {product.k} ? {element(pointer, dtype)} : 0")
+            leaf = operand(0, dtype)
+            (converted,) = expanded(cast(leaf, product.dtype))
+            names = code.evaluate(converted, given={leaf: loaded})
+            code.line(f"{target} = {names[converted]};")
+
+    a = product.a
+    load_panel(
+        a.dtype,
+        indices="i = top + y + n, k = depth + x",
+        is_inside=f"i < {product.m}",
+        pointer=f"a_block + i * {a.row_stride} + k * {a.column_stride}",
+        target="a_panel[x][y + n]",
+    )
+    b = product.b
+    b_row = f"k / 2 * {b.row_stride} + k % 2 * 2" if product.is_vnni else f"k * {b.row_stride}"
+    load_panel(
+        b.dtype,
+        indices="j = left + x + n, k = depth + y",
+        is_inside=f"j < {product.n}",
+        pointer=f"b_block + {b_row} + j * {b.column_stride}",
+        target="b_panel[y][x + n]",
+    )
 
 
 def _multiply_panels(code: Source, product: Product, span: int) -> None:
@@ -88,10 +119,14 @@ def _multiply_panels(code: Source, product: Product, span: int) -> None:
         )
 
 
-def _epilogue(code: Source, product: Product, given: dict[Expr, str]) -> None:
-    def place(node: Expr, _: object = None) -> str:
+def _finish_element(code: Source, product: Product, given: dict[Expr, str]) -> None:
+    """Apply the epilogue to the sum at row i and column j, and store the result."""
+
+    def element_of(node: Expr, _: object = None) -> str:
         row_stride, column_stride = product.tiles[node.value]
         return element(f"tile{node.value} + i * {row_stride} + j * {column_stride}", node.dtype)
 
     (store,) = expanded(product.store)
-    code.line(f"{place(store)} = {code.evaluate(*store.args, given=given, read=place)[store.args[0]]};")
+    (formula,) = store.args
+    names = code.evaluate(formula, given=given, read=element_of)
+    code.line(f"{element_of(store)} = {names[formula]};")

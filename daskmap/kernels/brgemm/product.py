@@ -1,55 +1,63 @@
-"""What a batch-reduce GEMM kernel computes: `store(epilogue(Σ AᵢBᵢ))`."""
+"""Describes what a batch-reduce GEMM kernel computes: `store(epilogue(Σ AᵢBᵢ))`."""
 
 from dataclasses import dataclass
 
 from daskmap.program.expr import Expr
 from daskmap.program.op import DType
 
-STACK_ROWS = 8
-"""The fewest in a product of a stack."""
+MIN_STACK_ROWS = 8
+"""The fewest rows that a product of a stack may have."""
 
 
 @dataclass(frozen=True, slots=True)
-class Factor:
+class OperandLayout:
+    """How the blocks of A or of B lie in memory. Strides are in bytes, and the rows of B must be contiguous."""
+
     dtype: DType
     row_stride: int
     column_stride: int
-    """Strides are in bytes. B's columns are contiguous."""
     is_listed: bool = False
     """Whether a table gives each block's offset. Otherwise the blocks are a stride apart."""
 
 
 @dataclass(frozen=True, slots=True)
 class Product:
-    """All that the kernel's code depends on.
+    """A batch-reduce GEMM, with everything that its kernel's code depends on.
 
-    Its slots are the number of blocks; for A and for B, an address, and a stride or the address of a table; the
-    address of each tile; and the scalars. A stack adds m, k, A's two strides, and its table's address and length.
+    The kernel takes these slots, in order:
+
+    - the number of blocks;
+    - for A and then for B: an address, and either the stride between blocks or the address of a table of offsets;
+    - the address of each tile;
+    - the scalars;
+    - for a stack only: m, k, A's row and column strides, and the address and length of the stack's table.
     """
 
     m: int
     n: int
     k: int
     dtype: DType
-    """In which it multiplies and sums."""
-    a: Factor
-    b: Factor
+    """The dtype in which the kernel multiplies and sums."""
+    a: OperandLayout
+    b: OperandLayout
     store: Expr
-    """Of a formula of `total`, scalars and the other tiles."""
+    """The epilogue, which stores a formula of `total`, the scalars and the other tiles."""
     tiles: tuple[tuple[int, int], ...]
     """The row and column stride of each tile that the epilogue reads or writes. A row is contiguous or broadcast."""
     is_vnni: bool = False
     """Whether each row of B interleaves two rows of bfloat16."""
     is_stack: bool = False
-    """Whether it makes many products, each at the offsets from A, B and the one tile in a row of a table.
+    """Whether one call makes many products. Each row of a table gives the offsets of one from A, B and the only tile.
 
-    Its slots override m, k and A's strides, so that one kernel serves all tiles of a width. It is for CPUs only.
+    Slots then override m, k and A's strides, so that one kernel serves all tiles of a width. Only CPUs run stacks.
     """
 
     @property
     def total(self) -> Expr:
-        return total(self.dtype)
+        """The leaf that stands for Σ AᵢBᵢ in the epilogue."""
+        return total_leaf(self.dtype)
 
 
-def total(dtype: DType) -> Expr:
+def total_leaf(dtype: DType) -> Expr:
+    """Return the leaf that stands for Σ AᵢBᵢ in the epilogue of a product of that dtype."""
     return Expr("total", dtype)

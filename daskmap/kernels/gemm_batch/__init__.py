@@ -1,4 +1,4 @@
-"""Many small matrix products of unequal sizes, after Li, Liang, Yan, Jia and Li (PPoPP 2019).
+"""Multiplies many small matrices of unequal sizes, after Li, Liang, Yan, Jia and Li (PPoPP 2019).
 
 `reference.py` has the contract. Callers check the arguments.
 """
@@ -15,34 +15,49 @@ from daskmap.kernels.gemm_batch.matrices import Matrices, Packed
 from daskmap.kernels.gemm_batch.shapes import Pairs
 from daskmap.program.op import Array, DType
 
-GENERATED = "fdFD"
-"""The dtypes that have kernels."""
+KERNEL_DTYPES = "fdFD"
+"""The character codes of the dtypes that have generated kernels."""
+
+BatchKernel = cpu.CpuKernel | cuda.Kernel
+
+
+def make_kernel(pairs: Pairs, products: Array, dtype: DType, gpu: bool) -> BatchKernel:
+    """Return a kernel, for the current GPU or for the CPU, that multiplies the pairs whose numbers are `products`."""
+    return cuda.Kernel(pairs, products, dtype) if gpu else cpu.CpuKernel(pairs, products, dtype)
 
 
 class Batch:
-    """What depends on the shapes, the dtype and the kind of device alone."""
+    """A batch of products, scheduled for its shapes, its dtype and a kind of device.
+
+    One generated kernel makes all the small products. Each of the others is a call of BLAS or cuBLAS.
+    """
 
     def __init__(self, pairs: Pairs, dtype: DType, gpu: bool) -> None:
-        self.pairs, self.dtype, self._gpu, backend = pairs, dtype, gpu, cuda if gpu else cpu
+        self.pairs = pairs
+        self.dtype = dtype
+        self._gpu = gpu
         has_result = pairs.m * pairs.n > 0
-        has_kernel = dtype.char in GENERATED and is_affordable(gpu)
-        is_small = has_kernel & ~backend.suits_blas(pairs.m, pairs.n, pairs.k, dtype)
-        small, self._large = np.flatnonzero(has_result & is_small), np.flatnonzero(has_result & ~is_small).tolist()
-        self._kernel = backend.Kernel(pairs, small, dtype) if len(small) else None
+        has_kernel = dtype.char in KERNEL_DTYPES and is_affordable(gpu)
+        is_large = cuda.suits_blas if gpu else cpu.suits_blas
+        is_small = has_kernel & ~is_large(pairs.m, pairs.n, pairs.k, dtype)
+        small = np.flatnonzero(has_result & is_small)
+        self._large = np.flatnonzero(has_result & ~is_small).tolist()
+        self._kernel = make_kernel(pairs, small, dtype, gpu) if len(small) else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A kernel holds the addresses of its tables, so a copy is scheduled anew."""
+        """Have a copy schedule itself anew, since a kernel holds the addresses of its tables."""
         return Batch, (self.pairs, self.dtype, self._gpu)
 
     def __call__(self, a: Matrices, b: Matrices, scaling: Scaling, out: Array) -> None:
-        """`out` is flat and contiguous."""
+        """Write the results end to end into `out`, which is flat and contiguous."""
         if self._kernel:
             self._kernel(a.located(self.dtype), b.located(self.dtype), scaling, out)
         if self._large:
-            reference.multiply(self._large, a, b, self.pairs.transposes, scaling, Packed(out, self.pairs.results))
+            results = Packed(out, self.pairs.results)
+            reference.multiply(self._large, a, b, self.pairs.transposes, scaling, results)
 
     def single_launch(self, a: Matrices, b: Matrices, out: Array) -> Callable[[], None] | None:
-        """The unscaled call, if it is one launch on a GPU that reads these very arrays."""
+        """Return the unscaled call with its arguments bound, or None unless it is one GPU launch on these arrays."""
         are_in_place = all(isinstance(each, Packed) and each.packed(self.dtype) is each for each in (a, b))
         if not isinstance(self._kernel, cuda.Kernel) or self._large or not are_in_place:
             return None

@@ -1,4 +1,4 @@
-"""The matrices of one operand: end to end in one array, or each in its own."""
+"""Holds the matrices of one operand of a batch, which lie end to end in one array or each in an array of its own."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from daskmap.kernels.arithmetic import convert
 from daskmap.kernels.arrays import address, device_of, namespace_of, on_gpu
 from daskmap.kernels.checks import numeric_dtype
 from daskmap.kernels.gemm_batch import headers
-from daskmap.kernels.gemm_batch.arguments import Located
+from daskmap.kernels.gemm_batch.arguments import Locations
 from daskmap.kernels.gemm_batch.shapes import Shapes
 from daskmap.kernels.transfer import to_device
 from daskmap.kernels.transpose import contiguous
@@ -19,8 +19,9 @@ from daskmap.program.op import Array, DType
 
 @dataclass(frozen=True, slots=True)
 class Packed:
+    """Matrices that lie end to end in one flat array, each in row-major order."""
+
     data: Array
-    """Flat. Each matrix is in row-major order."""
     shapes: Shapes
 
     @property
@@ -36,40 +37,52 @@ class Packed:
         return self.data[start:stop].reshape(self.shapes.at(number))
 
     def packed(self, dtype: DType) -> "Packed":
+        """Return the matrices in a contiguous array of that dtype. They are copied only if need be."""
         if self.data.dtype == dtype and self.data.flags.c_contiguous:
             return self
         return Packed(contiguous(self.data, dtype), self.shapes)
 
-    def located(self, dtype: DType) -> Located:
-        data, shapes = self.packed(dtype).data, self.shapes
-        if (places := shapes.places.get(key := (dtype.itemsize, device_of(data)))) is None:
-            table = np.column_stack([shapes.offsets[:-1], shapes.table[:, 1], np.ones(len(shapes), np.int64)])
+    def located(self, dtype: DType) -> Locations:
+        """Return where a kernel of that dtype finds the matrices. They are copied if it cannot read them in place."""
+        data = self.packed(dtype).data
+        shapes = self.shapes
+        key = dtype.itemsize, device_of(data)
+        if (places := shapes.places.get(key)) is None:
+            row_strides = shapes.table[:, 1]
+            column_strides = np.ones(len(shapes), np.int64)
+            table = np.column_stack([shapes.offsets[:-1], row_strides, column_strides])
             places = shapes.places[key] = to_device(table * dtype.itemsize, on_gpu(data))
-        return Located(address(data), places, data)
+        return Locations(address(data), places, data)
 
     def may_overlap(self, other: Array) -> bool:
+        """Return whether the matrices may share memory with an array, to judge by their bounds."""
         return namespace_of(other).may_share_memory(self.data, other)
 
 
 @dataclass(frozen=True, slots=True)
 class Listed:
+    """Matrices that each have an array of their own. It has the same methods as `Packed`."""
+
     arrays: tuple[Array, ...]
     shapes: Shapes
     dtype: DType
+    """The dtype to which those of all the arrays promote."""
     places: Ints
-    """The address and the two strides of each."""
+    """The address, the row stride and the column stride of each matrix."""
     is_plain: bool
     """Whether all have that dtype, and strides that the kernel can read."""
 
     @classmethod
     def of(cls, arrays: tuple[Array, ...], name: str) -> "Listed":
-        """Of plain NumPy arrays, or of CuPy arrays on one device."""
-        found = (headers.of_cupy if arrays and on_gpu(arrays[0]) else headers.of_numpy)(arrays)
+        """Describe plain NumPy arrays, or CuPy arrays on one device. Errors call the operand `name`."""
+        gpu = bool(arrays) and on_gpu(arrays[0])
+        found = headers.read_cupy(arrays) if gpu else headers.read_numpy(arrays)
         examined = arrays[:1] if found.are_alike else arrays
         check_matrices(examined, name)
         dtypes = {each.dtype for each in examined} or {np.dtype(float)}
         dtype = np.result_type(*dtypes)
-        return cls(arrays, Shapes.of(found.extents), dtype, found.places, found.are_dense and dtypes == {dtype})
+        is_plain = found.are_dense and dtypes == {dtype}
+        return cls(arrays, Shapes.of(found.extents), dtype, found.places, is_plain)
 
     @property
     def device(self) -> int | None:
@@ -79,30 +92,40 @@ class Listed:
         return self.arrays[number]
 
     def packed(self, dtype: DType) -> Packed:
+        """Return a copy of the matrices, end to end in an array of that dtype."""
         return Packed(end_to_end(self.arrays, dtype), self.shapes)
 
-    def located(self, dtype: DType) -> Located:
+    def located(self, dtype: DType) -> Locations:
+        """Return where a kernel of that dtype finds the matrices. They are copied if it cannot read them in place."""
         if not (self.is_plain and dtype == self.dtype):
             return self.packed(dtype).located(dtype)
-        return Located(0, to_device(self.places, self.device is not None), self.arrays)
+        places = to_device(self.places, gpu=self.device is not None)
+        return Locations(0, places, self.arrays)
 
     def may_overlap(self, other: Array) -> bool:
+        """Return whether any matrix may share memory with a contiguous array, to judge by their bounds."""
+        starts = self.places[:, 0]
+        # A negative stride reaches to addresses below that of the first element.
         reaches = (self.shapes.table - 1) * self.places[:, 1:]
-        first, last = (self.places[:, 0] + bound(reaches, 0).sum(axis=1) for bound in (np.minimum, np.maximum))
-        return bool(((first < address(other) + other.nbytes) & (last >= address(other))).any())
+        lowest = starts + np.minimum(reaches, 0).sum(axis=1)
+        highest = starts + np.maximum(reaches, 0).sum(axis=1)
+        overlaps = (lowest < address(other) + other.nbytes) & (highest >= address(other))
+        return bool(overlaps.any())
 
 
 Matrices = Packed | Listed
 
 
 def check_matrices(arrays: Sequence[Array], name: str) -> None:
-    for n, each in enumerate(arrays):
-        if each.ndim != 2:
-            raise ValueError(f"{name}[{n}] has shape {each.shape}, so it is not a matrix")
-        numeric_dtype(each.dtype, f"{name}[{n}]")
+    """Raise unless each array has two axes and a numeric dtype."""
+    for number, array in enumerate(arrays):
+        if array.ndim != 2:
+            raise ValueError(f"{name}[{number}] has shape {array.shape}, so it is not a matrix")
+        numeric_dtype(array.dtype, f"{name}[{number}]")
 
 
 def end_to_end(arrays: tuple[Array, ...], dtype: DType) -> Array:
+    """Return a flat array of that dtype, with the elements of each array in turn."""
     if not arrays:
         return np.empty(0, dtype)
     if on_gpu(arrays[0]):

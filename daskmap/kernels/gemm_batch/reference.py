@@ -1,4 +1,4 @@
-"""`out[i] = alpha · op(a[i]) @ op(b[i]) + beta · c[i]`, by one call of BLAS for each product.
+"""Computes `out[i] = alpha · op(a[i]) @ op(b[i]) + beta · c[i]`, by one call of BLAS for each product.
 
 This is the contract of the kernels beside it, and the path of large products and of other dtypes. `c` is `out`
 itself or lies apart from it, as `a` and `b` do. Without `c`, `out` is not read.
@@ -23,21 +23,25 @@ from daskmap.program.op import Array
 def multiply(
     numbers: Iterable[int], a: Matrices, b: Matrices, transposes: Transposes, scaling: Scaling, out: Packed
 ) -> None:
-    gpu, has_c = on_gpu(out.data), scaling.c is not None
-    is_scaled = scaling.alpha != 1 or has_c
-    alpha, beta = (to_device(np.full((1, 1), each, out.dtype), gpu) if is_scaled else None for each in scaling[:2])
+    """Make the products that have these numbers, and leave the other results as they are."""
+    gpu = on_gpu(out.data)
+    has_c = scaling.c is not None
+    alpha = beta = None
+    if scaling.alpha != 1 or has_c:
+        alpha = to_device(np.full((1, 1), scaling.alpha, out.dtype), gpu)
+        beta = to_device(np.full((1, 1), scaling.beta, out.dtype), gpu)
+    transposes_a, transposes_b = transposes
     for n in numbers:
-        left, right = (
-            convert(x[n].T if is_transposed else x[n], out.dtype)
-            for x, is_transposed in zip((a, b), transposes, strict=True)
-        )
+        left = convert(a[n].T if transposes_a else a[n], out.dtype)
+        right = convert(b[n].T if transposes_b else b[n], out.dtype)
         target = out[n]
         total = aligned_empty(target.shape, out.dtype, gpu) if has_c else target
         _multiply_into(left, right, total)
         if scaling.alpha != 1:
             combine("multiply", total, alpha, out=total)
         if has_c:
-            combine("multiply", Packed(scaling.c, out.shapes)[n], beta, out=target)
+            c = Packed(scaling.c, out.shapes)[n]
+            combine("multiply", c, beta, out=target)
             combine("add", total, target, out=target)
 
 
@@ -46,6 +50,7 @@ def _multiply_into(left: Array, right: Array, out: Array) -> None:
         np.matmul(left, right, out=out)
     elif working_dtype(out.dtype) == out.dtype:
         cublas.matmul(left, right, out)
-    else:
-        cublas.matmul(left, right, wide := aligned_empty(out.shape, working_dtype(out.dtype), gpu=True))
+    else:  # cuBLAS sums half precision into float32.
+        wide = aligned_empty(out.shape, working_dtype(out.dtype), gpu=True)
+        cublas.matmul(left, right, wide)
         copy(wide, out)

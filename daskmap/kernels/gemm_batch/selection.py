@@ -16,13 +16,15 @@ SELECTOR = Path(__file__).with_name("selector.json")
 
 @dataclass(frozen=True, slots=True)
 class Choices:
-    """What is settled before the engines start. They decide the rest."""
+    """A policy: the choices that are made before the tiling and batching engines start. They settle any None."""
 
     threads: int | None = None
+    """The threads of each block."""
     shape: int | None = None
+    """The number of the shape that all tiles take."""
     heuristic: Heuristic = singly
     largest_shape: int | None = None
-    """To which the tiles may grow."""
+    """The number of the largest shape to which the tiles may grow."""
 
 
 POLICIES = {
@@ -33,7 +35,7 @@ POLICIES = {
     "up to 32², by threshold": Choices(threads=128, largest_shape=1, heuristic=by_threshold),
     "up to 64², singly": Choices(threads=128, largest_shape=2),
 }
-"""The second and the third are the paper's."""
+"""The policies, by their names in `selector.json`. "by threshold" and "in pairs" are the paper's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,19 +44,26 @@ class Selector:
 
     version: int
     fitted_on: str | None
+    """The name of the GPU that was timed, or None if the model has not been fitted."""
     weights: dict[str, tuple[float, ...]]
 
     @staticmethod
     def features(m: Ints, n: Ints, k: Ints) -> NDArray[np.float64]:
-        count, side, depth = np.log1p([len(k), np.sqrt(m.mean() * n.mean()), k.mean()])
+        """Return the model's inputs for products of these extents. Counts and sizes enter as logarithms."""
+        mean_side = np.sqrt(m.mean() * n.mean())
+        count, side, depth = np.log1p([len(k), mean_side, k.mean()])
         elements = count + 2 * side
-        return np.array([1, count, side, depth, side**2, elements**2, elements * side, k.std() / (1 + k.mean())])
+        depth_spread = k.std() / (1 + k.mean())
+        return np.array([1, count, side, depth, side**2, elements**2, elements * side, depth_spread])
 
     def __call__(self, m: Ints, n: Ints, k: Ints) -> Choices:
+        """Return the policy that the model expects to be the fastest for products of these extents."""
         features = self.features(m, n, k)
-        return POLICIES[min(self.weights, key=lambda policy: features @ self.weights[policy])]
+        fastest = min(self.weights, key=lambda name: features @ self.weights[name])
+        return POLICIES[fastest]
 
 
 @cache
 def selector() -> Selector:
+    """Return the model that comes with the package."""
     return msgspec.json.decode(SELECTOR.read_bytes(), type=Selector)

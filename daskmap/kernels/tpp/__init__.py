@@ -1,1 +1,1 @@
-"""Tensor Processing Primitives (Georganas et al., SC 2021). `daskmap.tpp` is their public face."""
+"""Implements Tensor Processing Primitives (Georganas et al., SC 2021). `daskmap.tpp` exports the public names."""

@@ -1,7 +1,7 @@
-"""Cuts an equation into as few kernels as can be.
+"""Cuts an equation into as few stages as can be, each of which is one generated kernel or one move.
 
 Elementwise primitives and reductions along rows fuse freely, and so does a GEMM with the elementwise ones after it.
-A move or a reduction across rows is a kernel of its own, and only there does a temporary tile come in.
+A move, or a reduction across rows (a fold), is a stage of its own, and only there does a temporary tile come in.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -9,173 +9,249 @@ from dataclasses import dataclass
 from functools import partial
 
 from daskmap.kernels import loops
-from daskmap.kernels.brgemm.product import Factor, Product, total
+from daskmap.kernels.brgemm.product import OperandLayout, Product, total_leaf
 from daskmap.kernels.loops.nest import scalars_of
 from daskmap.kernels.tpp import stages
-from daskmap.kernels.tpp.shapes import MOVES, Shapes
+from daskmap.kernels.tpp.shapes import MOVES, NodeShapes
 from daskmap.kernels.tpp.tiles import Batch, Tile, strides_of, tile_of
 from daskmap.program.box import Shape
 from daskmap.program.expr import REDUCTIONS, Expr, down_to, operand, store, substitute, topological_order
 from daskmap.program.lifetimes import last_uses
 
 Buffer = int
-"""The arguments are numbered first, then the results, the temporaries and the checked copies of indices."""
+"""A position in `Equation.buffers`: the arguments, the results, and then temporaries and checked copies of indices."""
+
+_Group = list[tuple[Expr, Buffer]]
+"""Formulas to compute together, each with the buffer that takes it."""
+
+_SLOT_BYTES = 8
 
 
 @dataclass(frozen=True, slots=True)
 class Stage:
-    action: stages.Action
+    """One step of a call: a function, and the buffers that it is given."""
+
+    action: stages.StageFunction
     reads: tuple[Buffer, ...]
     writes: tuple[Buffer, ...]
-    expendable: frozenset[Buffer] = frozenset()
-    """Those that it reads each element of only before it writes the same one."""
+    overwritable: frozenset[Buffer] = frozenset()
+    """The reads that may be the same array as a write, since each element is read only before it is written."""
 
 
 @dataclass(frozen=True, slots=True)
-class Indices:
-    """What a call must check of an argument."""
+class CheckedIndices:
+    """A buffer that each call fills with a copy of an argument's indices, once it has checked them."""
 
     argument: Buffer
     stop: int
+    """Each index must be in `range(stop)`."""
     are_distinct: bool
+    """Whether no index may repeat."""
 
 
 def _is_fold(node: Expr) -> bool:
     return node.op in REDUCTIONS and node.value != (1,)
 
 
-def _is_along_rows(node: Expr) -> bool:
+def _is_row_reduction(node: Expr) -> bool:
     return node.op in REDUCTIONS and node.value == (1,)
 
 
-def _stands_alone(node: Expr) -> bool:
+def _is_whole_stage(node: Expr) -> bool:
+    """Return whether the node is one that nothing after it can fuse with."""
     return node.op in MOVES or _is_fold(node)
 
 
+def _is_not_elementwise(node: Expr) -> bool:
+    return node.op in REDUCTIONS or node.op in MOVES or node.op == "gemm"
+
+
 class Equation:
+    """The stages that compute some formulas, and the buffers that those read and write."""
+
     def __init__(
-        self, roots: Sequence[Expr], shapes: Shapes, arguments: Mapping[Expr, Buffer], given: Sequence[object]
-    ):
-        """`given` describes each argument, and then each result."""
+        self, roots: Sequence[Expr], shapes: NodeShapes, arguments: Mapping[Expr, Buffer], buffers: Sequence[object]
+    ) -> None:
+        """`buffers` describes each argument, and then the result of each root."""
         self.stages: list[Stage] = []
-        self.buffers = list(given)
+        self.buffers = list(buffers)
         self.batch_pairs: list[tuple[Buffer, Buffer]] = []
-        self._shapes, self._held = shapes, dict(arguments)
-        groups: dict[object, list[tuple[Expr, Buffer]]] = {}
-        for target, root in enumerate(roots, len(given) - len(roots)):
-            groups.setdefault(target if _stands_alone(root) else self._space(root), []).append((root, target))
+        """The Batch arguments that are multiplied together, and so must have one length."""
+        self._shapes = shapes
+        self._stored = dict(arguments)
+        """The buffer of each node that is an argument, or that the stages so far compute."""
+
+        first_result = len(buffers) - len(roots)
+        groups: dict[object, _Group] = {}
+        for target, root in enumerate(roots, first_result):
+            key = target if _is_whole_stage(root) else self._loop_shape(root)
+            groups.setdefault(key, []).append((root, target))
         for group in groups.values():
-            self._make(group)
+            self._schedule(group)
 
     def may_overwrite(self, argument: Buffer, result: Buffer) -> bool:
-        """Whether the two may be the same array."""
+        """Return whether the argument and the result may be the same array."""
         first = next(number for number, stage in enumerate(self.stages) if result in stage.writes)
         writer, *later = self.stages[first:]
-        is_spent = argument in writer.expendable or argument not in writer.reads
-        return is_spent and all(argument not in stage.reads for stage in later)
+        is_safe_in_writer = argument in writer.overwritable or argument not in writer.reads
+        return is_safe_in_writer and all(argument not in stage.reads for stage in later)
 
-    def lives(self, first: Buffer) -> list[tuple[list[Buffer], list[Buffer]]]:
-        """For each stage, which tiles from that buffer on it is the first to use, and which the last."""
-        others = {n for n, buffer in enumerate(self.buffers) if n < first or not isinstance(buffer, Tile)}
+    def lifetimes(self, first_temporary: Buffer) -> list[tuple[list[Buffer], list[Buffer]]]:
+        """Return, for each stage, the temporary tiles to allocate before it and those to free after it."""
+        kept = set(range(first_temporary))
+        kept.update(number for number, buffer in enumerate(self.buffers) if not isinstance(buffer, Tile))
         used = [stage.reads + stage.writes for stage in self.stages]
-        return list(zip(last_uses(used[::-1], others)[::-1], last_uses(used, others), strict=True))
+        first_uses = last_uses(used[::-1], kept)[::-1]
+        return list(zip(first_uses, last_uses(used, kept), strict=True))
 
-    def _new(self, buffer: object) -> Buffer:
-        self.buffers.append(buffer)
+    def _add_buffer(self, description: object) -> Buffer:
+        self.buffers.append(description)
         return len(self.buffers) - 1
 
-    def _frontier(self, roots: Sequence[Expr], stops: Callable[[Expr], bool]) -> list[Expr]:
-        """The topmost such nodes that no buffer holds."""
-        found = {node for node in topological_order(roots, self._held) if stops(node)}
-        return [node for node in down_to(roots, found | self._held.keys()) if node in found]
+    def _frontier(self, roots: Sequence[Expr], predicate: Callable[[Expr], bool]) -> list[Expr]:
+        """Return the nodes nearest to the roots that satisfy the predicate and are not yet stored."""
+        found = {node for node in topological_order(roots, self._stored) if predicate(node)}
+        return [node for node in down_to(roots, found | self._stored.keys()) if node in found]
 
-    def _space(self, root: Expr) -> Shape:
-        """Of the loops that compute it. A column can come from longer rows."""
+    def _loop_shape(self, root: Expr) -> Shape:
+        """Return the extents of the loops that compute a node. For a column, they may be of the rows it reduces."""
         rows, columns = self._shapes[root]
-        for node in self._frontier([root], lambda n: n.op in (*REDUCTIONS, *MOVES, "gemm")) if columns == 1 else ():
-            if _is_along_rows(node) and self._shapes[node][0] == rows:
-                return self._shapes[node.args[0]]
+        if columns == 1:
+            for node in self._frontier([root], _is_not_elementwise):
+                if _is_row_reduction(node) and self._shapes[node][0] == rows:
+                    return self._shapes[node.args[0]]
         return rows, columns
 
-    def _needs(self, roots: Sequence[Expr]) -> list[Expr]:
-        """What must be in buffers before one kernel can make these."""
-        root, space = roots[0], max(map(self._space, roots))
-        if root not in self._held and root.op in MOVES:
-            return [] if root.op == "positions" else [each for each in root.args if each not in self._held]
-        if root not in self._held and _is_fold(root):
-            return self._frontier(root.args, lambda node: node.op in (*REDUCTIONS, *MOVES, "gemm"))
+    def _unstored_arguments(self, node: Expr) -> list[Expr]:
+        return [each for each in node.args if each not in self._stored]
 
-        def is_apart(node: Expr) -> bool:
-            is_misfit = _is_along_rows(node) and self._shapes[node.args[0]] != space
-            return is_misfit or node.op == "gemm" or _stands_alone(node)
+    def _prerequisites(self, roots: Sequence[Expr]) -> list[Expr]:
+        """Return the nodes that must be stored before one stage can compute these roots."""
+        root = roots[0]
+        if root not in self._stored and root.op in MOVES:
+            return [] if root.op == "positions" else self._unstored_arguments(root)
+        if root not in self._stored and _is_fold(root):
+            return self._frontier(root.args, _is_not_elementwise)
 
-        needs = self._frontier(roots, is_apart)
-        needs.sort(key=lambda node: (node.op == "gemm", self._shapes[node] == space))
-        if len(needs) == len(roots) == 1 and needs[0].op == "gemm" and self._shapes[needs[0]] == self._shapes[root]:
-            has_reductions = any(map(_is_along_rows, topological_order(roots, {*needs, *self._held})))
-            return needs if has_reductions else [each for each in needs[0].args if each not in self._held]
-        return needs
+        loop_shape = max(map(self._loop_shape, roots))
 
-    def _make(self, group: list[tuple[Expr, Buffer]]) -> None:
+        def is_unfusable(node: Expr) -> bool:
+            has_other_loops = _is_row_reduction(node) and self._shapes[node.args[0]] != loop_shape
+            return has_other_loops or node.op == "gemm" or _is_whole_stage(node)
+
+        needed = self._frontier(roots, is_unfusable)
+        # Products of the loops' shape go last, since the one that is left may take the root as its epilogue.
+        needed.sort(key=lambda node: (node.op == "gemm", self._shapes[node] == loop_shape))
+        if len(needed) == len(roots) == 1 and self._is_epilogue(root, needed[0]):
+            return self._unstored_arguments(needed[0])
+        return needed
+
+    def _is_epilogue(self, root: Expr, node: Expr) -> bool:
+        """Return whether the node is a product, and the root an elementwise formula of it that has its shape."""
+        if node.op != "gemm" or self._shapes[node] != self._shapes[root]:
+            return False
+        formula = topological_order([root], {node, *self._stored})
+        return not any(map(_is_row_reduction, formula))
+
+    def _schedule(self, group: _Group) -> None:
+        """Add the stages that compute a group, after those that compute whatever it needs."""
         pending = [group]  # Not recursion: a chain of products can be long.
         while pending:
-            roots, targets = zip(*pending[-1], strict=True)
-            if needs := self._needs(roots):
-                if (need := needs[0]) in roots and len(roots) > 1:  # A result needs no temporary beside it.
-                    pending.append([pending[-1].pop(roots.index(need))])
-                else:
-                    pending.append([(need, self._new(Tile(self._shapes[need], need.dtype)))])
+            group = pending[-1]
+            roots = [root for root, _ in group]
+            needed = self._prerequisites(roots)
+            if not needed:
+                self._add_stages(pending.pop())
                 continue
-            group, fused = pending.pop(), topological_order(roots, self._held)
-            if roots[0] in fused and roots[0].op in MOVES:
-                self._move(roots[0], targets[0])
-            elif roots[0] in fused and _is_fold(roots[0]):
-                (reduction,), reads = self._over_buffers(roots)
-                self.stages.append(Stage(partial(stages.fold, reduction), reads, targets, frozenset(reads)))
-            elif products := [node for node in fused if node.op == "gemm"]:
-                self._multiply(products[0], roots[0], targets[0])
-            elif any(map(_is_along_rows, fused)):
-                self._map(group)
+            node = needed[0]
+            if node in roots and len(roots) > 1:  # A result needs no temporary beside it.
+                pending.append([group.pop(roots.index(node))])
             else:
-                for shape in dict.fromkeys(map(self._shapes.get, roots)):
-                    self._map([each for each in group if self._shapes[each[0]] == shape])
-            self._held = dict(group) | self._held
+                temporary = self._add_buffer(Tile(self._shapes[node], node.dtype))
+                pending.append([(node, temporary)])
 
-    def _over_buffers(
-        self, roots: Sequence[Expr], given: Mapping[Expr, Expr] | None = None
+    def _add_stages(self, group: _Group) -> None:
+        """Add the stages of a group whose prerequisites are all stored."""
+        roots = [root for root, _ in group]
+        root, target = group[0]
+        fused = topological_order(roots, self._stored)
+        if root in fused and root.op in MOVES:
+            self._add_move(root, target)
+        elif root in fused and _is_fold(root):
+            self._add_fold(root, target)
+        elif products := [node for node in fused if node.op == "gemm"]:
+            self._add_product(products[0], root, target)
+        elif any(map(_is_row_reduction, fused)):
+            self._add_loops(group)
+        else:
+            by_shape: dict[Shape, _Group] = {}
+            for root, target in group:
+                by_shape.setdefault(self._shapes[root], []).append((root, target))
+            for same_shape in by_shape.values():
+                self._add_loops(same_shape)
+        self._stored = dict(group) | self._stored
+
+    def _read_from_buffers(
+        self, roots: Sequence[Expr], replacements: Mapping[Expr, Expr]
     ) -> tuple[tuple[Expr, ...], tuple[Buffer, ...]]:
-        """The formulas with operands numbered from 0, and the buffers that those stand for."""
-        leaves = [node for node in down_to(roots, self._held.keys() | (given or {}).keys()) if node in self._held]
+        """Return the formulas with an operand in place of each stored node, and the buffer of each such operand."""
+        stops = self._stored.keys() | replacements.keys()
+        leaves = [node for node in down_to(roots, stops) if node in self._stored]
         operands = {leaf: operand(number, leaf.dtype) for number, leaf in enumerate(leaves)}
-        return substitute(roots, {**operands, **(given or {})}), tuple(self._held[leaf] for leaf in leaves)
+        formulas = substitute(roots, {**operands, **replacements})
+        return formulas, tuple(self._stored[leaf] for leaf in leaves)
 
-    def _map(self, group: Sequence[tuple[Expr, Buffer]]) -> None:
+    def _add_loops(self, group: _Group) -> None:
         roots, targets = zip(*group, strict=True)
-        formulas, reads = self._over_buffers(roots)
-        stores = tuple(store(number, formula) for number, formula in enumerate(formulas, len(reads)))
+        formulas, reads = self._read_from_buffers(roots, {})
+        numbered = enumerate(formulas, start=len(reads))
+        stores = tuple(store(number, formula) for number, formula in numbered)
         self.stages.append(Stage(partial(loops.run, stores), reads, targets, frozenset(reads)))
 
-    def _move(self, node: Expr, target: Buffer) -> None:
-        reads = [] if node.op == "positions" else [self._held[each] for each in node.args]
+    def _add_fold(self, node: Expr, target: Buffer) -> None:
+        (reduction,), reads = self._read_from_buffers([node], {})
+        action = partial(stages.fold, reduction)
+        self.stages.append(Stage(action, reads, (target,), frozenset(reads)))
+
+    def _add_move(self, node: Expr, target: Buffer) -> None:
+        reads = [] if node.op == "positions" else [self._stored[each] for each in node.args]
         if node.op in ("gather", "scatter"):
             indexed = node.args[0 if node.op == "gather" else 2]
-            reads[1] = self._new(Indices(reads[1], self._shapes[indexed][node.value], node.op == "scatter"))
-        expendable = frozenset(reads[2:]) - set(reads[:2])
-        self.stages.append(Stage(partial(stages.move, node), tuple(reads), (target,), expendable))
+            stop = self._shapes[indexed][node.value]
+            indices = CheckedIndices(reads[1], stop, are_distinct=node.op == "scatter")
+            reads[1] = self._add_buffer(indices)
+        # Only scatter has a third argument, `into`, which it can update in place.
+        overwritable = frozenset(reads[2:]) - set(reads[:2])
+        self.stages.append(Stage(partial(stages.move, node), tuple(reads), (target,), overwritable))
 
-    def _multiply(self, node: Expr, root: Expr, target: Buffer) -> None:
-        (formula,), reads = self._over_buffers([root], {node: total(node.dtype)})
-        a, b = (self._held[each] for each in node.args)
-        (m, n), k = self._shapes[node], self._shapes[node.args[0]][1]
-        tiles = tuple(strides_of(tile_of(self.buffers[each])) for each in (*reads, target))
-        factors = self._factor(a, 1), self._factor(b, 2 if node.value else 1)
-        product = Product(m, n, k, node.dtype, *factors, store(len(reads), formula), tiles, is_vnni=node.value)
-        action = stages.Multiply(product, 8 * len(scalars_of([formula])))
+    def _add_product(self, node: Expr, root: Expr, target: Buffer) -> None:
+        """Add a stage that makes the product `node`, with `root` as its epilogue."""
+        (epilogue,), reads = self._read_from_buffers([root], {node: total_leaf(node.dtype)})
+        a, b = (self._stored[each] for each in node.args)
+        m, n = self._shapes[node]
+        is_vnni = node.value
+        product = Product(
+            m=m,
+            n=n,
+            k=self._shapes[node.args[0]][1],
+            dtype=node.dtype,
+            a=self._layout_of(a, interleaved_rows=1),
+            b=self._layout_of(b, interleaved_rows=2 if is_vnni else 1),
+            store=store(len(reads), epilogue),
+            tiles=tuple(strides_of(tile_of(self.buffers[each])) for each in (*reads, target)),
+            is_vnni=is_vnni,
+        )
+        action = stages.Multiply(product, scalar_bytes=_SLOT_BYTES * len(scalars_of([epilogue])))
         self.stages.append(Stage(action, (a, b, *reads), (target,), frozenset(reads) - {a, b}))
         if isinstance(self.buffers[a], Batch):
             self.batch_pairs.append((a, b))
 
-    def _factor(self, buffer: Buffer, interleaved: int) -> Factor:
-        tile, each = tile_of(self.buffers[buffer]), self.buffers[buffer]
-        is_listed = isinstance(each, Batch) and each.form != "stride"
-        return Factor(tile.dtype, tile.leading * tile.dtype.itemsize, interleaved * tile.dtype.itemsize, is_listed)
+    def _layout_of(self, buffer: Buffer, interleaved_rows: int) -> OperandLayout:
+        description = self.buffers[buffer]
+        tile = tile_of(description)
+        return OperandLayout(
+            tile.dtype,
+            row_stride=tile.leading * tile.dtype.itemsize,
+            column_stride=interleaved_rows * tile.dtype.itemsize,
+            is_listed=isinstance(description, Batch) and description.form != "stride",
+        )
