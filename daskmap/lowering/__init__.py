@@ -1,1 +1,1 @@
-"""From a Schedule to a graph of pinned tasks, as plain data."""
+"""Turns a Schedule into a graph of pinned tasks, as plain data."""

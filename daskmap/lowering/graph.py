@@ -141,7 +141,7 @@ class TileTasks:
 
     @classmethod
     def build(cls, layout: Layout, make_task: Callable[[int, Box, Device], TaskId]) -> "TileTasks":
-        """`make_task` takes a tile's number, its box and one of its holders."""
+        """Make a task for each copy of each tile. `make_task` takes the tile's number, its box and the holder."""
         tasks = []
         for number, (box, holders) in enumerate(zip(layout.tiles(), layout.holders, strict=True)):
             tasks.append(tuple(make_task(number, box, device) for device in holders))
@@ -163,6 +163,7 @@ class TaskGraph:
 
     @property
     def result_tasks(self) -> set[TaskId]:
+        """The tasks that give the tiles of the results that stay in memory."""
         return {task for tiles in self.results for copies in tiles.tasks for task in copies}
 
     @property

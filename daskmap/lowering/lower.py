@@ -39,15 +39,19 @@ def _round_positions(op: Op, mapping: StepMapping) -> list[RoundPosition]:
 
 
 def _device_boxes(op: Op, mapping: StepMapping, places: dict[Device, list[int]], at: RoundPosition) -> DeviceBoxes:
+    """Return the box that each device computes in one round. `places` has each device's position along each index."""
+
     def part(index: int, place: int) -> range:
         position = place * mapping.rounds[index] + at[index]
         parts = mapping.cuts(index)
-        return range(op.indices[index].cut(position, parts), op.indices[index].cut(position + 1, parts))
+        start = op.indices[index].cut(position, parts)
+        stop = op.indices[index].cut(position + 1, parts)
+        return range(start, stop)
 
     return {device: tuple(itertools.starmap(part, enumerate(place))) for device, place in places.items()}
 
 
-def _read_alike(access: Access, rounds: list[RoundPosition], first: int) -> bool:
+def _reads_same_tiles(access: Access, rounds: list[RoundPosition], first: int) -> bool:
     """Return whether there are rounds `first` and `first + 1`, and they read the same tiles."""
     if not 0 <= first < len(rounds) - 1:
         return False
@@ -72,9 +76,14 @@ class _Lowering:
     def graph(self) -> TaskGraph:
         for number in range(len(self._program.steps)):
             self._step(number)
-        results = tuple(self._tiles_of(tensor) for tensor in self._program.results if tensor not in self._stores)
-        stores = tuple(task for tensor in self._program.results for task in self._stores.get(tensor, ()))
-        return TaskGraph(tuple(self._writer.tasks), results, stores)
+        results = []
+        stores = []
+        for tensor in self._program.results:
+            if tensor in self._stores:
+                stores += self._stores[tensor]
+            else:
+                results.append(self._tiles_of(tensor))
+        return TaskGraph(tuple(self._writer.tasks), tuple(results), tuple(stores))
 
     # Steps
 
@@ -84,7 +93,8 @@ class _Lowering:
         if epilogue.product_read(self._program, number + 1) is not None:
             # The next step may join this one's tasks, and a task must come after its inputs.
             for tensor in self._program.steps[number + 1].inputs:
-                if self._program.tensors[tensor].origin not in (Origin.COMPUTED, Origin.WORKERS, Origin.STORED):
+                origin = self._program.tensors[tensor].origin
+                if origin not in (Origin.COMPUTED, Origin.WORKERS, Origin.STORED):
                     self._tiles_of(tensor)
         if not step.op.writes:
             self._tiles_of(step.inputs[0])
@@ -110,7 +120,8 @@ class _Lowering:
             for device, box in boxes.items():
                 written = project(box, step.op.writes[0].axes)
                 if volume(written):
-                    stores.append(self._writer.add("store", device, Store(tensor, written), (kernels[device],)))
+                    work = Store(tensor, written)
+                    stores.append(self._writer.add("store", device, work, (kernels[device],)))
         if self._program.uses[tensor]:
             self._barriers[tensor] = (self._writer.add("barrier", 0, Token(), after=tuple(stores)),)
 
@@ -120,6 +131,7 @@ class _Lowering:
         mapping = self._schedule.mappings[number]
         places = places_of(op, mapping, self._schedule.topology)
         rounds = _round_positions(op, mapping)
+        # A tile is finished only by the last round along these indices.
         inner = [n for n, index in enumerate(op.indices) if index.role in (Role.REDUCED, Role.TIME)]
         operands: dict[int, dict[Device, Recipe]] = {}
         partials: dict[Device, TaskId] = {}
@@ -127,9 +139,9 @@ class _Lowering:
             self._writer.phase = Phase(number, count)
             boxes = _device_boxes(op, mapping, places, at)
             for read, access in enumerate(op.reads):
-                if not _read_alike(access, rounds, count - 1):
+                if not _reads_same_tiles(access, rounds, count - 1):
                     is_replaced = op.time is not None and read == 0
-                    outlasts_round = _read_alike(access, rounds, count) and not is_replaced
+                    outlasts_round = _reads_same_tiles(access, rounds, count) and not is_replaced
                     operands[read] = self._operand(Use(number, read), boxes, outlasts_round)
             if op.time is not None and at[op.time]:
                 operands[0] = self._previous_time_step(number, partials, boxes)
@@ -151,7 +163,8 @@ class _Lowering:
         positions: dict[TaskId, int] = {}
         assemblies = tuple(recipe.assembly(positions) for recipe in operands)
         if partial is None:
-            return self._writer.add("compute", device, Compute(box, assemblies, op.partial_dtypes), tuple(positions))
+            work = Compute(box, assemblies, op.partial_dtypes)
+            return self._writer.add("compute", device, work, tuple(positions))
         work = Compute(box, assemblies, op.partial_dtypes, op.combine)
         return self._writer.add("compute", device, work, (*positions, partial))
 
@@ -175,10 +188,14 @@ class _Lowering:
             return recipes
 
         # The tile is needed again, so it gets a task of its own.
-        kept = {device: self._writer.assemble("gather", device, recipe) for device, recipe in recipes.items()}
         axes = self._program.plain_axes(use) or ()
-        self._gathered[use] = {device: (project(boxes[device], axes), ref.task) for device, ref in kept.items()}
-        return {device: Recipe.of(whole(recipes[device].shape), dtype, ref) for device, ref in kept.items()}
+        gathered = self._gathered[use] = {}
+        whole_tiles = {}
+        for device, recipe in recipes.items():
+            tile = self._writer.assemble("gather", device, recipe)
+            gathered[device] = project(boxes[device], axes), tile.task
+            whole_tiles[device] = Recipe.of(whole(recipe.shape), dtype, tile)
+        return whole_tiles
 
     def _reuse(self, use: Use, boxes: DeviceBoxes, dtype: DType) -> dict[Device, Recipe]:
         """Cut an operand out of the tiles that an earlier step gathered."""
@@ -208,7 +225,8 @@ class _Lowering:
                 for route in routes(layout, part, devices, self._schedule.topology):
                     slices = within(route.box, layout.tile(route.tile))
                     copies = zip(layout.holders[route.tile], tiles.tasks[route.tile], strict=True)
-                    refs = self._writer.broadcast(route, {holder: Ref(task, slices) for holder, task in copies}, dtype)
+                    held = {holder: Ref(task, slices) for holder, task in copies}
+                    refs = self._writer.broadcast(route, held, dtype)
                     for device in devices:
                         fills[device].append(Fill((refs[device],), route.box, part, place))
             recipes |= {device: Recipe(footprint.shape, dtype, fills[device]) for device in devices}
@@ -216,9 +234,10 @@ class _Lowering:
 
     def _read(self, tensor: TensorId, device: Device, footprint: Footprint) -> Recipe:
         """Load a footprint from storage."""
+        barrier = self._barriers.get(tensor, ())
         fills = []
         for part, place in footprint.parts:
-            load = self._writer.add("load", device, Load(tensor, part), after=self._barriers.get(tensor, ()))
+            load = self._writer.add("load", device, Load(tensor, part), after=barrier)
             fills.append(Fill((Ref(load),), part, part, place))
         return Recipe(footprint.shape, self._program.tensors[tensor].dtype, fills)
 
@@ -236,7 +255,8 @@ class _Lowering:
             return self._writer.add("resident", device, Resident(tensor, tile))
 
         if tensor not in self._tiles:
-            self._tiles[tensor] = TileTasks.build(layout_of(self._program, tensor, self._schedule), add_input)
+            layout = layout_of(self._program, tensor, self._schedule)
+            self._tiles[tensor] = TileTasks.build(layout, add_input)
         return self._tiles[tensor]
 
     def _result_layout(self, tensor: TensorId) -> Layout:
@@ -257,4 +277,4 @@ class _Lowering:
             parts = mapping.cuts(index)
             return [int(op.indices[index].cut(position, parts)) for position in range(parts)]
 
-        return layout.refined([round_cuts(index) for index in axes])
+        return layout.refine([round_cuts(index) for index in axes])

@@ -21,7 +21,10 @@ DevicePhase = tuple[Device, Phase]
 
 
 def add_control_deps(graph: TaskGraph, prefetch_bytes: int) -> TaskGraph:
-    """Each device may hold `prefetch_bytes` of small pieces early, since a relay takes tens of milliseconds."""
+    """Return the graph with the edges and tokens that hold each task back until its phase.
+
+    Each device may hold `prefetch_bytes` of small pieces early, since a relay takes tens of milliseconds.
+    """
     pacer = _Pacer(graph, prefetch_bytes)
     numbers = (number for number, task in enumerate(graph.tasks) if not task.is_given)
     for _, group in itertools.groupby(numbers, lambda number: graph.tasks[number].phase):
@@ -36,9 +39,9 @@ class _Pacer:
         self._prefetch_bytes: defaultdict[Device, int] = defaultdict(lambda: prefetch_bytes)
         self._early: set[TaskId] = set()
         self._awaited: defaultdict[Device, dict[DevicePhase, None]] = defaultdict(dict)
-        """The shifts that must end before a device goes on."""
+        """The phases, its own or other devices', that must end before a device goes on."""
         self._last: defaultdict[DevicePhase, dict[TaskId, None]] = defaultdict(dict)
-        """The tasks of each shift that no other task of it reads."""
+        """The tasks of each device's phase that no other task of it reads."""
         self._ends: dict[DevicePhase, TaskId] = {}
 
     def pace(self, phase: list[TaskId]) -> None:
@@ -68,7 +71,7 @@ class _Pacer:
         for number, task in enumerate(graph.tasks):
             if number not in used and not task.is_given:
                 unused[task.device][task.device, task.phase] = None
-        return tuple(self._token(*max(shifts), tuple(map(self._end, shifts))) for shifts in unused.values())
+        return tuple(self._token(*max(phases), tuple(map(self._end, phases))) for phases in unused.values())
 
     def _goes_early(self, task: Task) -> bool:
         is_transfer = task.destination is not None or task.is_relay
@@ -82,8 +85,10 @@ class _Pacer:
         return is_small
 
     def _follows_all(self, task: Task) -> bool:
-        """Whether it reads whatever its gate would wait for."""
-        return all(each in task.inputs for shift in self._awaited[task.device] for each in self._last[shift])
+        """Return whether the task reads every task that its gate would wait for, and so needs no gate."""
+        return all(
+            each in task.inputs for device_phase in self._awaited[task.device] for each in self._last[device_phase]
+        )
 
     def _gate(self, task: Task) -> tuple[TaskId, ...]:
         ends = tuple(map(self._end, self._awaited[task.device]))
@@ -91,20 +96,23 @@ class _Pacer:
 
     def _note(self, number: TaskId) -> None:
         task = self.tasks[number]
-        shift = task.device, task.phase
-        self._awaited[task.device][shift] = self._last[shift][number] = None
+        device_phase = task.device, task.phase
+        self._awaited[task.device][device_phase] = self._last[device_phase][number] = None
         for each in task.inputs:
-            self._last[shift].pop(each, None)
+            self._last[device_phase].pop(each, None)
             if self.tasks[each].destination is not None and each not in self._early:
-                self._awaited[self.tasks[each].device][shift] = None
+                self._awaited[self.tasks[each].device][device_phase] = None
 
-    def _end(self, shift: DevicePhase) -> TaskId:
-        """Waiting for a task that has a result would keep that alive, so a token follows them."""
-        if shift not in self._ends:
-            first, *others = last = tuple(self._last[shift])
+    def _end(self, device_phase: DevicePhase) -> TaskId:
+        """Return a task that ends with a device's phase and has no result.
+
+        Waiting for a task that has a result would keep that result alive, so a token follows such tasks.
+        """
+        if device_phase not in self._ends:
+            first, *others = last = tuple(self._last[device_phase])
             is_empty = not others and isinstance(self.tasks[first].work, Store | Token)
-            self._ends[shift] = first if is_empty else self._token(*shift, last)
-        return self._ends[shift]
+            self._ends[device_phase] = first if is_empty else self._token(*device_phase, last)
+        return self._ends[device_phase]
 
     def _token(self, device: Device, phase: Phase, control_deps: tuple[TaskId, ...]) -> TaskId:
         self.tasks.append(Task("token", device, phase, Token(), control_deps=control_deps))

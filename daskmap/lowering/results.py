@@ -71,10 +71,12 @@ class ResultCollector:
         return {device: self._writer.pick(device, task, write) for device, task in kernels.items()}
 
     def _collect_one(self, write: int, boxes: DeviceBoxes, made: DeviceTasks) -> None:
+        """Send one write's pieces to their holders. If the Op has a ufunc to merge them with, they merge on the way."""
         layout = self._layouts[write]
         dtype = self._op.partial_dtypes[write]
         ufunc = self._op.combine.ufunc if self._op.combine else None
-        for footprint, devices in group_by_footprint(Access.along(self._op.writes[write].axes), boxes):
+        access = Access.along(self._op.writes[write].axes)
+        for footprint, devices in group_by_footprint(access, boxes):
             for box, _ in footprint.parts:
                 for route in routes(layout, box, devices, self._topology):
                     refs = {device: _piece_of(made[device], box, route) for device in devices}
@@ -83,32 +85,40 @@ class ResultCollector:
                         self._deliver(write, route, holder, terms, made.get(holder), ufunc)
 
     def _collect_together(self, boxes: DeviceBoxes, kernels: DeviceTasks, combine: Combine) -> None:
-        """The mapper lays such writes out alike, so their pieces match one for one."""
-        writes = range(len(self._op.writes))
-        made = [self._pick(write, kernels) for write in writes]
+        """Merge all the writes at once, by the Combine's function.
+
+        The mapper lays such writes out alike, so their pieces match one for one.
+        """
+        dtypes = self._op.partial_dtypes
+        made = [self._pick(write, kernels) for write in range(len(self._op.writes))]
         for _, devices in group_by_footprint(Access.along(self._op.writes[0].axes), boxes):
             written = [project(boxes[devices[0]], write.axes) for write in self._op.writes]
             if not any(map(volume, written)):
                 continue
-            by_write = (routes(self._layouts[write], written[write], devices, self._topology) for write in writes)
-            for matching in zip(*by_write, strict=True):
+            targets = zip(self._layouts, written, strict=True)
+            routes_by_write = [routes(layout, box, devices, self._topology) for layout, box in targets]
+            for matching in zip(*routes_by_write, strict=True):
                 (holder,) = self._layouts[0].holders[matching[0].tile]
-                partials = {
-                    device: [_piece_of(made[write][device], written[write], matching[write]) for write in writes]
-                    for device in devices
-                }
-                totals = self._writer.reduce_together(matching, partials, holder, self._op.partial_dtypes, combine)
+                partials = {}
+                for device in devices:
+                    tasks = (picked[device] for picked in made)
+                    partials[device] = list(map(_piece_of, tasks, written, matching))
+                totals = self._writer.reduce_together(matching, partials, holder, dtypes, combine)
                 for write, total in enumerate(totals):
                     self._deliver(write, matching[write], holder, [total], total.task)
 
     def _deliver(
-        self, write: int, route: Route, holder: Device, terms: list[Ref], own: TaskId | None, ufunc: str | None = None
+        self, write: int, route: Route, holder: Device, terms: list[Ref], local: TaskId | None, ufunc: str | None = None
     ) -> None:
-        """Note a piece whose terms have reached its holder. It takes no task if it is all of the holder's `own` one."""
+        """Record a piece whose terms have reached its holder.
+
+        Merging them takes a task, unless the only term is the whole result of the `local` task on the holder.
+        """
         dtype = self._op.writes[write].dtype
-        is_ready = own is not None and terms == [Ref(own)] and self._op.partial_dtypes[write] == dtype
-        if not is_ready:
-            terms = [self._writer.assemble("merge", holder, Recipe.of(route.box, dtype, *terms, ufunc=ufunc))]
+        is_local = local is not None and terms == [Ref(local)]
+        if not is_local or self._op.partial_dtypes[write] != dtype:
+            recipe = Recipe.of(route.box, dtype, *terms, ufunc=ufunc)
+            terms = [self._writer.assemble("merge", holder, recipe)]
         tile = self._layouts[write].tile(route.tile)
         self._fills[write, route.tile, holder].append(Fill(tuple(terms), route.box, tile))
 

@@ -21,7 +21,10 @@ class Ref:
 
 @dataclass(frozen=True, slots=True)
 class Fill:
-    """Refs that merge into the `piece` of a `part` of a tensor, which lies at `place` in a tile."""
+    """One piece of a tile that is being put together.
+
+    The `refs` merge into the box `piece` of a tensor. That lies within the box `part`, which fills `place` in the tile.
+    """
 
     refs: tuple[Ref, ...]
     piece: Box
@@ -44,19 +47,22 @@ class Recipe:
         return cls(shape_of(box), dtype, [Fill(refs, box, box)], ufunc)
 
     def assembly(self, positions: dict[TaskId, int]) -> Assembly:
-        """`positions` numbers the inputs of the task, and gains those that this recipe needs."""
+        """Return the recipe as an Assembly of a task's inputs. `positions` numbers those, and gains any new ones."""
 
         def part(fill: Fill) -> Part:
-            pieces = tuple(Piece(positions.setdefault(ref.task, len(positions)), ref.slices) for ref in fill.refs)
+            pieces = []
+            for ref in fill.refs:
+                position = positions.setdefault(ref.task, len(positions))
+                pieces.append(Piece(position, ref.slices))
             if len(self.fills) == 1:
-                return Part(pieces)
-            return Part(pieces, fill.place, shape_of(fill.part), within(fill.piece, fill.part))
+                return Part(tuple(pieces))
+            return Part(tuple(pieces), fill.place, shape_of(fill.part), within(fill.piece, fill.part))
 
         return Assembly(self.shape, self.dtype, tuple(map(part, self.fills)), self.ufunc)
 
 
 class GraphWriter:
-    """The tasks so far. New ones belong to the present `phase`."""
+    """Collects the tasks of a graph. Each new task belongs to the present `phase`."""
 
     def __init__(self) -> None:
         self.tasks: list[Task] = []
@@ -72,6 +78,7 @@ class GraphWriter:
         to: Device | None = None,
         is_relay: bool = False,
     ) -> TaskId:
+        """Append a task, and return its number. For a transfer, `to` is the device that reads it."""
         self.tasks.append(Task(name, device, self.phase, work, inputs, after, to, is_relay))
         return len(self.tasks) - 1
 
@@ -84,6 +91,7 @@ class GraphWriter:
         return Ref(self.add(name, device, assembly, tuple(positions), to=to, is_relay=is_relay))
 
     def pick(self, device: Device, task: TaskId, position: int) -> TaskId:
+        """Add a task that takes one array out of the tuple that another task gave."""
         return self.add("pick", device, Pick(position), (task,))
 
     def broadcast(self, route: Route, held: Mapping[Device, Ref], dtype: DType) -> dict[Device, Ref]:
@@ -92,10 +100,12 @@ class GraphWriter:
         relays = {parent for parent, _ in route.hops}
         for parent, child in route.hops:
             # Dask fetches the whole of a dependency, so the piece is cut out where it lies.
-            refs[child] = self.assemble("send", parent, Recipe.of(route.box, dtype, refs[parent]), to=child)
+            piece = Recipe.of(route.box, dtype, refs[parent])
+            refs[child] = self.assemble("send", parent, piece, to=child)
             if child in relays:
                 # Dask may drop a fetched copy between two uses and fetch it again. A key made here is safe.
-                refs[child] = self.assemble("receive", child, Recipe.of(route.box, dtype, refs[child]), is_relay=True)
+                piece = Recipe.of(route.box, dtype, refs[child])
+                refs[child] = self.assemble("receive", child, piece, is_relay=True)
         return refs
 
     def reduce(self, route: Route, partials: Mapping[Device, Ref], root: Device, dtype: DType, ufunc: str) -> list[Ref]:
@@ -123,18 +133,22 @@ class GraphWriter:
         """
 
         def recipes(refs: Sequence[Ref]) -> list[Recipe]:
-            return [Recipe.of(route.box, dtype, ref) for route, dtype, ref in zip(routes, dtypes, refs, strict=True)]
+            writes = zip(routes, dtypes, refs, strict=True)
+            return [Recipe.of(route.box, dtype, ref) for route, dtype, ref in writes]
 
         def subtotal(device: Device) -> Sequence[Ref]:
             if len(terms[device]) == 1:
                 return terms[device][0]
             positions: dict[TaskId, int] = {}
-            assemblies = tuple(tuple(recipe.assembly(positions) for recipe in recipes(refs)) for refs in terms[device])
-            merged = self.add("merge", device, Merge(combine, assemblies), tuple(positions))
+            assemblies = []
+            for refs in terms[device]:
+                assemblies.append(tuple(recipe.assembly(positions) for recipe in recipes(refs)))
+            merged = self.add("merge", device, Merge(combine, tuple(assemblies)), tuple(positions))
             return [Ref(self.pick(device, merged, position)) for position in range(len(routes))]
 
         terms = {device: [refs] for device, refs in partials.items()}
         for parent, child in reversed(routes[0].hops):
-            sent = [self.assemble("send", child, recipe, to=parent) for recipe in recipes(subtotal(child))]
+            pieces = recipes(subtotal(child))
+            sent = [self.assemble("send", child, piece, to=parent) for piece in pieces]
             terms.setdefault(parent, []).append(sent)
         return subtotal(root)

@@ -22,8 +22,14 @@ def apply(
     copies: int = 1,
     primitive: Primitive = Primitive.APPLY,
 ) -> list[View]:
-    """For a function that is known: its `flops` in all, and the `copies` of each tensor that it works in."""
-    shapes = [*(view.value.shape for view in views), *(shape for shape, _ in declared)]
+    """Return the results of calling a function on whole tensors. They have the `declared` shapes and dtypes.
+
+    Where the function's cost is known, `flops` is its total work, and `copies` how many copies of each tensor it makes.
+    """
+    shapes = [view.value.shape for view in views] + [shape for shape, _ in declared]
+    result_dtypes = [dtype for _, dtype in declared]
+    dtypes = [view.dtype for view in views] + result_dtypes
+    # Every axis of every tensor has an index to itself, which is never cut.
     extents = [extent for shape in shapes for extent in shape]
     numbers = itertools.count()
     axes = [tuple(itertools.islice(numbers, len(shape))) for shape in shapes]
@@ -31,11 +37,11 @@ def apply(
         label=label or f"apply({name_of(function)})",
         indices=make_indices(extents, [Role.WHOLE] * len(extents)),
         reads=tuple(map(Access.along, axes[: len(views)])),
-        writes=tuple(Write(own, dtype) for own, (_, dtype) in zip(axes[len(views) :], declared, strict=True)),
+        writes=tuple(map(Write, axes[len(views) :], result_dtypes)),
         kernel=Apply(tuple(view.axes for view in views), tuple(declared), several),
         primitive=primitive,
         function=function,
         flops=flops / max(math.prod(extents), 1),
-        workspace=tuple(copies * dtype.itemsize for dtype in (*(v.dtype for v in views), *(d for _, d in declared))),
+        workspace=tuple(copies * dtype.itemsize for dtype in dtypes),
     )
     return results(op, [view.value for view in views])

@@ -11,78 +11,93 @@ from daskmap.kernels.contraction import Contract
 from daskmap.ops.elementwise import astype
 from daskmap.ops.paths import Path, find_path, other_paths
 from daskmap.ops.subscripts import Network, join
-from daskmap.program.access import Access
+from daskmap.program.access import Access, axes_with
 from daskmap.program.expr import FLOAT16, FLOAT32, FLOAT64, is_half, working_dtype
 from daskmap.program.op import Combine, DType, Index, Op, Primitive, Role, Write
 from daskmap.program.values import PathAlternatives, Value, View, result
 
+_MULTIPLY_ADD_FLOPS = {"f": 1.0, "d": 2.0, "F": 4.0, "D": 8.0}
+"""The cost in each dtype that BLAS has, by the dtype's character."""
+_FLOPS_WITHOUT_BLAS = 60.0
+
 
 @dataclass(frozen=True, slots=True)
 class _Operand:
+    """A view, with the name of the index along each axis. An axis that is broadcast has None."""
+
     view: View
     names: tuple[str | None, ...]
 
     @property
     def indices(self) -> list[str]:
+        """The names of its indices, each once."""
         return list(dict.fromkeys(name for name in self.names if name is not None))
 
 
 def contract(network: Network, views: Sequence[View], dtype: DType, optimize: Any = True) -> View:
+    """Return the contraction of the views in this dtype. `optimize` picks the path, as in `numpy.einsum`."""
     operands = [
         _Operand(view if np.can_cast(view.dtype, dtype) else astype(view, dtype), names)
         for view, names in zip(views, network.operands, strict=True)
     ]
     path = find_path(network, optimize)
-    only, *more = operands
-    if not more and Counter(only.names) == Counter(network.output):
-        return astype(only.view.select([only.names.index(name) for name in network.output]), dtype)
+    first, *rest = operands
+    is_transpose = not rest and Counter(first.names) == Counter(network.output)
+    if is_transpose:
+        axes = [first.names.index(name) for name in network.output]
+        return astype(first.view.select(axes), dtype)
 
-    default = _along(path or ((0,),), network, operands, dtype)
+    default = _contract_along(path or ((0,),), network, operands, dtype)
     if len(operands) < 3 or optimize is not True:
         return default
 
     def others() -> list[Value]:
-        return [_along(other, network, operands, dtype).value for other in other_paths(network)]
+        return [_contract_along(other, network, operands, dtype).value for other in other_paths(network)]
 
     return View.of(PathAlternatives(default.shape, dtype, default.value, others, network))
 
 
-def _along(path: Path, network: Network, operands: Sequence[_Operand], dtype: DType) -> View:
-    extents, pending = dict(network.extents), list(operands)
-    wanted = Counter(name for operand in operands for name in operand.indices) + Counter(network.output)
-
+def _contract_along(path: Path, network: Network, operands: Sequence[_Operand], dtype: DType) -> View:
+    extents = dict(network.extents)
+    pending = list(operands)
+    # An index is summed as soon as neither a pending operand nor the output has it.
+    uses_left = Counter(name for operand in operands for name in operand.indices)
+    uses_left.update(network.output)
     # An intermediate result could overflow float16. bfloat16 has float32's range, and stays with the tensor cores.
-    passed_on = FLOAT32 if dtype == FLOAT16 else dtype
+    intermediate_dtype = FLOAT32 if dtype == FLOAT16 else dtype
 
-    def step(taken: list[_Operand], last: bool) -> _Operand:
+    def step(taken: list[_Operand], is_last: bool) -> _Operand:
         names = [name for operand in taken for name in operand.indices]
-        wanted.subtract(names)
-        kept = network.output if last else tuple(name for name in dict.fromkeys(names) if wanted[name])
-        wanted.update(kept)
-        return _Operand(_pairwise(taken, kept, extents, dtype if last else passed_on), kept)
+        uses_left.subtract(names)
+        if is_last:
+            return _Operand(_contract_pair(taken, network.output, extents, dtype), network.output)
+        kept = tuple(name for name in dict.fromkeys(names) if uses_left[name])
+        uses_left.update(kept)
+        return _Operand(_contract_pair(taken, kept, extents, intermediate_dtype), kept)
 
     for number, positions in enumerate(path, 1):
         taken = [pending[position] for position in sorted(positions)]
         pending = [operand for position, operand in enumerate(pending) if position not in positions]
         while len(taken) > 2:
-            taken[:2] = [step(taken[:2], last=False)]
-        pending.append(step(taken, last=number == len(path)))
+            taken[:2] = [step(taken[:2], is_last=False)]
+        pending.append(step(taken, is_last=number == len(path)))
     return pending[0].view
 
 
-def _pairwise(operands: list[_Operand], output: tuple[str, ...], extents: dict[str, int], dtype: DType) -> View:
-    names = list(dict.fromkeys([*output, *(name for operand in operands for name in operand.indices)]))
-    reads = tuple(
-        operand.view.stored([None if name is None else names.index(name) for name in operand.names])
-        for operand in operands
-    )
-    written, working = tuple(range(len(output))), working_dtype(dtype)
+def _contract_pair(operands: list[_Operand], output: tuple[str, ...], extents: dict[str, int], dtype: DType) -> View:
+    """Return the result of the one Op that contracts two operands, or a single one."""
+    operand_names = (name for operand in operands for name in operand.indices)
+    names = list(dict.fromkeys([*output, *operand_names]))
+    roles = [Role.PARALLEL if name in output else Role.REDUCED for name in names]
+    reads = tuple(operand.view.value_indices(axes_with(operand.names, names)) for operand in operands)
+    written = tuple(range(len(output)))
+    working = working_dtype(dtype)
     inputs = ",".join(join([name or "1" for name in operand.names]) for operand in operands)
     dtypes = [operand.view.dtype for operand in operands]
     is_half_precision = dtypes == [dtypes[0]] * 2 and is_half(dtypes[0]) and working == FLOAT32
     op = Op(
         label=f"{inputs}->{join(output)}",
-        indices=tuple(Index(n, extents[n], Role.PARALLEL if n in output else Role.REDUCED) for n in names),
+        indices=tuple(Index(name, extents[name], role) for name, role in zip(names, roles, strict=True)),
         reads=tuple(map(Access.along, reads)),
         writes=(Write(written, dtype),),
         kernel=Contract(reads, written, working),
@@ -100,5 +115,5 @@ def _pairwise(operands: list[_Operand], output: tuple[str, ...], extents: dict[s
 
 
 def flops_of(dtype: DType) -> float:
-    """Of one multiply-add, scaled by the speed of GEMM in this dtype. BLAS has none for integers."""
-    return {"f": 1.0, "d": 2.0, "F": 4.0, "D": 8.0}.get(dtype.char, 60.0)
+    """Return the cost of one multiply-add in this dtype, in flops of a float64 GEMM. BLAS has no GEMM for integers."""
+    return _MULTIPLY_ADD_FLOPS.get(dtype.char, _FLOPS_WITHOUT_BLAS)

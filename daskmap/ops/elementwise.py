@@ -14,60 +14,91 @@ from daskmap.program.values import Value, View, result
 
 
 def elementwise(function: str, *arguments: View | Scalar) -> View:
-    """`function` names one of NumPy's ufuncs, or `where`, `real` or `imag`. At least one argument is a View."""
+    """Apply the NumPy ufunc of this name, or `where`, `real` or `imag`. At least one argument is a View."""
     # NumPy settles the dtype, and raises what it would raise for these dtypes and scalars.
     samples = [np.ones(1, each.dtype) if isinstance(each, View) else each for each in arguments]
     with np.errstate(all="ignore"):
         dtype = getattr(np, function)(*samples).dtype
-        taken_as, scalars = _conversions(function, samples, dtype)
-    shape = broadcast(function, [each.shape if isinstance(each, View) else () for each in arguments])
+        argument_dtypes, converted = _convert_arguments(function, samples, dtype)
+    shapes = [each.shape if isinstance(each, View) else () for each in arguments]
+    shape = broadcast(function, shapes)
 
     reads: dict[tuple[Value, Axes], int] = {}
-    constants: list[np.generic] = []
+    scalars: list[np.generic] = []
     leaves = []
-    for position, each in enumerate(arguments):
-        if isinstance(each, View):
-            indices = [i if n == shape[i] else None for i, n in enumerate(each.shape, len(shape) - len(each.shape))]
-            leaves.append(operand(reads.setdefault((each.value, each.stored(indices)), len(reads)), each.dtype))
+    for position, argument in enumerate(arguments):
+        if isinstance(argument, View):
+            axes = argument.value_indices(_broadcast_indices(shapes[position], shape))
+            number = reads.setdefault((argument.value, axes), len(reads))
+            leaves.append(operand(number, argument.dtype))
         else:
-            leaves.append(scalar(len(constants), taken_as[position]))
-            constants.append(scalars[position])
+            leaves.append(scalar(len(scalars), argument_dtypes[position]))
+            scalars.append(converted[position])
 
-    kernel = Formula(Expr(function, dtype, tuple(leaves), taken_as), tuple(axes for _, axes in reads))
-    return result(_op(function, shape, kernel, tuple(constants)), *(value for value, _ in reads))
+    expr = Expr(function, dtype, tuple(leaves), argument_dtypes)
+    kernel = Formula(expr, tuple(axes for _, axes in reads))
+    op = _elementwise_op(function, shape, kernel, tuple(scalars))
+    return result(op, *(value for value, _ in reads))
 
 
-def _conversions(function: str, samples: list[Any], dtype: DType) -> tuple[tuple[DType, ...], dict[int, Any]]:
-    """The dtype to which NumPy converts each argument, and each scalar so converted, by its position."""
-    taken_as: tuple[DType, ...]
+def _broadcast_indices(shape: Shape, result_shape: Shape) -> list[int | None]:
+    """Return the index of the result along each axis of an operand, or None where the operand is broadcast."""
+    aligned = enumerate(shape, len(result_shape) - len(shape))
+    return [index if extent == result_shape[index] else None for index, extent in aligned]
+
+
+def _convert_arguments(function: str, samples: list[Any], dtype: DType) -> tuple[tuple[DType, ...], dict[int, Any]]:
+    """Return the dtype to which NumPy converts each argument, and each scalar so converted, by its position."""
+    dtypes: tuple[DType, ...]
     if function == "where":
-        taken_as = (BOOL, dtype, dtype)
+        dtypes = (BOOL, dtype, dtype)
     elif function in ("real", "imag"):
-        taken_as = (samples[0].dtype,)
+        dtypes = (samples[0].dtype,)
     else:
-        # Python's own numbers promote weakly, and NumPy knows them by their type.
-        kinds = (type(each) if type(each) in (int, float, complex) else np.asarray(each).dtype for each in samples)
-        taken_as = getattr(np, function).resolve_dtypes((*kinds, None))[:-1]
-    scalars = {position: each for position, each in enumerate(samples) if not isinstance(each, np.ndarray)}
-    for position, each in scalars.items():
-        if function in COMPARISONS and _is_out_of_range(each, taken_as[position]):
-            return (FLOAT64, FLOAT64), {position: np.float64(np.inf if each > 0 else -np.inf)}
-    return taken_as, {position: np.asarray(each).astype(taken_as[position])[()] for position, each in scalars.items()}
+        dtypes = getattr(np, function).resolve_dtypes((*map(_promotion_type, samples), None))[:-1]
+    scalars = {}
+    for position, sample in enumerate(samples):
+        if isinstance(sample, np.ndarray):
+            continue
+        if function in COMPARISONS and _is_out_of_range(sample, dtypes[position]):
+            # NumPy compares with such an integer exactly, so it acts as an infinity.
+            infinity = np.float64(np.inf if sample > 0 else -np.inf)
+            return (FLOAT64, FLOAT64), {position: infinity}
+        scalars[position] = np.asarray(sample).astype(dtypes[position])[()]
+    return dtypes, scalars
+
+
+def _promotion_type(sample: Any) -> type | DType:
+    """Return what stands for an argument in `resolve_dtypes`. Python's numbers promote weakly, and go by their type."""
+    return type(sample) if type(sample) in (int, float, complex) else np.asarray(sample).dtype
 
 
 def _is_out_of_range(number: Scalar, dtype: DType) -> bool:
-    """NumPy compares integers with such a one exactly, so that it acts as an infinity."""
-    return type(number) is int and dtype.kind in "iu" and not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
+    """Return whether it is a Python integer that this integer dtype cannot hold."""
+    if type(number) is not int or dtype.kind not in "iu":
+        return False
+    limits = np.iinfo(dtype)
+    return not limits.min <= number <= limits.max
 
 
-def _op(label: str, shape: Shape, kernel: Formula, scalars: tuple[np.generic, ...] = ()) -> Op:
-    reads, write = tuple(map(Access.along, kernel.operands)), Write(tuple(range(len(shape))), kernel.expr.dtype)
-    return Op(label, make_indices(shape), reads, (write,), kernel, primitive=Primitive.ELEMENTWISE, scalars=scalars)
+def _elementwise_op(label: str, shape: Shape, kernel: Formula, scalars: tuple[np.generic, ...] = ()) -> Op:
+    return Op(
+        label=label,
+        indices=make_indices(shape),
+        reads=tuple(map(Access.along, kernel.operands)),
+        writes=(Write(tuple(range(len(shape))), kernel.expr.dtype),),
+        kernel=kernel,
+        primitive=Primitive.ELEMENTWISE,
+        scalars=scalars,
+    )
 
 
 def astype(view: View, dtype: DType) -> View:
+    """Return the view converted to this dtype."""
     if view.dtype == dtype:
         return view
     np.empty(0, view.dtype).astype(dtype)  # Warns now, and once, if this drops an imaginary part.
-    kernel = Formula(cast(operand(0, view.dtype), dtype), (tuple(range(len(view.value.shape))),))
-    return View(result(_op("astype", view.value.shape, kernel), view.value).value, view.axes)
+    shape = view.value.shape
+    kernel = Formula(cast(operand(0, view.dtype), dtype), (tuple(range(len(shape))),))
+    converted = result(_elementwise_op("astype", shape, kernel), view.value)
+    return View(converted.value, view.axes)

@@ -16,6 +16,7 @@ from daskmap.program.values import View, result
 
 
 def check_scaling(alpha: Any, beta: Any, has_c: bool) -> None:
+    """Raise unless `alpha` and `beta` are single numbers, and `beta` is 0 where there are no Cs."""
     for name, value in (("alpha", alpha), ("beta", beta)):
         if not isinstance(value, int | float | complex | np.number):
             raise TypeError(f"{name} must be one number for the whole batch, not {type(value).__name__}")
@@ -24,28 +25,42 @@ def check_scaling(alpha: Any, beta: Any, has_c: bool) -> None:
 
 
 def result_type(dtypes: list[DType], alpha: Any, beta: Any) -> DType:
-    """NumPy's, where an `alpha` of 1 and a `beta` of 0 are left out of the formula."""
-    return np.result_type(*dtypes, *(x for x, idle in ((alpha, 1), (beta, 0)) if type(x) is not int or x != idle))
+    """Return NumPy's dtype for `alpha * A @ B + beta * C`. An `alpha` of 1 and a `beta` of 0 take no part in it."""
+    scalars = []
+    if type(alpha) is not int or alpha != 1:
+        scalars.append(alpha)
+    if type(beta) is not int or beta != 0:
+        scalars.append(beta)
+    return np.result_type(*dtypes, *scalars)
 
 
 def gemm_batch(pairs: Pairs, a: View, b: View, c: View | None, alpha: Any, beta: Any) -> View:
-    """Each view holds its matrices end to end, and so does the result."""
+    """Return `alpha * A @ B + beta * C` for each pair. The views and the result hold their matrices end to end."""
     dtype = result_type([view.dtype for view in (a, b, c) if view], alpha, beta)
-    alpha, beta = dtype.type(alpha), dtype.type(beta)
-    views = [a, b, *([c] if c and beta != 0 else [])]
+    alpha = dtype.type(alpha)
+    beta = dtype.type(beta)
     totals = running_total(work(pairs.m, pairs.n, pairs.k))
-    own, size = Items(pairs.results.offsets, totals), pairs.results.size
-    spans = (ItemSpan(0, own, Items(shapes.offsets, totals)) for shapes in (pairs.a, pairs.b))
+    result_items = Items(pairs.results.offsets, totals)
+    size = pairs.results.size
+
+    views = [a, b]
+    spans = (ItemSpan(0, result_items, Items(shapes.offsets, totals)) for shapes in (pairs.a, pairs.b))
+    reads = [Access((span,)) for span in spans]
+    result_workspace = 0
+    if c and beta != 0:
+        views.append(c)
+        reads.append(Access.along([0]))
+        result_workspace = dtype.itemsize  # A product that BLAS makes is held apart until C is added.
+    conversions = (dtype.itemsize if view.dtype != dtype else 0 for view in views)
     op = Op(
         label=f"gemm_batch({len(pairs)})",
-        indices=(Index("results", size, items=own),),
-        reads=(*(Access((span,)) for span in spans), Access.along([0]))[: len(views)],
+        indices=(Index("results", size, items=result_items),),
+        reads=tuple(reads),
         writes=(Write((0,), dtype),),
         kernel=Products(pairs, dtype),
         primitive=Primitive.GEMM_BATCH,
         scalars=(alpha, beta),
         flops=flops_of(dtype) * float(totals[-1]) / max(size, 1),
-        # An operand of another dtype is converted, and a product that BLAS makes is held apart until C is added.
-        workspace=(*(dtype.itemsize * (view.dtype != dtype) for view in views), dtype.itemsize * (len(views) > 2)),
+        workspace=(*conversions, result_workspace),
     )
     return result(op, *map(flatten, views))

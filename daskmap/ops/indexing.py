@@ -17,63 +17,78 @@ from daskmap.program.values import Excerpt, Source, Value, View
 
 
 def getitem(view: View, key: Any) -> View:
+    """Return `view[key]`."""
     entries = key if isinstance(key, tuple) else (key,)
-    lists = [n for n, each in enumerate(entries) if isinstance(each, list | np.ndarray) and _is_list(np.asarray(each))]
-    # Beside an integer, NumPy would move the list's axis.
-    if len(lists) != 1 or sum(each is not ... and not isinstance(each, slice) for each in entries) > 1:
-        return _basic(view, key)
-    (at,) = lists
-    rest = _basic(view, (*entries[:at], slice(None), *entries[at + 1 :]))
-    is_late = any(each is ... for each in entries[:at])
-    return _taken(rest, np.asarray(entries[at]), len(view.shape) - len(entries) + at if is_late else at)
+    lists = [position for position, entry in enumerate(entries) if _is_integer_list(entry)]
+    if len(lists) != 1:
+        return _basic_index(view, key)
+    # The list may stand only among slices. Beside an integer, NumPy would move its axis.
+    if sum(each is not ... and not isinstance(each, slice) for each in entries) > 1:
+        return _basic_index(view, key)  # This raises.
+    (position,) = lists
+    before = entries[:position]
+    sliced = _basic_index(view, (*before, slice(None), *entries[position + 1 :]))
+    axis = position
+    if any(each is ... for each in before):
+        axis += len(view.shape) - len(entries)
+    return _take(sliced, np.asarray(entries[position]), axis)
 
 
-def _is_list(array: Array) -> bool:
+def _is_integer_list(entry: Any) -> bool:
+    if not isinstance(entry, list | np.ndarray):
+        return False
+    array = np.asarray(entry)
     return array.ndim == 1 and array.dtype.kind in "iu"
 
 
-def _taken(view: View, positions: Array, axis: int) -> View:
-    extent, positions = view.shape[axis], positions.astype(np.int64)
+def _take(view: View, positions: Array, axis: int) -> View:
+    """Return the elements at these positions along an axis, by joining a slice for each run of neighbours."""
+    extent = view.shape[axis]
+    positions = positions.astype(np.int64)
     if outside := positions[(positions < -extent) | (positions >= extent)].tolist():
         raise IndexError(f"index {outside[0]} is out of bounds for axis {axis} with size {extent}")
     positions %= max(extent, 1)
     runs = np.split(positions, np.flatnonzero(np.diff(positions) != 1) + 1)
     check_limit("runs of neighbours in a list of indices", len(runs), "Multiply by a sparse matrix instead.")
     slices = (slice(run[0], run[-1] + 1) if len(run) else slice(0) for run in runs)
-    parts = [_basic(view, (*[slice(None)] * axis, each)) for each in slices]
-    return concatenate(parts, axis, view.dtype) if parts[1:] else parts[0]
+    parts = [_basic_index(view, (*[slice(None)] * axis, each)) for each in slices]
+    return concatenate(parts, axis, view.dtype) if len(parts) > 1 else parts[0]
 
 
-def _basic(view: View, key: Any) -> View:
+def _basic_index(view: View, key: Any) -> View:
+    """Return `view[key]` for a key of integers, slices, None and Ellipsis."""
     selections = [range(extent) for extent in view.value.shape]
-    shown: list[int | None] = []
+    result_axes: list[int | None] = []
     emptied = []
     axes = iter(enumerate(view.axes))
-    for entry in _entries(key, len(view.shape)):
+    for entry in _expand_key(key, len(view.shape)):
         if entry is None:
-            shown.append(None)
+            result_axes.append(None)
             continue
         position, axis = next(axes)
         extent = view.shape[position]
         if isinstance(entry, slice):
             selected = range(extent)[entry]
             if axis is None and not selected:
-                emptied.append(len(shown))
-            shown.append(axis)
+                emptied.append(len(result_axes))
+            result_axes.append(axis)
         elif -extent <= entry < extent:
             selected = range(entry % extent, entry % extent + 1)
         else:
             raise IndexError(f"index {entry} is out of bounds for axis {position} with size {extent}")
         if axis is not None:
-            selections[axis] = selected if len(selected) > 1 else range(selected.start, selected.start + len(selected))
+            if len(selected) <= 1:  # Its step means nothing.
+                selected = range(selected.start, selected.start + len(selected))
+            selections[axis] = selected
     # An axis that only the view has needs a real one before it can be empty.
     for number, position in enumerate(emptied, len(selections)):
-        shown[position] = number
-    return View(_select(view.value, selections, len(emptied)), tuple(shown))
+        result_axes[position] = number
+    return View(_select(view.value, selections, len(emptied)), tuple(result_axes))
 
 
-def _entries(key: Any, rank: int) -> list[int | slice | None]:
-    entries = [_entry(entry) for entry in (key if isinstance(key, tuple) else (key,))]
+def _expand_key(key: Any, rank: int) -> list[int | slice | None]:
+    """Return the key's entries, with whole slices for its Ellipsis or for the axes that it leaves out."""
+    entries = [_check_entry(entry) for entry in (key if isinstance(key, tuple) else (key,))]
     if entries.count(...) > 1:
         raise IndexError("an index can only have a single ellipsis ('...')")
     used = sum(entry is not None and entry is not ... for entry in entries)
@@ -83,7 +98,8 @@ def _entries(key: Any, rank: int) -> list[int | slice | None]:
     return [*entries[:at], *[slice(None)] * (rank - used), *entries[at + 1 :]]
 
 
-def _entry(entry: Any) -> Any:
+def _check_entry(entry: Any) -> Any:
+    """Return one entry of a key, with an integer as a plain `int`. Raises if it is of a kind that is not supported."""
     if entry is None or entry is ... or isinstance(entry, slice):
         return entry
     if isinstance(entry, np.ndarray) and not entry.ndim:
@@ -97,22 +113,29 @@ def _entry(entry: Any) -> Any:
 
 
 def _select(value: Value, selections: Sequence[range], empty_axes: int) -> Value:
-    sliced = _sliced(value, selections, empty_axes)
+    """Return a slice of the value. A small slice of a source can be read without the rest."""
+    sliced = _slice(value, selections, empty_axes)
     if not isinstance(value, Source) or not all(selections):
         return sliced
     box = tuple(range(min(each[0], each[-1]), max(each[0], each[-1]) + 1) for each in selections)
     # Each crop is loaded on its own, so large ones that overlap would cost more than the whole.
-    if 2 * volume(box) > volume(whole(value.shape)) or not (crop := value.cropped(box)):
+    if 2 * volume(box) > volume(whole(value.shape)):
         return sliced
-    shifted = [range(s.start - at.start, s.stop - at.start, s.step) for s, at in zip(selections, box, strict=True)]
-    return Excerpt(sliced.shape, sliced.dtype, value, sliced, _sliced(crop, shifted, empty_axes))
+    crop = value.cropped(box)
+    if not crop:
+        return sliced
+    shifted = [
+        range(selected.start - bounds.start, selected.stop - bounds.start, selected.step)
+        for selected, bounds in zip(selections, box, strict=True)
+    ]
+    return Excerpt(sliced.shape, sliced.dtype, value, sliced, _slice(crop, shifted, empty_axes))
 
 
-def _sliced(value: Value, selections: Sequence[range], empty_axes: int) -> Value:
-    if not empty_axes and all(s == range(extent) for s, extent in zip(selections, value.shape, strict=True)):
+def _slice(value: Value, selections: Sequence[range], empty_axes: int) -> Value:
+    """Return the selected range along each axis, followed by so many new axes of extent 0."""
+    if not empty_axes and tuple(selections) == whole(value.shape):
         return value
     shape = (*map(len, selections), *[0] * empty_axes)
-    spans = (Affine(n, s.start, s.step) for n, s in enumerate(selections))
-    return move(
-        Primitive.SLICE, value, shape, spans, Move(tuple(n for n, s in enumerate(selections) if s.step < 0))
-    ).value
+    spans = (Affine(axis, each.start, each.step) for axis, each in enumerate(selections))
+    reversed_axes = tuple(axis for axis, each in enumerate(selections) if each.step < 0)
+    return move(Primitive.SLICE, value, shape, spans, Move(reversed_axes)).value

@@ -18,48 +18,62 @@ _MOST_OPERANDS = 16
 
 
 def concatenate(views: Sequence[View], axis: int, dtype: DType) -> View:
+    """Return the views joined along an axis, in this dtype."""
     first = views[0].shape
+    other_axes = [n for n in range(len(first)) if n != axis]
     for number, view in enumerate(views):
-        if len(view.shape) != len(first) or any(view.shape[n] != first[n] for n in range(len(first)) if n != axis):
+        shape = view.shape
+        if len(shape) != len(first) or any(shape[n] != first[n] for n in other_axes):
             raise ValueError(
-                f"concatenate: tensor {number} has shape {view.shape}, and tensor 0 {first}. "
+                f"concatenate: tensor {number} has shape {shape}, and tensor 0 {first}. "
                 f"They may differ only along axis {axis}."
             )
     while len(views) > _MOST_OPERANDS:
-        views = [_joined(views[n : n + _MOST_OPERANDS], axis, dtype) for n in range(0, len(views), _MOST_OPERANDS)]
-    return _joined(views, axis, dtype)
+        starts = range(0, len(views), _MOST_OPERANDS)
+        views = [_join(views[start : start + _MOST_OPERANDS], axis, dtype) for start in starts]
+    return _join(views, axis, dtype)
 
 
-def _joined(given: Sequence[View], axis: int, dtype: DType) -> View:
+def _join(given: Sequence[View], axis: int, dtype: DType) -> View:
+    """Concatenate the views in one Op."""
     # Without a real axis to clip, every device would fetch an operand, whether its box meets it or not.
     views = [materialise(view) if view.axes[axis] is None else view for view in given]
     *starts, total = itertools.accumulate((view.shape[axis] for view in views), initial=0)
     shape = (*views[0].shape[:axis], total, *views[0].shape[axis + 1 :])
 
     def access(view: View, start: int) -> Access:
-        along = view.stored(range(len(shape)))
-        return Access(tuple(Clipped(axis, start, view.shape[axis]) if n == axis else Affine(n) for n in along))
+        clipped = Clipped(axis, start, view.shape[axis])
+        indices = view.value_indices(range(len(shape)))
+        return Access(tuple(clipped if index == axis else Affine(index) for index in indices))
 
-    write, kernel = Write(tuple(range(len(shape))), dtype), Join(axis, tuple(view.axes for view in views), dtype)
     op = Op(
-        "concatenate",
-        make_indices(shape),
-        tuple(map(access, views, starts)),
-        (write,),
-        kernel,
+        label="concatenate",
+        indices=make_indices(shape),
+        reads=tuple(map(access, views, starts)),
+        writes=(Write(tuple(range(len(shape))), dtype),),
+        kernel=Join(axis, tuple(view.axes for view in views), dtype),
         primitive=Primitive.CONCATENATE,
     )
     return result(op, *(view.value for view in views))
 
 
 def end_to_end(views: Sequence[View]) -> View:
-    """The elements of each, in one axis that is cut only between them."""
+    """Return the elements of all the views along one axis, which is cut only between views."""
     dtype = np.result_type(*(view.dtype for view in views))
-    values = [flatten(view) for view in [view for view in views if all(view.shape)] or views[:1]]
+    not_empty = [view for view in views if all(view.shape)]
+    values = [flatten(view) for view in not_empty or views[:1]]
     offsets = running_total(np.array([value.shape[0] for value in values]))
-    own = Items(offsets, offsets)
-    spans = (ItemSpan(0, own, Items(np.array([0, *v.shape]), np.arange(2)), n) for n, v in enumerate(values))
-    reads, kernel = tuple(Access((span,)) for span in spans), Join(0, ((0,),) * len(values), dtype)
-    indices = make_indices([int(offsets[-1])], items=own)
-    op = Op("pack", indices, reads, (Write((0,), dtype),), kernel, primitive=Primitive.CONCATENATE)
+    items = Items(offsets, offsets)
+    reads = []
+    for number, value in enumerate(values):
+        one_item = Items(np.array([0, *value.shape]), np.arange(2))
+        reads.append(Access((ItemSpan(0, items, one_item, first=number),)))
+    op = Op(
+        label="pack",
+        indices=make_indices([int(offsets[-1])], items=items),
+        reads=tuple(reads),
+        writes=(Write((0,), dtype),),
+        kernel=Join(0, ((0,),) * len(values), dtype),
+        primitive=Primitive.CONCATENATE,
+    )
     return result(op, *values)

@@ -20,11 +20,14 @@ def _mismatch(caller: str, a: Shape, a_axis: int, b: Shape, b_axis: int) -> Valu
 
 
 def matmul_network(a: Shape, b: Shape) -> Network:
+    """Return the contraction that `numpy.matmul` computes for operands of these shapes."""
     for position, shape in enumerate((a, b)):
         if not shape:
             raise ValueError(f"matmul: operand {position} is a scalar; use * instead")
-    a_rows, b_columns = ("i",) * (len(a) > 1), ("j",) * (len(b) > 1)
-    a_axis, b_axis = len(a) - 1, len(b) - 1 - len(b_columns)
+    a_rows = ("i",) if len(a) > 1 else ()
+    b_columns = ("j",) if len(b) > 1 else ()
+    a_axis = len(a) - 1
+    b_axis = len(b) - 1 - len(b_columns)
     if a[a_axis] != b[b_axis]:
         raise _mismatch("matmul", a, a_axis, b, b_axis)
     terms: list[Subscripts] = [(..., *a_rows, "k"), (..., "k", *b_columns)]
@@ -32,6 +35,7 @@ def matmul_network(a: Shape, b: Shape) -> Network:
 
 
 def tensordot_network(a: Shape, b: Shape, axes: Any) -> Network:
+    """Return the contraction that `numpy.tensordot` computes for operands of these shapes."""
     ranks = len(a), len(b)
     if not isinstance(axes, Iterable):
         count = operator.index(axes)
@@ -45,7 +49,8 @@ def tensordot_network(a: Shape, b: Shape, axes: Any) -> Network:
     if len(a_axes) != len(b_axes):
         raise ValueError(f"tensordot: {len(a_axes)} axes of operand 0 against {len(b_axes)} of operand 1")
     names = list(index_names(sum(ranks), ascii_lowercase))
-    a_names, b_names = names[: ranks[0]], names[ranks[0] :]
+    a_names = names[: len(a)]
+    b_names = names[len(a) :]
     for a_axis, b_axis in zip(a_axes, b_axes, strict=True):
         if a[a_axis] != b[b_axis]:
             raise _mismatch("tensordot", a, a_axis, b, b_axis)

@@ -13,37 +13,51 @@ from daskmap.ops.subscripts import Network
 Path = tuple[tuple[int, ...], ...]
 """Each entry takes those operands off the list, and puts their contraction at its end."""
 
-_ALTERNATIVES = 3
-_ENUMERATED = 5
+_MOST_ALTERNATIVES = 3
+_MOST_FLOPS_RATIO = 4
+"""A path counts among the next best only if it takes at most this many times the flops of the default path."""
+_MOST_ENUMERATED = 5
 """Up to this many operands, every order is looked at."""
+_MOST_FOR_DYNAMIC_PROGRAMMING = 14
+"""With more operands, only the greedy searches run."""
 
 
 @dataclass(frozen=True, slots=True)
 class _Rating:
+    """The flops of a path, and the size of its largest intermediate result."""
+
     flops: int
     largest: int
     steps: frozenset[tuple[frozenset[str], frozenset[str]]]
-    """Equal for paths that differ only in the order of independent steps."""
+    """They are equal for paths that differ only in the order of independent steps."""
 
 
-def _problem(network: Network) -> tuple[str, list[tuple[int, ...]]]:
+def _equation_and_shapes(network: Network) -> tuple[str, list[tuple[int, ...]]]:
+    """Return the network as opt_einsum takes it."""
     extents = dict(network.extents)
     symbols = {name: opt_einsum.get_symbol(n) for n, name in enumerate(extents)}
-    terms = [list(dict.fromkeys(name for name in term if name is not None)) for term in network.operands]
-    *inputs, output = ("".join(symbols[name] for name in term) for term in (*terms, network.output))
-    return f"{','.join(inputs)}->{output}", [tuple(max(extents[name], 1) for name in term) for term in terms]
+    inputs = []
+    shapes = []
+    for term in network.operands:
+        names = [name for name in dict.fromkeys(term) if name is not None]
+        inputs.append("".join(symbols[name] for name in names))
+        shapes.append(tuple(max(extents[name], 1) for name in names))
+    output = "".join(symbols[name] for name in network.output)
+    return f"{','.join(inputs)}->{output}", shapes
 
 
 def find_path(network: Network, optimize: Any) -> Path:
-    """`optimize` is whatever NumPy or opt_einsum takes: a flag, a name, an optimiser or a path."""
+    """Return the path that `optimize` asks for. As in NumPy and opt_einsum, it is a flag, name, optimiser or path."""
     count = len(network.operands)
     if isinstance(optimize, list | tuple):
         if len(optimize) == 2 and isinstance(optimize[0], str) and isinstance(optimize[1], int | float):
             return find_path(network, optimize[0])  # NumPy's (name, memory limit); the mapper minds memory.
-        return _checked([step for step in optimize if not isinstance(step, str)], count)
-    if optimize is None or isinstance(optimize, bool):
-        return default_path(network) if optimize is not False else (tuple(range(count)),)
-    equation, shapes = _problem(network)
+        return _check_path([step for step in optimize if not isinstance(step, str)], count)
+    if optimize is False:
+        return (tuple(range(count)),)
+    if optimize is None or optimize is True:
+        return default_path(network)
+    equation, shapes = _equation_and_shapes(network)
     try:
         path, _ = opt_einsum.contract_path(equation, *shapes, shapes=True, optimize=optimize)
     except KeyError as error:
@@ -51,7 +65,8 @@ def find_path(network: Network, optimize: Any) -> Path:
     return tuple(map(tuple, path))
 
 
-def _checked(steps: list[Any], count: int) -> Path:
+def _check_path(steps: list[Any], count: int) -> Path:
+    """Return a user's steps as a Path. Raises unless they contract `count` operands down to one."""
     path = tuple(map(tuple, steps))
     for step in path:
         if not step or len(set(step)) < len(step) or not set(step) <= set(range(count)):
@@ -64,35 +79,46 @@ def _checked(steps: list[Any], count: int) -> Path:
 
 @lru_cache(maxsize=1024)
 def default_path(network: Network) -> Path:
+    """Return the path that opt_einsum picks by itself."""
     count = len(network.operands)
     return (tuple(range(count)),) if count <= 2 else find_path(network, "auto")
 
 
-def _rating(network: Network, path: Path) -> _Rating:
-    equation, shapes = _problem(network)
+def _rate_path(network: Network, path: Path) -> _Rating:
+    equation, shapes = _equation_and_shapes(network)
     _, info = opt_einsum.contract_path(equation, *shapes, shapes=True, optimize=list(path))
-    steps = ((frozenset(step[1]), frozenset(step[2].partition("->")[2])) for step in info.contraction_list)
+    steps = []
+    for _, summed, step_equation, *_ in info.contraction_list:
+        _, _, output = step_equation.partition("->")
+        steps.append((frozenset(summed), frozenset(output)))
     return _Rating(int(info.opt_cost), int(info.largest_intermediate), frozenset(steps))
 
 
 def _every_path(count: int) -> Iterator[Path]:
-    return itertools.product(*(itertools.combinations(range(left), 2) for left in range(count, 1, -1)))
+    pairs_by_step = (itertools.combinations(range(left), 2) for left in range(count, 1, -1))
+    return itertools.product(*pairs_by_step)
+
+
+def _candidate_paths(network: Network) -> list[Path]:
+    count = len(network.operands)
+    if count <= _MOST_ENUMERATED:
+        return list(_every_path(count))
+    optimisers: list[Any] = ["greedy", opt_einsum.RandomGreedy(max_repeats=16, minimize="size")]
+    if count <= _MOST_FOR_DYNAMIC_PROGRAMMING:
+        optimisers += [opt_einsum.DynamicProgramming(minimize=goal) for goal in ("flops", "size", "write")]
+    return [find_path(network, optimiser) for optimiser in optimisers]
 
 
 @lru_cache(maxsize=1024)
 def other_paths(network: Network) -> tuple[Path, ...]:
-    """The next best orders by flops, and the one with the smallest intermediates."""
-    if len(network.operands) <= _ENUMERATED:
-        paths = list(_every_path(len(network.operands)))
-    else:
-        optimisers: list[Any] = ["greedy", opt_einsum.RandomGreedy(max_repeats=16, minimize="size")]
-        if len(network.operands) <= 14:
-            optimisers += [opt_einsum.DynamicProgramming(minimize=goal) for goal in ("flops", "size", "write")]
-        paths = [find_path(network, optimiser) for optimiser in optimisers]
-    default = _rating(network, default_path(network))
-    rated = {_rating(network, path): path for path in reversed(paths)}
-    ranked = sorted((r for r in rated if r != default), key=lambda r: (r.flops, r.largest, rated[r]))
-    chosen = [rating for rating in ranked if rating.flops <= 4 * default.flops][:_ALTERNATIVES]
+    """Return the next best paths by flops, and the one with the smallest intermediates."""
+    paths = _candidate_paths(network)
+    default = _rate_path(network, default_path(network))
+    rated = {_rate_path(network, path): path for path in reversed(paths)}
+    ranked = [rating for rating in rated if rating != default]
+    ranked.sort(key=lambda rating: (rating.flops, rating.largest, rated[rating]))
+    affordable = [rating for rating in ranked if rating.flops <= _MOST_FLOPS_RATIO * default.flops]
+    chosen = affordable[:_MOST_ALTERNATIVES]
     leanest = min(ranked, key=lambda rating: rating.largest, default=default)
     if all(leanest.largest < rating.largest for rating in (default, *chosen)):
         chosen.append(leanest)

@@ -10,25 +10,30 @@ from daskmap.program.op import Index, Op, Primitive, Role, Write, make_indices
 from daskmap.program.spans import Affine
 from daskmap.program.values import View, result
 
-_FLOPS = 0.4
-"""Of GEMM, in the time of one operation or load, for each byte of a cell."""
+_FLOPS_PER_BYTE = 0.4
+"""One operation or load takes as long as this many flops of GEMM, for each byte of a cell."""
 
 
 def stencil(domain: Domain, grid: View, coefficients: Sequence[View], steps: int) -> View:
-    """The coefficients have the grid's dtype and rank, and an extent of 1 where they are broadcast."""
-    rank, size, update = len(grid.shape), grid.dtype.itemsize, domain.update
+    """Return the grid after so many time steps.
+
+    The coefficients have the grid's dtype and rank, and an extent of 1 where they are broadcast.
+    """
     if not steps or not all(axis.updated for axis in domain.axes):
         return grid
     # Later rounds read what the Op writes, so both must have the same axes: those of the value behind the grid's view.
-    written, views = grid.stored(range(rank)), (grid, *coefficients)
+    written = grid.value_indices(range(len(grid.shape)))
+    views = (grid, *coefficients)
     kernel = Round(domain, steps, tuple(view.axes for view in views))
 
     def access(view: View) -> Access:
-        along = view.stored([n if extent > 1 else None for n, extent in enumerate(view.shape)])
+        along = view.value_indices([n if extent > 1 else None for n, extent in enumerate(view.shape)])
         return Access(tuple(Affine(None) if n is None else kernel.halo(n) for n in along))
 
-    # Ghost cells are few beside a grid's own, unless it is thin.
-    padded = size * math.prod(1 + 2 * r / n for r, n in zip(update.radius, grid.shape, strict=True))
+    itemsize = grid.dtype.itemsize
+    # Ghost cells add little to a grid, unless it is thin.
+    axes = zip(domain.update.radius, grid.shape, strict=True)
+    padded = itemsize * math.prod(1 + 2 * radius / extent for radius, extent in axes)
     op = Op(
         label=f"stencil({steps})",
         indices=(*make_indices(grid.shape), Index("t", steps, Role.TIME)),
@@ -36,7 +41,7 @@ def stencil(domain: Domain, grid: View, coefficients: Sequence[View], steps: int
         writes=(Write(written, grid.dtype),),
         kernel=kernel,
         primitive=Primitive.STENCIL,
-        flops=_FLOPS * size * update.work,
-        workspace=(round(3 * padded - size), *(round(padded) for _ in coefficients)),
+        flops=_FLOPS_PER_BYTE * itemsize * domain.update.work,
+        workspace=(round(3 * padded - itemsize), *(round(padded) for _ in coefficients)),
     )
     return View(result(op, *(view.value for view in views)).value, grid.axes)

@@ -76,11 +76,13 @@ class Access:
 
     @property
     def has_halo(self) -> bool:
+        """Whether neighbouring boxes read overlapping parts of the tensor."""
         return any(span.is_halo for span in self.spans)
 
     def largest(self, lengths: Any, parts: Ints) -> Any:
         """Return the elements in the largest tile, given each index's longest part and its number of parts."""
-        return math.prod((span.longest(lengths, parts) for span in self.spans), start=np.ones(lengths.shape[1:]))
+        longest = (span.longest(lengths, parts) for span in self.spans)
+        return math.prod(longest, start=np.ones(lengths.shape[1:]))
 
     def plain_axes(self, extents: Shape, shape: Shape) -> Axes | None:
         """Return the index along each axis if the Op reads all of a tensor of `shape` just as it lies, or else None."""

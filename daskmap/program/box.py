@@ -12,57 +12,68 @@ Box = tuple[range, ...]
 
 
 def whole(shape: Shape) -> Box:
+    """Return the box that covers a tensor of this shape."""
     return tuple(map(range, shape))
 
 
 def shape_of(box: Box) -> Shape:
+    """Return the shape of an array that holds the box."""
     return tuple(map(len, box))
 
 
 def volume(box: Box) -> int:
+    """Return the number of elements in the box."""
     return math.prod(map(len, box))
 
 
 def collapse_axes(shape: Shape, axes: Container[int]) -> Shape:
-    """After a reduction that keeps its axes."""
+    """Return the shape with an extent of 1 along these axes, as a reduction with `keepdims` leaves it."""
     return tuple(1 if axis in axes else extent for axis, extent in enumerate(shape))
 
 
 def row_major_strides(shape: Shape) -> list[int]:
-    """In elements."""
+    """Return the strides, in elements, of a row-major array of this shape."""
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def slices_of(box: Box) -> Slices:
+    """Return the slices that cut the box out of the whole tensor."""
     return tuple(slice(axis.start, axis.stop, axis.step) for axis in box)
 
 
 def within(inner: Box, outer: Box) -> Slices:
-    """Where `inner` lies in an array that holds `outer`."""
-    return tuple(
-        slice((a.start - b.start) // b.step, -((b.start - a.stop) // b.step), max(a.step // b.step, 1))
-        for a, b in zip(inner, outer, strict=True)
-    )
+    """Return the slices that cut `inner` out of an array that holds `outer`."""
+    slices = []
+    for part, held in zip(inner, outer, strict=True):
+        start = (part.start - held.start) // held.step
+        stop = -((held.start - part.stop) // held.step)
+        slices.append(slice(start, stop, max(part.step // held.step, 1)))
+    return tuple(slices)
 
 
 def clip_range(axis: range, start: int, stop: int) -> range:
+    """Return the part of an ascending range that lies from `start` up to `stop`."""
     return axis[bisect_left(axis, start) : bisect_left(axis, stop)]
 
 
 def blocks(box: Box, shape: Shape) -> Iterator[Box]:
-    """The parts of `box` in each block of a regular grid."""
+    """Return the parts into which a regular grid, with blocks of this `shape`, cuts the box."""
 
     def parts(axis: range, length: int) -> Iterator[range]:
         while axis:
-            yield (part := clip_range(axis, 0, (axis.start // length + 1) * length))
+            block_end = (axis.start // length + 1) * length
+            part = clip_range(axis, 0, block_end)
+            yield part
             axis = axis[len(part) :]
 
     return itertools.product(*map(parts, box, shape))
 
 
 def grow_block(chunks: Shape, shape: Shape, elements: int) -> Shape:
-    """A block of as many chunks as fit in `elements`, and one at least. The last axes grow first."""
+    """Return the shape of a block of as many chunks as fit in `elements`, at least one. The last axes grow first."""
     block = list(chunks)
     for axis in reversed(range(len(shape))):
-        block[axis] *= max(min(elements // math.prod(block), -(-shape[axis] // chunks[axis])), 1)
+        chunks_that_fit = elements // math.prod(block)
+        chunks_along_axis = -(-shape[axis] // chunks[axis])
+        block[axis] *= max(min(chunks_that_fit, chunks_along_axis), 1)
     return tuple(block)

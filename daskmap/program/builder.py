@@ -24,7 +24,7 @@ class TracedProgram:
     program: Program
     inputs: dict[TensorId, Source]
     alternatives: list[PathAlternatives]
-    """Its einsums that have several contraction paths, in the order in which they were met."""
+    """Its einsums that have several contraction paths, in the order in which tracing reached them."""
     tensors: dict[Value, TensorId]
     """The tensors of the values that were asked about, as far as the program has them."""
 
@@ -62,20 +62,25 @@ class Builder:
         for step in steps:
             assembler.append(step)
         program, inputs = assembler.finish(results)
-        numbers = {value: self._add(value) for value in asked}
-        tensors = {value: assembler.numbers[old] for value, old in numbers.items() if old in assembler.numbers}
+        tensors = {}
+        for value in asked:
+            old = self._add(value)
+            if old in assembler.numbers:
+                tensors[value] = assembler.numbers[old]
         return TracedProgram(program, inputs, list(self._taken), tensors)
 
     def _needed_steps(self, results: Sequence[TensorId]) -> list[Step]:
         needed = set(results)
         steps = []
         for step in reversed(self._steps):
-            if any(t in needed and self._tensors[t].origin is Origin.COMPUTED for t in step.outputs):
+            needed_outputs = needed.intersection(step.outputs)
+            if any(self._tensors[tensor].origin is Origin.COMPUTED for tensor in needed_outputs):
                 needed.update(step.inputs)
                 steps.append(step)
         return steps[::-1]
 
     def _add(self, root: Value) -> TensorId:
+        """Number a value and all that it depends on, and return its tensor."""
         stack = [root]  # Not recursion: a user's loop makes chains thousands deep.
         while stack:
             value = stack[-1]
@@ -84,7 +89,8 @@ class Builder:
                 if waiting := [each for each in operands if each not in self._numbers]:
                     stack.extend(reversed(waiting))
                     continue
-                self._numbers[value] = self._number(value, tuple(self._numbers[each] for each in operands))
+                tensors = tuple(self._numbers[each] for each in operands)
+                self._numbers[value] = self._number(value, tensors)
             stack.pop()
         return self._numbers[root]
 
@@ -112,7 +118,8 @@ class Builder:
             storage = None if layout else source.storage
             self._known[key] = (len(self._tensors),)
             self._inputs[len(self._tensors)] = source
-            self._tensors.append(Variable(source.name or "", source.shape, source.dtype, origin, layout, storage))
+            name = source.name or ""
+            self._tensors.append(Variable(name, source.shape, source.dtype, origin, layout, storage))
         return self._known[key][0]
 
     def _add_step(self, op: Op, operands: tuple[TensorId, ...]) -> tuple[TensorId, ...]:
@@ -140,7 +147,8 @@ class _Assembler:
 
     def append(self, step: Step) -> None:
         for tensor, access in zip(step.inputs, step.op.reads, strict=True):
-            is_plain = access.plain_axes(step.op.extents, self._old_tensors[tensor].shape) is not None
+            shape = self._old_tensors[tensor].shape
+            is_plain = access.plain_axes(step.op.extents, shape) is not None
             self._declare(tensor, is_laid_out=is_plain, items=access.items)
         outputs = self._emit(step.op, tuple(self.numbers[tensor] for tensor in step.inputs))
         for old, new in zip(step.outputs, outputs, strict=True):
@@ -156,10 +164,11 @@ class _Assembler:
         unnamed.sort(key=lambda tensor: inputs[tensor].serial if tensor in inputs else -1)
         for count, tensor in enumerate(unnamed, 1):
             self._tensors[tensor] = replace(self._tensors[tensor], name=f"x{count}")
-        program = Program(tuple(self._tensors), tuple(self._steps), tuple(self.numbers[old] for old in results))
-        return program, inputs
+        new_results = tuple(self.numbers[old] for old in results)
+        return Program(tuple(self._tensors), tuple(self._steps), new_results), inputs
 
     def _declare(self, tensor: TensorId, is_laid_out: bool, items: Items | None = None) -> None:
+        """Number an input at its first use. It gets a load step unless that use lays it out, or it is resident."""
         if tensor in self.numbers:
             return
         variable = self._old_tensors[tensor]
@@ -169,6 +178,7 @@ class _Assembler:
             self._emit(load_op(variable.shape, items), (self.numbers[tensor],))
 
     def _emit(self, op: Op, inputs: tuple[TensorId, ...]) -> tuple[TensorId, ...]:
+        """Append a step, and return the new tensors that it writes."""
         first = len(self._tensors)
         step = len(self._steps) + 1
         for position, write in enumerate(op.writes):

@@ -19,15 +19,19 @@ REDUCTIONS = {
     "any": "logical_or",
     "all": "logical_and",
 }
-"""With the operation that each repeats."""
+"""The binary operation that each reduction repeats."""
 
 _USE_DISPATCH = " Arrays go to the kernel, as in tpp.dispatch(tpp.relu, x)(x)."
 
 Term: TypeAlias = "Expr | float"
 
 
-def _operator(op: str, reflected: bool = False) -> Callable[["Expr", Term], "Expr"]:
-    return (lambda self, other: apply(op, other, self)) if reflected else (lambda self, other: apply(op, self, other))
+def _operator(op: str) -> Callable[["Expr", Term], "Expr"]:
+    return lambda self, other: apply(op, self, other)
+
+
+def _reflected_operator(op: str) -> Callable[["Expr", Term], "Expr"]:
+    return lambda self, other: apply(op, other, self)
 
 
 class Expr:
@@ -51,7 +55,10 @@ class Expr:
         key = op, dtype, args, type(value), value
         if (node := cls._known.get(key)) is None:
             node = super().__new__(cls)
-            node.op, node.dtype, node.args, node.value = op, dtype, args, value
+            node.op = op
+            node.dtype = dtype
+            node.args = args
+            node.value = value
             needs = sorted((each.need for each in args), reverse=True)
             node.need = max((need + held for held, need in enumerate(needs)), default=1)
             node.varies = op == "operand" or any(each.varies for each in args)
@@ -68,6 +75,7 @@ class Expr:
         raise TypeError("a formula has no truth value, since it stands for many elements; use select")
 
     def on(self, *args: "Expr") -> "Expr":
+        """Return the same operation on other arguments."""
         return Expr(self.op, self.dtype, args, self.value)
 
     def __neg__(self) -> "Expr":
@@ -79,82 +87,96 @@ class Expr:
     def __invert__(self) -> "Expr":
         return apply("invert", self)
 
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
-    __lt__, __le__ = _operator("less"), _operator("less_equal")
-    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
-    __and__, __or__, __xor__ = _operator("bitwise_and"), _operator("bitwise_or"), _operator("bitwise_xor")
-    __lshift__, __rshift__ = _operator("shift_left"), _operator("shift_right")
-    """The devices' own shifts. Unlike NumPy's, they take only counts below the width."""
+    __add__ = _operator("add")
+    __radd__ = _reflected_operator("add")
+    __sub__ = _operator("subtract")
+    __rsub__ = _reflected_operator("subtract")
+    __mul__ = _operator("multiply")
+    __rmul__ = _reflected_operator("multiply")
+    __truediv__ = _operator("divide")
+    __rtruediv__ = _reflected_operator("divide")
+    __lt__ = _operator("less")
+    __le__ = _operator("less_equal")
+    __gt__ = _operator("greater")
+    __ge__ = _operator("greater_equal")
+    __and__ = _operator("bitwise_and")
+    __or__ = _operator("bitwise_or")
+    __xor__ = _operator("bitwise_xor")
+    # These are the hardware's shifts. Unlike NumPy's, they take only counts below the width.
+    __lshift__ = _operator("shift_left")
+    __rshift__ = _operator("shift_right")
 
 
 def operand(number: int, dtype: DType, *offset: Expr) -> Expr:
-    """An array's element at the current position, or `offset` bytes past it."""
+    """Return the node that reads an array's element at the current position, or `offset` bytes past it."""
     return Expr("operand", dtype, offset, number)
 
 
 def store(number: int, value: Expr, *offset: Expr) -> Expr:
-    """Writes where `operand` reads."""
+    """Return the node that writes a value to the place that `operand` would read."""
     return Expr("store", value.dtype, (value, *offset), number)
 
 
 def scalar(number: int, dtype: DType = FLOAT64) -> Expr:
-    """A value of eight bytes that each call supplies, so that a new one needs no new kernel."""
+    """Return the node for a value of eight bytes that each call supplies, so that a new one needs no new kernel."""
     return Expr("scalar", dtype, (), number)
 
 
 def constant(number: complex, dtype: DType) -> Expr:
+    """Return the node for a number that is compiled into the kernel."""
     with np.errstate(over="ignore"):
         return Expr("constant", dtype, (), np.array(number, dtype).tobytes())
 
 
 def number_of(node: Expr) -> Any:
-    """A constant's."""
+    """Return the number that a constant's node holds."""
     return np.frombuffer(node.value, node.dtype)[0]
 
 
 def is_bfloat16(dtype: DType) -> bool:
+    """Return whether it is bfloat16, without importing `ml_dtypes`."""
     return dtype.type.__name__ == "bfloat16"
 
 
 def is_half(dtype: DType) -> bool:
+    """Return whether it is float16 or bfloat16."""
     return dtype == FLOAT16 or is_bfloat16(dtype)
 
 
 def is_extended(dtype: DType) -> bool:
-    """Whether it is a `longdouble`, real or complex, which only NumPy computes with."""
+    """Return whether it is a `longdouble`, real or complex, which only NumPy computes with."""
     return dtype.char in "gG"
 
 
 def is_inexact(dtype: DType) -> bool:
-    """Whether it is a float or a complex number. NumPy's own test does not know bfloat16."""
+    """Return whether it is a float or a complex number. NumPy's own test does not know bfloat16."""
     return dtype.kind in "fc" or is_bfloat16(dtype)
 
 
 def working_dtype(dtype: DType) -> DType:
-    """The dtype in which elements of this one are computed and added up: float32 for half precision."""
+    """Return the dtype in which elements of this one are computed and added up: float32 for half precision."""
     return FLOAT32 if is_half(dtype) else dtype
 
 
 def part_dtype(dtype: DType) -> DType:
-    """The dtype of a complex number's real part. Any other number is its own real part."""
+    """Return the dtype of a complex number's real part. Any other number is its own real part."""
     return np.dtype(dtype.char.lower()) if dtype.kind == "c" else dtype
 
 
 def complex_of(real: Expr, imaginary: Expr) -> Expr:
+    """Return the complex number with these parts."""
     return Expr("complex", np.dtype(real.dtype.char.upper()), (real, imaginary))
 
 
 def parts(z: Expr) -> tuple[Expr, Expr]:
-    """The real and the imaginary part of a complex number."""
+    """Return the real and the imaginary part of a complex number."""
     if z.op == "complex":
         return z.args[0], z.args[1]
     return Expr("real", part_dtype(z.dtype), (z,)), Expr("imag", part_dtype(z.dtype), (z,))
 
 
 def cast(x: Term, dtype: DType) -> Expr:
+    """Return a formula or a real number converted to the dtype."""
     if isinstance(x, Expr):
         return x if x.dtype == dtype else Expr("cast", dtype, (x,))
     if isinstance(x, bool) or not isinstance(x, int | float | np.integer | np.floating):
@@ -164,12 +186,12 @@ def cast(x: Term, dtype: DType) -> Expr:
 
 
 def view(x: Expr, dtype: DType) -> Expr:
-    """The same bits."""
+    """Return the same bits, read as another dtype."""
     return Expr("view", dtype, (x,))
 
 
 def alike(*terms: Term) -> tuple[Expr, ...]:
-    """In one dtype, by NumPy's rules. Whatever reads no array promotes as weakly as a Python number."""
+    """Cast the terms to one dtype, by NumPy's rules. A term that reads no array promotes weakly, like a number."""
     nodes = [each for each in terms if isinstance(each, Expr)]
     strong = [each for each in nodes if each.varies] or nodes
     dtype = np.result_type(*(working_dtype(each.dtype) for each in strong)) if strong else FLOAT64
@@ -177,17 +199,22 @@ def alike(*terms: Term) -> tuple[Expr, ...]:
 
 
 def apply(op: str, *terms: Term) -> Expr:
+    """Return the node that applies an operation to the terms, after promoting them to one dtype."""
     args = alike(*terms)
     return Expr(op, BOOL if op in COMPARISONS else args[0].dtype, args)
 
 
 def where(condition: Expr, x: Term, y: Term) -> Expr:
+    """Return the node that gives `x` where the condition holds, and `y` elsewhere."""
     args = alike(x, y)
     return Expr("where", args[0].dtype, (cast(condition, BOOL), *args))
 
 
 def topological_order(roots: Iterable[Expr], given: Container[Expr] = ()) -> list[Expr]:
-    """Each node after its arguments, the neediest first, which keeps fewest values live. It stops at `given`."""
+    """Return the nodes under the roots, each after its arguments. Nodes in `given` are left out and not entered.
+
+    The argument with the greatest `need` comes first, which keeps the fewest values live.
+    """
     order: dict[Expr, None] = {}
     stack = [(root, False) for root in roots][::-1]
     while stack:
@@ -196,21 +223,21 @@ def topological_order(roots: Iterable[Expr], given: Container[Expr] = ()) -> lis
             order[node] = None
         elif node not in order and node not in given:
             stack.append((node, True))
-            stack += [(each, False) for each in sorted(node.args, key=lambda each: -each.need)[::-1]]
+            neediest_first = sorted(node.args, key=lambda each: -each.need)
+            stack += [(each, False) for each in reversed(neediest_first)]
     return list(order)
 
 
 def down_to(roots: Sequence[Expr], stops: Container[Expr]) -> list[Expr]:
-    """The nodes as far as those at which it stops, and those too."""
-    return list(
-        dict.fromkeys([*roots, *(argument for node in topological_order(roots, stops) for argument in node.args)])
-    )
+    """Return the roots and the nodes under them, down to and including those in `stops`."""
+    arguments = (argument for node in topological_order(roots, stops) for argument in node.args)
+    return list(dict.fromkeys([*roots, *arguments]))
 
 
 def substitute(
     roots: Sequence[Expr], given: Mapping[Expr, Expr], rule: Callable[[Expr], Expr] = lambda node: node
 ) -> tuple[Expr, ...]:
-    """With the nodes in `given` replaced, and `rule` applied to the others, from the leaves up."""
+    """Return the roots with the nodes in `given` replaced, and `rule` applied to the others from the leaves up."""
     new = dict(given)
     for node in topological_order(roots, given):
         new[node] = rule(node.on(*(new[each] for each in node.args)))
@@ -220,7 +247,7 @@ def substitute(
 def clip_with(
     call: Callable[..., Any], a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
 ) -> Any:
-    """`numpy.clip`, for any values on which `call(name, x, y)` applies a ufunc."""
+    """Compute `numpy.clip` for any kind of value on which `call(name, x, y)` applies a ufunc."""
     for name, bound in (("maximum", a_min), ("maximum", min), ("minimum", a_max), ("minimum", max)):
         a = a if bound is None else call(name, a, bound)
     return a

@@ -12,16 +12,17 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 def last_uses(steps: Sequence[Iterable[Key]], kept: Container[Key] = ()) -> list[list[Key]]:
-    """Given the values that each step reads or makes: those that can be dropped after it."""
-    spent: list[list[Key]] = [[] for _ in steps]
-    for key, number in {key: number for number, keys in enumerate(steps) for key in keys}.items():
+    """Given the values that each step reads or makes, return those that can be dropped after each step."""
+    last_step = {key: number for number, keys in enumerate(steps) for key in keys}
+    dropped: list[list[Key]] = [[] for _ in steps]
+    for key, number in last_step.items():
         if key not in kept:
-            spent[number].append(key)
-    return spent
+            dropped[number].append(key)
+    return dropped
 
 
 def totals_by_step(amounts: Iterable[tuple[range, float]], steps: int) -> NDArray[np.float64]:
-    """Of amounts that are each held during some steps."""
+    """Return the total that is held at each step, given amounts that are each held during a range of steps."""
     changes = [0.0] * (steps + 1)
     for during, amount in amounts:
         changes[during.start] += amount
@@ -30,7 +31,10 @@ def totals_by_step(amounts: Iterable[tuple[range, float]], steps: int) -> NDArra
 
 
 def peak_with(totals: NDArray[Any], amounts: Sequence[tuple[range, Any]]) -> Any:
-    """The most that is held over the steps that these further amounts span. Each is an array of alternatives."""
+    """Return the peak of the `totals` plus these further amounts, over the steps that the amounts span.
+
+    Each amount is an array of alternatives, and so is the peak.
+    """
     ends = sorted({end for during, _ in amounts for end in (during.start, during.stop)})
     peaks = (
         totals[start:stop].max() + sum(amount for during, amount in amounts if start in during)

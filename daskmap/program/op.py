@@ -232,10 +232,14 @@ class Op:
     def most_parts(self, number: int) -> int:
         """Return among how many devices an index can be cut."""
         index = self.indices[number]
-        is_kept_together = index.role in (Role.WHOLE, Role.TIME) or (self.stores and number not in self.writes[0].axes)
-        return 1 if is_kept_together else max(index.units, 1)
+        if index.role in (Role.WHOLE, Role.TIME):
+            return 1
+        if self.stores and number not in self.writes[0].axes:
+            return 1
+        return max(index.units, 1)
 
     def shape_of(self, write: Write) -> Shape:
+        """Return the shape of the tensor that one of its writes makes."""
         return tuple(1 if index is None else self.indices[index].extent for index in write.axes)
 
     def structure(self) -> "Op":
@@ -272,7 +276,8 @@ def load_op(shape: Shape, items: Items | None) -> Op:
 def copy_op(extents: Shape, axes: Axes, dtype: DType, items: Items | None = None) -> Op:
     """Return an Op that writes what it reads, and so gives a tensor the layout of its own mapping."""
     indices = make_indices(extents, items=items)
-    return Op("copy", indices, (Access.along(axes),), (Write(axes, dtype),), _identity, primitive=Primitive.COPY)
+    read = Access.along(axes)
+    return Op("copy", indices, (read,), (Write(axes, dtype),), _identity, primitive=Primitive.COPY)
 
 
 def store_op(shape: Shape, dtype: DType) -> Op:

@@ -1,4 +1,4 @@
-"""Where a sparse tensor has entries. Patterns stay on the client, and keep each layout that was asked of them."""
+"""Where a sparse tensor has entries. Patterns stay on the client, and cache each ordering that is asked of them."""
 
 import math
 from collections.abc import Sequence
@@ -23,20 +23,23 @@ class Pattern:
     """
 
     def __init__(self, coords: Indices, extents: Shape) -> None:
-        self.coords, self.extents = coords, extents
+        self.coords = coords
+        self.extents = extents
         self._transposes: dict[Order, tuple[Pattern, Indices | None]] = {}
         self._levels: dict[int, tuple[Groups, Pattern]] = {}
         self._positions: dict[Order, Indices] = {}
 
     @classmethod
     def of(cls, coords: Sequence[Indices], values: NDArray[Any], extents: Shape) -> tuple["Pattern", NDArray[Any]]:
-        """Of entries in any order. Those in one place are summed."""
+        """Return the pattern and the values of entries given in any order. Entries at one place are summed."""
         permutation = sorting(coords, extents, len(values))
-        table = _table(coords, permutation, extents, len(values))
+        table = _stack_rows(coords, permutation, extents, len(values))
         values = values.copy() if permutation is None else values[permutation]
-        if not (is_first := _changes(table)).all():
+        is_first = _differs_from_previous(table)
+        if not is_first.all():
             starts = np.flatnonzero(is_first)
-            table, values = table.take(starts, axis=1), np.add.reduceat(values, starts, dtype=values.dtype)
+            table = table.take(starts, axis=1)
+            values = np.add.reduceat(values, starts, dtype=values.dtype)
         return cls(table, extents), values
 
     def __len__(self) -> int:
@@ -46,34 +49,39 @@ class Pattern:
         return Pattern, (self.coords, self.extents)
 
     def matches(self, other: "Pattern") -> bool:
-        return other is self or (self.extents == other.extents and np.array_equal(self.coords, other.coords))
+        """Return whether the two have the same extents and coordinates."""
+        if other is self:
+            return True
+        return self.extents == other.extents and np.array_equal(self.coords, other.coords)
 
     @property
     def density(self) -> float:
         return len(self) / max(math.prod(self.extents), 1)
 
     def transposed(self, order: Order) -> tuple["Pattern", Indices | None]:
-        """With its axes in that order; and which entry each of the new ones is, unless none has moved."""
+        """Return the pattern with its axes in that order, and the old position of each entry, or None if none moved."""
         if list(order) == sorted(order):
             return self, None
         if order not in self._transposes:
-            rows, extents = [self.coords[axis] for axis in order], tuple(self.extents[axis] for axis in order)
+            rows = [self.coords[axis] for axis in order]
+            extents = tuple(self.extents[axis] for axis in order)
             # A stable sort need not look at last axes that were in order already.
-            keys = next(n for n in range(len(order)) if list(order[n:]) == sorted(order[n:]))
-            permutation = sorting(rows[:keys], extents[:keys], len(self))
-            self._transposes[order] = Pattern(_table(rows, permutation, extents, len(self)), extents), permutation
+            key_count = next(n for n in range(len(order)) if list(order[n:]) == sorted(order[n:]))
+            permutation = sorting(rows[:key_count], extents[:key_count], len(self))
+            coords = _stack_rows(rows, permutation, extents, len(self))
+            self._transposes[order] = Pattern(coords, extents), permutation
         return self._transposes[order]
 
     def fibres(self, depth: int) -> tuple[Groups, "Pattern"]:
-        """The entries, grouped by their first `depth` coordinates; and the pattern of those groups."""
+        """Return the entries grouped by their first `depth` coordinates, and the pattern of those groups."""
         if depth not in self._levels:
-            starts = np.flatnonzero(_changes(self.coords[:depth]))
+            starts = np.flatnonzero(_differs_from_previous(self.coords[:depth]))
             heads = Pattern(self.coords[:depth].take(starts, axis=1), self.extents[:depth])
             self._levels[depth] = Groups(np.append(starts, len(self))), heads
         return self._levels[depth]
 
     def positions(self, axes: Order) -> Indices:
-        """Where each entry lies in a row-major array that has these axes."""
+        """Return where each entry lies in a row-major array that has these axes."""
         if axes not in self._positions:
             if len(axes) == 1:
                 self._positions[axes] = self.coords[axes[0]]
@@ -81,25 +89,30 @@ class Pattern:
                 positions = np.zeros(len(self), np.int64)
                 for axis in axes:
                     positions = positions * self.extents[axis] + self.coords[axis]
-                self._positions[axes] = positions.astype(index_dtype(math.prod(self.extents[axis] for axis in axes)))
+                size = math.prod(self.extents[axis] for axis in axes)
+                self._positions[axes] = positions.astype(index_dtype(size))
         return self._positions[axes]
 
     @cached_property
     def diagonal(self) -> tuple["Pattern", Indices]:
-        """The entries whose last two coordinates are equal, without the last axis; and which they are."""
+        """The pattern of the entries whose last two coordinates are equal, less the last axis, and their positions."""
         picks = np.flatnonzero(self.coords[-1] == self.coords[-2])
         return Pattern(self.coords[:-1].take(picks, axis=1), self.extents[:-1]), picks
 
 
-def _table(rows: Sequence[Indices], permutation: Indices | None, extents: Shape, count: int) -> Indices:
+def _stack_rows(rows: Sequence[Indices], permutation: Indices | None, extents: Shape, count: int) -> Indices:
+    """Return the rows of coordinates as one narrow array, with the entries permuted."""
     table = np.empty((len(rows), count), index_dtype(max(extents, default=0)))
     for line, row in zip(table, rows, strict=True):
-        line[:] = row if permutation is None else row.astype(table.dtype, order="C", copy=False)[permutation]
+        if permutation is None:
+            line[:] = row
+        else:
+            line[:] = row.astype(table.dtype, order="C", copy=False)[permutation]
     return table
 
 
-def _changes(coords: Indices) -> NDArray[np.bool_]:
-    """Which columns differ from the one before."""
+def _differs_from_previous(coords: Indices) -> NDArray[np.bool_]:
+    """Return a mask of the columns that differ from the one before. The first column counts as such."""
     differs = np.zeros(coords.shape[1], bool)
     differs[:1] = True
     for row in coords:

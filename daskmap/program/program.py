@@ -16,12 +16,14 @@ TensorId = int
 
 @dataclass(frozen=True, slots=True)
 class Variable:
+    """A tensor of a program: its shape and dtype, and where it is when the program starts."""
+
     name: str
     shape: Shape
     dtype: DType
     origin: Origin
     layout: Layout | None = None
-    """Known for resident tensors alone."""
+    """Only a resident tensor has one before the program is mapped."""
     storage: Storage | None = None
 
     @property
@@ -38,13 +40,15 @@ class Variable:
 
 @dataclass(frozen=True, slots=True)
 class Step:
+    """An Op, applied to some of a program's tensors."""
+
     op: Op
     inputs: tuple[TensorId, ...]
     outputs: tuple[TensorId, ...]
 
     @property
     def tensors(self) -> tuple[TensorId, ...]:
-        """They match the Op's accesses."""
+        """Its inputs and then its outputs, in the order of the Op's accesses."""
         return self.inputs + self.outputs
 
 
@@ -69,7 +73,7 @@ class Program:
 
     @cached_property
     def uses(self) -> list[list[Use]]:
-        """For each tensor, in order."""
+        """The reads of each tensor, in the order in which they run."""
         uses: list[list[Use]] = [[] for _ in self.tensors]
         for number, step in enumerate(self.steps):
             for read, tensor in enumerate(step.inputs):
@@ -77,8 +81,10 @@ class Program:
         return uses
 
     def plain_axes(self, use: Use) -> Axes | None:
+        """Return the index along each axis if the use is plain, reading all of its tensor as it lies; or else None."""
         step = self.steps[use.step]
-        return step.op.reads[use.read].plain_axes(step.op.extents, self.tensors[step.inputs[use.read]].shape)
+        shape = self.tensors[step.inputs[use.read]].shape
+        return step.op.reads[use.read].plain_axes(step.op.extents, shape)
 
     @cached_property
     def layout_steps(self) -> dict[TensorId, tuple[int, Axes]]:
@@ -86,7 +92,8 @@ class Program:
         layout_steps = {}
         for number, step in enumerate(self.steps):
             for read, tensor in enumerate(step.inputs):
-                if tensor not in layout_steps and self.tensors[tensor].origin not in (Origin.RESIDENT, Origin.STORED):
+                origin = self.tensors[tensor].origin
+                if tensor not in layout_steps and origin not in (Origin.RESIDENT, Origin.STORED):
                     axes = self.plain_axes(Use(number, read))
                     assert axes is not None
                     layout_steps[tensor] = number, axes
@@ -100,8 +107,10 @@ class Program:
         """For each use that might reuse tiles gathered by an earlier step, that step's use."""
         reuse_sources = {}
         for uses, variable in zip(self.uses, self.tensors, strict=True):
+            if not variable.size or variable.origin is Origin.STORED:
+                continue
             reuse_source = latest = None
-            for use in filter(self._may_share, uses) if variable.size and variable.origin is not Origin.STORED else ():
+            for use in filter(self._can_share_tiles, uses):
                 if latest and latest.step < use.step:
                     reuse_source = latest
                 if reuse_source:
@@ -109,7 +118,7 @@ class Program:
                 latest = use
         return reuse_sources
 
-    def _may_share(self, use: Use) -> bool:
+    def _can_share_tiles(self, use: Use) -> bool:
         op = self.steps[use.step].op
         return bool(op.writes) and not (op.stores or op.items) and self.plain_axes(use) is not None
 
@@ -118,6 +127,7 @@ class Program:
         return sum(step.op.total_flops for step in self.steps)
 
     def describe(self, step: int) -> str:
+        """Return what tables and errors call the step with this number."""
         return f"step {step + 1} ({self.steps[step].op.label})"
 
     def structure(self) -> "Program":

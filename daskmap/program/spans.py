@@ -150,7 +150,8 @@ class Affine(Span):
         if not points:
             return 1.0
         parts = cuts.parts[self.index]
-        at_the_cuts = mean_length_read(points, parts, cuts.grains[self.index], chunk) * parts / points
+        length_read = mean_length_read(points, parts, cuts.grains[self.index], chunk)
+        at_the_cuts = length_read * parts / points
         between_elements = min(abs(self.step), chunk)
         return at_the_cuts * between_elements
 
@@ -295,7 +296,8 @@ class ItemSpan(Span):
 
     def _element_at(self, point: Any) -> Any:
         """Return where the tensor's item starts that goes with the index's item at this point."""
-        return self.tensor_items.offsets.take(self.index_items.item_at(point) - self.first, mode="clip")
+        item = self.index_items.item_at(point) - self.first
+        return self.tensor_items.offsets.take(item, mode="clip")
 
 
 @dataclass(frozen=True, slots=True)
@@ -338,7 +340,8 @@ class Halo(Span):
 
     def longest(self, lengths: Any, parts: Ints) -> Any:
         sides = 1 + (self.wraps | (parts[self.index] > 2))
-        return np.minimum(lengths[self.index] + sides * self.radius * lengths[self.time], self.extent)
+        halo_length = sides * self.radius * lengths[self.time]
+        return np.minimum(lengths[self.index] + halo_length, self.extent)
 
     def overlap(self, parts: Ints, lengths: Any) -> Any:
         count = parts[self.index]

@@ -22,20 +22,20 @@ class Origin(Enum):
     COMPUTED = "computed"
     CLIENT = "client"
     WORKERS = "workers"
-    """Made by the workers when first read."""
+    """The workers read or make it when it is first used."""
     RESIDENT = "resident"
     SYMBOL = "symbol"
-    """Resident without copies, in a layout that the mapper chooses."""
+    """It is taken to be resident without copies, in a layout that the mapper chooses."""
     COPIES = "copies"
-    """Resident just as its first reader needs it, copies and all."""
+    """It is taken to be resident just as its first reader needs it, copies and all."""
     STORED = "stored"
-    """Never held: each round reads or writes its own box."""
+    """It is never held whole: each round reads or writes its own box."""
 
 
 HOST_SLAB_BYTES = 1 << 26
-"""The most that a user's function is asked for at once, for a tile on a GPU."""
+"""The most bytes that a user's function is asked for at once, for a tile on a GPU."""
 MOST_REQUESTS = 32
-"""That one device has in flight to remote storage."""
+"""The most requests that one device has in flight to remote storage."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,20 +49,23 @@ class Storage:
     copies: int = 0
     """Further arrays of the box's size that are needed."""
     is_file: bool = True
-    """Otherwise boxes are made by the user's code, at a cost that is unknown, unless `flops` gives it."""
+    """Whether boxes are read from files. If not, code makes them, at a cost that is unknown unless `flops` gives it."""
     requests: int = 1
     """How many chunks of a box may be in flight at once. Each of them takes a workspace."""
     flops: float | None = None
-    """For each element, if the device makes a box by itself and in its own memory."""
+    """The work for each element, if the device makes a box by itself and in its own memory."""
 
     @classmethod
     def chunked(cls, chunks: Shape, dtype: DType, requests: int = 1) -> "Storage":
-        """A chunk in flight is there three times: encoded, decoded, and perhaps in another order."""
+        """Return the Storage of an array that is read and written in encoded chunks, as in Zarr."""
+        # A chunk in flight is there three times: encoded, decoded, and perhaps in another order.
         return cls(chunks, 3 * math.prod(chunks) * dtype.itemsize, requests=requests)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Value:
+    """A node of the expression graph, which stands for one tensor. Values compare by identity."""
+
     shape: Shape
     dtype: DType
 
@@ -88,47 +91,51 @@ class Source(Value):
 
     @property
     def identity(self) -> Hashable:
-        """Equal for sources that are sure to hold the same elements."""
+        """A key that is equal for sources that are sure to hold the same elements."""
         return self
 
     @property
     def storage(self) -> Storage | None:
-        """For those that the workers read or make."""
+        """What it takes to read a box, if the workers read or make this source."""
         return None
 
     def __str__(self) -> str:
         return f"{self.name or 'an input'}, shape {self.shape}"
 
     def check(self) -> None:
-        """Before a run: raises if it can no longer be read."""
+        """Raise if the source can no longer be read. This is called before a run."""
 
     def snapshot(self) -> "Source":
-        """A source of the same elements that later changes leave alone, as far as that is cheap."""
+        """Return a source of the same elements that later changes leave alone, as far as that is cheap."""
         return self
 
     def stamp(self) -> Hashable:
-        """Stays equal only as long as the elements do."""
+        """Return a value that stays equal only as long as the elements do."""
         return None
 
     @property
     def is_on_gpu(self) -> bool:
-        """A program in this process runs there if any of its inputs is."""
+        """Whether its data is on a GPU. A program in this process runs there if any of its inputs is."""
         return False
 
     @property
     def client_bytes(self) -> int:
-        """That it keeps alive in this process."""
+        """The bytes that it keeps alive in this process."""
         return 0
 
     def cropped(self, box: Box) -> "Source | None":
-        """A source for just this unstrided box, if it can be read without the rest."""
+        """Return a source for just this unstrided box, or None if the box cannot be read without the rest."""
         return None
 
     def read(self, box: Box) -> Array:
+        """Return the elements in the box."""
         raise NotImplementedError
 
     def read_on_gpu(self, box: Box) -> Array:
-        """For those that the workers read or make. The host holds no more than the storage's workspace meanwhile."""
+        """Return the elements in the box as a CuPy array, for a source that the workers read or make.
+
+        The host holds no more than the storage's workspace meanwhile.
+        """
         raise NotImplementedError
 
 
@@ -168,13 +175,14 @@ class PathAlternatives(Value):
     default: Value
     others: Callable[[], Sequence[Value]]
     key: Hashable
-    """Equal for einsums whose paths have the same structure."""
+    """It is equal for einsums whose paths have the same structure."""
 
     @cached_property
     def paths(self) -> tuple[Value, ...]:
         return (self.default, *self.others())
 
     def path(self, number: int) -> Value:
+        """Return the result along one path. Path 0 is the default, and needs no search for the others."""
         return self.paths[number] if number else self.default
 
 
@@ -184,7 +192,9 @@ class Excerpt(Value):
 
     source: Source
     sliced: Value
+    """The slice as it is cut from the whole source."""
     cropped: Value
+    """The slice as it is cut from a source of just its bounding box."""
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -197,6 +207,7 @@ class View:
 
     @classmethod
     def of(cls, value: Value) -> "View":
+        """Return the view that shows a value as it is."""
         return cls(value, tuple(range(len(value.shape))))
 
     @property
@@ -208,29 +219,38 @@ class View:
         return self.value.dtype
 
     def select(self, axes: Sequence[int | None]) -> "View":
+        """Return a view with these of its axes, in this order. None adds an axis of extent 1."""
         return View(self.value, tuple(None if axis is None else self.axes[axis] for axis in axes))
 
-    def stored(self, indices: Sequence[int | None]) -> Axes:
-        """Given an index for each axis of the view, the index along each axis of the value."""
+    def value_indices(self, indices: Sequence[int | None]) -> Axes:
+        """Given an index for each axis of the view, return the index along each axis of the value."""
         by_axis = dict(zip(self.axes, indices, strict=True))
         return tuple(by_axis.get(axis) for axis in range(len(self.value.shape)))
 
     def access(self, indices: Sequence[int | None]) -> Access:
-        return Access.along(self.stored(indices))
+        """Return the Access that reads the value with these indices along the view's axes."""
+        return Access.along(self.value_indices(indices))
 
 
 def results(op: Op, inputs: Sequence[Value]) -> list[View]:
-    shared = tuple(inputs)
-    return [View.of(OpResult(op.shape_of(w), w.dtype, op, shared, n)) for n, w in enumerate(op.writes)]
+    """Return a view of each tensor that the Op writes, given these inputs."""
+    operands = tuple(inputs)
+    return [
+        View.of(OpResult(op.shape_of(write), write.dtype, op, operands, position))
+        for position, write in enumerate(op.writes)
+    ]
 
 
 def result(op: Op, *inputs: Value) -> View:
+    """Return a view of the one tensor that the Op writes, given these inputs."""
     (only,) = results(op, inputs)
     return only
 
 
 def sources_of(roots: Sequence[Value]) -> list[Source]:
-    seen, stack = dict.fromkeys(roots), list(roots)
+    """Return the inputs that these values depend on, each once."""
+    seen = dict.fromkeys(roots)
+    stack = list(roots)
     while stack:
         value = stack.pop()
         match value:

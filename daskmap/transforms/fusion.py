@@ -15,25 +15,32 @@ _MOST_READS = 6
 """The mapper's work grows with the operands of a step."""
 _MOST_OPERATIONS = 64
 _MOST_TEMPORARIES = 2
-"""Computed tensors of the step's full size. A sum of many products would otherwise hold them all at once."""
-_FLOPS = 4.0
-"""Of GEMM, in the time of one operation. A fused step can do far more work than its operands' bytes suggest."""
+"""The most computed tensors of its full size that a fused step reads. A sum of products would hold them all."""
+_FLOPS_PER_OPERATION = 4.0
+"""One operation takes as long as this many flops of GEMM. A fused step can do far more work than its bytes suggest."""
+_MOST_NAMES_IN_A_LABEL = 4
 
 Read = tuple[TensorId, Axes]
+"""A tensor that a formula reads, and the index along each of its axes."""
 Roots = defaultdict[TensorId, list[TensorId]]
 """For each tensor, a few of the results of other kinds of step from which it follows element by element."""
 
 
 def fuse(steps: Sequence[Step], tensors: Sequence[Variable], results: Collection[TensorId]) -> list[Step]:
-    """From the last step back, so that a result with several readers joins them once they are one step."""
+    """Return fewer steps that make the same results.
+
+    It works from the last step back, so that a result with several readers joins them once they are one step.
+    """
     kept: dict[int, Step] = {}
-    roots = _roots(steps, tensors)
+    roots = _find_roots(steps, tensors)
     readers: defaultdict[TensorId, set[int]] = defaultdict(set)
     for position, step in reversed(list(enumerate(steps))):
         merged = None
         if _is_elementwise(step) and step.outputs[0] not in results:
             reader, *others = readers[step.outputs[0]]
-            if not others and (merged := _merged(step, kept[reader], tensors, roots)):
+            if not others:
+                merged = _merge(step, kept[reader], tensors, roots)
+            if merged:
                 position = reader
         kept[position] = merged or step
         for tensor in step.inputs:
@@ -45,55 +52,88 @@ def _is_elementwise(step: Step) -> bool:
     return step.op.primitive is Primitive.ELEMENTWISE
 
 
-def _roots(steps: Sequence[Step], tensors: Sequence[Variable]) -> Roots:
+def _find_roots(steps: Sequence[Step], tensors: Sequence[Variable]) -> Roots:
     roots: Roots = defaultdict(list)
     for step in steps:
-        for made in step.outputs:
-            found = (root for each in step.inputs if tensors[each].size == tensors[made].size for root in roots[each])
-            roots[made] = sorted(set(found))[-_MOST_TEMPORARIES - 1 :] if _is_elementwise(step) else [made]
+        for output in step.outputs:
+            if _is_elementwise(step):
+                full_size = (each for each in step.inputs if tensors[each].size == tensors[output].size)
+                found = {root for each in full_size for root in roots[each]}
+                roots[output] = sorted(found)[-_MOST_TEMPORARIES - 1 :]
+            else:
+                roots[output] = [output]
     return roots
 
 
-def _merged(producer: Step, consumer: Step, tensors: Sequence[Variable], roots: Roots) -> Step | None:
+def _count_temporaries(reads: Sequence[Read], size: int, tensors: Sequence[Variable], roots: Roots) -> int:
+    """Return how many computed tensors of this size a step with these reads will hold.
+
+    Operands that follow from the same few tensors will come down to those, once their steps are merged too.
+    """
+    large = [tensor for tensor, _ in reads if roots[tensor] and tensors[tensor].size == size]
+    distinct_roots = {root for tensor in large for root in roots[tensor]}
+    return min(len(large), len(distinct_roots))
+
+
+def _merge(producer: Step, consumer: Step, tensors: Sequence[Variable], roots: Roots) -> Step | None:
+    """Return the consumer with the producer's formula in place of its result, or None if they should stay apart."""
     if consumer.op.primitive not in (Primitive.ELEMENTWISE, Primitive.REDUCTION):
         return None
     inner = cast(Formula, producer.op.kernel)
     outer = cast(Formula, consumer.op.kernel)
-    (made,) = producer.outputs
-    if consumer.inputs.count(made) > 1 or producer.op.points != consumer.op.points:
+    (produced,) = producer.outputs
+    points = consumer.op.points
+    if consumer.inputs.count(produced) > 1 or producer.op.points != points:
         return None  # Each element would be computed several times.
 
-    at, outer_reads = consumer.inputs.index(made), list(zip(consumer.inputs, outer.operands, strict=True))
+    position = consumer.inputs.index(produced)
+    outer_indices = outer.operands[position]
+    outer_reads = list(zip(consumer.inputs, outer.operands, strict=True))
     inner_reads = [
-        (tensor, tuple(None if index is None else outer.operands[at][index] for index in axes))
+        (tensor, tuple(None if index is None else outer_indices[index] for index in axes))
         for tensor, axes in zip(producer.inputs, inner.operands, strict=True)
     ]
-    reads = list(dict.fromkeys([*outer_reads[:at], *inner_reads, *outer_reads[at + 1 :]]))
-
-    def temporaries(among: Sequence[Read]) -> int:
-        """Operands that follow from the same few tensors will come down to those, once their steps are merged too."""
-        large = [roots[tensor] for tensor, _ in among if roots[tensor] and tensors[tensor].size == consumer.op.points]
-        return min(len(large), len({root for each in large for root in each}))
-
-    def renumbered(old: Sequence[Read]) -> dict[Expr, Expr]:
-        leaves = ((n, read, tensors[read[0]].dtype) for n, read in enumerate(old) if read[0] != made)
-        return {operand(n, dtype): operand(reads.index(read), dtype) for n, read, dtype in leaves}
-
-    if len(reads) > _MOST_READS or temporaries(reads) > max(_MOST_TEMPORARIES, temporaries(outer_reads)):
+    spliced = outer_reads[:position] + inner_reads + outer_reads[position + 1 :]
+    reads = list(dict.fromkeys(spliced))
+    if len(reads) > _MOST_READS:
         return None
-    dtypes = enumerate(each.dtype for each in producer.op.scalars)
-    scalars = {scalar(n, dtype): scalar(len(consumer.op.scalars) + n, dtype) for n, dtype in dtypes}
-    (inserted,) = substitute([inner.expr], renumbered(inner_reads) | scalars)
-    (expr,) = substitute([outer.expr], renumbered(outer_reads) | {operand(at, tensors[made].dtype): inserted})
+    most_temporaries = max(_MOST_TEMPORARIES, _count_temporaries(outer_reads, points, tensors, roots))
+    if _count_temporaries(reads, points, tensors, roots) > most_temporaries:
+        return None
+
+    def renumber_operands(old_reads: Sequence[Read]) -> dict[Expr, Expr]:
+        replacements = {}
+        for number, (tensor, axes) in enumerate(old_reads):
+            if tensor != produced:
+                dtype = tensors[tensor].dtype
+                replacements[operand(number, dtype)] = operand(reads.index((tensor, axes)), dtype)
+        return replacements
+
+    inner_leaves = renumber_operands(inner_reads)
+    first_scalar = len(consumer.op.scalars)
+    for number, value in enumerate(producer.op.scalars):
+        inner_leaves[scalar(number, value.dtype)] = scalar(first_scalar + number, value.dtype)
+    (inserted,) = substitute([inner.expr], inner_leaves)
+    outer_leaves = renumber_operands(outer_reads)
+    outer_leaves[operand(position, tensors[produced].dtype)] = inserted
+    (expr,) = substitute([outer.expr], outer_leaves)
+
     names = ["astype" if node.op == "cast" else node.op for node in operations(expr)]
     if len(names) > _MOST_OPERATIONS:
         return None
     op = replace(
         consumer.op,
-        label="+".join(names if len(names) <= 4 else [names[0], f"{len(names) - 2} more", names[-1]]),
+        label=_label(names),
         reads=tuple(Access.along(axes) for _, axes in reads),
         kernel=Formula(expr, tuple(axes for _, axes in reads)),
         scalars=consumer.op.scalars + producer.op.scalars,
-        flops=_FLOPS * len(names),
+        flops=_FLOPS_PER_OPERATION * len(names),
     )
     return Step(op, tuple(tensor for tensor, _ in reads), consumer.outputs)
+
+
+def _label(names: Sequence[str]) -> str:
+    """Return the label of a step that runs these operations, such as "exp+sum" or "subtract+5 more+sum"."""
+    if len(names) > _MOST_NAMES_IN_A_LABEL:
+        names = [names[0], f"{len(names) - 2} more", names[-1]]
+    return "+".join(names)

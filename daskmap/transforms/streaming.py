@@ -14,70 +14,105 @@ _MANY_CHUNKS = 8
 
 @dataclass(frozen=True, slots=True)
 class StoredTensor:
+    """A tensor that a plan keeps in storage."""
+
     tensor: TensorId
     chunks: Shape | None = None
-    """For a tensor that the program writes. An input has its own."""
+    """The chunks to write, for a tensor that the program computes. An input has its chunks already."""
     requests: int = 1
     """How many of those chunks may be in flight at once."""
 
 
 def output_of(program: Program) -> TensorId | None:
-    """The tensor that the program's last step stores, if it is such a step."""
-    return program.steps[-1].inputs[0] if program.steps and program.steps[-1].op.primitive is Primitive.STORE else None
+    """Return the tensor that the program's last step writes to storage, or None if it has no such step."""
+    if program.steps and program.steps[-1].op.primitive is Primitive.STORE:
+        return program.steps[-1].inputs[0]
+    return None
 
 
 def can_stream(program: Program, tensor: TensorId) -> bool:
+    """Return whether a plan may keep this tensor in storage."""
     variable = program.tensors[tensor]
-    if variable.origin is Origin.COMPUTED:
-        maker = program.steps[program.layout_steps[tensor][0]].op if tensor in program.layout_steps else None
-        # Cuts between items would fall inside chunks.
-        is_alone = not maker or (len(maker.writes) == 1 and not maker.items)
-    else:
-        is_alone = variable.origin is Origin.WORKERS
-    return is_alone and variable.size > 0 and tensor not in program.results
+    if not variable.size or tensor in program.results:
+        return False
+    if variable.origin is not Origin.COMPUTED:
+        return variable.origin is Origin.WORKERS
+    if tensor not in program.layout_steps:
+        return True
+    step, _ = program.layout_steps[tensor]
+    producer = program.steps[step].op
+    # Cuts between items would fall inside chunks.
+    return len(producer.writes) == 1 and not producer.items
 
 
 def keep_in_storage(program: Program, stored: Sequence[StoredTensor]) -> Program:
-    """Tensors keep their numbers. The steps that only laid them out, or only stored them, are gone."""
+    """Return the program in which these tensors stay in storage.
+
+    Tensors keep their numbers. The steps that only laid them out, or only stored them, are gone.
+    """
     if not stored:
         return program
-    tensors, steps, results = list(program.tensors), program.steps, program.results
+    tensors = list(program.tensors)
     for each in stored:
         variable = tensors[each.tensor]
         storage = variable.storage
         if each.chunks is not None:
             storage = Storage.chunked(each.chunks, variable.dtype, max(each.requests, 1))
         tensors[each.tensor] = replace(variable, origin=Origin.STORED, storage=storage)
-    if (output := output_of(program)) is not None and any(s.tensor == output and s.chunks is not None for s in stored):
-        steps, results = steps[:-1], (output,)
-    steps = tuple(step for step in steps if step.outputs or tensors[step.inputs[0]].origin is not Origin.STORED)
-    plain = Program(tuple(tensors), steps, results)
-    return replace(plain, steps=tuple(_aligned(plain, number) for number in range(len(steps))))
+
+    def loads_a_stored_tensor(step: Step) -> bool:
+        return not step.outputs and tensors[step.inputs[0]].origin is Origin.STORED
+
+    steps = program.steps
+    results = program.results
+    output = output_of(program)
+    written = [each.tensor for each in stored if each.chunks is not None]
+    if output is not None and output in written:
+        steps = steps[:-1]
+        results = (output,)
+    steps = tuple(step for step in steps if not loads_a_stored_tensor(step))
+    unaligned = Program(tuple(tensors), steps, results)
+    aligned_steps = (_align_to_chunks(unaligned, number) for number in range(len(steps)))
+    return replace(unaligned, steps=tuple(aligned_steps))
 
 
 def chunks_read(program: Program, step: int) -> dict[int, set[int | None]]:
-    """For each index of a step, the lengths of its operands' chunks along it. None stands for any other operand."""
+    """Return, for each index of a step, the lengths of its operands' chunks along it.
+
+    None stands for an operand that has no chunks, or that the step does not read as it lies.
+    """
     lengths: dict[int, set[int | None]] = {}
     for read, tensor in enumerate(program.steps[step].inputs):
-        storage, axes = program.tensors[tensor].storage, program.plain_axes(Use(step, read))
+        storage = program.tensors[tensor].storage
+        axes = program.plain_axes(Use(step, read))
         along = dict(zip(axes, storage.chunks, strict=True)) if storage and axes is not None else {}
         for index in program.steps[step].op.reads[read].indices:
             lengths.setdefault(index, set()).add(along.get(index))
     return lengths
 
 
-def _aligned(program: Program, number: int) -> Step:
-    """Cuts that fall between chunks: those written have one writer each, and those summed over are read once."""
+def _align_to_chunks(program: Program, number: int) -> Step:
+    """Return the step with grains that make its cuts fall between chunks.
+
+    Each chunk that it writes then has one writer, and each that it sums over is read once.
+    """
     step = program.steps[number]
-    op, grains = step.op, {}
+    op = step.op
+    grains = {}
     for index, (length, *others) in chunks_read(program, number).items():
-        readers = (t for t, access in zip(step.inputs, op.reads, strict=True) if index in access.indices)
-        is_streamed = all(program.tensors[tensor].origin is Origin.STORED for tensor in readers)
-        if is_streamed and length and not others and op.indices[index].role is Role.REDUCED:
-            grains[index] = length if op.indices[index].extent >= _MANY_CHUNKS * length else 1
-    if stores := any(program.tensors[tensor].origin is Origin.STORED for tensor in step.outputs):
+        if not length or others or op.indices[index].role is not Role.REDUCED:
+            continue
+        reads = zip(step.inputs, op.reads, strict=True)
+        operands = (tensor for tensor, access in reads if index in access.indices)
+        is_streamed = all(program.tensors[tensor].origin is Origin.STORED for tensor in operands)
+        if is_streamed and op.indices[index].extent >= _MANY_CHUNKS * length:
+            grains[index] = length
+    stores = any(program.tensors[tensor].origin is Origin.STORED for tensor in step.outputs)
+    if stores:
         written = program.tensors[step.outputs[0]].storage
         assert written
-        grains |= {i: length for i, length in zip(op.writes[0].axes, written.chunks, strict=True) if i is not None}
+        for axis_index, chunk in zip(op.writes[0].axes, written.chunks, strict=True):
+            if axis_index is not None:
+                grains[axis_index] = chunk
     indices = tuple(replace(index, grain=grains.get(n, 1)) for n, index in enumerate(op.indices))
     return replace(step, op=replace(op, indices=indices, stores=stores))

@@ -22,31 +22,42 @@ from daskmap.program.op import DType
 from daskmap.program.pattern import Order, Pattern
 from daskmap.program.values import View
 
-_SMALL, _SPARE = 1 << 22, 16
+_ALWAYS_COMPACT = 1 << 22
+_MOST_GROWTH = 16
+"""A compact product has at most `_ALWAYS_COMPACT` elements, plus this many for each element of its operands."""
 
 
 @dataclass(frozen=True, slots=True)
 class Sorted:
+    """A sparse tensor whose entries are in a settled order, so that their values are a dense tensor."""
+
     pattern: Pattern
     values: View
     """A dense block for each entry."""
     table_cache: TableCache | None = None
 
-    def summed(self, label: str, groups: Groups, values: Factor) -> View:
+    def sum_groups(self, label: str, groups: Groups, values: Factor) -> View:
+        """Return the sum of the values in each group of entries."""
         dtype = self.values.dtype
-        return astype(Summation(label, self.pattern, working_dtype(dtype), self.table_cache)(groups, [values]), dtype)
+        summation = Summation(label, self.pattern, working_dtype(dtype), self.table_cache)
+        return astype(summation(groups, [values]), dtype)
 
-    def picked(self, pattern: Pattern, picks: Indices | None) -> "Sorted":
-        """Each device gathers all the values, since no box holds just those that it picks."""
+    def take(self, pattern: Pattern, picks: Indices | None) -> "Sorted":
+        """Return the entries at the positions `picks`, or all of them, under a new pattern.
+
+        Each device gathers all the values, since no box holds just those that it picks.
+        """
         if picks is None:
             return replace(self, pattern=pattern)
-        singly, _ = pattern.fibres(len(pattern.extents))
-        return replace(self, pattern=pattern, values=self.summed("reorder", singly, Factor(self.values, picks)))
+        single_entries, _ = pattern.fibres(len(pattern.extents))
+        values = self.sum_groups("reorder", single_entries, Factor(self.values, picks))
+        return replace(self, pattern=pattern, values=values)
 
 
 def is_compact(extents: Shape, block: Shape, elements: int) -> bool:
-    """Whether a product is in effect dense: it has at most one sparse axis, and is not vast beside `elements`."""
-    return len(extents) <= 1 and math.prod(extents + block) <= _SMALL + _SPARE * elements
+    """Return whether a product is in effect dense: it has at most one sparse axis, and is not far over `elements`."""
+    limit = _ALWAYS_COMPACT + _MOST_GROWTH * elements
+    return len(extents) <= 1 and math.prod(extents + block) <= limit
 
 
 class Entries(ABC):
@@ -54,41 +65,53 @@ class Entries(ABC):
 
     def __init__(self, extents: Shape, block: Shape, dtype: DType, operand: "Entries | int") -> None:
         """`operand` is what it is made from, or else the count of its entries."""
-        self.extents, self.block, self.dtype = extents, block, dtype
+        self.extents = extents
+        """The extents of the sparse axes."""
+        self.block = block
+        self.dtype = dtype
         self.most: int = operand if isinstance(operand, int) else operand.most
         """It has no more entries than this."""
         self.largest_factor: int = 0 if isinstance(operand, int) else operand.largest_factor
+        """The elements in the largest dense operand of the products that led to it."""
         self.depth: int = 0 if isinstance(operand, int) else operand.depth + 1
+        """How many lazy operations led to it."""
         check_limit("operations on one sparse tensor", self.depth, "Persist a result along the way.")
         check_limit("axes in one tensor", len(extents + block))
 
     @property
     def is_compact(self) -> bool:
-        return is_compact(self.extents, self.block, self.most * math.prod(self.block) + self.largest_factor)
+        """Whether it would take little more memory as a dense tensor than its operands do."""
+        elements = self.most * math.prod(self.block) + self.largest_factor
+        return is_compact(self.extents, self.block, elements)
 
     @abstractmethod
-    def sorted(self, order: Order) -> Sorted: ...
+    def sorted(self, order: Order) -> Sorted:
+        """Return the entries with their sparse axes in this order, sorted by those."""
 
     def dense(self) -> View:
-        """A block for every place, in row-major order."""
-        own = self.sorted(tuple(range(len(self.extents))))
-        return own.summed("todense", _filled(own.pattern, len(self.extents)), Factor(own.values))
+        """Return a block for every place, in row-major order."""
+        rank = len(self.extents)
+        entries = self.sorted(tuple(range(rank)))
+        groups = _group_for_each_place(entries.pattern, rank)
+        return entries.sum_groups("todense", groups, Factor(entries.values))
 
 
-def _filled(pattern: Pattern, depth: int) -> Groups:
+def _group_for_each_place(pattern: Pattern, depth: int) -> Groups:
+    """Group the entries by their first `depth` coordinates, with an empty group for each place that has none."""
     groups, heads = pattern.fibres(depth)
-    return groups.filled(heads.positions(tuple(range(depth))), math.prod(heads.extents))
+    return groups.with_empty_groups(heads.positions(tuple(range(depth))), math.prod(heads.extents))
 
 
 class StoredEntries(Entries):
     """Entries in one order, such as those that a run left on the workers."""
 
-    def __init__(self, own: Sorted) -> None:
-        super().__init__(own.pattern.extents, own.values.shape[1:], own.values.dtype, len(own.pattern))
-        self._own = own
+    def __init__(self, stored: Sorted) -> None:
+        block = stored.values.shape[1:]
+        super().__init__(stored.pattern.extents, block, stored.values.dtype, len(stored.pattern))
+        self._stored = stored
 
     def sorted(self, order: Order) -> Sorted:
-        return self._own.picked(*self._own.pattern.transposed(order))
+        return self._stored.take(*self._stored.pattern.transposed(order))
 
 
 class Mapped(Entries):
@@ -96,11 +119,12 @@ class Mapped(Entries):
 
     def __init__(self, operand: Entries, function: Callable[[View], View], block: Shape, dtype: DType) -> None:
         super().__init__(operand.extents, block, dtype, operand)
-        self._operand, self._function = operand, function
+        self._operand = operand
+        self._function = function
 
     def sorted(self, order: Order) -> Sorted:
-        own = self._operand.sorted(order)
-        return replace(own, values=self._function(own.values))
+        entries = self._operand.sorted(order)
+        return replace(entries, values=self._function(entries.values))
 
 
 class Diagonal(Entries):
@@ -108,24 +132,33 @@ class Diagonal(Entries):
 
     def __init__(self, operand: Entries, earlier: int, later: int) -> None:
         self._kept = [axis for axis in range(len(operand.extents)) if axis != later]
-        super().__init__(tuple(operand.extents[axis] for axis in self._kept), operand.block, operand.dtype, operand)
-        self._operand, self._axes = operand, (earlier, later)
+        extents = tuple(operand.extents[axis] for axis in self._kept)
+        super().__init__(extents, operand.block, operand.dtype, operand)
+        self._operand = operand
+        self._earlier = earlier
+        self._later = later
 
     def sorted(self, order: Order) -> Sorted:
-        others = [axis for axis in order if axis != self._axes[0]]
-        whole = self._operand.sorted((*(self._kept[axis] for axis in others), *self._axes))
-        own = whole.picked(*whole.pattern.diagonal)
-        return StoredEntries(own).sorted(tuple(map([*others, self._axes[0]].index, order)))
+        others = [axis for axis in order if axis != self._earlier]
+        operand_order = (*(self._kept[axis] for axis in others), self._earlier, self._later)
+        whole = self._operand.sorted(operand_order)
+        diagonal = whole.take(*whole.pattern.diagonal)
+        diagonal_order = [*others, self._earlier]
+        return StoredEntries(diagonal).sorted(tuple(map(diagonal_order.index, order)))
 
 
 class Gathered(NamedTuple):
+    """A dense operand of a product, of which each entry picks one row by its coordinates."""
+
     view: View
-    """It has these axes of the sparse operand, and then the product's dense ones."""
+    """Its first axes match the sparse operand's `axes`. The others are the product's dense axes."""
     axes: Order
 
 
 @dataclass(frozen=True, slots=True)
 class EntriesRecipe:
+    """What one product multiplies its sparse operand by, and which axes it sums."""
+
     label: str
     kept: Order
     """The operand's sparse axes that are not summed."""
@@ -136,43 +169,56 @@ class EntriesRecipe:
 
 
 class ProductEntries(Entries):
-    """Its terms have the operand's dense axes first."""
+    """A sparse operand times dense ones, summed over some axes. In its terms, the operand's dense axes come first."""
 
     def __init__(self, operand: Entries, recipe: EntriesRecipe, block: Shape, dtype: DType) -> None:
-        super().__init__(tuple(operand.extents[axis] for axis in recipe.kept), block, dtype, operand)
-        self._operand, self._recipe = operand, recipe
-        self.largest_factor = max([self.largest_factor, *(math.prod(each.view.shape) for each in recipe.factors)])
+        extents = tuple(operand.extents[axis] for axis in recipe.kept)
+        super().__init__(extents, block, dtype, operand)
+        self._operand = operand
+        self._recipe = recipe
+        for factor in recipe.factors:
+            self.largest_factor = max(self.largest_factor, math.prod(factor.view.shape))
 
     def sorted(self, order: Order) -> Sorted:
-        return self._made(order, is_dense=False)
+        return self._multiply(order, is_dense=False)
 
     def dense(self) -> View:
-        return self._made(tuple(range(len(self.extents))), is_dense=True).values
+        return self._multiply(tuple(range(len(self.extents))), is_dense=True).values
 
-    def _made(self, order: Order, is_dense: bool) -> Sorted:
-        recipe, rank = self._recipe, len(self._operand.block)
-        wanted = tuple(dict.fromkeys([*(recipe.kept[axis] for axis in order), *range(len(self._operand.extents))]))
-        given = self._operand.sorted(wanted)
-        factors = [Factor(given.values.select([*range(1 + rank), *[None] * (len(self.block + recipe.summed) - rank)]))]
+    def _multiply(self, order: Order, is_dense: bool) -> Sorted:
+        """Build the product's Ops. If it `is_dense`, the values have a block for every place, and not only entries."""
+        recipe = self._recipe
+        kept = [recipe.kept[axis] for axis in order]
+        summed_last = tuple(dict.fromkeys([*kept, *range(len(self._operand.extents))]))
+        operand = self._operand.sorted(summed_last)
+        pattern = operand.pattern
+
+        block_rank = len(self._operand.block)
+        new_axes = [None] * (len(self.block) + len(recipe.summed) - block_rank)
+        factors = [Factor(operand.values.select([*range(1 + block_rank), *new_axes]))]
         for view, axes in recipe.factors:
-            factors.append(Factor(view, given.pattern.positions(tuple(map(wanted.index, axes))), len(axes)))
-        groups, heads = given.pattern.fibres(len(order))
-        summation = Summation(recipe.label, given.pattern, working_dtype(self.dtype), given.table_cache, recipe.method)
-        values = summation(_filled(given.pattern, len(order)) if is_dense else groups, factors, recipe.summed)
-        return Sorted(heads, astype(values, self.dtype), given.table_cache)
+            positions = pattern.positions(tuple(map(summed_last.index, axes)))
+            factors.append(Factor(view, positions, row_axes=len(axes)))
+
+        groups, heads = pattern.fibres(len(order))
+        if is_dense:
+            groups = _group_for_each_place(pattern, len(order))
+        summation = Summation(recipe.label, pattern, working_dtype(self.dtype), operand.table_cache, recipe.method)
+        values = summation(groups, factors, recipe.summed)
+        return Sorted(heads, astype(values, self.dtype), operand.table_cache)
 
 
 @dataclass(frozen=True, slots=True)
 class Sparse:
-    """What a View is to a dense value."""
+    """Entries with their axes permuted. It is to a sparse tensor what a View is to a dense one."""
 
     entries: Entries
     axes: Order
-    """For each axis, one of the entries' sparse axes or, counting on, of their dense ones."""
+    """For each axis, the axis of the entries. Their sparse axes are numbered first, and then their dense ones."""
 
     @classmethod
     def of(cls, entries: Entries, sparse_axes: Order) -> "Sparse":
-        """The entries' sparse axes are these axes of the tensor, and their dense ones the others, in order."""
+        """Return the tensor that has the entries' sparse axes at `sparse_axes`, and their dense ones elsewhere."""
         stored = list(dict.fromkeys([*sparse_axes, *range(len(entries.extents + entries.block))]))
         return cls(entries, tuple(map(stored.index, range(len(stored)))))
 
@@ -189,10 +235,13 @@ class Sparse:
         return tuple(n for n, axis in enumerate(self.axes) if axis < len(self.entries.extents))
 
     def sorted(self) -> Sorted:
-        """By its own order of axes, which the blocks have too."""
-        count = len(self.entries.extents)
-        own = self.entries.sorted(tuple(axis for axis in self.axes if axis < count))
-        return replace(own, values=own.values.select([0, *(1 + axis - count for axis in self.axes if axis >= count)]))
+        """Return the entries, with both their sparse axes and those of their blocks in this tensor's order."""
+        sparse_rank = len(self.entries.extents)
+        entries = self.entries.sorted(tuple(axis for axis in self.axes if axis < sparse_rank))
+        block_axes = [1 + axis - sparse_rank for axis in self.axes if axis >= sparse_rank]
+        return replace(entries, values=entries.values.select([0, *block_axes]))
 
     def dense(self) -> View:
-        return reshape(self.entries.dense(), self.entries.extents + self.entries.block).select(self.axes)
+        """Return the tensor as a dense one."""
+        shape = self.entries.extents + self.entries.block
+        return reshape(self.entries.dense(), shape).select(self.axes)

@@ -19,9 +19,13 @@ from daskmap.program.spans import Affine, ItemSpan
 from daskmap.program.values import ClientSource, Value, View, result
 
 WORTH_A_KERNEL = 1 << 20
-"""Multiplications. Fewer go to SciPy, unless a method is named."""
-_FLOPS = 1.5
-"""Of GEMM, in the time of one byte of one row."""
+"""On a CPU, a product of fewer multiplications than this goes to SciPy, unless a method is named."""
+_FLOPS_PER_BYTE = 1.5
+"""One byte of one row takes as long as this many flops of GEMM."""
+_ENTRY_OVERHEAD_BYTES = 32
+"""Picking a row costs as much as this many more bytes in it."""
+_WORKSPACE_PER_GROUP = 16
+"""The bytes that the kernel may need for each group."""
 
 TableCache = Callable[[Op, Sequence[Value]], Sequence[Value]]
 """Gives an Op's inputs, with resident tensors in place of its Tables."""
@@ -29,7 +33,7 @@ TableCache = Callable[[Op, Sequence[Value]], Sequence[Value]]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Table(ClientSource):
-    """An array of daskmap's own, which never changes."""
+    """An array of indices that daskmap made from a pattern. Unlike a user's array, it never changes."""
 
     @classmethod
     def of(cls, array: Array, name: str) -> "Table":
@@ -37,15 +41,27 @@ class Table(ClientSource):
 
 
 class Factor(NamedTuple):
+    """A dense tensor that gives one row to the term of each entry."""
+
     view: View
     """Its first axes are its rows. Then it has each dense axis of the result, with an extent of 1 if it lacks it."""
     positions: Indices | None = None
-    """The row that each entry picks. Without them, it has one for each entry."""
+    """The row that each entry picks. If this is None, the view has a row for each entry."""
     row_axes: int = 1
+
+
+class _Input(NamedTuple):
+    """One tensor that the Op reads, with the bytes of workspace for each of its elements."""
+
+    value: Value
+    access: Access
+    workspace: int
 
 
 @dataclass(frozen=True, slots=True)
 class Summation:
+    """Builds the Ops that sum, over each group of a pattern's entries, the products of the factors' rows."""
+
     label: str
     pattern: Pattern
     dtype: DType
@@ -53,61 +69,82 @@ class Summation:
     method: Method | None = None
 
     def __call__(self, groups: Groups, factors: Sequence[Factor], summed: Order = ()) -> View:
-        """It has a row for each group, and the factors' dense axes that are not `summed`."""
+        """Return a tensor with a row for each group, and with the factors' dense axes that are not `summed`."""
         if not groups.split:
             return self._step(self.label, groups, factors, summed)
-        pieces, of_pieces = groups.split
-        return self._step("sum of pieces", of_pieces, [Factor(self._step(self.label, pieces, factors, summed))], ())
+        pieces, groups_of_pieces = groups.split
+        partial_sums = self._step(self.label, pieces, factors, summed)
+        return self._step("sum of pieces", groups_of_pieces, [Factor(partial_sums)], ())
 
-    def _methods(self, groups: Groups, factors: Sequence[Factor], width: int) -> tuple[Method, Method]:
+    def _choose_methods(self, groups: Groups, factors: Sequence[Factor], width: int) -> tuple[Method, Method]:
+        """Return the method for a CPU and the one for a GPU, for rows of `width` elements."""
         if method := forced(self.method, self.dtype):
             return method, method
-        rows = max((math.prod(f.view.shape[: f.row_axes]) for f in factors if f.positions is not None), default=0)
+        gathered = (factor for factor in factors if factor.positions is not None)
+        rows = max((math.prod(each.view.shape[: each.row_axes]) for each in gathered), default=0)
         features = Features.of(self.pattern, groups, rows, width * self.dtype.itemsize)
         # The trees know only tensor times matrix, where nothing has to be spelt out for the library.
         is_ttm = len(factors) == 2 and math.prod(factors[0].view.shape[1:]) == 1
-        on_cpu, on_gpu = (chosen(features, gpu) for gpu in (False, True))
-        on_cpu, on_gpu = (m if is_ttm or m is not Method.UNFOLDED else Method.HIERARCHICAL for m in (on_cpu, on_gpu))
-        return Method.UNFOLDED if groups.entries * width * len(factors) < WORTH_A_KERNEL else on_cpu, on_gpu
+
+        def choose(gpu: bool) -> Method:
+            method = chosen(features, gpu)
+            return Method.HIERARCHICAL if method is Method.UNFOLDED and not is_ttm else method
+
+        is_small = groups.entries * width * len(factors) < WORTH_A_KERNEL
+        on_cpu = Method.UNFOLDED if is_small else choose(gpu=False)
+        return on_cpu, choose(gpu=True)
 
     def _step(self, label: str, groups: Groups, factors: Sequence[Factor], summed: Order) -> View:
-        block, size = np.broadcast_shapes(*(f.view.shape[f.row_axes :] for f in factors)), self.dtype.itemsize
-        methods, (own, entries) = self._methods(groups, factors, width := math.prod(block)), groups.items
-        each_entry = ItemSpan(0, own, entries) if len(groups) else Affine(0)
-        indices = [Index("fibres", len(groups), items=own or None)]
-        for n, extent in enumerate(block):
-            role = Role.REDUCED if n in summed else Role.PARALLEL
-            indices.append(Index(f"r{n + 1}" if block[1:] else "r", extent, role))
+        """Return the result of one Op. Its indices are the groups, the dense axes, and the rows that entries pick."""
+        block = np.broadcast_shapes(*(each.view.shape[each.row_axes :] for each in factors))
+        width = math.prod(block)
+        row_bytes = width * self.dtype.itemsize
+        methods = self._choose_methods(groups, factors, width)
+        group_items, entry_items = groups.items
+        each_entry = ItemSpan(0, group_items, entry_items) if len(groups) else Affine(0)
+        indices = [Index("fibres", len(groups), items=group_items or None)]
+        for axis, extent in enumerate(block):
+            role = Role.REDUCED if axis in summed else Role.PARALLEL
+            indices.append(Index(f"r{axis + 1}" if len(block) > 1 else "r", extent, role))
 
-        inputs: list[tuple[Value, Access, int]] = [(Table.of(groups.ends, "ends"), Access.along([0]), 16)]
+        inputs = [_Input(Table.of(groups.ends, "ends"), Access.along([0]), _WORKSPACE_PER_GROUP)]
         if Method.COORDINATE in methods:
-            inputs.append((Table.of(groups.rows, "rows"), Access((each_entry,)), -(-width * size // RUN)))
+            group_of_entry = Table.of(groups.rows, "rows")
+            inputs.append(_Input(group_of_entry, Access((each_entry,)), -(-row_bytes // RUN)))
         readings = []
         for view, positions, row_axes in factors:
             dense = [n if extent != 1 else None for n, extent in enumerate(view.shape[row_axes:], 1)]
             if positions is None:
                 view = with_leading_axis(view)
                 access = Access((each_entry, *view.access([0, *dense]).spans[1:]))
+                inputs.append(self._factor_input(view, access))
+                readings.append(Reading(view.axes, None))
             else:
                 access = view.access([*range(len(indices), len(indices) + row_axes), *dense])
-                rows = enumerate(view.shape[:row_axes], len(indices))
-                indices += [Index(f"k{n}", extent, Role.WHOLE) for n, extent in rows]
-            is_copied = view.dtype != self.dtype or len(view.value.shape) > 1
-            inputs.append((view.value, access, size * is_copied))
-            inputs += [] if positions is None else [(Table.of(positions, "coords"), Access((each_entry,)), 0)]
-            readings.append(Reading(view.axes, None if positions is None else row_axes))
+                for extent in view.shape[:row_axes]:
+                    indices.append(Index(f"k{len(indices)}", extent, Role.WHOLE))
+                inputs.append(self._factor_input(view, access))
+                inputs.append(_Input(Table.of(positions, "coords"), Access((each_entry,)), 0))
+                readings.append(Reading(view.axes, row_axes))
 
         values, reads, workspace = zip(*inputs, strict=True)
-        work = groups.entries * (width * size + 32) * max(len(factors) - 1, 1)
+        kept = (1 + axis for axis in range(len(block)) if axis not in summed)
+        has_empty_groups = not groups.lengths.least
+        work = groups.entries * (row_bytes + _ENTRY_OVERHEAD_BYTES) * max(len(factors) - 1, 1)
+        points = math.prod(index.extent for index in indices)
         op = Op(
             label=label,
             indices=tuple(indices),
             reads=reads,
-            writes=(Write((0, *(1 + n for n in range(len(block)) if n not in summed)), self.dtype),),
-            kernel=SparseProduct(methods, tuple(readings), self.dtype, not groups.lengths.least, summed),
+            writes=(Write((0, *kept), self.dtype),),
+            kernel=SparseProduct(methods, tuple(readings), self.dtype, has_empty_groups, summed),
             combine=Combine("add") if summed else None,
             primitive=Primitive.SPARSE_PRODUCT,
-            flops=_FLOPS * work / max(math.prod(index.extent for index in indices), 1),
+            flops=_FLOPS_PER_BYTE * work / max(points, 1),
             workspace=workspace,
         )
         return result(op, *(self.table_cache(op, values) if self.table_cache else values))
+
+    def _factor_input(self, view: View, access: Access) -> _Input:
+        is_copied = view.dtype != self.dtype or len(view.value.shape) > 1
+        return _Input(view.value, access, self.dtype.itemsize if is_copied else 0)
