@@ -44,6 +44,7 @@ class Computation:
         return replace(traced, program=limit_requests(traced.program, budget if fuses else 0))
 
     def pinned_tensors(self, traced: TracedProgram) -> tuple[tuple[TensorId, StepMapping], ...]:
+        """Return the pins, with each value replaced by its tensor in the traced program."""
         return tuple((traced.tensors[value], mapping) for value, mapping in self.pins)
 
 
@@ -123,7 +124,9 @@ def _search(
     def program_along(paths: PathChoices) -> Program:
         return computation.trace(request.memory, paths, fuses).program
 
-    paths = {} if computation.pins else choose_paths(default.program, default.alternatives, program_along, request)
+    paths: PathChoices = {}
+    if not computation.pins:
+        paths = choose_paths(default.program, default.alternatives, program_along, request)
     traced = computation.trace(request.memory, paths, fuses) if paths else default
     plan = _map(traced.program, replace(request, pins=computation.pinned_tensors(traced)))
     taken = tuple(paths.get(each, 0) for each in default.alternatives)

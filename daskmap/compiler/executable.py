@@ -71,6 +71,7 @@ class Executable:
 
     @property
     def input_slots(self) -> dict[TensorId, Variable]:
+        """The tensors for which the Arguments must give a source."""
         tensors = enumerate(self.plan.program.tensors)
         return {tensor: variable for tensor, variable in tensors if variable.origin is not Origin.COMPUTED}
 
@@ -95,7 +96,7 @@ class Compiled(NamedTuple):
 
     @classmethod
     def of(cls, traced: TracedProgram, plan: CompiledPlan) -> "Compiled":
-        """Part a traced program's data from its code."""
+        """Separate a traced program's data, for the Arguments, from its code, for the Executable."""
         ops = {step.outputs[0]: step.op for step in traced.program.steps if step.outputs}
         kernels = {tensor: op.kernel for tensor, op in ops.items()}
         scalars = {tensor: op.scalars for tensor, op in ops.items() if op.scalars}

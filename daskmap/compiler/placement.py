@@ -23,7 +23,8 @@ def compile_for_later_use(
     by_size = sorted(computation.values, key=lambda value: -value.nbytes)
 
     def attempt(without_copies: int) -> Compiled:
-        assumed = [(value, Origin.SYMBOL if n < without_copies else Origin.COPIES) for n, value in enumerate(by_size)]
+        assumed = [(value, Origin.SYMBOL) for value in by_size[:without_copies]]
+        assumed += [(value, Origin.COPIES) for value in by_size[without_copies:]]
         reader = compile_one(replace(computation, values=later, assumed=assumed))
         return compile_one(_copy_into_place(computation, reader))
 
@@ -48,5 +49,7 @@ def _copy_into_place(computation: Computation, reader: Compiled) -> Computation:
             op = program.steps[step].op
             sharding = sharding_of(program, tensor, plan.request.topology)
             copies[tensor] = result(copy_op(op.extents, axes, value.dtype, op.items), value).value
-            pins.append((copies[tensor], mapping_for_copy(op, plan.schedule.mappings[step], sharding)))
-    return replace(computation, values=[copies[reader.tensors[value]] for value in computation.values], pins=pins)
+            mapping = mapping_for_copy(op, plan.schedule.mappings[step], sharding)
+            pins.append((copies[tensor], mapping))
+    values = [copies[reader.tensors[value]] for value in computation.values]
+    return replace(computation, values=values, pins=pins)

@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import msgspec
@@ -18,7 +19,7 @@ from daskmap.program.program import Program
 
 VERSION = 3
 """Every field that a later version added has a default, with which the earlier ones open."""
-_KEYS = {"prefetch_bytes": "leeway"}
+_FORMAT_KEYS = {"prefetch_bytes": "leeway"}
 """The fields of a Schedule that have another name in the format."""
 
 
@@ -39,25 +40,37 @@ class SavedPlan:
 
 
 def dumps(summary: Summary, into: str, paths: tuple[int, ...], task_count: int, is_fused: bool) -> str:
-    fields = msgspec.to_builtins(SavedPlan("daskmap-plan", VERSION, into, paths, task_count, summary, is_fused))
-    _rename_schedule_keys(fields, _KEYS)
+    """Return the plan as JSON, in the present version of the format."""
+    saved = SavedPlan(
+        format="daskmap-plan",
+        version=VERSION,
+        into=into,
+        ways=paths,
+        task_count=task_count,
+        plan=summary,
+        is_fused=is_fused,
+    )
+    fields = msgspec.to_builtins(saved)
+    _rename_schedule_keys(fields, _FORMAT_KEYS)
     return msgspec.json.encode(fields).decode()
 
 
 def loads(text: str | bytes) -> SavedPlan:
-    names = {key: name for name, key in _KEYS.items()}
-    saved = decode_json(text, "plan", VERSION, SavedPlan, lambda fields: _rename_schedule_keys(fields, names))
-    _check(saved.plan)
+    """Read a plan of this or an earlier version. Raises `FormatError` if it is damaged or contradicts itself."""
+    names = {key: name for name, key in _FORMAT_KEYS.items()}
+    rename_keys = partial(_rename_schedule_keys, names=names)
+    saved = decode_json(text, "plan", VERSION, SavedPlan, rename_keys)
+    _check_consistent(saved.plan)
     return saved
 
 
 def restore(saved: SavedPlan, computation: Computation, request: Request) -> Compiled:
     """Apply the saved decisions to these values, and cost them for where their inputs are now."""
     try:
-        return _restore(saved, computation, request, request.memory)
+        return _restore(saved, computation, request, budget_for_requests=request.memory)
     except DoesNotFit:
-        # A plan made for local files, or by an earlier version, has left no room for remote requests in flight.
-        return _restore(saved, computation, request, 0)
+        # A plan made for local files, or by an earlier version, sets no memory aside for remote requests in flight.
+        return _restore(saved, computation, request, budget_for_requests=0)
 
 
 def _restore(saved: SavedPlan, computation: Computation, request: Request, budget_for_requests: int) -> Compiled:
@@ -70,11 +83,12 @@ def _restore(saved: SavedPlan, computation: Computation, request: Request, budge
     streamed = validate_streaming(traced.program, saved.plan.schedule, request)
     _check_same_steps(saved.plan, streamed)
     schedule = validate_and_recost(streamed, saved.plan.schedule, request.to_client)
-    return Compiled.of(traced, CompiledPlan(traced.program.structure(), request, schedule, saved.ways, saved.is_fused))
+    plan = CompiledPlan(traced.program.structure(), request, schedule, saved.ways, saved.is_fused)
+    return Compiled.of(traced, plan)
 
 
 def _check_same_steps(summary: Summary, program: Program) -> None:
-    """A saved plan knows a step only by its label, its extents and how many tensors it reads."""
+    """Raise unless the steps match. A saved plan knows only their labels, extents and numbers of inputs."""
     saved_steps = [(step.label, step.extents, len(step.inputs)) for step in summary.steps]
     given_steps = [(step.op.label, step.op.extents, len(step.inputs)) for step in program.steps]
     for number, pair in enumerate(itertools.zip_longest(saved_steps, given_steps), 1):
@@ -86,13 +100,14 @@ def _check_same_steps(summary: Summary, program: Program) -> None:
 
 
 def _rename_schedule_keys(fields: Any, names: dict[str, str]) -> None:
-    """Fields of the wrong form are left for the decoder to report."""
+    """Rename the schedule's keys in a plan's JSON, in place. Malformed JSON is left for the decoder to report."""
     match fields:
         case {"plan": {"schedule": dict(schedule)}}:
             fields["plan"]["schedule"] = {names.get(key, key): value for key, value in schedule.items()}
 
 
-def _check(summary: Summary) -> None:
+def _check_consistent(summary: Summary) -> None:
+    """Raise unless each step has a mapping that suits its indices, its inputs and the machine."""
     schedule = summary.schedule
     if not len(summary.steps) == len(schedule.mappings) == len(schedule.costs):
         raise FormatError("the plan's steps, mappings and costs differ in number")
@@ -107,5 +122,6 @@ def _check(summary: Summary) -> None:
         for name, extent, *cuts in zip(step.indices, step.extents, *factors, strict=True):
             if min(cuts) < 1 or math.prod(cuts) > max(extent, 1):
                 raise FormatError(f"step {number} cuts index {name!r}, of extent {extent}, by {cuts}")
-        if math.prod(mapping.nodes) > schedule.topology.groups_of(math.prod(mapping.devices), mapping.packed):
+        available_groups = schedule.topology.groups_of(math.prod(mapping.devices), mapping.packed)
+        if math.prod(mapping.nodes) > available_groups:
             raise FormatError(f"step {number} needs more devices than {schedule.topology} has")

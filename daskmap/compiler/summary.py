@@ -11,17 +11,21 @@ from daskmap.topology import Topology
 
 @dataclass(frozen=True, slots=True)
 class StepSummary:
+    """What reports and saved plans show of one step. Its tensors and indices are given by name."""
+
     label: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     indices: tuple[str, ...]
     extents: tuple[int, ...]
     least_inter_node_bytes: int | None
-    """For a matrix product, on the nodes that it uses, from operands without copies."""
+    """For a matrix product, the lower bound on traffic among the nodes that it uses, if its operands have no copies."""
 
 
 @dataclass(frozen=True, slots=True)
 class Summary:
+    """A Schedule, with a description of each step that it maps."""
+
     schedule: Schedule
     steps: tuple[StepSummary, ...]
     streamed: tuple[str, ...]
@@ -29,6 +33,8 @@ class Summary:
 
 
 def summarise(program: Program, schedule: Schedule) -> Summary:
+    """Return the Summary of a schedule for this program."""
+
     def names(tensors: tuple[int, ...]) -> tuple[str, ...]:
         return tuple(program.tensors[tensor].name for tensor in tensors)
 
@@ -40,12 +46,12 @@ def summarise(program: Program, schedule: Schedule) -> Summary:
 
     steps = (
         StepSummary(
-            step.op.label,
-            names(step.inputs),
-            names(step.outputs),
-            tuple(index.name for index in step.op.indices),
-            step.op.extents,
-            least_bytes(step, mapping),
+            label=step.op.label,
+            inputs=names(step.inputs),
+            outputs=names(step.outputs),
+            indices=tuple(index.name for index in step.op.indices),
+            extents=step.op.extents,
+            least_inter_node_bytes=least_bytes(step, mapping),
         )
         for step, mapping in zip(program.steps, schedule.mappings, strict=True)
     )
@@ -53,8 +59,12 @@ def summarise(program: Program, schedule: Schedule) -> Summary:
 
 
 def nodes_used(mapping: StepMapping, topology: Topology) -> int:
-    groups, size, used = math.prod(mapping.nodes), math.prod(mapping.devices), 0
+    """Return how many nodes the mapping's groups of devices take up. If it is packed, a node may hold several."""
+    groups_left = math.prod(mapping.nodes)
+    group_size = math.prod(mapping.devices)
+    used = 0
     for devices in topology.node_sizes:
-        if groups > 0 and devices >= size:
-            groups, used = groups - (devices // size if mapping.packed else 1), used + 1
+        if groups_left > 0 and devices >= group_size:
+            groups_left -= devices // group_size if mapping.packed else 1
+            used += 1
     return used

@@ -18,7 +18,7 @@ from daskmap.topology import Topology
 
 @dataclass(frozen=True, slots=True)
 class RunOptions:
-    """How to run an Executable, in the ways that its plan does not depend on."""
+    """The options of a run that its plan does not depend on."""
 
     is_budget_given: bool = False
     """Whether the user set the memory budget. Otherwise it follows what the workers have free."""
@@ -35,9 +35,12 @@ class RunOptions:
 
 @dataclass(frozen=True, slots=True)
 class RunResult:
+    """What a backend returns from a run."""
+
     results: Sequence[Persisted] | Sequence[Array]
     """Arrays if the plan brings them to the client, and nothing if it stores its result."""
     client_bytes: int
+    """The bytes that went between the client and the devices."""
     measurement: Measurement | None
 
 

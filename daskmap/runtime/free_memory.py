@@ -11,7 +11,7 @@ from daskmap.kernels.arrays import namespace
 
 ROOT = Path("/")
 ALWAYS_FREE = 1 << 26
-"""Bytes that are not worth asking for."""
+"""So many bytes are taken to be free, without asking the system."""
 
 _CGROUP_FILES = {
     "": ("sys/fs/cgroup", "memory.max", "anon"),
@@ -21,6 +21,8 @@ _CGROUP_FILES = {
 
 
 class Memory(NamedTuple):
+    """The bytes that are free, and the bytes in all."""
+
     free: int
     total: int
 
@@ -37,7 +39,7 @@ def check_client_memory(needed: int, remedy: str) -> None:
 
 
 def host_memory() -> Memory:
-    """A container or a batch job may be held to less than its host has."""
+    """Return the host's memory, or less where a container or a batch job limits this process."""
     import psutil
 
     machine = psutil.virtual_memory()
@@ -46,23 +48,33 @@ def host_memory() -> Memory:
 
 
 def _cgroup_limits() -> Iterator[Memory]:
-    """Of this process's group and of those above it. Dask's own figure sees only a container's, and not SLURM's."""
+    """Yield the limits of this process's cgroup and of those above it. Dask sees a container's, but not SLURM's."""
     membership = ROOT / "proc/self/cgroup"
-    for line in membership.read_text().splitlines() if membership.exists() else ():
+    if not membership.exists():
+        return
+    for line in membership.read_text().splitlines():
         _, controller, group = line.split(":", 2)
-        if controller in _CGROUP_FILES:
-            mount, limit_file, counter = _CGROUP_FILES[controller]
-            own = Path(group.lstrip("/"))
-            for folder in (ROOT / mount / each for each in (own, *own.parents)):
-                with contextlib.suppress(OSError, ValueError):  # No such group, or its limit is "max".
-                    limit = int((folder / limit_file).read_text())
-                    counters = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                    yield Memory(max(limit - int(counters.get(counter, 0)), 0), limit)
+        if controller not in _CGROUP_FILES:
+            continue
+        mount, limit_file, counter = _CGROUP_FILES[controller]
+        innermost = Path(group.lstrip("/"))
+        for level in (innermost, *innermost.parents):
+            folder = ROOT / mount / level
+            with contextlib.suppress(OSError, ValueError):  # No such group, or its limit is "max".
+                limit = int((folder / limit_file).read_text())
+                statistics = (folder / "memory.stat").read_text().splitlines()
+                used = int(dict(map(str.split, statistics)).get(counter, 0))
+                yield Memory(max(limit - used, 0), limit)
 
 
 def gpu_memory() -> Memory:
-    """Of the current GPU. What CuPy's pool has cached is free, and how much of another pool is cannot be told."""
+    """Return the current GPU's memory. What CuPy's pool has cached counts as free.
+
+    Another allocator does not say how much of its pool is free, so with one of those all the memory counts as free.
+    """
     cuda = namespace(gpu=True).cuda
     free, total = cuda.Device().mem_info
     pool = getattr(cuda.get_allocator(), "__self__", None)
-    return Memory(free + pool.free_bytes() if pool and hasattr(pool, "free_bytes") else total, total)
+    if pool and hasattr(pool, "free_bytes"):
+        return Memory(free + pool.free_bytes(), total)
+    return Memory(total, total)

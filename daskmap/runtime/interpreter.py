@@ -30,10 +30,10 @@ from daskmap.program.values import Source
 Action = Callable[[Sequence[Any], bool], Any]
 """Takes a task's inputs and whether the device is a GPU, and gives the task's result."""
 Observer = Callable[[TaskId, float, Sequence[TaskId]], None]
-"""Is told of each task as it ends: its number, when it began, and which results are dropped next."""
+"""Is called as each task ends, with its number, when it began, and which results are dropped next."""
 
-_MISTAKABLE = (StopIteration, asyncio.CancelledError, concurrent.futures.CancelledError)
-"""On their way to the caller, these would be taken for the event loop's own."""
+_CONTROL_FLOW_ERRORS = (StopIteration, asyncio.CancelledError, concurrent.futures.CancelledError)
+"""On their way to the caller, these exceptions would be mistaken for signals of the event loop."""
 _VIEW_SLACK_BYTES = 4096
 _one_kernel_at_a_time = threading.RLock()
 
@@ -66,7 +66,9 @@ class Binder:
 
     def name(self, task: Task) -> str:
         """Return what the dashboard calls a task. A kernel is named for its step."""
-        return self._program.steps[task.phase.step].op.label if isinstance(task.work, Compute) else task.name
+        if isinstance(task.work, Compute):
+            return self._program.steps[task.phase.step].op.label
+        return task.name
 
     def bind(self, number: TaskId, task: Task) -> Instruction:
         """Return the task's instruction. That of a given task moves its value onto the device."""
@@ -89,11 +91,13 @@ class Binder:
                 action = partial(_merge, work)
             case Pick(position):
                 action = partial(_pick, position)
-            case Load(tensor, box) if isinstance(source := self.sources[tensor], DaskSource):
-                action = graph = source.box_graph(box)
-                outside = graph.outside
             case Load(tensor, box):
-                action = partial(_load, self.sources[tensor], box)
+                source = self.sources[tensor]
+                if isinstance(source, DaskSource):
+                    action = graph = source.box_graph(box)
+                    outside = graph.outside
+                else:
+                    action = partial(_load, source, box)
             case Store(tensor, box):
                 action = partial(_store, self.sources[tensor], box)
             case _:
@@ -101,6 +105,7 @@ class Binder:
         return Instruction(number, action, task.inputs, step_name, outside)
 
     def _kernel(self, step: int, box: Box) -> Kernel:
+        """Return a step's kernel for one box, with its scalars and its function bound."""
         slot = self._program.steps[step].outputs[0]
         kernel: Any = self._executable.kernels[slot]
         if slot in self._divisible:
@@ -122,10 +127,10 @@ def execute(action: Action, step: str, gpu: bool, threads: int | None, count: in
     """
     try:
         # A warning would name a tile on some worker, and would depend on the tiling.
-        with _taking_the_cores(threads), np.errstate(all="ignore"):
+        with _reserve_cores(threads), np.errstate(all="ignore"):
             result = action(arguments[:count], gpu)
         finish_work(gpu and (on_gpu(result) or isinstance(result, tuple)))
-    except _MISTAKABLE as error:
+    except _CONTROL_FLOW_ERRORS as error:
         raise RuntimeError(f"{type(error).__name__} was raised in {step}") from error
     except Exception as error:
         error.add_note(f"daskmap: raised in {step}")
@@ -157,8 +162,8 @@ def execute_in_order(
 
 
 @contextlib.contextmanager
-def _taking_the_cores(threads: int | None) -> Iterator[None]:
-    """Other users of BLAS in the process keep their own number of threads."""
+def _reserve_cores(threads: int | None) -> Iterator[None]:
+    """Run one kernel at a time, on so many threads. Other users of BLAS keep their number of threads afterwards."""
     if threads is None:
         yield
     else:
@@ -170,10 +175,12 @@ def _taking_the_cores(threads: int | None) -> Iterator[None]:
 
 
 def place(inputs: Sequence[Array], gpu: bool) -> Array:
+    """Move the one input onto the device."""
     return to_device(inputs[0], gpu)
 
 
 def to_host(inputs: Sequence[Array], gpu: bool) -> Array:
+    """Move the one input to the host."""
     return to_device(inputs[0], gpu=False)
 
 
@@ -199,6 +206,7 @@ def _compute_with_epilogue(work: Compute, product: Kernel, formula: Kernel, inpu
 def _accumulate(
     how: Combine, earlier: tuple[Array, ...], tiles: tuple[Array, ...], inputs: Sequence[Array], gpu: bool
 ) -> tuple[Array, ...]:
+    """Merge new tiles with earlier totals. A tile may be overwritten if no input or other tile shares its memory."""
     if not isinstance(how.merge, str):
         return _as_tiles(how.merge(earlier, tiles), [tile.dtype for tile in tiles], gpu)
     blocks = [owner(array)[0] for array in (*inputs, *tiles)]
@@ -224,7 +232,7 @@ def _as_tiles(arrays: Sequence[Any], dtypes: Sequence[DType], gpu: bool) -> tupl
 
 
 def _without_slack(tile: Array) -> Array:
-    """A small view would keep the whole of a large tile alive."""
+    """Return the tile, copied if it is a view of a much larger array, which it would keep alive."""
     return tile.copy() if owner(tile)[1] > tile.nbytes + _VIEW_SLACK_BYTES else tile
 
 

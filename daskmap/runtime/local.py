@@ -26,6 +26,8 @@ from daskmap.runtime.trace import WorkerTrace, measure
 from daskmap.topology import Device, Rates, Topology, cpu_rates
 
 _MEMORY_SHARE = 0.9
+"""A plan may take this share of the process's memory, on the host or on its GPU."""
+_GPU_TASK_SECONDS = 3e-5
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,20 +48,23 @@ class LocalTiles(Persisted):
         return self.tiles.layout, Topology(self.node_sizes, 0, Rates())
 
     def read(self, box: Box) -> Array:
-        return join_tiles(self.tiles.layout, [copies[0] for copies in self.tiles.handles], box, self.dtype, self.gpu)
+        arrays = [copies[0] for copies in self.tiles.handles]
+        return join_tiles(self.tiles.layout, arrays, box, self.dtype, self.gpu)
 
 
 def this_process(gpu: bool) -> Topology:
+    """Return the machine of one device that this process is: its current GPU, or its host."""
     return _topology(namespace(gpu).cuda.runtime.getDevice() if gpu else None)
 
 
 @cache
 def _topology(gpu: int | None) -> Topology:
-    """Of the GPU with that number, which is the current one, or of the host."""
+    """Return the machine of the host, or of the current GPU. That GPU's number serves as the key of the cache."""
     import psutil
 
     if gpu is not None:
-        return Topology((1,), int(_MEMORY_SHARE * gpu_memory().total), Rates(latency=0, task_seconds=3e-5))
+        rates = Rates(latency=0, task_seconds=_GPU_TASK_SECONDS)
+        return Topology((1,), int(_MEMORY_SHARE * gpu_memory().total), rates)
     rates = replace(cpu_rates(psutil.cpu_count(logical=False) or 1), latency=0)
     return Topology((1,), int(_MEMORY_SHARE * host_memory().total), rates)
 
@@ -72,25 +77,30 @@ class LocalBackend:
         self.gpu = gpu
 
     def locate(self, sources: Sequence[Source]) -> dict[Source, Layout]:
-        persisted = (source for source in sources if isinstance(source, LocalTiles))
-        return {source: source.tiles.layout for source in persisted if source.node_sizes == self.topology.node_sizes}
+        return {
+            source: source.tiles.layout
+            for source in sources
+            if isinstance(source, LocalTiles) and source.node_sizes == self.topology.node_sizes
+        }
 
     def free_memory(self, executable: Executable, arguments: Arguments, refresh: bool = False) -> int:
-        """The inputs that lie in this memory already count as the program's own."""
+        """Return the memory that the run may take. That includes what its inputs take of this memory already."""
         capacity = self.topology.device_memory
         if sum(variable.nbytes for variable in executable.plan.program.tensors) <= ALWAYS_FREE:
             return capacity
         inputs = arguments.inputs.values()
-        own = sum(source.nbytes for source in inputs if source.client_bytes and source.is_on_gpu == self.gpu)
+        held = (source for source in inputs if source.client_bytes and source.is_on_gpu == self.gpu)
+        input_bytes = sum(source.nbytes for source in held)
         memory = gpu_memory() if self.gpu else host_memory()
-        return min(capacity, own + int(_MEMORY_SHARE * memory.free))
+        return min(capacity, input_bytes + int(_MEMORY_SHARE * memory.free))
 
     def run(self, executable: Executable, arguments: Arguments, options: RunOptions) -> RunResult:
         plan = executable.plan
         graph = plan.graph
         values = _given_values(graph, arguments.inputs)
-        client_bytes = sum(values[n].nbytes for n, task in enumerate(graph.tasks) if isinstance(task.work, Upload))
-        unshared = _Unshared(values.values())
+        uploads = (number for number in values if isinstance(graph.tasks[number].work, Upload))
+        client_bytes = sum(values[number].nbytes for number in uploads)
+        guard = _AliasGuard(values.values())
         tracer = _Tracer(graph, values) if options.measured else None
         self._execute(executable, arguments, options, values, tracer)
 
@@ -102,18 +112,21 @@ class LocalBackend:
             if plan.request.to_client:
                 firsts = [values[copies[0]] for copies in tiles.tasks]
                 joined = join_tiles(tiles.layout, firsts, whole(shape), dtype, options.to_gpu)
-                results.append(unshared.copy_if_shared(joined))
-                unshared.add(results[-1])
+                results.append(guard.copy_if_shared(joined))
+                guard.add(results[-1])
             else:
-                arrays = tuple(tuple(unshared.copy_if_shared(values[task]) for task in each) for each in tiles.tasks)
-                handles = TileHandles(tiles.layout, arrays)
+                arrays = []
+                for copies in tiles.tasks:
+                    arrays.append(tuple(guard.copy_if_shared(values[task]) for task in copies))
+                handles = TileHandles(tiles.layout, tuple(arrays))
                 results.append(LocalTiles(shape, dtype, None, self.gpu, handles, self.topology.node_sizes))
         if plan.request.to_client:
             client_bytes += sum(program.tensors[tensor].nbytes for tensor in set(program.results))
-        return RunResult(results, client_bytes, measure(tracer.traces, graph, self.topology) if tracer else None)
+        measurement = measure(tracer.traces, graph, self.topology) if tracer else None
+        return RunResult(results, client_bytes, measurement)
 
     def set_recovery(self, tiles: Persisted, executable: Executable, arguments: Arguments, options: RunOptions) -> None:
-        """Tiles in this process are never lost."""
+        """Do nothing, since tiles in this process are never lost."""
 
     def _execute(
         self,
@@ -143,12 +156,12 @@ class LocalBackend:
             stores.clear()
 
 
-class _Unshared:
+class _AliasGuard:
     """Keeps results apart from inputs and from each other, so that changing one array changes no other."""
 
     def __init__(self, inputs: Iterable[Array]) -> None:
         self._arrays = {owner(array)[0]: array for array in inputs}
-        """By their block of memory. Holding an array keeps its block's address from being given to another."""
+        """The arrays, by the address of their memory. Holding them keeps an address from being used again."""
 
     def add(self, array: Array) -> None:
         self._arrays[owner(array)[0]] = array

@@ -7,19 +7,31 @@ import time
 from typing import Any
 
 _LONG = 2.0
-_REFRESH = 0.1
-"""Seconds."""
+"""After this many seconds, a run shows a bar without being asked to."""
+_REFRESH_SECONDS = 0.1
 
 
-def _in_a_notebook() -> bool:
+def _is_in_notebook() -> bool:
     return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
 
-class _Display:
-    """As much of tqdm as is used here. Its own bar for notebooks needs ipywidgets, and JavaScript."""
+def _delay_seconds(wanted: bool | None) -> float:
+    """Return how long a run goes on before its bar appears."""
+    if wanted:
+        return 0
+    if wanted is not None:
+        return math.inf
+    is_watched = _is_in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
+    return _LONG if is_watched else math.inf
+
+
+class _NotebookBar:
+    """A bar with as much of tqdm's interface as is used here. tqdm's own needs ipywidgets and JavaScript."""
 
     def __init__(self, total: int, initial: int) -> None:
-        self.total, self.n, self._start = total, initial, time.monotonic()
+        self.total = total
+        self.n = initial
+        self._start = time.monotonic()
         self._drawn = self._start
         self._handle = sys.modules["IPython"].display.display(self, display_id=True)
 
@@ -31,7 +43,7 @@ class _Display:
 
     def update(self, count: int) -> None:
         self.n += count
-        if time.monotonic() - self._drawn > _REFRESH:
+        if time.monotonic() - self._drawn > _REFRESH_SECONDS:
             self.close()
 
     def close(self) -> None:
@@ -40,21 +52,23 @@ class _Display:
 
 
 class Progress:
+    """The progress bar of one run. As a context manager, it closes the bar when the run ends."""
+
     def __init__(self, wanted: bool | None) -> None:
-        """With None, it appears only where someone watches, once the run has proved long."""
-        is_watched = wanted is None and (_in_a_notebook() or (sys.stderr is not None and sys.stderr.isatty()))
-        self._due = time.monotonic() + (0 if wanted else _LONG if is_watched else math.inf)
+        """If `wanted` is None, the bar appears only on a terminal or in a notebook, once the run has proved long."""
+        self._due = time.monotonic() + _delay_seconds(wanted)
         self._bar: Any = None
-        # News comes in the client's own thread, whose output a notebook would give to the cell that started it.
+        # Updates come in the client's thread, whose output a notebook would give to the cell that started it.
         self._context = contextvars.copy_context()
 
     def show(self, done: int, total: int) -> None:
+        """Report that so many tasks are done. Nothing is drawn until the bar is due."""
         if time.monotonic() >= self._due:
             self._context.copy().run(self._draw, done, total)
 
     def _draw(self, done: int, total: int) -> None:
-        if self._bar is None and _in_a_notebook():
-            self._bar = _Display(total, done)
+        if self._bar is None and _is_in_notebook():
+            self._bar = _NotebookBar(total, done)
         elif self._bar is None:
             from tqdm import tqdm
 
@@ -67,5 +81,6 @@ class Progress:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if self._bar is not None:
-            self._bar.n = self._bar.total if kind is None else self._bar.n
+            if kind is None:
+                self._bar.n = self._bar.total
             self._bar.close()

@@ -38,10 +38,11 @@ class Stores:
         return {tensor: _with_planned_requests(each, program.tensors[tensor]) for tensor, each in sources.items()}
 
     def clear(self) -> None:
-        """Deletes the intermediate results."""
+        """Delete the intermediate results."""
         if self._directory:
             remove(self._directory)
-        self._directory, self._spilled = None, {}
+        self._directory = None
+        self._spilled = {}
 
     def _scratch(self) -> Path:
         if not self._directory:
@@ -52,6 +53,7 @@ class Stores:
 
 
 def _with_planned_requests(source: Source, variable: Variable) -> Source:
+    """Return the source with as many remote requests in flight as the plan has memory for."""
     if isinstance(source, FileSource) and variable.storage and variable.storage.requests > 1:
         return replace(source, requests=variable.storage.requests)
     return source

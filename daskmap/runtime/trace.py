@@ -13,14 +13,16 @@ from daskmap.topology import Device, Topology
 
 @dataclass
 class WorkerTrace:
-    """Of one device."""
+    """What one device ran, received and held during a run."""
 
     ran: set[TaskId] = field(default_factory=set)
     received: Counter[TaskId] = field(default_factory=Counter)
+    """The bytes of each task's result that came from another device."""
     times: dict[TaskId, tuple[float, float]] = field(default_factory=dict)
     """When it began and ended each task that it ran, and each that it received."""
     peak_bytes: int = 0
     _blocks: dict[Hashable, list[tuple[int, int]]] = field(default_factory=dict)
+    """For each result that is held, the address and the size of the block of memory behind each of its arrays."""
     _users: Counter[tuple[int, int]] = field(default_factory=Counter)
     _bytes: int = 0
 
@@ -32,22 +34,29 @@ class WorkerTrace:
         self._blocks[key] = [owner(array) for array in arrays if hasattr(array, "nbytes")]
         for block in self._blocks[key]:
             self._users[block] += 1
-            self._bytes += block[1] * (self._users[block] == 1)
-            self.peak_bytes = max(self.peak_bytes, self._bytes)
+            if self._users[block] == 1:
+                self._bytes += block[1]
+                self.peak_bytes = max(self.peak_bytes, self._bytes)
 
     def drop(self, key: Hashable) -> None:
+        """Stop counting a task's result."""
         for block in self._blocks.pop(key, ()):
             self._users[block] -= 1
-            self._bytes -= block[1] * (self._users[block] == 0)
+            if not self._users[block]:
+                self._bytes -= block[1]
 
 
 class Activity(Enum):
+    """What a device can be busy with. The values are the words that reports use."""
+
     KERNEL = "kernels"
     OTHER = "loading, cutting, joining and storing"
     RECEIVING = "receiving"
 
 
 class Busy(NamedTuple):
+    """An interval of time that a device spent on one activity."""
+
     device: Device
     activity: Activity
     start: float
@@ -56,6 +65,8 @@ class Busy(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Measurement:
+    """What a measured run did, to be set beside what its plan predicted."""
+
     inter_node_bytes: int
     intra_node_bytes: int
     peak_bytes: int
@@ -65,17 +76,23 @@ class Measurement:
 
 
 def measure(traces: Mapping[Device, WorkerTrace], graph: TaskGraph, topology: Topology) -> Measurement:
+    """Return the Measurement of a run, from the traces of its devices."""
     ran_on = {task: device for device, trace in traces.items() for task in trace.ran}
-    moved = Counter[bool]()
+    inter_node_bytes = intra_node_bytes = 0
     for device, trace in traces.items():
         for task, nbytes in trace.received.items():
             source = ran_on.get(task, graph.tasks[task].device)
-            moved[topology.node_of[source] != topology.node_of[device]] += nbytes
+            if topology.node_of[source] == topology.node_of[device]:
+                intra_node_bytes += nbytes
+            else:
+                inter_node_bytes += nbytes
     planned = ((n, task) for n, task in enumerate(graph.tasks) if not task.is_given)
+    kernels = (number for number in ran_on if isinstance(graph.tasks[number].work, Compute))
 
     def activity(trace: WorkerTrace, number: TaskId) -> Activity:
-        own = Activity.KERNEL if isinstance(graph.tasks[number].work, Compute) else Activity.OTHER
-        return own if number in trace.ran else Activity.RECEIVING
+        if number not in trace.ran:
+            return Activity.RECEIVING
+        return Activity.KERNEL if isinstance(graph.tasks[number].work, Compute) else Activity.OTHER
 
     spans = (
         Busy(device, activity(trace, number), *times)
@@ -84,10 +101,10 @@ def measure(traces: Mapping[Device, WorkerTrace], graph: TaskGraph, topology: To
         if not isinstance(graph.tasks[number].work, Token | Resident)
     )
     return Measurement(
-        inter_node_bytes=moved[True],
-        intra_node_bytes=moved[False],
+        inter_node_bytes=inter_node_bytes,
+        intra_node_bytes=intra_node_bytes,
         peak_bytes=max((trace.peak_bytes for trace in traces.values()), default=0),
         misplaced_tasks=sum(ran_on.get(number) != task.device for number, task in planned),
-        devices_used=len({d for task, d in ran_on.items() if isinstance(graph.tasks[task].work, Compute)}),
+        devices_used=len({ran_on[number] for number in kernels}),
         spans=tuple(spans),
     )

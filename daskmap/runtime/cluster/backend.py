@@ -42,7 +42,7 @@ from daskmap.runtime.cluster.waiting import Interrupted
 from daskmap.runtime.cluster.workers.devices import Devices
 from daskmap.topology import Topology
 
-_NEWS_SECONDS = 0.1
+_SYNC_SECONDS = 0.1
 """The time in which the scheduler and a client hear of what the other has done."""
 _MOST_LOOKUPS = 50
 
@@ -90,8 +90,8 @@ class ClusterBackend:
     def free_memory(self, executable: Executable, arguments: Arguments, refresh: bool = False) -> int:
         if refresh:
             gc.collect()
-            time.sleep(_NEWS_SECONDS)
-            self._devices = self._devices.updated(get_status(self._client))
+            time.sleep(_SYNC_SECONDS)
+            self._devices = self._devices.with_status(get_status(self._client))
         residents = self._residents(executable.plan, arguments)
         return self._devices.free_memory(bytes_held(tiles_of(residents.values())))
 
@@ -100,13 +100,14 @@ class ClusterBackend:
         residents = self._residents(plan, arguments)
         others = {tensor: source for tensor, source in arguments.inputs.items() if tensor not in residents}
         attempt = self._first_attempt(plan, residents, options)
+        rank_to_worker = attempt.rank_to_worker
 
         def find_inputs() -> Inputs:
             return others | {tensor: tiling_of(arguments.inputs[tensor]) for tensor in residents}
 
         if plan.request.to_client or options.make_target:
             slots = {position: ResultSlot() for position in attempt.wanted}
-            execution = Execution(self._client, executable, arguments, options, attempt.rank_to_worker, slots)
+            execution = Execution(self._client, executable, arguments, options, rank_to_worker, slots)
             execution.start(find_inputs, attempt, others)
             tiles = execution.finish(find_inputs)
             arrays = self._join(plan.program, slots, tiles, options.to_gpu)
@@ -114,9 +115,9 @@ class ClusterBackend:
             return RunResult(arrays, execution.sent_bytes + fetched_bytes, execution.measurement)
 
         # The results stay on the workers, so they remember how to be made again.
-        lineage = Lineage(self._client, executable, arguments, options, attempt.rank_to_worker)
+        lineage = Lineage(self._client, executable, arguments, options, rank_to_worker)
         results = {position: PersistedResult(lineage, position) for position in attempt.wanted}
-        execution = Execution(self._client, executable, lineage.arguments, options, attempt.rank_to_worker, results)
+        execution = Execution(self._client, executable, lineage.arguments, options, rank_to_worker, results)
         execution.start(find_inputs, attempt, others)
         # Files must be read before they can change, and only this process can clear up after intermediate ones.
         waits = options.measured or plan.uses_scratch or any(map(_reads_files, others.values()))
@@ -125,22 +126,22 @@ class ClusterBackend:
         lineage.adopt(execution, is_finished=waits)
         persisted = []
         for position, tensor in enumerate(plan.program.results):
-            variable = plan.program.tensors[tensor]
-            persisted.append(
-                ClusterTiles(variable.shape, variable.dtype, None, self.gpu, self._client, results[position])
-            )
+            shape = plan.program.tensors[tensor].shape
+            dtype = plan.program.tensors[tensor].dtype
+            persisted.append(ClusterTiles(shape, dtype, None, self.gpu, self._client, results[position]))
         return RunResult(persisted, execution.sent_bytes, execution.measurement)
 
     def set_recovery(self, tiles: Persisted, executable: Executable, arguments: Arguments, options: RunOptions) -> None:
         if isinstance(tiles, ClusterTiles):
-            tiles.result.join(Lineage(tiles.client, executable, arguments, options, rank_to_worker=()), 0)
+            lineage = Lineage(tiles.client, executable, arguments, options, rank_to_worker=())
+            tiles.result.join(lineage, position=0)
 
     def _locate(self, source: Source) -> LocatedTensor:
         for _ in range(_MOST_LOOKUPS):
             try:
                 return locate(self._client, self._devices, tiling_of(source))
             except Interrupted:
-                time.sleep(_NEWS_SECONDS)
+                time.sleep(_SYNC_SECONDS)
         raise WorkerLost(f"the scheduler no longer has the tiles of {source}")
 
     def _residents(self, plan: CompiledPlan, arguments: Arguments) -> dict[TensorId, LocatedTensor]:
@@ -158,7 +159,7 @@ class ClusterBackend:
             graph=plan.graph,
             wanted=range(len(plan.graph.results)),
             given=resident_tasks(plan.graph, residents, range(len(self._devices.workers))),
-            own_bytes=bytes_held(tiles_of(residents.values())),
+            run_bytes=bytes_held(tiles_of(residents.values())),
             peak_bytes=plan.schedule.peak_bytes,
             bundles=not options.measured and can_bundle(plan),
         )
@@ -177,7 +178,9 @@ class ClusterBackend:
             array = join_tiles(slot.tiling.layout, tiles, whole(variable.shape), variable.dtype, gpu)
             is_view = len(tiles) == 1 and not gpu
             is_shared = is_in_process or tensor in program.results[:position]
-            arrays.append(array.copy(order="K") if is_view and (is_shared or not array.flags.behaved) else array)
+            if is_view and (is_shared or not array.flags.behaved):
+                array = array.copy(order="K")
+            arrays.append(array)
         return arrays
 
 
@@ -193,6 +196,8 @@ def likely_client(sources: Sequence[Source]) -> Client | None:
 
 
 def stop_uploads_on_workers(client: Client, draft_id: str) -> None:
+    """Stop a draft's uploads on every worker, and wait a limited time for those in flight."""
+
     async def ask_workers() -> None:
         async with asyncio.timeout(2 * GRACE_SECONDS):
             await client.run(stop_uploads, draft_id, on_error="ignore")
@@ -210,8 +215,12 @@ def _client_of(source: Source) -> Client | None:
 
 
 def _is_resident(source: Source) -> bool:
-    return isinstance(source, ClusterTiles) or (isinstance(source, DaskSource) and bool(chunk_futures(source)))
+    if isinstance(source, DaskSource):
+        return bool(chunk_futures(source))
+    return isinstance(source, ClusterTiles)
 
 
 def _reads_files(source: Source) -> bool:
-    return isinstance(source, FileSource) or (isinstance(source, DaskSource) and bool(source.files))
+    if isinstance(source, DaskSource):
+        return bool(source.files)
+    return isinstance(source, FileSource)

@@ -22,9 +22,10 @@ from daskmap.runtime.backend import RunOptions
 from daskmap.runtime.cluster.discovery import discover
 from daskmap.runtime.cluster.keys import run_of
 from daskmap.runtime.cluster.recovery import Attempt, ClusterState, RankToWorker, Written, replan
-from daskmap.runtime.cluster.residents import find, locate
+from daskmap.runtime.cluster.residents import find_results, locate
 from daskmap.runtime.cluster.retries import RetryPolicy, SuspiciousTask, planned_suspect, warn_of_lost_workers
 from daskmap.runtime.cluster.rpc import call_plugin_async, notify_plugin, run_in_loop
+from daskmap.runtime.cluster.status import WorkerStatus
 from daskmap.runtime.cluster.submit.admission import reserve_memory
 from daskmap.runtime.cluster.submit.profiler import Profiler
 from daskmap.runtime.cluster.submit.submission import Submission
@@ -54,7 +55,9 @@ class ResultSlot:
 
     @property
     def futures(self) -> list[Future[Any]]:
-        return [future for copies in self.tiling.handles for future in copies] if self.tiling else []
+        if not self.tiling:
+            return []
+        return [future for copies in self.tiling.handles for future in copies]
 
 
 class Execution:
@@ -96,7 +99,7 @@ class Execution:
         Without a first `attempt` and its `inputs`, it plans to make whatever the slots lack.
         """
         with self._cancel_on(BaseException):
-            self._submit_until_taken(find_inputs, attempt, inputs)
+            self._submit_until_accepted(find_inputs, attempt, inputs)
 
     def finish(self, find_inputs: FindInputs, cancelled_by: type[BaseException] = BaseException) -> dict[Any, Array]:
         """Wait for the run, and return the tiles that go to the client, by their keys.
@@ -105,11 +108,12 @@ class Execution:
         """
         with self._cancel_on(cancelled_by), Progress(self._options.progress) as progress:
             while (tiles := self._wait_or_salvage(progress)) is None:
-                self._submit_until_taken(find_inputs)
+                self._submit_until_accepted(find_inputs)
         self._close()
         return tiles
 
     def cancel(self) -> None:
+        """Stop the run, and drop whatever it has made."""
         for slot in self._slots.values():
             slot.tiling = None
         self._close()
@@ -143,9 +147,10 @@ class Execution:
 
     # Submitting
 
-    def _submit_until_taken(
+    def _submit_until_accepted(
         self, find_inputs: FindInputs, attempt: Attempt | None = None, inputs: Inputs | None = None
     ) -> None:
+        """Submit the attempt, and plan another whenever workers or memory are lost before it is under way."""
         while True:
             try:
                 if attempt is None or inputs is None:
@@ -158,7 +163,7 @@ class Execution:
             attempt = None
 
     def _submit(self, attempt: Attempt, inputs: Inputs) -> bool:
-        """Return False if other runs have taken the memory that the attempt counted on."""
+        """Submit an attempt. Return False if other runs have taken the memory that it counted on."""
         slots = dict(self._slots)
         given = {task: held.future for task, held in attempt.given.items()}
         if attempt.plan.graph is not self._graph:
@@ -182,12 +187,14 @@ class Execution:
             self._profiler.start()
 
         to_client = attempt.plan.request.to_client
-        result_tasks = {
-            position: [copies[:1] if to_client else copies for copies in tiles.tasks]
-            for position, tiles in zip(attempt.wanted, attempt.graph.results, strict=True)
-        }
-        wanted = dict.fromkeys(task for tiles in result_tasks.values() for copies in tiles for task in copies)
-        binder = Binder(self.executable, replace(self._arguments, inputs=sources), self._options.tf32)
+        result_tasks = {}
+        wanted: dict[TaskId, None] = {}
+        for position, tiles in zip(attempt.wanted, attempt.graph.results, strict=True):
+            # The client needs only one copy of each tile.
+            result_tasks[position] = [copies[:1] if to_client else copies for copies in tiles.tasks]
+            wanted |= dict.fromkeys(task for copies in result_tasks[position] for task in copies)
+        arguments = replace(self._arguments, inputs=sources)
+        binder = Binder(self.executable, arguments, self._options.tf32)
         futures = submission.submit(binder, given, wanted, to_client, attempt.bundles)
         for position, slot in slots.items():
             handles = tuple(tuple(futures[task] for task in copies) for copies in result_tasks[position])
@@ -201,6 +208,7 @@ class Execution:
     # Waiting
 
     def _wait_or_salvage(self, progress: Progress) -> dict[Any, Array] | None:
+        """Wait for the present attempt. If it breaks, keep what is left of it, and return None."""
         with contextlib.suppress(Interrupted):
             return self._wait(progress)
         self._salvage()
@@ -210,7 +218,8 @@ class Execution:
         submission = self._submission
         if not submission or not submission.is_submitted:
             raise Interrupted
-        results = list({future.key: future for slot in self._slots.values() for future in slot.futures}.values())
+        by_key = {future.key: future for slot in self._slots.values() for future in slot.futures}
+        results = list(by_key.values())
         futures = results + self._sinks
         monitor = submission.monitor
 
@@ -226,9 +235,12 @@ class Execution:
 
         progress.show(0, monitor.tasks)
         to_client = self.executable.plan.request.to_client
-        if (self._profiler or not to_client) and any(future.status != "finished" for future in futures):
+        waits_for_all = self._profiler or not to_client
+        if waits_for_all and any(future.status != "finished" for future in futures):
             wait_with_checks(self._client, partial(wait_for_futures, futures), check)
-        tiles = wait_with_checks(self._client, partial(self._client.gather, results), check) if to_client else []
+        tiles = []
+        if to_client:
+            tiles = wait_with_checks(self._client, partial(self._client.gather, results), check)
         if self._profiler:
             self.measurement = self._profiler.read()
         return {future.key: tile for future, tile in zip(results, tiles, strict=False)}
@@ -243,18 +255,28 @@ class Execution:
         survivors, written, running = run_in_loop(self._client, partial(self._claim, submission.run))
         tasks = self._graph.tasks
         for future in survivors:
-            number = future.key[2] if run_of(future.key) == submission.run else submission.given_keys.get(future.key)
-            if number is not None and number < len(tasks) and not isinstance(tasks[number].work, Token | Store):
+            key = future.key
+            number = key[2] if run_of(key) == submission.run else submission.given_keys.get(key)
+            if number is None or number >= len(tasks):
+                continue
+            if not isinstance(tasks[number].work, Token | Store):
                 self._kept[number] = future
         self._written.add(self._graph, written, self._stores.output)
         self._forget_submission()
-        ours = [key[2] for key in running if run_of(key) == submission.run and key[2] < len(tasks)]
-        suspects = [planned_suspect(self.executable.plan, number, len(self._written.chunks)) for number in ours]
+        self._retry_policy.add(self._suspects(submission, running), submission.graph.task_count)
+
+    def _suspects(self, submission: Submission, running: list[Any]) -> list[SuspiciousTask]:
+        """Return the run's tasks among those that a dead worker had, with any that Dask ran for its lazy inputs."""
+        chunks_written = len(self._written.chunks)
+        suspects = []
+        for key in running:
+            if run_of(key) == submission.run and key[2] < len(self._graph.tasks):
+                suspects.append(planned_suspect(self.executable.plan, key[2], chunks_written))
         for source in submission.left_to_dask:
-            suspects += [
-                SuspiciousTask(f"task of {source}, {key}", None, key) for key in running if key in source.graph
-            ]
-        self._retry_policy.add(suspects, submission.graph.task_count)
+            for key in running:
+                if key in source.graph:
+                    suspects.append(SuspiciousTask(f"task of {source}, {key}", plan=None, key=key))
+        return suspects
 
     async def _claim(self, run: str) -> tuple[list[Future[Any]], list[TaskId], list[Any]]:
         keys, written, running = await call_plugin_async(self._client, "claim", run=run, client=self._client.id)
@@ -265,8 +287,7 @@ class Execution:
         deadline = time.monotonic() + _REPLACEMENT_SECONDS
         while True:
             devices = discover(self._client)
-            busy = {self.rank_to_worker[task.device] for task in self._graph.tasks} if self.rank_to_worker else set()
-            lost = [worker for worker in busy if worker.id not in devices.ids]
+            lost = self._lost_workers(devices)
             warn_of_lost_workers(self._client, lost)
             state = self._cluster_state(devices, inputs)
             try:
@@ -279,13 +300,21 @@ class Execution:
                     raise WorkerLost(f"{left}. The run does not fit on the rest: {refusal}") from None
             time.sleep(1)
 
+    def _lost_workers(self, devices: Devices) -> list[WorkerStatus]:
+        """Return the workers that had tasks in the last attempt, and are not among these devices."""
+        if not self.rank_to_worker:
+            return []
+        busy = {self.rank_to_worker[task.device] for task in self._graph.tasks}
+        return [worker for worker in busy if worker.id not in devices.ids]
+
     def _cluster_state(self, devices: Devices, inputs: Inputs) -> ClusterState:
         """Ask the scheduler where the resident inputs and the surviving results are."""
         residents = {tensor: each for tensor, each in inputs.items() if isinstance(each, TileHandles)}
         located = {tensor: locate(self._client, devices, tiles) for tensor, tiles in residents.items()}
         futures = self._kept | self._finished_tiles()
         wanted = sorted(self._slots)
-        found = find(self._client, devices, [(future, self._reader_of(task)) for task, future in futures.items()])
+        expected = [(future, self._reader_of(task)) for task, future in futures.items()]
+        found = find_results(self._client, devices, expected)
         kept = {task: held for task, held in zip(futures, found, strict=True) if held}
         return ClusterState(devices, located, kept, self._written, self._stores.output, wanted)
 
@@ -297,8 +326,11 @@ class Execution:
         """Return the tiles of the results that the present graph has made, by their tasks."""
         finished = {}
         for position, slot in self._slots.items():
-            if slot.tiling and slot.graph is self._graph:
-                for tasks, futures in zip(self._graph.results[position].tasks, slot.tiling.handles, strict=True):
-                    pairs = zip(tasks, futures, strict=False)
-                    finished.update({task: future for task, future in pairs if future.status == "finished"})
+            if not slot.tiling or slot.graph is not self._graph:
+                continue
+            planned = self._graph.results[position]
+            for tasks, futures in zip(planned.tasks, slot.tiling.handles, strict=True):
+                for task, future in zip(tasks, futures, strict=False):
+                    if future.status == "finished":
+                        finished[task] = future
         return finished

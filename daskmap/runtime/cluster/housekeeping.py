@@ -14,14 +14,17 @@ _MOST_METRICS = 2048
 
 
 class Pruner(WorkerPlugin):
-    """A worker remembers a finished task while it holds anything made from it, back to the start of a loop."""
+    """Makes a worker forget the finished tasks behind daskmap's results, and the timings of past runs.
+
+    It would remember a task while it holds anything made from it, back to the start of a loop.
+    """
 
     name = "daskmap-pruner"
 
     def __init__(self, worker: Worker) -> None:
         self._tasks, self._metrics = worker.state.tasks, (worker.digests_total, worker.digests_max)
         self._others = 0
-        """Timings that are not ours to drop. They must not bring on a search at every task."""
+        """How many timings are not daskmap's to drop. They must not bring on a search at every task."""
 
     def transition(self, key: object, start: str, finish: str, **_: object) -> None:
         if finish == "memory" and run_of(key):
@@ -37,12 +40,14 @@ class Pruner(WorkerPlugin):
 
 
 def _drop_span_metrics(metrics: dict[Hashable, float]) -> None:
-    """A worker keeps its timings for each span. The scheduler gets them from another record."""
+    """Drop the timings that a worker keeps for each span of daskmap's. The scheduler gets them from another record."""
     for name in [name for name in metrics if isinstance(name, tuple) and PREFIX in str(name)]:
         del metrics[name]
 
 
-class _SparingRuns(ReduceReplicas):
+class _ReduceOtherReplicas(ReduceReplicas):
+    """Dask's policy of dropping replicas, for all keys but those of the runs under way."""
+
     def __init__(self, runs: Container[object]) -> None:
         self._runs = runs
 
@@ -52,16 +57,19 @@ class _SparingRuns(ReduceReplicas):
                 yield drop
 
 
-def spare_from_dropping(scheduler: Scheduler, runs: Container[object]) -> None:
-    """Dask may drop a piece from its sender while a token there still waits on it, and would then fetch it back."""
+def protect_replicas(scheduler: Scheduler, runs: Container[object]) -> None:
+    """Keep Dask's active memory manager from dropping replicas that belong to these runs.
+
+    It may drop a piece from its sender while a token there still waits on it, and would then fetch it back.
+    """
     if manager := scheduler.extensions.get("amm"):
         for policy in [each for each in manager.policies if type(each) is ReduceReplicas]:
             manager.policies.remove(policy)
-            manager.add_policy(_SparingRuns(runs))
+            manager.add_policy(_ReduceOtherReplicas(runs))
 
 
 def forget_groups(scheduler: Scheduler) -> None:
-    """While the scheduler stays busy, it keeps every group of tasks that there has been."""
+    """Drop daskmap's old task groups. While the scheduler stays busy, it would keep every group there has been."""
     spans = scheduler.extensions.get("spans")
     holders = [*scheduler.computations, *(spans.spans_search_by_name["default",][-1:] if spans else ())]
     records = [each.groups for each in holders[-2:]] + [each.dependencies for each in scheduler.task_groups.values()]
@@ -74,7 +82,7 @@ def forget_groups(scheduler: Scheduler) -> None:
 
 
 def fold_spans(scheduler: Scheduler) -> None:
-    """The scheduler opens a span for the dashboard whenever it has been idle. Ours merge into the oldest."""
+    """Merge one of daskmap's spans into an older one. The scheduler opens a new span whenever it has been idle."""
     if not (spans := scheduler.extensions.get("spans")):
         return
     recent = spans.spans_search_by_name["default",][-_RECENT_SPANS:]

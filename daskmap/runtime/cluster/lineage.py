@@ -23,34 +23,45 @@ from daskmap.runtime.cluster.snapshots import Gone, Snapshot, snapshot_functions
 from daskmap.topology import Topology
 
 DEPTH = 32
-"""Of runs that a tensor remembers, each of which read the one before."""
+"""The longest chain of runs that a tensor remembers, in which each run read a result of the one before."""
 RETAINED_BYTES = 1 << 30
-"""Of the client's data that those runs may keep alive."""
+"""The most bytes of the client's data that those runs may keep alive."""
 
 
 class PersistedResult(ResultSlot):
+    """A result that stays on the workers, with the Lineage that can make it again."""
+
     def __init__(self, lineage: "Lineage", position: int) -> None:
         super().__init__()
         self.join(lineage, position)
 
     def join(self, lineage: "Lineage", position: int) -> None:
-        self.lineage, self.position = lineage, position
+        """Become the lineage's result at this position."""
+        self.lineage = lineage
+        self.position = position
         lineage.results[position] = self
 
     def survivors(self) -> TileHandles | None:
-        """None unless each tile has a copy."""
-        if not (tiling := self.tiling) or all(future.status == "finished" for future in self.futures):
+        """Return the copies of the tiles that are on the workers, or None if some tile has no copy there."""
+        tiling = self.tiling
+        if not tiling or all(future.status == "finished" for future in self.futures):
             return tiling
-        tiles = (zip(*each, strict=True) for each in zip(tiling.layout.holders, tiling.handles, strict=True))
-        copies = [[(device, future) for device, future in tile if future.status == "finished"] for tile in tiles]
-        if not all(copies):
-            return None
-        holders, handles = zip(*(tuple(zip(*each, strict=True)) for each in copies), strict=True)
-        return TileHandles(replace(tiling.layout, holders=holders), handles)
+        holders = []
+        handles = []
+        for devices, futures in zip(tiling.layout.holders, tiling.handles, strict=True):
+            copies = zip(devices, futures, strict=True)
+            finished = [(device, future) for device, future in copies if future.status == "finished"]
+            if not finished:
+                return None
+            holders.append(tuple(device for device, _ in finished))
+            handles.append(tuple(future for _, future in finished))
+        return TileHandles(replace(tiling.layout, holders=tuple(holders)), tuple(handles))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ClusterTiles(Persisted):
+    """A persisted tensor whose tiles are on a cluster's workers."""
+
     client: Client
     result: PersistedResult
 
@@ -62,7 +73,9 @@ class ClusterTiles(Persisted):
 
     def placement(self) -> tuple[Layout, Topology] | None:
         tiling = self.result.tiling
-        return (tiling.layout, self.result.lineage.executable.plan.schedule.topology) if tiling else None
+        if not tiling:
+            return None
+        return tiling.layout, self.result.lineage.executable.plan.schedule.topology
 
     def abandon(self) -> None:
         self.result.lineage.abandon()
@@ -75,11 +88,14 @@ class _Parent:
     name: str
     result: weakref.ref[PersistedResult]
     lineage: "Lineage | None"
-    """None where the lineage is cut."""
+    """It is None if the input lies further back than is remembered."""
     position: int
 
-    def alive(self) -> PersistedResult | None:
-        return self.result() or (self.lineage.results.get(self.position) if self.lineage else None)
+    def find(self) -> PersistedResult | None:
+        """Return the input if the user still holds it, or if it has been made again."""
+        if result := self.result():
+            return result
+        return self.lineage.results.get(self.position) if self.lineage else None
 
 
 class Lineage:
@@ -96,9 +112,11 @@ class Lineage:
         self.results = weakref.WeakValueDictionary[int, PersistedResult]()
         self.depth = 1
         self.retained: dict[Hashable, int] = {}
+        """The bytes of the client's data that this run and those before it keep alive, by the data's identity."""
         self.execution: Execution | None = None
         self.executable = executable
-        self.arguments = replace(arguments, inputs={}, functions=snapshot_functions(arguments.functions))
+        functions = snapshot_functions(arguments.functions)
+        self.arguments = replace(arguments, inputs={}, functions=functions)
         self._client = client
         self._options = replace(options, measured=False)
         self._rank_to_worker = rank_to_worker
@@ -106,17 +124,20 @@ class Lineage:
         self._lock = threading.RLock()
 
     def _remember(self, source: Source) -> Snapshot | _Parent:
-        room = RETAINED_BYTES - sum(self.retained.values())
+        """Return the means to find an input again, within the limits on depth and on retained bytes."""
+        spare_bytes = RETAINED_BYTES - sum(self.retained.values())
         if not isinstance(source, ClusterTiles):
-            snapshot = Snapshot.of(source, room)
+            snapshot = Snapshot.of(source, spare_bytes)
             self.retained |= snapshot.retained
             return snapshot
-        result, theirs = source.result, source.result.lineage
-        more = sum(size for owner, size in theirs.retained.items() if owner not in self.retained)
-        if theirs.depth >= DEPTH or more > room:
+        result = source.result
+        parent = result.lineage
+        added_bytes = sum(size for key, size in parent.retained.items() if key not in self.retained)
+        if parent.depth >= DEPTH or added_bytes > spare_bytes:
             return _Parent(str(source), weakref.ref(result), None, result.position)
-        self.depth, self.retained = max(self.depth, theirs.depth + 1), self.retained | theirs.retained
-        return _Parent(str(source), weakref.ref(result), theirs, result.position)
+        self.depth = max(self.depth, parent.depth + 1)
+        self.retained = self.retained | parent.retained
+        return _Parent(str(source), weakref.ref(result), parent, result.position)
 
     def adopt(self, execution: Execution, is_finished: bool) -> None:
         """Take over the plan and the workers that a run has come to use, and the run itself if it goes on."""
@@ -128,7 +149,10 @@ class Lineage:
         """Wait for the run, repeat as much of it as the result has lost, and return the result's tiles."""
         with self._lock:
             check_running(self._client)
-            while self.execution or not (tiling := result.survivors()):
+            while True:
+                tiling = None if self.execution else result.survivors()
+                if tiling:
+                    return tiling
                 execution = self.execution or self._restart()
                 try:
                     execution.finish(self.inputs, cancelled_by=Exception)
@@ -136,7 +160,6 @@ class Lineage:
                     self.execution = None
                     raise
                 self.adopt(execution, is_finished=True)
-            return tiling
 
     def _restart(self) -> Execution:
         """Start to make again the results that have lost tiles."""
@@ -149,22 +172,22 @@ class Lineage:
         return execution
 
     def abandon(self) -> None:
-        """Cancels the run, unless it could not simply be started again."""
+        """Cancel the run, if all its inputs are still there to start it again from."""
         with self._lock:
-            if self.execution and all(map(_is_at_hand, self._inputs.values())):
+            if self.execution and all(map(_is_available, self._inputs.values())):
                 self.execution.cancel()
                 self.execution = None
 
     def inputs(self) -> Inputs:
-        revived = self._revived()
+        """Return the inputs for another attempt at the run. Persisted ones that are lost or dropped are made again."""
+        revived = self._revive_inputs()  # This reference keeps them alive until their handles are taken.
         inputs: dict[TensorId, Source | TileHandles] = {}
         for tensor, each in self._inputs.items():
             if isinstance(each, Snapshot):
-                inputs[tensor] = (
-                    tiling_of(each.source()) if self.executable.plan.program.tensors[tensor].layout else each.source()
-                )
+                is_resident = self.executable.plan.program.tensors[tensor].layout is not None
+                inputs[tensor] = tiling_of(each.source()) if is_resident else each.source()
             else:
-                parent = each.alive()
+                parent = each.find()
                 assert parent, "it was revived"
                 inputs[tensor] = parent.lineage.complete(parent)
         del revived
@@ -173,27 +196,41 @@ class Lineage:
     def _parents(self) -> Iterator[_Parent]:
         return (each for each in self._inputs.values() if isinstance(each, _Parent))
 
-    def _revived(self) -> list[PersistedResult]:
-        """Remakes the dropped tensors that the run read, oldest first, and each for no longer than it is needed."""
-        reads: dict[Lineage, list[PersistedResult]] = {}
-        stack = [self]
-        while stack:
-            if (lineage := stack.pop()) not in reads:
-                reads[lineage] = list(map(_result_of, lineage._parents()))
-                stack += [each.lineage for each in reads[lineage] if not (each.survivors() or each.lineage.execution)]
-                for snapshot in (each for each in lineage._inputs.values() if isinstance(each, Snapshot)):
-                    snapshot.source()  # Fail before any work.
-        order = TopologicalSorter({lineage: {each.lineage for each in read} for lineage, read in reads.items()})
-        for lineage in order.static_order():
+    def _revive_inputs(self) -> list[PersistedResult]:
+        """Return the persisted tensors that the run read, after making again those that were dropped.
+
+        Their ancestors are made oldest first, and each is kept no longer than it is needed.
+        """
+        reads = self._reads_to_repeat()
+        parents = {lineage: {each.lineage for each in read} for lineage, read in reads.items()}
+        for lineage in TopologicalSorter(parents).static_order():
             if lineage in reads and lineage is not self:
                 for result in list(lineage.results.values()):
                     lineage.complete(result)
                 del reads[lineage]
         return reads[self]
 
+    def _reads_to_repeat(self) -> dict["Lineage", list[PersistedResult]]:
+        """Return the persisted inputs of this run, and of each earlier run that has to be repeated for it."""
+        reads: dict[Lineage, list[PersistedResult]] = {}
+        stack = [self]
+        while stack:
+            lineage = stack.pop()
+            if lineage in reads:
+                continue
+            reads[lineage] = list(map(_result_of, lineage._parents()))
+            for result in reads[lineage]:
+                if not result.survivors() and not result.lineage.execution:
+                    stack.append(result.lineage)
+            for remembered in lineage._inputs.values():
+                if isinstance(remembered, Snapshot):
+                    remembered.source()  # If an input is gone, this raises before any work is done.
+        return reads
+
 
 def _result_of(parent: _Parent) -> PersistedResult:
-    if result := parent.alive():
+    """Return a persisted input, or an empty result in its place if it was dropped and can be made again."""
+    if result := parent.find():
         return result
     if parent.lineage is None:
         raise Gone(
@@ -203,9 +240,9 @@ def _result_of(parent: _Parent) -> PersistedResult:
     return PersistedResult(parent.lineage, parent.position)
 
 
-def _is_at_hand(remembered: Snapshot | _Parent) -> bool:
+def _is_available(remembered: Snapshot | _Parent) -> bool:
     if isinstance(remembered, _Parent):
-        return remembered.alive() is not None
+        return remembered.find() is not None
     try:
         return bool(remembered.source())
     except Gone:

@@ -42,8 +42,8 @@ class Attempt:
     """The positions of those results."""
     given: dict[TaskId, HeldResult]
     """The results of tasks that are on the workers already."""
-    own_bytes: Mapping[Device, int]
-    """What the devices now hold that is the run's, to use or to drop."""
+    run_bytes: Mapping[Device, int]
+    """The bytes now on each device that belong to the run, which may use them or drop them."""
     peak_bytes: int
     bundles: bool = False
     """Whether it runs as one task. Measuring and recovery both go task by task."""
@@ -64,16 +64,19 @@ class Written:
     """The chunks of the result that any graph has written."""
 
     def add(self, graph: TaskGraph, tasks: Collection[TaskId], output: Target | None) -> None:
+        """Record the stores among these finished tasks, and the chunks of the result that they wrote."""
         self.tasks.update(task for task in tasks if isinstance(graph.tasks[task].work, Store))
         for task in set(tasks).intersection(graph.stores):
-            self.chunks.update(_chunks(graph, task, output))
+            self.chunks.update(_chunks_stored_by(graph, task, output))
 
-    def among(self, graph: TaskGraph, output: Target | None) -> set[TaskId]:
+    def redundant_stores(self, graph: TaskGraph, output: Target | None) -> set[TaskId]:
         """Return the stores of a new graph that have nothing to add."""
-        return {task for task in graph.stores if self.chunks and self.chunks.issuperset(_chunks(graph, task, output))}
+        if not self.chunks:
+            return set()
+        return {task for task in graph.stores if self.chunks.issuperset(_chunks_stored_by(graph, task, output))}
 
 
-def _chunks(graph: TaskGraph, task: TaskId, output: Target | None) -> Iterator[Box]:
+def _chunks_stored_by(graph: TaskGraph, task: TaskId, output: Target | None) -> Iterator[Box]:
     work = graph.tasks[task].work
     assert output and isinstance(work, Store)
     return blocks(work.box, output.chunks)
@@ -92,17 +95,19 @@ class ClusterState:
     """The positions of the results that are still wanted."""
 
     @property
-    def own_bytes(self) -> Mapping[Device, int]:
+    def run_bytes(self) -> Mapping[Device, int]:
+        """The bytes of the run's inputs and surviving results on each device."""
         return bytes_held([*tiles_of(self.residents.values()), *self.kept.values()])
 
 
 def replan(plan: CompiledPlan, rank_to_worker: RankToWorker, state: ClusterState, is_budget_given: bool) -> Attempt:
     """Return the next attempt at a run: the rest of its graph, or a new plan."""
-    budget = plan.request.memory if is_budget_given else state.devices.free_memory(state.own_bytes)
+    budget = plan.request.memory if is_budget_given else state.devices.free_memory(state.run_bytes)
     if not rank_to_worker:
         return _plan_anew(plan, budget, state)
     rank_to_device = _fill_ranks(plan.graph, rank_to_worker, state.devices)
-    replay = next((each for each in _replays(plan, rank_to_device, state) if each.peak_bytes <= budget), None)
+    replays = _replays(plan, rank_to_device, state)
+    replay = next((each for each in replays if each.peak_bytes <= budget), None)
     busy = {task.device for task in plan.graph.tasks}
     has_a_device_for_each_rank = len({rank_to_device[rank] for rank in busy}) == len(busy)
     if replay and has_a_device_for_each_rank:
@@ -117,16 +122,23 @@ def replan(plan: CompiledPlan, rank_to_worker: RankToWorker, state: ClusterState
 
 
 def _fill_ranks(graph: TaskGraph, rank_to_worker: RankToWorker, devices: Devices) -> list[Device]:
-    """Give a lost worker's rank to the device with the fewest, and then to the nearest, such as its own restart."""
+    """Return the device for each rank. A worker that is still there keeps its rank.
+
+    A lost worker's rank goes to the device with the fewest ranks, and among those to the nearest, such as its restart.
+    """
     present = {worker_id: device for device, worker_id in enumerate(devices.ids)}
     busy = {task.device for task in graph.tasks}
-    filled = {rank: present[worker.id] for rank, worker in enumerate(rank_to_worker) if worker.id in present}
+    filled = {}
+    for rank, worker in enumerate(rank_to_worker):
+        if worker.id in present:
+            filled[rank] = present[worker.id]
     load = Counter(device for rank, device in filled.items() if rank in busy)
     ranks = range(len(rank_to_worker))
     for rank in ranks:
         if rank not in filled:
             filled[rank] = min(present.values(), key=lambda device: (load[device], abs(device - rank)))
-            load[filled[rank]] += rank in busy
+            if rank in busy:
+                load[filled[rank]] += 1
     return [filled[rank] for rank in ranks]
 
 
@@ -139,7 +151,7 @@ def _replays(plan: CompiledPlan, rank_to_device: Sequence[Device], state: Cluste
     results = plan.graph.result_tasks
     kept_results = {task: held for task, held in state.kept.items() if task in results}
     for kept in (state.kept, kept_results, {}):
-        yield _attempt(plan, rank_to_device, kept, state.written.tasks, state)
+        yield _make_attempt(plan, rank_to_device, kept, state.written.tasks, state)
 
 
 def _plan_anew(plan: CompiledPlan, budget: int, state: ClusterState) -> Attempt:
@@ -151,17 +163,20 @@ def _plan_anew(plan: CompiledPlan, budget: int, state: ClusterState) -> Attempt:
     chunks = state.output.chunks if state.output else None
     request = replace(plan.request, topology=topology, memory=budget, pins=(), chunks=chunks)
     fresh = compile_program(replace(plan.program, tensors=tuple(tensors)), request)
-    return _attempt(fresh, range(topology.devices), {}, state.written.among(fresh.graph, state.output), state)
+    written = state.written.redundant_stores(fresh.graph, state.output)
+    return _make_attempt(fresh, range(topology.devices), kept={}, written=written, state=state)
 
 
-def _attempt(
+def _make_attempt(
     plan: CompiledPlan,
     rank_to_device: Sequence[Device],
     kept: Mapping[TaskId, HeldResult],
     written: Collection[TaskId],
     state: ClusterState,
 ) -> Attempt:
-    graph = replace(plan.graph, results=tuple(plan.graph.results[position] for position in state.wanted))
+    """Return the attempt that runs what is left of the plan's graph, given the `kept` results and `written` stores."""
+    wanted_results = tuple(plan.graph.results[position] for position in state.wanted)
+    graph = replace(plan.graph, results=wanted_results)
     given = {**kept, **resident_tasks(graph, state.residents, rank_to_device)}
     places = {task: held.device for task, held in given.items()}
     sizes = {task: held.nbytes for task, held in given.items()}
@@ -173,6 +188,6 @@ def _attempt(
         graph=rest,
         wanted=state.wanted,
         given={task: given[task] for task in remainder.kept_in_use(rest, given)},
-        own_bytes=state.own_bytes,
+        run_bytes=state.run_bytes,
         peak_bytes=remainder.peak_bytes(graph, rest, plan.schedule, sizes),
     )

@@ -15,15 +15,17 @@ from daskmap.runtime.cluster.session import session_of
 from daskmap.runtime.cluster.status import WorkerStatus
 
 _MOST_KILLS = 3
-_MOST_FRUITLESS = 6
+"""A run stops once this many workers have died during the same task."""
+_MOST_ATTEMPTS_WITHOUT_PROGRESS = 6
 
 
 def warn_of_lost_workers(client: Client, lost: Iterable[WorkerStatus]) -> None:
-    """Once for each worker, however many runs and tensors it had a part in."""
-    known = session_of(client).reported_losses
-    if news := {worker.id: worker.address for worker in lost if worker.id not in known}:
-        known.update(news)
-        left = f"worker{'s' * (len(news) > 1)} {', '.join(news.values())} left the cluster"
+    """Warn once of each lost worker, however many runs and tensors it had a part in."""
+    reported = session_of(client).reported_losses
+    if addresses := {worker.id: worker.address for worker in lost if worker.id not in reported}:
+        reported.update(addresses)
+        noun = "workers" if len(addresses) > 1 else "worker"
+        left = f"{noun} {', '.join(addresses.values())} left the cluster"
         warnings.warn(f"{left}. daskmap is recomputing what was lost.", RuntimeWarning, stacklevel=2)
 
 
@@ -34,42 +36,53 @@ class SuspiciousTask:
     description: str
     plan: object
     key: Hashable
-    """Unique within its plan."""
+    """It tells the task from the others of its plan."""
     box: Box = ()
     chunks_written: int = 0
 
-    def may_be(self, other: "SuspiciousTask") -> bool:
+    def matches(self, other: "SuspiciousTask") -> bool:
+        """Return whether the two may be the same work, in two attempts."""
         if self.plan is other.plan:
             return self.key == other.key
         # A new plan has other tasks, but the one to blame covers the same point of the same step.
-        overlap = all(a.start < b.stop and b.start < a.stop for a, b in zip(self.box, other.box, strict=False))
-        return (self.description, self.chunks_written) == (other.description, other.chunks_written) and overlap
+        if self.description != other.description or self.chunks_written != other.chunks_written:
+            return False
+        axes = zip(self.box, other.box, strict=False)
+        return all(a.start < b.stop and b.start < a.stop for a, b in axes)
 
 
 def planned_suspect(plan: CompiledPlan, number: TaskId, chunks_written: int) -> SuspiciousTask:
+    """Return the SuspiciousTask for one task of a plan's graph."""
     task = plan.graph.tasks[number]
     description = f"{task.name} task of {plan.streamed_program.describe(task.phase.step)}"
-    return SuspiciousTask(description, plan.graph, number, getattr(task.work, "box", ()), chunks_written)
+    box = getattr(task.work, "box", ())
+    return SuspiciousTask(description, plan.graph, number, box, chunks_written)
 
 
 class RetryPolicy:
+    """Decides whether a run gets another attempt. It gets none if a task keeps killing workers, or if it stalls."""
+
     def __init__(self) -> None:
         self._deaths: list[Collection[SuspiciousTask]] = []
-        self._fewest_tasks, self._fruitless = math.inf, 0
+        self._fewest_tasks = math.inf
+        self._attempts_without_progress = 0
 
     def add(self, suspects: Collection[SuspiciousTask], task_count: int) -> None:
-        """After an attempt of that many tasks has failed. Raises if there should be no other."""
+        """Record the failure of an attempt of so many tasks. Raises `WorkerLost` if there should be no other."""
         self._deaths.append(suspects)
         for suspect in suspects:
-            if sum(any(map(suspect.may_be, death)) for death in self._deaths) >= _MOST_KILLS:
+            if sum(any(map(suspect.matches, death)) for death in self._deaths) >= _MOST_KILLS:
                 raise WorkerLost(
                     f"{_MOST_KILLS} workers died in turn during the same {suspect.description}, so the run is stopped. "
                     "Their logs may say why. If they ran out of memory, pass a lower memory=."
                 )
-        self._fruitless = 0 if task_count < self._fewest_tasks else self._fruitless + 1
-        self._fewest_tasks = min(self._fewest_tasks, task_count)
-        if self._fruitless >= _MOST_FRUITLESS:
+        if task_count < self._fewest_tasks:
+            self._fewest_tasks = task_count
+            self._attempts_without_progress = 0
+        else:
+            self._attempts_without_progress += 1
+        if self._attempts_without_progress >= _MOST_ATTEMPTS_WITHOUT_PROGRESS:
             raise WorkerLost(
-                f"the run lost workers or data {self._fruitless} times in a row, and came no further. "
+                f"the run lost workers or data {self._attempts_without_progress} times in a row, and came no further. "
                 "The workers' logs may say why, such as that they ran out of memory."
             )

@@ -19,23 +19,26 @@ _CUT_OFF = "the client has lost its scheduler, and with it the cluster's tiles"
 
 
 def check_running(client: Client) -> None:
+    """Raise `DaskmapError` unless the client is connected to its scheduler."""
     if client.status == "connecting":
         raise DaskmapError(_CUT_OFF)
     if client.status != "running":
         raise DaskmapError(f"the client is {client.status}, so nothing can run on it, and its tiles are gone")
 
 
-async def run_at(client: Any, worker: str | None, *run_in_loop: Any) -> Any:
-    """A function with its arguments, on a worker or else on the scheduler."""
-    return (
-        (await client.run(*run_in_loop, workers=[worker]))[worker]
-        if worker
-        else await client.run_on_scheduler(*run_in_loop)
-    )
+async def run_at(client: Any, worker: str | None, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function on the worker at this address, or on the scheduler if that is None."""
+    if worker:
+        results = await client.run(function, *arguments, workers=[worker])
+        return results[worker]
+    return await client.run_on_scheduler(function, *arguments)
 
 
 async def version_at(client: Client, worker: str | None) -> str | None:
-    """Of daskmap. The function that it calls there is Python's own."""
+    """Return the version of daskmap on a worker or on the scheduler, or None if it has none.
+
+    The function that is called there is of Python's standard library, so it does not need daskmap.
+    """
     try:
         return await run_at(client, worker, pkgutil.resolve_name, "daskmap:__version__")
     except ImportError:
@@ -43,14 +46,18 @@ async def version_at(client: Client, worker: str | None) -> str | None:
 
 
 async def check_version(client: Client, worker: str | None) -> None:
-    if (theirs := await version_at(client, worker)) != VERSION:
+    """Raise `DaskmapError` unless a worker, or the scheduler, has the client's version of daskmap."""
+    if (version := await version_at(client, worker)) != VERSION:
         place = f"worker {worker}" if worker else "the scheduler"
-        found = f"daskmap {theirs}" if theirs else "no daskmap"
+        found = f"daskmap {version}" if version else "no daskmap"
         raise DaskmapError(f"{place} has {found}, and the client has {VERSION}. `daskmap doctor` lists all such.")
 
 
-async def call_plugin_async(client: Client, question: str, grace: float = 0, /, **arguments: Any) -> Any:
-    """In the client's event loop. `grace` is for a scheduler that has been given much to do."""
+async def call_plugin_async(client: Client, method: str, grace: float = 0, /, **arguments: Any) -> Any:
+    """Call a method of the scheduler plugin from the client's event loop, registering the plugin first if need be.
+
+    The time-out is longer by `grace` seconds, for a scheduler that has been given much to do.
+    """
     check_running(client)
     seconds = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect")) + grace
     try:
@@ -60,7 +67,7 @@ async def call_plugin_async(client: Client, question: str, grace: float = 0, /, 
                 await check_version(client, None)
                 await client.register_plugin(DaskmapSchedulerPlugin())
                 session.plugin_connection = client.scheduler_comm
-            return await getattr(client.scheduler, f"daskmap_{question}")(**arguments)
+            return await getattr(client.scheduler, f"daskmap_{method}")(**arguments)
     except TimeoutError:
         raise DaskmapError(
             f"the scheduler has not answered for {seconds:.0f} s (distributed.comm.timeouts.connect)"
@@ -70,7 +77,7 @@ async def call_plugin_async(client: Client, question: str, grace: float = 0, /, 
 
 
 def run_in_loop(client: Client, start: Callable[[], Awaitable[Any]]) -> Any:
-    """Runs `start()` in the client's event loop, and cancels it if this thread is interrupted."""
+    """Run `start()` in the client's event loop and return its result. Cancel it if this thread is interrupted."""
     check_running(client)
     tasks = []
 
@@ -86,19 +93,25 @@ def run_in_loop(client: Client, start: Callable[[], Awaitable[Any]]) -> Any:
         raise
 
 
-def call_plugin(client: Client, question: str, /, **arguments: Any) -> Any:
-    return run_in_loop(client, lambda: call_plugin_async(client, question, **arguments))
+def call_plugin(client: Client, method: str, /, **arguments: Any) -> Any:
+    """Call a method of the scheduler plugin, and wait for its result."""
+    return run_in_loop(client, lambda: call_plugin_async(client, method, **arguments))
 
 
 async def get_status_async(client: Client, grace: float = 0) -> ClusterStatus:
+    """Ask the scheduler for the status of its workers, from the client's event loop."""
     return ClusterStatus.of(await call_plugin_async(client, "status", grace))
 
 
 def get_status(client: Client) -> ClusterStatus:
+    """Ask the scheduler for the status of its workers."""
     return run_in_loop(client, lambda: get_status_async(client))
 
 
 def notify_plugin(client: Client, message: str, /, **arguments: Any) -> None:
-    """It arrives after the graphs that the client has submitted. The scheduler adds which client it is from."""
+    """Send the scheduler plugin a message, without waiting for an answer.
+
+    It arrives after the graphs that the client has submitted. The scheduler adds which client it is from.
+    """
     if client.status == "running":
         client._send_to_scheduler({"op": f"daskmap_{message}", **arguments})

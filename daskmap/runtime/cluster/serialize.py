@@ -16,7 +16,7 @@ from daskmap.program.expr import is_bfloat16
 from daskmap.program.op import Array
 from daskmap.runtime.interpreter import Action
 
-_SMALL = 1 << 19
+_SMALL_BYTES = 1 << 19
 
 
 class AlignedArray(np.ndarray[Any, Any]):
@@ -27,8 +27,8 @@ class AlignedArray(np.ndarray[Any, Any]):
     """
 
 
-def _serialize(parcel: AlignedArray, context: Any = None) -> tuple[dict[str, Any], list[Any]]:
-    header, frames = serialize_numpy_ndarray(np.asarray(parcel), context)
+def _serialize(array: AlignedArray, context: Any = None) -> tuple[dict[str, Any], list[Any]]:
+    header, frames = serialize_numpy_ndarray(np.asarray(array), context)
     return header, [bytearray(1), *frames]
 
 
@@ -41,16 +41,21 @@ dask_deserialize.register(AlignedArray, _deserialize)
 
 
 def prepare_to_send(piece: Array) -> Array:
-    """Dask would otherwise copy a strided piece in its event loop, which then serves no one."""
-    is_dense = piece.flags.c_contiguous or piece.flags.f_contiguous
-    # A small piece may go ahead of its step, and as a view it would keep its whole tile alive.
-    if not is_dense or (piece.nbytes <= _SMALL and owner(piece)[1] > piece.nbytes):
-        piece = piece.copy(order="A") if is_dense else contiguous(piece)
+    """Return the piece as a contiguous array that will arrive aligned."""
+    if not (piece.flags.c_contiguous or piece.flags.f_contiguous):
+        # Dask would otherwise copy it in its event loop, which then serves no one.
+        piece = contiguous(piece)
+    elif piece.nbytes <= _SMALL_BYTES and owner(piece)[1] > piece.nbytes:
+        # A small piece may go ahead of its step, and as a view it would keep its whole tile alive.
+        piece = piece.copy(order="A")
     return piece if on_gpu(piece) else piece.view(AlignedArray)
 
 
 def send(from_gpus: bool, assembly: Action, inputs: Sequence[Array], gpu: bool) -> Array:
-    """A link that cannot read a GPU's memory needs a copy on the host, which Dask would make in its event loop."""
+    """Cut out a piece, and make it ready to be fetched. `from_gpus` says whether the link can read a GPU's memory.
+
+    If it cannot, the piece is copied to the host here, since Dask would make that copy in its event loop.
+    """
     piece = assembly(inputs, gpu)
     return prepare_to_send(piece if from_gpus else to_device(piece, gpu=False))
 
@@ -60,12 +65,15 @@ Serialised = tuple[dict[str, Any], list[Any]]
 
 @cache
 def keep_bfloat16_in_messages() -> None:
-    """Dask describes a CuPy array by its `__cuda_array_interface__`, in which bfloat16 is two bytes of no type."""
+    """Make Dask's serialisers for CuPy arrays name the dtype bfloat16.
+
+    They describe an array by its `__cuda_array_interface__`, in which bfloat16 is two bytes of no type.
+    """
     import ml_dtypes  # noqa: F401  NumPy knows the dtype's name once this is imported.
     from distributed.protocol import cuda_serialize, dask_serialize
 
     array_type = namespace(gpu=True).ndarray
-    if array_type.__module__.partition(".")[0] == "cupy":  # By which Dask finds its serialisers.
+    if array_type.__module__.partition(".")[0] == "cupy":  # Dask finds its serialisers by this name.
         with contextlib.suppress(ImportError):  # Those need Numba, whose absence the doctor reports.
             for family in (cuda_serialize, dask_serialize):
                 family.register(array_type, partial(_with_dtype_named, family.dispatch(array_type)))
@@ -73,4 +81,6 @@ def keep_bfloat16_in_messages() -> None:
 
 def _with_dtype_named(serialise: Callable[[Array], Serialised], array: Array) -> Serialised:
     header, frames = serialise(array)
-    return header | {"typestr": "bfloat16"} if is_bfloat16(array.dtype) else header, frames
+    if is_bfloat16(array.dtype):
+        header = header | {"typestr": "bfloat16"}
+    return header, frames

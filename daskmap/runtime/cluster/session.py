@@ -11,7 +11,10 @@ from daskmap.runtime.cluster.workers.devices import Devices
 
 @dataclass
 class ClusterSession:
-    """It lasts as long as its client. It must not refer to the client, which would then never be freed."""
+    """The state that is kept for one client, for as long as that client lasts.
+
+    It must not refer to the client, which would then never be freed.
+    """
 
     plugin_connection: Any = None
     """The connection over which the scheduler plugin was registered. A new one may be to a new scheduler."""
@@ -25,4 +28,5 @@ _sessions: weakref.WeakKeyDictionary[Client, ClusterSession] = weakref.WeakKeyDi
 
 
 def session_of(client: Client) -> ClusterSession:
+    """Return the client's session, which is made at the first call."""
     return _sessions.setdefault(client, ClusterSession())

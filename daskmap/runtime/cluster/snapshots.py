@@ -20,21 +20,24 @@ class Gone(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
+    """The means to find an input again, and to tell whether it has changed."""
+
     name: str
     find: Callable[[], Source | None]
     stamp: Hashable
     retained: dict[Hashable, int]
-    """Bytes that it keeps alive in this process, by their owner."""
+    """The bytes that it keeps alive in this process, by the identity of their source."""
 
     @classmethod
     def of(cls, source: Source, most_bytes: int) -> "Snapshot":
-        """What is larger than that, or holds the workers' memory, lasts only as long as the user keeps it."""
+        """Remember a source. It is referred to weakly if it takes over `most_bytes`, or holds the workers' memory."""
         kept = source.snapshot()
-        if kept.client_bytes <= most_bytes and not (isinstance(kept, DaskSource) and futures_of(kept.array)):
-            return cls(str(source), lambda: kept, kept.stamp(), {kept.identity: kept.client_bytes})
-        return cls(str(source), _weakly(kept), kept.stamp(), {})
+        if kept.client_bytes > most_bytes or _holds_futures(kept):
+            return cls(str(source), _weak_finder(kept), kept.stamp(), {})
+        return cls(str(source), lambda: kept, kept.stamp(), {kept.identity: kept.client_bytes})
 
     def source(self) -> Source:
+        """Return the source. Raises `Gone` if it has been dropped, cannot be read, or may have changed."""
         if (source := self.find()) is None:
             raise Gone(f"its input {self.name} is no longer held by the program")
         try:
@@ -47,12 +50,22 @@ class Snapshot:
         return source
 
 
-def _weakly(source: Any) -> Callable[[], Source | None]:
+def _holds_futures(source: Source) -> bool:
+    return isinstance(source, DaskSource) and bool(futures_of(source.array))
+
+
+def _weak_finder(source: Any) -> Callable[[], Source | None]:
+    """Return a function that gives the source for as long as the user keeps its array, and None afterwards."""
     if not hasattr(source, "array"):
         return lambda: None
-    array = source.original if isinstance(source, DaskSource) else weakref.ref(source.array)
-    shell = replace(source, array=None)
-    return lambda: None if (alive := array()) is None else replace(shell, array=alive)
+    reference = source.original if isinstance(source, DaskSource) else weakref.ref(source.array)
+    without_array = replace(source, array=None)
+
+    def find() -> Source | None:
+        array = reference()
+        return None if array is None else replace(without_array, array=array)
+
+    return find
 
 
 def snapshot_functions(functions: Mapping[TensorId, Callable[..., Any]]) -> dict[TensorId, Callable[..., Any]]:

@@ -13,10 +13,10 @@ from distributed.client import _wait
 from daskmap.errors import DoesNotFit
 from daskmap.runtime.cluster.rpc import call_plugin_async, check_running, get_status_async, run_in_loop
 
-_INTERVAL = 0.5
+_CHECK_SECONDS = 0.5
 _STUCK_SECONDS = 30
-_SECONDS_A_TASK = 1e-3
-"""For which the scheduler may be deaf while it takes in a graph."""
+_GRACE_SECONDS_PER_TASK = 1e-3
+"""How long the scheduler may fail to answer while it takes in a graph, for each task of that graph."""
 
 Check = Callable[[], Awaitable[None]]
 
@@ -26,12 +26,15 @@ class Interrupted(Exception):
 
 
 def wait_with_checks(client: Client, start: Callable[[], Awaitable[Any]], check: Check) -> Any:
-    """Runs `start()` in the client's event loop, and `check()` now and then until it ends."""
+    """Run `start()` in the client's event loop and return its result, calling `check()` now and then meanwhile."""
 
     async def race() -> Any:
         work = asyncio.ensure_future(start())
         try:
-            while not (await asyncio.wait([work], timeout=_INTERVAL))[0]:
+            while True:
+                done, _ = await asyncio.wait([work], timeout=_CHECK_SECONDS)
+                if done:
+                    break
                 await check()
             if work.cancelled():
                 raise Interrupted
@@ -49,7 +52,7 @@ def wait_with_checks(client: Client, start: Callable[[], Awaitable[Any]], check:
 
 
 async def wait_for_futures(futures: Sequence[Future[Any]]) -> None:
-    """Raises what a task raised."""
+    """Wait until the futures have finished, and raise what any of their tasks raised."""
     if not any(future.status == "error" for future in futures):
         # `distributed.wait` needs a current client, and making one current changes Dask's scheduler for all threads.
         await _wait(futures)
@@ -57,6 +60,7 @@ async def wait_for_futures(futures: Sequence[Future[Any]]) -> None:
 
 
 async def raise_any_error(futures: Sequence[Future[Any]]) -> None:
+    """Raise the exception of the first future that has failed, if any has."""
     for future in futures:
         if future.status == "error":
             await future
@@ -68,25 +72,32 @@ class HealthMonitor:
 
     client: Client
     workers: dict[str, str]
-    """The id at each address."""
+    """The id of the worker at each of the run's addresses."""
     tasks: int = 0
     _stuck_since: float | None = None
 
     async def check_workers(self) -> None:
-        present = await get_status_async(self.client, self.tasks * _SECONDS_A_TASK)
-        if not present.has_all(self.workers.values()):
+        """Raise `Interrupted` if one of the workers has left, and `DoesNotFit` if one has been stuck for long."""
+        status = await get_status_async(self.client, self.tasks * _GRACE_SECONDS_PER_TASK)
+        if not status.has_all(self.workers.values()):
             raise Interrupted
-        self._note([each.address for each in present.workers if each.is_stuck and each.address in self.workers])
+        stuck = (worker.address for worker in status.workers if worker.is_stuck)
+        self._track_stuck([address for address in stuck if address in self.workers])
 
     async def tasks_done(self, run: str) -> int | None:
-        """None if the scheduler has no such run: it has ended, one way or another, or not yet begun."""
-        done, stuck = await call_plugin_async(self.client, "poll", self.tasks * _SECONDS_A_TASK, run=run) or (None, [])
-        self._note(stuck)
+        """Return how many of the run's tasks are done, or None if it has ended in any way or has not yet begun."""
+        grace = self.tasks * _GRACE_SECONDS_PER_TASK
+        reply = await call_plugin_async(self.client, "poll", grace, run=run)
+        done, stuck = reply or (None, [])
+        self._track_stuck(stuck)
         return done
 
-    def _note(self, stuck: Sequence[str]) -> None:
-        self._stuck_since = (self._stuck_since or time.monotonic()) if stuck else None
-        if self._stuck_since and time.monotonic() - self._stuck_since > _STUCK_SECONDS:
+    def _track_stuck(self, stuck: Sequence[str]) -> None:
+        if not stuck:
+            self._stuck_since = None
+            return
+        self._stuck_since = self._stuck_since or time.monotonic()
+        if time.monotonic() - self._stuck_since > _STUCK_SECONDS:
             raise DoesNotFit(
                 f"Dask has kept worker {stuck[0]} paused for {_STUCK_SECONDS} s, as its process holds too much memory "
                 "that is not Dask's data. Restart it, raise its limit, or pass a lower memory=."

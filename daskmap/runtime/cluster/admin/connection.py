@@ -14,22 +14,27 @@ from daskmap.errors import DaskmapError
 from daskmap.runtime.cluster.workers import hardware
 
 
-def need_ucxx() -> None:
+def require_ucxx() -> None:
+    """Raise `DaskmapError` unless Dask's support for UCXX is installed."""
     if not hardware.is_installed("distributed_ucxx"):
         raise DaskmapError("UCX needs UCXX, the successor of ucx-py. Install daskmap with its extra cuda12 or cuda13.")
 
 
 def connect(address: str | None, scheduler_file: Path | None, seconds: float, tls: Mapping[str, str]) -> Client | None:
-    """None if neither these nor Dask's configuration name a scheduler. `tls` has arguments of Dask's `Security`."""
+    """Return a client of the scheduler, or None if neither the arguments nor Dask's configuration name one.
+
+    `tls` has arguments of Dask's `Security`.
+    """
     if scheduler_file:  # Dask would wait for ever for a file that is missing or damaged.
         try:
             address = str(json.loads(scheduler_file.read_bytes())["address"])
         except (ValueError, KeyError, TypeError):
             raise DaskmapError(f"{scheduler_file} is not a file that `dask scheduler` wrote") from None
-    if not (address := address or dask.config.get("scheduler-address", None)):
+    address = address or dask.config.get("scheduler-address", None)
+    if not address:
         return None
     if address.startswith("ucx"):
-        need_ucxx()
+        require_ucxx()
     try:
         get_address_host_port(address)
     except (ValueError, NotImplementedError) as error:
@@ -37,6 +42,10 @@ def connect(address: str | None, scheduler_file: Path | None, seconds: float, tl
     security = Security(**tls)
     if address.startswith("tls") and not security.get_connection_args("client")["ssl_context"]:
         raise DaskmapError("a tls:// scheduler needs --tls-ca-file, --tls-cert and --tls-key, or Dask's TLS settings")
+    return _connect_in_time(address, seconds, security)
+
+
+def _connect_in_time(address: str, seconds: float, security: Security) -> Client:
     outcomes = queue.SimpleQueue[Client | Exception]()
 
     def attempt() -> None:

@@ -26,17 +26,22 @@ Versions = Mapping[str, str | None]
 
 @dataclass(frozen=True, slots=True)
 class HostFacts:
+    """What one process has of CUDA, of fast links and of optional packages."""
+
     cuda: hardware.Cuda | None
     links: hardware.Links
     installed: tuple[str, ...]
-    """Of the optional packages."""
+    """The optional packages that are installed."""
     wants_ucx: bool
-    """Whether Dask's configuration turns on any of its transports."""
+    """Whether Dask's configuration turns on any of UCX's transports."""
     is_unnamed_pod: bool
+    """Whether it runs in Kubernetes without `DASKMAP_NODE`, and so cannot tell which node it is on."""
 
 
 @dataclass(frozen=True, slots=True)
 class WorkerFacts:
+    """What one worker reports of itself and of its host."""
+
     description: WorkerInfo
     host: HostFacts
     has_pool: bool
@@ -57,16 +62,20 @@ class RouteFacts:
 
 @dataclass(frozen=True, slots=True)
 class ClusterFacts:
+    """What the scheduler and the workers answered."""
+
     scheduler: str
     versions: Mapping[str, Versions]
-    """By address, the scheduler's too."""
+    """The versions at each address, including the scheduler's."""
     workers: Mapping[str, WorkerFacts]
-    """Those that have the client's daskmap, and answered."""
+    """The workers that have the client's version of daskmap, and answered."""
     failures: Mapping[str, str]
+    """For each address that did not answer, the reason."""
     routes: tuple[RouteFacts, ...]
 
 
 def own_versions() -> Versions:
+    """Return this process's versions of daskmap, distributed and Python."""
     return _versions(VERSION, get_versions())
 
 
@@ -77,6 +86,7 @@ def _versions(daskmap: str | None, dasks_report: Any) -> Versions:
 
 
 def this_host() -> HostFacts:
+    """Return the facts about this process's host."""
     installed = tuple(filter(hardware.is_installed, _OPTIONAL))
     if "cupy" in installed and cutensor.is_installed():
         installed += ("cutensor",)
@@ -89,30 +99,37 @@ def this_host() -> HostFacts:
     return HostFacts(hardware.cuda(), hardware.links(), installed, wants_ucx, is_unnamed_pod)
 
 
-def _facts(dask_worker: Worker) -> WorkerFacts:
+def _worker_facts(dask_worker: Worker) -> WorkerFacts:
     description = describe_worker(dask_worker)
-    spins = dask_worker.address.startswith("ucx") and not ucx.WITHOUT_SPINNING.items() <= os.environ.items()
-    return WorkerFacts(description, this_host(), bool(description.gpu) and has_rmm_pool(), spins)
+    is_spinning_off = ucx.WITHOUT_SPINNING.items() <= os.environ.items()
+    return WorkerFacts(
+        description=description,
+        host=this_host(),
+        has_pool=bool(description.gpu) and has_rmm_pool(),
+        spins=dask_worker.address.startswith("ucx") and not is_spinning_off,
+    )
 
 
-async def _route(target: str, seconds: float, dask_worker: Worker) -> RouteFacts:
-    """Takes a connection from the pool that the worker fetches tiles with."""
-    source, protocol = dask_worker.address, target.partition("://")[0]
+async def _probe_route(target: str, seconds: float, dask_worker: Worker) -> RouteFacts:
+    """Exchange a message with the target, over a connection from the pool that this worker fetches tiles with."""
+    source = dask_worker.address
+    protocol = target.partition("://")[0]
     try:
         async with asyncio.timeout(seconds):
             comm = await dask_worker.rpc.connect(target)
             try:
                 await comm.write({"op": "identity"})
                 await comm.read()
-                return RouteFacts(source, target, protocol, ucx.lanes_of(comm) if protocol.startswith("ucx") else ())
+                lanes = ucx.lanes_of(comm) if protocol.startswith("ucx") else ()
+                return RouteFacts(source, target, protocol, lanes)
             finally:
                 dask_worker.rpc.reuse(target, comm)
     except OSError as error:
         return RouteFacts(source, target, protocol, error=str(error) or f"no answer in {seconds:g} s")
 
 
-def _pairs(workers: Mapping[str, WorkerFacts]) -> list[list[tuple[str, str]]]:
-    """One inside each node, and a ring through the nodes, among the workers that programs would use."""
+def _pairs_to_probe(workers: Mapping[str, WorkerFacts]) -> list[list[tuple[str, str]]]:
+    """Return two lists of pairs of the workers that programs would use: one pair in each node, and a ring of nodes."""
     gpu = any(each.description.gpu for each in workers.values())
     nodes = defaultdict(list)
     for address, each in sorted(workers.items()):
@@ -120,11 +137,12 @@ def _pairs(workers: Mapping[str, WorkerFacts]) -> list[list[tuple[str, str]]]:
             nodes[each.description.node].append(address)
     firsts = [addresses[0] for addresses in nodes.values()]
     ring = list(zip(firsts, firsts[1:] + firsts[:1], strict=True)) if len(firsts) > 1 else []
-    return [[(addresses[0], addresses[1]) for addresses in nodes.values() if len(addresses) > 1], ring]
+    within_nodes = [(addresses[0], addresses[1]) for addresses in nodes.values() if len(addresses) > 1]
+    return [within_nodes, ring]
 
 
 def examine(client: Client, seconds: float) -> ClusterFacts:
-    """Each worker has `seconds` for each answer."""
+    """Question the scheduler and the workers, and try the routes between them. Each answer may take `seconds`."""
     return client.sync(_examine, client, seconds)
 
 
@@ -134,19 +152,29 @@ async def _examine(client: Any, seconds: float) -> ClusterFacts:
 
     async def versions_at(address: str) -> Versions:
         worker = None if address == scheduler.address else address
-        return _versions(await version_at(client, worker), await run_at(client, worker, get_versions))
+        daskmap = await version_at(client, worker)
+        return _versions(daskmap, await run_at(client, worker, get_versions))
 
-    async def answers(questions: Mapping[str, Awaitable[Any]]) -> dict[str, Any]:
+    async def ask_all(questions: Mapping[str, Awaitable[Any]]) -> dict[str, Any]:
+        """Return the answers by address, and record those that fail."""
         timed = (asyncio.wait_for(question, 2 * seconds) for question in questions.values())
-        given = dict(zip(questions, await asyncio.gather(*timed, return_exceptions=True), strict=True))
-        for address in [address for address, answer in given.items() if isinstance(answer, BaseException)]:
-            error = given.pop(address)
-            failures[address] = f"no answer in {2 * seconds:g} s" if isinstance(error, TimeoutError) else repr(error)
+        outcomes = await asyncio.gather(*timed, return_exceptions=True)
+        given = {}
+        for address, outcome in zip(questions, outcomes, strict=True):
+            if isinstance(outcome, TimeoutError):
+                failures[address] = f"no answer in {2 * seconds:g} s"
+            elif isinstance(outcome, BaseException):
+                failures[address] = repr(outcome)
+            else:
+                given[address] = outcome
         return given
 
     addresses = await asyncio.wait_for(scheduler.ncores(), seconds)
-    versions = await answers({each: versions_at(each) for each in (scheduler.address, *addresses)})
-    alike = [each for each in addresses if versions.get(each, {}).get("daskmap") == VERSION]
-    workers = await answers({each: run_at(client, each, _facts) for each in alike})
-    routes = [await answers({a: run_at(client, a, _route, b, seconds) for a, b in each}) for each in _pairs(workers)]
-    return ClusterFacts(scheduler.address, versions, workers, failures, (*routes[0].values(), *routes[1].values()))
+    versions = await ask_all({each: versions_at(each) for each in (scheduler.address, *addresses)})
+    same_version = [each for each in addresses if versions.get(each, {}).get("daskmap") == VERSION]
+    workers = await ask_all({each: run_at(client, each, _worker_facts) for each in same_version})
+    routes: list[RouteFacts] = []
+    for pairs in _pairs_to_probe(workers):
+        probes = {source: run_at(client, source, _probe_route, target, seconds) for source, target in pairs}
+        routes += (await ask_all(probes)).values()
+    return ClusterFacts(scheduler.address, versions, workers, failures, tuple(routes))

@@ -15,7 +15,7 @@ from distributed.system import MEMORY_LIMIT
 
 from daskmap.formatting import format_count
 from daskmap.kernels.arrays import gpu_count, namespace
-from daskmap.runtime.cluster.admin.connection import need_ucxx
+from daskmap.runtime.cluster.admin.connection import require_ucxx
 from daskmap.runtime.cluster.workers import hardware
 from daskmap.runtime.cluster.workers.budgets import GPU_SHARE
 from daskmap.runtime.cluster.workers.pool import RmmPool
@@ -23,6 +23,7 @@ from daskmap.runtime.cluster.workers.setup import NodeLabels
 from daskmap.runtime.cluster.workers.ucx import WITHOUT_SPINNING
 
 _LOOPBACK = "127.0.0.1"
+_SPECIAL_POOL_OPTIONS = ("rmm_managed_memory", "rmm_log_directory", "rmm_track_allocations")
 
 _Started = tuple[LocalCluster, list[WorkerPlugin]]
 """A cluster, and the plugins that its workers need."""
@@ -31,6 +32,7 @@ _log = logging.getLogger("daskmap")
 
 
 def _usable_gpus() -> int:
+    """Return how many GPUs Dask-CUDA could start workers on."""
     if not hardware.is_installed("dask_cuda") or not gpu_count():
         return 0
     # CUDA shows a process only one of the MIG slices that are named.
@@ -39,11 +41,16 @@ def _usable_gpus() -> int:
 
 
 def default_devices() -> int:
+    """Return how many workers to start by default: one for each GPU, or else one for every eight cores.
+
+    Without GPUs it is at least two, if there are two cores.
+    """
     return _usable_gpus() or min(CPU_COUNT, max(2, CPU_COUNT // 8))
 
 
 @contextlib.contextmanager
 def start_cluster(node_sizes: Sequence[int], memory_limit: int | None, options: dict[str, Any]) -> Iterator[Client]:
+    """Start a worker for each device of these nodes, and yield a client. `options` go to Dask or Dask-CUDA."""
     workers = sum(node_sizes)
     settings = {
         "host": None if options.get("interface") else _LOOPBACK,
@@ -52,15 +59,21 @@ def start_cluster(node_sizes: Sequence[int], memory_limit: int | None, options: 
         "memory_limit": memory_limit or MEMORY_LIMIT // workers,
     } | options
     if _is_ucx(settings):
-        need_ucxx()
+        require_ucxx()
         _log.warning("daskmap: UCX listens on every interface, unencrypted. Whoever reaches its ports can run code.")
-    start = _on_gpus if _usable_gpus() else _on_cpus
+    start = _start_on_gpus if _usable_gpus() else _start_on_cpus
     with start(workers, settings) as (cluster, plugins), Client(cluster, direct_to_workers=True) as client:
-        nodes = [f"node{node}" for node, size in enumerate(node_sizes) for _ in range(size)]
-        names = sorted((worker.name for worker in cluster.workers.values()), key=lambda n: (len(str(n)), str(n)))
-        for plugin in (NodeLabels(dict(zip(names, nodes, strict=True))), *plugins):
+        for plugin in (_label_nodes(cluster, node_sizes), *plugins):
             client.register_plugin(plugin)
         yield client
+
+
+def _label_nodes(cluster: LocalCluster, node_sizes: Sequence[int]) -> NodeLabels:
+    """Return the plugin that deals the workers out to nodes of these sizes, in the order of their names."""
+    nodes = [f"node{node}" for node, size in enumerate(node_sizes) for _ in range(size)]
+    names = [worker.name for worker in cluster.workers.values()]
+    names.sort(key=lambda name: (len(str(name)), str(name)))
+    return NodeLabels(dict(zip(names, nodes, strict=True)))
 
 
 def _is_ucx(settings: dict[str, Any]) -> bool:
@@ -68,7 +81,7 @@ def _is_ucx(settings: dict[str, Any]) -> bool:
 
 
 @contextlib.contextmanager
-def _on_cpus(workers: int, settings: dict[str, Any]) -> Iterator[_Started]:
+def _start_on_cpus(workers: int, settings: dict[str, Any]) -> Iterator[_Started]:
     if _is_ucx(settings) and not WITHOUT_SPINNING.keys() & os.environ.keys():
         os.environ.update(WITHOUT_SPINNING)  # UCXX takes these from nowhere else.
     defaults = {"n_workers": workers, "threads_per_worker": max(CPU_COUNT // workers, 1)}
@@ -77,11 +90,10 @@ def _on_cpus(workers: int, settings: dict[str, Any]) -> Iterator[_Started]:
 
 
 @contextlib.contextmanager
-def _on_gpus(workers: int, settings: dict[str, Any]) -> Iterator[_Started]:
+def _start_on_gpus(workers: int, settings: dict[str, Any]) -> Iterator[_Started]:
     from dask_cuda import LocalCUDACluster
 
-    named = settings.get("CUDA_VISIBLE_DEVICES")
-    gpus = min(workers, len(named.split(",") if isinstance(named, str) else named) if named else _usable_gpus())
+    gpus = min(workers, _count_gpus(settings))
     sharers = -(-workers // gpus)
     defaults: dict[str, Any] = {"n_workers": gpus}
     if sharers > 1:
@@ -91,23 +103,41 @@ def _on_gpus(workers: int, settings: dict[str, Any]) -> Iterator[_Started]:
     if hardware.is_installed("rmm"):
         settings, plugins = _with_pool(settings, sharers)
     if _is_ucx(settings):
-        defaults |= ucx_settings(hardware.links(), sharers > 1, is_on_loopback=settings["host"] == _LOOPBACK)
+        is_on_loopback = settings["host"] == _LOOPBACK
+        defaults |= ucx_settings(hardware.links(), shares_gpus=sharers > 1, is_on_loopback=is_on_loopback)
     with LocalCUDACluster(**defaults | settings) as cluster:
-        # It starts at most one worker on each GPU.
+        # Dask-CUDA starts at most one worker on each GPU, so the others are copies of those.
         firsts = itertools.cycle(list(cluster.worker_spec.values()))
         cluster.worker_spec |= {f"sharer-{n}": copy.deepcopy(next(firsts)) for n in range(gpus, workers)}
         cluster.sync(cluster._correct_state)
         yield cluster, plugins
 
 
+def _count_gpus(settings: dict[str, Any]) -> int:
+    """Return how many GPUs the settings name, or else how many there are."""
+    named = settings.get("CUDA_VISIBLE_DEVICES")
+    if not named:
+        return _usable_gpus()
+    return len(named.split(",") if isinstance(named, str) else named)
+
+
 def _with_pool(settings: dict[str, Any], sharers: int) -> tuple[dict[str, Any], list[WorkerPlugin]]:
-    """Dask-CUDA's settings, and the plugin that makes each worker's pool. Dask-CUDA makes any other kind of pool."""
+    """Return Dask-CUDA's settings, and the plugin that makes each worker's pool.
+
+    The plugin makes only plain pools. For any other kind, the settings tell Dask-CUDA to make it.
+    """
     settings = {"rmm_allocator_external_lib_list": ["cupy"]} | settings
-    if settings.get("rmm_async") or ("rmm_pool_size" in settings and not settings["rmm_pool_size"]):
+    is_pool_off = "rmm_pool_size" in settings and not settings["rmm_pool_size"]
+    if is_pool_off or settings.get("rmm_async"):
         return settings, []
-    spills_at = None if (limit := settings.get("device_memory_limit")) in ("auto", "default") else limit
-    pool = RmmPool(settings.pop("rmm_pool_size", None), settings.pop("rmm_maximum_pool_size", None), spills_at, sharers)
-    if not any(map(settings.get, ("rmm_managed_memory", "rmm_log_directory", "rmm_track_allocations"))):
+    limit = settings.get("device_memory_limit")
+    pool = RmmPool(
+        initial=settings.pop("rmm_pool_size", None),
+        maximum=settings.pop("rmm_maximum_pool_size", None),
+        spills_at=None if limit in ("auto", "default") else limit,
+        sharers=sharers,
+    )
+    if not any(map(settings.get, _SPECIAL_POOL_OPTIONS)):
         return settings, [pool]
     runtime = namespace(gpu=True).cuda.runtime
     smallest = min(runtime.getDeviceProperties(gpu)["totalGlobalMem"] for gpu in range(gpu_count()))
@@ -118,7 +148,10 @@ def _with_pool(settings: dict[str, Any], sharers: int) -> tuple[dict[str, Any], 
 
 
 def ucx_settings(links: hardware.Links, shares_gpus: bool, is_on_loopback: bool) -> dict[str, bool]:
-    """Dask-CUDA's switch for NVLink turns on CUDA IPC, which also serves PCIe peers and the sharers of one GPU."""
+    """Return Dask-CUDA's switches for the transports that these links allow.
+
+    Its switch for NVLink turns on CUDA IPC, which also serves PCIe peers and workers that share a GPU.
+    """
     return {
         "enable_tcp_over_ucx": True,
         "enable_nvlink": links.has_peers or shares_gpus,

@@ -12,15 +12,15 @@ from daskmap.runtime.cluster.status import ClusterStatus
 from daskmap.runtime.cluster.submit.submission import Submission
 from daskmap.runtime.cluster.waiting import Interrupted
 
-_TRIFLE = 64
-"""A run that needs less than this part of a device's memory does not ask, which saves it a round trip."""
+_SMALL_RUN_DIVISOR = 64
+"""A run that needs at most a device's memory divided by this does not ask, which saves it a round trip."""
 
 
 def reserve_memory(client: Client, submission: Submission, attempt: Attempt, is_budget_given: bool) -> bool:
-    """Wait until the runs under way leave room. Return False if what they left behind has shrunk the budget."""
+    """Wait until the runs under way leave enough memory. Return False if their results have shrunk the budget."""
     capacity = attempt.devices.topology.device_memory
     need = attempt.peak_bytes - attempt.plan.schedule.resident_bytes
-    if need * _TRIFLE <= capacity:
+    if need * _SMALL_RUN_DIVISOR <= capacity:
         return True
     workers = submission.monitor.workers
     claim = {"workers": workers, "need": need, "promised": _result_bytes(attempt), "capacity": capacity}
@@ -31,7 +31,7 @@ def reserve_memory(client: Client, submission: Submission, attempt: Attempt, is_
     status = ClusterStatus.of(reply)
     if not status.has_all(workers.values()):
         raise Interrupted
-    return is_budget_given or attempt.peak_bytes <= attempt.devices.updated(status).free_memory(attempt.own_bytes)
+    return is_budget_given or attempt.peak_bytes <= attempt.devices.with_status(status).free_memory(attempt.run_bytes)
 
 
 def _result_bytes(attempt: Attempt) -> dict[str, int]:

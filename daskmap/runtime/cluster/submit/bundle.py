@@ -12,7 +12,7 @@ from daskmap.runtime.interpreter import Binder, Instruction, execute_in_order
 
 _FEWEST_KERNELS = 3
 _MOST_SECONDS = 0.5
-"""As predicted. A task cannot be interrupted, and shows no progress."""
+"""A program predicted to take longer is not bundled, since a task cannot be interrupted, and shows no progress."""
 
 
 def can_bundle(plan: CompiledPlan) -> bool:

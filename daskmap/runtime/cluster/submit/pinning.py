@@ -41,7 +41,7 @@ class PinnedGraph:
         return HighLevelGraph({self._run: layer}, {self._run: set()})
 
     def place_uploads(self, among: Iterable[TaskId]) -> None:
-        """A literal needs a task to become a tile, and so does anything that goes into a GPU."""
+        """Add a task for each of these uploads that needs one: a literal, or anything that goes into a GPU."""
         for number in among:
             task = self._graph.tasks[number]
             value = self.references[number]

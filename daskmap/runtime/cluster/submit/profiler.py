@@ -1,4 +1,4 @@
-"""Keeps a Ledger on each worker while a measured run lasts."""
+"""Keeps a `WorkerTrace` on each worker while a measured run lasts."""
 
 import contextlib
 from collections.abc import Callable
@@ -20,7 +20,7 @@ class ProfilerPlugin(WorkerPlugin):
     """Watches the worker's own state machine, so it sees what happened and not what was meant to."""
 
     def __init__(self, run: str, resident: dict[Any, TaskId]) -> None:
-        self.name = f"daskmap-meter-{run}"
+        self.name = f"daskmap-profiler-{run}"
         self._run, self._resident = run, resident
         self.trace = WorkerTrace()
 
@@ -50,31 +50,31 @@ class ProfilerPlugin(WorkerPlugin):
 
 
 def _read_trace(name: str, dask_worker: Worker) -> WorkerTrace:
-    meter = dask_worker.plugins[name]
-    assert isinstance(meter, ProfilerPlugin)
-    return meter.trace
+    plugin = dask_worker.plugins[name]
+    assert isinstance(plugin, ProfilerPlugin)
+    return plugin.trace
 
 
 class Profiler:
-    """The client's side. It starts after the uploads, and before the graph is submitted."""
+    """Registers a run's ProfilerPlugin and reads its traces. It starts after the uploads, and before the graph."""
 
     def __init__(self, client: Client, submission: Submission) -> None:
         self._client, self._submission = client, submission
-        self._meter = ProfilerPlugin(submission.run, submission.given_keys)
+        self._plugin = ProfilerPlugin(submission.run, submission.given_keys)
 
     def start(self) -> None:
-        self._on_workers(partial(self._client.register_plugin, self._meter))
+        self._on_workers(partial(self._client.register_plugin, self._plugin))
 
     def read(self) -> Measurement:
         devices, workers = self._submission.devices, list(self._submission.monitor.workers)
-        traces = self._on_workers(partial(self._client.run, _read_trace, self._meter.name, workers=workers))
-        by_device = {devices.at[address]: trace for address, trace in traces.items() if address in workers}
+        traces = self._on_workers(partial(self._client.run, _read_trace, self._plugin.name, workers=workers))
+        by_device = {devices.by_address[address]: trace for address, trace in traces.items() if address in workers}
         return measure(by_device, self._submission.graph, devices.topology)
 
     def close(self) -> None:
         with contextlib.suppress(Interrupted, DaskmapError, ValueError):  # It may never have reached some worker.
             self._on_workers(
-                partial(self._client.unregister_worker_plugin, self._meter.name), HealthMonitor(self._client, {})
+                partial(self._client.unregister_worker_plugin, self._plugin.name), HealthMonitor(self._client, {})
             )
 
     def _on_workers(self, start: Callable[[], Any], monitor: HealthMonitor | None = None) -> Any:

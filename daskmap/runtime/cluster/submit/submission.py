@@ -30,12 +30,15 @@ _INLINE_BYTES = 1 << 19
 
 
 def shares_memory(address: str) -> bool:
-    """Whether the worker is a thread of this process, so that arrays reach it uncopied."""
+    """Return whether the worker is a thread of this process, so that arrays reach it uncopied."""
     return address.startswith("inproc://")
 
 
 class Submission:
-    """It keeps no future: that would keep an input on the workers past its last use."""
+    """One attempt's graph, as it is handed to Dask.
+
+    It keeps no future, since that would keep an input on the workers past its last use.
+    """
 
     def __init__(self, client: Client, devices: Devices, graph: TaskGraph, given: Mapping[TaskId, Future[Any]]) -> None:
         self.run, self.devices, self.graph = uuid.uuid4().hex, devices, graph
@@ -50,7 +53,7 @@ class Submission:
     def submit(
         self, binder: Binder, given: Mapping[TaskId, Any], results: Collection[TaskId], to_host: bool, bundles: bool
     ) -> dict[TaskId, Future[Any]]:
-        """`given` includes the uploads. Gives a future for each of the results and loose ends."""
+        """Submit the graph, and return a future for each of the results and sinks. `given` includes the uploads."""
         graph, gpu = self.graph, self.devices.gpu
         pinned, ends = PinnedGraph(self.run, self.devices, graph, binder, given), (*results, *graph.sinks)
         pinned.place_uploads(given if gpu and not bundles else results)
@@ -73,7 +76,7 @@ class Submission:
         return wanted
 
     def upload(self, sources: Mapping[TensorId, Source]) -> dict[TaskId, Any]:
-        """Reads the client's tiles now, and gives a future or a literal for each."""
+        """Read the client's tiles now, and return a future or a literal for each."""
         uploads = {n: task.work for n, task in enumerate(self.graph.tasks) if isinstance(task.work, Upload)}
 
         def tile(number: TaskId) -> Array:
@@ -107,16 +110,16 @@ class Submission:
             raise Interrupted from error
 
     def _outside(self, sources: Mapping[TensorId, Source]) -> dict[Hashable, Future[Any]]:
-        """What the boxes of lazy dask.arrays share. Dask places those tasks as it would without daskmap."""
+        """Submit the tasks that the boxes of lazy dask.arrays share. Dask places those as it would without daskmap."""
         futures: dict[Any, Future[Any]] = {}
         loaded = {task.work.tensor for task in self.graph.tasks if isinstance(task.work, Load)}
         for source in map(sources.get, loaded):
             if isinstance(source, DaskSource) and source.outside:
                 self.left_to_dask.append(source)
-                theirs = {future.key: future for future in futures_of(source.array)}
-                if any(future.status == "cancelled" for future in theirs.values()):
+                persisted = {future.key: future for future in futures_of(source.array)}
+                if any(future.status == "cancelled" for future in persisted.values()):
                     raise WorkerLost(f"{source}, a dask.array, stems from chunks that were cancelled or lost")
-                futures |= theirs
+                futures |= persisted
                 if keys := [key for key in source.outside if key not in futures]:
                     futures.update(zip(keys, self._client.get(source.graph, keys, sync=False), strict=True))
         return futures

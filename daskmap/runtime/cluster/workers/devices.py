@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -20,11 +20,14 @@ _log = logging.getLogger("daskmap")
 
 @dataclass(frozen=True)
 class Devices:
+    """The workers that runs use. Each tuple has an entry for each device, in the order of the topology."""
+
     topology: Topology
     workers: tuple[WorkerStatus, ...]
     blas_threads: tuple[int, ...]
     gpu: bool
     memory_limit: int
+    """The smallest limit that one of the workers has on its host's memory."""
 
     @cached_property
     def addresses(self) -> tuple[str, ...]:
@@ -35,7 +38,7 @@ class Devices:
         return tuple(worker.id for worker in self.workers)
 
     @cached_property
-    def at(self) -> dict[str, Device]:
+    def by_address(self) -> dict[str, Device]:
         return {address: device for device, address in enumerate(self.addresses)}
 
     @property
@@ -44,26 +47,31 @@ class Devices:
 
     @property
     def sends_from_gpus(self) -> bool:
+        """Whether tiles can travel straight from a GPU's memory, as they can over UCX."""
         return all(address.startswith("ucx") for address in self.addresses)
 
-    def free_memory(self, own: Mapping[Device, int]) -> int:
-        """The budget that other data leaves to a run, which counts its `own` among the data now held."""
+    def free_memory(self, run_bytes: Mapping[Device, int]) -> int:
+        """Return the budget that other data leaves to a run. Of the data now on each device, `run_bytes` are its."""
         capacity = self.topology.device_memory
 
         def free(device: Device, worker: WorkerStatus) -> int:
-            usable = capacity if self.gpu else min(capacity, int(PAUSE_SHARE * self.memory_limit) - worker.unmanaged)
-            return usable - max(worker.held - own.get(device, 0), 0)
+            usable = capacity
+            if not self.gpu:
+                usable = min(capacity, int(PAUSE_SHARE * self.memory_limit) - worker.unmanaged)
+            return usable - max(worker.held - run_bytes.get(device, 0), 0)
 
-        # With less than this, plans would crawl. Dask then makes room by spilling the other data.
-        return max(min(itertools.starmap(free, enumerate(self.workers))), capacity // 8)
+        least_free = min(itertools.starmap(free, enumerate(self.workers)))
+        # With less than an eighth, plans would crawl. Dask then frees memory by spilling the other data.
+        return max(least_free, capacity // 8)
 
-    def updated(self, survey: ClusterStatus) -> "Devices":
-        fresh = {report.id: report for report in survey.workers}
+    def with_status(self, status: ClusterStatus) -> "Devices":
+        """Return the same devices, with the newer status of each worker that has one."""
+        fresh = {worker.id: worker for worker in status.workers}
         return replace(self, workers=tuple(fresh.get(worker.id, worker) for worker in self.workers))
 
 
-def _chosen(workers: dict[str, WorkerInfo]) -> dict[str, WorkerInfo]:
-    """The GPU workers, if there are any."""
+def _choose_workers(workers: dict[str, WorkerInfo]) -> dict[str, WorkerInfo]:
+    """Return the workers that runs will use: those with a GPU if there are any, or else all."""
     if broken := sum(each.is_dask_cuda and not each.gpu for each in workers.values()):
         _log.warning("daskmap: %d Dask-CUDA workers cannot use a GPU. `daskmap doctor` says why.", broken)
     on_gpus = {address: each for address, each in workers.items() if each.gpu}
@@ -72,24 +80,56 @@ def _chosen(workers: dict[str, WorkerInfo]) -> dict[str, WorkerInfo]:
     return on_gpus or workers
 
 
-def devices_of(everyone: dict[str, WorkerInfo], reports: dict[str, WorkerStatus]) -> Devices:
-    neighbours, workers = Counter((each.host, each.cores) for each in everyone.values()), _chosen(everyone)
-    node_sizes = Counter(each.node for each in workers.values())
+def _node_sizes(workers: Sequence[WorkerInfo]) -> tuple[int, ...]:
+    return tuple(Counter(worker.node for worker in workers).values())
 
-    def rank(address: str) -> tuple[int, int, str, int, str]:
-        each = workers[address]
-        return -node_sizes[each.node], len(each.node), each.node, len(each.name), each.name
 
-    addresses = sorted(workers, key=rank)
-    chosen = [workers[address] for address in addresses]
-    sizes = tuple(len(list(group)) for _, group in itertools.groupby(each.node for each in chosen))
-    threads = tuple(max(min(w.threads, len(w.cores) // neighbours[w.host, w.cores]), 1) for w in chosen)
-    memory = min(each.host_memory or MEMORY_LIMIT // neighbours[each.host, each.cores] for each in chosen)
-    if sharers := Counter(each.gpu for each in chosen if each.gpu):
-        shares = [int(GPU_SHARE * gpu.memory) // count for gpu, count in sharers.items()]
-        budget = min(shares + [each.gpu_limit for each in chosen if each.gpu_limit])
-        host = Host(host_budget(memory), relays_pieces=not all(each.ucx_links for each in chosen))
-        topology = Topology(sizes, budget, gpu_rates(chosen), host)
+def _sort_addresses(workers: dict[str, WorkerInfo]) -> list[str]:
+    """Return the addresses in the order of the devices: the largest nodes first, and then by name."""
+    node_sizes = Counter(worker.node for worker in workers.values())
+
+    def sort_key(address: str) -> tuple[int, int, str, int, str]:
+        worker = workers[address]
+        # Shorter names go first, so that node9 comes before node10.
+        return -node_sizes[worker.node], len(worker.node), worker.node, len(worker.name), worker.name
+
+    return sorted(workers, key=sort_key)
+
+
+def _gpu_topology(workers: Sequence[WorkerInfo], host_memory: int) -> Topology:
+    workers_per_gpu = Counter(worker.gpu for worker in workers if worker.gpu)
+    shares = [int(GPU_SHARE * gpu.memory) // count for gpu, count in workers_per_gpu.items()]
+    limits = [worker.gpu_limit for worker in workers if worker.gpu_limit]
+    all_have_ucx = all(worker.ucx_links for worker in workers)
+    host = Host(host_budget(host_memory), relays_pieces=not all_have_ucx)
+    return Topology(_node_sizes(workers), min(shares + limits), gpu_rates(workers), host)
+
+
+def devices_of(infos: dict[str, WorkerInfo], statuses: dict[str, WorkerStatus]) -> Devices:
+    """Return a cluster's Devices, given what each worker and the scheduler report of it, by its address."""
+    chosen = _choose_workers(infos)
+    addresses = _sort_addresses(chosen)
+    workers = [chosen[address] for address in addresses]
+
+    # Workers that have the same cores of one host share those cores, and its memory unless they have a limit.
+    neighbours = Counter((worker.host, worker.cores) for worker in infos.values())
+    threads = []
+    limits = []
+    for worker in workers:
+        count = neighbours[worker.host, worker.cores]
+        threads.append(max(min(worker.threads, len(worker.cores) // count), 1))
+        limits.append(worker.host_memory or MEMORY_LIMIT // count)
+    memory_limit = min(limits)
+
+    gpu = any(worker.gpu for worker in workers)
+    if gpu:
+        topology = _gpu_topology(workers, memory_limit)
     else:
-        topology = Topology(sizes, cpu_budget(memory), cpu_rates(min(threads)))
-    return Devices(topology, tuple(reports[address] for address in addresses), threads, bool(sharers), memory)
+        topology = Topology(_node_sizes(workers), cpu_budget(memory_limit), cpu_rates(min(threads)))
+    return Devices(
+        topology=topology,
+        workers=tuple(statuses[address] for address in addresses),
+        blas_threads=tuple(threads),
+        gpu=gpu,
+        memory_limit=memory_limit,
+    )

@@ -11,12 +11,13 @@ ROOT = Path("/")
 
 
 def is_installed(module: str) -> bool:
+    """Return whether a module can be found, without importing it."""
     return importlib.util.find_spec(module) is not None
 
 
 @dataclass(frozen=True, slots=True)
 class Cuda:
-    """Versions are CUDA's own: 12040 is 12.4. Without a driver, its version is 0."""
+    """The state of CUDA on a host. Versions are in CUDA's form, where 12040 is 12.4, and a missing driver's is 0."""
 
     driver: int
     runtime: int
@@ -26,23 +27,26 @@ class Cuda:
 
     @property
     def is_driver_too_old(self) -> bool:
-        """A driver runs any runtime of its major version."""
+        """Whether the driver is of an earlier major version than the runtime. Minor versions do not matter."""
         return 0 < self.driver // 1000 < self.runtime // 1000
 
 
 def cuda() -> Cuda | None:
-    """None without CuPy. That CuPy imports does not show that there is a GPU."""
+    """Return the state of CUDA, or None without CuPy. That CuPy imports does not show that there is a GPU."""
     if not is_installed("cupy"):
         return None
     try:
         runtime = namespace(gpu=True).cuda.runtime
     except ImportError as error:
-        return Cuda(0, 0, 0, " ".join(str(error.__cause__ or error).split()))
+        one_line = " ".join(str(error.__cause__ or error).split())
+        return Cuda(driver=0, runtime=0, gpus=0, error=one_line)
     return Cuda(runtime.driverGetVersion(), runtime.runtimeGetVersion(), gpu_count())
 
 
 @dataclass(frozen=True, slots=True)
 class Gpu:
+    """One GPU, or one MIG slice, with its memory in bytes."""
+
     uuid: str
     """Every Dask-CUDA worker calls its own GPU device 0, so numbers do not tell them apart."""
     name: str
@@ -50,17 +54,22 @@ class Gpu:
 
 
 def own_gpu() -> Gpu:
+    """Return the GPU that this process uses."""
     from cuda.core import Device
 
-    return Gpu(Device(0).uuid, Device(0).name, namespace(gpu=True).cuda.Device().mem_info[1])
+    device = Device(0)
+    _, memory = namespace(gpu=True).cuda.Device().mem_info
+    return Gpu(device.uuid, device.name, memory)
 
 
 @dataclass(frozen=True, slots=True)
 class Links:
+    """The fast links that a process has to other GPUs and other hosts."""
+
     has_peers: bool
     """Whether two of the visible GPUs reach each other directly, by NVLink or PCIe."""
     rdma_ports: tuple[str, ...]
-    """InfiniBand or RoCE, active, and open to this process."""
+    """The InfiniBand or RoCE ports that are active, and open to this process."""
     has_verbs: bool
     """Whether there are such ports, and UCX was built to use them."""
     has_rdmacm: bool
@@ -70,33 +79,50 @@ class Links:
 
 
 def links() -> Links:
-    def are_peers(a: int, b: int) -> bool:
-        return bool(namespace(gpu=True).cuda.runtime.deviceCanAccessPeer(a, b))
-
-    # A container sees its host's ports under /sys, but may use only those whose devices it was given.
-    devices = ROOT / "dev/infiniband"
-    states = sorted(ROOT.glob("sys/class/infiniband/*/ports/*/state")) if any(devices.glob("uverbs*")) else []
-    ports = tuple(f"{each.parents[2].name}:{each.parent.name}" for each in states if "ACTIVE" in each.read_text())
-    has_peers = any(are_peers(a, b) for a in range(gpu_count()) for b in range(a))
+    """Return the links that this process's hardware and its build of UCX offer."""
+    ports = _active_rdma_ports()
+    has_peers = _has_peers()
     modules = ucx.modules() if ports and is_installed("ucxx") else set()
-    has_rdmacm = "rdmacm" in modules and (devices / "rdma_cm").exists()
-    return Links(has_peers, ports, "ib" in modules, has_rdmacm, has_peers and _has_nvlink())
+    return Links(
+        has_peers=has_peers,
+        rdma_ports=ports,
+        has_verbs="ib" in modules,
+        has_rdmacm="rdmacm" in modules and (ROOT / "dev/infiniband/rdma_cm").exists(),
+        has_nvlink=has_peers and _has_nvlink(),
+    )
 
 
 def links_open_to_ucx() -> Links:
-    """Without those that UCX is set up not to use in this process."""
+    """Return the links, without those that UCX is set up not to use in this process."""
     found = links()
-    return replace(found, has_verbs=found.has_verbs and ucx.allows(ucx.RDMA), has_ipc=ucx.allows(ucx.CUDA_IPC))
+    has_verbs = found.has_verbs and ucx.allows(ucx.RDMA)
+    return replace(found, has_verbs=has_verbs, has_ipc=ucx.allows(ucx.CUDA_IPC))
+
+
+def _active_rdma_ports() -> tuple[str, ...]:
+    """Return the ports as UCX names them, such as `mlx5_0:1`."""
+    # A container sees its host's ports under /sys, but may use only those whose devices it was given.
+    if not any((ROOT / "dev/infiniband").glob("uverbs*")):
+        return ()
+    states = sorted(ROOT.glob("sys/class/infiniband/*/ports/*/state"))
+    active = (state.parent for state in states if "ACTIVE" in state.read_text())
+    return tuple(f"{port.parents[1].name}:{port.name}" for port in active)
+
+
+def _has_peers() -> bool:
+    pairs = ((a, b) for a in range(gpu_count()) for b in range(a))
+    return any(namespace(gpu=True).cuda.runtime.deviceCanAccessPeer(a, b) for a, b in pairs)
 
 
 def _has_nvlink() -> bool:
-    """Whether this process's GPU has an active link."""
+    """Return whether this process's GPU has an active link."""
     if not is_installed("pynvml"):
         return False
     import pynvml
 
     try:
         pynvml.nvmlInit()
-        return bool(pynvml.nvmlDeviceGetNvLinkState(pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{own_gpu().uuid}"), 0))
+        handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{own_gpu().uuid}")
+        return bool(pynvml.nvmlDeviceGetNvLinkState(handle, 0))
     except pynvml.NVMLError:  # A GPU without NVLink does not support the question.
         return False

@@ -15,7 +15,7 @@ from daskmap.runtime.cluster.housekeeping import Pruner
 from daskmap.runtime.cluster.keys import run_of
 from daskmap.runtime.cluster.serialize import keep_bfloat16_in_messages
 from daskmap.runtime.cluster.status import OFF_GPU_METRIC
-from daskmap.runtime.cluster.workers.budgets import has_room_for_llvm
+from daskmap.runtime.cluster.workers.budgets import can_load_llvm
 from daskmap.runtime.cluster.workers.hardware import Gpu, Links, links_open_to_ucx, own_gpu
 from daskmap.runtime.cluster.workers.pool import has_rmm_pool, is_dask_cuda, point_cupy_at_pool, usable_pool_bytes
 
@@ -31,49 +31,51 @@ class NodeLabels(WorkerPlugin):
 
 @dataclass(frozen=True, slots=True)
 class WorkerInfo:
+    """What a worker reports of itself: where it is, and its cores, memory and GPU."""
+
     name: str
     node: str
     host: str
     cores: tuple[int, ...]
     threads: int
-    """As many as the worker was set up to use, by Dask's setting or BLAS's."""
+    """How many threads the worker was set up to use, by Dask's setting or by BLAS's."""
     host_memory: int | None
     is_dask_cuda: bool
     gpu: Gpu | None
     gpu_limit: int | None
     """The least of the limits that the worker was given for the GPU's memory."""
     ucx_links: Links | None = None
-    """For a GPU worker that speaks UCX."""
+    """The links that it can use, if it is a GPU worker that speaks UCX."""
 
 
 def setup_worker(dask_worker: Worker) -> WorkerInfo:
-    # Were it registered through the scheduler, a worker without daskmap could no longer join the cluster.
+    """Ready the worker for daskmap's tasks, and return its description. Dask passes the worker by this name."""
+    # Were the plugin registered through the scheduler, a worker without daskmap could no longer join the cluster.
     dask_worker.plugins.setdefault(Pruner.name, Pruner(dask_worker))
-    description = describe_worker(dask_worker)
-    if description.host_memory and not has_room_for_llvm(description.host_memory):
+    info = describe_worker(dask_worker)
+    if info.host_memory and not can_load_llvm(info.host_memory):
         short_of_memory.set()
-    if description.gpu:
+    if info.gpu:
         keep_bfloat16_in_messages()
         if has_rmm_pool():
             point_cupy_at_pool()
         if hasattr(dask_worker.data, "device_keys"):
             dask_worker.metrics[OFF_GPU_METRIC] = _bytes_off_gpu
-    return description
+    return info
 
 
 def describe_worker(worker: Worker) -> WorkerInfo:
+    """Return the worker's description, without changing anything on it."""
     host = socket.gethostname()
     labels = getattr(worker.plugins.get(NodeLabels.name), "labels", {})
     node = labels.get(worker.name) or os.environ.get("DASKMAP_NODE") or os.environ.get("SLURMD_NODENAME") or host
-    process = psutil.Process()
-    cores = tuple(process.cpu_affinity() if hasattr(process, "cpu_affinity") else range(os.cpu_count() or 1))
     threads = max([worker.state.nthreads, *(library["num_threads"] for library in blas().info())])
     gpu = own_gpu() if is_dask_cuda(worker) and gpu_count() else None
     return WorkerInfo(
         name=str(worker.name),
         node=node,
         host=host,
-        cores=cores,
+        cores=_usable_cores(),
         threads=threads,
         host_memory=worker.memory_manager.memory_limit,
         is_dask_cuda=is_dask_cuda(worker),
@@ -83,19 +85,26 @@ def describe_worker(worker: Worker) -> WorkerInfo:
     )
 
 
+def _usable_cores() -> tuple[int, ...]:
+    process = psutil.Process()
+    if hasattr(process, "cpu_affinity"):
+        return tuple(process.cpu_affinity())
+    return tuple(range(os.cpu_count() or 1))
+
+
 def _gpu_limit(worker: Worker) -> int | None:
     spills_at = getattr(getattr(worker.data, "device_buffer", None), "n", None)
     return min((limit for limit in (spills_at, usable_pool_bytes(worker)) if limit), default=None)
 
 
 def _bytes_off_gpu(worker: Any) -> int:
-    """Of the results that Dask-CUDA holds on the host or on disk, which Dask counts with those on the GPU."""
+    """Return the bytes of results that Dask-CUDA holds on the host or on disk. Dask counts them as on the GPU."""
     data = worker.data
 
     def is_off_gpu(key: Any) -> bool:
-        is_passing = run_of(key) and key not in data.device_keys  # The scheduler leaves out a run's pieces by itself.
-        return key not in data.device and key not in data.others and not is_passing
+        if run_of(key) and key not in data.device_keys:
+            return False  # It is a piece in transit, which the scheduler plugin leaves out by itself.
+        return key not in data.device and key not in data.others
 
-    return sum(
-        task.nbytes or 0 for key, task in worker.state.tasks.items() if task.state == "memory" and is_off_gpu(key)
-    )
+    tasks = worker.state.tasks.items()
+    return sum(task.nbytes or 0 for key, task in tasks if task.state == "memory" and is_off_gpu(key))

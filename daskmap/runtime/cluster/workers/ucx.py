@@ -7,7 +7,7 @@ from typing import Any
 import psutil
 
 WITHOUT_SPINNING = {"UCXPY_PROGRESS_MODE": "thread", "UCXPY_ENABLE_PYTHON_FUTURE": "1"}
-"""By default each process spins on a core while it waits for a message, and CPU workers need their cores."""
+"""The environment in which UCXX does not spin on a core while it waits for a message. CPU workers need their cores."""
 
 CUDA_IPC = {"cuda", "cuda_ipc"}
 RDMA = {"ib", "rc", "rc_v", "rc_x", "rc_verbs", "rc_mlx5", "dc", "dc_x", "dc_mlx5"}
@@ -18,7 +18,7 @@ _MOST_LANES = 64
 
 
 def modules() -> set[str]:
-    """The optional transports that the UCX in use was built with, such as `cuda`, `ib` and `rdmacm`."""
+    """Return the optional transports that the UCX in use was built with, such as `cuda`, `ib` and `rdmacm`."""
     import ucxx  # noqa: F401
 
     loaded = (Path(each.path) for each in psutil.Process().memory_maps())
@@ -27,12 +27,14 @@ def modules() -> set[str]:
 
 
 def allows(transports: set[str]) -> bool:
-    """Whether the UCX of this process may use any of these. Its list may instead name, after a ^, those left out."""
+    """Return whether UCX may use any of these transports in this process."""
     import ucxx
 
     listed = ucxx.get_config()["TLS"]
     names = set(listed.removeprefix("^").split(","))
-    return not names & transports if listed.startswith("^") else bool(names & {"all", *transports})
+    if listed.startswith("^"):  # The list names those that are left out.
+        return not names & transports
+    return bool(names & {"all", *transports})
 
 
 class _Lane(ctypes.Structure):
@@ -52,7 +54,10 @@ class _EndpointAttributes(ctypes.Structure):
 
 
 def lanes_of(comm: Any) -> tuple[str, ...]:
-    """The transports of a connection, such as `cuda_ipc/cuda` and `rc_mlx5/mlx5_0:1`. UCXX has no call for this."""
+    """Return the transports of a connection, such as `cuda_ipc/cuda` and `rc_mlx5/mlx5_0:1`.
+
+    UCXX has no call for this, so it asks UCX's C library.
+    """
     lanes = (_Lane * _MOST_LANES)()
     attributes = _EndpointAttributes(_TRANSPORTS_FIELD, b"", lanes, _MOST_LANES, ctypes.sizeof(_Lane))
     query = ctypes.CDLL("libucp.so.0").ucp_ep_query
