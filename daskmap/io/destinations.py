@@ -14,6 +14,8 @@ from daskmap.io.zarr.local_drafts import LocalDraft
 
 @dataclass(frozen=True, repr=False)
 class Destination:
+    """The place at which a Zarr store is to be written. It prints without credentials."""
+
     location: str
     """An absolute path or a URL."""
     storage_options: Mapping[str, Any] | None = None

@@ -1,4 +1,4 @@
-"""What the sources over files share. Each worker reads its own boxes."""
+"""The base class of sources in storage, from which each worker reads its own boxes."""
 
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -16,6 +16,10 @@ from daskmap.program.values import Origin, Source, Storage
 
 Reader = Callable[[Slices], Array]
 
+_BLOCKS_IN_AN_ARRAY = 64
+_LEAST_BLOCK_BYTES = 1 << 12
+_MOST_BLOCK_BYTES = 1 << 21
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FileSource(Source):
@@ -24,7 +28,7 @@ class FileSource(Source):
     path: str
     chunks: Shape
     requests: int = field(default=1, kw_only=True)
-    """How many the plan allows in flight at once. Only remote storage has more than one."""
+    """How many requests the plan allows in flight at once. Only remote storage has more than one."""
 
     origin = Origin.WORKERS
 
@@ -34,30 +38,33 @@ class FileSource(Source):
 
     @property
     def storage(self) -> Storage | None:
-        return Storage(self.chunks, Storage.chunked(self._block, self.dtype).workspace)
+        return Storage(self.chunks, Storage.chunked(self._block_shape, self.dtype).workspace)
 
     @property
     def _block_elements(self) -> int:
-        """Enough to repay a call, yet small beside any budget that the array is streamed in."""
-        return min(max(self.nbytes >> 6, 1 << 12), 1 << 21) // self.dtype.itemsize
+        """The size of a block: enough to repay a call, yet small beside any budget that the array is streamed in."""
+        nbytes = max(self.nbytes // _BLOCKS_IN_AN_ARRAY, _LEAST_BLOCK_BYTES)
+        return min(nbytes, _MOST_BLOCK_BYTES) // self.dtype.itemsize
 
     @property
-    def _block(self) -> Shape:
+    def _block_shape(self) -> Shape:
         return grow_block(self.chunks, self.shape, self._block_elements)
 
     def __str__(self) -> str:
         return self.path
 
     def check(self) -> None:
-        with self._reader():
+        with self._open_reader():
             pass
 
     def stamp(self) -> Hashable:
         if not os.path.isabs(self.path):
             return object()  # Nothing vouches for a remote store.
-        files = sorted(os.path.join(root, name) for root, _, names in os.walk(self.path) for name in names)
-        states = map(os.stat, files or [self.path])
-        return hash(tuple((s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in states))
+        folders = os.walk(self.path)
+        files = [os.path.join(folder, name) for folder, _, names in folders for name in names]
+        stats = map(os.stat, sorted(files) or [self.path])
+        states = ((stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats)
+        return hash(tuple(states))
 
     def read_blocks(self, box: Box) -> Iterator[tuple[Box, Array]]:
         """Yield blocks that cover `box` once, in any order, each with its elements as a NumPy array of `dtype`.
@@ -65,9 +72,9 @@ class FileSource(Source):
         An array may have any strides, may be read-only, and is valid only until the next one is asked for. Drop it
         by then, since the plan counts no memory for it. The box is known to be right only once the iterator ends.
         """
-        with self._reader() as read:
-            for block in blocks(box, self._block):
-                yield block, self._native(read(slices_of(block)))
+        with self._open_reader() as read:
+            for block in blocks(box, self._block_shape):
+                yield block, self._to_native(read(slices_of(block)))
 
     def read(self, box: Box) -> Array:
         return self._assemble(box, self.read_blocks(box))
@@ -76,24 +83,25 @@ class FileSource(Source):
         return assemble_on_gpu(box, self.dtype, self.read_blocks(box))
 
     def _assemble(self, box: Box, parts: Iterable[tuple[Box, Array]]) -> Array:
-        tile = self._empty(shape_of(box))
+        tile = self._allocate(shape_of(box))
         for block, elements in parts:
             tile[within(block, box)] = elements
             del elements
         return tile
 
-    def _native(self, elements: Any) -> Array:
+    def _to_native(self, elements: Any) -> Array:
         """Return a plain array in this machine's byte order."""
         return np.asarray(elements, self.dtype)
 
-    def _empty(self, shape: Shape) -> Array:
+    def _allocate(self, shape: Shape) -> Array:
         return np.empty(shape, self.dtype)
 
-    def _reader(self) -> AbstractContextManager[Reader]:
+    def _open_reader(self) -> AbstractContextManager[Reader]:
         """Open the file. A format that has its own `read_blocks` and `check` does without this."""
         raise NotImplementedError
 
-    def _unchanged(self, array: Any) -> Any:
+    def _require_unchanged(self, array: Any) -> Any:
+        """Return the array that was opened again, if it still has this source's shape and dtype."""
         if (array.shape, array.dtype.type) != (self.shape, self.dtype.type):
             raise FormatError(
                 f"{self} had shape {self.shape} and dtype {self.dtype} when it was opened, "

@@ -18,8 +18,11 @@ from daskmap.program.values import HOST_SLAB_BYTES, Origin, Source, Storage
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FunctionSource(Source):
+    """A tensor whose boxes a function makes, given their slices."""
+
     function: Callable[[Slices], Array]
     offsets: tuple[int, ...]
+    """Where this source starts in the function's coordinates. They are 0 unless it has been cropped."""
 
     origin = Origin.WORKERS
 
@@ -43,34 +46,47 @@ class FunctionSource(Source):
         return replace(self, shape=shape_of(box), offsets=offsets)
 
     def read(self, box: Box) -> Array:
-        if all(axis.step == 1 for axis in box):
-            return self._made(box, copy=True)
+        if _has_unit_steps(box):
+            return self._call_function(box, copy=True)
         # The function is promised slices without steps. None of these spans more elements than the box has.
         tile = np.empty(shape_of(box), self.dtype)
-        for block in blocks(box, tuple(len(a) if a.step > 1 else n for a, n in zip(box, self.shape, strict=True))):
+        axes = zip(box, self.shape, strict=True)
+        block_shape = tuple(len(axis) if axis.step > 1 else extent for axis, extent in axes)
+        for block in blocks(box, block_shape):
             span = tuple(range(axis[0], axis[-1] + 1) for axis in block)
-            tile[within(block, box)] = to_device(self._made(span)[within(block, span)], gpu=False)
+            wanted = within(block, span)
+            tile[within(block, box)] = to_device(self._call_function(span)[wanted], gpu=False)
         return tile
 
     def read_on_gpu(self, box: Box) -> Array:
-        return assemble_on_gpu(box, self.dtype, self._slabs(box))
+        return assemble_on_gpu(box, self.dtype, self._read_slabs(box))
 
-    def _slabs(self, box: Box) -> Iterator[tuple[Box, Array]]:
+    def _read_slabs(self, box: Box) -> Iterator[tuple[Box, Array]]:
+        """Yield parts of the box with their elements, each small enough for the host to hold."""
         shape = shape_of(box)
         slab = grow_block((1,) * len(box), shape, HOST_SLAB_BYTES // self.dtype.itemsize)
         for slices in map(slices_of, blocks(whole(shape), slab)):
             part = tuple(axis[each] for axis, each in zip(box, slices, strict=True))
-            yield part, self._made(part) if all(axis.step == 1 for axis in part) else self.read(part)
+            yield part, self._call_function(part) if _has_unit_steps(part) else self.read(part)
 
-    def _uncropped(self, box: Box) -> Box:
-        """As the function counts."""
-        return tuple(range(at + a.start, at + a.stop, a.step) for at, a in zip(self.offsets, box, strict=True))
+    def _add_offsets(self, box: Box) -> Box:
+        """Return the box in the function's coordinates."""
+        return tuple(
+            range(offset + axis.start, offset + axis.stop, axis.step)
+            for offset, axis in zip(self.offsets, box, strict=True)
+        )
 
-    def _made(self, box: Box, copy: bool = False) -> Array:
-        slices = tuple(slice(axis.start, axis.stop) for axis in self._uncropped(box))
-        made = self.function(slices)
+    def _call_function(self, box: Box, copy: bool = False) -> Array:
+        """Return what the function makes of a box without steps, once its shape and dtype are checked."""
+        slices = tuple(slice(axis.start, axis.stop) for axis in self._add_offsets(box))
+        returned = self.function(slices)
         maker = f"from_function({name_of(self.function)}), given {slices},"
-        return check_returned(made if on_gpu(made) else np.asarray(made), shape_of(box), self.dtype, maker, copy)
+        array = returned if on_gpu(returned) else np.asarray(returned)
+        return check_returned(array, shape_of(box), self.dtype, maker, copy)
+
+
+def _has_unit_steps(box: Box) -> bool:
+    return all(axis.step == 1 for axis in box)
 
 
 @dataclass(frozen=True)

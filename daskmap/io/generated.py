@@ -15,14 +15,18 @@ from daskmap.program.box import Box, Shape, Slices, blocks, row_major_strides, s
 from daskmap.program.op import Array, DType
 from daskmap.program.values import Source, Storage
 
-_SEEK = 1000
-"""Numbers that are drawn in the time of one seek."""
-_RUN = 1 << 17
-"""The most that are drawn at once."""
+_SEEK_COST = 1000
+"""How many numbers can be drawn in the time of one seek."""
+_LONGEST_RUN = 1 << 17
+"""The most numbers that are drawn at once."""
+_WORD_BYTES = 8
+"""One step of PCG64 gives this many bytes."""
 
 
 @dataclass(frozen=True, slots=True)
 class ConstantFill:
+    """Makes boxes in which every element is one value."""
+
     value: Any
     """A NumPy scalar."""
 
@@ -37,23 +41,24 @@ class ConstantFill:
 
 @dataclass(frozen=True, slots=True)
 class Uniform:
-    """The numbers of `default_rng(seed).random(shape, dtype)`, whatever the boxes: its stream can seek."""
+    """Makes boxes of `default_rng(seed).random(shape, dtype)`. Its stream can seek, so any boxes give those numbers."""
 
     shape: Shape
     dtype: DType
     seed: np.random.SeedSequence
 
     flops = 200.0
-    """Of a float64 GEMM, in the time that one number takes. It is much the same on a CPU and on a GPU."""
+    """The cost of one number, in flops of a float64 GEMM. It is much the same on a CPU and on a GPU."""
 
     def __call__(self, slices: Slices) -> Array:
         box = tuple(range(each.start, each.stop) for each in slices)
-        tile, strides = np.empty(shape_of(box), self.dtype), row_major_strides(self.shape)
-        lengths = self._runs(box, strides)
+        tile = np.empty(shape_of(box), self.dtype)
+        strides = row_major_strides(self.shape)
+        run_shape = self._run_shape(box, strides)
 
-        def draw(part: slice) -> None:
-            own = (*(axis[part] for axis in box[:1]), *box[1:])
-            for run, numbers in self._drawn(blocks(own, lengths), strides):
+        def draw(rows: slice) -> None:
+            part = (box[0][rows], *box[1:]) if box else ()
+            for run, numbers in self._draw_runs(blocks(part, run_shape), strides):
                 tile[within(run, box)] = numbers
 
         in_parallel(draw, len(box[0]) if box else 1, threads_for(tile.size))
@@ -65,31 +70,38 @@ class Uniform:
         steps = tuple(axis.step * stride for axis, stride in zip(box, strides, strict=True))
         fill_uniform(tile, np.random.PCG64(self.seed), first, steps)
 
-    def _drawn(self, runs: Iterable[Box], strides: list[int]) -> Iterator[tuple[Box, Array]]:
+    def _draw_runs(self, runs: Iterable[Box], strides: list[int]) -> Iterator[tuple[Box, Array]]:
+        """Yield each run with its numbers, which take one seek and one draw."""
         bits = np.random.PCG64(self.seed)
-        generator, origin, to_a_word = np.random.Generator(bits), bits.state, 8 // self.dtype.itemsize
+        generator = np.random.Generator(bits)
+        initial_state = bits.state
+        numbers_per_word = _WORD_BYTES // self.dtype.itemsize
+        byte_strides = [stride * self.dtype.itemsize for stride in strides]
         for run in runs:
-            first, last = (sum(axis[end] * by for axis, by in zip(run, strides, strict=True)) for end in (0, -1))
-            bits.state = origin
-            bits.advance(first // to_a_word)
-            drawn = generator.random(last + 1 - first + first % to_a_word, self.dtype)[first % to_a_word :]
-            steps = [by * self.dtype.itemsize for by in strides]
-            yield run, np.lib.stride_tricks.as_strided(drawn, shape_of(run), steps)
+            first = sum(axis[0] * stride for axis, stride in zip(run, strides, strict=True))
+            last = sum(axis[-1] * stride for axis, stride in zip(run, strides, strict=True))
+            word, skipped = divmod(first, numbers_per_word)
+            bits.state = initial_state
+            bits.advance(word)
+            numbers = generator.random(skipped + last + 1 - first, self.dtype)[skipped:]
+            yield run, np.lib.stride_tricks.as_strided(numbers, shape_of(run), byte_strides)
 
-    def _runs(self, box: Box, strides: list[int]) -> Shape:
-        """Blocks that are drawn whole. They span the gaps between rows, unless a seek is quicker."""
-        block, span = [1] * len(box), 1
+    def _run_shape(self, box: Box, strides: list[int]) -> Shape:
+        """Return the shape of a block that is drawn whole. It spans gaps between rows, unless a seek is quicker."""
+        block = [1] * len(box)
+        span = 1
         for axis in reversed(range(len(box))):
-            if strides[axis] - span > _SEEK or strides[axis] > _RUN:
+            gap = strides[axis] - span
+            if gap > _SEEK_COST or strides[axis] > _LONGEST_RUN:
                 break
-            block[axis] = min(_RUN // strides[axis], max(self.shape[axis], 1))
+            block[axis] = min(_LONGEST_RUN // strides[axis], max(self.shape[axis], 1))
             span += (min(block[axis], len(box[axis])) - 1) * strides[axis]
         return tuple(block)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class GeneratedSource(FunctionSource):
-    """Its function is daskmap's own, so it never changes, and what it gives needs no check and no copy."""
+    """A source whose function is daskmap's own. That never changes, and its results need no check and no copy."""
 
     function: ConstantFill | Uniform
 
@@ -102,8 +114,8 @@ class GeneratedSource(FunctionSource):
 
     def read_on_gpu(self, box: Box) -> Array:
         tile = aligned_empty(shape_of(box), self.dtype, gpu=True)
-        self.function.fill_on_gpu(tile, self._uncropped(box))
+        self.function.fill_on_gpu(tile, self._add_offsets(box))
         return tile
 
-    def _made(self, box: Box, copy: bool = False) -> Array:
-        return self.function(slices_of(self._uncropped(box)))
+    def _call_function(self, box: Box, copy: bool = False) -> Array:
+        return self.function(slices_of(self._add_offsets(box)))

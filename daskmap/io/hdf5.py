@@ -27,7 +27,10 @@ class _OpenDataset:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Hdf5Source(FileSource):
+    """A dataset in a file that the workers open for themselves."""
+
     dataset: str
+    """The dataset's path within the file."""
     handle: _OpenDataset
 
     @property
@@ -48,7 +51,8 @@ class Hdf5Source(FileSource):
 
     def _flush(self) -> bool:
         """Put this process's writes on disk, where the workers read. Return whether it has the file open to write."""
-        if (dataset := self.handle.dataset) and not is_at(dataset.file, self.path):
+        dataset = self.handle.dataset
+        if dataset and not is_at(dataset.file, self.path):
             raise FormatError(f"{self.path} is no longer the file that h5py has open. Open it again.")
         writers = [file for file in files_open_for_writing() if is_at(file, self.path)]
         for file in writers:
@@ -56,7 +60,7 @@ class Hdf5Source(FileSource):
         return bool(writers)
 
     @contextlib.contextmanager
-    def _reader(self) -> Iterator[Reader]:
+    def _open_reader(self) -> Iterator[Reader]:
         # Before the run, `check` has flushed the file, or found that nobody else is in the middle of writing it.
         with self._open_dataset(is_flushed=True) as dataset, load_filters(dataset):
             yield dataset.__getitem__
@@ -64,10 +68,10 @@ class Hdf5Source(FileSource):
     @contextlib.contextmanager
     def _open_dataset(self, is_flushed: bool) -> Iterator[Any]:
         if self.handle.dataset:
-            yield self._unchanged(self.handle.dataset)
+            yield self._require_unchanged(self.handle.dataset)
         else:
             with open_file(self.path, is_flushed) as file:
-                yield self._unchanged(file[self.dataset])
+                yield self._require_unchanged(file[self.dataset])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -82,7 +86,8 @@ class VirtualSource(Hdf5Source):
 
     @property
     def origin(self) -> Origin:  # type: ignore[override]
-        return Origin.CLIENT if any(map(self._is_blocked_by, files_open_for_writing())) else Origin.WORKERS
+        is_blocked = any(map(self._is_blocked_by, files_open_for_writing()))
+        return Origin.CLIENT if is_blocked else Origin.WORKERS
 
     @property
     def storage(self) -> Storage | None:
@@ -95,6 +100,7 @@ class VirtualSource(Hdf5Source):
 
 
 def hdf5_source(dataset: Any, name: str | None) -> Source:
+    """Return the source for an h5py dataset. One that the workers could not open is read by the client."""
     if not dataset or dataset.shape is None:
         raise ValueError(f"{name or 'the HDF5 dataset'} is in a file that is closed, or has no shape")
     dtype = numeric_dtype(dataset.dtype, name or "the HDF5 dataset")
@@ -104,9 +110,13 @@ def hdf5_source(dataset: Any, name: str | None) -> Source:
     label = name or dataset.name.rpartition("/")[2]
     chunks = dataset.chunks or (1,) * dataset.ndim
     handle = _OpenDataset(dataset)
-    if dataset.is_virtual:
-        properties = dataset.id.get_create_plist()
-        paths = map(properties.get_virtual_filename, range(properties.get_virtual_count()))
-        file_names = frozenset(map(os.path.basename, paths))
-        return VirtualSource(dataset.shape, dtype, label, path, chunks, dataset.name, handle, file_names)
-    return Hdf5Source(dataset.shape, dtype, label, path, chunks, dataset.name, handle)
+    if not dataset.is_virtual:
+        return Hdf5Source(dataset.shape, dtype, label, path, chunks, dataset.name, handle)
+    names = _virtual_file_names(dataset)
+    return VirtualSource(dataset.shape, dtype, label, path, chunks, dataset.name, handle, names)
+
+
+def _virtual_file_names(dataset: Any) -> frozenset[str]:
+    properties = dataset.id.get_create_plist()
+    paths = map(properties.get_virtual_filename, range(properties.get_virtual_count()))
+    return frozenset(map(os.path.basename, paths))

@@ -4,42 +4,47 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from daskmap.errors import FormatError
 from daskmap.io.files import FileSource, Reader
 from daskmap.kernels.checks import numeric_dtype
-from daskmap.program.box import Shape, grow_block
+from daskmap.program.box import Shape, Slices, grow_block
 from daskmap.program.op import Array
 from daskmap.program.values import Source
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class NpySource(FileSource):
+    """A .npy file, which is read through memory maps."""
+
     fortran_order: bool
 
     @property
-    def _block(self) -> Shape:
-        """One stretch of the file."""
+    def _block_shape(self) -> Shape:
+        """The shape of a block that is contiguous in the file."""
         if self.fortran_order:
             return grow_block(self.chunks, self.shape[::-1], self._block_elements)[::-1]
-        return super()._block
+        return super()._block_shape
 
-    def _empty(self, shape: Shape) -> Array:
+    def _allocate(self, shape: Shape) -> Array:
         return np.empty(shape, self.dtype, "F" if self.fortran_order else "C")
 
     @contextlib.contextmanager
-    def _reader(self) -> Iterator[Reader]:
-        first = self._unchanged(_mapped(self.path))
-        layout = first.dtype, "r", first.offset, first.shape, "F" if np.isfortran(first) else "C"
-        # Pages count as the worker's memory while they are mapped, so each block has a map of its own.
+    def _open_reader(self) -> Iterator[Reader]:
+        array = self._require_unchanged(_map_file(self.path))
+        order: Literal["C", "F"] = "F" if np.isfortran(array) else "C"
         with open(self.path, "rb") as file:
-            yield lambda slices: np.memmap(file, *layout)[slices]  # type: ignore[call-overload]
+            # Pages count as the worker's memory while they are mapped, so each block has a map of its own.
+            def read(slices: Slices) -> Array:
+                return np.memmap(file, array.dtype, "r", array.offset, array.shape, order)[slices]
+
+            yield read
 
 
-def _mapped(path: str) -> Any:
+def _map_file(path: str) -> Any:
     try:
         return np.lib.format.open_memmap(path, "r")
     except ValueError as error:
@@ -48,6 +53,9 @@ def _mapped(path: str) -> Any:
 
 
 def npy_source(path: str) -> Source:
-    array = _mapped(path)
+    """Return the source for a .npy file. This reads only its header."""
+    array = _map_file(path)
     dtype = numeric_dtype(array.dtype, path)
-    return NpySource(array.shape, dtype, Path(path).name, path, (1,) * array.ndim, bool(np.isfortran(array)))
+    chunks = (1,) * array.ndim
+    fortran_order = bool(np.isfortran(array))
+    return NpySource(array.shape, dtype, Path(path).name, path, chunks, fortran_order)

@@ -21,7 +21,7 @@ from daskmap.kernels.arrays import on_gpu
 from daskmap.kernels.checks import numeric_dtype
 from daskmap.program.values import Source
 
-_OTHER_FORMATS = {
+_ADVICE_BY_SUFFIX = {
     **dict.fromkeys((".h5", ".hdf5", ".hdf", ".nc"), "Open it with h5py, and give a dataset to asarray()."),
     **dict.fromkeys((".txt", ".csv", ".dat"), "If it lists a sparse tensor's entries, name it .tns."),
     **dict.fromkeys((".bz2", ".xz", ".zst"), "Unpack it first."),
@@ -30,41 +30,55 @@ _OTHER_FORMATS = {
 }
 
 
-def _file_source(data: Any, name: str | None) -> Source | None:
-    if is_instance(data, "zarr", "Array"):
-        return _zarr_source(data, name)
-    return hdf5_source(data, name) if is_instance(data, "h5py", "Dataset") else None
-
-
 def source_for(data: Any, name: str | None) -> Source:
-    what, is_dask = name or "the array", is_instance(data, "dask.array", "Array")
-    if isinstance(data._meta if is_dask else data, np.ma.MaskedArray):
+    """Return the source for a dense array of NumPy, CuPy, Dask, Zarr or h5py, or for what NumPy can convert."""
+    what = name or "the array"
+    is_dask = is_instance(data, "dask.array", "Array")
+    _check_is_dense_array(data, what, is_dask)
+    if is_dask:
+        if np.isnan(data.shape).any():
+            raise ValueError(f"{what} has chunks of unknown size. Call compute_chunk_sizes() on it first.")
+        return DaskSource.of(data, numeric_dtype(data.dtype, what), name, _find_file_source)
+    if source := _find_file_source(data, name):
+        return source
+    array = data if on_gpu(data) else np.asarray(data)
+    return ArraySource(array.shape, numeric_dtype(array.dtype, what), name, array)
+
+
+def _check_is_dense_array(data: Any, what: str, is_dask: bool) -> None:
+    """Refuse the things that people mistake for a dense array, each with its remedy."""
+    sample = data._meta if is_dask else data
+    if isinstance(sample, np.ma.MaskedArray):
         raise TypeError(f"{what} is masked, and daskmap has no masks. Call filled() on it first.")
-    if hasattr(data._meta if is_dask else data, "nnz"):
+    if hasattr(sample, "nnz"):
         remedy = "Compute it, and give the sparse array itself." if is_dask else "Call todense() on it first."
         raise TypeError(f"{what} is sparse ({type(data).__name__}), where only a dense array will do. {remedy}")
     if isinstance(data, str | os.PathLike):
         raise TypeError(f"{data!r} is not an array. To read a file, use daskmap.load().")
     if is_instance(data, "zarr", "Group") or is_instance(data, "h5py", "Group"):
         raise TypeError(f"{what} is a group. Give one of its arrays: {', '.join(sorted(data.keys())[:10])}")
-    if is_dask:
-        if np.isnan(data.shape).any():
-            raise ValueError(f"{what} has chunks of unknown size. Call compute_chunk_sizes() on it first.")
-        return DaskSource.of(data, numeric_dtype(data.dtype, what), name, _file_source)
-    if source := _file_source(data, name):
-        return source
-    array = data if on_gpu(data) else np.asarray(data)
-    return ArraySource(array.shape, numeric_dtype(array.dtype, what), name, array)
+
+
+def _find_file_source(data: Any, name: str | None) -> Source | None:
+    """Return the source for a Zarr array or an HDF5 dataset, and None for anything else."""
+    if is_instance(data, "zarr", "Array"):
+        return _zarr_source(data, name)
+    if is_instance(data, "h5py", "Dataset"):
+        return hdf5_source(data, name)
+    return None
 
 
 def source_at(location: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> Source:
-    if is_url(path := os.fsdecode(location)):
+    """Return the source for a .npy file, or for a Zarr array at a path or a URL."""
+    path = os.fsdecode(location)
+    if is_url(path):
         return _source_at_url(path, storage_options)
     check_no_storage_options(path, storage_options)
     path = os.path.abspath(os.path.expanduser(path))
     if os.path.isdir(path):
         return _zarr_source(open_zarr(path, path), None)
-    if (advice := _OTHER_FORMATS.get(Path(path).suffix.lower())) and os.path.exists(path):
+    advice = _ADVICE_BY_SUFFIX.get(Path(path).suffix.lower())
+    if advice and os.path.exists(path):
         raise FormatError(f"load() reads .npy, .tns, .ttx, .mtx and Zarr, and {path} is none of those. {advice}")
     return npy_source(path)
 
@@ -82,17 +96,20 @@ def _source_at_url(url: str, storage_options: Mapping[str, Any] | None) -> Sourc
 
 
 def _zarr_source(array: Any, name: str | None) -> Source:
+    """Return the source that suits the array's store. One that the workers could not open is read by the client."""
     from zarr.storage import FsspecStore, LocalStore, ObjectStore
 
     dtype = numeric_dtype(array.dtype, name or "the Zarr array")
     if isinstance(array.store, LocalStore):
         path = os.path.abspath(array.store.root / array.path)
-        return LocalZarrSource(array.shape, dtype, name or Path(path).name, path, largest_chunk(array))
+        label = name or Path(path).name
+        return LocalZarrSource(array.shape, dtype, label, path, largest_chunk(array))
     if isinstance(array.store, FsspecStore | ObjectStore) and not is_in_memory(array.store):
         from daskmap.io.remote.arrays import RemoteZarrSource
         from daskmap.io.remote.store import Remote
 
         remote = Remote.of(array.store, array.path)
         label = name or remote.label.rpartition("/")[2]
-        return RemoteZarrSource(array.shape, dtype, label, remote.label, largest_chunk(array), remote)
+        chunks = largest_chunk(array)
+        return RemoteZarrSource(array.shape, dtype, label, remote.label, chunks, remote)
     return PrivateSource(array.shape, dtype, name, array)

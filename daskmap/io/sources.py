@@ -12,7 +12,11 @@ from daskmap.program.box import Box, blocks, grow_block, shape_of, slices_of, wh
 from daskmap.program.op import Array
 from daskmap.program.values import ClientSource, Origin, Source
 
-_WORTH_COPYING = 1 << 20
+_MOST_COPIED_BYTES = 1 << 20
+"""A snapshot copies an array of at most this many bytes, and only refers to a larger one."""
+_DIGEST_BLOCK_ON_CPU = 1 << 19
+_DIGEST_BLOCK_ON_GPU = 1 << 24
+"""The elements that a digest reads at once. On a GPU each block costs a wait, so there they are larger."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -33,15 +37,17 @@ class ArraySource(Source):
 
     @property
     def client_bytes(self) -> int:
-        return owner(self.array)[1]
+        _, nbytes = owner(self.array)
+        return nbytes
 
     def snapshot(self) -> Source:
-        return replace(self, array=self.array.copy()) if self.nbytes <= _WORTH_COPYING else self
+        return replace(self, array=self.array.copy()) if self.nbytes <= _MOST_COPIED_BYTES else self
 
     def stamp(self) -> Hashable:
-        # Reading in the order of memory is several times faster.
-        is_reversed = self.array.flags.f_contiguous
-        return digest(replace(self, shape=self.shape[::-1], array=self.array.T) if is_reversed else self)
+        if self.array.flags.f_contiguous:
+            # Reading in the order of memory is several times faster.
+            return digest(replace(self, shape=self.shape[::-1], array=self.array.T))
+        return digest(self)
 
     def cropped(self, box: Box) -> Source:
         return replace(self, shape=shape_of(box), array=self.array[slices_of(box)])
@@ -71,22 +77,27 @@ class ListSource(Source):
         return self.nbytes
 
     def snapshot(self) -> Source:
-        is_small = self.nbytes <= _WORTH_COPYING
-        return ArraySource(self.shape, self.dtype, self.name, self.read(whole(self.shape))) if is_small else self
+        if self.nbytes > _MOST_COPIED_BYTES:
+            return self
+        return ArraySource(self.shape, self.dtype, self.name, self.read(whole(self.shape)))
 
     def stamp(self) -> Hashable:
         return digest(self)
 
     def read(self, box: Box) -> Array:
-        (axis,), offsets = box, self.matrices.shapes.offsets
+        (axis,) = box
         if not axis:
             return np.empty(0, self.dtype)
+        offsets = self.matrices.shapes.offsets
         first, last = (np.searchsorted(offsets, [axis[0], axis[-1]], "right") - 1).tolist()
         arrays = list(self.matrices.arrays[first : last + 1])
-        arrays[-1] = arrays[-1][: (axis[-1] - int(offsets[last])) // arrays[-1].shape[1] + 1]
-        top, start = divmod(axis[0] - int(offsets[first]), arrays[0].shape[1])
-        arrays[0] = arrays[0][top:]
-        return end_to_end(tuple(arrays), self.dtype)[start :: axis.step][: len(axis)]
+        # Of the first and the last matrix, only the rows that the box touches are copied.
+        last_row = (axis[-1] - int(offsets[last])) // arrays[-1].shape[1]
+        arrays[-1] = arrays[-1][: last_row + 1]
+        first_row, first_column = divmod(axis[0] - int(offsets[first]), arrays[0].shape[1])
+        arrays[0] = arrays[0][first_row:]
+        joined = end_to_end(tuple(arrays), self.dtype)
+        return joined[first_column :: axis.step][: len(axis)]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -98,7 +109,8 @@ class PrivateSource(ClientSource):
 
 
 def digest(source: Source) -> int:
-    """A block at a time. On a GPU each block costs a wait, so there they are larger."""
-    elements = 1 << 24 if source.is_on_gpu else 1 << 19
-    boxes = blocks(whole(source.shape), grow_block((1,) * len(source.shape), source.shape, elements))
+    """Return a checksum of the source's elements, which are read a block at a time."""
+    elements = _DIGEST_BLOCK_ON_GPU if source.is_on_gpu else _DIGEST_BLOCK_ON_CPU
+    block_shape = grow_block((1,) * len(source.shape), source.shape, elements)
+    boxes = blocks(whole(source.shape), block_shape)
     return checksum(map(source.read, boxes))

@@ -10,7 +10,7 @@ from daskmap.program.op import Array, DType
 
 
 def assemble_on_gpu(box: Box, dtype: DType, parts: Iterable[tuple[Box, Array]]) -> Array:
-    """The parts cover the box. Each is dropped before the next is asked for."""
+    """Return the tile for a box, from parts that cover it. Each part is dropped before the next is asked for."""
     tile = aligned_empty(shape_of(box), dtype, gpu=True)
     for block, elements in parts:
         copy(to_device(elements, gpu=True), tile[(*within(block, box), ...)])

@@ -19,6 +19,8 @@ from daskmap.topology import Topology
 
 @dataclass(frozen=True, slots=True)
 class TileHandles:
+    """The tiles of a persisted tensor, and where they lie."""
+
     layout: Layout
     handles: tuple[tuple[Any, ...], ...]
     """An array or a future for each holder of each tile."""
@@ -26,6 +28,8 @@ class TileHandles:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Persisted(Source):
+    """A result that a run left on the devices. Each backend has a subclass."""
+
     gpu: bool
 
     origin = Origin.CLIENT
@@ -38,35 +42,41 @@ class Persisted(Source):
         return f"a persisted tensor of shape {self.shape}"
 
     def tiling(self) -> TileHandles:
-        """Waits until the tiles are there."""
+        """Wait until the tiles are there, and return them."""
         raise NotImplementedError
 
     def placement(self) -> tuple[Layout, Topology] | None:
-        """Where the tiles were planned to lie, if that is known without waiting."""
+        """Return where the tiles were planned to lie, if that is known without waiting."""
         return None
 
     def abandon(self) -> None:
         """Stop making the tiles, if they can be made later."""
 
     def to_dask(self) -> Any:
+        """Return a dask.array whose chunks are the tiles."""
         import dask.array as da
 
-        if not (tiling := self.tiling()).handles:
+        tiling = self.tiling()
+        if not tiling.handles:
             return da.empty(self.shape, dtype=self.dtype)
         name = f"tiles-{uuid.uuid4().hex}"
         chunks = tuple(tuple(np.diff(cuts).tolist()) for cuts in tiling.layout.cuts)
-        places = np.ndindex(*map(len, chunks))
-        graph = {(name, *place): copies[0] for place, copies in zip(places, tiling.handles, strict=True)}
+        keys = ((name, *position) for position in np.ndindex(*map(len, chunks)))
+        graph = {key: copies[0] for key, copies in zip(keys, tiling.handles, strict=True)}
         # Without a GPU, this process could neither describe CuPy chunks nor receive them.
         gpu = self.gpu and gpu_count() > 0
-        array = da.Array(graph, name, chunks, meta=namespace(gpu).empty((0,) * len(self.shape), self.dtype))
-        return array if gpu == self.gpu else array.map_blocks(to_device, gpu=False, meta=array._meta)
+        meta = namespace(gpu).empty((0,) * len(self.shape), self.dtype)
+        array = da.Array(graph, name, chunks, meta=meta)
+        if gpu == self.gpu:
+            return array
+        return array.map_blocks(to_device, gpu=False, meta=array._meta)
 
 
 def join_tiles(layout: Layout, tiles: Sequence[Array], box: Box, dtype: DType, gpu: bool) -> Array:
-    """One box of a tiled tensor. It may be a view of a tile."""
-    parts = tuple(
-        Part((Piece(tile, within(piece, layout.tile(tile))),), (), shape_of(box), within(piece, box))
-        for tile, piece in layout.pieces(box)
-    )
-    return Assembly(shape_of(box), dtype, parts)(tiles, gpu)
+    """Return one box of a tiled tensor. It may be a view of a tile."""
+    shape = shape_of(box)
+    parts = []
+    for tile, overlap in layout.pieces(box):
+        piece = Piece(tile, within(overlap, layout.tile(tile)))
+        parts.append(Part((piece,), shape=shape, within=within(overlap, box)))
+    return Assembly(shape, dtype, tuple(parts))(tiles, gpu)

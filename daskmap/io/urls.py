@@ -9,10 +9,12 @@ _QUERY = re.compile(r"(://[^?\s]*)\?[^\s'\"]*")
 
 
 def is_url(location: str) -> bool:
+    """Return whether the location starts with a protocol, such as s3://."""
     return "://" in location
 
 
 def check_no_storage_options(path: str, storage_options: Mapping[str, Any] | None) -> None:
+    """Raise if storage options were given for a location that cannot use them."""
     if storage_options:
         raise ValueError(f"storage_options= is for a Zarr array at a URL, and {redact(path)} is not one")
 
@@ -23,6 +25,7 @@ def redact(text: str) -> str:
 
 
 def _keep_user_name(match: re.Match[str]) -> str:
-    """Azure's URLs have the container in the place of a user's name. Over HTTP, the name itself may be a token."""
+    """Return the user's part of a URL if it is only a name, and otherwise nothing."""
+    # Azure's URLs have the container in the place of a user's name. Over HTTP, the name itself may be a token.
     is_http = match.string[: match.start()].endswith(("http://", "https://"))
     return "" if is_http or ":" in match[0] else match[0]

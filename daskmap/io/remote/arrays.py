@@ -11,7 +11,7 @@ from zarr.storage import MemoryStore, StorePath
 from daskmap.errors import FormatError
 from daskmap.io.remote.store import Remote, RemoteReader
 from daskmap.io.remote.uploads import upload
-from daskmap.io.remote.window import run_all, run_in_window, run_one
+from daskmap.io.remote.window import PendingRequest, run_all, run_in_window, run_one
 from daskmap.io.zarr.arrays import ZarrSource, open_zarr
 from daskmap.io.zarr.chunks import split_by_chunk
 from daskmap.io.zarr.targets import Target
@@ -40,6 +40,8 @@ class _LatestMetadata:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class RemoteZarrSource(ZarrSource):
+    """A Zarr array at a URL, which is read with one request for each chunk."""
+
     remote: Remote
     latest: _LatestMetadata = field(default_factory=_LatestMetadata)
 
@@ -63,7 +65,7 @@ class RemoteZarrSource(ZarrSource):
         array = zarr.AsyncArray(metadata, StorePath(reader))
 
         async def read_block(block: Box) -> tuple[Box, Array]:
-            return block, self._native(await array.getitem(slices_of(block)))
+            return block, self._to_native(await array.getitem(slices_of(block)))
 
         with self._note_decoding_errors():
             yield from run_in_window(map(read_block, split_by_chunk(array, box)), self.requests)
@@ -71,16 +73,18 @@ class RemoteZarrSource(ZarrSource):
             self._check_still_there(metadata.zarr_format)
 
     def _check_still_there(self, zarr_format: int) -> None:
-        """A missing chunk stands for the fill value only if the array itself, and its bucket, have not gone."""
+        """Raise if the array or its bucket has gone. A missing chunk then does not stand for the fill value."""
         if run_one(self.remote.get("zarr.json" if zarr_format == 3 else ".zarray")) is None:
             raise FormatError(f"{self.path} was deleted while it was being read")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class RemoteTarget(Target):
+    """A target at a URL, which is written with one upload for each chunk."""
+
     remote: Remote
     draft_id: str
-    """Names the uploads that must stop if the write is given up."""
+    """It names the uploads that must stop if the write is given up."""
 
     @property
     def identity(self) -> Hashable:
@@ -91,13 +95,16 @@ class RemoteTarget(Target):
         return Storage.chunked(self.chunks, self.dtype, MOST_REQUESTS)
 
     def write(self, box: Box, tile: Array) -> None:
-        # The window draws on this in the calling thread, which is the one that may use the GPU.
-        requests = (self._write_chunk(block, self._to_stored(tile, box, block)) for block in blocks(box, self.chunks))
-        run_all(requests, self.requests)
+        def make_request(block: Box) -> PendingRequest[None]:
+            # This runs in the task's own thread, which is the one that may use the GPU.
+            return self._write_chunk(block, self._to_stored(tile, box, block))
+
+        run_all(map(make_request, blocks(box, self.chunks)), self.requests)
 
     async def _write_chunk(self, block: Box, elements: Array) -> None:
         encoded: dict[str, Any] = {}
-        await self._async_array(MemoryStore(encoded)).setitem(slices_of(self._stored_box(block)), elements)
+        array = self._async_array(MemoryStore(encoded))
+        await array.setitem(slices_of(self._stored_box(block)), elements)
         (key,) = encoded
         await upload(self.draft_id, self.remote, key, encoded.pop(key).to_bytes())
 
@@ -113,6 +120,7 @@ class RemoteTarget(Target):
         array = self._async_array(RemoteReader(self.remote, needs_every_chunk=True))
 
         async def read_block(block: Box) -> tuple[Box, Array]:
-            return block, self._from_stored(await array.getitem(slices_of(self._stored_box(block))))
+            stored = await array.getitem(slices_of(self._stored_box(block)))
+            return block, self._from_stored(stored)
 
         return run_in_window(map(read_block, blocks(box, self.chunks)), self.requests)

@@ -6,6 +6,7 @@ are daskmap's, so that a later write may delete them if this process is killed.
 """
 
 import contextlib
+import itertools
 import math
 import re
 import uuid
@@ -17,8 +18,8 @@ from typing import Self
 from daskmap.errors import DaskmapError
 from daskmap.io.remote.arrays import RemoteTarget
 from daskmap.io.remote.store import Remote, join_keys
-from daskmap.io.remote.window import run_all, run_one
-from daskmap.io.zarr.drafts import Draft, Metadata, check_group_above, parse_metadata
+from daskmap.io.remote.window import PendingRequest, run_all, run_one
+from daskmap.io.zarr.drafts import Draft, Metadata, check_group_above, is_member_name, parse_metadata
 from daskmap.io.zarr.targets import Target, array_metadata
 from daskmap.program.access import Axes
 from daskmap.program.program import Variable
@@ -34,6 +35,8 @@ _CHUNK_KEY = re.compile(r"(\d+/)?c([./]\d+)*|\d+([./]\d+)*")
 
 
 class RemoteDraft(Draft):
+    """A store at a URL, which is written in place if it is new, and staged if it replaces another."""
+
     def __init__(
         self, remote: Remote, overwrite: bool, is_checkpoint: bool, stop_uploads: Callable[[str], None]
     ) -> None:
@@ -44,6 +47,7 @@ class RemoteDraft(Draft):
         self._id = uuid.uuid4().hex[:12]
         self._marker = _MARKER + self._id
         self._staging = ""
+        """The prefix under which the chunks are written. It is empty for a store that is written in place."""
         run_one(remote.check_bucket())
         self._check_replaceable(self._list_keys())
         _check_groups_above(remote)
@@ -102,7 +106,7 @@ class RemoteDraft(Draft):
         visible = [key for key in keys if not _is_hidden(key)]
         if not visible or _is_unfinished(keys):
             return
-        names = {key.partition("/")[0] for key in visible if key != "zarr.json" and not key.startswith(".")}
+        names = {key.partition("/")[0] for key in visible if is_member_name(key)}
         members = map(self._remote.child, sorted(names))
         self._check_may_replace(
             _read_metadata(self._remote) if "zarr.json" in keys else {},
@@ -122,15 +126,20 @@ class RemoteDraft(Draft):
             self._delete([probe])
 
     def _check_whole(self, keys: Collection[str]) -> None:
+        """Raise unless every chunk is there, and no other writer has been at work."""
         if not self._staging and not self._is_only_writer(keys):
             raise DaskmapError(f"something else has written to {self.location} during this write")
-        found = sum(bool(_CHUNK_KEY.fullmatch(key)) for key in _keys_under(self._staging, keys))
+        found = len(self._written_chunks(keys))
         expected = sum(map(_count_chunks, self._targets.values()))
         if found != expected:
             raise DaskmapError(
                 f"the workers wrote {expected} chunks to {self.location}, and the client finds {found} there. "
                 "The URL must lead to the same place for all of them."
             )
+
+    def _written_chunks(self, keys: Collection[str]) -> list[str]:
+        """Return the keys of this draft's chunks, without the staging prefix."""
+        return [key for key in _keys_under(self._staging, keys) if _CHUNK_KEY.fullmatch(key)]
 
     def _is_only_writer(self, keys: Collection[str]) -> bool:
         markers = [key for key in keys if key.startswith(_MARKER)]
@@ -139,20 +148,28 @@ class RemoteDraft(Draft):
     # Committing
 
     def _write_metadata(self, prefix: str) -> None:
+        """Write the members' metadata, and then the root's, which makes the store visible."""
+
+        def put(member: str, contents: bytes) -> PendingRequest[None]:
+            return self._remote.put(join_keys(prefix, member, "zarr.json"), contents)
+
         files = self._metadata_files()
         root = files.pop("")
-        members = (self._remote.put(join_keys(prefix, name, "zarr.json"), each) for name, each in files.items())
-        run_all(members, MOST_REQUESTS)
-        run_one(self._remote.put(join_keys(prefix, "zarr.json"), root))
+        run_all(itertools.starmap(put, files.items()), MOST_REQUESTS)
+        run_one(put("", root))
 
     def _replace_old_store(self, keys: Collection[str]) -> None:
-        """The old metadata goes first and the new comes last, so that nothing opens a mixture of the two stores."""
-        chunks = [key for key in _keys_under(self._staging, keys) if _CHUNK_KEY.fullmatch(key)]
+        """Copy the staged store over the old one.
+
+        The old metadata goes first and the new comes last, so that nothing opens a mixture of the two stores.
+        """
+        chunks = self._written_chunks(keys)
         try:
             run_one(self._remote.put(self._marker, b""))
             self._delete(filter(_METADATA_KEY.fullmatch, keys))
             self._delete(set(filter(_CHUNK_KEY.fullmatch, keys)).difference(chunks))
-            run_all((self._remote.copy(join_keys(self._staging, key), key) for key in chunks), MOST_REQUESTS)
+            copies = (self._remote.copy(join_keys(self._staging, key), key) for key in chunks)
+            run_all(copies, MOST_REQUESTS)
             self._write_metadata("")
         except BaseException as error:
             staged = self._remote.child(self._staging)
@@ -200,8 +217,11 @@ def _is_hidden(key: str) -> bool:
 def _is_unfinished(keys: Collection[str]) -> bool:
     """Return whether the keys are what a write has left that was cut off, and nothing else."""
     has_marker = any(key.startswith(_MARKER) for key in keys)
-    are_ours = all(_is_hidden(key) or _CHUNK_KEY.fullmatch(key) or _METADATA_KEY.fullmatch(key) for key in keys)
-    return has_marker and are_ours and not _has_metadata(keys)
+    return has_marker and all(map(_is_deletable, keys)) and not _has_metadata(keys)
+
+
+def _is_deletable(key: str) -> bool:
+    return _is_hidden(key) or bool(_CHUNK_KEY.fullmatch(key) or _METADATA_KEY.fullmatch(key))
 
 
 def _has_metadata(keys: Collection[str]) -> bool:
@@ -214,7 +234,8 @@ def _keys_under(prefix: str, keys: Iterable[str]) -> list[str]:
 
 
 def _count_chunks(target: Target) -> int:
-    return math.prod(-(-extent // length) for extent, length in zip(target.shape, target.chunks, strict=True))
+    axes = zip(target.shape, target.chunks, strict=True)
+    return math.prod(-(-extent // length) for extent, length in axes)
 
 
 def _read_metadata(node: Remote) -> Metadata:
@@ -227,7 +248,8 @@ def _check_groups_above(remote: Remote) -> None:
     with contextlib.suppress(PermissionError):
         while group := remote.parent():
             metadata = _read_metadata(group)
-            check_group_above(group, metadata, is_zarr_2=run_one(group.get(".zgroup")) is not None)
+            is_zarr_2 = run_one(group.get(".zgroup")) is not None
+            check_group_above(group, metadata, is_zarr_2)
             if not metadata:
                 return
             remote = group

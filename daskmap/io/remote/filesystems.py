@@ -27,7 +27,7 @@ def open_url(url: str, storage_options: Mapping[str, Any] | None) -> Any:
         raise ImportError(message) from None
 
 
-def tune(store: Any) -> Any:
+def apply_s3_defaults(store: Any) -> Any:
     """Return a store for the same objects. One on S3 gets the defaults below, unless the user has set them."""
     from zarr.storage import FsspecStore
 
@@ -40,7 +40,8 @@ def tune(store: Any) -> Any:
     # Otherwise s3fs asks for each chunk's size before it reads the chunk.
     options.setdefault("max_concurrency", 1)
     # botocore keeps only ten connections.
-    options["config_kwargs"] = {"max_pool_connections": MOST_REQUESTS} | (options.get("config_kwargs") or {})
+    given_config = options.get("config_kwargs") or {}
+    options["config_kwargs"] = {"max_pool_connections": MOST_REQUESTS} | given_config
     filesystem = type(store.fs)(*store.fs.storage_args, **options)
     return FsspecStore(filesystem, store.read_only, store.path, store.allowed_exceptions)
 
@@ -52,19 +53,19 @@ def close_at_exit(store: Any) -> None:
         atexit.register(_close, store.fs, asyncio.get_running_loop(), os.getpid())
 
 
-def _close(filesystem: Any, loop: asyncio.AbstractEventLoop, process: int) -> None:
+def _close(filesystem: Any, loop: asyncio.AbstractEventLoop, pid: int) -> None:
     async def close_session() -> None:
         session = await filesystem.set_session()
         await session.close()
 
     # A forked child has no thread that runs the loop.
-    if os.getpid() == process and loop.is_running():
+    if os.getpid() == pid and loop.is_running():
         with contextlib.suppress(Exception):
             asyncio.run_coroutine_threadsafe(close_session(), loop).result(timeout=1)
 
 
 def should_retry(store: Any, error: Exception) -> bool:
-    """Return whether the error may pass, and the store's own library has not tried hard enough."""
+    """Return whether the error may be transient, and the store's own library has not tried hard enough."""
     if is_s3(store):
         # s3fs retries broken connections. botocore retries a status only within a quota, which one window can use up.
         response = getattr(error.__cause__, "response", None) or {}
@@ -83,6 +84,7 @@ def _is_transient(status: int) -> bool:
 
 
 def is_s3(store: Any) -> bool:
+    """Return whether the store makes its requests through s3fs."""
     return is_instance(getattr(store, "fs", None), "s3fs", "S3FileSystem")
 
 

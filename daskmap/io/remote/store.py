@@ -7,6 +7,7 @@ import asyncio
 import random
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import zarr
@@ -14,7 +15,7 @@ from zarr.abc.store import ByteRequest, Store, SuffixByteRequest
 from zarr.core.buffer import Buffer, BufferPrototype
 from zarr.storage import FsspecStore, WrapperStore
 
-from daskmap.io.remote.filesystems import close_at_exit, is_s3, should_retry, tune
+from daskmap.io.remote.filesystems import apply_s3_defaults, close_at_exit, is_s3, should_retry
 from daskmap.io.urls import redact
 from daskmap.io.zarr.chunks import missing_chunk
 
@@ -24,6 +25,8 @@ _DEFAULT_TIMEOUT = 300
 """Seconds for one request with all its retries, unless Zarr's `async.timeout` is set."""
 _RETRY_DELAYS = (0.2, 0.8, 3.2, 12.8)
 """The longest waits, in seconds, before the retries that the file system does not make itself."""
+_LISTING_TIMEOUTS = 10
+"""A listing takes a request for each thousand objects, so it gets this many times the time-out."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,6 +38,7 @@ class Remote:
     prefix: str
     """The path within the store, which may be empty."""
     label: str
+    """The URL without its credentials."""
     timeout: float
 
     @classmethod
@@ -44,7 +48,7 @@ class Remote:
         else:
             label = join_keys(str(store), prefix)
         timeout = zarr.config.get("async.timeout", None) or _DEFAULT_TIMEOUT
-        return cls(tune(store), prefix, redact(label), timeout)
+        return cls(apply_s3_defaults(store), prefix, redact(label), timeout)
 
     def __str__(self) -> str:
         return self.label
@@ -57,14 +61,17 @@ class Remote:
         return id(self.store), self.prefix
 
     def child(self, name: str) -> "Remote":
-        return Remote(self.store, join_keys(self.prefix, name), join_keys(self.label, name), self.timeout)
+        """Return the objects under a name within this prefix."""
+        prefix = join_keys(self.prefix, name)
+        return Remote(self.store, prefix, join_keys(self.label, name), self.timeout)
 
     def parent(self) -> "Remote | None":
         """Return the prefix above this one, or None at the top of the bucket."""
         path = self._path("").rpartition("/")[0]
         if not path:
             return None
-        return Remote(FsspecStore(self.store.fs, path=path), "", self.label.rpartition("/")[0], self.timeout)
+        store = FsspecStore(self.store.fs, path=path)
+        return Remote(store, prefix="", label=self.label.rpartition("/")[0], timeout=self.timeout)
 
     async def get(self, key: str, byte_range: ByteRequest | None = None) -> Buffer | None:
         """Return an object or a part of it, or None if the server says that there is no such object."""
@@ -96,32 +103,38 @@ class Remote:
         filesystem = self.store.fs
         root = self._path("")
         filesystem.invalidate_cache()
-        # A listing takes a request for each thousand objects.
-        found = await self._request("list objects", lambda: filesystem._find(root, detail=True), 10 * self.timeout)
-        # Consoles make an empty object whose name ends in a slash, to stand for a folder.
-        files = {path: details for path, details in found.items() if not path.endswith("/")}
-        return {path.removeprefix(root).removeprefix("/"): details for path, details in files.items()}
+        find = partial(filesystem._find, root, detail=True)
+        found = await self._request("list objects", find, _LISTING_TIMEOUTS * self.timeout)
+        return {
+            path.removeprefix(root).removeprefix("/"): details
+            for path, details in found.items()
+            # Consoles make an empty object whose name ends in a slash, to stand for a folder.
+            if not path.endswith("/")
+        }
 
     async def check_bucket(self) -> None:
         """Raise if the S3 bucket does not exist. To a reader, that looks just like a missing object."""
-        if is_s3(self.store):
-            bucket = self.store.path.partition("/")[0]
-            try:
-                await self._request("find the bucket", lambda: self.store.fs._call_s3("head_bucket", Bucket=bucket))
-            except FileNotFoundError:
-                raise FileNotFoundError(f"the bucket of {self.label} does not exist") from None
-            except PermissionError:
-                pass  # The credentials may reach no further than the array's own prefix.
+        if not is_s3(self.store):
+            return
+        bucket = self.store.path.partition("/")[0]
+        head_bucket = partial(self.store.fs._call_s3, "head_bucket", Bucket=bucket)
+        try:
+            await self._request("find the bucket", head_bucket)
+        except FileNotFoundError:
+            raise FileNotFoundError(f"the bucket of {self.label} does not exist") from None
+        except PermissionError:
+            pass  # The credentials may reach no further than the array's own prefix.
 
     def _path(self, key: str) -> str:
         return join_keys(self.store.path, self.prefix, key)
 
     async def _make_folder_for(self, key: str) -> None:
-        """Object stores have no folders. The file systems that fsspec has to wrap, such as SFTP, do."""
+        """Make the key's folder on a file system that fsspec has to wrap, such as SFTP. Object stores have none."""
         if hasattr(self.store.fs, "sync_fs"):
             await self.store.fs._makedirs(self._path(key).rpartition("/")[0], exist_ok=True)
 
     async def _request(self, action: str, send: Callable[[], Awaitable[T]], timeout: float | None = None) -> T:
+        """Send a request, with retries and a time-out. Its errors say "cannot `action` at" the label."""
         close_at_exit(self.store)
         seconds = timeout or self.timeout
         deadline = asyncio.timeout(seconds)
@@ -147,6 +160,7 @@ class Remote:
 
 
 def join_keys(*parts: str) -> str:
+    """Join the parts that are not empty with single slashes."""
     return "/".join(part.rstrip("/") for part in parts if part)
 
 
@@ -190,7 +204,8 @@ class RemoteReader(WrapperStore[Any]):
         return contents
 
     def get_ranges(self, *arguments: Any, **options: Any) -> Any:
-        """Later Zarrs read within a shard by this. The wrapper's would bypass `get`, and the base class's calls it."""
+        """Read parts of a shard, as later versions of Zarr do."""
+        # WrapperStore's method would bypass `get`, and Store's calls it.
         base: Any = Store
         return base.get_ranges(self, *arguments, **options)
 

@@ -13,11 +13,12 @@ if TYPE_CHECKING:
     from daskmap.io.remote.store import Remote
 
 GRACE_SECONDS = 10
-"""For which a stopped draft's uploads may go on. One that is cut off might still be stored a moment later."""
+"""How long a stopped draft's uploads may go on. One that is cut off might still be stored a moment later."""
 
 _in_flight: dict[asyncio.Task[None], str] = {}
 """The draft of each upload."""
 _stopped: set[str] = set()
+"""The drafts whose uploads are refused."""
 
 
 async def upload(draft_id: str, remote: "Remote", key: str, contents: bytes) -> None:

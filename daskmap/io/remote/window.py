@@ -31,6 +31,7 @@ def run_in_window(requests: Iterable[PendingRequest[T]], size: int) -> Iterator[
         future.add_done_callback(finished.put)
 
     try:
+        # No variable holds a request here, so its arguments are freed as soon as it ends.
         for _ in map(start, requests):
             if len(in_flight) >= size:
                 yield take_result()

@@ -1,4 +1,7 @@
-"""The headers of sparse files: none, as in FROSTT's .tns; ParTI's and pyttb's; and Matrix Market's, as in .ttx too."""
+"""Reads the header of a sparse tensor's file.
+
+A .tns file has none, as in FROSTT, or else ParTI's or pyttb's. A .mtx or .ttx file has Matrix Market's.
+"""
 
 import itertools
 import math
@@ -7,91 +10,140 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from daskmap.io.sparse.text import Line, Text, quoted
+from daskmap.io.sparse.text import Line, TextFile, quote
 from daskmap.program.box import Shape
 from daskmap.program.op import DType
 
 _REAL = np.dtype((np.float64, (1,)))
-_FIELDS = {
-    "real": _REAL, "double": _REAL, "integer": np.dtype((np.int64, (1,))), "complex": np.dtype((np.float64, (2,))),
-    "unsigned-integer": np.dtype((np.uint64, (1,))), "pattern": np.dtype((np.float64, (0,))),
-}  # fmt: skip
+_VALUE_DTYPES = {
+    "real": _REAL,
+    "double": _REAL,
+    "integer": np.dtype((np.int64, (1,))),
+    "complex": np.dtype((np.float64, (2,))),
+    "unsigned-integer": np.dtype((np.uint64, (1,))),
+    "pattern": np.dtype((np.float64, (0,))),
+}
+"""The dtype of each of Matrix Market's fields. Its shape is the count of numbers that make one value."""
 MIRRORS = {"general": None, "symmetric": np.positive, "skew-symmetric": np.negative, "hermitian": np.conjugate}
-_BANNER = (("matrix", "tensor", "vector"), ("coordinate", "array"), tuple(_FIELDS), tuple(MIRRORS))
+"""For each symmetry, the function that gives the value across the diagonal."""
+_BANNER_WORDS = (("matrix", "tensor", "vector"), ("coordinate", "array"), tuple(_VALUE_DTYPES), tuple(MIRRORS))
+"""The words that may stand in each of a banner's four places."""
+_MOST_TNS_HEADER_LINES = 4
+_MOST_ORDER_DIGITS = 9
 
 
 @dataclass(frozen=True, slots=True)
 class Header:
-    first: int
+    """What a file says of its tensor ahead of the entries. What it does not say is None."""
+
+    first_line: int
     """The number of the line at which the entries start."""
     order: int
+    """The count of axes."""
     shape: Shape | None = None
     count: int | None = None
+    """The count of entries that the file lists."""
     base: int | None = None
-    value: DType = _REAL
+    """The number from which coordinates count."""
+    value_dtype: DType = _REAL
     symmetry: str = "general"
-    lists_all: bool = False
-    """Whether it has a value for each place, first axis fastest, and no coordinates."""
+    is_dense: bool = False
+    """Whether the file has a value for each place, first axis fastest, and no coordinates."""
 
 
-def header_of(text: Text, shape: Shape | None) -> Header:
-    """A file that is empty takes its order from `shape`."""
-    return _matrix_market(text, banner) if (banner := text.banner()) else _tns(text, shape)
+def read_header(file: TextFile, shape: Shape | None) -> Header:
+    """Return the file's header. A file that is empty takes its order from `shape`."""
+    if banner := file.banner():
+        return _read_matrix_market(file, banner)
+    return _read_tns(file, shape)
 
 
-def _tns(text: Text, shape: Shape | None) -> Header:
-    lines = list(itertools.islice(text.lines(), 4))
-    if not text.path.lower().removesuffix(".gz").endswith(".tns"):
-        raise text.refusal(1, "it should start with a banner, such as %%MatrixMarket matrix coordinate real general")
+def _read_tns(file: TextFile, shape: Shape | None) -> Header:
+    """Tell the kinds of .tns file apart by their first lines."""
+    lines = list(itertools.islice(file.lines(), _MOST_TNS_HEADER_LINES))
+    if not file.path.lower().removesuffix(".gz").endswith(".tns"):
+        raise file.error(1, "it should start with a banner, such as %%MatrixMarket matrix coordinate real general")
     if not lines:
         if shape is None:
-            raise text.refusal(None, "it has no entries, so its shape is unknown. Give it with shape=.")
-        return Header(1, len(shape))
-    first, widths = lines[0], [len(line.fields) for line in lines]
+            raise file.error(None, "it has no entries, so its shape is unknown. Give it with shape=.")
+        return Header(first_line=1, order=len(shape))
+
+    first = lines[0]
     if first.fields == ["sptensor"]:
-        extents = _extents(text, lines[1:], "the count of axes", 1)
-        (count,) = text.integers(_line(text, lines, 3), "the count of entries", 1)
-        return Header(lines[3].number + 1, len(extents), extents, count, base=1)
+        extents = _parse_extents(file, lines[1:], "the count of axes", width=1)
+        count_line = _require_line(file, lines, 3)
+        (count,) = file.parse_integers(count_line, "the count of entries", 1)
+        return Header(count_line.number + 1, len(extents), extents, count, base=1)
     if first.fields in (["tensor"], ["matrix"], ["ktensor"]):
-        raise text.refusal(first.number, f"this is pyttb's {first.fields[0]}, and only its sptensor is sparse")
-    if widths[0] == 1:
-        extents = _extents(text, lines, "an entry, or the count of axes", 1)
+        raise file.error(first.number, f"this is pyttb's {first.fields[0]}, and only its sptensor is sparse")
+    if len(first.fields) == 1:
+        extents = _parse_extents(file, lines, "an entry, or the count of axes", width=1)
         return Header(lines[1].number + 1, len(extents), extents)
-    order = int(first.fields[0][:9]) if first.fields[0].isdecimal() else 0
-    if widths[:3] == [2, order, order + 1] or (widths == [2, order] and order != 2):
-        extents = _extents(text, lines, "the counts of axes and of entries", 2)
-        return Header(lines[1].number + 1, len(extents), extents, int(first.fields[1]))
-    return Header(first.number, widths[0] - 1)
+    if _starts_with_two_counts(lines):
+        extents = _parse_extents(file, lines, "the counts of axes and of entries", width=2)
+        return Header(lines[1].number + 1, len(extents), extents, count=int(first.fields[1]))
+    return Header(first.number, order=len(first.fields) - 1)
 
 
-def _line(text: Text, lines: Sequence[Line], position: int) -> Line:
+def _starts_with_two_counts(lines: Sequence[Line]) -> bool:
+    """Return whether the first line has the counts of axes and of entries, and is not an entry of a vector."""
+    field = lines[0].fields[0]
+    order = int(field[:_MOST_ORDER_DIGITS]) if field.isdecimal() else 0
+    widths = [len(line.fields) for line in lines]
+    return widths[:3] == [2, order, order + 1] or (widths == [2, order] and order != 2)
+
+
+def _require_line(file: TextFile, lines: Sequence[Line], position: int) -> Line:
     if position >= len(lines):
-        raise text.refusal(None, "it ends within its header")
+        raise file.error(None, "it ends within its header")
     return lines[position]
 
 
-def _extents(text: Text, lines: Sequence[Line], meaning: str, fields: int) -> Shape:
-    """From a line that starts with their count, and a line of them."""
-    order, *_ = text.integers(_line(text, lines, 0), meaning, fields)
-    return tuple(text.integers(_line(text, lines, 1), f"the extents of {order} axes", order))
+def _parse_extents(file: TextFile, lines: Sequence[Line], meaning: str, width: int) -> Shape:
+    """Return the extents on the second line. The first has `width` integers, and starts with the count of axes."""
+    order, *_ = file.parse_integers(_require_line(file, lines, 0), meaning, width)
+    extents_line = _require_line(file, lines, 1)
+    return tuple(file.parse_integers(extents_line, f"the extents of {order} axes", order))
 
 
-def _matrix_market(text: Text, banner: Line) -> Header:
-    for word, known in itertools.zip_longest(banner.fields[:4], _BANNER, fillvalue=""):
+def _read_matrix_market(file: TextFile, banner: Line) -> Header:
+    words = banner.fields[: len(_BANNER_WORDS)]
+    for word, known in itertools.zip_longest(words, _BANNER_WORDS, fillvalue=""):
         if word not in known:
-            raise text.refusal(banner.number, f"the banner has {quoted(word)} where one of {', '.join(known)} belongs")
-    kind, layout, field, symmetry = banner.fields[:4]
-    line, lists_all = _line(text, list(itertools.islice(text.lines(), 1)), 0), layout == "array"
-    order = {"matrix": 2, "vector": 1}.get(kind, max(len(line.fields) - (not lists_all), 1))
-    meaning = f"{order} extents{' and the count of entries' * (not lists_all)}"
-    numbers = text.integers(line, meaning, order + (not lists_all))
-    shape, count = tuple(numbers[:order]), math.prod(numbers) if lists_all else numbers[-1]
-    if lists_all and field == "pattern":
-        raise text.refusal(banner.number, "an array needs values, so it cannot be a pattern")
-    if (field, symmetry) == ("unsigned-integer", "skew-symmetric"):
-        raise text.refusal(banner.number, "a skew-symmetric matrix needs values with a sign")
+            raise file.error(banner.number, f"the banner has {quote(word)} where one of {', '.join(known)} belongs")
+    kind, layout, field, symmetry = words
+    is_dense = layout == "array"
+    size_line = _require_line(file, list(itertools.islice(file.lines(), 1)), 0)
+    shape, count = _parse_size_line(file, size_line, kind, is_dense)
+    if is_dense and field == "pattern":
+        raise file.error(banner.number, "an array needs values, so it cannot be a pattern")
+    if field == "unsigned-integer" and symmetry == "skew-symmetric":
+        raise file.error(banner.number, "a skew-symmetric matrix needs values with a sign")
     if symmetry != "general":
         if shape != (shape[0], shape[0]):
-            raise text.refusal(line.number, f"only a square matrix can be {symmetry}, and this has shape {shape}")
-        count = (count + shape[0] * (-1 if symmetry == "skew-symmetric" else 1)) // 2 if lists_all else count
-    return Header(line.number + 1, order, shape, count, 1, _FIELDS[field], symmetry, lists_all)
+            raise file.error(size_line.number, f"only a square matrix can be {symmetry}, and this has shape {shape}")
+        if is_dense:
+            # It lists one triangle, and the diagonal too unless that must be zero.
+            diagonal = 0 if symmetry == "skew-symmetric" else shape[0]
+            count = (count - shape[0]) // 2 + diagonal
+    return Header(
+        first_line=size_line.number + 1,
+        order=len(shape),
+        shape=shape,
+        count=count,
+        base=1,
+        value_dtype=_VALUE_DTYPES[field],
+        symmetry=symmetry,
+        is_dense=is_dense,
+    )
+
+
+def _parse_size_line(file: TextFile, line: Line, kind: str, is_dense: bool) -> tuple[Shape, int]:
+    """Return the shape and the count of entries. A dense array's line has only the shape."""
+    extent_fields = len(line.fields) if is_dense else len(line.fields) - 1
+    order = {"matrix": 2, "vector": 1}.get(kind, max(extent_fields, 1))
+    if is_dense:
+        extents = file.parse_integers(line, f"{order} extents", order)
+        return tuple(extents), math.prod(extents)
+    *extents, count = file.parse_integers(line, f"{order} extents and the count of entries", order + 1)
+    return tuple(extents), count

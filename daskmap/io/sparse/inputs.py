@@ -18,7 +18,7 @@ from daskmap.program.op import Array
 from daskmap.program.pattern import Order, Pattern
 from daskmap.program.values import Origin, Source, View
 
-_PARTS = ("data", "coords", "row", "col", "indices", "indptr", "offsets")
+_ARRAY_ATTRIBUTES = ("data", "coords", "row", "col", "indices", "indptr", "offsets")
 """The attributes in which the formats keep their arrays."""
 
 
@@ -35,6 +35,7 @@ class Contents:
             raise ValueError(f"a sparse array has {len(self.pattern)} entries, and data of shape {self.values.shape}")
 
     def values_by(self, order: Order) -> Array:
+        """Return the values, with the entries sorted by the axes in `order`."""
         if order not in self._sorted:
             _, permutation = self.pattern.transposed(order)
             self._sorted[order] = self.values if permutation is None else self.values[permutation]
@@ -42,42 +43,53 @@ class Contents:
 
 
 class Frozen(Entries):
+    """Entries that can no longer change, such as those that were read from a file."""
+
     def __init__(self, contents: Contents, name: str | None, table_cache: TableCache | None = None) -> None:
         values = contents.values
         super().__init__(contents.pattern.extents, values.shape[1:], values.dtype, len(values))
-        self.contents, self.name, self._keeper = contents, name, table_cache
+        self.contents = contents
+        self.name = name
+        self._table_cache = table_cache
 
     def sorted(self, order: Order) -> Sorted:
         values = Table.of(self.contents.values_by(order), self.name or "values")
-        return Sorted(self.contents.pattern.transposed(order)[0], View.of(values), self._keeper)
+        pattern, _ = self.contents.pattern.transposed(order)
+        return Sorted(pattern, View.of(values), self._table_cache)
 
 
 class Referred(Entries):
-    """A SciPy, pydata or CuPy array."""
+    """The entries of a SciPy, pydata or CuPy array, which the user may still change."""
 
     def __init__(self, array: Any, name: str | None) -> None:
-        self.array, self.name, contents = array, name, _last_like(array) or contents_of(array)
+        self.array = array
+        self.name = name
+        contents = _last_contents_if_alike(array) or _current_contents(array)
         super().__init__(contents.pattern.extents, (), contents.values.dtype, len(contents.values))
 
     @property
     def contents(self) -> Contents:
-        contents = contents_of(self.array)
+        contents = _current_contents(self.array)
         if (contents.pattern.extents, contents.values.dtype) != (self.extents, self.dtype):
             raise ValueError(f"{self.name or 'a sparse array'} has changed its shape or dtype since asarray() took it")
         return contents
 
     def sorted(self, order: Order) -> Sorted:
         contents = self.contents
-        values = SparseValues(contents.values.shape, self.dtype, self.name or "values", self, order, [contents])
-        return Sorted(contents.pattern.transposed(order)[0], View.of(values))
+        name = self.name or "values"
+        values = SparseValues(contents.values.shape, self.dtype, name, self, order, [contents])
+        pattern, _ = contents.pattern.transposed(order)
+        return Sorted(pattern, View.of(values))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SparseValues(Source):
+    """The values of another library's sparse array, in one order. They are read afresh at each run."""
+
     owner: Referred
     order: Order
     latest: list[Contents]
-    """One, as of the last check."""
+    """A list of one item: the array's contents at the last check."""
 
     origin = Origin.CLIENT
 
@@ -90,7 +102,8 @@ class SparseValues(Source):
         return on_gpu(getattr(self.owner.array, "data", None))
 
     def check(self) -> None:
-        if not (contents := self.owner.contents).pattern.matches(self.latest[0].pattern):
+        contents = self.owner.contents
+        if not contents.pattern.matches(self.latest[0].pattern):
             raise ValueError(
                 f"the nonzeros of {self.owner.name or 'a sparse array'}, shape {self.owner.extents}, have moved since "
                 "this expression was built. Only their values may change. Build the expression again."
@@ -105,35 +118,47 @@ class SparseValues(Source):
 
 
 class _Stamp(NamedTuple):
+    """It stays equal as long as a sparse array does not change."""
+
     outline: Hashable
     checksum: int
 
 
-_known: dict[int, tuple[_Stamp, Contents]] = {}
-"""For each live array, by its id: a stamp, and its contents with all their layouts."""
+class _CachedContents(NamedTuple):
+    stamp: _Stamp
+    contents: Contents
 
 
-def _last_like(array: Any) -> Contents | None:
-    """What it last held, if it cannot have more entries now, and only they can have changed. This reads none."""
-    known = _known.get(id(array))
-    return known[1] if known and known[0].outline == _outline(array) and len(known[1].values) == array.nnz else None
+_known: dict[int, _CachedContents] = {}
+"""The last contents of each live array, by its id. They keep the orders in which they have been sorted."""
 
 
-def contents_of(array: Any) -> Contents:
-    stamp, known = _stamp(array), _known.get(id(array))
-    if known and known[0] == stamp:
-        return known[1]
-    contents = read(array)
-    if known is None:
+def _last_contents_if_alike(array: Any) -> Contents | None:
+    """Return what the array last held, if its shape, dtype and count of entries are the same. This reads no entry."""
+    cached = _known.get(id(array))
+    if not cached or cached.stamp.outline != _outline(array):
+        return None
+    # If duplicates were summed last time, the same `nnz` could now stand for more entries.
+    return cached.contents if len(cached.contents.values) == array.nnz else None
+
+
+def _current_contents(array: Any) -> Contents:
+    """Return what the array holds now. It is converted again only if it has changed."""
+    stamp = _stamp(array)
+    cached = _known.get(id(array))
+    if cached and cached.stamp == stamp:
+        return cached.contents
+    contents = _read_contents(array)
+    if cached is None:
         weakref.finalize(array, _known.pop, id(array), None)
-    elif known[1].pattern.matches(contents.pattern):
-        contents = replace(contents, pattern=known[1].pattern, _sorted={})
-    _known[id(array)] = stamp, contents
+    elif cached.contents.pattern.matches(contents.pattern):
+        contents = replace(contents, pattern=cached.contents.pattern, _sorted={})
+    _known[id(array)] = _CachedContents(stamp, contents)
     return contents
 
 
-def _coordinates(array: Any) -> Any:
-    # SciPy's conversion trusts these, and would crash.
+def _to_coo(array: Any) -> Any:
+    # SciPy's conversion trusts indptr, and would crash on a damaged one.
     starts = to_device(getattr(array, "indptr", ()), gpu=False)
     if len(starts) and (np.diff(starts, prepend=0, append=len(array.indices)) < 0).any():
         raise ValueError("the sparse array is damaged: its indptr does not ascend within its indices")
@@ -141,25 +166,30 @@ def _coordinates(array: Any) -> Any:
 
 
 def _outline(array: Any) -> Hashable:
+    """Return what can be known of the array without reading its entries."""
     return array.shape, array.dtype, array.nnz, str(getattr(array, "fill_value", 0))
 
 
 def _stamp(array: Any) -> _Stamp:
-    is_in_arrays = getattr(getattr(array, "data", None), "dtype", np.dtype(object)).kind != "O"
-    held = vars(array if is_in_arrays else _coordinates(array))
-    parts = (held[name] for name in _PARTS if name in held)
-    arrays = (each for part in parts for each in (part if isinstance(part, tuple) else [part]))
+    # The LIL and DOK formats keep their entries in Python objects, of which no checksum can be taken.
+    data_dtype = getattr(getattr(array, "data", None), "dtype", np.dtype(object))
+    attributes = vars(_to_coo(array) if data_dtype.kind == "O" else array)
+    arrays: list[Array] = []
+    for name in _ARRAY_ATTRIBUTES:
+        held = attributes.get(name, ())
+        arrays += held if isinstance(held, tuple) else [held]
     return _Stamp(_outline(array), checksum(arrays))
 
 
-def read(array: Any) -> Contents:
+def _read_contents(array: Any) -> Contents:
     if getattr(array, "fill_value", 0) != 0:
         raise ValueError(f"the sparse array's fill_value is {array.fill_value}, and daskmap takes absent entries for 0")
-    dtype, shape = numeric_dtype(array.dtype, "the sparse array"), tuple(map(int, array.shape))
-    listed = _coordinates(array)
-    rows = listed.coords if hasattr(listed, "coords") else (listed.row, listed.col)
+    dtype = numeric_dtype(array.dtype, "the sparse array")
+    shape = tuple(map(int, array.shape))
+    coo = _to_coo(array)
+    rows = coo.coords if hasattr(coo, "coords") else (coo.row, coo.col)
     coords = [to_device(row, gpu=False) for row in rows]
-    values = to_device(listed.data, gpu=False).astype(dtype, copy=False)
+    values = to_device(coo.data, gpu=False).astype(dtype, copy=False)
     for axis, (row, extent) in enumerate(zip(coords, shape, strict=True)):
         if row.shape != values.shape or (len(row) and not 0 <= row.min() <= row.max() < extent):
             raise ValueError(

@@ -15,98 +15,104 @@ from daskmap.errors import LIMITS, FormatError
 from daskmap.formatting import format_count
 from daskmap.program.op import Array, DType
 
-_BATCH = 1 << 14
-"""Lines that NumPy is given at once."""
+_BATCH_LINES = 1 << 14
+"""NumPy parses this many lines at once."""
+_MOST_QUOTED_CHARACTERS = 60
+_EXACT_IN_FLOAT64 = 2**53
+"""A float64 holds every integer below this."""
+_VALUE_DESCRIPTIONS = ("no value", "a value", "a real and an imaginary part")
+"""What an entry has after its coordinates, by the count of those fields."""
 
 
 class Line(NamedTuple):
+    """A line's number, from 1, and its fields without any comment."""
+
     number: int
     fields: list[str]
 
 
 @dataclass(frozen=True, slots=True)
-class Text:
+class TextFile:
+    """A file of text, perhaps gzipped. Each method reads it afresh from the start."""
+
     path: str
 
-    def refusal(self, line: int | None, reason: str) -> FormatError:
-        return FormatError(f"{self.path}, line {line}: {reason}" if line else f"{self.path}: {reason}")
+    def error(self, line: int | None, reason: str) -> FormatError:
+        """Return an error that names the file, and the line if one is at fault."""
+        place = f"{self.path}, line {line}" if line else self.path
+        return FormatError(f"{place}: {reason}")
+
+    def banner(self) -> Line | None:
+        """Return Matrix Market's banner, which looks like a comment, without its first word."""
+        for number, text in self._numbered_lines():
+            fields = text.lower().split()
+            if fields and fields[0].lstrip("%") == "matrixmarket":
+                return Line(number, fields[1:])
+            if fields and fields[0][0] not in "#%":
+                break
+        return None
+
+    def lines(self, first: int = 1) -> Iterator[Line]:
+        """Yield the lines from number `first` on, except those that are blank or only a comment."""
+        return _split_lines(self._numbered_lines(first))
+
+    def line_of_row(self, first: int, row: int) -> Line:
+        """Return the line that holds a row of the table which starts at line `first`."""
+        return next(itertools.islice(self.lines(first), row, None))
+
+    def parse_integers(self, line: Line, meaning: str, count: int) -> list[int]:
+        """Return the `count` non-negative integers on a line of the header. An error calls them `meaning`."""
+        with contextlib.suppress(ValueError):
+            numbers = [int(field) for field in line.fields]
+            if len(numbers) == count and all(0 <= number < 2**63 for number in numbers):
+                return numbers
+        found = quote(" ".join(line.fields))
+        raise self.error(line.number, f"it should have {meaning}, and has {found}{_comma_hint(line)}")
+
+    def read_table(self, first: int, order: int, value_dtype: DType) -> tuple[Array, Array]:
+        """Return the coordinates and the values of the entries from line `first` on.
+
+        The coordinates have a row for each axis. The values have one for each of their parts: none, one or two.
+        """
+        import pyarrow
+
+        if start := next(self.lines(first), None):
+            with contextlib.suppress(pyarrow.ArrowInvalid, OSError):
+                return self._read_with_arrow(start, order, value_dtype)
+        return self._read_with_numpy(first, order, value_dtype)
 
     @property
     def _is_gzipped(self) -> bool:
         return self.path.lower().endswith(".gz")
 
     @contextlib.contextmanager
-    def _opened(self) -> Iterator[TextIO]:
+    def _open(self) -> Iterator[TextIO]:
         opener: Any = gzip.open if self._is_gzipped else open
         try:
             with opener(self.path, "rt", encoding="utf-8-sig", errors="replace") as file:
                 yield file
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise self.refusal(None, f"it is not a whole gzip file ({error})") from None
+            raise self.error(None, f"it is not a whole gzip file ({error})") from None
 
-    def banner(self) -> Line | None:
-        """Matrix Market's, which looks like a comment."""
-        for number, text in self._numbered():
-            if (fields := text.lower().split()) and fields[0].lstrip("%") == "matrixmarket":
-                return Line(number, fields[1:])
-            if fields and fields[0][0] not in "#%":
-                break
-        return None
-
-    def _numbered(self, first: int = 1) -> Iterator[tuple[int, str]]:
+    def _numbered_lines(self, first: int = 1) -> Iterator[tuple[int, str]]:
         most = LIMITS["characters in a line of a sparse file"]
-        with self._opened() as file:
+        with self._open() as file:
             for number, text in enumerate(iter(lambda: file.readline(most + 1), ""), 1):
                 if "\0" in text:
-                    raise self.refusal(number, "this is not text in UTF-8 or ASCII. If it is gzipped, name it .gz.")
+                    raise self.error(number, "this is not text in UTF-8 or ASCII. If it is gzipped, name it .gz.")
                 if len(text) > most:
-                    raise self.refusal(number, f"it has more than {most:,} characters")
+                    raise self.error(number, f"it has more than {most:,} characters")
                 if number >= first:
                     yield number, text
 
-    def lines(self, first: int = 1) -> Iterator[Line]:
-        """Those from that number on that are more than a comment."""
-        return _split(self._numbered(first))
-
-    def line_of(self, first: int, row: int) -> Line:
-        """Of a row of the table that starts at the line `first`."""
-        return next(itertools.islice(self.lines(first), row, None))
-
-    def integers(self, line: Line, meaning: str, count: int) -> list[int]:
-        """A line of the header."""
-        try:
-            numbers = [int(field) for field in line.fields]
-        except ValueError:
-            numbers = [-1]
-        if not all(0 <= number < 2**63 for number in numbers) or len(numbers) != count:
-            found = quoted(" ".join(line.fields))
-            raise self.refusal(line.number, f"it should have {meaning}, and has {found}{_hint(line)}")
-        return numbers
-
-    def table(self, first: int, order: int, value: DType) -> tuple[Array, Array]:
-        """From that line on: the coordinates, with a row for each axis; and the values, with one for each part."""
-        import pyarrow
-
-        if start := next(self.lines(first), None):
-            with contextlib.suppress(pyarrow.ArrowInvalid, OSError):
-                return self._regular(start, order, value)
-        record, numbered = np.dtype([("coords", np.int64, (order,)), ("value", value)]), self._numbered(first)
-        parts = [np.empty(0, record)]
-        while batch := list(itertools.islice(numbered, _BATCH)):
-            try:
-                parts.append(_parsed([text for _, text in batch], record))
-            except ValueError:  # A comment of the other kind, an integer written as 1.0e+00, or a line to refuse.
-                parts.append(np.array([self._record(line, order, value) for line in _split(batch)], record))
-        table = np.concatenate(parts)
-        return np.ascontiguousarray(table["coords"].T), table["value"].T
-
-    def _regular(self, start: Line, order: int, value: DType) -> tuple[Array, Array]:
-        """As programs write it, with one space or tab between fields. Arrow reads that several times faster."""
+    def _read_with_arrow(self, start: Line, order: int, value_dtype: DType) -> tuple[Array, Array]:
+        """Read a table as programs write it, with one space or tab between fields. Arrow is several times faster."""
         import pyarrow.csv
 
-        dtypes = [np.dtype(np.int32)] * order + [value.base] * value.shape[0]
+        (value_parts,) = value_dtype.shape
+        dtypes = [np.dtype(np.int32)] * order + [value_dtype.base] * value_parts
         types = {str(n): pyarrow.from_numpy_dtype(dtype) for n, dtype in enumerate(dtypes)}
-        _, text = next(self._numbered(start.number))
+        _, text = next(self._numbered_lines(start.number))
         with pyarrow.input_stream(self.path, "gzip" if self._is_gzipped else None) as file:
             table = pyarrow.csv.read_csv(
                 file,
@@ -114,47 +120,72 @@ class Text:
                 pyarrow.csv.ParseOptions(delimiter="\t" if "\t" in text else " ", quote_char=False),
                 pyarrow.csv.ConvertOptions(column_types=types, null_values=[]),
             )
-        coords, values = np.empty((order, len(table)), np.int32), np.empty((*value.shape, len(table)), value.base)
+        coords = np.empty((order, len(table)), np.int32)
+        values = np.empty((value_parts, len(table)), value_dtype.base)
         for row, column in zip((*coords, *values), table.columns, strict=True):
             np.concatenate([np.from_dlpack(chunk) for chunk in column.chunks], out=row)
         return coords, values
 
-    def _record(self, line: Line, order: int, value: DType) -> tuple[list[Any], Any]:
-        (count,), fields = value.shape, line.fields
-        if len(fields) != order + count:
-            parts = ["no value", "a value", "a real and an imaginary part"][count]
-            found, wanted = format_count(len(fields), "field"), f"{format_count(order, 'coordinate')} and {parts}"
-            raise self.refusal(line.number, f"it has {found}, where an entry has {wanted}{_hint(line)}")
-        coords = [self._number(line, field, np.dtype(np.int64), "coordinate") for field in fields[:order]]
-        return coords, [self._number(line, field, value.base, "value") for field in fields[order:]]
+    def _read_with_numpy(self, first: int, order: int, value_dtype: DType) -> tuple[Array, Array]:
+        """Read any table, in batches. One that NumPy cannot parse is taken line by line."""
+        record = np.dtype([("coords", np.int64, (order,)), ("value", value_dtype)])
+        numbered = self._numbered_lines(first)
+        parts = [np.empty(0, record)]
+        while batch := list(itertools.islice(numbered, _BATCH_LINES)):
+            try:
+                parts.append(_parse_batch([text for _, text in batch], record))
+            except ValueError:  # A comment after %, an integer written as 1.0e+00, or a line to refuse.
+                entries = [self._parse_entry(line, order, value_dtype) for line in _split_lines(batch)]
+                parts.append(np.array(entries, record))
+        table = np.concatenate(parts)
+        return np.ascontiguousarray(table["coords"].T), table["value"].T
 
-    def _number(self, line: Line, field: str, dtype: DType, meaning: str) -> Any:
-        with contextlib.suppress(ValueError, OverflowError):
-            if "_" not in field and dtype.kind == "f":
-                return float(field)
-            if "_" not in field and float(field).is_integer():
-                return dtype.type(int(field) if abs(float(field)) >= 2**53 else int(float(field)))
+    def _parse_entry(self, line: Line, order: int, value_dtype: DType) -> tuple[list[Any], list[Any]]:
+        (value_parts,) = value_dtype.shape
+        fields = line.fields
+        if len(fields) != order + value_parts:
+            found = format_count(len(fields), "field")
+            wanted = f"{format_count(order, 'coordinate')} and {_VALUE_DESCRIPTIONS[value_parts]}"
+            raise self.error(line.number, f"it has {found}, where an entry has {wanted}{_comma_hint(line)}")
+        int64 = np.dtype(np.int64)
+        coords = [self._parse_number(line, each, int64, "coordinate") for each in fields[:order]]
+        value = [self._parse_number(line, each, value_dtype.base, "value") for each in fields[order:]]
+        return coords, value
+
+    def _parse_number(self, line: Line, field: str, dtype: DType, meaning: str) -> Any:
+        if "_" not in field:  # Python would read 1_000 as a number.
+            with contextlib.suppress(ValueError, OverflowError):
+                number = float(field)
+                if dtype.kind == "f":
+                    return number
+                if number.is_integer():
+                    is_exact = abs(number) < _EXACT_IN_FLOAT64
+                    return dtype.type(int(number) if is_exact else int(field))
         kind = "a number" if dtype.kind == "f" else "an integer of 64 bits"
-        raise self.refusal(line.number, f"the {meaning} {quoted(field)} is not {kind}{_hint(line)}")
+        raise self.error(line.number, f"the {meaning} {quote(field)} is not {kind}{_comma_hint(line)}")
 
 
-def _split(numbered: Iterable[tuple[int, str]]) -> Iterator[Line]:
+def quote(text: str) -> str:
+    """Return the text in quotes, cut short enough for an error message."""
+    if len(text) > _MOST_QUOTED_CHARACTERS:
+        text = text[:_MOST_QUOTED_CHARACTERS] + "…"
+    return repr(text)
+
+
+def _split_lines(numbered: Iterable[tuple[int, str]]) -> Iterator[Line]:
     for number, text in numbered:
         if fields := text.partition("#")[0].partition("%")[0].split():
             yield Line(number, fields)
 
 
-def quoted(text: str) -> str:
-    return repr(text if len(text) <= 60 else text[:60] + "…")
+def _comma_hint(line: Line) -> str:
+    if any("," in field or ";" in field for field in line.fields):
+        return ". Fields are separated by spaces or tabs, and decimals have a point."
+    return ""
 
 
-def _hint(line: Line) -> str:
-    has_commas = any("," in field or ";" in field for field in line.fields)
-    return ". Fields are separated by spaces or tabs, and decimals have a point." * has_commas
-
-
-def _parsed(lines: Iterable[str], record: DType) -> Array:
+def _parse_batch(lines: Iterable[str], record: DType) -> Array:
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)  # Of a table without rows.
+        warnings.simplefilter("ignore", UserWarning)  # NumPy warns of a table without rows.
         warnings.simplefilter("error", DeprecationWarning)  # Older NumPy reads 1.5 as the integer 1.
         return np.loadtxt(lines, record, ndmin=1)

@@ -25,6 +25,8 @@ def _allows_rectilinear() -> bool:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ZarrSource(FileSource):
+    """What local and remote Zarr arrays share. Each is opened again before it is read."""
+
     is_complete: bool = field(default=False, kw_only=True)
     """Whether daskmap has just written every chunk, so that a missing one is a fault and not the fill value."""
     allows_rectilinear: bool = field(default_factory=_allows_rectilinear, kw_only=True)
@@ -35,7 +37,7 @@ class ZarrSource(FileSource):
 
         if self.allows_rectilinear and not _allows_rectilinear():
             zarr.config.set({_RECTILINEAR: True})
-        return self._unchanged(open_zarr(store, self.path))
+        return self._require_unchanged(open_zarr(store, self.path))
 
     def _needs_every_chunk(self, attributes: Mapping[str, Any]) -> bool:
         return self.is_complete or is_checkpoint(attributes, self.path)
@@ -51,6 +53,8 @@ class ZarrSource(FileSource):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LocalZarrSource(ZarrSource):
+    """A Zarr array in a directory that the workers can reach."""
+
     def check(self) -> None:
         self._open(self.path)
 
@@ -76,8 +80,9 @@ class LocalZarrSource(ZarrSource):
         return array
 
     def _read_through_zarr(self, array: Any, box: Box) -> Iterator[tuple[Box, Array]]:
-        for block in blocks(box, self._block) if is_regular(array) else split_by_chunk(array, box):
-            yield block, self._native(array[slices_of(block)])
+        parts = blocks(box, self._block_shape) if is_regular(array) else split_by_chunk(array, box)
+        for block in parts:
+            yield block, self._to_native(array[slices_of(block)])
 
 
 def open_zarr(store: Any, label: str) -> Any:
@@ -92,7 +97,7 @@ def open_zarr(store: Any, label: str) -> Any:
         raise FormatError(f"{label} is not a finished Zarr array: {error}") from None
     except TimeoutError:
         raise TimeoutError(f"cannot open {label}: no answer in time") from None
-    is_checkpoint(node.attrs, label)
+    is_checkpoint(node.attrs, label)  # This refuses a checkpoint of a later version.
     if not isinstance(node, zarr.Array):
         members = ", ".join(sorted(node.keys())[:10]) or "nothing"
         raise FormatError(f"{label} is a Zarr group. Give the path of an array in it; it holds {members}.")

@@ -10,10 +10,12 @@ CHECKPOINT = {"daskmap": {"format": "checkpoint", "version": 1}}
 
 
 def is_checkpoint(attributes: Mapping[str, Any], place: object) -> bool:
-    """Raises for one of a later version."""
-    mark, ours = attributes.get("daskmap"), CHECKPOINT["daskmap"]
-    if not isinstance(mark, dict) or mark.get("format") != ours["format"]:
+    """Return whether the attributes mark a checkpoint. One of a later version raises an error that names `place`."""
+    mark = attributes.get("daskmap")
+    expected = CHECKPOINT["daskmap"]
+    if not isinstance(mark, dict) or mark.get("format") != expected["format"]:
         return False
-    if (version := mark.get("version")) != ours["version"]:
+    version = mark.get("version")
+    if version != expected["version"]:
         raise FormatError(f"{place} is a checkpoint of version {version}; this daskmap reads 1. Upgrade daskmap.")
     return True

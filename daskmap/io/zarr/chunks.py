@@ -16,7 +16,11 @@ from daskmap.errors import FormatError
 from daskmap.program.box import Box, Shape, blocks, clip_range, shape_of, slices_of, within
 from daskmap.program.op import Array
 
-_UNTOUCHED = np.frombuffer(b"daskmap?", np.uint8)
+_SENTINEL = np.frombuffer(b"daskmap?", np.uint8)
+"""These bytes go at the end of a buffer before a chunk is decoded into it. A chunk that is short leaves them there."""
+_LEAST_PLAIN_CHUNK_BYTES = 1 << 16
+"""Smaller chunks are left to Zarr."""
+_NATIVE_ENDIAN = "little" if np.little_endian else "big"
 
 
 def is_regular(array: Any) -> bool:
@@ -29,8 +33,10 @@ def is_regular(array: Any) -> bool:
 
 def largest_chunk(array: Any) -> Shape:
     """Return the greatest length of a chunk along each axis, within the array's extents."""
-    lengths = array.chunks if is_regular(array) else [max(each, default=1) for each in array.read_chunk_sizes]
-    return tuple(max(min(length, extent), 1) for length, extent in zip(lengths, array.shape, strict=True))
+    regular = is_regular(array)
+    lengths = array.chunks if regular else [max(each, default=1) for each in array.read_chunk_sizes]
+    axes = zip(lengths, array.shape, strict=True)
+    return tuple(max(min(length, extent), 1) for length, extent in axes)
 
 
 def split_by_chunk(array: Any, box: Box) -> Iterator[Box]:
@@ -67,16 +73,16 @@ def require_chunks(array: Any, directory: str, box: Box) -> None:
 
 
 def is_plain(array: Any) -> bool:
-    """Whether each chunk is a file of numbers in C order and this machine's byte order, perhaps under Zstandard."""
+    """Return whether each chunk is a file of numbers in C order and native byte order, perhaps under Zstandard."""
     from zarr.codecs import BytesCodec, ZstdCodec
 
     serializer, *compressors = getattr(array.metadata, "codecs", [None])
     return (
         isinstance(serializer, BytesCodec)
-        and serializer.to_dict().get("configuration", {}) in ({}, {"endian": "little" if np.little_endian else "big"})
+        and serializer.to_dict().get("configuration", {}) in ({}, {"endian": _NATIVE_ENDIAN})
         and [type(each) for each in compressors] in ([], [ZstdCodec])
         and is_regular(array)
-        and np.prod(array.chunks) * array.dtype.itemsize >= 1 << 16
+        and np.prod(array.chunks) * array.dtype.itemsize >= _LEAST_PLAIN_CHUNK_BYTES
     )
 
 
@@ -88,7 +94,7 @@ def read_plain_blocks(array: Any, directory: str, box: Box) -> Iterator[tuple[Bo
 
 
 def read_plain(array: Any, directory: str, box: Box) -> Array:
-    """Return the elements of `box`. A chunk that is one stretch of the result is decoded straight into it."""
+    """Return the elements of `box`. A chunk that is contiguous in the result is decoded straight into it."""
     tile = np.empty(shape_of(box), array.dtype.type)
     buffer = np.empty(array.chunks, array.dtype.type)
     for block in blocks(box, array.chunks):
@@ -107,24 +113,26 @@ def _chunk_index(array: Any, block: Box) -> tuple[int, ...]:
 def _read_block(array: Any, directory: str, block: Box, buffer: Array) -> Array:
     """Return the elements of a block within one chunk. `buffer` has a chunk's shape, and may be written."""
     index = _chunk_index(array, block)
-    cell = tuple(range(at * length, (at + 1) * length) for at, length in zip(index, array.chunks, strict=True))
+    axes = zip(index, array.chunks, strict=True)
+    chunk_box = tuple(range(n * length, (n + 1) * length) for n, length in axes)
     path = os.path.join(directory, array.metadata.encode_chunk_key(index))
     try:
-        chunk = _decode(path, buffer, bool(array.compressors))
+        chunk = _decode(path, buffer, is_compressed=bool(array.compressors))
     except (FileNotFoundError, RuntimeError, ValueError):
         # Zarr knows what a missing chunk stands for, and what to say of a damaged one.
         return array[slices_of(block)]
-    return chunk if block == cell else chunk[within(block, cell)]
+    return chunk if block == chunk_box else chunk[within(block, chunk_box)]
 
 
 def _decode(path: str, into: Array, is_compressed: bool) -> Array:
+    """Return a chunk's elements: a map of its file, or `into` if they had to be decompressed."""
     from numcodecs import Zstd
 
     if not is_compressed:
         return np.asarray(np.memmap(path, into.dtype, "r")).reshape(into.shape)
-    end = into.reshape(-1).view(np.uint8)[-len(_UNTOUCHED) :]
-    end[:] = _UNTOUCHED
+    end = into.reshape(-1).view(np.uint8)[-len(_SENTINEL) :]
+    end[:] = _SENTINEL
     Zstd().decode(np.memmap(path, mode="r"), into)
-    if np.array_equal(end, _UNTOUCHED):
+    if np.array_equal(end, _SENTINEL):
         raise ValueError(f"{path} is short")
     return into

@@ -23,9 +23,10 @@ class Draft(ABC):
         self.location = location
         """The absolute path, or the URL without its credentials."""
         self._overwrite = overwrite
+        self._is_checkpoint = is_checkpoint
         self._attributes = CHECKPOINT if is_checkpoint else {}
         self._targets: dict[str, Target] = {}
-        """By their names in the group. The store that is one array has the name ""."""
+        """The arrays, by their names in the group. A store that is one array has the name ""."""
 
     def target(self, variable: Variable, axes: Axes, member: str = "") -> Target:
         """Add the array itself, or a `member` of a group, and return it for the workers to write."""
@@ -49,14 +50,16 @@ class Draft(ABC):
     def _metadata_files(self) -> dict[str, bytes]:
         """Return the zarr.json of each member by its name, and that of the store itself under ""."""
         group = {"zarr_format": 3, "node_type": "group", "attributes": self._attributes}
-        return {"": json.dumps(group).encode()} | {member: each.metadata for member, each in self._targets.items()}
+        members = {name: target.metadata for name, target in self._targets.items()}
+        return {"": json.dumps(group).encode()} | members
 
     def _check_may_replace(self, root: Metadata, is_zarr_2: bool, members: Iterable[tuple[object, Metadata]]) -> None:
-        """Raise unless what is at the location may be deleted. `members` has the place of each thing in it."""
-        if self._attributes:
+        """Raise unless what is at the location may be deleted. `members` gives each entry's place and metadata."""
+        if self._is_checkpoint:
             _require_checkpoint(self.location, root)
-            for place, metadata in members if root.get("node_type") == "group" else ():
-                _require_checkpoint(place, metadata)
+            if root.get("node_type") == "group":
+                for place, metadata in members:
+                    _require_checkpoint(place, metadata)
         elif root.get("node_type") != "array" and not is_zarr_2:
             raise FileExistsError(f"{self.location} exists and is not a Zarr array, so it will not be replaced")
         elif not self._overwrite:
@@ -80,6 +83,11 @@ def check_group_above(place: object, metadata: Metadata, is_zarr_2: bool) -> Non
         raise ValueError(f"{place} is a Zarr 2 group, which would not see the Zarr 3 array that daskmap writes")
     if metadata.get("consolidated_metadata"):
         raise ValueError(f"{place} is a Zarr group with consolidated metadata, which a new array would make stale")
+
+
+def is_member_name(name: str) -> bool:
+    """Return whether an entry of a store could be a member of a group: it is neither metadata nor hidden."""
+    return name != "zarr.json" and not name.startswith(".")
 
 
 def parse_metadata(contents: bytes) -> Metadata:

@@ -8,25 +8,29 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
-from daskmap.io.zarr.drafts import Draft, Metadata, check_group_above, parse_metadata
+from daskmap.io.zarr.drafts import Draft, Metadata, check_group_above, is_member_name, parse_metadata
 from daskmap.io.zarr.targets import LocalTarget, Target, remove
 from daskmap.program.access import Axes
 from daskmap.program.program import Variable
 
 
 class LocalDraft(Draft):
+    """A store that is written in a hidden directory beside its path, and then renamed."""
+
     def __init__(self, path: Path, overwrite: bool, is_checkpoint: bool = False) -> None:
         super().__init__(str(path), overwrite, is_checkpoint)
         self._path = path
-        self._staging = self._hidden("partial")
+        self._staging = self._hidden_path("partial")
         self._check_replaceable()
         _check_groups_above(path)
 
     def _create_target(self, variable: Variable, axes: Axes, member: str) -> Target:
-        return LocalTarget.create(self._staging / member, variable, axes, attributes=self._attributes)
+        path = self._staging / member
+        return LocalTarget.create(path, variable, axes, attributes=self._attributes)
 
     def finished(self) -> list[Target]:
-        return [replace(each, path=str(self._path / member)) for member, each in self._targets.items()]
+        targets = self._targets.items()
+        return [replace(target, path=str(self._path / member)) for member, target in targets]
 
     def __enter__(self) -> Self:
         self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -40,16 +44,16 @@ class LocalDraft(Draft):
         finally:
             remove(self._staging)
 
-    def _hidden(self, what: str) -> Path:
-        return self._path.with_name(f".{self._path.name}.{what}-{uuid.uuid4().hex[:12]}")
+    def _hidden_path(self, purpose: str) -> Path:
+        return self._path.with_name(f".{self._path.name}.{purpose}-{uuid.uuid4().hex[:12]}")
 
     def _check_replaceable(self) -> bool:
-        """Return whether there is a store to replace. Nothing else is ever deleted."""
+        """Return whether there is a store to replace. Raise if something is there that must not be deleted."""
         path = self._path
         if not path.exists() or (path.is_dir() and not any(path.iterdir())):
             return False
         entries = path.iterdir() if path.is_dir() else ()
-        members = (each for each in entries if each.name != "zarr.json" and not each.name.startswith("."))
+        members = (each for each in entries if is_member_name(each.name))
         self._check_may_replace(
             _read_metadata(path),
             is_zarr_2=(path / ".zarray").exists(),
@@ -58,11 +62,11 @@ class LocalDraft(Draft):
         return True
 
     def _commit(self) -> None:
-        for torn in self._staging.rglob("*.partial"):  # Left by a worker that died as it wrote.
-            torn.unlink()
+        for partial_chunk in self._staging.rglob("*.partial"):  # Left by a worker that died as it wrote.
+            partial_chunk.unlink()
         for member, metadata in self._metadata_files().items():
             (self._staging / member / "zarr.json").write_bytes(metadata)
-        old = self._hidden("replaced")
+        old = self._hidden_path("replaced")
         try:
             if self._check_replaceable():
                 self._path.rename(old)

@@ -31,6 +31,7 @@ class Target(FileSource):
     """
 
     metadata: bytes
+    """The contents of the array's zarr.json."""
     axes: Axes
 
     def write(self, box: Box, tile: Array) -> None:
@@ -42,9 +43,10 @@ class Target(FileSource):
 
     def _to_stored(self, tile: Array, box: Box, block: Box) -> Array:
         """Return a block of the tile on the host, with the axes and the dtype that it has in storage."""
-        elements = to_device(tile[(*within(block, box), ...)], False)
+        elements = to_device(tile[(*within(block, box), ...)], gpu=False)
         # A sum in half precision arrives in float32.
-        return permute(elements.astype(self.dtype, copy=False), self.axes).view(_stored_dtype(self.dtype))
+        elements = elements.astype(self.dtype, copy=False)
+        return permute(elements, self.axes).view(_stored_dtype(self.dtype))
 
     def _from_stored(self, elements: Array) -> Array:
         tensor_axes = axes_with(range(len(self.shape)), self.axes)
@@ -54,12 +56,14 @@ class Target(FileSource):
         import zarr
 
         # Zarr would skip a chunk that equals the fill value, and so lose the signs of complex zeros.
-        place = zarr.storage.StorePath(store)
-        return zarr.AsyncArray(json.loads(self.metadata), place, {"write_empty_chunks": True})
+        config: Any = {"write_empty_chunks": True}
+        return zarr.AsyncArray(json.loads(self.metadata), zarr.storage.StorePath(store), config)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LocalTarget(Target):
+    """A target in a directory that the workers share with the client."""
+
     @classmethod
     def create(cls, path: Path, variable: Variable, axes: Axes | None = None, **options: Any) -> "LocalTarget":
         """Make the directory for the chunks. `options` are those of `zarr.create_array`."""
@@ -67,7 +71,8 @@ class LocalTarget(Target):
         axes = tuple(range(len(variable.shape))) if axes is None else axes
         metadata = array_metadata(variable, axes, **options)
         path.mkdir(exist_ok=True)
-        return cls(variable.shape, variable.dtype, path.name, str(path), variable.storage.chunks, metadata, axes)
+        chunks = variable.storage.chunks
+        return cls(variable.shape, variable.dtype, path.name, str(path), chunks, metadata, axes)
 
     def write(self, box: Box, tile: Array) -> None:
         import zarr
@@ -76,17 +81,18 @@ class LocalTarget(Target):
         array = zarr.Array(self._async_array(zarr.storage.MemoryStore(encoded)))
         for block in blocks(box, self.chunks):
             array[slices_of(self._stored_box(block))] = self._to_stored(tile, box, block)
-            self._save(*encoded.popitem())
+            self._save_chunk(*encoded.popitem())
 
-    def _save(self, key: str, chunk: Any) -> None:
-        """Zarr's own store would make the directory again, after a cancelled run has deleted it."""
+    def _save_chunk(self, key: str, chunk: Any) -> None:
+        """Write an encoded chunk's file, atomically."""
+        # Zarr's own store would make the directory again, after a cancelled run has deleted it.
         path = Path(self.path, key)
-        torn = path.with_name(f"{uuid.uuid4().hex}.partial")
+        partial_path = path.with_name(f"{uuid.uuid4().hex}.partial")
         try:
             for folder in reversed(Path(key).parents[:-1]):
                 Path(self.path, folder).mkdir(exist_ok=True)
-            torn.write_bytes(chunk.as_numpy_array())
-            torn.replace(path)
+            partial_path.write_bytes(chunk.as_numpy_array())
+            partial_path.replace(path)
         except FileNotFoundError:
             message = f"{self.path} is not there. Workers must share a file system with the client."
             raise FileNotFoundError(message) from None
@@ -99,14 +105,14 @@ class LocalTarget(Target):
 
         self.check()
         array = zarr.Array(self._async_array(zarr.storage.LocalStore(self.path, read_only=True)))
-        for block in blocks(box, self._block):
+        for block in blocks(box, self._block_shape):
             stored = self._stored_box(block)
             require_chunks(array, self.path, stored)
             yield block, self._from_stored(array[slices_of(stored)])
 
 
 def _stored_dtype(dtype: DType) -> DType:
-    """Zarr has no bfloat16, so its bits are stored as uint16."""
+    """Return the dtype in storage. Zarr has no bfloat16, so its bits are stored as uint16."""
     return np.dtype(np.uint16) if is_bfloat16(dtype) else dtype
 
 
@@ -118,13 +124,14 @@ def array_metadata(variable: Variable, axes: Axes, **options: Any) -> bytes:
     shape = tuple(1 if axis is None else variable.shape[axis] for axis in axes)
     chunks = tuple(1 if axis is None else variable.storage.chunks[axis] for axis in axes)
     files: dict[str, Any] = {}
-    zarr.create_array(files, shape=shape, chunks=chunks, dtype=_stored_dtype(variable.dtype), zarr_format=3, **options)
+    dtype = _stored_dtype(variable.dtype)
+    zarr.create_array(files, shape=shape, chunks=chunks, dtype=dtype, zarr_format=3, **options)
     return files["zarr.json"].to_bytes()
 
 
 def remove(directory: Path) -> None:
-    """Workers may still be writing there. They stop once the name is gone."""
-    doomed = directory.with_name(f"{directory.name}.deleted")
+    """Delete a directory in which workers may still be writing. It is renamed first, which makes them stop."""
+    renamed = directory.with_name(f"{directory.name}.deleted")
     with contextlib.suppress(OSError):
-        directory.rename(doomed)
-    shutil.rmtree(doomed, ignore_errors=True)
+        directory.rename(renamed)
+    shutil.rmtree(renamed, ignore_errors=True)
