@@ -1,3 +1,5 @@
+"""Runs the `daskmap` command as `python -m daskmap`."""
+
 from daskmap.cli import main
 
 if __name__ == "__main__":

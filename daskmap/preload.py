@@ -13,6 +13,7 @@ __all__ = ["dask_setup"]
 
 
 def dask_setup(worker: Any) -> None:
-    """Dask calls it as each worker starts."""
-    worker.plugins[RmmPool.name] = pool = RmmPool(initial=dask.config.get("daskmap.rmm-pool-size", None))
+    """Give the worker its pool. Dask calls this as each worker starts."""
+    pool = RmmPool(initial=dask.config.get("daskmap.rmm-pool-size", None))
+    worker.plugins[RmmPool.name] = pool
     pool.setup(worker)

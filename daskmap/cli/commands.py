@@ -1,4 +1,4 @@
-"""Makes a command of a function."""
+"""Turns a function into a subcommand."""
 
 import argparse
 import textwrap
@@ -7,6 +7,7 @@ from typing import Any
 
 
 def add_command(commands: Any, command: Callable[[argparse.Namespace], int], examples: str) -> argparse.ArgumentParser:
+    """Add a subcommand, and return its parser. The function's name is its name, and the docstring its help."""
     parser = commands.add_parser(
         command.__name__,
         help=command.__doc__,

@@ -1,4 +1,4 @@
-"""The arguments that name a scheduler, and the client for them."""
+"""Declares the arguments that name a scheduler, and connects a client to it."""
 
 import argparse
 import contextlib
@@ -8,20 +8,22 @@ from pathlib import Path
 from typing import Any
 
 _TLS_FLAGS = {"--tls-ca-file": "tls_ca_file", "--tls-cert": "tls_client_cert", "--tls-key": "tls_client_key"}
+_MOST_SECONDS = 1e6
 
 
 def _seconds(text: str) -> float:
-    if not 0 < (seconds := float(text)) < 1e6:
+    """Parse a time-out. argparse shows this function's name if the text is not a number."""
+    seconds = float(text)
+    if not 0 < seconds < _MOST_SECONDS:
         raise argparse.ArgumentTypeError(f"{text} is not a positive number of seconds")
     return seconds
 
 
-def add_connection(parser: argparse.ArgumentParser, name: str, default: str) -> None:
-    """`name` is that of the scheduler's address, as a flag or not."""
+def add_connection_arguments(parser: argparse.ArgumentParser, name: str, default_help: str) -> None:
+    """Add the arguments for a scheduler, a time-out and TLS. The address is `name`, which is a flag or a positional."""
+    is_flag = name.startswith("-")
     where = parser.add_mutually_exclusive_group()
-    where.add_argument(
-        name, nargs=None if name[0] == "-" else "?", metavar="ADDRESS", help=f"of a scheduler; {default}"
-    )
+    where.add_argument(name, nargs=None if is_flag else "?", metavar="ADDRESS", help=f"of a scheduler; {default_help}")
     where.add_argument("--scheduler-file", type=Path, metavar="FILE", help="as written by `dask scheduler`")
     parser.add_argument("--timeout", type=_seconds, default=15, metavar="SECONDS", help="for an answer (default: 15)")
     for flag, destination in _TLS_FLAGS.items():
@@ -30,10 +32,11 @@ def add_connection(parser: argparse.ArgumentParser, name: str, default: str) -> 
 
 @contextlib.contextmanager
 def open_client(arguments: argparse.Namespace) -> Iterator[Any | None]:
-    """None if no scheduler is named."""
+    """Connect to the scheduler that the arguments or Dask's settings name. Gives None if there is none."""
     from daskmap.runtime.cluster.admin.connection import connect
 
-    tls = {name: path for name in _TLS_FLAGS.values() if (path := getattr(arguments, name))}
+    paths = {name: getattr(arguments, name) for name in _TLS_FLAGS.values()}
+    tls = {name: path for name, path in paths.items() if path}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Mismatched versions")  # The doctor says it better.
         client = connect(arguments.scheduler, arguments.scheduler_file, arguments.timeout, tls)

@@ -1,1 +1,1 @@
-"""Views of a Schedule for people, and for files."""
+"""Shows plans, runs, calibrations and diagnoses to people, as text and as HTML."""

@@ -1,4 +1,4 @@
-"""Calibrations as JSON, which docs/clusters.md describes, and as text."""
+"""Writes and reads calibrations as JSON, which docs/clusters.md describes, and shows them as text."""
 
 import json
 import os
@@ -9,34 +9,44 @@ from pathlib import Path
 from daskmap.errors import FormatError
 from daskmap.formatting import format_bytes, format_seconds
 from daskmap.io.json_formats import decode_json
-from daskmap.topology import Calibration
+from daskmap.topology import Calibration, Link
 
 VERSION = 1
-_LARGEST = 1 << 20
+_MOST_FILE_BYTES = 1 << 20
 
 
 def dumps(calibration: Calibration) -> str:
-    return json.dumps({"format": "daskmap-calibration", "version": VERSION, **asdict(calibration)}, indent=2) + "\n"
+    """Return the text of a calibration's JSON file."""
+    fields = {"format": "daskmap-calibration", "version": VERSION, **asdict(calibration)}
+    return json.dumps(fields, indent=2) + "\n"
 
 
 def load(path: str | os.PathLike[str]) -> Calibration:
+    """Read a calibration's JSON file. Raises `FormatError` if it is not one."""
     with Path(path).expanduser().open("rb") as file:
-        text = file.read(_LARGEST + 1)
+        text = file.read(_MOST_FILE_BYTES + 1)
     try:
-        if len(text) > _LARGEST:
-            raise FormatError(f"not a daskmap calibration: it is larger than {format_bytes(_LARGEST)}")
+        if len(text) > _MOST_FILE_BYTES:
+            raise FormatError(f"not a daskmap calibration: it is larger than {format_bytes(_MOST_FILE_BYTES)}")
         return decode_json(text, "calibration", VERSION, Calibration)
     except FormatError as error:
         raise FormatError(f"{path}: {error}") from None
 
 
-def lines(calibration: Calibration) -> Iterator[str]:
-    kind, memory = "GPU" if calibration.gpu else "CPU", format_bytes(calibration.device_memory)
+def calibration_lines(calibration: Calibration) -> Iterator[str]:
+    """Yield the lines that `daskmap calibrate` prints."""
+    kind = "GPU" if calibration.gpu else "CPU"
+    memory = format_bytes(calibration.device_memory)
     yield f"{calibration.topology}: {kind} workers over {calibration.protocol}, with {memory} each for plans"
     yield f"  float64 GEMM   {calibration.flop_rate / 1e9:,.0f} GFLOP/s a device"
     yield f"  memory         {format_bytes(calibration.memory_bandwidth)}/s"
-    for name, link in (("within nodes ", calibration.within_nodes), ("between nodes", calibration.between_nodes)):
-        figures = link and f"{format_bytes(link.bandwidth)}/s, {format_seconds(link.latency)} an exchange"
-        yield f"  {name}  {figures or 'no such link here'}"
+    yield f"  within nodes   {_describe_link(calibration.within_nodes)}"
+    yield f"  between nodes  {_describe_link(calibration.between_nodes)}"
     yield f"  to the client  {format_bytes(calibration.client_bandwidth)}/s"
     yield f"  a task         {format_seconds(calibration.task_seconds)}"
+
+
+def _describe_link(link: Link | None) -> str:
+    if not link:
+        return "no such link here"
+    return f"{format_bytes(link.bandwidth)}/s, {format_seconds(link.latency)} an exchange"

@@ -1,4 +1,4 @@
-"""A plan as a table of text."""
+"""Formats a plan as a table of text."""
 
 from collections.abc import Sequence
 
@@ -8,6 +8,11 @@ from daskmap.mapping.schedule import Schedule, StepCost, StepMapping
 
 _LEFT_ALIGNED = "", "nodes", "devices", "rounds"
 _HEADINGS = "step", *_LEFT_ALIGNED, "between nodes", "bound", "within nodes", "storage", "peak", "time"
+_OPTIONAL = "rounds", "bound", "storage"
+"""These columns are left out if no step has anything in them."""
+_EMPTY = "-"
+_USELESS_GAP = 10
+"""From this relative gap between a plan and its lower bound, the title says that there is no useful bound."""
 _DECIDERS = {
     "z3": "chosen by Z3",
     "bounds": "chosen by the bounds",
@@ -16,53 +21,91 @@ _DECIDERS = {
 }
 
 
-def _bytes(count: int | None) -> str:
-    return format_bytes(count) if count else "-"
+def _bytes_cell(count: int | None) -> str:
+    return format_bytes(count) if count else _EMPTY
 
 
-def _grid(names: Sequence[str], factors: Sequence[int]) -> str:
-    return " ".join(f"{name}:{factor}" for name, factor in zip(names, factors, strict=True) if factor > 1) or "-"
+def _grid_cell(names: Sequence[str], factors: Sequence[int]) -> str:
+    """Return the indices that are cut, each with its count of parts, such as "i:2 k:4"."""
+    cuts = (f"{name}:{factor}" for name, factor in zip(names, factors, strict=True) if factor > 1)
+    return " ".join(cuts) or _EMPTY
 
 
-def _row(number: int, step: StepSummary, mapping: StepMapping, cost: StepCost) -> list[str]:
-    inputs = ", ".join(name + "*" * reused for name, reused in zip(step.inputs, mapping.reuses, strict=True))
-    moved = cost.inter_node_bytes, step.least_inter_node_bytes, cost.intra_node_bytes, cost.storage_bytes
+def _operation_cell(step: StepSummary, mapping: StepMapping) -> str:
+    """Return a step as "outputs = label [inputs]". A star marks an input whose gathered tiles are reused."""
+    operands = zip(step.inputs, mapping.reuses, strict=True)
+    inputs = ", ".join(f"{name}*" if is_reused else name for name, is_reused in operands)
+    operation = f"{step.label} [{inputs}]"
+    return f"{', '.join(step.outputs)} = {operation}" if step.outputs else operation
+
+
+def _step_row(number: int, step: StepSummary, mapping: StepMapping, cost: StepCost) -> list[str]:
     return [
         str(number),
-        f"{', '.join(step.outputs)} = " * bool(step.outputs) + f"{step.label} [{inputs}]",
-        *(_grid(step.indices, factors) for factors in (mapping.nodes, mapping.devices, mapping.rounds)),
-        *map(_bytes, (*moved, cost.peak_bytes)),
+        _operation_cell(step, mapping),
+        _grid_cell(step.indices, mapping.nodes),
+        _grid_cell(step.indices, mapping.devices),
+        _grid_cell(step.indices, mapping.rounds),
+        _bytes_cell(cost.inter_node_bytes),
+        _bytes_cell(step.least_inter_node_bytes),
+        _bytes_cell(cost.intra_node_bytes),
+        _bytes_cell(cost.storage_bytes),
+        _bytes_cell(cost.peak_bytes),
         format_seconds(cost.seconds),
     ]
 
 
+def _total_row(schedule: Schedule) -> list[str]:
+    cells = {
+        "": "total",
+        "between nodes": _bytes_cell(schedule.inter_node_bytes),
+        "bound": _EMPTY,
+        "within nodes": _bytes_cell(schedule.intra_node_bytes),
+        "storage": _bytes_cell(schedule.storage_bytes),
+        "peak": _bytes_cell(schedule.peak_bytes),
+        "time": format_seconds(schedule.seconds),
+    }
+    return [cells.get(heading, "") for heading in _HEADINGS]
+
+
 def rows(summary: Summary) -> list[list[str]]:
-    """The headings, the steps and the total, without the optional columns that are empty."""
+    """Return the cells of the headings, the steps and the total, without the optional columns that are empty."""
     schedule = summary.schedule
     steps = zip(summary.steps, schedule.mappings, schedule.costs, strict=True)
-    totals = (schedule.inter_node_bytes, None, schedule.intra_node_bytes, schedule.storage_bytes, schedule.peak_bytes)
-    cells = [
-        list(_HEADINGS),
-        *(_row(number, *step) for number, step in enumerate(steps, 1)),
-        ["", "total", "", "", "", *map(_bytes, totals), format_seconds(schedule.seconds)],
+    step_rows = [_step_row(number, *step) for number, step in enumerate(steps, 1)]
+    shown = [
+        column
+        for column, heading in enumerate(_HEADINGS)
+        if heading not in _OPTIONAL or any(row[column] != _EMPTY for row in step_rows)
     ]
-    optional = set(map(_HEADINGS.index, ("rounds", "bound", "storage")))
-    columns = [n for n in range(len(_HEADINGS)) if n not in optional or any(row[n] != "-" for row in cells[1:-1])]
-    return [[row[n] for n in columns] for row in cells]
+    all_rows = [list(_HEADINGS), *step_rows, _total_row(schedule)]
+    return [[row[column] for column in shown] for row in all_rows]
 
 
 def table(summary: Summary) -> str:
-    headings, *_ = cells = rows(summary)
+    """Return what `print(plan)` shows: the title, the rows in aligned columns, and the notes."""
+    cells = rows(summary)
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    aligners = [str.ljust if heading in _LEFT_ALIGNED else str.rjust for heading in headings]
-    lines = ["  ".join(align(cell, n) for align, cell, n in zip(aligners, row, widths, strict=True)) for row in cells]
-    rule = "-" * len(lines[0])
-    return "\n".join([title(summary.schedule), lines[0], rule, *lines[1:-1], rule, lines[-1], *notes(summary)])
+    aligners = [str.ljust if heading in _LEFT_ALIGNED else str.rjust for heading in cells[0]]
+
+    def format_row(row: Sequence[str]) -> str:
+        columns = zip(aligners, row, widths, strict=True)
+        return "  ".join(align(cell, width) for align, cell, width in columns)
+
+    headings, *steps, total = map(format_row, cells)
+    rule = "-" * len(headings)
+    lines = [title(summary.schedule), headings, rule, *steps, rule, total, *notes(summary)]
+    return "\n".join(lines)
 
 
 def title(schedule: Schedule) -> str:
-    bound = f"within {schedule.gap:.2%} of optimal" if schedule.gap < 10 else "no useful bound"
-    quality = bound if schedule.gap else "optimal"
+    """Return the line that names the machine, the strategy, and how near the plan is to optimal."""
+    if not schedule.gap:
+        quality = "optimal"
+    elif schedule.gap < _USELESS_GAP:
+        quality = f"within {schedule.gap:.2%} of optimal"
+    else:
+        quality = "no useful bound"
     return (
         f"Plan for {schedule.topology}, {format_bytes(schedule.memory)} each: "
         f"{schedule.strategy}, {_DECIDERS[schedule.decided_by]}, {quality}"
@@ -70,6 +113,7 @@ def title(schedule: Schedule) -> str:
 
 
 def notes(summary: Summary) -> list[str]:
+    """Return the sentences under the table: where the time goes, and what the columns do not show."""
     schedule = summary.schedule
     parts = {
         "compute": sum(cost.compute_seconds for cost in schedule.costs),
@@ -77,7 +121,8 @@ def notes(summary: Summary) -> list[str]:
         "Dask's scheduler": sum(cost.scheduler_seconds for cost in schedule.costs),
     }
     shares = ", ".join(f"{name} {format_seconds(seconds)}" for name, seconds in parts.items())
-    lines = [f"Predicted: {shares}. The bottleneck is {max(parts, key=parts.__getitem__)}."]
+    bottleneck = max(parts, key=parts.__getitem__)
+    lines = [f"Predicted: {shares}. The bottleneck is {bottleneck}."]
     if schedule.client_bytes:
         lines.append(f"{format_bytes(schedule.client_bytes)} pass to or from the client.")
     if schedule.host_bytes:

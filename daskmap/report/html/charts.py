@@ -1,8 +1,8 @@
-"""Traffic between devices, memory by step, and a run's timeline."""
+"""Draws the traffic between devices, the memory of each step, and a run's timeline. Lengths are in pixels."""
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -11,120 +11,210 @@ from daskmap.formatting import format_bytes, format_seconds
 from daskmap.kernels.assembly import Assembly
 from daskmap.lowering.graph import TaskGraph
 from daskmap.mapping.schedule import Schedule
-from daskmap.report.html.markup import Corners, boxes, label, legend, note, picture, tag
+from daskmap.program.op import Array
+from daskmap.report.html.markup import Rectangle, label, legend, note, picture, rectangles, tag
 from daskmap.runtime.trace import Activity, Busy
-from daskmap.topology import Topology
+from daskmap.topology import Device, Topology
 
-_BLUE, _ORANGE, _RED = "hsl(215 70% 55%)", "hsl(28 85% 55%)", "hsl(0 75% 58%)"
-_ACROSS, _WITHIN = "hsl(310 65% 58%)", "hsl(178 65% 42%)"
-"""Unlike the colours of the first nodes."""
-_ACTIVITIES = {Activity.KERNEL: _BLUE, Activity.RECEIVING: _ORANGE, Activity.OTHER: "hsl(150 45% 48%)"}
-_MOST_BINS, _LEVELS, _MOST_BARS, _MOST_LANES = 32, 8, 160, 48
-_FAINT = {"fill": "currentColor", "fill_opacity": 0.07}
+_BLUE = "hsl(215 70% 55%)"
+_ORANGE = "hsl(28 85% 55%)"
+_GREEN = "hsl(150 45% 48%)"
+_RED = "hsl(0 75% 58%)"
+# The colours of traffic are unlike those of the first nodes, which are shown beside them.
+_BETWEEN_NODES = "hsl(310 65% 58%)"
+_WITHIN_NODES = "hsl(178 65% 42%)"
+_ACTIVITY_COLOURS = {Activity.KERNEL: _BLUE, Activity.RECEIVING: _ORANGE, Activity.OTHER: _GREEN}
+_BACKGROUND = {"fill": "currentColor", "fill_opacity": 0.07}
+
+_MOST_BINS = 32
+_MOST_BIN_LABELS = 8
+_OPACITY_LEVELS = 8
+
+_MOST_BARS = 160
+_MOST_BUDGET_OVER_PEAK = 8
+"""A budget further above the peak would flatten the bars, so it is named and not drawn to scale."""
+_STEP_LABEL_WIDTH = 32
+
+_MOST_LANES = 48
+_TIMELINE_WIDTH = 620
+_PAINT_ORDER = (Activity.OTHER, Activity.KERNEL, Activity.RECEIVING)
 
 
-def _bins(topology: Topology) -> tuple[list[int], str, int]:
-    """The row of each device; what a row stands for; and how many of those it has."""
-    if topology.devices <= _MOST_BINS or len(topology.node_sizes) == 1:
-        owners, unit = list(range(topology.devices)), "device"
-    else:
-        owners, unit = list(topology.node_of), "node"
-    size = -(-(owners[-1] + 1) // _MOST_BINS)
-    return [owner // size for owner in owners], unit, size
-
-
-def traffic(graph: TaskGraph, topology: Topology) -> list[Element]:
-    bins, unit, size = _bins(topology)
-    sent = np.zeros((2, count := bins[-1] + 1, count))
-    for task in graph.tasks:
-        if task.destination is not None and isinstance(task.work, Assembly):
-            crosses = topology.node_of[task.device] != topology.node_of[task.destination]
-            sent[int(crosses), bins[task.device], bins[task.destination]] += task.work.nbytes
-    if not (most := (totals := sent.sum(axis=0)).max()):
+def traffic_chart(graph: TaskGraph, topology: Topology) -> list[Element]:
+    """Return a heat map of the bytes that each device sends to each other one, with its legend."""
+    bin_of, unit, bin_size = _bin_devices(topology)
+    within, between = _bytes_sent(graph, topology, bin_of)
+    totals = within + between
+    most = totals.max()
+    if not most:
         return [note("No tile moves between devices.")]
 
-    side, left, top = min(224 // count, 40), 44, 30
-    cells = defaultdict[tuple[bool, int], list[Corners]](list)
+    bins = len(totals)
+    left = 44
+    top = 30
+    side = min(224 // bins, 40)
+    painted_side = side - 1 if side > 8 else side
+    squares = defaultdict[tuple[str, int], list[Rectangle]](list)
     for y, x in np.argwhere(totals).tolist():
-        level, inner = math.ceil(_LEVELS * math.sqrt(totals[y, x] / most)), side - (side > 8)
-        cells[sent[1, y, x] > sent[0, y, x], level].append((left + x * side, top + y * side, inner, inner))
-    shapes = [boxes([(left, top, count * side, count * side)], **_FAINT)]
-    for (crosses, level), corners in cells.items():
-        shapes.append(boxes(corners, fill=_ACROSS if crosses else _WITHIN, fill_opacity=0.15 + 0.85 * level / _LEVELS))
-    for n in range(0, count, -(-count // 8)):
+        colour = _BETWEEN_NODES if between[y, x] > within[y, x] else _WITHIN_NODES
+        level = math.ceil(_OPACITY_LEVELS * math.sqrt(totals[y, x] / most))
+        squares[colour, level].append((left + x * side, top + y * side, painted_side, painted_side))
+
+    shapes = [rectangles([(left, top, bins * side, bins * side)], **_BACKGROUND)]
+    for (colour, level), areas in squares.items():
+        opacity = 0.15 + 0.85 * level / _OPACITY_LEVELS
+        shapes.append(rectangles(areas, fill=colour, fill_opacity=opacity))
+    for n in range(0, bins, math.ceil(bins / _MOST_BIN_LABELS)):
         middle = (n + 0.5) * side
-        shapes += (
-            label(str(n * size), left + middle, top - 4, "middle"),
-            label(str(n * size), left - 4, top + middle + 4, "end"),
-        )
-    shapes += label(f"to {unit}", left, 10), label("from", 0, top - 4)
-    each = f"Each square sums {size} {unit}s by {size}. " * (size > 1)
+        shapes.append(label(str(n * bin_size), left + middle, top - 4, "middle"))
+        shapes.append(label(str(n * bin_size), left - 4, top + middle + 4, "end"))
+    shapes.append(label(f"to {unit}", left, 10))
+    shapes.append(label("from", 0, top - 4))
+
+    binning = f"Each square sums {bin_size} {unit}s by {bin_size}. " if bin_size > 1 else ""
     return [
-        picture("traffic between devices", left + count * side + 12, top + count * side, *shapes),
-        legend([(_ACROSS, "between nodes"), (_WITHIN, "within a node")]),
-        note(f"{each}The fullest square is {format_bytes(most)}."),
+        picture("traffic between devices", left + bins * side + 12, top + bins * side, *shapes),
+        legend([(_BETWEEN_NODES, "between nodes"), (_WITHIN_NODES, "within a node")]),
+        note(f"{binning}The fullest square is {format_bytes(most)}."),
     ]
 
 
-def memory(schedule: Schedule) -> list[Element]:
-    """A budget far above the peak would flatten the bars, so it is then only named."""
-    size, budget, peak = -(-len(schedule.costs) // _MOST_BARS), schedule.memory, max(schedule.peak_bytes, 1)
-    peaks = [max(cost.peak_bytes for cost in schedule.costs[n : n + size]) for n in range(0, len(schedule.costs), size)]
-    left, top, height, width = 64, 30, 160, min(max(48 * len(peaks), 160), 400)
-    is_near, bar = budget <= 8 * peak, width / len(peaks)
-    scale = height / (max(budget, peak) if is_near else 1.25 * peak)
-    bars = (
-        (left + n * bar, top + height - max(each * scale, 1), bar - min(bar / 5, 4), max(each * scale, 1))
-        for n, each in enumerate(peaks)
-    )
-    line = top + height - (budget * scale if is_near else height)
+def _bin_devices(topology: Topology) -> tuple[list[int], str, int]:
+    """Return the bin of each device, whether bins count in "device" or "node", and how many of those each has."""
+    if topology.devices <= _MOST_BINS or len(topology.node_sizes) == 1:
+        unit = "device"
+        unit_of = list(range(topology.devices))
+    else:
+        unit = "node"
+        unit_of = list(topology.node_of)
+    bin_size = math.ceil((unit_of[-1] + 1) / _MOST_BINS)
+    return [each // bin_size for each in unit_of], unit, bin_size
+
+
+def _bytes_sent(graph: TaskGraph, topology: Topology, bin_of: Sequence[int]) -> tuple[Array, Array]:
+    """Return the bytes from each bin to each other one, as a matrix for within nodes and one for between them."""
+    bins = bin_of[-1] + 1
+    within = np.zeros((bins, bins))
+    between = np.zeros((bins, bins))
+    for task in graph.tasks:
+        if task.destination is not None and isinstance(task.work, Assembly):
+            crosses_nodes = topology.node_of[task.device] != topology.node_of[task.destination]
+            sent = between if crosses_nodes else within
+            sent[bin_of[task.device], bin_of[task.destination]] += task.work.nbytes
+    return within, between
+
+
+def memory_chart(schedule: Schedule) -> list[Element]:
+    """Return a bar chart of each step's peak on the fullest device, under a line for the budget."""
+    step_peaks = [cost.peak_bytes for cost in schedule.costs]
+    steps_per_bar = math.ceil(len(step_peaks) / _MOST_BARS)
+    starts = range(0, len(step_peaks), steps_per_bar)
+    bar_peaks = [max(step_peaks[start : start + steps_per_bar]) for start in starts]
+    budget = schedule.memory
+    peak = max(schedule.peak_bytes, 1)
+    is_to_scale = budget <= _MOST_BUDGET_OVER_PEAK * peak
+
+    left = 64
+    top = 30
+    height = 160
+    bottom = top + height
+    width = min(max(48 * len(bar_peaks), 160), 400)
+    pitch = width / len(bar_peaks)
+    bar_width = pitch - min(pitch / 5, 4)
+    pixels_per_byte = height / (max(budget, peak) if is_to_scale else 1.25 * peak)
+    bars = []
+    for n, nbytes in enumerate(bar_peaks):
+        bar_height = max(nbytes * pixels_per_byte, 1)
+        bars.append((left + n * pitch, bottom - bar_height, bar_width, bar_height))
+
+    budget_y = bottom - budget * pixels_per_byte if is_to_scale else top
+    budget_line = f"M{left} {budget_y:.0f}h{width}"
+    budget_text = f"budget {format_bytes(budget)}{'' if is_to_scale else ', off the scale'}"
+    dashes = 0 if is_to_scale else 5
     shapes = [
-        boxes([(left, top, width, height)], **_FAINT),
-        boxes(bars, fill=_BLUE),
-        tag("path", d=f"M{left} {line:.0f}h{width}", stroke=_RED, stroke_width=2, stroke_dasharray=0 if is_near else 5),
-        label(f"budget {format_bytes(budget)}{'' if is_near else ', off the scale'}", left + width, line - 6, "end"),
-        label(format_bytes(peak), left - 4, top + height - peak * scale + 4, "end"),
-        label("step", left - 4, top + height + 14, "end"),
+        rectangles([(left, top, width, height)], **_BACKGROUND),
+        rectangles(bars, fill=_BLUE),
+        tag("path", d=budget_line, stroke=_RED, stroke_width=2, stroke_dasharray=dashes),
+        label(budget_text, left + width, budget_y - 6, "end"),
+        label(format_bytes(peak), left - 4, bottom - peak * pixels_per_byte + 4, "end"),
+        label("step", left - 4, bottom + 14, "end"),
     ]
-    ticks = range(0, len(peaks), math.ceil(32 / bar))
-    shapes += (label(str(n * size + 1), left + (n + 0.4) * bar, top + height + 14, "middle") for n in ticks)
+    for n in range(0, len(bar_peaks), math.ceil(_STEP_LABEL_WIDTH / pitch)):
+        shapes.append(label(str(starts[n] + 1), left + (n + 0.4) * pitch, bottom + 14, "middle"))
+
     share = f"{peak / budget:.0%}" if peak > budget / 100 else "under 1%"
     return [
-        picture("memory by step", left + width + 8, top + height + 18, *shapes),
+        picture("memory by step", left + width + 8, bottom + 18, *shapes),
         note(f"On the fullest device. The peak is {share} of the budget."),
     ]
 
 
-def timeline(spans: Sequence[Busy], topology: Topology) -> list[Element]:
+def timeline_chart(spans: Sequence[Busy], topology: Topology) -> list[Element]:
+    """Return a lane for each device, or for a sample of them, that shows what it did when."""
     if not spans:
         return [note("No task ran.")]
-    start, stop = min(span.start for span in spans), max(span.stop for span in spans)
-    used = sorted({span.device for span in spans})
-    lanes = {device: n for n, device in enumerate(used[:: -(-len(used) // _MOST_LANES)])}
-    left, width, tall = 124, 620, 22 if len(lanes) <= 8 else 13
-    # By pixel, so that the picture's size does not grow with the tasks.
-    lit = {
-        each: np.zeros((len(lanes), width + 2), np.int8)
-        for each in (Activity.OTHER, Activity.KERNEL, Activity.RECEIVING)
-    }
-    for span in spans:
-        if span.device in lanes:
-            first, last = (
-                int((each - start) / max(stop - start, 1e-9) * (width - 1)) for each in (span.start, span.stop)
-            )
-            lit[span.activity][lanes[span.device], 1 + first : 2 + last] = 1
+    start = min(span.start for span in spans)
+    seconds = max(span.stop for span in spans) - start
+    devices = sorted({span.device for span in spans})
+    shown = devices[:: math.ceil(len(devices) / _MOST_LANES)]
+    lane_of = {device: lane for lane, device in enumerate(shown)}
 
-    shapes = [boxes(((left, n * tall, width, tall - 2) for n in lanes.values()), **_FAINT)]
-    for activity, pixels in lit.items():
-        runs = zip(*(np.argwhere(np.diff(pixels) == step).tolist() for step in (1, -1)), strict=True)
-        down, depth = (tall * 2 // 3, tall // 3 - 1) if activity is Activity.RECEIVING else (0, tall * 2 // 3)
-        corners = ((left + x, lane * tall + down, end - x, depth) for (lane, x), (_, end) in runs)
-        shapes.append(boxes(corners, fill=_ACTIVITIES[activity]))
-    for device, n in lanes.items():
-        shapes.append(label(f"node {topology.node_of[device]}, device {device}", left - 6, (n + 0.5) * tall + 3, "end"))
+    left = 124
+    lane_height = 22 if len(shown) <= 8 else 13
+    height = len(shown) * lane_height
+    lanes = ((left, lane * lane_height, _TIMELINE_WIDTH, lane_height - 2) for lane in lane_of.values())
+    shapes = [rectangles(lanes, **_BACKGROUND)]
+    for activity, pixels in _rasterise(spans, lane_of, start, seconds).items():
+        bars = _activity_bars(activity, pixels, left, lane_height)
+        shapes.append(rectangles(bars, fill=_ACTIVITY_COLOURS[activity]))
+    for device, lane in lane_of.items():
+        name = f"node {topology.node_of[device]}, device {device}"
+        shapes.append(label(name, left - 6, (lane + 0.5) * lane_height + 3, "end"))
     for share, anchor in ((0, "start"), (0.5, "middle"), (1, "end")):
-        text = format_seconds(share * (stop - start)) if share else "0"
-        shapes.append(label(text, left + share * width, len(lanes) * tall + 12, anchor))
-    some = [note(f"{len(lanes)} of the {len(used)} devices at work are shown.")] * (len(lanes) < len(used))
-    key = legend((colour, activity.value) for activity, colour in _ACTIVITIES.items())
-    return [picture("a timeline for each device", left + width, len(lanes) * tall + 16, *shapes), key, *some]
+        time = format_seconds(share * seconds) if share else "0"
+        shapes.append(label(time, left + share * _TIMELINE_WIDTH, height + 12, anchor))
+
+    elements = [
+        picture("a timeline for each device", left + _TIMELINE_WIDTH, height + 16, *shapes),
+        legend((colour, activity.value) for activity, colour in _ACTIVITY_COLOURS.items()),
+    ]
+    if len(shown) < len(devices):
+        elements.append(note(f"{len(shown)} of the {len(devices)} devices at work are shown."))
+    return elements
+
+
+def _rasterise(
+    spans: Sequence[Busy], lane_of: Mapping[Device, int], start: float, seconds: float
+) -> dict[Activity, Array]:
+    """Return, for each activity, a row of pixels for each lane, with ones where it went on and a zero at each end.
+
+    Drawing from pixels keeps the picture's size from growing with the count of tasks.
+    """
+
+    def column_of(time: float) -> int:
+        return 1 + int((time - start) / max(seconds, 1e-9) * (_TIMELINE_WIDTH - 1))
+
+    shape = (len(lane_of), _TIMELINE_WIDTH + 2)
+    pixels = {activity: np.zeros(shape, np.int8) for activity in _PAINT_ORDER}
+    for span in spans:
+        if span.device in lane_of:
+            row = pixels[span.activity][lane_of[span.device]]
+            row[column_of(span.start) : column_of(span.stop) + 1] = 1
+    return pixels
+
+
+def _activity_bars(activity: Activity, pixels: Array, left: int, lane_height: int) -> list[Rectangle]:
+    """Return a bar for each run of ones. Receiving overlaps other work, so it takes the lowest third of a lane."""
+    if activity is Activity.RECEIVING:
+        offset = lane_height * 2 // 3
+        height = lane_height // 3 - 1
+    else:
+        offset = 0
+        height = lane_height * 2 // 3
+    edges = np.diff(pixels)
+    rises = np.argwhere(edges == 1).tolist()
+    falls = np.argwhere(edges == -1).tolist()
+    return [
+        (left + begin, lane * lane_height + offset, end - begin, height)
+        for (lane, begin), (_, end) in zip(rises, falls, strict=True)
+    ]

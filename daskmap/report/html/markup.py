@@ -1,11 +1,11 @@
-"""Elements, which escape all their text; and the style that every view shares."""
+"""Builds HTML and SVG elements, which escape all their text, and holds the style that every view shares."""
 
 from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element, tostring
 
 Content = Element | str
-Corners = tuple[float, float, float, float]
-"""A rectangle's left, top, width and height."""
+Rectangle = tuple[float, float, float, float]
+"""Its left, top, width and height, in pixels."""
 
 _STYLE = """
 .daskmap{font:13px/1.45 system-ui,sans-serif;max-width:1100px;overflow-x:auto;font-variant-numeric:tabular-nums}
@@ -25,8 +25,10 @@ _STYLE = """
 
 
 def tag(name: str, *contents: Content, kind: str = "", **attributes: object) -> Element:
-    """`kind` is a class of the style above. An underscore in an attribute's name stands for a hyphen."""
-    element = Element(name, {key.replace("_", "-"): _spelt(value) for key, value in attributes.items()})
+    """Return an element. `kind` is a class of the style above. An underscore in an attribute stands for a hyphen."""
+    element = Element(name)
+    for key, value in attributes.items():
+        element.set(key.replace("_", "-"), _format_attribute(value))
     if kind:
         element.set("class", f"daskmap-{kind}")
     for each in contents:
@@ -39,57 +41,74 @@ def tag(name: str, *contents: Content, kind: str = "", **attributes: object) -> 
     return element
 
 
-def _spelt(value: object) -> str:
+def _format_attribute(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
 def note(text: str) -> Element:
+    """Return a line of fainter text."""
     return tag("div", text, kind="note")
 
 
 def section(heading: str, *contents: Content) -> Element:
+    """Return the contents under a heading."""
     return tag("div", tag("div", heading, kind="heading"), *contents)
 
 
 def row(*contents: Content) -> Element:
+    """Return the contents side by side. They wrap on a narrow page."""
     return tag("div", *contents, kind="row")
 
 
 def legend(entries: Iterable[tuple[str, str]]) -> Element:
-    """Of colours and their meanings."""
-    return row(*(tag("span", tag("span", kind="key", style=f"background:{each}"), text) for each, text in entries))
+    """Return a row of swatches, from pairs of a colour and its meaning."""
+    items = []
+    for colour, meaning in entries:
+        swatch = tag("span", kind="key", style=f"background:{colour}")
+        items.append(tag("span", swatch, meaning))
+    return row(*items)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[int] = (0,)) -> Element:
-    def line(name: str, cells: Sequence[str]) -> Element:
-        return tag("tr", *(tag(name, cell, kind="left" * (n in left)) for n, cell in enumerate(cells)))
+    """Return a table. The columns whose numbers are in `left` are aligned left, and the others right."""
 
-    head = [tag("thead", line("th", headings))] * bool(headings)
-    return tag("table", *head, tag("tbody", *(line("td", each) for each in rows)))
+    def table_row(cell_tag: str, texts: Sequence[str]) -> Element:
+        cells = (tag(cell_tag, text, kind="left" if n in left else "") for n, text in enumerate(texts))
+        return tag("tr", *cells)
+
+    body = tag("tbody", *(table_row("td", each) for each in rows))
+    if not headings:
+        return tag("table", body)
+    return tag("table", tag("thead", table_row("th", headings)), body)
 
 
-def picture(label: str, width: float, height: float, *shapes: Element) -> Element:
-    size = {"width": round(width), "height": round(height), "viewBox": f"0 0 {round(width)} {round(height)}"}
-    return tag("svg", *shapes, kind="", role="img", aria_label=label, **size)
+def picture(description: str, width: float, height: float, *shapes: Element) -> Element:
+    """Return an SVG picture of the shapes. Screen readers give the description in its place."""
+    width = round(width)
+    height = round(height)
+    size = {"width": width, "height": height, "viewBox": f"0 0 {width} {height}"}
+    return tag("svg", *shapes, kind="", role="img", aria_label=description, **size)
 
 
 def label(text: str, x: float, y: float, anchor: str = "start") -> Element:
+    """Return text for a picture. `anchor` says whether its start, middle or end is at `x`."""
     return tag("text", text, x=round(x), y=round(y), text_anchor=anchor)
 
 
-def boxes(corners: Iterable[Corners], **attributes: object) -> Element:
-    """Rectangles, in one short element."""
-    steps = (f"M{x:.4g} {y:.4g}h{width:.3g}v{height:.3g}h-{width:.3g}z" for x, y, width, height in corners)
+def rectangles(areas: Iterable[Rectangle], **attributes: object) -> Element:
+    """Return rectangles as one path, which is far shorter than an element for each."""
+    steps = (f"M{x:.4g} {y:.4g}h{width:.3g}v{height:.3g}h-{width:.3g}z" for x, y, width, height in areas)
     return tag("path", kind="", d="".join(steps), **attributes)
 
 
 def view(title: str, *contents: Content) -> str:
-    whole = tag("div", tag("style", _STYLE), tag("div", title, kind="title"), *contents)
-    whole.set("class", "daskmap tex2jax_ignore mathjax_ignore")  # A $ in a name starts no formula.
-    return tostring(whole, "unicode", method="html")
+    """Return the HTML of a whole view, with its style and its title."""
+    root = tag("div", tag("style", _STYLE), tag("div", title, kind="title"), *contents)
+    root.set("class", "daskmap tex2jax_ignore mathjax_ignore")  # A $ in a name starts no formula.
+    return tostring(root, "unicode", method="html")
 
 
 def document(fragment: str) -> str:
-    """A view as a page of its own."""
+    """Return a view as a page of its own."""
     head = '<meta charset="utf-8"><meta name="color-scheme" content="light dark"><title>daskmap</title>'
     return f"<!doctype html>\n<html lang=en><head>{head}</head><body>{fragment}</body></html>\n"
