@@ -3,7 +3,7 @@
 import operator
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,123 +11,182 @@ import numpy as np
 
 from daskmap.frontend.tracing import Cell
 
-_BINARY = {
+
+def _truncating_divide(a: int, b: int) -> int:
+    quotient = abs(a) // abs(b)
+    return quotient if (a < 0) == (b < 0) else -quotient
+
+
+def _truncating_remainder(a: int, b: int) -> int:
+    remainder = abs(a) % abs(b)
+    return remainder if a >= 0 else -remainder
+
+
+_ARITHMETIC = ("+", "-", "*", "/")
+_OPERATORS = {
     "+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide, "<": np.less, "<=": np.less_equal,
     ">": np.greater, ">=": np.greater_equal, "==": np.equal, "!=": np.not_equal, "&&": np.logical_and,
     "||": np.logical_or,
 }  # fmt: skip
-_ON_INTEGERS: dict[str, Callable[[int, int], int]] = {
-    "+": operator.add, "-": operator.sub, "*": operator.mul, "&": operator.and_, "|": operator.or_, "^": operator.xor,
-    "<<": lambda a, b: a << b % 64, ">>": lambda a, b: a >> b % 64,
-    "/": lambda a, b: abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1),
-    "%": lambda a, b: abs(a) % abs(b) * (1 if a >= 0 else -1),
-}  # fmt: skip
+_INTEGER_OPERATORS: dict[str, Callable[[int, int], int]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": _truncating_divide,
+    "%": _truncating_remainder,
+    "&": operator.and_,
+    "|": operator.or_,
+    "^": operator.xor,
+    "<<": lambda a, b: a << (b % 64),
+    ">>": lambda a, b: a >> (b % 64),
+}
 _FUNCTIONS = {name: getattr(np, name) for name in ("sqrt", "fabs", "exp", "log", "tanh", "rint", "fmax", "fmin", "pow")}
-_OF_CONSTANTS = {
+_CONSTANT_FUNCTIONS = {
     name: getattr(np, name)
     for name in ("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "floor", "ceil", "cbrt", "log10")
 }
+"""These may be called only on constants."""
 
 
 class Unsupported(Exception):
-    """Its message is the reason, to which the caller adds the line."""
+    """The C is not a stencil that can be read. The message is the reason, to which the caller adds the line."""
 
 
 @dataclass(frozen=True, slots=True)
-class Affine:
-    """An integer that depends on loop indices or on sizes. The name "" has the constant term."""
+class AffineInt:
+    """An integer that depends on loop indices or on sizes: a sum of names, each times a factor."""
 
     terms: tuple[tuple[str, int], ...]
+    """Each name with its factor. The name "" has the constant term."""
 
     @classmethod
-    def symbol(cls, name: str) -> "Affine":
+    def symbol(cls, name: str) -> "AffineInt":
+        """Return the integer that is just this name."""
         return cls(((name, 1),))
 
 
-class Count(Cell):
+class IntegerCell(Cell):
     """An integer that differs from cell to cell: a comparison, or an element of a mask."""
 
 
-Value = int | np.float32 | np.float64 | Affine | Cell
+CValue = int | np.float32 | np.float64 | AffineInt | Cell
+"""What an expression evaluates to. A `float` or `double` constant is a NumPy scalar."""
 
 
-def terms_of(value: int | Affine) -> Counter[str]:
-    return Counter(dict(value.terms) if isinstance(value, Affine) else {"": value})
-
-
-def literal(text: str, type_: str) -> Value:
+def parse_literal(text: str, type_: str) -> CValue:
+    """Return the value of a constant in the source, given the type that pycparser found for it."""
     if type_ in ("char", "string"):
         raise Unsupported(f"{text} is not a number")
     if "int" in type_:
         digits = text.rstrip("uUlL")
-        return _checked(int(digits, 8 if re.fullmatch(r"0\d+", digits) else 0))
+        is_octal = re.fullmatch(r"0\d+", digits)
+        return _check_overflow(int(digits, base=8 if is_octal else 0))
     digits = text.rstrip("fFlL")
     number = float.fromhex(digits) if digits[:2].lower() == "0x" else float(digits)
     return np.float32(number) if type_ == "float" else np.float64(number)
 
 
-def _checked(number: int) -> int:
+def _check_overflow(number: int) -> int:
     if abs(number) >= 2**63:
         raise Unsupported("this integer overflows")
     return number
 
 
-def affine(op: str, a: int | Affine, b: int | Affine) -> int | Affine | None:
-    """None if the result is not affine."""
-    if op == "*" and isinstance(a, Affine):
+def terms_of(value: int | AffineInt) -> Counter[str]:
+    """Return a new Counter with the factor of each name, and the constant term under ""."""
+    return Counter(dict(value.terms) if isinstance(value, AffineInt) else {"": value})
+
+
+def _from_terms(terms: Mapping[str, int]) -> int | AffineInt:
+    """Return the sum of these terms, as an int if no name is left in it."""
+    nonzero = sorted((name, factor) for name, factor in terms.items() if factor)
+    has_names = any(name for name, _ in nonzero)
+    return AffineInt(tuple(nonzero)) if has_names else terms.get("", 0)
+
+
+def add(a: int | AffineInt, b: int | AffineInt) -> int | AffineInt:
+    """Return a + b, with like terms collected."""
+    terms = terms_of(a)
+    terms.update(terms_of(b))
+    return _from_terms(terms)
+
+
+def subtract(a: int | AffineInt, b: int | AffineInt) -> int | AffineInt:
+    """Return a - b, with like terms collected."""
+    terms = terms_of(a)
+    terms.subtract(terms_of(b))
+    return _from_terms(terms)
+
+
+def apply_affine(op: str, a: int | AffineInt, b: int | AffineInt) -> int | AffineInt | None:
+    """Apply a binary operator to integers that may have names in them. Returns None if the result is not affine."""
+    if op == "+":
+        return add(a, b)
+    if op == "-":
+        return subtract(a, b)
+    if isinstance(a, AffineInt):
         a, b = b, a
     if op == "*" and isinstance(a, int):
-        terms = Counter({name: a * factor for name, factor in terms_of(b).items()})
-    elif op in ("+", "-"):
-        terms = terms_of(a)
-        (terms.update if op == "+" else terms.subtract)(terms_of(b))
-    else:
-        return None
-    kept = tuple(sorted((name, factor) for name, factor in terms.items() if factor))
-    return Affine(kept) if any(name for name, _ in kept) else terms[""]
+        return _from_terms({name: a * factor for name, factor in terms_of(b).items()})
+    return None
 
 
-def binary(op: str, a: Any, b: Any) -> Value:
-    """Of numbers and cells."""
-    are_integers = isinstance(a, int | Count) and isinstance(b, int | Count)
-    if isinstance(a, int) and isinstance(b, int) and op in _ON_INTEGERS:
-        if op in "/%" and not b:
+def _are_integers(a: Any, b: Any) -> bool:
+    return isinstance(a, int | IntegerCell) and isinstance(b, int | IntegerCell)
+
+
+def apply_binary(op: str, a: Any, b: Any) -> CValue:
+    """Apply a binary operator to numbers or cells."""
+    if isinstance(a, int) and isinstance(b, int) and op in _INTEGER_OPERATORS:
+        if op in ("/", "%") and not b:
             raise Unsupported("this divides an integer by zero")
-        return _checked(_ON_INTEGERS[op](a, b))
-    if op not in _BINARY or (op == "/" and are_integers):
+        return _check_overflow(_INTEGER_OPERATORS[op](a, b))
+    are_integers = _are_integers(a, b)
+    if op not in _OPERATORS or (op == "/" and are_integers):
         raise Unsupported(f"{op} on integers is supported only between constants")
-    made = _BINARY[op](a, b)
-    if are_integers or op not in "+-*/":
-        return Count(made.expr) if isinstance(made, Cell) else int(made)
-    return made
+    result = _OPERATORS[op](a, b)
+    # In C, a comparison or a logical operator gives an int.
+    if are_integers or op not in _ARITHMETIC:
+        return IntegerCell(result.expr) if isinstance(result, Cell) else int(result)
+    return result
 
 
-def chosen(condition: Any, a: Any, b: Any) -> Value:
-    are_integers = isinstance(a, int | Count) and isinstance(b, int | Count)
+def apply_conditional(condition: Any, a: Any, b: Any) -> CValue:
+    """Return the value of `condition ? a : b`."""
+    are_integers = _are_integers(a, b)
     if isinstance(condition, Cell):
-        made: Any = np.where(condition, a, b)  # type: ignore[call-overload]
-        return Count(made.expr) if are_integers else made
-    return binary("*", a if condition else b, 1 if are_integers else np.float32(1))
+        result: Any = np.where(condition, a, b)  # type: ignore[call-overload]
+        return IntegerCell(result.expr) if are_integers else result
+    # The factor promotes an integer to a float if the other branch is one.
+    one = 1 if are_integers else np.float32(1)
+    return apply_binary("*", a if condition else b, one)
 
 
-def converted(value: Any, element: str | None) -> Value:
-    """As by a cast. What differs from cell to cell stays in the grid's dtype."""
+def convert(value: Any, element: str | None) -> CValue:
+    """Cast a value to "float", "double" or "int". What differs from cell to cell stays in the grid's dtype."""
     if element is None:
         raise Unsupported("its type is not a number's")
     if element != "int":
-        return Cell(value.expr) if isinstance(value, Cell) else np.dtype(element[0]).type(value)
-    if isinstance(value, Affine | Count):
+        if isinstance(value, Cell):
+            return Cell(value.expr)
+        return np.float32(value) if element == "float" else np.float64(value)
+    if isinstance(value, AffineInt | IntegerCell):
         return value
     if isinstance(value, Cell) or not np.isfinite(float(value)):
         raise Unsupported("a conversion to an integer is supported only for constants")
-    return _checked(int(value))
+    return _check_overflow(int(value))
 
 
-def called(name: str, arguments: Sequence[Any]) -> Value:
-    known = _FUNCTIONS if any(isinstance(each, Cell) for each in arguments) else _FUNCTIONS | _OF_CONSTANTS
-    base = name if name in known else name[:-1] if name[-1] in "fl" else name
-    if base not in known:
+def call_math(name: str, arguments: Sequence[Any]) -> CValue:
+    """Call a function of math.h, whose name may have the suffix f or l."""
+    has_cells = any(isinstance(each, Cell) for each in arguments)
+    known = _FUNCTIONS if has_cells else _FUNCTIONS | _CONSTANT_FUNCTIONS
+    has_suffix = name not in known and name.endswith(("f", "l"))
+    stem = name[:-1] if has_suffix else name
+    if stem not in known:
         raise Unsupported(f"it calls {name}. A stencil can call {', '.join(_FUNCTIONS)}; make other functions macros.")
-    if len(arguments) != known[base].nin:
-        raise Unsupported(f"{name} takes {known[base].nin} arguments, not {len(arguments)}")
-    return known[base](*(converted(each, "float" if name == f"{base}f" else "double") for each in arguments))
+    function = known[stem]
+    if len(arguments) != function.nin:
+        raise Unsupported(f"{name} takes {function.nin} arguments, not {len(arguments)}")
+    element = "float" if name == f"{stem}f" else "double"
+    return function(*(convert(each, element) for each in arguments))

@@ -1,33 +1,37 @@
-"""A stencil as a front end found it, and how it meets a grid and coefficients."""
+"""A stencil as a front end found it, and how it is bound to a grid and coefficients."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from daskmap.kernels.stencil.domain import Axis, Boundary, Domain
-from daskmap.kernels.stencil.update import Update, specialised
+from daskmap.kernels.stencil.domain import Boundary, Domain, GridAxis
+from daskmap.kernels.stencil.update import Update, specialise
 from daskmap.program.box import Shape
 from daskmap.program.op import DType
 
 
 class Field(NamedTuple):
-    """A coefficient as the formula reads it: in C, c[0][i][j] and c[1][i][j] are two."""
+    """A coefficient as the formula reads it. In C, c[0][i][j] and c[1][i][j] are two fields."""
 
     name: str
     key: tuple[int | None, ...] = ()
-    """Its constant subscripts, and None for each of the others."""
+    """Its constant subscripts, with None in place of each loop index."""
     axes: tuple[int, ...] | None = None
-    """The axis of the grid that each of the others runs along. None if it is broadcast as in NumPy."""
+    """The grid's axis for each of those loop indices. It is None if the field is broadcast as in NumPy."""
 
     def __str__(self) -> str:
-        axes = iter(self.axes or ())
-        return self.name + "".join(f"[{'ijk'[next(axes)] if each is None else each}]" for each in self.key)
+        indices = ("ijk"[axis] for axis in self.axes or ())
+        subscripts = [next(indices) if each is None else each for each in self.key]
+        return self.name + "".join(f"[{each}]" for each in subscripts)
 
 
 @dataclass(frozen=True, slots=True)
 class Form:
+    """A stencil that is not yet bound to a grid's shape, dtype and boundaries."""
+
     update: Update
-    """In float64. Its arrays are the grid and the fields."""
+    """The formula, in float64. Its arrays are the grid and then the fields."""
     fields: tuple[Field, ...]
     margins: tuple[tuple[int, int], ...]
     """The cells that a fixed boundary keeps at each end of each axis."""
@@ -35,12 +39,21 @@ class Form:
     def domain(
         self, shape: Shape, dtype: DType, boundaries: Sequence[Boundary], value: float, fields: Sequence[Any]
     ) -> Domain:
-        """Those of the fields that are floats become constants. The others keep their order."""
-        numbers = iter(range(1, len(fields) + 1))
-        given = {n: each if isinstance(each, float) else next(numbers) for n, each in enumerate(fields, 1)}
+        """Bind the stencil to a grid, and to a value for each field.
 
-        def axis(extent: int, boundary: Boundary, margins: tuple[int, int]) -> Axis:
-            first, last = margins if boundary is Boundary.FIXED else (0, 0)
-            return Axis(extent, boundary, range(first := min(first, extent), max(extent - last, first)))
+        The fields that are floats become constants. The others are numbered anew, in the same order.
+        """
+        new_numbers = itertools.count(1)
+        coefficients: dict[int, float | int] = {}
+        for number, field in enumerate(fields, 1):
+            coefficients[number] = field if isinstance(field, float) else next(new_numbers)
+        update = specialise(self.update, dtype, coefficients)
+        axes = tuple(map(_make_axis, shape, boundaries, self.margins))
+        return Domain(update, axes, value)
 
-        return Domain(specialised(self.update, dtype, given), tuple(map(axis, shape, boundaries, self.margins)), value)
+
+def _make_axis(extent: int, boundary: Boundary, margins: tuple[int, int]) -> GridAxis:
+    before, after = margins if boundary is Boundary.FIXED else (0, 0)
+    first_updated = min(before, extent)
+    end_updated = max(extent - after, first_updated)
+    return GridAxis(extent, boundary, range(first_updated, end_updated))

@@ -6,15 +6,43 @@ from pathlib import Path
 
 from daskmap.formatting import format_count
 from daskmap.frontend.form import Form
+from daskmap.kernels.stencil.taps import GRID
 from daskmap.program.box import Shape
 from daskmap.program.op import DType
 
 
 class Stencil:
-    """An update for `stencil` and `prepared.StencilSweep`. Made by `Stencil.from_c`."""
+    """A stencil's update that was read from C, for `daskmap.stencil` and `daskmap.prepared.StencilSweep`.
+
+    Make one with `Stencil.from_c`, and not by calling the class. An update in Python needs no Stencil: pass the
+    function itself.
+
+    Parameters
+    ----------
+    form : Form
+        The formula, coefficients and borders that `from_c` found.
+    dtype : numpy.dtype
+        The type with which the source declares the grid.
+
+    Examples
+    --------
+    >>> average = dm.Stencil.from_c('''
+    ... void sweep(int steps, int n, double A[2][n]) {
+    ... #pragma scop
+    ...     for (int t = 0; t < steps; t++)
+    ...         for (int i = 1; i < n - 1; i++)
+    ...             A[(t+1)%2][i] = (A[t%2][i-1] + A[t%2][i+1]) / 2;
+    ... #pragma endscop
+    ... }''')
+    >>> average
+    <Stencil of 2 points, float64, radius (1,), borders ((1, 1),)>
+    >>> dm.stencil(average, np.array([0.0, 0.0, 8.0, 0.0, 0.0]), steps=1).compute()
+    array([0., 4., 0., 4., 0.])
+    """
 
     def __init__(self, form: Form, dtype: DType) -> None:
-        self._form, self._dtype = form, dtype
+        self._form = form
+        self._dtype = dtype
 
     @classmethod
     def from_c(
@@ -24,32 +52,71 @@ class Stencil:
         define: Mapping[str, object] | None = None,
         include: Iterable[str | os.PathLike[str]] = (),
     ) -> "Stencil":
-        """Reads the loops between `#pragma scop` and `#pragma endscop`, in a C file's text or at a `Path`.
+        """Read the loops between `#pragma scop` and `#pragma endscop` in a C file.
 
-        `define` and `include` are a compiler's -D and -I. C that is no stencil raises `FormatError`, with its line.
+        They are a loop over time, around one to three loops over space, around one assignment from one buffer to
+        the other. The arrays and numbers whose values the source does not settle become `coefficients`.
+
+        Parameters
+        ----------
+        source : str or os.PathLike
+            The text of a whole C file, or its path. A string of one line with a suffix, such as "heat.c", is a path.
+        define : mapping of str to object, optional
+            Macros and their values, as with a compiler's -D.
+        include : iterable of str or os.PathLike, optional
+            Directories in which to look for headers, as with a compiler's -I. Headers that are not found are skipped.
+
+        Returns
+        -------
+        Stencil
+            The update. The grid's extents and the count of steps are given later, with the grid.
+
+        Raises
+        ------
+        FormatError
+            If the C is not such a stencil. The message gives the line and the reason.
+        LimitExceeded
+            If the source or the formula is too large, or nests too deeply.
+
+        Examples
+        --------
+        >>> source = '''
+        ... void sweep(int steps, int n, REAL A[2][n], REAL rate) {
+        ... #pragma scop
+        ...     for (int t = 0; t < steps; t++)
+        ...         for (int i = 1; i < n - 1; i++)
+        ...             A[(t+1)%2][i] = A[t%2][i] + rate * (A[t%2][i-1] - 2 * A[t%2][i] + A[t%2][i+1]);
+        ... #pragma endscop
+        ... }'''
+        >>> heat = dm.Stencil.from_c(source, define={"REAL": "float"})
+        >>> heat.ndim, heat.radius, heat.dtype, heat.coefficients
+        (1, (1,), dtype('float32'), ('rate',))
+        >>> x = np.array([0.0, 0.0, 8.0, 0.0, 0.0])
+        >>> dm.stencil(heat, x, steps=1, coefficients={"rate": 0.25}).compute()
+        array([0., 2., 4., 2., 0.])
         """
-        from daskmap.frontend import c_nest
+        from daskmap.frontend import c_nest  # It imports the preprocessor and the parser, which are slow to load.
 
         if not isinstance(source, str | os.PathLike):
             raise TypeError(f"from_c takes C source as a str, or a Path, not {type(source).__name__}")
-        if isinstance(source, str) and "\n" not in source and Path(source).suffix[1:].isalpha():
-            source = Path(source)  # No source is one line, since each pragma takes one.
+        text_or_path = source if isinstance(source, str) and not _is_file_name(source) else Path(source)
         directories = [include] if isinstance(include, str | os.PathLike) else include
-        given = source if isinstance(source, str) else Path(source)
-        return cls(*c_nest.read(given, define or {}, map(Path, directories)))
+        form, dtype = c_nest.read_stencil(text_or_path, define or {}, map(Path, directories))
+        return cls(form, dtype)
 
     @property
     def ndim(self) -> int:
+        """The number of the grid's axes."""
         return self._form.update.rank
 
     @property
     def radius(self) -> Shape:
-        """Along each axis."""
+        """The largest offset at which the formula reads, along each axis."""
         return self._form.update.radius
 
     @property
     def dtype(self) -> DType:
-        """That the source declares. A sweep computes in the dtype of the grid that it is given."""
+        """The type with which the source declares the grid. A sweep computes in the dtype of the grid that it gets."""
         return self._dtype
 
     @property
@@ -58,6 +125,12 @@ class Stencil:
         return tuple(dict.fromkeys(field.name for field in self._form.fields))
 
     def __repr__(self) -> str:
-        points = format_count(sum(not each.array for each in self._form.update.taps), "point")
-        needs = f", coefficients {', '.join(self.coefficients)}" * bool(self.coefficients)
+        grid_taps = sum(tap.array == GRID for tap in self._form.update.taps)
+        points = format_count(grid_taps, "point")
+        needs = f", coefficients {', '.join(self.coefficients)}" if self.coefficients else ""
         return f"<Stencil of {points}, {self.dtype}, radius {self.radius}, borders {self._form.margins}{needs}>"
+
+
+def _is_file_name(source: str) -> bool:
+    # No source is one line, since each pragma takes one.
+    return "\n" not in source and Path(source).suffix[1:].isalpha()

@@ -13,14 +13,16 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from daskmap.errors import check_limit
 from daskmap.kernels.stencil.taps import tap
-from daskmap.kernels.stencil.update import Update
+from daskmap.kernels.stencil.update import Update, make_update
 from daskmap.program.expr import BOOL, COMPARISONS, FLOAT64, Expr, apply, cast, clip_with, constant, number_of, where
 
 _MOST_FACTORS = 64
+"""The largest constant exponent that is multiplied out."""
+_REDUCTION_KEYWORDS = ("axis", "keepdims", "initial")
 
 
-def real(value: Any) -> Expr:
-    """A truth value counts as 0 or 1, as in Python and C."""
+def to_real(value: Any) -> Expr:
+    """Return a cell or a number as a float64 formula. A truth value counts as 0 or 1, as in Python and C."""
     if isinstance(value, np.ndarray) and not value.ndim:
         value = value.item()
     if isinstance(value, Cell):
@@ -31,61 +33,92 @@ def real(value: Any) -> Expr:
     return constant(float(value), FLOAT64)
 
 
-def _truth(value: Any) -> Expr:
-    return value.expr if isinstance(value, Cell) and value.expr.dtype == BOOL else apply("not_equal", real(value), 0)
+def _is_comparison(value: Any) -> bool:
+    return isinstance(value, Cell) and value.expr.dtype == BOOL
+
+
+def _to_bool(value: Any) -> Expr:
+    return value.expr if _is_comparison(value) else apply("not_equal", to_real(value), 0)
 
 
 def _arithmetic(op: str, *values: Any) -> Expr:
-    return apply(op, *map(real, values))
+    return apply(op, *map(to_real, values))
 
 
-def _logic(op: str, *values: Any) -> Expr:
-    return Expr(op, BOOL, tuple(map(_truth, values)))
+def _logical(op: str, *values: Any) -> Expr:
+    return Expr(op, BOOL, tuple(map(_to_bool, values)))
 
 
 def _bitwise(op: str, *values: Any) -> Expr:
-    if not all(isinstance(v, bool | np.bool_) or (isinstance(v, Cell) and v.expr.dtype == BOOL) for v in values):
+    if not all(isinstance(each, bool | np.bool_) or _is_comparison(each) for each in values):
         raise TypeError("in a stencil, &, |, ^ and ~ take only comparisons. For a mask k, write k != 0.")
-    return _logic(op, *values)
+    return _logical(op, *values)
 
 
-def _any_power(x: Expr, y: Expr) -> Expr:
-    size = apply("exp", y * apply("log", apply("absolute", x)))
-    is_whole, is_even = (apply("equal", apply("rint", each), each) for each in (y, y * 0.5))
-    signed = where(x < 0, where(is_even, size, where(is_whole, -size, np.nan)), size)
-    return where(apply("equal", y, 0) | apply("equal", x, 1), 1, signed)
+def _is_whole(x: Expr) -> Expr:
+    return apply("equal", apply("rint", x), x)
+
+
+def _general_power(x: Expr, y: Expr) -> Expr:
+    """Return x ** y by way of exp and log. A negative base needs a whole exponent."""
+    magnitude = apply("exp", y * apply("log", apply("absolute", x)))
+    unless_even = where(_is_whole(y), -magnitude, np.nan)
+    of_negative_base = where(_is_whole(y * 0.5), magnitude, unless_even)
+    signed = where(x < 0, of_negative_base, magnitude)
+    is_one = apply("equal", y, 0) | apply("equal", x, 1)
+    return where(is_one, 1, signed)
 
 
 def _power(base: Any, exponent: Any) -> Expr:
-    x, y = real(base), real(exponent)
-    if y.op != "constant" or (halves := 2 * abs(number_of(y))) % 1 or not halves <= 2 * _MOST_FACTORS:
-        return _any_power(x, y)
-    factors, count = [apply("sqrt", x)] * int(halves % 2), int(halves // 2)
-    while count:
-        factors, x, count = factors + [x] * (count % 2), x * x, count // 2
-    product = reduce(operator.mul, factors) if factors else real(1)
+    """Return a power. If the exponent is a small constant multiple of a half, that takes only products and a root."""
+    x = to_real(base)
+    y = to_real(exponent)
+    if y.op != "constant":
+        return _general_power(x, y)
+    halves = 2 * abs(number_of(y))
+    if halves % 1 or not halves <= 2 * _MOST_FACTORS:
+        return _general_power(x, y)
+
+    whole, has_half = divmod(int(halves), 2)
+    factors = [apply("sqrt", x)] if has_half else []
+    while whole:  # Exponentiation by squaring.
+        if whole % 2:
+            factors.append(x)
+        x = x * x
+        whole //= 2
+    product = reduce(operator.mul, factors) if factors else to_real(1)
     return 1 / product if number_of(y) < 0 else product
 
 
-def _ignoring_nan(op: str, a: Any, b: Any) -> Expr:
-    return where(_arithmetic(op, a, b) | _arithmetic("not_equal", b, b), real(a), real(b))
+def _pick_ignoring_nan(comparison: str, a: Any, b: Any) -> Expr:
+    """Return `a` if it wins the comparison or `b` is NaN, and otherwise `b`, as fmax and fmin do."""
+    a_wins = _arithmetic(comparison, a, b)
+    b_is_nan = _arithmetic("not_equal", b, b)
+    return where(a_wins | b_is_nan, to_real(a), to_real(b))
 
 
-_PLAIN = (
-    "add subtract multiply divide negative positive absolute square sqrt reciprocal rint exp log tanh maximum minimum"
-)
+def _sign(value: Any) -> Expr:
+    x = to_real(value)
+    return where(x > 0, 1, where(x < 0, -1, x))
+
+
+_ARITHMETIC = (
+    "add", "subtract", "multiply", "divide", "negative", "positive", "absolute", "square", "sqrt", "reciprocal", "rint",
+    "exp", "log", "tanh", "maximum", "minimum",
+)  # fmt: skip
 _FUNCTIONS: dict[str, Callable[..., Expr]] = {
-    **{name: partial(_arithmetic, name) for name in (*_PLAIN.split(), *COMPARISONS)},
-    **{f"logical_{op}": partial(_logic, f"bitwise_{op}") for op in ("and", "or", "xor")},
+    **{name: partial(_arithmetic, name) for name in (*_ARITHMETIC, *COMPARISONS)},
+    **{f"logical_{op}": partial(_logical, f"bitwise_{op}") for op in ("and", "or", "xor")},
     **{op: partial(_bitwise, op) for op in ("bitwise_and", "bitwise_or", "bitwise_xor", "invert")},
-    "logical_not": partial(_logic, "invert"),
+    "logical_not": partial(_logical, "invert"),
     "fabs": partial(_arithmetic, "absolute"),
-    "fmax": partial(_ignoring_nan, "greater"),
-    "fmin": partial(_ignoring_nan, "less"),
+    "fmax": partial(_pick_ignoring_nan, "greater"),
+    "fmin": partial(_pick_ignoring_nan, "less"),
     "power": _power,
-    "sign": lambda x: where(real(x) > 0, 1, where(real(x) < 0, -1, real(x))),
-    "where": lambda condition, x, y: where(_truth(condition), real(x), real(y)),
+    "sign": _sign,
+    "where": lambda condition, x, y: where(_to_bool(condition), to_real(x), to_real(y)),
 }
+"""The functions that a stencil has, by their names in NumPy."""
 
 
 class Cell(NDArrayOperatorsMixin):
@@ -101,9 +134,7 @@ class Cell(NDArrayOperatorsMixin):
         return called(ufunc.__name__, inputs)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
-        if function is np.clip:
-            return clip_with(lambda name, *values: called(name, values), *arguments, **keywords)
-        return called(function.__name__, arguments)
+        return _call_array_function(function, arguments, keywords)
 
     def __bool__(self) -> bool:
         raise TypeError(
@@ -116,38 +147,52 @@ class Cell(NDArrayOperatorsMixin):
 
 
 class Cells(np.ndarray[Any, Any]):
-    """A slice of a Window. NumPy's own loops over objects would ask for each cell's truth."""
+    """An array of cells, as a slice of a Window gives.
+
+    It takes over the ufuncs, because NumPy's own loops over objects would ask for each cell's truth value.
+    """
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
         if keywords.get("where", True) is not True:
             raise TypeError(f"a stencil's {ufunc.__name__} takes no where=. Use np.where.")
-        kept: dict[str, Any] = {name: keywords[name] for name in ("axis", "keepdims", "initial") if name in keywords}
-        return _by_cell(ufunc if ufunc.signature else _elementwise(ufunc.__name__, ufunc.nin), method, inputs, kept)
+        kept = {name: keywords[name] for name in _REDUCTION_KEYWORDS if name in keywords}
+        # One with a signature, such as matmul, only adds and multiplies its objects, so it serves as it is.
+        on_objects = ufunc if ufunc.signature else _object_ufunc(ufunc.__name__, ufunc.nin)
+        return _apply_to_objects(on_objects, method, inputs, kept)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
         if function in (np.clip, np.where):
-            return Cell(real(0)).__array_function__(function, types, arguments, keywords)
+            return _call_array_function(function, arguments, keywords)
         return super().__array_function__(function, types, arguments, keywords)
 
 
-def _elementwise(name: str, arity: int) -> Any:
-    return np.frompyfunc(lambda *each: called(name, each), arity, 1, identity=None)
+def _call_array_function(function: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
+    if function is np.clip:
+        return clip_with(lambda name, *values: called(name, values), *arguments, **keywords)
+    return called(function.__name__, arguments)
 
 
-def _by_cell(ufunc: Any, method: str, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    made = getattr(ufunc, method)(*(np.array(each, object) for each in inputs), **keywords)
-    return made.view(Cells) if isinstance(made, np.ndarray) else made
+def _object_ufunc(name: str, arity: int) -> Any:
+    """Return a ufunc that traces the function of that name on each element of arrays of objects."""
+    return np.frompyfunc(lambda *values: called(name, values), arity, 1, identity=None)
+
+
+def _apply_to_objects(ufunc: Any, method: str, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    arrays = [np.array(each, object) for each in inputs]
+    result = getattr(ufunc, method)(*arrays, **keywords)
+    return result.view(Cells) if isinstance(result, np.ndarray) else result
 
 
 def called(name: str, arguments: tuple[Any, ...]) -> Any:
+    """Trace NumPy's function of that name on cells, arrays of cells and numbers. Returns a Cell, or Cells."""
     if name not in _FUNCTIONS:
         raise TypeError(
             f"a stencil has no {name}. It has arithmetic, **, comparisons, &, |, ~, and NumPy's where, clip, "
             "sign, abs, sqrt, exp, log, tanh, maximum and minimum."
         )
-    if not any(isinstance(each, np.ndarray) and each.dtype == object for each in arguments):
-        return Cell(_FUNCTIONS[name](*arguments))
-    return _by_cell(_elementwise(name, len(arguments)), "__call__", arguments, {})
+    if any(isinstance(each, np.ndarray) and each.dtype == object for each in arguments):
+        return _apply_to_objects(_object_ufunc(name, len(arguments)), "__call__", arguments, {})
+    return Cell(_FUNCTIONS[name](*arguments))
 
 
 class Window(Cell):
@@ -155,17 +200,18 @@ class Window(Cell):
 
     def __init__(self, array: int, rank: int) -> None:
         super().__init__(tap(array, (0,) * rank))
-        self._array, self._rank = array, rank
+        self._array = array
+        self._rank = rank
 
     def __iter__(self) -> Any:
         raise TypeError("a stencil's grid has no end to iterate to. Take a slice, such as u[-1:2].")
 
     def __getitem__(self, key: Any) -> Any:
-        """Slices, which are relative too, give a NumPy array of cells."""
+        """Return the cell at these offsets. Slices, which are relative too, give an array of cells."""
         key = key if isinstance(key, tuple) else (key,)
         if len(key) != self._rank:
             raise IndexError(f"the grid has {self._rank} axes, and the stencil gives {len(key)} offsets: {list(key)}")
-        offsets = list(map(_offsets, key))
+        offsets = [_offsets_of(entry) for entry in key]
         shape = [len(each) for each, entry in zip(offsets, key, strict=True) if isinstance(entry, slice)]
         if not all(shape):
             raise IndexError(f"{list(key)} takes no cells. A stencil's slices are offsets: -1:2 is the three nearest.")
@@ -174,7 +220,7 @@ class Window(Cell):
         return np.array(cells, object).reshape(shape).view(Cells) if shape else cells[0]
 
 
-def _offsets(entry: Any) -> range:
+def _offsets_of(entry: Any) -> range:
     try:
         if isinstance(entry, slice):
             return range(entry.start, entry.stop, entry.step or 1)
@@ -184,11 +230,13 @@ def _offsets(entry: Any) -> range:
 
 
 def traced(function: Callable[..., Any], rank: int, coefficients: int) -> Update:
+    """Call a user's update once, on Windows of the grid and of so many coefficients, and return its formula."""
     windows = [Window(array, rank) for array in range(1 + coefficients)]
     try:
         inspect.signature(function).bind(*windows)
     except TypeError as error:
         raise TypeError(f"update is called with the grid and {coefficients} coefficients: {error}") from None
-    if isinstance(value := function(*windows), np.ndarray) and value.size > 1:
+    value = function(*windows)
+    if isinstance(value, np.ndarray) and value.size > 1:
         raise TypeError(f"update must give one cell's value, and gives an array of shape {value.shape}. Sum it.")
-    return Update.checked(real(value), rank)
+    return make_update(to_real(value), rank)

@@ -12,82 +12,113 @@ from daskmap.kernels.codegen.cache import cached, remembered
 from daskmap.kernels.codegen.cuda import Launch
 from daskmap.kernels.stencil import streaming
 from daskmap.kernels.stencil.domain import Domain
-from daskmap.kernels.stencil.model import Configuration, Gpu, blocks_for, ranked
+from daskmap.kernels.stencil.model import Configuration, Gpu, count_blocks, ranked
 from daskmap.program.box import Box, Shape, shape_of
 from daskmap.program.op import Array
 
 _FINALISTS = 5
-_VERSION = 1
-"""Of what tuning remembers: a Configuration, as JSON."""
+"""How many of the model's best configurations are timed."""
+_TIMINGS = 3
+"""How often each of them is timed."""
+_TUNING_VERSION = 1
+"""The version of what tuning stores in the kernel cache: a Configuration, as JSON."""
 
 
-def order_for(shape: Shape) -> tuple[int | None, ...]:
-    """The axes as the kernel takes them. A line is a stream of one plane."""
+def axis_order(shape: Shape) -> tuple[int | None, ...]:
+    """Return the axes as the kernel takes them. A line gets a new first axis, None, and is a stream of one plane."""
     return (None, 0) if len(shape) == 1 else tuple(range(len(shape)))
 
 
 @cache
-def gpu_of(device: int) -> Gpu:
-    given = namespace(gpu=True).cuda.Device(device).attributes
+def _describe_gpu(device: int) -> Gpu:
+    attributes = namespace(gpu=True).cuda.Device(device).attributes
+    # Clock rates are in kHz, the bus's width is in bits, and memory makes two transfers in each cycle.
     return Gpu(
-        given["MultiProcessorCount"],
-        1e3 * given["ClockRate"],
-        2e3 * given["MemoryClockRate"] * given["GlobalMemoryBusWidth"] / 8,
-        given["SingleToDoublePrecisionPerfRatio"],
-        given["MaxThreadsPerMultiProcessor"],
-        given["MaxSharedMemoryPerMultiprocessor"],
+        multiprocessors=attributes["MultiProcessorCount"],
+        hertz=1e3 * attributes["ClockRate"],
+        bandwidth=2e3 * attributes["MemoryClockRate"] * attributes["GlobalMemoryBusWidth"] / 8,
+        float64_ratio=attributes["SingleToDoublePrecisionPerfRatio"],
+        threads=attributes["MaxThreadsPerMultiProcessor"],
+        shared_bytes=attributes["MaxSharedMemoryPerMultiprocessor"],
     )
 
 
 def source(domain: Domain, coefficients: int, configuration: Configuration) -> str:
-    boundaries = tuple(axis.boundary for axis in domain.axes)
-    shape = configuration.degree, configuration.block
-    return streaming.source(streaming.Variant(domain.update, boundaries, domain.value, coefficients, *shape))
+    """Return the CUDA C of the kernel in that configuration."""
+    variant = streaming.Variant(
+        update=domain.update,
+        boundaries=tuple(axis.boundary for axis in domain.axes),
+        value=domain.value,
+        coefficients=coefficients,
+        degree=configuration.degree,
+        block=configuration.block,
+    )
+    return streaming.source(variant)
 
 
 class Kernel:
+    """The kernel of one sweep on the current GPU, and the configuration in which it is launched."""
+
     def __init__(self, domain: Domain, box: Box, coefficients: int, steps: int, degree: int | None) -> None:
-        self.domain, self._coefficients, self._steps = domain, coefficients, steps
-        self.gpu = gpu_of(namespace(gpu=True).cuda.Device().id)
+        self.domain = domain
+        self._coefficients = coefficients
+        self._steps = steps
+        self.gpu = _describe_gpu(namespace(gpu=True).cuda.Device().id)
         self._finalists = ranked(domain, shape_of(box), steps, self.gpu, degree)[:_FINALISTS]
-        # Sweeps of about one size share what was learnt.
-        sizes = [extent.bit_length() for extent in (*shape_of(box), min(steps, 32))]
-        plainest = source(domain, coefficients, Configuration(1, (32,) * (len(box) - 1), 1))
-        self._key = f"stencil tuning {_VERSION} {self.gpu} {sizes} {degree}\n{plainest}"
         self.configuration = self._finalists[0]
-        if known := remembered(self._key):
-            self._adopt(known)
+
+        # Sweeps of one stencil at about one size share what was learnt. Its plainest kernel stands for the stencil.
+        magnitudes = [extent.bit_length() for extent in (*shape_of(box), min(steps, 32))]
+        plainest = Configuration(degree=1, block=(32,) * (len(box) - 1), span=1)
+        plainest_source = source(domain, coefficients, plainest)
+        self._tuning_key = f"stencil tuning {_TUNING_VERSION} {self.gpu} {magnitudes} {degree}\n{plainest_source}"
+        if stored := remembered(self._tuning_key):
+            self.configuration = _decode_configuration(stored)
 
     @property
     def degree(self) -> int:
+        """The most steps in one pass."""
         return self.configuration.degree
 
     def tune(self, arrays: Sequence[Array], box: Box, target: Array) -> None:
-        """Times a pass of each of the model's best, unless that has been done on such a GPU before."""
+        """Time a pass of each of the model's best and keep the fastest, unless that was done on such a GPU before."""
 
-        def seconds(configuration: Configuration) -> float:
+        def run_pass() -> None:
+            self(arrays, self.degree, box, target)
+
+        def time_sweep(configuration: Configuration) -> float:
             self.configuration = configuration
             passes = -(-self._steps // self.degree)
-            return passes * min(_timed(lambda: self(arrays, self.degree, box, target)) for _ in range(3))
+            return passes * min(_timed(run_pass) for _ in range(_TIMINGS))
 
-        self._adopt(cached(self._key, lambda: json.dumps(min(self._finalists, key=seconds)).encode()))
+        def find_fastest() -> bytes:
+            return json.dumps(min(self._finalists, key=time_sweep)).encode()
 
-    def _adopt(self, stored: bytes) -> None:
-        degree, block, span = json.loads(stored)
-        self.configuration = Configuration(degree, tuple(block), span)
+        self.configuration = _decode_configuration(cached(self._tuning_key, find_fastest))
 
     def __call__(self, arrays: Sequence[Array], steps: int, box: Box, target: Array) -> None:
-        """`target` gets that box of the first array, after so many steps."""
+        """Write to `target` that box of the first array, after so many steps. The other arrays are coefficients."""
         configuration = self.configuration
-        numbers = [each for array in (*arrays, target) for each in (address(array), *array.strides)]
+        arguments: list[int] = []
+        for array in (*arrays, target):
+            arguments += (address(array), *array.strides)
         for axis, cells in zip(self.domain.axes, box, strict=True):
-            numbers += axis.extent, axis.updated.start, axis.updated.stop, cells.start, cells.stop
-        blocks, threads = blocks_for(self.domain, shape_of(box), configuration), math.prod(configuration.block)
+            arguments += (axis.extent, axis.updated.start, axis.updated.stop, cells.start, cells.stop)
+        arguments += (configuration.span, steps)
+
+        blocks = count_blocks(self.domain, shape_of(box), configuration)
+        threads = math.prod(configuration.block)
         launch = Launch(source(self.domain, self._coefficients, configuration), (blocks,), threads)
-        launch(slots([*numbers, configuration.span, steps]))
+        launch(slots(arguments))
+
+
+def _decode_configuration(stored: bytes) -> Configuration:
+    degree, block, span = json.loads(stored)
+    return Configuration(degree, tuple(block), span)
 
 
 def _timed(work: Callable[[], None]) -> float:
+    """Return the seconds until the GPU has finished what `work` launches."""
     finish_work(gpu=True)
     start = time.perf_counter()
     work()

@@ -12,66 +12,80 @@ from daskmap.program.items import Ints
 
 
 class Boundary(Enum):
+    """What lies beyond the ends of an axis."""
+
     FIXED = "fixed"
+    """Nothing does. The outer cells keep their values."""
     PERIODIC = "periodic"
+    """The other end does."""
     CONSTANT = "constant"
+    """The Domain's `value` does. A coefficient is mirrored there."""
     REFLECT = "reflect"
+    """The mirror image does: b a | a b."""
 
 
 @dataclass(frozen=True, slots=True)
-class Axis:
+class GridAxis:
+    """One axis of a stencil's grid."""
+
     extent: int
     boundary: Boundary
     updated: range
+    """The cells that change. That is all of them, unless the boundary is fixed."""
 
     @property
     def wraps(self) -> bool:
         return self.boundary is Boundary.PERIODIC
 
-    def folded(self, positions: Ints) -> Ints:
-        """The cell that each position is an image of: by wrapping if the axis is periodic, or else in a mirror."""
+    def fold(self, positions: Ints) -> Ints:
+        """Return the cell of which each position is an image: by wrapping on a periodic axis, or else in a mirror."""
         if self.wraps:
             return positions % self.extent
         positions = positions % (2 * self.extent)
         return np.minimum(positions, 2 * self.extent - 1 - positions)
 
-    def around(self, cells: range, reach: int) -> range:
-        """With the cells within reach. All of a periodic axis, if that passes one of its ends."""
-        start, stop = cells.start - reach, cells.stop + reach
+    def expand(self, cells: range, reach: int) -> range:
+        """Add the cells within reach. If that passes an end of a periodic axis, return all of the axis."""
+        start = cells.start - reach
+        stop = cells.stop + reach
         if self.wraps and (start < 0 or stop > self.extent):
             return range(self.extent)
         return range(max(start, 0), min(stop, self.extent))
 
-    def window(self, start: int, extent: int) -> "Axis":
-        """Some of its cells as an axis. Past an end that is not the grid's, that has wrong values, which spread."""
+    def window(self, start: int, extent: int) -> "GridAxis":
+        """Return some of the cells as an axis with the same boundary.
+
+        At an end that is not the grid's own, that boundary gives wrong values, which spread inwards with each step.
+        """
         if self.boundary is not Boundary.FIXED:
-            return Axis(extent, self.boundary, range(extent))
-        first, last = (min(max(end - start, 0), extent) for end in (self.updated.start, self.updated.stop))
-        return Axis(extent, self.boundary, range(first, last))
+            return GridAxis(extent, self.boundary, range(extent))
+        first_updated = min(max(self.updated.start - start, 0), extent)
+        end_updated = min(max(self.updated.stop - start, 0), extent)
+        return GridAxis(extent, self.boundary, range(first_updated, end_updated))
+
+
+_NEW_AXIS = GridAxis(1, Boundary.FIXED, range(1))
 
 
 @dataclass(frozen=True, slots=True)
 class Domain:
-    """All of a sweep but its data and its count of steps."""
+    """All that describes a sweep, except its data and its count of steps."""
 
     update: Update
-    axes: tuple[Axis, ...]
+    axes: tuple[GridAxis, ...]
     value: float
-    """Beyond a constant boundary."""
+    """The value beyond a constant boundary."""
 
     @property
     def shape(self) -> Shape:
         return tuple(axis.extent for axis in self.axes)
 
-    def around(self, box: Box, steps: int) -> Box:
-        """The cells that those of the box depend on, so many steps before."""
-        radii = self.update.radius
-        return tuple(axis.around(cells, steps * r) for axis, cells, r in zip(self.axes, box, radii, strict=True))
+    def expand(self, box: Box, steps: int) -> Box:
+        """Return the cells on which those of the box depend, so many steps before."""
+        by_axis = zip(self.axes, box, self.update.radius, strict=True)
+        return tuple(axis.expand(cells, steps * radius) for axis, cells, radius in by_axis)
 
-    def along(self, order: Sequence[int | None]) -> "Domain":
-        """For the same arrays with these axes, None being a new one."""
-        axes = tuple(_SINGLE if axis is None else self.axes[axis] for axis in order)
-        return Domain(self.update.along(tuple(order)), axes, self.value)
-
-
-_SINGLE = Axis(1, Boundary.FIXED, range(1))
+    def transpose(self, order: Sequence[int | None]) -> "Domain":
+        """Return the domain of the same arrays with their axes in this order, in which None is a new axis."""
+        axes = tuple(_NEW_AXIS if axis is None else self.axes[axis] for axis in order)
+        return Domain(self.update.transpose(tuple(order)), axes, self.value)

@@ -16,41 +16,60 @@ from daskmap.program.op import Array
 
 
 def sweep(domain: Domain, grid: Array, coefficients: Sequence[Array], steps: int, box: Box) -> Array:
-    """That box of the grid after so many steps. The coefficients broadcast against the grid."""
-    radii, (expr, numbers) = domain.update.radius, _numbered(domain.update)
+    """Return that box of the grid after so many steps. The coefficients broadcast against the grid."""
+    update = domain.update
+    expr, scalars = _as_elementwise(update)
     updated = tuple(axis.updated for axis in domain.axes)
+    centre = (0,) * grid.ndim
 
-    def shifted(array: Array, cells: Box, offset: Sequence[int]) -> Array:
-        ranges = zip(cells, radii, offset, array.shape, strict=True)
-        return array[tuple(slice(c.start + r + d, c.stop + r + d) if n > 1 else slice(None) for c, r, d, n in ranges)]
-
-    def padded(array: Array) -> Array:
-        axes = zip(domain.axes, radii, array.shape, strict=True)
-        return array[np.ix_(*(axis.folded(np.arange(-r, n + r)) if n > 1 else [0] for axis, r, n in axes))]
-
-    old, fields = np.pad(grid, [(r, r) for r in radii], constant_values=domain.value), list(map(padded, coefficients))
-    new, here = old.copy(), (0,) * grid.ndim
-    for _ in range(steps * all(updated)):
+    old = np.pad(grid, [(radius, radius) for radius in update.radius], constant_values=domain.value)
+    fields = [_pad_coefficient(domain, each) for each in coefficients]
+    new = old.copy()
+    for _ in range(steps if all(updated) else 0):
         _fill_ghosts(domain, old)
-        arrays = [shifted((old, *fields)[each.array], updated, each.offset) for each in domain.update.taps]
-        target = shifted(new, updated, here)
-        target[...] = reference.evaluate(expr, shape_of(updated), arrays or [target], numbers, target)
+        arrays = (old, *fields)
+        operands = [_shifted_view(domain, arrays[tap.array], tap.offset) for tap in update.taps]
+        target = _shifted_view(domain, new, centre)
+        target[...] = reference.evaluate(expr, shape_of(updated), operands or [target], scalars, target)
         old, new = new, old
     del new
-    return old[tuple(slice(r, None) for r in radii)][slices_of(box)].copy()
+    unpadded = old[tuple(slice(radius, None) for radius in update.radius)]
+    return unpadded[slices_of(box)].copy()
+
+
+def _shifted_view(domain: Domain, padded: Array, offset: Sequence[int]) -> Array:
+    """Return the cells of a padded array that lie at that offset from the updated ones."""
+    key = []
+    for axis, radius, by, extent in zip(domain.axes, domain.update.radius, offset, padded.shape, strict=True):
+        if extent > 1:
+            key.append(slice(axis.updated.start + radius + by, axis.updated.stop + radius + by))
+        else:
+            key.append(slice(None))
+    return padded[tuple(key)]
+
+
+def _pad_coefficient(domain: Domain, coefficient: Array) -> Array:
+    """Return a copy with ghost cells as deep as the radius, except along the axes on which it is broadcast."""
+    indices: list[Any] = []
+    for axis, radius, extent in zip(domain.axes, domain.update.radius, coefficient.shape, strict=True):
+        indices.append(axis.fold(np.arange(-radius, extent + radius)) if extent > 1 else [0])
+    return coefficient[np.ix_(*indices)]
 
 
 def _fill_ghosts(domain: Domain, padded: Array) -> None:
+    """Copy into each ghost cell of a periodic or reflecting axis the cell of which it is an image."""
     for number, (axis, radius) in enumerate(zip(domain.axes, domain.update.radius, strict=True)):
         if axis.boundary in (Boundary.PERIODIC, Boundary.REFLECT):
-            ghosts, lines = np.r_[-radius:0, axis.extent : axis.extent + radius], padded.swapaxes(0, number)
-            lines[ghosts + radius] = lines[axis.folded(ghosts) + radius]
+            ghosts = np.r_[-radius:0, axis.extent : axis.extent + radius]
+            planes = padded.swapaxes(0, number)
+            planes[ghosts + radius] = planes[axis.fold(ghosts) + radius]
 
 
 @lru_cache(maxsize=256)
-def _numbered(update: Update) -> tuple[Expr, list[Any]]:
-    """As a formula of an array for each tap, and of scalars."""
+def _as_elementwise(update: Update) -> tuple[Expr, list[Any]]:
+    """Return a formula with an operand for each tap and a scalar for each constant, and the scalars' values."""
     constants = [node for node in topological_order([update.expr]) if node.op == "constant"]
     leaves = {node: operand(n, node.dtype) for n, node in enumerate(taps_of(update.expr))}
     leaves |= {node: scalar(n, node.dtype) for n, node in enumerate(constants)}
-    return substitute([update.expr], leaves)[0], list(map(number_of, constants))
+    (expr,) = substitute([update.expr], leaves)
+    return expr, [number_of(node) for node in constants]

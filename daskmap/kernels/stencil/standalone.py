@@ -1,6 +1,6 @@
 """A stencil as a CUDA program of its own: the kernel, a host function that sweeps a grid, and a `main` to time it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from string import Template
 
 from daskmap.kernels.codegen.cuda import c_type
@@ -8,7 +8,8 @@ from daskmap.kernels.stencil import cuda
 from daskmap.kernels.stencil.domain import Domain
 from daskmap.kernels.stencil.model import Gpu, ranked
 
-_STEPS = 1000
+_RANKING_STEPS = 1000
+"""The length of the sweep for which the configuration is chosen."""
 _PROGRAM = Template("""\
 // A stencil with AN5D's temporal blocking, written by daskmap: $degree steps a pass, in blocks of $block threads.
 //
@@ -103,40 +104,54 @@ int main(int count, char** words) {
 
 
 def program(domain: Domain, fields: Mapping[str, Sequence[int]], degree: int | None) -> str:
-    """`fields` has a label and the axes of each coefficient. The domain's extents serve only to rank configurations."""
-    rank, domain = len(domain.axes), domain.along(cuda.order_for(domain.shape))
-    degree, block, span = configuration = ranked(domain, domain.shape, _STEPS, Gpu(), degree)[0]
-    extra = len(domain.axes) - rank
-    names = [f"coefficient{n}" for n in range(1, len(fields) + 1)]
-    extents = [f"extent{axis}" for axis in range(rank)]
-    borders = (f"{{{axis.updated.start}, {axis.extent - axis.updated.stop}}}" for axis in domain.axes)
-    shapes = (_listed(*(axis + extra for axis in axes)) for axes in fields.values())
+    """Return the text of the program, in the configuration that the model ranks first on an H100.
+
+    `fields` has the label and the axes of each coefficient. The domain's extents serve only to rank configurations.
+    """
+    grid_rank = len(domain.axes)
+    domain = domain.transpose(cuda.axis_order(domain.shape))
+    configuration = ranked(domain, domain.shape, _RANKING_STEPS, Gpu(), degree)[0]
+    degree, block, span = configuration
+    rank = len(domain.axes)
+    new_axes = rank - grid_rank
+
+    coefficients = [f"coefficient{n}" for n in range(1, len(fields) + 1)]
+    extents = [f"extent{axis}" for axis in range(grid_rank)]
+    borders = [f"{{{axis.updated.start}, {axis.extent - axis.updated.stop}}}" for axis in domain.axes]
+    field_axes = [_comma_list(axis + new_axes for axis in axes) for axes in fields.values()]
+    device_fields = [f"&field{n}" for n in range(1, len(fields) + 1)]
+
+    parameters = ["real* grid"]
+    parameters += [f"const real* {name}" for name in coefficients]
+    parameters += [f"long long {name}" for name in extents]
+    arguments = ["grid.data()"]
+    arguments += ["coefficient.data()"] * len(fields)
+    arguments += [f"given[{n}]" for n in range(grid_rank + 1)]
+
     return _PROGRAM.substitute(
         kernel=cuda.source(domain, len(fields), configuration),
         real=c_type(domain.update.dtype),
-        rank=len(domain.axes),
+        rank=rank,
         degree=degree,
         block=" x ".join(map(str, block)),
         threads=" * ".join(map(str, block)),
         span=span,
-        useful=_listed("span", *domain.update.widened(block, -degree)),
-        borders=_listed(*borders),
-        boundaries=_listed(*(axis.boundary.value for axis in domain.axes[extra:])),
-        axes=_listed(*range(len(domain.axes))),
-        extents=_listed(*[1] * extra, *extents),
-        parameters=_listed("real* grid", *(f"const real* {n}" for n in names), *(f"long long {e}" for e in extents)),
-        legend="".join(f"\n// {name} is {label}." for name, label in zip(names, fields, strict=True)),
-        fields="".join(f", field{n}(extents, {{{axes}}})" for n, axes in enumerate(shapes, 1)),
-        uploads="".join(f"\n    TRY(field{n}.make({name}));" for n, name in enumerate(names, 1)),
-        arrays=_listed("source", *(f"&field{n}" for n in range(1, len(names) + 1)), "target"),
-        count=rank + 1,
-        has_fields=int(bool(fields)),
+        useful=_comma_list(["span", *domain.update.widen(block, -degree)]),
+        borders=_comma_list(borders),
+        boundaries=_comma_list(axis.boundary.value for axis in domain.axes[new_axes:]),
+        axes=_comma_list(range(rank)),
+        extents=_comma_list(["1"] * new_axes + extents),
+        parameters=_comma_list(parameters),
+        legend="".join(f"\n// {name} is {label}." for name, label in zip(coefficients, fields, strict=True)),
+        fields="".join(f", field{n}(extents, {{{axes}}})" for n, axes in enumerate(field_axes, 1)),
+        uploads="".join(f"\n    TRY(field{n}.make({name}));" for n, name in enumerate(coefficients, 1)),
+        arrays=_comma_list(["source", *device_fields, "target"]),
+        count=grid_rank + 1,
+        has_fields=1 if fields else 0,
         usage=" ".join(map(str.upper, extents)),
-        arguments=_listed(
-            "grid.data()", *["coefficient.data()"] * len(fields), *(f"given[{n}]" for n in range(rank + 1))
-        ),
+        arguments=_comma_list(arguments),
     )
 
 
-def _listed(*items: object) -> str:
+def _comma_list(items: Iterable[object]) -> str:
     return ", ".join(map(str, items))

@@ -13,18 +13,21 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 from daskmap.kernels.codegen.cuda import Source, c_type, element
 from daskmap.kernels.stencil.domain import Boundary
-from daskmap.kernels.stencil.pipeline import IS_UPDATED, Pipeline, pipeline_of
+from daskmap.kernels.stencil.pipeline import IS_UPDATED, Pipeline, delay, pipeline_of
 from daskmap.kernels.stencil.taps import GRID
 from daskmap.kernels.stencil.update import Update
 from daskmap.program.box import Shape
 from daskmap.program.expr import FLOAT64, Expr, constant, number_of, topological_order
 
-_FEW_WEIGHTS = 8
-_FROZEN = Boundary.FIXED, Boundary.CONSTANT
-_FOLDS = """
+_MOST_INLINE_WEIGHTS = 8
+"""A formula with more float64 constants than this reads them from constant memory."""
+_FROZEN = (Boundary.FIXED, Boundary.CONSTANT)
+"""The boundaries that have cells which keep their values."""
+_FOLD_FUNCTIONS = """
 // The cell that a position is an image of, on a periodic axis and on any other. No position lies far outside,
 // and a division of 64 bits would take many registers.
 __device__ inline long long wrapped(long long at, long long extent) {
@@ -51,128 +54,183 @@ class Variant:
     update: Update
     boundaries: tuple[Boundary, ...]
     value: float
+    """The value beyond a constant boundary."""
     coefficients: int
     degree: int
     block: Shape
-    """Threads along each axis but the first."""
+    """The threads of a block along each axis but the first."""
 
 
 @lru_cache(maxsize=256)
 def source(variant: Variant) -> str:
+    """Return the CUDA C of the kernel."""
     return str(_Generator(variant, pipeline_of(variant.update)).code)
 
 
-class _Generator:
-    def __init__(self, variant: Variant, pipeline: Pipeline) -> None:
-        self.code = code = Source(math.prod(variant.block), resident_blocks=1)
-        self._variant, self._pipeline, self._real = variant, pipeline, c_type(variant.update.dtype)
-        self._radii, self._across = variant.update.radius, range(1, variant.update.rank)
-        self._fields = [f"coefficient{n}" for n in range(1, variant.coefficients + 1)]
-        padded = variant.update.widened(variant.block, 1)
-        self._pitches = [math.prod(padded[axis:]) for axis in range(len(padded) + 1)]
-        self._lines = {node: f"line{n}" for n, node in enumerate(pipeline.delays)}
-        columns = dict.fromkeys((array, offset[1:]) for array, offset in variant.update.taps if array != GRID)
-        self._columns = {column: f"column{n}" for n, column in enumerate(columns)}
+def _plus(expression: str, number: int) -> str:
+    """Return C that adds the number, with a minus sign if it is negative."""
+    return f"{expression} - {-number}" if number < 0 else f"{expression} + {number}"
 
-        code.declare(_FOLDS)
+
+class _AxisTerms(NamedTuple):
+    """One axis's terms in the expressions that locate a thread, as C."""
+
+    is_written: str
+    """Whether the thread's cell lies in the block's useful part."""
+    store_index: str
+    """Where the thread stores its cell in a shared plane."""
+    load_index: str
+    """The place in a shared plane around which it loads its neighbours."""
+
+
+class _Generator:
+    """Writes the kernel from top to bottom. Axis 0 is the stream, and the axes *across* it are those of a plane."""
+
+    def __init__(self, variant: Variant, pipeline: Pipeline) -> None:
+        update = variant.update
+        self.code = Source(math.prod(variant.block), resident_blocks=1)
+        self._variant = variant
+        self._pipeline = pipeline
+        self._real = c_type(update.dtype)
+        self._radii = update.radius
+        self._across = range(1, update.rank)
+        self._lag = variant.degree * update.radius[0]
+        """The planes by which the last level's result lags behind the plane that is loaded."""
+        self._fields = [f"coefficient{n}" for n in range(1, variant.coefficients + 1)]
+        padded = update.widen(variant.block, 1)
+        self._pitches = [math.prod(padded[axis:]) for axis in range(len(padded) + 1)]
+        """The stride of each axis in the shared planes. That of axis 0 is the size of a plane."""
+        self._delay_lines = {node: f"line{n}" for n, node in enumerate(pipeline.delays)}
+        """For each value that a level keeps, the name of its registers."""
+        columns = dict.fromkeys((array, offset[1:]) for array, offset in update.taps if array != GRID)
+        self._columns = {column: f"column{n}" for n, column in enumerate(columns)}
+        """The name of a pointer for each coefficient, at each offset across the stream at which it is read."""
+
+        self.code.declare(_FOLD_FUNCTIONS)
+        self._declare_parameters()
+        self._locate_thread()
+        self._divide_stream()
+        self._declare_load()
+        self._declare_level()
+        self._stream_planes()
+
+    def _fold(self, position: str, axis: int) -> str:
+        """Return C for the cell of which a position is an image."""
+        function = "wrapped" if self._variant.boundaries[axis] is Boundary.PERIODIC else "mirrored"
+        return f"{function}({position}, extent{axis})"
+
+    def _axes_across_with(self, *boundaries: Boundary) -> list[int]:
+        return [axis for axis in self._across if self._variant.boundaries[axis] in boundaries]
+
+    def _declare_parameters(self) -> None:
+        code = self.code
+        axes = range(self._variant.update.rank)
         for array in ("grid", *self._fields, "target"):
             code.parameter("char*", array)
-            for axis in range(variant.update.rank):
+            for axis in axes:
                 code.parameter("long long", f"{array}_stride{axis}")
-        for axis in range(variant.update.rank):
+        for axis in axes:
             for name in ("extent", "first_updated", "end_updated", "first_written", "end_written"):
                 code.parameter("long long", f"{name}{axis}")
         code.parameter("long long", "span")
         code.parameter("long long", "steps")
-        self._locate()
-        self._divide_stream()
-        self._declare_load()
-        self._declare_level()
-        self._stream()
 
-    def _folded(self, position: str, axis: int) -> str:
-        wraps = self._variant.boundaries[axis] is Boundary.PERIODIC
-        return f"{'wrapped' if wraps else 'mirrored'}({position}, extent{axis})"
-
-    def _axes(self, *boundaries: Boundary) -> list[int]:
-        return [axis for axis in self._across if self._variant.boundaries[axis] in boundaries]
-
-    def _locate(self) -> None:
-        code, variant = self.code, self._variant
+    def _locate_thread(self) -> None:
+        """Find the thread's column in the grid, the coefficients, the shared planes and the target."""
+        code = self.code
         code.line("// This thread's column of cells. Blocks overlap by all that their useful cells depend on.")
         code.let("unsigned", "blockIdx.x", "block")
-        tests, seats, reads = [], [], []
-        for axis in reversed(self._across):
-            side, useful = variant.block[axis - 1], variant.update.widened(variant.block, -variant.degree)[axis - 1]
-            halo, pitch = (side - useful) // 2, self._pitches[axis]
-            blocks = f"(end_written{axis} - first_written{axis} + {useful - 1}) / {useful}"
-            code.let("unsigned", blocks, f"blocks{axis}")
-            own = code.let("int", f"threadIdx.x / {math.prod(variant.block[axis:])} % {side}", f"own{axis}")
-            corner = f"first_written{axis} + block % blocks{axis} * {useful}ll - {halo}"
-            at = code.let("long long", f"{corner} + {own}", f"at{axis}")
-            code.let("long long", self._folded(at, axis), f"cell{axis}")
-            code.line(f"block /= blocks{axis};")
-            tests.append(f"{own} >= {halo} && {own} < {halo + useful} && {at} < end_written{axis}")
-            seats.append(f"({own} + {self._radii[axis]}) * {pitch}")
-            if axis in self._axes(Boundary.REFLECT):
-                code.line("// Beyond a mirror, a thread reads its image's neighbours, and so stays equal to it.")
-                image = code.let("long long", f"{own} + cell{axis} - {at}", f"image{axis}")
-                own = f"({image} >= 0 && {image} < {side} ? (int){image} : {own})"
-            reads.append(f"({own} + {self._radii[axis]}) * {pitch}")
-        code.let("bool", " && ".join(tests), "is_written")
-        if inside := [f"at{a} >= first_updated{a} && at{a} < end_updated{a}" for a in self._axes(*_FROZEN)]:
-            code.let("bool", " && ".join(inside), "is_updated")
-        for (array, across), name in self._columns.items():
-            field, moves = self._fields[array - 1], enumerate(across, 1)
-            cells = (
-                (self._folded(f"cell{a} + {by}", a) if by else f"cell{a}") + f" * {field}_stride{a}" for a, by in moves
-            )
-            code.let("char*", " + ".join([field, *cells]), name)
+        terms = [self._locate_along(axis) for axis in reversed(self._across)]
+        code.let("bool", " && ".join(each.is_written for each in terms), "is_written")
+        if frozen := self._axes_across_with(*_FROZEN):
+            tests = [f"at{axis} >= first_updated{axis} && at{axis} < end_updated{axis}" for axis in frozen]
+            code.let("bool", " && ".join(tests), "is_updated")
+        self._locate_coefficients()
         if self._pipeline.neighbours:
             code.line(f"__shared__ {self._real} planes[2][{self._pitches[0]}];")
-            code.let("int", " + ".join(seats), "seat")
-            code.let("int", " + ".join(reads), "centre")
-        code.line(
-            f"grid += {' + '.join(f'cell{a} * grid_stride{a}' for a in self._across)};",
-            f"target += {' + '.join(f'(at{a} - first_written{a}) * target_stride{a}' for a in self._across)};",
+            code.let("int", " + ".join(each.store_index for each in terms), "seat")
+            code.let("int", " + ".join(each.load_index for each in terms), "centre")
+        in_grid = " + ".join(f"cell{axis} * grid_stride{axis}" for axis in self._across)
+        in_target = " + ".join(f"(at{axis} - first_written{axis}) * target_stride{axis}" for axis in self._across)
+        code.line(f"grid += {in_grid};", f"target += {in_target};")
+
+    def _locate_along(self, axis: int) -> _AxisTerms:
+        """Find the thread's position and its cell along one axis, and take that axis out of the block's number."""
+        code = self.code
+        variant = self._variant
+        side = variant.block[axis - 1]
+        useful = variant.update.widen(variant.block, -variant.degree)[axis - 1]
+        halo = (side - useful) // 2
+
+        blocks = f"(end_written{axis} - first_written{axis} + {useful - 1}) / {useful}"
+        code.let("unsigned", blocks, f"blocks{axis}")
+        inner_threads = math.prod(variant.block[axis:])
+        thread = code.let("int", f"threadIdx.x / {inner_threads} % {side}", f"own{axis}")
+        corner = f"first_written{axis} + block % blocks{axis} * {useful}ll - {halo}"
+        position = code.let("long long", f"{corner} + {thread}", f"at{axis}")
+        code.let("long long", self._fold(position, axis), f"cell{axis}")
+        code.line(f"block /= blocks{axis};")
+
+        centre = thread
+        if variant.boundaries[axis] is Boundary.REFLECT:
+            code.line("// Beyond a mirror, a thread reads its image's neighbours, and so stays equal to it.")
+            image = code.let("long long", f"{thread} + cell{axis} - {position}", f"image{axis}")
+            centre = f"({image} >= 0 && {image} < {side} ? (int){image} : {thread})"
+        return _AxisTerms(
+            is_written=f"{thread} >= {halo} && {thread} < {halo + useful} && {position} < end_written{axis}",
+            store_index=f"({thread} + {self._radii[axis]}) * {self._pitches[axis]}",
+            load_index=f"({centre} + {self._radii[axis]}) * {self._pitches[axis]}",
         )
 
+    def _locate_coefficients(self) -> None:
+        for (array, offset), name in self._columns.items():
+            field = self._fields[array - 1]
+            terms = [field]
+            for axis, by in enumerate(offset, 1):
+                cell = self._fold(f"cell{axis} + {by}", axis) if by else f"cell{axis}"
+                terms.append(f"{cell} * {field}_stride{axis}")
+            self.code.let("char*", " + ".join(terms), name)
+
     def _divide_stream(self) -> None:
-        code, lag = self.code, self._variant.degree * self._radii[0]
+        """Find the planes that the block loads, and those among them that change."""
+        code = self.code
         code.line("", "// The stream is divided among blocks too. Planes count from the first that this one loads.")
         code.let("long long", "first_written0 + block * span", "start")
-        code.let("long long", f"start - {lag}", "origin")
-        code.let("int", f"(end_written0 - start < span ? end_written0 - start : span) + {2 * lag}", "count")
+        code.let("long long", f"start - {self._lag}", "origin")
+        code.let("int", f"(end_written0 - start < span ? end_written0 - start : span) + {2 * self._lag}", "count")
         if self._variant.boundaries[0] in _FROZEN:
             code.line("auto counted = [&](long long at) { return at < 0 ? 0 : at > count ? count : (int)at; };")
             for end in ("first", "end"):
                 code.let("int", f"counted({end}_updated0 - origin)", f"{end}_plane")
 
     def _declare_load(self) -> None:
-        code, variant = self.code, self._variant
-        wraps, value = variant.boundaries[0] is Boundary.PERIODIC, constant(variant.value, variant.update.dtype)
+        """Define the lambda that loads the thread's cell of each plane in turn."""
+        code = self.code
+        variant = self._variant
+        dtype = variant.update.dtype
+        wraps = variant.boundaries[0] is Boundary.PERIODIC
+        ghost_tests = [f"at{axis} != cell{axis}" for axis in self._axes_across_with(Boundary.CONSTANT)]
+        if variant.boundaries[0] is Boundary.CONSTANT:
+            ghost_tests.insert(0, "origin + plane != cell0")
+
         code.line("", "// Each call gives this thread's cell of the next plane.")
         code.let("long long", "extent0" if wraps else "2 * extent0", "period")
         code.let("long long", "wrapped(origin, period)", "phase")
         with code.block(f"auto load = [&](int plane) -> {self._real}", ";"):
             code.let("long long", "phase" if wraps else "phase < extent0 ? phase : period - 1 - phase", "cell0")
             code.line("phase = phase + 1 < period ? phase + 1 : 0;")
-            cell = code.let(self._real, element("grid + cell0 * grid_stride0", variant.update.dtype), "cell")
-            ghosts = ["origin + plane != cell0"] * (variant.boundaries[0] is Boundary.CONSTANT)
-            if ghosts := ghosts + [f"at{axis} != cell{axis}" for axis in self._axes(Boundary.CONSTANT)]:
-                cell = f"{' || '.join(ghosts)} ? {code.evaluate(value, given={})[value]} : {cell}"
+            cell = code.let(self._real, element("grid + cell0 * grid_stride0", dtype), "cell")
+            if ghost_tests:
+                value = constant(variant.value, dtype)
+                literal = code.evaluate(value, given={})[value]
+                cell = f"{' || '.join(ghost_tests)} ? {literal} : {cell}"
             code.line(f"return {cell};")
 
     def _declare_level(self) -> None:
-        """A level takes its registers by reference, so only the order of a call's arguments rotates."""
-        code, pipeline = self.code, self._pipeline
-        registers = [
-            f"{c_type(node.dtype)}& {line}_{age}"
-            for node, line in self._lines.items()
-            for age in (0, *pipeline.delays[node])
-        ]
-        shared = [f"{self._real}* shared"] * bool(pipeline.neighbours)
-        parameters = ", ".join([f"{self._real} incoming", "int plane", "int step", *shared, *registers])
+        """Define the lambda that takes one time step."""
+        code = self.code
+        pipeline = self._pipeline
+        parameters = ", ".join(self._level_parameters())
         code.line(
             "",
             f"// One time step, in the {pipeline.form} form.",
@@ -180,65 +238,95 @@ class _Generator:
         )
         with code.block(f"auto level = [&]({parameters}) __attribute__((always_inline)) -> {self._real}", ";"):
             names = {pipeline.incoming: "incoming"} | self._declare_weights()
-            for node, line in self._lines.items():
-                names |= {pipeline.aged(node, age): f"{line}_{age}" for age in pipeline.delays[node]}
+            for node, line in self._delay_lines.items():
+                names |= {delay(node, age): f"{line}_{age}" for age in pipeline.delays[node]}
             if pipeline.neighbours:
                 code.line(f"shared[seat] = {names[pipeline.shared]};", "__syncthreads();")
-            tests = ["step < steps"]
-            if self._axes(*_FROZEN):
-                tests.append("is_updated")
-            if self._variant.boundaries[0] in _FROZEN:
-                tests.append(f"plane - {self._radii[0]} >= first_plane && plane - {self._radii[0]} < end_plane")
-            names[IS_UPDATED] = code.let("bool", " && ".join(tests), "changes")
-            names = code.evaluate(*pipeline.nodes, given=names, read=self._read)
-            code.line(*(f"{line}_0 = {names[node]};" for node, line in self._lines.items()))
+            names[IS_UPDATED] = code.let("bool", self._update_condition(), "changes")
+            names = code.evaluate(*pipeline.nodes, given=names, read=self._load_tap)
+            for node, line in self._delay_lines.items():
+                code.line(f"{line}_0 = {names[node]};")
             code.line(f"return {names[pipeline.result]};")
 
+    def _level_parameters(self) -> list[str]:
+        """Return a level's parameters. It takes its registers by reference, so only the order of arguments rotates."""
+        parameters = [f"{self._real} incoming", "int plane", "int step"]
+        if self._pipeline.neighbours:
+            parameters.append(f"{self._real}* shared")
+        for node, line in self._delay_lines.items():
+            ages = (0, *self._pipeline.delays[node])
+            parameters += [f"{c_type(node.dtype)}& {line}_{age}" for age in ages]
+        return parameters
+
+    def _level_arguments(self, phase: int, step: int) -> list[str]:
+        """Return the arguments of one level, in that phase of the unrolled loop."""
+        pipeline = self._pipeline
+        arguments = ["cell", _plus("first", phase - step * self._radii[0]), str(step)]
+        if pipeline.neighbours:
+            earlier_calls = phase * self._variant.degree + step
+            arguments.append(f"planes[{earlier_calls % 2}]")
+        for node, line in self._delay_lines.items():
+            ages = (0, *pipeline.delays[node])
+            arguments += [f"{line}[{step}][{(phase - age) % pipeline.period}]" for age in ages]
+        return arguments
+
+    def _update_condition(self) -> str:
+        """Return C that is true if a level changes the thread's cell."""
+        tests = ["step < steps"]
+        if self._axes_across_with(*_FROZEN):
+            tests.append("is_updated")
+        if self._variant.boundaries[0] in _FROZEN:
+            plane = f"plane - {self._radii[0]}"
+            tests.append(f"{plane} >= first_plane && {plane} < end_plane")
+        return " && ".join(tests)
+
     def _declare_weights(self) -> dict[Expr, str]:
-        """An instruction has no room for a float64, so the compiler would keep each one in two registers."""
-        constants = (
-            node for node in topological_order(self._pipeline.nodes) if node.op == "constant" and node.dtype == FLOAT64
-        )
-        if len(weights := [node for node in constants if math.isfinite(number_of(node))]) <= _FEW_WEIGHTS:
+        """Put the float64 constants in constant memory if they are many, and return the C for each that is there.
+
+        An instruction cannot hold a float64, so the compiler would keep each one in two registers.
+        """
+        constants = [node for node in topological_order(self._pipeline.nodes) if node.op == "constant"]
+        weights = [node for node in constants if node.dtype == FLOAT64 and math.isfinite(number_of(node))]
+        if len(weights) <= _MOST_INLINE_WEIGHTS:
             return {}
-        listed = textwrap.fill(", ".join(str(number_of(node)) for node in weights), 116)
+        listed = textwrap.fill(", ".join(str(number_of(node)) for node in weights), width=116)
         self.code.declare(f"__constant__ double weights[] = {{\n{textwrap.indent(listed, '    ')}\n}};")
         self.code.line("// The offset is 0, and hides from the compiler that every plane reads the same weights.")
         self.code.let("const double*", "weights + ((plane + (step << 16)) & (int)(steps >> 32))", "weight")
         return {node: f"weight[{n}]" for n, node in enumerate(weights)}
 
-    def _read(self, node: Expr, _: Sequence[str]) -> str:
+    def _load_tap(self, node: Expr, _: Sequence[str]) -> str:
+        """Return C that reads a neighbour from the shared plane, or a coefficient from global memory."""
         array, offset = node.value
         if array == GRID:
-            distance = sum(by * self._pitches[axis] for axis, by in enumerate(offset) if axis)
-            return f"shared[centre {'-' if distance < 0 else '+'} {abs(distance)}]"
-        plane = self._folded(f"origin + plane + {offset[0]}".replace("+ -", "- "), 0)
-        return element(f"{self._columns[array, offset[1:]]} + {plane} * {self._fields[array - 1]}_stride0", node.dtype)
+            distance = sum(offset[axis] * self._pitches[axis] for axis in self._across)
+            return f"shared[{_plus('centre', distance)}]"
+        column = self._columns[array, offset[1:]]
+        plane = self._fold(_plus("origin + plane", offset[0]), axis=0)
+        return element(f"{column} + {plane} * {self._fields[array - 1]}_stride0", node.dtype)
 
-    def _stream(self) -> None:
-        code, pipeline, degree = self.code, self._pipeline, self._variant.degree
-        period, lag = pipeline.period, degree * self._radii[0]
+    def _stream_planes(self) -> None:
+        """Write the loop over planes, unrolled until the names of the registers repeat."""
+        code = self.code
+        degree = self._variant.degree
+        period = self._pipeline.period
         code.line("")
-        for node, line in self._lines.items():
+        for node, line in self._delay_lines.items():
             code.line(f"{c_type(node.dtype)} {line}[{degree}][{period}] = {{}};")
         code.line(f"{self._real} cell, next = load(0);")
         with code.block(f"for (int first = 0; first < count; first += {period})"):
             for phase in range(period):
                 code.line(f"cell = next, next = load(first + {phase + 1});")
                 for step in range(degree):
-                    shared = [f"planes[{(phase * degree + step) % 2}]"] * bool(pipeline.neighbours)
-                    registers = (
-                        f"{line}[{step}][{(phase - age) % period}]"
-                        for node, line in self._lines.items()
-                        for age in (0, *pipeline.delays[node])
-                    )
-                    plane = f"first + {phase - step * self._radii[0]}".replace("+ -", "- ")
-                    code.line(f"cell = level({', '.join(['cell', plane, str(step), *shared, *registers])});")
-                place = f"target + (origin + first + {phase} - {lag} - first_written0) * target_stride0"
-                stored = element(place, self._variant.update.dtype)
-                code.line(
-                    f"if (is_written && first + {phase} >= {2 * lag} && first + {phase} < count)",
-                    f"    {stored} = cell;",
-                )
-            if pipeline.neighbours and period * degree % 2:
+                    arguments = ", ".join(self._level_arguments(phase, step))
+                    code.line(f"cell = level({arguments});")
+                self._store_result(phase)
+            if self._pipeline.neighbours and period * degree % 2:
                 code.line("__syncthreads();  // The next level takes the same shared plane as the last.")
+
+    def _store_result(self, phase: int) -> None:
+        """Store the last level's cell, once the pipeline has filled."""
+        plane = f"first + {phase}"
+        place = f"target + (origin + {plane} - {self._lag} - first_written0) * target_stride0"
+        self.code.line(f"if (is_written && {plane} >= {2 * self._lag} && {plane} < count)")
+        self.code.line(f"    {element(place, self._variant.update.dtype)} = cell;")

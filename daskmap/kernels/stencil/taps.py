@@ -13,42 +13,51 @@ GRID = 0
 
 
 class Tap(NamedTuple):
+    """The element of an array that lies at a fixed offset from the cell that is updated."""
+
     array: int
     offset: Shape
 
 
 def tap(array: int, offset: Iterable[int], dtype: DType = FLOAT64) -> Expr:
+    """Return a leaf that reads the array of that number, at that offset."""
     return Expr("operand", dtype, (), Tap(array, tuple(offset)))
 
 
 def is_cell(node: Expr) -> bool:
-    """Of the grid."""
+    """Return whether the node is a tap of the grid, and not of a coefficient."""
     return node.op == "operand" and node.value.array == GRID
 
 
 def taps_of(expr: Expr) -> list[Expr]:
+    """Return the leaves that read an array, each once."""
     return [node for node in topological_order([expr]) if node.op == "operand"]
 
 
-def shifted(expr: Expr, by: Shape) -> Expr:
-    """The formula of the cell that is so far away."""
-    return moved(expr, lambda offset: map(operator.add, offset, by))
+def shift(expr: Expr, by: Shape) -> Expr:
+    """Return the formula of the cell that is so far away."""
+    return map_offsets(expr, lambda offset: map(operator.add, offset, by))
 
 
-def moved(expr: Expr, move: Callable[[Shape], Iterable[int]]) -> Expr:
-    given = {node: tap(node.value.array, move(node.value.offset), node.dtype) for node in taps_of(expr)}
-    return substitute([expr], given)[0]
+def map_offsets(expr: Expr, function: Callable[[Shape], Iterable[int]]) -> Expr:
+    """Return the formula with the function applied to the offset of each tap."""
+    new_taps = {node: tap(node.value.array, function(node.value.offset), node.dtype) for node in taps_of(expr)}
+    return substitute([expr], new_taps)[0]
 
 
-def last_cells(roots: Sequence[Expr]) -> dict[Expr, Shape]:
-    """For each node, the greatest offset among the cells that it depends on; () if there is none."""
+def last_offsets(roots: Sequence[Expr]) -> dict[Expr, Shape]:
+    """Return, for each node, the greatest offset among the grid's cells that it depends on, or () if there is none."""
     last: dict[Expr, Shape] = {}
     for node in topological_order(roots):
-        last[node] = node.value.offset if is_cell(node) else max((last[each] for each in node.args), default=())
+        if is_cell(node):
+            last[node] = node.value.offset
+        else:
+            last[node] = max((last[each] for each in node.args), default=())
     return last
 
 
-def as_read(roots: Sequence[Expr]) -> list[Expr]:
-    """The nodes in the order of the cells that they wait for, so that all uses of a cell follow its one load."""
-    last = last_cells(roots)
-    return [*sorted((node for node in last if last[node]), key=last.__getitem__), *roots]
+def order_by_loads(roots: Sequence[Expr]) -> list[Expr]:
+    """Return the nodes in the order of the cells that they wait for, so that all uses of a cell follow its one load."""
+    last = last_offsets(roots)
+    waiting = [node for node in last if last[node]]
+    return [*sorted(waiting, key=last.__getitem__), *roots]

@@ -9,40 +9,60 @@ from daskmap.kernels.codegen.cpu import is_affordable
 from daskmap.kernels.stencil import Sweep, reference
 from daskmap.kernels.stencil.domain import Domain
 from daskmap.program.access import Axes, axes_with
-from daskmap.program.box import Box, slices_of
+from daskmap.program.box import Box, Shape, slices_of
 from daskmap.program.op import Array
 from daskmap.program.spans import Halo
 
 WORTH_A_KERNEL = 1 << 24
-"""Operations, of which each call of NumPy counts as `_CALL`. The choice never depends on what is cached."""
-_CALL = 4000
+"""The operations from which a CPU generates a kernel in place of NumPy. The choice never depends on what is cached."""
+_NUMPY_CALL_COST = 4000
+"""The operations that each call of NumPy counts as."""
 
 
 @dataclass(frozen=True, slots=True)
 class Round:
+    """Takes a box of the grid through the steps between two exchanges of halos."""
+
     domain: Domain
     steps: int
-    """Of all rounds. The last round's range of time may reach past them."""
+    """The steps of all rounds. The last round's range of time may reach past them."""
     operands: tuple[Axes, ...]
     """For each tile, which of its axes runs along each axis of the grid."""
 
     def halo(self, index: int) -> Halo:
+        """Return what a round reads along that axis of the grid."""
         axis = self.domain.axes[index]
-        return Halo(index, len(self.domain.axes), self.domain.update.radius[index], axis.extent, axis.wraps)
+        radius = self.domain.update.radius[index]
+        return Halo(index, time=len(self.domain.axes), radius=radius, extent=axis.extent, wraps=axis.wraps)
 
     def __call__(self, box: Box, *tiles: Array) -> Array:
         *cells, time = box
-        made = self._stepped(cells, time, *map(permute, tiles, self.operands))
-        return permute(made, axes_with(range(tiles[0].ndim), self.operands[0]))
+        grid, *coefficients = map(permute, tiles, self.operands)
+        result = self._advance(cells, time, grid, coefficients)
+        # The result has its axes in the order of the grid's tile.
+        return permute(result, axes_with(range(tiles[0].ndim), self.operands[0]))
 
-    def _stepped(self, cells: Sequence[range], time: range, grid: Array, *coefficients: Array) -> Array:
-        starts = [int(self.halo(n).reach(each.start, each.stop, len(time))[0]) for n, each in enumerate(cells)]
-        own = tuple(range(each.start - start, each.stop - start) for each, start in zip(cells, starts, strict=True))
-        axes = tuple(axis.window(*at) for axis, *at in zip(self.domain.axes, starts, grid.shape, strict=True))
-        domain, steps = replace(self.domain, axes=axes), min(time.stop, self.steps) - time.start
+    def _advance(self, cells: Sequence[range], time: range, grid: Array, coefficients: Sequence[Array]) -> Array:
+        """Return the cells at the end of that range of time. The arrays hold them with their halo."""
+        domain, box = self._localise(cells, len(time), grid.shape)
+        steps = min(time.stop, self.steps) - time.start
         if steps < 1:
-            return grid[slices_of(own)].copy()
-        pays = (math.prod(grid.shape) + _CALL) * steps * (domain.update.operations + 1) >= WORTH_A_KERNEL
-        if on_gpu(grid) or (pays and is_affordable()):
-            return Sweep(domain, own, len(coefficients), steps, on_gpu(grid))(grid, coefficients)
-        return reference.sweep(domain, grid, coefficients, steps, own)
+            return grid[slices_of(box)].copy()
+        numpy_calls = steps * (domain.update.operations + 1)
+        numpy_cost = numpy_calls * (math.prod(grid.shape) + _NUMPY_CALL_COST)
+        gpu = on_gpu(grid)
+        if gpu or (numpy_cost >= WORTH_A_KERNEL and is_affordable()):
+            sweep = Sweep(domain, box, len(coefficients), steps, gpu)
+            return sweep(grid, coefficients)
+        return reference.sweep(domain, grid, coefficients, steps, box)
+
+    def _localise(self, cells: Sequence[range], steps: int, tile_shape: Shape) -> tuple[Domain, Box]:
+        """Return a domain whose grid is the tile with its halo, and where the cells lie in that."""
+        axes = []
+        box = []
+        for index, part in enumerate(cells):
+            first_read, _ = self.halo(index).reach(part.start, part.stop, steps)
+            origin = int(first_read)
+            axes.append(self.domain.axes[index].window(origin, tile_shape[index]))
+            box.append(range(part.start - origin, part.stop - origin))
+        return replace(self.domain, axes=tuple(axes)), tuple(box)
