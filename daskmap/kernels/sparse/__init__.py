@@ -9,7 +9,7 @@ import numpy as np
 from daskmap.kernels.arrays import aligned_empty, namespace, on_gpu
 from daskmap.kernels.codegen.cpu import is_affordable
 from daskmap.kernels.sparse import cpu, cuda, unfolded
-from daskmap.kernels.sparse.choice import GENERATED, Method
+from daskmap.kernels.sparse.choice import GENERATED_DTYPES, Method
 from daskmap.kernels.sparse.tile import Operand, Tile
 from daskmap.kernels.transpose import as_contiguous, copy
 from daskmap.program.box import Shape
@@ -17,34 +17,57 @@ from daskmap.program.op import Array, DType
 
 
 def multiply(method: Method, tile: Tile, operands: Sequence[Operand], dtype: DType, out: Array | None = None) -> Array:
-    """The operands have equal ranks. `out` is contiguous, and lies apart from them. Tables are trusted."""
+    """Return, for each group of the tile, the sum over its entries of the product of the operands' rows.
+
+    The operands have equal ranks. `out` is contiguous, and overlaps none of them. The tables are not checked.
+    """
     gpu = on_gpu(tile.ends)
-    xp, shape = namespace(gpu), (len(tile.ends), *np.broadcast_shapes(*(each.array.shape[1:] for each in operands)))
+    row_shape = np.broadcast_shapes(*(each.array.shape[1:] for each in operands))
+    shape = (len(tile.ends), *row_shape)
     operands = [each._replace(array=as_contiguous(each.array, dtype)) for each in operands]
     if not (tile.entries and all(shape)):
-        made = xp.zeros(shape, dtype)
-    elif method is Method.UNFOLDED or dtype.char not in GENERATED or not is_affordable(gpu):
-        made = unfolded.multiply(tile, operands, shape)
+        result = namespace(gpu).zeros(shape, dtype)
+    elif method is Method.UNFOLDED or dtype.char not in GENERATED_DTYPES or not is_affordable(gpu):
+        result = unfolded.multiply(tile, operands, shape)
     else:
-        out = aligned_empty(shape, dtype, gpu) if out is None else out
-        merged = _merged([out.shape, *(each.array.shape for each in operands)])
-        result, *arrays = (x.reshape(to) for x, to in zip((out, *(x for x, _ in operands)), merged, strict=True))
-        for at in np.ndindex(result.shape[1:-2]):
-            parts = [Operand(_at(array, at), each.positions) for array, each in zip(arrays, operands, strict=True)]
-            (cuda if gpu else cpu).multiply(tile, parts, _at(result, at), method is Method.COORDINATE)
+        if out is None:
+            out = aligned_empty(shape, dtype, gpu)
+        _run_generated(tile, operands, out, is_coordinate=method is Method.COORDINATE)
         return out
-    if out is not None:
-        copy(made, out)
-    return made if out is None else out
+    if out is None:
+        return result
+    copy(result, out)
+    return out
 
 
-def _merged(shapes: Sequence[Shape]) -> list[Shape]:
-    """Neighbouring axes that the same arrays have become one. Two at least follow the rows."""
-    columns = [column for column in list(zip(*shapes, strict=True))[1:] if column[0] > 1]
-    runs = (list(run) for _, run in itertools.groupby(columns, lambda column: [n > 1 for n in column]))
-    products = [[math.prod(extents) for extents in zip(*run, strict=True)] for run in runs]
-    return [(shape[0], *[1] * (2 - len(products)), *(each[n] for each in products)) for n, shape in enumerate(shapes)]
+def _run_generated(tile: Tile, operands: Sequence[Operand], out: Array, is_coordinate: bool) -> None:
+    """Call a generated kernel. It takes two dense axes, so it is called for each position along any others."""
+    kernel = cuda.multiply if on_gpu(tile.ends) else cpu.multiply
+    out_shape, *operand_shapes = _merge_axes([out.shape, *(each.array.shape for each in operands)])
+    out = out.reshape(out_shape)
+    shaped = zip(operands, operand_shapes, strict=True)
+    operands = [Operand(array.reshape(shape), positions) for (array, positions), shape in shaped]
+    for index in np.ndindex(out.shape[1:-2]):
+        parts = [Operand(_select(array, index), positions) for array, positions in operands]
+        kernel(tile, parts, _select(out, index), is_coordinate)
 
 
-def _at(array: Array, leading: Shape) -> Array:
-    return array[(slice(None), *(n % extent for n, extent in zip(leading, array.shape[1:], strict=False)))]
+def _merge_axes(shapes: Sequence[Shape]) -> list[Shape]:
+    """Merge neighbouring dense axes along which the same arrays are broadcast. The first shape is the result's.
+
+    Each new shape has the rows and two axes at least.
+    """
+    # Each axis is given by its extent in each of the arrays.
+    _, *dense_axes = zip(*shapes, strict=True)
+    long_axes = [extents for extents in dense_axes if extents[0] > 1]
+    merged = []
+    for _, run in itertools.groupby(long_axes, key=lambda extents: [n > 1 for n in extents]):
+        merged.append([math.prod(extents) for extents in zip(*run, strict=True)])
+    filler = [1] * (2 - len(merged))
+    return [(shape[0], *filler, *(extents[n] for extents in merged)) for n, shape in enumerate(shapes)]
+
+
+def _select(array: Array, index: Shape) -> Array:
+    """Return all rows, at that index along the first dense axes. An axis of extent 1 is broadcast."""
+    key = [n % extent for n, extent in zip(index, array.shape[1:], strict=False)]
+    return array[(slice(None), *key)]

@@ -1,13 +1,14 @@
 """The kernel of a sparse product's Op, whose first index runs over the groups."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from daskmap.kernels.arithmetic import sum_along
 from daskmap.kernels.arrays import namespace_of, on_gpu, permute
 from daskmap.kernels.sparse import multiply
 from daskmap.kernels.sparse.choice import Method
-from daskmap.kernels.sparse.tile import BLOCK, Operand, Tile
+from daskmap.kernels.sparse.tile import MOST_TERM_ELEMENTS, Operand, Tile
 from daskmap.kernels.transfer import to_device
 from daskmap.kernels.transpose import as_contiguous, copy, reshape_tile
 from daskmap.program.access import Axes
@@ -17,53 +18,77 @@ from daskmap.program.op import Array, DType
 
 @dataclass(frozen=True, slots=True)
 class Reading:
+    """How the tiles of one factor become an Operand."""
+
     axes: Axes
-    """The tile's axes, in the order of rows and then those of the result."""
-    gathered: int | None
-    """Over how many axes the rows run, if a tile of positions follows."""
+    """The tile's axes: first those over which its rows run, and then one for each dense axis of the product."""
+    row_axes: int | None
+    """Over how many axes the rows run, if a tile of positions follows. It is None if each entry has its own row."""
+
+    def take_operand(self, tiles: Iterator[Array]) -> Operand:
+        """Take the factor from the tiles, and its positions too if it has any."""
+        array = permute(next(tiles), self.axes)
+        if self.row_axes is None:
+            return Operand(array)
+        rows = math.prod(array.shape[: self.row_axes])
+        array = reshape_tile(array, (rows, *array.shape[self.row_axes :]))
+        return Operand(array, positions=as_contiguous(next(tiles)))
 
 
 @dataclass(frozen=True, slots=True)
 class SparseProduct:
-    """Its tiles are the groups' ends; the entries' rows, for the coordinate kernel; and the operands."""
+    """Computes the rows of a sparse product for some neighbouring groups.
+
+    Its tiles are the groups' ends; the entries' rows, if either method is the coordinate kernel; and the factors.
+    """
 
     methods: tuple[Method, Method]
-    """On a CPU and on a GPU."""
+    """The method on a CPU, and that on a GPU."""
     readings: tuple[Reading, ...]
     dtype: DType
     has_empty: bool
+    """Whether any group has no entries."""
     summed: tuple[int, ...]
-    """Dense axes, counted from 0."""
+    """The dense axes that are summed over, counted from 0."""
 
     def __call__(self, box: Box, ends: Array, *tiles: Array) -> Array:
-        rest, operands = iter(tiles), []
-        rows = as_contiguous(next(rest)) if Method.COORDINATE in self.methods else None
-        for reading in self.readings:
-            array = permute(next(rest), reading.axes)
-            if reading.gathered is None:
-                operands.append(Operand(array))
-            else:
-                count, block = math.prod(array.shape[: reading.gathered]), array.shape[reading.gathered :]
-                operands.append(Operand(reshape_tile(array, (count, *block)), as_contiguous(next(rest))))
-        array, positions = operands[0]
-        entries = len(array if positions is None else positions)
-        tile = Tile(entries, as_contiguous(ends), rows, box[0].start, self.has_empty)
+        remaining = iter(tiles)
+        rows = as_contiguous(next(remaining)) if Method.COORDINATE in self.methods else None
+        operands = [reading.take_operand(remaining) for reading in self.readings]
+        first = operands[0]
+        entries = len(first.array if first.positions is None else first.positions)
+        tile = Tile(entries, as_contiguous(ends), rows, first_row=box[0].start, has_empty=self.has_empty)
         if self.summed:
-            return self._summed(tile, operands, shape_of(box[1 : array.ndim]))
+            row_shape = shape_of(box[1 : first.array.ndim])
+            return self._multiply_and_sum(tile, operands, row_shape)
         return multiply(self.methods[on_gpu(ends)], tile, operands, self.dtype)
 
-    def _summed(self, tile: Tile, operands: list[Operand], block: Shape) -> Array:
-        """A few groups at a time, since the terms of all would be many times the size of the result."""
-        gpu, xp = on_gpu(tile.ends), namespace_of(tile.ends)
-        kept = (extent for n, extent in enumerate(block) if n not in self.summed)
-        out, summed = xp.zeros((len(tile.ends), *kept), self.dtype), tuple(1 + n for n in self.summed)
+    def _multiply_and_sum(self, tile: Tile, operands: list[Operand], row_shape: Shape) -> Array:
+        """Take a few groups at a time, since the terms of all would be many times the size of the result."""
+        gpu = on_gpu(tile.ends)
+        method = self.methods[gpu]
+        kept_shape = [extent for axis, extent in enumerate(row_shape) if axis not in self.summed]
+        summed_axes = tuple(1 + axis for axis in self.summed)
+        out = namespace_of(tile.ends).zeros((len(tile.ends), *kept_shape), self.dtype)
         operands = [each._replace(array=as_contiguous(each.array, self.dtype)) for each in operands]
-        ends, step, start = to_device(tile.ends, gpu=False), max(BLOCK[gpu] // max(math.prod(block), 1), 1), 0
-        for first in range(0, len(out), step):
-            own = slice(first, first + step)
-            run = slice(start, start := int(ends[own][-1] - ends[-1]) + tile.entries)
-            rows = None if tile.rows is None else tile.rows[run]
-            part = Tile(run.stop - run.start, tile.ends[own], rows, tile.first_row + first, tile.has_empty)
-            given = [Operand(array[run]) if at is None else Operand(array, at[run]) for array, at in operands]
-            copy(sum_along(multiply(self.methods[gpu], part, given, self.dtype), summed, self.dtype), out[own])
+
+        ends = to_device(tile.ends, gpu=False)
+        row_elements = max(math.prod(row_shape), 1)
+        groups_at_once = max(MOST_TERM_ELEMENTS[gpu] // row_elements, 1)
+        start = 0
+        for first_group in range(0, len(out), groups_at_once):
+            groups = slice(first_group, first_group + groups_at_once)
+            stop = int(ends[groups][-1] - ends[-1]) + tile.entries
+            part = Tile(
+                entries=stop - start,
+                ends=tile.ends[groups],
+                rows=None if tile.rows is None else tile.rows[start:stop],
+                first_row=tile.first_row + first_group,
+                has_empty=tile.has_empty,
+            )
+            factors = [each.slice_entries(start, stop) for each in operands]
+            terms = multiply(method, part, factors, self.dtype)
+            copy(sum_along(terms, summed_axes, self.dtype), out[groups])
+            del terms  # Or they would still be held while the next are made.
+            start = stop
         return out
