@@ -3,6 +3,7 @@
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import dask
 import numpy as np
@@ -142,6 +143,28 @@ def test_a_short_program_on_one_device_is_one_task(client):
     assert "daskmap:small program" in task_names(client)
     with pytest.raises(np.linalg.LinAlgError, match=r"(?s)Singular.*raised in step 3 \(solve\)"):
         np.linalg.solve(0 * (dm.asarray(x.T) @ x), x.T).compute(client=client)
+
+
+def dask_tasks_of(run, client):
+    with get_task_stream(client) as stream:
+        made = run()
+    return made, {each["key"][0] for each in stream.data}
+
+
+@pytest.mark.parametrize(("size", "is_one_task"), [(20, True), (400, False)], ids=["inline", "uploads would overstay"])
+def test_a_measured_run_takes_the_path_of_compute_and_keeps_to_its_peak(client, size, is_one_task):
+    def program(xp, a, b):
+        return xp.outer(xp.matmul(a, b)[0], np.ones(4 * size)).T[::-1]
+
+    arrays = sample((size, size)), sample((size, size), seed=1)
+    tensor = program(dm, *arrays)
+    _, names = dask_tasks_of(partial(tensor.compute, client=client), client)
+    plan = dm.plan(tensor, into="client", client=client)
+    run, measured_names = dask_tasks_of(plan.run, client)
+    assert ("daskmap:small program" in names) == ("daskmap:small program" in measured_names) == is_one_task
+    assert_same(run.results[0], program(np, *arrays))
+    assert_as_planned(plan, run)
+    assert run.peak_bytes >= run.results[0].nbytes
 
 
 def test_threads_and_clients_share_a_cluster(client):

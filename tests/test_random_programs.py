@@ -83,7 +83,8 @@ def test_persisted_tiles_feed_later_programs(program, machine):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@settings(max_examples=60)
-@given(program=programs())
-def test_real_workers_agree(client, program):
-    Place(client=client).check(*program, spreads=False)
+@settings(max_examples=90)
+@given(program=programs(), spread=st.sampled_from([True, True, False]))
+def test_real_workers_agree(client, program, spread):
+    """Without `spread`, these stay on one device, and most run as one task."""
+    Place(client=client).check(*program, spreads=False, spread=spread)

@@ -161,7 +161,7 @@ class ClusterBackend:
             given=resident_tasks(plan.graph, residents, range(len(self._devices.workers))),
             run_bytes=bytes_held(tiles_of(residents.values())),
             peak_bytes=plan.schedule.peak_bytes,
-            bundles=not options.measured and can_bundle(plan),
+            bundles=can_bundle(plan),
         )
 
     def _join(

@@ -28,3 +28,8 @@ def run_of(key: Any) -> str | None:
     """Return the run that a key belongs to, or None if it is not one of daskmap's."""
     is_ours = isinstance(key, tuple) and len(key) == 3 and str(key[0]).startswith(PREFIX)
     return key[1] if is_ours else None
+
+
+def profiler_name(run: str) -> str:
+    """Return the name of the worker plugin that measures a run."""
+    return f"daskmap-profiler-{run}"

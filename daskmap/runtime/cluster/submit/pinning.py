@@ -61,7 +61,7 @@ class PinnedGraph:
 
     def add_as_one(self, wanted: Collection[TaskId]) -> None:
         """Add one Dask task for the whole graph, and one that takes out each wanted value."""
-        bundle = Bundle.of(self._graph, self._binder, wanted)
+        bundle = Bundle.of(self._run, self._graph, self._binder, wanted)
         device = next(iter(self._to_run.values())).device
         # Its number is no task's, so that recovery takes its result for no tile.
         key = key_of("small program", self._run, len(self._graph.tasks))

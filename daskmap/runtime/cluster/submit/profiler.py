@@ -1,8 +1,9 @@
 """Keeps a `WorkerTrace` on each worker while a measured run lasts."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 from distributed import Client, Worker, WorkerPlugin
@@ -10,7 +11,7 @@ from distributed.metrics import time
 
 from daskmap.errors import DaskmapError
 from daskmap.lowering.graph import TaskId
-from daskmap.runtime.cluster.keys import run_of
+from daskmap.runtime.cluster.keys import profiler_name, run_of
 from daskmap.runtime.cluster.submit.submission import Submission
 from daskmap.runtime.cluster.waiting import HealthMonitor, Interrupted, wait_with_checks
 from daskmap.runtime.trace import Measurement, WorkerTrace, measure
@@ -20,7 +21,7 @@ class ProfilerPlugin(WorkerPlugin):
     """Watches the worker's own state machine, so it sees what happened and not what was meant to."""
 
     def __init__(self, run: str, resident: dict[Any, TaskId]) -> None:
-        self.name = f"daskmap-profiler-{run}"
+        self.name = profiler_name(run)
         self._run, self._resident = run, resident
         self.trace = WorkerTrace()
 
@@ -38,8 +39,10 @@ class ProfilerPlugin(WorkerPlugin):
             self._began[key] = time() + self._clock_offset
         elif finish == "memory" and start != "memory":
             task, value = key[2] if ours else self._resident[key], self._data[key]
+            if isinstance(value, dict):
+                return  # It is a bundle, whose tasks have recorded themselves.
             self.trace.hold(key, value)
-            if key in self._began:
+            if key in self._began and task not in self.trace.ran:
                 self.trace.times[task] = self._began.pop(key), time() + self._clock_offset
             if start == "flight":
                 self.trace.received[task] += getattr(value, "nbytes", 0)
@@ -47,6 +50,17 @@ class ProfilerPlugin(WorkerPlugin):
                 self.trace.ran.add(task)
         elif finish in ("released", "forgotten"):
             self.trace.drop(key)
+
+    def record_bundled(
+        self, values: Mapping[TaskId, Any], number: TaskId, start: float, dropped: Sequence[TaskId]
+    ) -> None:
+        """Record a task that ran inside a bundle, where the worker's state machine cannot see it."""
+        stop = time() + self._clock_offset
+        self.trace.times[number] = stop - (perf_counter() - start), stop
+        self.trace.ran.add(number)
+        self.trace.hold(number, values[number])
+        for each in dropped:
+            self.trace.drop(each)
 
 
 def _read_trace(name: str, dask_worker: Worker) -> WorkerTrace:
