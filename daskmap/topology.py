@@ -14,7 +14,7 @@ Device = int
 """Devices are numbered node by node, from 0."""
 
 TCP_BANDWIDTH = 1e9
-"""Nominal bytes a second through Dask's TCP or TLS, whose sockets run in one thread."""
+"""The nominal bytes a second through Dask's TCP or TLS, whose sockets run in one thread."""
 
 
 @dataclass(frozen=True)
@@ -22,23 +22,23 @@ class Rates:
     """What work costs, in bytes, flops and seconds. The defaults are nominal figures for H100 nodes."""
 
     flop_rate: float = 50e12
-    """Float64 GEMM on one device."""
+    """The flops a second of a float64 GEMM on one device."""
     memory_bandwidth: float = 2.5e12
     intra_node_bandwidth: float = 300e9
-    """Into one device, and out of it at the same time."""
+    """The bytes a second into one device, and out of it at the same time."""
     inter_node_bandwidth: float = 100e9
-    """Into one node, and out of it at the same time. Its devices share it."""
+    """The bytes a second into one node, and out of it at the same time. Its devices share it."""
     client_bandwidth: float = 1e9
     storage_bandwidth: float = 2e9
-    """Between one device and the files that it reads or writes, decoding included."""
+    """The bytes a second between one device and the files that it reads or writes, decoding included."""
     latency: float = 1e-2
-    """Of one exchange of tiles, however small: mostly round trips to the scheduler."""
+    """The seconds of one exchange of tiles, however small. They are mostly round trips to the scheduler."""
     task_seconds: float = 3e-4
     """What a task costs Dask's scheduler, which handles them one at a time."""
     host_bandwidth: float = 10e9
-    """Into a device, for a tile that the user's code has made in the host's memory."""
+    """The bytes a second into a device, for a tile that the user's code has made in the host's memory."""
     half_precision_speedup: float = 14.0
-    """Of a product of float16 or bfloat16, over one of float64."""
+    """How many times faster a product of float16 or bfloat16 is than one of float64."""
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
@@ -48,7 +48,7 @@ class Rates:
 
 
 def cpu_rates(threads: int) -> Rates:
-    """Nominal figures for CPU workers that talk over TCP."""
+    """Return nominal figures for CPU workers that talk over TCP."""
     return Rates(
         flop_rate=40e9 * threads,
         memory_bandwidth=8e9,
@@ -67,19 +67,21 @@ class Host:
     """What lies between a GPU and all that cannot read its memory: files, the client, and perhaps the other GPUs."""
 
     memory: int
-    """That the tiles of one device may take there."""
+    """The bytes that the tiles of one device may take on the host."""
     relays_pieces: bool
     """Whether tiles pass through it between devices too, as they do without UCX."""
 
 
 @dataclass(frozen=True)
 class Topology:
+    """A machine as the mapper sees it: nodes of devices that are all alike."""
+
     node_sizes: tuple[int, ...]
-    """Devices in each node."""
+    """The number of devices in each node."""
     device_memory: int
     rates: Rates
     host: Host | None = None
-    """Known for a cluster of GPU workers."""
+    """The host of each device. Only a cluster of GPU workers has one."""
 
     def __post_init__(self) -> None:
         if min(self.node_sizes, default=0) < 1:
@@ -92,37 +94,44 @@ class Topology:
 
     @cached_property
     def is_uniform(self) -> bool:
+        """Whether all nodes have the same number of devices."""
         return len(set(self.node_sizes)) == 1
 
     @cached_property
     def node_of(self) -> tuple[int, ...]:
+        """The node of each device."""
         return tuple(node for node, size in enumerate(self.node_sizes) for _ in range(size))
 
     @cached_property
     def node_array(self) -> NDArray[np.int64]:
+        """The same as `node_of`, as an array."""
         return np.array(self.node_of)
 
     @cached_property
     def members(self) -> NDArray[np.int64]:
         """The devices of each node, as rows padded with -1."""
         sizes = np.array(self.node_sizes)[:, None]
-        seats = np.arange(sizes.max())
-        return np.where(seats < sizes, np.cumsum(sizes, axis=0) - sizes + seats, -1)
+        first_devices = np.cumsum(sizes, axis=0) - sizes
+        ranks = np.arange(sizes.max())
+        return np.where(ranks < sizes, first_devices + ranks, -1)
 
     def groups_of(self, size: int, packed: bool) -> int:
-        """How many groups of so many devices it has room for: as many as fit in each node, or else one a node."""
-        sizes = self.node_sizes
-        return sum(each // size for each in sizes) if packed else len(sizes) * (min(sizes) >= size)
+        """Return how many groups of `size` devices fit: as many as each node holds if `packed`, or else one a node."""
+        if packed:
+            return sum(node_size // size for node_size in self.node_sizes)
+        return len(self.node_sizes) if size <= min(self.node_sizes) else 0
 
     def __str__(self) -> str:
-        nodes, size = len(self.node_sizes), self.node_sizes[0]
+        nodes = len(self.node_sizes)
         if not self.is_uniform:
             return f"{nodes} nodes of {min(self.node_sizes)} to {max(self.node_sizes)} devices"
-        return f"{format_count(nodes, 'node')} × {format_count(size, 'device')}"
+        return f"{format_count(nodes, 'node')} × {format_count(self.node_sizes[0], 'device')}"
 
 
 @dataclass(frozen=True, slots=True)
 class Link:
+    """The measured bytes a second and seconds of latency between two devices."""
+
     bandwidth: float
     latency: float
 
@@ -148,9 +157,14 @@ class Calibration:
 
     @cached_property
     def topology(self) -> Topology:
-        """A kind of link that was not measured is taken to be like the other; the rest is nominal."""
-        measured = ("flop_rate", "memory_bandwidth", "client_bandwidth", "task_seconds")
-        rates = replace(Rates() if self.gpu else cpu_rates(1), **{name: getattr(self, name) for name in measured})
+        """The measured machine. A kind of link that it lacked is taken to be like the other; the rest is nominal."""
+        rates = replace(
+            Rates() if self.gpu else cpu_rates(1),
+            flop_rate=self.flop_rate,
+            memory_bandwidth=self.memory_bandwidth,
+            client_bandwidth=self.client_bandwidth,
+            task_seconds=self.task_seconds,
+        )
         if links := [link for link in (self.within_nodes, self.between_nodes) if link]:
             rates = replace(
                 rates,

@@ -1,4 +1,4 @@
-"""The chunks of the tensors that a program writes to storage."""
+"""Chooses the chunks of the tensors that a program writes to storage."""
 
 import math
 
@@ -9,57 +9,72 @@ from daskmap.program.values import MOST_REQUESTS, Origin, Storage
 from daskmap.transforms.requests import fit_requests
 from daskmap.transforms.streaming import StoredTensor, chunks_read, output_of
 
-_SMALLEST_CHUNK, _LARGEST_CHUNK = 1 << 20, 1 << 25
-_LARGEST_REMOTE_CHUNK = 1 << 23
+_SMALLEST_CHUNK_BYTES = 1 << 20
+_LARGEST_CHUNK_BYTES = 1 << 25
+_LARGEST_REMOTE_CHUNK_BYTES = 1 << 23
 
 
-def with_chunks(program: Program, tensors: frozenset[TensorId], request: Request) -> tuple[StoredTensor, ...]:
-    stored = {t: StoredTensor(t) for t in tensors if program.tensors[t].origin is not Origin.COMPUTED}
+def choose_chunks(program: Program, tensors: frozenset[TensorId], request: Request) -> tuple[StoredTensor, ...]:
+    """Return how these tensors are stored, and the program's output too if that goes to storage."""
     output = output_of(program)
-    written = sorted(tensors - stored.keys() - {output})
-    for tensor in written:
-        stored[tensor] = StoredTensor(tensor, _chunks(program, tensor, request))
+    stored = {}
+    for tensor in tensors:
+        if program.tensors[tensor].origin is not Origin.COMPUTED:
+            stored[tensor] = StoredTensor(tensor)
+        elif tensor != output:
+            stored[tensor] = StoredTensor(tensor, _chunk_shape(program, tensor, request, is_remote=False))
     if output is not None:
-        is_direct = output in tensors and output not in stored
-        tensor = output if is_direct else program.results[0]
-        requests = MOST_REQUESTS if request.is_output_remote else 1
+        # Either the step that makes the output writes it, or the last step copies it to storage.
+        is_written_directly = output in tensors and output not in stored
+        tensor = output if is_written_directly else program.results[0]
         chunks = request.chunks
         if chunks is None:
-            chunks = _chunks(program, output, request, request.is_output_remote)
-        storage = fit_requests(Storage.chunked(chunks, program.tensors[output].dtype, requests), request.memory)
-        stored[tensor] = StoredTensor(tensor, chunks, storage.requests)
+            chunks = _chunk_shape(program, output, request, request.is_output_remote)
+        most_requests = MOST_REQUESTS if request.is_output_remote else 1
+        storage = Storage.chunked(chunks, program.tensors[output].dtype, most_requests)
+        stored[tensor] = StoredTensor(tensor, chunks, fit_requests(storage, request.memory).requests)
     return tuple(stored[tensor] for tensor in sorted(stored))
 
 
-def _chunks(program: Program, tensor: TensorId, request: Request, is_remote: bool = False) -> Shape:
-    """As near to the chunks that it is made from as allows several for each device, and many in the budget."""
+def _chunk_shape(program: Program, tensor: TensorId, request: Request, is_remote: bool) -> Shape:
+    """Return chunks of a suitable size that are as near as possible to those that the tensor is made from."""
     variable = program.tensors[tensor]
+    most_elements = _most_chunk_bytes(variable.nbytes, request, is_remote) / variable.dtype.itemsize
+    least_elements = min(most_elements / 2, _SMALLEST_CHUNK_BYTES / variable.dtype.itemsize)
     extents = [max(extent, 1) for extent in variable.shape]
-    chunks = [c if c > 1 else e for c, e in zip(_inherited(program, tensor), extents, strict=True)]
-    largest = min(_LARGEST_CHUNK, request.memory / 16)
-    per_device = 4
-    if is_remote:
-        # Smaller chunks let a device keep many in flight.
-        largest = min(_LARGEST_REMOTE_CHUNK, request.memory / 64)
-        per_device = 16
-    several = max(variable.nbytes / (per_device * request.topology.devices), 0 if request.spread else _SMALLEST_CHUNK)
-    most = min(largest, several) / variable.dtype.itemsize
-    least = min(most / 2, _SMALLEST_CHUNK / variable.dtype.itemsize)
-    while math.prod(chunks) < least and (short := [a for a, e in enumerate(extents) if chunks[a] < e]):
-        axis = min(reversed(short), key=chunks.__getitem__)
-        chunks[axis] = min(2 * chunks[axis], extents[axis])
-    while math.prod(chunks) > max(most, 1):
-        axis = chunks.index(max(chunks))
-        chunks[axis] = -(-chunks[axis] // 2)
+    inherited = zip(_inherited_chunks(program, tensor), extents, strict=True)
+    chunks = [length if length > 1 else extent for length, extent in inherited]
+    while math.prod(chunks) < least_elements:
+        can_grow = [axis for axis, extent in enumerate(extents) if chunks[axis] < extent]
+        if not can_grow:
+            break
+        shortest = min(reversed(can_grow), key=chunks.__getitem__)
+        chunks[shortest] = min(2 * chunks[shortest], extents[shortest])
+    while math.prod(chunks) > max(most_elements, 1):
+        longest = chunks.index(max(chunks))
+        chunks[longest] = -(-chunks[longest] // 2)
     return tuple(map(min, chunks, extents))
 
 
-def _inherited(program: Program, tensor: TensorId) -> Shape:
+def _most_chunk_bytes(tensor_bytes: int, request: Request, is_remote: bool) -> float:
+    """Return the largest size of a chunk that gives each device several, and lets the budget hold many."""
+    # Smaller chunks let a device keep many remote requests in flight.
+    largest_bytes = _LARGEST_REMOTE_CHUNK_BYTES if is_remote else _LARGEST_CHUNK_BYTES
+    chunks_in_budget = 64 if is_remote else 16
+    chunks_per_device = 16 if is_remote else 4
+    smallest_bytes = 0 if request.spread else _SMALLEST_CHUNK_BYTES
+    for_parallelism = max(tensor_bytes / (chunks_per_device * request.topology.devices), smallest_bytes)
+    return min(largest_bytes, request.memory / chunks_in_budget, for_parallelism)
+
+
+def _inherited_chunks(program: Program, tensor: TensorId) -> Shape:
+    """Return the tensor's own chunks, or the longest that its step reads along each axis. 1 stands for none."""
     variable = program.tensors[tensor]
     if variable.storage:
         return variable.storage.chunks
     if variable.origin is not Origin.COMPUTED:
         return (1,) * len(variable.shape)
     step, axes = program.layout_steps[tensor]
-    lengths = chunks_read(program, step)
-    return tuple(1 if index is None else max(filter(None, lengths.get(index, ())), default=1) for index in axes)
+    read = chunks_read(program, step)
+    longest = {index: max(filter(None, lengths), default=1) for index, lengths in read.items()}
+    return tuple(1 if index is None else longest.get(index, 1) for index in axes)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 
 from daskmap.errors import LimitExceeded
-from daskmap.mapping.out_of_core import fastest_that_fits
+from daskmap.mapping.mapper import fastest_that_fits
 from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import Schedule
 from daskmap.mapping.solve.problem import TOLERANCE
@@ -16,71 +16,85 @@ from daskmap.program.program import Program
 from daskmap.program.values import PathAlternatives
 
 _TRIAL_STEPS = 150
-"""For each unit of effort, the steps that may be mapped in trying other orders. Those of many indices count more."""
+"""For each unit of effort, the steps that may be mapped in trying other orders."""
+_INDICES_PER_STEP = 4
+"""A step with more indices than this counts as several."""
 _MOST_COMBINATIONS = 125
 _TRIAL_SECONDS = 0.005
-"""About what a trial takes, over the root of the number of devices. Trials must have as much to gain."""
+"""About what a trial takes, over the square root of the number of devices. Trials must have as much to gain."""
 
 
 def choose_paths(
-    default: Program, choices: Sequence[PathAlternatives], build: Callable[[PathChoices], Program], request: Request
+    default: Program, einsums: Sequence[PathAlternatives], build: Callable[[PathChoices], Program], request: Request
 ) -> PathChoices:
-    """Tries the other paths of one choice at a time, largest first, and keeps each gain.
+    """Return the path of each einsum that is better off without its first. `build` makes the program for such paths.
 
-    A step that several choices share goes only if they all change, so a plan that spends long on transfers has
-    whole combinations tried as well.
+    This tries the other paths of one einsum at a time, largest first, and keeps each gain. A step that several einsums
+    share goes only if they all change, so a plan that spends long on transfers has whole combinations tried as well.
     """
-    steps = sum(max(len(step.op.indices) / 4, 1) for step in default.steps)
-    trials = int(request.effort * _TRIAL_STEPS / max(steps, 1))
-    if not choices or trials < 2 or (is_small(default, request.topology) and not request.spread):
+    steps = sum(max(len(step.op.indices) / _INDICES_PER_STEP, 1) for step in default.steps)
+    most_trials = int(request.effort * _TRIAL_STEPS / max(steps, 1))
+    if not einsums or most_trials < 2 or (is_small(default, request.topology) and not request.spread):
         return {}
     alike: dict[Hashable, list[PathAlternatives]] = {}
-    for choice in sorted(choices, key=lambda choice: -math.prod(choice.shape)):
-        alike.setdefault(choice.key, []).append(choice)
-    groups, race = list(alike.values()), _Race(build, request)
-    combinations = _by_work(groups, build)
+    for einsum in sorted(einsums, key=lambda einsum: -math.prod(einsum.shape)):
+        alike.setdefault(einsum.key, []).append(einsum)
+    groups = list(alike.values())
+    combinations = _combinations_by_work(groups, build)
 
-    for paths in ({}, *combinations[:1]):
-        race.enter(paths)
-    for change in [dict.fromkeys(group, path) for group in groups for path in range(1, len(group[0].paths))][
-        : trials - 1
-    ]:
-        race.enter(race.best | change)
-    for paths in combinations[: 2 * trials]:
-        if race.transfer_seconds > _TRIAL_SECONDS * len(combinations) * math.sqrt(request.topology.devices):
-            race.enter(paths)
-    return race.best
+    search = _PathSearch(build, request)
+    search.try_paths({})
+    if combinations:
+        search.try_paths(combinations[0])
+    changes = [dict.fromkeys(group, path) for group in groups for path in range(1, len(group[0].paths))]
+    for change in changes[: most_trials - 1]:
+        search.try_paths(search.best | change)
+    planning_seconds = _TRIAL_SECONDS * len(combinations) * math.sqrt(request.topology.devices)
+    for paths in combinations[: 2 * most_trials]:
+        if search.best_transfer_seconds > planning_seconds:
+            search.try_paths(paths)
+    return search.best
 
 
-class _Race:
+class _PathSearch:
+    """Maps the programs of several choices of paths roughly, and remembers the fastest that fits."""
+
     def __init__(self, build: Callable[[PathChoices], Program], request: Request) -> None:
-        self._build, self._request = build, request
-        self._entered: list[PathChoices] = []
-        self._seconds = math.inf
+        self._build = build
+        self._request = request
+        self._tried: list[PathChoices] = []
+        self._best_seconds = math.inf
         self.best: PathChoices = {}
-        self.transfer_seconds = math.inf
+        self.best_transfer_seconds = math.inf
 
-    def enter(self, paths: PathChoices) -> None:
-        paths = {choice: path for choice, path in paths.items() if path}
-        if paths in self._entered:
+    def try_paths(self, paths: PathChoices) -> None:
+        paths = {einsum: path for einsum, path in paths.items() if path}
+        if paths in self._tried:
             return
-        self._entered.append(paths)
+        self._tried.append(paths)
         with contextlib.suppress(LimitExceeded):
             schedule = fastest_that_fits(self._build(paths), self._request, rough=True)
-            if isinstance(schedule, Schedule) and schedule.seconds < self._seconds * (1 - TOLERANCE):
-                self.best, self._seconds = paths, schedule.seconds
-                self.transfer_seconds = sum(cost.transfer_seconds for cost in schedule.costs)
+            if isinstance(schedule, Schedule) and schedule.seconds < self._best_seconds * (1 - TOLERANCE):
+                self.best = paths
+                self._best_seconds = schedule.seconds
+                self.best_transfer_seconds = sum(cost.transfer_seconds for cost in schedule.costs)
 
 
-def _by_work(
+def _combinations_by_work(
     groups: Sequence[Sequence[PathAlternatives]], build: Callable[[PathChoices], Program]
 ) -> list[PathChoices]:
-    """Every combination, if they are few. Those that share most steps come first, as MTTKRP's modes can."""
-    counts, rated = [len(group[0].paths) for group in groups], []
-    if len(groups) > 1 and math.prod(counts) <= _MOST_COMBINATIONS:
-        for numbers in itertools.product(*map(range, counts)):
-            paths = {choice: path for group, path in zip(groups, numbers, strict=True) for choice in group}
-            with contextlib.suppress(LimitExceeded):
-                program = build(paths)
-                rated.append(((len(program.steps), program.flops), paths))
+    """Return every combination of a path for each group, or none if there are too many.
+
+    Those that share most steps come first, as MTTKRP's modes can, and among them those with fewest flops.
+    """
+    path_counts = [len(group[0].paths) for group in groups]
+    if len(groups) <= 1 or math.prod(path_counts) > _MOST_COMBINATIONS:
+        return []
+    rated = []
+    for numbers in itertools.product(*map(range, path_counts)):
+        paths = {einsum: path for group, path in zip(groups, numbers, strict=True) for einsum in group}
+        with contextlib.suppress(LimitExceeded):
+            program = build(paths)
+            work = (len(program.steps), program.flops)
+            rated.append((work, paths))
     return [paths for _, paths in sorted(rated, key=lambda each: each[0])]

@@ -1,4 +1,6 @@
-"""Where one Mapping puts its boxes and its tiles."""
+"""Where one mapping puts the boxes of its step, and the tiles of the tensors that the step lays out."""
+
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,18 +21,21 @@ def sharding_of(program: Program, tensor: TensorId, topology: Topology) -> Shard
     variable = program.tensors[tensor]
     is_computed = variable.origin is Origin.COMPUTED
     is_copied = variable.origin is Origin.COPIES or (is_computed and op.combine is None)
-    is_shared = any(n not in axes and index.role not in (Role.WHOLE, Role.TIME) for n, index in enumerate(op.indices))
+    other_roles = (index.role for n, index in enumerate(op.indices) if n not in axes)
+    is_shared = any(role not in (Role.WHOLE, Role.TIME) for role in other_roles)
     itemsize = variable.dtype.itemsize
     whole_axes: tuple[int, ...] = ()
     if is_computed and op.combine and not op.combine.ufunc:
         # A function merges matching pieces of all the writes, so they must be scattered alike.
         itemsize = max(write.dtype.itemsize for write in op.writes)
-        whole_axes = tuple(axis for axis, n in enumerate(axes) if n is not None and op.indices[n].role is Role.WHOLE)
+        whole_indices = {n for n, index in enumerate(op.indices) if index.role is Role.WHOLE}
+        whole_axes = tuple(axis for axis, index in enumerate(axes) if index in whole_indices)
     rates = topology.rates
+    # Times a link's bandwidth, this gives the elements that cross the link during one task.
     per_task = rates.task_seconds / itemsize
     return Sharding(
         axes,
-        scattered=not (is_copied and is_shared),
+        is_scattered=not (is_copied and is_shared),
         node_grain=per_task * rates.inter_node_bandwidth * max(topology.node_sizes),
         device_grain=per_task * rates.intra_node_bandwidth,
         items=op.items,
@@ -39,44 +44,55 @@ def sharding_of(program: Program, tensor: TensorId, topology: Topology) -> Shard
 
 
 def places_of(op: Op, mapping: StepMapping, topology: Topology) -> dict[Device, list[int]]:
-    """For each device that takes part, which part of each index it computes."""
+    """Return, for each device that takes part, which part of each index it computes."""
     at_node, at_device, present = Grids.of(op, mapping).locate(topology, every_device(topology))
-    places = np.zeros((len(op.indices), *present.shape), np.int64)
+    coordinates = np.zeros((len(op.indices), *present.shape), np.int64)
     for index, devices in enumerate(mapping.devices):
-        places[index] = at_node[index] * devices + at_device[index]
-    return {device: places[:, device, 0, 0].tolist() for device in np.flatnonzero(present).tolist()}
+        coordinates[index] = at_node[index] * devices + at_device[index]
+    return {device: coordinates[:, device, 0, 0].tolist() for device in np.flatnonzero(present).tolist()}
 
 
 def layout_of(program: Program, tensor: TensorId, schedule: Schedule) -> Layout:
-    """Of a tensor that is resident, or that a step lays out."""
+    """Return the layout of a tensor that is resident, or that a step lays out."""
     if resident := program.tensors[tensor].layout:
         return resident
-    (step, _), topology = program.layout_steps[tensor], schedule.topology
-    op, mapping, sharding = program.steps[step].op, schedule.mappings[step], sharding_of(program, tensor, topology)
-    boxes = Grids.of(op, mapping).tiles(topology, every_device(topology), sharding)
-    present = boxes.present.ravel()
-    for axis in boxes.lo:
-        present = present & (boxes.lo[axis] < boxes.hi[axis]).ravel()
-    cuts, number = [], np.zeros(present.sum(), np.int64)
+    topology = schedule.topology
+    step, _ = program.layout_steps[tensor]
+    op = program.steps[step].op
+    mapping = schedule.mappings[step]
+    sharding = sharding_of(program, tensor, topology)
+    tiles = Grids.of(op, mapping).held_tiles(topology, every_device(topology), sharding)
+    has_tile = tiles.present.ravel()
+    for axis in tiles.lo:
+        has_tile = has_tile & (tiles.lo[axis] < tiles.hi[axis]).ravel()
+
+    cuts = []
+    tile_numbers = np.zeros(has_tile.sum(), np.int64)
     for axis, index in enumerate(sharding.axes):
-        starts, position = np.unique(boxes.lo[axis].ravel()[present], return_inverse=True)
-        cuts.append((*starts.tolist(), 1 if index is None else op.indices[index].extent))
-        number = number * len(starts) + position
-    holders: list[list[int]] = [[] for _ in range(number.max(initial=-1) + 1)]
-    for tile, device in zip(number.tolist(), np.flatnonzero(present).tolist(), strict=True):
+        starts, position = np.unique(tiles.lo[axis].ravel()[has_tile], return_inverse=True)
+        extent = 1 if index is None else op.indices[index].extent
+        cuts.append((*starts.tolist(), extent))
+        tile_numbers = tile_numbers * len(starts) + position
+    holders: list[list[int]] = [[] for _ in range(tile_numbers.max(initial=-1) + 1)]
+    for tile, device in zip(tile_numbers.tolist(), np.flatnonzero(has_tile).tolist(), strict=True):
         holders[tile].append(device)
     return Layout(tuple(cuts), tuple(map(tuple, holders)), axes_with(mapping.order, sharding.axes))
 
 
 def mapping_for_copy(op: Op, mapping: StepMapping, sharding: Sharding) -> StepMapping:
-    """For a copy over the indices of `op`: the Mapping that leaves a tensor as `sharding` has it under `mapping`."""
-    nodes, devices = list(mapping.nodes), list(mapping.devices)
-    if sharding.scattered:
+    """Return a mapping for a copy over the indices of `op`, which leaves a tensor where `mapping` would lay it out."""
+    nodes = list(mapping.nodes)
+    devices = list(mapping.devices)
+    ones = (1,) * len(nodes)
+    if sharding.is_scattered:
         # A grid has no scattered tiles, but one that cuts the tensor as finely comes close.
-        nodes, devices = [1] * len(nodes), [1] * len(devices)
-        for index, *factors in zip(sharding.axes, *Grids.of(op, mapping).scatter(sharding), strict=True):
+        nodes = list(ones)
+        devices = list(ones)
+        factors = Grids.of(op, mapping).axis_factors(sharding)
+        for axis, index in enumerate(sharding.axes):
             if index is not None:
-                own_nodes, across, own_devices, inside = (int(factor[0]) for factor in factors)
-                nodes[index] = own_nodes * across
-                devices[index] = min(own_devices * inside, max(op.indices[index].extent // nodes[index], 1))
-    return StepMapping(tuple(nodes), tuple(devices), (1,) * len(nodes), mapping.order, mapping.packed, False, (False,))
+                nodes[index] = int(factors.nodes[axis, 0] * factors.node_scatter[axis, 0])
+                parts_in_node = int(factors.devices[axis, 0] * factors.device_scatter[axis, 0])
+                length_in_node = max(op.indices[index].extent // nodes[index], 1)
+                devices[index] = min(parts_in_node, length_in_node)
+    return replace(mapping, nodes=tuple(nodes), devices=tuple(devices), rounds=ones, even=False, reuses=(False,))

@@ -17,16 +17,19 @@ class Request:
 
     topology: Topology
     memory: int
+    """The budget of each device, in bytes."""
     strategy: str = "two-level"
     spread: bool = False
+    """Whether each step must use as many devices as its extents allow."""
     effort: float = 1.0
     to_client: bool = False
+    """Whether the results go to the client."""
     pins: tuple[tuple[TensorId, StepMapping], ...] = ()
-    """Tensors whose step's Mapping is given."""
+    """Tensors, each with the mapping that the step which lays it out must take."""
     may_spill: bool = False
     """Whether there is a place in storage for intermediate results."""
     chunks: Shape | None = None
-    """Of the stored result, if they are settled already."""
+    """The chunks of the stored result, if they are settled already."""
     is_output_remote: bool = False
     """Whether the stored result goes to a URL, with many requests in flight."""
     host_cap: float = math.inf

@@ -21,34 +21,35 @@ class Route:
     tile: int
     box: Box
     hops: tuple[tuple[Device, Device], ...]
-    """(parent, child), parents first. The roots hold the tile. A piece enters each node once."""
+    """Pairs of a parent and a child, parents first. The roots hold the tile. A piece enters each node once."""
 
 
 def routes(layout: Layout, box: Box, devices: Sequence[Device], topology: Topology) -> Iterator[Route]:
-    """For a box that all of `devices` use."""
+    """Yield a Route for each piece of a box that all of `devices` use."""
     by_node: dict[int, list[Device]] = {}
     for device in devices:
         by_node.setdefault(topology.node_of[device], []).append(device)
     pieces = list(layout.pieces(box))
-    for turn, (tile, piece) in enumerate(pieces):
+    for number, (tile, piece) in enumerate(pieces):
         holders = layout.holders[tile]
-        entries = {topology.node_of[holder]: holder for holder in holders}
-        # Each piece takes another way, so that relays and entry points fall evenly on all devices.
-        far = [members[turn % len(members)] for node, members in by_node.items() if node not in entries]
-        root = holders[(turn + devices[0]) % len(holders)]
-        hops = _tree(root, _rotated(far, turn * len(far) // len(pieces)))
-        entries |= {topology.node_of[device]: device for device in far}
+        # One device of each node is its gateway: it holds the piece, or receives it from another node.
+        gateways = {topology.node_of[holder]: holder for holder in holders}
+        # Each piece takes another way, so that relays and gateways fall evenly on all devices.
+        remote = [members[number % len(members)] for node, members in by_node.items() if node not in gateways]
+        root = holders[(number + devices[0]) % len(holders)]
+        hops = _tree_hops(root, _rotate(remote, number * len(remote) // len(pieces)))
+        gateways |= {topology.node_of[device]: device for device in remote}
         for node, members in by_node.items():
-            near = [device for device in members if device != entries[node] and device not in holders]
-            hops += _tree(entries[node], _rotated(near, turn))
+            local = [device for device in members if device != gateways[node] and device not in holders]
+            hops += _tree_hops(gateways[node], _rotate(local, number))
         yield Route(tile, piece, tuple(hops))
 
 
-def _rotated(devices: list[Device], by: int) -> list[Device]:
+def _rotate(devices: list[Device], by: int) -> list[Device]:
     by %= max(len(devices), 1)
     return devices[by:] + devices[:by]
 
 
-def _tree(root: Device, others: list[Device]) -> list[tuple[Device, Device]]:
+def _tree_hops(root: Device, others: list[Device]) -> list[tuple[Device, Device]]:
     devices = [root, *others]
     return [(devices[position // FAN_OUT], child) for position, child in enumerate(others)]

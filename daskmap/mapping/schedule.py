@@ -9,11 +9,12 @@ from daskmap.topology import Topology
 from daskmap.transforms.streaming import StoredTensor
 
 Decider = Literal["z3", "bounds", "greedy", "one device"]
+"""The stage of the search that chose a plan."""
 
 
 @dataclass(frozen=True, slots=True)
 class StepMapping:
-    """Three factors for each index of an Op.
+    """How one step is cut: three factors for each index of its Op.
 
     The node factors cut the index space among groups of devices, and the device factors cut each share again
     inside its group. Each device then works through its box in rounds.
@@ -25,7 +26,7 @@ class StepMapping:
     order: tuple[int, ...]
     """The indices along which group and device numbers grow, slowest first."""
     packed: bool
-    """Whether a node takes as many groups as it has room for. Otherwise it takes one."""
+    """Whether a node takes as many groups as fit in it. Otherwise it takes one."""
     even: bool
     """Whether shared tiles are scattered as finely as they can be, to save memory at the cost of tasks."""
     reuses: tuple[bool, ...]
@@ -36,23 +37,26 @@ class StepMapping:
         return math.prod(self.nodes) * math.prod(self.devices)
 
     def cuts(self, index: int) -> int:
-        """Into how many parts all three factors cut it."""
+        """Return into how many parts all three factors cut an index."""
         return self.nodes[index] * self.devices[index] * self.rounds[index]
 
 
 @dataclass(frozen=True, slots=True)
 class StepCost:
+    """The predicted bytes and seconds of one step."""
+
     inter_node_bytes: int
     intra_node_bytes: int
     client_bytes: int
     storage_bytes: int
-    """Read from files or made by the user's code, in whole chunks; and written."""
+    """The bytes that are read from files or made by the user's code, in whole chunks, and those that are written."""
     peak_bytes: int
+    """The memory that the fullest device needs during the step."""
     compute_seconds: float
     transfer_seconds: float
     scheduler_seconds: float
     host_bytes: int = 0
-    """Of tiles and pieces in the memory of the fullest GPU's host."""
+    """The bytes of tiles and pieces in the memory of the fullest GPU's host."""
 
     @property
     def seconds(self) -> float:
@@ -60,11 +64,14 @@ class StepCost:
 
 
 def fits(costs: Iterable[StepCost], memory: float) -> bool:
+    """Return whether every step stays within the budget. A step of infinite seconds is impossible, and does not."""
     return all(cost.peak_bytes <= memory and math.isfinite(cost.seconds) for cost in costs)
 
 
 @dataclass(frozen=True, slots=True)
 class Schedule:
+    """A mapping for each step of a program, with the costs that are predicted for it."""
+
     topology: Topology
     memory: int
     """The budget of each device."""
@@ -72,18 +79,18 @@ class Schedule:
     mappings: tuple[StepMapping, ...]
     costs: tuple[StepCost, ...]
     resident_bytes: int
-    """Of the inputs that are already there, on the fullest device."""
+    """The bytes that the fullest device holds of the inputs that are already there."""
     prefetch_bytes: int
-    """Bytes of each step's peak that are set aside for small pieces, which are sent ahead of their step."""
+    """The bytes of each step's peak that are set aside for small pieces, which are sent ahead of their step."""
     fetched_bytes: int
-    """Of results that are already there, and go to the client."""
+    """The bytes of the results that are already on the devices, and go to the client."""
     gap: float
     """No plan is predicted to take less than `seconds / (1 + gap)`."""
     decided_by: Decider
     stored: tuple[StoredTensor, ...] = ()
-    """The tensors that stay in storage. The steps are those of the program as `streamed` then rewrites it."""
+    """The tensors that stay in storage. The steps are those of the program as `keep_in_storage` then rewrites it."""
     fetched_share: int = 0
-    """Of `fetched_bytes`, what passes through the fullest GPU's host."""
+    """The part of `fetched_bytes` that passes through the fullest GPU's host."""
 
     @property
     def seconds(self) -> float:

@@ -1,7 +1,10 @@
 """What one exchange costs: gathering an operand from its tiles, or merging partial results into theirs.
 
-It takes the time of the busiest node's link, plus that of the busiest device's, plus that of cutting the pieces out
-and putting them together, plus the scheduler's for its tasks.
+It takes the time of the busiest node's link, plus that of the busiest device's, plus a latency for each round, plus the
+time of cutting the pieces out and putting them together, plus the scheduler's time for its tasks.
+
+As in `traffic`, `grids` has the mappings of the step that makes the exchange, and `holder` those of the earlier step
+that laid the tensor out, if there is one.
 """
 
 import math
@@ -10,246 +13,346 @@ from typing import Any
 
 import numpy as np
 
-from daskmap.mapping.cost.probes import Probes, probes_for
-from daskmap.mapping.cost.traffic import Exchange, Traffic, Turn, between_devices, between_nodes, senders
+from daskmap.mapping.cost.probes import Probes, choose_probes
+from daskmap.mapping.cost.traffic import Exchange, TimeRounds, Traffic, device_traffic, node_traffic, serial_sends
 from daskmap.mapping.routes import FAN_OUT
 from daskmap.mapping.space.grids import Bools, Floats, Grids, Sharding
 from daskmap.program.access import Access
-from daskmap.program.items import Ints
+from daskmap.program.items import Ints, Items
 from daskmap.program.op import Index
 from daskmap.topology import Topology
+
+_LARGE_GCD_TABLE = 4096
+"""From this many entries, it pays to compute a table of gcds for the distinct rows alone."""
 
 
 @dataclass(frozen=True, slots=True)
 class CostTable:
+    """A part of a step's cost, for each mapping of that step, or for each pair of mappings of two steps."""
+
     seconds: Floats
     memory: Floats
+    """The bytes that it takes on the fullest device."""
     totals: dict[str, Floats]
-    """Terms of the fields of `StepCost`. Kept only where the tables have one entry."""
-    host: Floats | float = 0.0
+    """What it adds to each field of `StepCost`. These are read only from tables of one entry."""
+    host_bytes: Floats | float = 0.0
     """The bytes that pass through the memory of a GPU's host meanwhile."""
 
 
 def exchange_cost(
-    exchange: Exchange, home: Grids | None, user: Grids, topology: Topology, exact: bool, with_memory: bool
+    exchange: Exchange, holder: Grids | None, grids: Grids, topology: Topology, exact: bool, with_memory: bool
 ) -> CostTable:
-    """Tables over (home, user) Mappings; over the user's alone if it has laid the tensor out, or nothing has."""
-    rates, access, itemsize = topology.rates, exchange.access, exchange.itemsize
-    probes = _probes(exchange, home, user, topology, exact)
-    devices = between_devices(exchange, home, user, topology, probes)
-    if probes.is_sample and home is not None and not (home.packed or user.packed):
-        devices = _with_newcomers(devices, access, home, user)
-    passes = _passes(exchange, user)
-    moves = (devices.busiest > 0) & (passes > 0)
-    rounds = user.rounds[sorted(set(access.indices))].prod(axis=0)
-    transfer = devices.busiest * (passes * itemsize / rates.intra_node_bandwidth)
-    transfer += moves * (passes * rounds * rates.latency)
-    across: Any = 0.0
-    if len(topology.node_sizes) > 1:
-        nodes = between_nodes(exchange, home, user, topology, probes)
-        transfer += nodes.busiest * (passes * itemsize / rates.inter_node_bandwidth)
-        across = nodes.total
+    """Return tables over the pairs of mappings of the holder and the step; without a holder, over the step's alone.
 
-    if not isinstance(exchange.held, Sharding):
-        counts = np.array([len(cuts) - 1 for cuts in exchange.held.cuts], np.int64)[:, None, None]
-    elif home is None:
-        counts = user.tile_counts(exchange.held)[:, None, :]
-    else:
-        counts = home.tile_counts(exchange.held)[:, :, None]
-    pieces, joins = _pieces(access, counts, user)
+    Unless `exact`, traffic may be counted on a sample of the devices, which can only understate it.
+    """
+    rates = topology.rates
+    access = exchange.access
+    itemsize = exchange.itemsize
+    passes = _passes(exchange, grids)
+    rounds_per_pass = grids.rounds[sorted(set(access.indices))].prod(axis=0)
+    tile_counts = _tile_counts(exchange, holder, grids)
+    pieces, is_joined = _count_pieces(access, tile_counts, grids)
+
+    probes = _probes(exchange, holder, grids, topology, exact)
+    devices = device_traffic(exchange, holder, grids, topology, probes)
+    if probes.is_sample and holder is not None and not (holder.packed or grids.packed):
+        devices = _add_empty_devices(devices, access, holder, grids)
+    moves = (devices.busiest > 0) & (passes > 0)
+
+    device_link_seconds = devices.busiest * (passes * itemsize / rates.intra_node_bandwidth)
+    latency_seconds = moves * (passes * rounds_per_pass * rates.latency)
+    node_link_seconds: Any = 0.0
+    inter_node_elements: Any = 0.0
+    if len(topology.node_sizes) > 1:
+        nodes = node_traffic(exchange, holder, grids, topology, probes)
+        node_link_seconds = nodes.busiest * (passes * itemsize / rates.inter_node_bandwidth)
+        inter_node_elements = nodes.total
     # A piece is read and written where it is cut out, and again where it is joined or added to others.
-    copied = devices.busiest + joins * (rounds * user.read_size(access))
-    transfer = transfer + copied * (2 * passes * itemsize / rates.memory_bandwidth)
-    local = devices.all_hold_some * user.device_count * (passes if exchange.turn is Turn.LATER else 1)
-    tasks = pieces * (passes * _tasks_per_piece(exchange, user)) - local
-    scheduler = moves * np.maximum(tasks, 1) * rates.task_seconds
-    memory = in_flight = np.broadcast_to(0.0, moves.shape)
-    if with_memory and access.has_halo:
-        in_flight = 2 * devices.busiest * itemsize
-        memory = _halo_elements(exchange, user, devices.busiest, counts.prod(axis=0) > 1) * itemsize
-    elif with_memory:
-        # Pieces that arrive, the tile that they are joined into, and copies of the pieces that leave.
-        if not _lines_up(exchange, user):
-            joins = joins | (counts.prod(axis=0) > 1)
-        leaving = devices.busiest
-        if rounds.max() > 1:
-            leaving = np.minimum(leaving, _most_in_a_round(exchange, counts, user))
-        memory = np.ceil(user.read_size(access) * (1.0 * moves + joins) + leaving) * itemsize
-        in_flight = np.ceil(np.minimum(user.read_size(access), devices.busiest) * moves + leaving) * itemsize
+    copied_elements = devices.busiest + is_joined * (rounds_per_pass * grids.read_size(access))
+    copy_seconds = copied_elements * (2 * passes * itemsize / rates.memory_bandwidth)
+    transfer_seconds = device_link_seconds + latency_seconds + node_link_seconds + copy_seconds
+
+    # A piece that its device holds already takes no task.
+    local_passes = passes if exchange.feeds is TimeRounds.LATER else 1
+    local_pieces = devices.all_hold_some * grids.device_count * local_passes
+    tasks = pieces * (passes * _tasks_per_piece(exchange, grids)) - local_pieces
+    scheduler_seconds = moves * np.maximum(tasks, 1) * rates.task_seconds
+
+    if not with_memory:
+        buffer_bytes = in_flight_bytes = np.broadcast_to(0.0, moves.shape)
+    elif access.has_halo:
+        buffer_bytes, in_flight_bytes = _halo_memory(exchange, grids, tile_counts, devices.busiest)
+    else:
+        buffer_bytes, in_flight_bytes = _memory(exchange, grids, tile_counts, devices.busiest, moves, is_joined)
 
     totals = {}
-    if transfer.size == 1:
+    if transfer_seconds.size == 1:
         totals = {
-            "inter_node_bytes": across * passes * itemsize,
-            "intra_node_bytes": (devices.total - across) * passes * itemsize,
-            "transfer_seconds": transfer,
-            "scheduler_seconds": scheduler,
+            "inter_node_bytes": inter_node_elements * passes * itemsize,
+            "intra_node_bytes": (devices.total - inter_node_elements) * passes * itemsize,
+            "transfer_seconds": transfer_seconds,
+            "scheduler_seconds": scheduler_seconds,
         }
-    rows = 0 if home is None else slice(None)
-    host = in_flight[rows] if topology.host and topology.host.relays_pieces else 0.0
-    return CostTable((transfer + scheduler)[rows], memory[rows], totals, host)
+    rows = 0 if holder is None else slice(None)
+    host_bytes = in_flight_bytes[rows] if topology.host and topology.host.relays_pieces else 0.0
+    return CostTable((transfer_seconds + scheduler_seconds)[rows], buffer_bytes[rows], totals, host_bytes)
 
 
-def _passes(exchange: Exchange, user: Grids) -> Ints:
-    return user.repeats - 1 if exchange.turn is Turn.LATER else user.passes(exchange.access)
+def _passes(exchange: Exchange, grids: Grids) -> Ints:
+    """Return how many times the exchange moves each element."""
+    return grids.time_rounds - 1 if exchange.feeds is TimeRounds.LATER else grids.passes(exchange.access)
 
 
-def _halo_elements(exchange: Exchange, user: Grids, busiest: Floats, is_tiled: Bools) -> Floats:
-    """As for any exchange. A later round's own tile and its pieces take the place of the first round's pieces."""
-    tile, goes_on = user.read_size(exchange.access), user.repeats > 1
-    if exchange.turn is Turn.LATER:
-        return np.ceil(busiest * goes_on)
-    arriving = np.where(goes_on & (exchange.turn is Turn.FIRST), tile, np.minimum(busiest, tile))
-    return np.ceil(arriving + tile * (is_tiled | (user.device_count > 1)) + busiest)
+def _tile_counts(exchange: Exchange, holder: Grids | None, grids: Grids) -> Ints:
+    """Return the number of the tensor's tiles, by (axis, mapping of the holder, mapping of the step)."""
+    if not isinstance(exchange.held, Sharding):
+        return np.array([len(cuts) - 1 for cuts in exchange.held.cuts], np.int64)[:, None, None]
+    if holder is None:
+        return grids.tile_counts(exchange.held)[:, None, :]
+    return holder.tile_counts(exchange.held)[:, :, None]
 
 
-def _lines_up(exchange: Exchange, user: Grids) -> bool:
-    """Whether tiles and boxes are cut by one rule from the start, so that equal fractions are equal points."""
-    access, held = exchange.access, exchange.held
-    is_whole = access.items is not None or access.plain_axes(user.op.extents, exchange.shape) is not None
-    if not is_whole or (user.grains[list(access.indices)] > 1).any():
+def _probes(exchange: Exchange, holder: Grids | None, grids: Grids, topology: Topology, exact: bool) -> Probes:
+    """Return probes in the part of the machine that these mappings can use."""
+    sides = [grids] if holder is None else [holder, grids]
+    has_mixed_sizes = any(side.device_count.min() < side.device_count.max() for side in sides)
+    if not isinstance(exchange.held, Sharding) or any(side.packed for side in sides):
+        nodes = len(topology.node_sizes)
+        devices_per_node = max(topology.node_sizes)
+    else:
+        nodes = max(int(side.groups.max()) for side in sides)
+        devices_per_node = max(int(side.group_size.max()) for side in sides)
+    return choose_probes(topology, nodes, devices_per_node, exact, has_mixed_sizes)
+
+
+def _add_empty_devices(traffic: Traffic, access: Access, holder: Grids, grids: Grids) -> Traffic:
+    """Account for the devices that the step uses and the holder does not, which a sample may miss.
+
+    They hold nothing, so they receive all that they use.
+    """
+    smallest_box = (grids.extents // grids.parts)[list(access.indices)].prod(axis=0, dtype=float)
+    is_box_known = grids.op.items is None and not access.is_partial
+    has_empty = (grids.groups > holder.groups[:, None]) | (grids.group_size > holder.group_size[:, None])
+    has_empty &= (smallest_box > 0) & is_box_known
+    busiest = np.maximum(traffic.busiest, has_empty * smallest_box)
+    return Traffic(traffic.total, busiest, traffic.all_hold_some & ~has_empty)
+
+
+def _memory(
+    exchange: Exchange, grids: Grids, tile_counts: Ints, busiest: Floats, moves: Bools, is_joined: Bools
+) -> tuple[Floats, Floats]:
+    """Return the bytes of all of a device's buffers, and the bytes of its pieces in flight.
+
+    The buffers are the pieces that arrive, the tile that they are joined into, and copies of the pieces that leave.
+    """
+    tile_elements = grids.read_size(exchange.access)
+    if not _is_aligned(exchange, grids):
+        is_joined = is_joined | (tile_counts.prod(axis=0) > 1)
+    leaving_elements = busiest
+    if (grids.rounds[list(exchange.access.indices)] > 1).any():
+        leaving_elements = np.minimum(busiest, _most_sent_in_a_round(exchange, grids, tile_counts))
+    tile_buffers = 1.0 * moves + is_joined
+    arriving_elements = np.minimum(tile_elements, busiest) * moves
+    buffer_bytes = np.ceil(tile_elements * tile_buffers + leaving_elements) * exchange.itemsize
+    in_flight_bytes = np.ceil(arriving_elements + leaving_elements) * exchange.itemsize
+    return buffer_bytes, in_flight_bytes
+
+
+def _halo_memory(exchange: Exchange, grids: Grids, tile_counts: Ints, busiest: Floats) -> tuple[Floats, Floats]:
+    """Return the same as `_memory`, for an access with halos.
+
+    A later round's own tile and its pieces take the place of the pieces that arrived for the first round.
+    """
+    has_later_rounds = grids.time_rounds > 1
+    if exchange.feeds is TimeRounds.LATER:
+        buffer_elements = busiest * has_later_rounds
+    else:
+        tile_elements = grids.read_size(exchange.access)
+        is_replaced = has_later_rounds & (exchange.feeds is TimeRounds.FIRST)
+        arriving_elements = np.where(is_replaced, tile_elements, np.minimum(busiest, tile_elements))
+        is_joined = (tile_counts.prod(axis=0) > 1) | (grids.device_count > 1)
+        buffer_elements = arriving_elements + tile_elements * is_joined + busiest
+    return np.ceil(buffer_elements) * exchange.itemsize, 2 * busiest * exchange.itemsize
+
+
+def _is_aligned(exchange: Exchange, grids: Grids) -> bool:
+    """Return whether tiles and boxes are cut by one rule from the start, so that equal fractions are equal points."""
+    access = exchange.access
+    held = exchange.held
+    if access.items is None and access.plain_axes(grids.op.extents, exchange.shape) is None:
         return False
-    first = user.op.items if access.items is None else access.items
-    items = [first if span.indices == (0,) else None for span in access.spans]
+    if (grids.grains[list(access.indices)] > 1).any():
+        return False
+    first_items = grids.op.items if access.items is None else access.items
+    items_by_axis = [first_items if span.indices == (0,) else None for span in access.spans]
     if isinstance(held, Sharding):
-        return all(held.items_of(axis) == own for axis, own in enumerate(items))
-    return all(
-        np.array_equal(cuts, Index("", cuts[-1], items=own).cut(np.arange(len(cuts)), len(cuts) - 1))
-        for cuts, own in zip(held.cuts, items, strict=True)
-    )
+        return all(held.items_of(axis) == items for axis, items in enumerate(items_by_axis))
+    return all(_is_cut_evenly(cuts, items) for cuts, items in zip(held.cuts, items_by_axis, strict=True))
 
 
-def _most_in_a_round(exchange: Exchange, counts: Ints, user: Grids) -> Floats:
-    """Elements that one device sends or merges. All who want a panel may want it from one tile, at one time."""
-    access, lines_up = exchange.access, _lines_up(exchange, user)
-    elements: Any = np.minimum(user.parts[user.spare(access.indices)].prod(axis=0), 2 * FAN_OUT)
+def _is_cut_evenly(cuts: tuple[int, ...], items: Items | None) -> bool:
+    even_cuts = Index("", cuts[-1], items=items).cut(np.arange(len(cuts)), len(cuts) - 1)
+    return np.array_equal(cuts, even_cuts)
+
+
+def _most_sent_in_a_round(exchange: Exchange, grids: Grids, tile_counts: Ints) -> Floats:
+    """Return the most elements that one device sends or merges in a round.
+
+    All who want a panel may want it from one tile, at one time.
+    """
+    access = exchange.access
+    is_aligned = _is_aligned(exchange, grids)
+    sharers = grids.parts[grids.other_indices(access.indices)].prod(axis=0)
+    # A device sends a piece to at most FAN_OUT other nodes, and to as many devices of its own.
+    elements: Any = np.minimum(sharers, 2 * FAN_OUT)
     for span, axes in zip(access.spans, access.axes, strict=True):
-        indices = list(span.indices)
-        boxes = user.parts[indices].prod(axis=0)
-        length = (own := user.read_size(Access((span,)))) * boxes
-        if isinstance(exchange.held, Sharding):  # A device has one tile, which meets only some of the boxes.
-            tiles = counts[axes.start : axes.stop].prod(axis=0)
-            if lines_up:
-                met = np.ceil(boxes / tiles) + ((boxes % tiles > 0) & (tiles % boxes > 0))
-                length = np.minimum(length, own * met)
+        boxes = grids.parts[list(span.indices)].prod(axis=0)
+        box_length = grids.read_size(Access((span,)))
+        length = box_length * boxes
+        if isinstance(exchange.held, Sharding):
+            # A device has one tile, which meets only some of the boxes.
+            tiles = tile_counts[axes.start : axes.stop].prod(axis=0)
+            if is_aligned:
+                is_straddled = (boxes % tiles > 0) & (tiles % boxes > 0)
+                boxes_per_tile = np.ceil(boxes / tiles) + is_straddled
+                length = np.minimum(length, box_length * boxes_per_tile)
             if len(axes) == 1 and not exchange.held.items_of(axes.start):
-                length = np.minimum(length, np.ceil(exchange.shape[axes.start] / tiles))
+                tile_length = np.ceil(exchange.shape[axes.start] / tiles)
+                length = np.minimum(length, tile_length)
         elements = elements * length
     return elements
 
 
-def _probes(exchange: Exchange, home: Grids | None, user: Grids, topology: Topology, exact: bool) -> Probes:
-    sides = [user] if home is None else [home, user]
-    mixed = any(side.device_count.min() < side.device_count.max() for side in sides)
-    if not isinstance(exchange.held, Sharding) or any(side.packed for side in sides):
-        return probes_for(topology, len(topology.node_sizes), max(topology.node_sizes), exact, mixed)
-    nodes, seats = max(side.groups.max() for side in sides), max(side.group_size.max() for side in sides)
-    return probes_for(topology, int(nodes), int(seats), exact, mixed)
+def depends_on_nodes_alone(exchange: Exchange, holder: Grids, grids: Grids) -> bool:
+    """Return whether the node factors settle the traffic between nodes, whatever the device factors are."""
+    return exchange.access.is_additive and not (holder.packed or grids.packed)
 
 
-def _with_newcomers(traffic: Traffic, access: Access, home: Grids, user: Grids) -> Traffic:
-    """A sample may miss that the user has devices which the home has not. Those lack all that they use."""
-    more = (user.groups > home.groups[:, None]) | (user.group_size > home.group_size[:, None])
-    smallest = (user.extents // user.parts)[list(access.indices)].prod(axis=0, dtype=float)
-    more &= (smallest > 0) & (user.op.items is None and not access.is_partial)
-    return Traffic(traffic.total, np.maximum(traffic.busiest, more * smallest), traffic.all_hold_some & ~more)
-
-
-def node_extra_cost(exchange: Exchange, home: Grids, user: Grids, topology: Topology, has_copies: bool) -> Floats:
-    """For Mappings of these node factors: at least how much slower the links between nodes are than at best."""
-    probes = _probes(exchange, home, user, topology, exact=False)
-    elements = between_nodes(exchange, home, user, topology, probes).busiest
+def node_extra_seconds(exchange: Exchange, holder: Grids, grids: Grids, topology: Topology, has_copies: bool) -> Floats:
+    """Return the least that the links between nodes add to `least_seconds`, for mappings of these node factors."""
+    probes = _probes(exchange, holder, grids, topology, exact=False)
+    elements = node_traffic(exchange, holder, grids, topology, probes).busiest
     if not has_copies:
-        read = math.prod(user.op.indices[index].extent for index in exchange.access.indices)
-        sharers = user.nodes[user.spare(exchange.access.indices)].prod(axis=0)
-        elements = np.maximum(elements - read * (sharers - 1.0) / user.groups, 0)
-    return elements * np.float64(exchange.itemsize / topology.rates.inter_node_bandwidth)
+        indices = exchange.access.indices
+        read_elements = math.prod(grids.op.indices[index].extent for index in indices)
+        sharing_nodes = grids.nodes[grids.other_indices(indices)].prod(axis=0)
+        unavoidable_elements = read_elements * (sharing_nodes - 1.0) / grids.groups
+        elements = np.maximum(elements - unavoidable_elements, 0)
+    seconds_per_element = np.float64(exchange.itemsize / topology.rates.inter_node_bandwidth)
+    return elements * seconds_per_element
 
 
-def likely_extra_cost(exchange: Exchange, home: Grids, user: Grids, topology: Topology, has_copies: bool) -> Floats:
-    """A quick guess, for one Mapping of the home, at how much more than its floor each of the user's pays."""
+def guess_extra_seconds(
+    exchange: Exchange, holder: Grids, grids: Grids, topology: Topology, has_copies: bool
+) -> Floats:
+    """Return a quick guess at what each of the step's mappings adds to `least_seconds`. The holder has one mapping."""
     assert isinstance(exchange.held, Sharding)
-    pieces, _ = _pieces(exchange.access, home.tile_counts(exchange.held), user)
-    tasks = np.maximum(pieces * _tasks_per_piece(exchange, user) - 2 * user.device_count, 0)
-    seconds = tasks * topology.rates.task_seconds
-    if exchange.access.is_additive and not (home.packed or user.packed):
-        nodes, which = user.by_node
-        seconds = seconds + node_extra_cost(exchange, home, nodes, topology, has_copies)[0, which]
-    return seconds
+    pieces, _ = _count_pieces(exchange.access, holder.tile_counts(exchange.held), grids)
+    extra_tasks = np.maximum(pieces * _tasks_per_piece(exchange, grids) - 2 * grids.device_count, 0)
+    scheduler_seconds = extra_tasks * topology.rates.task_seconds
+    if not depends_on_nodes_alone(exchange, holder, grids):
+        return scheduler_seconds
+    node_grids, which = grids.node_grids
+    node_link_seconds = node_extra_seconds(exchange, holder, node_grids, topology, has_copies)[0, which]
+    return scheduler_seconds + node_link_seconds
 
 
-def least_seconds(exchange: Exchange, user: Grids, topology: Topology, own_layout: bool) -> tuple[Floats, Bools]:
-    """A floor under `exchange_cost` for any layout without copies, and whether anything must then move.
+def least_seconds(exchange: Exchange, grids: Grids, topology: Topology, is_laid_out_here: bool) -> tuple[Floats, Bools]:
+    """Return a lower bound on `exchange_cost` for any layout without copies, and whether anything must then move.
 
-    It is tighter if the layout is known to be the user's own.
+    The bound is tighter if the step is known to lay the tensor out itself.
     """
-    rates, access, held = topology.rates, exchange.access, exchange.held
-    read = math.prod(user.op.indices[index].extent for index in access.indices) * exchange.itemsize
-    if access.is_partial:
-        read = math.prod(exchange.shape) * exchange.itemsize
+    rates = topology.rates
+    access = exchange.access
     if access.has_halo:
-        return _least_halo_seconds(exchange, user, topology, own_layout), np.zeros(len(user), bool)
-    if not access.is_additive or not read:
-        return np.zeros(len(user)), np.zeros(len(user), bool)
+        halo_seconds = _least_halo_seconds(exchange, grids, topology, is_laid_out_here)
+        return halo_seconds, np.zeros(len(grids), bool)
+    extents = [grids.op.indices[index].extent for index in access.indices]
+    read_bytes = math.prod(exchange.shape if access.is_partial else extents) * exchange.itemsize
+    if not access.is_additive or not read_bytes:
+        return np.zeros(len(grids)), np.zeros(len(grids), bool)
 
-    spare = user.spare(access.indices)
-    sharers, sharing_nodes = user.parts[spare].prod(axis=0), user.nodes[spare].prod(axis=0)
-    # Of the owners that use an element, one at most holds it; and the busiest has no less than the mean.
-    per_device, per_node = (sharers - 1) / user.device_count, (sharing_nodes - 1) / user.groups
-    tasks: Any = user.device_count
-    if own_layout and isinstance(held, Sharding):
-        (nodes, across, *_), counts = user.scatter(held), user.tile_counts(held)
-        per_device = np.maximum(per_device, (senders(sharers) - 1) / counts.prod(axis=0))
-        per_node = np.maximum(per_node, (senders(sharing_nodes) - 1) / (nodes * across).prod(axis=0))
-        pieces, _ = _pieces(access, counts, user)
+    shared_along = grids.other_indices(access.indices)
+    sharers = grids.parts[shared_along].prod(axis=0)
+    sharing_nodes = grids.nodes[shared_along].prod(axis=0)
+    # These are the fractions of `read_bytes` that cross the busiest links. Of the owners that use an element, one at
+    # most holds it; and the busiest has no less than the mean.
+    device_fraction = (sharers - 1) / grids.device_count
+    node_fraction = (sharing_nodes - 1) / grids.groups
+    tasks: Any = grids.device_count
+    if is_laid_out_here and isinstance(exchange.held, Sharding):
+        factors = grids.axis_factors(exchange.held)
+        tile_counts = grids.tile_counts(exchange.held)
+        holding_devices = tile_counts.prod(axis=0)
+        holding_nodes = (factors.nodes * factors.node_scatter).prod(axis=0)
+        device_fraction = np.maximum(device_fraction, (serial_sends(sharers) - 1) / holding_devices)
+        node_fraction = np.maximum(node_fraction, (serial_sends(sharing_nodes) - 1) / holding_nodes)
+        pieces, _ = _count_pieces(access, tile_counts, grids)
         # Unless each device has a tile, some hold nothing of what they use.
-        local = user.device_count * (counts.prod(axis=0) >= user.device_count)
-        tasks = np.maximum(pieces * _tasks_per_piece(exchange, user) - local, tasks)
-    seconds = per_device * (read / rates.intra_node_bandwidth) + tasks * rates.task_seconds + rates.latency
-    if not user.packed:
-        seconds += per_node * (read / rates.inter_node_bandwidth)
-    return (sharers > 1) * user.passes(access) * seconds, sharers > 1
+        local_pieces = grids.device_count * (holding_devices >= grids.device_count)
+        tasks = np.maximum(pieces * _tasks_per_piece(exchange, grids) - local_pieces, tasks)
+
+    device_link_seconds = device_fraction * (read_bytes / rates.intra_node_bandwidth)
+    scheduler_seconds = tasks * rates.task_seconds
+    node_link_seconds = 0.0 if grids.packed else node_fraction * (read_bytes / rates.inter_node_bandwidth)
+    seconds_per_pass = device_link_seconds + scheduler_seconds + rates.latency + node_link_seconds
+    moves = sharers > 1
+    return moves * grids.passes(access) * seconds_per_pass, moves
 
 
-def _least_halo_seconds(exchange: Exchange, user: Grids, topology: Topology, own_layout: bool) -> Floats:
-    rates, access, held = topology.rates, exchange.access, exchange.held
-    size, overlap = math.prod(exchange.shape) * float(exchange.itemsize), user.overlap(access, user.parts)
-    seconds = (overlap - 1) * size / (user.device_count * rates.intra_node_bandwidth) + rates.latency
-    if not user.packed:
-        seconds += (user.overlap(access, user.nodes) - 1) * size / (user.groups * rates.inter_node_bandwidth)
-    if own_layout and isinstance(held, Sharding):
-        pieces, joins = _pieces(access, user.tile_counts(held), user)
-        seconds += (pieces - user.device_count) * rates.task_seconds
-        seconds += joins * user.read_size(access) * (2 * exchange.itemsize / rates.memory_bandwidth)
-    return (overlap > 1) * _passes(exchange, user) * seconds
+def _least_halo_seconds(exchange: Exchange, grids: Grids, topology: Topology, is_laid_out_here: bool) -> Floats:
+    rates = topology.rates
+    access = exchange.access
+    tensor_bytes = math.prod(exchange.shape) * float(exchange.itemsize)
+    overlap = grids.overlap(access, grids.parts)
+    device_halo_bytes = (overlap - 1) * tensor_bytes
+    device_link_seconds = device_halo_bytes / (grids.device_count * rates.intra_node_bandwidth)
+    seconds_per_pass = device_link_seconds + rates.latency
+    if not grids.packed:
+        node_halo_bytes = (grids.overlap(access, grids.nodes) - 1) * tensor_bytes
+        node_link_seconds = node_halo_bytes / (grids.groups * rates.inter_node_bandwidth)
+        seconds_per_pass += node_link_seconds
+    if is_laid_out_here and isinstance(exchange.held, Sharding):
+        pieces, is_joined = _count_pieces(access, grids.tile_counts(exchange.held), grids)
+        scheduler_seconds = (pieces - grids.device_count) * rates.task_seconds
+        copied_elements = is_joined * grids.read_size(access)
+        copy_seconds = copied_elements * (2 * exchange.itemsize / rates.memory_bandwidth)
+        seconds_per_pass = seconds_per_pass + scheduler_seconds + copy_seconds
+    return (overlap > 1) * _passes(exchange, grids) * seconds_per_pass
 
 
-def _pieces(access: Access, counts: Ints, user: Grids) -> tuple[Floats, Bools]:
-    """About how many (piece, device) pairs one pass has, and whether a tile is joined from several pieces."""
-    pieces: Any = user.parts[user.spare(access.indices)].prod(axis=0) * 1.0
-    joins: Any = False
+def _count_pieces(access: Access, tile_counts: Ints, grids: Grids) -> tuple[Floats, Bools]:
+    """Return about how many (piece, device) pairs one pass has, and whether a tile is joined from several pieces."""
+    pieces: Any = grids.parts[grids.other_indices(access.indices)].prod(axis=0) * 1.0
+    is_joined: Any = False
     for span, axes in zip(access.spans, access.axes, strict=True):
         if span.indices:
-            held = counts[axes.start : axes.stop].prod(axis=0)
-            used = user.cuts[list(span.indices)].prod(axis=0)
+            tiles = tile_counts[axes.start : axes.stop].prod(axis=0)
+            boxes = grids.cuts[list(span.indices)].prod(axis=0)
             # Even cuts into p and into q parts have gcd(p, q) - 1 inner points in common.
-            extra = span.extra_pieces(held - _gcd(held, used), held, used, user.round_lengths)
-            pieces, joins = pieces * (used + extra), joins | (extra > 0)
-    return pieces, joins
+            cuts_inside_boxes = tiles - _gcd(tiles, boxes)
+            extra_pieces = span.extra_pieces(cuts_inside_boxes, tiles, boxes, grids.round_lengths)
+            pieces = pieces * (boxes + extra_pieces)
+            is_joined = is_joined | (extra_pieces > 0)
+    return pieces, is_joined
 
 
-def _gcd(held: Ints, used: Ints) -> Ints:
-    if held.ndim < 2 or held.shape[0] * used.size < 4096:
-        return np.gcd(held, used)
-    values, which = np.unique(held, return_inverse=True)
-    return np.gcd(values[:, None], used)[which.ravel()]
+def _gcd(tiles: Ints, boxes: Ints) -> Ints:
+    if tiles.ndim < 2 or tiles.shape[0] * boxes.size < _LARGE_GCD_TABLE:
+        return np.gcd(tiles, boxes)
+    distinct, which = np.unique(tiles, return_inverse=True)
+    return np.gcd(distinct[:, None], boxes)[which.ravel()]
 
 
-def _tasks_per_piece(exchange: Exchange, user: Grids) -> Any:
-    """One to send it, and one more on each device that passes it on."""
-    if exchange.merges:
+def _tasks_per_piece(exchange: Exchange, grids: Grids) -> Any:
+    """Return the mean tasks for a (piece, device) pair: one to send it, and one more if the device passes it on."""
+    if exchange.is_merge:
         return 1.0
-    spare = user.spare(exchange.access.indices)
-    nodes, devices = user.nodes[spare].prod(axis=0), user.devices[spare].prod(axis=0)
-    entries = np.where(devices > 1, nodes - 1, np.maximum(nodes - 2, 0) // FAN_OUT)
-    return 1 + (entries + nodes * (np.maximum(devices - 2, 0) // FAN_OUT)) / (nodes * devices)
+    shared_along = grids.other_indices(exchange.access.indices)
+    nodes = grids.nodes[shared_along].prod(axis=0)
+    devices_per_node = grids.devices[shared_along].prod(axis=0)
+    # The device at which a piece enters a node relays it if the node has other receivers, or if other nodes follow.
+    entry_relays = np.where(devices_per_node > 1, nodes - 1, np.maximum(nodes - 2, 0) // FAN_OUT)
+    inner_relays = nodes * (np.maximum(devices_per_node - 2, 0) // FAN_OUT)
+    return 1 + (entry_relays + inner_relays) / (nodes * devices_per_node)

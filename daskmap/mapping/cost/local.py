@@ -1,4 +1,8 @@
-"""What a step costs apart from its exchanges: its kernel, its use of storage, and the tensors that it lays out."""
+"""What a step costs apart from its exchanges: its kernel, its use of storage, and the tensors that it lays out.
+
+With `loosely`, a function returns a lower bound on the seconds that holds too for mappings that trade factors among
+indices of one role.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -10,13 +14,14 @@ from daskmap.mapping.space.grids import Floats, Grids, Sharding
 from daskmap.program.access import Access
 from daskmap.program.box import Shape
 from daskmap.program.chunks import mean_length_read, most_chunks
-from daskmap.program.op import Op, Role
+from daskmap.program.items import Ints
+from daskmap.program.op import Op, Role, Write
 from daskmap.program.program import TensorId
 from daskmap.program.values import HOST_SLAB_BYTES, Origin, Storage
 from daskmap.topology import Rates
 
 TASKS_PER_KERNEL = 2
-"""The kernel's own, and the token that lets the device's next round begin."""
+"""One task runs the kernel, and another is the token that lets the device's next round begin."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,24 +53,55 @@ class Stream:
     """The step's streams that have several requests in flight, if this one is charged for their memory."""
 
 
-def sharing_workspace(streams: Sequence[Stream]) -> tuple[Stream, ...]:
-    """A device reads or writes one box at a time, so only the largest workspace and the largest window count."""
+def share_workspace(streams: Sequence[Stream]) -> tuple[Stream, ...]:
+    """Charge one stream for the largest workspace and the largest window of requests, and the others for none.
+
+    A device reads or writes one box at a time, so its streams never need theirs at once.
+    """
     largest = max(streams, key=lambda stream: stream.storage.workspace, default=None)
     windows = tuple(stream for stream in streams if stream.storage.requests > 1)
-    return tuple(
-        replace(s, windows=windows) if s is largest else replace(s, storage=replace(s.storage, workspace=0))
-        for s in streams
-    )
+
+    def charge(stream: Stream) -> Stream:
+        if stream is largest:
+            return replace(stream, windows=windows)
+        return replace(stream, storage=replace(stream.storage, workspace=0))
+
+    return tuple(map(charge, streams))
 
 
-def _lengths(grids: Grids, loosely: bool) -> Floats:
-    """Of a device's box, in one round of time."""
-    lengths = grids.extents / grids.parts if loosely else grids.longest(grids.parts)
+def flop_rate_of(op: Op, rates: Rates) -> float:
+    """Return the flops a second at which one device runs the Op."""
+    return rates.flop_rate * (rates.half_precision_speedup if op.is_half_precision else 1)
+
+
+def kernel_cost(
+    grids: Grids, itemsizes: Sequence[int], laid_out: Sequence[LaidOutTensor], rates: Rates, loosely: bool
+) -> CostTable:
+    """Return the cost of running the kernels. `itemsizes` has an entry for each read."""
+    op = grids.op
+    lengths = _box_lengths(grids, loosely)
+    rounds = grids.rounds.prod(axis=0)
+    sum_rounds = grids.rounds[[index.role is Role.REDUCED for index in op.indices]].prod(axis=0)
+
+    arithmetic_seconds = op.flops * _busiest_points(grids, lengths, loosely) / flop_rate_of(op, rates)
+    memory_seconds = _touched_bytes(grids, lengths, itemsizes, sum_rounds) / rates.memory_bandwidth
+    compute_seconds = arithmetic_seconds + memory_seconds
+    tasks_per_round = TASKS_PER_KERNEL if op.writes else 0
+    scheduler_seconds = grids.device_count * rounds * (tasks_per_round * rates.task_seconds)
+
+    buffer_bytes = _kernel_buffer_bytes(grids, laid_out, rounds, sum_rounds)
+    totals = {"compute_seconds": compute_seconds, "scheduler_seconds": scheduler_seconds}
+    return CostTable(compute_seconds + scheduler_seconds, buffer_bytes, totals)
+
+
+def _box_lengths(grids: Grids, loosely: bool) -> Floats:
+    """Return the length along each index of the largest device's box, in one round of time."""
+    lengths = grids.extents / grids.parts if loosely else grids.longest_parts(grids.parts)
     return lengths if grids.op.time is None else np.vstack([lengths[:-1], grids.round_lengths[-1]])
 
 
-def _points(grids: Grids, lengths: Floats, loosely: bool) -> Floats:
-    """That the busiest device computes."""
+def _busiest_points(grids: Grids, lengths: Floats, loosely: bool) -> Floats:
+    """Return the points of the index space that the busiest device computes."""
     op = grids.op
     if op.items:
         return op.points / grids.device_count * op.items.imbalance(grids.parts[0])
@@ -73,144 +109,196 @@ def _points(grids: Grids, lengths: Floats, loosely: bool) -> Floats:
         return lengths.prod(axis=0)
     if loosely:
         return op.points / grids.device_count
-    # The halo is computed too, and shrinks to nothing over a round.
+    # The halo is computed too. It shrinks to nothing over a round, so on average it has half its depth.
     halfway = np.vstack([grids.round_lengths[:-1], (grids.round_lengths[-1] - 1) / 2])
-    return op.reads[0].largest(halfway, grids.cuts) * grids.rounds[:-1].prod(axis=0) * op.extents[-1]
+    points_per_box = op.reads[0].largest(halfway, grids.cuts)
+    boxes = grids.rounds[:-1].prod(axis=0)
+    time_steps = op.extents[-1]
+    return points_per_box * boxes * time_steps
 
 
-def flop_rate_of(op: Op, rates: Rates) -> float:
-    return rates.flop_rate * (rates.half_precision_speedup if op.is_half_precision else 1)
+def _indices_of(write: Write) -> list[int]:
+    return [index for index in write.axes if index is not None]
 
 
-def kernel_cost(
-    grids: Grids, itemsizes: Sequence[int], layout_steps: Sequence[LaidOutTensor], rates: Rates, loosely: bool
-) -> CostTable:
-    op, lengths, rounds = grids.op, _lengths(grids, loosely), grids.rounds.prod(axis=0)
-    summing = grids.rounds[[index.role is Role.REDUCED for index in op.indices]].prod(axis=0)
-    written = [[index for index in write.axes if index is not None] for write in op.writes]
-
-    touched = memory = np.zeros(len(grids))
+def _touched_bytes(grids: Grids, lengths: Floats, itemsizes: Sequence[int], sum_rounds: Ints) -> Floats:
+    """Return the bytes that the kernels of the busiest device read and write in its memory."""
+    op = grids.op
+    touched_bytes = np.zeros(len(grids))
     for access, itemsize in zip(op.reads, itemsizes, strict=True):
-        rereads = grids.rounds[grids.spare(access.indices)].prod(axis=0)
-        touched = touched + access.largest(lengths, grids.parts) * itemsize * rereads
-    sizes = [*map(grids.read_size, op.reads), *map(grids.tile_size, written)]
-    for size, workspace in zip(sizes, op.workspace, strict=False):
-        memory = memory + workspace * size
-    for write, indices, dtype in zip(op.writes, written, op.partial_dtypes, strict=True):
-        itemsize = dtype.itemsize
+        operand_bytes = access.largest(lengths, grids.parts) * itemsize
+        times_read = grids.rounds[grids.other_indices(access.indices)].prod(axis=0)
+        touched_bytes = touched_bytes + operand_bytes * times_read
+    for write, dtype in zip(op.writes, op.partial_dtypes, strict=True):
+        result_bytes = lengths[_indices_of(write)].prod(axis=0) * dtype.itemsize
         # Each further round of a sum writes its own result, reads the total so far, and writes that again.
-        touched = touched + lengths[indices].prod(axis=0) * itemsize * (3 * summing - 2) * grids.repeats
-        shared = bool(op.combine) & (grids.parts[grids.spare(indices)].prod(axis=0) > 1)
+        times_touched = 1 + 3 * (sum_rounds - 1)
+        touched_bytes = touched_bytes + result_bytes * times_touched * grids.time_rounds
+    return touched_bytes
+
+
+def _kernel_buffer_bytes(grids: Grids, laid_out: Sequence[LaidOutTensor], rounds: Ints, sum_rounds: Ints) -> Floats:
+    """Return the bytes of the kernel's workspace, of its partial results, and of the copies of its finished tiles."""
+    op = grids.op
+    written = [_indices_of(write) for write in op.writes]
+    buffer_bytes = np.zeros(len(grids))
+
+    tile_sizes = [*map(grids.read_size, op.reads), *map(grids.tile_size, written)]
+    for elements, workspace_per_element in zip(tile_sizes, op.workspace, strict=False):
+        buffer_bytes = buffer_bytes + workspace_per_element * elements
+
+    for write, indices, dtype in zip(op.writes, written, op.partial_dtypes, strict=True):
+        is_merged = bool(op.combine) & (grids.parts[grids.other_indices(indices)].prod(axis=0) > 1)
+        is_narrowed = dtype.itemsize > write.dtype.itemsize
         # A partial result is a buffer unless it is itself the finished tile, or a piece of it.
-        buffers = (summing > 1) * 1.0 + (shared | (itemsize > write.dtype.itemsize))
-        memory = memory + buffers * grids.tile_size(indices) * itemsize
-    for home in layout_steps:
-        if home.origin is Origin.COMPUTED:
+        partial_results = (sum_rounds > 1) * 1.0 + (is_merged | is_narrowed)
+        buffer_bytes = buffer_bytes + partial_results * grids.tile_size(indices) * dtype.itemsize
+
+    for tensor in laid_out:
+        if tensor.origin is Origin.COMPUTED:
             # A tile made in several rounds is copied together. Dask copies one whose axes are permuted to send it.
-            may_be_permuted = home.goes_to_client and len(home.shape) > 2
-            is_copied = (home.is_joined & (rounds > summing * grids.repeats)) | may_be_permuted
-            memory = memory + _share(home, grids) * is_copied
-    compute = op.flops * _points(grids, lengths, loosely) / flop_rate_of(op, rates) + touched / rates.memory_bandwidth
-    scheduler = grids.device_count * rounds * (TASKS_PER_KERNEL * bool(op.writes) * rates.task_seconds)
-    return CostTable(compute + scheduler, memory, {"compute_seconds": compute, "scheduler_seconds": scheduler})
+            is_made_in_pieces = rounds > sum_rounds * grids.time_rounds
+            may_be_permuted = tensor.goes_to_client and len(tensor.shape) > 2
+            is_copied = (tensor.is_joined & is_made_in_pieces) | may_be_permuted
+            buffer_bytes = buffer_bytes + _tile_bytes(tensor, grids) * is_copied
+    return buffer_bytes
 
 
-def _share(home: LaidOutTensor, grids: Grids) -> Floats:
-    return _tile_lengths(home, grids).prod(axis=0) * home.itemsize
+def _tile_bytes(tensor: LaidOutTensor, grids: Grids) -> Floats:
+    return _tile_lengths(tensor, grids).prod(axis=0) * tensor.itemsize
 
 
-def _tile_lengths(home: LaidOutTensor, grids: Grids) -> Floats:
-    counts = grids.tile_counts(home.sharding)
-    lengths = np.ceil(np.array(home.shape, float)[:, None] / counts)
-    for axis in range(len(home.shape)):
-        if items := home.sharding.items_of(axis):
-            lengths[axis] = items.longest(counts[axis])
+def _tile_lengths(tensor: LaidOutTensor, grids: Grids) -> Floats:
+    """Return the length along each axis of the tensor's largest tile."""
+    tile_counts = grids.tile_counts(tensor.sharding)
+    lengths = np.ceil(np.array(tensor.shape, float)[:, None] / tile_counts)
+    for axis in range(len(tensor.shape)):
+        if items := tensor.sharding.items_of(axis):
+            lengths[axis] = items.longest(tile_counts[axis])
     return lengths
 
 
-def waiting_seconds(is_first: bool, rates: Rates) -> float:
-    """The scheduler hands out a step's kernels only when it has heard that their inputs are done.
+def waiting_seconds(rates: Rates, is_first: bool) -> float:
+    """Return how long a step waits for the scheduler, which hands out kernels once it hears that their inputs are done.
 
-    That is half of an exchange's latency. The first step also pays for the client's asking where the inputs
-    are, for sending the graph, and for hearing of its end.
+    That is half of an exchange's latency. The first step pays as much again for each of three messages: the client
+    asks where the inputs are, sends the graph, and hears of its end.
     """
-    return (1 + 3 * is_first) * rates.latency / 2
+    messages = 4 if is_first else 1
+    return messages * rates.latency / 2
 
 
-def holding_cost(home: LaidOutTensor, grids: Grids, rates: Rates, loosely: bool) -> CostTable:
-    """Holding a tensor, and getting it from and to the client."""
-    trips = (home.origin is Origin.CLIENT) + home.goes_to_client
-    tasks = 0 if loosely else trips + (home.origin is Origin.WORKERS)
-    client = trips * home.itemsize * np.array(home.shape, float)[:, None].prod(axis=0)
-    transfer = client / rates.client_bandwidth
-    scheduler = grids.tile_counts(home.sharding).prod(axis=0) * (tasks * rates.task_seconds)
-    totals = {"client_bytes": client, "transfer_seconds": transfer, "scheduler_seconds": scheduler}
-    share = _share(home, grids)
-    return CostTable(transfer + scheduler, share, totals, host=share * min(trips, 1))
+def waiting_cost(grids: Grids, rates: Rates, is_first: bool) -> CostTable:
+    """Return the cost of waiting for the scheduler before the step, and before each later round of time."""
+    later_rounds_seconds = (grids.time_rounds - 1) * waiting_seconds(rates, is_first=False)
+    seconds = waiting_seconds(rates, is_first) + later_rounds_seconds
+    return CostTable(seconds, np.zeros(len(grids)), {"scheduler_seconds": seconds})
 
 
-def loading_cost(home: LaidOutTensor, grids: Grids, rates: Rates, loosely: bool) -> CostTable:
-    """Reading or making an input's tiles, once."""
-    assert home.storage
-    counts, shape = grids.tile_counts(home.sharding), np.array(home.shape, np.int64)[:, None]
-    chunks = np.array(home.storage.chunks, np.int64)[:, None]
-    tile = mean_length_read(shape, counts, 1, chunks).prod(axis=0) * home.itemsize
+def holding_cost(tensor: LaidOutTensor, grids: Grids, rates: Rates, loosely: bool) -> CostTable:
+    """Return the cost of holding a tensor's tiles, and of getting them from and to the client."""
+    client_trips = (tensor.origin is Origin.CLIENT) + tensor.goes_to_client
+    elements = np.array(tensor.shape, float)[:, None].prod(axis=0)
+    client_bytes = client_trips * tensor.itemsize * elements
+    transfer_seconds = client_bytes / rates.client_bandwidth
+
+    tiles = grids.tile_counts(tensor.sharding).prod(axis=0)
+    tasks_per_tile = 0 if loosely else client_trips + (tensor.origin is Origin.WORKERS)
+    scheduler_seconds = tiles * (tasks_per_tile * rates.task_seconds)
+
+    tile_bytes = _tile_bytes(tensor, grids)
+    host_bytes = tile_bytes * (client_trips > 0)
+    totals = {
+        "client_bytes": client_bytes,
+        "transfer_seconds": transfer_seconds,
+        "scheduler_seconds": scheduler_seconds,
+    }
+    return CostTable(transfer_seconds + scheduler_seconds, tile_bytes, totals, host_bytes)
+
+
+def loading_cost(tensor: LaidOutTensor, grids: Grids, rates: Rates, loosely: bool) -> CostTable:
+    """Return the cost of reading or making an input's tiles, once."""
+    storage = tensor.storage
+    assert storage
+    tile_counts = grids.tile_counts(tensor.sharding)
+    shape = np.array(tensor.shape, np.int64)[:, None]
+    chunks = np.array(storage.chunks, np.int64)[:, None]
+    read_bytes_per_tile = mean_length_read(shape, tile_counts, 1, chunks).prod(axis=0) * tensor.itemsize
     # Loose bounds cannot tell how many tiles there are.
-    seconds = tile * (not loosely) / loading_bandwidth(home.storage, home.itemsize, rates)
-    workspace = home.storage.workspace + np.zeros(len(grids))
-    if home.storage.requests > 1:
-        touched = most_chunks(_tile_lengths(home, grids), shape, chunks)
-        workspace = workspace + _window_bytes(home.storage, touched.prod(axis=0))
-    share = _share(home, grids)
-    totals = {"storage_bytes": tile * counts.prod(axis=0), _kind_of_time(home.storage): seconds}
-    host = workspace + _slab_bytes(home.storage, share)
-    return CostTable(seconds, workspace + home.storage.copies * share, totals, host)
+    seconds = read_bytes_per_tile * (not loosely) / loading_bandwidth(storage, tensor.itemsize, rates)
+
+    workspace_bytes = storage.workspace + np.zeros(len(grids))
+    if storage.requests > 1:
+        chunks_per_tile = most_chunks(_tile_lengths(tensor, grids), shape, chunks).prod(axis=0)
+        workspace_bytes = workspace_bytes + _window_bytes(storage, chunks_per_tile)
+    tile_bytes = _tile_bytes(tensor, grids)
+    buffer_bytes = workspace_bytes + storage.copies * tile_bytes
+    host_bytes = workspace_bytes + _slab_bytes(storage, tile_bytes)
+    storage_bytes = read_bytes_per_tile * tile_counts.prod(axis=0)
+    totals = {"storage_bytes": storage_bytes, _time_field(storage): seconds}
+    return CostTable(seconds, buffer_bytes, totals, host_bytes)
 
 
 def loading_bandwidth(storage: Storage, itemsize: int, rates: Rates) -> float:
-    """Bytes a second. What a user's code costs is unknown, so it counts only as the copy into the device."""
+    """Return the bytes a second at which a device reads or makes tiles.
+
+    What a user's code costs is unknown, so it counts only as the copy into the device.
+    """
     if storage.flops is not None:
-        return 1 / (1 / rates.memory_bandwidth + storage.flops / itemsize / rates.flop_rate)
+        memory_seconds_per_byte = 1 / rates.memory_bandwidth
+        arithmetic_seconds_per_byte = storage.flops / itemsize / rates.flop_rate
+        return 1 / (memory_seconds_per_byte + arithmetic_seconds_per_byte)
     return rates.storage_bandwidth if storage.is_file else rates.host_bandwidth
 
 
-def _kind_of_time(storage: Storage) -> str:
+def _time_field(storage: Storage) -> str:
+    """Return the field of `StepCost` under which the time of loading counts."""
     return "transfer_seconds" if storage.flops is None else "compute_seconds"
 
 
 def _slab_bytes(storage: Storage, box_bytes: Floats) -> Floats:
-    """On a GPU's host, for a box that a user's function makes: one slab, and its temporary."""
+    """Return what a box that a user's function makes takes on a GPU's host: one slab, and its temporary."""
     return 2 * storage.copies * np.minimum(box_bytes, HOST_SLAB_BYTES)
 
 
 def streaming_cost(stream: Stream, grids: Grids, rates: Rates, loosely: bool) -> CostTable:
-    access, storage = stream.access, stream.storage
-    indices = list(access.indices)
+    """Return the cost of reading or writing a box of a stored tensor in each round."""
+    access = stream.access
+    storage = stream.storage
     passes = 1 if stream.is_written else grids.passes(access)
-    boxes = grids.rounds[sorted(set(indices))].prod(axis=0) * passes
-    elements = access.largest(_lengths(grids, loosely), grids.parts) * passes
+    boxes_per_device = grids.rounds[sorted(set(access.indices))].prod(axis=0) * passes
     if access.has_halo and not loosely:
-        elements = grids.read_size(access) * boxes
+        elements = grids.read_size(access) * boxes_per_device
+    else:
+        elements = access.largest(_box_lengths(grids, loosely), grids.parts) * passes
     if not loosely:
         for span, axes in zip(access.spans, access.axes, strict=True):
-            first = axes.start
-            elements = elements * span.read_amplification(storage.chunks[first], stream.shape[first], grids.round_cuts)
-    size = elements * stream.itemsize
+            chunk = storage.chunks[axes.start]
+            extent = stream.shape[axes.start]
+            elements = elements * span.read_amplification(chunk, extent, grids.round_cuts)
+    bytes_per_device = elements * stream.itemsize
+
     # A user's code may be slow, so running it again counts as much as reading a file again.
-    bandwidth = rates.storage_bandwidth if storage.flops is None else loading_bandwidth(storage, stream.itemsize, rates)
-    seconds, scheduler = size / bandwidth, grids.device_count * boxes * rates.task_seconds
-    is_joined = not access.is_contiguous
-    box_bytes, workspace = grids.read_size(access) * stream.itemsize, storage.workspace + np.zeros(len(grids))
+    bandwidth = rates.storage_bandwidth
+    if storage.flops is not None:
+        bandwidth = loading_bandwidth(storage, stream.itemsize, rates)
+    storage_seconds = bytes_per_device / bandwidth
+    scheduler_seconds = grids.device_count * boxes_per_device * rates.task_seconds
+
+    workspace_bytes = storage.workspace + np.zeros(len(grids))
     if stream.windows:
-        sizes = [_window_bytes(each.storage, _chunks_in_box(each, grids)) for each in stream.windows]
-        workspace = workspace + np.max(sizes, axis=0)
-    memory = workspace + box_bytes * (1 + storage.copies + is_joined)
+        windows = [_window_bytes(each.storage, _chunks_in_box(each, grids)) for each in stream.windows]
+        workspace_bytes = workspace_bytes + np.max(windows, axis=0)
+    box_bytes = grids.read_size(access) * stream.itemsize
+    is_joined = not access.is_contiguous
+    buffer_bytes = workspace_bytes + box_bytes * (1 + storage.copies + is_joined)
+    host_bytes = workspace_bytes + _slab_bytes(storage, box_bytes)
     totals = {
-        "storage_bytes": size * grids.device_count,
-        _kind_of_time(storage): seconds,
-        "scheduler_seconds": scheduler,
+        "storage_bytes": bytes_per_device * grids.device_count,
+        _time_field(storage): storage_seconds,
+        "scheduler_seconds": scheduler_seconds,
     }
-    return CostTable(seconds + scheduler, memory, totals, host=workspace + _slab_bytes(storage, box_bytes))
+    return CostTable(storage_seconds + scheduler_seconds, buffer_bytes, totals, host_bytes)
 
 
 def _window_bytes(storage: Storage, chunks_in_box: Floats) -> Floats:
@@ -222,6 +310,7 @@ def _chunks_in_box(stream: Stream, grids: Grids) -> Floats:
     """Return the most chunks that one round's box can touch."""
     count = np.ones(len(grids))
     for span, axes in zip(stream.access.spans, stream.access.axes, strict=True):
-        own = slice(axes.start, axes.stop)
-        count = count * span.chunks_touched(stream.storage.chunks[own], stream.shape[own], grids.round_cuts)
+        chunks = stream.storage.chunks[axes.start : axes.stop]
+        shape = stream.shape[axes.start : axes.stop]
+        count = count * span.chunks_touched(chunks, shape, grids.round_cuts)
     return count

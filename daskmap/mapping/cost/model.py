@@ -1,17 +1,24 @@
-"""Predicted seconds and bytes of memory, as tables over the Mappings of one step or of two.
+"""Predicts seconds and bytes of memory, as tables over the mappings of one step or of two.
 
-A step takes the sum of its largest tile's arithmetic and memory traffic, its exchanges, and the scheduler's time
+A step's time is the sum of its largest tile's arithmetic and memory traffic, its exchanges, and the scheduler's time
 for its tasks. Its memory is the sum of the largest share of each live tensor, and of its own buffers.
 """
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from daskmap.mapping.cost.exchange import CostTable, exchange_cost, least_seconds, likely_extra_cost, node_extra_cost
+from daskmap.mapping.cost.exchange import (
+    CostTable,
+    depends_on_nodes_alone,
+    exchange_cost,
+    guess_extra_seconds,
+    least_seconds,
+    node_extra_seconds,
+)
 from daskmap.mapping.cost.local import (
     TASKS_PER_KERNEL,
     flop_rate_of,
@@ -19,265 +26,395 @@ from daskmap.mapping.cost.local import (
     kernel_cost,
     loading_cost,
     streaming_cost,
+    waiting_cost,
     waiting_seconds,
 )
-from daskmap.mapping.cost.profiles import Profile, StepExchange, profile_of
+from daskmap.mapping.cost.profiles import StepExchange, StepProfile, profile_of
 from daskmap.mapping.cost.traffic import resident_elements
 from daskmap.mapping.schedule import StepCost, StepMapping
-from daskmap.mapping.space.grids import Floats, Grids, Sharding
-from daskmap.mapping.space.reuse import covers
+from daskmap.mapping.space.grids import Bools, Floats, Grids, Sharding
+from daskmap.mapping.space.reuse import can_reuse
 from daskmap.program.lifetimes import totals_by_step
 from daskmap.program.program import Program, TensorId, Use
 from daskmap.program.values import Origin
-from daskmap.topology import Rates, Topology
+from daskmap.topology import Topology
 
+_PREFETCH_DIVISOR = 32
+"""Prefetching may take a device's even share of the largest tensor divided by this, up to the next limit."""
 _MOST_PREFETCH_BYTES = 1 << 22
+_DEVICE_LIMIT_MARGIN = 6
+"""A step is tried on up to this many times the devices at which its work and its tasks would take equally long."""
+_LOWEST_DEVICE_LIMIT = 16
+
+StepScope = tuple[int, ...]
+"""The one or two steps on whose mappings a table depends, in ascending order."""
 
 
 @dataclass(frozen=True, slots=True)
 class CostTerm:
     """A part of a step's cost. Each table has an axis for each step in `scope`."""
 
-    scope: tuple[int, ...]
+    scope: StepScope
     during: range
     """The steps in which the memory is taken."""
     table: CostTable
     tensor: TensorId | None = None
+    """The tensor that takes the memory, if one does."""
+
+
+class Estimate(NamedTuple):
+    """Cheap figures for each mapping of one step, which hold whatever the other steps do."""
+
+    least_seconds: Floats
+    least_bytes: Floats
+    likely_bytes: Floats
+
+
+class _LocalCost(NamedTuple):
+    """A part of a step's cost that is no exchange."""
+
+    table: CostTable
+    position: int | None = None
+    """Its tensor, for `StepProfile.tensor_at`. Steps of one kind share their local costs, but not their tensors."""
+    is_held: bool = False
+    """Whether its memory is taken for the tensor's whole lifetime, and not just during the step."""
 
 
 class CostModel:
+    """The costs of one program on one machine, for any mappings of its steps.
+
+    `to_client` says whether the results go to the client. A term that takes more than `host_cap` bytes on a GPU's host
+    is charged more memory than a device has.
+
+    A method that takes a sequence of `grids` finds there the mappings to consider for its step and those before it.
+    """
+
     def __init__(self, program: Program, topology: Topology, to_client: bool, host_cap: float = math.inf) -> None:
-        self.program, self.topology, self._host_cap = program, topology, host_cap
+        self.program = program
+        self.topology = topology
+        self._host_cap = host_cap
         self._results = set(program.results)
-        leaving = self._results if to_client else set()
+        self._reuse_sources = set(program.reuse_sources.values())
+        self._local_cache: dict[Hashable, list[_LocalCost]] = {}
+        self._exchange_cache: dict[Hashable, CostTable] = {}
+        self._node_extra_cache: dict[Hashable, Floats] = {}
+        downloaded = self._results if to_client else set()
+
         self.laid_out: list[list[TensorId]] = [[] for _ in program.steps]
         """For each step, the tensors that it lays out."""
         for tensor, (step, _) in program.layout_steps.items():
             self.laid_out[step].append(tensor)
-        self._profiles = [profile_of(program, n, own, topology, leaving) for n, own in enumerate(self.laid_out)]
-        kinds: dict[Profile, int] = {}
+        self._profiles = [
+            profile_of(program, step, tensors, topology, downloaded) for step, tensors in enumerate(self.laid_out)
+        ]
+        kinds: dict[StepProfile, int] = {}
         self.kinds = [kinds.setdefault(profile, len(kinds)) for profile in self._profiles]
-        """Equal for steps whose floors are the same."""
-        self._known: dict[Hashable, Any] = {}
-        self._reuse_sources = set(program.reuse_sources.values())
-        scopes = {self._scope(step, link) for step, each in enumerate(self._profiles) for link in each.links}
-        scopes |= {(reuse_source.step, use.step) for use, reuse_source in program.reuse_sources.items()}
-        self.pair_count = sum(len(scope) == 2 for scope in scopes)
-        """Of steps whose costs depend on each other's Mappings."""
+        """For each step, a number that steps with equal profiles share."""
+        self.pair_count = self._count_pairs()
+        """The number of pairs of steps whose costs depend on each other's mappings."""
+
         resident = {
             tensor: resident_elements(variable.layout, topology) * variable.dtype.itemsize
             for tensor, variable in enumerate(program.tensors)
             if variable.layout
         }
-        self.resident_shares = {tensor: float(shares.max()) for tensor, shares in resident.items()}
-        self.fetched_bytes = sum(program.tensors[tensor].nbytes for tensor in leaving & resident.keys())
-        self.fetched_share = (
-            round(sum(self.resident_shares[t] for t in leaving & resident.keys())) if topology.host else 0
-        )
-        """Of those, what passes through the fullest GPU's host."""
+        self.resident_shares = {tensor: float(by_device.max()) for tensor, by_device in resident.items()}
+        """For each resident tensor, the most bytes that one device holds of it."""
+        # The next four are fields of `Schedule`, which describes them.
         self.resident_bytes = float(np.max(sum(resident.values())))
-        largest = max((program.tensors[tensor].nbytes for tensor in (*program.layout_steps, *resident)), default=0)
-        has_time_to_gain = topology.devices > 1 and len(program.steps) > 1
-        self.prefetch_bytes = has_time_to_gain * min(largest // (32 * topology.devices), _MOST_PREFETCH_BYTES)
+        fetched = downloaded & resident.keys()
+        self.fetched_bytes = sum(program.tensors[tensor].nbytes for tensor in fetched)
+        fetched_share = sum(self.resident_shares[tensor] for tensor in fetched)
+        self.fetched_share = round(fetched_share) if topology.host else 0
+        self.prefetch_bytes = self._choose_prefetch_bytes()
         self.base_bytes = self.resident_bytes + self.prefetch_bytes
-        """Taken at every step, whatever the Mappings."""
+        """The bytes that are taken at every step, whatever the mappings."""
+
+    def _count_pairs(self) -> int:
+        scopes = {(source.step, use.step) for use, source in self.program.reuse_sources.items()}
+        for step, profile in enumerate(self._profiles):
+            holders = (self._holder_step(each) for each in profile.exchanges)
+            scopes.update((holder, step) for holder in holders if holder is not None)
+        return len(scopes)
+
+    def _choose_prefetch_bytes(self) -> int:
+        program = self.program
+        devices = self.topology.devices
+        if devices == 1 or len(program.steps) <= 1:
+            return 0
+        held = (*program.layout_steps, *self.resident_shares)
+        largest_bytes = max((program.tensors[tensor].nbytes for tensor in held), default=0)
+        return min(largest_bytes // (_PREFETCH_DIVISOR * devices), _MOST_PREFETCH_BYTES)
+
+    def _holder_step(self, each: StepExchange) -> int | None:
+        """Return the earlier step that laid out the exchange's tensor, if there is one."""
+        if isinstance(each.exchange.held, Sharding) and not each.is_laid_out_here:
+            return self.program.layout_steps[each.tensor][0]
+        return None
 
     def shardings(self, step: int) -> list[Sharding]:
-        return [home.sharding for home in self._profiles[step].layout_steps]
+        """Return the shardings of the tensors that the step lays out."""
+        return [tensor.sharding for tensor in self._profiles[step].laid_out]
 
     def lifetime(self, tensor: TensorId) -> range:
-        origin, uses = self.program.tensors[tensor].origin, self.program.uses[tensor]
-        home = self.program.layout_steps[tensor][0]
-        first = home if origin in (Origin.COMPUTED, Origin.WORKERS) else 0
+        """Return the steps during which the devices hold a tensor that some step lays out."""
+        origin = self.program.tensors[tensor].origin
+        layout_step = self.program.layout_steps[tensor][0]
+        first = layout_step if origin in (Origin.COMPUTED, Origin.WORKERS) else 0
         if origin in (Origin.SYMBOL, Origin.COPIES) or tensor in self._results:
             return range(first, len(self.program.steps))
-        return range(first, (uses[-1].step if uses else home) + 1)
+        uses = self.program.uses[tensor]
+        last = uses[-1].step if uses else layout_step
+        return range(first, last + 1)
 
     def live_bytes(self) -> Floats:
-        """For each step, on all devices together: of the tensors that steps lay out, without copies."""
-        lives = ((self.lifetime(tensor), self.program.tensors[tensor].nbytes) for tensor in self.program.layout_steps)
-        return totals_by_step(lives, len(self.program.steps))
-
-    def cost_terms(self, step: int, grids: Sequence[Grids], exact: bool, with_memory: bool = True) -> list[CostTerm]:
-        """`grids` has the Mappings to consider for this step and those before it. Inexact charges err low."""
-        own, profile, now = grids[step], self._profiles[step], range(step, step + 1)
-        if (key := (self.kinds[step], own.key)) not in self._known:
-            self._known[key] = list(map(self._capped, _local_costs(profile, own, self.topology.rates)))
-        local = zip(self._local_spans(step), self._known[key], strict=True)
-        cost_terms = [CostTerm((step,), during, cost, tensor) for (during, tensor), cost in local]
-
-        for link in profile.links:
-            scope = self._scope(step, link)
-            other = grids[scope[0]] if len(scope) == 2 else None
-            if (pair := (link.exchange, other and other.key, own.key, exact, with_memory)) not in self._known:
-                self._known[pair] = self._capped(
-                    exchange_cost(link.exchange, other, own, self.topology, exact, with_memory)
-                )
-            cost: CostTable = self._known[pair]
-            if link.read is not None and own.reuses[link.read].any():
-                gathers = ~own.reuses[link.read]
-                totals = {name: total * gathers for name, total in cost.totals.items()}
-                memory = cost.memory * gathers if with_memory else cost.memory
-                cost = CostTable(cost.seconds * gathers, memory, totals, cost.host * gathers)
-                cost_terms.append(self._reuse_cost(Use(step, link.read), grids, link))
-            cost_terms.append(CostTerm(scope, now, cost, link.tensor))
-        return cost_terms
-
-    def _capped(self, cost: CostTable) -> CostTable:
-        if self._host_cap == math.inf:
-            return cost
-        return replace(cost, memory=cost.memory + _host_penalty(cost.host, self._host_cap, self.topology.device_memory))
-
-    def _local_spans(self, step: int) -> list[tuple[range, TensorId | None]]:
-        """When, and for which tensor, each of the step's own prices takes memory."""
-        profile, now = self._profiles[step], range(step, step + 1)
-        return [
-            (now, None),
-            (now, None),
-            *((self.lifetime(home.tensor), home.tensor) for home in profile.layout_steps),
-            *((now, home.tensor) for home in profile.layout_steps if home.storage),
-            *((now, stream.tensor) for stream in profile.streams),
-        ]
-
-    def _scope(self, step: int, link: StepExchange) -> tuple[int, ...]:
-        laid_out_earlier = isinstance(link.exchange.held, Sharding) and not link.is_own
-        return (self.program.layout_steps[link.tensor][0], step) if laid_out_earlier else (step,)
-
-    def _reuse_cost(self, use: Use, grids: Sequence[Grids], link: StepExchange) -> CostTerm:
-        """Keeping the tiles that the previous reader gathered."""
-        reuse_source = self.program.reuse_sources[use]
-        before, after = grids[reuse_source.step], grids[use.step]
-        old, new = (self.program.plain_axes(each) or () for each in (reuse_source, use))
-        # Tiles that may be lent on must be no larger than this step's own, by which the next loan is sized.
-        possible = covers(before, old, after, new, exactly=use in self._reuse_sources)
-        reuses = after.reuses[use.read]
-        seconds = np.where(reuses & ~possible, np.inf, 0.0)
-        kept = before.tile_size([index for index in old if index is not None]) * link.exchange.itemsize
-        cost = CostTable(seconds, kept[:, None] * reuses, {"transfer_seconds": seconds} if seconds.size == 1 else {})
-        return CostTerm((reuse_source.step, use.step), range(reuse_source.step + 1, use.step + 1), cost, link.tensor)
-
-    def _link_floor(self, link: StepExchange, grids: Grids, loosely: bool) -> tuple[Floats, Floats, Floats]:
-        """Least seconds, and least and likely memory."""
-        gathers = True if link.read is None else ~grids.reuses[link.read]
-        tile = grids.read_size(link.exchange.access) * link.exchange.itemsize * gathers
-        if link.has_copies:
-            return 0 * tile, 0 * tile, tile
-        seconds, moves = least_seconds(link.exchange, grids, self.topology, link.is_own and not loosely)
-        moving = tile * (moves | (not link.is_own))
-        is_relayed = bool(self.topology.host and self.topology.host.relays_pieces)
-        excess = _host_penalty(2 * moving * is_relayed, self._host_cap, self.topology.device_memory)
-        return seconds * gathers, tile * moves, 3 * moving + excess
-
-    def pair_floors(self, step: int, grids: Grids) -> list[tuple[tuple[int, ...], Floats]]:
-        """For each exchange with an earlier step: its scope, and its least seconds whatever that step does."""
-        links = (link for link in self._profiles[step].links if len(self._scope(step, link)) == 2)
-        return [(self._scope(step, link), self._link_floor(link, grids, loosely=False)[0]) for link in links]
-
-    def node_extra_costs(self, step: int, grids: Sequence[Grids]) -> Iterator[tuple[tuple[int, ...], Floats]]:
-        """What the node factors of two steps alone add to this step's floor. `grids` has no other factors."""
-        own = grids[step]
-        for link in self._profiles[step].links:
-            scope, exchange = self._scope(step, link), link.exchange
-            other, reuses = grids[scope[0]], link.read is not None and own.reuses[link.read]
-            if len(scope) == 2 and exchange.access.is_additive and not (own.packed or other.packed):
-                if (key := (exchange, other.key, own.key)) not in self._known:
-                    self._known[key] = node_extra_cost(exchange, other, own, self.topology, link.has_copies)
-                yield scope, self._known[key] * np.logical_not(reuses)
-            if link.read is not None and np.any(reuses):
-                loan = self._reuse_cost(Use(step, link.read), grids, link)
-                yield loan.scope, loan.table.seconds
-
-    def likely_extra_cost(self, step: int, grids: Sequence[Grids]) -> Floats:
-        """A quick guess at what each Mapping of this step pays above its floor, given one for each earlier step."""
-        own, seconds = grids[step], np.zeros(len(grids[step]))
-        for link in self._profiles[step].links:
-            if link.read is None:
-                continue
-            if len(scope := self._scope(step, link)) == 2:
-                extra = likely_extra_cost(link.exchange, grids[scope[0]], own, self.topology, link.has_copies)
-                seconds += extra * ~own.reuses[link.read]
-            if own.reuses[link.read].any():
-                seconds += self._reuse_cost(Use(step, link.read), grids, link).table.seconds[0]
-        return seconds
-
-    def floor(self, step: int, grids: Grids, loosely: bool = False) -> tuple[Floats, Floats, Floats]:
-        """Cheap bounds for each Mapping: least seconds, and least and likely memory in this step.
-
-        The `loosely` bounded seconds hold too for Mappings that trade factors among indices of one role.
-        """
-        profile = self._profiles[step]
-        local = map(self._capped, _local_costs(profile, grids, self.topology.rates, loosely))
-        parts = [(each.seconds, each.memory, each.memory) for each in local]
-        parts += [self._link_floor(link, grids, loosely) for link in profile.links]
-        seconds, least, likely = (sum(column[1:], column[0]) for column in zip(*parts, strict=True))
-        return seconds, least, likely
-
-    def devices_worth(self, step: int) -> tuple[int, float]:
-        """Several times the devices whose tasks a step can repay, and its least seconds on any more."""
-        profile, rates = self._profiles[step], self.topology.rates
-        per_device = TASKS_PER_KERNEL * rates.task_seconds * bool(profile.op.writes)
-        if not per_device or any(not isinstance(link.exchange.held, Sharding) for link in profile.links):
-            return self.topology.devices, math.inf
-        tensors = self.program.steps[step].tensors
-        slowest = min(rates.memory_bandwidth, rates.intra_node_bandwidth, rates.inter_node_bandwidth)
-        if profile.streams or any(home.storage for home in profile.layout_steps):
-            slowest = min(slowest, rates.storage_bandwidth)
-        flops = profile.op.total_flops / flop_rate_of(profile.op, rates)
-        seconds = flops + sum(self.program.tensors[tensor].nbytes for tensor in tensors) / slowest
-        most = max(int(6 * math.sqrt(seconds / per_device)), 16)
-        if most >= self.topology.devices:
-            return self.topology.devices, math.inf
-        # If some tensor lacks each index, any cut makes devices share one, and each of them needs a task for that.
-        shared = [link.exchange.access for link in profile.links if not link.has_copies]
-        must_share = all(
-            any(access.is_additive and index not in access.indices for access in shared)
-            for index in range(len(profile.op.indices))
-        )
-        sharing = must_share * (rates.task_seconds * (most + 1) + rates.latency)
-        return most, per_device * (most + 1) + sharing + waiting_seconds(profile.is_first, rates)
-
-    def exact_cost_terms(self, mappings: Sequence[StepMapping]) -> list[list[CostTerm]]:
-        grids = [Grids.of(step.op, mapping) for step, mapping in zip(self.program.steps, mappings, strict=True)]
-        return [self.cost_terms(step, grids, exact=True) for step in range(len(grids))]
+        """Return, for each step, the bytes of one copy of all the live tensors that steps lay out."""
+        program = self.program
+        held = ((self.lifetime(tensor), program.tensors[tensor].nbytes) for tensor in program.layout_steps)
+        return totals_by_step(held, len(program.steps))
 
     def evaluate(self, mappings: Sequence[StepMapping]) -> tuple[StepCost, ...]:
-        cost_terms = self.exact_cost_terms(mappings)
-        taken = ((term.during, term.table.memory.item()) for step in cost_terms for term in step)
-        peaks = totals_by_step(taken, len(mappings)) + self.base_bytes
-        passing = ((term.during, float(np.sum(term.table.host))) for step in cost_terms for term in step)
-        host_peaks = (totals_by_step(passing, len(mappings)) + self.fetched_share) * bool(self.topology.host)
+        """Return the exact cost of each step under these mappings."""
+        terms_by_step = self.exact_cost_terms(mappings)
+        terms = [term for of_step in terms_by_step for term in of_step]
+        on_device = ((term.during, term.table.memory.item()) for term in terms)
+        peak_bytes = totals_by_step(on_device, len(mappings)) + self.base_bytes
+        host_bytes = np.zeros(len(mappings))
+        if self.topology.host:
+            on_host = ((term.during, float(np.sum(term.table.host_bytes))) for term in terms)
+            host_bytes = totals_by_step(on_host, len(mappings)) + self.fetched_share
+        return tuple(map(_sum_step_cost, terms_by_step, peak_bytes, host_bytes))
 
-        def cost(step: int) -> StepCost:
-            def total(name: str) -> float:
-                return sum(c.table.totals[name].item() for c in cost_terms[step] if name in c.table.totals)
+    def exact_cost_terms(self, mappings: Sequence[StepMapping]) -> list[list[CostTerm]]:
+        """Return the terms of each step's cost under these mappings, as tables of one entry."""
+        steps = zip(self.program.steps, mappings, strict=True)
+        grids = [Grids.of(step.op, mapping) for step, mapping in steps]
+        return [self.cost_terms(step, grids, exact=True) for step in range(len(grids))]
 
-            kinds = ("inter_node", "intra_node", "client", "storage")
-            inter, intra, client, storage = (round(total(f"{kind}_bytes")) for kind in kinds)
-            compute, transfer, scheduler = (
-                float(total(f"{kind}_seconds")) for kind in ("compute", "transfer", "scheduler")
-            )
-            return StepCost(
-                inter, intra, client, storage, round(peaks[step]), compute, transfer, scheduler, round(host_peaks[step])
-            )
+    def cost_terms(self, step: int, grids: Sequence[Grids], exact: bool, with_memory: bool = True) -> list[CostTerm]:
+        """Return the terms of a step's cost. Unless they are `exact`, they may be too low."""
+        terms = self._local_terms(step, grids[step])
+        for each in self._profiles[step].exchanges:
+            holder = self._holder_step(each)
+            holder_grids = None if holder is None else grids[holder]
+            table = self._exchange_cost(each, holder_grids, grids[step], exact, with_memory)
+            if each.read is not None and grids[step].reuses[each.read].any():
+                table = _zero_unless(~grids[step].reuses[each.read], table, with_memory)
+                terms.append(self._reuse_term(Use(step, each.read), grids, each))
+            scope = (step,) if holder is None else (holder, step)
+            terms.append(CostTerm(scope, range(step, step + 1), table, each.tensor))
+        return terms
 
-        return tuple(map(cost, range(len(mappings))))
+    def _local_terms(self, step: int, grids: Grids) -> list[CostTerm]:
+        profile = self._profiles[step]
+        key = (self.kinds[step], grids.key)
+        if key not in self._local_cache:
+            self._local_cache[key] = self._local_costs(profile, grids, loosely=False)
+        terms = []
+        for table, position, is_held in self._local_cache[key]:
+            tensor = None if position is None else profile.tensor_at(position)
+            during = self.lifetime(tensor) if is_held and tensor is not None else range(step, step + 1)
+            terms.append(CostTerm((step,), during, table, tensor))
+        return terms
+
+    def _local_costs(self, profile: StepProfile, grids: Grids, loosely: bool) -> list[_LocalCost]:
+        rates = self.topology.rates
+        costs = []
+
+        def add(table: CostTable, position: int | None = None, is_held: bool = False) -> None:
+            costs.append(_LocalCost(self._apply_host_cap(table), position, is_held))
+
+        add(kernel_cost(grids, profile.itemsizes, profile.laid_out, rates, loosely))
+        add(waiting_cost(grids, rates, profile.is_first))
+        for position, tensor in enumerate(profile.laid_out):
+            add(holding_cost(tensor, grids, rates, loosely), position, is_held=True)
+        for position, tensor in enumerate(profile.laid_out):
+            if tensor.storage:
+                add(loading_cost(tensor, grids, rates, loosely), position)
+        for position, stream in enumerate(profile.streams, start=len(profile.laid_out)):
+            add(streaming_cost(stream, grids, rates, loosely), position)
+        return costs
+
+    def _exchange_cost(
+        self, each: StepExchange, holder: Grids | None, grids: Grids, exact: bool, with_memory: bool
+    ) -> CostTable:
+        key = (each.exchange, None if holder is None else holder.key, grids.key, exact, with_memory)
+        if key not in self._exchange_cache:
+            table = exchange_cost(each.exchange, holder, grids, self.topology, exact, with_memory)
+            self._exchange_cache[key] = self._apply_host_cap(table)
+        return self._exchange_cache[key]
+
+    def _reuse_term(self, use: Use, grids: Sequence[Grids], gather: StepExchange) -> CostTerm:
+        """Return the cost of keeping the tiles that the previous reader gathered.
+
+        It is infinite where those lack a part of what this step needs.
+        """
+        source = self.program.reuse_sources[use]
+        earlier = grids[source.step]
+        later = grids[use.step]
+        earlier_axes = self.program.plain_axes(source) or ()
+        later_axes = self.program.plain_axes(use) or ()
+        # Tiles that a further step may reuse must be no larger than this step's own, by which that reuse is sized.
+        exactly = use in self._reuse_sources
+        is_possible = can_reuse(earlier, earlier_axes, later, later_axes, exactly)
+        reuses = later.reuses[use.read]
+        seconds = np.where(reuses & ~is_possible, np.inf, 0.0)
+        kept_elements = earlier.tile_size([index for index in earlier_axes if index is not None])
+        kept_bytes = kept_elements * gather.exchange.itemsize
+        totals = {"transfer_seconds": seconds} if seconds.size == 1 else {}
+        table = CostTable(seconds, kept_bytes[:, None] * reuses, totals)
+        during = range(source.step + 1, use.step + 1)
+        return CostTerm((source.step, use.step), during, table, gather.tensor)
+
+    def _apply_host_cap(self, table: CostTable) -> CostTable:
+        if self._host_cap == math.inf:
+            return table
+        return replace(table, memory=table.memory + self._host_penalty_bytes(table.host_bytes))
+
+    def _host_penalty_bytes(self, host_bytes: Floats | float) -> Floats | float:
+        """Return what to add to a GPU's memory so that a term above the cap on its host's memory does not fit.
+
+        It grows with the excess, so that the search can tell which candidates come nearer.
+        """
+        cap = self._host_cap
+        if cap == math.inf:
+            return 0.0
+        return np.where(host_bytes > cap, self.topology.device_memory * host_bytes / cap, 0.0)
+
+    def estimate(self, step: int, grids: Grids, loosely: bool = False) -> Estimate:
+        """Return cheap bounds on the time and memory of each mapping of a step.
+
+        The `loosely` bounded seconds hold too for mappings that trade factors among indices of one role.
+        """
+        profile = self._profiles[step]
+        tables = (cost.table for cost in self._local_costs(profile, grids, loosely))
+        parts = [Estimate(table.seconds, table.memory, table.memory) for table in tables]
+        parts += [self._estimate_exchange(each, grids, loosely) for each in profile.exchanges]
+        seconds, least_bytes, likely_bytes = parts[0]
+        for part in parts[1:]:
+            seconds = seconds + part.least_seconds
+            least_bytes = least_bytes + part.least_bytes
+            likely_bytes = likely_bytes + part.likely_bytes
+        return Estimate(seconds, least_bytes, likely_bytes)
+
+    def _estimate_exchange(self, each: StepExchange, grids: Grids, loosely: bool) -> Estimate:
+        exchange = each.exchange
+        is_made = True if each.read is None else ~grids.reuses[each.read]
+        tile_bytes = grids.read_size(exchange.access) * exchange.itemsize * is_made
+        if each.has_copies:
+            return Estimate(0 * tile_bytes, 0 * tile_bytes, tile_bytes)
+        is_layout_known = each.is_laid_out_here and not loosely
+        seconds, must_move = least_seconds(exchange, grids, self.topology, is_layout_known)
+        moving_bytes = tile_bytes * (must_move | (not each.is_laid_out_here))
+        # A device has the pieces that arrive, the joined tile and the pieces that leave. Its host has only the pieces.
+        buffer_bytes = 3 * moving_bytes
+        is_relayed = bool(self.topology.host and self.topology.host.relays_pieces)
+        penalty_bytes = self._host_penalty_bytes(2 * moving_bytes * is_relayed)
+        return Estimate(seconds * is_made, tile_bytes * must_move, buffer_bytes + penalty_bytes)
+
+    def least_gather_seconds(self, step: int, grids: Grids) -> Iterator[tuple[StepScope, Floats]]:
+        """Yield the scope of each gather from an earlier step, and its least seconds whatever that step does."""
+        for each in self._profiles[step].exchanges:
+            if (holder := self._holder_step(each)) is not None:
+                yield (holder, step), self._estimate_exchange(each, grids, loosely=False).least_seconds
+
+    def node_extra_seconds(self, step: int, grids: Sequence[Grids]) -> Iterator[tuple[StepScope, Floats]]:
+        """Yield what the node factors of two steps alone add to this step's least seconds.
+
+        The `grids` must have no factors but those of nodes.
+        """
+        for each in self._profiles[step].exchanges:
+            holder = self._holder_step(each)
+            reuses = each.read is not None and grids[step].reuses[each.read]
+            if holder is not None and depends_on_nodes_alone(each.exchange, grids[holder], grids[step]):
+                seconds = self._node_extra_seconds(each, grids[holder], grids[step])
+                yield (holder, step), seconds * np.logical_not(reuses)
+            if each.read is not None and np.any(reuses):
+                reuse = self._reuse_term(Use(step, each.read), grids, each)
+                yield reuse.scope, reuse.table.seconds
+
+    def _node_extra_seconds(self, each: StepExchange, holder: Grids, grids: Grids) -> Floats:
+        key = (each.exchange, holder.key, grids.key)
+        if key not in self._node_extra_cache:
+            seconds = node_extra_seconds(each.exchange, holder, grids, self.topology, each.has_copies)
+            self._node_extra_cache[key] = seconds
+        return self._node_extra_cache[key]
+
+    def guess_extra_seconds(self, step: int, grids: Sequence[Grids]) -> Floats:
+        """Return a quick guess at what each mapping of a step adds to its least seconds.
+
+        The `grids` must have one mapping for each earlier step.
+        """
+        seconds = np.zeros(len(grids[step]))
+        for each in self._profiles[step].exchanges:
+            if each.read is None:
+                continue
+            reuses = grids[step].reuses[each.read]
+            if (holder := self._holder_step(each)) is not None:
+                extra = guess_extra_seconds(each.exchange, grids[holder], grids[step], self.topology, each.has_copies)
+                seconds += extra * ~reuses
+            if reuses.any():
+                seconds += self._reuse_term(Use(step, each.read), grids, each).table.seconds[0]
+        return seconds
+
+    def device_limit(self, step: int) -> tuple[int, float]:
+        """Return the most devices on which a step is worth trying, and its least seconds on any more."""
+        profile = self._profiles[step]
+        rates = self.topology.rates
+        seconds_per_device = TASKS_PER_KERNEL * rates.task_seconds * bool(profile.op.writes)
+        reads_resident = any(not isinstance(each.exchange.held, Sharding) for each in profile.exchanges)
+        if not seconds_per_device or reads_resident:
+            return self.topology.devices, math.inf
+        # On p devices, the work takes 1 / p of its serial time, and the tasks take p times those of one device.
+        balanced_devices = math.sqrt(self._serial_seconds(step) / seconds_per_device)
+        limit = max(int(_DEVICE_LIMIT_MARGIN * balanced_devices), _LOWEST_DEVICE_LIMIT)
+        if limit >= self.topology.devices:
+            return self.topology.devices, math.inf
+
+        # If some tensor lacks each index, any cut makes devices share one, and each of them needs a task for that.
+        accesses = [each.exchange.access for each in profile.exchanges if not each.has_copies]
+        must_share = all(
+            any(access.is_additive and index not in access.indices for access in accesses)
+            for index in range(len(profile.op.indices))
+        )
+        devices = limit + 1
+        kernel_task_seconds = seconds_per_device * devices
+        exchange_seconds = rates.task_seconds * devices + rates.latency if must_share else 0.0
+        return limit, kernel_task_seconds + exchange_seconds + waiting_seconds(rates, profile.is_first)
+
+    def _serial_seconds(self, step: int) -> float:
+        """Return a step's time on one device, if all its tensors went through the slowest link."""
+        profile = self._profiles[step]
+        rates = self.topology.rates
+        bandwidth = min(rates.memory_bandwidth, rates.intra_node_bandwidth, rates.inter_node_bandwidth)
+        if profile.streams or any(tensor.storage for tensor in profile.laid_out):
+            bandwidth = min(bandwidth, rates.storage_bandwidth)
+        tensors = self.program.steps[step].tensors
+        tensor_bytes = sum(self.program.tensors[tensor].nbytes for tensor in tensors)
+        arithmetic_seconds = profile.op.total_flops / flop_rate_of(profile.op, rates)
+        transfer_seconds = tensor_bytes / bandwidth
+        return arithmetic_seconds + transfer_seconds
 
 
-def _host_penalty(host_bytes: Floats | float, cap: float, device_memory: int) -> Floats | float:
-    """Return what to add to a GPU's memory so that a term above the cap on its host's memory does not fit.
+def _zero_unless(is_made: Bools, table: CostTable, with_memory: bool) -> CostTable:
+    """Return an exchange's cost, with zeros for the mappings that do without the exchange."""
+    totals = {name: total * is_made for name, total in table.totals.items()}
+    memory = table.memory * is_made if with_memory else table.memory
+    return CostTable(table.seconds * is_made, memory, totals, table.host_bytes * is_made)
 
-    It grows with the excess, so that the search can tell which candidates come nearer.
-    """
-    return 0.0 if cap == math.inf else np.where(host_bytes > cap, device_memory * host_bytes / cap, 0.0)
 
+def _sum_step_cost(terms: Sequence[CostTerm], peak_bytes: float, host_bytes: float) -> StepCost:
+    def total(name: str) -> float:
+        return sum(term.table.totals[name].item() for term in terms if name in term.table.totals)
 
-def _local_costs(profile: Profile, grids: Grids, rates: Rates, loosely: bool = False) -> list[CostTable]:
-    """In the order of `CostModel._local_spans`."""
-    waiting = waiting_seconds(profile.is_first, rates) + (grids.repeats - 1) * waiting_seconds(False, rates)
-    return [
-        kernel_cost(grids, profile.itemsizes, profile.layout_steps, rates, loosely),
-        CostTable(waiting, 0 * waiting, {"scheduler_seconds": waiting}),
-        *(holding_cost(home, grids, rates, loosely) for home in profile.layout_steps),
-        *(loading_cost(home, grids, rates, loosely) for home in profile.layout_steps if home.storage),
-        *(streaming_cost(stream, grids, rates, loosely) for stream in profile.streams),
-    ]
+    return StepCost(
+        inter_node_bytes=round(total("inter_node_bytes")),
+        intra_node_bytes=round(total("intra_node_bytes")),
+        client_bytes=round(total("client_bytes")),
+        storage_bytes=round(total("storage_bytes")),
+        peak_bytes=round(peak_bytes),
+        compute_seconds=float(total("compute_seconds")),
+        transfer_seconds=float(total("transfer_seconds")),
+        scheduler_seconds=float(total("scheduler_seconds")),
+        host_bytes=round(host_bytes),
+    )

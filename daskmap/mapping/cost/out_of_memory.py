@@ -1,4 +1,4 @@
-"""Says why a program does not fit."""
+"""Writes the error that says why a program does not fit, and what to do about it."""
 
 from collections.abc import Sequence
 
@@ -6,48 +6,68 @@ from daskmap.errors import DoesNotFit
 from daskmap.formatting import format_bytes
 from daskmap.mapping.cost.model import CostModel
 from daskmap.mapping.schedule import StepMapping
+from daskmap.program.program import Program, TensorId
 from daskmap.program.values import Origin
 
 _SET_SCRATCH = "Set daskmap.scratch to a directory that all workers share, so that it can pass through storage."
 _CHAIN_STENCILS = "Each box has a halo for all the steps. Chain stencils of fewer steps, with daskmap.scratch set."
-_REMEDIES = {
-    Origin.CLIENT: "Read it from Zarr, HDF5 or .npy, so that it can be streamed.",
-    Origin.RESIDENT: "Read it from Zarr, HDF5 or .npy, so that it can be streamed.",
-    Origin.COMPUTED: _SET_SCRATCH,
-}
+_READ_FROM_FILE = "Read it from Zarr, HDF5 or .npy, so that it can be streamed."
+_REMEDIES = {Origin.CLIENT: _READ_FROM_FILE, Origin.RESIDENT: _READ_FROM_FILE, Origin.COMPUTED: _SET_SCRATCH}
 
 
 def out_of_memory_error(model: CostModel, memory: int, *plans: Sequence[StepMapping]) -> DoesNotFit:
-    """It speaks of the plan that comes nearest."""
-    profiles = [([cost.peak_bytes for cost in model.evaluate(plan)], plan) for plan in plans]
-    peaks, leanest = min(profiles, key=lambda each: max(each[0]))
-    step, program = peaks.index(max(peaks)), model.program
-    taken = dict(model.resident_shares)
-    for term in (term for cost_terms in model.exact_cost_terms(leanest) for term in cost_terms):
-        if term.tensor is not None and step in term.during:
-            taken[term.tensor] = taken.get(term.tensor, 0.0) + term.table.memory.item()
+    """Return an error that names the fullest step of the plan that comes nearest, and that step's largest tensor."""
+    program = model.program
+    with_peaks = [(plan, [cost.peak_bytes for cost in model.evaluate(plan)]) for plan in plans]
+    nearest, peaks = min(with_peaks, key=lambda each: max(each[1]))
+    needed = max(peaks)
+    step = peaks.index(needed)
+    taken = _bytes_by_tensor(model, nearest, step)
     tensor = max(taken, key=taken.__getitem__)
-    culprit = program.tensors[tensor]
-    remedy = _REMEDIES.get(culprit.origin, "")
-    layouts = [each.layout for each in program.tensors if each.layout]
-    even = sum(program.tensors[each].nbytes for each in model.resident_shares) / model.topology.devices
-    if peaks[step] - model.resident_bytes + even <= memory and not any(layout.has_copies for layout in layouts):
-        remedy = (
-            f"The resident inputs lie unevenly: one device holds {format_bytes(model.resident_bytes)} of them, "
-            f"where an even share is {format_bytes(even)}. Persist them with daskmap.persist(..., spread=True) instead."
-        )
-    elif culprit.storage and 2 * culprit.storage.workspace > taken[tensor]:
-        remedy = f"Its chunks, of shape {culprit.storage.chunks}, are read whole. Smaller ones would need less."
-    elif tensor in program.layout_steps and program.steps[program.layout_steps[tensor][0]].op.items:
-        remedy = "A batch or a sparse product cannot be streamed. Multiply it in slices, such as As[:n] by Bs[:n]."
-    elif culprit.origin is Origin.STORED and program.steps[step].op.time is not None:
-        remedy = _CHAIN_STENCILS
-    elif tensor in program.results:
-        remedy = "" if culprit.storage else "Write it with to_zarr(), so that it can be streamed."
+    remedy = _remedy_for_uneven_inputs(model, needed, memory)
+    if remedy is None:
+        remedy = _remedy(program, step, tensor, taken[tensor])
     return DoesNotFit(
-        f"{program.describe(step)} needs {format_bytes(peaks[step])} on a device of "
+        f"{program.describe(step)} needs {format_bytes(needed)} on a device of "
         f"{model.topology}; the budget is {format_bytes(memory)}.\n"
-        f"  {culprit} takes {format_bytes(taken[tensor])} of it. {remedy}".rstrip(),
-        needed=peaks[step],
+        f"  {program.tensors[tensor]} takes {format_bytes(taken[tensor])} of it. {remedy}".rstrip(),
+        needed=needed,
         suggests_scratch=remedy in (_SET_SCRATCH, _CHAIN_STENCILS),
     )
+
+
+def _bytes_by_tensor(model: CostModel, mappings: Sequence[StepMapping], step: int) -> dict[TensorId, float]:
+    """Return the memory that each tensor takes on a device during this step."""
+    taken = dict(model.resident_shares)
+    for terms in model.exact_cost_terms(mappings):
+        for term in terms:
+            if term.tensor is not None and step in term.during:
+                taken[term.tensor] = taken.get(term.tensor, 0.0) + term.table.memory.item()
+    return taken
+
+
+def _remedy_for_uneven_inputs(model: CostModel, needed: int, memory: int) -> str | None:
+    """Return advice to spread the resident inputs, if that alone would make the step fit."""
+    resident = [model.program.tensors[tensor] for tensor in model.resident_shares]
+    even_share = sum(variable.nbytes for variable in resident) / model.topology.devices
+    has_copies = any(variable.layout and variable.layout.has_copies for variable in resident)
+    if has_copies or needed - model.resident_bytes + even_share > memory:
+        return None
+    return (
+        f"The resident inputs lie unevenly: one device holds {format_bytes(model.resident_bytes)} of them, where an "
+        f"even share is {format_bytes(even_share)}. Persist them with daskmap.persist(..., spread=True) instead."
+    )
+
+
+def _remedy(program: Program, step: int, tensor: TensorId, taken_bytes: float) -> str:
+    """Return advice on how to make a tensor take less memory, or an empty string."""
+    variable = program.tensors[tensor]
+    if variable.storage and 2 * variable.storage.workspace > taken_bytes:
+        return f"Its chunks, of shape {variable.storage.chunks}, are read whole. Smaller ones would need less."
+    if tensor in program.layout_steps and program.steps[program.layout_steps[tensor][0]].op.items:
+        return "A batch or a sparse product cannot be streamed. Multiply it in slices, such as As[:n] by Bs[:n]."
+    if variable.origin is Origin.STORED and program.steps[step].op.time is not None:
+        return _CHAIN_STENCILS
+    if tensor in program.results:
+        return "" if variable.storage else "Write it with to_zarr(), so that it can be streamed."
+    return _REMEDIES.get(variable.origin, "")

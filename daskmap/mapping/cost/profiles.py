@@ -3,8 +3,8 @@
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from daskmap.mapping.cost.local import LaidOutTensor, Stream, sharing_workspace
-from daskmap.mapping.cost.traffic import Exchange, Turn
+from daskmap.mapping.cost.local import LaidOutTensor, Stream, share_workspace
+from daskmap.mapping.cost.traffic import Exchange, TimeRounds
 from daskmap.mapping.layouts import sharding_of
 from daskmap.mapping.space.grids import Sharding
 from daskmap.program.access import Access
@@ -16,72 +16,108 @@ from daskmap.topology import Topology
 
 @dataclass(frozen=True, slots=True)
 class StepExchange:
+    """An exchange, and its place in the step that makes it."""
+
     exchange: Exchange
     read: int | None
-    """None for an exchange among the step's own results: merging them, or handing them to the next round of time."""
-    is_own: bool
+    """The read that it gathers. None if it merges the step's own results, or hands them to the next round of time."""
+    is_laid_out_here: bool
     """Whether this very step lays the tensor out."""
     has_copies: bool = False
+    """Whether several devices may hold the same tile."""
     tensor: TensorId = field(default=0, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
-class Profile:
+class StepProfile:
     """All of a step that its costs depend on. Steps with equal profiles share their tables."""
 
     op: Op
     itemsizes: tuple[int, ...]
-    links: tuple[StepExchange, ...]
-    layout_steps: tuple[LaidOutTensor, ...]
+    """The itemsize of each operand."""
+    exchanges: tuple[StepExchange, ...]
+    laid_out: tuple[LaidOutTensor, ...]
     streams: tuple[Stream, ...]
     is_first: bool
 
-
-def _is_tiled(link: StepExchange) -> bool:
-    return not isinstance(link.exchange.held, Sharding) and len(link.exchange.held.holders) > 1
+    def tensor_at(self, position: int) -> TensorId:
+        """Return a tensor by its position among those that the step lays out and then those that it streams."""
+        if position < len(self.laid_out):
+            return self.laid_out[position].tensor
+        return self.streams[position - len(self.laid_out)].tensor
 
 
 def profile_of(
-    program: Program, number: int, laid_out: Sequence[TensorId], topology: Topology, leaving: Container[TensorId]
-) -> Profile:
-    """The step lays out the `laid_out` tensors. Those that are `leaving` go to the client."""
+    program: Program, number: int, tensors: Sequence[TensorId], topology: Topology, to_client: Container[TensorId]
+) -> StepProfile:
+    """Return the profile of a step that lays out these `tensors`, of which those in `to_client` go to the client."""
     step = program.steps[number]
-    layout_steps = tuple(_home(program, tensor, topology, tensor in leaving) for tensor in laid_out)
-    streams = tuple(
-        Stream(variable.shape, variable.dtype.itemsize, variable.storage, access, tensor in step.outputs, tensor)
-        for tensor, access in zip(step.tensors, step.op.accesses, strict=True)
-        if (variable := program.tensors[tensor]).origin is Origin.STORED and variable.storage
+    laid_out = tuple(_describe_laid_out(program, tensor, topology, tensor in to_client) for tensor in tensors)
+    streams = tuple(_streams(program, step))
+    gathers = _gathers(program, step, tensors, topology)
+    among_results = _exchanges_among_results(step.op, laid_out, has_streams=bool(streams))
+    exchanges = (*gathers, *among_results)
+    return StepProfile(
+        step.op,
+        itemsizes=tuple(program.tensors[tensor].dtype.itemsize for tensor in step.inputs),
+        exchanges=tuple(each for each in exchanges if _can_cost(each.exchange, topology)),
+        laid_out=laid_out,
+        streams=share_workspace(streams),
+        is_first=number == 0,
     )
-    links = [*_gathers(program, step, laid_out, topology), *_among_results(step.op, layout_steps, bool(streams))]
-    moving = (link for link in links if all(link.exchange.shape) and (topology.devices > 1 or _is_tiled(link)))
-    itemsizes = tuple(program.tensors[tensor].dtype.itemsize for tensor in step.inputs)
-    return Profile(step.op, itemsizes, tuple(moving), layout_steps, sharing_workspace(streams), not number)
 
 
-def _home(program: Program, tensor: TensorId, topology: Topology, leaves: bool) -> LaidOutTensor:
-    variable, sharding = program.tensors[tensor], sharding_of(program, tensor, topology)
-    laid = variable.origin, variable.storage, sharding, leaves, bool(program.uses[tensor]), tensor
-    return LaidOutTensor(variable.shape, variable.dtype.itemsize, *laid)
+def _can_cost(exchange: Exchange, topology: Topology) -> bool:
+    """Return whether an exchange can cost anything. On one device, only joining a resident tensor's tiles does."""
+    has_several_tiles = not isinstance(exchange.held, Sharding) and len(exchange.held.holders) > 1
+    return all(exchange.shape) and (topology.devices > 1 or has_several_tiles)
+
+
+def _describe_laid_out(program: Program, tensor: TensorId, topology: Topology, goes_to_client: bool) -> LaidOutTensor:
+    variable = program.tensors[tensor]
+    return LaidOutTensor(
+        shape=variable.shape,
+        itemsize=variable.dtype.itemsize,
+        origin=variable.origin,
+        storage=variable.storage,
+        sharding=sharding_of(program, tensor, topology),
+        goes_to_client=goes_to_client,
+        is_joined=bool(program.uses[tensor]),
+        tensor=tensor,
+    )
+
+
+def _streams(program: Program, step: Step) -> Iterator[Stream]:
+    for tensor, access in zip(step.tensors, step.op.accesses, strict=True):
+        variable = program.tensors[tensor]
+        if variable.origin is Origin.STORED and variable.storage:
+            is_written = tensor in step.outputs
+            yield Stream(variable.shape, variable.dtype.itemsize, variable.storage, access, is_written, tensor)
 
 
 def _gathers(program: Program, step: Step, laid_out: Sequence[TensorId], topology: Topology) -> Iterator[StepExchange]:
+    """Yield an exchange for each operand that the devices hold."""
     for read, (tensor, access) in enumerate(zip(step.inputs, step.op.reads, strict=True)):
-        if (variable := program.tensors[tensor]).origin is Origin.STORED:
+        variable = program.tensors[tensor]
+        if variable.origin is Origin.STORED:
             continue
         held = variable.layout or sharding_of(program, tensor, topology)
-        copies = not held.scattered if isinstance(held, Sharding) else held.has_copies
-        turn = Turn.FIRST if step.op.time is not None and not read else None
-        exchange = Exchange(variable.shape, variable.dtype.itemsize, access, held, merges=False, turn=turn)
-        yield StepExchange(exchange, read, tensor in laid_out, copies, tensor)
+        has_copies = not held.is_scattered if isinstance(held, Sharding) else held.has_copies
+        feeds = TimeRounds.FIRST if step.op.time is not None and read == 0 else None
+        exchange = Exchange(variable.shape, variable.dtype.itemsize, access, held, is_merge=False, feeds=feeds)
+        yield StepExchange(exchange, read, is_laid_out_here=tensor in laid_out, has_copies=has_copies, tensor=tensor)
 
 
-def _among_results(op: Op, layout_steps: Sequence[LaidOutTensor], streams: bool) -> Iterator[StepExchange]:
+def _exchanges_among_results(op: Op, laid_out: Sequence[LaidOutTensor], has_streams: bool) -> Iterator[StepExchange]:
+    """Yield the merge of each write's partial results, and the exchange of halos between rounds of time."""
     if op.combine and not op.stores:
-        results = layout_steps[-len(op.writes) :]
-        for made, write, dtype in zip(results, op.writes, op.partial_dtypes, strict=True):
-            exchange = Exchange(made.shape, dtype.itemsize, Access.along(write.axes), made.sharding, merges=True)
-            yield StepExchange(exchange, None, True, tensor=made.tensor)
-    if op.time is not None and not streams:
-        made = layout_steps[-1]
-        exchange = Exchange(made.shape, made.itemsize, op.reads[0], made.sharding, merges=False, turn=Turn.LATER)
-        yield StepExchange(exchange, None, True, tensor=made.tensor)
+        results = laid_out[-len(op.writes) :]
+        for result, write, dtype in zip(results, op.writes, op.partial_dtypes, strict=True):
+            access = Access.along(write.axes)
+            merge = Exchange(result.shape, dtype.itemsize, access, result.sharding, is_merge=True)
+            yield StepExchange(merge, read=None, is_laid_out_here=True, tensor=result.tensor)
+    if op.time is not None and not has_streams:
+        result = laid_out[-1]
+        access = op.reads[0]
+        halos = Exchange(result.shape, result.itemsize, access, result.sharding, is_merge=False, feeds=TimeRounds.LATER)
+        yield StepExchange(halos, read=None, is_laid_out_here=True, tensor=result.tensor)

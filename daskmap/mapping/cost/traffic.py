@@ -1,10 +1,14 @@
-"""The elements that an exchange moves, for whole tables of Mappings at once.
+"""Counts the elements that an exchange moves, for whole tables of mappings at once.
 
-It counts what `transfers.routes` would send, without listing it: a device or a node receives each element
-that it uses and does not hold, once.
+It counts what would be sent along the routes of `mapping.routes`, without listing them: a device or a node receives
+each element that it uses and does not hold, once. An *owner* is a device or a node, whichever is being counted.
+
+Throughout, `grids` has the mappings of the step that makes the exchange, and `holder` those of the earlier step that
+laid the tensor out. The `holder` is None if the step lays the tensor out itself, or if the tensor is resident.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 from functools import lru_cache, reduce
@@ -14,7 +18,7 @@ import numpy as np
 
 from daskmap.mapping.cost.probes import Probes
 from daskmap.mapping.routes import FAN_OUT
-from daskmap.mapping.space.grids import Bools, Boxes, Floats, Grids, Sharding, every_device
+from daskmap.mapping.space.grids import Bools, Boxes, Floats, Grids, Sharding
 from daskmap.program.access import Access
 from daskmap.program.box import Shape
 from daskmap.program.items import Ints
@@ -22,199 +26,267 @@ from daskmap.program.layout import Layout
 from daskmap.program.spans import Interval
 from daskmap.topology import Topology
 
-_CELLS = 1 << 15
-"""Owners are taken a few at a time, so that temporaries stay in the cache."""
+_BATCH_ENTRIES = 1 << 15
+"""Owners are taken in batches of about this many table entries, so that temporaries stay in the cache."""
+_FLOAT32_EXACT_INTEGERS = 2**24
+_ALL = slice(None)
 
 
-class Turn(Enum):
-    """Of an exchange that feeds an Op's rounds of time."""
+class TimeRounds(Enum):
+    """Which of an Op's rounds of time an exchange feeds."""
 
     FIRST = "first"
     LATER = "later"
-    """Before each later round, between the tiles that the Op itself writes."""
+    """The exchange takes place before each later round, between the tiles that the Op itself writes."""
 
 
 @dataclass(frozen=True, slots=True)
 class Exchange:
-    """Between a tensor's tiles and the boxes of an Op that reads it or sums into it."""
+    """A movement of data between a tensor's tiles and the boxes of an Op that reads the tensor or sums into it."""
 
     shape: Shape
     itemsize: int
     access: Access
     held: Sharding | Layout
-    merges: bool
-    turn: Turn | None = None
+    """How the tiles lie: as the mapping of some step puts them, or in the known layout of a resident tensor."""
+    is_merge: bool
+    """Whether it merges partial results into the tiles. Otherwise it gathers an operand from them."""
+    feeds: TimeRounds | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Traffic:
+    """The elements that one pass of an exchange moves, with a row for each mapping of the holder, or else one row."""
+
     total: Floats
-    """Counted only in tables of one entry."""
+    """The elements that all owners receive. They are counted only in tables of one entry."""
     busiest: Floats
-    """The most that any one owner receives or sends."""
+    """The most elements that any one owner receives or sends."""
     all_hold_some: Bools
     """Whether each owner that uses anything holds a part of it."""
 
 
-def between_devices(exchange: Exchange, home: Grids | None, user: Grids, topology: Topology, probes: Probes) -> Traffic:
-    """Tables over (home, user) Mappings; over (1, user) if there is no home but the user, or none at all."""
+def device_traffic(
+    exchange: Exchange, holder: Grids | None, grids: Grids, topology: Topology, probes: Probes
+) -> Traffic:
+    """Return the elements that enter and leave the probed devices."""
     devices = np.array(probes.devices)[:, None]
     if isinstance(exchange.held, Layout):
-        held, copies = _resident(exchange.held, topology, probes.devices, by_node=False)
+        held, copies = _resident_tiles(exchange.held, topology, probes.devices, by_node=False)
     else:
-        holder = user if home is None else home
-        held, copies = (holder.tiles(topology, devices, exchange.held), _copies(exchange.held, holder, holder.parts))
-    cells = user.cells(topology, devices, exchange.access.indices)
-    return _traffic(exchange, held, copies, cells, _demand(exchange, user, user.parts), home is None, probes)
+        layout_grids = grids if holder is None else holder
+        held = layout_grids.held_tiles(topology, devices, exchange.held)
+        copies = _copies(exchange.held, layout_grids, layout_grids.parts)
+    computed = grids.computed_boxes(topology, devices, exchange.access.indices)
+    demand = _demand(exchange, grids, grids.parts)
+    return _count_traffic(exchange, held, copies, computed, demand, probes, has_holder=holder is not None)
 
 
-def between_nodes(exchange: Exchange, home: Grids | None, user: Grids, topology: Topology, probes: Probes) -> Traffic:
+def node_traffic(exchange: Exchange, holder: Grids | None, grids: Grids, topology: Topology, probes: Probes) -> Traffic:
+    """Return the elements that enter and leave the probed nodes."""
     members = topology.members[list(probes.nodes)]
 
-    def coarsened(grids: Grids, additive: bool) -> tuple[Grids, Ints, Any]:
-        # What a node holds or uses then depends on the node factors alone, of which there are few.
-        if additive and not grids.packed:
-            return grids.by_node[0], members[:, :1], grids.by_node[1]
-        return grids, members, slice(None)
+    def coarsen(fine: Grids, is_additive: bool) -> tuple[Grids, Ints, Any]:
+        """Return the grids to count with, the devices that stand for each node, and which grid each mapping has."""
+        if is_additive and not fine.packed:
+            # What a node holds or uses then depends on the node factors alone, of which there are few.
+            node_grids, which = fine.node_grids
+            return node_grids, members[:, :1], which
+        return fine, members, _ALL
 
-    user, devices, columns = coarsened(user, exchange.access.is_additive)
-    cells = user.cells(topology, devices, exchange.access.indices)
-    rows: Any = slice(None)
+    grids, devices, columns = coarsen(grids, exchange.access.is_additive)
+    computed = grids.computed_boxes(topology, devices, exchange.access.indices)
+    rows: Any = _ALL
     if isinstance(exchange.held, Layout):
-        held, copies = _resident(exchange.held, topology, probes.nodes, by_node=True)
+        held, copies = _resident_tiles(exchange.held, topology, probes.nodes, by_node=True)
     else:
-        holder, devices, rows = (user, devices, rows) if home is None else coarsened(home, additive=True)
-        held, copies = (holder.tiles(topology, devices, exchange.held), _copies(exchange.held, holder, holder.nodes))
-    demand = _demand(exchange, user, user.nodes)
-    if user.packed and not exchange.access.has_halo:  # Groups that want the same box may well share a node.
-        demand = np.minimum(demand, np.maximum(demand * user.group_size / max(topology.node_sizes), 1))
-    traffic = _traffic(exchange, held, copies, cells, demand, home is None, probes)
-    return Traffic(*(table[rows][:, columns] for table in (traffic.total, traffic.busiest, traffic.all_hold_some)))
+        layout_grids = grids
+        if holder is not None:
+            layout_grids, devices, rows = coarsen(holder, is_additive=True)
+        held = layout_grids.held_tiles(topology, devices, exchange.held)
+        copies = _copies(exchange.held, layout_grids, layout_grids.nodes)
+    demand = _demand(exchange, grids, grids.nodes)
+    if grids.packed and not exchange.access.has_halo:
+        # Groups that want the same box may well share a node.
+        filled_nodes = demand * grids.group_size / max(topology.node_sizes)
+        demand = np.minimum(demand, np.maximum(filled_nodes, 1))
+    coarse = _count_traffic(exchange, held, copies, computed, demand, probes, has_holder=holder is not None)
+    return Traffic(
+        total=coarse.total[rows][:, columns],
+        busiest=coarse.busiest[rows][:, columns],
+        all_hold_some=coarse.all_hold_some[rows][:, columns],
+    )
 
 
-def senders(demand: Any) -> Floats:
-    """For how many sends an element occupies a link: to each user, or, along a tree, to a few at each level."""
-    return np.minimum(demand, FAN_OUT * np.log(np.maximum(demand, FAN_OUT)) / np.log(FAN_OUT))
-
-
-def _copies(sharding: Sharding, home: Grids, factors: Ints) -> Any:
-    return 1.0 if sharding.scattered else factors[home.spare(sharding.axes)].prod(axis=0)
-
-
-def _demand(exchange: Exchange, user: Grids, factors: Ints) -> Floats:
-    """How many owners use an element of the tensor, on average."""
-    if exchange.access.is_partial:
-        return factors[user.spare(exchange.access.indices)].prod(axis=0, dtype=float)
-    if exchange.access.has_halo:  # No two are the same, so a node too receives each of its devices'.
-        return user.overlap(exchange.access, user.parts) * factors[user.spare(exchange.access.indices)].prod(axis=0)
-    indices = list(exchange.access.indices)
-    used = factors.prod(axis=0) * (user.extents[indices] / factors[indices]).prod(axis=0)
-    return used / math.prod(exchange.shape)
-
-
-@lru_cache(maxsize=64)
-def _resident(layout: Layout, topology: Topology, owners: tuple[int, ...], by_node: bool) -> tuple[Boxes, float]:
-    tiles: dict[int, list[int]] = {}
-    for tile, holders in enumerate(layout.holders):
-        for owner in {topology.node_of[holder] if by_node else holder for holder in holders}:
-            tiles.setdefault(owner, []).append(tile)
-    table = np.full((len(owners), max(map(len, tiles.values())), 1), -1)
-    for row, owner in enumerate(owners):
-        table[row, : len(tiles.get(owner, ())), 0] = tiles.get(owner, ())
-    lo, hi, number = {}, {}, np.maximum(table, 0)
-    for axis in reversed(range(len(layout.cuts))):
-        cuts = np.array(layout.cuts[axis])
-        number, position = np.divmod(number, len(cuts) - 1)
-        lo[axis], hi[axis] = cuts[position], cuts[position + 1]
-    return Boxes(lo, hi, table >= 0), sum(map(len, tiles.values())) / len(layout.holders)
+def serial_sends(receivers: Any) -> Floats:
+    """Return for how many sends an element occupies a link: one for each receiver, or a few for each tree level."""
+    along_a_tree = FAN_OUT * np.log(np.maximum(receivers, FAN_OUT)) / np.log(FAN_OUT)
+    return np.minimum(receivers, along_a_tree)
 
 
 def resident_elements(layout: Layout, topology: Topology) -> Floats:
-    """For each device."""
+    """Return the elements of a resident tensor that each device holds."""
     if not layout.holders:
         return np.zeros(topology.devices)
-    held, _ = _resident(layout, topology, tuple(every_device(topology).ravel().tolist()), by_node=False)
-    return _sizes(held)[:, 0]
+    held, _ = _resident_tiles(layout, topology, tuple(range(topology.devices)), by_node=False)
+    return _elements_by_owner(held)[:, 0]
 
 
-def _sizes(boxes: Boxes) -> Floats:
+def _copies(sharding: Sharding, grids: Grids, factors: Ints) -> Any:
+    """Return how many owners hold each element of the tensor."""
+    return 1.0 if sharding.is_scattered else factors[grids.other_indices(sharding.axes)].prod(axis=0)
+
+
+def _demand(exchange: Exchange, grids: Grids, factors: Ints) -> Floats:
+    """Return how many owners use an element of the tensor, on average."""
+    access = exchange.access
+    if access.is_partial:
+        return factors[grids.other_indices(access.indices)].prod(axis=0, dtype=float)
+    if access.has_halo:
+        # No two footprints with halos are the same, so a node receives that of each of its devices.
+        sharers = factors[grids.other_indices(access.indices)].prod(axis=0)
+        return grids.overlap(access, grids.parts) * sharers
+    indices = list(access.indices)
+    owners = factors.prod(axis=0)
+    elements_per_owner = (grids.extents[indices] / factors[indices]).prod(axis=0)
+    return owners * elements_per_owner / math.prod(exchange.shape)
+
+
+@lru_cache(maxsize=64)
+def _resident_tiles(layout: Layout, topology: Topology, owners: tuple[int, ...], by_node: bool) -> tuple[Boxes, float]:
+    """Return the tiles that these owners hold, and how many owners hold a tile on average."""
+    tiles_by_owner: dict[int, list[int]] = {}
+    for tile, holders in enumerate(layout.holders):
+        for owner in {topology.node_of[device] if by_node else device for device in holders}:
+            tiles_by_owner.setdefault(owner, []).append(tile)
+    tile_counts = [len(tiles) for tiles in tiles_by_owner.values()]
+    table = np.full((len(owners), max(tile_counts), 1), -1)
+    for row, owner in enumerate(owners):
+        tiles = tiles_by_owner.get(owner, [])
+        table[row, : len(tiles), 0] = tiles
+
+    lo = {}
+    hi = {}
+    number = np.maximum(table, 0)
+    for axis in reversed(range(len(layout.cuts))):
+        cuts = np.array(layout.cuts[axis])
+        number, position = np.divmod(number, len(cuts) - 1)
+        lo[axis] = cuts[position]
+        hi[axis] = cuts[position + 1]
+    return Boxes(lo, hi, present=table >= 0), sum(tile_counts) / len(layout.holders)
+
+
+def _elements_by_owner(boxes: Boxes) -> Floats:
     lengths = [boxes.hi[axis] - boxes.lo[axis] for axis in boxes.lo]
     return reduce(np.multiply, lengths, boxes.present.astype(float)).sum(axis=1)
 
 
-def _count(stretch: Interval, lo: Any, hi: Any) -> Floats:
-    """Elements of the stretch within [lo, hi)."""
-    lo, hi = np.maximum(stretch.start, lo), np.minimum(stretch.stop, hi)
-    if stretch.step > 1:
-        lo, hi = (np.ceil((end - stretch.start) / stretch.step) for end in (lo, hi))
+class _Intersector:
+    """Intersects the tiles that owners hold with the footprints of the boxes that they compute.
+
+    Its arrays have the axes (owner, held slot, computed slot, mapping of the holder, mapping of the step).
+    Its results have no slots.
+    """
+
+    def __init__(self, access: Access, held: Boxes, computed: Boxes, dtype: type, has_holder: bool) -> None:
+        def on_held_axes(array: Any) -> Floats:
+            array = array.astype(dtype)
+            return array[:, :, None, :, None] if has_holder else array[:, :, None, None, :]
+
+        def on_computed_axes(array: Any) -> Floats:
+            return (computed.present * array).astype(dtype)[:, None, :, None, :]
+
+        def place(interval: Interval) -> Interval:
+            start, stop, step = interval
+            return Interval(on_computed_axes(start), on_computed_axes(stop), step)
+
+        self._lo = {axis: on_held_axes(held.present * lo) for axis, lo in held.lo.items()}
+        self._hi = {axis: on_held_axes(held.present * hi) for axis, hi in held.hi.items()}
+        self._spans: list[tuple[range, list[list[Interval]]]] = []
+        """For each span of the access, its axes and its segments."""
+        for span, axes in zip(access.spans, access.axes, strict=True):
+            segments = span.segments(computed.lo, computed.hi)
+            self._spans.append((axes, [list(map(place, segment)) for segment in segments]))
+
+        self.held = on_held_axes(_elements_by_owner(held)[:, None])[:, 0, 0]
+        """The elements that each owner holds."""
+        if self._spans:
+            used = self._used_within(_ALL, dict.fromkeys(held.lo, 0.0), dict.fromkeys(held.lo, np.inf))
+        else:
+            used = _sum_over_slots(on_computed_axes(1.0))
+        self.used = used
+        """The elements that each owner uses."""
+
+    def held_and_used(self, owners: slice) -> Floats:
+        """Return the elements that each of these owners both holds and uses."""
+        if not self._spans:
+            return self.held[owners] * self.used[owners]
+        lo = {axis: ends[owners] for axis, ends in self._lo.items()}
+        hi = {axis: ends[owners] for axis, ends in self._hi.items()}
+        return self._used_within(owners, lo, hi)
+
+    def _used_within(self, owners: slice, lo: Mapping[int, Any], hi: Mapping[int, Any]) -> Floats:
+        def in_segment(segment: list[Interval], axes: range) -> Floats:
+            along_axes = zip(segment, axes, strict=True)
+            counts = (_count_within(interval, owners, lo[axis], hi[axis]) for interval, axis in along_axes)
+            return reduce(np.multiply, counts)
+
+        def in_span(axes: range, segments: list[list[Interval]]) -> Floats:
+            return reduce(np.add, (in_segment(segment, axes) for segment in segments))
+
+        by_span = (in_span(axes, segments) for axes, segments in self._spans)
+        return _sum_over_slots(reduce(np.multiply, by_span))
+
+
+def _count_within(interval: Interval, owners: slice, lo: Any, hi: Any) -> Floats:
+    """Return how many elements of these owners' intervals lie within [lo, hi)."""
+    start = interval.start[owners]
+    lo = np.maximum(start, lo)
+    hi = np.minimum(interval.stop[owners], hi)
+    if interval.step > 1:
+        lo = np.ceil((lo - start) / interval.step)
+        hi = np.ceil((hi - start) / interval.step)
     hi -= lo
     return np.maximum(hi, 0, out=hi)
 
 
-def _traffic(
-    exchange: Exchange, held: Boxes, copies: Any, cells: Boxes, demand: Floats, paired: bool, probes: Probes
+def _count_traffic(
+    exchange: Exchange, held: Boxes, copies: Any, computed: Boxes, demand: Floats, probes: Probes, has_holder: bool
 ) -> Traffic:
+    """Return the traffic among owners of whom `copies` hold each element, and `demand` use it."""
     # Bounds are computed twice as fast in single precision, where that holds every coordinate.
-    real = np.float32 if probes.is_sample and max(exchange.shape, default=0) < 2**24 else np.float64
-    access = exchange.access
+    is_single = probes.is_sample and max(exchange.shape, default=0) < _FLOAT32_EXACT_INTEGERS
+    dtype = np.float32 if is_single else np.float64
+    elements = _Intersector(exchange.access, held, computed, dtype, has_holder)
 
-    # The axes of every array below are (owner, held slot, used slot, home mapping, user mapping).
-    def holder(array: Any) -> Floats:
-        return array.astype(real)[:, :, None, None, :] if paired else array.astype(real)[:, :, None, :, None]
+    sends = demand if exchange.access.has_halo else serial_sends(demand)  # No tree relays pieces that differ.
+    if has_holder:
+        copies = np.reshape(copies, (-1, 1))
+    sends_per_copy: Any = (sends / copies).astype(dtype)
 
-    def user(array: Any) -> Floats:
-        return (cells.present * array).astype(real)[:, None, :, None, :]
-
-    lo, hi = ({axis: holder(held.present * ends[axis]) for axis in ends} for ends in (held.lo, held.hi))
-    spans = [
-        [
-            [Interval(user(s.start), user(s.stop), s.step) for s in segment]
-            for segment in span.segments(cells.lo, cells.hi)
-        ]
-        for span in access.spans
-    ]
-
-    def used_within(owners: slice, lo: Any, hi: Any) -> Floats:
-        def segment_size(segment: list[Interval], axes: range) -> Floats:
-            stretches = (Interval(s.start[owners], s.stop[owners], s.step) for s in segment)
-            return reduce(np.multiply, (_count(s, lo[a], hi[a]) for s, a in zip(stretches, axes, strict=True)))
-
-        sizes = (
-            reduce(np.add, (segment_size(segment, axes) for segment in segments))
-            for segments, axes in zip(spans, access.axes, strict=True)
-        )
-        return _over_slots(reduce(np.multiply, sizes))
-
-    stored = holder(_sizes(held)[:, None])[:, 0, 0]
-    if spans:
-        used = used_within(slice(None), dict.fromkeys(lo, 0.0), dict.fromkeys(lo, np.inf))
-    else:
-        used = _over_slots(user(1.0))
-    demand = demand if access.has_halo else senders(demand)  # No tree relays pieces that differ.
-    sends: Any = (demand / (copies if paired else np.reshape(copies, (-1, 1)))).astype(real)
-
-    shape = np.broadcast_shapes(stored.shape[1:], used.shape[1:])
-    total, received, sent = np.zeros((3, *shape), real)
+    shape = np.broadcast_shapes(elements.held.shape[1:], elements.used.shape[1:])
+    total, most_received, most_sent = np.zeros((3, *shape), dtype)
     all_hold_some = np.ones(shape, bool)
-    chunk = max(_CELLS // (math.prod(shape) * held.present.shape[1] * cells.present.shape[1]), 1)
-    for start in range(0, len(used), chunk):
-        owners = slice(start, start + chunk)
-        if spans:
-            kept = used_within(owners, *({axis: end[axis][owners] for axis in end} for end in (lo, hi)))
-        else:
-            kept = stored[owners] * used[owners]
-        lacking = used[owners] - kept
+    entries_per_owner = math.prod(shape) * held.present.shape[1] * computed.present.shape[1]
+    batch = max(_BATCH_ENTRIES // entries_per_owner, 1)
+    for start in range(0, len(elements.used), batch):
+        owners = slice(start, start + batch)
+        used = elements.used[owners]
+        local = elements.held_and_used(owners)
+        received = used - local
+        sent = elements.held[owners] * sends_per_copy - local
         if total.size == 1:
-            total += lacking.sum(axis=0)
-        np.maximum(received, _over_owners(np.maximum, lacking), out=received)
-        np.maximum(sent, _over_owners(np.maximum, stored[owners] * sends - kept), out=sent)
-        all_hold_some &= _over_owners(np.logical_and, (kept > 0) | (used[owners] == 0))
-    return Traffic(total, np.where(received > 0, np.maximum(received, sent), 0), all_hold_some)
+            total += received.sum(axis=0)
+        np.maximum(most_received, _reduce_over_owners(np.maximum, received), out=most_received)
+        np.maximum(most_sent, _reduce_over_owners(np.maximum, sent), out=most_sent)
+        all_hold_some &= _reduce_over_owners(np.logical_and, (local > 0) | (used == 0))
+    busiest = np.where(most_received > 0, np.maximum(most_received, most_sent), 0)
+    return Traffic(total, busiest, all_hold_some)
 
 
-def _over_owners(ufunc: np.ufunc, array: Any) -> Any:
+def _reduce_over_owners(ufunc: np.ufunc, array: Any) -> Any:
     return array[0] if len(array) == 1 else ufunc.reduce(array, axis=0)
 
 
-def _over_slots(array: Floats) -> Floats:
+def _sum_over_slots(array: Floats) -> Floats:
     return array[:, 0, 0] if array.shape[1:3] == (1, 1) else array.sum(axis=(1, 2))

@@ -1,8 +1,8 @@
-"""Lower bounds on a Problem, and on each value of each variable, with a good choice found along the way.
+"""Lower bounds on a Problem, and on each value of each variable, with a good assignment found along the way.
 
-Costs are passed between neighbouring terms without changing any choice's total, as in Kolmogorov's sequential
+Costs are passed between neighbouring terms without changing any assignment's total, as in Kolmogorov's sequential
 tree-reweighted message passing (2006); the sum of the terms' minima is then a bound. It is exact for chains
-and trees. The capacity enters through a Lagrange multiplier for each moment.
+and trees. The capacity enters through a Lagrange multiplier for each moment, which subgradient steps adjust.
 """
 
 import math
@@ -11,133 +11,186 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from daskmap.mapping.solve.problem import TOLERANCE, Assignment, Problem, Term, merge_terms
+from daskmap.mapping.solve.problem import PROHIBITIVE, TOLERANCE, Assignment, Problem, Term, merge_terms
 from daskmap.mapping.space.grids import Floats
 
-_SWEEPS = 12
-_PRICINGS = 30
+_FIRST_SWEEPS = 12
+_LATER_SWEEPS = 2
+"""After the multipliers change, the old messages are a good start."""
+_SUBGRADIENT_STEPS = 30
+_STEP_DECAY = 0.7
+"""The steps shrink by this factor whenever one fails to raise the bound."""
+_OPTIMUM_GUESS = 1.5
+"""The optimum is guessed to be at most this many times the bound."""
+
+_Edge = tuple[int, int]
+"""A variable, and a neighbour with which it shares a term."""
 
 
 @dataclass(frozen=True, slots=True)
 class Relaxation:
+    """What `relax` learnt about a Problem."""
+
     bound: float
-    floors: list[Floats]
-    """For each value of each variable, the least cost of a choice that has it and fits."""
+    """No assignment that fits costs less."""
+    lower_bounds: list[Floats]
+    """For each value of each variable, the least cost of an assignment that has it and fits."""
     best: Assignment | None
-    """The cheapest choice that was seen to fit."""
-    shifted: list[Term]
-    """Terms whose sum is at most the cost of any choice that fits, and whose minima sum to about `bound`."""
+    """The cheapest assignment that was seen to fit."""
+    reparametrised: list[Term]
+    """Terms whose sum is at most the cost of any assignment that fits, and whose minima sum to about `bound`."""
 
 
-class _Dual:
+class _MessagePassing:
+    """Raises a lower bound on a sum of terms. No message exceeds `ceiling`."""
+
     def __init__(self, problem: Problem, ceiling: float) -> None:
         self._ceiling = ceiling
-        self._earlier: list[list[tuple[int, int]]] = [[] for _ in problem.sizes]
-        self._later: list[list[tuple[int, int]]] = [[] for _ in problem.sizes]
-        self._messages: dict[tuple[int, int], Floats] = {}
-        """(a, b): what the term on a and b has passed to a."""
-        for a, b in {term.scope: None for term in problem.costs + problem.loads if len(term.scope) == 2}:
-            self._later[a].append((a, b))
-            self._earlier[b].append((b, a))
-            self._messages[a, b], self._messages[b, a] = (np.zeros(problem.sizes[a]), np.zeros(problem.sizes[b]))
-        self.floors = [np.full(size, -np.inf) for size in problem.sizes]
+        self._edges_to_earlier: list[list[_Edge]] = [[] for _ in problem.sizes]
+        self._edges_to_later: list[list[_Edge]] = [[] for _ in problem.sizes]
+        self._messages: dict[_Edge, Floats] = {}
+        """For an edge (a, b), the cost that the term on a and b has passed to each value of a."""
+        pairs = (term.scope for term in problem.costs + problem.loads if len(term.scope) == 2)
+        for a, b in dict.fromkeys(pairs):
+            self._edges_to_later[a].append((a, b))
+            self._edges_to_earlier[b].append((b, a))
+            self._messages[a, b] = np.zeros(problem.sizes[a])
+            self._messages[b, a] = np.zeros(problem.sizes[b])
+        self.lower_bounds = [np.full(size, -np.inf) for size in problem.sizes]
 
     def reset(self, terms: Sequence[Term], constant: float) -> None:
-        """Take other tables, and start from the messages that suited the last ones."""
+        """Take other terms and a constant to add to them, and start from the messages that suited the last ones."""
         self._tables = {term.scope: term.table for term in merge_terms(terms)}
-        self._minima = {term.scope: float(term.table.min()) for term in self.shifted()}
+        self._minima = {term.scope: float(term.table.min()) for term in self.reparametrise()}
         self.bound = constant + math.fsum(self._minima.values())
 
-    def _table(self, a: int, b: int) -> Floats:
+    def _pair_table(self, a: int, b: int) -> Floats:
         return self._tables[a, b] if a < b else self._tables[b, a].T
 
-    def shifted(self) -> list[Term]:
+    def _belief(self, a: int, edges: list[_Edge]) -> Floats:
+        """Return the cost of each value of a variable, with the messages along these edges."""
+        return self._tables[a,] + sum(self._messages[edge] for edge in edges)
+
+    def reparametrise(self) -> list[Term]:
+        """Return the terms with each message moved from its pair to its variable. No assignment's total changes."""
         terms = []
         for scope, table in self._tables.items():
             if len(scope) == 2:
-                table = table - self._messages[scope][:, None] - self._messages[scope[1], scope[0]]
+                a, b = scope
+                table = table - self._messages[a, b][:, None] - self._messages[b, a]
             else:
-                table = table + sum(self._messages[edge] for edge in self._earlier[scope[0]] + self._later[scope[0]])
+                (a,) = scope
+                table = self._belief(a, self._edges_to_earlier[a] + self._edges_to_later[a])
             terms.append(Term(scope, table))
         return terms
 
-    def sweep(self, forward: bool, first: bool = False) -> None:
-        """Each variable collects from its terms, then hands on to those ahead of it.
+    def sweep(self, forward: bool, is_first: bool = False) -> None:
+        """Let each variable in turn collect costs from its pairs, and hand its excess on to the pairs ahead of it.
 
-        Sweeps alternate, so after the `first` the terms ahead have nothing new to give.
+        Sweeps alternate in direction, so after the first the pairs ahead have nothing new to give.
         """
-        variables = range(len(self.floors))
+        variables = range(len(self.lower_bounds))
         for a in variables if forward else reversed(variables):
-            ahead, behind = (self._later[a], self._earlier[a]) if forward else (self._earlier[a], self._later[a])
-            for _, b in ahead * first + behind:
-                # The cap keeps messages finite where a value has no allowed partner.
-                self._messages[a, b] = np.minimum((self._table(a, b) - self._messages[b, a]).min(axis=1), self._ceiling)
-                self.bound -= self._minima[min(a, b), max(a, b)]
-                self._minima[min(a, b), max(a, b)] = 0.0
-            belief = self._tables[a,] + sum(self._messages[edge] for edge in ahead + behind)
-            least = float(belief.min())
-            self.bound += least - self._minima[a,]
-            self._minima[a,] = least
-            excess = belief - least
-            self.floors[a] = np.maximum(self.floors[a], self.bound + excess)
+            ahead = self._edges_to_later[a] if forward else self._edges_to_earlier[a]
+            behind = self._edges_to_earlier[a] if forward else self._edges_to_later[a]
+            for _, b in ahead + behind if is_first else behind:
+                least_by_value = (self._pair_table(a, b) - self._messages[b, a]).min(axis=1)
+                # The ceiling keeps messages finite where a value has no allowed partner.
+                self._messages[a, b] = np.minimum(least_by_value, self._ceiling)
+                pair = (min(a, b), max(a, b))
+                self.bound -= self._minima[pair]
+                self._minima[pair] = 0.0
+
+            belief = self._belief(a, ahead + behind)
+            least_cost = float(belief.min())
+            self.bound += least_cost - self._minima[a,]
+            self._minima[a,] = least_cost
+            excess_cost = belief - least_cost
+            self.lower_bounds[a] = np.maximum(self.lower_bounds[a], self.bound + excess_cost)
+
+            chains = len(ahead) if is_first else max(len(ahead), len(behind))
             for edge in ahead:
-                self._messages[edge] = self._messages[edge] - excess / max(len(ahead), 0 if first else len(behind))
+                self._messages[edge] = self._messages[edge] - excess_cost / chains
 
     def decode(self) -> Assignment:
-        """After a forward sweep: decide the last variable first, and each given those after it."""
-        choice = [0] * len(self.floors)
-        for a in reversed(range(len(choice))):
-            cost = self._tables[a,] + sum(self._messages[edge] for edge in self._earlier[a])
-            choice[a] = int(np.argmin(cost + sum(self._tables[edge][:, choice[edge[1]]] for edge in self._later[a])))
-        return tuple(choice)
+        """Decide the last variable first, and each other given those after it. A forward sweep must precede this."""
+        assignment = [0] * len(self.lower_bounds)
+        for a in reversed(range(len(assignment))):
+            earlier_cost = self._belief(a, self._edges_to_earlier[a])
+            later_cost = sum(self._tables[a, b][:, assignment[b]] for _, b in self._edges_to_later[a])
+            assignment[a] = int(np.argmin(earlier_cost + later_cost))
+        return tuple(assignment)
 
-    def ascend(self, sweeps: int) -> Assignment:
-        self.sweep(forward=True, first=True)
-        for _ in range(sweeps):
+    def ascend(self, most_sweeps: int) -> Assignment:
+        """Sweep back and forth until the bound stops rising, and return the assignment that the messages suggest."""
+        self.sweep(forward=True, is_first=True)
+        for _ in range(most_sweeps):
             before = self.bound
             self.sweep(forward=False)
             self.sweep(forward=True)
             if self.bound - before <= TOLERANCE * abs(before):
                 break
-        choice = self.decode()
+        assignment = self.decode()
         self.sweep(forward=False)
-        return choice
+        return assignment
 
 
-def relax(problem: Problem, upper: float = math.inf) -> Relaxation:
-    """`upper` is the cost of some choice that fits, if one is known."""
+def relax(problem: Problem, known_cost: float = math.inf) -> Relaxation:
+    """Bound a problem from below. `known_cost` is that of some assignment that fits, if one is known."""
     if problem.is_forbidden:
-        return Relaxation(math.inf, [np.full(size, np.inf) for size in problem.sizes], None, problem.costs)
-    ceiling = 1e3 * min(problem.most_cost, upper)
-    dual, costs = _Dual(problem, ceiling), problem.costs
-    if loads := problem.loads if problem.tight_moments else []:
-        costs = costs + [Term((variable,), ceiling * mask) for variable, mask in enumerate(problem.impossible())]
-    prices = np.zeros(len(problem.sizes))
+        lower_bounds: list[Floats] = [np.full(size, np.inf) for size in problem.sizes]
+        return Relaxation(math.inf, lower_bounds, best=None, reparametrised=problem.costs)
+    ceiling = PROHIBITIVE * min(problem.most_cost, known_cost)
+    dual = _MessagePassing(problem, ceiling)
+    costs = problem.costs
+    can_overflow = bool(problem.tight_moments and problem.loads)
+    if can_overflow:
+        masks = problem.infeasible_values()
+        costs = costs + [Term((variable,), ceiling * mask) for variable, mask in enumerate(masks)]
+
+    multipliers = np.zeros(len(problem.sizes))  # For each moment, the cost of using the whole capacity.
+    step_scale = 1.0
+    bound = -math.inf
+    reparametrised: list[Term] = []
     best: Assignment | None = None
-    best_cost, bound, pace = math.inf, -math.inf, 1.0
-    shifted: list[Term] = []
+    best_cost = math.inf
     seen: set[Assignment] = set()
-    for attempt in range(_PRICINGS):
-        rents = np.concatenate([[0], np.cumsum(prices)]) / problem.capacity
-        rented = [Term(t.scope, t.table * (rents[t.during.stop] - rents[t.during.start])) for t in problem.loads]
-        dual.reset(costs + rented, -float(prices.sum()))
-        decoded = dual.ascend(2 if attempt else _SWEEPS)
+    for iteration in range(_SUBGRADIENT_STEPS):
+        # The Lagrangian is the costs, plus the cost of the loads, minus the cost of the whole capacity.
+        capacity_cost = multipliers.sum()
+        dual.reset(costs + _load_costs(problem, multipliers), -float(capacity_cost))
+        decoded = dual.ascend(_LATER_SWEEPS if iteration else _FIRST_SWEEPS)
         if dual.bound > bound:
-            bound, shifted = dual.bound, dual.shifted()
-            shifted[0] = Term(shifted[0].scope, shifted[0].table - prices.sum())
+            bound = dual.bound
+            first, *others = dual.reparametrise()
+            reparametrised = [Term(first.scope, first.table - capacity_cost), *others]
         else:
-            pace *= 0.7
+            step_scale *= _STEP_DECAY
+
         if decoded not in seen:
             seen.add(decoded)
-            polished = problem.polished(decoded)
-            if problem.fits(polished) and problem.cost(polished) < best_cost:
-                best, best_cost = polished, problem.cost(polished)
-        target = min(upper, best_cost)
-        slope = problem.usage(decoded) / problem.capacity - 1
-        slope[(prices == 0) & (slope < 0)] = 0
-        if not loads or not slope.any() or bound >= target * (1 - TOLERANCE):
+            improved = problem.local_search(decoded)
+            if problem.fits(improved) and problem.cost(improved) < best_cost:
+                best = improved
+                best_cost = problem.cost(improved)
+
+        upper_bound = min(known_cost, best_cost)
+        subgradient = problem.usage(decoded) / problem.capacity - 1
+        subgradient[(multipliers == 0) & (subgradient < 0)] = 0
+        if not can_overflow or not subgradient.any() or bound >= upper_bound * (1 - TOLERANCE):
             break
-        # Polyak's step towards the best cost known, or towards a guess at it.
-        step = pace * (min(target, 1.5 * bound) - dual.bound) / (slope @ slope)
-        prices = np.maximum(prices + step * slope, 0)
-    return Relaxation(bound, dual.floors, best, shifted)
+        # This is Polyak's step towards the best cost known, or towards a guess at it.
+        target_cost = min(upper_bound, _OPTIMUM_GUESS * bound)
+        step = step_scale * (target_cost - dual.bound) / (subgradient @ subgradient)
+        multipliers = np.maximum(multipliers + step * subgradient, 0)
+    return Relaxation(bound, dual.lower_bounds, best, reparametrised)
+
+
+def _load_costs(problem: Problem, multipliers: Floats) -> list[Term]:
+    """Return each load as a cost: its fraction of the capacity, times the multipliers of its moments."""
+    running_total = np.concatenate([[0], np.cumsum(multipliers)]) / problem.capacity
+    terms = []
+    for load in problem.loads:
+        cost_per_byte = running_total[load.during.stop] - running_total[load.during.start]
+        terms.append(Term(load.scope, load.table * cost_per_byte))
+    return terms

@@ -1,4 +1,4 @@
-"""Bounds for candidates that are in no table, from two coarser problems.
+"""Lower bounds for the candidates that are in no table, from two coarser problems.
 
 One is to choose node factors alone. Traffic between nodes does not depend on how a node's share is cut among its
 devices, so that problem is small even where a step has thousands of candidates. The other has one stand-in for
@@ -8,70 +8,97 @@ all that a step's shortlist leaves out.
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from daskmap.mapping.cost.model import CostModel
 from daskmap.mapping.solve.bounds import relax
-from daskmap.mapping.solve.problem import Problem, Term, merge_terms
+from daskmap.mapping.solve.problem import PROHIBITIVE, Problem, Term, merge_terms
 from daskmap.mapping.solve.ranking import Space
 from daskmap.mapping.space.grids import Floats, Grids, distinct_columns
 from daskmap.program.items import Ints
 
 
-def coarse_floors(
-    model: CostModel, spaces: Sequence[Space], width: int, upper: float
-) -> tuple[list[Floats], list[Floats]]:
-    """For each candidate of each step, and last for those beyond: the least cost of a plan that takes it.
+class _NodeClasses(NamedTuple):
+    """A step's candidates, classed by their node grids. A last class has all those whose node grid is not listed."""
 
-    Each step's node grids past the first `width` are taken to suit any neighbour. That keeps the floors true but
-    flatters those grids, so the second list, for ranking, has the floors if they were not there.
+    grids: Grids
+    """The node grid of each class but the last."""
+    class_of: Ints
+    """The class of each entry of `Space.all_least_seconds`."""
+    least_seconds: Floats
+    """The least seconds of any candidate in each class."""
+
+
+def node_level_bounds(
+    model: CostModel, spaces: Sequence[Space], width: int, known_seconds: float
+) -> tuple[list[Floats], list[Floats]]:
+    """Return, for each entry of each step's `Space.all_least_seconds`, the least seconds of a plan that takes it.
+
+    Each step's node grids past the first `width` are taken to suit any neighbour. That keeps the bounds true but
+    flatters those grids. So a second list, for ranking, has the bounds as if they were not there.
     """
-    known = {id(space): space for space in spaces}
-    classified = {key: _classify(space, width) for key, space in known.items()}
-    grids, classes, least = zip(*(classified[id(space)] for space in spaces), strict=True)
-    never = 1e3 * sum(float(space.floors.max()) for space in spaces)
-    pairs = [
+    distinct = {id(space): space for space in spaces}
+    by_space = {key: _classify(space, width) for key, space in distinct.items()}
+    classes = [by_space[id(space)] for space in spaces]
+    node_grids = [each.grids for each in classes]
+    prohibitive = PROHIBITIVE * sum(float(space.least_seconds.max()) for space in spaces)
+    finite_seconds = [np.minimum(each.least_seconds, prohibitive) for each in classes]
+    pair_terms = [
         Term(scope, np.pad(table, (0, 1)))
         for step in range(len(spaces))
-        for scope, table in model.node_extra_costs(step, grids)
+        for scope, table in model.node_extra_seconds(step, node_grids)
     ]
 
-    def floors(own: list[Floats]) -> list[Floats]:
-        terms = merge_terms([Term((step,), table) for step, table in enumerate(own)] + pairs)
-        by_class = relax(Problem(tuple(map(len, own)), terms, [], math.inf), upper).floors
-        return [
-            (floors - np.minimum(base, never))[which] + np.append(space.floors, space.beyond)
-            for floors, base, which, space in zip(by_class, least, classes, spaces, strict=True)
-        ]
+    def bound_candidates(class_seconds: list[Floats]) -> list[Floats]:
+        step_terms = [Term((step,), table) for step, table in enumerate(class_seconds)]
+        sizes = tuple(map(len, class_seconds))
+        problem = Problem(sizes, merge_terms(step_terms + pair_terms), loads=[], capacity=math.inf)
+        bounds: list[Floats] = []
+        for step, class_bounds in enumerate(relax(problem, known_seconds).lower_bounds):
+            rest_of_plan_seconds = (class_bounds - finite_seconds[step])[classes[step].class_of]
+            bounds.append(rest_of_plan_seconds + spaces[step].all_least_seconds)
+        return bounds
 
-    true = floors([np.minimum(each, never) for each in least])
-    if all(math.isinf(each[-1]) for each in least):
-        return true, true
-    return true, floors([np.append(each[:-1], never) for each in least])
+    true_bounds = bound_candidates(finite_seconds)
+    if all(math.isinf(each.least_seconds[-1]) for each in classes):
+        return true_bounds, true_bounds
+    without_last = [np.append(each.least_seconds[:-1], prohibitive) for each in classes]
+    return true_bounds, bound_candidates(without_last)
 
 
-def _classify(space: Space, width: int) -> tuple[Grids, Ints, Floats]:
-    """The first `width` distinct node grids; each candidate's; and their floors. One more class has the rest."""
+def _classify(space: Space, width: int) -> _NodeClasses:
+    """Give each of the first `width` distinct node grids a class."""
     grids = space.grids
     first, which = distinct_columns(np.vstack([grids.nodes, grids.reuses, grids.even]))
-    count = min(len(first), width)
-    which = np.append(np.minimum(which, count), count)
-    least = np.full(count + 1, np.inf)
-    np.minimum.at(least, which, np.append(space.floors, space.beyond))
-    chosen = grids.take(first[:count])
-    return replace(chosen, devices=np.ones_like(chosen.nodes), rounds=np.ones_like(chosen.nodes)), which, least
+    last_class = min(len(first), width)
+    class_of = np.append(np.minimum(which, last_class), last_class)
+    least_seconds = np.full(last_class + 1, np.inf)
+    np.minimum.at(least_seconds, class_of, space.all_least_seconds)
+    listed = grids.take(first[:last_class])
+    node_grids = replace(listed, devices=np.ones_like(listed.nodes), rounds=np.ones_like(listed.nodes))
+    return _NodeClasses(node_grids, class_of, least_seconds)
 
 
-def stand_in_floors(model: CostModel, problem: Problem, grids: Sequence[Grids], floors: Floats, upper: float) -> Floats:
-    """For each step, the least cost of a plan in which it takes a Mapping off its list, of at least its floor."""
-    if np.isinf(floors).all():
-        return floors
+def stand_in_bounds(
+    model: CostModel, problem: Problem, grids: Sequence[Grids], unlisted_seconds: Floats, known_seconds: float
+) -> Floats:
+    """Return, for each step, the least seconds of a plan in which it takes a mapping that is not among its `grids`.
+
+    `problem` has the tables of those grids, and `unlisted_seconds` the least that each step takes outside them.
+    """
+    if np.isinf(unlisted_seconds).all():
+        return unlisted_seconds
+    # Each variable gets one more value, the stand-in.
     tables = {term.scope: np.pad(term.table, (0, 1)) for term in problem.costs}
-    for step, own in enumerate(grids):
-        tables[step,][-1] = min(floors[step], 1e3 * problem.most_cost)
-        # A stand-in's own floor includes its gathers; those from a stand-in still cost what any layout would.
-        for scope, least in model.pair_floors(step, own):
-            tables[scope][-1, :-1] += least
-    padded = Problem(tuple(size + 1 for size in problem.sizes), [Term(*each) for each in tables.items()], [], math.inf)
-    return np.where(np.isinf(floors), np.inf, [each[-1] for each in relax(padded, upper).floors])
+    for step, listed in enumerate(grids):
+        tables[step,][-1] = min(unlisted_seconds[step], PROHIBITIVE * problem.most_cost)
+        # A stand-in's own seconds include its gathers; those from a stand-in still cost what any layout would.
+        for scope, seconds in model.least_gather_seconds(step, listed):
+            tables[scope][-1, :-1] += seconds
+    sizes = tuple(size + 1 for size in problem.sizes)
+    costs = [Term(scope, table) for scope, table in tables.items()]
+    padded = Problem(sizes, costs, loads=[], capacity=math.inf)
+    bounds = [of_step[-1] for of_step in relax(padded, known_seconds).lower_bounds]
+    return np.where(np.isinf(unlisted_seconds), np.inf, bounds)

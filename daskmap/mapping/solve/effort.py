@@ -3,60 +3,73 @@
 import math
 from dataclasses import dataclass
 
-NARROW = 32
-"""The width of the first shortlists."""
-LONG = 30
-"""With more steps, their gaps add up until bounds prune little, and Z3 can prove little."""
+FIRST_WIDTH = 32
+"""The width of the first shortlists. The width of a list is how many candidates it has for a step."""
+MOST_SHORT_STEPS = 30
+"""A program of more steps is long. Their gaps add up until bounds prune little, and Z3 can prove little."""
 
 
 @dataclass(frozen=True, slots=True)
 class Effort:
-    """A short program gets a fixed amount of each kind of work; a long one, an amount for each pair of steps."""
+    """Limits on the search. A short program gets a fixed amount of each kind of work, and a long one some per pair."""
 
     scale: float
+    """The user's `effort`."""
     steps: int
     pairs: int
+    """The number of pairs of steps whose costs depend on each other's mappings."""
 
     @property
     def is_long(self) -> bool:
-        return self.steps > LONG
+        return self.steps > MOST_SHORT_STEPS
 
-    def _side(self, in_all: int, each: int) -> float:
-        return math.sqrt(self.scale * max(in_all / max(self.pairs, 1), each))
+    def _table_width(self, entries_in_all: int, least_entries_each: int) -> float:
+        """Return the side of a pair's square table, if all pairs share so many entries at an effort of 1."""
+        entries_each = max(entries_in_all / max(self.pairs, 1), least_entries_each)
+        return math.sqrt(self.scale * entries_each)
 
     @property
     def candidates(self) -> int:
-        """Kept for each step. The rest leave only their floor."""
-        return max(int(self.scale * (3072 if self.is_long else 8192)), 2 * NARROW)
+        """How many candidates are kept for each step. The rest leave only their lower bound."""
+        per_unit = 3072 if self.is_long else 8192
+        return max(int(self.scale * per_unit), 2 * FIRST_WIDTH)
 
     @property
     def widest(self) -> int:
-        """Of a shortlist."""
-        return max(int(self._side(1_500_000, 130_000) if self.pairs else 4096 * self.scale), NARROW)
+        """The greatest width of a shortlist."""
+        if not self.pairs:
+            return max(int(4096 * self.scale), FIRST_WIDTH)
+        width = self._table_width(entries_in_all=1_500_000, least_entries_each=130_000)
+        return max(int(width), FIRST_WIDTH)
 
-    def widths(self, longest: int) -> list[int]:
-        """The shortlists to try in turn, if no step has more than `longest` candidates that could be best."""
-        if longest <= 2 * NARROW:
+    def widths(self, most_viable: int) -> list[int]:
+        """Return the widths of shortlist to try in turn, if no step has more candidates that could be best."""
+        if most_viable <= 2 * FIRST_WIDTH:
             return [self.widest]
         if not self.is_long:
-            return [NARROW, self.widest]
+            return [FIRST_WIDTH, self.widest]
+        if most_viable <= 8 * self.widest:
+            return [self.widest]
         # Lists that cannot be complete gain little from their last two thirds.
-        return [self.widest if longest <= 8 * self.widest else max(self.widest // 3, NARROW)]
+        return [max(self.widest // 3, FIRST_WIDTH)]
 
     def exact_width(self, devices: int) -> float:
-        """Of the lists that are costed on every device."""
-        side = self._side(10_000_000, 30_000)
-        return side / math.sqrt(devices) if self.pairs else side * side / (16 * devices)
+        """Return the width of the lists that are costed on every device."""
+        width = self._table_width(entries_in_all=10_000_000, least_entries_each=30_000)
+        return width / math.sqrt(devices) if self.pairs else width * width / (16 * devices)
 
     @property
-    def elimination_cells(self) -> float:
+    def elimination_entries(self) -> float:
+        """The most table entries that eliminating variables may take."""
         return self.scale * 500_000 * self.steps
 
     @property
     def solver_width(self) -> float:
-        return self._side(12_000, 0)
+        """The width of the lists that Z3 is given."""
+        return self._table_width(entries_in_all=12_000, least_entries_each=0)
 
     @property
     def rlimit(self) -> int:
-        """Z3 keeps it in 32 bits."""
-        return min(max(int(self.scale * (300_000 if self.is_long else 1_000_000)), 1), 2**32 - 1)
+        """The limit on Z3's work, which Z3 keeps in 32 bits."""
+        per_unit = 300_000 if self.is_long else 1_000_000
+        return min(max(int(self.scale * per_unit), 1), 2**32 - 1)

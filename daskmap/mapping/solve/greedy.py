@@ -11,44 +11,55 @@ from daskmap.mapping.space.grids import Floats, Grids
 from daskmap.program.items import Ints
 from daskmap.program.lifetimes import peak_with
 
-_FIRST, _FINALISTS = 64, 4
-_MOST = 1500
-"""Further candidates that are tried, times the number of their indices."""
+_FIRST_BATCH = 64
+"""So many candidates with the best guesses are always costed."""
+_SECOND_BATCH_WORK = 1500
+"""The most further candidates that are costed, times the number of their indices."""
+_FINALISTS = 4
+"""So many are costed exactly."""
 
 
-def greedy(model: CostModel, spaces: Sequence[Space], memory: float) -> list[int]:
-    topology, program = model.topology, model.program
+def choose_greedily(model: CostModel, spaces: Sequence[Space], memory: float) -> list[int]:
+    """Return the number of a candidate in each step's Space."""
+    devices = model.topology.devices
+    has_budget = math.isfinite(memory)
     chosen: list[int] = []
     grids: list[Grids] = []
     # A tensor counts as an even share until its layout is chosen.
-    used = model.base_bytes + model.live_bytes() / topology.devices
+    used_bytes = model.base_bytes + model.live_bytes() / devices
 
-    def ranked(step: int, rows: Ints, exact: bool) -> tuple[Ints, Floats]:
-        """Best first: those that fit by time, then the others by how far they overflow."""
-        grids[step] = spaces[step].grids.take(rows)
-        cost_terms = model.cost_terms(step, grids, exact, math.isfinite(memory))
-        seconds = np.sum([np.ravel(term.table.seconds) for term in cost_terms], axis=0)
+    def rank(step: int, candidates: Ints, exact: bool) -> tuple[Ints, Floats]:
+        """Return the candidates and their seconds: those that fit by time, then the others by how far they overflow."""
+        grids[step] = spaces[step].grids.take(candidates)
+        terms = model.cost_terms(step, grids, exact, with_memory=has_budget)
+        seconds = np.sum([np.ravel(term.table.seconds) for term in terms], axis=0)
         overflow = np.where(np.isinf(seconds), np.inf, 0.0)
-        if math.isfinite(memory):
-            own = [(term.during, np.ravel(term.table.memory)) for term in cost_terms]
-            overflow = np.maximum(overflow, peak_with(used, own) - memory)
+        if has_budget:
+            loads = [(term.during, np.ravel(term.table.memory)) for term in terms]
+            overflow = np.maximum(overflow, peak_with(used_bytes, loads) - memory)
         order = np.lexsort((seconds, overflow))
-        return rows[order], np.where(overflow > 0, np.inf, seconds)[order]
+        return candidates[order], np.where(overflow > 0, np.inf, seconds)[order]
 
     for step, space in enumerate(spaces):
         for tensor in model.laid_out[step]:
-            life = model.lifetime(tensor)
-            used[life.start : life.stop] -= program.tensors[tensor].nbytes / topology.devices
+            lifetime = model.lifetime(tensor)
+            used_bytes[lifetime.start : lifetime.stop] -= model.program.tensors[tensor].nbytes / devices
         grids.append(space.grids)
-        guesses = space.floors + model.likely_extra_cost(step, grids)
-        order = cheapest_first(guesses)
-        rows, seconds = ranked(step, np.union1d(order[:_FIRST], [space.leanest]), exact=False)
-        more = order[_FIRST:][guesses[order[_FIRST:]] < seconds[0]]
-        if len(more := more[: _MOST // max(len(space.grids.order), 3)]):
-            rows, _ = ranked(step, np.union1d(rows[:_FINALISTS], more), exact=False)
-        rows, _ = ranked(step, rows[:_FINALISTS], exact=True)
-        chosen.append(int(rows[0]))
-        grids[step] = space.grids.take(rows[:1])
-        for term in model.cost_terms(step, grids, exact=True) if math.isfinite(memory) else ():
-            used[term.during.start : term.during.stop] += np.sum(term.table.memory)
+        guesses = space.least_seconds + model.guess_extra_seconds(step, grids)
+        by_guess = cheapest_first(guesses)
+
+        first_batch = np.union1d(by_guess[:_FIRST_BATCH], [space.leanest])
+        ranked, seconds = rank(step, first_batch, exact=False)
+        rest = by_guess[_FIRST_BATCH:]
+        most = _SECOND_BATCH_WORK // max(len(space.grids.order), 3)
+        second_batch = rest[guesses[rest] < seconds[0]][:most]
+        if len(second_batch):
+            ranked, _ = rank(step, np.union1d(ranked[:_FINALISTS], second_batch), exact=False)
+        ranked, _ = rank(step, ranked[:_FINALISTS], exact=True)
+
+        chosen.append(int(ranked[0]))
+        grids[step] = space.grids.take(ranked[:1])
+        if has_budget:
+            for term in model.cost_terms(step, grids, exact=True):
+                used_bytes[term.during.start : term.during.stop] += np.sum(term.table.memory)
     return chosen

@@ -13,36 +13,43 @@ from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import Schedule
 from daskmap.program.program import Program
 
+_LOWEST_CAP_FRACTION = 1 / 64
+"""The cap is halved until the plan fits, or until it has been tried below this fraction of the host's memory."""
 
-def within_host_memory(program: Program, request: Request, search: Callable[[Request], Schedule]) -> Schedule:
-    """Raises `DoesNotFit` without a budget that would do, since more of a GPU's memory would not help."""
+
+def search_within_host_memory(program: Program, request: Request, search: Callable[[Request], Schedule]) -> Schedule:
+    """Run `search` with ever lower caps until its Schedule fits the host.
+
+    If none does, the `DoesNotFit` names no budget that would do, since more of a GPU's memory would not help.
+    """
     nearest = schedule = search(request)
-    if not (host := request.topology.host):
+    host = request.topology.host
+    if not host:
         return schedule
     if schedule.fetched_share > host.memory:  # No mapping changes the tiles that are there already.
-        raise _refusal(program, schedule)
+        raise _host_memory_error(program, schedule)
     cap = float(host.memory)
     while schedule.host_bytes > host.memory:
         try:
             schedule = search(replace(request, host_cap=cap))
         except DoesNotFit:
-            raise _refusal(program, nearest) from None
+            raise _host_memory_error(program, nearest) from None
         nearest = min(nearest, schedule, key=lambda each: each.host_bytes)
-        if schedule.host_bytes > host.memory and 64 * cap < host.memory:
-            raise _refusal(program, nearest)
+        if schedule.host_bytes > host.memory and cap < _LOWEST_CAP_FRACTION * host.memory:
+            raise _host_memory_error(program, nearest)
         cap /= 2
     return schedule
 
 
-def _refusal(program: Program, schedule: Schedule) -> DoesNotFit:
+def _host_memory_error(program: Program, schedule: Schedule) -> DoesNotFit:
     host = schedule.topology.host
     assert host
-    needs = [cost.host_bytes for cost in schedule.costs]
-    subject = program.describe(needs.index(max(needs))) if needs else "fetching the result"
-    between = " Over UCX, tiles go between GPUs without it." * host.relays_pieces
+    by_step = [cost.host_bytes for cost in schedule.costs]
+    subject = program.describe(by_step.index(max(by_step))) if by_step else "fetching the result"
+    ucx_advice = " Over UCX, tiles go between GPUs without it." if host.relays_pieces else ""
     return DoesNotFit(
         f"{subject} needs {format_bytes(schedule.host_bytes)} of a GPU worker's host memory, and its memory limit "
         f"leaves {format_bytes(host.memory)}.\n"
         "  Raise that limit. Or read large inputs with load() and write large results with to_zarr(), "
-        f"which pass through the host in blocks.{between}"
+        f"which pass through the host in blocks.{ucx_advice}"
     )

@@ -1,4 +1,7 @@
-"""The mapping problem with tensors forgotten: pick one value for each variable, at least cost, within capacity."""
+"""The mapping problem with tensors forgotten: pick one value for each variable, at least cost, within capacity.
+
+A variable stands for a step, and its values for that step's candidate mappings. Costs are seconds, and loads are bytes.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,9 +14,15 @@ from daskmap.program.items import Ints
 from daskmap.program.lifetimes import peak_with, totals_by_step
 
 Assignment = tuple[int, ...]
+"""A value for each variable."""
 
 TOLERANCE = 1e-6
 """Costs closer than this, relatively, count as equal."""
+PROHIBITIVE = 1e3
+"""A cost of this many times that of a whole assignment stands in for infinity, where sums must stay finite."""
+
+_PROPAGATION_PASSES = 3
+_LOCAL_SEARCH_PASSES = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,19 +32,24 @@ class Term:
     scope: tuple[int, ...]
     table: Floats
     during: range = range(0)
+    """For a load, the moments at which it is on."""
 
-    def at(self, choice: Sequence[int]) -> float:
-        return float(self.table[tuple(choice[variable] for variable in self.scope)])
+    def at(self, assignment: Sequence[int]) -> float:
+        return float(self.table[tuple(assignment[variable] for variable in self.scope)])
 
-    def along(self, variable: int, choice: Sequence[int]) -> Floats:
-        return self.table[tuple(slice(None) if each == variable else choice[each] for each in self.scope)]
+    def along(self, variable: int, assignment: Sequence[int]) -> Floats:
+        """Return the entry for each value of one variable, while the other keeps its assigned value."""
+        key = tuple(slice(None) if each == variable else assignment[each] for each in self.scope)
+        return self.table[key]
 
-    def restricted(self, values: Sequence[Sequence[int] | Ints]) -> "Term":
-        return Term(self.scope, self.table[np.ix_(*(values[variable] for variable in self.scope))], self.during)
+    def restrict(self, values: Sequence[Sequence[int] | Ints]) -> "Term":
+        """Return the term over just these values of each variable."""
+        kept = np.ix_(*(values[variable] for variable in self.scope))
+        return Term(self.scope, self.table[kept], self.during)
 
 
 def merge_terms(terms: Sequence[Term]) -> list[Term]:
-    """One term for each scope."""
+    """Add up the terms that have the same scope."""
     tables: dict[tuple[int, ...], Floats] = {}
     for term in terms:
         tables[term.scope] = tables[term.scope] + term.table if term.scope in tables else term.table
@@ -44,98 +58,129 @@ def merge_terms(terms: Sequence[Term]) -> list[Term]:
 
 @dataclass(frozen=True)
 class Problem:
-    """There are as many moments as variables. At each, the loads that are on must sum to at most `capacity`."""
+    """Costs to minimise, and loads to keep within a capacity.
+
+    There are as many moments as variables. At each, the loads that are on must sum to at most `capacity`.
+    """
 
     sizes: tuple[int, ...]
+    """The number of values of each variable."""
     costs: list[Term]
-    """One for each scope, and one at least for each variable alone. Infinity forbids."""
+    """No two have the same scope, and each variable has one to itself. An infinite entry forbids its values."""
     loads: list[Term]
     capacity: float
 
-    def cost(self, choice: Assignment) -> float:
-        return sum(term.at(choice) for term in self.costs)
+    def cost(self, assignment: Assignment) -> float:
+        return sum(term.at(assignment) for term in self.costs)
 
     @property
     def is_forbidden(self) -> bool:
-        """Whether some term alone rules out every choice."""
+        """Whether some term alone rules out every assignment."""
         return any(np.isinf(term.table).all() for term in self.costs)
 
     @cached_property
     def most_cost(self) -> float:
-        """Of any choice that is not forbidden."""
-        return sum(float(np.max(term.table, where=np.isfinite(term.table), initial=0)) for term in self.costs)
+        """An upper bound on the cost of any assignment that is not forbidden."""
+        tables = (term.table for term in self.costs)
+        return sum(float(np.max(table, where=np.isfinite(table), initial=0)) for table in tables)
 
-    def usage(self, choice: Sequence[int]) -> Floats:
-        return self._by_moment([term.at(choice) for term in self.loads])
+    def usage(self, assignment: Sequence[int]) -> Floats:
+        """Return the total load at each moment."""
+        return self._sum_by_moment([term.at(assignment) for term in self.loads])
 
-    def fits(self, choice: Assignment) -> bool:
-        return bool(self.usage(choice).max() <= self.capacity)
+    def fits(self, assignment: Assignment) -> bool:
+        return bool(self.usage(assignment).max() <= self.capacity)
 
     @cached_property
     def tight_moments(self) -> list[int]:
-        """Those at which some choice might not fit."""
-        most = self._by_moment([term.table.max() for term in self.loads])
+        """The moments at which some assignment might not fit."""
+        most = self._sum_by_moment([term.table.max() for term in self.loads])
         return np.flatnonzero(most > self.capacity).tolist()
 
-    def _by_moment(self, values: Sequence[float]) -> Floats:
-        return totals_by_step(zip((term.during for term in self.loads), values, strict=True), len(self.sizes))
+    def _sum_by_moment(self, amounts: Sequence[float]) -> Floats:
+        """Sum an amount for each load over the moments at which that load is on."""
+        durations = (term.during for term in self.loads)
+        return totals_by_step(zip(durations, amounts, strict=True), len(self.sizes))
 
     @cached_property
-    def _touching(self) -> list[tuple[list[Term], list[Term]]]:
-        touching: list[tuple[list[Term], list[Term]]] = [([], []) for _ in self.sizes]
-        for kind, terms in enumerate((self.costs, self.loads)):
+    def _terms_by_variable(self) -> list[tuple[list[Term], list[Term]]]:
+        """For each variable, the costs and the loads that depend on it."""
+
+        def group(terms: list[Term]) -> list[list[Term]]:
+            groups: list[list[Term]] = [[] for _ in self.sizes]
             for term in terms:
                 for variable in term.scope:
-                    touching[variable][kind].append(term)
-        return touching
+                    groups[variable].append(term)
+            return groups
 
-    def impossible(self) -> list[Bools]:
-        """For each value of each variable, whether it overflows even if all else takes the least that it can."""
+        return list(zip(group(self.costs), group(self.loads), strict=True))
+
+    def infeasible_values(self) -> list[Bools]:
+        """Return, for each value of each variable, whether it overflows even if all else takes the least it can."""
         masks = [np.zeros(size, bool) for size in self.sizes]
-        for _ in range(3):
-            least = [self._least(term, masks) for term in self.loads]
-            usage = self._by_moment([lows[0].min() for lows in least])
-            extra: list[list[tuple[range, Floats]]] = [[] for _ in self.sizes]
-            for term, lows in zip(self.loads, least, strict=True):
-                for variable, low in zip(term.scope, lows, strict=True):
-                    extra[variable].append((term.during, low - lows[0].min()))
-            for mask, own in zip(masks, extra, strict=True):
-                mask |= peak_with(usage, own) > self.capacity
+        for _ in range(_PROPAGATION_PASSES):
+            least_loads = []
+            excesses: list[list[tuple[range, Floats]]] = [[] for _ in self.sizes]
+            for term in self.loads:
+                marginals = _min_marginals(term, masks)
+                least = marginals[0].min()
+                least_loads.append(least)
+                for variable, marginal in zip(term.scope, marginals, strict=True):
+                    excesses[variable].append((term.during, marginal - least))
+            least_usage = self._sum_by_moment(least_loads)
+            for mask, excess in zip(masks, excesses, strict=True):
+                mask |= peak_with(least_usage, excess) > self.capacity
             if any(mask.all() for mask in masks):
                 break
         return masks
 
-    @staticmethod
-    def _least(term: Term, masks: list[Bools]) -> list[Floats]:
-        """For each of the term's variables, its least entry for each value, among the values not masked."""
-        if len(term.scope) == 1:
-            return [np.where(masks[term.scope[0]], np.inf, term.table)]
-        table = np.where(masks[term.scope[0]][:, None] | masks[term.scope[1]], np.inf, term.table)
-        return [table.min(axis=1), table.min(axis=0)]
-
-    def polished(self, start: Assignment) -> Assignment:
-        """Change one variable at a time: first to overflow less, then to cost less."""
-        choice, usage = list(start), self.usage(start)
-        for _ in range(4):
-            before = list(choice)
-            for variable, (costs, loads) in enumerate(self._touching):
-                cost = np.sum([term.along(variable, choice) for term in costs], axis=0)
-                if loads:
-                    first, last = min(t.during.start for t in loads), max(t.during.stop for t in loads)
-                    after = np.repeat(usage[first:last, None], len(cost), axis=1)
-                    for term in loads:
-                        change = term.along(variable, choice) - term.at(choice)
-                        after[term.during.start - first : term.during.stop - first] += change
-                    overflow = np.where(np.isinf(cost), np.inf, np.maximum(after - self.capacity, 0).sum(axis=0))
-                    cost = np.where(overflow == overflow.min(), cost, np.inf)
-                if cost.min() < cost[choice[variable]]:
-                    choice[variable] = int(cost.argmin())
-                    if loads:
-                        usage[first:last] = after[:, choice[variable]]
-            if choice == before:
+    def local_search(self, start: Assignment) -> Assignment:
+        """Improve an assignment by changing one variable at a time: first to overflow less, then to cost less."""
+        assignment = list(start)
+        usage = self.usage(start)
+        for _ in range(_LOCAL_SEARCH_PASSES):
+            before = list(assignment)
+            for variable in range(len(assignment)):
+                self._improve_variable(variable, assignment, usage)
+            if assignment == before:
                 break
-        return tuple(choice)
+        return tuple(assignment)
 
-    def restricted(self, values: Sequence[Sequence[int] | Ints]) -> "Problem":
-        costs, loads = ([term.restricted(values) for term in terms] for terms in (self.costs, self.loads))
+    def _improve_variable(self, variable: int, assignment: list[int], usage: Floats) -> None:
+        """Give a variable its best value, and update `assignment` and `usage` in place."""
+        costs, loads = self._terms_by_variable[variable]
+        cost = np.sum([term.along(variable, assignment) for term in costs], axis=0)
+        if loads:
+            start = min(term.during.start for term in loads)
+            stop = max(term.during.stop for term in loads)
+            usage_by_value = np.repeat(usage[start:stop, None], len(cost), axis=1)
+            for term in loads:
+                change = term.along(variable, assignment) - term.at(assignment)
+                usage_by_value[term.during.start - start : term.during.stop - start] += change
+            overflow = np.maximum(usage_by_value - self.capacity, 0).sum(axis=0)
+            overflow = np.where(np.isinf(cost), np.inf, overflow)
+            cost = np.where(overflow == overflow.min(), cost, np.inf)
+        if cost.min() < cost[assignment[variable]]:
+            assignment[variable] = int(cost.argmin())
+            if loads:
+                usage[start:stop] = usage_by_value[:, assignment[variable]]
+
+    def restrict(self, values: Sequence[Sequence[int] | Ints]) -> "Problem":
+        """Return the problem over just these values of each variable."""
+        costs = [term.restrict(values) for term in self.costs]
+        loads = [term.restrict(values) for term in self.loads]
         return Problem(tuple(map(len, values)), costs, loads, self.capacity)
+
+
+def unrestrict(assignment: Assignment, values: Sequence[Ints]) -> Assignment:
+    """Turn an assignment of a problem that was restricted to these values into one of the whole problem."""
+    return tuple(int(kept[position]) for kept, position in zip(values, assignment, strict=True))
+
+
+def _min_marginals(term: Term, masks: list[Bools]) -> list[Floats]:
+    """Return, for each of the term's variables, the least entry for each value. Masked values count as infinite."""
+    if len(term.scope) == 1:
+        return [np.where(masks[term.scope[0]], np.inf, term.table)]
+    first, second = term.scope
+    table = np.where(masks[first][:, None] | masks[second], np.inf, term.table)
+    return [table.min(axis=1), table.min(axis=0)]

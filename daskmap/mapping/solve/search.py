@@ -1,4 +1,4 @@
-"""Finds the best Mapping for every step together.
+"""Finds the best mapping for every step together.
 
 A step may have a hundred thousand candidates, and tables on two steps grow as the square. So tables are built
 for a shortlist, and one stand-in for each step, costed at the least that anything left out could cost, tells
@@ -8,6 +8,7 @@ whether the lists are long enough. Bounds then prune the lists, and Z3 decides a
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,141 +16,196 @@ from daskmap.mapping.cost.model import CostModel
 from daskmap.mapping.schedule import Decider, StepCost, StepMapping, fits
 from daskmap.mapping.solve import smt
 from daskmap.mapping.solve.bounds import Relaxation, relax
-from daskmap.mapping.solve.coarse import coarse_floors, stand_in_floors
-from daskmap.mapping.solve.effort import NARROW, Effort
+from daskmap.mapping.solve.coarse import node_level_bounds, stand_in_bounds
+from daskmap.mapping.solve.effort import FIRST_WIDTH, Effort
 from daskmap.mapping.solve.elimination import improve
-from daskmap.mapping.solve.greedy import greedy
-from daskmap.mapping.solve.problem import TOLERANCE, Assignment, Problem, Term, merge_terms
+from daskmap.mapping.solve.greedy import choose_greedily
+from daskmap.mapping.solve.problem import TOLERANCE, Problem, Term, merge_terms, unrestrict
 from daskmap.mapping.solve.ranking import Space, cheapest_first
 from daskmap.mapping.space.grids import Floats, Grids
 from daskmap.program.items import Ints
 
+_FEWEST_SURVIVORS = 4
+"""However low the effort, pruning leaves a step so many of its viable candidates."""
+
 
 @dataclass(frozen=True, slots=True)
-class Found:
-    rows: tuple[int, ...]
+class Solution:
+    """A candidate for each step, and their exact costs."""
+
+    candidates: tuple[int, ...]
+    """Each is a number in its step's Space."""
     mappings: tuple[StepMapping, ...]
     costs: tuple[StepCost, ...]
     seconds: float
-    """Infinite if it does not fit."""
+    """The total time, which is infinite if the plan does not fit."""
     decided_by: Decider
-
-
-def assess(model: CostModel, spaces: Sequence[Space], rows: Sequence[int], memory: float, decided_by: Decider) -> Found:
-    mappings = tuple(space.grids.mapping(row) for space, row in zip(spaces, rows, strict=True))
-    costs = model.evaluate(mappings)
-    seconds = math.fsum(cost.seconds for cost in costs) if fits(costs, memory) else math.inf
-    return Found(tuple(rows), mappings, costs, seconds, decided_by)
-
-
-def tabulate(model: CostModel, grids: Sequence[Grids], memory: float, exact: bool) -> Problem:
-    cost_terms = [
-        each for step in range(len(grids)) for each in model.cost_terms(step, grids, exact, math.isfinite(memory))
-    ]
-    costs = merge_terms([Term(term.scope, term.table.seconds) for term in cost_terms])
-    loads = [Term(c.scope, c.table.memory, c.during) for c in cost_terms] if math.isfinite(memory) else []
-    return Problem(tuple(map(len, grids)), costs, loads, max(memory - model.base_bytes, 1e-9))
 
 
 @dataclass(frozen=True, slots=True)
 class Shortlists:
-    rows: list[Ints]
-    """For each step, of its Space."""
-    relaxed: Relaxation
-    unlisted: float
-    """No plan that leaves the lists takes less."""
+    """The candidates of each step for which tables were built, and the bounds that those gave."""
+
+    candidates: list[Ints]
+    relaxation: Relaxation
+    unlisted_bound: float
+    """No plan that leaves the lists takes fewer seconds."""
+
+
+class _Survivors(NamedTuple):
+    """What is left of each step's list after pruning."""
+
+    candidates: list[Ints]
+    positions: list[Ints]
+    """Where the candidates stood in the lists."""
+    pruned_bound: float
+    """No plan that takes a pruned candidate takes fewer seconds."""
+
+
+def make_solution(
+    model: CostModel, spaces: Sequence[Space], candidates: Sequence[int], memory: float, decided_by: Decider
+) -> Solution:
+    """Cost these candidates exactly."""
+    mappings = tuple(space.grids.mapping(each) for space, each in zip(spaces, candidates, strict=True))
+    costs = model.evaluate(mappings)
+    seconds = math.fsum(cost.seconds for cost in costs) if fits(costs, memory) else math.inf
+    return Solution(tuple(candidates), mappings, costs, seconds, decided_by)
+
+
+def make_problem(model: CostModel, grids: Sequence[Grids], memory: float, exact: bool) -> Problem:
+    """Return the Problem of choosing one of the `grids` for each step."""
+    has_budget = math.isfinite(memory)
+    terms = []
+    for step in range(len(grids)):
+        terms += model.cost_terms(step, grids, exact, with_memory=has_budget)
+    costs = merge_terms([Term(term.scope, term.table.seconds) for term in terms])
+    loads = [Term(term.scope, term.table.memory, term.during) for term in terms] if has_budget else []
+    capacity = max(memory - model.base_bytes, 1e-9)  # Loads are divided by it.
+    return Problem(tuple(map(len, grids)), costs, loads, capacity)
 
 
 class Search:
+    """The state of one search. It starts from the greedy plan, which `shortlist` and then `decide` improve."""
+
     def __init__(self, model: CostModel, spaces: Sequence[Space], memory: float, effort: Effort) -> None:
-        self._model, self._spaces, self._memory, self._effort = model, spaces, memory, effort
-        self.best = assess(model, spaces, greedy(model, spaces, memory), memory, "bounds")
+        self._model = model
+        self._spaces = spaces
+        self._memory = memory
+        self._effort = effort
+        self.best = make_solution(model, spaces, choose_greedily(model, spaces, memory), memory, "bounds")
         self.bound = 0.0
-        """No plan takes less."""
-        self._seeds = [self.best.rows]
+        """No plan takes fewer seconds."""
+        self._seeds = [self.best.candidates]
+        """Plans whose candidates are on every shortlist."""
         if math.isfinite(memory):
-            self._seeds.append(tuple(space.leanest for space in spaces))
-            self._offer(self._seeds[-1], "bounds")
+            leanest = tuple(space.leanest for space in spaces)
+            self._seeds.append(leanest)
+            self._offer(leanest, "bounds")
 
     def shortlist(self) -> Shortlists:
         """Lengthen the lists until nothing outside them could be better, or the effort is spent."""
-        spaces = self._spaces
-        floors = scores = [np.append(space.floors, space.beyond) for space in spaces]
-        if max(map(len, floors)) > 2 * NARROW:
-            floors, scores = coarse_floors(self._model, spaces, self._effort.widest // 2, self.best.seconds)
-        for width in self._effort.widths(max(len(self._alive(each[:-1])) for each in floors)):
-            alive = [self._alive(each[:-1]) for each in floors]
-            lists = [self._list(step, alive[step], scores[step], width) for step in range(len(spaces))]
-            grids = self._listed(lists)
-            problem = tabulate(self._model, grids, self._memory, exact=False)
-            relaxed = self._relax(problem, lists)
-
-            left_out = [np.setdiff1d(rows, listed) for rows, listed in zip(alive, lists, strict=True)]
-            least = [space.floors[rows].min(initial=space.beyond) for space, rows in zip(spaces, left_out, strict=True)]
-            finely = stand_in_floors(self._model, problem, grids, np.array(least), self.best.seconds)
-            coarsely = [np.delete(each, listed).min() for each, listed in zip(floors, lists, strict=True)]
-            unlisted = float(np.maximum(finely, coarsely).min())
-            self.bound = max(self.bound, min(relaxed.bound, unlisted))
-            if unlisted >= self.best.seconds * (1 - TOLERANCE):
+        bounds = scores = [space.all_least_seconds for space in self._spaces]
+        if max(map(len, bounds)) > 2 * FIRST_WIDTH:
+            width = self._effort.widest // 2
+            bounds, scores = node_level_bounds(self._model, self._spaces, width, self.best.seconds)
+        most_viable = max(len(self._viable(of_step[:-1])) for of_step in bounds)
+        for width in self._effort.widths(most_viable):
+            shortlists = self._try_width(width, bounds, scores)
+            self.bound = max(self.bound, min(shortlists.relaxation.bound, shortlists.unlisted_bound))
+            if shortlists.unlisted_bound >= self.best.seconds * (1 - TOLERANCE):
                 break
-        return Shortlists(lists, relaxed, unlisted)
+        return shortlists
+
+    def _try_width(self, width: int, bounds: list[Floats], scores: list[Floats]) -> Shortlists:
+        """Build and relax lists of this width. The `bounds` and `scores` end with those of the omitted mappings."""
+        viable = [self._viable(of_step[:-1]) for of_step in bounds]
+        lists = [self._choose_list(step, viable[step], scores[step], width) for step in range(len(viable))]
+        grids = self._grids_of(lists)
+        problem = make_problem(self._model, grids, self._memory, exact=False)
+        relaxation = self._relax(problem, lists)
+
+        # For each step, there are two bounds on the plans in which it leaves its list. The higher one holds.
+        unlisted_seconds = np.empty(len(lists))
+        by_nodes = np.empty(len(lists))
+        for step, space in enumerate(self._spaces):
+            unlisted = np.setdiff1d(viable[step], lists[step])
+            unlisted_seconds[step] = space.least_seconds[unlisted].min(initial=space.omitted_seconds)
+            by_nodes[step] = np.delete(bounds[step], lists[step]).min()
+        by_stand_ins = stand_in_bounds(self._model, problem, grids, unlisted_seconds, self.best.seconds)
+        unlisted_bound = float(np.maximum(by_stand_ins, by_nodes).min())
+        return Shortlists(lists, relaxation, unlisted_bound)
 
     def decide(self, shortlists: Shortlists) -> None:
         """Cost the survivors on every device, prune again, and let Z3 choose."""
-        devices = max(int(grids.device_count.max()) for grids in self._listed(shortlists.rows))
-        lists, _, trimmed = self._survivors(shortlists.rows, shortlists.relaxed, self._effort.exact_width(devices))
-        problem = tabulate(self._model, self._listed(lists), self._memory, exact=True)
-        relaxed = self._relax(problem, lists)
+        devices = max(int(grids.device_count.max()) for grids in self._grids_of(shortlists.candidates))
+        width = self._effort.exact_width(devices)
+        survivors = self._prune(shortlists.candidates, shortlists.relaxation, width)
+        grids = self._grids_of(survivors.candidates)
+        problem = make_problem(self._model, grids, self._memory, exact=True)
+        relaxation = self._relax(problem, survivors.candidates)
 
-        lists, values, dropped = self._survivors(lists, relaxed, self._effort.solver_width)
-        shifted = [term.restricted(values) for term in relaxed.shifted]
-        verdict = smt.cheapest(problem.restricted(values), shifted, self.best.seconds, self._effort.rlimit)
+        finalists = self._prune(survivors.candidates, relaxation, self._effort.solver_width)
+        verdict = smt.minimise(
+            problem.restrict(finalists.positions),
+            [term.restrict(finalists.positions) for term in relaxation.reparametrised],
+            limit=self.best.seconds,
+            rlimit=self._effort.rlimit,
+        )
         if verdict.best is not None:
-            self._offer(_picked(lists, verdict.best), "z3")
-        solved = max(relaxed.bound, min(dropped, self.best.seconds if verdict.proven else 0.0))
-        self.bound = max(self.bound, min(solved, trimmed, shortlists.unlisted))
+            self._offer(unrestrict(verdict.best, finalists.candidates), "z3")
 
-    def _offer(self, rows: Sequence[int], decided_by: Decider) -> None:
-        found = assess(self._model, self._spaces, rows, self._memory, decided_by)
-        if found.seconds < self.best.seconds or (decided_by == "z3" and found.seconds <= self.best.seconds):
-            self.best = found
+        finalists_bound = self.best.seconds if verdict.is_proven else 0.0
+        survivors_bound = max(relaxation.bound, min(finalists.pruned_bound, finalists_bound))
+        bound = min(survivors_bound, survivors.pruned_bound, shortlists.unlisted_bound)
+        self.bound = max(self.bound, bound)
 
-    def _alive(self, floors: Floats) -> Ints:
-        """A bound that equals the best plan's time is no reason to drop a candidate: Z3 chooses among equals."""
-        return np.flatnonzero(floors <= self.best.seconds * (1 + TOLERANCE))
+    def _offer(self, candidates: Sequence[int], decided_by: Decider) -> None:
+        """Make this the best plan if it is faster. Z3's plan also wins a tie."""
+        solution = make_solution(self._model, self._spaces, candidates, self._memory, decided_by)
+        wins_tie = decided_by == "z3" and solution.seconds == self.best.seconds
+        if solution.seconds < self.best.seconds or wins_tie:
+            self.best = solution
 
-    def _list(self, step: int, alive: Ints, scores: Floats, width: int) -> Ints:
+    def _viable(self, lower_bounds: Floats) -> Ints:
+        """Return the candidates that could be in a best plan.
+
+        A bound that equals the best plan's time is no reason to drop a candidate, since Z3 chooses among equals.
+        """
+        return np.flatnonzero(lower_bounds <= self.best.seconds * (1 + TOLERANCE))
+
+    def _choose_list(self, step: int, viable: Ints, scores: Floats, width: int) -> Ints:
         if self._spaces[step].grids.reuses.any():
             width *= 2
         # The scores know of the neighbours but not of memory; the space's own order is the other way round.
-        by_score = alive[cheapest_first(scores[alive])]
-        by_order = alive[: width if math.isfinite(self._memory) else width // 4]
-        known = [rows[step] for rows in (*self._seeds, self.best.rows)]
-        return np.unique(np.concatenate([by_score[:width], by_order, known]))
+        by_score = viable[cheapest_first(scores[viable])][:width]
+        by_order = viable[: width if math.isfinite(self._memory) else width // 4]
+        in_known_plans = [plan[step] for plan in (*self._seeds, self.best.candidates)]
+        return np.unique(np.concatenate([by_score, by_order, in_known_plans]))
 
-    def _listed(self, lists: Sequence[Ints]) -> list[Grids]:
-        return [space.grids.take(rows) for space, rows in zip(self._spaces, lists, strict=True)]
+    def _grids_of(self, lists: Sequence[Ints]) -> list[Grids]:
+        return [space.grids.take(listed) for space, listed in zip(self._spaces, lists, strict=True)]
 
     def _relax(self, problem: Problem, lists: Sequence[Ints]) -> Relaxation:
         """Bound the problem, and take any better plan that turns up."""
-        relaxed = relax(problem, self.best.seconds)
-        choice = improve(problem, relaxed, self._effort.elimination_cells)
-        if choice and problem.cost(choice) < self.best.seconds * (1 - TOLERANCE):
-            self._offer(_picked(lists, choice), "bounds")
-        return relaxed
+        relaxation = relax(problem, self.best.seconds)
+        assignment = improve(problem, relaxation, self._effort.elimination_entries)
+        if assignment and problem.cost(assignment) < self.best.seconds * (1 - TOLERANCE):
+            self._offer(unrestrict(assignment, lists), "bounds")
+        return relaxation
 
-    def _survivors(
-        self, lists: Sequence[Ints], relaxed: Relaxation, width: float
-    ) -> tuple[list[Ints], list[Ints], float]:
-        """The most promising of those that the bounds leave, their places in the lists, and a floor for the rest."""
-        places, floor = [], math.inf
-        for rows, floors, incumbent in zip(lists, relaxed.floors, self.best.rows, strict=True):
-            alive, kept = self._alive(floors), rows == incumbent
-            kept[alive[np.argsort(floors[alive], kind="stable")[: max(int(width), 4)]]] = True
-            places.append(np.flatnonzero(kept))
-            floor = min(floor, float(floors[~kept].min(initial=np.inf)))
-        return [rows[kept] for rows, kept in zip(lists, places, strict=True)], places, floor
-
-
-def _picked(lists: Sequence[Ints], choice: Assignment) -> list[int]:
-    return [int(rows[value]) for rows, value in zip(lists, choice, strict=True)]
+    def _prune(self, lists: Sequence[Ints], relaxation: Relaxation, width: float) -> _Survivors:
+        """Keep each step's `width` viable candidates with the lowest bounds, and the one in the best plan."""
+        most = max(int(width), _FEWEST_SURVIVORS)
+        candidates = []
+        positions = []
+        pruned_bound = math.inf
+        steps = zip(lists, relaxation.lower_bounds, self.best.candidates, strict=True)
+        for listed, bounds, incumbent in steps:
+            viable = self._viable(bounds)
+            promising = viable[np.argsort(bounds[viable], kind="stable")[:most]]
+            is_kept = listed == incumbent
+            is_kept[promising] = True
+            candidates.append(listed[is_kept])
+            positions.append(np.flatnonzero(is_kept))
+            pruned_bound = min(pruned_bound, float(bounds[~is_kept].min(initial=np.inf)))
+        return _Survivors(candidates, positions, pruned_bound)

@@ -1,4 +1,4 @@
-"""From a Program and a machine to a Schedule."""
+"""Maps a Program onto a machine by the strategy that was asked for: two-level, flat or greedy."""
 
 import contextlib
 import math
@@ -10,149 +10,196 @@ from daskmap.mapping.cost.model import CostModel
 from daskmap.mapping.cost.out_of_memory import out_of_memory_error
 from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import Decider, Schedule, StepCost, StepMapping, fits
-from daskmap.mapping.solve.effort import LONG, Effort
+from daskmap.mapping.solve.effort import MOST_SHORT_STEPS, Effort
 from daskmap.mapping.solve.flat import flatten_topology, map_onto_nodes
-from daskmap.mapping.solve.greedy import greedy
-from daskmap.mapping.solve.host_memory import within_host_memory
+from daskmap.mapping.solve.greedy import choose_greedily
+from daskmap.mapping.solve.host_memory import search_within_host_memory
 from daskmap.mapping.solve.problem import TOLERANCE
 from daskmap.mapping.solve.ranking import Space, build_spaces
-from daskmap.mapping.solve.search import Found, Search, assess
-from daskmap.mapping.space.candidates import one_device
+from daskmap.mapping.solve.search import Search, Solution, make_solution
+from daskmap.mapping.space.candidates import one_device_mapping
 from daskmap.mapping.space.orders import index_orders
 from daskmap.program.program import Program
 from daskmap.topology import Topology
 
 _LOOSE_GAP = 0.03
+"""A two-level plan with a larger gap is compared with the flat one."""
+_ROUGH_EFFORT_DIVISOR = 8
+_UNLIMITED_MEMORY = 1 << 62
 
 
 def make_schedule(program: Program, request: Request, rough: bool) -> Schedule:
-    """A `rough` search stops before the solver; it serves to compare programs."""
-    return within_host_memory(program, request, lambda capped: _schedule(program, capped, rough))
+    """Map a program whose stored tensors are settled, or raise `DoesNotFit`.
 
-
-def _schedule(program: Program, request: Request, rough: bool) -> Schedule:
-    model = CostModel(program, request.topology, request.to_client, request.host_cap)
-
-    def schedule(mappings: tuple[StepMapping, ...], costs: tuple[StepCost, ...], bound: float, by: Decider) -> Schedule:
-        gap = gap_of(math.fsum(cost.seconds for cost in costs), bound)
-        given = round(model.resident_bytes), model.prefetch_bytes, model.fetched_bytes
-        made = Schedule(request.topology, request.memory, request.strategy, mappings, costs, *given, gap, by)
-        return replace(made, fetched_share=model.fetched_share)
-
-    if alone := _on_one_device(model, request):
-        return schedule(*alone, "one device")
-    if request.strategy == "two-level" or (request.strategy == "flat" and request.pins):
-        found, bound = _optimise(model, request, rough)
-        best = schedule(found.mappings, found.costs, bound, found.decided_by)
-        if best.gap > _LOOSE_GAP and not (rough or request.pins or len(program.steps) > LONG):
-            # The flat search has far fewer candidates, so it may reach a plan that no shortlist held.
-            # Rounds make it several times longer, and are not tried where this plan did without.
-            has_rounds = any(max(mapping.rounds, default=1) > 1 for mapping in best.mappings)
-            with contextlib.suppress(DoesNotFit):
-                mappings, decider = _flatly(model, request if has_rounds else replace(request, memory=1 << 62), rough)
-                if fits(costs := model.evaluate(mappings), request.memory):
-                    return min(best, schedule(mappings, costs, bound, decider), key=lambda s: s.seconds)
-        return best
-
-    # A baseline's gap, like any plan's, is to the least that a two-level plan could take.
-    by: Decider = "greedy"
-    if request.strategy == "greedy":
-        mappings = _greedily(model, request)
-    else:
-        mappings, by = _flatly(model, request, rough)
-    return schedule(mappings, model.evaluate(mappings), 0.0 if rough else floor_of(model, request), by)
+    A `rough` search takes less effort, and stops before Z3. It serves to compare programs.
+    """
+    return search_within_host_memory(program, request, lambda capped: _run_strategy(program, capped, rough))
 
 
 def gap_of(seconds: float, bound: float) -> float:
-    return 0.0 if seconds <= bound * (1 + 2 * TOLERANCE) else seconds / max(bound, 1e-9 * seconds) - 1
+    """Return by what fraction a plan's seconds exceed a lower bound on those of any plan."""
+    if seconds <= bound * (1 + 2 * TOLERANCE):
+        return 0.0
+    return seconds / max(bound, 1e-9 * seconds) - 1
 
 
-def floor_of(model: CostModel, request: Request) -> float:
-    """No two-level plan takes less."""
-    return sum(min(space.beyond, float(space.floors.min())) for space in _spaces(model, request, math.inf))
+def quick_lower_bound(model: CostModel, request: Request) -> float:
+    """Return a lower bound on the seconds of any two-level plan, found without a search."""
+    spaces = _build_spaces(model, request, math.inf)
+    return sum(min(space.omitted_seconds, float(space.least_seconds.min())) for space in spaces)
+
+
+def sufficient_memory(program: Program, request: Request) -> int:
+    """Return a budget that is enough, found without a search."""
+    model = CostModel(program, request.topology, request.to_client)
+    leanest = _leanest_mappings(_build_spaces(model, request, request.memory))
+    return max(cost.peak_bytes for cost in model.evaluate(leanest))
 
 
 def is_small(program: Program, topology: Topology) -> bool:
-    """Whether one device would finish sooner than the tasks of a second could be scheduled."""
+    """Return whether one device would finish before the tasks of a second device could be scheduled."""
     rates = topology.rates
-    touched = sum(program.tensors[t].nbytes for step in program.steps for t in step.tensors)
-    computing = sum(step.op.total_flops / flop_rate_of(step.op, rates) for step in program.steps)
-    loading = sum(
-        t.nbytes / loading_bandwidth(t.storage, t.dtype.itemsize, rates) for t in program.tensors if t.storage
+    arithmetic_seconds = sum(step.op.total_flops / flop_rate_of(step.op, rates) for step in program.steps)
+    touched_bytes = sum(program.tensors[tensor].nbytes for step in program.steps for tensor in step.tensors)
+    memory_seconds = touched_bytes / rates.memory_bandwidth
+    loading_seconds = sum(
+        variable.nbytes / loading_bandwidth(variable.storage, variable.dtype.itemsize, rates)
+        for variable in program.tensors
+        if variable.storage
     )
-    return computing + touched / rates.memory_bandwidth + loading <= 2 * rates.task_seconds
+    return arithmetic_seconds + memory_seconds + loading_seconds <= 2 * rates.task_seconds
 
 
-def _on_one_device(
-    model: CostModel, request: Request
-) -> tuple[tuple[StepMapping, ...], tuple[StepCost, ...], float] | None:
-    program, topology = model.program, request.topology
-    settled = topology.devices == 1 or not program.steps
-    if not settled and (request.spread or request.pins or not is_small(program, topology)):
-        return None
-    mappings = tuple(
-        one_device(step.op, order) for step, order in zip(program.steps, index_orders(program), strict=True)
-    )
+def _run_strategy(program: Program, request: Request, rough: bool) -> Schedule:
+    model = CostModel(program, request.topology, request.to_client, request.host_cap)
+    if schedule := _try_one_device(model, request):
+        return schedule
+    if request.strategy == "two-level" or (request.strategy == "flat" and request.pins):
+        return _map_two_level(model, request, rough)
+
+    decided_by: Decider = "greedy"
+    if request.strategy == "greedy":
+        mappings = _map_greedily(model, request)
+    else:
+        mappings, decided_by = _map_flat(model, request, rough)
     costs = model.evaluate(mappings)
-    # If resident tiles would have to move, staying where they are may be faster.
-    if any(cost.peak_bytes > request.memory or cost.inter_node_bytes or cost.intra_node_bytes for cost in costs):
+    # A baseline's gap, like any plan's, is to the least that a two-level plan could take.
+    bound = 0.0 if rough else quick_lower_bound(model, request)
+    return _assemble_schedule(model, request, mappings, costs, bound, decided_by)
+
+
+def _assemble_schedule(
+    model: CostModel,
+    request: Request,
+    mappings: tuple[StepMapping, ...],
+    costs: tuple[StepCost, ...],
+    bound: float,
+    decided_by: Decider,
+) -> Schedule:
+    return Schedule(
+        topology=request.topology,
+        memory=request.memory,
+        strategy=request.strategy,
+        mappings=mappings,
+        costs=costs,
+        resident_bytes=round(model.resident_bytes),
+        prefetch_bytes=model.prefetch_bytes,
+        fetched_bytes=model.fetched_bytes,
+        gap=gap_of(math.fsum(cost.seconds for cost in costs), bound),
+        decided_by=decided_by,
+        fetched_share=model.fetched_share,
+    )
+
+
+def _try_one_device(model: CostModel, request: Request) -> Schedule | None:
+    """Return the plan that keeps everything on one device, if that fits and no search could beat it."""
+    program = model.program
+    has_choice = request.topology.devices > 1 and len(program.steps) > 0
+    if has_choice and (request.spread or request.pins or not is_small(program, request.topology)):
         return None
-    return mappings, costs, math.inf
+    steps = zip(program.steps, index_orders(program), strict=True)
+    mappings = tuple(one_device_mapping(step.op, order) for step, order in steps)
+    costs = model.evaluate(mappings)
+    if any(cost.peak_bytes > request.memory for cost in costs):
+        return None
+    # If resident tiles would have to move, staying where they are may be faster.
+    if any(cost.inter_node_bytes or cost.intra_node_bytes for cost in costs):
+        return None
+    return _assemble_schedule(model, request, mappings, costs, bound=math.inf, decided_by="one device")
 
 
-def _spaces(model: CostModel, request: Request, memory: float) -> list[Space]:
+def _map_two_level(model: CostModel, request: Request, rough: bool) -> Schedule:
+    solution, bound = _optimise(model, request, rough)
+    best = _assemble_schedule(model, request, solution.mappings, solution.costs, bound, solution.decided_by)
+    may_try_flat = not (rough or request.pins or len(model.program.steps) > MOST_SHORT_STEPS)
+    if best.gap > _LOOSE_GAP and may_try_flat:
+        # The flat search has far fewer candidates, so it may reach a plan that no shortlist held.
+        # Rounds make it several times longer, and are not tried where this plan did without.
+        has_rounds = any(max(mapping.rounds, default=1) > 1 for mapping in best.mappings)
+        flat_request = request if has_rounds else replace(request, memory=_UNLIMITED_MEMORY)
+        with contextlib.suppress(DoesNotFit):
+            mappings, decided_by = _map_flat(model, flat_request, rough)
+            costs = model.evaluate(mappings)
+            if fits(costs, request.memory):
+                flat = _assemble_schedule(model, request, mappings, costs, bound, decided_by)
+                return min(best, flat, key=lambda schedule: schedule.seconds)
+    return best
+
+
+def _optimise(model: CostModel, request: Request, rough: bool) -> tuple[Solution, float]:
+    """Return the best plan that the search finds, and a lower bound on the seconds of any plan.
+
+    Rounds cost time, so they and the budget come in only if the fastest plan does not fit.
+    """
+    scale = request.effort / _ROUGH_EFFORT_DIVISOR if rough else request.effort
+    effort = Effort(scale, len(model.program.steps), model.pair_count)
+    before_z3 = []
+    for memory in (math.inf, request.memory):
+        spaces = _build_spaces(model, request, memory)
+        search = Search(model, spaces, memory, effort)
+        shortlists = search.shortlist()
+        before_z3.append((search.best, search.bound))
+        if not rough and (memory == request.memory or fits(search.best.costs, request.memory)):
+            search.decide(shortlists)
+        if fits(search.best.costs, request.memory):
+            return search.best, search.bound
+    unbudgeted, bound = before_z3[0]
+    if fits(unbudgeted.costs, request.memory):
+        return unbudgeted, bound
+    # Steps that each take least memory can take more together than steps that suit each other.
+    raise out_of_memory_error(model, request.memory, _leanest_mappings(spaces), unbudgeted.mappings)
+
+
+def _map_greedily(model: CostModel, request: Request) -> tuple[StepMapping, ...]:
+    for memory in (math.inf, request.memory):
+        spaces = _build_spaces(model, request, memory)
+        solution = make_solution(model, spaces, choose_greedily(model, spaces, memory), memory, "greedy")
+        if fits(solution.costs, request.memory):
+            return solution.mappings
+    leanest = _leanest_mappings(spaces)
+    if not fits(model.evaluate(leanest), request.memory):
+        raise out_of_memory_error(model, request.memory, leanest)
+    return leanest
+
+
+def _map_flat(model: CostModel, request: Request, rough: bool) -> tuple[tuple[StepMapping, ...], Decider]:
+    flat_topology = flatten_topology(request.topology)
+    flat_model = CostModel(model.program, flat_topology, request.to_client, request.host_cap)
+    budget = request.memory
+    while True:
+        solution, _ = _optimise(flat_model, replace(request, memory=budget), rough)
+        mappings = map_onto_nodes(solution.mappings, request.topology)
+        if fits(model.evaluate(mappings), request.memory):
+            return mappings, solution.decided_by
+        # Tiles scatter differently on the real machine. Ask for less, until it fits or is refused.
+        budget = max(cost.peak_bytes for cost in solution.costs) * 15 // 16
+
+
+def _build_spaces(model: CostModel, request: Request, memory: float) -> list[Space]:
     effort = Effort(request.effort, len(model.program.steps), model.pair_count)
     pins = {model.program.layout_steps[tensor][0]: mapping for tensor, mapping in request.pins}
     return build_spaces(model, request.spread, memory, pins, effort.candidates)
 
 
-def least_memory(program: Program, request: Request) -> int:
-    """A budget that is enough, found without a search."""
-    model = CostModel(program, request.topology, request.to_client)
-    return max(cost.peak_bytes for cost in model.evaluate(_leanest(_spaces(model, request, request.memory))))
-
-
-def _leanest(spaces: list[Space]) -> list[StepMapping]:
-    return [space.grids.mapping(space.leanest) for space in spaces]
-
-
-def _optimise(model: CostModel, request: Request, rough: bool) -> tuple[Found, float]:
-    """Rounds cost time, so they and the budget come in only if the fastest plan does not fit."""
-    effort = Effort(request.effort / (8 if rough else 1), len(model.program.steps), model.pair_count)
-    listed = []
-    for memory in (math.inf, request.memory):
-        spaces = _spaces(model, request, memory)
-        search = Search(model, spaces, memory, effort)
-        shortlists = search.shortlist()
-        listed.append((search.best, search.bound))
-        if not rough and (memory == request.memory or fits(search.best.costs, request.memory)):
-            search.decide(shortlists)
-        if fits(search.best.costs, request.memory):
-            return search.best, search.bound
-    if fits(listed[0][0].costs, request.memory):
-        return listed[0]
-    # Steps that each take least memory can take more together than steps that suit each other.
-    raise out_of_memory_error(model, request.memory, _leanest(spaces), listed[0][0].mappings)
-
-
-def _greedily(model: CostModel, request: Request) -> tuple[StepMapping, ...]:
-    for memory in (math.inf, request.memory):
-        spaces = _spaces(model, request, memory)
-        found = assess(model, spaces, greedy(model, spaces, memory), memory, "greedy")
-        if fits(found.costs, request.memory):
-            return found.mappings
-    if not fits(model.evaluate(_leanest(spaces)), request.memory):
-        raise out_of_memory_error(model, request.memory, _leanest(spaces))
-    return tuple(_leanest(spaces))
-
-
-def _flatly(model: CostModel, request: Request, rough: bool) -> tuple[tuple[StepMapping, ...], Decider]:
-    blind = CostModel(model.program, flatten_topology(request.topology), request.to_client, request.host_cap)
-    budget = request.memory
-    while True:
-        found, _ = _optimise(blind, replace(request, memory=budget), rough)
-        mappings = map_onto_nodes(found.mappings, request.topology)
-        if fits(model.evaluate(mappings), request.memory):
-            return mappings, found.decided_by
-        # Tiles scatter differently on the real machine. Ask for less, until it fits or is refused.
-        budget = max(cost.peak_bytes for cost in found.costs) * 15 // 16
+def _leanest_mappings(spaces: list[Space]) -> tuple[StepMapping, ...]:
+    return tuple(space.grids.mapping(space.leanest) for space in spaces)

@@ -1,4 +1,4 @@
-"""The Mappings among which the mapper chooses for each step."""
+"""Enumerates the grids of node and device factors among which the mapper chooses for each step."""
 
 import itertools
 import math
@@ -9,12 +9,14 @@ from functools import lru_cache
 import numpy as np
 
 from daskmap.mapping.schedule import StepMapping
-from daskmap.mapping.space.grids import Bools, Grids, Sharding
+from daskmap.mapping.space.grids import NEARLY_EVEN_LENGTH, Bools, Grids, Sharding
 from daskmap.program.items import Ints
 from daskmap.program.op import Op, Role
 from daskmap.topology import Topology
 
 _MOST_GRIDS = 100_000
+_MOST_FACTORS = 20 * _MOST_GRIDS
+"""The most entries in one table of factorings."""
 
 Bundles = tuple[tuple[int, ...], ...]
 """Indices that take their factors together, each bundle in the order in which they are cut."""
@@ -22,111 +24,157 @@ Bundles = tuple[tuple[int, ...], ...]
 
 @dataclass(frozen=True, slots=True)
 class Candidates:
+    """The grids that were enumerated for one step, and how complete that list is."""
+
     grids: Grids
-    exhaustive: bool = True
+    is_exhaustive: bool = True
     """False if there were too many grids, and only one of those that differ within a role is listed."""
-    every_count: bool = True
+    has_every_node_count: bool = True
     """False if even so there were too many, and some counts of nodes were left out."""
 
 
-def one_device(op: Op, order: tuple[int, ...]) -> StepMapping:
+@dataclass(frozen=True, slots=True)
+class _GridLimits:
+    """The machine that the grids must fit, and how much of it they may use."""
+
+    topology: Topology
+    packed: bool
+    most_devices: int | None
+    """None asks for only the grids with as many devices as the extents allow."""
+
+
+def one_device_mapping(op: Op, order: tuple[int, ...]) -> StepMapping:
+    """Return the mapping that cuts nothing."""
     ones = (1,) * len(op.indices)
-    return StepMapping(ones, ones, ones, order, False, False, (False,) * len(op.reads))
+    return StepMapping(ones, ones, ones, order, packed=False, even=False, reuses=(False,) * len(op.reads))
 
 
-def candidates(
-    op: Op, order: tuple[int, ...], lives: tuple[int, ...], topology: Topology, most: int | None
+def list_candidates(
+    op: Op, order: tuple[int, ...], lifetimes: tuple[int, ...], topology: Topology, most_devices: int | None
 ) -> Candidates:
-    """Those on at most `most` devices; or, with None, those on as many as the extents allow."""
-    found = _enumerate(op, order, lives, _Room(topology, not topology.is_uniform, most))
-    if most is None and not found.grids.packed and found.grids.device_count[0] < topology.devices:
+    """Return the grids of at most so many devices; or, with None, those of as many as the extents allow.
+
+    `order` and `lifetimes` are the step's entries in `index_orders` and `index_lifetimes`.
+    """
+    limits = _GridLimits(topology, packed=not topology.is_uniform, most_devices=most_devices)
+    found = _enumerate(op, order, lifetimes, limits)
+    if most_devices is None and not limits.packed and found.grids.device_count[0] < topology.devices:
         # An extent of 3 fills three devices of 2 × 2 only if groups need not be nodes.
-        packed = _enumerate(op, order, lives, _Room(topology, True, most))
+        packed = _enumerate(op, order, lifetimes, replace(limits, packed=True))
         return max(found, packed, key=lambda each: each.grids.device_count[0])
     return found
 
 
-@dataclass(frozen=True, slots=True)
-class _Room:
-    topology: Topology
-    packed: bool
-    most: int | None
-
-
-def _enumerate(op: Op, order: tuple[int, ...], lives: tuple[int, ...], room: _Room) -> Candidates:
-    cuttable = [i for i in order if op.most_parts(i) > 1]
-    singly = tuple((index,) for index in cuttable)
-    bundles = _bundles(op, cuttable, lives)
-    attempts = [(singly, True), (bundles, True), *((bundles[:n], False) for n in range(len(bundles), -1, -1))]
-    for chosen, every_count in attempts:
-        if factors := _factors(op, chosen, room, every_count):
+def _enumerate(op: Op, order: tuple[int, ...], lifetimes: tuple[int, ...], limits: _GridLimits) -> Candidates:
+    """Return the most complete list of grids that is not too long."""
+    cuttable = [index for index in order if op.most_parts(index) > 1]
+    unbundled = tuple((index,) for index in cuttable)
+    by_role = _bundle_by_role(op, cuttable, lifetimes)
+    # Each attempt lists fewer grids: it bundles indices, then skips counts of nodes, then leaves small bundles uncut.
+    attempts = [(unbundled, True), (by_role, True)]
+    attempts += [(by_role[:count], False) for count in range(len(by_role), -1, -1)]
+    for bundles, every_node_count in attempts:
+        if factors := _list_factors(op, bundles, limits, every_node_count):
             break
     assert factors
     nodes, devices = factors
     # Among equal costs, those that cut long-lived indices come first.
-    rows = np.argsort(-(np.array(lives) @ np.log2(nodes * nodes * devices)), kind="stable")
-    nodes, devices = nodes[:, rows], devices[:, rows]
-    flags = np.zeros((1 + len(op.reads), len(rows)), bool)
-    grids = Grids(op, order, room.packed, nodes, devices, np.ones_like(nodes), flags[0], flags[1:])
-    return Candidates(grids, chosen == singly and every_count, every_count)
+    preference = np.array(lifetimes) @ np.log2(nodes * nodes * devices)
+    columns = np.argsort(-preference, kind="stable")
+    nodes = nodes[:, columns]
+    grids = Grids(
+        op,
+        order,
+        limits.packed,
+        nodes=nodes,
+        devices=devices[:, columns],
+        rounds=np.ones_like(nodes),
+        even=np.zeros(len(columns), bool),
+        reuses=np.zeros((len(op.reads), len(columns)), bool),
+    )
+    is_exhaustive = bundles == unbundled and every_node_count
+    return Candidates(grids, is_exhaustive, has_every_node_count=every_node_count)
 
 
-def _bundles(op: Op, cuttable: list[int], lives: tuple[int, ...]) -> Bundles:
-    """Indices that appear in the same tensors; the largest bundles first."""
-    trailing = any(index.role is Role.TRAILING for index in op.indices)
+def _bundle_by_role(op: Op, cuttable: list[int], lifetimes: tuple[int, ...]) -> Bundles:
+    """Bundle the indices that appear in the same tensors. The largest bundles come first."""
+    has_trailing = any(index.role is Role.TRAILING for index in op.indices)
     bundles: dict[tuple[bool, ...], list[int]] = {}
-    for index in sorted(cuttable, key=lambda index: index if trailing else -lives[index]):
-        role = (*(index in access.indices for access in op.reads), *(index in write.axes for write in op.writes))
-        bundles.setdefault(role, []).append(index)
-    return tuple(sorted(map(tuple, bundles.values()), key=lambda b: -math.prod(op.extents[i] for i in b)))
+    for index in sorted(cuttable, key=lambda index: index if has_trailing else -lifetimes[index]):
+        in_reads = tuple(index in access.indices for access in op.reads)
+        in_writes = tuple(index in write.axes for write in op.writes)
+        bundles.setdefault(in_reads + in_writes, []).append(index)
+
+    def points(bundle: tuple[int, ...]) -> int:
+        return math.prod(op.extents[index] for index in bundle)
+
+    return tuple(sorted(map(tuple, bundles.values()), key=points, reverse=True))
 
 
 @lru_cache(maxsize=64)
 def _factorings(limit: int, caps: tuple[int, ...]) -> dict[int, Ints] | None:
-    """All tuples within `caps` whose product is at most `limit`, by product; None if they are too many."""
-    rows, products = np.ones((0, 1), np.int64), np.ones(1, np.int64)
+    """Return all tuples within `caps` whose product is at most `limit`, or None if there are too many.
+
+    Each product has a table, with a column for each tuple.
+    """
+    table = np.ones((0, 1), np.int64)
+    products = np.ones(1, np.int64)
     for cap in caps:
+        # Each column so far is repeated, with each of 1, 2, ..., count as its next factor.
         counts = np.minimum(limit // products, cap)
-        if counts.sum() > 20 * _MOST_GRIDS // max(len(caps), 1):
+        if counts.sum() > _MOST_FACTORS // max(len(caps), 1):
             return None
         factor = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts) + 1
-        rows, products = (np.vstack([np.repeat(rows, counts, axis=1), factor]), np.repeat(products, counts) * factor)
+        table = np.vstack([np.repeat(table, counts, axis=1), factor])
+        products = np.repeat(products, counts) * factor
     by_product = np.argsort(products, kind="stable")
-    values, starts = np.unique(products[by_product], return_index=True)
-    return dict(zip(values.tolist(), np.split(rows[:, by_product], starts[1:], axis=1), strict=True))
+    distinct, starts = np.unique(products[by_product], return_index=True)
+    tables = np.split(table[:, by_product], starts[1:], axis=1)
+    return dict(zip(distinct.tolist(), tables, strict=True))
 
 
-def _factors(op: Op, bundles: Bundles, room: _Room, every_count: bool) -> tuple[Ints, Ints] | None:
-    """Node and device factors of each index; None if there are too many."""
-    sizes, most = room.topology.node_sizes, room.most or room.topology.devices
-    extents = [math.prod(map(op.most_parts, bundle)) for bundle in bundles]
-    across, inside = (
-        _factorings(limit, tuple(min(extent, limit) for extent in extents))
-        for limit in (min(most, sum(sizes) if room.packed else len(sizes)), min(most, max(sizes)))
-    )
-    if across is None or inside is None:
+def _list_factors(op: Op, bundles: Bundles, limits: _GridLimits, every_node_count: bool) -> tuple[Ints, Ints] | None:
+    """Return the node and device factors of each index, or None if there are too many grids."""
+    node_sizes = limits.topology.node_sizes
+    most_devices = limits.most_devices or limits.topology.devices
+    most_groups = min(most_devices, sum(node_sizes) if limits.packed else len(node_sizes))
+    largest_group = min(most_devices, max(node_sizes))
+    most_parts = [math.prod(map(op.most_parts, bundle)) for bundle in bundles]
+    node_grids = _factorings(most_groups, tuple(min(parts, most_groups) for parts in most_parts))
+    device_grids = _factorings(largest_group, tuple(min(parts, largest_group) for parts in most_parts))
+    if node_grids is None or device_grids is None:
         return None
-    shapes: dict[int, list[tuple[int, int]]] = {}
-    for size in inside:
-        seats = min(room.topology.groups_of(size, room.packed), most // size)
-        for groups in across:
-            odd_part = groups // (groups & -groups)
-            if groups == seats or (groups < seats and (every_count or odd_part <= 3)):
-                shapes.setdefault(groups * size, []).append((groups, size))
 
-    batches = [shapes[count] for count in sorted(shapes, reverse=True)]
-    for batch in batches if room.most is None else [list(itertools.chain(*batches))]:
-        if sum(across[groups].shape[1] * inside[size].shape[1] for groups, size in batch) > _MOST_GRIDS:
+    by_device_count: dict[int, list[tuple[Ints, Ints]]] = {}
+    for group_size, inner in device_grids.items():
+        fitting = min(limits.topology.groups_of(group_size, limits.packed), most_devices // group_size)
+        for groups, outer in node_grids.items():
+            if groups == fitting or (groups < fitting and (every_node_count or _is_round_count(groups))):
+                by_device_count.setdefault(groups * group_size, []).append((outer, inner))
+
+    batches = [by_device_count[count] for count in sorted(by_device_count, reverse=True)]
+    if limits.most_devices is not None:
+        batches = [list(itertools.chain(*batches))]
+    for batch in batches:
+        if sum(outer.shape[1] * inner.shape[1] for outer, inner in batch) > _MOST_GRIDS:
             return None
-        nodes = np.hstack([np.repeat(across[groups], inside[size].shape[1], axis=1) for groups, size in batch])
-        devices = np.hstack([np.tile(inside[size], across[groups].shape[1]) for groups, size in batch])
-        nodes, devices = _unbundled(op, bundles, nodes, devices)
-        if (allowed := _allows_cuts(op, nodes * devices)).any():
+        nodes = np.hstack([np.repeat(outer, inner.shape[1], axis=1) for outer, inner in batch])
+        devices = np.hstack([np.tile(inner, outer.shape[1]) for outer, inner in batch])
+        nodes, devices = _unbundle(op, bundles, nodes, devices)
+        allowed = _can_cut(op, nodes * devices)
+        if allowed.any():
             return nodes[:, allowed], devices[:, allowed]
     raise AssertionError("one device is always a candidate")
 
 
-def _allows_cuts(op: Op, parts: Ints) -> Bools:
+def _is_round_count(count: int) -> bool:
+    """Return whether it is a power of two, or three times one."""
+    odd_part = count // (count & -count)
+    return odd_part <= 3
+
+
+def _can_cut(op: Op, parts: Ints) -> Bools:
+    """Return, for each column of `parts`, whether the Op's indices may be cut among so many devices."""
     allowed = np.ones(parts.shape[1], bool)
     for number, index in enumerate(op.indices):
         allowed &= parts[number] <= op.most_parts(number)
@@ -136,16 +184,18 @@ def _allows_cuts(op: Op, parts: Ints) -> Bools:
 
 
 def is_allowed(grids: Grids) -> bool:
-    """Leaving rounds aside."""
-    return bool(_allows_cuts(grids.op, grids.parts).all())
+    """Return whether the Op allows the node and device factors of all these mappings. Rounds are not checked."""
+    return bool(_can_cut(grids.op, grids.parts).all())
 
 
-def _unbundled(op: Op, bundles: Bundles, nodes: Ints, devices: Ints) -> tuple[Ints, Ints]:
+def _unbundle(op: Op, bundles: Bundles, nodes: Ints, devices: Ints) -> tuple[Ints, Ints]:
+    """Turn the node and device factors of each bundle into those of each index."""
     factors = np.ones((2, len(op.indices), nodes.shape[1]), np.int64)
     for row, bundle in enumerate(bundles):
         if len(bundle) == 1:
             factors[:, bundle[0]] = nodes[row], devices[row]
             continue
+        # Each pair of a node factor and a device factor is packed into one number, to find the distinct pairs.
         base = int(devices[row].max()) + 1
         pairs, which = np.unique(nodes[row] * base + devices[row], return_inverse=True)
         extents = tuple(map(op.most_parts, bundle))
@@ -156,38 +206,47 @@ def _unbundled(op: Op, bundles: Bundles, nodes: Ints, devices: Ints) -> tuple[In
 
 @lru_cache(maxsize=1 << 16)
 def _share_out(extents: tuple[int, ...], *totals: int) -> list[list[int]]:
-    """Give each prime factor of each total to the first extent that takes it well, or else the longest."""
-    left, shares = list(extents), []
+    """Give each prime factor of each total to the first extent that it divides well, or else to the longest."""
+    lengths = list(extents)
+    shares = []
     for total in totals:
         share = [1] * len(extents)
-        for prime in reversed(_primes(total)):
-            suits = (n for n, length in enumerate(left) if length >= 8 * prime or (length and length % prime == 0))
-            taker = next(suits, left.index(max(left)))
-            share[taker] *= prime
-            left[taker] //= prime
+        for prime in reversed(_prime_factors(total)):
+            suitable = (n for n, length in enumerate(lengths) if _divides_well(prime, length))
+            chosen = next(suitable, lengths.index(max(lengths)))
+            share[chosen] *= prime
+            lengths[chosen] //= prime
         shares.append(share)
     return shares
 
 
-def _primes(number: int) -> list[int]:
+def _divides_well(factor: int, length: int) -> bool:
+    return length >= NEARLY_EVEN_LENGTH * factor or (length > 0 and length % factor == 0)
+
+
+def _prime_factors(number: int) -> list[int]:
     primes = []
     for prime in range(2, math.isqrt(number) + 1):
         while number % prime == 0:
             primes.append(prime)
             number //= prime
-    return primes + [number] * (number > 1)
+    if number > 1:
+        primes.append(number)
+    return primes
 
 
 def with_even_scatter(grids: Grids, shardings: Sequence[Sharding]) -> Grids:
-    """Each grid, and again with `even` set where that changes how one of these tensors lies."""
-    even, differs = replace(grids, even=~grids.even), np.zeros(len(grids), bool)
+    """Return each grid, and each again with `even` set where that changes how one of these tensors lies."""
+    even = replace(grids, even=~grids.even)
+    differs = np.zeros(len(grids), bool)
     for sharding in shardings:
         differs |= (grids.tile_counts(sharding) != even.tile_counts(sharding)).any(axis=0)
-    return grids.joined(even.take(differs))
+    return grids.concatenate(even.take(differs))
 
 
 def with_reuses(grids: Grids, reads: Sequence[int]) -> Grids:
-    """Each Mapping, with and without each of these reads reusing its lender's tiles."""
+    """Return each mapping with and without each of these reads reusing the tiles that an earlier step gathered."""
     for read in reads:
-        grids = grids.joined(replace(grids, reuses=grids.reuses | (np.arange(len(grids.reuses)) == read)[:, None]))
+        is_this_read = (np.arange(len(grids.reuses)) == read)[:, None]
+        grids = grids.concatenate(replace(grids, reuses=grids.reuses | is_this_read))
     return grids

@@ -1,7 +1,7 @@
-"""Many Mappings of one Op as arrays, and the boxes that they give to each device.
+"""Many mappings of one Op as arrays, and the boxes that they give to each device.
 
-The last axis of every array runs over the Mappings. The cost model asks about thousands of them and a few
-devices; the lowering asks about one Mapping and every device.
+The last axis of every array runs over the mappings. The cost model asks about thousands of them and a few
+devices; the lowering asks about one mapping and every device.
 """
 
 import math
@@ -26,51 +26,65 @@ Bools = NDArray[np.bool_]
 
 MAX_SCATTER = 16
 """A tile that many devices share is scattered over at most this many. Each piece costs each of them a task."""
+NEARLY_EVEN_LENGTH = 8
+"""A cut that does not divide an extent is still even enough if its parts are at least this long."""
 
 
 @dataclass(frozen=True, slots=True)
 class Boxes:
-    """Arrays of shape (owner, slot, mapping). An owner is a device or a node; its boxes are disjoint."""
+    """Boxes as arrays of shape (owner, slot, mapping). An owner is a device or a node, and its boxes are disjoint."""
 
     lo: dict[int, Ints]
     hi: dict[int, Ints]
     present: Bools
+    """Whether a slot has a box."""
 
 
 @dataclass(frozen=True, slots=True)
 class Sharding:
-    """How the Mapping of an Op lays out one of its tensors."""
+    """How any mapping of an Op lays out one of the Op's tensors."""
 
     axes: Axes
-    scattered: bool
+    is_scattered: bool
     """Whether the devices that share a tile each hold a piece of it, rather than a copy."""
     node_grain: float
-    """Elements that cross a node's link while the scheduler gives a task to each of the node's devices."""
+    """The elements that cross a node's link while the scheduler gives a task to each of the node's devices."""
     device_grain: float
-    """Elements that cross a device's link while the scheduler handles one task."""
+    """The elements that cross a device's link while the scheduler handles one task."""
     items: Items | None = None
-    """Between which the axis along the Op's first index is cut."""
+    """The items of the Op's first index. The axis along that index is cut only between them."""
     whole_axes: tuple[int, ...] = ()
-    """Axes along which a shared tile may not be scattered."""
+    """The axes along which a shared tile may not be scattered."""
 
     def items_of(self, axis: int) -> Items | None:
         return self.items if self.axes[axis] == 0 else None
 
 
-class Scatter(NamedTuple):
-    """The parts into which each axis of a tensor is cut. Each cuts again the parts of the one before."""
+class AxisFactors(NamedTuple):
+    """The factors that cut each axis of a tensor. Each cuts again the parts that the one before it made."""
 
     nodes: Ints
-    across: Ints
-    """Among the nodes that share a tile."""
+    """The node factor of the index along the axis."""
+    node_scatter: Ints
+    """The pieces into which the nodes that share a tile cut it."""
     devices: Ints
-    inside: Ints
-    """Among the devices of a node that share a tile."""
+    """The device factor of the index along the axis."""
+    device_scatter: Ints
+    """The pieces into which the devices of a node that share a tile cut it."""
+
+
+class _Digit(NamedTuple):
+    """An index's coordinate, as a digit of the rank of a group or a device: `rank // stride % factor`."""
+
+    factor: Ints
+    stride: Ints
+    is_cut: bool
+    """Whether any mapping cuts the index. If none does, the digit is always 0."""
 
 
 @dataclass(frozen=True, eq=False)
 class Grids:
-    """The fields are those of `StepMapping`. Each array has a column for each Mapping."""
+    """Many mappings of one Op. The fields are those of `StepMapping`, and each array has a column for each mapping."""
 
     op: Op
     order: tuple[int, ...]
@@ -83,22 +97,37 @@ class Grids:
 
     @classmethod
     def of(cls, op: Op, mapping: StepMapping) -> "Grids":
-        factors = (np.array(f, np.int64)[:, None] for f in (mapping.nodes, mapping.devices, mapping.rounds))
-        arrays: list[Any] = [*factors, np.array([mapping.even]), np.array(mapping.reuses, bool)[:, None]]
-        return cls(op, mapping.order, mapping.packed, *arrays)
-
-    def mapping(self, row: int) -> StepMapping:
-        nodes, devices, rounds, reuses = (
-            tuple(array[:, row].tolist()) for array in (self.nodes, self.devices, self.rounds, self.reuses)
+        """Return the Grids that have just this mapping."""
+        return cls(
+            op,
+            mapping.order,
+            mapping.packed,
+            nodes=np.array(mapping.nodes, np.int64)[:, None],
+            devices=np.array(mapping.devices, np.int64)[:, None],
+            rounds=np.array(mapping.rounds, np.int64)[:, None],
+            even=np.array([mapping.even]),
+            reuses=np.array(mapping.reuses, bool)[:, None],
         )
-        return StepMapping(nodes, devices, rounds, self.order, self.packed, bool(self.even[row]), reuses)
 
-    def take(self, rows: Any) -> "Grids":
-        arrays: list[Any] = [array[..., rows] for array in self._arrays]
+    def mapping(self, column: int) -> StepMapping:
+        return StepMapping(
+            nodes=tuple(self.nodes[:, column].tolist()),
+            devices=tuple(self.devices[:, column].tolist()),
+            rounds=tuple(self.rounds[:, column].tolist()),
+            order=self.order,
+            packed=self.packed,
+            even=bool(self.even[column]),
+            reuses=tuple(self.reuses[:, column].tolist()),
+        )
+
+    def take(self, columns: Any) -> "Grids":
+        """Return the mappings that these numbers, or this mask, select."""
+        arrays: list[Any] = [array[..., columns] for array in self._arrays]
         return Grids(self.op, self.order, self.packed, *arrays)
 
-    def joined(self, *others: "Grids") -> "Grids":
-        arrays: Any = map(np.hstack, zip(*(each._arrays for each in (self, *others)), strict=True))
+    def concatenate(self, *others: "Grids") -> "Grids":
+        by_field = zip(*(each._arrays for each in (self, *others)), strict=True)
+        arrays: Any = map(np.hstack, by_field)
         return Grids(self.op, self.order, self.packed, *arrays)
 
     def __len__(self) -> int:
@@ -110,9 +139,11 @@ class Grids:
 
     @cached_property
     def key(self) -> tuple[Any, ...]:
-        """Equal for Grids that give the same boxes."""
-        shape = self.op.extents, self.grains.tobytes(), tuple(self.op.loop_order), self.order, self.packed, len(self)
-        return *shape, self.op.items, self.op.time, *(array.tobytes() for array in self._arrays[:4])
+        """A cache key, which is equal for Grids that give the same boxes."""
+        op = self.op
+        loops = (op.extents, self.grains.tobytes(), tuple(op.loop_order), op.items, op.time)
+        factors = tuple(array.tobytes() for array in (self.nodes, self.devices, self.rounds, self.even))
+        return loops, self.order, self.packed, len(self), factors
 
     @cached_property
     def extents(self) -> Ints:
@@ -124,10 +155,11 @@ class Grids:
 
     @cached_property
     def units(self) -> Ints:
+        """For each index, the most parts into which it can be cut."""
         return np.array([index.units for index in self.op.indices], np.int64)[:, None]
 
-    def longest(self, parts: Ints) -> Floats:
-        """For each index, if it is cut into so many parts."""
+    def longest_parts(self, parts: Ints) -> Floats:
+        """Return the length of each index's longest part, if it is cut into so many."""
         lengths = np.minimum(np.ceil(self.units / parts) * self.grains, self.extents)
         if items := self.op.items:
             lengths[0] = items.longest(parts[0])
@@ -135,14 +167,17 @@ class Grids:
 
     @cached_property
     def parts(self) -> Ints:
+        """For each index, among how many devices it is cut."""
         return self.nodes * self.devices
 
     @cached_property
     def cuts(self) -> Ints:
+        """For each index, into how many parts the devices and their rounds together cut it."""
         return self.parts * self.rounds
 
     @cached_property
     def groups(self) -> Ints:
+        """The number of groups of devices. Unless they are packed, each group has a node to itself."""
         return self.nodes.prod(axis=0)
 
     @cached_property
@@ -154,179 +189,229 @@ class Grids:
         return self.groups * self.group_size
 
     @cached_property
-    def by_node(self) -> tuple["Grids", Ints]:
-        """The distinct node grids, and which of them each Mapping has."""
+    def node_grids(self) -> tuple["Grids", Ints]:
+        """The distinct grids of node factors, and which of them each mapping has."""
         first, which = distinct_columns(np.vstack([self.nodes, self.even]))
-        return replace(self.take(first), devices=np.ones((len(self.nodes), len(first)), np.int64)), which
+        ones = np.ones((len(self.nodes), len(first)), np.int64)
+        return replace(self.take(first), devices=ones), which
 
     @cached_property
     def round_lengths(self) -> Floats:
-        return self.longest(self.cuts)
+        """For each index, the longest part that one round takes."""
+        return self.longest_parts(self.cuts)
 
     @property
     def round_cuts(self) -> RoundCuts:
         return RoundCuts(self.cuts, self.round_lengths, self.extents, self.grains)
 
     @cached_property
-    def repeats(self) -> Ints:
-        """The rounds of time."""
+    def time_rounds(self) -> Ints:
+        """The number of rounds along the index of time, or 1 if the Op has none."""
         return np.ones(len(self), np.int64) if self.op.time is None else self.rounds[self.op.time]
 
     def overlap(self, access: Access, factors: Ints) -> Floats:
-        """In how many footprints of a round an element lies on average, if these factors cut an access with halos."""
-        shares = (span.overlap(factors, self.round_lengths) for span in access.spans)
-        return math.prod(shares, start=np.ones(len(self)))
+        """Return in how many of a round's footprints an element lies on average, for an access with halos."""
+        by_span = (span.overlap(factors, self.round_lengths) for span in access.spans)
+        return math.prod(by_span, start=np.ones(len(self)))
 
     def tile_size(self, indices: Sequence[int]) -> Floats:
-        """Elements in the largest box that one round takes from these indices."""
+        """Return the elements in the largest box that one round takes from these indices."""
         return self.round_lengths[list(indices)].prod(axis=0)
 
     def read_size(self, access: Access) -> Floats:
-        """Elements in the largest tile that one round reads."""
+        """Return the elements in the largest tile that one round reads."""
         return access.largest(self.round_lengths, self.cuts)
 
-    def spare(self, indices: Iterable[int | None]) -> list[int]:
-        """The indices that are not among these, slowest first."""
-        used = set(indices)
-        return [index for index in self.order if index not in used]
+    def other_indices(self, indices: Iterable[int | None]) -> list[int]:
+        """Return the indices that are not among these, slowest first.
+
+        Devices that differ only in the indices that a tensor lacks use the same box of that tensor.
+        """
+        given = set(indices)
+        return [index for index in self.order if index not in given]
 
     def passes(self, access: Access) -> Ints:
-        """How often a device gathers each element: a round keeps only what the round before it read."""
-        passes, outer = np.ones((2, len(self)), np.int64)
+        """Return how often a device gathers each element. A round keeps only what the round before it read."""
+        passes, outer_rounds = np.ones((2, len(self)), np.int64)
         for index in self.op.loop_order:
             if index in access.indices:
-                passes = np.where(self.rounds[index] > 1, outer, passes)
+                passes = np.where(self.rounds[index] > 1, outer_rounds, passes)
             else:
-                outer = outer * self.rounds[index]
+                outer_rounds = outer_rounds * self.rounds[index]
         return passes
 
     def strides(self, factors: Ints) -> Ints:
+        """Return, for each index, by how much the ranks of neighbours along it differ in a grid of these factors."""
         strides = np.ones_like(factors)
         for outer, inner in zip(self.order[-2::-1], self.order[:0:-1], strict=True):
             strides[outer] = strides[inner] * factors[inner]
         return strides
 
     @cached_property
-    def _digits(self) -> list[list[tuple[Ints, Ints, bool]]]:
-        """For nodes, then devices: each index's factors and strides, and whether any Mapping cuts it."""
-        return [
-            list(zip(factors, self.strides(factors), list(factors.max(axis=1) > 1), strict=True))
-            for factors in (self.nodes, self.devices)
-        ]
-
-    def locate(self, topology: Topology, devices: Ints) -> tuple[list[Any], list[Any], Bools]:
-        """For an (owner, slot) array of devices: their node and device coordinates, and whether they take part."""
-        node = topology.node_array[devices]
-        seat = (devices - topology.members[node, 0])[..., None]
-        if self.packed:
-            sizes, which = np.unique(self.group_size, return_inverse=True)
-            room = np.array(topology.node_sizes)[:, None] // sizes
-            local, seat = np.divmod(seat, self.group_size)
-            group = (np.cumsum(room, axis=0) - room)[node][..., which] + local
-            present = local < room[node][..., which]
-        else:
-            group, present = node[..., None], seat < self.group_size
-        present = present & (group < self.groups) & (devices >= 0)[..., None]
-        at_node, at_device = (
-            [rank // stride % factor if is_cut else 0 for factor, stride, is_cut in digits]
-            for rank, digits in zip((group, seat), self._digits, strict=True)
-        )
-        return at_node, at_device, present
-
-    def cells(self, topology: Topology, devices: Ints, indices: Iterable[int]) -> Boxes:
-        """The boxes that these devices compute, along these indices and in one round of time."""
-        at_node, at_device, present = self.locate(topology, devices)
-        cuts = {i: (self.op.indices[i], self.parts[i], at_node[i] * self.devices[i] + at_device[i]) for i in indices}
-        if (time := self.op.time) is not None:
-            cuts[time] = self.op.indices[time], self.repeats, 0
-        return _boxes(cuts, present)
+    def _node_digits(self) -> list[_Digit]:
+        return self._digits(self.nodes)
 
     @cached_property
-    def _scatters(self) -> dict[Sharding, Scatter]:
+    def _device_digits(self) -> list[_Digit]:
+        return self._digits(self.devices)
+
+    def _digits(self, factors: Ints) -> list[_Digit]:
+        return list(map(_Digit, factors, self.strides(factors), factors.max(axis=1) > 1))
+
+    def locate(self, topology: Topology, devices: Ints) -> tuple[list[Any], list[Any], Bools]:
+        """Return these devices' coordinates in the node grid and in the device grid, and whether they take part.
+
+        `devices` has shape (owner, slot), and -1 in its empty slots.
+        """
+        node = topology.node_array[devices]
+        rank_in_node = (devices - topology.members[node, 0])[..., None]
+        if self.packed:
+            group_sizes, which = np.unique(self.group_size, return_inverse=True)
+            groups_per_node = np.array(topology.node_sizes)[:, None] // group_sizes
+            first_group = np.cumsum(groups_per_node, axis=0) - groups_per_node
+            group_in_node, rank_in_group = np.divmod(rank_in_node, self.group_size)
+            group = first_group[node][..., which] + group_in_node
+            present = group_in_node < groups_per_node[node][..., which]
+        else:
+            group = node[..., None]
+            rank_in_group = rank_in_node
+            present = rank_in_group < self.group_size
+        present = present & (group < self.groups) & (devices >= 0)[..., None]
+        at_node = _coordinates(group, self._node_digits)
+        at_device = _coordinates(rank_in_group, self._device_digits)
+        return at_node, at_device, present
+
+    def computed_boxes(self, topology: Topology, devices: Ints, indices: Iterable[int]) -> Boxes:
+        """Return the boxes that these devices compute, along these indices and in one round of time."""
+        at_node, at_device, present = self.locate(topology, devices)
+        cuts = {}
+        for index in indices:
+            position = at_node[index] * self.devices[index] + at_device[index]
+            cuts[index] = (self.op.indices[index], self.parts[index], position)
+        time = self.op.time
+        if time is not None:
+            cuts[time] = (self.op.indices[time], self.time_rounds, 0)
+        return _make_boxes(cuts, present)
+
+    @cached_property
+    def _axis_factors(self) -> dict[Sharding, AxisFactors]:
         return {}
 
-    def scatter(self, sharding: Sharding) -> Scatter:
-        if sharding not in self._scatters:
-            self._scatters[sharding] = Scatter(*self._scatter(sharding))
-        return self._scatters[sharding]
+    def axis_factors(self, sharding: Sharding) -> AxisFactors:
+        """Return how the mappings cut each axis of a tensor that they lay out."""
+        if sharding not in self._axis_factors:
+            self._axis_factors[sharding] = self._cut_axes(sharding)
+        return self._axis_factors[sharding]
 
-    def _scatter(self, sharding: Sharding) -> tuple[Ints, Ints, Ints, Ints]:
+    def _cut_axes(self, sharding: Sharding) -> AxisFactors:
+        # An axis that has no index takes a further row of ones.
         rows = [len(self.nodes) if index is None else index for index in sharding.axes]
-        one = np.ones((1, len(self)), np.int64)
-        nodes, devices = (np.vstack([factors, one])[rows] for factors in (self.nodes, self.devices))
-        if not sharding.scattered or not rows:
-            return nodes, np.ones_like(nodes), devices, np.ones_like(nodes)
-        spare, lengths = self.spare(sharding.axes), np.vstack([self.extents, [[1]]])[rows] // nodes
-        lengths[list(sharding.whole_axes)] = 1
-        most = self._pieces_worth(lengths, sharding.node_grain * self.groups, MAX_SCATTER)
-        across = _fan(lengths, np.minimum(self.nodes[spare].prod(axis=0), most))
-        lengths = lengths // (across * devices)
-        most = self._pieces_worth(
-            lengths, sharding.device_grain * self.device_count, MAX_SCATTER // across.prod(axis=0)
-        )
-        inside = _fan(lengths, np.minimum(self.devices[spare].prod(axis=0), most))
-        return nodes, across, devices, inside
+        ones = np.ones((1, len(self)), np.int64)
+        nodes = np.vstack([self.nodes, ones])[rows]
+        devices = np.vstack([self.devices, ones])[rows]
+        if not sharding.is_scattered or not rows:
+            return AxisFactors(nodes, np.ones_like(nodes), devices, np.ones_like(nodes))
+        shared_along = self.other_indices(sharding.axes)
 
-    def _pieces_worth(self, lengths: Ints, grain: Floats, most: Any) -> Ints:
-        """With p pieces, tasks take time as p · grain and the busiest link as size / p: balance the two."""
-        balance = np.sqrt(FAN_OUT * lengths.prod(axis=0, dtype=float) / np.maximum(grain, 1e-9))
-        pieces = 1 << np.rint(np.log2(np.clip(balance, 1, MAX_SCATTER))).astype(np.int64)
-        return np.where(self.even | (grain == 0), most, np.minimum(pieces, most))
+        lengths = np.vstack([self.extents, [[1]]])[rows] // nodes
+        lengths[list(sharding.whole_axes)] = 1
+        sharing_nodes = self.nodes[shared_along].prod(axis=0)
+        pieces = self._best_piece_count(lengths, sharding.node_grain * self.groups, MAX_SCATTER)
+        node_scatter = _scatter_one_axis(lengths, np.minimum(sharing_nodes, pieces))
+
+        lengths = lengths // (node_scatter * devices)
+        sharing_devices = self.devices[shared_along].prod(axis=0)
+        most = MAX_SCATTER // node_scatter.prod(axis=0)
+        pieces = self._best_piece_count(lengths, sharding.device_grain * self.device_count, most)
+        device_scatter = _scatter_one_axis(lengths, np.minimum(sharing_devices, pieces))
+        return AxisFactors(nodes, node_scatter, devices, device_scatter)
+
+    def _best_piece_count(self, lengths: Ints, grain: Floats, most: Any) -> Ints:
+        """Return into how many pieces to scatter a shared tile of these lengths.
+
+        With p pieces, the tasks take time as p · grain, and the busiest link as size / p. This balances the two.
+        """
+        size = lengths.prod(axis=0, dtype=float)
+        balanced = np.sqrt(FAN_OUT * size / np.maximum(grain, 1e-9))
+        power_of_two = 1 << np.rint(np.log2(np.clip(balanced, 1, MAX_SCATTER))).astype(np.int64)
+        return np.where(self.even | (grain == 0), most, np.minimum(power_of_two, most))
 
     def tile_counts(self, sharding: Sharding) -> Ints:
-        """For each axis of the tensor."""
-        nodes, across, devices, inside = self.scatter(sharding)
-        return nodes * across * devices * inside
+        """Return the number of tiles along each axis of a tensor that the mappings lay out."""
+        nodes, node_scatter, devices, device_scatter = self.axis_factors(sharding)
+        return nodes * node_scatter * devices * device_scatter
 
-    def tiles(self, topology: Topology, devices: Ints, sharding: Sharding) -> Boxes:
-        """The tiles that these devices hold, by axis of the tensor."""
+    def held_tiles(self, topology: Topology, devices: Ints, sharding: Sharding) -> Boxes:
+        """Return the tiles that these devices hold, by axis of the tensor."""
         at_node, at_device, present = self.locate(topology, devices)
-        nodes, across, own, inside = self.scatter(sharding)
+        factors = self.axis_factors(sharding)
+        # These are ranks among those that share a tile. The first few get its pieces.
         node_rank: Any = 0
         device_rank: Any = 0
-        if sharding.scattered:
-            for spare in self.spare(sharding.axes):
-                node_rank = node_rank * self.nodes[spare] + at_node[spare]
-                device_rank = device_rank * self.devices[spare] + at_device[spare]
-            present = present & (node_rank < across.prod(axis=0)) & (device_rank < inside.prod(axis=0))
-        cuts, fanned = {}, [fans.max(axis=1) > 1 for fans in (across, inside)]
+        if sharding.is_scattered:
+            for other in self.other_indices(sharding.axes):
+                node_rank = node_rank * self.nodes[other] + at_node[other]
+                device_rank = device_rank * self.devices[other] + at_device[other]
+            present = present & (node_rank < factors.node_scatter.prod(axis=0))
+            present = present & (device_rank < factors.device_scatter.prod(axis=0))
+        has_node_scatter = factors.node_scatter.max(axis=1) > 1
+        has_device_scatter = factors.device_scatter.max(axis=1) > 1
+        tile_counts = self.tile_counts(sharding)
+
+        cuts = {}
         for axis, index in enumerate(sharding.axes):
-            node, device = (0, 0) if index is None else (at_node[index], at_device[index])
+            node = 0 if index is None else at_node[index]
+            device = 0 if index is None else at_device[index]
             extent = 1 if index is None else self.op.indices[index].extent
-            position = node * across[axis] + (node_rank % across[axis] if fanned[0][axis] else 0)
-            position = (position * own[axis] + device) * inside[axis]
-            position = position + (device_rank % inside[axis] if fanned[1][axis] else 0)
-            parts = nodes[axis] * across[axis] * own[axis] * inside[axis]
-            cuts[axis] = Index("", extent, items=sharding.items_of(axis)), parts, position
-        return _boxes(cuts, present)
+            node_piece = node_rank % factors.node_scatter[axis] if has_node_scatter[axis] else 0
+            device_piece = device_rank % factors.device_scatter[axis] if has_device_scatter[axis] else 0
+            position = node * factors.node_scatter[axis] + node_piece
+            position = position * factors.devices[axis] + device
+            position = position * factors.device_scatter[axis] + device_piece
+            cuts[axis] = (Index("", extent, items=sharding.items_of(axis)), tile_counts[axis], position)
+        return _make_boxes(cuts, present)
 
 
 def distinct_columns(table: Ints) -> tuple[Ints, Ints]:
-    """Where each first stands, in order; and which of them each column is."""
+    """Return where each distinct column first stands, in order, and which of those each column equals."""
     firsts: dict[tuple[int, ...], int] = {}
     columns = enumerate(zip(*table.tolist(), strict=True))
     return np.unique([firsts.setdefault(column, n) for n, column in columns], return_inverse=True)
 
 
-def _fan(lengths: Ints, sharers: Ints) -> Ints:
-    """Cut one axis among the sharers: the first that divides well, which keeps pieces contiguous, or the longest."""
-    suits = (lengths >= 8 * sharers) | ((lengths % sharers == 0) & (lengths > 0))
-    axis = np.where(suits.any(axis=0), suits.argmax(axis=0), lengths.argmax(axis=0))
-    return np.where(np.arange(len(lengths))[:, None] == axis, np.clip(lengths, 1, sharers), 1)
-
-
-def _boxes(cuts: dict[int, tuple[Index, Ints, Ints]], present: Bools) -> Boxes:
-    lo, hi = {}, {}
-    number = np.zeros(present.shape, np.int64)
-    for key, (index, parts, position) in cuts.items():
-        lo[key], hi[key] = (np.broadcast_to(index.cut(at, parts), present.shape) for at in (position, position + 1))
-        if present.shape[1] > 1:
-            number = number * parts + position
-    for slot in range(1, present.shape[1]):  # A node counts once a box that several of its devices have.
-        repeats = present[:, :slot] & (number[:, :slot] == number[:, slot, None])
-        present[:, slot] &= ~repeats.any(axis=1)
-    return Boxes(lo, hi, present)
-
-
 def every_device(topology: Topology) -> Ints:
+    """Return all devices as an array of shape (owner, slot), in which each device is an owner."""
     return np.arange(topology.devices)[:, None]
+
+
+def _coordinates(rank: Ints, digits: list[_Digit]) -> list[Any]:
+    return [rank // stride % factor if is_cut else 0 for factor, stride, is_cut in digits]
+
+
+def _scatter_one_axis(lengths: Ints, pieces: Ints) -> Ints:
+    """Return factors that cut one axis into so many pieces.
+
+    That axis is the first that divides well, which keeps the pieces contiguous, or else the longest.
+    """
+    divides_exactly = (lengths % pieces == 0) & (lengths > 0)
+    divides_well = (lengths >= NEARLY_EVEN_LENGTH * pieces) | divides_exactly
+    axis = np.where(divides_well.any(axis=0), divides_well.argmax(axis=0), lengths.argmax(axis=0))
+    return np.where(np.arange(len(lengths))[:, None] == axis, np.clip(lengths, 1, pieces), 1)
+
+
+def _make_boxes(cuts: dict[int, tuple[Index, Ints, Ints]], present: Bools) -> Boxes:
+    """`cuts` has, for each side of the boxes: an index, its number of parts, and the part that each slot takes."""
+    lo = {}
+    hi = {}
+    slots = present.shape[1]
+    box_number = np.zeros(present.shape, np.int64)
+    for side, (index, parts, position) in cuts.items():
+        lo[side] = np.broadcast_to(index.cut(position, parts), present.shape)
+        hi[side] = np.broadcast_to(index.cut(position + 1, parts), present.shape)
+        if slots > 1:
+            box_number = box_number * parts + position
+    # A box that several devices of a node have counts once for that node.
+    for slot in range(1, slots):
+        is_duplicate = present[:, :slot] & (box_number[:, :slot] == box_number[:, slot, None])
+        present[:, slot] &= ~is_duplicate.any(axis=1)
+    return Boxes(lo, hi, present)

@@ -1,4 +1,4 @@
-"""When one step can use the tiles that an earlier step gathered."""
+"""Decides when a step can use the tiles that an earlier step gathered, instead of gathering them again."""
 
 import numpy as np
 
@@ -7,29 +7,32 @@ from daskmap.program.access import Axes
 from daskmap.program.items import Ints
 
 
-def covers(reuse_source: Grids, lender_axes: Axes, user: Grids, user_axes: Axes, exactly: bool) -> Bools:
-    """A table over (lender, user) Mappings: whether each device's box of the tensor holds the one it then needs."""
+def can_reuse(earlier: Grids, earlier_axes: Axes, later: Grids, later_axes: Axes, exactly: bool) -> Bools:
+    """Return whether each device's earlier box of a tensor contains its later one, or equals it if `exactly`.
+
+    The table has a row for each mapping of the earlier step, and a column for each of the later.
+    """
     # Packed groups of another size sit on other devices.
-    seats = np.equal if user.packed else np.greater_equal
-    table = seats(reuse_source.group_size[:, None], user.group_size) & (reuse_source.groups[:, None] >= user.groups)
-    table &= reuse_source.packed == user.packed
+    covers_group = np.equal if later.packed else np.greater_equal
+    table = covers_group(earlier.group_size[:, None], later.group_size)
+    table &= earlier.groups[:, None] >= later.groups
+    table &= earlier.packed == later.packed
 
-    def alike(old_factors: Ints, new_factors: Ints, old: int, new: int) -> Bools:
-        same_strides = reuse_source.strides(old_factors)[old][:, None] == user.strides(new_factors)[new]
-        return (old_factors[old][:, None] == new_factors[new]) & (same_strides | (new_factors[new] == 1))
+    def is_cut_alike(old_factors: Ints, new_factors: Ints, old: int, new: int) -> Bools:
+        same_factor = old_factors[old][:, None] == new_factors[new]
+        same_stride = earlier.strides(old_factors)[old][:, None] == later.strides(new_factors)[new]
+        return same_factor & (same_stride | (new_factors[new] == 1))
 
-    for old, new in zip(lender_axes, user_axes, strict=True):
+    for old, new in zip(earlier_axes, later_axes, strict=True):
         if old is None or new is None:
             continue
-        nodes, devices = (
-            alike(reuse_source.nodes, user.nodes, old, new),
-            alike(reuse_source.devices, user.devices, old, new),
-        )
+        same_nodes = is_cut_alike(earlier.nodes, later.nodes, old, new)
+        same_devices = is_cut_alike(earlier.devices, later.devices, old, new)
         if exactly:
-            table &= nodes & devices
+            table &= same_nodes & same_devices
         else:
-            table &= (reuse_source.parts[old] == 1)[:, None] | (
-                nodes & (devices | (reuse_source.devices[old] == 1)[:, None])
-            )
-        table &= np.equal(reuse_source.rounds[old], 1)[:, None]
+            was_whole = (earlier.parts[old] == 1)[:, None]
+            was_whole_in_node = (earlier.devices[old] == 1)[:, None]
+            table &= was_whole | (same_nodes & (same_devices | was_whole_in_node))
+        table &= (earlier.rounds[old] == 1)[:, None]
     return table

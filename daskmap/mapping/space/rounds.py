@@ -1,4 +1,8 @@
-"""Candidates in which each device works through its box in rounds: to save memory, or between exchanges of halos."""
+"""Candidates in which each device works through its box in rounds: to save memory, or between exchanges of halos.
+
+There are too many ways to cut a box into rounds to list them all. So each grid gets a few ladders, in which each rung
+gives more rounds to the index that frees most memory.
+"""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,7 +12,7 @@ from itertools import islice
 import numpy as np
 
 from daskmap.errors import LIMITS
-from daskmap.mapping.space.grids import Floats, Grids
+from daskmap.mapping.space.grids import Bools, Floats, Grids
 from daskmap.program.items import Ints
 from daskmap.program.op import Role
 from daskmap.program.program import Program, Step
@@ -16,19 +20,21 @@ from daskmap.program.values import Origin
 
 _MOST_DOUBLINGS = 10
 """A step whose tensors are all held takes at most 2**10 rounds."""
-_BIASES = (1, 4, 32)
+_SUM_BIASES = (1, 4, 32)
 """Rounds of a summed index read nothing twice, so a step that streams also tries ladders that favour them."""
 
 
-def streams(program: Program, step: Step) -> bool:
+def has_streams(program: Program, step: Step) -> bool:
+    """Return whether the step reads or writes a tensor that stays in storage."""
     return any(program.tensors[tensor].origin is Origin.STORED for tensor in step.tensors)
 
 
-def loopable(program: Program, step: Step) -> list[int]:
-    """The indices that may be cut into rounds."""
-    op, fixed = step.op, set[int]()
-    if op.time is not None and not streams(program, step):
+def loopable_indices(program: Program, step: Step) -> list[int]:
+    """Return the indices that may be cut into rounds."""
+    op = step.op
+    if op.time is not None and not has_streams(program, step):
         return [op.time]
+    fixed: set[int] = set()
     for tensor, access in zip(step.inputs, op.reads, strict=True):
         if not access.is_additive and program.tensors[tensor].origin is not Origin.STORED:
             fixed.update(access.indices)
@@ -36,84 +42,110 @@ def loopable(program: Program, step: Step) -> list[int]:
     return [n for n, index in enumerate(op.indices) if index.role in roles and n not in fixed]
 
 
-def with_depths(grids: Grids) -> Grids:
-    """Each grid of several devices with 1, 2, 3, 4, 6, 8, 12, ... steps of time to a round, evened out."""
-    steps = grids.op.extents[-1]
-    counts = {-(-steps // (factor << power)) for factor in (1, 3) for power in range(steps.bit_length())} - {1}
+def with_time_rounds(grids: Grids) -> Grids:
+    """Return each grid, and those of several devices again with about 1, 2, 3, 4, 6, 8, ... time steps to a round."""
+    time_steps = grids.op.extents[-1]
+    depths = [factor << power for factor in (1, 3) for power in range(time_steps.bit_length())]
+    round_counts = {-(-time_steps // depth) for depth in depths} - {1}
 
-    def repeated(count: int) -> Grids:
-        some = grids.take((grids.device_count > 1) & (grids.device_count * count <= LIMITS["kernels in one run"]))
+    def in_rounds(count: int) -> Grids:
+        is_within_limit = grids.device_count * count <= LIMITS["kernels in one run"]
+        some = grids.take((grids.device_count > 1) & is_within_limit)
         return replace(some, rounds=np.vstack([some.rounds[:-1], np.full(len(some), count)]))
 
-    return grids.joined(*map(repeated, sorted(counts)))
+    return grids.concatenate(*map(in_rounds, sorted(round_counts)))
 
 
 def with_rounds(grids: Grids, program: Program, step: Step) -> Grids:
-    """Each grid, and two ladders above it: each rung doubles the rounds of the index that frees most memory.
+    """Return each grid and two ladders above it, in which each rung doubles the rounds of one index.
 
     One ladder takes any index. The other takes only summed ones, which gathers nothing twice: SUMMA's panels.
     """
 
     def rungs(indices: list[int]) -> Iterator[Grids]:
         ladder = _Ladder(program, step, indices)
-        return islice(ladder.climb(grids, 1, lambda rounds: 2 * rounds, ladder.frees_much), _MOST_DOUBLINGS)
+        climb = ladder.climb(grids, sum_bias=1, grow=lambda rounds: 2 * rounds, goes_on=ladder.frees_much)
+        return islice(climb, _MOST_DOUBLINGS)
 
-    free = loopable(program, step)
-    summed = [index for index in free if step.op.indices[index].role is Role.REDUCED]
-    # Until it cuts another index, the first ladder repeats the second.
-    mixed = (rung.take((np.delete(rung.rounds, summed, axis=0) > 1).any(axis=0)) for rung in rungs(free))
-    return grids.joined(*rungs(summed), *mixed)
+    loopable = loopable_indices(program, step)
+    summed = [index for index in loopable if step.op.indices[index].role is Role.REDUCED]
+    found = list(rungs(summed))
+    for rung in rungs(loopable):
+        # Until it cuts another index, this ladder repeats the one of summed indices.
+        other_rounds = np.delete(rung.rounds, summed, axis=0)
+        found.append(rung.take((other_rounds > 1).any(axis=0)))
+    return grids.concatenate(*found)
 
 
-def with_streaming_rounds(grids: Grids, program: Program, step: Step, room: float) -> Grids:
-    """Each grid, and the rungs of several finer ladders whose tiles fill from a tenth of the `room` to all of it."""
-    ladder, found = _Ladder(program, step, loopable(program, step)), []
-    room = max(room, 1)
-    sums = any(index.role is Role.REDUCED for index in step.op.indices)
-    for bias in _BIASES if sums else (1,):
-        last = grids
-        for last in ladder.climb(grids, bias, lambda r: r + 1 + r // 8, lambda top, _: 10 * ladder.bytes(top) > room):
-            found.append(last.take(ladder.bytes(last) <= room))
-        found.append(last)  # If nothing fits, these say how much would.
-    every = grids.joined(*found)
+def with_streaming_rounds(grids: Grids, program: Program, step: Step, free_bytes: float) -> Grids:
+    """Return each grid, and the rungs of several finer ladders whose tiles fill from a tenth to all of `free_bytes`."""
+    ladder = _Ladder(program, step, loopable_indices(program, step))
+    free_bytes = max(free_bytes, 1)
+
+    def grow_by_an_eighth(rounds: Ints) -> Ints:
+        return rounds + 1 + rounds // 8
+
+    def fills_a_tenth(rung: Grids, _: Floats) -> Bools:
+        return 10 * ladder.round_bytes(rung) > free_bytes
+
+    has_sum = any(index.role is Role.REDUCED for index in step.op.indices)
+    found = []
+    for sum_bias in _SUM_BIASES if has_sum else (1,):
+        rung = grids
+        for rung in ladder.climb(grids, sum_bias, grow_by_an_eighth, fills_a_tenth):
+            found.append(rung.take(ladder.round_bytes(rung) <= free_bytes))
+        found.append(rung)  # If nothing fits, the top rung says how much would.
+    every = grids.concatenate(*found)
     factors = np.vstack([every.nodes, every.devices, every.rounds, every.even])
-    return every.take(np.sort(np.unique(factors, axis=1, return_index=True)[1]))
+    _, distinct = np.unique(factors, axis=1, return_index=True)
+    return every.take(np.sort(distinct))
 
 
 class _Ladder:
-    def __init__(self, program: Program, step: Step, free: list[int]) -> None:
+    """Gives a step's grids more and more rounds along the `loopable` indices."""
+
+    def __init__(self, program: Program, step: Step, loopable: list[int]) -> None:
         op = step.op
+        self._loopable = loopable
         self._accesses = op.accesses
-        self._tiles = [access.indices for access in self._accesses]
+        self._tile_indices = [access.indices for access in self._accesses]
         self._itemsizes = [program.tensors[tensor].dtype.itemsize for tensor in step.tensors]
-        self._free = free
-        self._total = sum(
-            math.prod(op.extents[i] for i in tile) * size
-            for tile, size in zip(self._tiles, self._itemsizes, strict=True)
+        self._total_bytes = sum(
+            math.prod(op.extents[index] for index in indices) * itemsize
+            for indices, itemsize in zip(self._tile_indices, self._itemsizes, strict=True)
         )
 
-    def _sizes(self, grids: Grids) -> list[Floats]:
-        return [grids.read_size(access) * size for access, size in zip(self._accesses, self._itemsizes, strict=True)]
+    def _tile_bytes(self, grids: Grids) -> list[Floats]:
+        tensors = zip(self._accesses, self._itemsizes, strict=True)
+        return [grids.read_size(access) * itemsize for access, itemsize in tensors]
 
-    def bytes(self, grids: Grids) -> Floats:
-        """Of one round's tiles."""
-        return np.sum(self._sizes(grids), axis=0)
+    def round_bytes(self, grids: Grids) -> Floats:
+        """Return the bytes of all the tiles of one round."""
+        return np.sum(self._tile_bytes(grids), axis=0)
 
-    def frees_much(self, grids: Grids, freed: Floats) -> np.ndarray:
-        """False once a round's tiles are small beside the shares of the tensors themselves."""
-        return freed * 16 > self._total / grids.device_count
+    def frees_much(self, grids: Grids, gain: Floats) -> Bools:
+        """Return whether the tiles that a rung would cut are over a sixteenth of a device's share of the tensors."""
+        return gain * 16 > self._total_bytes / grids.device_count
 
     def climb(
-        self, top: Grids, bias: int, grown: Callable[[Ints], Ints], goes_on: Callable[[Grids, Floats], np.ndarray]
+        self, rung: Grids, sum_bias: int, grow: Callable[[Ints], Ints], goes_on: Callable[[Grids, Floats], Bools]
     ) -> Iterator[Grids]:
-        while self._free:
-            sizes, more = self._sizes(top), np.minimum(grown(top.rounds), top.units // top.parts)
-            freed = np.zeros(top.rounds.shape)
-            for index in self._free:
-                shared = sum(size for size, tile in zip(sizes, self._tiles, strict=True) if index in tile)
-                weight = bias if top.op.indices[index].role is Role.REDUCED else 1
-                freed[index] = (more[index] > top.rounds[index]) * shared * weight
-            if not len(rows := np.flatnonzero(freed.any(axis=0) & goes_on(top, freed.max(axis=0)))):
+        """Yield the rungs above this one. In each, every grid has had `grow` applied to the index of largest gain.
+
+        An index's gain is the bytes of the tiles that it cuts, times `sum_bias` if it is summed. A grid drops out when
+        no index can grow, or when `goes_on(rung, largest_gain)` is false for it.
+        """
+        while self._loopable:
+            tiles = list(zip(self._tile_bytes(rung), self._tile_indices, strict=True))
+            grown = np.minimum(grow(rung.rounds), rung.units // rung.parts)
+            gains = np.zeros(rung.rounds.shape)
+            for index in self._loopable:
+                cut_bytes = sum(nbytes for nbytes, indices in tiles if index in indices)
+                bias = sum_bias if rung.op.indices[index].role is Role.REDUCED else 1
+                gains[index] = (grown[index] > rung.rounds[index]) * cut_bytes * bias
+            climbing = np.flatnonzero(gains.any(axis=0) & goes_on(rung, gains.max(axis=0)))
+            if not len(climbing):
                 return
-            chosen = np.arange(len(freed))[:, None] == freed.argmax(axis=0)
-            yield (top := replace(top, rounds=np.where(chosen, more, top.rounds)).take(rows))
+            is_chosen = np.arange(len(gains))[:, None] == gains.argmax(axis=0)
+            rung = replace(rung, rounds=np.where(is_chosen, grown, rung.rounds)).take(climbing)
+            yield rung
