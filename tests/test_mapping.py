@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,10 +18,12 @@ from benchmarks.programs import mttkrp
 from benchmarks.regimes import FREE
 from benchmarks.summa import summa_seconds
 from daskmap.mapping.cost.communication_bound import least_words
+from daskmap.mapping.mapper import best_schedule
 from daskmap.mapping.routes import FAN_OUT
 
 
 def product(m, k, n):
+    """Return the product of an m × k symbol and a k × n one."""
     return dm.symbol((m, k), name="A") @ dm.symbol((k, n), name="B")
 
 
@@ -43,13 +46,15 @@ def test_one_product_gets_the_grid_that_meets_the_lower_bound(shape, nodes, grid
 def test_the_lower_bound_is_under_every_grid():
     for shape, processors in itertools.product([(60, 60, 60), (600, 60, 6), (360, 360, 12)], range(1, 40)):
         m, n, k = shape
-        grids = (g for g in itertools.product(range(1, processors + 1), repeat=3) if math.prod(g) == processors)
+        triples = itertools.product(range(1, processors + 1), repeat=3)
+        grids = (grid for grid in triples if math.prod(grid) == processors)
         best = min(m * k * (b - 1) + k * n * (a - 1) + m * n * (c - 1) for a, b, c in grids)
         assert least_words(shape, processors) <= best + 1e-6
 
 
 def test_a_tight_budget_trades_transfers_for_memory():
-    tensor, options = product(*[16384] * 3), {"machine": dm.Machine(64, 1, **FREE), "spread": True}
+    tensor = product(*[16384] * 3)
+    options = {"machine": dm.Machine(64, 1, **FREE), "spread": True}
     loose = dm.plan(tensor, **options)
     tight = dm.plan(tensor, **options, memory=loose.peak_bytes // 5)
     (mapping,) = schedule_of(tight).mappings
@@ -66,7 +71,8 @@ def test_no_summa_plan_that_fits_is_faster(nodes):
 
 
 def test_rounds_run_on_real_workers_within_their_planned_memory(cluster):
-    a, b = sample((300, 400)), sample((400, 200))
+    a = sample((300, 400))
+    b = sample((400, 200))
     budget = (a.nbytes + b.nbytes + 300 * 200 * 8) // 2
     plan = dm.plan(dm.matmul(a, b), into="client", memory=budget, **cluster.options)
     assert math.prod(schedule_of(plan).mappings[0].rounds) > 1
@@ -86,34 +92,36 @@ def test_a_weight_stays_replicated_between_uses_only_if_there_is_room():
 
 
 def test_what_cannot_fit_names_the_tensor_and_a_budget_that_would():
-    tensor, machine = product(32768, 32768, 64), dm.Machine(2, 2)
-    words = r"(?s)step 1 \(ik,kj->ij\).* 1.00 GiB.*A \(32768 × 32768 float64\)"
-    with pytest.raises(dm.DoesNotFit, match=words) as refusal:
+    tensor = product(32768, 32768, 64)
+    machine = dm.Machine(2, 2)
+    message = r"(?s)step 1 \(ik,kj->ij\).* 1.00 GiB.*A \(32768 × 32768 float64\)"
+    with pytest.raises(dm.DoesNotFit, match=message) as refusal:
         dm.plan(tensor, machine=machine, memory="1 GiB")
     assert dm.plan(tensor, machine=machine, memory=advised_budget(refusal.value)).peak_bytes > 2**31
 
 
 def test_devices_idle_where_they_would_not_pay():
-    def used(machine, **options):
-        return schedule_of(dm.plan(product(*[8192] * 3), machine=machine, **options)).mappings[0].device_count
+    def devices_used(machine, **options):
+        plan = dm.plan(product(*[8192] * 3), machine=machine, **options)
+        return schedule_of(plan).mappings[0].device_count
 
-    assert 1 < used(dm.Machine(128, 8)) < 32
-    assert used(dm.Machine(128, 8), spread=True) == 1024
-    assert 100 < used(dm.Machine(127, 1, **FREE)) < 127
+    assert 1 < devices_used(dm.Machine(128, 8)) < 32
+    assert devices_used(dm.Machine(128, 8), spread=True) == 1024
+    assert 100 < devices_used(dm.Machine(127, 1, **FREE)) < 127
 
 
 @pytest.mark.slow
 def test_the_modes_of_mttkrp_share_a_step_and_no_baseline_is_faster():
     options = {"machine": dm.Machine(16, 8), "spread": True}
-    ours, *theirs = (dm.plan(*mttkrp(), strategy=each, **options) for each in ("two-level", "flat", "greedy"))
-    assert len(labels_of(ours)) == 5
-    assert all(ours.seconds <= plan.seconds for plan in theirs)
+    plan = dm.plan(*mttkrp(), strategy="two-level", **options)
+    assert len(labels_of(plan)) == 5
+    for baseline in ("flat", "greedy"):
+        assert plan.seconds <= dm.plan(*mttkrp(), strategy=baseline, **options).seconds
 
 
 def test_adding_a_node_never_makes_a_plan_slower():
-    times = [
-        dm.plan(product(30000, 20000, 10000), machine=dm.Machine(nodes, 2, **FREE)).seconds for nodes in range(1, 20)
-    ]
+    tensor = product(30000, 20000, 10000)
+    times = [dm.plan(tensor, machine=dm.Machine(nodes, 2, **FREE)).seconds for nodes in range(1, 20)]
     assert all(after <= before * (1 + 1e-5) for before, after in itertools.pairwise(times))
     assert times[-1] < times[0] / 2
 
@@ -131,18 +139,22 @@ def test_unequal_nodes_take_shares_in_proportion_to_their_devices():
 def test_the_contraction_order_suits_the_resident_layout(cut):
     """All orders take the same flops. Those that start with the cut index must merge a large partial result."""
     options = {"machine": dm.Machine(4, 1, flop_rate=1e10, inter_node_bandwidth=1e7, **FREE), "spread": True}
-    array, matrices = sample((40, 40, 40)), [sample((40, 8), seed=n) for n in range(3)]
-    cube = dm.asarray(np.moveaxis(array, cut, 0))
-    cube = cube.persist(used_in=cube.sum((1, 2)), **options).transpose(np.argsort([cut, *{0, 1, 2} - {cut}]))
+    array = sample((40, 40, 40))
+    matrices = [sample((40, 8), seed=n) for n in range(3)]
+    cut_first = [cut, *(axis for axis in range(3) if axis != cut)]
+    cube = dm.asarray(array.transpose(cut_first))
+    cube = cube.persist(used_in=cube.sum((1, 2)), **options).transpose(np.argsort(cut_first))
     tensor = dm.einsum("pqr,pi,qj,rk->ijk", cube, *matrices)
     assert dm.plan(tensor, **options).inter_node_bytes < array.nbytes / 10
-    Place(machine=options["machine"]).check(tensor, np.einsum("pqr,pi,qj,rk->ijk", array, *matrices, optimize=True))
+    expected = np.einsum("pqr,pi,qj,rk->ijk", array, *matrices, optimize=True)
+    Place(machine=options["machine"]).check(tensor, expected)
 
 
 def test_a_contraction_order_with_more_flops_is_taken_if_only_it_fits():
-    x, b, c = dm.symbol((64, 256, 256)), dm.symbol((256, 512)), dm.symbol((256, 512))
-    tensor, machine = dm.einsum("ijk,jr,kr->ir", x, b, c), dm.Machine(1, 1)
-    by_flops = dm.einsum("ijk,jr,kr->ir", x, b, c, optimize=[(1, 2), (0, 1)])
+    operands = [dm.symbol(shape) for shape in [(64, 256, 256), (256, 512), (256, 512)]]
+    machine = dm.Machine(1, 1)
+    tensor = dm.einsum("ijk,jr,kr->ir", *operands)
+    by_flops = dm.einsum("ijk,jr,kr->ir", *operands, optimize=[(1, 2), (0, 1)])
     with pytest.raises(dm.DoesNotFit):
         dm.plan(by_flops, machine=machine, memory="160 MiB")
     assert labels_of(dm.plan(tensor, machine=machine, memory="160 MiB"))[0].startswith("ijk,")
@@ -153,31 +165,36 @@ def test_a_broadcast_is_a_tree_that_enters_each_node_once():
     plan = dm.plan(product(2**22, 16, 16), machine=machine, spread=True)
     sends = [task for task in tasks_of(plan) if task.destination is not None]
     assert len(sends) == 127
-    assert sorted(t.destination // 4 for t in sends if t.destination // 4 != t.device // 4) == list(range(1, 32))
+    hops = [(task.device // 4, task.destination // 4) for task in sends]
+    entered_nodes = [target for source, target in hops if source != target]
+    assert sorted(entered_nodes) == list(range(1, 32))
     assert np.bincount([task.device for task in sends]).max() <= 2 * FAN_OUT
 
 
 @pytest.mark.parametrize("figures", [{}, pytest.param(FREE, marks=pytest.mark.slow)], ids=["default", "free tasks"])
 @pytest.mark.parametrize("strategy", ["two-level", "flat", "greedy"])
 def test_plans_for_128_devices_run_and_match_numpy(strategy, figures):
-    a, b, c, t = sample((37, 41)), sample((41, 29)), sample((29, 37)), sample((12, 11, 13))
-    u, v = sample((11, 6)), sample((13, 6))
-    tensors = [dm.matmul(a, b) @ c @ a, dm.einsum("ijk,jr,kr->ir", t, u, v)]
+    a, b, c = map(sample, [(37, 41), (41, 29), (29, 37)])
+    operands = [sample(shape) for shape in [(12, 11, 13), (11, 6), (13, 6)]]
+    tensors = [dm.matmul(a, b) @ c @ a, dm.einsum("ijk,jr,kr->ir", *operands)]
+    expected = [a @ b @ c @ a, np.einsum("ijk,jr,kr->ir", *operands)]
     place = Place(machine=dm.Machine(16, 8, **figures))
-    run = place.check(tensors, [a @ b @ c @ a, np.einsum("ijk,jr,kr->ir", t, u, v)], strategy=strategy, effort=0.1)
+    run = place.check(tensors, expected, strategy=strategy, effort=0.1)
     assert run.devices_used == 128
 
 
 @settings(max_examples=40)
 @given(programs(most_steps=5), machines())
 def test_no_greedy_plan_is_faster_and_no_plan_beats_the_stated_gap(program, machine):
-    ours, hurried, greedy = (
-        dm.plan(*program[0], machine=machine, spread=True, **options)
-        for options in ({}, {"effort": 0.01}, {"strategy": "greedy"})
-    )
-    if labels_of(ours) == labels_of(hurried) == labels_of(greedy):
-        assert ours.seconds <= greedy.seconds * (1 + 1e-5)
-        assert max(plan.seconds / (1 + plan.gap) for plan in (hurried, greedy)) <= ours.seconds * (1 + 1e-5)
+    tensors, _ = program
+    plan = dm.plan(*tensors, machine=machine, spread=True)
+    # With other options, dm.plan may take other contraction paths. A gap holds only among plans of the same steps.
+    compiled = plan._compiled
+    hurried = best_schedule(compiled.program, replace(compiled.request, effort=0.01))
+    greedy = best_schedule(compiled.program, replace(compiled.request, strategy="greedy"))
+    assert plan.seconds <= greedy.seconds * (1 + 1e-5)
+    for schedule in (hurried, greedy):
+        assert schedule.seconds / (1 + schedule.gap) <= plan.seconds * (1 + 1e-5)
 
 
 @pytest.mark.parametrize("figures", [{}, FREE], ids=["default", "free tasks"])
@@ -185,9 +202,9 @@ def test_no_greedy_plan_is_faster_and_no_plan_beats_the_stated_gap(program, mach
 def test_bounds_from_shortlists_and_samples_hold_against_a_thorough_search(figures, spread):
     a = dm.symbol((30000, 20000))
     tensor = (a @ dm.symbol((20000, 9000))).T @ a @ dm.symbol((20000, 50000))
-    quick, thorough = (
-        dm.plan(tensor, machine=dm.Machine(6, 4, **figures), spread=spread, effort=e) for e in (0.002, 4)
-    )
+    options = {"machine": dm.Machine(6, 4, **figures), "spread": spread}
+    quick = dm.plan(tensor, **options, effort=0.002)
+    thorough = dm.plan(tensor, **options, effort=4)
     assert thorough.optimal
     assert quick.seconds / (1 + quick.gap) <= thorough.seconds * (1 + 1e-5) <= quick.seconds * (1 + 2e-5)
 
@@ -195,7 +212,9 @@ def test_bounds_from_shortlists_and_samples_hold_against_a_thorough_search(figur
 def test_a_tighter_budget_is_no_faster_than_an_optimal_plan():
     options = {"machine": dm.Machine(1, 3), "spread": True}
     a, _ = dm.persist(np.ones((13, 13)), np.ones((13, 24), complex), **options)
-    loose, tight = (dm.plan(dm.einsum("ii->i", a @ a.T), memory=memory, **options) for memory in (None, 6144))
+    tensor = dm.einsum("ii->i", a @ a.T)
+    loose = dm.plan(tensor, **options)
+    tight = dm.plan(tensor, **options, memory=6144)
     assert loose.optimal
     assert loose.seconds <= tight.seconds * (1 + 1e-5)
 
@@ -203,8 +222,9 @@ def test_a_tighter_budget_is_no_faster_than_an_optimal_plan():
 def test_the_flat_strategy_is_no_faster_where_its_grids_are_two_level_ones():
     machine = dm.Machine(2, 2, flop_rate=1e8, memory_bandwidth=1e8, intra_node_bandwidth=1e7, inter_node_bandwidth=1e7)
     a, b = dm.persist(np.ones((256, 130)), np.ones((130, 256)), machine=machine, spread=True)
-    ours, flat = (dm.plan(a @ b @ a, machine=machine, spread=True, strategy=each) for each in ("two-level", "flat"))
-    assert ours.seconds <= flat.seconds * (1 + 1e-5)
+    two_level = dm.plan(a @ b @ a, machine=machine, spread=True, strategy="two-level")
+    flat = dm.plan(a @ b @ a, machine=machine, spread=True, strategy="flat")
+    assert two_level.seconds <= flat.seconds * (1 + 1e-5)
 
 
 def test_a_search_that_leaves_candidates_out_does_not_claim_to_be_optimal():
@@ -216,7 +236,8 @@ def test_a_search_that_leaves_candidates_out_does_not_claim_to_be_optimal():
 
 def test_planning_does_not_build_the_graph():
     plan = dm.plan(product(*[50000] * 3), machine=dm.Machine(128, 8), spread=True)
-    assert str(plan) and "graph" not in vars(plan._compiled)
+    assert str(plan)
+    assert "graph" not in vars(plan._compiled)
     assert 1024 <= plan.task_count <= 40 * 1024
 
 
