@@ -1,4 +1,16 @@
-"""Tensor programs on Dask clusters, mapped onto nodes and their GPUs by an SMT solver."""
+"""Tensor programs on Dask clusters, mapped onto nodes and their GPUs by an SMT solver.
+
+Make lazy Tensors with `asarray`, `load` or `random`, and operate on them as on NumPy arrays. Then `compute`, `persist`
+or `Tensor.to_zarr` runs the whole expression as one program: on the current Dask client, or else in this process.
+`plan` shows how it would run.
+
+Examples
+--------
+>>> import daskmap as dm
+>>> a = dm.ones((4, 3))
+>>> (a.T @ a).sum(axis=0).compute()
+array([12., 12., 12.])
+"""
 
 from daskmap import linalg
 from daskmap.api import autoray as _autoray  # noqa: F401

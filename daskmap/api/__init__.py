@@ -1,1 +1,1 @@
-"""The public faces. Their names are exported by `daskmap` itself."""
+"""The public functions and classes, which `daskmap`, `daskmap.linalg` and `daskmap.prepared` export."""

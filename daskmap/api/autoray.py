@@ -1,7 +1,7 @@
-"""What autoray, and so quimb and cotengra, calls on a Tensor.
+"""Supplies the functions that autoray, and so quimb and cotengra, calls on a Tensor.
 
-It looks for a backend's functions in the module of its name, but first rewrites the prefix "dask" to "dask.array".
-So this module goes by the name that results. That needs no import of autoray, and works whichever is imported first.
+autoray looks for a backend's functions in the module of its name, but first rewrites the prefix "dask" to "dask.array".
+So this module also goes by "dask.arraymap". That needs no import of autoray, and works whichever is imported first.
 """
 
 import sys
@@ -11,11 +11,12 @@ import numpy as np
 
 from daskmap.api import creation, linalg
 
-sys.modules["dask.arraymap"], sys.modules["dask.arraymap.linalg"] = sys.modules[__name__], linalg
+sys.modules["dask.arraymap"] = sys.modules[__name__]
+sys.modules["dask.arraymap.linalg"] = linalg
 
 
 def __getattr__(name: str) -> Any:
-    """NumPy's own functions stay lazy on a Tensor, or refuse."""
+    """Return NumPy's function of this name, which on a Tensor stays lazy or refuses."""
     if name.startswith("_"):
         raise AttributeError(name)
     if name in ("array", "asarray"):

@@ -13,15 +13,16 @@ from daskmap.kernels.arrays import is_sparse, on_gpu
 from daskmap.program.values import View, sources_of
 
 Unflatten = Callable[[Any], Any]
-"""Gives an object of the flattened one's kind, from an array of its elements or from a View of them."""
+"""Rebuilds an object of the kind that was flattened, from an array of its elements or from a View of them."""
 
 
 class Computable:
-    """An object that keeps its elements in one dense expression, and is planned and run as that."""
+    """An object that keeps its elements in one dense expression, and is planned and run as that expression."""
 
     __slots__ = ()
 
     def _flatten(self) -> tuple[View, Unflatten]:
+        """Return the expression of its elements, and the function that rebuilds it from their values."""
         raise NotImplementedError
 
     def _persist_without_a_run(self, options: Options) -> Self | None:
@@ -38,11 +39,13 @@ class FlatComputables:
         self._unflatteners = [unflatten for _, unflatten in flattened]
 
     def unflatten(self, results: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(unflatten(result) for unflatten, result in zip(self._unflatteners, results, strict=True))
+        """Return each result, an array or a View, as an object of the kind that it came from."""
+        pairs = zip(self._unflatteners, results, strict=True)
+        return tuple(unflatten(result) for unflatten, result in pairs)
 
 
 def compute_all(computables: Sequence[Computable], like: Any, options: Options) -> tuple[Any, ...]:
-    """Run them as one program, and bring their values to this process."""
+    """Run the objects as one program, and bring their values to this process."""
     flat = FlatComputables(computables)
     check_fits_the_client(flat.views)
     _check_views_have_data(flat.views)
@@ -54,32 +57,38 @@ def compute_all(computables: Sequence[Computable], like: Any, options: Options) 
 def persist_all(
     computables: Sequence[Computable], used_in: Sequence[Computable], checkpoint: Location | None, options: Options
 ) -> tuple[Any, ...]:
-    """Run them as one program, and leave their tiles on the devices."""
+    """Run the objects as one program, and leave their tiles on the devices."""
     if checkpoint is not None and any(map(is_sparse, computables)):
         raise TypeError("a checkpoint holds only dense tensors. Persist the sparse ones without it.")
     ready = [each._persist_without_a_run(options) for each in computables]
-    rest = FlatComputables([each for each, done in zip(computables, ready, strict=True) if done is None])
+    pending = [each for each, done in zip(computables, ready, strict=True) if done is None]
+    rest = FlatComputables(pending)
     if ready and not rest.views:
         return tuple(ready)
-    made = iter(rest.unflatten(persist_views(rest.views, FlatComputables(used_in).views, checkpoint, options)))
-    return tuple(next(made) if done is None else done for done in ready)
+    views = persist_views(rest.views, FlatComputables(used_in).views, checkpoint, options)
+    persisted = iter(rest.unflatten(views))
+    return tuple(next(persisted) if done is None else done for done in ready)
 
 
 def persist_views(
     views: Sequence[View], used_in: Sequence[View], checkpoint: Location | None, options: Options
 ) -> Sequence[View]:
+    """Run the expressions as one program, and return Views of the tiles that it leaves on the devices."""
     _check_views_have_data(views)
     draft = None
     if checkpoint is not None:
-        draft = start_draft(views, Destination.of(checkpoint), options, overwrite=True, is_checkpoint=True)
+        destination = Destination.of(checkpoint)
+        draft = start_draft(views, destination, options, overwrite=True, is_checkpoint=True)
     driver = Driver(views, "workers", options, related=used_in)
-    persisted: Sequence[Any] = driver.run(driver.compile_for(used_in) if used_in else driver.compile()).results
+    compiled = driver.compile_for(used_in) if used_in else driver.compile()
+    persisted: Sequence[Any] = driver.run(compiled).results
     if draft and persisted:
         _write_checkpoint(persisted, draft, options)
     return persisted
 
 
 def write_zarr(view: View, destination: Destination, overwrite: bool, options: Options) -> None:
+    """Run the expression, and have the devices write its value as a Zarr array."""
     _check_views_have_data([view])
     with start_draft([view], destination, options, overwrite) as draft:
         _write(view, draft, "", options)
@@ -89,10 +98,12 @@ def _write_checkpoint(persisted: Sequence[View], draft: Draft, options: Options)
     """Write the tensors, and have their lost tiles read from there from now on."""
     with draft:
         for position, view in enumerate(persisted):
-            _write(view, draft, str(position) if len(persisted) > 1 else "", options)
+            member = str(position) if len(persisted) > 1 else ""
+            _write(view, draft, member, options)
     for view, stored in zip(persisted, draft.finished(), strict=True):
         assert isinstance(view.value, Persisted)
-        Driver([View.of(stored)], "workers", options, related=[view]).keep_as_recovery_of(view.value)
+        reader = Driver([View.of(stored)], "workers", options, related=[view])
+        reader.keep_as_recovery_of(view.value)
 
 
 def _write(view: View, draft: Draft, member: str, options: Options) -> None:

@@ -1,4 +1,4 @@
-"""The table of the NumPy functions that work on Tensors. Any other says that it cannot, and never computes unasked."""
+"""Sends NumPy's functions on Tensors to their lazy forms. A function without one raises, and never computes unasked."""
 
 import inspect
 from collections.abc import Callable
@@ -28,7 +28,7 @@ def implements(*numpy_functions: Callable[..., Any]) -> Callable[[Implementation
 
 
 def call_function(function: Callable[..., Any], arguments: Any, keywords: dict[str, Any]) -> Any:
-    """Answer `Tensor.__array_function__`."""
+    """Call the lazy form of one of NumPy's functions, for `Tensor.__array_function__`."""
     name = f"{function.__module__}.{function.__name__}"
     if function not in IMPLEMENTATIONS:
         raise _unsupported(name)
@@ -41,7 +41,7 @@ def call_function(function: Callable[..., Any], arguments: Any, keywords: dict[s
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """Answer `Tensor.__array_ufunc__`."""
+    """Call the lazy form of a ufunc, for `Tensor.__array_ufunc__`."""
     name = ufunc.__name__
     refuse_out(keywords.get("out"), name)
     if method != "__call__":

@@ -19,6 +19,7 @@ from daskmap.kernels.arrays import permute
 from daskmap.mapping.request import Request
 from daskmap.program.expr import is_extended
 from daskmap.program.op import store_op
+from daskmap.program.program import Program
 from daskmap.program.values import Source, View, result, sources_of
 from daskmap.runtime.backend import RunOptions, RunResult
 from daskmap.runtime.free_memory import check_client_memory
@@ -31,7 +32,7 @@ Into = Literal["workers", "client"] | Destination
 """Where the results of a program go."""
 
 _BUDGET_BITS = 5
-"""A budget that follows the free memory keeps only so many leading bits, so that a like one finds its plan cached."""
+"""A budget that follows the free memory keeps only so many leading bits, so that similar ones share a cached plan."""
 
 
 class Driver:
@@ -55,10 +56,11 @@ class Driver:
         topology = settings.machine._topology if settings.machine else None
         self._backend = choose_backend(client, sources, topology)
         if topology is None:
-            found = self._backend.topology
-            topology = found if client is None else apply_calibration(found, self._backend.gpu)
+            topology = self._backend.topology
+            if client is not None:
+                topology = apply_calibration(topology, self._backend.gpu)
 
-        # On some other machine than the one at hand, resident tiles are inputs like any other.
+        # In a plan for another machine than the one at hand, resident tiles are inputs like any other.
         layouts = self._backend.locate(sources)
         if layouts and self._backend.topology.node_sizes != topology.node_sizes:
             layouts = {}
@@ -85,11 +87,13 @@ class Driver:
     # Compiling
 
     def compile(self) -> Compiled:
+        """Compile the expressions, with the results wherever the plan finds best."""
         return self._compile(self._computation)
 
     def compile_for(self, later: Sequence[View]) -> Compiled:
         """Compile so that the results lie as these later expressions will read them."""
-        return compile_for_later_use(self._computation, [view.value for view in later], self._compile)
+        later_values = [view.value for view in later]
+        return compile_for_later_use(self._computation, later_values, self._compile)
 
     def restore(self, saved: "SavedPlan") -> Compiled:
         """Compile with the decisions of a saved plan."""
@@ -98,7 +102,7 @@ class Driver:
         return restore(saved, self._computation, self._request)
 
     def _compile(self, computation: Computation) -> Compiled:
-        """Unless the user gave a budget, the plan leaves room for the other data that the workers hold."""
+        """Compile within the budget, less the other data that the workers hold unless the user gave that budget."""
         compiled = compile_computation(computation, self._request)
         if self._options.is_budget_given:
             return compiled
@@ -108,9 +112,14 @@ class Driver:
         free = self._backend.free_memory(compiled.executable, compiled.arguments, refresh=True)
         if peak <= free:
             return compiled
+        return self._compile_within(computation, free)
+
+    def _compile_within(self, computation: Computation, free: int) -> Compiled:
+        """Compile with the free bytes of a device as the budget."""
         dropped_bits = max(free.bit_length() - _BUDGET_BITS, 0)
+        budget = free >> dropped_bits << dropped_bits
         try:
-            return compile_computation(computation, replace(self._request, memory=free >> dropped_bits << dropped_bits))
+            return compile_computation(computation, replace(self._request, memory=budget))
         except DoesNotFit as refusal:
             taken = format_bytes(self._request.memory - free)
             capacity = format_bytes(self._request.memory)
@@ -121,25 +130,26 @@ class Driver:
     # Running
 
     def run(self, compiled: Compiled, to_gpu: bool = False, measured: bool = False) -> RunResult:
-        """Run it. The results are arrays if they come to the client, and otherwise Views of the persisted tiles."""
+        """Run the program. The results are arrays if they come to the client, and else Views of the persisted tiles."""
         outcome = self._run(compiled, replace(self._options, to_gpu=to_gpu, measured=measured))
         results: list[Any] = []
-        for view, made in zip(self._views, outcome.results, strict=True):
+        for view, value in zip(self._views, outcome.results, strict=True):
             if self._request.to_client:
-                array = permute(made, view.axes)
+                array = permute(value, view.axes)
                 results.append(array if array.ndim or to_gpu else array[()])
             else:
-                results.append(View(made, view.axes))
+                results.append(View(value, view.axes))
         return replace(outcome, results=results)
 
     def write(self, compiled: Compiled, draft: Draft, member: str = "", measured: bool = False) -> RunResult:
-        """Run it, with its one result going into the draft of a store, or into a member of that."""
+        """Run the program, with its one result going into the draft of a store, or into a member of that."""
         make_target = partial(draft.target, axes=self._views[0].axes, member=member)
-        return self._run(compiled, replace(self._options, make_target=make_target, measured=measured))
+        options = replace(self._options, make_target=make_target, measured=measured)
+        return self._run(compiled, options)
 
     def keep_as_recovery_of(self, tiles: Persisted) -> None:
-        """Do not run now, but whenever these tiles are lost. The one result must equal them."""
-        # The lost tiles take no room by the time that it runs, so the present free memory does not matter.
+        """Have the program run whenever these tiles are lost, and not now. Its one result must equal them."""
+        # The lost tiles take no memory by the time that it runs, so the present free memory does not matter.
         compiled = compile_computation(self._computation, self._request)
         self._backend.set_recovery(tiles, compiled.executable, compiled.arguments, self._options)
 
@@ -152,11 +162,8 @@ class Driver:
         planned = executable.plan.schedule.topology
         if planned.node_sizes != self._backend.topology.node_sizes:
             raise ValueError(f"the plan is for {planned}, but the cluster has {self._backend.topology}")
-        for variable in executable.plan.program.tensors if self._backend.gpu else ():
-            if is_extended(variable.dtype):
-                raise TypeError(
-                    f"GPUs have no extended precision, and {variable} needs it. Convert the inputs with NumPy first."
-                )
+        if self._backend.gpu:
+            _check_no_extended_precision(executable.plan.program)
         if self._request.to_client:
             check_fits_the_client(self._views)
         return self._backend.run(executable, arguments, options)
@@ -171,10 +178,12 @@ def start_draft(
     client = options.get("client") or find_client(sources_of([view.value for view in views]))
     if client is not None and destination.is_in_memory:
         raise ValueError(f"{destination} is in the client's memory, where the workers cannot write")
-    return destination.draft(overwrite, partial(stop_uploads_everywhere, client), is_checkpoint)
+    stop_uploads = partial(stop_uploads_everywhere, client)
+    return destination.draft(overwrite, stop_uploads, is_checkpoint)
 
 
 def check_has_data(sources: Iterable[Source]) -> None:
+    """Raise if one of the inputs is a symbol."""
     for source in sources:
         if type(source) is Source:
             raise ValueError(
@@ -184,5 +193,14 @@ def check_has_data(sources: Iterable[Source]) -> None:
 
 
 def check_fits_the_client(views: Sequence[View]) -> None:
+    """Raise `DoesNotFit` if the values are too large for the memory of this process."""
     remedy = "Leave it on the workers with persist(), or write it with to_zarr()."
     check_client_memory(sum(view.value.nbytes for view in views), remedy)
+
+
+def _check_no_extended_precision(program: Program) -> None:
+    for variable in program.tensors:
+        if is_extended(variable.dtype):
+            raise TypeError(
+                f"GPUs have no extended precision, and {variable} needs it. Convert the inputs with NumPy first."
+            )

@@ -1,4 +1,4 @@
-"""Sends an operation the dense way or the sparse way, by its operands."""
+"""Builds an operation as a dense or a sparse one, according to its operands."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,6 +20,7 @@ from daskmap.program.values import View
 
 
 def operand_of(x: TensorLike) -> View | Sparse:
+    """Return the expression of a dense or a sparse tensor."""
     return sparse.sparse_of(x) if is_sparse(x) else view_of(x)
 
 
@@ -46,9 +47,10 @@ def apply_elementwise(function: str, *arguments: TensorLike) -> Tensor:
         return sparse.apply_elementwise(function, arguments)
     if all(isinstance(each, Scalar) for each in arguments):
         return Tensor(view_of(getattr(np, function)(*arguments)))
-    return Tensor(elementwise(function, *(each if _is_number(each) else view_of(each) for each in arguments)))
+    operands = [each if _is_number(each) else view_of(each) for each in arguments]
+    return Tensor(elementwise(function, *operands))
 
 
 def _is_number(x: Any) -> bool:
-    is_numpys = isinstance(x, np.generic) and (x.dtype.kind in "biufc" or is_bfloat16(x.dtype))
-    return is_numpys or isinstance(x, int | float | complex)
+    is_numpy_number = isinstance(x, np.generic) and (x.dtype.kind in "biufc" or is_bfloat16(x.dtype))
+    return is_numpy_number or isinstance(x, int | float | complex)

@@ -46,8 +46,8 @@ def read_options(options: Options) -> Settings:
     """Return the settings that these options give, or raise for a bad one. It does not contact the cluster."""
     import dask.config
 
-    for name in options.keys() - Options.__optional_keys__:
-        raise TypeError(f"unknown option {name!r}; the options are {', '.join(Options.__annotations__)}")
+    if unknown := options.keys() - Options.__optional_keys__:
+        raise TypeError(f"unknown option {unknown.pop()!r}; the options are {', '.join(Options.__annotations__)}")
 
     def option(name: str, default: Any) -> Any:
         return options.get(name, dask.config.get(f"daskmap.{name}", default))
@@ -55,8 +55,8 @@ def read_options(options: Options) -> Settings:
     machine = options.get("machine")
     if machine is not None and not isinstance(machine, Machine):
         raise TypeError(f"machine= takes a daskmap.Machine, not {type(machine).__name__}")
-    strategy = _one_of("strategy", option("strategy", "two-level"), STRATEGIES)
-    precision = _one_of("precision", option("precision", "full"), PRECISIONS)
+    strategy = _check_choice("strategy", option("strategy", "two-level"), STRATEGIES)
+    precision = _check_choice("precision", option("precision", "full"), PRECISIONS)
     effort = option("effort", 1.0)
     if not isinstance(effort, Real) or not 0 < float(effort) < math.inf:
         raise ValueError(f"effort must be a positive number, not {effort!r}")
@@ -80,7 +80,7 @@ def read_options(options: Options) -> Settings:
     )
 
 
-def _one_of(name: str, given: str, known: tuple[str, ...]) -> str:
+def _check_choice(name: str, given: str, known: tuple[str, ...]) -> str:
     if given not in known:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, known))}, not {given!r}")
     return given

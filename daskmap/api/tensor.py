@@ -1,4 +1,4 @@
-"""The lazy Tensor."""
+"""The lazy Tensor, and the conversion of other arrays into expressions."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -27,16 +27,19 @@ TensorLike: TypeAlias = Any
 
 
 def is_labelled(x: Any) -> bool:
-    """Whether it is xarray's, and wraps a Tensor."""
+    """Return whether it is an xarray object that wraps a Tensor."""
     return hasattr(type(x), "dims") and isinstance(getattr(x, "data", None), Tensor)
 
 
 def _has_tensors(x: Any) -> bool:
+    """Return whether it is a Tensor, or nested lists or tuples with one."""
     return isinstance(x, Tensor) or (isinstance(x, list | tuple) and any(map(_has_tensors, x)))
 
 
 def view_of(x: TensorLike, name: str | None = None) -> View:
-    x = x.data if is_labelled(x) else x
+    """Return the expression of a dense tensor. Any other array becomes an input of this name."""
+    if is_labelled(x):
+        x = x.data
     if isinstance(x, Tensor):
         return x._view
     if is_sparse(x):
@@ -53,11 +56,13 @@ def computables_in(given: Any) -> list[Computable]:
     if given is None:
         return []
     listed = given if isinstance(given, list | tuple) else [given]
-    return [
-        each if isinstance(each, Computable) else Tensor(view_of(each))
-        for each in listed
-        if not _is_foreign_sparse(each)
-    ]
+    computables = []
+    for each in listed:
+        if isinstance(each, Computable):
+            computables.append(each)
+        elif not is_sparse(each):  # A sparse array is no expression, and has no tiles to wait for.
+            computables.append(Tensor(view_of(each)))
+    return computables
 
 
 def wrap_result(result: Any) -> Any:
@@ -65,16 +70,14 @@ def wrap_result(result: Any) -> Any:
     return Tensor(result) if isinstance(result, View) else result
 
 
-def _is_foreign_sparse(x: Any) -> bool:
-    """Such an array is no expression, and has no tiles to wait for."""
-    return is_sparse(x) and not isinstance(x, Computable)
-
-
 def _unary(ufunc: np.ufunc) -> Callable[["Tensor"], "Tensor"]:
+    """Return the method of a unary operator."""
     return lambda self: IMPLEMENTATIONS[ufunc](self)
 
 
 def _binary(ufunc: np.ufunc) -> Callable[["Tensor", TensorLike], "Tensor"]:
+    """Return the method of a binary operator. It leaves None, strings and xarray's objects to their own methods."""
+
     def method(self: "Tensor", other: TensorLike) -> "Tensor":
         declines = other is None or isinstance(other, str) or is_labelled(other)
         return NotImplemented if declines else IMPLEMENTATIONS[ufunc](self, other)
@@ -83,15 +86,31 @@ def _binary(ufunc: np.ufunc) -> Callable[["Tensor", TensorLike], "Tensor"]:
 
 
 def _reflected(ufunc: np.ufunc) -> Callable[["Tensor", TensorLike], "Tensor"]:
+    """Return the method of a binary operator that has the Tensor on its right."""
     return lambda self, other: IMPLEMENTATIONS[ufunc](other, self)
 
 
-def _method(function: Any) -> Callable[..., "Tensor"]:
-    return lambda self, *arguments, **keywords: function(self, *arguments, **keywords)
-
-
 class Tensor(Computable):
-    """An immutable, lazy array. Made by `asarray`, `from_function` or `symbol`, or by operating on others."""
+    """An immutable, lazy array. Made by `asarray`, `load`, `random` and their like, or by operating on others.
+
+    Operators, methods and NumPy's functions only record their operations. A Tensor has no chunks: the plan chooses its
+    tiles when `compute`, `persist`, `to_zarr` or `to_dask` runs it. Values and dtypes are NumPy's at any tiling.
+
+    It is indexed by slices, integers, None and `...`, or by one list of integers. There is no item assignment, and no
+    `out=`. A NumPy function that daskmap lacks raises `TypeError`. Only a conversion computes unasked, such as
+    `float(t)`, `bool(t)`, `t.item()`, `x in t` or `np.asarray(t)`.
+
+    A sparse Tensor also has `sparse_axes`, `data` and `nnz`, and computes to a `SparseArray`.
+
+    Examples
+    --------
+    >>> a = dm.asarray([[1.0, 2.0], [3.0, 4.0]])
+    >>> y = np.sqrt(a @ a.T - 2)[1]
+    >>> y
+    <daskmap.Tensor shape=(2,) dtype=float64, lazy>
+    >>> y[0].compute()
+    np.float64(3.0)
+    """
 
     __slots__ = ("__weakref__", "_view")
     __array_priority__ = 20
@@ -104,26 +123,32 @@ class Tensor(Computable):
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The extent of each axis."""
         return self._view.shape
 
     @property
     def dtype(self) -> DType:
+        """The NumPy type of the elements."""
         return self._view.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self._view.axes)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The bytes that the elements take once they are computed."""
         return self._view.value.nbytes
 
     @property
     def itemsize(self) -> int:
+        """The bytes of one element."""
         return self.dtype.itemsize
 
     def __len__(self) -> int:
@@ -142,8 +167,9 @@ class Tensor(Computable):
 
     def __repr__(self) -> str:
         name = getattr(self._view.value, "name", None)
+        label = f" {name!r}" if name else ""
         state = "persisted" if isinstance(self._view.value, Persisted) else "lazy"
-        return f"<daskmap.Tensor{f' {name!r}' if name else ''} shape={self.shape} dtype={self.dtype}, {state}>"
+        return f"<daskmap.Tensor{label} shape={self.shape} dtype={self.dtype}, {state}>"
 
     def _repr_html_(self) -> str:
         from daskmap.report.html.views import of_tensor
@@ -156,20 +182,67 @@ class Tensor(Computable):
         return self._view, wrap_result
 
     def compute(self, *, like: Any = None, **options: Unpack[Options]) -> Any:
-        """The value: a NumPy array, a scalar or a SparseArray. It is on the GPU if `like` is a CuPy array."""
+        """Run the expression, and return its value.
+
+        Parameters
+        ----------
+        like : array, optional
+            If it is a CuPy array, so is the result.
+        **options
+            `client`, `machine`, `memory`, `spread`, `strategy`, `effort`, `precision` and `progress`, as for
+            `daskmap.compute`, which also runs several tensors as one program.
+
+        Returns
+        -------
+        array, scalar or SparseArray
+            A scalar for a dense Tensor without axes, and a `SparseArray` for a sparse Tensor.
+
+        Examples
+        --------
+        >>> (dm.ones((2, 3)) @ dm.ones(3)).compute(memory="100 MiB")
+        array([3., 3.])
+        """
         return compute_all([self], like, options)[0]
 
     def persist(
         self, *, used_in: Any = None, checkpoint: Location | None = None, **options: Unpack[Options]
     ) -> "Tensor":
-        """See `daskmap.persist`."""
+        """Start computing, and return a Tensor whose tiles stay on the workers.
+
+        `used_in`, `checkpoint` and the `options` are as for `daskmap.persist`.
+
+        Examples
+        --------
+        >>> x = dm.ones(3)
+        >>> for _ in range(4):
+        ...     x = (2 * x).persist()  # Each iteration starts from the tiles of the last.
+        >>> x.compute()
+        array([16., 16., 16.])
+        """
         return persist_all([self], computables_in(used_in), checkpoint, options)[0]
 
     def to_dask(self, **options: Unpack[Options]) -> Any:
-        """A dask.array whose chunks are this tensor's tiles, which are persisted first if need be."""
+        """Return a dask.array whose chunks are this tensor's tiles, which are persisted first if need be.
+
+        From GPU workers, a client without a GPU gets NumPy chunks. Lost chunks are not recovered.
+
+        Parameters
+        ----------
+        **options
+            As for `daskmap.compute`.
+
+        Returns
+        -------
+        dask.array.Array
+
+        Examples
+        --------
+        >>> dm.ones(4).to_dask().cumsum(axis=0).compute()
+        array([1., 2., 3., 4.])
+        """
         view = self._view
         if not isinstance(view.value, Persisted):
-            (view,) = persist_views([view], [], None, options)
+            (view,) = persist_views([view], used_in=[], checkpoint=None, options=options)
         assert isinstance(view.value, Persisted)
         return permute(view.value.to_dask(), view.axes)
 
@@ -181,15 +254,41 @@ class Tensor(Computable):
         storage_options: Mapping[str, Any] | None = None,
         **options: Unpack[Options],
     ) -> None:
-        """Have the workers write the value as a Zarr array, which opens at `path` only once it is whole.
+        """Run the expression, and have the workers write its value as a Zarr 3 array.
 
-        `path` may be a URL such as "s3://bucket/x.zarr". `storage_options` then go to its fsspec file system.
-        `overwrite=True` replaces a Zarr array, and nothing else.
+        The array opens only once it is whole. It need not fit the memory of the cluster, and daskmap picks its chunks.
+
+        Parameters
+        ----------
+        path : str or path-like
+            A path that the workers and the client share, or a URL such as "s3://bucket/x.zarr".
+        overwrite : bool, default False
+            Whether to replace a Zarr array that is there, which the expression may read. Nothing else is ever replaced.
+        storage_options : mapping, optional
+            Passed to the fsspec file system of a URL.
+        **options
+            As for `daskmap.compute`.
+
+        Examples
+        --------
+        >>> dm.ones(3).to_zarr("x.zarr")
+        >>> (dm.load("x.zarr") + 1).to_zarr("x.zarr", overwrite=True)
+        >>> dm.load("x.zarr").compute()
+        array([2., 2., 2.])
         """
         write_zarr(self._view, Destination.of(path, storage_options), overwrite, options)
 
     def todense(self) -> "Tensor":
-        """This Tensor, unless it is sparse."""
+        """Return a sparse Tensor as a dense one, which is lazy too. A dense Tensor is returned as it is.
+
+        Examples
+        --------
+        >>> import scipy.sparse
+        >>> identity = dm.asarray(scipy.sparse.eye_array(2))
+        >>> (identity.todense() + 1).compute()
+        array([[2., 1.],
+               [1., 2.]])
+        """
         return self
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
@@ -197,23 +296,34 @@ class Tensor(Computable):
             raise ValueError("a Tensor cannot become a NumPy array without a copy")
         return np.asarray(self.compute(), dtype)
 
-    def _scalar(self, kind: str) -> Any:
+    def _compute_scalar(self, kind: str) -> Any:
+        """Compute the only element. An error says that the conversion was to `kind`."""
         if self.size != 1:
             error = ValueError if kind == "bool" else TypeError
             raise error(f"only a Tensor of one element converts to {kind}; this one has shape {self.shape}")
         return self.todense().reshape(()).compute()
 
     def __bool__(self) -> bool:
-        return bool(self._scalar("bool"))
+        return bool(self._compute_scalar("bool"))
 
     def __int__(self) -> int:
-        return int(self._scalar("int"))
+        return int(self._compute_scalar("int"))
 
     def __float__(self) -> float:
-        return float(self._scalar("float"))
+        return float(self._compute_scalar("float"))
+
+    def __complex__(self) -> complex:
+        return complex(self._compute_scalar("complex"))
 
     def item(self) -> Any:
-        return self._scalar("a number").item()
+        """Compute a Tensor of one element, and return that as a Python number.
+
+        Examples
+        --------
+        >>> dm.ones((2, 3)).sum().item()
+        6.0
+        """
+        return self._compute_scalar("a number").item()
 
     def __format__(self, specification: str) -> str:
         return format(self.item(), specification) if specification else str(self)
@@ -221,13 +331,12 @@ class Tensor(Computable):
     def __round__(self, digits: int | None = None) -> Any:
         return round(self.item(), digits)
 
-    def __complex__(self) -> complex:
-        return complex(self._scalar("complex"))
-
     # NumPy's hooks, so that its functions stay lazy or refuse, and never compute unasked
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
-        return NotImplemented if any(map(is_labelled, inputs)) else call_ufunc(ufunc, method, inputs, keywords)
+        if any(map(is_labelled, inputs)):
+            return NotImplemented
+        return call_ufunc(ufunc, method, inputs, keywords)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
         return call_function(function, arguments, keywords)
@@ -236,30 +345,131 @@ class Tensor(Computable):
 
     @property
     def T(self) -> "Tensor":
+        """The tensor with its axes in reverse order."""
         return self.transpose()
 
     @property
     def mT(self) -> "Tensor":
+        """The tensor with its last two axes swapped, which transposes each matrix of a stack."""
         return self.swapaxes(-1, -2)
 
     def transpose(self, *axes: Any) -> "Tensor":
-        return Tensor(movement.transpose(self._view, unpack_varargs(axes) if axes else None))
+        """Reorder the axes, as `daskmap.transpose` does. The `axes` may be one tuple or separate integers.
+
+        Examples
+        --------
+        >>> dm.ones((2, 3, 4)).transpose(2, 0, 1).shape
+        (4, 2, 3)
+        """
+        order = unpack_varargs(axes) if axes else None
+        return Tensor(movement.transpose(self._view, order))
 
     def reshape(self, *shape: Any, order: str = "C") -> "Tensor":
+        """Change the shape, as `daskmap.reshape` does with this `order`. The `shape` may be one tuple or integers.
+
+        Examples
+        --------
+        >>> dm.asarray(np.arange(6)).reshape(2, -1).compute()
+        array([[0, 1, 2],
+               [3, 4, 5]])
+        """
         wanted = unpack_varargs(shape)
         if order == "F":
-            return self.T.reshape(np.atleast_1d(wanted)[::-1].tolist()).T
+            reversed_shape = np.atleast_1d(wanted)[::-1].tolist()
+            return self.T.reshape(reversed_shape).T
         if order != "C":
             raise ValueError(f"reshape: order must be 'C' or 'F', not {order!r}")
         return Tensor(movement.reshape(self._view, wanted))
 
-    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> "Tensor":
-        return Tensor(astype(self._view, numeric_dtype(dtype, "the result of astype")))
+    def ravel(self, order: str = "C") -> "Tensor":
+        """Return the elements along one axis: row by row if `order` is "C", and column by column if it is "F".
 
-    copy, dot, trace, diagonal, clip = map(_method, (np.copy, np.dot, np.trace, np.diagonal, np.clip))
-    ravel, flatten, squeeze, swapaxes = map(_method, (np.ravel, np.ravel, np.squeeze, np.swapaxes))
+        Examples
+        --------
+        >>> dm.asarray([[1, 2], [3, 4]]).ravel("F").compute()
+        array([1, 3, 2, 4])
+        """
+        return IMPLEMENTATIONS[np.ravel](self, order)
 
-    round, take, conjugate = map(_method, (np.round, np.take, np.conjugate))
+    def flatten(self, order: str = "C") -> "Tensor":
+        """Return the elements along one axis, in this `order`. For an immutable array it is the same as `ravel`.
+
+        Examples
+        --------
+        >>> dm.asarray([[1, 2], [3, 4]]).flatten().compute()
+        array([1, 2, 3, 4])
+        """
+        return self.ravel(order)
+
+    def squeeze(self, axis: Axis = None) -> "Tensor":
+        """Drop the axes of extent 1: all of them, or those that `axis` names.
+
+        Examples
+        --------
+        >>> dm.ones((1, 3, 1)).squeeze(axis=0).shape
+        (3, 1)
+        """
+        return IMPLEMENTATIONS[np.squeeze](self, axis)
+
+    def swapaxes(self, axis1: int, axis2: int) -> "Tensor":
+        """Exchange the axes `axis1` and `axis2`. It moves no data.
+
+        Examples
+        --------
+        >>> dm.ones((2, 3, 4)).swapaxes(0, 2).shape
+        (4, 3, 2)
+        """
+        return IMPLEMENTATIONS[np.swapaxes](self, axis1, axis2)
+
+    def copy(self, order: str = "K", subok: bool = False) -> "Tensor":
+        """Return this Tensor, which never changes and so is its own copy. `order` and `subok` have no effect.
+
+        It still reads its input arrays at each run. `persist` freezes the values.
+
+        Examples
+        --------
+        >>> x = dm.ones(3)
+        >>> x.copy() is x
+        True
+        """
+        return self
+
+    # Indexing
+
+    def diagonal(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> "Tensor":
+        """Return a diagonal. `offset`, `axis1` and `axis2` are as for `daskmap.diagonal`.
+
+        Examples
+        --------
+        >>> dm.asarray([[1, 2], [3, 4]]).diagonal().compute()
+        array([1, 4])
+        """
+        return IMPLEMENTATIONS[np.diagonal](self, offset, axis1, axis2)
+
+    def take(self, indices: Any, axis: int | None = None, out: None = None) -> "Tensor":
+        """Pick elements along an axis, as `numpy.take` does.
+
+        Parameters
+        ----------
+        indices : int or list of int
+            The positions. A list may have at most 256 runs of neighbours.
+        axis : int, optional
+            The axis to pick along. By default the tensor is flattened first.
+        out : None
+            Only None is taken, since the result is lazy.
+
+        Returns
+        -------
+        Tensor
+
+        Examples
+        --------
+        >>> dm.asarray([[1, 2, 3], [4, 5, 6]]).take([2, 0], axis=1).compute()
+        array([[3, 1],
+               [6, 4]])
+        """
+        refuse_out(out, "take")
+        return IMPLEMENTATIONS[np.take](self, indices, axis)
 
     def __getitem__(self, key: Any) -> "Tensor":
         return Tensor(indexing.getitem(self._view, key))
@@ -276,28 +486,77 @@ class Tensor(Computable):
     def sum(
         self, axis: Axis = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
     ) -> "Tensor":
+        """Sum the elements. `axis`, `dtype`, `out` and `keepdims` are as for `daskmap.sum`.
+
+        Examples
+        --------
+        >>> dm.asarray([[1, 2], [3, 4]]).sum(axis=0).compute()
+        array([4, 6])
+        """
         return self._reduce("sum", axis, out, keepdims, dtype)
 
     def prod(
         self, axis: Axis = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
     ) -> "Tensor":
+        """Multiply the elements. `axis`, `dtype`, `out` and `keepdims` are as for `daskmap.prod`.
+
+        Examples
+        --------
+        >>> dm.asarray([[1, 2], [3, 4]]).prod(axis=1).compute()
+        array([ 2, 12])
+        """
         return self._reduce("prod", axis, out, keepdims, dtype)
 
     def max(self, axis: Axis = None, out: None = None, keepdims: bool = False) -> "Tensor":
+        """Return the largest elements. `axis`, `out` and `keepdims` are as for `daskmap.max`.
+
+        Examples
+        --------
+        >>> dm.asarray([[1, 5], [3, 4]]).max(axis=0).compute()
+        array([3, 5])
+        """
         return self._reduce("max", axis, out, keepdims)
 
     def min(self, axis: Axis = None, out: None = None, keepdims: bool = False) -> "Tensor":
+        """Return the smallest elements. `axis`, `out` and `keepdims` are as for `daskmap.min`.
+
+        Examples
+        --------
+        >>> dm.asarray([[1, 5], [3, 4]]).min(axis=0).compute()
+        array([1, 4])
+        """
         return self._reduce("min", axis, out, keepdims)
 
     def any(self, axis: Axis = None, out: None = None, keepdims: bool = False) -> "Tensor":
+        """Test whether any element is true. `axis`, `out` and `keepdims` are as for `daskmap.any`.
+
+        Examples
+        --------
+        >>> (dm.asarray([1, -2, 3]) < 0).any().compute()
+        np.True_
+        """
         return self._reduce("any", axis, out, keepdims)
 
     def all(self, axis: Axis = None, out: None = None, keepdims: bool = False) -> "Tensor":
+        """Test whether every element is true. `axis`, `out` and `keepdims` are as for `daskmap.all`.
+
+        Examples
+        --------
+        >>> (dm.asarray([1, -2, 3]) > 0).all().compute()
+        np.False_
+        """
         return self._reduce("all", axis, out, keepdims)
 
     def mean(
         self, axis: Axis = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
     ) -> "Tensor":
+        """Average the elements. `axis`, `dtype`, `out` and `keepdims` are as for `daskmap.mean`.
+
+        Examples
+        --------
+        >>> dm.asarray([[1, 2], [3, 4]]).mean(axis=0).compute()
+        array([2., 3.])
+        """
         refuse_out(out, "mean")
         return Tensor(reduction.mean(self._view, axis, keepdims, optional_dtype(dtype)))
 
@@ -309,8 +568,16 @@ class Tensor(Computable):
         ddof: float = 0,
         keepdims: bool = False,
     ) -> "Tensor":
+        """Return the variance. `axis`, `dtype`, `out`, `ddof` and `keepdims` are as for `daskmap.var`.
+
+        Examples
+        --------
+        >>> dm.asarray([1, 3, 5]).var(ddof=1).compute()
+        np.float64(4.0)
+        """
         refuse_out(out, "var")
-        return Tensor(reduction.variance(self._view, axis, keepdims, ddof, optional_dtype(dtype), root=False))
+        target = optional_dtype(dtype)
+        return Tensor(reduction.variance(self._view, axis, keepdims, ddof, target, root=False))
 
     def std(
         self,
@@ -320,21 +587,127 @@ class Tensor(Computable):
         ddof: float = 0,
         keepdims: bool = False,
     ) -> "Tensor":
+        """Return the standard deviation. `axis`, `dtype`, `out`, `ddof` and `keepdims` are as for `daskmap.std`.
+
+        Examples
+        --------
+        >>> dm.asarray([1, 3, 5]).std(ddof=1).compute()
+        np.float64(2.0)
+        """
         refuse_out(out, "std")
-        return Tensor(reduction.variance(self._view, axis, keepdims, ddof, optional_dtype(dtype), root=True))
+        target = optional_dtype(dtype)
+        return Tensor(reduction.variance(self._view, axis, keepdims, ddof, target, root=True))
+
+    def trace(
+        self, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike | None = None, out: None = None
+    ) -> "Tensor":
+        """Sum a diagonal. `offset`, `axis1`, `axis2`, `dtype` and `out` are as for `daskmap.trace`.
+
+        Examples
+        --------
+        >>> dm.asarray([[1, 2], [3, 4]]).trace().compute()
+        np.int64(5)
+        """
+        refuse_out(out, "trace")
+        return IMPLEMENTATIONS[np.trace](self, offset, axis1, axis2, dtype)
 
     # Arithmetic
 
+    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> "Tensor":
+        """Convert the elements to `dtype`. A Tensor never changes, so `copy` has no effect.
+
+        Examples
+        --------
+        >>> dm.asarray([1.7, -1.7]).astype("int32").compute()
+        array([ 1, -1], dtype=int32)
+        """
+        return Tensor(astype(self._view, numeric_dtype(dtype, "the result of astype")))
+
+    def clip(
+        self,
+        a_min: TensorLike = None,
+        a_max: TensorLike = None,
+        out: None = None,
+        *,
+        min: TensorLike = None,
+        max: TensorLike = None,
+    ) -> "Tensor":
+        """Limit the elements to an interval, as `numpy.clip` does.
+
+        Parameters
+        ----------
+        a_min, a_max : Tensor or array_like, optional
+            The lower and the upper bound, which broadcast against the tensor. Either may be left out.
+        out : None
+            Only None is taken, since the result is lazy.
+        min, max : Tensor or array_like, optional
+            Other names for the two bounds.
+
+        Returns
+        -------
+        Tensor
+
+        Examples
+        --------
+        >>> dm.asarray([-2, 3, 9]).clip(0, 5).compute()
+        array([0, 3, 5])
+        """
+        refuse_out(out, "clip")
+        return IMPLEMENTATIONS[np.clip](self, a_min, a_max, min=min, max=max)
+
+    def round(self, decimals: int = 0, out: None = None) -> "Tensor":
+        """Round to so many `decimals`, and halves to even, as `numpy.round` does. `out` must be None.
+
+        Examples
+        --------
+        >>> dm.asarray([0.5, 1.5, 2.26]).round().compute()
+        array([0., 2., 2.])
+        """
+        refuse_out(out, "round")
+        return IMPLEMENTATIONS[np.round](self, decimals)
+
     @property
     def real(self) -> "Tensor":
+        """The real part of each element."""
         return IMPLEMENTATIONS[np.real](self)
 
     @property
     def imag(self) -> "Tensor":
+        """The imaginary part of each element, which is 0 for a real one."""
         return IMPLEMENTATIONS[np.imag](self)
 
     def conj(self) -> "Tensor":
+        """Return the complex conjugate. A Tensor that is not complex is returned as it is.
+
+        Examples
+        --------
+        >>> dm.asarray([1 + 2j]).conj().compute()
+        array([1.-2.j])
+        """
         return IMPLEMENTATIONS[np.conjugate](self) if self.dtype.kind == "c" else self
+
+    def conjugate(self, out: None = None) -> "Tensor":
+        """Return the complex conjugate, as the ufunc `numpy.conjugate` does. `out` must be None.
+
+        Examples
+        --------
+        >>> dm.asarray([1 + 2j]).conjugate().compute()
+        array([1.-2.j])
+        """
+        refuse_out(out, "conjugate")
+        return IMPLEMENTATIONS[np.conjugate](self)
+
+    def dot(self, b: TensorLike, out: None = None) -> "Tensor":
+        """Return the product with `b`, as `numpy.dot` does. `out` must be None.
+
+        It sums over the last axis of this tensor, and the last but one of `b`, or its only one.
+
+        Examples
+        --------
+        >>> dm.asarray([[1, 2], [3, 4]]).dot([1, 10]).compute()
+        array([21, 43])
+        """
+        return IMPLEMENTATIONS[np.dot](self, b, out)
 
     def __matmul__(self, other: TensorLike) -> "Tensor":
         return self.__array_ufunc__(np.matmul, "__call__", self, other)
@@ -343,29 +716,43 @@ class Tensor(Computable):
         return self.__array_ufunc__(np.matmul, "__call__", other, self)
 
     def __pow__(self, other: TensorLike) -> "Tensor":
-        return (
-            IMPLEMENTATIONS[np.square](self)
-            if type(other) is int and other == 2
-            else IMPLEMENTATIONS[np.power](self, other)
-        )
+        if type(other) is int and other == 2:
+            return IMPLEMENTATIONS[np.square](self)
+        return IMPLEMENTATIONS[np.power](self, other)
 
     def __divmod__(self, other: TensorLike) -> tuple["Tensor", "Tensor"]:
         return self // other, self % other
 
-    __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
-    __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
-    __add__, __radd__ = _binary(np.add), _reflected(np.add)
-    __sub__, __rsub__ = _binary(np.subtract), _reflected(np.subtract)
-    __mul__, __rmul__ = _binary(np.multiply), _reflected(np.multiply)
-    __truediv__, __rtruediv__ = _binary(np.divide), _reflected(np.divide)
-    __floordiv__, __rfloordiv__ = _binary(np.floor_divide), _reflected(np.floor_divide)
-    __mod__, __rmod__ = _binary(np.remainder), _reflected(np.remainder)
+    __neg__ = _unary(np.negative)
+    __pos__ = _unary(np.positive)
+    __abs__ = _unary(np.absolute)
+    __invert__ = _unary(np.invert)
+    __add__ = _binary(np.add)
+    __radd__ = _reflected(np.add)
+    __sub__ = _binary(np.subtract)
+    __rsub__ = _reflected(np.subtract)
+    __mul__ = _binary(np.multiply)
+    __rmul__ = _reflected(np.multiply)
+    __truediv__ = _binary(np.divide)
+    __rtruediv__ = _reflected(np.divide)
+    __floordiv__ = _binary(np.floor_divide)
+    __rfloordiv__ = _reflected(np.floor_divide)
+    __mod__ = _binary(np.remainder)
+    __rmod__ = _reflected(np.remainder)
     __rpow__ = _reflected(np.power)
-    __and__, __rand__ = _binary(np.bitwise_and), _reflected(np.bitwise_and)
-    __or__, __ror__ = _binary(np.bitwise_or), _reflected(np.bitwise_or)
-    __xor__, __rxor__ = _binary(np.bitwise_xor), _reflected(np.bitwise_xor)
-    __lshift__, __rlshift__ = _binary(np.left_shift), _reflected(np.left_shift)
-    __rshift__, __rrshift__ = _binary(np.right_shift), _reflected(np.right_shift)
-    __lt__, __le__ = _binary(np.less), _binary(np.less_equal)
-    __gt__, __ge__ = _binary(np.greater), _binary(np.greater_equal)
-    __eq__, __ne__ = _binary(np.equal), _binary(np.not_equal)  # type: ignore[assignment]
+    __and__ = _binary(np.bitwise_and)
+    __rand__ = _reflected(np.bitwise_and)
+    __or__ = _binary(np.bitwise_or)
+    __ror__ = _reflected(np.bitwise_or)
+    __xor__ = _binary(np.bitwise_xor)
+    __rxor__ = _reflected(np.bitwise_xor)
+    __lshift__ = _binary(np.left_shift)
+    __rlshift__ = _reflected(np.left_shift)
+    __rshift__ = _binary(np.right_shift)
+    __rrshift__ = _reflected(np.right_shift)
+    __lt__ = _binary(np.less)
+    __le__ = _binary(np.less_equal)
+    __gt__ = _binary(np.greater)
+    __ge__ = _binary(np.greater_equal)
+    __eq__ = _binary(np.equal)  # type: ignore[assignment]
+    __ne__ = _binary(np.not_equal)  # type: ignore[assignment]

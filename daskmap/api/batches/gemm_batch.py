@@ -16,6 +16,7 @@ from daskmap.ops import gemm_batch as ops
 from daskmap.program.op import DType
 
 RESULTS_HAVE = "the products have"
+"""How an error introduces the shapes that `Cs` or `out` should have had."""
 
 
 def gemm_batch(
@@ -28,32 +29,59 @@ def gemm_batch(
     transpose_a: bool = False,
     transpose_b: bool = False,
 ) -> Ragged:
-    """`alpha * As[i] @ Bs[i] + beta * Cs[i]` for each i, as a lazy Ragged. As in BLAS, `beta=0` does not read `Cs`.
+    """Multiply many pairs of matrices of unequal sizes: `alpha * As[i] @ Bs[i] + beta * Cs[i]` for each `i`.
 
-    Each operand is a Ragged, a list of matrices, or an array of three axes.
+    The batch is cut between products, at equal work. A product is never cut, so give one that dwarfs the others to `@`.
+    `daskmap.prepared.GemmBatch` is the eager form.
+
+    Parameters
+    ----------
+    As, Bs : Ragged, list of matrices, or array of three axes
+        The factors. A `Ragged` costs no Python time for each matrix. In a list of Tensors each matrix is a step of the
+        program, which suits tens of them.
+    Cs : Ragged, list of matrices, or array of three axes, optional
+        The matrices to add, in the shapes of the products.
+    alpha : scalar, default 1
+        The factor of the products.
+    beta : scalar, default 0
+        The factor of `Cs`. As in BLAS, `beta=0` does not read them.
+    transpose_a, transpose_b : bool, default False
+        Whether to transpose every matrix of `As`, or of `Bs`. It does not conjugate.
+
+    Returns
+    -------
+    Ragged
+        The lazy results, in NumPy's dtype for that formula.
+
+    Examples
+    --------
+    >>> As = [np.ones((1, 2)), np.ones((2, 3))]
+    >>> Bs = [np.ones((2, 2)), np.ones((3, 1))]
+    >>> products = dm.gemm_batch(As, Bs, alpha=10).compute()
+    >>> products[0]
+    array([[20., 20.]])
+    >>> products[1].shape
+    (2, 1)
     """
     ops.check_scaling(alpha, beta, Cs is not None)
-    a, b = matrices_of(As, "As"), matrices_of(Bs, "Bs")
+    a = matrices_of(As, "As")
+    b = matrices_of(Bs, "Bs")
     pairs = pairs_of(a, b, transpose_a, transpose_b)
-    if (c := None if Cs is None else matrices_of(Cs, "Cs")) is not None:
+    c = None
+    addend = None
+    if Cs is not None:
+        c = matrices_of(Cs, "Cs")
         pairs.results.expect(c.shapes, "Cs", RESULTS_HAVE)
-    addend = None if c is None else flat_view(c, "Cs")
+        addend = flat_view(c, "Cs")
     view = ops.gemm_batch(pairs, flat_view(a, "As"), flat_view(b, "Bs"), addend, alpha, beta)
-    lazy = Ragged._of(Packed(Tensor(view), pairs.results))
-    if all(each is None or (not is_lazy(each) and each.device is None) for each in (a, b, c)):
-        lazy._eagerly = partial(_multiplied, pairs, view.dtype, a, b, c, alpha, beta)
-    return lazy
-
-
-def _multiplied(
-    pairs: Pairs, dtype: DType, a: Matrices, b: Matrices, c: Matrices | None, alpha: Any, beta: Any
-) -> Ragged:
-    out = aligned_empty([pairs.results.size], dtype)
-    Batch(pairs, dtype, gpu=False)(a, b, scaling_of(dtype, alpha, beta, c), out)
-    return Ragged._of(Packed(out, pairs.results))
+    products = Ragged._of(Packed(Tensor(view), pairs.results))
+    if all(each is None or _is_in_host_memory(each) for each in (a, b, c)):
+        products._compute_eagerly = partial(_multiply_now, pairs, view.dtype, a, b, c, alpha, beta)
+    return products
 
 
 def pairs_of(a: Matrices, b: Matrices, transpose_a: Any, transpose_b: Any) -> Pairs:
+    """Return the shapes of the products, after checking that each pair of matrices can be multiplied."""
     for name, given in (("transpose_a", transpose_a), ("transpose_b", transpose_b)):
         if not isinstance(given, int | np.bool_):
             raise TypeError(f"{name} must be True or False for the whole batch, not {type(given).__name__}")
@@ -61,8 +89,25 @@ def pairs_of(a: Matrices, b: Matrices, transpose_a: Any, transpose_b: Any) -> Pa
 
 
 def scaling_of(dtype: DType, alpha: Any, beta: Any, c: Matrices | None) -> Scaling:
-    return Scaling(dtype.type(alpha), dtype.type(beta), None if c is None or beta == 0 else c.packed(dtype).data)
+    """Return the kernel's `alpha`, `beta` and `c` in this dtype. With `beta=0` it has no `c`, which is not read."""
+    addend = None if c is None or beta == 0 else c.packed(dtype).data
+    return Scaling(dtype.type(alpha), dtype.type(beta), addend)
 
 
 def is_lazy(matrices: Matrices) -> bool:
+    """Return whether the matrices lie in a Tensor, and not in arrays."""
     return isinstance(matrices, Packed) and isinstance(matrices.data, Tensor)
+
+
+def _is_in_host_memory(matrices: Matrices) -> bool:
+    return not is_lazy(matrices) and matrices.device is None
+
+
+def _multiply_now(
+    pairs: Pairs, dtype: DType, a: Matrices, b: Matrices, c: Matrices | None, alpha: Any, beta: Any
+) -> Ragged:
+    """Multiply NumPy matrices in this process, without a plan."""
+    out = aligned_empty([pairs.results.size], dtype)
+    batch = Batch(pairs, dtype, gpu=False)
+    batch(a, b, scaling_of(dtype, alpha, beta, c), out)
+    return Ragged._of(Packed(out, pairs.results))

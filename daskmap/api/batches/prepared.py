@@ -19,8 +19,10 @@ from daskmap.kernels.gemm_batch.shapes import Shapes
 from daskmap.ops import gemm_batch as ops
 from daskmap.program.op import Array, DType
 
+_UNSCALED = Scaling()
 
-class _Checked(NamedTuple):
+
+class _CheckedCall(NamedTuple):
     """A call on three Raggeds that passed its checks, which take longer than a GPU does for a small batch."""
 
     a: weakref.ref[Ragged]
@@ -28,16 +30,38 @@ class _Checked(NamedTuple):
     out: weakref.ref[Ragged]
     launch: Callable[[], None]
 
-    def is_of(self, a: BatchLike, b: BatchLike, out: BatchLike) -> bool:
-        """A dead reference gives None, so None is never taken for one of the three."""
+    def has_arguments(self, a: BatchLike, b: BatchLike, out: BatchLike) -> bool:
+        """Return whether these are the very three Raggeds of the call."""
+        # A dead reference gives None, which must not be taken for one of the three.
         are_given = a is not None and b is not None and out is not None
         return are_given and self.a() is a and self.b() is b and self.out() is out
 
 
 class GemmBatch:
-    """`gemm_batch` on NumPy or CuPy matrices, scheduled once for their shapes, dtype and device."""
+    """The eager form of `daskmap.gemm_batch`, scheduled once for the shapes, dtype and device of some matrices.
 
-    _latest: _Checked | None = None
+    It can be pickled, and several threads may call it.
+
+    Parameters
+    ----------
+    As, Bs : Ragged, list of matrices, or array of three axes
+        Examples of the factors, which are not kept. They are all NumPy arrays, or all CuPy arrays on the current GPU.
+    transpose_a, transpose_b : bool, default False
+        Whether to transpose every matrix of `As`, or of `Bs`. It does not conjugate.
+    dtype : dtype, optional
+        The type of the results. By default, the common type of the factors.
+
+    Examples
+    --------
+    >>> from daskmap.prepared import GemmBatch
+    >>> As = dm.Ragged.pack([np.ones((2, 1)), np.ones((3, 2))])
+    >>> gram = GemmBatch(As, As, transpose_a=True)
+    >>> gram(As, As)[1]
+    array([[3., 3.],
+           [3., 3.]])
+    """
+
+    _latest: _CheckedCall | None = None
 
     def __init__(
         self,
@@ -48,10 +72,12 @@ class GemmBatch:
         transpose_b: bool = False,
         dtype: DTypeLike | None = None,
     ) -> None:
-        """The operands are examples, and are not kept. `dtype`, of the results, is by default theirs."""
-        a, b = _arrays(As, "As"), _arrays(Bs, "Bs")
+        a = _eager_matrices(As, "As")
+        b = _eager_matrices(Bs, "Bs")
         pairs = pairs_of(a, b, transpose_a, transpose_b)
-        dtype = numeric_dtype(np.result_type(a.dtype, b.dtype) if dtype is None else dtype, "dtype=")
+        if dtype is None:
+            dtype = np.result_type(a.dtype, b.dtype)
+        dtype = numeric_dtype(dtype, "dtype=")
         self._device = a.device
         check_current(self._device)
         self._check(a, "As", pairs.a, dtype)
@@ -63,17 +89,17 @@ class GemmBatch:
 
     @property
     def shapes(self) -> NDArray[np.int64]:
-        """The rows and columns of each result."""
+        """A table with the numbers of rows and columns of each result."""
         return self._batch.pairs.results.table
 
     @property
     def dtype(self) -> DType:
+        """The type of the results."""
         return self._batch.dtype
 
     def __repr__(self) -> str:
-        return (
-            f"<GemmBatch of {format_count(len(self.shapes), 'product')}, dtype={self.dtype}, on {_place(self._device)}>"
-        )
+        products = format_count(len(self.shapes), "product")
+        return f"<GemmBatch of {products}, dtype={self.dtype}, on {_device_name(self._device)}>"
 
     def __call__(
         self,
@@ -85,55 +111,99 @@ class GemmBatch:
         beta: complex = 0,
         out: BatchLike = None,
     ) -> Any:
-        """Gives `out`, or a new Ragged. A Ragged `out` is written directly, and may be `Cs` itself."""
+        """Compute `alpha * As[i] @ Bs[i] + beta * Cs[i]` for each `i`.
+
+        On a GPU, it queues its work on the current stream. It raises before it writes if an argument does not suit.
+
+        Parameters
+        ----------
+        As, Bs : Ragged, list of matrices, or array of three axes
+            The factors, of the shapes and on the device that it was prepared for. Their dtypes must convert safely.
+        Cs : Ragged, list of matrices, or array of three axes, optional
+            The matrices to add.
+        alpha, beta : scalar, default 1 and 0
+            The factors of the products and of `Cs`. As in BLAS, `beta=0` does not read `Cs`.
+        out : Ragged, list of matrices, or array of three axes, optional
+            Where to put the results. It may be `Cs` itself, or overlap the factors. It is fastest as a `Ragged` that
+            lies apart from the factors; a list is filled by copies.
+
+        Returns
+        -------
+        Ragged
+            A new one, or else `out`.
+
+        Examples
+        --------
+        >>> from daskmap.prepared import GemmBatch
+        >>> As, Bs = [np.ones((1, 2)), np.ones((1, 3))], [np.ones((2, 1)), np.ones((3, 1))]
+        >>> batch = GemmBatch(As, Bs)
+        >>> Cs = batch(As, Bs)
+        >>> batch(As, Bs, Cs, alpha=10, beta=1, out=Cs).data
+        array([22., 33.])
+        """
         check_current(self._device)
-        if (latest := self._latest) and latest.is_of(As, Bs, out) and _is_unscaled(alpha, beta, Cs):
+        latest = self._latest
+        if latest and latest.has_arguments(As, Bs, out) and _is_unscaled(alpha, beta, Cs):
             latest.launch()
             return out
-        pairs, dtype = self._batch.pairs, self._batch.dtype
-        a = self._check(_arrays(As, "As"), "As", pairs.a, dtype)
-        b = self._check(_arrays(Bs, "Bs"), "Bs", pairs.b, dtype)
-        scaling = self._scaling(alpha, beta, Cs)
-        target = None if out is None else self._target(out)
+
+        pairs = self._batch.pairs
+        dtype = self._batch.dtype
+        a = self._check(_eager_matrices(As, "As"), "As", pairs.a, dtype)
+        b = self._check(_eager_matrices(Bs, "Bs"), "Bs", pairs.b, dtype)
+        scaling = self._check_scaling(alpha, beta, Cs)
+        target = None if out is None else self._check_out(out)
+
         if isinstance(target, Packed) and _can_take_results(target.data, a, b, scaling.c):
             self._batch(a, b, scaling, target.data)
-            are_ragged = all(isinstance(each, Ragged) for each in (As, Bs, out)) and self._device is not None
-            if are_ragged and scaling is _UNSCALED and (launch := self._batch.single_launch(a, b, target.data)):
-                self._latest = _Checked(weakref.ref(As), weakref.ref(Bs), weakref.ref(out), launch)
+            are_ragged = all(isinstance(each, Ragged) for each in (As, Bs, out))
+            if are_ragged and self._device is not None and scaling is _UNSCALED:
+                launch = self._batch.single_launch(a, b, target.data)
+                if launch:
+                    self._latest = _CheckedCall(weakref.ref(As), weakref.ref(Bs), weakref.ref(out), launch)
             return out
-        made = Packed(aligned_empty([pairs.results.size], dtype, self._device is not None), pairs.results)
-        self._batch(a, b, scaling, made.data)
+
+        elements = aligned_empty([pairs.results.size], dtype, gpu=self._device is not None)
+        self._batch(a, b, scaling, elements)
+        results = Packed(elements, pairs.results)
         if target is None:
-            return Ragged._of(made)
+            return Ragged._of(results)
         for number, matrix in enumerate(out):
-            matrix[...] = made[number]
+            matrix[...] = results[number]
         return out
 
     def _check(self, given: Matrices, name: str, shapes: Shapes, dtype: DType) -> Matrices:
-        shapes.expect(given.shapes, name, "the batch was prepared for" if name in ("As", "Bs") else RESULTS_HAVE)
+        """Return the matrices, after checking their shapes, their dtype and their device."""
+        expectation = "the batch was prepared for" if name in ("As", "Bs") else RESULTS_HAVE
+        shapes.expect(given.shapes, name, expectation)
         if given.dtype != dtype and len(shapes) and not np.can_cast(given.dtype, dtype):
             raise TypeError(f"{name} has dtype {given.dtype}, which does not fit the batch's {dtype}; see its dtype=")
         if given.device != self._device and len(shapes):
-            raise TypeError(f"{name} is on {_place(given.device)}, and the batch on {_place(self._device)}")
+            raise TypeError(f"{name} is on {_device_name(given.device)}, and the batch on {_device_name(self._device)}")
         return given
 
-    def _scaling(self, alpha: Any, beta: Any, Cs: BatchLike) -> Scaling:
+    def _check_scaling(self, alpha: Any, beta: Any, Cs: BatchLike) -> Scaling:
+        """Return these arguments as the kernel takes them, after checking that they suit the results."""
         if _is_unscaled(alpha, beta, Cs):
             return _UNSCALED
         ops.check_scaling(alpha, beta, Cs is not None)
         if not np.can_cast(ops.result_type([self.dtype], alpha, beta), self.dtype, "same_kind"):
             raise TypeError(f"alpha={alpha} and beta={beta} do not fit the batch's {self.dtype}; see its dtype=")
-        c = None if Cs is None else self._check(_arrays(Cs, "Cs"), "Cs", self._batch.pairs.results, self.dtype)
+        c = None
+        if Cs is not None:
+            c = self._check(_eager_matrices(Cs, "Cs"), "Cs", self._batch.pairs.results, self.dtype)
         return scaling_of(self.dtype, alpha, beta, c)
 
-    def _target(self, out: BatchLike) -> Matrices:
-        target = self._check(_arrays(out, "out"), "out", self._batch.pairs.results, self.dtype)
+    def _check_out(self, out: BatchLike) -> Matrices:
+        """Return the matrices of `out`, after checking that the results can be written to them."""
+        target = _eager_matrices(out, "out")
+        self._check(target, "out", self._batch.pairs.results, self.dtype)
         if isinstance(out, Ragged) or hasattr(out, "shape"):
             arrays: list[Array] = [getattr(target, "data", out)]
-        elif not isinstance(out, list | tuple) or not all(hasattr(each, "flags") for each in out):
-            raise TypeError("out must be a Ragged, or a list of arrays")
-        else:
+        elif isinstance(out, list | tuple) and all(hasattr(each, "flags") for each in out):
             arrays = list(out)
+        else:
+            raise TypeError("out must be a Ragged, or a list of arrays")
         for each in arrays:
             if each.dtype != self.dtype:
                 raise TypeError(f"out has dtype {each.dtype}, and the results {self.dtype}")
@@ -141,24 +211,28 @@ class GemmBatch:
         return target
 
 
-_UNSCALED = Scaling()
-
-
 def _is_unscaled(alpha: Any, beta: Any, Cs: BatchLike) -> bool:
-    return Cs is None and type(alpha) is type(beta) is int and (alpha, beta) == (1, 0)
+    """Return whether these arguments have their defaults."""
+    return Cs is None and type(alpha) is type(beta) is int and alpha == 1 and beta == 0
 
 
-def _arrays(given: BatchLike, name: str) -> Matrices:
-    if is_lazy(matrices := matrices_of(given, name)):
+def _eager_matrices(given: BatchLike, name: str) -> Matrices:
+    """Return the matrices of an argument, which must be arrays on one device."""
+    matrices = matrices_of(given, name)
+    if is_lazy(matrices):
         raise TypeError(f"{name} must be all NumPy arrays, or all on one GPU. For any others, use daskmap.gemm_batch.")
     return matrices
 
 
-def _place(device: int | None) -> str:
+def _device_name(device: int | None) -> str:
     return "the host" if device is None else f"GPU {device}"
 
 
 def _can_take_results(out: Array, a: Matrices, b: Matrices, c: Array | None) -> bool:
+    """Return whether the kernel can write straight to `out`. That may be `c` itself, but must overlap nothing else."""
     if not out.flags.c_contiguous or a.may_overlap(out) or b.may_overlap(out):
         return False
-    return c is None or not 0 < abs(address(c) - address(out)) < out.nbytes
+    if c is None:
+        return True
+    distance = abs(address(c) - address(out))
+    return distance == 0 or distance >= out.nbytes

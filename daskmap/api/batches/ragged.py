@@ -29,19 +29,39 @@ BatchLike = Any
 
 
 class Ragged(Computable, Sequence[Any]):
-    """A sequence of matrices that lie end to end in one flat array or Tensor, each in row-major order."""
+    """A sequence of matrices that lie end to end in one flat array or Tensor, each in row-major order.
 
-    _eagerly: Callable[[], "Ragged"] | None = None
-    """Gives the values without a plan, which for small matrices would take longer than they do."""
+    `gemm_batch` takes and returns these. `r[i]` and `r[i:j]` are views of `data`, which are lazy if it is. Anything
+    elementwise is done on `data`, as in `Ragged(maximum(r.data, 0), r.shapes)`.
+
+    Parameters
+    ----------
+    data : Tensor or array_like
+        The elements, along one axis. An array is not copied.
+    shapes : array_like of int, shape (n, 2)
+        The numbers of rows and columns of each matrix.
+
+    Examples
+    --------
+    >>> r = dm.Ragged(np.arange(7), [(1, 3), (2, 2)])
+    >>> len(r)
+    2
+    >>> r[1]
+    array([[3, 4],
+           [5, 6]])
+    """
+
+    _compute_eagerly: Callable[[], "Ragged"] | None = None
+    """Computes the values without a plan, since planning would take longer than small products do."""
 
     def __init__(self, data: TensorLike, shapes: ArrayLike) -> None:
-        """`shapes` has the rows and columns of each matrix. `data` is not copied."""
         table = np.asarray(shapes)
-        if len(table.shape) and not len(table):
+        if table.ndim and not len(table):
             table = np.empty((0, 2), np.int64)
         if table.shape[1:] != (2,) or table.dtype.kind not in "iu":
             raise ValueError(f"shapes must be pairs of integers, not an array of shape {table.shape} of {table.dtype}")
-        if (is_negative := (table < 0).any(axis=1)).any():
+        is_negative = (table < 0).any(axis=1)
+        if is_negative.any():
             raise ValueError(f"shapes[{is_negative.argmax()}] has a negative extent")
         self._packed = Packed(_array_or_tensor(data, "data"), Shapes.of(table))
         if self.data.shape != (self._packed.shapes.size,):
@@ -51,20 +71,42 @@ class Ragged(Computable, Sequence[Any]):
 
     @classmethod
     def pack(cls, matrices: BatchLike) -> "Ragged":
-        """A copy of these matrices. It is lazy unless they are all NumPy arrays, or all on one GPU."""
-        found = matrices_of(matrices, "matrices")
-        packed = found.packed(found.dtype) if isinstance(found, Listed) else found
-        is_shared = packed is found and not isinstance(packed.data, Tensor)
-        return cls._of(Packed(packed.data.copy(), packed.shapes) if is_shared else packed)
+        """Copy matrices into a new Ragged.
+
+        Parameters
+        ----------
+        matrices : list of matrices, Ragged, or array of three axes
+            The matrices, which are converted to their common dtype.
+
+        Returns
+        -------
+        Ragged
+            It is lazy unless they are all NumPy arrays, or all on one GPU.
+
+        Examples
+        --------
+        >>> r = dm.Ragged.pack([np.eye(2), np.full((1, 3), 5)])
+        >>> r.data
+        array([1., 0., 0., 1., 5., 5., 5.])
+        >>> r.shapes.tolist()
+        [[2, 2], [1, 3]]
+        """
+        given = matrices_of(matrices, "matrices")
+        if isinstance(given, Listed):
+            return cls._of(given.packed(given.dtype))
+        if isinstance(given.data, Tensor):
+            return cls._of(given)
+        return cls._of(Packed(given.data.copy(), given.shapes))
 
     @classmethod
     def _of(cls, packed: Packed) -> Self:
+        """Wrap matrices that are packed already, without the constructor's checks."""
         ragged = cls.__new__(cls)
         ragged._packed = packed
         return ragged
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """`_eagerly` holds addresses, which are not those of a copy."""
+        """Leave out `_compute_eagerly`, which holds addresses that are not those of a copy."""
         return self._of, (self._packed,)
 
     def _flatten(self) -> tuple[View, Unflatten]:
@@ -75,24 +117,28 @@ class Ragged(Computable, Sequence[Any]):
 
     @property
     def data(self) -> Any:
+        """The flat array or Tensor of all the elements."""
         return self._packed.data
 
     @property
     def shapes(self) -> NDArray[np.int64]:
+        """A table with the numbers of rows and columns of each matrix."""
         return self._packed.shapes.table
 
     @property
     def dtype(self) -> DType:
+        """The NumPy type of the elements."""
         return self._packed.dtype
 
     def __len__(self) -> int:
         return len(self._packed.shapes)
 
     def __getitem__(self, key: Any) -> Any:
-        """A matrix or, for a slice, a Ragged. Either is a view of `data`."""
+        """Return a matrix or, for a slice, a Ragged. Either is a view of `data`."""
         shapes = self._packed.shapes
         if not isinstance(key, slice):
-            if not -len(self) <= (number := operator.index(key)) < len(self):
+            number = operator.index(key)
+            if not -len(self) <= number < len(self):
                 raise IndexError(f"there is no matrix {number} among {len(self)}")
             return self._packed[number % len(self)]
         start, stop, step = key.indices(len(self))
@@ -102,20 +148,41 @@ class Ragged(Computable, Sequence[Any]):
         return self._of(Packed(self.data[first:last], shapes.part(start, stop)))
 
     def __repr__(self) -> str:
-        state = ", lazy" * isinstance(self.data, Tensor)
-        sizes = f"{format_count(len(self), 'matrix', 'matrices')}, {format_count(self.data.size, 'element')}"
-        return f"<daskmap.Ragged of {sizes}, dtype={self.dtype}{state}>"
+        matrices = format_count(len(self), "matrix", "matrices")
+        elements = format_count(self.data.size, "element")
+        state = ", lazy" if isinstance(self.data, Tensor) else ""
+        return f"<daskmap.Ragged of {matrices}, {elements}, dtype={self.dtype}{state}>"
 
     def compute(self, *, like: Any = None, **options: Unpack[Options]) -> "Ragged":
-        """A Ragged of NumPy matrices; of CuPy ones if `like` is a CuPy array."""
-        if self._eagerly and like is None and not options and _needs_no_plan(view_of(self.data)):
-            return self._eagerly()
+        """Return a Ragged of NumPy matrices, or of CuPy ones if `like` is a CuPy array.
+
+        The `options` are as for `daskmap.compute`.
+
+        Examples
+        --------
+        >>> lazy = dm.Ragged(dm.ones(5) * 2, [(1, 1), (1, 4)])
+        >>> lazy.compute()[1]
+        array([[2., 2., 2., 2.]])
+        """
+        if self._compute_eagerly and like is None and not options and _needs_no_plan(view_of(self.data)):
+            return self._compute_eagerly()
         return compute_all([self], like, options)[0]
 
     def persist(
         self, *, used_in: Any = None, checkpoint: Location | None = None, **options: Unpack[Options]
     ) -> "Ragged":
-        """See `daskmap.persist`."""
+        """Start computing, and return a Ragged whose matrices stay on the workers.
+
+        `used_in`, `checkpoint` and the `options` are as for `daskmap.persist`.
+
+        Examples
+        --------
+        >>> As = [np.ones((1, 1)), np.ones((2, 2))]
+        >>> squares = dm.gemm_batch(As, As).persist()
+        >>> dm.gemm_batch(squares, squares).compute()[1]
+        array([[8., 8.],
+               [8., 8.]])
+        """
         return persist_all([self], computables_in(used_in), checkpoint, options)[0]
 
 
@@ -128,6 +195,7 @@ def _needs_no_plan(view: View) -> bool:
 
 
 def _array_or_tensor(given: TensorLike, name: str) -> Any:
+    """Return a NumPy or CuPy array for what is in this process's memory, and a Tensor for anything else."""
     if isinstance(given, Computable):
         return Tensor(view_of(given))
     source = source_for(given, name)
@@ -135,7 +203,7 @@ def _array_or_tensor(given: TensorLike, name: str) -> Any:
 
 
 def matrices_of(given: BatchLike, name: str) -> Matrices:
-    """Nothing is copied. Unless all are arrays on one device, they come packed in a Tensor."""
+    """Return an argument's matrices, uncopied. Unless all are arrays on one device, they come packed in a Tensor."""
     if isinstance(given, Ragged):
         return given._packed
     if hasattr(given, "shape") and given.dtype != object:
@@ -143,22 +211,32 @@ def matrices_of(given: BatchLike, name: str) -> Matrices:
             raise ValueError(f"{name} has shape {given.shape}. Give a list of matrices, a Ragged, or three axes.")
         given = _array_or_tensor(given, name)
         if isinstance(given, Tensor) or given.flags.c_contiguous:
-            return Packed(given.reshape(-1), Shapes.of(np.tile(given.shape[1:], (len(given), 1))))
+            elements = given.reshape(-1)
+            table = np.tile(given.shape[1:], (len(given), 1))
+            return Packed(elements, Shapes.of(table))
     elif not isinstance(given, Iterable) or isinstance(given, str | dict | set):
         raise TypeError(f"{name} must be a list of matrices or a Ragged, not {type(given).__name__}")
-    arrays = tuple(given)
-    if (types := set(map(type, arrays))) <= {np.ndarray}:
+    return _matrices_in_sequence(tuple(given), name)
+
+
+def _matrices_in_sequence(arrays: tuple[Any, ...], name: str) -> Matrices:
+    """Return separate matrices as they are if they are arrays on one device, and else joined in a Tensor."""
+    types = set(map(type, arrays))
+    if types <= {np.ndarray}:
         return Listed.of(arrays, name)
     if len(types) > 1 or not on_gpu(arrays[0]):
-        arrays = tuple(_array_or_tensor(each, f"{name}[{n}]") for n, each in enumerate(arrays))
+        arrays = tuple(_array_or_tensor(each, f"{name}[{number}]") for number, each in enumerate(arrays))
     if Tensor not in map(type, arrays) and len(set(map(device_of, arrays))) == 1:
         return Listed.of(arrays, name)
     check_matrices(arrays, name)
     shapes = Shapes.of(np.array([each.shape for each in arrays]))
-    return Packed(Tensor(end_to_end([view_of(each) for each in arrays])), shapes)
+    joined = end_to_end([view_of(each) for each in arrays])
+    return Packed(Tensor(joined), shapes)
 
 
 def flat_view(matrices: Matrices, name: str) -> View:
+    """Return the expression of all the matrices' elements, end to end."""
     if isinstance(matrices, Packed):
         return view_of(matrices.data)
-    return View.of(ListSource((matrices.shapes.size,), numeric_dtype(matrices.dtype, name), None, matrices))
+    shape = (matrices.shapes.size,)
+    return View.of(ListSource(shape, numeric_dtype(matrices.dtype, name), None, matrices))

@@ -11,29 +11,36 @@ from daskmap.program.op import DType
 
 @implements(np.shape)
 def shape(a: Tensor) -> tuple[int, ...]:
+    """Return the extent of each axis."""
     return a.shape
 
 
 @implements(np.size)
 def size(a: Tensor, axis: int | None = None) -> int:
+    """Return the number of elements, in all or along one axis."""
     return a.size if axis is None else a.shape[axis]
 
 
 @implements(np.ndim)
 def ndim(a: Tensor) -> int:
+    """Return the number of axes."""
     return a.ndim
 
 
 @implements(np.iscomplexobj)
 def iscomplexobj(x: Tensor) -> bool:
+    """Return whether the dtype is complex, whatever the values."""
     return x.dtype.kind == "c"
 
 
 @implements(np.isrealobj)
 def isrealobj(x: Tensor) -> bool:
+    """Return whether the dtype is not complex, whatever the values."""
     return x.dtype.kind != "c"
 
 
 @implements(np.result_type)
 def result_type(*arrays_and_dtypes: Any) -> DType:
-    return np.result_type(*(each.dtype if isinstance(each, Tensor) else each for each in arrays_and_dtypes))
+    """Return the dtype that NumPy promotes the arguments to."""
+    without_tensors = [each.dtype if isinstance(each, Tensor) else each for each in arrays_and_dtypes]
+    return np.result_type(*without_tensors)

@@ -14,75 +14,150 @@ from daskmap.ops import movement
 from daskmap.ops.reduction import Axis, axes_of
 
 
-def at_least(rank: int, arrays: Iterable[TensorLike]) -> list[Tensor]:
-    return [each[(None,) * (rank - each.ndim)] for each in map(asarray, arrays)]
+def prepend_axes(ndim: int, arrays: Iterable[TensorLike]) -> list[Tensor]:
+    """Return the arrays as Tensors of at least `ndim` axes, with leading axes of extent 1 added as needed."""
+    return [each[(None,) * (ndim - each.ndim)] for each in map(asarray, arrays)]
 
 
 @implements(np.transpose)
 def transpose(a: TensorLike, axes: Sequence[int] | None = None) -> Tensor:
-    """`numpy.transpose`. It moves no data."""
+    """Reorder the axes of a tensor, as `numpy.transpose` does. It moves no data.
+
+    Parameters
+    ----------
+    a : Tensor or array_like
+        The tensor, which may be sparse.
+    axes : sequence of int, optional
+        For each axis of the result, the axis of `a` that it is. By default they are reversed.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> dm.transpose(dm.ones((2, 3, 4)), (1, 2, 0)).shape
+    (3, 4, 2)
+    """
     return asarray(a).transpose(axes)
 
 
 @implements(np.reshape)
 def reshape(a: TensorLike, /, shape: int | Sequence[int], order: str = "C") -> Tensor:
-    """`numpy.reshape`."""
+    """Give the elements of a tensor another shape, as `numpy.reshape` does.
+
+    Parameters
+    ----------
+    a : Tensor or array_like
+        The tensor.
+    shape : int or sequence of int
+        The new extents. One may be -1, and is then worked out from the others.
+    order : {"C", "F"}, default "C"
+        Whether the last axis or the first changes fastest as the elements are counted.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> dm.reshape(np.arange(6), (2, -1), order="F").compute()
+    array([[0, 2, 4],
+           [1, 3, 5]])
+    """
     return asarray(a).reshape(shape, order=order)
 
 
 @implements(np.roll)
 def roll(a: TensorLike, shift: int | Sequence[int], axis: int | Sequence[int] | None = None) -> Tensor:
-    """`numpy.roll`."""
+    """Shift the elements along axes, with those that leave one end entering at the other, as `numpy.roll` does.
+
+    Parameters
+    ----------
+    a : Tensor or array_like
+        The tensor.
+    shift : int or sequence of int
+        How many places the elements move, along all the given axes or along each.
+    axis : int or sequence of int, optional
+        The axes. By default the tensor is rolled as if it were flat.
+
+    Returns
+    -------
+    Tensor
+        It has the shape of `a`.
+
+    Examples
+    --------
+    >>> dm.roll(np.arange(5), 2).compute()
+    array([3, 4, 0, 1, 2])
+    """
     return Tensor(movement.roll(view_of(a), shift, axis))
 
 
 @implements(np.take)
 def take(a: TensorLike, indices: Any, axis: int | None = None) -> Tensor:
+    """Index one axis, or the flattened tensor, by an integer or a list of integers."""
     tensor = ravel(a) if axis is None else a
-    return tensor[(*[slice(None)] * normalize_axis_index(axis or 0, tensor.ndim), indices)]
+    earlier_axes = [slice(None)] * normalize_axis_index(axis or 0, tensor.ndim)
+    return tensor[(*earlier_axes, indices)]
 
 
 @implements(np.ravel)
 def ravel(a: TensorLike, order: str = "C") -> Tensor:
+    """Return the elements along one axis."""
     return asarray(a).reshape(-1, order=order)
 
 
 @implements(np.expand_dims)
 def expand_dims(a: TensorLike, axis: int | Sequence[int]) -> Tensor:
-    rank = (tensor := asarray(a)).ndim + np.size(axis)
-    new = normalize_axis_tuple(axis, rank)
-    return tensor[tuple(None if n in new else slice(None) for n in range(rank))]
+    """Add axes of extent 1, at these positions of the result."""
+    tensor = asarray(a)
+    ndim = tensor.ndim + np.size(axis)
+    new_axes = normalize_axis_tuple(axis, ndim)
+    return tensor[tuple(None if each in new_axes else slice(None) for each in range(ndim))]
 
 
 @implements(np.squeeze)
 def squeeze(a: TensorLike, axis: Axis = None) -> Tensor:
-    return a.reshape(np.broadcast_to(0, a.shape).squeeze(axis).shape)
+    """Drop axes of extent 1. NumPy checks them, on an array of this shape that takes no memory."""
+    stand_in = np.broadcast_to(0, a.shape)
+    return a.reshape(stand_in.squeeze(axis).shape)
 
 
 @implements(np.moveaxis)
 def moveaxis(a: TensorLike, source: Any, destination: Any) -> Tensor:
-    return a.transpose(_numbered(np.moveaxis, a.ndim, source, destination))
+    """Move some axes to new positions, and keep the order of the others."""
+    return a.transpose(_permutation_of(np.moveaxis, a.ndim, source, destination))
 
 
 @implements(np.swapaxes)
 def swapaxes(a: TensorLike, axis1: int, axis2: int) -> Tensor:
-    return a.transpose(_numbered(np.swapaxes, a.ndim, axis1, axis2))
+    """Exchange two axes."""
+    return a.transpose(_permutation_of(np.swapaxes, a.ndim, axis1, axis2))
 
 
-def _numbered(rearranged: Callable[..., Any], rank: int, *arguments: Any) -> tuple[int, ...]:
-    """Where NumPy's function puts the axes. It is shown an empty array whose extents are their numbers."""
-    return rearranged(np.broadcast_to(0, range(rank)), *arguments).shape
+def _permutation_of(function: Callable[..., Any], ndim: int, *arguments: Any) -> tuple[int, ...]:
+    """Return the order that NumPy's function gives the axes, by calling it on an empty array of shape (0, 1, ...)."""
+    stand_in = np.broadcast_to(0, range(ndim))
+    return function(stand_in, *arguments).shape
 
 
 @implements(np.flip)
 def flip(m: TensorLike, axis: Axis = None) -> Tensor:
-    axes = axes_of(m.ndim, axis)
-    return m[tuple(slice(None, None, -1 if n in axes else 1) for n in range(m.ndim))]
+    """Reverse the elements along these axes, by default along all."""
+    flipped_axes = axes_of(m.ndim, axis)
+    steps = [-1 if each in flipped_axes else 1 for each in range(m.ndim)]
+    return m[tuple(slice(None, None, step) for step in steps)]
 
 
 @implements(np.broadcast_to)
 def broadcast_to(array: TensorLike, shape: Any) -> Tensor:
-    wanted = np.broadcast_to(np.broadcast_to(0, array.shape), shape).shape
-    (tensor,) = at_least(len(wanted), [array])
-    missing = [extent if extent != own else 1 for extent, own in zip(wanted, tensor.shape, strict=True)]
-    return tensor if tensor.shape == wanted else where(full(missing, True), tensor, tensor)
+    """Repeat the tensor along its new axes and those of extent 1, up to this shape."""
+    stand_in = np.broadcast_to(0, array.shape)
+    wanted = np.broadcast_to(stand_in, shape).shape
+    (tensor,) = prepend_axes(len(wanted), [array])
+    if tensor.shape == wanted:
+        return tensor
+    # `where` broadcasts the tensor against a condition of the extents that it lacks, and changes no value.
+    repeats = [new if new != old else 1 for new, old in zip(wanted, tensor.shape, strict=True)]
+    return where(full(repeats, True), tensor, tensor)

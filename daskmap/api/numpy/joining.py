@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 from daskmap.api.arguments import Casting, optional_dtype, refuse_out
 from daskmap.api.creation import asarray, full
 from daskmap.api.dispatch import implements
-from daskmap.api.numpy.axes import at_least, expand_dims, ravel
+from daskmap.api.numpy.axes import expand_dims, prepend_axes, ravel
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.ops import joining
 
@@ -25,41 +25,102 @@ def concatenate(
     dtype: DTypeLike | None = None,
     casting: Casting = "same_kind",
 ) -> Tensor:
-    """`numpy.concatenate`."""
+    """Join tensors along one of their axes, as `numpy.concatenate` does.
+
+    Parameters
+    ----------
+    arrays : iterable of Tensor or array_like
+        The tensors, whose other extents must agree.
+    axis : int or None, default 0
+        The axis to join along. With None they are flattened first.
+    out : None
+        Only None is taken, since the result is lazy.
+    dtype : dtype, optional
+        The type of the result. By default, the common type of the tensors.
+    casting : {"no", "equiv", "safe", "same_kind", "unsafe"}, default "same_kind"
+        Which conversions to that type are allowed.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> dm.concatenate([dm.ones(2), dm.zeros(3)]).compute()
+    array([1., 1., 0., 0., 0.])
+    """
     refuse_out(out, "concatenate")
-    if not (views := [view_of(ravel(each) if axis is None else each) for each in arrays]):
+    views = [view_of(ravel(each) if axis is None else each) for each in arrays]
+    if not views:
         raise ValueError("concatenate needs at least one tensor")
-    target = np.concatenate([np.empty(0, view.dtype) for view in views], dtype=optional_dtype(dtype), casting=casting)
-    return Tensor(joining.concatenate(views, normalize_axis_index(axis or 0, len(views[0].shape)), target.dtype))
+    # A trial on empty arrays lets NumPy settle the dtype, or refuse.
+    empties = [np.empty(0, view.dtype) for view in views]
+    trial = np.concatenate(empties, dtype=optional_dtype(dtype), casting=casting)
+    joined_axis = normalize_axis_index(axis or 0, len(views[0].shape))
+    return Tensor(joining.concatenate(views, joined_axis, trial.dtype))
 
 
 @implements(np.stack)
 def stack(arrays: Iterable[TensorLike], axis: int = 0, out: None = None, **keywords: Any) -> Tensor:
-    """`numpy.stack`."""
+    """Join tensors along a new axis, as `numpy.stack` does.
+
+    Parameters
+    ----------
+    arrays : iterable of Tensor or array_like
+        The tensors, which must have one shape.
+    axis : int, default 0
+        The position of the new axis in the result.
+    out : None
+        Only None is taken, since the result is lazy.
+    **keywords
+        `dtype` and `casting`, as for `concatenate`.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> dm.stack([dm.ones(2), dm.zeros(2)], axis=1).compute()
+    array([[1., 0.],
+           [1., 0.]])
+    """
     tensors = list(map(asarray, arrays))
-    if len(shapes := dict.fromkeys(each.shape for each in tensors)) > 1:
+    shapes = dict.fromkeys(each.shape for each in tensors)
+    if len(shapes) > 1:
         raise ValueError(f"stack: the tensors must have one shape, and have {', '.join(map(str, shapes))}")
     return concatenate([expand_dims(each, axis) for each in tensors], axis, out, **keywords)
 
 
 @implements(np.vstack)
 def vstack(tup: Iterable[TensorLike], **keywords: Any) -> Tensor:
-    return concatenate(at_least(2, tup), 0, **keywords)
+    """Join tensors along their first axis. A vector counts as one row."""
+    return concatenate(prepend_axes(2, tup), 0, **keywords)
 
 
 @implements(np.hstack)
 def hstack(tup: Iterable[TensorLike], **keywords: Any) -> Tensor:
-    tensors = at_least(1, tup)
-    return concatenate(tensors, int(tensors[0].ndim > 1), **keywords)
+    """Join tensors along their second axis, or vectors end to end."""
+    tensors = prepend_axes(1, tup)
+    axis = 1 if tensors[0].ndim > 1 else 0
+    return concatenate(tensors, axis, **keywords)
 
 
 @implements(np.pad)
 def pad(array: TensorLike, pad_width: Any, mode: str = "constant", constant_values: Any = 0) -> Tensor:
+    """Surround the tensor with one constant, an axis at a time."""
     if mode != "constant" or not np.isscalar(constant_values):
         raise TypeError("a Tensor is padded only with one constant")
-    for axis, widths in enumerate(np.broadcast_to(pad_width, (array.ndim, 2)).tolist()):
-        before, after = (
-            full((*array.shape[:axis], n, *array.shape[axis + 1 :]), constant_values, array.dtype) for n in widths
-        )
-        array = concatenate([before, array, after], axis) if any(widths) else array
+    widths = np.broadcast_to(pad_width, (array.ndim, 2)).tolist()
+    for axis, (width_before, width_after) in enumerate(widths):
+        before = _padding(array, axis, width_before, constant_values)
+        after = _padding(array, axis, width_after, constant_values)
+        if width_before or width_after:
+            array = concatenate([before, array, after], axis)
     return array
+
+
+def _padding(tensor: Tensor, axis: int, width: int, value: Any) -> Tensor:
+    """Return a constant slab of this width, to join to the tensor along the axis."""
+    shape = (*tensor.shape[:axis], width, *tensor.shape[axis + 1 :])
+    return full(shape, value, tensor.dtype)

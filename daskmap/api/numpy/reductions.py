@@ -1,7 +1,6 @@
-"""NumPy's reductions, and those that pass over NaN."""
+"""NumPy's reductions, and their forms that skip NaN."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,74 +15,351 @@ from daskmap.ops.reduction import Axis, mean_dtype, variance_dtype
 from daskmap.program.expr import is_inexact, working_dtype
 
 
-def _public_reduction(name: str, *aliases: Callable[..., Any]) -> Callable[..., Tensor]:
-    """Return the function that daskmap exports under this name, which calls the Tensor's method."""
+@implements(np.sum)
+def sum(
+    a: TensorLike, axis: Axis = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
+) -> Tensor:
+    """Sum the elements along axes, as `numpy.sum` does. Half precision adds up in float32.
 
-    @implements(getattr(np, name), *aliases)
-    def function(a: TensorLike, *arguments: Any, **keywords: Any) -> Tensor:
-        return getattr(asarray(a), name)(*arguments, **keywords)
+    Parameters
+    ----------
+    a : Tensor or array_like
+        The tensor, which may be sparse.
+    axis : int or tuple of int, optional
+        The axes to reduce. By default, all.
+    dtype : dtype, optional
+        The type of the result. By default that of `a`, but booleans and small integers widen to 64 bits.
+    out : None
+        Only None is taken, since the result is lazy.
+    keepdims : bool, default False
+        Whether the reduced axes stay, with an extent of 1.
 
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"`numpy.{name}`."
-    return function
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> dm.sum([[1, 2], [3, 4]], axis=1, keepdims=True).compute()
+    array([[3],
+           [7]])
+    """
+    return asarray(a).sum(axis, dtype, out, keepdims)
 
 
-sum = _public_reduction("sum")
-prod = _public_reduction("prod")
-mean = _public_reduction("mean")
-var = _public_reduction("var")
-std = _public_reduction("std")
-max = _public_reduction("max", np.amax)
-min = _public_reduction("min", np.amin)
-any = _public_reduction("any")
-all = _public_reduction("all")
+@implements(np.prod)
+def prod(
+    a: TensorLike, axis: Axis = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
+) -> Tensor:
+    """Multiply the elements along axes, as `numpy.prod` does.
+
+    Parameters
+    ----------
+    a : Tensor or array_like
+        The tensor.
+    axis : int or tuple of int, optional
+        The axes to reduce. By default, all.
+    dtype : dtype, optional
+        The type of the result. By default that of `a`, but booleans and small integers widen to 64 bits.
+    out : None
+        Only None is taken, since the result is lazy.
+    keepdims : bool, default False
+        Whether the reduced axes stay, with an extent of 1.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> dm.prod([[1, 2], [3, 4]], axis=0).compute()
+    array([3, 8])
+    """
+    return asarray(a).prod(axis, dtype, out, keepdims)
 
 
-def _without_nan(a: Tensor, filling: float) -> Tensor:
-    return where(a != a, a.dtype.type(filling), a) if is_inexact(a.dtype) else a
+@implements(np.mean)
+def mean(
+    a: TensorLike, axis: Axis = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
+) -> Tensor:
+    """Average the elements along axes, as `numpy.mean` does.
+
+    Parameters
+    ----------
+    a : Tensor or array_like
+        The tensor, which may be sparse.
+    axis : int or tuple of int, optional
+        The axes to reduce. By default, all.
+    dtype : dtype, optional
+        The type of the result. By default that of `a`, but float64 for booleans and integers.
+    out : None
+        Only None is taken, since the result is lazy.
+    keepdims : bool, default False
+        Whether the reduced axes stay, with an extent of 1.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> x = dm.asarray([[1, 3], [10, 20]])
+    >>> (x - dm.mean(x, axis=1, keepdims=True)).compute()
+    array([[-1.,  1.],
+           [-5.,  5.]])
+    """
+    return asarray(a).mean(axis, dtype, out, keepdims)
+
+
+@implements(np.var)
+def var(
+    a: TensorLike,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    out: None = None,
+    ddof: float = 0,
+    keepdims: bool = False,
+) -> Tensor:
+    """Return the variance along axes, as `numpy.var` does.
+
+    Parameters
+    ----------
+    a : Tensor or array_like
+        The tensor.
+    axis : int or tuple of int, optional
+        The axes to reduce. By default, all.
+    dtype : dtype, optional
+        The type of the result. By default the real type of `a`, but float64 for booleans and integers.
+    out : None
+        Only None is taken, since the result is lazy.
+    ddof : float, default 0
+        The sum of squares is divided by the number of elements less this.
+    keepdims : bool, default False
+        Whether the reduced axes stay, with an extent of 1.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> dm.var([[1, 3], [10, 20]], axis=1).compute()
+    array([ 1., 25.])
+    """
+    return asarray(a).var(axis, dtype, out, ddof, keepdims)
+
+
+@implements(np.std)
+def std(
+    a: TensorLike,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    out: None = None,
+    ddof: float = 0,
+    keepdims: bool = False,
+) -> Tensor:
+    """Return the standard deviation along axes, as `numpy.std` does.
+
+    Parameters
+    ----------
+    a : Tensor or array_like
+        The tensor.
+    axis : int or tuple of int, optional
+        The axes to reduce. By default, all.
+    dtype : dtype, optional
+        The type of the result. By default the real type of `a`, but float64 for booleans and integers.
+    out : None
+        Only None is taken, since the result is lazy.
+    ddof : float, default 0
+        The sum of squares is divided by the number of elements less this.
+    keepdims : bool, default False
+        Whether the reduced axes stay, with an extent of 1.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> dm.std([[1, 3], [10, 20]], axis=1).compute()
+    array([1., 5.])
+    """
+    return asarray(a).std(axis, dtype, out, ddof, keepdims)
+
+
+@implements(np.max, np.amax)
+def max(a: TensorLike, axis: Axis = None, out: None = None, keepdims: bool = False) -> Tensor:
+    """Return the largest element along axes, or NaN if there is one, as `numpy.max` does.
+
+    Parameters
+    ----------
+    a : Tensor or array_like
+        The tensor.
+    axis : int or tuple of int, optional
+        The axes to reduce. By default, all.
+    out : None
+        Only None is taken, since the result is lazy.
+    keepdims : bool, default False
+        Whether the reduced axes stay, with an extent of 1.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> dm.max([[1, 5], [3, 4]], axis=1).compute()
+    array([5, 4])
+    """
+    return asarray(a).max(axis, out, keepdims)
+
+
+@implements(np.min, np.amin)
+def min(a: TensorLike, axis: Axis = None, out: None = None, keepdims: bool = False) -> Tensor:
+    """Return the smallest element along axes, or NaN if there is one, as `numpy.min` does.
+
+    Parameters
+    ----------
+    a : Tensor or array_like
+        The tensor.
+    axis : int or tuple of int, optional
+        The axes to reduce. By default, all.
+    out : None
+        Only None is taken, since the result is lazy.
+    keepdims : bool, default False
+        Whether the reduced axes stay, with an extent of 1.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> dm.min([[1, 5], [3, 4]], axis=1).compute()
+    array([1, 3])
+    """
+    return asarray(a).min(axis, out, keepdims)
+
+
+@implements(np.any)
+def any(a: TensorLike, axis: Axis = None, out: None = None, keepdims: bool = False) -> Tensor:
+    """Test whether any element along axes is true, as `numpy.any` does.
+
+    Parameters
+    ----------
+    a : Tensor or array_like
+        The tensor.
+    axis : int or tuple of int, optional
+        The axes to reduce. By default, all.
+    out : None
+        Only None is taken, since the result is lazy.
+    keepdims : bool, default False
+        Whether the reduced axes stay, with an extent of 1.
+
+    Returns
+    -------
+    Tensor of bool
+
+    Examples
+    --------
+    >>> dm.any([[0, 0], [0, 7]], axis=1).compute()
+    array([False,  True])
+    """
+    return asarray(a).any(axis, out, keepdims)
+
+
+@implements(np.all)
+def all(a: TensorLike, axis: Axis = None, out: None = None, keepdims: bool = False) -> Tensor:
+    """Test whether every element along axes is true, as `numpy.all` does.
+
+    Parameters
+    ----------
+    a : Tensor or array_like
+        The tensor.
+    axis : int or tuple of int, optional
+        The axes to reduce. By default, all.
+    out : None
+        Only None is taken, since the result is lazy.
+    keepdims : bool, default False
+        Whether the reduced axes stay, with an extent of 1.
+
+    Returns
+    -------
+    Tensor of bool
+
+    Examples
+    --------
+    >>> dm.all([[1, 2], [0, 7]], axis=1).compute()
+    array([ True, False])
+    """
+    return asarray(a).all(axis, out, keepdims)
 
 
 @implements(np.nansum)
 def nansum(a: TensorLike, *arguments: Any, **keywords: Any) -> Tensor:
-    return _without_nan(a, 0).sum(*arguments, **keywords)
+    """Sum the elements that are not NaN."""
+    return _replace_nan(a, 0).sum(*arguments, **keywords)
 
 
 @implements(np.nanprod)
 def nanprod(a: TensorLike, *arguments: Any, **keywords: Any) -> Tensor:
-    return _without_nan(a, 1).prod(*arguments, **keywords)
+    """Multiply the elements that are not NaN."""
+    return _replace_nan(a, 1).prod(*arguments, **keywords)
 
 
 @implements(np.nanmean)
 def nanmean(a: TensorLike, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Tensor:
-    kept = mean_dtype(a.dtype, dtype)
-    total = nansum(a, axis, working_dtype(kept), keepdims=keepdims)
-    return (total / (a == a).sum(axis, keepdims=keepdims)).astype(kept)
+    """Average the elements that are not NaN."""
+    target = mean_dtype(a.dtype, dtype)
+    total = nansum(a, axis, working_dtype(target), keepdims=keepdims)
+    count = _is_not_nan(a).sum(axis, keepdims=keepdims)
+    return (total / count).astype(target)
 
 
 @implements(np.nanvar)
 def nanvar(
     a: TensorLike, axis: Axis = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
 ) -> Tensor:
+    """Return the variance of the elements that are not NaN. It is NaN where they are no more than `ddof`."""
     centre = nanmean(a, axis, working_dtype(mean_dtype(a.dtype, dtype)), keepdims=True)
-    total = where(a == a, abs(a - centre) ** 2, 0).sum(axis, keepdims=keepdims)
-    freedom = (a == a).sum(axis, keepdims=keepdims) - ddof
-    return where(freedom > 0, total / freedom, math.nan).astype(variance_dtype(a.dtype, dtype))
+    squares = where(_is_not_nan(a), abs(a - centre) ** 2, 0)
+    total = squares.sum(axis, keepdims=keepdims)
+    degrees_of_freedom = _is_not_nan(a).sum(axis, keepdims=keepdims) - ddof
+    variance = where(degrees_of_freedom > 0, total / degrees_of_freedom, math.nan)
+    return variance.astype(variance_dtype(a.dtype, dtype))
 
 
 @implements(np.nanstd)
 def nanstd(*arguments: Any, **keywords: Any) -> Tensor:
+    """Return the standard deviation of the elements that are not NaN."""
     return apply_elementwise("sqrt", nanvar(*arguments, **keywords))
 
 
 @implements(np.nanmax)
 def nanmax(a: TensorLike, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
-    return _unless_all_nan(_without_nan(a, -math.inf).max(axis, keepdims=keepdims), a, axis, keepdims)
+    """Return the largest of the elements that are not NaN."""
+    largest = _replace_nan(a, -math.inf).max(axis, keepdims=keepdims)
+    return _restore_nan(largest, a, axis, keepdims)
 
 
 @implements(np.nanmin)
 def nanmin(a: TensorLike, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
-    return _unless_all_nan(_without_nan(a, math.inf).min(axis, keepdims=keepdims), a, axis, keepdims)
+    """Return the smallest of the elements that are not NaN."""
+    smallest = _replace_nan(a, math.inf).min(axis, keepdims=keepdims)
+    return _restore_nan(smallest, a, axis, keepdims)
 
 
-def _unless_all_nan(found: Tensor, a: Tensor, axis: Axis, keepdims: bool) -> Tensor:
-    return where((a == a).any(axis, keepdims=keepdims), found, a.dtype.type(math.nan)) if is_inexact(a.dtype) else found
+def _is_not_nan(a: Tensor) -> Tensor:
+    return a == a
+
+
+def _replace_nan(a: Tensor, replacement: float) -> Tensor:
+    return where(a != a, a.dtype.type(replacement), a) if is_inexact(a.dtype) else a
+
+
+def _restore_nan(reduced: Tensor, a: Tensor, axis: Axis, keepdims: bool) -> Tensor:
+    """Put NaN into a reduction of `a` wherever all the elements that it reduced were NaN."""
+    if not is_inexact(a.dtype):
+        return reduced
+    has_number = _is_not_nan(a).any(axis, keepdims=keepdims)
+    return where(has_number, reduced, a.dtype.type(math.nan))

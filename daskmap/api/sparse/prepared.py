@@ -27,86 +27,172 @@ from daskmap.program.op import Array, DType
 
 
 class Ttm:
-    """`ttm` on a NumPy or CuPy matrix, with the sparse tensor laid out once for that mode."""
+    """The eager form of `daskmap.ttm`, with the sparse tensor laid out once for one mode.
+
+    Call it with a NumPy or CuPy matrix, and it runs where that matrix is.
+
+    Parameters
+    ----------
+    t : sparse array, sparse Tensor or SparseArray
+        The tensor, whose values are taken as they are now. A Tensor must be an input, as from `daskmap.load`, and not
+        the result of an operation.
+    mode : int
+        The sparse axis to multiply along.
+    method : {"hierarchical", "unfolded", "coordinate"}, optional
+        The kernel. By default one is picked for each matrix.
+
+    Examples
+    --------
+    >>> import scipy.sparse
+    >>> from daskmap.prepared import Ttm
+    >>> product = Ttm(scipy.sparse.coo_array([[0, 0], [1, 2], [0, 4]]), mode=1)
+    >>> product
+    <Ttm along mode 1 of shape (3, 2), with 2 fibres>
+    >>> product(np.array([[1], [10]])).todense()
+    array([[ 0],
+           [21],
+           [40]])
+    """
 
     def __init__(self, t: TensorLike, mode: int, *, method: str | None = None) -> None:
-        """`t` is a sparse input or a `SparseArray`. Its values are taken as they are now."""
         sparse = sparse_of(t) if is_sparse(t) else view_of(t)
         self._method = method_named(method)
         if not isinstance(sparse, Sparse) or not isinstance(sparse.entries, Frozen | Referred):
             raise TypeError("t must be a sparse array, a loaded file or a SparseArray. For any other, use daskmap.ttm.")
-        self._shape, self._mode = sparse.shape, normalize_axis_index(mode, len(sparse.shape), "mode")
+        self._shape = sparse.shape
+        self._mode = normalize_axis_index(mode, len(sparse.shape), "mode")
         if self._mode not in sparse.sparse_axes:
             raise ValueError(f"axis {self._mode} is dense, so there is no layout to prepare. Use daskmap.ttm.")
-        self._kept = tuple(axis for axis in sparse.sparse_axes if axis != self._mode)
-        order, contents = tuple(sparse.axes[axis] for axis in (*self._kept, self._mode)), sparse.entries.contents
+
+        # Sorted with the mode last, the entries of each fibre are neighbours.
+        self._kept_axes = tuple(axis for axis in sparse.sparse_axes if axis != self._mode)
+        order = tuple(sparse.axes[axis] for axis in (*self._kept_axes, self._mode))
+        contents = sparse.entries.contents
         self._pattern, _ = contents.pattern.transposed(order)
-        self._fibres, self._heads = self._pattern.fibres(len(self._kept))
+        self._fibres, self._result_pattern = self._pattern.fibres(len(self._kept_axes))
 
         # The values and the factor both get an axis for each dense one of the result.
-        dense = [axis for axis in range(len(self._shape)) if axis not in self._kept]
-        self._place = 1 + dense.index(self._mode)
-        blocks = (1 + sparse.axes[axis] - len(order) for axis in dense if axis != self._mode)
-        self._values = np.expand_dims(contents.values_by(order).transpose(0, *blocks), self._place)
-        self._on_devices: dict[tuple[int | None, DType, bool], tuple[Tile, Array, Array]] = {}
+        dense_axes = [axis for axis in range(len(self._shape)) if axis not in self._kept_axes]
+        self._rank_axis = 1 + dense_axes.index(self._mode)
+        """The axis of the result's data that runs along the factor's columns."""
+        block_axes = [1 + sparse.axes[axis] - len(order) for axis in dense_axes if axis != self._mode]
+        values = contents.values_by(order).transpose(0, *block_axes)
+        self._values = np.expand_dims(values, self._rank_axis)
+        self._tables_on_devices: dict[tuple[int | None, DType, bool], tuple[Tile, Array, Array]] = {}
 
     @property
     def fibres(self) -> int:
-        """That are not empty. The result has a block for each."""
+        """The number of fibres along the mode that are not empty. The result has a block for each."""
         return len(self._fibres)
 
     def __repr__(self) -> str:
         return f"<Ttm along mode {self._mode} of shape {self._shape}, with {format_count(self.fibres, 'fibre')}>"
 
     def method_for(self, u: Array) -> str:
-        """The kernel that a call with this matrix takes."""
-        return forced(self._method, self._working(u)) or chosen(self._features(u), on_gpu(u))
+        """Return the name of the kernel that a call with this matrix takes.
 
-    def _working(self, u: Array) -> DType:
-        return working_dtype(np.result_type(self._values.dtype, u.dtype))
+        Parameters
+        ----------
+        u : NumPy or CuPy array
+            The matrix. Only its shape, dtype and device count.
 
-    def _features(self, u: Array) -> Features:
-        row_bytes = math.prod(self._values.shape[1:]) * u.shape[1] * self._working(u).itemsize
-        return Features.of(self._pattern, self._fibres, len(u), row_bytes)
+        Returns
+        -------
+        {"hierarchical", "unfolded", "coordinate"}
+            Any dtype but float32 and float64 unfolds, whatever `method` was given.
+
+        Examples
+        --------
+        >>> import scipy.sparse
+        >>> from daskmap.prepared import Ttm
+        >>> product = Ttm(scipy.sparse.eye_array(3, dtype=int), mode=1, method="coordinate")
+        >>> print(product.method_for(np.ones((3, 2), "float64")))
+        coordinate
+        >>> print(product.method_for(np.ones((3, 2), "int64")))
+        unfolded
+        """
+        return forced(self._method, self._working_dtype(u)) or chosen(self._features(u), on_gpu(u))
 
     def __call__(self, u: Array, *, out: SparseArray | Array | None = None) -> SparseArray:
-        """The result is on the device of `u`. `out` is an earlier result, or an array like its `data`."""
+        """Multiply the tensor by a matrix along the mode.
+
+        Parameters
+        ----------
+        u : NumPy or CuPy array, shape (t.shape[mode], rank)
+            The matrix.
+        out : SparseArray or array, optional
+            Where to put the values: an earlier result, or an array like its `data`.
+
+        Returns
+        -------
+        SparseArray
+            The product, on the device of `u`. It is dense along the mode.
+
+        Examples
+        --------
+        >>> import scipy.sparse
+        >>> from daskmap.prepared import Ttm
+        >>> product = Ttm(scipy.sparse.coo_array([[0, 0], [1, 2]]), mode=1)
+        >>> y = product(np.ones((2, 3)))
+        >>> product(np.full((2, 3), 10.0), out=y).data
+        array([[30., 30., 30.]])
+        """
         u = plain_array(u, "u", "; or use daskmap.ttm")
         numeric_dtype(u.dtype, "u")
         check_factor(u.shape, self._shape, self._mode)
         check_current(device_of(u))
-        method, working = Method(self.method_for(u)), self._working(u)
-        tile, values, columns = self._tables(u, working, method is Method.COORDINATE)
-        block = [u.shape[1] if axis == self._place else 1 for axis in range(1, values.ndim)]
-        operands = [Operand(values), Operand(u.reshape(len(u), *block), columns)]
+        method = Method(self.method_for(u))
+        working = self._working_dtype(u)
+        tile, values, columns = self._tables(u, working, has_rows=method is Method.COORDINATE)
+        row_shape = tuple(u.shape[1] if axis == self._rank_axis else 1 for axis in range(1, values.ndim))
+        operands = [Operand(values), Operand(u.reshape(len(u), *row_shape), columns)]
 
-        dtype, shape = np.result_type(self._values.dtype, u.dtype), np.broadcast_shapes(values.shape[1:], tuple(block))
+        dtype = np.result_type(self._values.dtype, u.dtype)
         if out is None:
-            made = multiply(method, tile, operands, working)
-            return SparseArray(self._heads, convert(made, dtype), self._kept)
-        target = self._target(out, u, (self.fibres, *shape), dtype)
-        if target.flags.c_contiguous and dtype == working and not namespace(on_gpu(u)).may_share_memory(target, u):
+            data = multiply(method, tile, operands, working)
+            return SparseArray(self._result_pattern, convert(data, dtype), self._kept_axes)
+
+        block_shape = np.broadcast_shapes(values.shape[1:], row_shape)
+        target = self._check_out(out, u, (self.fibres, *block_shape), dtype)
+        suits_the_kernel = target.flags.c_contiguous and dtype == working
+        if suits_the_kernel and not namespace(on_gpu(u)).may_share_memory(target, u):
             multiply(method, tile, operands, working, target)
         else:
             copy(multiply(method, tile, operands, working), target)
-        return out if isinstance(out, SparseArray) else SparseArray(self._heads, out, self._kept)
+        if isinstance(out, SparseArray):
+            return out
+        return SparseArray(self._result_pattern, out, self._kept_axes)
+
+    def _working_dtype(self, u: Array) -> DType:
+        return working_dtype(np.result_type(self._values.dtype, u.dtype))
+
+    def _features(self, u: Array) -> Features:
+        """Return the figures from which the decision tree picks a kernel."""
+        row_elements = math.prod(self._values.shape[1:]) * u.shape[1]
+        row_bytes = row_elements * self._working_dtype(u).itemsize
+        return Features.of(self._pattern, self._fibres, len(u), row_bytes)
 
     def _tables(self, u: Array, dtype: DType, has_rows: bool) -> tuple[Tile, Array, Array]:
-        if (key := (device_of(u), dtype, has_rows)) not in self._on_devices:
-            gpu, fibres = on_gpu(u), self._fibres
-            rows = to_device(fibres.rows, gpu) if has_rows else None
-            tile = Tile(fibres.entries, to_device(fibres.ends, gpu), rows, 0, False)
+        """Return the fibres, the values and their coordinates along the mode, copied once to the device of `u`."""
+        key = (device_of(u), dtype, has_rows)
+        if key not in self._tables_on_devices:
+            gpu = on_gpu(u)
+            rows = to_device(self._fibres.rows, gpu) if has_rows else None
+            ends = to_device(self._fibres.ends, gpu)
+            tile = Tile(self._fibres.entries, ends, rows, first_row=0, has_empty=False)
             values = to_device(np.ascontiguousarray(self._values, dtype), gpu)
-            self._on_devices[key] = tile, values, to_device(self._pattern.coords[-1], gpu)
-        return self._on_devices[key]
+            columns = to_device(self._pattern.coords[-1], gpu)
+            self._tables_on_devices[key] = (tile, values, columns)
+        return self._tables_on_devices[key]
 
-    def _target(self, out: Any, u: Array, shape: Shape, dtype: DType) -> Array:
+    def _check_out(self, out: Any, u: Array, shape: Shape, dtype: DType) -> Array:
+        """Return the array of `out`, after checking that the result's data can be written to it."""
         if isinstance(out, SparseArray):
-            if out.sparse_axes != self._kept or not out._pattern.matches(self._heads):
+            if out.sparse_axes != self._kept_axes or not out._pattern.matches(self._result_pattern):
                 raise ValueError("out has other fibres than this product. Give one of its own earlier results.")
             out = out.data
         out = plain_array(out, "out", "; or an earlier result")
-        if (out.dtype, device_of(out)) != (dtype, device_of(u)):
+        if out.dtype != dtype or device_of(out) != device_of(u):
             raise TypeError(f"out must be an earlier result or an array, of dtype {dtype} and on the device of u")
         if out.shape != shape:
             raise ValueError(f"out has shape {out.shape}, and the result's data has {shape}")

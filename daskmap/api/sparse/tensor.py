@@ -1,7 +1,7 @@
 """Lazy sparse and semi-sparse Tensors, and the operations that keep them so."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -35,9 +35,16 @@ from daskmap.program.pattern import Order
 from daskmap.program.values import View
 from daskmap.runtime.free_memory import check_client_memory
 
+_TABLE_BYTES_PER_BLOCK = 8
+"""To densify a tensor, the client builds a table with an int64 for every coordinate of its sparse axes."""
+
 
 class SparseTensor(Tensor):
-    """A Tensor whose entries lie at some places along its sparse axes. It computes to a `SparseArray`."""
+    """A Tensor that has entries at only some coordinates along its sparse axes. It computes to a `SparseArray`.
+
+    It takes `ttm`, contractions with dense tensors, transposes, `sum`, `mean`, and elementwise functions that keep
+    zeros zero. Anything else raises `TypeError`, unless `todense` is called first.
+    """
 
     def __init__(self, sparse: Sparse) -> None:
         self._sparse = sparse
@@ -47,7 +54,7 @@ class SparseTensor(Tensor):
 
     @property
     def _view(self) -> View:  # type: ignore[override]
-        """Any dense operation asks for this."""
+        """The dense expression, which every dense operation asks for. It is refused unless it takes little memory."""
         if not _is_dense_in_effect(self._sparse):
             raise densify_error(self.shape)
         return self._sparse.dense()
@@ -66,19 +73,22 @@ class SparseTensor(Tensor):
 
     @property
     def sparse_axes(self) -> tuple[int, ...]:
+        """The axes along which only some coordinates have entries."""
         return self._sparse.sparse_axes
 
     @property
     def data(self) -> Tensor:
-        """What its `SparseArray` will have under this name."""
+        """The stored values, as a dense Tensor that computes to the `data` of its `SparseArray`."""
         return Tensor(self._sparse.sorted().values)
 
     @property
     def nnz(self) -> int:
+        """The number of values that it stores, any zeros among them included."""
         return self.data.size
 
     @property
     def nbytes(self) -> int:
+        """The bytes of the stored values, without their coordinates."""
         return self.data.nbytes
 
     def __repr__(self) -> str:
@@ -90,65 +100,70 @@ class SparseTensor(Tensor):
         return of_sparse(self._sparse)
 
     def _flatten(self) -> tuple[View, Unflatten]:
-        own = self._sparse.sorted()
-        return own.values, partial(_unflatten, own, self.sparse_axes)
+        entries = self._sparse.sorted()
+        return entries.values, partial(_unflatten, entries, self.sparse_axes)
 
     def _persist_without_a_run(self, options: Options) -> Self | None:
-        if not isinstance(entries := self._sparse.entries, Frozen | Referred):
+        """Freeze the values of an input. Each of its layouts goes to the workers when it is first used."""
+        entries = self._sparse.entries
+        if not isinstance(entries, Frozen | Referred):
             return None
-        return type(self)(
-            replace(self._sparse, entries=Frozen(entries.contents, entries.name, SparseLayoutCache(options)))
-        )
+        frozen = Frozen(entries.contents, entries.name, SparseLayoutCache(options))
+        return type(self)(replace(self._sparse, entries=frozen))
 
     def todense(self) -> Tensor:
-        """A dense Tensor, which is lazy too."""
-        if self.size > (most := LIMITS["elements in one tile"]):
-            raise LimitExceeded(f"todense() takes at most {most:,} elements, not {self.shape}")
-        check_client_memory(8 * math.prod(self._sparse.entries.extents), "Multiply it along more modes first.")
+        limit = LIMITS["elements in one tile"]
+        if self.size > limit:
+            raise LimitExceeded(f"todense() takes at most {limit:,} elements, not {self.shape}")
+        table_bytes = _TABLE_BYTES_PER_BLOCK * math.prod(self._sparse.entries.extents)
+        check_client_memory(table_bytes, "Multiply it along more modes first.")
         return Tensor(self._sparse.dense())
 
     def transpose(self, *axes: Any) -> "SparseTensor":
         order = movement.permutation(self.shape, unpack_varargs(axes) if axes else None)
-        return SparseTensor(replace(self._sparse, axes=tuple(self._sparse.axes[axis] for axis in order)))
+        stored_axes = tuple(self._sparse.axes[axis] for axis in order)
+        return SparseTensor(replace(self._sparse, axes=stored_axes))
 
     def astype(self, dtype: DTypeLike, *, copy: bool = True) -> "SparseTensor":
         target = numeric_dtype(dtype, "the result of astype")
-        return self._mapped(partial(astype, dtype=target), target)
-
-    def _mapped(self, function: Any, dtype: DType) -> "SparseTensor":
-        entries = self._sparse.entries
-        return SparseTensor(replace(self._sparse, entries=Mapped(entries, function, entries.block, dtype)))
+        return _map_values(self._sparse, partial(astype, dtype=target), target)
 
     def sum(
         self, axis: Axis = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
     ) -> Tensor:
         refuse_out(out, "sum")
-        names, target = axis_names(self.ndim), np.ones(1, self.dtype).sum(dtype=optional_dtype(dtype)).dtype
-        summed = [names[n] for n in axes_of(self.ndim, axis)]
+        names = axis_names(self.ndim)
+        target = np.ones(1, self.dtype).sum(dtype=optional_dtype(dtype)).dtype
+        summed = [names[each] for each in axes_of(self.ndim, axis)]
         if not keepdims:
             kept = tuple(name for name in names if name not in summed)
             return contract(resolve([names], kept, [self.shape]), [self._sparse], target)
         # The axes that stay, with an extent of 1, come from a factor.
-        units, one = tuple(name.upper() for name in summed), view_of(np.ones([1] * len(summed), target))
+        one = view_of(np.ones([1] * len(summed), target))
+        unit_names = tuple(name.upper() for name in summed)
         output = tuple(name.upper() if name in summed else name for name in names)
-        return contract(resolve([names, units], output, [self.shape, one.shape]), [self._sparse, one], target)
+        network = resolve([names, unit_names], output, [self.shape, one.shape])
+        return contract(network, [self._sparse, one], target)
 
     def mean(
         self, axis: Axis = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
     ) -> Tensor:
-        count = math.prod(self.shape[n] for n in axes_of(self.ndim, axis))
+        count = math.prod(self.shape[each] for each in axes_of(self.ndim, axis))
         target = mean_dtype(self.dtype, optional_dtype(dtype))
-        return (self.sum(axis, working_dtype(target), out, keepdims) / float(count)).astype(target)
+        total = self.sum(axis, working_dtype(target), out, keepdims)
+        return (total / float(count)).astype(target)
 
 
-def _unflatten(own: Sorted, sparse_axes: Order, data: Any) -> SparseArray | SparseTensor:
-    if not isinstance(data, View):
-        return SparseArray(own.pattern, data, sparse_axes)
-    return SparseTensor(Sparse.of(StoredEntries(replace(own, values=data)), sparse_axes))
+def _unflatten(entries: Sorted, sparse_axes: Order, values: Any) -> SparseArray | SparseTensor:
+    """Join the pattern of the entries to their values, which are a computed array or a View of persisted tiles."""
+    if not isinstance(values, View):
+        return SparseArray(entries.pattern, values, sparse_axes)
+    stored = StoredEntries(replace(entries, values=values))
+    return SparseTensor(Sparse.of(stored, sparse_axes))
 
 
 def axis_names(count: int) -> tuple[str, ...]:
-    """The letters stop before r, which a sparse product's dense axes take."""
+    """Return the index names of a sparse tensor's axes. They stop before r, which a product's dense axes take."""
     return index_names(count, "ijklmnopq")
 
 
@@ -163,57 +178,91 @@ def sparse_of(x: TensorLike, name: str | None = None) -> Sparse:
 
 
 def common_dtype(operands: Sequence[View | Sparse]) -> DType:
+    """Return the dtype that NumPy promotes the operands to."""
     return np.result_type(*(each.dtype for each in operands))
 
 
 def product(network: Network, operands: Sequence[View | Sparse], dtype: DType, method: Method | None = None) -> Sparse:
-    """Of several sparse operands, all but one must be dense in effect."""
-    sparse = {n: each for n, each in enumerate(operands) if isinstance(each, Sparse)}
-    chosen, *others = [n for n, each in sparse.items() if not _is_dense_in_effect(each)] or [min(sparse)]
-    if others:
+    """Return an einsum with a sparse operand, as a sparse expression. Any other sparse one must be dense in effect."""
+    sparse = {position: each for position, each in enumerate(operands) if isinstance(each, Sparse)}
+    must_stay_sparse = [position for position, each in sparse.items() if not _is_dense_in_effect(each)]
+    if len(must_stay_sparse) > 1:
         raise TypeError("this would densify a second sparse operand. Call todense() on it, or work on its .data.")
-    taken = [sparse[n].dense() if n in sparse and n != chosen else each for n, each in enumerate(operands)]
-    return sparse_contraction.contract(network, taken, dtype, method)
+    stays_sparse = min(must_stay_sparse or sparse)
+    factors = list(operands)
+    for position, each in sparse.items():
+        if position != stays_sparse:
+            factors[position] = each.dense()
+    return sparse_contraction.contract(network, factors, dtype, method)
 
 
 def _is_dense_in_effect(sparse: Sparse) -> bool:
+    """Return whether it may be densified unasked: it is semi-sparse or has no axes, and its dense form is not vast."""
     entries = sparse.entries
-    return bool(entries.block or not entries.extents) and entries.is_compact
+    is_all_sparse = bool(entries.extents) and not entries.block
+    return not is_all_sparse and entries.is_compact
 
 
 def contract(network: Network, operands: Sequence[View | Sparse], dtype: DType) -> Tensor:
     """Return an einsum with a sparse operand. The result is dense if that takes about as little memory."""
-    made = product(network, operands, dtype)
-    return Tensor(made.dense()) if made.entries.is_compact else SparseTensor(made)
+    result = product(network, operands, dtype)
+    return Tensor(result.dense()) if result.entries.is_compact else SparseTensor(result)
 
 
 def apply_elementwise(function: str, arguments: Sequence[TensorLike]) -> Tensor:
-    """An elementwise function with a sparse argument."""
+    """Apply the NumPy function of this name to arguments of which one is sparse. Stay sparse if zeros stay zero."""
     operands = [_as_operand(each) for each in arguments]
     tensors = [each for each in operands if isinstance(each, View | Sparse)]
-    if len(set(tensors)) == 1 and isinstance(only := tensors[0], Sparse):
-        operands = [only if isinstance(each, Sparse) else each for each in operands]
-        with np.errstate(all="ignore"):
-            of_zero = getattr(np, function)(*(np.zeros(1, only.dtype) if each is only else each for each in operands))
-        if of_zero[0] == 0:
-            on_values = partial(_on_values, function, [None if each is only else each for each in operands])
-            return SparseTensor(only)._mapped(on_values, of_zero.dtype)
-    elif function == "divide" and isinstance(operands[0], Sparse) and isinstance(divisor := operands[1], View):
+    first = tensors[0]
+    if len(set(tensors)) == 1 and isinstance(first, Sparse):
+        operands = [first if isinstance(each, Sparse) else each for each in operands]
+        result = _apply_to_stored_values(function, first, operands)
+        if result is not None:
+            return result
+    elif function == "divide" and isinstance(operands[0], Sparse) and isinstance(operands[1], View):
         dtype = np.divide(*(np.ones(1, each.dtype) for each in tensors)).dtype
-        return apply_elementwise("multiply", [arguments[0], 1 / Tensor(divisor).astype(dtype)])
+        reciprocal = 1 / Tensor(operands[1]).astype(dtype)
+        return apply_elementwise("multiply", [arguments[0], reciprocal])
     elif function == "multiply":
-        names = axis_names(len(broadcast(function, [each.shape for each in tensors])))
-        terms = [names[len(names) - len(each.shape) :] for each in tensors]
-        network = resolve(terms, names, [each.shape for each in tensors])
-        return SparseTensor(product(network, tensors, common_dtype(tensors)))
-    return Tensor(elementwise(function, *(SparseTensor(x)._view if isinstance(x, Sparse) else x for x in operands)))
+        return _multiply(tensors)
+    # The result is dense, so `_view` refuses each sparse operand that is not dense in effect.
+    dense = [SparseTensor(each)._view if isinstance(each, Sparse) else each for each in operands]
+    return Tensor(elementwise(function, *dense))
 
 
 def _as_operand(x: TensorLike) -> Any:
+    """Return a scalar as it is, and the dense or sparse expression of anything else."""
     if isinstance(x, Scalar):
         return x
     return sparse_of(x) if is_sparse(x) else view_of(x)
 
 
-def _on_values(function: str, scalars: Sequence[Any], values: View) -> View:
+def _apply_to_stored_values(function: str, sparse: Sparse, operands: Sequence[Any]) -> SparseTensor | None:
+    """Apply a function of one sparse tensor and scalars. Return None if it does not take 0 to 0."""
+    zero = np.zeros(1, sparse.dtype)
+    with np.errstate(all="ignore"):
+        at_zero = getattr(np, function)(*(zero if each is sparse else each for each in operands))
+    if at_zero[0] != 0:
+        return None
+    scalars = [None if each is sparse else each for each in operands]
+    return _map_values(sparse, partial(_call_with_values, function, scalars), at_zero.dtype)
+
+
+def _call_with_values(function: str, scalars: Sequence[Any], values: View) -> View:
+    """Apply the function to the scalars, with the values in place of each None."""
     return elementwise(function, *(values if each is None else each for each in scalars))
+
+
+def _map_values(sparse: Sparse, function: Callable[[View], View], dtype: DType) -> SparseTensor:
+    """Return a tensor of the same pattern, whose values are a function of the stored ones."""
+    entries = Mapped(sparse.entries, function, sparse.entries.block, dtype)
+    return SparseTensor(replace(sparse, entries=entries))
+
+
+def _multiply(tensors: Sequence[View | Sparse]) -> SparseTensor:
+    """Multiply tensors elementwise, as an einsum that sums over no index."""
+    shapes = [each.shape for each in tensors]
+    names = axis_names(len(broadcast("multiply", shapes)))
+    terms = [names[len(names) - len(shape) :] for shape in shapes]
+    network = resolve(terms, names, shapes)
+    return SparseTensor(product(network, tensors, common_dtype(tensors)))

@@ -18,10 +18,13 @@ from daskmap.program.expr import FLOAT32, FLOAT64, is_bfloat16
 from daskmap.program.op import DType
 
 Updater: TypeAlias = Callable[..., Any] | Stencil
+"""A stencil's update as the user gives it: a function of relative indices, or what was read from C."""
 Coefficients: TypeAlias = Sequence[Any] | Mapping[str, Any]
+"""The arrays and numbers that an update reads beside the grid, in order or by name."""
 
 
 def step_count(given: Any, name: str = "steps", least: int = 0) -> int:
+    """Check an argument that counts steps, and return it as an int."""
     try:
         count = operator.index(given)
     except TypeError:
@@ -33,11 +36,14 @@ def step_count(given: Any, name: str = "steps", least: int = 0) -> int:
 
 
 def degree_of(given: Any) -> int | None:
+    """Check a `degree` argument: the most steps in one pass over memory, or None to leave that to the model."""
     return None if given is None else step_count(given, "degree", least=1)
 
 
 def boundaries_of(given: Any, rank: int) -> list[Boundary]:
-    names, known = list(given) if isinstance(given, list | tuple) else [given] * rank, [b.value for b in Boundary]
+    """Return the boundary of each of `rank` axes, given one name for all axes or one for each."""
+    names = list(given) if isinstance(given, list | tuple) else [given] * rank
+    known = [boundary.value for boundary in Boundary]
     if len(names) != rank or not all(isinstance(name, str) and name in known for name in names):
         raise ValueError(f"boundary must be one of {', '.join(map(repr, known))}, or {rank} of them, not {given!r}")
     return list(map(Boundary, names))
@@ -52,7 +58,11 @@ def bind_update(
     coefficients: Coefficients,
     as_array: Callable[[Any], Any],
 ) -> tuple[Domain, list[Any]]:
-    """Also gives the fields that are not numbers, with the grid's axes."""
+    """Check a stencil's arguments, and return its Domain and the arrays that it reads beside the grid.
+
+    `as_array` converts a coefficient to an array or a Tensor. Those that are returned have the grid's axes.
+    Coefficients that are numbers become constants of the Domain's formula instead.
+    """
     if dtype not in (FLOAT32, FLOAT64):
         raise TypeError(f"a stencil's grid is float32 or float64, not {dtype}. Convert it with astype.")
     if not 1 <= len(shape) <= 3:
@@ -60,58 +70,93 @@ def bind_update(
     if not isinstance(value, Real):
         raise TypeError(f"value must be a real number, not {type(value).__name__}")
     boundaries = boundaries_of(boundary, len(shape))
-    form, named = _form(update, len(shape), coefficients)
-    fields = [_field(field, named[field.name], shape, as_array) for field in form.fields]
+    form, by_name = _form_of(update, len(shape), coefficients)
+    fields = [_bind_field(field, by_name[field.name], shape, as_array) for field in form.fields]
     domain = form.domain(shape, dtype, boundaries, float(value), fields)
     return domain, [each for each in fields if not isinstance(each, float)]
 
 
-def _form(update: Updater, rank: int, coefficients: Coefficients) -> tuple[Form, Mapping[str, Any]]:
+def _form_of(update: Updater, rank: int, coefficients: Coefficients) -> tuple[Form, Mapping[str, Any]]:
+    """Return the update's formula, and the coefficients by the names that it has for them."""
     if not isinstance(coefficients, list | tuple | Mapping):
         raise TypeError(f"coefficients must be a tuple, such as (k,), not {type(coefficients).__name__}")
     if isinstance(update, Stencil):
-        names = update.coefficients
         if update.ndim != rank:
             raise ValueError(f"the stencil has {update.ndim} axes, and x has {rank}")
-        named = coefficients if isinstance(coefficients, Mapping) else dict(zip(names, coefficients, strict=False))
-        if len(coefficients) != len(names) or set(named) != set(names):
-            given = list(coefficients) if isinstance(coefficients, Mapping) else len(coefficients)
-            raise ValueError(f"the stencil takes the coefficients {list(names)}, and was given {given}")
-        return update._form, named
+        return update._form, _match_coefficients(update.coefficients, coefficients)
     if not callable(update):
-        hint = ". Read C with Stencil.from_c" * isinstance(update, str)
+        hint = ". Read C with Stencil.from_c" if isinstance(update, str) else ""
         raise TypeError(f"update must be a function or a Stencil, not {type(update).__name__}{hint}")
-    function: Callable[..., Any]
+    return _trace_update(update, rank, coefficients)
+
+
+def _match_coefficients(names: Sequence[str], coefficients: Coefficients) -> Mapping[str, Any]:
+    """Return the coefficients by name, after checking that they are just those that the C source reads."""
     if isinstance(coefficients, Mapping):
-        named, function = coefficients, partial(_by_keyword, update, list(coefficients))
+        by_name = coefficients
+        given = str(list(coefficients))
     else:
-        named, function = {f"coefficient {n}": each for n, each in enumerate(coefficients)}, update
-    formula = traced(function, rank, len(named))
-    return Form(formula, tuple(map(Field, named)), tuple((r, r) for r in formula.radius)), named
+        by_name = dict(zip(names, coefficients, strict=False))
+        given = str(len(coefficients))
+    if len(coefficients) != len(names) or set(by_name) != set(names):
+        raise ValueError(f"the stencil takes the coefficients {list(names)}, and was given {given}")
+    return by_name
 
 
-def _by_keyword(update: Callable[..., Any], names: list[str], grid: Any, *others: Any) -> Any:
-    return update(grid, **dict(zip(names, others, strict=True)))
+def _trace_update(update: Callable[..., Any], rank: int, coefficients: Coefficients) -> tuple[Form, Mapping[str, Any]]:
+    """Call a Python update on stand-ins, and return its formula and the coefficients by name."""
+    if isinstance(coefficients, Mapping):
+        by_name = coefficients
+        update = partial(_call_by_keyword, update, list(coefficients))
+    else:
+        by_name = {f"coefficient {position}": each for position, each in enumerate(coefficients)}
+    formula = traced(update, rank, len(by_name))
+    fields = tuple(map(Field, by_name))
+    margins = tuple((radius, radius) for radius in formula.radius)
+    return Form(formula, fields, margins), by_name
 
 
-def _field(field: Field, given: Any, shape: Shape, as_array: Callable[[Any], Any]) -> Any:
-    """A float, or else an array or a Tensor that has the grid's axes."""
+def _call_by_keyword(update: Callable[..., Any], names: list[str], grid: Any, *coefficients: Any) -> Any:
+    return update(grid, **dict(zip(names, coefficients, strict=True)))
+
+
+def _bind_field(field: Field, given: Any, shape: Shape, as_array: Callable[[Any], Any]) -> Any:
+    """Return what the field reads of a coefficient: a float, or else an array or a Tensor that has the grid's axes."""
     if isinstance(given, Real | np.bool_):
         return float(given)
     array = as_array(given)
     if array.dtype.kind not in "biuf" and not is_bfloat16(array.dtype):
         raise TypeError(f"{field.name} must be real, not {array.dtype}")
-    axes = range(len(shape))[max(len(shape) - array.ndim, 0) :] if field.axes is None else field.axes
-    key = (None,) * len(axes) if field.axes is None else field.key
-    extents = [extent for extent, at in zip(array.shape, key, strict=False) if at is None]
-    if (
-        array.ndim != len(key)
-        or any(at is not None and at >= extent for extent, at in zip(array.shape, key, strict=True))
-        or any(extent not in (1, shape[axis]) for extent, axis in zip(extents, axes, strict=True))
-    ):
-        hint = " A table of weights needs no passing: the function can close over it." * (field.axes is None)
+
+    axes: Sequence[int]
+    key: tuple[int | None, ...]
+    if field.axes is None:  # It broadcasts as in NumPy, so it runs along the last axes of the grid.
+        axes = range(max(len(shape) - array.ndim, 0), len(shape))
+        key = (None,) * len(axes)
+        hint = " A table of weights needs no passing: the function can close over it."
+    else:
+        axes = field.axes
+        key = field.key
+        hint = ""
+    if not _suits_the_grid(array.shape, key, [shape[axis] for axis in axes]):
         raise ValueError(f"{field} does not suit a grid of shape {shape}: it has shape {array.shape}.{hint}")
-    if key and not axes and isinstance(given, np.ndarray | list | tuple):
+
+    is_one_element = bool(key) and not axes
+    if is_one_element and isinstance(given, np.ndarray | list | tuple):
         return float(np.asarray(given)[key])
-    ordered = array[(*(slice(None) if at is None else at for at in key), ...)].transpose(np.argsort(axes).tolist())
-    return ordered[tuple(slice(None) if axis in axes else None for axis in range(len(shape)))]
+    subscripts = [slice(None) if subscript is None else subscript for subscript in key]
+    in_grid_order = array[(*subscripts, ...)].transpose(np.argsort(axes).tolist())
+    return in_grid_order[tuple(slice(None) if axis in axes else None for axis in range(len(shape)))]
+
+
+def _suits_the_grid(shape: Shape, key: tuple[int | None, ...], grid_extents: Sequence[int]) -> bool:
+    """Return whether an array has each constant subscript of the key, and its other axes broadcast to these extents."""
+    if len(shape) != len(key):
+        return False
+    free_extents = []
+    for extent, subscript in zip(shape, key, strict=True):
+        if subscript is None:
+            free_extents.append(extent)
+        elif subscript >= extent:
+            return False
+    return all(extent in (1, wanted) for extent, wanted in zip(free_extents, grid_extents, strict=True))
