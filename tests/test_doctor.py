@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -37,6 +38,13 @@ def test_it_finds_nodes_and_transport_by_address_or_file(client, capsys, tmp_pat
 def test_without_a_scheduler_it_examines_this_host():
     printed = subprocess.check_output([sys.executable, "-m", "daskmap", "doctor"], text=True)
     assert f"daskmap {dm.__version__}" in printed
+
+
+@pytest.mark.parametrize("timeout", ["soon", "0", "nan"])
+def test_a_time_out_must_be_a_number_of_seconds(capsys, timeout):
+    with pytest.raises(SystemExit):
+        main(["doctor", "--timeout", timeout])
+    assert re.search(f"{timeout} is not a (positive )?number of seconds", capsys.readouterr().err)
 
 
 def test_a_scheduler_that_cannot_be_reached_is_an_error_in_time(capsys, tmp_path):

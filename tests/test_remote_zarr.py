@@ -370,7 +370,7 @@ def test_workers_have_many_writes_in_flight_and_the_metadata_comes_last(cluster,
 def test_chunks_leave_the_device_in_the_calling_thread(bucket, monkeypatch):
     threads = []
     monkeypatch.setattr(
-        "daskmap.io.zarr.targets.moved", lambda array, gpu: threads.append(threading.get_ident()) or array
+        "daskmap.io.zarr.targets.to_device", lambda array, gpu: threads.append(threading.get_ident()) or array
     )
     dm.asarray(A).to_zarr(bucket / "x", machine=ONE_DEVICE, spread=True)
     assert threads == [threading.get_ident()] * bucket.open("x").nchunks

@@ -53,6 +53,12 @@ def test_a_semi_sparse_result_is_an_input(device, method):
     assert (tensor.sparse_axes, tensor.shape) == ((1,), (5, 6, 3, 2))
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_a_single_column_of_float32(device, method):
+    """On a GPU, its teams have one thread, and the stand-in checks that those spill no registers."""
+    check(device, *scattered((2, 3, 200), 500, "float32"), sample((200, 1), "float32"), 2, method)
+
+
 @pytest.mark.parametrize("dtypes", ["ll", "bB", "??", "fD", "Fl", "lf"])
 def test_dtypes_are_numpys(device, dtypes):
     check(device, *scattered((5, 6, 7), 90, dtypes[0]), sample((6, 3), dtypes[1]), 1, "coordinate")

@@ -12,8 +12,11 @@ _MOST_SECONDS = 1e6
 
 
 def _seconds(text: str) -> float:
-    """Parse a time-out. argparse shows this function's name if the text is not a number."""
-    seconds = float(text)
+    """Parse a time-out."""
+    try:
+        seconds = float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text} is not a number of seconds") from None
     if not 0 < seconds < _MOST_SECONDS:
         raise argparse.ArgumentTypeError(f"{text} is not a positive number of seconds")
     return seconds

@@ -147,7 +147,8 @@ class _Generator:
             code.line("total += terms[entry * width + at];")
 
         result = self._result_element("(row - first_row)")
-        self._sum_run(add_carry, finish_row=f"if (total != 0) {result} += total;", scale=" * span")
+        # Unrolled further, a team of one thread spills registers.
+        self._sum_run(add_carry, finish_row=f"if (total != 0) {result} += total;", scale=" * span", unroll=2)
 
     def _result_element(self, row: str) -> str:
         return element(f"out + {row} * out_row + outer * out_outer + column", self._signature.dtype)
@@ -169,7 +170,7 @@ class _Generator:
         else:
             self.code.line(f"total += {last};")
 
-    def _sum_run(self, add_entry: Callable[[], None], finish_row: str, scale: str = "") -> None:
+    def _sum_run(self, add_entry: Callable[[], None], finish_row: str, scale: str = "", unroll: int = 4) -> None:
         """Sum a team's run of entries, and end each group with the statement `finish_row`.
 
         A group that began in an earlier run leaves its sum as this run's carry, which is otherwise zero. `scale` is
@@ -183,7 +184,7 @@ class _Generator:
         code.let("long long", f"rows[start{scale}]", "row")
         code.let("bool", f"team && rows[(start - 1){scale}] == row", "goes_on")
         code.let(self._real, "0", "carry")
-        code.line("#pragma unroll 4")
+        code.line(f"#pragma unroll {unroll}")
         with code.block("for (long long entry = start; entry < stop; ++entry)"):
             add_entry()
             code.let("long long", f"entry + 1 < stop ? rows[(entry + 1){scale}] : -1", "next")

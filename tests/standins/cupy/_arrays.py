@@ -83,7 +83,7 @@ def deferred(function, name):
             outline = function(*arguments, **options)
         if not isinstance(outline, np.ndarray | np.generic):
             return outline
-        if out is None and any(np.may_share_memory(outline, each) for each in given):
+        if out is None and (not outline.size or any(np.may_share_memory(outline, each) for each in given)):
             return _wrap(outline)
         target = _spoil(np.asarray(outline)) if out is None else _unwrap(out)
         is_exact = name in _MOVING and all(each.dtype == target.dtype for each in given[name == "where" :])
