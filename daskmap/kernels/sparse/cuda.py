@@ -147,8 +147,8 @@ class _Generator:
             code.line("total += terms[entry * width + at];")
 
         result = self._result_element("(row - first_row)")
-        # Unrolled further, a team of one thread spills registers.
-        self._sum_run(add_carry, finish_row=f"if (total != 0) {result} += total;", scale=" * span", unroll=2)
+        # Unrolled, a team of one thread spills registers.
+        self._sum_run(add_carry, finish_row=f"if (total != 0) {result} += total;", scale=" * span", unroll=1)
 
     def _result_element(self, row: str) -> str:
         return element(f"out + {row} * out_row + outer * out_outer + column", self._signature.dtype)
