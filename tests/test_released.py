@@ -21,6 +21,8 @@ FOLDERS = [path.parent for path in sorted(GOLDEN.glob("*/interface.json"))]
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 MADE_BY_DASKMAP = {"Plan", "Run", "Kernel"}
 """Classes whose constructors were never public."""
+FORWARDED = ["arguments", "VAR_POSITIONAL", False]
+"""Some functions of 0.2.0 only passed their arguments on, so their signatures do not say which calls they took."""
 
 
 @pytest.fixture(params=FOLDERS, ids=lambda folder: folder.name)
@@ -73,7 +75,8 @@ def test_each_public_name_takes_the_calls_that_it_took(release, module):
     now = released.interface_of(module)
     assert then.keys() <= now.keys()
     for name, parameters in then.items():
-        if parameters is not None and name not in MADE_BY_DASKMAP:
+        is_forwarder = module == "daskmap" and FORWARDED in (parameters or ())
+        if parameters is not None and name not in MADE_BY_DASKMAP and not is_forwarder:
             try:
                 assert_takes_the_same_calls(parameters, now[name])
             except AssertionError as error:
