@@ -5,7 +5,7 @@ from example_code import example
 
 import daskmap as dm
 from daskmap.kernels.transfer import to_device
-from daskmap.kernels.transpose import contiguous
+from daskmap.kernels.transpose import contiguous_copy
 
 INCEPTION = example("gemm_batches")["INCEPTION"]
 
@@ -44,6 +44,6 @@ def operands(sizes, dtype, gpu=False):
     def random(shapes):
         parts = rng.standard_normal((2, shapes.prod(axis=1).sum()))
         data = parts[0] + 1j * parts[1] if np.dtype(dtype).kind == "c" else parts[0]
-        return dm.Ragged(to_device(contiguous(data.astype(dtype)), gpu), shapes)
+        return dm.Ragged(to_device(contiguous_copy(data.astype(dtype)), gpu), shapes)
 
     return [random(shapes) for shapes in shapes_of(sizes)]

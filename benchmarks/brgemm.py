@@ -18,7 +18,7 @@ from daskmap.kernels import brgemm
 from daskmap.kernels.arrays import address
 from daskmap.kernels.codegen import slots
 from daskmap.kernels.codegen.cpu import processor
-from daskmap.kernels.transpose import contiguous
+from daskmap.kernels.transpose import contiguous_copy
 
 SIZES = [8, 12, 16, 23, 32, 48, 64, 96, 128]
 COUNT = 16
@@ -39,11 +39,11 @@ def harness():
 
 def rates(loops, size, dtype):
     """GFLOP/s of libxsmm, of daskmap, and of daskmap from Python."""
-    a, b = map(contiguous, np.random.default_rng(0).standard_normal((2, COUNT, size, size), dtype))
-    c, flops = contiguous(np.zeros((size, size), dtype)), 2 * COUNT * size**3
+    a, b = map(contiguous_copy, np.random.default_rng(0).standard_normal((2, COUNT, size, size), dtype))
+    c, flops = contiguous_copy(np.zeros((size, size), dtype)), 2 * COUNT * size**3
     batch = tpp.Batch(tpp.Tile.of(c))
     kernel = tpp.dispatch(tpp.brgemm, batch, batch, c)
-    function = brgemm.kernel(kernel._equation.stages[0].action.product, processor())
+    function = brgemm.load_kernel(kernel._equation.stages[0].action.product, processor())
     arguments = slots([COUNT, address(a), a.strides[0], address(b), b.strides[0], address(c), address(c)])
     contenders = [partial(loops.repeat_ours, ctypes.cast(function, ctypes.c_void_p), arguments)] + [
         partial(loops.repeat_theirs, loops.dispatch(size, a.itemsize, unroll), *map(address, (a, b, c)), COUNT)

@@ -6,7 +6,7 @@ import time
 import dask
 import distributed
 
-from daskmap.kernels.arrays import finish_work
+from daskmap.kernels.arrays import synchronize
 
 
 def on_gpus():
@@ -21,7 +21,7 @@ def timed(client, persist, wait):
     results = persist()
     wait(results)
     if on_gpus():  # dask.array's tasks end while their kernels still run. Both sides pay for this call.
-        client.run(finish_work, True)
+        client.run(synchronize, True)
     seconds = time.perf_counter() - start
     for future in distributed.futures_of(results):
         if future.status == "error":

@@ -18,7 +18,7 @@ from train_selector import fit_selector, launch, write
 
 from daskmap.kernels import cublas
 from daskmap.kernels.gemm_batch import stacks
-from daskmap.kernels.gemm_batch.selection import POLICIES, Choices
+from daskmap.kernels.gemm_batch.selection import POLICIES, Policy
 from daskmap.prepared import GemmBatch
 
 CASES = SMALL_BATCHES | {
@@ -56,7 +56,7 @@ def race(name, sizes, dtype):
         lambda: [cupy.matmul(x, y, out=z) for x, y, z in triples],
         grouped_call(sizes, a, b, c),
         partial(GemmBatch(a, b), a, b, out=c),
-        launch(a, b, c, Choices(threads=256, shape=0)),
+        launch(a, b, c, Policy(threads=256, shape=0)),
         launch(a, b, c, POLICIES["singly"]),
         launch(a, b, c, None),
     ]

@@ -7,7 +7,7 @@ import cupy
 from gpu_start import is_small_run
 from printing import print_row
 
-from daskmap.kernels.arrays import finish_work
+from daskmap.kernels.arrays import synchronize
 from daskmap.kernels.contraction import Contract, cutensor
 
 EXTENTS = {
@@ -31,13 +31,13 @@ def contraction(subscripts, extent):
 
     def run():
         kernel((range(extent),) * len(names), *tiles)
-        finish_work(gpu=True)
+        synchronize(gpu=True)
 
     return run
 
 
 def milliseconds(run, by_cutensor):
-    with mock.patch.object(cutensor, "pays", lambda gemm: by_cutensor):
+    with mock.patch.object(cutensor, "is_preferred", lambda gemm: by_cutensor):
         return 1e3 * min(timeit.repeat(run, number=1, repeat=6))
 
 
@@ -48,7 +48,7 @@ def main():
     print_row("float64", "extent", "cuBLAS ms", "cuTENSOR ms", "daskmap takes", heading=True)
     for subscripts, extent in EXTENTS.items():
         run = contraction(subscripts, 4 if is_small else extent)
-        with mock.patch.object(cutensor, "product", wraps=cutensor.product) as product:
+        with mock.patch.object(cutensor, "contract", wraps=cutensor.contract) as product:
             run()
         times = (milliseconds(run, by_cutensor) for by_cutensor in (False, True))
         print_row(subscripts, extent, *times, "cuTENSOR" if product.called else "cuBLAS")

@@ -8,7 +8,7 @@ from printing import print_row
 from stencils_in_c import BENCHMARKS
 
 import daskmap as dm
-from daskmap.kernels.stencil.model import predicted_seconds
+from daskmap.kernels.stencil.model import predict_seconds
 from daskmap.prepared import StencilSweep
 
 TUNED = ["j2d5pt", "star3d1r", "box2d1r", "j3d27pt"]
@@ -27,7 +27,7 @@ class Race:
         self._expected = out.copy() if self._expected is None else self._expected
         assert (out == self._expected).all()
         measured = seconds(lambda: sweep(x, out=out), repeats=1)
-        predicted = predicted_seconds(kernel.domain, x.shape, self._steps, kernel.configuration, kernel.gpu)
+        predicted = predict_seconds(kernel.domain, x.shape, self._steps, kernel.configuration, kernel.gpu)
         return kernel.configuration, *(float(x.size * self._steps / 1e9 / each) for each in (measured, predicted))
 
 

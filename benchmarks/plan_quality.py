@@ -9,7 +9,7 @@ from programs import DIMAGE, OURS, N, chain
 from regimes import FREE, REGIMES, options
 
 import daskmap as dm
-from daskmap.mapping.cost.communication_bound import least_words
+from daskmap.mapping.cost.communication_bound import least_words_received
 
 SHAPES = {"square": (4 * N, 4 * N, 4 * N), "flat": (8 * N, N // 4, 8 * N), "tall": (256 * N, N // 4, N // 4)}
 SMALL_FACTORS = [2, 3, 4, 6, 8, 9, 12, 16, 18, 24, 27, 32, 36, 48, 54, 64, 72, 96, 108, 128]
@@ -21,7 +21,8 @@ def against_the_bound():
     print_row("bytes between nodes / bound", *headings, heading=True)
     ratios = {
         (name, regime): [
-            dm.plan(*chain(*shape), **options(regime, nodes)).inter_node_bytes / (8 * least_words(shape, nodes))
+            dm.plan(*chain(*shape), **options(regime, nodes)).inter_node_bytes
+            / (8 * least_words_received(shape, nodes))
             for nodes in SMALL_FACTORS
         ]
         for name, shape in SHAPES.items()

@@ -9,7 +9,7 @@ from regimes import FREE
 from summa import summa_seconds
 
 import daskmap as dm
-from daskmap.mapping.cost.communication_bound import least_words
+from daskmap.mapping.cost.communication_bound import least_words_received
 from daskmap.topology import Rates
 
 SIZE = 131_072
@@ -18,7 +18,7 @@ NODES = [1, 2, 4, 8, 16, 32, 64, 128]
 
 def bound_seconds(nodes):
     rates = Rates()
-    received = 8 * least_words((SIZE,) * 3, nodes) / nodes
+    received = 8 * least_words_received((SIZE,) * 3, nodes) / nodes
     return 2 * SIZE**3 / (8 * nodes * rates.flop_rate) + received / rates.inter_node_bandwidth
 
 

@@ -11,7 +11,7 @@ from stencils_in_c import BENCHMARKS
 from timing import seconds_of
 
 import daskmap as dm
-from daskmap.kernels.threads import most_threads
+from daskmap.kernels.threads import max_threads
 from daskmap.prepared import StencilSweep
 
 SHAPES = {2: (8192, 8192), 3: (384, 384, 384)}
@@ -44,12 +44,12 @@ def by_devito(benchmark, x, steps):
 
     operator = devito.Operator(devito.Eq(u.forward, benchmark.formula(cell, sqrt=sympy.sqrt)))
     u.data_with_halo[:] = x
-    tuned = operator.arguments(time_M=200, nthreads=most_threads(), autotune=("aggressive", "destructive"))
+    tuned = operator.arguments(time_M=200, nthreads=max_threads(), autotune=("aggressive", "destructive"))
     sizes = {name: size for name, size in tuned.items() if name.endswith("_size") and "blk" in name}
     u.data_with_halo[:] = x
 
     def run():
-        operator.apply(time_M=steps - 1, nthreads=most_threads(), **sizes)
+        operator.apply(time_M=steps - 1, nthreads=max_threads(), **sizes)
         return np.asarray(u.data_with_halo[steps % 2])
 
     return [run]
@@ -64,7 +64,7 @@ def by_pystencils(benchmark, x, steps):
         buffers = [x.copy(), x.copy()]
         old, new = (pystencils.Field.create_from_numpy_array(name, x) for name in ("old", "next"))
         config = pystencils.CreateKernelConfig(target=pystencils.Target.CurrentCPU, default_dtype="float32")
-        config.cpu.openmp.enable, config.cpu.openmp.num_threads = True, most_threads()
+        config.cpu.openmp.enable, config.cpu.openmp.num_threads = True, max_threads()
         config.cpu.vectorize.enable, config.cpu.vectorize.assume_inner_stride_one = vectorises, True
         update = pystencils.Assignment(new.center, benchmark.formula(old.__getitem__, sqrt=sympy.sqrt))
         kernel = pystencils.create_kernel(update, config).compile()
@@ -104,7 +104,7 @@ def main():
         os.execve(sys.executable, sys.orig_argv, os.environ | {"GLIBC_TUNABLES": HUGE_PAGES})
     sys.setrecursionlimit(100_000)  # pystencils recurses into a sum of hundreds of terms.
     print_host()
-    print_row(f"Gcell/s, {most_threads()} threads", "steps", "daskmap", "Devito", "pystencils", "ratio", heading=True)
+    print_row(f"Gcell/s, {max_threads()} threads", "steps", "daskmap", "Devito", "pystencils", "ratio", heading=True)
     ratios = []
     for name in arguments.names:
         steps, rates = race(BENCHMARKS[name], arguments.rounds)

@@ -22,8 +22,8 @@ MOST_TERMS = 2e10
 
 def launch(a, b, c, choices):
     a, b = a._packed, b._packed
-    kernel = cuda.Kernel(Pairs(a.shapes, b.shapes), np.arange(len(c)), c.dtype, choices)
-    bound = kernel.bound(a.located(c.dtype), b.located(c.dtype), Scaling(), c.data)
+    kernel = cuda.CudaKernel(Pairs(a.shapes, b.shapes), np.arange(len(c)), c.dtype, choices)
+    bound = kernel.bind(a.locate(c.dtype), b.locate(c.dtype), Scaling(), c.data)
     return lambda alive=kernel: bound()
 
 
@@ -54,10 +54,12 @@ def fit_selector(name, budget, elements):
     print_row(f"{len(slowdowns)} held-out batches, of {len(times)}", *POLICIES, "selected", heading=True)
     print_row("time over the fastest's, mean", *(f"{geometric_mean(each):.3f}" for each in (*slowdowns.T, chosen)))
     print_row("worst", *(each.max() for each in (*slowdowns.T, chosen)))
-    return Selector(selection.selector().version, name, dict(zip(POLICIES, weights.T.round(6).tolist(), strict=True)))
+    return Selector(
+        selection.load_selector().version, name, dict(zip(POLICIES, weights.T.round(6).tolist(), strict=True))
+    )
 
 
 def write(selector):
-    selection.SELECTOR.write_bytes(msgspec.json.encode(selector) + b"\n")
-    selection.selector.cache_clear()
-    print(f"\nWrote {selection.SELECTOR.name}")
+    selection.SELECTOR_PATH.write_bytes(msgspec.json.encode(selector) + b"\n")
+    selection.load_selector.cache_clear()
+    print(f"\nWrote {selection.SELECTOR_PATH.name}")

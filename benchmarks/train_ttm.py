@@ -17,7 +17,7 @@ from sparse_tensors import SPREADS, as_array, random_entries
 from threadpoolctl import threadpool_limits
 from timing import best_seconds
 
-from daskmap.kernels.arrays import finish_work
+from daskmap.kernels.arrays import synchronize
 from daskmap.kernels.sparse import choice
 from daskmap.kernels.sparse.choice import Features, Method, Split, Tree
 from daskmap.kernels.transfer import to_device
@@ -33,7 +33,7 @@ def timed(products, u, gpu):
 
     def run(product):
         product(u)
-        finish_work(gpu)
+        synchronize(gpu)
 
     return best_seconds(*(partial(run, each) for each in products), rounds=3, least=0.001 if gpu else 0.003)
 
@@ -81,9 +81,9 @@ def train(name, tensors, most, gpu, budget=math.inf):
 
 
 def write(tree, gpu):
-    choice.path_for(gpu).write_bytes(msgspec.json.format(msgspec.json.encode(tree), indent=1) + b"\n")
-    choice._tree.cache_clear()
-    print(f"\nWrote {choice.path_for(gpu).name}")
+    choice.tree_path(gpu).write_bytes(msgspec.json.format(msgspec.json.encode(tree), indent=1) + b"\n")
+    choice._load_tree.cache_clear()
+    print(f"\nWrote {choice.tree_path(gpu).name}")
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ from contractions import (
 from printing import geometric_mean, print_host, print_row
 
 import daskmap as dm
-from daskmap.kernels.arrays import finish_work, namespace
+from daskmap.kernels.arrays import namespace, synchronize
 
 CASES = [
     case("matmul", "ik,kj->ij", size=4096),
@@ -68,7 +68,7 @@ def raw_gemm_seconds(client, size):
         for _ in range(3):
             start = time.perf_counter()
             xp.matmul(a, b, out=c)
-            finish_work(gpu)
+            synchronize(gpu)
             times.append(time.perf_counter() - start)
         return min(times)
 

@@ -108,14 +108,14 @@ class Topology:
         return np.array(self.node_of)
 
     @cached_property
-    def members(self) -> NDArray[np.int64]:
+    def devices_by_node(self) -> NDArray[np.int64]:
         """The devices of each node, as rows padded with -1."""
         sizes = np.array(self.node_sizes)[:, None]
         first_devices = np.cumsum(sizes, axis=0) - sizes
         ranks = np.arange(sizes.max())
         return np.where(ranks < sizes, first_devices + ranks, -1)
 
-    def groups_of(self, size: int, packed: bool) -> int:
+    def count_groups(self, size: int, packed: bool) -> int:
         """Return how many groups of `size` devices fit: as many as each node holds if `packed`, or else one a node."""
         if packed:
             return sum(node_size // size for node_size in self.node_sizes)

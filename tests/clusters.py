@@ -10,14 +10,14 @@ from distributed import Client
 
 import daskmap as dm
 from daskmap.kernels.arrays import gpu_count
-from daskmap.runtime.cluster.workers.hardware import own_gpu
+from daskmap.runtime.cluster.workers.hardware import current_gpu
 
 
 @contextlib.contextmanager
 def own_cluster(nodes, devices_per_node, **options):
     """Its client is not the current one, so that other tests still run in-process."""
     if gpu_count():  # Several clusters may then share a GPU.
-        options = {"device_memory_limit": min(2 << 30, own_gpu().memory // 8)} | options
+        options = {"device_memory_limit": min(2 << 30, current_gpu().memory // 8)} | options
     cluster, context = dm.local_cluster(nodes, devices_per_node, **options), contextvars.copy_context()
     first = context.run(cluster.__enter__)
     address = first.scheduler.address

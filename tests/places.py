@@ -66,4 +66,4 @@ class Place:
 
 def tiles_of(tensor):
     """For each tile of a persisted tensor, its copies."""
-    return tensor._view.value.tiling().handles
+    return tensor._view.value.wait_for_tiles().handles

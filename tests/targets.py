@@ -72,7 +72,7 @@ class Device:
 @pytest.fixture(params=DEVICES, scope="module")
 def device(request):
     """For NEON, each kernel is compiled for AArch64, and the same IR is then compiled for the host and run."""
-    host, compiled = cpu.processor(), cpu.compiled
+    host, compiled = cpu.processor(), cpu.compile_ir
     if request.param == "AVX2" and "+avx2" not in host.features:
         pytest.skip("the host cannot run AVX2")
 
@@ -82,7 +82,7 @@ def device(request):
         return compiled(source, host if target == NEON else target)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cpu, "compiled", for_both)
+        patch.setattr(cpu, "compile_ir", for_both)
         if request.param.startswith("CUDA "):
             patch.setattr("host_cuda.backwards", request.param.endswith("backwards"))
         token = cpu.stand_in.set({"AVX2": AVX2, "NEON": NEON}.get(request.param))

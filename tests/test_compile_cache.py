@@ -8,7 +8,7 @@ from paths import EXAMPLES
 from targets import AVX2
 
 from daskmap.kernels.codegen import cpu
-from daskmap.kernels.codegen.cache import cached
+from daskmap.kernels.codegen.cache import read_or_compile
 from daskmap.kernels.codegen.ir import Function
 
 
@@ -19,7 +19,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_an_entry_is_compiled_once(folder):
-    assert [cached("key", lambda code=code: code) for code in (b"first", b"second")] == [b"first", b"first"]
+    assert [read_or_compile("key", lambda code=code: code) for code in (b"first", b"second")] == [b"first", b"first"]
 
 
 @pytest.mark.parametrize(
@@ -28,17 +28,17 @@ def test_an_entry_is_compiled_once(folder):
     ids=["empty", "cut short", "changed", "another's"],
 )
 def test_a_damaged_entry_is_replaced(folder, damage):
-    cached("key", lambda: b"code")
+    read_or_compile("key", lambda: b"code")
     (entry,) = folder.iterdir()
-    cached("other", lambda: b"other code")
+    read_or_compile("other", lambda: b"other code")
     (other,) = set(folder.iterdir()) - {entry}
     entry.write_bytes(damage(entry.read_bytes(), other.read_bytes()))
-    assert [cached("key", lambda code=code: code) for code in (b"anew", b"again")] == [b"anew", b"anew"]
+    assert [read_or_compile("key", lambda code=code: code) for code in (b"anew", b"again")] == [b"anew", b"anew"]
 
 
 def test_a_cache_that_cannot_be_written_only_costs_time(folder):
     folder.parent.write_text("a file where the folder should be")
-    assert cached("key", lambda: b"code") == b"code"
+    assert read_or_compile("key", lambda: b"code") == b"code"
 
 
 def test_each_processor_has_its_own_entries(folder):

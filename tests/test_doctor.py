@@ -20,9 +20,9 @@ from waiting import eventually
 
 import daskmap as dm
 from daskmap.cli import main
-from daskmap.report.diagnosis import of_cluster
-from daskmap.runtime.cluster.admin.diagnostics import ClusterFacts, HostFacts, RouteFacts, WorkerFacts, own_versions
-from daskmap.runtime.cluster.workers.hardware import Cuda, Gpu, Links
+from daskmap.report.diagnosis import diagnose_cluster
+from daskmap.runtime.cluster.admin.diagnostics import ClusterFacts, HostFacts, RouteFacts, WorkerFacts, local_versions
+from daskmap.runtime.cluster.workers.hardware import Cuda, GpuInfo, Links
 from daskmap.runtime.cluster.workers.setup import WorkerInfo
 
 
@@ -91,7 +91,7 @@ def findings(protocol="ucx", lanes=FAST, uuids="abc", host=HOST, scheduler=None)
     """Of two GPU workers on one node, and one on another."""
     workers = {
         f"{protocol}://{n}": WorkerFacts(
-            WorkerInfo(str(n), node, node, (0,), 1, None, True, uuid and Gpu(uuid, "H100", 2**36), None),
+            WorkerInfo(str(n), node, node, (0,), 1, None, True, uuid and GpuInfo(uuid, "H100", 2**36), None),
             host,
             has_pool=True,
             spins=False,
@@ -100,8 +100,10 @@ def findings(protocol="ucx", lanes=FAST, uuids="abc", host=HOST, scheduler=None)
     }
     first, *others = workers
     routes = tuple(RouteFacts(first, other, protocol, lanes) for other in others)
-    cluster = ClusterFacts(f"{scheduler or protocol}://s", dict.fromkeys(workers, own_versions()), workers, {}, routes)
-    return [f"{each.fault}. {each.remedy}" for each in of_cluster(cluster, own_versions()) if each.is_problem]
+    cluster = ClusterFacts(
+        f"{scheduler or protocol}://s", dict.fromkeys(workers, local_versions()), workers, {}, routes
+    )
+    return [f"{each.fault}. {each.remedy}" for each in diagnose_cluster(cluster, local_versions()) if each.is_problem]
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ from waiting import eventually
 import daskmap as dm
 from benchmarks.faults import PATIENT, WORKERS, Assassin, trial
 from benchmarks.regimes import FREE
-from daskmap.runtime.cluster.lineage import DEPTH
+from daskmap.runtime.cluster.lineage import MAX_DEPTH
 
 A, B = sample((301, 211)), sample((211, 257))
 
@@ -118,7 +118,7 @@ def test_dropped_ancestors_are_made_again_from_lineage(options):
 @pytest.mark.slow
 def test_past_the_depth_lineage_is_cut_and_a_checkpoint_recovers(options, tmp_path):
     x = dm.asarray(A, name="start")
-    for _ in range(DEPTH + 2):
+    for _ in range(MAX_DEPTH + 2):
         x = (x + 1).persist(**options)
     saved = (x + 1).persist(checkpoint=tmp_path / "state", **options)
     later = (saved * 2).persist(**options)
@@ -126,8 +126,8 @@ def test_past_the_depth_lineage_is_cut_and_a_checkpoint_recovers(options, tmp_pa
     dm.wait(later)
     kill_one(options["client"])
     with pytest.warns(RuntimeWarning, match="left the cluster"):
-        assert_same(later.compute(), 2 * (A + DEPTH + 3))
-    with pytest.raises(dm.WorkerLost, match=rf"{DEPTH} runs.*checkpoint=path"):
+        assert_same(later.compute(), 2 * (A + MAX_DEPTH + 3))
+    with pytest.raises(dm.WorkerLost, match=rf"{MAX_DEPTH} runs.*checkpoint=path"):
         x.compute()
 
 

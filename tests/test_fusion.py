@@ -57,7 +57,7 @@ def chains(draw):
 
 @pytest.mark.parametrize("is_generated", [True, False], ids=["generated", "in blocks"])
 def test_random_chains_match_numpy(is_generated, device, monkeypatch):
-    monkeypatch.setattr(formula, "WORTH_A_KERNEL", 1 if is_generated else 1e9)
+    monkeypatch.setattr(formula, "MIN_GENERATED_SIZE", 1 if is_generated else 1e9)
     monkeypatch.setattr(reference, "_BLOCK", 12)
 
     @settings(max_examples=40 if device.gpu else 100)
@@ -162,5 +162,5 @@ def test_workers_generate_the_kernels_of_large_tiles(cluster):
     a, b = sample((4200, 8), "f4") / 4, sample((8, 1100), "f4") / 4
     cluster.check(gelu(dm.matmul(a, b) + b[0]), gelu(a @ b + b[0]))
     cluster.check(np.exp(dm.matmul(a, b)).sum(1), np.exp(a @ b).sum(1))
-    kernels = cluster.client.run(lambda: sys.modules["daskmap.kernels.loops"]._prepared.cache_info().currsize)
+    kernels = cluster.client.run(lambda: sys.modules["daskmap.kernels.loops"]._build_kernel.cache_info().currsize)
     assert min(kernels.values()) >= 2

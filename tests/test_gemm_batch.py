@@ -16,13 +16,13 @@ import daskmap as dm
 from daskmap.kernels.contraction import Contract, cutensor
 from daskmap.kernels.gemm_batch import batching, cpu, cuda, persistent, selection, stacks, tiling
 from daskmap.kernels.gemm_batch.arguments import Scaling
-from daskmap.kernels.gemm_batch.matrices import Listed
-from daskmap.kernels.gemm_batch.shapes import Pairs, Shapes, work
+from daskmap.kernels.gemm_batch.matrices import ListedMatrices
+from daskmap.kernels.gemm_batch.shapes import Pairs, Shapes, estimate_work
 from daskmap.kernels.transfer import to_device
 from daskmap.prepared import GemmBatch
 
 DTYPES = ["float32", "float64", "complex64", "complex128"]
-HEURISTICS = [batching.singly, batching.by_threshold, batching.in_pairs]
+HEURISTICS = [batching.group_singly, batching.group_by_threshold, batching.group_in_pairs]
 
 extents = st.integers(0, 20) | st.integers(0, 140)
 sizes = st.lists(st.tuples(extents, extents, extents), max_size=6)
@@ -79,7 +79,7 @@ def test_every_block_of_registers_and_every_edge_is_right(device, dtype):
 def test_each_tile_shape_and_heuristic_is_right_on_a_gpu(dtype, threads, monkeypatch):
     dtype, transposes = np.dtype(dtype), (threads == 128, dtype in DTYPES[1::2])
     a, b, c, products = operands([(130, 129, 19), (1, 70, 40), (33, 2, 0), (17, 17, 1)], dtype, transposes)
-    a, b, c = (Listed.of(tuple(to_device(x, gpu=True) for x in each), "") for each in (a, b, c))
+    a, b, c = (ListedMatrices.of(tuple(to_device(x, gpu=True) for x in each), "") for each in (a, b, c))
     pairs = Pairs(a.shapes, b.shapes, transposes)
     shapes, source = persistent.shapes_for(dtype, threads), persistent.source
     monkeypatch.setattr(persistent, "source", lambda *given: source(dtype, threads, tuple(shapes), transposes))
@@ -88,10 +88,10 @@ def test_each_tile_shape_and_heuristic_is_right_on_a_gpu(dtype, threads, monkeyp
         for heuristic, order in zip(HEURISTICS[1:], GPUS * 2, strict=False):
             if order != "CUDA":
                 monkeypatch.setattr("host_cuda.backwards", order.endswith("backwards"))
-            kernel = cuda.Kernel(pairs, np.arange(4), dtype, cuda.Choices(threads, shape, heuristic))
-            out = c.packed(dtype)
+            kernel = cuda.CudaKernel(pairs, np.arange(4), dtype, cuda.Policy(threads, shape, heuristic))
+            out = c.pack(dtype)
             assert kernel.schedule.groups < len(kernel.schedule.tiles)
-            kernel(a.located(dtype), b.located(dtype), Scaling(2, -1, out.data), out.data)
+            kernel(a.locate(dtype), b.locate(dtype), Scaling(2, -1, out.data), out.data)
             assert_all_same([out[n] for n in range(4)], [2 * p - c[n].get() for n, p in enumerate(products)])
 
 
@@ -123,7 +123,7 @@ def test_the_tiles_of_any_schedule_cover_each_result_once(sizes, choices, enough
 )
 def test_tiles_grow_while_the_launch_has_threads_enough(count, shape, threads):
     pairs = pairs_of([(128, 128, 512)] * count + [(9, 9, 512)])
-    schedule, chosen = cuda.schedule(pairs, np.arange(count + 1), np.dtype("f"), 65_536, cuda.Choices())
+    schedule, chosen = cuda.schedule(pairs, np.arange(count + 1), np.dtype("f"), 65_536, cuda.Policy())
     shapes = dict(schedule.tiles[:, [tiling.PRODUCT, tiling.SHAPE]].tolist())
     assert (tiling.SHAPES[shapes[0]], tiling.SHAPES[shapes[count]], chosen) == (shape, (16, 16), threads)
 
@@ -134,16 +134,16 @@ def test_the_heuristics_batch_short_sums_but_leave_blocks_enough():
         schedule = heuristic(tiling.cover(np.arange(len(k)), k * 0 + 1, k * 0 + 1, k * 0), k, fewest)
         return [each.tolist() for each in np.split(k[schedule.tiles[:, tiling.PRODUCT]], schedule.starts[1:-1])]
 
-    assert sums(batching.by_threshold, [512, 128, 128, 64, 64, 64, 64], 1) == [[512], [128, 128], [64] * 4]
-    assert sums(batching.by_threshold, [8] * 8, 4) == [[8, 8]] * 4
-    assert sums(batching.in_pairs, [10, 40, 20, 30, 50], 1) == [[50, 10], [40, 20], [30]]
-    assert sums(batching.in_pairs, [10, 40, 20, 30], 3) == [[40, 10], [30], [20]]
+    assert sums(batching.group_by_threshold, [512, 128, 128, 64, 64, 64, 64], 1) == [[512], [128, 128], [64] * 4]
+    assert sums(batching.group_by_threshold, [8] * 8, 4) == [[8, 8]] * 4
+    assert sums(batching.group_in_pairs, [10, 40, 20, 30, 50], 1) == [[50, 10], [40, 20], [30]]
+    assert sums(batching.group_in_pairs, [10, 40, 20, 30], 3) == [[40, 10], [30], [20]]
 
 
 def test_threads_get_groups_of_equal_work():
     sizes = np.random.default_rng(0).integers(1, 33, (3000, 3))
     schedule = cpu.schedule(pairs_of(sizes), np.arange(len(sizes)))
-    costs = work(*sizes.T)
+    costs = estimate_work(*sizes.T)
     shares = np.add.reduceat(costs, schedule.starts[:-1])
     assert schedule.groups > 100 and abs(shares - shares.mean()).max() <= costs.max()
 
@@ -161,7 +161,7 @@ def test_many_threads_and_callers_share_one_batch():
 
 
 def test_large_products_go_to_the_library_beside_small_ones(device, monkeypatch):
-    monkeypatch.setattr(cuda, "suits_blas", cpu.suits_blas)
+    monkeypatch.setattr(cuda, "is_large", cpu.is_large)
     a, b, c, products = operands([(3, 4, 5), (600, 610, 620), (2, 2, 2)], "float32")
     given = [placed(device, each, "packed") for each in (a, b, c)]
     batch = GemmBatch(*given[:2])

@@ -29,7 +29,7 @@ def library(request):
     if request.param == "cuTENSOR" and not cutensor.is_installed():
         pytest.skip("cuTENSOR is not installed")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cutensor, "pays", lambda gemm: request.param == "cuTENSOR")
+        patch.setattr(cutensor, "is_preferred", lambda gemm: request.param == "cuTENSOR")
         yield request.param
 
 
@@ -187,7 +187,7 @@ def test_random_reaches_far_into_its_stream():
 @pytest.mark.parametrize("dtype", ["?", "i2", "f8", "c16", ml_dtypes.bfloat16])
 @pytest.mark.parametrize("view", [np.asarray, np.transpose, lambda x: x[::-2, 1:].swapaxes(1, 2), lambda x: x[1, 1, 1]])
 def test_arrays_cross_the_bus_in_slabs(view, dtype, monkeypatch):
-    transfer._pinned()  # At its real size, for the tests after this one.
+    transfer._pinned_buffer()  # At its real size, for the tests after this one.
     monkeypatch.setattr(transfer, "SLAB_BYTES", 100)
     x = sample((9, 7, 11), dtype)
     np.testing.assert_array_equal(transfer.to_device(view(x), gpu=True).get(), view(x), strict=True)

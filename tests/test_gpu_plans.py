@@ -11,7 +11,7 @@ from places import Place
 import daskmap as dm
 from daskmap.runtime.cluster.status import WorkerStatus
 from daskmap.runtime.cluster.workers.devices import devices_of
-from daskmap.runtime.cluster.workers.hardware import Gpu, Links
+from daskmap.runtime.cluster.workers.hardware import GpuInfo, Links
 from daskmap.runtime.cluster.workers.setup import WorkerInfo
 from daskmap.topology import Host
 
@@ -25,7 +25,9 @@ def cluster_of(nodes, gpus, links=None, pods=False, host_memory=32 * GIB):
     workers = {}
     for node, seat in np.ndindex(nodes, gpus):
         name, host = f"{node}-{seat}", f"pod{node}-{seat}" if pods else f"node{node}"
-        described = WorkerInfo(name, f"node{node}", host, (0,), 1, host_memory, True, Gpu(name, "H100", 80 * GIB), None)
+        described = WorkerInfo(
+            name, f"node{node}", host, (0,), 1, host_memory, True, GpuInfo(name, "H100", 80 * GIB), None
+        )
         workers[f"{'ucx' if links else 'tcp'}://{name}"] = replace(described, ucx_links=links) if links else described
     reports = {address: WorkerStatus(address, address, 0, 0, False) for address in workers}
     return dm.Machine._of(devices_of(workers, reports).topology)

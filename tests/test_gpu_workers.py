@@ -73,10 +73,10 @@ def test_a_product_streams_from_and_to_storage(gpus, tmp_path):
 
 def test_workers_that_share_a_gpu_share_its_memory_and_the_doctor_says_so(gpus, capsys):
     sharers = -(-4 // gpu_count())
-    assert dm.Machine.from_client(gpus.client).device_memory <= 0.8 * hardware.own_gpu().memory / sharers
+    assert dm.Machine.from_client(gpus.client).device_memory <= 0.8 * hardware.current_gpu().memory / sharers
     cli.main(["doctor", gpus.client.scheduler.address])
     printed = capsys.readouterr().out
-    assert hardware.own_gpu().uuid in printed
+    assert hardware.current_gpu().uuid in printed
     assert (f"{sharers} workers share GPU" in printed) == (sharers > 1)
 
 

@@ -13,7 +13,7 @@ from waiting import eventually
 import daskmap as dm
 from daskmap.runtime.cluster import housekeeping
 from daskmap.runtime.cluster.keys import key_of
-from daskmap.runtime.cluster.lineage import DEPTH
+from daskmap.runtime.cluster.lineage import MAX_DEPTH
 
 A, B = sample((301, 211)), sample((211, 257))
 
@@ -61,13 +61,13 @@ def test_a_persist_loop_leaves_no_trail(cluster):
         return on_scheduler(lambda dask_scheduler: len(dask_scheduler.extensions["spans"].root_spans))
 
     before, spans_before, x = tasks() | known_to_workers(), spans(), dm.asarray(A)
-    for _ in range(DEPTH + 5):
+    for _ in range(MAX_DEPTH + 5):
         x = (x + 1).persist(**cluster.options)
     dm.wait(x)
     eventually(lambda: len(tasks() - before) == len(known_to_workers() - before) == 4)
     assert spans() <= spans_before + 16
     assert x._view.value.result.lineage.depth == 5
-    assert_same(x.compute(), A + DEPTH + 5)
+    assert_same(x.compute(), A + MAX_DEPTH + 5)
 
 
 @pytest.mark.slow

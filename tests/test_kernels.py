@@ -38,8 +38,8 @@ def test_generated_contractions_and_transposes_match_numpy_for_any_strides(more_
     arrays = [x[tuple(random.choice([slice(1, None), slice(None, 0, -1)]) for _ in x.shape)] for x in arrays]
     arrays = [x.copy() if random.random() < 0.7 else x for x in arrays]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(transpose, "WORTH_A_KERNEL", 0)
-        patch.setattr(strided, "WORTH_A_KERNEL", random.choice([0, 0, 1e9]))
+        patch.setattr(transpose, "MIN_GENERATED_SIZE", 0)
+        patch.setattr(strided, "MIN_ELEMENTS", random.choice([0, 0, 1e9]))
         patch.setattr(strided, "plan_stack", strided.plan_stack.__wrapped__)
         result = Contract((tuple(a), tuple(b)), tuple(c), np.dtype(dtype))(tuple(map(range, extents)), *arrays)
     assert_same(result, np.einsum(arrays[0], a, arrays[1], b, c))

@@ -10,7 +10,7 @@ import daskmap as dm
 from daskmap.kernels import formula
 from daskmap.kernels.codegen.cuda import THREADS
 from daskmap.kernels.loops import cuda, cuda_blocked
-from daskmap.kernels.loops.nest import Loop, View, loops_over, memory_order, nest_of
+from daskmap.kernels.loops.nest import Geometry, Loop, loops_over, memory_order, nest_of
 from daskmap.program.box import collapse_axes, row_major_strides
 from daskmap.program.expr import FLOAT32, Expr, operand, store
 
@@ -19,7 +19,7 @@ X = operand(0, FLOAT32)
 
 @pytest.fixture(autouse=True)
 def generated_on_cpus_too(monkeypatch):
-    monkeypatch.setattr(formula, "WORTH_A_KERNEL", 1)
+    monkeypatch.setattr(formula, "MIN_GENERATED_SIZE", 1)
     monkeypatch.setattr(formula, "_has_something_to_fuse", lambda expr: True)
 
 
@@ -82,10 +82,10 @@ def test_positions_of_64_bits_give_the_same_results(device, monkeypatch):
 
 def fold_launch(shape, strides, axes):
     kept = collapse_axes(shape, axes)
-    views = [View(shape, tuple(4 * each for each in strides))]
+    views = [Geometry(shape, tuple(4 * each for each in strides))]
     order = memory_order(views)
     inner = row_major_strides([kept[axis] for axis in order])
-    views.append(View(kept, tuple(4 * inner[order.index(axis)] for axis in range(len(shape)))))
+    views.append(Geometry(kept, tuple(4 * inner[order.index(axis)] for axis in range(len(shape)))))
     loops = loops_over(views, order, axes)
     return cuda.prepare(nest_of([store(1, Expr("sum", FLOAT32, (X,), axes))], loops, is_fold=True), loops, (16, 16))[0]
 

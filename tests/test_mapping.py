@@ -17,7 +17,7 @@ import daskmap as dm
 from benchmarks.programs import mttkrp
 from benchmarks.regimes import FREE
 from benchmarks.summa import summa_seconds
-from daskmap.mapping.cost.communication_bound import least_words
+from daskmap.mapping.cost.communication_bound import least_words_received
 from daskmap.mapping.mapper import best_schedule
 from daskmap.mapping.routes import FAN_OUT
 
@@ -39,7 +39,7 @@ def test_a_plan_prints_as_a_table():
 def test_one_product_gets_the_grid_that_meets_the_lower_bound(shape, nodes, grid):
     plan = dm.plan(product(*shape), machine=dm.Machine(nodes, 4, **FREE), spread=True)
     assert schedule_of(plan).mappings[0].nodes == grid
-    assert plan.inter_node_bytes == pytest.approx(8 * least_words(shape, nodes))
+    assert plan.inter_node_bytes == pytest.approx(8 * least_words_received(shape, nodes))
     assert plan.optimal
 
 
@@ -49,7 +49,7 @@ def test_the_lower_bound_is_under_every_grid():
         triples = itertools.product(range(1, processors + 1), repeat=3)
         grids = (grid for grid in triples if math.prod(grid) == processors)
         best = min(m * k * (b - 1) + k * n * (a - 1) + m * n * (c - 1) for a, b, c in grids)
-        assert least_words(shape, processors) <= best + 1e-6
+        assert least_words_received(shape, processors) <= best + 1e-6
 
 
 def test_a_tight_budget_trades_transfers_for_memory():

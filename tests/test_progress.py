@@ -15,7 +15,7 @@ def test_a_progress_bar_shows_when_asked_for_or_on_a_terminal(place, capsys, mon
     tensor.compute(progress=True, **place.options)
     assert "daskmap: 100%" in capsys.readouterr().err
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    monkeypatch.setattr("daskmap.runtime.progress._LONG", 0)
+    monkeypatch.setattr("daskmap.runtime.progress._LONG_RUN_SECONDS", 0)
     tensor.compute(progress=False, **place.options)
     assert "daskmap" not in capsys.readouterr().err
     tensor.compute(**place.options)

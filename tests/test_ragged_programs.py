@@ -14,7 +14,7 @@ from plans import labels_of, schedule_of, tasks_of
 
 import daskmap as dm
 from daskmap.io.sources import ListSource
-from daskmap.kernels.gemm_batch.matrices import Listed
+from daskmap.kernels.gemm_batch.matrices import ListedMatrices
 from daskmap.lowering.graph import Compute
 
 SIZES = np.random.default_rng(0).integers(0, 24, (60, 3)).tolist()
@@ -132,7 +132,9 @@ def test_any_box_of_a_list_is_read(shapes, part):
     matrices = tuple(sample(shape, seed=n) for n, shape in enumerate(shapes))
     flat = np.concatenate(matrices, axis=None)
     axis = range(flat.size)[part.start : part.stop : abs(part.step or 1)]
-    assert_same(ListSource(flat.shape, flat.dtype, None, Listed.of(matrices, "")).read((axis,)), flat[list(axis)])
+    assert_same(
+        ListSource(flat.shape, flat.dtype, None, ListedMatrices.of(matrices, "")).read((axis,)), flat[list(axis)]
+    )
 
 
 def test_results_that_cannot_fit_are_refused_with_advice_that_works(tmp_path):

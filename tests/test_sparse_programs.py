@@ -68,7 +68,7 @@ def einsums(draw):
 def test_any_einsum_with_a_sparse_operand_matches_numpy(case, machine, generates):
     subscripts, operands, dense = case
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(product, "WORTH_A_KERNEL", 0 if generates else np.inf)
+        patch.setattr(product, "MIN_GENERATED_SIZE", 0 if generates else np.inf)
         made = dm.einsum(subscripts, *operands)
         check(Place(machine=dm.Machine(*machine)), [made], [np.einsum(subscripts, *dense)], spreads=False)
 
@@ -113,7 +113,7 @@ def test_mttkrp_is_one_step():
 def test_a_chain_of_products_sorts_once_and_each_layout_is_kept(place, spy):
     tensor, dense = scattered((8, 9, 7, 6), 500)
     lazy = dm.asarray(tensor)
-    sorts = spy(pattern, "sorting")
+    sorts = spy(pattern, "sort_permutation")
     for chain in (lazy, tensor):
         expected = dense
         for mode in (1, 3, 0):
@@ -174,10 +174,10 @@ def test_every_format_of_pydata_sparse_is_an_input(name):
 def test_layouts_go_with_their_array():
     matrix, _ = scattered((6, 5), 12)
     dm.matmul(matrix, np.ones(5)).compute()
-    assert (key := id(matrix)) in inputs._known
+    assert (key := id(matrix)) in inputs._contents_cache
     del matrix
     gc.collect()
-    assert key not in inputs._known
+    assert key not in inputs._contents_cache
 
 
 @pytest.mark.parametrize(

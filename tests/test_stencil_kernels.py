@@ -134,14 +134,16 @@ def test_high_degrees_across_several_blocks_and_spans(degree):
 @needs_gpu
 def test_tuning_times_the_best_five_and_later_sweeps_take_the_winner(monkeypatch):
     device, x, timed = Device("CUDA"), grid((20, 33), "float32"), []
-    launch = cuda.Kernel.__call__
+    launch = cuda.CudaStencilKernel.__call__
 
     def seconds(work):
         work()
         return 1e-3 if len(dict.fromkeys(timed)) == 3 else 1.0
 
-    monkeypatch.setattr(cuda.Kernel, "__call__", lambda self, *a: (timed.append(self.configuration), launch(self, *a)))
-    monkeypatch.setattr(cuda, "_timed", seconds)
+    monkeypatch.setattr(
+        cuda.CudaStencilKernel, "__call__", lambda self, *a: (timed.append(self.configuration), launch(self, *a))
+    )
+    monkeypatch.setattr(cuda, "_time_launch", seconds)
     sweeps = [StencilSweep(upwind, device.put(x), 3, tune=tune) for tune in (False, True, True, False)]
     first, *later = (sweep._sweep.kernel.configuration for sweep in sweeps)
     finalists = list(dict.fromkeys(timed))

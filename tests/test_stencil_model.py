@@ -15,8 +15,8 @@ from daskmap.kernels.stencil.pipeline import pipeline_of
 def picked(name, dtype):
     form = dm.Stencil.from_c(BENCHMARKS[name].source)._form
     shape = (16384,) * 2 if BENCHMARKS[name].rank == 2 else (512,) * 3
-    domain = form.domain(shape, np.dtype(dtype), [Boundary.FIXED] * len(shape), 0.0, [])
-    return domain, model.ranked(domain, shape, 1000, model.Gpu())
+    domain = form.make_domain(shape, np.dtype(dtype), [Boundary.FIXED] * len(shape), 0.0, [])
+    return domain, model.rank_configurations(domain, shape, 1000, model.Gpu())
 
 
 @pytest.mark.slow
@@ -40,4 +40,4 @@ def test_the_model_prefers_high_degrees_for_cheap_stencils_and_prunes_what_does_
     assert max(each.degree for each in best["j2d5pt"] if each.block == (1024,)) < 10
     with pytest.raises(dm.LimitExceeded, match="Take a lower degree"):
         domain = picked("star3d4r", "float32")[0]
-        model.ranked(domain, domain.shape, 100, model.Gpu(), degree=4)
+        model.rank_configurations(domain, domain.shape, 100, model.Gpu(), degree=4)

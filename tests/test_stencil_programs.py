@@ -60,7 +60,7 @@ def test_any_stencil_at_any_depth_moves_its_planned_bytes_within_its_planned_mem
     if rounds and len(schedule_of(plan).mappings) > 1:
         plan = in_rounds(plan, min(rounds, case.steps), result)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(task, "WORTH_A_KERNEL", math.inf if luck else 0)
+        patch.setattr(task, "MIN_KERNEL_OPERATIONS", math.inf if luck else 0)
         run = plan.run()
     assert_close(run.results[0], case.expected)
     assert_as_planned(plan, run)

@@ -37,7 +37,7 @@ WEIGHTS = np.arange(9.0).reshape(3, 3) / 36
 )  # fmt: skip
 @pytest.mark.parametrize("least", [0, math.inf], ids=["generated", "NumPy"])
 def test_updates_are_written_as_in_numpy(update, plainly, least, monkeypatch):
-    monkeypatch.setattr(task, "WORTH_A_KERNEL", least)
+    monkeypatch.setattr(task, "MIN_KERNEL_OPERATIONS", least)
     x = grid((12, 35))
     assert_close(dm.stencil(update, x, 2, "reflect").compute(), by_numpy(plainly or update, x, 2, "reflect"))
 

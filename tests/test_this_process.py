@@ -52,6 +52,6 @@ def test_a_result_beyond_the_cgroups_limit_is_refused(limit_to):
 
 def test_kernels_have_threads_where_blas_is_unknown(monkeypatch):
     monkeypatch.setattr(threads, "blas", lambda: ThreadpoolController().select(user_api="none such"))
-    assert threads.most_threads() == os.cpu_count()
+    assert threads.max_threads() == os.cpu_count()
     with threads.limit_threads(5):
-        assert threads.most_threads() == 5
+        assert threads.max_threads() == 5

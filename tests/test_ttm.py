@@ -119,7 +119,7 @@ def test_entries_sort_as_pythons_tuples_do_at_any_extents(extents, random):
     assert list(map(tuple, pattern.coords.T.tolist())) == sorted(set(places))
     assert counts.tolist() == [places.count(each) for each in sorted(set(places))]
     order = tuple(random.sample(range(len(extents)), len(extents)))
-    turned, _ = pattern.transposed(order)
+    turned, _ = pattern.transpose(order)
     assert turned.coords.T.tolist() == sorted([each[axis] for axis in order] for each in set(places))
 
 
@@ -163,7 +163,7 @@ def test_the_shipped_tree_is_data_and_its_choice_depends_on_the_tensor():
         assert node.feature in choice.Features._fields
         return leaves(node.at_most) | leaves(node.above)
 
-    assert len(leaves(choice._tree(gpu=False).root)) > 1
+    assert len(leaves(choice._load_tree(gpu=False).root)) > 1
     assert Ttm(scattered((4, 5), 9)[0], 0, method="coordinate").method_for(np.ones((4, 2))) == "coordinate"
 
 
@@ -185,9 +185,9 @@ def test_a_program_runs_each_kernel_on_tiles(device, method):
 def test_cupys_sparse_matrices_are_inputs():
     import cupy
 
-    from daskmap.kernels.sparse.unfolded import _matrix
+    from daskmap.kernels.sparse.unfolded import _csr_matrix
 
     host, u = scattered((9, 8), 30)[0].tocsr(), sample((8, 3))
-    matrix = _matrix(*map(cupy.asarray, (host.data, host.indices, host.indptr)), 8)
+    matrix = _csr_matrix(*map(cupy.asarray, (host.data, host.indices, host.indptr)), 8)
     assert_same(dm.matmul(matrix, u).compute(like=matrix.data).get(), host @ u)
     assert_same(Ttm(matrix, 1)(cupy.asarray(u)).todense().get(), host @ u)

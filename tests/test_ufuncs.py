@@ -35,7 +35,7 @@ EITHER_ZERO = ("maximum", "minimum", "fmax", "fmin", "nextafter", "sign")
 @pytest.fixture
 def generated(device, monkeypatch):
     """Gives the value of a function of arrays, from a generated kernel."""
-    monkeypatch.setattr(formula, "WORTH_A_KERNEL", 1)
+    monkeypatch.setattr(formula, "MIN_GENERATED_SIZE", 1)
     monkeypatch.setattr(formula, "_has_something_to_fuse", lambda expr: True)
     return lambda function, *arrays: function(*(dm.asarray(device.put(each)) for each in arrays)).compute()
 

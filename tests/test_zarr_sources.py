@@ -10,7 +10,7 @@ from arrays import assert_same, sample
 from test_storage import FORMATS, in_zarr
 
 import daskmap as dm
-from daskmap.program.box import slices_of, within
+from daskmap.program.box import relative_slices, slices_of
 from daskmap.program.program import Variable
 from daskmap.program.values import Origin, Source, Storage, View
 
@@ -39,8 +39,8 @@ def test_the_blocks_of_a_box_cover_it_once(stored, tmp_path):
         visits = np.zeros(tile.shape, int)
         for block, elements in source.read_blocks(box):
             assert (type(elements), elements.dtype) == (np.ndarray, array.dtype)
-            tile[within(block, box)] = elements
-            visits[within(block, box)] += 1
+            tile[relative_slices(block, box)] = elements
+            visits[relative_slices(block, box)] += 1
         assert_same(tile, array[slices_of(box)])
         assert (visits == 1).all()
 

@@ -100,7 +100,7 @@ def _write_checkpoint(persisted: Sequence[View], draft: Draft, options: Options)
         for position, view in enumerate(persisted):
             member = str(position) if len(persisted) > 1 else ""
             _write(view, draft, member, options)
-    for view, stored in zip(persisted, draft.finished(), strict=True):
+    for view, stored in zip(persisted, draft.final_targets(), strict=True):
         assert isinstance(view.value, Persisted)
         reader = Driver([View.of(stored)], "workers", options, related=[view])
         reader.keep_as_recovery_of(view.value)

@@ -135,7 +135,7 @@ def wait(*tensors: TensorLike) -> None:
     persisted = [source for source in sources if isinstance(source, Persisted)]
     try:
         for source in persisted:
-            source.tiling()
+            source.wait_for_tiles()
     except KeyboardInterrupt:
         for source in persisted:
             source.abandon()

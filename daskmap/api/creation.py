@@ -12,10 +12,10 @@ from daskmap.api.arguments import Location
 from daskmap.api.sparse.tensor import SparseTensor, sparse_of
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.io.functions import FunctionSource
-from daskmap.io.generated import ConstantFill, GeneratedSource, Uniform
+from daskmap.io.generated import ConstantFill, GeneratedSource, UniformFill
 from daskmap.io.opening import source_at
 from daskmap.io.sparse import files
-from daskmap.io.sparse.inputs import Frozen
+from daskmap.io.sparse.inputs import FrozenEntries
 from daskmap.io.urls import check_no_storage_options, redact
 from daskmap.kernels.arrays import is_sparse
 from daskmap.kernels.checks import numeric_dtype
@@ -103,7 +103,7 @@ def load(
     if files.is_sparse_file(name):
         check_no_storage_options(name, storage_options)
         extents = None if shape is None else _as_shape(shape)
-        entries = Frozen(files.read(name, extents, base), os.path.basename(name))
+        entries = FrozenEntries(files.read_sparse_file(name, extents, base), os.path.basename(name))
         return SparseTensor(Sparse.of(entries, ()))
     if shape is not None or base is not None:
         raise ValueError(f"shape= and base= are for .tns, .ttx and .mtx files, and {redact(name)} is none of those")
@@ -274,7 +274,7 @@ def random(shape: int | Sequence[int], dtype: DTypeLike = "float64", *, seed: An
         raise TypeError(f"random makes float32 or float64, not {real_dtype}")
     sequence = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
     extents = _as_shape(shape)
-    return _generate(Uniform(extents, real_dtype, sequence), extents, real_dtype)
+    return _generate(UniformFill(extents, real_dtype, sequence), extents, real_dtype)
 
 
 def apply(f: Callable[..., Any], *tensors: TensorLike, shape: Any, dtype: Any) -> Any:
@@ -322,7 +322,7 @@ def apply(f: Callable[..., Any], *tensors: TensorLike, shape: Any, dtype: Any) -
     return tuple(map(Tensor, views)) if returns_tuple else Tensor(views[0])
 
 
-def _generate(function: ConstantFill | Uniform, shape: Shape, dtype: DType) -> Tensor:
+def _generate(function: ConstantFill | UniformFill, shape: Shape, dtype: DType) -> Tensor:
     """Return a Tensor whose boxes one of daskmap's own functions makes."""
     offsets = (0,) * len(shape)
     return Tensor(View.of(GeneratedSource(shape, dtype, None, function, offsets)))

@@ -143,7 +143,7 @@ class Driver:
 
     def write(self, compiled: Compiled, draft: Draft, member: str = "", measured: bool = False) -> RunResult:
         """Run the program, with its one result going into the draft of a store, or into a member of that."""
-        make_target = partial(draft.target, axes=self._views[0].axes, member=member)
+        make_target = partial(draft.add_target, axes=self._views[0].axes, member=member)
         options = replace(self._options, make_target=make_target, measured=measured)
         return self._run(compiled, options)
 
@@ -179,7 +179,7 @@ def start_draft(
     if client is not None and destination.is_in_memory:
         raise ValueError(f"{destination} is in the client's memory, where the workers cannot write")
     stop_uploads = partial(stop_uploads_everywhere, client)
-    return destination.draft(overwrite, stop_uploads, is_checkpoint)
+    return destination.create_draft(overwrite, stop_uploads, is_checkpoint)
 
 
 def check_has_data(sources: Iterable[Source]) -> None:

@@ -129,9 +129,9 @@ class Machine:
         >>> machine.nodes, machine.devices_per_node
         (32, 4)
         """
-        from daskmap.report.calibration import load
+        from daskmap.report.calibration import load_calibration
 
-        return cls._of(load(path).topology, **figures)
+        return cls._of(load_calibration(path).topology, **figures)
 
     @classmethod
     def _of(cls, topology: Topology, **figures: Any) -> "Machine":
@@ -167,9 +167,9 @@ class Machine:
         return self._topology.device_memory
 
     def _repr_html_(self) -> str:
-        from daskmap.report.html.views import of_machine
+        from daskmap.report.html.views import render_machine
 
-        return of_machine(self._topology)
+        return render_machine(self._topology)
 
     def __repr__(self) -> str:
         rates = ", ".join(f"{name}={value:.3g}" for name, value in asdict(self._topology.rates).items())
@@ -186,9 +186,9 @@ def apply_calibration(topology: Topology, gpu: bool) -> Topology:
     path = dask.config.get("daskmap.calibration", None)
     if not path:
         return topology
-    from daskmap.report.calibration import load
+    from daskmap.report.calibration import load_calibration
 
-    calibration = load(path)
+    calibration = load_calibration(path)
     if calibration.gpu != gpu:
         measured = "GPU" if calibration.gpu else "CPU"
         present = "GPU" if gpu else "CPU"

@@ -7,7 +7,7 @@ import numpy as np
 
 from daskmap.api.sparse import tensor as sparse
 from daskmap.api.tensor import Tensor, TensorLike, view_of
-from daskmap.frontend.tracing import Cell, Cells, called
+from daskmap.frontend.tracing import Cell, Cells, trace_call
 from daskmap.kernels.arrays import is_sparse
 from daskmap.kernels.formula import Scalar
 from daskmap.ops import contraction
@@ -42,7 +42,7 @@ def apply_elementwise(function: str, *arguments: TensorLike) -> Tensor:
     Scalars stay scalars, so that Python's promote as weakly as they do in NumPy.
     """
     if any(isinstance(each, Cell | Cells) for each in arguments):
-        return called(getattr(np, function).__name__, arguments)  # Within a stencil's update.
+        return trace_call(getattr(np, function).__name__, arguments)  # Within a stencil's update.
     if any(map(is_sparse, arguments)):
         return sparse.apply_elementwise(function, arguments)
     if all(isinstance(each, Scalar) for each in arguments):

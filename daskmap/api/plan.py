@@ -79,13 +79,13 @@ class Run:
     _record: tuple[Schedule, Measurement] | None = field(default=None, compare=False)
 
     def _repr_html_(self) -> str | None:
-        from daskmap.report.html.views import of_run
+        from daskmap.report.html.views import render_run
 
         if self._record is None:
             return None
         schedule, measurement = self._record
         title = f"Run on {format_count(self.devices_used, 'device')}" if self.devices_used else "Run without kernels"
-        return of_run(title, schedule, measurement, self.seconds, self.client_bytes)
+        return render_run(title, schedule, measurement, self.seconds, self.client_bytes)
 
     def __repr__(self) -> str:
         return (
@@ -175,12 +175,12 @@ class Plan:
         return self._saved.task_count
 
     def __repr__(self) -> str:
-        return text.table(self._summary)
+        return text.format_plan(self._summary)
 
     def _repr_html_(self) -> str:
-        from daskmap.report.html.views import of_plan
+        from daskmap.report.html.views import render_plan
 
-        return of_plan(self._summary, self._compiled)
+        return render_plan(self._summary, self._compiled)
 
     def run(self) -> Run:
         """Run the plan, wait for it, and measure it.

@@ -172,9 +172,9 @@ class Tensor(Computable):
         return f"<daskmap.Tensor{label} shape={self.shape} dtype={self.dtype}, {state}>"
 
     def _repr_html_(self) -> str:
-        from daskmap.report.html.views import of_tensor
+        from daskmap.report.html.views import render_tensor
 
-        return of_tensor(self._view)
+        return render_tensor(self._view)
 
     # Running
 

@@ -31,16 +31,16 @@ def doctor(arguments: argparse.Namespace) -> int:
     """Say what is wrong with this host and a cluster. Exits with 1 if anything is."""
     from daskmap.report import diagnosis
     from daskmap.report.doctor import cluster_lines, finding_lines, host_lines
-    from daskmap.runtime.cluster.admin.diagnostics import examine, own_versions, this_host
+    from daskmap.runtime.cluster.admin.diagnostics import examine, local_versions, this_host
 
     host = this_host()
-    versions = own_versions()
+    versions = local_versions()
     print(*host_lines(host, versions), "", sep="\n")
     with open_client(arguments) as client:
         if client:
             cluster = examine(client, arguments.timeout)
             print(*cluster_lines(cluster), "", sep="\n")
-            findings = diagnosis.of_cluster(cluster, versions)
+            findings = diagnosis.diagnose_cluster(cluster, versions)
         else:
             print("No scheduler was named, so no cluster was examined.")
             findings = {finding: ["this host"] for finding in diagnosis.diagnose_host(host)}

@@ -77,6 +77,6 @@ def _cuda_program(update: Stencil, boundary: str | Sequence[str], value: float, 
     form = update._form
     shape = _TUNING_SHAPES[update.ndim]
     boundaries = boundaries_of(boundary, update.ndim)
-    domain = form.domain(shape, update.dtype, boundaries, value, form.fields)
+    domain = form.make_domain(shape, update.dtype, boundaries, value, form.fields)
     field_axes = {str(field): field.axes or () for field in form.fields}
-    return standalone.program(domain, field_axes, degree_of(degree))
+    return standalone.generate_program(domain, field_axes, degree_of(degree))

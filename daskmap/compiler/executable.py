@@ -15,7 +15,7 @@ from daskmap.lowering.lower import lower
 from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import Schedule
 from daskmap.program.builder import TracedProgram
-from daskmap.program.op import DType, Kernel
+from daskmap.program.op import DType, OpKernel
 from daskmap.program.program import Program, TensorId, Variable
 from daskmap.program.values import Origin, Source, Value
 from daskmap.transforms.streaming import keep_in_storage
@@ -66,7 +66,7 @@ class Executable:
     """A plan with its kernels. A backend runs it on any Arguments that fit its slots."""
 
     plan: CompiledPlan
-    kernels: Mapping[TensorId, Kernel]
+    kernels: Mapping[TensorId, OpKernel]
     scalar_slots: Mapping[TensorId, tuple[DType, ...]]
 
     @property

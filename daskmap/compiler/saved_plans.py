@@ -122,6 +122,6 @@ def _check_consistent(summary: Summary) -> None:
         for name, extent, *cuts in zip(step.indices, step.extents, *factors, strict=True):
             if min(cuts) < 1 or math.prod(cuts) > max(extent, 1):
                 raise FormatError(f"step {number} cuts index {name!r}, of extent {extent}, by {cuts}")
-        available_groups = schedule.topology.groups_of(math.prod(mapping.devices), mapping.packed)
+        available_groups = schedule.topology.count_groups(math.prod(mapping.devices), mapping.packed)
         if math.prod(mapping.nodes) > available_groups:
             raise FormatError(f"step {number} needs more devices than {schedule.topology} has")

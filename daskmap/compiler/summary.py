@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from daskmap.mapping.cost.communication_bound import least_words, product_sizes
+from daskmap.mapping.cost.communication_bound import least_words_received, product_sizes
 from daskmap.mapping.schedule import Schedule, StepMapping
 from daskmap.program.program import Program, Step
 from daskmap.topology import Topology
@@ -42,7 +42,7 @@ def summarise(program: Program, schedule: Schedule) -> Summary:
         if (sizes := product_sizes(step.op)) is None:
             return None
         itemsize = min(program.tensors[tensor].dtype.itemsize for tensor in step.tensors)
-        return round(itemsize * least_words(sizes, nodes_used(mapping, schedule.topology)))
+        return round(itemsize * least_words_received(sizes, nodes_used(mapping, schedule.topology)))
 
     steps = (
         StepSummary(

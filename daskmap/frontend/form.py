@@ -36,7 +36,7 @@ class Form:
     margins: tuple[tuple[int, int], ...]
     """The cells that a fixed boundary keeps at each end of each axis."""
 
-    def domain(
+    def make_domain(
         self, shape: Shape, dtype: DType, boundaries: Sequence[Boundary], value: float, fields: Sequence[Any]
     ) -> Domain:
         """Bind the stencil to a grid, and to a value for each field.

@@ -14,7 +14,18 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from daskmap.errors import check_limit
 from daskmap.kernels.stencil.taps import tap
 from daskmap.kernels.stencil.update import Update, make_update
-from daskmap.program.expr import BOOL, COMPARISONS, FLOAT64, Expr, apply, cast, clip_with, constant, number_of, where
+from daskmap.program.expr import (
+    BOOL,
+    COMPARISONS,
+    FLOAT64,
+    Expr,
+    apply,
+    cast,
+    clip_with,
+    constant,
+    constant_value,
+    where,
+)
 
 _MOST_FACTORS = 64
 """The largest constant exponent that is multiplied out."""
@@ -75,7 +86,7 @@ def _power(base: Any, exponent: Any) -> Expr:
     y = to_real(exponent)
     if y.op != "constant":
         return _general_power(x, y)
-    halves = 2 * abs(number_of(y))
+    halves = 2 * abs(constant_value(y))
     if halves % 1 or not halves <= 2 * _MOST_FACTORS:
         return _general_power(x, y)
 
@@ -87,7 +98,7 @@ def _power(base: Any, exponent: Any) -> Expr:
         x = x * x
         whole //= 2
     product = reduce(operator.mul, factors) if factors else to_real(1)
-    return 1 / product if number_of(y) < 0 else product
+    return 1 / product if constant_value(y) < 0 else product
 
 
 def _pick_ignoring_nan(comparison: str, a: Any, b: Any) -> Expr:
@@ -131,7 +142,7 @@ class Cell(NDArrayOperatorsMixin):
         keywords.pop("out", None)  # `total += cell` rebinds the name.
         if method != "__call__" or keywords:
             raise TypeError(f"a stencil can only call {ufunc.__name__}, without keywords")
-        return called(ufunc.__name__, inputs)
+        return trace_call(ufunc.__name__, inputs)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
         return _call_array_function(function, arguments, keywords)
@@ -168,13 +179,13 @@ class Cells(np.ndarray[Any, Any]):
 
 def _call_array_function(function: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
     if function is np.clip:
-        return clip_with(lambda name, *values: called(name, values), *arguments, **keywords)
-    return called(function.__name__, arguments)
+        return clip_with(lambda name, *values: trace_call(name, values), *arguments, **keywords)
+    return trace_call(function.__name__, arguments)
 
 
 def _object_ufunc(name: str, arity: int) -> Any:
     """Return a ufunc that traces the function of that name on each element of arrays of objects."""
-    return np.frompyfunc(lambda *values: called(name, values), arity, 1, identity=None)
+    return np.frompyfunc(lambda *values: trace_call(name, values), arity, 1, identity=None)
 
 
 def _apply_to_objects(ufunc: Any, method: str, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -183,7 +194,7 @@ def _apply_to_objects(ufunc: Any, method: str, inputs: tuple[Any, ...], keywords
     return result.view(Cells) if isinstance(result, np.ndarray) else result
 
 
-def called(name: str, arguments: tuple[Any, ...]) -> Any:
+def trace_call(name: str, arguments: tuple[Any, ...]) -> Any:
     """Trace NumPy's function of that name on cells, arrays of cells and numbers. Returns a Cell, or Cells."""
     if name not in _FUNCTIONS:
         raise TypeError(
@@ -229,7 +240,7 @@ def _offsets_of(entry: Any) -> range:
         raise TypeError(f"a stencil's offset is an integer, or a slice with both ends, not {entry!r}") from None
 
 
-def traced(function: Callable[..., Any], rank: int, coefficients: int) -> Update:
+def trace_update(function: Callable[..., Any], rank: int, coefficients: int) -> Update:
     """Call a user's update once, on Windows of the grid and of so many coefficients, and return its formula."""
     windows = [Window(array, rank) for array in range(1 + coefficients)]
     try:

@@ -13,7 +13,7 @@ from daskmap.kernels.apply import check_returned
 from daskmap.kernels.arrays import namespace, on_gpu
 from daskmap.kernels.transfer import to_device
 from daskmap.kernels.transpose import copy
-from daskmap.program.box import Box, Shape, Slices, shape_of, within
+from daskmap.program.box import Box, Shape, Slices, relative_slices, shape_of
 from daskmap.program.layout import Layout
 from daskmap.program.op import Array, DType
 from daskmap.program.values import Origin, Source, Storage
@@ -159,8 +159,8 @@ class DaskSource(Source):
         pieces = []
         for tile, piece in self.layout.pieces(box):
             chunk = self.layout.tile(tile)
-            wanted = within(piece, chunk)
-            pieces.append((self.keys[tile], shape_of(chunk), wanted, within(piece, box)))
+            wanted = relative_slices(piece, chunk)
+            pieces.append((self.keys[tile], shape_of(chunk), wanted, relative_slices(piece, box)))
         tasks: dict[Hashable, Any] = {}
         outside: dict[Hashable, None] = {}
         stack = [key for key, *_ in pieces]

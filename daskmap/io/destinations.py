@@ -46,7 +46,7 @@ class Destination:
         """The directory that holds the store, if it is on a file system."""
         return None if self.is_remote else Path(self.location).parent
 
-    def draft(self, overwrite: bool, stop_uploads: Callable[[str], None], is_checkpoint: bool = False) -> Draft:
+    def create_draft(self, overwrite: bool, stop_uploads: Callable[[str], None], is_checkpoint: bool = False) -> Draft:
         """Check that a store may be written here, and return its draft."""
         if not self.is_remote:
             return LocalDraft(Path(self.location), overwrite, is_checkpoint)

@@ -10,7 +10,7 @@ import numpy as np
 
 from daskmap.errors import FormatError
 from daskmap.io.staging import assemble_on_gpu
-from daskmap.program.box import Box, Shape, Slices, blocks, grow_block, shape_of, slices_of, within
+from daskmap.program.box import Box, Shape, Slices, blocks, grow_block, relative_slices, shape_of, slices_of
 from daskmap.program.op import Array
 from daskmap.program.values import Origin, Source, Storage
 
@@ -85,7 +85,7 @@ class FileSource(Source):
     def _assemble(self, box: Box, parts: Iterable[tuple[Box, Array]]) -> Array:
         tile = self._allocate(shape_of(box))
         for block, elements in parts:
-            tile[within(block, box)] = elements
+            tile[relative_slices(block, box)] = elements
             del elements
         return tile
 

@@ -11,7 +11,7 @@ from daskmap.io.staging import assemble_on_gpu
 from daskmap.kernels.apply import check_returned, name_of
 from daskmap.kernels.arrays import on_gpu
 from daskmap.kernels.transfer import to_device
-from daskmap.program.box import Box, Slices, blocks, grow_block, shape_of, slices_of, whole, within
+from daskmap.program.box import Box, Slices, blocks, grow_block, relative_slices, shape_of, slices_of, whole
 from daskmap.program.op import Array
 from daskmap.program.values import HOST_SLAB_BYTES, Origin, Source, Storage
 
@@ -36,12 +36,12 @@ class FunctionSource(Source):
 
     @property
     def client_bytes(self) -> int:
-        return len(self.function.pickled) if isinstance(self.function, Pickled) else 0
+        return len(self.function.pickled) if isinstance(self.function, PickledFunction) else 0
 
     def snapshot(self) -> Source:
-        return replace(self, function=Pickled.of(self.function))
+        return replace(self, function=PickledFunction.of(self.function))
 
-    def cropped(self, box: Box) -> Source:
+    def crop(self, box: Box) -> Source:
         offsets = tuple(offset + axis.start for offset, axis in zip(self.offsets, box, strict=True))
         return replace(self, shape=shape_of(box), offsets=offsets)
 
@@ -54,8 +54,8 @@ class FunctionSource(Source):
         block_shape = tuple(len(axis) if axis.step > 1 else extent for axis, extent in axes)
         for block in blocks(box, block_shape):
             span = tuple(range(axis[0], axis[-1] + 1) for axis in block)
-            wanted = within(block, span)
-            tile[within(block, box)] = to_device(self._call_function(span)[wanted], gpu=False)
+            wanted = relative_slices(block, span)
+            tile[relative_slices(block, box)] = to_device(self._call_function(span)[wanted], gpu=False)
         return tile
 
     def read_on_gpu(self, box: Box) -> Array:
@@ -90,7 +90,7 @@ def _has_unit_steps(box: Box) -> bool:
 
 
 @dataclass(frozen=True)
-class Pickled:
+class PickledFunction:
     """A function as a worker would receive it now, with copies of the variables that it refers to."""
 
     name: str
@@ -101,7 +101,7 @@ class Pickled:
         return self.name
 
     @classmethod
-    def of(cls, function: Callable[..., Any]) -> "Pickled":
+    def of(cls, function: Callable[..., Any]) -> "PickledFunction":
         import cloudpickle
 
         return cls(name_of(function), cloudpickle.dumps(function))

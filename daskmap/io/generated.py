@@ -10,8 +10,8 @@ from daskmap.io.functions import FunctionSource
 from daskmap.kernels.arrays import aligned_empty
 from daskmap.kernels.formula import fill
 from daskmap.kernels.pcg64 import fill_uniform
-from daskmap.kernels.threads import in_parallel, threads_for
-from daskmap.program.box import Box, Shape, Slices, blocks, row_major_strides, shape_of, slices_of, within
+from daskmap.kernels.threads import parallel_for, threads_for
+from daskmap.program.box import Box, Shape, Slices, blocks, relative_slices, row_major_strides, shape_of, slices_of
 from daskmap.program.op import Array, DType
 from daskmap.program.values import Source, Storage
 
@@ -40,7 +40,7 @@ class ConstantFill:
 
 
 @dataclass(frozen=True, slots=True)
-class Uniform:
+class UniformFill:
     """Makes boxes of `default_rng(seed).random(shape, dtype)`. Its stream can seek, so any boxes give those numbers."""
 
     shape: Shape
@@ -59,9 +59,9 @@ class Uniform:
         def draw(rows: slice) -> None:
             part = (box[0][rows], *box[1:]) if box else ()
             for run, numbers in self._draw_runs(blocks(part, run_shape), strides):
-                tile[within(run, box)] = numbers
+                tile[relative_slices(run, box)] = numbers
 
-        in_parallel(draw, len(box[0]) if box else 1, threads_for(tile.size))
+        parallel_for(draw, len(box[0]) if box else 1, threads_for(tile.size))
         return tile
 
     def fill_on_gpu(self, tile: Array, box: Box) -> None:
@@ -103,7 +103,7 @@ class Uniform:
 class GeneratedSource(FunctionSource):
     """A source whose function is daskmap's own. That never changes, and its results need no check and no copy."""
 
-    function: ConstantFill | Uniform
+    function: ConstantFill | UniformFill
 
     @property
     def storage(self) -> Storage:

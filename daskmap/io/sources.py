@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from daskmap.kernels.arrays import address, on_gpu, owner
+from daskmap.kernels.arrays import address, allocation_of, on_gpu
 from daskmap.kernels.checksum import checksum
-from daskmap.kernels.gemm_batch.matrices import Listed, end_to_end
+from daskmap.kernels.gemm_batch.matrices import ListedMatrices, concatenate_flat
 from daskmap.program.box import Box, blocks, grow_block, shape_of, slices_of, whole
 from daskmap.program.op import Array
 from daskmap.program.values import ClientSource, Origin, Source
@@ -37,7 +37,7 @@ class ArraySource(Source):
 
     @property
     def client_bytes(self) -> int:
-        _, nbytes = owner(self.array)
+        _, nbytes = allocation_of(self.array)
         return nbytes
 
     def snapshot(self) -> Source:
@@ -49,7 +49,7 @@ class ArraySource(Source):
             return digest(replace(self, shape=self.shape[::-1], array=self.array.T))
         return digest(self)
 
-    def cropped(self, box: Box) -> Source:
+    def crop(self, box: Box) -> Source:
         return replace(self, shape=shape_of(box), array=self.array[slices_of(box)])
 
     def read(self, box: Box) -> Array:
@@ -60,7 +60,7 @@ class ArraySource(Source):
 class ListSource(Source):
     """References to NumPy or CuPy matrices, read as if they lay end to end."""
 
-    matrices: Listed
+    matrices: ListedMatrices
 
     origin = Origin.CLIENT
 
@@ -96,7 +96,7 @@ class ListSource(Source):
         arrays[-1] = arrays[-1][: last_row + 1]
         first_row, first_column = divmod(axis[0] - int(offsets[first]), arrays[0].shape[1])
         arrays[0] = arrays[0][first_row:]
-        joined = end_to_end(tuple(arrays), self.dtype)
+        joined = concatenate_flat(tuple(arrays), self.dtype)
         return joined[first_column :: axis.step][: len(axis)]
 
 

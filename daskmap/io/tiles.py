@@ -10,7 +10,7 @@ import numpy as np
 from daskmap.kernels.arrays import gpu_count, namespace
 from daskmap.kernels.assembly import Assembly, Part, Piece
 from daskmap.kernels.transfer import to_device
-from daskmap.program.box import Box, shape_of, within
+from daskmap.program.box import Box, relative_slices, shape_of
 from daskmap.program.layout import Layout
 from daskmap.program.op import Array, DType
 from daskmap.program.values import Origin, Source
@@ -41,7 +41,7 @@ class Persisted(Source):
     def __str__(self) -> str:
         return f"a persisted tensor of shape {self.shape}"
 
-    def tiling(self) -> TileHandles:
+    def wait_for_tiles(self) -> TileHandles:
         """Wait until the tiles are there, and return them."""
         raise NotImplementedError
 
@@ -56,7 +56,7 @@ class Persisted(Source):
         """Return a dask.array whose chunks are the tiles."""
         import dask.array as da
 
-        tiling = self.tiling()
+        tiling = self.wait_for_tiles()
         if not tiling.handles:
             return da.empty(self.shape, dtype=self.dtype)
         name = f"tiles-{uuid.uuid4().hex}"
@@ -77,6 +77,6 @@ def join_tiles(layout: Layout, tiles: Sequence[Array], box: Box, dtype: DType, g
     shape = shape_of(box)
     parts = []
     for tile, overlap in layout.pieces(box):
-        piece = Piece(tile, within(overlap, layout.tile(tile)))
-        parts.append(Part((piece,), shape=shape, within=within(overlap, box)))
+        piece = Piece(tile, relative_slices(overlap, layout.tile(tile)))
+        parts.append(Part((piece,), shape=shape, within=relative_slices(overlap, box)))
     return Assembly(shape, dtype, tuple(parts))(tiles, gpu)

@@ -9,7 +9,7 @@ import numpy as np
 from daskmap.kernels.arithmetic import convert
 from daskmap.kernels.arrays import on_gpu, permute
 from daskmap.kernels.transfer import to_device
-from daskmap.kernels.transpose import contiguous
+from daskmap.kernels.transpose import contiguous_copy
 from daskmap.program.access import Axes
 from daskmap.program.box import Box, Shape
 from daskmap.program.op import Array, DType
@@ -28,7 +28,7 @@ class Apply:
     def __call__(self, box: Box, *tiles: Array, function: Callable[..., Any]) -> Any:
         views = map(permute, tiles, self.operands)
         # It gets copies, since a user's function may write to its arguments, and other tasks read these tiles too.
-        returned = function(*map(contiguous, views))
+        returned = function(*map(contiguous_copy, views))
         name = f"apply({name_of(function)})"
         if not self.returns_tuple:
             returned = [returned]

@@ -53,7 +53,7 @@ def namespace_of(*arrays: object) -> Any:
     return namespace(any(map(on_gpu, arrays)))
 
 
-def finish_work(gpu: bool) -> None:
+def synchronize(gpu: bool) -> None:
     """Wait for queued kernels: Dask may send a result at once, and knows nothing of CUDA streams."""
     if gpu:
         namespace(gpu).cuda.get_current_stream().synchronize()
@@ -93,7 +93,7 @@ def permute(array: Array, axes: Axes) -> Array:
     return array
 
 
-def owner(array: Array) -> tuple[int, int]:
+def allocation_of(array: Array) -> tuple[int, int]:
     """Return the identity and the bytes of the block of memory that the array keeps alive."""
     if on_gpu(array):
         return array.data.mem.ptr, array.data.mem.size

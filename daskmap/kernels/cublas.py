@@ -8,7 +8,7 @@ import numpy as np
 from daskmap.kernels.arithmetic import combine
 from daskmap.kernels.arrays import namespace
 from daskmap.kernels.formula import fill
-from daskmap.kernels.precision import takes_tf32
+from daskmap.kernels.precision import can_use_tf32
 from daskmap.kernels.transpose import as_contiguous
 from daskmap.program.box import Shape, blocks, grow_block, slices_of, whole
 from daskmap.program.op import Array
@@ -81,7 +81,7 @@ def _matmul_strided(left: Array, right: Array, out: Array) -> None:
     handle = cupy.cuda.get_cublas_handle()
     operand_type = getattr(cupy.cuda.runtime, f"CUDA_{_TYPES[left.dtype.char]}")
     out_type = getattr(cupy.cuda.runtime, f"CUDA_{_TYPES[out.dtype.char]}")
-    precision = _TYPES[out.dtype.char][2:] + ("_FAST_TF32" if takes_tf32(left.dtype) else "")
+    precision = _TYPES[out.dtype.char][2:] + ("_FAST_TF32" if can_use_tf32(left.dtype) else "")
     compute_type = getattr(cublas, f"CUBLAS_COMPUTE_{precision}")
     alpha = np.ones((), out.dtype)
     beta = np.zeros((), out.dtype)

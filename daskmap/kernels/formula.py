@@ -14,10 +14,10 @@ import numpy as np
 from daskmap.kernels import loops
 from daskmap.kernels.arrays import aligned_empty, on_gpu, permute
 from daskmap.kernels.codegen import SLOT_BYTES
-from daskmap.kernels.codegen.cpu import is_affordable, processor
+from daskmap.kernels.codegen.cpu import can_generate, processor
 from daskmap.kernels.loops import reference
 from daskmap.kernels.loops.nest import identity
-from daskmap.kernels.threads import in_parallel, slice_along, threads_for
+from daskmap.kernels.threads import parallel_for, slice_along, threads_for
 from daskmap.program.access import Axes, axes_with
 from daskmap.program.box import Box, Shape, collapse_axes, shape_of
 from daskmap.program.expr import (
@@ -39,7 +39,7 @@ from daskmap.program.op import Array
 
 Scalar = bool | int | float | complex | np.generic
 
-WORTH_A_KERNEL = 1 << 20
+MIN_GENERATED_SIZE = 1 << 20
 """The fewest elements for which a CPU generates a kernel.
 
 The choice never depends on what is cached, so a plan rounds alike at each run.
@@ -87,7 +87,7 @@ def evaluate(
     A reduction at the root keeps its axes, with extent 1. `out` may be one of the arrays.
     """
     gpu = on_gpu(arrays[0])
-    is_generated = gpu or (math.prod(shape) >= WORTH_A_KERNEL and _suits_a_cpu(expr))
+    is_generated = gpu or (math.prod(shape) >= MIN_GENERATED_SIZE and _suits_a_cpu(expr))
     if not is_generated:
         return reference.evaluate(expr, shape, arrays, scalars, out)
     if not all(shape):
@@ -114,7 +114,7 @@ def evaluate(
         def run_part(part: slice) -> None:
             loops.run(stores, slice_along(arrays, axis, part), slots)
 
-        in_parallel(run_part, shape[axis], threads_for(math.prod(shape)))
+        parallel_for(run_part, shape[axis], threads_for(math.prod(shape)))
     return out
 
 
@@ -138,7 +138,7 @@ def fill(target: Array, value: complex | np.generic) -> None:
 
 def _suits_a_cpu(expr: Expr) -> bool:
     """Return whether a generated kernel would beat NumPy's calls, and this process and processor can run one."""
-    return _has_something_to_fuse(expr) and is_affordable() and processor().has_fma
+    return _has_something_to_fuse(expr) and can_generate() and processor().has_fma
 
 
 @lru_cache(maxsize=1024)
@@ -176,7 +176,7 @@ def _replace_powers(expr: Expr, shortcuts: tuple[tuple[Expr, str], ...]) -> Expr
         if node in ufuncs:
             new[node] = Expr(ufuncs[node], node.dtype, (arguments[0],), (node.dtype,))
         else:
-            new[node] = node.on(*arguments)
+            new[node] = node.with_args(*arguments)
     return new[expr]
 
 
@@ -206,7 +206,7 @@ def _lower_node(node: Expr, arguments: Sequence[Expr]) -> Expr:
     if node.op == "cast":
         return cast(arguments[0], node.dtype)
     if node.op in REDUCTIONS:
-        return node.on(cast(arguments[0], node.dtype))
+        return node.with_args(cast(arguments[0], node.dtype))
     ufunc = getattr(np, node.op).__name__  # This turns an alias, such as `abs`, into the ufunc's name.
     converted = tuple(map(cast, arguments, node.value))
     if ufunc in _FORMAT_DEPENDENT:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from daskmap.kernels.arrays import aligned_empty, namespace_of, on_gpu, permute
-from daskmap.kernels.transpose import contiguous, copy, reshape_tile
+from daskmap.kernels.transpose import contiguous_copy, copy, reshape_tile
 from daskmap.program.access import Axes
 from daskmap.program.box import Box, shape_of
 from daskmap.program.op import Array, DType
@@ -27,7 +27,7 @@ class Move:
             tile = permute(tile, self.axes)
         if self.flipped:
             steps = [-1 if axis in self.flipped else 1 for axis in range(tile.ndim)]
-            tile = contiguous(tile[tuple(slice(None, None, step) for step in steps)])
+            tile = contiguous_copy(tile[tuple(slice(None, None, step) for step in steps)])
         return reshape_tile(tile, shape_of(box))
 
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from daskmap.kernels.arrays import address
 from daskmap.kernels.codegen import slots
-from daskmap.kernels.codegen.cuda import THREADS, Launch, Source, c_type
+from daskmap.kernels.codegen.cuda import THREADS, CudaSource, Launch, c_type
 from daskmap.kernels.codegen.cuda_indexing import HUGE, Indexing, loop_slots
-from daskmap.kernels.loops.nest import View, loops_over
+from daskmap.kernels.loops.nest import Geometry, loops_over
 from daskmap.kernels.transfer import to_device
 from daskmap.program.expr import FLOAT32
 from daskmap.program.op import Array, DType
@@ -57,7 +57,7 @@ def fill_uniform(tile: Array, bits: np.random.PCG64, first: int, steps: tuple[in
     """
     if not tile.size:
         return
-    loops = loops_over([View(tile.shape, steps)], range(tile.ndim), ())
+    loops = loops_over([Geometry(tile.shape, steps)], range(tile.ndim), ())
     state = bits.state["state"]
     jumps = to_device(_jump_table(state["inc"]), gpu=True)
     source = _source(tile.dtype, len(loops), is_huge=tile.size >= HUGE)
@@ -83,7 +83,7 @@ def _jump_table(increment: int) -> Array:
 @cache
 def _source(dtype: DType, rank: int, is_huge: bool) -> str:
     """Return the kernel. One word of the stream gives one float64, or two float32 with the low half first."""
-    code = Source()
+    code = CudaSource()
     loops = range(rank)
     code.declare(_FUNCTIONS)
     code.parameter(f"{c_type(dtype)}* __restrict__", "tile")

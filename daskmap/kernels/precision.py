@@ -4,14 +4,14 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from daskmap.program.op import DType, Kernel
+from daskmap.program.op import DType, OpKernel
 
 PRECISIONS = ("full", "tf32")
 
 _is_tf32_allowed = ContextVar("tf32", default=False)
 
 
-def takes_tf32(dtype: DType) -> bool:
+def can_use_tf32(dtype: DType) -> bool:
     """Return whether the running kernel may multiply this dtype in TF32. Only float32 and complex64 ever may."""
     return _is_tf32_allowed.get() and dtype.char in "fF"
 
@@ -20,7 +20,7 @@ def takes_tf32(dtype: DType) -> bool:
 class InTf32:
     """Wraps a kernel, so that its products may use TF32."""
 
-    kernel: Kernel
+    kernel: OpKernel
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         token = _is_tf32_allowed.set(True)

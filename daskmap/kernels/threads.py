@@ -24,7 +24,7 @@ def blas() -> Any:
     return ThreadpoolController().select(user_api="blas")
 
 
-def most_threads() -> int:
+def max_threads() -> int:
     """Return how many threads a kernel may use."""
     counts = [library.num_threads for library in blas().lib_controllers]
     # The default is for a BLAS that threadpoolctl does not see, such as Apple's Accelerate.
@@ -46,10 +46,10 @@ def threads_for(elements: int) -> int:
     """Return how many threads are worth using on that many elements."""
     if elements < 2 * _MIN_ELEMENTS_PER_THREAD:
         return 1
-    return min(most_threads(), elements // _MIN_ELEMENTS_PER_THREAD)
+    return min(max_threads(), elements // _MIN_ELEMENTS_PER_THREAD)
 
 
-def in_parallel(work: Callable[[slice], Any], count: int, threads: int) -> None:
+def parallel_for(work: Callable[[slice], Any], count: int, threads: int) -> None:
     """Cut `range(count)` into a slice for each thread, call `work` on each, and wait. This thread takes the first."""
     threads = max(min(threads, count), 1)
     bounds = [n * count // threads for n in range(threads + 1)]
@@ -64,7 +64,7 @@ def in_parallel(work: Callable[[slice], Any], count: int, threads: int) -> None:
         future.result()
 
 
-def ask_for_help(work: Callable[[], Any], helpers: int) -> None:
+def run_in_background(work: Callable[[], Any], helpers: int) -> None:
     """Have that many background threads call `work`, sooner or later, and do not wait for them.
 
     This is for kernels that share out their own work. An executor's futures would take longer than such a kernel.

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from daskmap.kernels.arrays import namespace, on_gpu
-from daskmap.kernels.threads import in_parallel, slice_along, threads_for
+from daskmap.kernels.threads import parallel_for, slice_along, threads_for
 from daskmap.program.box import Slices, blocks, grow_block, slices_of, whole
 from daskmap.program.op import Array
 
@@ -42,7 +42,7 @@ def to_device(array: Array, gpu: bool) -> Array:
 
 
 @cache
-def _pinned() -> Array:
+def _pinned_buffer() -> Array:
     """Return the pinned buffer, with a row for each of its two slabs."""
     memory = namespace(gpu=True).cuda.alloc_pinned_memory(PINNED_BYTES)
     return np.frombuffer(memory, np.uint8, PINNED_BYTES).reshape(2, SLAB_BYTES)
@@ -58,7 +58,7 @@ def _slabs(array: Array) -> Iterator[Slices]:
 
 def _staging_buffer(number: int, like: Array) -> Array:
     """Return pinned memory for the slab of that number. The two halves of the buffer take turns."""
-    return _pinned()[number % 2, : like.nbytes].view(like.dtype).reshape(like.shape)
+    return _pinned_buffer()[number % 2, : like.nbytes].view(like.dtype).reshape(like.shape)
 
 
 def _upload(source: Array, target: Array) -> None:
@@ -107,4 +107,4 @@ def _copy_on_host(source: Array, target: Array) -> None:
     def copy_part(part: slice) -> None:
         np.copyto(*slice_along([target, source], axis, part))
 
-    in_parallel(copy_part, target.shape[axis], threads)
+    parallel_for(copy_part, target.shape[axis], threads)

@@ -11,16 +11,16 @@ import numpy as np
 from daskmap.kernels import loops
 from daskmap.kernels.arrays import address, aligned_empty, on_gpu
 from daskmap.kernels.codegen import slots
-from daskmap.kernels.codegen.cpu import is_affordable, load, processor
-from daskmap.kernels.codegen.ir import Function, Value, vector
-from daskmap.kernels.codegen.vectors import transposed
+from daskmap.kernels.codegen.cpu import can_generate, load, processor
+from daskmap.kernels.codegen.ir import Function, IRValue, vector
+from daskmap.kernels.codegen.vectors import transpose_block
 from daskmap.kernels.loops.nest import Loop, geometry_of, loops_over, memory_order
-from daskmap.kernels.threads import in_parallel, slice_along, threads_for
+from daskmap.kernels.threads import parallel_for, slice_along, threads_for
 from daskmap.program.box import Shape
 from daskmap.program.expr import cast, operand, store
 from daskmap.program.op import Array, DType
 
-WORTH_A_KERNEL = 1 << 19
+MIN_GENERATED_SIZE = 1 << 19
 """The fewest elements for which a CPU generates a kernel. Smaller copies stay in the cache, where NumPy does well."""
 
 _MIN_BLOCK_SIDE = 4
@@ -31,7 +31,7 @@ _PANEL_ROWS = 256
 """This many rows of the target are written side by side."""
 
 
-def contiguous(array: Array, dtype: DType | None = None) -> Array:
+def contiguous_copy(array: Array, dtype: DType | None = None) -> Array:
     """Return a copy in C order, converted to `dtype` if one is given."""
     target = aligned_empty(array.shape, array.dtype if dtype is None else dtype, on_gpu(array))
     copy(array, target)
@@ -42,18 +42,18 @@ def as_contiguous(array: Array, dtype: DType | None = None) -> Array:
     """Return the array in C order and in that dtype. It is copied only if it must be."""
     if array.flags.c_contiguous and (dtype is None or dtype == array.dtype):
         return array
-    return contiguous(array, dtype)
+    return contiguous_copy(array, dtype)
 
 
 def reshape_tile(array: Array, shape: Shape) -> Array:
     """Return `array.reshape(shape)`. Where that needs a large copy, the copy is blocked."""
-    if array.size >= WORTH_A_KERNEL and array.shape != shape and not array.flags.c_contiguous:
+    if array.size >= MIN_GENERATED_SIZE and array.shape != shape and not array.flags.c_contiguous:
         # An array with the same strides and no data lets NumPy say whether a view exists, for a CuPy array too.
         dummy = np.lib.stride_tricks.as_strided(np.empty(0, np.uint8), array.shape, array.strides)
         try:
             dummy.reshape(shape, copy=False)
         except ValueError:
-            array = contiguous(array)
+            array = contiguous_copy(array)
     return array.reshape(shape)
 
 
@@ -63,7 +63,7 @@ def copy(source: Array, target: Array) -> None:
         if target.size:
             value = cast(operand(0, source.dtype), target.dtype)
             loops.run((store(1, value),), [source, target])
-    elif target.size >= WORTH_A_KERNEL and is_affordable() and _can_copy_in_blocks(source, target):
+    elif target.size >= MIN_GENERATED_SIZE and can_generate() and _can_copy_in_blocks(source, target):
         _transpose_in_parallel(source, target)
     else:
         target[...] = source
@@ -80,7 +80,7 @@ def _transpose_in_parallel(source: Array, target: Array) -> None:
     def transpose_part(part: slice) -> None:
         transpose(*slice_along([source, target], axis, part))
 
-    in_parallel(transpose_part, target.shape[axis], threads_for(target.size))
+    parallel_for(transpose_part, target.shape[axis], threads_for(target.size))
 
 
 def transpose(source: Array, target: Array) -> None:
@@ -126,7 +126,7 @@ def _source(itemsize: int, side: int, outer_loops: int) -> str:
     """Return the LLVM IR of the kernel. Rows and columns are the target's."""
     code = Function()
 
-    def next_loop() -> tuple[Value, Value, Value]:
+    def next_loop() -> tuple[IRValue, IRValue, IRValue]:
         """Read a loop's extent, its stride in the source and its stride in the target."""
         return code.next_slot(), code.next_slot(), code.next_slot()
 
@@ -144,14 +144,14 @@ def _source(itemsize: int, side: int, outer_loops: int) -> str:
         with (
             code.loop(0, rows, _PANEL_ROWS) as panel,
             code.loop(0, columns, side) as column,
-            code.loop(panel, code.least(panel + _PANEL_ROWS, rows), side) as row,
+            code.loop(panel, code.minimum(panel + _PANEL_ROWS, rows), side) as row,
         ):
             # A block at an edge moves back, and copies some elements again.
-            row = code.least(row, rows - side)
-            column = code.least(column, columns - side)
+            row = code.minimum(row, rows - side)
+            column = code.minimum(column, columns - side)
             source = source + column * source_stride + row * itemsize
             target = target + row * target_stride + column * itemsize
             block = [(source + n * source_stride).load(vector_type) for n in range(side)]
-            for n, value in enumerate(transposed(block)):
+            for n, value in enumerate(transpose_block(block)):
                 (target + n * target_stride).store(value)
     return str(code)

@@ -9,11 +9,11 @@ from daskmap.lowering.graph import Compute, Load, Phase, Resident, Store, TaskGr
 from daskmap.lowering.pacing import add_control_deps
 from daskmap.lowering.results import DeviceBoxes, DeviceTasks, ResultCollector, group_by_footprint, project
 from daskmap.lowering.writer import Fill, GraphWriter, Recipe, Ref
-from daskmap.mapping.layouts import layout_of, places_of
-from daskmap.mapping.routes import routes
+from daskmap.mapping.layouts import device_coordinates, layout_of
+from daskmap.mapping.routes import find_routes
 from daskmap.mapping.schedule import Schedule, StepMapping
 from daskmap.program.access import Access, Footprint
-from daskmap.program.box import Box, volume, whole, within
+from daskmap.program.box import Box, relative_slices, volume, whole
 from daskmap.program.layout import Layout
 from daskmap.program.op import DType, Op, Role
 from daskmap.program.program import Program, TensorId, Use
@@ -129,7 +129,7 @@ class _Lowering:
         """Write the kernels of a step. Yield whenever each device has finished a tile of the result, or its part."""
         op = self._program.steps[number].op
         mapping = self._schedule.mappings[number]
-        places = places_of(op, mapping, self._schedule.topology)
+        places = device_coordinates(op, mapping, self._schedule.topology)
         rounds = _round_positions(op, mapping)
         # A tile is finished only by the last round along these indices.
         inner = [n for n, index in enumerate(op.indices) if index.role in (Role.REDUCED, Role.TIME)]
@@ -205,7 +205,7 @@ class _Lowering:
         for device, box in boxes.items():
             held, task = gathered[device]
             wanted = project(box, axes)
-            recipes[device] = Recipe.of(wanted, dtype, Ref(task, within(wanted, held)))
+            recipes[device] = Recipe.of(wanted, dtype, Ref(task, relative_slices(wanted, held)))
         return recipes
 
     def _previous_time_step(self, number: int, kernels: DeviceTasks, boxes: DeviceBoxes) -> dict[Device, Recipe]:
@@ -222,8 +222,8 @@ class _Lowering:
         for footprint, devices in group_by_footprint(access, boxes):
             fills: dict[Device, list[Fill]] = {device: [] for device in devices}
             for part, place in footprint.parts:
-                for route in routes(layout, part, devices, self._schedule.topology):
-                    slices = within(route.box, layout.tile(route.tile))
+                for route in find_routes(layout, part, devices, self._schedule.topology):
+                    slices = relative_slices(route.box, layout.tile(route.tile))
                     copies = zip(layout.holders[route.tile], tiles.tasks[route.tile], strict=True)
                     held = {holder: Ref(task, slices) for holder, task in copies}
                     refs = self._writer.broadcast(route, held, dtype)

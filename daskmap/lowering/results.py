@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from daskmap.lowering.graph import TaskId, TileTasks
 from daskmap.lowering.writer import Fill, GraphWriter, Recipe, Ref
-from daskmap.mapping.routes import Route, routes
+from daskmap.mapping.routes import Route, find_routes
 from daskmap.program.access import Access, Axes, Footprint
-from daskmap.program.box import Box, shape_of, volume, within
+from daskmap.program.box import Box, relative_slices, shape_of, volume
 from daskmap.program.layout import Layout
 from daskmap.program.op import Combine, Op
 from daskmap.topology import Device, Topology
@@ -78,7 +78,7 @@ class ResultCollector:
         access = Access.along(self._op.writes[write].axes)
         for footprint, devices in group_by_footprint(access, boxes):
             for box, _ in footprint.parts:
-                for route in routes(layout, box, devices, self._topology):
+                for route in find_routes(layout, box, devices, self._topology):
                     refs = {device: _piece_of(made[device], box, route) for device in devices}
                     for holder in layout.holders[route.tile]:
                         terms = self._writer.reduce(route, refs, holder, dtype, ufunc) if ufunc else [refs[holder]]
@@ -96,7 +96,7 @@ class ResultCollector:
             if not any(map(volume, written)):
                 continue
             targets = zip(self._layouts, written, strict=True)
-            routes_by_write = [routes(layout, box, devices, self._topology) for layout, box in targets]
+            routes_by_write = [find_routes(layout, box, devices, self._topology) for layout, box in targets]
             for matching in zip(*routes_by_write, strict=True):
                 (holder,) = self._layouts[0].holders[matching[0].tile]
                 partials = {}
@@ -125,4 +125,4 @@ class ResultCollector:
 
 def _piece_of(task: TaskId, box: Box, route: Route) -> Ref:
     """Return the route's piece of a task's result, which holds this box."""
-    return Ref(task, () if route.box == box else within(route.box, box))
+    return Ref(task, () if route.box == box else relative_slices(route.box, box))

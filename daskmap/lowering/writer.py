@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from daskmap.kernels.assembly import Assembly, Part, Piece
 from daskmap.lowering.graph import Merge, Phase, Pick, Task, TaskId, TaskKind
 from daskmap.mapping.routes import Route
-from daskmap.program.box import Box, Shape, Slices, shape_of, within
+from daskmap.program.box import Box, Shape, Slices, relative_slices, shape_of
 from daskmap.program.op import Combine, DType
 from daskmap.topology import Device
 
@@ -56,7 +56,7 @@ class Recipe:
                 pieces.append(Piece(position, ref.slices))
             if len(self.fills) == 1:
                 return Part(tuple(pieces))
-            return Part(tuple(pieces), fill.place, shape_of(fill.part), within(fill.piece, fill.part))
+            return Part(tuple(pieces), fill.place, shape_of(fill.part), relative_slices(fill.piece, fill.part))
 
         return Assembly(self.shape, self.dtype, tuple(map(part, self.fills)), self.ufunc)
 

@@ -43,7 +43,7 @@ def sharding_of(program: Program, tensor: TensorId, topology: Topology) -> Shard
     )
 
 
-def places_of(op: Op, mapping: StepMapping, topology: Topology) -> dict[Device, list[int]]:
+def device_coordinates(op: Op, mapping: StepMapping, topology: Topology) -> dict[Device, list[int]]:
     """Return, for each device that takes part, which part of each index it computes."""
     at_node, at_device, present = Grids.of(op, mapping).locate(topology, every_device(topology))
     coordinates = np.zeros((len(op.indices), *present.shape), np.int64)

@@ -24,7 +24,7 @@ class Route:
     """Pairs of a parent and a child, parents first. The roots hold the tile. A piece enters each node once."""
 
 
-def routes(layout: Layout, box: Box, devices: Sequence[Device], topology: Topology) -> Iterator[Route]:
+def find_routes(layout: Layout, box: Box, devices: Sequence[Device], topology: Topology) -> Iterator[Route]:
     """Yield a Route for each piece of a box that all of `devices` use."""
     by_node: dict[int, list[Device]] = {}
     for device in devices:

@@ -30,7 +30,7 @@ def agreed_extents(
     return extents
 
 
-def broadcast(function: str, shapes: Sequence[Shape]) -> Shape:
+def broadcast_shapes(function: str, shapes: Sequence[Shape]) -> Shape:
     """Return the shape to which these broadcast. An error names the `function`."""
     axes = [range(-len(shape), 0) for shape in shapes]
     extents = agreed_extents(axes, shapes, lambda axis: f"{function}: cannot broadcast axis {axis}, which")

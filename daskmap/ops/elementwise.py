@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from daskmap.kernels.formula import Formula, Scalar
-from daskmap.ops.broadcasting import broadcast
+from daskmap.ops.broadcasting import broadcast_shapes
 from daskmap.program.access import Access, Axes
 from daskmap.program.box import Shape
 from daskmap.program.expr import BOOL, COMPARISONS, FLOAT64, Expr, cast, operand, scalar
@@ -21,7 +21,7 @@ def elementwise(function: str, *arguments: View | Scalar) -> View:
         dtype = getattr(np, function)(*samples).dtype
         argument_dtypes, converted = _convert_arguments(function, samples, dtype)
     shapes = [each.shape if isinstance(each, View) else () for each in arguments]
-    shape = broadcast(function, shapes)
+    shape = broadcast_shapes(function, shapes)
 
     reads: dict[tuple[Value, Axes], int] = {}
     scalars: list[np.generic] = []

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from daskmap.kernels.gemm_batch.shapes import Pairs, work
+from daskmap.kernels.gemm_batch.shapes import Pairs, estimate_work
 from daskmap.kernels.gemm_batch.task import Products
 from daskmap.ops.contraction import flops_of
 from daskmap.ops.movement import flatten
@@ -39,7 +39,7 @@ def gemm_batch(pairs: Pairs, a: View, b: View, c: View | None, alpha: Any, beta:
     dtype = result_type([view.dtype for view in (a, b, c) if view], alpha, beta)
     alpha = dtype.type(alpha)
     beta = dtype.type(beta)
-    totals = running_total(work(pairs.m, pairs.n, pairs.k))
+    totals = running_total(estimate_work(pairs.m, pairs.n, pairs.k))
     result_items = Items(pairs.results.offsets, totals)
     size = pairs.results.size
 

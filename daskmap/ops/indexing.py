@@ -121,7 +121,7 @@ def _select(value: Value, selections: Sequence[range], empty_axes: int) -> Value
     # Each crop is loaded on its own, so large ones that overlap would cost more than the whole.
     if 2 * volume(box) > volume(whole(value.shape)):
         return sliced
-    crop = value.cropped(box)
+    crop = value.crop(box)
     if not crop:
         return sliced
     shifted = [

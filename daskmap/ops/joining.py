@@ -57,7 +57,7 @@ def _join(given: Sequence[View], axis: int, dtype: DType) -> View:
     return result(op, *(view.value for view in views))
 
 
-def end_to_end(views: Sequence[View]) -> View:
+def pack(views: Sequence[View]) -> View:
     """Return the elements of all the views along one axis, which is cut only between views."""
     dtype = np.result_type(*(view.dtype for view in views))
     not_empty = [view for view in views if all(view.shape)]

@@ -41,7 +41,7 @@ def slices_of(box: Box) -> Slices:
     return tuple(slice(axis.start, axis.stop, axis.step) for axis in box)
 
 
-def within(inner: Box, outer: Box) -> Slices:
+def relative_slices(inner: Box, outer: Box) -> Slices:
     """Return the slices that cut `inner` out of an array that holds `outer`."""
     slices = []
     for part, held in zip(inner, outer, strict=True):

@@ -74,7 +74,7 @@ class Expr:
     def __bool__(self) -> bool:
         raise TypeError("a formula has no truth value, since it stands for many elements; use select")
 
-    def on(self, *args: "Expr") -> "Expr":
+    def with_args(self, *args: "Expr") -> "Expr":
         """Return the same operation on other arguments."""
         return Expr(self.op, self.dtype, args, self.value)
 
@@ -128,7 +128,7 @@ def constant(number: complex, dtype: DType) -> Expr:
         return Expr("constant", dtype, (), np.array(number, dtype).tobytes())
 
 
-def number_of(node: Expr) -> Any:
+def constant_value(node: Expr) -> Any:
     """Return the number that a constant's node holds."""
     return np.frombuffer(node.value, node.dtype)[0]
 
@@ -190,7 +190,7 @@ def view(x: Expr, dtype: DType) -> Expr:
     return Expr("view", dtype, (x,))
 
 
-def alike(*terms: Term) -> tuple[Expr, ...]:
+def promote(*terms: Term) -> tuple[Expr, ...]:
     """Cast the terms to one dtype, by NumPy's rules. A term that reads no array promotes weakly, like a number."""
     nodes = [each for each in terms if isinstance(each, Expr)]
     strong = [each for each in nodes if each.varies] or nodes
@@ -200,13 +200,13 @@ def alike(*terms: Term) -> tuple[Expr, ...]:
 
 def apply(op: str, *terms: Term) -> Expr:
     """Return the node that applies an operation to the terms, after promoting them to one dtype."""
-    args = alike(*terms)
+    args = promote(*terms)
     return Expr(op, BOOL if op in COMPARISONS else args[0].dtype, args)
 
 
 def where(condition: Expr, x: Term, y: Term) -> Expr:
     """Return the node that gives `x` where the condition holds, and `y` elsewhere."""
-    args = alike(x, y)
+    args = promote(x, y)
     return Expr("where", args[0].dtype, (cast(condition, BOOL), *args))
 
 
@@ -228,7 +228,7 @@ def topological_order(roots: Iterable[Expr], given: Container[Expr] = ()) -> lis
     return list(order)
 
 
-def down_to(roots: Sequence[Expr], stops: Container[Expr]) -> list[Expr]:
+def nodes_down_to(roots: Sequence[Expr], stops: Container[Expr]) -> list[Expr]:
     """Return the roots and the nodes under them, down to and including those in `stops`."""
     arguments = (argument for node in topological_order(roots, stops) for argument in node.args)
     return list(dict.fromkeys([*roots, *arguments]))
@@ -240,7 +240,7 @@ def substitute(
     """Return the roots with the nodes in `given` replaced, and `rule` applied to the others from the leaves up."""
     new = dict(given)
     for node in topological_order(roots, given):
-        new[node] = rule(node.on(*(new[each] for each in node.args)))
+        new[node] = rule(node.with_args(*(new[each] for each in node.args)))
     return tuple(new[root] for root in roots)
 
 

@@ -17,7 +17,7 @@ from daskmap.program.items import Items
 Array = Any
 """A NumPy or CuPy array."""
 DType = np.dtype[Any]
-Kernel = Callable[..., Any]
+OpKernel = Callable[..., Any]
 """`kernel(box, *tiles)` gives the tile that the Op writes for that box, or a tuple of tiles if it writes several.
 
 A kernel is hashable and picklable, holds no data, and changes none of its arguments.
@@ -30,7 +30,7 @@ MergeFunction = Callable[[tuple[Array, ...], tuple[Array, ...]], tuple[Array, ..
 class Divisible(Protocol):
     """A kernel that describes each item of its Op. A task is sent only the part for its own box."""
 
-    def part(self, box: Box) -> Kernel: ...
+    def part(self, box: Box) -> OpKernel: ...
 
 
 class Primitive(Enum):
@@ -152,7 +152,7 @@ class Op:
     indices: tuple[Index, ...]
     reads: tuple[Access, ...]
     writes: tuple[Write, ...]
-    kernel: Kernel = field(compare=False)
+    kernel: OpKernel = field(compare=False)
     combine: Combine | None = None
     """Without one, cutting an index that the result lacks makes copies of the result."""
     flops: float = 0.0

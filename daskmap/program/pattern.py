@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from daskmap.program.box import Shape
 from daskmap.program.groups import Groups, Indices, index_dtype
-from daskmap.program.sorting import sorting
+from daskmap.program.sorting import sort_permutation
 
 Order = tuple[int, ...]
 """Axes, slowest first."""
@@ -32,7 +32,7 @@ class Pattern:
     @classmethod
     def of(cls, coords: Sequence[Indices], values: NDArray[Any], extents: Shape) -> tuple["Pattern", NDArray[Any]]:
         """Return the pattern and the values of entries given in any order. Entries at one place are summed."""
-        permutation = sorting(coords, extents, len(values))
+        permutation = sort_permutation(coords, extents, len(values))
         table = _stack_rows(coords, permutation, extents, len(values))
         values = values.copy() if permutation is None else values[permutation]
         is_first = _differs_from_previous(table)
@@ -58,7 +58,7 @@ class Pattern:
     def density(self) -> float:
         return len(self) / max(math.prod(self.extents), 1)
 
-    def transposed(self, order: Order) -> tuple["Pattern", Indices | None]:
+    def transpose(self, order: Order) -> tuple["Pattern", Indices | None]:
         """Return the pattern with its axes in that order, and the old position of each entry, or None if none moved."""
         if list(order) == sorted(order):
             return self, None
@@ -67,7 +67,7 @@ class Pattern:
             extents = tuple(self.extents[axis] for axis in order)
             # A stable sort need not look at last axes that were in order already.
             key_count = next(n for n in range(len(order)) if list(order[n:]) == sorted(order[n:]))
-            permutation = sorting(rows[:key_count], extents[:key_count], len(self))
+            permutation = sort_permutation(rows[:key_count], extents[:key_count], len(self))
             coords = _stack_rows(rows, permutation, extents, len(self))
             self._transposes[order] = Pattern(coords, extents), permutation
         return self._transposes[order]

@@ -61,7 +61,7 @@ def _split_into_passes(rows: Sequence[Indices], extents: Shape, bits_per_pass: i
     return passes
 
 
-def sorting(rows: Sequence[Indices], extents: Shape, count: int) -> Indices | None:
+def sort_permutation(rows: Sequence[Indices], extents: Shape, count: int) -> Indices | None:
     """Return the permutation of a stable lexicographic sort, or None if the entries are in order.
 
     NumPy sorts integers several times faster than it finds their order. So each pass packs as many bits of the

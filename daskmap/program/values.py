@@ -123,7 +123,7 @@ class Source(Value):
         """The bytes that it keeps alive in this process."""
         return 0
 
-    def cropped(self, box: Box) -> "Source | None":
+    def crop(self, box: Box) -> "Source | None":
         """Return a source for just this unstrided box, or None if the box cannot be read without the rest."""
         return None
 

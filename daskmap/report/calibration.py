@@ -21,7 +21,7 @@ def dumps(calibration: Calibration) -> str:
     return json.dumps(fields, indent=2) + "\n"
 
 
-def load(path: str | os.PathLike[str]) -> Calibration:
+def load_calibration(path: str | os.PathLike[str]) -> Calibration:
     """Read a calibration's JSON file. Raises `FormatError` if it is not one."""
     with Path(path).expanduser().open("rb") as file:
         text = file.read(_MOST_FILE_BYTES + 1)

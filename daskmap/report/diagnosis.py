@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from daskmap.runtime.cluster.admin.diagnostics import ClusterFacts, HostFacts, RouteFacts, Versions, WorkerFacts
-from daskmap.runtime.cluster.workers.ucx import WITHOUT_SPINNING
+from daskmap.runtime.cluster.workers.ucx import NO_SPIN_ENVIRONMENT
 
 _INSTALL_EXTRA = "Install daskmap with its extra cuda12 or cuda13."
 _USE_UCX = "Start the scheduler with `--protocol ucx`, and give workers and clients its ucx:// address."
@@ -56,7 +56,7 @@ def _old_driver_finding(driver: int, runtime: int) -> Finding:
     )
 
 
-def of_cluster(cluster: ClusterFacts, ours: Versions) -> dict[Finding, list[str]]:
+def diagnose_cluster(cluster: ClusterFacts, ours: Versions) -> dict[Finding, list[str]]:
     """Return each finding on the cluster, with the places where it was made. `ours` are the client's versions."""
     findings = itertools.chain(
         _diagnose_processes(cluster, ours),
@@ -84,7 +84,7 @@ def _diagnose_processes(cluster: ClusterFacts, ours: Versions) -> Iterator[tuple
 
 
 def _diagnose_workers(cluster: ClusterFacts) -> Iterator[tuple[str, Finding]]:
-    has_gpus = any(each.description.gpu for each in cluster.workers.values())
+    has_gpus = any(each.info.gpu for each in cluster.workers.values())
     for address, worker in cluster.workers.items():
         expects_ucx = worker.host.wants_ucx or cluster.scheduler.startswith("ucx")
         if expects_ucx and not address.startswith("ucx"):
@@ -96,7 +96,7 @@ def _diagnose_workers(cluster: ClusterFacts) -> Iterator[tuple[str, Finding]]:
 def _find_shared_gpus(cluster: ClusterFacts) -> Iterator[tuple[str, Finding]]:
     workers_by_gpu = defaultdict(list)
     for address, worker in cluster.workers.items():
-        if gpu := worker.description.gpu:
+        if gpu := worker.info.gpu:
             workers_by_gpu[gpu.uuid].append(address)
     remedy = "Run `dask cuda worker` once on a node, or give each its own CUDA_VISIBLE_DEVICES."
     for uuid, addresses in workers_by_gpu.items():
@@ -122,15 +122,15 @@ def _compare_versions(theirs: Versions, ours: Versions) -> Iterator[Finding]:
 
 def _diagnose_worker(worker: WorkerFacts, cluster_has_gpus: bool) -> Iterator[Finding]:
     host = worker.host
-    description = worker.description
-    if description.is_dask_cuda:
+    info = worker.info
+    if info.is_dask_cuda:
         yield from diagnose_host(host)
         if not host.cuda:
             yield Finding("a Dask-CUDA worker has no CuPy", _INSTALL_EXTRA)
-        elif not description.gpu and not (host.cuda.is_driver_too_old or host.cuda.error):
+        elif not info.gpu and not (host.cuda.is_driver_too_old or host.cuda.error):
             cause = "sees no GPU" if host.cuda.driver else "finds no NVIDIA driver"
             yield Finding(f"a Dask-CUDA worker {cause}", "Check nvidia-smi there, and that the job asks for GPUs.")
-        elif description.gpu and not worker.has_pool:
+        elif info.gpu and not worker.has_pool:
             fault = "there is no RMM pool, so each tile that arrives costs a cudaMalloc"
             remedy = "Pass --rmm-pool-size to `dask cuda worker`."
             yield Finding(fault, remedy, is_problem=False)
@@ -140,8 +140,8 @@ def _diagnose_worker(worker: WorkerFacts, cluster_has_gpus: bool) -> Iterator[Fi
     elif host.cuda and host.cuda.gpus:
         remedy = "Start it with `dask cuda worker`."
         yield Finding("a CPU worker leaves its host's GPUs idle", remedy, is_problem=False)
-    if worker.spins and not description.gpu:
-        settings = " ".join(f"{name}={value}" for name, value in WITHOUT_SPINNING.items())
+    if worker.spins and not info.gpu:
+        settings = " ".join(f"{name}={value}" for name, value in NO_SPIN_ENVIRONMENT.items())
         remedy = f"Start every process with {settings}."
         yield Finding("UCXX spins on a core that kernels need", remedy, is_problem=False)
     if host.is_unnamed_pod:
@@ -153,7 +153,7 @@ def _diagnose_route(route: RouteFacts, ends: Sequence[WorkerFacts]) -> Iterator[
     if route.error:
         yield Finding(f"workers cannot connect ({route.error})", "Open the workers' ports, or set --interface.")
         return
-    crosses_nodes = ends[0].description.node != ends[1].description.node
+    crosses_nodes = ends[0].info.node != ends[1].info.node
     fast_lanes: tuple[str, ...]
     if crosses_nodes:
         link = "RDMA ports"
@@ -162,7 +162,7 @@ def _diagnose_route(route: RouteFacts, ends: Sequence[WorkerFacts]) -> Iterator[
     else:
         link = "direct links between the GPUs"
         fast_lanes = ("cuda_ipc",)
-        has_link = all(end.description.gpu and end.host.links.has_peers for end in ends)
+        has_link = all(end.info.gpu and end.host.links.has_peers for end in ends)
     if not has_link:
         return
     if not route.protocol.startswith("ucx"):

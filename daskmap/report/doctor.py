@@ -30,9 +30,9 @@ def _describe_hardware(host: HostFacts) -> str:
 
 
 def _describe_device(worker: WorkerFacts) -> str:
-    if gpu := worker.description.gpu:
+    if gpu := worker.info.gpu:
         return f"{gpu.name}, {format_bytes(gpu.memory)}, {gpu.uuid}"
-    limit = worker.description.host_memory
+    limit = worker.info.host_memory
     return f"CPU, {format_bytes(limit) if limit else 'no memory limit'}"
 
 
@@ -46,7 +46,7 @@ def _describe_transport(route: RouteFacts) -> str:
 def cluster_lines(cluster: ClusterFacts) -> Iterator[str]:
     """Yield the section on the cluster: each node with its workers, and the transports that tiles take."""
     yield f"Cluster at {cluster.scheduler}"
-    node_of = {address: worker.description.node for address, worker in cluster.workers.items()}
+    node_of = {address: worker.info.node for address, worker in cluster.workers.items()}
     for node in sorted(set(node_of.values())):
         members = sorted(address for address in node_of if node_of[address] == node)
         yield f"  node {node}: {_describe_hardware(cluster.workers[members[0]].host)}"

@@ -82,7 +82,7 @@ def rows(summary: Summary) -> list[list[str]]:
     return [[row[column] for column in shown] for row in all_rows]
 
 
-def table(summary: Summary) -> str:
+def format_plan(summary: Summary) -> str:
     """Return what `print(plan)` shows: the title, the rows in aligned columns, and the notes."""
     cells = rows(summary)
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

@@ -16,7 +16,7 @@ from daskmap.compiler.executable import Arguments, Executable
 from daskmap.io.dask_arrays import DaskSource
 from daskmap.io.zarr.targets import Target
 from daskmap.kernels.arithmetic import combine, convert
-from daskmap.kernels.arrays import finish_work, namespace, on_gpu, owner
+from daskmap.kernels.arrays import allocation_of, namespace, on_gpu, synchronize
 from daskmap.kernels.assembly import Assembly
 from daskmap.kernels.precision import InTf32
 from daskmap.kernels.threads import limit_threads
@@ -24,7 +24,7 @@ from daskmap.kernels.transfer import to_device
 from daskmap.lowering.graph import Compute, Epilogue, Load, Merge, Pick, Store, Task, TaskId
 from daskmap.program.box import Box
 from daskmap.program.lifetimes import last_uses
-from daskmap.program.op import Array, Combine, Divisible, DType, Kernel
+from daskmap.program.op import Array, Combine, Divisible, DType, OpKernel
 from daskmap.program.values import Source
 
 Action = Callable[[Sequence[Any], bool], Any]
@@ -104,7 +104,7 @@ class Binder:
                 action = _nothing
         return Instruction(number, action, task.inputs, step_name, outside)
 
-    def _kernel(self, step: int, box: Box) -> Kernel:
+    def _kernel(self, step: int, box: Box) -> OpKernel:
         """Return a step's kernel for one box, with its scalars and its function bound."""
         slot = self._program.steps[step].outputs[0]
         kernel: Any = self._executable.kernels[slot]
@@ -129,7 +129,7 @@ def execute(action: Action, step: str, gpu: bool, threads: int | None, count: in
         # A warning would name a tile on some worker, and would depend on the tiling.
         with _reserve_cores(threads), np.errstate(all="ignore"):
             result = action(arguments[:count], gpu)
-        finish_work(gpu and (on_gpu(result) or isinstance(result, tuple)))
+        synchronize(gpu and (on_gpu(result) or isinstance(result, tuple)))
     except _CONTROL_FLOW_ERRORS as error:
         raise RuntimeError(f"{type(error).__name__} was raised in {step}") from error
     except Exception as error:
@@ -184,7 +184,7 @@ def to_host(inputs: Sequence[Array], gpu: bool) -> Array:
     return to_device(inputs[0], gpu=False)
 
 
-def _compute(work: Compute, kernel: Kernel, inputs: Sequence[Any], gpu: bool) -> Array | tuple[Array, ...]:
+def _compute(work: Compute, kernel: OpKernel, inputs: Sequence[Any], gpu: bool) -> Array | tuple[Array, ...]:
     """Put the operands together, call the kernel, and merge what it gives with what the earlier rounds gave."""
     is_single = len(work.dtypes) == 1
     made = kernel(work.box, *(operand(inputs, gpu) for operand in work.operands))
@@ -196,7 +196,9 @@ def _compute(work: Compute, kernel: Kernel, inputs: Sequence[Any], gpu: bool) ->
     return tiles[0] if is_single else tiles
 
 
-def _compute_with_epilogue(work: Compute, product: Kernel, formula: Kernel, inputs: Sequence[Any], gpu: bool) -> Array:
+def _compute_with_epilogue(
+    work: Compute, product: OpKernel, formula: OpKernel, inputs: Sequence[Any], gpu: bool
+) -> Array:
     epilogue = work.epilogue
     assert epilogue
     tile = _compute(work, product, inputs[: epilogue.product_inputs], gpu)
@@ -209,10 +211,10 @@ def _accumulate(
     """Merge new tiles with earlier totals. A tile may be overwritten if no input or other tile shares its memory."""
     if not isinstance(how.merge, str):
         return _as_tiles(how.merge(earlier, tiles), [tile.dtype for tile in tiles], gpu)
-    blocks = [owner(array)[0] for array in (*inputs, *tiles)]
+    blocks = [allocation_of(array)[0] for array in (*inputs, *tiles)]
     totals = []
     for total, tile in zip(earlier, tiles, strict=True):
-        may_overwrite = blocks.count(owner(tile)[0]) == 1
+        may_overwrite = blocks.count(allocation_of(tile)[0]) == 1
         totals.append(combine(how.merge, total, tile, out=tile if may_overwrite else None))
     return tuple(totals)
 
@@ -233,7 +235,7 @@ def _as_tiles(arrays: Sequence[Any], dtypes: Sequence[DType], gpu: bool) -> tupl
 
 def _without_slack(tile: Array) -> Array:
     """Return the tile, copied if it is a view of a much larger array, which it would keep alive."""
-    return tile.copy() if owner(tile)[1] > tile.nbytes + _VIEW_SLACK_BYTES else tile
+    return tile.copy() if allocation_of(tile)[1] > tile.nbytes + _VIEW_SLACK_BYTES else tile
 
 
 def _pick(position: int, inputs: Sequence[Any], gpu: bool) -> Array:

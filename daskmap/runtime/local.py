@@ -10,7 +10,7 @@ from typing import Any
 from daskmap.compiler.executable import Arguments, Executable
 from daskmap.io.dask_arrays import DaskSource
 from daskmap.io.tiles import Persisted, TileHandles, join_tiles
-from daskmap.kernels.arrays import namespace, owner
+from daskmap.kernels.arrays import allocation_of, namespace
 from daskmap.lowering.graph import Resident, TaskGraph, TaskId, Upload
 from daskmap.program.box import Box, whole
 from daskmap.program.layout import Layout
@@ -41,7 +41,7 @@ class LocalTiles(Persisted):
     def client_bytes(self) -> int:
         return self.nbytes
 
-    def tiling(self) -> TileHandles:
+    def wait_for_tiles(self) -> TileHandles:
         return self.tiles
 
     def placement(self) -> tuple[Layout, Topology]:
@@ -160,14 +160,14 @@ class _AliasGuard:
     """Keeps results apart from inputs and from each other, so that changing one array changes no other."""
 
     def __init__(self, inputs: Iterable[Array]) -> None:
-        self._arrays = {owner(array)[0]: array for array in inputs}
+        self._arrays = {allocation_of(array)[0]: array for array in inputs}
         """The arrays, by the address of their memory. Holding them keeps an address from being used again."""
 
     def add(self, array: Array) -> None:
-        self._arrays[owner(array)[0]] = array
+        self._arrays[allocation_of(array)[0]] = array
 
     def copy_if_shared(self, array: Array) -> Array:
-        return array.copy() if owner(array)[0] in self._arrays else array
+        return array.copy() if allocation_of(array)[0] in self._arrays else array
 
 
 class _Tracer:

@@ -6,7 +6,7 @@ import sys
 import time
 from typing import Any
 
-_LONG = 2.0
+_LONG_RUN_SECONDS = 2.0
 """After this many seconds, a run shows a bar without being asked to."""
 _REFRESH_SECONDS = 0.1
 
@@ -22,7 +22,7 @@ def _delay_seconds(wanted: bool | None) -> float:
     if wanted is not None:
         return math.inf
     is_watched = _is_in_notebook() or (sys.stderr is not None and sys.stderr.isatty())
-    return _LONG if is_watched else math.inf
+    return _LONG_RUN_SECONDS if is_watched else math.inf
 
 
 class _NotebookBar:

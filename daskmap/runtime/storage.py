@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from daskmap.io.files import FileSource
-from daskmap.io.zarr.targets import LocalTarget, Target, remove
+from daskmap.io.zarr.targets import LocalTarget, Target, remove_directory
 from daskmap.program.program import Program, TensorId, Variable
 from daskmap.program.values import Origin, Source
 from daskmap.runtime.backend import RunOptions
@@ -40,7 +40,7 @@ class Stores:
     def clear(self) -> None:
         """Delete the intermediate results."""
         if self._directory:
-            remove(self._directory)
+            remove_directory(self._directory)
         self._directory = None
         self._spilled = {}
 

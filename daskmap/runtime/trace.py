@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
-from daskmap.kernels.arrays import owner
+from daskmap.kernels.arrays import allocation_of
 from daskmap.lowering.graph import Compute, Resident, TaskGraph, TaskId, Token
 from daskmap.topology import Device, Topology
 
@@ -31,7 +31,7 @@ class WorkerTrace:
         if key in self._blocks:
             return
         arrays = value if isinstance(value, tuple) else (value,)
-        self._blocks[key] = [owner(array) for array in arrays if hasattr(array, "nbytes")]
+        self._blocks[key] = [allocation_of(array) for array in arrays if hasattr(array, "nbytes")]
         for block in self._blocks[key]:
             self._users[block] += 1
             if self._users[block] == 1:
@@ -54,7 +54,7 @@ class Activity(Enum):
     RECEIVING = "receiving"
 
 
-class Busy(NamedTuple):
+class BusyInterval(NamedTuple):
     """An interval of time that a device spent on one activity."""
 
     device: Device
@@ -72,7 +72,7 @@ class Measurement:
     peak_bytes: int
     misplaced_tasks: int
     devices_used: int
-    spans: tuple[Busy, ...]
+    spans: tuple[BusyInterval, ...]
 
 
 def measure(traces: Mapping[Device, WorkerTrace], graph: TaskGraph, topology: Topology) -> Measurement:
@@ -95,7 +95,7 @@ def measure(traces: Mapping[Device, WorkerTrace], graph: TaskGraph, topology: To
         return Activity.KERNEL if isinstance(graph.tasks[number].work, Compute) else Activity.OTHER
 
     spans = (
-        Busy(device, activity(trace, number), *times)
+        BusyInterval(device, activity(trace, number), *times)
         for device, trace in traces.items()
         for number, times in trace.times.items()
         if not isinstance(graph.tasks[number].work, Token | Resident)

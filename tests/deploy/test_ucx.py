@@ -8,7 +8,7 @@ from product import product_on
 from services import HEAD, MARKS, output_of, python, services
 
 import daskmap as dm
-from daskmap.runtime.cluster.workers.ucx import WITHOUT_SPINNING
+from daskmap.runtime.cluster.workers.ucx import NO_SPIN_ENVIRONMENT
 
 pytestmark = MARKS
 
@@ -20,7 +20,7 @@ def test_the_mp2_example_runs_over_ucx():
 
 
 def test_a_cluster_started_by_hand_computes_and_is_examined_and_measured(tmp_path):
-    env = {"DASK_SCHEDULER_ADDRESS": f"ucx://{HEAD}:8786"} | WITHOUT_SPINNING
+    env = {"DASK_SCHEDULER_ADDRESS": f"ucx://{HEAD}:8786"} | NO_SPIN_ENVIRONMENT
     with services() as start:
         start("dask", "scheduler", "--protocol", "ucx", "--host", HEAD, "--dashboard-address", "127.0.0.1:0", env=env)
         for node, count in (("a", 2), ("b", 1)):

@@ -10,7 +10,7 @@ from daskmap.api.tensor import Tensor
 from daskmap.kernels.arrays import aligned_empty
 from daskmap.kernels.gemm_batch import Batch
 from daskmap.kernels.gemm_batch.arguments import Scaling
-from daskmap.kernels.gemm_batch.matrices import Matrices, Packed
+from daskmap.kernels.gemm_batch.matrices import Matrices, PackedMatrices
 from daskmap.kernels.gemm_batch.shapes import Pairs
 from daskmap.ops import gemm_batch as ops
 from daskmap.program.op import DType
@@ -74,7 +74,7 @@ def gemm_batch(
         pairs.results.expect(c.shapes, "Cs", RESULTS_HAVE)
         addend = flat_view(c, "Cs")
     view = ops.gemm_batch(pairs, flat_view(a, "As"), flat_view(b, "Bs"), addend, alpha, beta)
-    products = Ragged._of(Packed(Tensor(view), pairs.results))
+    products = Ragged._of(PackedMatrices(Tensor(view), pairs.results))
     if all(each is None or _is_in_host_memory(each) for each in (a, b, c)):
         products._compute_eagerly = partial(_multiply_now, pairs, view.dtype, a, b, c, alpha, beta)
     return products
@@ -85,18 +85,18 @@ def pairs_of(a: Matrices, b: Matrices, transpose_a: Any, transpose_b: Any) -> Pa
     for name, given in (("transpose_a", transpose_a), ("transpose_b", transpose_b)):
         if not isinstance(given, int | np.bool_):
             raise TypeError(f"{name} must be True or False for the whole batch, not {type(given).__name__}")
-    return Pairs(a.shapes, b.shapes, (bool(transpose_a), bool(transpose_b))).checked()
+    return Pairs(a.shapes, b.shapes, (bool(transpose_a), bool(transpose_b))).validate()
 
 
 def scaling_of(dtype: DType, alpha: Any, beta: Any, c: Matrices | None) -> Scaling:
     """Return the kernel's `alpha`, `beta` and `c` in this dtype. With `beta=0` it has no `c`, which is not read."""
-    addend = None if c is None or beta == 0 else c.packed(dtype).data
+    addend = None if c is None or beta == 0 else c.pack(dtype).data
     return Scaling(dtype.type(alpha), dtype.type(beta), addend)
 
 
 def is_lazy(matrices: Matrices) -> bool:
     """Return whether the matrices lie in a Tensor, and not in arrays."""
-    return isinstance(matrices, Packed) and isinstance(matrices.data, Tensor)
+    return isinstance(matrices, PackedMatrices) and isinstance(matrices.data, Tensor)
 
 
 def _is_in_host_memory(matrices: Matrices) -> bool:
@@ -110,4 +110,4 @@ def _multiply_now(
     out = aligned_empty([pairs.results.size], dtype)
     batch = Batch(pairs, dtype, gpu=False)
     batch(a, b, scaling_of(dtype, alpha, beta, c), out)
-    return Ragged._of(Packed(out, pairs.results))
+    return Ragged._of(PackedMatrices(out, pairs.results))

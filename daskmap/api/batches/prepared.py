@@ -14,7 +14,7 @@ from daskmap.kernels.arrays import address, aligned_empty
 from daskmap.kernels.checks import check_current, check_writable, numeric_dtype
 from daskmap.kernels.gemm_batch import Batch
 from daskmap.kernels.gemm_batch.arguments import Scaling
-from daskmap.kernels.gemm_batch.matrices import Matrices, Packed
+from daskmap.kernels.gemm_batch.matrices import Matrices, PackedMatrices
 from daskmap.kernels.gemm_batch.shapes import Shapes
 from daskmap.ops import gemm_batch as ops
 from daskmap.program.op import Array, DType
@@ -154,18 +154,18 @@ class GemmBatch:
         scaling = self._check_scaling(alpha, beta, Cs)
         target = None if out is None else self._check_out(out)
 
-        if isinstance(target, Packed) and _can_take_results(target.data, a, b, scaling.c):
+        if isinstance(target, PackedMatrices) and _can_take_results(target.data, a, b, scaling.c):
             self._batch(a, b, scaling, target.data)
             are_ragged = all(isinstance(each, Ragged) for each in (As, Bs, out))
             if are_ragged and self._device is not None and scaling is _UNSCALED:
-                launch = self._batch.single_launch(a, b, target.data)
+                launch = self._batch.bind_launch(a, b, target.data)
                 if launch:
                     self._latest = _CheckedCall(weakref.ref(As), weakref.ref(Bs), weakref.ref(out), launch)
             return out
 
         elements = aligned_empty([pairs.results.size], dtype, gpu=self._device is not None)
         self._batch(a, b, scaling, elements)
-        results = Packed(elements, pairs.results)
+        results = PackedMatrices(elements, pairs.results)
         if target is None:
             return Ragged._of(results)
         for number, matrix in enumerate(out):

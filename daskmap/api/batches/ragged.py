@@ -17,9 +17,9 @@ from daskmap.io.opening import source_for
 from daskmap.io.sources import ArraySource, ListSource
 from daskmap.kernels.arrays import device_of, on_gpu
 from daskmap.kernels.checks import numeric_dtype
-from daskmap.kernels.gemm_batch.matrices import Listed, Matrices, Packed, check_matrices
+from daskmap.kernels.gemm_batch.matrices import ListedMatrices, Matrices, PackedMatrices, check_matrices
 from daskmap.kernels.gemm_batch.shapes import Shapes
-from daskmap.ops.joining import end_to_end
+from daskmap.ops.joining import pack
 from daskmap.program.op import DType
 from daskmap.program.values import View
 from daskmap.runtime.select import find_client
@@ -63,7 +63,7 @@ class Ragged(Computable, Sequence[Any]):
         is_negative = (table < 0).any(axis=1)
         if is_negative.any():
             raise ValueError(f"shapes[{is_negative.argmax()}] has a negative extent")
-        self._packed = Packed(_array_or_tensor(data, "data"), Shapes.of(table))
+        self._packed = PackedMatrices(_array_or_tensor(data, "data"), Shapes.of(table))
         if self.data.shape != (self._packed.shapes.size,):
             raise ValueError(
                 f"data has shape {self.data.shape}, but these {len(self)} matrices need ({self._packed.shapes.size},)"
@@ -92,14 +92,14 @@ class Ragged(Computable, Sequence[Any]):
         [[2, 2], [1, 3]]
         """
         given = matrices_of(matrices, "matrices")
-        if isinstance(given, Listed):
-            return cls._of(given.packed(given.dtype))
+        if isinstance(given, ListedMatrices):
+            return cls._of(given.pack(given.dtype))
         if isinstance(given.data, Tensor):
             return cls._of(given)
-        return cls._of(Packed(given.data.copy(), given.shapes))
+        return cls._of(PackedMatrices(given.data.copy(), given.shapes))
 
     @classmethod
-    def _of(cls, packed: Packed) -> Self:
+    def _of(cls, packed: PackedMatrices) -> Self:
         """Wrap matrices that are packed already, without the constructor's checks."""
         ragged = cls.__new__(cls)
         ragged._packed = packed
@@ -113,7 +113,7 @@ class Ragged(Computable, Sequence[Any]):
         return view_of(self.data), self._unflatten
 
     def _unflatten(self, elements: Any) -> Self:
-        return self._of(Packed(wrap_result(elements), self._packed.shapes))
+        return self._of(PackedMatrices(wrap_result(elements), self._packed.shapes))
 
     @property
     def data(self) -> Any:
@@ -145,7 +145,7 @@ class Ragged(Computable, Sequence[Any]):
         if step != 1:
             raise IndexError("a slice of a Ragged cannot have a step. Pack the matrices that you want anew.")
         first, last = shapes.offsets[[start, max(start, stop)]].tolist()
-        return self._of(Packed(self.data[first:last], shapes.part(start, stop)))
+        return self._of(PackedMatrices(self.data[first:last], shapes.part(start, stop)))
 
     def __repr__(self) -> str:
         matrices = format_count(len(self), "matrix", "matrices")
@@ -213,7 +213,7 @@ def matrices_of(given: BatchLike, name: str) -> Matrices:
         if isinstance(given, Tensor) or given.flags.c_contiguous:
             elements = given.reshape(-1)
             table = np.tile(given.shape[1:], (len(given), 1))
-            return Packed(elements, Shapes.of(table))
+            return PackedMatrices(elements, Shapes.of(table))
     elif not isinstance(given, Iterable) or isinstance(given, str | dict | set):
         raise TypeError(f"{name} must be a list of matrices or a Ragged, not {type(given).__name__}")
     return _matrices_in_sequence(tuple(given), name)
@@ -223,20 +223,20 @@ def _matrices_in_sequence(arrays: tuple[Any, ...], name: str) -> Matrices:
     """Return separate matrices as they are if they are arrays on one device, and else joined in a Tensor."""
     types = set(map(type, arrays))
     if types <= {np.ndarray}:
-        return Listed.of(arrays, name)
+        return ListedMatrices.of(arrays, name)
     if len(types) > 1 or not on_gpu(arrays[0]):
         arrays = tuple(_array_or_tensor(each, f"{name}[{number}]") for number, each in enumerate(arrays))
     if Tensor not in map(type, arrays) and len(set(map(device_of, arrays))) == 1:
-        return Listed.of(arrays, name)
+        return ListedMatrices.of(arrays, name)
     check_matrices(arrays, name)
     shapes = Shapes.of(np.array([each.shape for each in arrays]))
-    joined = end_to_end([view_of(each) for each in arrays])
-    return Packed(Tensor(joined), shapes)
+    joined = pack([view_of(each) for each in arrays])
+    return PackedMatrices(Tensor(joined), shapes)
 
 
 def flat_view(matrices: Matrices, name: str) -> View:
     """Return the expression of all the matrices' elements, end to end."""
-    if isinstance(matrices, Packed):
+    if isinstance(matrices, PackedMatrices):
         return view_of(matrices.data)
     shape = (matrices.shapes.size,)
     return View.of(ListSource(shape, numeric_dtype(matrices.dtype, name), None, matrices))

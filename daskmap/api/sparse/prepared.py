@@ -11,13 +11,13 @@ from daskmap.api.sparse.tensor import sparse_of
 from daskmap.api.sparse.ttm import check_factor
 from daskmap.api.tensor import TensorLike, view_of
 from daskmap.formatting import format_count
-from daskmap.io.sparse.inputs import Frozen, Referred
+from daskmap.io.sparse.inputs import FrozenEntries, ReferencedEntries
 from daskmap.kernels.arithmetic import convert
 from daskmap.kernels.arrays import device_of, is_sparse, namespace, on_gpu
 from daskmap.kernels.checks import check_current, check_writable, numeric_dtype, plain_array
 from daskmap.kernels.sparse import multiply
-from daskmap.kernels.sparse.choice import Features, Method, chosen, forced, method_named
-from daskmap.kernels.sparse.tile import Operand, Tile
+from daskmap.kernels.sparse.choice import Features, Method, choose_method, forced_method, parse_method
+from daskmap.kernels.sparse.tile import Operand, SparseTile
 from daskmap.kernels.transfer import to_device
 from daskmap.kernels.transpose import copy
 from daskmap.ops.sparse.entries import Sparse
@@ -56,8 +56,8 @@ class Ttm:
 
     def __init__(self, t: TensorLike, mode: int, *, method: str | None = None) -> None:
         sparse = sparse_of(t) if is_sparse(t) else view_of(t)
-        self._method = method_named(method)
-        if not isinstance(sparse, Sparse) or not isinstance(sparse.entries, Frozen | Referred):
+        self._method = parse_method(method)
+        if not isinstance(sparse, Sparse) or not isinstance(sparse.entries, FrozenEntries | ReferencedEntries):
             raise TypeError("t must be a sparse array, a loaded file or a SparseArray. For any other, use daskmap.ttm.")
         self._shape = sparse.shape
         self._mode = normalize_axis_index(mode, len(sparse.shape), "mode")
@@ -68,7 +68,7 @@ class Ttm:
         self._kept_axes = tuple(axis for axis in sparse.sparse_axes if axis != self._mode)
         order = tuple(sparse.axes[axis] for axis in (*self._kept_axes, self._mode))
         contents = sparse.entries.contents
-        self._pattern, _ = contents.pattern.transposed(order)
+        self._pattern, _ = contents.pattern.transpose(order)
         self._fibres, self._result_pattern = self._pattern.fibres(len(self._kept_axes))
 
         # The values and the factor both get an axis for each dense one of the result.
@@ -78,7 +78,7 @@ class Ttm:
         block_axes = [1 + sparse.axes[axis] - len(order) for axis in dense_axes if axis != self._mode]
         values = contents.values_by(order).transpose(0, *block_axes)
         self._values = np.expand_dims(values, self._rank_axis)
-        self._tables_on_devices: dict[tuple[int | None, DType, bool], tuple[Tile, Array, Array]] = {}
+        self._tables_on_devices: dict[tuple[int | None, DType, bool], tuple[SparseTile, Array, Array]] = {}
 
     @property
     def fibres(self) -> int:
@@ -111,7 +111,7 @@ class Ttm:
         >>> print(product.method_for(np.ones((3, 2), "int64")))
         unfolded
         """
-        return forced(self._method, self._working_dtype(u)) or chosen(self._features(u), on_gpu(u))
+        return forced_method(self._method, self._working_dtype(u)) or choose_method(self._features(u), on_gpu(u))
 
     def __call__(self, u: Array, *, out: SparseArray | Array | None = None) -> SparseArray:
         """Multiply the tensor by a matrix along the mode.
@@ -172,14 +172,14 @@ class Ttm:
         row_bytes = row_elements * self._working_dtype(u).itemsize
         return Features.of(self._pattern, self._fibres, len(u), row_bytes)
 
-    def _tables(self, u: Array, dtype: DType, has_rows: bool) -> tuple[Tile, Array, Array]:
+    def _tables(self, u: Array, dtype: DType, has_rows: bool) -> tuple[SparseTile, Array, Array]:
         """Return the fibres, the values and their coordinates along the mode, copied once to the device of `u`."""
         key = (device_of(u), dtype, has_rows)
         if key not in self._tables_on_devices:
             gpu = on_gpu(u)
             rows = to_device(self._fibres.rows, gpu) if has_rows else None
             ends = to_device(self._fibres.ends, gpu)
-            tile = Tile(self._fibres.entries, ends, rows, first_row=0, has_empty=False)
+            tile = SparseTile(self._fibres.entries, ends, rows, first_row=0, has_empty=False)
             values = to_device(np.ascontiguousarray(self._values, dtype), gpu)
             columns = to_device(self._pattern.coords[-1], gpu)
             self._tables_on_devices[key] = (tile, values, columns)

@@ -16,18 +16,18 @@ from daskmap.api.sparse.array import SparseArray
 from daskmap.api.sparse.layout_cache import SparseLayoutCache
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.errors import LIMITS, LimitExceeded
-from daskmap.io.sparse.inputs import Contents, Frozen, Referred
+from daskmap.io.sparse.inputs import FrozenEntries, ReferencedEntries, SparseContents
 from daskmap.kernels.arrays import is_sparse
 from daskmap.kernels.checks import numeric_dtype
 from daskmap.kernels.formula import Scalar
 from daskmap.kernels.sparse.choice import Method
 from daskmap.kernels.transfer import to_device
 from daskmap.ops import movement
-from daskmap.ops.broadcasting import broadcast
+from daskmap.ops.broadcasting import broadcast_shapes
 from daskmap.ops.elementwise import astype, elementwise
 from daskmap.ops.reduction import Axis, axes_of, mean_dtype
 from daskmap.ops.sparse import contraction as sparse_contraction
-from daskmap.ops.sparse.entries import Mapped, Sorted, Sparse, StoredEntries
+from daskmap.ops.sparse.entries import MappedEntries, SortedEntries, Sparse, StoredEntries
 from daskmap.ops.subscripts import Network, resolve
 from daskmap.program.expr import working_dtype
 from daskmap.program.op import DType, index_names
@@ -57,7 +57,7 @@ class SparseTensor(Tensor):
         """The dense expression, which every dense operation asks for. It is refused unless it takes little memory."""
         if not _is_dense_in_effect(self._sparse):
             raise densify_error(self.shape)
-        return self._sparse.dense()
+        return self._sparse.to_dense()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -79,7 +79,7 @@ class SparseTensor(Tensor):
     @property
     def data(self) -> Tensor:
         """The stored values, as a dense Tensor that computes to the `data` of its `SparseArray`."""
-        return Tensor(self._sparse.sorted().values)
+        return Tensor(self._sparse.sort().values)
 
     @property
     def nnz(self) -> int:
@@ -95,20 +95,20 @@ class SparseTensor(Tensor):
         return f"<daskmap.Tensor shape={self.shape} dtype={self.dtype}, sparse along {self.sparse_axes}>"
 
     def _repr_html_(self) -> str:
-        from daskmap.report.html.views import of_sparse
+        from daskmap.report.html.views import render_sparse
 
-        return of_sparse(self._sparse)
+        return render_sparse(self._sparse)
 
     def _flatten(self) -> tuple[View, Unflatten]:
-        entries = self._sparse.sorted()
+        entries = self._sparse.sort()
         return entries.values, partial(_unflatten, entries, self.sparse_axes)
 
     def _persist_without_a_run(self, options: Options) -> Self | None:
         """Freeze the values of an input. Each of its layouts goes to the workers when it is first used."""
         entries = self._sparse.entries
-        if not isinstance(entries, Frozen | Referred):
+        if not isinstance(entries, FrozenEntries | ReferencedEntries):
             return None
-        frozen = Frozen(entries.contents, entries.name, SparseLayoutCache(options))
+        frozen = FrozenEntries(entries.contents, entries.name, SparseLayoutCache(options))
         return type(self)(replace(self._sparse, entries=frozen))
 
     def todense(self) -> Tensor:
@@ -117,7 +117,7 @@ class SparseTensor(Tensor):
             raise LimitExceeded(f"todense() takes at most {limit:,} elements, not {self.shape}")
         table_bytes = _TABLE_BYTES_PER_BLOCK * math.prod(self._sparse.entries.extents)
         check_client_memory(table_bytes, "Multiply it along more modes first.")
-        return Tensor(self._sparse.dense())
+        return Tensor(self._sparse.to_dense())
 
     def transpose(self, *axes: Any) -> "SparseTensor":
         order = movement.permutation(self.shape, unpack_varargs(axes) if axes else None)
@@ -154,7 +154,7 @@ class SparseTensor(Tensor):
         return (total / float(count)).astype(target)
 
 
-def _unflatten(entries: Sorted, sparse_axes: Order, values: Any) -> SparseArray | SparseTensor:
+def _unflatten(entries: SortedEntries, sparse_axes: Order, values: Any) -> SparseArray | SparseTensor:
     """Join the pattern of the entries to their values, which are a computed array or a View of persisted tiles."""
     if not isinstance(values, View):
         return SparseArray(entries.pattern, values, sparse_axes)
@@ -172,9 +172,9 @@ def sparse_of(x: TensorLike, name: str | None = None) -> Sparse:
     if isinstance(x, SparseTensor):
         return x._sparse
     if isinstance(x, SparseArray):
-        contents = Contents(x._pattern, to_device(x.data, gpu=False).copy())
-        return Sparse.of(Frozen(contents, name), x.sparse_axes)
-    return Sparse.of(Referred(x, name), tuple(range(x.ndim)))
+        contents = SparseContents(x._pattern, to_device(x.data, gpu=False).copy())
+        return Sparse.of(FrozenEntries(contents, name), x.sparse_axes)
+    return Sparse.of(ReferencedEntries(x, name), tuple(range(x.ndim)))
 
 
 def common_dtype(operands: Sequence[View | Sparse]) -> DType:
@@ -192,7 +192,7 @@ def product(network: Network, operands: Sequence[View | Sparse], dtype: DType, m
     factors = list(operands)
     for position, each in sparse.items():
         if position != stays_sparse:
-            factors[position] = each.dense()
+            factors[position] = each.to_dense()
     return sparse_contraction.contract(network, factors, dtype, method)
 
 
@@ -206,7 +206,7 @@ def _is_dense_in_effect(sparse: Sparse) -> bool:
 def contract(network: Network, operands: Sequence[View | Sparse], dtype: DType) -> Tensor:
     """Return an einsum with a sparse operand. The result is dense if that takes about as little memory."""
     result = product(network, operands, dtype)
-    return Tensor(result.dense()) if result.entries.is_compact else SparseTensor(result)
+    return Tensor(result.to_dense()) if result.entries.is_compact else SparseTensor(result)
 
 
 def apply_elementwise(function: str, arguments: Sequence[TensorLike]) -> Tensor:
@@ -255,14 +255,14 @@ def _call_with_values(function: str, scalars: Sequence[Any], values: View) -> Vi
 
 def _map_values(sparse: Sparse, function: Callable[[View], View], dtype: DType) -> SparseTensor:
     """Return a tensor of the same pattern, whose values are a function of the stored ones."""
-    entries = Mapped(sparse.entries, function, sparse.entries.block, dtype)
+    entries = MappedEntries(sparse.entries, function, sparse.entries.block, dtype)
     return SparseTensor(replace(sparse, entries=entries))
 
 
 def _multiply(tensors: Sequence[View | Sparse]) -> SparseTensor:
     """Multiply tensors elementwise, as an einsum that sums over no index."""
     shapes = [each.shape for each in tensors]
-    names = axis_names(len(broadcast("multiply", shapes)))
+    names = axis_names(len(broadcast_shapes("multiply", shapes)))
     terms = [names[len(names) - len(shape) :] for shape in shapes]
     network = resolve(terms, names, shapes)
     return SparseTensor(product(network, tensors, common_dtype(tensors)))

@@ -5,7 +5,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from daskmap.api.sparse.tensor import SparseTensor, axis_names, common_dtype, product, sparse_of
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.kernels.arrays import is_sparse
-from daskmap.kernels.sparse.choice import method_named
+from daskmap.kernels.sparse.choice import parse_method
 from daskmap.ops.contraction import contract
 from daskmap.ops.sparse.entries import Sparse
 from daskmap.ops.subscripts import Network, resolve
@@ -47,7 +47,7 @@ def ttm(t: TensorLike, u: TensorLike, mode: int, *, method: str | None = None) -
     """
     tensor = sparse_of(t) if is_sparse(t) else view_of(t)
     factor = view_of(u)
-    kernel = method_named(method)
+    kernel = parse_method(method)
     mode = normalize_axis_index(mode, len(tensor.shape), "mode")
     check_factor(factor.shape, tensor.shape, mode)
     sparse_axes = tensor.sparse_axes if isinstance(tensor, Sparse) else ()

@@ -11,7 +11,7 @@ import numpy as np
 from daskmap.errors import check_limit
 from daskmap.frontend.form import Field, Form
 from daskmap.frontend.stencil import Stencil
-from daskmap.frontend.tracing import traced
+from daskmap.frontend.tracing import trace_update
 from daskmap.kernels.stencil.domain import Boundary, Domain
 from daskmap.program.box import Shape
 from daskmap.program.expr import FLOAT32, FLOAT64, is_bfloat16
@@ -72,7 +72,7 @@ def bind_update(
     boundaries = boundaries_of(boundary, len(shape))
     form, by_name = _form_of(update, len(shape), coefficients)
     fields = [_bind_field(field, by_name[field.name], shape, as_array) for field in form.fields]
-    domain = form.domain(shape, dtype, boundaries, float(value), fields)
+    domain = form.make_domain(shape, dtype, boundaries, float(value), fields)
     return domain, [each for each in fields if not isinstance(each, float)]
 
 
@@ -110,7 +110,7 @@ def _trace_update(update: Callable[..., Any], rank: int, coefficients: Coefficie
         update = partial(_call_by_keyword, update, list(coefficients))
     else:
         by_name = {f"coefficient {position}": each for position, each in enumerate(coefficients)}
-    formula = traced(update, rank, len(by_name))
+    formula = trace_update(update, rank, len(by_name))
     fields = tuple(map(Field, by_name))
     margins = tuple((radius, radius) for radius in formula.radius)
     return Form(formula, fields, margins), by_name

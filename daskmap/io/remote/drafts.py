@@ -68,7 +68,7 @@ class RemoteDraft(Draft):
             draft_id=self._id,
         )
 
-    def finished(self) -> list[Target]:
+    def final_targets(self) -> list[Target]:
         targets: list[Target] = []
         for member, target in self._targets.items():
             assert isinstance(target, RemoteTarget)

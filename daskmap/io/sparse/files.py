@@ -9,7 +9,7 @@ import numpy as np
 from daskmap.errors import check_limit
 from daskmap.formatting import format_count
 from daskmap.io.sparse.headers import MIRRORS, Header, read_header
-from daskmap.io.sparse.inputs import Contents
+from daskmap.io.sparse.inputs import SparseContents
 from daskmap.io.sparse.text import TextFile
 from daskmap.program.box import Shape
 from daskmap.program.op import Array
@@ -23,7 +23,7 @@ def is_sparse_file(path: str) -> bool:
     return path.lower().removesuffix(".gz").endswith(_SUFFIXES)
 
 
-def read(path: str, shape: Shape | None, base: int | Sequence[int] | None) -> Contents:
+def read_sparse_file(path: str, shape: Shape | None, base: int | Sequence[int] | None) -> SparseContents:
     """Return the tensor in a file. `shape` and `base` override what its header says, or what would be guessed."""
     file = TextFile(path)
     header = read_header(file, shape)
@@ -41,7 +41,7 @@ def read(path: str, shape: Shape | None, base: int | Sequence[int] | None) -> Co
     values = _join_value_parts(value_parts)
     if header.symmetry != "general":
         coords, values = _add_other_triangle(file, header, coords, values, shape)
-    return Contents(*Pattern.of(list(coords), values, shape))
+    return SparseContents(*Pattern.of(list(coords), values, shape))
 
 
 def _base_of_each_axis(given: Any, order: int) -> list[int]:

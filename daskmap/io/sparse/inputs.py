@@ -11,7 +11,7 @@ from daskmap.kernels.arrays import on_gpu
 from daskmap.kernels.checks import numeric_dtype
 from daskmap.kernels.checksum import checksum
 from daskmap.kernels.transfer import to_device
-from daskmap.ops.sparse.entries import Entries, Sorted
+from daskmap.ops.sparse.entries import Entries, SortedEntries
 from daskmap.ops.sparse.product import Table, TableCache
 from daskmap.program.box import Box, slices_of
 from daskmap.program.op import Array
@@ -23,7 +23,7 @@ _ARRAY_ATTRIBUTES = ("data", "coords", "row", "col", "indices", "indptr", "offse
 
 
 @dataclass(frozen=True, eq=False)
-class Contents:
+class SparseContents:
     """A sparse tensor as it was at one time. Nothing in it ever changes."""
 
     pattern: Pattern
@@ -37,28 +37,28 @@ class Contents:
     def values_by(self, order: Order) -> Array:
         """Return the values, with the entries sorted by the axes in `order`."""
         if order not in self._sorted:
-            _, permutation = self.pattern.transposed(order)
+            _, permutation = self.pattern.transpose(order)
             self._sorted[order] = self.values if permutation is None else self.values[permutation]
         return self._sorted[order]
 
 
-class Frozen(Entries):
+class FrozenEntries(Entries):
     """Entries that can no longer change, such as those that were read from a file."""
 
-    def __init__(self, contents: Contents, name: str | None, table_cache: TableCache | None = None) -> None:
+    def __init__(self, contents: SparseContents, name: str | None, table_cache: TableCache | None = None) -> None:
         values = contents.values
         super().__init__(contents.pattern.extents, values.shape[1:], values.dtype, len(values))
         self.contents = contents
         self.name = name
         self._table_cache = table_cache
 
-    def sorted(self, order: Order) -> Sorted:
+    def sort(self, order: Order) -> SortedEntries:
         values = Table.of(self.contents.values_by(order), self.name or "values")
-        pattern, _ = self.contents.pattern.transposed(order)
-        return Sorted(pattern, View.of(values), self._table_cache)
+        pattern, _ = self.contents.pattern.transpose(order)
+        return SortedEntries(pattern, View.of(values), self._table_cache)
 
 
-class Referred(Entries):
+class ReferencedEntries(Entries):
     """The entries of a SciPy, pydata or CuPy array, which the user may still change."""
 
     def __init__(self, array: Any, name: str | None) -> None:
@@ -68,27 +68,27 @@ class Referred(Entries):
         super().__init__(contents.pattern.extents, (), contents.values.dtype, len(contents.values))
 
     @property
-    def contents(self) -> Contents:
+    def contents(self) -> SparseContents:
         contents = _current_contents(self.array)
         if (contents.pattern.extents, contents.values.dtype) != (self.extents, self.dtype):
             raise ValueError(f"{self.name or 'a sparse array'} has changed its shape or dtype since asarray() took it")
         return contents
 
-    def sorted(self, order: Order) -> Sorted:
+    def sort(self, order: Order) -> SortedEntries:
         contents = self.contents
         name = self.name or "values"
         values = SparseValues(contents.values.shape, self.dtype, name, self, order, [contents])
-        pattern, _ = contents.pattern.transposed(order)
-        return Sorted(pattern, View.of(values))
+        pattern, _ = contents.pattern.transpose(order)
+        return SortedEntries(pattern, View.of(values))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SparseValues(Source):
     """The values of another library's sparse array, in one order. They are read afresh at each run."""
 
-    owner: Referred
+    owner: ReferencedEntries
     order: Order
-    latest: list[Contents]
+    latest: list[SparseContents]
     """A list of one item: the array's contents at the last check."""
 
     origin = Origin.CLIENT
@@ -126,34 +126,34 @@ class _Stamp(NamedTuple):
 
 class _CachedContents(NamedTuple):
     stamp: _Stamp
-    contents: Contents
+    contents: SparseContents
 
 
-_known: dict[int, _CachedContents] = {}
+_contents_cache: dict[int, _CachedContents] = {}
 """The last contents of each live array, by its id. They keep the orders in which they have been sorted."""
 
 
-def _last_contents_if_alike(array: Any) -> Contents | None:
+def _last_contents_if_alike(array: Any) -> SparseContents | None:
     """Return what the array last held, if its shape, dtype and count of entries are the same. This reads no entry."""
-    cached = _known.get(id(array))
+    cached = _contents_cache.get(id(array))
     if not cached or cached.stamp.outline != _outline(array):
         return None
     # If duplicates were summed last time, the same `nnz` could now stand for more entries.
     return cached.contents if len(cached.contents.values) == array.nnz else None
 
 
-def _current_contents(array: Any) -> Contents:
+def _current_contents(array: Any) -> SparseContents:
     """Return what the array holds now. It is converted again only if it has changed."""
     stamp = _stamp(array)
-    cached = _known.get(id(array))
+    cached = _contents_cache.get(id(array))
     if cached and cached.stamp == stamp:
         return cached.contents
     contents = _read_contents(array)
     if cached is None:
-        weakref.finalize(array, _known.pop, id(array), None)
+        weakref.finalize(array, _contents_cache.pop, id(array), None)
     elif cached.contents.pattern.matches(contents.pattern):
         contents = replace(contents, pattern=cached.contents.pattern, _sorted={})
-    _known[id(array)] = _CachedContents(stamp, contents)
+    _contents_cache[id(array)] = _CachedContents(stamp, contents)
     return contents
 
 
@@ -181,7 +181,7 @@ def _stamp(array: Any) -> _Stamp:
     return _Stamp(_outline(array), checksum(arrays))
 
 
-def _read_contents(array: Any) -> Contents:
+def _read_contents(array: Any) -> SparseContents:
     if getattr(array, "fill_value", 0) != 0:
         raise ValueError(f"the sparse array's fill_value is {array.fill_value}, and daskmap takes absent entries for 0")
     dtype = numeric_dtype(array.dtype, "the sparse array")
@@ -196,4 +196,4 @@ def _read_contents(array: Any) -> Contents:
                 f"the sparse array is damaged: its coordinates along axis {axis} do not suit shape {shape}"
             )
     signed = [row.astype(np.int64) if row.dtype.kind == "u" else row for row in coords]
-    return Contents(*Pattern.of(signed, values, shape))
+    return SparseContents(*Pattern.of(signed, values, shape))

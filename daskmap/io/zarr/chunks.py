@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from daskmap.errors import FormatError
-from daskmap.program.box import Box, Shape, blocks, clip_range, shape_of, slices_of, within
+from daskmap.program.box import Box, Shape, blocks, clip_range, relative_slices, shape_of, slices_of
 from daskmap.program.op import Array
 
 _SENTINEL = np.frombuffer(b"daskmap?", np.uint8)
@@ -98,7 +98,7 @@ def read_plain(array: Any, directory: str, box: Box) -> Array:
     tile = np.empty(shape_of(box), array.dtype.type)
     buffer = np.empty(array.chunks, array.dtype.type)
     for block in blocks(box, array.chunks):
-        part = tile[within(block, box)]
+        part = tile[relative_slices(block, box)]
         is_direct = part.shape == buffer.shape and part.flags.c_contiguous
         elements = _read_block(array, directory, block, part if is_direct else buffer)
         if elements is not part:
@@ -121,7 +121,7 @@ def _read_block(array: Any, directory: str, block: Box, buffer: Array) -> Array:
     except (FileNotFoundError, RuntimeError, ValueError):
         # Zarr knows what a missing chunk stands for, and what to say of a damaged one.
         return array[slices_of(block)]
-    return chunk if block == chunk_box else chunk[within(block, chunk_box)]
+    return chunk if block == chunk_box else chunk[relative_slices(block, chunk_box)]
 
 
 def _decode(path: str, into: Array, is_compressed: bool) -> Array:

@@ -28,7 +28,7 @@ class Draft(ABC):
         self._targets: dict[str, Target] = {}
         """The arrays, by their names in the group. A store that is one array has the name ""."""
 
-    def target(self, variable: Variable, axes: Axes, member: str = "") -> Target:
+    def add_target(self, variable: Variable, axes: Axes, member: str = "") -> Target:
         """Add the array itself, or a `member` of a group, and return it for the workers to write."""
         check_storable(variable.dtype)
         self._targets[member] = self._create_target(variable, axes, member)
@@ -38,7 +38,7 @@ class Draft(ABC):
     def _create_target(self, variable: Variable, axes: Axes, member: str) -> Target: ...
 
     @abstractmethod
-    def finished(self) -> list[Target]:
+    def final_targets(self) -> list[Target]:
         """Return the arrays as they can be read once the store is in its place."""
 
     @abstractmethod

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from daskmap.io.zarr.drafts import Draft, Metadata, check_group_above, is_member_name, parse_metadata
-from daskmap.io.zarr.targets import LocalTarget, Target, remove
+from daskmap.io.zarr.targets import LocalTarget, Target, remove_directory
 from daskmap.program.access import Axes
 from daskmap.program.program import Variable
 
@@ -28,7 +28,7 @@ class LocalDraft(Draft):
         path = self._staging / member
         return LocalTarget.create(path, variable, axes, attributes=self._attributes)
 
-    def finished(self) -> list[Target]:
+    def final_targets(self) -> list[Target]:
         targets = self._targets.items()
         return [replace(target, path=str(self._path / member)) for member, target in targets]
 
@@ -42,7 +42,7 @@ class LocalDraft(Draft):
             if kind is None:
                 self._commit()
         finally:
-            remove(self._staging)
+            remove_directory(self._staging)
 
     def _hidden_path(self, purpose: str) -> Path:
         return self._path.with_name(f".{self._path.name}.{purpose}-{uuid.uuid4().hex[:12]}")
@@ -74,7 +74,7 @@ class LocalDraft(Draft):
         finally:
             if old.exists() and not self._path.exists():
                 old.rename(self._path)
-        remove(old)
+        remove_directory(old)
 
 
 def _read_metadata(node: Path) -> Metadata:

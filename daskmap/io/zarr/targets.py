@@ -17,7 +17,7 @@ from daskmap.io.zarr.chunks import require_chunks
 from daskmap.kernels.arrays import permute
 from daskmap.kernels.transfer import to_device
 from daskmap.program.access import Axes, axes_with
-from daskmap.program.box import Box, blocks, slices_of, within
+from daskmap.program.box import Box, blocks, relative_slices, slices_of
 from daskmap.program.expr import is_bfloat16
 from daskmap.program.op import Array, DType
 from daskmap.program.program import Variable
@@ -43,7 +43,7 @@ class Target(FileSource):
 
     def _to_stored(self, tile: Array, box: Box, block: Box) -> Array:
         """Return a block of the tile on the host, with the axes and the dtype that it has in storage."""
-        elements = to_device(tile[(*within(block, box), ...)], gpu=False)
+        elements = to_device(tile[(*relative_slices(block, box), ...)], gpu=False)
         # A sum in half precision arrives in float32.
         elements = elements.astype(self.dtype, copy=False)
         return permute(elements, self.axes).view(_stored_dtype(self.dtype))
@@ -129,7 +129,7 @@ def array_metadata(variable: Variable, axes: Axes, **options: Any) -> bytes:
     return files["zarr.json"].to_bytes()
 
 
-def remove(directory: Path) -> None:
+def remove_directory(directory: Path) -> None:
     """Delete a directory in which workers may still be writing. It is renamed first, which makes them stop."""
     renamed = directory.with_name(f"{directory.name}.deleted")
     with contextlib.suppress(OSError):

@@ -7,7 +7,7 @@ from daskmap.kernels.brgemm.product import Product
 from daskmap.kernels.codegen.cpu import Processor, load
 
 
-def kernel(product: Product, target: Processor | None) -> Callable[[bytes], None]:
+def load_kernel(product: Product, target: Processor | None) -> Callable[[bytes], None]:
     """Return the product's kernel for a processor, or for the current GPU if `target` is None. It takes its slots."""
     if target:
         return load(cpu.source(product, target), target)

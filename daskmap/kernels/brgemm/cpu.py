@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from daskmap.kernels.brgemm.product import OperandLayout, Product
 from daskmap.kernels.codegen.cpu import Processor
-from daskmap.kernels.codegen.functions import expanded
+from daskmap.kernels.codegen.functions import expand
 from daskmap.kernels.codegen.functions.basics import UINT32
-from daskmap.kernels.codegen.ir import Function, Integer, Value, Variable
+from daskmap.kernels.codegen.ir import Function, Integer, IRValue, StackVariable
 from daskmap.kernels.codegen.vectors import Lanes
 from daskmap.kernels.loops.nest import scalars_of
 from daskmap.program.expr import FLOAT32, Expr, cast, operand, topological_order
@@ -28,7 +28,7 @@ _PREFETCH_BLOCKS = 3
 _STACK_ENTRY_BYTES = 3 * 8
 """A row of a stack's table has an offset for each of A, B and the result."""
 
-Accumulators = list[list[Variable]]
+Accumulators = list[list[StackVariable]]
 """The sums of a register block, by row and then by vector."""
 
 
@@ -106,8 +106,8 @@ def _depth_ranges(k: Integer) -> Sequence[tuple[int, Integer, int]]:
     return [each for each in ranges if each.start < each.stop]
 
 
-def _block_address(layout: OperandLayout, start: Value, step: Value, number: Value) -> Value:
-    offset = step.entry(number) if layout.is_listed else number * step
+def _block_address(layout: OperandLayout, start: IRValue, step: IRValue, number: IRValue) -> IRValue:
+    offset = step.load_entry(number) if layout.is_listed else number * step
     return start + offset
 
 
@@ -119,7 +119,7 @@ class _Generator:
         self._code = code = Function()
         self._product = product
         self._registers = target.registers
-        (self._store,) = expanded(product.store)
+        (self._store,) = expand(product.store)
         widest = target.vector_bytes // product.dtype.itemsize
         next_power_of_two = 1 << (product.n - 1).bit_length()
         self._lanes = Lanes(code, min(widest, max(next_power_of_two, 2)))
@@ -155,9 +155,9 @@ class _Generator:
         length = self._code.next_slot()
         with self._code.loop(0, length) as number:
             offsets = table + _STACK_ENTRY_BYTES * number
-            self._a += offsets.entry(0)
-            self._b += offsets.entry(1)
-            self._tiles = [tile + offsets.entry(n) for n, tile in enumerate(self._tiles, 2)]
+            self._a += offsets.load_entry(0)
+            self._b += offsets.load_entry(1)
+            self._tiles = [tile + offsets.load_entry(n) for n, tile in enumerate(self._tiles, 2)]
             self._multiply()
 
     def _multiply(self) -> None:
@@ -169,14 +169,14 @@ class _Generator:
             rows = min(max_rows, product.m)
             with self._code.loop(0, self._m, rows) as row:
                 # The last band moves back to end at the last row, and so makes some rows again.
-                top = self._code.least(row, self._m - rows)
+                top = self._code.minimum(row, self._m - rows)
                 self._multiply_band(top, rows, vectors, max_vectors)
             return
         for start, stop, rows in _split_evenly(product.m, max_rows):
             with self._code.loop(start, stop, rows) as row:
                 self._multiply_band(row, rows, vectors, max_vectors)
 
-    def _multiply_band(self, row: Value, rows: int, vectors: int, max_vectors: int) -> None:
+    def _multiply_band(self, row: IRValue, rows: int, vectors: int, max_vectors: int) -> None:
         """Make `rows` rows of the result, a register block at a time."""
         lanes = self._lanes
         edge = self._product.n % lanes.count
@@ -187,7 +187,7 @@ class _Generator:
                 block = self._accumulate(row, rows, column, columns)
                 self._finish_block(block, row, column, columns)
 
-    def _accumulate(self, row: Value, rows: int, column: Value, columns: Sequence[Lanes]) -> Accumulators:
+    def _accumulate(self, row: IRValue, rows: int, column: IRValue, columns: Sequence[Lanes]) -> Accumulators:
         """Sum one register block over k and over the batch. `columns` has the lanes of each of its vectors."""
         code = self._code
         product = self._product
@@ -207,7 +207,7 @@ class _Generator:
                         self._add_outer_product(block, a_column, b_row, step, columns)
         return block
 
-    def _add_outer_product(self, block: Accumulators, a: Value, b: Value, k: int, columns: Sequence[Lanes]) -> None:
+    def _add_outer_product(self, block: Accumulators, a: IRValue, b: IRValue, k: int, columns: Sequence[Lanes]) -> None:
         """Add to the block the product of A's column and B's row that are `k` terms past these addresses."""
         product = self._product
         stored_row = k // 2 if product.is_vnni else k
@@ -220,17 +220,17 @@ class _Generator:
         b_row = [self._load_b(lanes, b + n * vector_stride, k) for n, lanes in enumerate(columns)]
         for i, accumulators in enumerate(block):
             a_element = self._load(self._one_lane, a + i * self._a_row_stride, product.a.dtype)
-            a_vector = a_element.spread(self._lanes.count)
+            a_vector = a_element.broadcast(self._lanes.count)
             for total, b_vector in zip(accumulators, b_row, strict=True):
                 total.set(self._code.intrinsic("fmuladd", total.type, a_vector, b_vector, total.get()))
 
-    def _load(self, lanes: Lanes, pointer: Value, dtype: DType) -> Value:
+    def _load(self, lanes: Lanes, pointer: IRValue, dtype: DType) -> IRValue:
         """Load elements of that dtype, and convert them to the product's."""
         leaf = operand(0, dtype)
-        (converted,) = expanded(cast(leaf, self._product.dtype))
+        (converted,) = expand(cast(leaf, self._product.dtype))
         return lanes.evaluate(converted, given={leaf: lanes.load(pointer, dtype)})[converted]
 
-    def _load_b(self, lanes: Lanes, pointer: Value, k: int) -> Value:
+    def _load_b(self, lanes: Lanes, pointer: IRValue, k: int) -> IRValue:
         if not self._product.is_vnni:
             return self._load(lanes, pointer, self._product.b.dtype)
         # A word holds an even row's bfloat16 below an odd row's, and a bfloat16 is the upper half of a float32.
@@ -238,7 +238,7 @@ class _Generator:
         bits = pairs.binary("and", -1 << 16) if k % 2 else pairs.binary("shl", 16)
         return lanes.cast(bits.to("bitcast", lanes.type(FLOAT32)), FLOAT32, self._product.dtype)
 
-    def _finish_block(self, block: Accumulators, row: Value, column: Value, columns: Sequence[Lanes]) -> None:
+    def _finish_block(self, block: Accumulators, row: IRValue, column: IRValue, columns: Sequence[Lanes]) -> None:
         """Apply the epilogue to a block's sums, and store the results."""
         if len(topological_order([self._store])) <= _MAX_UNROLLED_EPILOGUE:
             for i, accumulators in enumerate(block):
@@ -259,18 +259,18 @@ class _Generator:
                 totals.append(pointer.load(vector_type))
             self._finish_row(totals, row + block_row, column, columns)
 
-    def _finish_row(self, totals: Sequence[Value], row: Value, column: Value, columns: Sequence[Lanes]) -> None:
+    def _finish_row(self, totals: Sequence[IRValue], row: IRValue, column: IRValue, columns: Sequence[Lanes]) -> None:
         for n, (total, lanes) in enumerate(zip(totals, columns, strict=True)):
             self._finish_vector(total, lanes, row, column + n * lanes.count)
 
-    def _finish_vector(self, total: Value, lanes: Lanes, row: Integer, column: Integer) -> None:
+    def _finish_vector(self, total: IRValue, lanes: Lanes, row: Integer, column: Integer) -> None:
         product = self._product
 
-        def pointer_to(node: Expr) -> Value:
+        def pointer_to(node: Expr) -> IRValue:
             row_stride, column_stride = product.tiles[node.value]
             return self._tiles[node.value] + row * row_stride + column * column_stride
 
-        def read(node: Expr, _: list[Value]) -> Value:
+        def read(node: Expr, _: list[IRValue]) -> IRValue:
             _row_stride, column_stride = product.tiles[node.value]
             lanes_read = lanes if column_stride else self._one_lane
             return lanes_read.load(pointer_to(node), node.dtype)

@@ -8,8 +8,8 @@ import math
 from functools import lru_cache
 
 from daskmap.kernels.brgemm.product import OperandLayout, Product
-from daskmap.kernels.codegen.cuda import THREADS, Launch, Source, c_function, c_type, element
-from daskmap.kernels.codegen.functions import expanded
+from daskmap.kernels.codegen.cuda import THREADS, CudaSource, Launch, c_function, c_type, element
+from daskmap.kernels.codegen.functions import expand
 from daskmap.kernels.loops.nest import scalars_of
 from daskmap.program.expr import Expr, cast, operand
 from daskmap.program.op import DType
@@ -36,7 +36,7 @@ def _count_blocks(product: Product, span: int) -> int:
 
 def source(product: Product, span: int) -> str:
     """Return the CUDA C of the product's kernel."""
-    code = Source()
+    code = CudaSource()
     scalars = _declare_parameters(code, product)
     real = c_type(product.dtype)
     side = span * _SIDE
@@ -63,7 +63,7 @@ def source(product: Product, span: int) -> str:
     return str(code)
 
 
-def _declare_parameters(code: Source, product: Product) -> dict[Expr, str]:
+def _declare_parameters(code: CudaSource, product: Product) -> dict[Expr, str]:
     """Declare the slots, which `Product` lists. Returns the name of each scalar."""
     code.parameter("long long", "count")
     for name, layout in (("a", product.a), ("b", product.b)):
@@ -79,7 +79,7 @@ def _block_address(name: str, layout: OperandLayout) -> str:
     return f"{name} + {name}_step[number]" if layout.is_listed else f"{name} + {name}_step * number"
 
 
-def _load_panels(code: Source, product: Product, span: int) -> None:
+def _load_panels(code: CudaSource, product: Product, span: int) -> None:
     """Copy the next panels of A and B into shared memory, in the product's dtype and with zeros past the edges."""
 
     def load_panel(dtype: DType, indices: str, is_inside: str, pointer: str, target: str) -> None:
@@ -87,7 +87,7 @@ def _load_panels(code: Source, product: Product, span: int) -> None:
             code.line(f"long long {indices};")
             loaded = code.let(c_type(dtype), f"{is_inside} && k < {product.k} ? {element(pointer, dtype)} : 0")
             leaf = operand(0, dtype)
-            (converted,) = expanded(cast(leaf, product.dtype))
+            (converted,) = expand(cast(leaf, product.dtype))
             names = code.evaluate(converted, given={leaf: loaded})
             code.line(f"{target} = {names[converted]};")
 
@@ -110,7 +110,7 @@ def _load_panels(code: Source, product: Product, span: int) -> None:
     )
 
 
-def _multiply_panels(code: Source, product: Product, span: int) -> None:
+def _multiply_panels(code: CudaSource, product: Product, span: int) -> None:
     with code.unrolled("k", _DEPTH), code.unrolled("n", span * span):
         factors = f"a_panel[k][y + i * {_SIDE}], b_panel[k][x + j * {_SIDE}]"
         code.line(
@@ -119,14 +119,14 @@ def _multiply_panels(code: Source, product: Product, span: int) -> None:
         )
 
 
-def _finish_element(code: Source, product: Product, given: dict[Expr, str]) -> None:
+def _finish_element(code: CudaSource, product: Product, given: dict[Expr, str]) -> None:
     """Apply the epilogue to the sum at row i and column j, and store the result."""
 
     def element_of(node: Expr, _: object = None) -> str:
         row_stride, column_stride = product.tiles[node.value]
         return element(f"tile{node.value} + i * {row_stride} + j * {column_stride}", node.dtype)
 
-    (store,) = expanded(product.store)
+    (store,) = expand(product.store)
     (formula,) = store.args
     names = code.evaluate(formula, given=given, read=element_of)
     code.line(f"{element_of(store)} = {names[formula]};")

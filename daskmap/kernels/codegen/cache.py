@@ -20,7 +20,7 @@ def _checksum(path: Path, code: bytes) -> bytes:
     return xxh3_128(path.name.encode() + code).digest()
 
 
-def remembered(key: str) -> bytes | None:
+def read_entry(key: str) -> bytes | None:
     """Return the entry under a key, or None if it is missing, damaged or unreadable."""
     with contextlib.suppress(OSError):
         path = _path(key)
@@ -31,9 +31,9 @@ def remembered(key: str) -> bytes | None:
     return None
 
 
-def cached(key: str, compile_: Callable[[], bytes]) -> bytes:
+def read_or_compile(key: str, compile_: Callable[[], bytes]) -> bytes:
     """Return the entry under a key, or else compile it and store it. A cache that fails costs only the compile."""
-    code = remembered(key)
+    code = read_entry(key)
     if code is None:
         code = compile_()
         _write(_path(key), code)

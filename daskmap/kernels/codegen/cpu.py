@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from daskmap.kernels.codegen.cache import cached
+from daskmap.kernels.codegen.cache import read_or_compile
 
 
 class Processor(NamedTuple):
@@ -69,12 +69,12 @@ def processor() -> Processor:
     return stand_in.get() or _host()
 
 
-def is_affordable(gpu: bool = False) -> bool:
+def can_generate(gpu: bool = False) -> bool:
     """Return whether this process has the memory to generate a kernel. Only a CPU's kernels need LLVM."""
     return gpu or not short_of_memory.is_set()
 
 
-def compiled(source: str, target: Processor) -> bytes:
+def compile_ir(source: str, target: Processor) -> bytes:
     """Compile LLVM IR into an object file."""
     llvm = _llvm()
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
@@ -105,7 +105,7 @@ def load(source: str, target: Processor) -> Any:
     with _lock:
         llvm = _llvm()
         key = f"{llvm.llvm_version_info} {target}\n{source}"
-        code = cached(key, lambda: compiled(source, target))
+        code = read_or_compile(key, lambda: compile_ir(source, target))
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol("kernel")
         library = builder.link(_engine(), f"kernel{next(_library_numbers)}")
     function: Any = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(library["kernel"])

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from daskmap.kernels.arrays import namespace
-from daskmap.kernels.codegen.cache import cached
-from daskmap.program.expr import FLOAT16, FLOAT32, Expr, is_half, number_of, topological_order
+from daskmap.kernels.codegen.cache import read_or_compile
+from daskmap.program.expr import FLOAT16, FLOAT32, Expr, constant_value, is_half, topological_order
 from daskmap.program.op import DType
 
 THREADS = 256
@@ -79,7 +79,7 @@ def c_function(name: str, dtype: DType) -> str:
     return f"{name}f" if dtype == FLOAT32 else name
 
 
-class Source:
+class CudaSource:
     """Builds the CUDA C of one kernel, line by line. `str()` gives the text. Each parameter fills a slot."""
 
     def __init__(self, threads: int = THREADS, resident_blocks: int | None = None) -> None:
@@ -227,7 +227,7 @@ def _literal(node: Expr) -> str:
     bits = f"{int.from_bytes(node.value, 'little'):#x}{suffix}"
     if type_ not in ("float", "double"):
         return bits if node.dtype.str[1:] in ("u4", "u8") else f"({type_}){bits}"
-    number = number_of(node)
+    number = constant_value(node)
     is_single = node.dtype == FLOAT32
     if not np.isfinite(number):
         return f"__uint_as_float({bits})" if is_single else f"__longlong_as_double({bits})"
@@ -244,9 +244,9 @@ class Launch:
     threads: int = THREADS
 
     def __call__(self, slots: bytes) -> None:
-        self.bound(slots)()
+        self.bind(slots)()
 
-    def bound(self, slots: bytes) -> Callable[[], None]:
+    def bind(self, slots: bytes) -> Callable[[], None]:
         """Bind the kernel to its arguments and the current GPU. Each call launches it on the stream current then."""
         device = namespace(gpu=True).cuda.runtime.getDevice()
         arguments = tuple(np.frombuffer(slots, np.int64))
@@ -260,5 +260,5 @@ def _load(source: str, device: int) -> Any:
     cuda = namespace(gpu=True).cuda
     key = f"{cuda.nvrtc.getVersion()} {cuda.Device().compute_capability} {OPTIONS}\n{source}"
     module = cuda.Module()
-    module.load(cached(key, lambda: cuda.compiler.compile_using_nvrtc(source, OPTIONS)[0]))
+    module.load(read_or_compile(key, lambda: cuda.compiler.compile_using_nvrtc(source, OPTIONS)[0]))
     return module.get_function("kernel")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from daskmap.kernels.codegen import slots
-from daskmap.kernels.codegen.cuda import Source
+from daskmap.kernels.codegen.cuda import CudaSource
 
 HUGE = 1 << 31
 """Loops with this many positions or more count them in 64 bits."""
@@ -32,7 +32,7 @@ def _divisor(extent: int) -> int:
 class Indexing:
     """Declares the extent of each loop, and each array's stride along it, as parameters of a kernel."""
 
-    def __init__(self, code: Source, loops: int, arrays: int, is_huge: bool) -> None:
+    def __init__(self, code: CudaSource, loops: int, arrays: int, is_huge: bool) -> None:
         self.type = "unsigned long long" if is_huge else "unsigned"
         """The C type of a position."""
         self.strides = [[f"stride{loop}_{array}" for array in range(arrays)] for loop in range(loops)]

@@ -8,12 +8,12 @@ from typing import TypeAlias
 
 from daskmap.kernels.codegen import SLOT_BYTES
 
-Integer: TypeAlias = "Value | int"
+Integer: TypeAlias = "IRValue | int"
 """An integer that the kernel computes, or one that is known while the kernel is written."""
 
 
 @dataclass(frozen=True, slots=True)
-class Value:
+class IRValue:
     """An SSA value or a constant. Its methods and operators append instructions to its function, in Python's order.
 
     Integers have `+`, `-` and `*`. Adding an integer to a pointer moves it by that many bytes.
@@ -40,23 +40,23 @@ class Value:
         """The type of a vector's elements."""
         return self.type[:-1].split()[-1]
 
-    def __add__(self, other: Integer) -> "Value":
+    def __add__(self, other: Integer) -> "IRValue":
         if self.type == "ptr":
             return self.code.emit("ptr", f"getelementptr i8, {self}, {self.code.integer(other)}")
         return self.binary("add", other)
 
-    def __sub__(self, other: Integer) -> "Value":
+    def __sub__(self, other: Integer) -> "IRValue":
         return self.binary("sub", other)
 
-    def __mul__(self, other: Integer) -> "Value":
+    def __mul__(self, other: Integer) -> "IRValue":
         return self.binary("mul", other)
 
     __radd__ = __add__
     __rmul__ = __mul__
 
-    def binary(self, instruction: str, other: Integer) -> "Value":
+    def binary(self, instruction: str, other: Integer) -> "IRValue":
         """Apply an instruction with two operands of this type. With a vector, a Python integer fills every lane."""
-        if isinstance(other, Value):
+        if isinstance(other, IRValue):
             operand = other.name
         elif self.is_vector:
             operand = f"splat ({self.element} {other})"
@@ -64,25 +64,25 @@ class Value:
             operand = str(other)
         return self.code.emit(self.type, f"{instruction} {self}, {operand}")
 
-    def compare(self, predicate: str, other: Integer) -> "Value":
+    def compare(self, predicate: str, other: Integer) -> "IRValue":
         """Compare two integers by one of `icmp`'s predicates, such as "slt"."""
         return self.code.emit("i1", f"icmp {predicate} {self}, {self.code.integer(other).name}")
 
-    def select(self, a: Integer, b: Integer) -> "Value":
+    def select(self, a: Integer, b: Integer) -> "IRValue":
         """Return `a` where this condition is true, and `b` elsewhere."""
         a = self.code.integer(a)
         b = self.code.integer(b)
         return self.code.emit(a.type, f"select {self}, {a}, {b}")
 
-    def to(self, instruction: str, type_: str) -> "Value":
+    def to(self, instruction: str, type_: str) -> "IRValue":
         """Convert to another type by an instruction such as "zext" or "bitcast"."""
         return self.code.emit(type_, f"{instruction} {self} to {type_}")
 
-    def load(self, type_: str) -> "Value":
+    def load(self, type_: str) -> "IRValue":
         """Load from this pointer, which need not be aligned."""
         return self.code.emit(type_, f"load {type_}, {self}, align 1")
 
-    def store(self, value: "Value") -> None:
+    def store(self, value: "IRValue") -> None:
         """Store to this pointer, which need not be aligned."""
         self.code.do(f"store {value}, {self}, align 1")
 
@@ -93,7 +93,7 @@ class Value:
         data_cache = self.code.integer(1, "i32")
         self.code.intrinsic("prefetch", "void", self, for_reading, locality, data_cache)
 
-    def entry(self, number: Integer, size: int = 8) -> "Value":
+    def load_entry(self, number: Integer, size: int = 8) -> "IRValue":
         """Load an entry, as an i64, from the table at this pointer, whose integers have `size` bytes.
 
         Single bytes, as in a `Function.table`, are unsigned. Wider integers are signed.
@@ -103,38 +103,38 @@ class Value:
             return value
         return value.to("zext" if size == 1 else "sext", "i64")
 
-    def count(self) -> "Value":
+    def atomic_increment(self) -> "IRValue":
         """Atomically add one to the counter at this pointer, and return what it held before."""
         return self.code.emit("i64", f"atomicrmw add {self}, i64 1 acq_rel")
 
-    def counted(self) -> "Value":
+    def atomic_load(self) -> "IRValue":
         """Atomically read the counter at this pointer."""
         return self.code.emit("i64", f"load atomic i64, {self} acquire, align 8")
 
-    def shuffled(self, picks: Sequence[int], other: "Value | None" = None) -> "Value":
+    def shuffle(self, picks: Sequence[int], other: "IRValue | None" = None) -> "IRValue":
         """Return a vector of the picked lanes. Those of `other` are numbered on from this vector's."""
         lanes = ", ".join(f"i32 {pick}" for pick in picks)
         mask = f"{vector(len(picks), 'i32')} <{lanes}>"
         type_ = vector(len(picks), self.element)
         return self.code.emit(type_, f"shufflevector {self}, {other or self}, {mask}")
 
-    def spread(self, lanes: int) -> "Value":
+    def broadcast(self, lanes: int) -> "IRValue":
         """Broadcast a number, or a vector of one, to that many lanes. A vector of that length is left as it is."""
         as_vector = self if self.is_vector else self.to("bitcast", vector(1, self.type))
-        return as_vector if as_vector.lanes == lanes else as_vector.shuffled([0] * lanes)
+        return as_vector if as_vector.lanes == lanes else as_vector.shuffle([0] * lanes)
 
 
 @dataclass(frozen=True, slots=True)
-class Variable:
+class StackVariable:
     """A mutable local variable, on the stack."""
 
-    place: Value
+    place: IRValue
     type: str
 
-    def get(self) -> Value:
+    def get(self) -> IRValue:
         return self.place.load(self.type)
 
-    def set(self, value: Value) -> None:
+    def set(self, value: IRValue) -> None:
         self.place.store(value)
 
 
@@ -164,20 +164,20 @@ class Function:
         """Append an instruction that has no result."""
         self._lines.append(f"  {instruction}")
 
-    def emit(self, type_: str, instruction: str) -> Value:
+    def emit(self, type_: str, instruction: str) -> IRValue:
         """Append an instruction, and return its result."""
-        value = Value(self, type_, f"%v{next(self._numbers)}")
+        value = IRValue(self, type_, f"%v{next(self._numbers)}")
         self.do(f"{value.name} = {instruction}")
         return value
 
-    def intrinsic(self, name: str, type_: str, *arguments: Value) -> Value:
+    def intrinsic(self, name: str, type_: str, *arguments: IRValue) -> IRValue:
         """Call the intrinsic `llvm.<name>`, which returns that type."""
         # LLVM completes the name from the types. The suffix only keeps the declarations apart.
         types = type_ + "".join(each.type for each in arguments)
         suffix = "".join(filter(str.isalnum, types))
         return self.call(f"llvm.{name}.{suffix}", type_, *arguments)
 
-    def call(self, name: str, type_: str, *arguments: Value) -> Value:
+    def call(self, name: str, type_: str, *arguments: IRValue) -> IRValue:
         """Call an intrinsic by its full name, or a function of this process."""
         callee = f"{type_} @{name}"
         parameters = ", ".join(each.type for each in arguments)
@@ -185,50 +185,50 @@ class Function:
         call = f"call {callee}({', '.join(map(str, arguments))})"
         if type_ == "void":
             self.do(call)
-            return Value(self, type_, "")
+            return IRValue(self, type_, "")
         return self.emit(type_, call)
 
-    def integer(self, number: Integer, type_: str = "i64") -> Value:
+    def integer(self, number: Integer, type_: str = "i64") -> IRValue:
         """Return a Python integer as a constant of that type, and a Value as it is."""
-        return number if isinstance(number, Value) else Value(self, type_, str(number))
+        return number if isinstance(number, IRValue) else IRValue(self, type_, str(number))
 
-    def zeros(self, type_: str) -> Value:
-        return Value(self, type_, "zeroinitializer")
+    def zeros(self, type_: str) -> IRValue:
+        return IRValue(self, type_, "zeroinitializer")
 
-    def least(self, a: Integer, b: Integer) -> Value:
+    def minimum(self, a: Integer, b: Integer) -> IRValue:
         """Return the smaller of two signed 64-bit integers."""
         return self.intrinsic("smin", "i64", self.integer(a), self.integer(b))
 
     # Memory
 
-    def next_slot(self, type_: str = "i64") -> Value:
+    def next_slot(self, type_: str = "i64") -> IRValue:
         """Load the kernel's next argument."""
         offset = SLOT_BYTES * next(self._slot_numbers)
-        return (Value(self, "ptr", "%slots") + offset).load(type_)
+        return (IRValue(self, "ptr", "%slots") + offset).load(type_)
 
-    def buffer(self, type_: str) -> Value:
+    def buffer(self, type_: str) -> IRValue:
         """Return a pointer to stack memory for that type. It is allocated once, even if it is asked for in a loop."""
-        place = Value(self, "ptr", f"%v{next(self._numbers)}")
+        place = IRValue(self, "ptr", f"%v{next(self._numbers)}")
         self._allocations.append(f"  {place.name} = alloca {type_}, align 64")
         return place
 
-    def table(self, entries: Sequence[int]) -> Value:
+    def table(self, entries: Sequence[int]) -> IRValue:
         """Return a pointer to a constant array of these bytes."""
-        place = Value(self, "ptr", f"@table{next(self._numbers)}")
+        place = IRValue(self, "ptr", f"@table{next(self._numbers)}")
         contents = ", ".join(f"i8 {entry}" for entry in entries)
         self._declarations[f"{place.name} = private constant [{len(entries)} x i8] [{contents}]"] = None
         return place
 
-    def variable(self, initial: Value) -> Variable:
+    def variable(self, initial: IRValue) -> StackVariable:
         """Return a new variable, which is set to `initial` at this point of the kernel."""
-        variable = Variable(self.buffer(initial.type), initial.type)
+        variable = StackVariable(self.buffer(initial.type), initial.type)
         variable.set(initial)
         return variable
 
     # Control flow
 
     @contextmanager
-    def if_(self, condition: Value) -> Iterator[None]:
+    def if_(self, condition: IRValue) -> Iterator[None]:
         """Run the body if the condition holds."""
         label = f"if{next(self._numbers)}"
         self._branch(condition, label)
@@ -238,7 +238,7 @@ class Function:
     def if_less(self, a: Integer, b: Integer) -> AbstractContextManager[None]:
         return self.if_(self.integer(a).compare("slt", b))
 
-    def cases(self, value: Value, keys: Collection[int]) -> Iterator[int]:
+    def cases(self, value: IRValue, keys: Collection[int]) -> Iterator[int]:
         """Write a switch, and yield each key. What the caller writes for a key runs if the value equals it."""
         label = f"case{next(self._numbers)}"
         targets = " ".join(f"i64 {key}, label %{label}.{key}" for key in keys)
@@ -250,7 +250,7 @@ class Function:
         self._lines.append(f"{label}.end:")
 
     @contextmanager
-    def while_(self, condition: Callable[[], Value]) -> Iterator[None]:
+    def while_(self, condition: Callable[[], IRValue]) -> Iterator[None]:
         """Repeat the body while a condition holds. `condition()` writes the instructions that test it."""
         label = f"loop{next(self._numbers)}"
         self._jump(label, next_label=label)
@@ -259,20 +259,20 @@ class Function:
         self._jump(label, next_label=f"{label}.end")
 
     @contextmanager
-    def while_less(self, variable: Variable, stop: Integer) -> Iterator[Value]:
+    def while_less(self, variable: StackVariable, stop: Integer) -> Iterator[IRValue]:
         """Repeat the body while the variable is below `stop`, and yield its value. The body must advance it."""
         with self.while_(lambda: variable.get().compare("slt", stop)):
             yield variable.get()
 
     @contextmanager
-    def loop(self, start: Integer, stop: Integer, step: Integer = 1) -> Iterator[Value]:
+    def loop(self, start: Integer, stop: Integer, step: Integer = 1) -> Iterator[IRValue]:
         """Repeat the body for each index of `range(start, stop, step)`, and yield the index."""
         counter = self.variable(self.integer(start))
         with self.while_less(counter, stop) as index:
             yield index
             counter.set(index + step)
 
-    def _branch(self, condition: Value, label: str) -> None:
+    def _branch(self, condition: IRValue, label: str) -> None:
         """Branch to the label's body or to its end, and start writing the body."""
         self.do(f"br {condition}, label %{label}.body, label %{label}.end")
         self._lines.append(f"{label}.body:")

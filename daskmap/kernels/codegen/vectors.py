@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from daskmap.kernels.codegen.ir import Function, Integer, Value, vector
+from daskmap.kernels.codegen.ir import Function, Integer, IRValue, vector
 from daskmap.program.expr import BOOL, FLOAT16, FLOAT32, FLOAT64, Expr, part_dtype, topological_order
 from daskmap.program.op import DType
 
@@ -31,7 +31,7 @@ _INTRINSICS = {
 }  # fmt: skip
 
 
-def stored(dtype: DType) -> str:
+def storage_type(dtype: DType) -> str:
     """Return the LLVM type of an element in memory, or of each part of a complex one.
 
     A half-precision number is held as its bits, in an i16.
@@ -53,7 +53,7 @@ class Lanes:
 
     code: Function
     count: int
-    mask: Value | None = None
+    mask: IRValue | None = None
 
     def first(self, count: Integer) -> "Lanes":
         """Return these lanes with all but the first `count` masked off."""
@@ -61,28 +61,28 @@ class Lanes:
             # Hide the constant: LLVM 22 turns a narrowing store under a constant mask of one lane into a wide one.
             hidden = self.code.variable(self.code.integer(count))
             count = self.code.emit("i64", f"load volatile i64, {hidden.place}")
-        limit = count.to("trunc", "i32").spread(self.count)
+        limit = count.to("trunc", "i32").broadcast(self.count)
         mask = self.code.emit(self.type(BOOL), f"icmp slt {self._lane_numbers('i32')}, {limit.name}")
         return Lanes(self.code, self.count, mask)
 
     def type(self, dtype: DType) -> str:
         """Return the vector type that holds elements of this dtype in a register."""
-        element = "i1" if dtype == BOOL else stored(dtype)
+        element = "i1" if dtype == BOOL else storage_type(dtype)
         return vector(self.count * parts_per_element(dtype), element)
 
     # Memory
 
-    def strided_pointers(self, start: Value, stride: Value) -> Value:
+    def strided_pointers(self, start: IRValue, stride: IRValue) -> IRValue:
         """Return a pointer for each lane, `stride` bytes apart from `start` on."""
-        return self.add_offsets(start, self._lane_numbers("i64") * stride.spread(self.count))
+        return self.add_offsets(start, self._lane_numbers("i64") * stride.broadcast(self.count))
 
-    def add_offsets(self, pointers: Value, offsets: Value) -> Value:
+    def add_offsets(self, pointers: IRValue, offsets: IRValue) -> IRValue:
         """Return a pointer for each lane, moved by that lane's offset in bytes."""
         return self.code.emit(vector(self.count, "ptr"), f"getelementptr i8, {pointers}, {offsets}")
 
-    def load(self, place: Value, dtype: DType) -> Value:
+    def load(self, place: IRValue, dtype: DType) -> IRValue:
         """Load consecutive elements from one pointer, or gather them from a pointer for each lane."""
-        type_ = vector(self.count * parts_per_element(dtype), stored(dtype))
+        type_ = vector(self.count * parts_per_element(dtype), storage_type(dtype))
         if place.type == "ptr" and not self.mask:
             value = place.load(type_)
         else:
@@ -91,7 +91,7 @@ class Lanes:
             value = self.code.intrinsic(name, type_, *self._access_arguments(place, zeros), zeros)
         return self._is_nonzero(value, "icmp ne") if dtype == BOOL else value
 
-    def store(self, place: Value, value: Value) -> None:
+    def store(self, place: IRValue, value: IRValue) -> None:
         """Store consecutive elements to one pointer, or scatter them to a pointer for each lane."""
         if value.element == "i1":
             value = value.to("zext", vector(self.count, "i8"))
@@ -101,28 +101,28 @@ class Lanes:
             name = "masked.store" if place.type == "ptr" else "masked.scatter"
             self.code.intrinsic(name, "void", value, *self._access_arguments(place, value))
 
-    def _access_arguments(self, place: Value, like: Value) -> tuple[Value, Value, Value]:
+    def _access_arguments(self, place: IRValue, like: IRValue) -> tuple[IRValue, IRValue, IRValue]:
         """Return the pointers, the alignment and the mask by which an intrinsic loads or stores a value like this."""
         if place.type != "ptr" and like.lanes > self.count:
             # Each part of a complex number needs a pointer of its own.
             part_bytes = 4 if like.element == "float" else 8
             steps = ", ".join(["i64 0", f"i64 {part_bytes}"] * self.count)
-            offsets = Value(self.code, vector(like.lanes, "i64"), f"<{steps}>")
+            offsets = IRValue(self.code, vector(like.lanes, "i64"), f"<{steps}>")
             pairs = self._repeat_for_parts(place, like)
             place = self.code.emit(pairs.type, f"getelementptr i8, {pairs}, {offsets}")
-        mask = self.mask or Value(self.code, self.type(BOOL), "splat (i1 true)")
+        mask = self.mask or IRValue(self.code, self.type(BOOL), "splat (i1 true)")
         alignment = self.code.integer(1, "i32")
         return place, alignment, self._repeat_for_parts(mask, like)
 
     # Formulas
 
-    def select(self, condition: Value, a: Value, b: Value) -> Value:
+    def select(self, condition: IRValue, a: IRValue, b: IRValue) -> IRValue:
         """Return `a` in the lanes where the condition holds, and `b` in the others. Both may be complex."""
         return self._repeat_for_parts(condition, a).select(a, b)
 
     def evaluate(
-        self, *roots: Expr, given: Mapping[Expr, Value], read: Callable[[Expr, list[Value]], Value] | None = None
-    ) -> dict[Expr, Value]:
+        self, *roots: Expr, given: Mapping[Expr, IRValue], read: Callable[[Expr, list[IRValue]], IRValue] | None = None
+    ) -> dict[Expr, IRValue]:
         """Write the instructions that compute the roots, and return the value of each node.
 
         The nodes in `given` have values already, which may be single elements. `read(node, arguments)` loads an
@@ -137,13 +137,13 @@ class Lanes:
                 values[node] = self._apply(node, *arguments)
         return values | {root: self._broadcast(values[root], root.dtype) for root in roots}
 
-    def _broadcast(self, value: Value, dtype: DType) -> Value:
+    def _broadcast(self, value: IRValue, dtype: DType) -> IRValue:
         """Copy a single element to every lane. A full vector is left as it is."""
         if dtype.kind != "c":
-            return value.spread(self.count)
-        return value if value.lanes == 2 * self.count else value.shuffled([0, 1] * self.count)
+            return value.broadcast(self.count)
+        return value if value.lanes == 2 * self.count else value.shuffle([0, 1] * self.count)
 
-    def _apply(self, node: Expr, *arguments: Value) -> Value:
+    def _apply(self, node: Expr, *arguments: IRValue) -> IRValue:
         """Write the instructions for one node, given the values of its arguments."""
         if node.op == "constant":
             return self._constant(node)
@@ -160,12 +160,12 @@ class Lanes:
             case "cast":
                 return self.cast(first, argument_dtype, node.dtype)
             case "real":
-                return first.shuffled(range(0, 2 * self.count, 2))
+                return first.shuffle(range(0, 2 * self.count, 2))
             case "imag":
-                return first.shuffled(range(1, 2 * self.count, 2))
+                return first.shuffle(range(1, 2 * self.count, 2))
             case "complex":
                 interleaved = [n // 2 + n % 2 * self.count for n in range(2 * self.count)]
-                return first.shuffled(interleaved, arguments[1])
+                return first.shuffle(interleaved, arguments[1])
             case "fallback":
                 return self._fall_back(node, *arguments)
             case "loop":
@@ -180,13 +180,13 @@ class Lanes:
         instruction = _binary_instruction(node.op, argument_dtype)
         return self.code.emit(type_, f"{instruction} {first}, {arguments[1].name}")
 
-    def _constant(self, node: Expr) -> Value:
+    def _constant(self, node: Expr) -> IRValue:
         integer_type = "i1" if node.dtype == BOOL else f"i{8 * len(node.value)}"
         bits = int.from_bytes(node.value, "little", signed=True)
-        splat = Value(self.code, vector(self.count, integer_type), f"splat ({integer_type} {bits})")
+        splat = IRValue(self.code, vector(self.count, integer_type), f"splat ({integer_type} {bits})")
         return splat.to("bitcast", self.type(node.dtype))
 
-    def _fall_back(self, node: Expr, is_hard: Value, easy: Value, *arguments: Value) -> Value:
+    def _fall_back(self, node: Expr, is_hard: IRValue, easy: IRValue, *arguments: IRValue) -> IRValue:
         """Return `easy`, with the result of C's math library in each lane where `is_hard` holds."""
         code = self.code
         function = f"{node.value}f" if node.dtype == FLOAT32 else node.value
@@ -201,12 +201,12 @@ class Lanes:
             result.set(code.emit(easy.type, f"insertelement {result.get()}, {answer}, {lane}"))
         return result.get()
 
-    def _write_loop(self, node: Expr, start: Sequence[Value]) -> Value:
+    def _write_loop(self, node: Expr, start: Sequence[IRValue]) -> IRValue:
         """Write a formula's while loop. It goes on while any lane does, and lanes that have ended keep their values."""
         symbols, condition, updates = node.value
         variables = [self.code.variable(each) for each in start]
 
-        def evaluate_now(*roots: Expr) -> dict[Expr, Value]:
+        def evaluate_now(*roots: Expr) -> dict[Expr, IRValue]:
             current = {symbol: variable.get() for symbol, variable in zip(symbols, variables, strict=True)}
             return self.evaluate(*roots, given=current)
 
@@ -216,7 +216,7 @@ class Lanes:
                 variable.set(self.select(values[condition], values[update], values[symbol]))
         return variables[0].get()
 
-    def cast(self, value: Value, old: DType, new: DType) -> Value:
+    def cast(self, value: IRValue, old: DType, new: DType) -> IRValue:
         """Convert a value between two dtypes, by one of the casts that devices have."""
         if old == new:
             return value
@@ -232,22 +232,22 @@ class Lanes:
             return self.code.emit(integer.type, f"freeze {integer}")
         return value.to(_cast_instruction(old, new), self.type(new))
 
-    def _any(self, condition: Value) -> Value:
+    def _any(self, condition: IRValue) -> IRValue:
         return self.code.intrinsic("vector.reduce.or", "i1", condition)
 
-    def _is_nonzero(self, value: Value, comparison: str) -> Value:
+    def _is_nonzero(self, value: IRValue, comparison: str) -> IRValue:
         return self.code.emit(self.type(BOOL), f"{comparison} {value}, zeroinitializer")
 
-    def _lane_numbers(self, element: str) -> Value:
+    def _lane_numbers(self, element: str) -> IRValue:
         """Return the constant vector 0, 1, 2, ... of that integer type."""
         lanes = ", ".join(f"{element} {lane}" for lane in range(self.count))
-        return Value(self.code, vector(self.count, element), f"<{lanes}>")
+        return IRValue(self.code, vector(self.count, element), f"<{lanes}>")
 
-    def _repeat_for_parts(self, per_lane: Value, like: Value) -> Value:
+    def _repeat_for_parts(self, per_lane: IRValue, like: IRValue) -> IRValue:
         """Repeat each lane for the real and the imaginary part, if `like` is complex."""
         if like.lanes == self.count:
             return per_lane
-        return per_lane.shuffled([n // 2 for n in range(like.lanes)])
+        return per_lane.shuffle([n // 2 for n in range(like.lanes)])
 
 
 def _binary_instruction(op: str, dtype: DType) -> str | None:
@@ -270,7 +270,7 @@ def _cast_instruction(old: DType, new: DType) -> str:
     return "trunc" if new.itemsize < old.itemsize else "bitcast"
 
 
-def transposed(rows: Sequence[Value]) -> Sequence[Value]:
+def transpose_block(rows: Sequence[IRValue]) -> Sequence[IRValue]:
     """Transpose a square block that is held as a vector for each row. An element may take several lanes.
 
     It swaps the off-diagonal corners of blocks of 2, then of 4, and so on.
@@ -287,6 +287,6 @@ def transposed(rows: Sequence[Value]) -> Sequence[Value]:
             if not n & half:
                 upper = rows[n]
                 lower = rows[n + half]
-                rows[n] = upper.shuffled(upper_picks, lower)
-                rows[n + half] = upper.shuffled(lower_picks, lower)
+                rows[n] = upper.shuffle(upper_picks, lower)
+                rows[n + half] = upper.shuffle(lower_picks, lower)
     return rows

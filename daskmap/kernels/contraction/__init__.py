@@ -7,11 +7,11 @@ import numpy as np
 from daskmap.kernels import cublas
 from daskmap.kernels.arithmetic import combine, convert, sum_along
 from daskmap.kernels.arrays import aligned_empty, namespace_of, on_gpu, permute
-from daskmap.kernels.codegen.cpu import is_affordable
+from daskmap.kernels.codegen.cpu import can_generate
 from daskmap.kernels.contraction import cutensor, strided
 from daskmap.kernels.contraction.gemm import GemmPlan, Labels, Matricization, StridedOperand, plan_gemm
 from daskmap.kernels.gemm_batch import stacks
-from daskmap.kernels.transpose import contiguous
+from daskmap.kernels.transpose import contiguous_copy
 from daskmap.program.access import Axes, axes_with
 from daskmap.program.box import Box
 from daskmap.program.expr import working_dtype
@@ -77,12 +77,12 @@ class Contract:
         b_layout = _describe(b, b_labels)
         gemm = plan_gemm(a_layout, b_layout, output)
         if on_gpu(a):
-            if cutensor.pays(gemm):
-                out = cutensor.product(a, a_labels, b, b_labels, output)
+            if cutensor.is_preferred(gemm):
+                out = cutensor.contract(a, a_labels, b, b_labels, output)
                 if out is not None:
                     return out, output
             return self._run_gemm(gemm, a, b, output)
-        if is_affordable():
+        if can_generate():
             stack = strided.plan_stack(a_layout, b_layout, output, self.dtype)
             if stack:
                 return strided.contract(stack, a, b), stack.labels
@@ -120,6 +120,6 @@ def _matricize(array: Array, how: Matricization) -> Array:
     """Return the array as a stack of matrices whose last axis is the summed one."""
     array = array.transpose(how.axes)
     if how.needs_copy and not array.flags.c_contiguous:
-        array = contiguous(array)
+        array = contiguous_copy(array)
     array = array.reshape(how.shape)
     return array.swapaxes(-1, -2) if how.is_depth_first else array

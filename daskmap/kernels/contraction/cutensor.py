@@ -5,7 +5,7 @@ from functools import cache
 
 from daskmap.kernels.arrays import namespace
 from daskmap.kernels.contraction.gemm import GemmPlan, Labels
-from daskmap.kernels.precision import takes_tf32
+from daskmap.kernels.precision import can_use_tf32
 from daskmap.program.op import Array
 
 _refused: set[Hashable] = set()
@@ -26,7 +26,7 @@ def is_installed() -> bool:
     return True
 
 
-def pays(gemm: GemmPlan) -> bool:
+def is_preferred(gemm: GemmPlan) -> bool:
     """Return whether to use cuTENSOR, which is so where cuBLAS would need a transposed copy or more than one call.
 
     The choice is by rule, since timing the two against each other would let the rounding differ from run to run.
@@ -35,11 +35,11 @@ def pays(gemm: GemmPlan) -> bool:
     return gemm.copied_elements > 0 or len(loops) > 1
 
 
-def product(a: Array, a_labels: Labels, b: Array, b_labels: Labels, output: Labels) -> Array | None:
+def contract(a: Array, a_labels: Labels, b: Array, b_labels: Labels, output: Labels) -> Array | None:
     """Return the contraction, with the axes of `output`. Returns None if cuTENSOR is missing or cannot do it."""
     if a.dtype.char not in "fdFD" or min(a.strides + b.strides) <= 0 or not is_installed():
         return None
-    uses_tf32 = takes_tf32(a.dtype)
+    uses_tf32 = can_use_tf32(a.dtype)
     layouts = (a.shape, a.strides, a_labels), (b.shape, b.strides, b_labels)
     problem = a.dtype, uses_tf32, layouts, output
     if problem in _refused:

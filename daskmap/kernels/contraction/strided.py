@@ -18,12 +18,12 @@ from daskmap.kernels.brgemm.product import MIN_STACK_ROWS, OperandLayout, Produc
 from daskmap.kernels.codegen import slots
 from daskmap.kernels.codegen.cpu import processor
 from daskmap.kernels.contraction.gemm import Labels, StridedOperand
-from daskmap.kernels.threads import in_parallel, threads_for
-from daskmap.kernels.transpose import contiguous
+from daskmap.kernels.threads import parallel_for, threads_for
+from daskmap.kernels.transpose import contiguous_copy
 from daskmap.program.expr import FLOAT32, FLOAT64, store
 from daskmap.program.op import Array, DType
 
-WORTH_A_KERNEL = 1 << 20
+MIN_ELEMENTS = 1 << 20
 """The fewest elements, in the larger operand and the result together, that repay a generated kernel."""
 
 _MAX_PANEL_BYTES = 1 << 19
@@ -69,7 +69,7 @@ def plan_stack(a: StridedOperand, b: StridedOperand, output: Labels, dtype: DTyp
     k = large.extent(depth)
     width = small.extent(small_free)
     result_size = large.extent(batch + large_free) * width
-    if dtype not in (FLOAT32, FLOAT64) or large.size + result_size < WORTH_A_KERNEL:
+    if dtype not in (FLOAT32, FLOAT64) or large.size + result_size < MIN_ELEMENTS:
         return None
     if min(k, width) > _MAX_THIN_SIDE or (batch and _MIN_SIZE_RATIO * small.size > large.size):
         return None
@@ -96,7 +96,7 @@ def contract(plan: StackPlan, a: Array, b: Array) -> Array:
     itemsize = large.itemsize
     panel_loops = tuple(label for label in plan.loops if label in plan.small.labels)
     panel_labels = panel_loops + plan.depth + plan.columns
-    panels = contiguous(small.transpose([plan.small.labels.index(label) for label in panel_labels]))
+    panels = contiguous_copy(small.transpose([plan.small.labels.index(label) for label in panel_labels]))
     extents = dict(zip(plan.large.labels + panel_labels, large.shape + panels.shape, strict=True))
     out = aligned_empty([extents[label] for label in plan.labels], large.dtype)
 
@@ -133,7 +133,7 @@ def contract(plan: StackPlan, a: Array, b: Array) -> Array:
         products = table[part]
         kernel(slots([*common_slots, address(products), len(products)]))
 
-    in_parallel(multiply, len(table), threads_for(large.size + out.size))
+    parallel_for(multiply, len(table), threads_for(large.size + out.size))
     return out
 
 
@@ -151,4 +151,4 @@ def _stack_kernel(n: int, dtype: DType) -> Callable[[bytes], None]:
         tiles=((row_bytes, dtype.itemsize),),
         is_stack=True,
     )
-    return brgemm.kernel(product, processor())
+    return brgemm.load_kernel(product, processor())

@@ -8,22 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from daskmap.kernels.codegen.cpu import is_affordable
+from daskmap.kernels.codegen.cpu import can_generate
 from daskmap.kernels.gemm_batch import cpu, cuda, reference
 from daskmap.kernels.gemm_batch.arguments import Scaling
-from daskmap.kernels.gemm_batch.matrices import Matrices, Packed
+from daskmap.kernels.gemm_batch.matrices import Matrices, PackedMatrices
 from daskmap.kernels.gemm_batch.shapes import Pairs
 from daskmap.program.op import Array, DType
 
 KERNEL_DTYPES = "fdFD"
 """The character codes of the dtypes that have generated kernels."""
 
-BatchKernel = cpu.CpuKernel | cuda.Kernel
+BatchKernel = cpu.CpuKernel | cuda.CudaKernel
 
 
 def make_kernel(pairs: Pairs, products: Array, dtype: DType, gpu: bool) -> BatchKernel:
     """Return a kernel, for the current GPU or for the CPU, that multiplies the pairs whose numbers are `products`."""
-    return cuda.Kernel(pairs, products, dtype) if gpu else cpu.CpuKernel(pairs, products, dtype)
+    return cuda.CudaKernel(pairs, products, dtype) if gpu else cpu.CpuKernel(pairs, products, dtype)
 
 
 class Batch:
@@ -37,8 +37,8 @@ class Batch:
         self.dtype = dtype
         self._gpu = gpu
         has_result = pairs.m * pairs.n > 0
-        has_kernel = dtype.char in KERNEL_DTYPES and is_affordable(gpu)
-        is_large = cuda.suits_blas if gpu else cpu.suits_blas
+        has_kernel = dtype.char in KERNEL_DTYPES and can_generate(gpu)
+        is_large = cuda.is_large if gpu else cpu.is_large
         is_small = has_kernel & ~is_large(pairs.m, pairs.n, pairs.k, dtype)
         small = np.flatnonzero(has_result & is_small)
         self._large = np.flatnonzero(has_result & ~is_small).tolist()
@@ -51,14 +51,14 @@ class Batch:
     def __call__(self, a: Matrices, b: Matrices, scaling: Scaling, out: Array) -> None:
         """Write the results end to end into `out`, which is flat and contiguous."""
         if self._kernel:
-            self._kernel(a.located(self.dtype), b.located(self.dtype), scaling, out)
+            self._kernel(a.locate(self.dtype), b.locate(self.dtype), scaling, out)
         if self._large:
-            results = Packed(out, self.pairs.results)
+            results = PackedMatrices(out, self.pairs.results)
             reference.multiply(self._large, a, b, self.pairs.transposes, scaling, results)
 
-    def single_launch(self, a: Matrices, b: Matrices, out: Array) -> Callable[[], None] | None:
+    def bind_launch(self, a: Matrices, b: Matrices, out: Array) -> Callable[[], None] | None:
         """Return the unscaled call with its arguments bound, or None unless it is one GPU launch on these arrays."""
-        are_in_place = all(isinstance(each, Packed) and each.packed(self.dtype) is each for each in (a, b))
-        if not isinstance(self._kernel, cuda.Kernel) or self._large or not are_in_place:
+        are_in_place = all(isinstance(each, PackedMatrices) and each.pack(self.dtype) is each for each in (a, b))
+        if not isinstance(self._kernel, cuda.CudaKernel) or self._large or not are_in_place:
             return None
-        return self._kernel.bound(a.located(self.dtype), b.located(self.dtype), Scaling(), out)
+        return self._kernel.bind(a.locate(self.dtype), b.locate(self.dtype), Scaling(), out)

@@ -14,12 +14,12 @@ Heuristic = Callable[[Tiles, Ints, int], TileSchedule]
 """Takes the tiles, each product's k, and the fewest blocks that keep the GPU busy."""
 
 
-def singly(tiles: Tiles, k: Ints, min_blocks: int) -> TileSchedule:
+def group_singly(tiles: Tiles, k: Ints, min_blocks: int) -> TileSchedule:
     """Give each tile a block of its own."""
     return _make_schedule(tiles, np.arange(len(tiles)))
 
 
-def by_threshold(tiles: Tiles, k: Ints, min_blocks: int) -> TileSchedule:
+def group_by_threshold(tiles: Tiles, k: Ints, min_blocks: int) -> TileSchedule:
     """Give a block tiles until their k sum to a threshold, which is lowered if the blocks would be too few."""
     depths = k[tiles[:, PRODUCT]].clip(1)
     totals = running_total(depths)
@@ -27,7 +27,7 @@ def by_threshold(tiles: Tiles, k: Ints, min_blocks: int) -> TileSchedule:
     return _make_schedule(tiles, totals[:-1] // threshold)
 
 
-def in_pairs(tiles: Tiles, k: Ints, min_blocks: int) -> TileSchedule:
+def group_in_pairs(tiles: Tiles, k: Ints, min_blocks: int) -> TileSchedule:
     """Pair the tile of the shortest k with that of the longest, and so on inwards: the paper's binary batching."""
     depths = k[tiles[:, PRODUCT]]
     longest_first = np.argsort(-depths, kind="stable")

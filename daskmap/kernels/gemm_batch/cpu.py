@@ -10,9 +10,9 @@ from daskmap.kernels.codegen import slots
 from daskmap.kernels.codegen.cpu import load, processor
 from daskmap.kernels.gemm_batch import microkernels
 from daskmap.kernels.gemm_batch.arguments import Locations, Scaling, operand_slots
-from daskmap.kernels.gemm_batch.shapes import Pairs, work
+from daskmap.kernels.gemm_batch.shapes import Pairs, estimate_work
 from daskmap.kernels.gemm_batch.tiling import LEFT, PRODUCT, SHAPES, TOP, TileSchedule, cover
-from daskmap.kernels.threads import ask_for_help, most_threads
+from daskmap.kernels.threads import max_threads, run_in_background
 from daskmap.program.items import Ints, equal_cuts, running_total
 from daskmap.program.op import Array, DType
 
@@ -30,7 +30,7 @@ _Counters = ctypes.c_int64 * 2
 _FINISHED = 1
 
 
-def suits_blas(m: Ints, n: Ints, k: Ints, dtype: DType) -> Array:
+def is_large(m: Ints, n: Ints, k: Ints, dtype: DType) -> Array:
     """Return, for each product, whether it is large enough to repay BLAS's packing."""
     if dtype.kind == "c":
         return (np.minimum(m, n) >= 16) & (m * 1.0 * n * k >= 1 << 20)
@@ -49,7 +49,7 @@ def schedule(pairs: Pairs, products: Ints) -> TileSchedule:
         m = np.minimum(pairs.m[product_of_tile] - tiles[:, TOP], shape.rows)
         n = np.minimum(pairs.n[product_of_tile] - tiles[:, LEFT], shape.columns)
         k = pairs.k[product_of_tile]
-    totals = running_total(work(m, n, k))
+    totals = running_total(estimate_work(m, n, k))
     groups = min(int(totals[-1] // _GROUP_WORK) + 1, _MAX_GROUPS)
     starts = equal_cuts(totals, np.arange(groups + 1), groups)
     return TileSchedule(tiles, starts.astype(np.int32))
@@ -69,13 +69,13 @@ class CpuKernel:
     def __call__(self, a: Locations, b: Locations, scaling: Scaling, out: Array) -> None:
         common_slots = self._slots + operand_slots(a, b, scaling, out)
         counters = _Counters()
-        threads = most_threads() if self._groups >= 2 * _GROUPS_PER_THREAD else 1
+        threads = max_threads() if self._groups >= 2 * _GROUPS_PER_THREAD else 1
         if threads > 1:
             helper_slots = slots([0, ctypes.addressof(counters)]) + common_slots
             helpers = min(threads, self._groups // _GROUPS_PER_THREAD) - 1
             # A helper may start after this call has returned, so it holds on to all that its slots point to.
             keep_alive = counters, a, b, scaling, out
-            ask_for_help(lambda: (self._function(helper_slots), keep_alive), helpers)
+            run_in_background(lambda: (self._function(helper_slots), keep_alive), helpers)
         caller_slots = slots([_SPINS, ctypes.addressof(counters)]) + common_slots
         self._function(caller_slots)
         while counters[_FINISHED] < self._groups:

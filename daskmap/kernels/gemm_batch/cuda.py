@@ -10,7 +10,7 @@ from daskmap.kernels.codegen import slots
 from daskmap.kernels.codegen.cuda import Launch
 from daskmap.kernels.gemm_batch import persistent
 from daskmap.kernels.gemm_batch.arguments import Locations, Scaling, operand_slots
-from daskmap.kernels.gemm_batch.selection import Choices, selector
+from daskmap.kernels.gemm_batch.selection import Policy, load_selector
 from daskmap.kernels.gemm_batch.shapes import Pairs
 from daskmap.kernels.gemm_batch.tiling import SHAPE, THREAD_COUNTS, TileSchedule, choose_shapes, cover
 from daskmap.kernels.transfer import to_device
@@ -23,7 +23,7 @@ _TILE_OVERHEAD = 16
 """What a tile costs besides its sums, counted in terms of k."""
 
 
-def suits_blas(m: Ints, n: Ints, k: Ints, dtype: DType) -> Array:
+def is_large(m: Ints, n: Ints, k: Ints, dtype: DType) -> Array:
     """Return, for each product, whether it fills the GPU by itself or has sums that are too long for one block."""
     return (m * 1.0 * n * k >= 1 << 29) | (k >= 1 << 14)
 
@@ -36,7 +36,7 @@ def _enough_threads(device: int) -> float:
 
 
 def schedule(
-    pairs: Pairs, products: Ints, dtype: DType, enough_threads: float, policy: Choices | None
+    pairs: Pairs, products: Ints, dtype: DType, enough_threads: float, policy: Policy | None
 ) -> tuple[TileSchedule, int]:
     """Return a schedule of the pairs whose numbers are `products`, and the threads of each block.
 
@@ -45,7 +45,7 @@ def schedule(
     m = pairs.m[products]
     n = pairs.n[products]
     k = pairs.k[products]
-    policy = policy or selector()(m, n, k)
+    policy = policy or load_selector()(m, n, k)
     # Fewer threads each have more independent sums, and suit a batch that has tiles to spare.
     for threads in [policy.threads] if policy.threads else THREAD_COUNTS:
         allowed = persistent.shapes_for(dtype, threads)
@@ -64,10 +64,10 @@ def schedule(
     return policy.heuristic(tiles, pairs.k, min_blocks), threads
 
 
-class Kernel:
+class CudaKernel:
     """Multiplies the pairs whose numbers are `products`, in one launch on the current GPU."""
 
-    def __init__(self, pairs: Pairs, products: Ints, dtype: DType, policy: Choices | None = None) -> None:
+    def __init__(self, pairs: Pairs, products: Ints, dtype: DType, policy: Policy | None = None) -> None:
         device = namespace(gpu=True).cuda.Device().id
         self.schedule, threads = schedule(pairs, products, dtype, _enough_threads(device), policy)
         shapes = tuple(range(self.schedule.tiles[:, SHAPE].max() + 1))
@@ -78,8 +78,8 @@ class Kernel:
         self._slots = slots(map(address, self._tables))
 
     def __call__(self, a: Locations, b: Locations, scaling: Scaling, out: Array) -> None:
-        self.bound(a, b, scaling, out)()
+        self.bind(a, b, scaling, out)()
 
-    def bound(self, a: Locations, b: Locations, scaling: Scaling, out: Array) -> Callable[[], None]:
+    def bind(self, a: Locations, b: Locations, scaling: Scaling, out: Array) -> Callable[[], None]:
         """Return a function that launches the kernel on these arrays. It does not keep them alive."""
-        return self._launch.bound(self._slots + operand_slots(a, b, scaling, out))
+        return self._launch.bind(self._slots + operand_slots(a, b, scaling, out))

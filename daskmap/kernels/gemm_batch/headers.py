@@ -12,7 +12,7 @@ import numpy as np
 from daskmap.kernels.arrays import address
 from daskmap.kernels.codegen import slots
 from daskmap.kernels.codegen.cpu import load, processor
-from daskmap.kernels.codegen.ir import Function, Value
+from daskmap.kernels.codegen.ir import Function, IRValue
 from daskmap.program.items import Ints
 from daskmap.program.op import Array
 
@@ -58,21 +58,21 @@ def read_numpy(arrays: tuple[Array, ...]) -> Headers:
 class _ArrayObject(NamedTuple):
     """The first fields of a `PyArrayObject`, in the order of NumPy's stable ABI. They lie eight bytes apart."""
 
-    data: Value
-    ndim: Value
-    shape: Value
-    strides: Value
-    base: Value
-    dtype: Value
+    data: IRValue
+    ndim: IRValue
+    shape: IRValue
+    strides: IRValue
+    base: IRValue
+    dtype: IRValue
 
 
-def _load_array_object(items: Value, number: Value) -> _ArrayObject:
+def _load_array_object(items: IRValue, number: IRValue) -> _ArrayObject:
     fields = (items + 8 * number).load("ptr") + object.__basicsize__
     types = "i64", "i32", "ptr", "ptr", "ptr", "i64"
     return _ArrayObject._make((fields + 8 * n).load(type_) for n, type_ in enumerate(types))
 
 
-def _load_stride(array: _ArrayObject, axis: int, itemsize: Value) -> Value:
+def _load_stride(array: _ArrayObject, axis: int, itemsize: IRValue) -> IRValue:
     """Along an extent of 1 the stride is arbitrary, so there it counts as contiguous."""
     is_long = (array.shape + 8 * axis).load("i64").compare("sgt", 1)
     stride = (array.strides + 8 * axis).load("i64")
@@ -90,7 +90,7 @@ def _reader_source() -> str:
     places = code.next_slot("ptr")
     flags = code.next_slot("ptr")
 
-    def clear_flag_if(flag: int, condition: Value) -> None:
+    def clear_flag_if(flag: int, condition: IRValue) -> None:
         with code.if_(condition):
             (flags + flag).store(code.integer(0, "i8"))
 

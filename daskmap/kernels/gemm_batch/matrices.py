@@ -12,13 +12,13 @@ from daskmap.kernels.gemm_batch import headers
 from daskmap.kernels.gemm_batch.arguments import Locations
 from daskmap.kernels.gemm_batch.shapes import Shapes
 from daskmap.kernels.transfer import to_device
-from daskmap.kernels.transpose import contiguous
+from daskmap.kernels.transpose import contiguous_copy
 from daskmap.program.items import Ints
 from daskmap.program.op import Array, DType
 
 
 @dataclass(frozen=True, slots=True)
-class Packed:
+class PackedMatrices:
     """Matrices that lie end to end in one flat array, each in row-major order."""
 
     data: Array
@@ -36,15 +36,15 @@ class Packed:
         start, stop = self.shapes.offsets[number : number + 2].tolist()
         return self.data[start:stop].reshape(self.shapes.at(number))
 
-    def packed(self, dtype: DType) -> "Packed":
+    def pack(self, dtype: DType) -> "PackedMatrices":
         """Return the matrices in a contiguous array of that dtype. They are copied only if need be."""
         if self.data.dtype == dtype and self.data.flags.c_contiguous:
             return self
-        return Packed(contiguous(self.data, dtype), self.shapes)
+        return PackedMatrices(contiguous_copy(self.data, dtype), self.shapes)
 
-    def located(self, dtype: DType) -> Locations:
+    def locate(self, dtype: DType) -> Locations:
         """Return where a kernel of that dtype finds the matrices. They are copied if it cannot read them in place."""
-        data = self.packed(dtype).data
+        data = self.pack(dtype).data
         shapes = self.shapes
         key = dtype.itemsize, device_of(data)
         if (places := shapes.places.get(key)) is None:
@@ -60,8 +60,8 @@ class Packed:
 
 
 @dataclass(frozen=True, slots=True)
-class Listed:
-    """Matrices that each have an array of their own. It has the same methods as `Packed`."""
+class ListedMatrices:
+    """Matrices that each have an array of their own. It has the same methods as `PackedMatrices`."""
 
     arrays: tuple[Array, ...]
     shapes: Shapes
@@ -73,7 +73,7 @@ class Listed:
     """Whether all have that dtype, and strides that the kernel can read."""
 
     @classmethod
-    def of(cls, arrays: tuple[Array, ...], name: str) -> "Listed":
+    def of(cls, arrays: tuple[Array, ...], name: str) -> "ListedMatrices":
         """Describe plain NumPy arrays, or CuPy arrays on one device. Errors call the operand `name`."""
         gpu = bool(arrays) and on_gpu(arrays[0])
         found = headers.read_cupy(arrays) if gpu else headers.read_numpy(arrays)
@@ -91,14 +91,14 @@ class Listed:
     def __getitem__(self, number: int) -> Array:
         return self.arrays[number]
 
-    def packed(self, dtype: DType) -> Packed:
+    def pack(self, dtype: DType) -> PackedMatrices:
         """Return a copy of the matrices, end to end in an array of that dtype."""
-        return Packed(end_to_end(self.arrays, dtype), self.shapes)
+        return PackedMatrices(concatenate_flat(self.arrays, dtype), self.shapes)
 
-    def located(self, dtype: DType) -> Locations:
+    def locate(self, dtype: DType) -> Locations:
         """Return where a kernel of that dtype finds the matrices. They are copied if it cannot read them in place."""
         if not (self.is_plain and dtype == self.dtype):
-            return self.packed(dtype).located(dtype)
+            return self.pack(dtype).locate(dtype)
         places = to_device(self.places, gpu=self.device is not None)
         return Locations(0, places, self.arrays)
 
@@ -113,7 +113,7 @@ class Listed:
         return bool(overlaps.any())
 
 
-Matrices = Packed | Listed
+Matrices = PackedMatrices | ListedMatrices
 
 
 def check_matrices(arrays: Sequence[Array], name: str) -> None:
@@ -124,7 +124,7 @@ def check_matrices(arrays: Sequence[Array], name: str) -> None:
         numeric_dtype(array.dtype, f"{name}[{number}]")
 
 
-def end_to_end(arrays: tuple[Array, ...], dtype: DType) -> Array:
+def concatenate_flat(arrays: tuple[Array, ...], dtype: DType) -> Array:
     """Return a flat array of that dtype, with the elements of each array in turn."""
     if not arrays:
         return np.empty(0, dtype)

@@ -12,8 +12,8 @@ from functools import cache
 import numpy as np
 
 from daskmap.kernels.codegen.cpu import Processor
-from daskmap.kernels.codegen.ir import Function, Integer, Value, Variable
-from daskmap.kernels.codegen.vectors import Lanes, transposed
+from daskmap.kernels.codegen.ir import Function, Integer, IRValue, StackVariable
+from daskmap.kernels.codegen.vectors import Lanes, transpose_block
 from daskmap.kernels.gemm_batch.tiling import SHAPES
 from daskmap.program.op import DType
 
@@ -37,9 +37,9 @@ _PLACE_BYTES = 3 * 8
 class _Matrix:
     """The address of a matrix, and its strides in bytes."""
 
-    start: Value
-    row_stride: Value
-    column_stride: Value
+    start: IRValue
+    row_stride: IRValue
+    column_stride: IRValue
 
     def at(self, row: Integer, column: Integer) -> "_Matrix":
         """Return the submatrix that starts at that element."""
@@ -54,11 +54,11 @@ class _Panel:
     a: _Matrix
     b: _Matrix
     out: _Matrix
-    first_term: Value
+    first_term: IRValue
     """How many terms of each sum the earlier panels have added."""
-    depth: Value
-    columns: Value
-    vectors: Value
+    depth: IRValue
+    columns: IRValue
+    vectors: IRValue
 
 
 @cache
@@ -76,9 +76,9 @@ def _first_part_sizes(max_size: int, max_extent: int) -> list[int]:
     return sizes
 
 
-def _load_fields(row: Value, size: int, count: int) -> list[Value]:
+def _load_fields(row: IRValue, size: int, count: int) -> list[IRValue]:
     """Load the first `count` integers, of `size` bytes each, from a row of a table."""
-    return [row.entry(n, size) for n in range(count)]
+    return [row.load_entry(n, size) for n in range(count)]
 
 
 class _Generator:
@@ -105,19 +105,19 @@ class _Generator:
     def generate(self) -> str:
         code = self._code
         self._read_slots()
-        self._last_tile = self._starts.entry(self._groups, size=4) - 1
+        self._last_tile = self._starts.load_entry(self._groups, size=4) - 1
         # Where the next tile's A, B and result are prefetched from. Any address will do to begin with.
         self._prefetch_cursors = [code.variable(self._out) for _ in range(3)]
         claimed = self._counters
         finished = self._counters + 8
 
-        next_group = code.variable(claimed.count())
+        next_group = code.variable(claimed.atomic_increment())
         with code.while_less(next_group, self._groups) as group:
             start, stop = _load_fields(self._starts + 4 * group, size=4, count=2)
             with code.loop(start, stop) as tile:
                 self._multiply_tile(tile)
-            finished.count()
-            next_group.set(claimed.count())
+            finished.atomic_increment()
+            next_group.set(claimed.atomic_increment())
         self._wait_for_other_threads(finished)
         return str(code)
 
@@ -137,7 +137,7 @@ class _Generator:
         self._alpha = self._read_scalar()
         self._beta = self._read_scalar()
 
-    def _read_scalar(self) -> list[Value]:
+    def _read_scalar(self) -> list[IRValue]:
         """Return the parts of the next scalar. It has a slot for an imaginary part even if the dtype is real."""
         parts = []
         for _ in range(2):
@@ -145,14 +145,14 @@ class _Generator:
             parts.append(part if self._real.itemsize == 8 else part.to("fptrunc", "float"))
         return parts[: self._parts]
 
-    def _wait_for_other_threads(self, finished: Value) -> None:
+    def _wait_for_other_threads(self, finished: IRValue) -> None:
         """Spin until all groups are finished, but for no more turns than the caller allows."""
         next_turn = self._code.variable(self._code.integer(0))
         with self._code.while_less(next_turn, self._spins) as turn:
-            is_unfinished = finished.counted().compare("slt", self._groups)
+            is_unfinished = finished.atomic_load().compare("slt", self._groups)
             next_turn.set(is_unfinished.select(turn + 1, self._spins))
 
-    def _multiply_tile(self, tile: Value) -> None:
+    def _multiply_tile(self, tile: IRValue) -> None:
         """Make one tile of a result, a panel of B at a time."""
         code = self._code
         shape = SHAPES[TILE_SHAPE]
@@ -163,9 +163,9 @@ class _Generator:
         b = self._locate("b", product).at(0, left)
         result = _Matrix(self._out + offset, n * self._itemsize, code.integer(self._itemsize))
         out = result.at(top, left)
-        rows = code.least(m - top, shape.rows)
-        columns = code.least(n - left, shape.columns)
-        self._aim_prefetches(code.least(tile + 1, self._last_tile))
+        rows = code.minimum(m - top, shape.rows)
+        columns = code.minimum(n - left, shape.columns)
+        self._aim_prefetches(code.minimum(tile + 1, self._last_tile))
         panel_widths = code.table(_first_part_sizes(self._max_vectors, shape.columns // length))
 
         # An empty sum still takes one pass, which writes the result.
@@ -174,10 +174,10 @@ class _Generator:
             next_column = code.variable(code.integer(0))
             with code.while_less(next_column, columns) as column:
                 vectors_left = (columns - column + (length - 1)).binary("udiv", length)
-                vectors = panel_widths.entry(vectors_left, size=1)
+                vectors = panel_widths.load_entry(vectors_left, size=1)
                 next_column.set(column + vectors * length)
-                depth = code.least(k - first_term, _PANEL_DEPTH)
-                width = code.least(columns - column, vectors * length)
+                depth = code.minimum(k - first_term, _PANEL_DEPTH)
+                width = code.minimum(columns - column, vectors * length)
                 panel = _Panel(
                     a=a.at(0, first_term),
                     b=self._make_rows_contiguous(b.at(first_term, column), depth, width),
@@ -189,7 +189,7 @@ class _Generator:
                 )
                 self._multiply_panel(panel, rows)
 
-    def _aim_prefetches(self, tile: Value) -> None:
+    def _aim_prefetches(self, tile: IRValue) -> None:
         """Have the microkernels prefetch from where that tile's matrices start, a little with each term."""
         product, top = _load_fields(self._tiles + _TILE_BYTES * tile, size=4, count=2)
         _, n, _, offset = _load_fields(self._products + _PRODUCT_BYTES * product, size=8, count=4)
@@ -200,7 +200,7 @@ class _Generator:
         for cursor, start in zip(self._prefetch_cursors, starts, strict=True):
             cursor.set(start)
 
-    def _locate(self, name: str, product: Value) -> _Matrix:
+    def _locate(self, name: str, product: IRValue) -> _Matrix:
         """Return a product's operand "a" or "b". If it is transposed, its two strides are read the other way round."""
         base, places = self._locations[name]
         swap = 8 * self._transposes[name]
@@ -212,7 +212,7 @@ class _Generator:
         column_stride = column_stride_field.load("i64")
         return _Matrix(base + offset, row_stride, column_stride)
 
-    def _make_rows_contiguous(self, b: _Matrix, depth: Value, columns: Value) -> _Matrix:
+    def _make_rows_contiguous(self, b: _Matrix, depth: IRValue, columns: IRValue) -> _Matrix:
         """Return a panel of B with contiguous rows. One whose columns are contiguous is transposed into a buffer."""
         code = self._code
         start = code.variable(b.start)
@@ -224,19 +224,19 @@ class _Generator:
             self._transpose_panel(b, depth, columns, buffer)
         return _Matrix(start.get(), row_stride.get(), code.integer(self._itemsize))
 
-    def _transpose_panel(self, b: _Matrix, depth: Value, columns: Value, buffer: Value) -> None:
+    def _transpose_panel(self, b: _Matrix, depth: IRValue, columns: IRValue, buffer: IRValue) -> None:
         """Transpose in registers, a square at a time. A square past the edge reads the last column again."""
         code = self._code
         side = self._vector_length
         with code.loop(0, columns, side) as j:
-            sources = [b.start + code.least(j + n, columns - 1) * b.column_stride for n in range(side)]
+            sources = [b.start + code.minimum(j + n, columns - 1) * b.column_stride for n in range(side)]
             with code.loop(0, depth, side) as k:
                 lanes = self._lanes.first((depth - k) * self._parts)
                 square = [lanes.load(column + k * self._itemsize, self._real) for column in sources]
-                for n, row in enumerate(transposed(square)):
+                for n, row in enumerate(transpose_block(square)):
                     (buffer + (k + n) * self._buffer_row_bytes + j * self._itemsize).store(row)
 
-    def _multiply_panel(self, panel: _Panel, rows: Value) -> None:
+    def _multiply_panel(self, panel: _Panel, rows: IRValue) -> None:
         """Make a panel's share of the sums, a register block at a time."""
         code = self._code
         heights = self._block_heights(panel.vectors)
@@ -253,7 +253,7 @@ class _Generator:
         }
         next_row = code.variable(code.integer(0))
         with code.while_less(next_row, rows) as row:
-            height = heights.entry(rows - row, size=1)
+            height = heights.load_entry(rows - row, size=1)
             next_row.set(row + height)
             a = panel.a.at(row, 0)
             out = panel.out.at(row, 0)
@@ -266,7 +266,7 @@ class _Generator:
             with code.if_(is_direct.binary("xor", 1)):
                 self._scale_and_add(target, out, height, panel)
 
-    def _block_heights(self, vectors: Value) -> Value:
+    def _block_heights(self, vectors: IRValue) -> IRValue:
         """Return a table that gives, for each count of rows left, the height of the next block of that width."""
         tallest = SHAPES[TILE_SHAPE].rows
         entries = []
@@ -274,7 +274,9 @@ class _Generator:
             entries += _first_part_sizes(max_rows, tallest)
         return self._code.table(entries) + (vectors - 1) * (tallest + 1)
 
-    def _accumulate_block(self, a: _Matrix, panel: _Panel, rows: int, columns: Sequence[Lanes]) -> list[list[Variable]]:
+    def _accumulate_block(
+        self, a: _Matrix, panel: _Panel, rows: int, columns: Sequence[Lanes]
+    ) -> list[list[StackVariable]]:
         """Write the microkernel for one size of block. Returns its sums, by row and then by vector.
 
         The real and the imaginary part of a complex row of A each have a row of sums.
@@ -296,14 +298,14 @@ class _Generator:
                 b_row.append(lanes.load(b_start + n * self._vector_bytes, self._real))
             for a_row, totals in zip(a_rows, sums, strict=True):
                 a_element = Lanes(code, 1).load(a_row + a_offset, self._real)
-                a_vector = a_element.spread(self._lanes.count)
+                a_vector = a_element.broadcast(self._lanes.count)
                 for total, b_vector in zip(totals, b_row, strict=True):
                     total.set(self._multiply_add(a_vector, b_vector, total.get()))
         for cursor in self._prefetch_cursors:
             cursor.set(cursor.get() + panel.depth * _PREFETCH_BYTES)
         return sums
 
-    def _store_block(self, sums: list[list[Variable]], target: _Matrix, columns: Sequence[Lanes]) -> None:
+    def _store_block(self, sums: list[list[StackVariable]], target: _Matrix, columns: Sequence[Lanes]) -> None:
         for i in range(len(sums) // self._parts):
             sums_by_part = sums[i * self._parts : (i + 1) * self._parts]
             for n, lanes in enumerate(columns):
@@ -311,7 +313,7 @@ class _Generator:
                 pointer = target.start + target.row_stride * i + n * self._vector_bytes
                 lanes.store(pointer, self._join_parts(*parts))
 
-    def _scale_and_add(self, sums: _Matrix, out: _Matrix, rows: Value, panel: _Panel) -> None:
+    def _scale_and_add(self, sums: _Matrix, out: _Matrix, rows: IRValue, panel: _Panel) -> None:
         """Store alpha times a block's sums, plus beta times C for the first panel or `out` itself for a later one."""
         code = self._code
         c_address = self._c.to("ptrtoint", "i64")
@@ -332,18 +334,18 @@ class _Generator:
                 total.set(product.binary("fadd", addend))
             lanes.store(pointer, total.get())
 
-    def _scale(self, value: Value, factor: Sequence[Value]) -> Value:
+    def _scale(self, value: IRValue, factor: Sequence[IRValue]) -> IRValue:
         """Multiply a vector by a scalar that is given as its parts."""
-        products = [value.binary("fmul", part.spread(value.lanes)) for part in factor]
+        products = [value.binary("fmul", part.broadcast(value.lanes)) for part in factor]
         return self._join_parts(*products)
 
-    def _join_parts(self, real: Value, imaginary: Value | None = None) -> Value:
+    def _join_parts(self, real: IRValue, imaginary: IRValue | None = None) -> IRValue:
         """Return `real + i · imaginary`, where each is itself a vector of complex numbers."""
         if imaginary is None:
             return real
         signs = ", ".join(f"{real.element} {1.0 if lane % 2 else -1.0}" for lane in range(real.lanes))
-        swapped = imaginary.shuffled([lane ^ 1 for lane in range(real.lanes)])
-        return self._multiply_add(swapped, Value(self._code, real.type, f"<{signs}>"), real)
+        swapped = imaginary.shuffle([lane ^ 1 for lane in range(real.lanes)])
+        return self._multiply_add(swapped, IRValue(self._code, real.type, f"<{signs}>"), real)
 
-    def _multiply_add(self, a: Value, b: Value, c: Value) -> Value:
+    def _multiply_add(self, a: IRValue, b: IRValue, c: IRValue) -> IRValue:
         return self._code.intrinsic("fmuladd", self._vector_type, a, b, c)

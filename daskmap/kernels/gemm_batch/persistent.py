@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from daskmap.kernels.codegen.cuda import REGISTERS, Source, c_function, c_type
+from daskmap.kernels.codegen.cuda import REGISTERS, CudaSource, c_function, c_type
 from daskmap.kernels.gemm_batch.shapes import Transposes
 from daskmap.kernels.gemm_batch.tiling import SHAPES, TileShape
 from daskmap.program.op import DType
@@ -134,7 +134,7 @@ def _make_sides(shape: TileShape, itemsize: int, threads: int, transposes: Trans
 @lru_cache(maxsize=256)
 def source(dtype: DType, threads: int, shapes: tuple[int, ...], transposes: Transposes) -> str:
     """Return the CUDA C for tiles of these shapes. The largest sets the registers and shared memory of every block."""
-    code = Source(threads, _resident_blocks(dtype, threads, SHAPES[max(shapes)]))
+    code = CudaSource(threads, _resident_blocks(dtype, threads, SHAPES[max(shapes)]))
     code.declare(_DESCRIPTORS, _number_type(dtype), _COPIES)
     for name, type_ in _PARAMETERS.items():
         code.parameter(type_, name)
@@ -170,7 +170,7 @@ def _resident_blocks(dtype: DType, threads: int, shape: TileShape) -> int:
     return max(REGISTERS // (threads * thread_registers), 1)
 
 
-def _read_descriptors(code: Source, transposes: Transposes) -> None:
+def _read_descriptors(code: CudaSource, transposes: Transposes) -> None:
     """Find tile t's extents, where its operands start, and their strides along its sides and along the sums."""
     code.line(
         "const Tile tile = tiles[t];",
@@ -188,7 +188,7 @@ def _read_descriptors(code: Source, transposes: Transposes) -> None:
         )
 
 
-def _multiply_tile(code: Source, a: _Side, b: _Side) -> None:
+def _multiply_tile(code: CudaSource, a: _Side, b: _Side) -> None:
     """Make one tile. Each step fetches a pair of panels, and multiplies the pair that the step before fetched."""
     code.line(
         f"Number *a_panels = panels, *b_panels = panels + {2 * a.depth * a.pitch};",
@@ -205,7 +205,7 @@ def _multiply_tile(code: Source, a: _Side, b: _Side) -> None:
     _store_tile(code, a, b)
 
 
-def _fetch_panel(code: Source, side: _Side, threads: int) -> None:
+def _fetch_panel(code: CudaSource, side: _Side, threads: int) -> None:
     """Start to copy a panel into the buffer that is idle. Neighbouring threads take neighbours in memory."""
     name = side.name
     if side.is_depth_contiguous:
@@ -233,7 +233,7 @@ def _fetch_panel(code: Source, side: _Side, threads: int) -> None:
             )
 
 
-def _multiply_panels(code: Source, a: _Side, b: _Side) -> None:
+def _multiply_panels(code: CudaSource, a: _Side, b: _Side) -> None:
     with code.unrolled("k", a.depth), code.unrolled("i", a.per_thread), code.unrolled("j", b.per_thread):
         code.line(
             f"Number left = {a.element('side', 'k', a.position('y', 'i'))};",
@@ -242,7 +242,7 @@ def _multiply_panels(code: Source, a: _Side, b: _Side) -> None:
         )
 
 
-def _store_tile(code: Source, a: _Side, b: _Side) -> None:
+def _store_tile(code: CudaSource, a: _Side, b: _Side) -> None:
     """Store alpha times the sums, plus beta times C if there is one."""
     code.line(
         "const Tile tile = tiles[t];",

@@ -12,7 +12,7 @@ from daskmap.kernels import cublas
 from daskmap.kernels.arithmetic import combine, convert
 from daskmap.kernels.arrays import aligned_empty, on_gpu
 from daskmap.kernels.gemm_batch.arguments import Scaling
-from daskmap.kernels.gemm_batch.matrices import Matrices, Packed
+from daskmap.kernels.gemm_batch.matrices import Matrices, PackedMatrices
 from daskmap.kernels.gemm_batch.shapes import Transposes
 from daskmap.kernels.transfer import to_device
 from daskmap.kernels.transpose import copy
@@ -21,7 +21,7 @@ from daskmap.program.op import Array
 
 
 def multiply(
-    numbers: Iterable[int], a: Matrices, b: Matrices, transposes: Transposes, scaling: Scaling, out: Packed
+    numbers: Iterable[int], a: Matrices, b: Matrices, transposes: Transposes, scaling: Scaling, out: PackedMatrices
 ) -> None:
     """Make the products that have these numbers, and leave the other results as they are."""
     gpu = on_gpu(out.data)
@@ -40,7 +40,7 @@ def multiply(
         if scaling.alpha != 1:
             combine("multiply", total, alpha, out=total)
         if has_c:
-            c = Packed(scaling.c, out.shapes)[n]
+            c = PackedMatrices(scaling.c, out.shapes)[n]
             combine("multiply", c, beta, out=target)
             combine("add", total, target, out=target)
 

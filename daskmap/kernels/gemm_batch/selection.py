@@ -8,32 +8,32 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from daskmap.kernels.gemm_batch.batching import Heuristic, by_threshold, in_pairs, singly
+from daskmap.kernels.gemm_batch.batching import Heuristic, group_by_threshold, group_in_pairs, group_singly
 from daskmap.program.items import Ints
 
-SELECTOR = Path(__file__).with_name("selector.json")
+SELECTOR_PATH = Path(__file__).with_name("selector.json")
 
 
 @dataclass(frozen=True, slots=True)
-class Choices:
+class Policy:
     """A policy: the choices that are made before the tiling and batching engines start. They settle any None."""
 
     threads: int | None = None
     """The threads of each block."""
     shape: int | None = None
     """The number of the shape that all tiles take."""
-    heuristic: Heuristic = singly
+    heuristic: Heuristic = group_singly
     largest_shape: int | None = None
     """The number of the largest shape to which the tiles may grow."""
 
 
 POLICIES = {
-    "singly": Choices(),
-    "by threshold": Choices(heuristic=by_threshold),
-    "in pairs": Choices(heuristic=in_pairs),
-    "up to 32², singly": Choices(threads=128, largest_shape=1),
-    "up to 32², by threshold": Choices(threads=128, largest_shape=1, heuristic=by_threshold),
-    "up to 64², singly": Choices(threads=128, largest_shape=2),
+    "singly": Policy(),
+    "by threshold": Policy(heuristic=group_by_threshold),
+    "in pairs": Policy(heuristic=group_in_pairs),
+    "up to 32², singly": Policy(threads=128, largest_shape=1),
+    "up to 32², by threshold": Policy(threads=128, largest_shape=1, heuristic=group_by_threshold),
+    "up to 64², singly": Policy(threads=128, largest_shape=2),
 }
 """The policies, by their names in `selector.json`. "by threshold" and "in pairs" are the paper's."""
 
@@ -56,7 +56,7 @@ class Selector:
         depth_spread = k.std() / (1 + k.mean())
         return np.array([1, count, side, depth, side**2, elements**2, elements * side, depth_spread])
 
-    def __call__(self, m: Ints, n: Ints, k: Ints) -> Choices:
+    def __call__(self, m: Ints, n: Ints, k: Ints) -> Policy:
         """Return the policy that the model expects to be the fastest for products of these extents."""
         features = self.features(m, n, k)
         fastest = min(self.weights, key=lambda name: features @ self.weights[name])
@@ -64,6 +64,6 @@ class Selector:
 
 
 @cache
-def selector() -> Selector:
+def load_selector() -> Selector:
     """Return the model that comes with the package."""
-    return msgspec.json.decode(SELECTOR.read_bytes(), type=Selector)
+    return msgspec.json.decode(SELECTOR_PATH.read_bytes(), type=Selector)

@@ -65,7 +65,7 @@ class Shapes:
 
     @cached_property
     def places(self) -> dict[Any, Any]:
-        """A cache of the tables that `matrices.Packed` gives to kernels, which all batches of these shapes share."""
+        """A cache of the tables that `PackedMatrices` gives to kernels, shared by all batches of these shapes."""
         return {}
 
     def expect(self, given: "Shapes", name: str, why: str) -> None:
@@ -93,7 +93,7 @@ class Pairs:
     def __len__(self) -> int:
         return len(self.a)
 
-    def checked(self) -> "Pairs":
+    def validate(self) -> "Pairs":
         """Raise unless the matrices of each pair can be multiplied. Returns these pairs."""
         if len(self.a) != len(self.b):
             raise ValueError(f"As has {len(self.a)} matrices and Bs has {len(self.b)}; they are multiplied in pairs")
@@ -134,7 +134,7 @@ class Pairs:
         return np.column_stack([self.m, self.n, self.k, self.results.offsets[:-1] * itemsize])
 
 
-def work(m: Any, n: Any, k: Any) -> Any:
+def estimate_work(m: Any, n: Any, k: Any) -> Any:
     """Return the time that each product takes, in multiply-adds. An empty result takes none."""
     n = n * 1.0  # Integers could overflow.
     area = m * n

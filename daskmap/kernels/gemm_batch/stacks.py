@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from daskmap.kernels.arrays import address, device_of, namespace_of, on_gpu
-from daskmap.kernels.codegen.cpu import is_affordable, processor
+from daskmap.kernels.codegen.cpu import can_generate, processor
 from daskmap.kernels.gemm_batch import KERNEL_DTYPES, BatchKernel, make_kernel
 from daskmap.kernels.gemm_batch.arguments import Locations, Scaling
 from daskmap.kernels.gemm_batch.shapes import Pairs, Shapes
@@ -37,7 +37,7 @@ def is_preferred(left: Array, right: Array, out: Array) -> bool:
         return False
     if on_gpu(out):  # cuBLAS takes one loop in a call, and Python walks the others.
         return math.prod(loops) // max(loops, default=1) >= _MIN_CUBLAS_CALLS
-    if math.prod(loops) < _MIN_PRODUCTS or not is_affordable():
+    if math.prod(loops) < _MIN_PRODUCTS or not can_generate():
         return False
     # For AVX-512, OpenBLAS has small kernels of its own that are as fast, unless B is complex or transposed.
     is_plain = out.dtype.kind == "f" and right.strides[-1] == out.itemsize

@@ -9,7 +9,7 @@ import numpy as np
 from daskmap.kernels.arrays import aligned_empty, on_gpu
 from daskmap.kernels.gemm_batch import Batch
 from daskmap.kernels.gemm_batch.arguments import Scaling
-from daskmap.kernels.gemm_batch.matrices import Packed
+from daskmap.kernels.gemm_batch.matrices import PackedMatrices
 from daskmap.kernels.gemm_batch.shapes import Pairs
 from daskmap.program.box import Box
 from daskmap.program.op import Array, DType
@@ -37,6 +37,6 @@ class Products:
         alpha, beta = scalars
         batch = _cached_batch(self.part(box).pairs, self.dtype, on_gpu(a))
         out = aligned_empty([len(box[0])], self.dtype, on_gpu(a))
-        addend = None if c is None else Packed(c, batch.pairs.results).packed(self.dtype).data
-        batch(Packed(a, batch.pairs.a), Packed(b, batch.pairs.b), Scaling(alpha, beta, addend), out)
+        addend = None if c is None else PackedMatrices(c, batch.pairs.results).pack(self.dtype).data
+        batch(PackedMatrices(a, batch.pairs.a), PackedMatrices(b, batch.pairs.b), Scaling(alpha, beta, addend), out)
         return out

@@ -16,7 +16,7 @@ from daskmap.kernels.codegen import SLOT_BYTES, slots
 from daskmap.kernels.codegen.cpu import Processor, load, processor
 from daskmap.kernels.loops import cpu, cuda, cuda_blocked
 from daskmap.kernels.loops.nest import (
-    View,
+    Geometry,
     extents_of,
     geometry_of,
     identity,
@@ -104,19 +104,19 @@ def _kernel_for(stores: tuple[Expr, ...], arrays: Sequence[Array], folded_axes: 
     layouts = tuple([(each.shape, each.strides) for each in arrays])
     if on_gpu(arrays[0]):
         alignments = tuple([math.gcd(address(each), cuda.PACK_BYTES) for each in arrays])
-        return _prepared(stores, layouts, folded_axes, alignments)
-    return _prepared(stores, layouts, folded_axes, processor())
+        return _build_kernel(stores, layouts, folded_axes, alignments)
+    return _build_kernel(stores, layouts, folded_axes, processor())
 
 
 @lru_cache(maxsize=4096)
-def _prepared(
+def _build_kernel(
     stores: tuple[Expr, ...],
     layouts: tuple[tuple[Shape, Shape], ...],
     folded_axes: Shape | None,
     target: Processor | Shape,
 ) -> _PreparedKernel:
     """Generate the kernel for arrays of these shapes and strides. `target` is a CPU, or for a GPU their alignments."""
-    views = [View(shape, strides) for shape, strides in layouts]
+    views = [Geometry(shape, strides) for shape, strides in layouts]
     is_fold = folded_axes is not None
     order = memory_order(views)
     reduced = folded_axes or ()

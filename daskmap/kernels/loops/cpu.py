@@ -6,11 +6,21 @@ from dataclasses import replace
 from functools import lru_cache, partial
 
 from daskmap.kernels.codegen.cpu import Processor
-from daskmap.kernels.codegen.functions import expanded
-from daskmap.kernels.codegen.ir import Function, Integer, Value, Variable
+from daskmap.kernels.codegen.functions import expand
+from daskmap.kernels.codegen.ir import Function, Integer, IRValue, StackVariable
 from daskmap.kernels.codegen.vectors import Lanes, parts_per_element
 from daskmap.kernels.loops.nest import Combiner, Nest, RowLength, Stride, arguments_of, scalars_of, widen
-from daskmap.program.expr import REDUCTIONS, Expr, apply, cast, down_to, operand, part_dtype, store, topological_order
+from daskmap.program.expr import (
+    REDUCTIONS,
+    Expr,
+    apply,
+    cast,
+    nodes_down_to,
+    operand,
+    part_dtype,
+    store,
+    topological_order,
+)
 
 _CHEAP_OPERATIONS = 8
 """A formula of at most this many operations is cheap: it is faster to compute again than to store and load."""
@@ -40,7 +50,7 @@ def _fold_as_update(fold: Nest) -> Nest:
     term = cast(reduction if fold.reduced[-1] else reduction.args[0], target.dtype)
     merged = apply(REDUCTIONS[reduction.op], operand(target.value, target.dtype), term)
     update = store(target.value, cast(merged, target.dtype))
-    return replace(fold, stores=expanded(update), is_fold=False)
+    return replace(fold, stores=expand(update), is_fold=False)
 
 
 class _Generator:
@@ -62,10 +72,10 @@ class _Generator:
         scalars = scalars_of(nest.stores)
         self._known = {node: code.next_slot(self._one_lane.type(node.dtype)) for node in scalars}
         """The values that are computed already and stay the same along the row."""
-        self._saved: dict[Expr, Value] = {}
+        self._saved: dict[Expr, IRValue] = {}
         """For each node that an earlier pass has saved, the buffer that holds its values along the row."""
 
-    def _load_loop(self) -> tuple[Value, list[Value]]:
+    def _load_loop(self) -> tuple[IRValue, list[IRValue]]:
         """Load the next loop's extent, and each array's stride along it."""
         extent = self._code.next_slot()
         strides = [self._code.next_slot() for _ in range(self._nest.array_count)]
@@ -101,7 +111,7 @@ class _Generator:
         invariants = [node for node in needed if node in self._invariants]
         self._known = self._evaluate(invariants, self._one_lane, column=0)
 
-    def _sweep(self, start: Integer, stop: Value, lane_count: int, visit: Callable[[Lanes, Value], None]) -> None:
+    def _sweep(self, start: Integer, stop: IRValue, lane_count: int, visit: Callable[[Lanes, IRValue], None]) -> None:
         """Write `visit(lanes, column)` for each full vector of columns, and once more, masked, for the rest."""
         lanes = Lanes(self._code, lane_count)
         edge = stop.binary("and", -lane_count)  # This rounds down, since the count is a power of two.
@@ -110,7 +120,7 @@ class _Generator:
         with self._code.if_less(edge, stop):
             visit(lanes.first(stop - edge), edge)
 
-    def _address(self, node: Expr, offset: Sequence[Value], lanes: Lanes, column: Integer) -> Value:
+    def _address(self, node: Expr, offset: Sequence[IRValue], lanes: Lanes, column: Integer) -> IRValue:
         """Return where an operand or a store lies: one pointer if its lanes are contiguous, or else one for each.
 
         `offset` is empty, or holds the bytes by which a gather or a scatter moves each lane.
@@ -119,7 +129,7 @@ class _Generator:
         start = self._row_starts[array]
         if offset and node.args[-1] in self._invariants:
             # All lanes have the same offset, so it moves the row itself.
-            start += offset[0].shuffled([0]).to("bitcast", "i64")
+            start += offset[0].shuffle([0]).to("bitcast", "i64")
             offset = ()
         is_contiguous = self._nest.inner_strides[array] is Stride.UNIT or lanes is self._one_lane
         if is_contiguous and not offset:
@@ -128,10 +138,10 @@ class _Generator:
         pointers = lanes.strided_pointers(start + stride * column, stride)
         return lanes.add_offsets(pointers, offset[0]) if offset else pointers
 
-    def _evaluate(self, roots: Sequence[Expr], lanes: Lanes, column: Integer) -> dict[Expr, Value]:
+    def _evaluate(self, roots: Sequence[Expr], lanes: Lanes, column: Integer) -> dict[Expr, IRValue]:
         """Compute formulas for the lanes that start at that column."""
 
-        def read(node: Expr, offset: list[Value]) -> Value:
+        def read(node: Expr, offset: list[IRValue]) -> IRValue:
             return lanes.load(self._address(node, offset, lanes, column), node.dtype)
 
         given = dict(self._known)
@@ -163,7 +173,7 @@ class _Generator:
         block_length = _TERMS_PER_LANE * lane_count
         with code.loop(0, self._columns, block_length) as start:
             partials = {node: _accumulator(node, Lanes(code, lane_count)) for node in reductions}
-            stop = code.least(start + block_length, self._columns)
+            stop = code.minimum(start + block_length, self._columns)
             accumulate = partial(self._accumulate, terms, partials, buffers)
             self._sweep(start, stop, lane_count, accumulate)
             for node, total in totals.items():
@@ -178,10 +188,10 @@ class _Generator:
     def _accumulate(
         self,
         terms: Sequence[Expr],
-        partials: Mapping[Expr, Variable],
-        buffers: Mapping[Expr, Value],
+        partials: Mapping[Expr, StackVariable],
+        buffers: Mapping[Expr, IRValue],
         lanes: Lanes,
-        column: Value,
+        column: IRValue,
     ) -> None:
         """Merge one vector of terms into each reduction's partial results, and save the nodes that have buffers."""
         values = self._evaluate([*terms, *buffers], lanes, column)
@@ -205,23 +215,23 @@ class _Generator:
             return []
         given = self._invariants | self._saved.keys()
         computed = set(topological_order(terms, given))
-        reused = (node for node in down_to(needed_later, computed) if node in computed)
+        reused = (node for node in nodes_down_to(needed_later, computed) if node in computed)
         costly = [node for node in reused if len(topological_order([node], given)) > _CHEAP_OPERATIONS]
         return costly[: _MAX_SAVED_ROWS - len(self._saved)]
 
-    def _row_buffer(self, node: Expr) -> Value:
+    def _row_buffer(self, node: Expr) -> IRValue:
         """Return stack memory for a node's values along the longest row that this kernel may get."""
         size = self._nest.row_length.value * node.dtype.itemsize
         return self._code.buffer(f"[{size} x i8]")
 
 
-def _accumulator(reduction: Expr, lanes: Lanes) -> Variable:
+def _accumulator(reduction: Expr, lanes: Lanes) -> StackVariable:
     """Return a variable with the reduction's identity in each lane."""
     start = Combiner.of(reduction).start
     return lanes.code.variable(lanes.evaluate(start, given={})[start])
 
 
-def _combine(reduction: Expr, a: Value, b: Value) -> Value:
+def _combine(reduction: Expr, a: IRValue, b: IRValue) -> IRValue:
     """Merge two vectors lane by lane, by the reduction's operation."""
     combiner = Combiner.of(reduction)
     lanes = Lanes(a.code, a.lanes // parts_per_element(reduction.dtype))
@@ -229,10 +239,10 @@ def _combine(reduction: Expr, a: Value, b: Value) -> Value:
     return values[combiner.result]
 
 
-def _reduce_lanes(reduction: Expr, value: Value) -> Value:
+def _reduce_lanes(reduction: Expr, value: IRValue) -> IRValue:
     """Merge the two halves of a vector until one element is left."""
     while (half := value.lanes // 2) >= parts_per_element(reduction.dtype):
-        low = value.shuffled(range(half))
-        high = value.shuffled(range(half, 2 * half))
+        low = value.shuffle(range(half))
+        high = value.shuffle(range(half, 2 * half))
         value = _combine(reduction, low, high)
     return value

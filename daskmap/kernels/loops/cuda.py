@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 
-from daskmap.kernels.codegen.cuda import THREADS, WARP, Launch, Source, c_type, element
+from daskmap.kernels.codegen.cuda import THREADS, WARP, CudaSource, Launch, c_type, element
 from daskmap.kernels.codegen.cuda_indexing import HUGE, Indexing, loop_slots
-from daskmap.kernels.codegen.functions import expanded
+from daskmap.kernels.codegen.functions import expand
 from daskmap.kernels.loops.nest import (
     ACCESSES,
     Combiner,
@@ -180,7 +180,7 @@ class _Generator:
     """
 
     def __init__(self, nest: Nest, sharing: _Sharing) -> None:
-        self._code = code = Source()
+        self._code = code = CudaSource()
         self._nest = nest
         self._sharing = sharing
         loop_count = len(nest.reduced)
@@ -417,7 +417,7 @@ class _Generator:
     def _convert(self, value: str, old: Expr, new: Expr) -> str:
         """Convert a value from the dtype of one reduction to that of another."""
         placeholder = Combiner.of(old).total
-        (converted,) = expanded(cast(placeholder, new.dtype))
+        (converted,) = expand(cast(placeholder, new.dtype))
         return self._code.evaluate(converted, given={placeholder: value})[converted]
 
     def _combine(self, reduction: Expr, a: str, b: str) -> str:
@@ -457,7 +457,7 @@ class _Generator:
             code.line(f"{total} = {self._combine(reduction, total, share)};")
 
 
-def declare_scalars(code: Source, nest: Nest) -> dict[Expr, str]:
+def declare_scalars(code: CudaSource, nest: Nest) -> dict[Expr, str]:
     """Add a parameter for each of the nest's scalars, and return their names."""
     scalars = scalars_of(nest.stores)
     return {node: code.parameter(c_type(node.dtype), f"scalar{node.value}") for node in scalars}

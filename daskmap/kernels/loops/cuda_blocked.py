@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 
-from daskmap.kernels.codegen.cuda import THREADS, Launch, Source, c_type, element
+from daskmap.kernels.codegen.cuda import THREADS, CudaSource, Launch, c_type, element
 from daskmap.kernels.codegen.cuda_indexing import HUGE, Indexing, loop_slots
 from daskmap.kernels.loops.cuda import ceil_power_of_two, declare_scalars, floor_power_of_two
 from daskmap.kernels.loops.nest import Loop, Nest, Stride
@@ -142,7 +142,7 @@ class _Generator:
     """Writes the kernel of one nest. Making it declares the kernel's parameters."""
 
     def __init__(self, nest: Nest, tiling: _Tiling) -> None:
-        self._code = code = Source()
+        self._code = code = CudaSource()
         self._nest = nest
         self._tiling = tiling
         self._arrays = range(nest.array_count)

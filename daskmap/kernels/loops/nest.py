@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskmap.kernels.codegen.functions import expanded
+from daskmap.kernels.codegen.functions import expand
 from daskmap.program.box import Shape
 from daskmap.program.expr import (
     FLOAT64,
@@ -31,7 +31,7 @@ ACCESSES = ("operand", "store")
 """The operations that touch an array. The `value` of such a node is the array's number."""
 
 
-class View(NamedTuple):
+class Geometry(NamedTuple):
     """The shape of an array, and its strides in bytes."""
 
     shape: Shape
@@ -171,7 +171,7 @@ class Combiner(NamedTuple):
         total = operand(0, dtype)
         term = operand(1, dtype)
         merged = cast(apply(REDUCTIONS[reduction.op], total, term), dtype)
-        result, start = expanded(merged, constant(identity(reduction), dtype))
+        result, start = expand(merged, constant(identity(reduction), dtype))
         return cls(total, term, result, start)
 
 
@@ -182,17 +182,17 @@ def widen(reduction: Expr, is_long: bool) -> Expr:
     return reduction
 
 
-def geometry_of(arrays: Sequence[Array]) -> list[View]:
+def geometry_of(arrays: Sequence[Array]) -> list[Geometry]:
     """Return the shape and the strides of each array."""
-    return [View(each.shape, each.strides) for each in arrays]
+    return [Geometry(each.shape, each.strides) for each in arrays]
 
 
-def extents_of(views: Sequence[View]) -> Shape:
+def extents_of(views: Sequence[Geometry]) -> Shape:
     """Return the shape to which the arrays broadcast."""
     return tuple(map(max, zip(*(view.shape for view in views), strict=True)))
 
 
-def memory_order(views: Sequence[View]) -> list[int]:
+def memory_order(views: Sequence[Geometry]) -> list[int]:
     """Return the axes, outermost first, as they lie in the largest array. On a tie, that is the last one."""
     shape, strides = max(reversed(views), key=lambda view: math.prod(view.shape))
 
@@ -203,7 +203,7 @@ def memory_order(views: Sequence[View]) -> list[int]:
     return sorted(range(len(shape)), key=sort_key)
 
 
-def loops_over(views: Sequence[View], order: Sequence[int], reduced: Collection[int]) -> list[Loop]:
+def loops_over(views: Sequence[Geometry], order: Sequence[int], reduced: Collection[int]) -> list[Loop]:
     """Return the loops over these axes, outermost first. There is always at least one.
 
     Axes of extent 1 get no loop, and neighbours that walk every array as one loop would are merged.
@@ -229,7 +229,7 @@ def _can_merge(outer: Loop, inner: Loop) -> bool:
 
 def nest_of(stores: Sequence[Expr], loops: Sequence[Loop], is_fold: bool) -> Nest:
     """Return the Nest that computes these stores in these loops, with its formulas in the devices' own operations."""
-    stores = expanded(*stores)
+    stores = expand(*stores)
     itemsizes = _itemsizes(stores)
     inner = loops[-1]
 

@@ -7,16 +7,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from daskmap.kernels.arrays import aligned_empty, namespace, on_gpu
-from daskmap.kernels.codegen.cpu import is_affordable
+from daskmap.kernels.codegen.cpu import can_generate
 from daskmap.kernels.sparse import cpu, cuda, unfolded
 from daskmap.kernels.sparse.choice import GENERATED_DTYPES, Method
-from daskmap.kernels.sparse.tile import Operand, Tile
+from daskmap.kernels.sparse.tile import Operand, SparseTile
 from daskmap.kernels.transpose import as_contiguous, copy
 from daskmap.program.box import Shape
 from daskmap.program.op import Array, DType
 
 
-def multiply(method: Method, tile: Tile, operands: Sequence[Operand], dtype: DType, out: Array | None = None) -> Array:
+def multiply(
+    method: Method, tile: SparseTile, operands: Sequence[Operand], dtype: DType, out: Array | None = None
+) -> Array:
     """Return, for each group of the tile, the sum over its entries of the product of the operands' rows.
 
     The operands have equal ranks. `out` is contiguous, and overlaps none of them. The tables are not checked.
@@ -27,7 +29,7 @@ def multiply(method: Method, tile: Tile, operands: Sequence[Operand], dtype: DTy
     operands = [each._replace(array=as_contiguous(each.array, dtype)) for each in operands]
     if not (tile.entries and all(shape)):
         result = namespace(gpu).zeros(shape, dtype)
-    elif method is Method.UNFOLDED or dtype.char not in GENERATED_DTYPES or not is_affordable(gpu):
+    elif method is Method.UNFOLDED or dtype.char not in GENERATED_DTYPES or not can_generate(gpu):
         result = unfolded.multiply(tile, operands, shape)
     else:
         if out is None:
@@ -40,7 +42,7 @@ def multiply(method: Method, tile: Tile, operands: Sequence[Operand], dtype: DTy
     return out
 
 
-def _run_generated(tile: Tile, operands: Sequence[Operand], out: Array, is_coordinate: bool) -> None:
+def _run_generated(tile: SparseTile, operands: Sequence[Operand], out: Array, is_coordinate: bool) -> None:
     """Call a generated kernel. It takes two dense axes, so it is called for each position along any others."""
     kernel = cuda.multiply if on_gpu(tile.ends) else cpu.multiply
     out_shape, *operand_shapes = _merge_axes([out.shape, *(each.array.shape for each in operands)])

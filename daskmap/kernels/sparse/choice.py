@@ -33,7 +33,7 @@ class Method(StrEnum):
     """Walks the entries, each of which has the number of its group."""
 
 
-def method_named(name: object) -> Method | None:
+def parse_method(name: object) -> Method | None:
     """Check a user's `method` argument, and return the Method that it names. None leaves the choice open."""
     if name is None:
         return None
@@ -43,7 +43,7 @@ def method_named(name: object) -> Method | None:
     return Method(str(name))
 
 
-def forced(named: Method | None, dtype: DType) -> Method | None:
+def forced_method(named: Method | None, dtype: DType) -> Method | None:
     """Return the method that the dtype or the user dictates, or None if there is a choice to make."""
     return named if dtype.char in GENERATED_DTYPES else Method.UNFOLDED
 
@@ -113,20 +113,20 @@ class Tree:
         return node
 
 
-def path_for(gpu: bool) -> Path:
+def tree_path(gpu: bool) -> Path:
     """Return where the tree for that kind of device is stored, whether or not it exists."""
     return TREES / ("gpu.json" if gpu else "cpu.json")
 
 
 @cache
-def _tree(gpu: bool) -> Tree | None:
-    path = path_for(gpu)
+def _load_tree(gpu: bool) -> Tree | None:
+    path = tree_path(gpu)
     return msgspec.json.decode(path.read_bytes(), type=Tree) if path.exists() else None
 
 
-def chosen(features: Features, gpu: bool) -> Method:
+def choose_method(features: Features, gpu: bool) -> Method:
     """Return the method that should be fastest, by the device's tree, or by a rule if it has none."""
-    if tree := _tree(gpu):
+    if tree := _load_tree(gpu):
         return tree(features)
     # In the hierarchical kernel one team sums a whole fibre, so none may outlast the rest of the launch.
     longest_fibre = features.longest_share * features.nonzeros

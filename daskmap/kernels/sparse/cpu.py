@@ -10,10 +10,10 @@ import numpy as np
 from daskmap.kernels.arrays import CACHE_LINE, address, aligned_empty
 from daskmap.kernels.codegen import slots
 from daskmap.kernels.codegen.cpu import load, processor
-from daskmap.kernels.codegen.ir import Function, Value, vector
-from daskmap.kernels.codegen.vectors import stored
-from daskmap.kernels.sparse.tile import Operand, SparseSignature, Tile
-from daskmap.kernels.threads import in_parallel, threads_for
+from daskmap.kernels.codegen.ir import Function, IRValue, vector
+from daskmap.kernels.codegen.vectors import storage_type
+from daskmap.kernels.sparse.tile import Operand, SparseSignature, SparseTile
+from daskmap.kernels.threads import parallel_for, threads_for
 from daskmap.program.op import Array
 
 _PREFETCH_DISTANCE = 16
@@ -36,7 +36,7 @@ class _Variant(NamedTuple):
     """Whether the rows of each operand are prefetched."""
 
 
-def multiply(tile: Tile, operands: list[Operand], out: Array, is_coordinate: bool) -> None:
+def multiply(tile: SparseTile, operands: list[Operand], out: Array, is_coordinate: bool) -> None:
     """Write the product to `out`, with the coordinate kernel or else the hierarchical one. Arrays have three axes."""
     target = processor()
     table = tile.rows if is_coordinate else tile.ends
@@ -80,7 +80,7 @@ def multiply(tile: Tile, operands: list[Operand], out: Array, is_coordinate: boo
             out[start_group:stop_group] = 0
         kernel(slots([start_group, stop_group, start_entry, stop_entry, *arguments]))
 
-    in_parallel(run_share, threads, threads)
+    parallel_for(run_share, threads, threads)
 
 
 def _needs_prefetch(operand: Operand) -> bool:
@@ -109,10 +109,10 @@ def _source(variant: _Variant) -> str:
 class _ArraySlots(NamedTuple):
     """The result or an operand, as the kernel is given it."""
 
-    start: Value
-    row_stride: Value
-    outer_stride: Value
-    positions: Value
+    start: IRValue
+    row_stride: IRValue
+    outer_stride: IRValue
+    positions: IRValue
 
 
 class _Generator:
@@ -122,7 +122,7 @@ class _Generator:
         self.code = code = Function()
         self._variant = variant
         self._signature = variant.signature
-        self._zeros = code.zeros(vector(variant.lanes, stored(variant.signature.dtype)))
+        self._zeros = code.zeros(vector(variant.lanes, storage_type(variant.signature.dtype)))
 
         self._start_group = code.next_slot()
         self._stop_group = code.next_slot()
@@ -143,9 +143,9 @@ class _Generator:
     def _take_array(self) -> _ArraySlots:
         return _ArraySlots(*map(self.code.next_slot, ("ptr", "i64", "i64", "ptr")))
 
-    def _look_up(self, number: Value) -> Value:
+    def _look_up(self, number: IRValue) -> IRValue:
         """Return a group's end or an entry's row from the table, counted from the start of the tile."""
-        return self._table.entry(number, self._signature.table.itemsize) - self._table_base
+        return self._table.load_entry(number, self._signature.table.itemsize) - self._table_base
 
     def _walk_groups(self) -> None:
         """Write the hierarchical kernel, which stores each row of the result once."""
@@ -176,7 +176,7 @@ class _Generator:
                 (out.start + row * out.row_stride).store(total.get())
                 previous_row.set(row)
 
-    def _zero_unless(self, condition: Value, total: Value) -> Value:
+    def _zero_unless(self, condition: IRValue, total: IRValue) -> IRValue:
         """Return the total if the condition holds, and otherwise zeros.
 
         LLVM would turn a `select` into a branch, so this takes a mask, which passes through an empty `asm` to hide it.
@@ -184,7 +184,7 @@ class _Generator:
         bits = f"i{8 * self._signature.dtype.itemsize}"
         ones_or_zeros = condition.to("sext", bits)
         hidden = self.code.emit(bits, f'call {bits} asm "", "=r,0"({ones_or_zeros})')
-        mask = hidden.spread(self._variant.lanes)
+        mask = hidden.broadcast(self._variant.lanes)
         return total.to("bitcast", mask.type).binary("and", mask).to("bitcast", total.type)
 
     @contextmanager
@@ -197,7 +197,7 @@ class _Generator:
         block_bytes = self._variant.lanes * self._signature.dtype.itemsize
         with code.loop(0, self._outer) as outer, code.loop(0, self._inner_bytes, block_bytes) as position:
             # The last block moves back, and writes some elements again.
-            column = code.least(position, self._inner_bytes - block_bytes)
+            column = code.minimum(position, self._inner_bytes - block_bytes)
 
             def move_to_block(array: _ArraySlots, is_wide: bool) -> _ArraySlots:
                 start = array.start + outer * array.outer_stride
@@ -206,7 +206,7 @@ class _Generator:
             out = move_to_block(self._out, is_wide=True)
             yield out, list(map(move_to_block, self._operands, self._signature.are_wide))
 
-    def _add_entry(self, total: Value, entry: Value, operands: list[_ArraySlots]) -> Value:
+    def _add_entry(self, total: IRValue, entry: IRValue, operands: list[_ArraySlots]) -> IRValue:
         """Return the total plus the product of the rows that the entry picks."""
         product = self._load_row(0, operands[0], entry)
         for number in range(1, len(operands)):
@@ -214,20 +214,20 @@ class _Generator:
         # This is not fused: each sum waits for the one before, and an addition alone is done sooner.
         return total.binary("fadd", product)
 
-    def _load_row(self, number: int, array: _ArraySlots, entry: Value) -> Value:
+    def _load_row(self, number: int, array: _ArraySlots, entry: IRValue) -> IRValue:
         """Load a block of the entry's row of the operand with that number."""
         dtype = self._signature.dtype
         index_dtype = self._signature.positions[number]
         lanes = self._variant.lanes
         width = lanes if self._signature.are_wide[number] else 1
 
-        def row_address(entry: Value) -> Value:
-            row = entry if index_dtype is None else array.positions.entry(entry, index_dtype.itemsize)
+        def row_address(entry: IRValue) -> IRValue:
+            row = entry if index_dtype is None else array.positions.load_entry(entry, index_dtype.itemsize)
             return array.start + row * array.row_stride
 
         if self._variant.prefetches[number]:
-            later_entry = self.code.least(entry + _PREFETCH_DISTANCE, self._stop_entry - 1)
+            later_entry = self.code.minimum(entry + _PREFETCH_DISTANCE, self._stop_entry - 1)
             later_row = row_address(later_entry)
             for line in range(0, width * dtype.itemsize, CACHE_LINE):
                 (later_row + line).prefetch(level=1)
-        return row_address(entry).load(vector(width, stored(dtype))).spread(lanes)
+        return row_address(entry).load(vector(width, storage_type(dtype))).broadcast(lanes)

@@ -10,21 +10,21 @@ from functools import lru_cache
 
 from daskmap.kernels.arrays import address, namespace
 from daskmap.kernels.codegen import slots
-from daskmap.kernels.codegen.cuda import THREADS, Launch, Source, c_function, c_type, element
-from daskmap.kernels.sparse.tile import Operand, SparseSignature, Tile
+from daskmap.kernels.codegen.cuda import THREADS, CudaSource, Launch, c_function, c_type, element
+from daskmap.kernels.sparse.tile import Operand, SparseSignature, SparseTile
 from daskmap.program.op import Array, DType
 
-RUN = 32
+RUN_LENGTH = 32
 """The number of entries that a team of the coordinate kernel takes."""
 
 
-def multiply(tile: Tile, operands: list[Operand], out: Array, is_coordinate: bool) -> None:
+def multiply(tile: SparseTile, operands: list[Operand], out: Array, is_coordinate: bool) -> None:
     """Write the product to `out`, with the coordinate kernel or else the hierarchical one. Arrays have three axes."""
     table = tile.rows if is_coordinate else tile.ends
     _, outer, inner = out.shape
     width = outer * inner
     team_size = min(1 << (width - 1).bit_length(), THREADS)
-    teams = -(-tile.entries // RUN) if is_coordinate else len(out)
+    teams = -(-tile.entries // RUN_LENGTH) if is_coordinate else len(out)
     signature = SparseSignature.of(table, operands, out)
     kernel_source = source(signature, is_coordinate, team_size)
 
@@ -46,15 +46,15 @@ def multiply(tile: Tile, operands: list[Operand], out: Array, is_coordinate: boo
 
     # The carries are entries in their turn, each of the row at which its run began. So a long group takes few levels.
     carry_kernel_source = carry_source(out.dtype, signature.table, team_size)
-    entries_per_term = RUN
+    entries_per_term = RUN_LENGTH
     while len(carries) > 1:
         terms = carries
-        teams = -(-len(terms) // RUN)
+        teams = -(-len(terms) // RUN_LENGTH)
         carries = namespace(gpu=True).empty((teams, width), out.dtype)
         arguments = [teams, len(terms), *common_arguments]
         arguments += (address(terms), entries_per_term, tile.first_row, address(carries))
         _launch(carry_kernel_source, teams, team_size, arguments)
-        entries_per_term *= RUN
+        entries_per_term *= RUN_LENGTH
 
 
 def _launch(kernel_source: str, teams: int, team_size: int, arguments: list[int]) -> None:
@@ -92,7 +92,7 @@ class _Generator:
     """Writes one of the three kernels: the parameters that all have, then a loop over columns around a sum."""
 
     def __init__(self, signature: SparseSignature, table_name: str) -> None:
-        self.code = code = Source()
+        self.code = code = CudaSource()
         self._signature = signature
         self._real = c_type(signature.dtype)
         code.parameter("long long", "teams")
@@ -179,8 +179,8 @@ class _Generator:
         code = self.code
         code.parameter("long long", "first_row")
         code.parameter(f"{self._real}*", "carries")
-        code.let("long long", f"team * {RUN}", "start")
-        code.let("long long", f"start + {RUN} < entries ? start + {RUN} : entries", "stop")
+        code.let("long long", f"team * {RUN_LENGTH}", "start")
+        code.let("long long", f"start + {RUN_LENGTH} < entries ? start + {RUN_LENGTH} : entries", "stop")
         code.let("long long", f"rows[start{scale}]", "row")
         code.let("bool", f"team && rows[(start - 1){scale}] == row", "goes_on")
         code.let(self._real, "0", "carry")

@@ -8,7 +8,7 @@ from daskmap.kernels.arithmetic import sum_along
 from daskmap.kernels.arrays import namespace_of, on_gpu, permute
 from daskmap.kernels.sparse import multiply
 from daskmap.kernels.sparse.choice import Method
-from daskmap.kernels.sparse.tile import MOST_TERM_ELEMENTS, Operand, Tile
+from daskmap.kernels.sparse.tile import MOST_TERM_ELEMENTS, Operand, SparseTile
 from daskmap.kernels.transfer import to_device
 from daskmap.kernels.transpose import as_contiguous, copy, reshape_tile
 from daskmap.program.access import Axes
@@ -17,7 +17,7 @@ from daskmap.program.op import Array, DType
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class OperandRows:
     """How the tiles of one factor become an Operand."""
 
     axes: Axes
@@ -44,7 +44,7 @@ class SparseProduct:
 
     methods: tuple[Method, Method]
     """The method on a CPU, and that on a GPU."""
-    readings: tuple[Reading, ...]
+    readings: tuple[OperandRows, ...]
     dtype: DType
     has_empty: bool
     """Whether any group has no entries."""
@@ -57,13 +57,13 @@ class SparseProduct:
         operands = [reading.take_operand(remaining) for reading in self.readings]
         first = operands[0]
         entries = len(first.array if first.positions is None else first.positions)
-        tile = Tile(entries, as_contiguous(ends), rows, first_row=box[0].start, has_empty=self.has_empty)
+        tile = SparseTile(entries, as_contiguous(ends), rows, first_row=box[0].start, has_empty=self.has_empty)
         if self.summed:
             row_shape = shape_of(box[1 : first.array.ndim])
             return self._multiply_and_sum(tile, operands, row_shape)
         return multiply(self.methods[on_gpu(ends)], tile, operands, self.dtype)
 
-    def _multiply_and_sum(self, tile: Tile, operands: list[Operand], row_shape: Shape) -> Array:
+    def _multiply_and_sum(self, tile: SparseTile, operands: list[Operand], row_shape: Shape) -> Array:
         """Take a few groups at a time, since the terms of all would be many times the size of the result."""
         gpu = on_gpu(tile.ends)
         method = self.methods[gpu]
@@ -79,7 +79,7 @@ class SparseProduct:
         for first_group in range(0, len(out), groups_at_once):
             groups = slice(first_group, first_group + groups_at_once)
             stop = int(ends[groups][-1] - ends[-1]) + tile.entries
-            part = Tile(
+            part = SparseTile(
                 entries=stop - start,
                 ends=tile.ends[groups],
                 rows=None if tile.rows is None else tile.rows[start:stop],

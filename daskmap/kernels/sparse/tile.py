@@ -15,7 +15,7 @@ MOST_TERM_ELEMENTS = (1 << 17, 1 << 22)
 
 
 @dataclass(frozen=True, slots=True)
-class Tile:
+class SparseTile:
     """Some neighbouring groups of entries. The numbers in its tables count from the start of the whole tensor."""
 
     entries: int

@@ -11,7 +11,7 @@ import numpy as np
 
 from daskmap.kernels.arithmetic import combine
 from daskmap.kernels.arrays import namespace, on_gpu
-from daskmap.kernels.sparse.tile import MOST_TERM_ELEMENTS, Operand, Tile
+from daskmap.kernels.sparse.tile import MOST_TERM_ELEMENTS, Operand, SparseTile
 from daskmap.kernels.transfer import to_device
 from daskmap.kernels.transpose import as_contiguous
 from daskmap.program.box import Shape
@@ -21,7 +21,7 @@ _CUSPARSE_DTYPES = "fdFD"
 """cuSPARSE has no integers."""
 
 
-def multiply(tile: Tile, operands: Sequence[Operand], shape: Shape) -> Array:
+def multiply(tile: SparseTile, operands: Sequence[Operand], shape: Shape) -> Array:
     """Return the product, which has that shape.
 
     The operands are contiguous and have one dtype, and all but the first have positions.
@@ -39,25 +39,25 @@ def multiply(tile: Tile, operands: Sequence[Operand], shape: Shape) -> Array:
     if len(factors) != 1 or not is_one_number_per_entry:
         return _multiply_in_blocks(to_device(offsets, gpu=False), operands, xp.zeros(shape, dtype))
     factor, columns = factors[0]
-    matrix = _matrix(values.array.reshape(-1), columns, offsets, len(factor))
+    matrix = _csr_matrix(values.array.reshape(-1), columns, offsets, len(factor))
     product = matrix @ factor.reshape(len(factor), -1)
     return as_contiguous(product).reshape(shape)
 
 
-def _matrix(values: Array, columns: Array, offsets: Array, width: int) -> Any:
+def _csr_matrix(values: Array, columns: Array, offsets: Array, width: int) -> Any:
     """Return a CSR matrix of SciPy or of CuPy, whichever has the values."""
     library = importlib.import_module("cupyx.scipy.sparse" if on_gpu(values) else "scipy.sparse")
     return library.csr_matrix((values, columns, offsets), shape=(len(offsets) - 1, width))
 
 
-def _multiply_on_host(tile: Tile, operands: Sequence[Operand], shape: Shape) -> Array:
+def _multiply_on_host(tile: SparseTile, operands: Sequence[Operand], shape: Shape) -> Array:
     host_operands = []
     for array, positions in operands:
         host_array = to_device(array, gpu=False)
         host_positions = None if positions is None else to_device(positions, gpu=False)
         host_operands.append(Operand(host_array, host_positions))
     ends = to_device(tile.ends, gpu=False)
-    host_tile = Tile(tile.entries, ends, rows=None, first_row=0, has_empty=True)
+    host_tile = SparseTile(tile.entries, ends, rows=None, first_row=0, has_empty=True)
     return multiply(host_tile, host_operands, shape)
 
 
@@ -83,7 +83,7 @@ def _multiply_in_blocks(offsets: Array, operands: Sequence[Operand], out: Array)
         block_offsets = offsets[first_group : end_group + 1].clip(start, stop) - start
         block_offsets = to_device(block_offsets.astype(np.int32), gpu)
         ones = xp.ones(count, out.dtype)
-        adder = _matrix(ones, xp.arange(count, dtype=np.int32), block_offsets, count)
+        adder = _csr_matrix(ones, xp.arange(count, dtype=np.int32), block_offsets, count)
         sums = (adder @ terms.reshape(count, -1)).reshape(end_group - first_group, *row_shape)
         totals = out[first_group:end_group]
         combine("add", totals, sums, out=totals)

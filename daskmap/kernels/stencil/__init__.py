@@ -28,7 +28,7 @@ class Sweep:
         # The domain and the box have their axes in the kernel's order.
         self._domain = domain.transpose(self._order)
         self._box = tuple(range(1) if axis is None else box[axis] for axis in self._order)
-        kernel_class = cuda.Kernel if gpu else cpu.CpuStencilKernel
+        kernel_class = cuda.CudaStencilKernel if gpu else cpu.CpuStencilKernel
         self.kernel: Any = kernel_class(self._domain, self._box, coefficients, steps, degree)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from typing import NamedTuple
 
 from daskmap.kernels.stencil.taps import last_offsets
-from daskmap.program.expr import Expr, apply, constant, number_of, substitute, topological_order
+from daskmap.program.expr import Expr, apply, constant, constant_value, substitute, topological_order
 
 _SUMS = ("add", "subtract")
 _COMMUTATIVE = ("multiply", "maximum", "minimum", "bitwise_and", "bitwise_or")
@@ -46,7 +46,7 @@ def sort_terms(expr: Expr) -> Expr:
     last_offset = last_offsets([expr])
     for node, terms in _walk_chains(expr):
         if not terms:
-            rewritten[node] = node.on(*(rewritten[each] for each in node.args))
+            rewritten[node] = node.with_args(*(rewritten[each] for each in node.args))
             continue
         first, *others = sorted(terms, key=lambda term: last_offset[term.node])
         total = rewritten[first.node] if first.op == "add" else -rewritten[first.node]
@@ -64,13 +64,13 @@ def fuse_products(expr: Expr) -> Expr:
 def _fuse_node(node: Expr) -> Expr:
     match node.op, node.args:
         case "negative", (x,) if x.op == "constant":
-            return constant(-number_of(x), node.dtype)
-        case "divide", (x, y) if y.op == "constant" and _is_moderate(number_of(y)):
-            return _scale(x, 1 / float(number_of(y)))
+            return constant(-constant_value(x), node.dtype)
+        case "divide", (x, y) if y.op == "constant" and _is_moderate(constant_value(y)):
+            return _scale(x, 1 / float(constant_value(y)))
         case "multiply", (x, y) if y.op == "constant":
-            return _scale(x, float(number_of(y)))
+            return _scale(x, float(constant_value(y)))
         case "multiply", (x, y) if x.op == "constant":
-            return _scale(y, float(number_of(x)))
+            return _scale(y, float(constant_value(x)))
         case "add" | "subtract", (x, y) if y.op == "multiply":
             factor = y.args[0] if node.op == "add" else _fuse_node(-y.args[0])
             return apply("multiply_add", factor, y.args[1], x)
@@ -95,8 +95,8 @@ def _scale(total: Expr, factor: float) -> Expr:
         links.append(links[-1].args[2])
     links.reverse()
     if links[0].op == "multiply" and all(link.args[0].op == "constant" for link in links):
-        weights = [constant(factor * float(number_of(link.args[0])), total.dtype) for link in links]
-        if all(_is_moderate(number_of(weight)) for weight in weights):
+        weights = [constant(factor * float(constant_value(link.args[0])), total.dtype) for link in links]
+        if all(_is_moderate(constant_value(weight)) for weight in weights):
             scaled = weights[0] * links[0].args[1]
             for weight, link in zip(weights[1:], links[1:], strict=True):
                 scaled = apply("multiply_add", weight, link.args[1], scaled)

@@ -20,7 +20,7 @@ from daskmap.kernels.stencil.domain import Boundary, Domain
 from daskmap.kernels.stencil.rows import MOST_ROWS, Rows, StepRecord
 from daskmap.kernels.stencil.sizing import caches, sizes_for
 from daskmap.kernels.stencil.skewing import AxisCut, CellRun
-from daskmap.kernels.threads import in_parallel, threads_for
+from daskmap.kernels.threads import parallel_for, threads_for
 from daskmap.program.box import Box, Shape, shape_of, volume
 from daskmap.program.items import Ints
 from daskmap.program.op import Array, DType, Index
@@ -75,7 +75,7 @@ class CpuStencilKernel:
             for cuts in blocks[share]:
                 _Block(self, cuts, arrays, buffers, target).run()
 
-        in_parallel(run_blocks, len(blocks), self.threads)
+        parallel_for(run_blocks, len(blocks), self.threads)
 
     def _cut_axis(self, number: int, cells: range, steps: int) -> list[AxisCut]:
         """Divide the cells of one axis among the blocks. Only the first axis streams in bands."""

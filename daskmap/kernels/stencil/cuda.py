@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Sequence
 from functools import cache
 
-from daskmap.kernels.arrays import address, finish_work, namespace
+from daskmap.kernels.arrays import address, namespace, synchronize
 from daskmap.kernels.codegen import slots
-from daskmap.kernels.codegen.cache import cached, remembered
+from daskmap.kernels.codegen.cache import read_entry, read_or_compile
 from daskmap.kernels.codegen.cuda import Launch
 from daskmap.kernels.stencil import streaming
 from daskmap.kernels.stencil.domain import Domain
-from daskmap.kernels.stencil.model import Configuration, Gpu, count_blocks, ranked
+from daskmap.kernels.stencil.model import Configuration, Gpu, count_blocks, rank_configurations
 from daskmap.program.box import Box, Shape, shape_of
 from daskmap.program.op import Array
 
@@ -56,7 +56,7 @@ def source(domain: Domain, coefficients: int, configuration: Configuration) -> s
     return streaming.source(variant)
 
 
-class Kernel:
+class CudaStencilKernel:
     """The kernel of one sweep on the current GPU, and the configuration in which it is launched."""
 
     def __init__(self, domain: Domain, box: Box, coefficients: int, steps: int, degree: int | None) -> None:
@@ -64,7 +64,7 @@ class Kernel:
         self._coefficients = coefficients
         self._steps = steps
         self.gpu = _describe_gpu(namespace(gpu=True).cuda.Device().id)
-        self._finalists = ranked(domain, shape_of(box), steps, self.gpu, degree)[:_FINALISTS]
+        self._finalists = rank_configurations(domain, shape_of(box), steps, self.gpu, degree)[:_FINALISTS]
         self.configuration = self._finalists[0]
 
         # Sweeps of one stencil at about one size share what was learnt. Its plainest kernel stands for the stencil.
@@ -72,7 +72,7 @@ class Kernel:
         plainest = Configuration(degree=1, block=(32,) * (len(box) - 1), span=1)
         plainest_source = source(domain, coefficients, plainest)
         self._tuning_key = f"stencil tuning {_TUNING_VERSION} {self.gpu} {magnitudes} {degree}\n{plainest_source}"
-        if stored := remembered(self._tuning_key):
+        if stored := read_entry(self._tuning_key):
             self.configuration = _decode_configuration(stored)
 
     @property
@@ -89,12 +89,12 @@ class Kernel:
         def time_sweep(configuration: Configuration) -> float:
             self.configuration = configuration
             passes = -(-self._steps // self.degree)
-            return passes * min(_timed(run_pass) for _ in range(_TIMINGS))
+            return passes * min(_time_launch(run_pass) for _ in range(_TIMINGS))
 
         def find_fastest() -> bytes:
             return json.dumps(min(self._finalists, key=time_sweep)).encode()
 
-        self.configuration = _decode_configuration(cached(self._tuning_key, find_fastest))
+        self.configuration = _decode_configuration(read_or_compile(self._tuning_key, find_fastest))
 
     def __call__(self, arrays: Sequence[Array], steps: int, box: Box, target: Array) -> None:
         """Write to `target` that box of the first array, after so many steps. The other arrays are coefficients."""
@@ -117,10 +117,10 @@ def _decode_configuration(stored: bytes) -> Configuration:
     return Configuration(degree, tuple(block), span)
 
 
-def _timed(work: Callable[[], None]) -> float:
+def _time_launch(work: Callable[[], None]) -> float:
     """Return the seconds until the GPU has finished what `work` launches."""
-    finish_work(gpu=True)
+    synchronize(gpu=True)
     start = time.perf_counter()
     work()
-    finish_work(gpu=True)
+    synchronize(gpu=True)
     return time.perf_counter() - start

@@ -92,7 +92,7 @@ def _shared_bytes(domain: Domain, block: Shape) -> int:
     return 2 * math.prod(domain.update.widen(block, 1)) * domain.update.dtype.itemsize
 
 
-def predicted_seconds(domain: Domain, shape: Shape, steps: int, configuration: Configuration, gpu: Gpu) -> float:
+def predict_seconds(domain: Domain, shape: Shape, steps: int, configuration: Configuration, gpu: Gpu) -> float:
     """Return the time of so many steps on a box of `shape`.
 
     A pass takes the longest of its times for arithmetic, shared memory and global memory, divided by the share of the
@@ -173,7 +173,9 @@ def _feasible_configurations(domain: Domain, degrees: range, may_spill: bool) ->
 
 
 @lru_cache(maxsize=256)
-def ranked(domain: Domain, shape: Shape, steps: int, gpu: Gpu, degree: int | None = None) -> list[Configuration]:
+def rank_configurations(
+    domain: Domain, shape: Shape, steps: int, gpu: Gpu, degree: int | None = None
+) -> list[Configuration]:
     """Return the configurations that fit, fastest first, and only those of that degree if one is given.
 
     Each pair of a degree and a block is listed once, with its best span.
@@ -189,7 +191,7 @@ def ranked(domain: Domain, shape: Shape, steps: int, gpu: Gpu, degree: int | Non
         raise LimitExceeded(
             f"no block of a GPU's threads holds a stencil of radius {domain.update.radius} at degree {lowest}. {advice}"
         )
-    feasible.sort(key=lambda each: predicted_seconds(domain, shape, steps, each, gpu))
+    feasible.sort(key=lambda each: predict_seconds(domain, shape, steps, each, gpu))
     best: dict[tuple[int, Shape], Configuration] = {}
     for each in feasible:
         best.setdefault((each.degree, each.block), each)

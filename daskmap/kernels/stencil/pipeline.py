@@ -95,7 +95,7 @@ def pipeline_of(update: Update) -> Pipeline:
         elif argument_planes := [plane_of[each] for each in node.args if each in plane_of]:
             plane = radius if is_star or node is root else max(argument_planes)
             plane_of[node] = plane
-            rewritten[node] = node.on(*(use_at(each, plane) for each in node.args))
+            rewritten[node] = node.with_args(*(use_at(each, plane) for each in node.args))
 
     shared = use_at(incoming, radius) if is_star else incoming
     return Pipeline(

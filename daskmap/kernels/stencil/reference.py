@@ -11,7 +11,7 @@ from daskmap.kernels.stencil.domain import Boundary, Domain
 from daskmap.kernels.stencil.taps import taps_of
 from daskmap.kernels.stencil.update import Update
 from daskmap.program.box import Box, shape_of, slices_of
-from daskmap.program.expr import Expr, number_of, operand, scalar, substitute, topological_order
+from daskmap.program.expr import Expr, constant_value, operand, scalar, substitute, topological_order
 from daskmap.program.op import Array
 
 
@@ -72,4 +72,4 @@ def _as_elementwise(update: Update) -> tuple[Expr, list[Any]]:
     leaves = {node: operand(n, node.dtype) for n, node in enumerate(taps_of(update.expr))}
     leaves |= {node: scalar(n, node.dtype) for n, node in enumerate(constants)}
     (expr,) = substitute([update.expr], leaves)
-    return expr, [number_of(node) for node in constants]
+    return expr, [constant_value(node) for node in constants]

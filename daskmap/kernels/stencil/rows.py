@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from daskmap.kernels.arrays import CACHE_LINE
 from daskmap.kernels.codegen.cpu import Processor, processor
-from daskmap.kernels.codegen.ir import Function, Value
-from daskmap.kernels.codegen.vectors import Lanes, stored
+from daskmap.kernels.codegen.ir import Function, IRValue
+from daskmap.kernels.codegen.vectors import Lanes, storage_type
 from daskmap.kernels.stencil.taps import GRID, order_by_loads, shift
 from daskmap.kernels.stencil.update import Update
 from daskmap.program.box import Shape
@@ -91,22 +91,22 @@ def source(update: Update, coefficients: int, target: Processor) -> str:
     return str(_Generator(update, coefficients, target).code)
 
 
-def _load_record(table: Value, number: Value, length: int) -> Iterator[Value]:
+def _load_record(table: IRValue, number: IRValue, length: int) -> Iterator[IRValue]:
     """Yield the words of one record in a table of records of that length. Each is loaded only when it is taken."""
     for field in range(length):
-        yield table.entry(number * length + field)
+        yield table.load_entry(number * length + field)
 
 
-def _take_rows(words: Iterator[Value]) -> Rows:
+def _take_rows(words: Iterator[IRValue]) -> Rows:
     """Take the next words as the pointers of a Rows."""
     return Rows(*(next(words).to("inttoptr", "ptr") for _ in Rows._fields))
 
 
-def _row_address(rows: Rows, corner: Sequence[Value], offset: Shape) -> Value:
+def _row_address(rows: Rows, corner: Sequence[IRValue], offset: Shape) -> IRValue:
     """Return where the row starts that lies at that offset from the corner, along the outer axes."""
     start = rows.base
     for table, position, by in zip(rows[1:], corner, offset, strict=False):
-        start += table.entry(position + by)
+        start += table.load_entry(position + by)
     return start
 
 
@@ -138,7 +138,7 @@ class _Generator:
             plane = [loops.enter_context(code.loop(start, stop)) for start, stop in bounds[:-1]]
             self._update_plane(plane, *bounds[-1])
 
-    def _update_plane(self, plane: Sequence[Value], first_row: Value, end_row: Value) -> None:
+    def _update_plane(self, plane: Sequence[IRValue], first_row: IRValue, end_row: IRValue) -> None:
         """Update the rows a register block's height at a time, and then the rest singly."""
         row = self.code.variable(first_row)
         for height in dict.fromkeys((self._block.height, 1)):
@@ -146,7 +146,7 @@ class _Generator:
                 self._update_rows([*plane, top], height)
                 row.set(top + height)
 
-    def _update_rows(self, corner: Sequence[Value], height: int) -> None:
+    def _update_rows(self, corner: Sequence[IRValue], height: int) -> None:
         """Update so many rows, the first of which has the position `corner` along the outer axes."""
         same_plane = (0,) * (self._update.rank - 2)
         offsets = [(*same_plane, row) for row in range(height)]
@@ -161,8 +161,8 @@ class _Generator:
         self._apply_fixups(corner, offsets, targets)
 
     def _rows_to_prefetch(
-        self, corner: Sequence[Value], offsets: Sequence[Shape], rows_read: Collection[_RowKey]
-    ) -> list[Value]:
+        self, corner: Sequence[IRValue], offsets: Sequence[Shape], rows_read: Collection[_RowKey]
+    ) -> list[IRValue]:
         """Return the next rows to write, and the next of the grid that no update has read yet.
 
         The tables of offsets have entries to spare for these.
@@ -178,9 +178,9 @@ class _Generator:
     def _update_columns(
         self,
         formulas: Sequence[Expr],
-        sources: Mapping[_RowKey, Value],
-        targets: Sequence[Value],
-        prefetched: Sequence[Value],
+        sources: Mapping[_RowKey, IRValue],
+        targets: Sequence[IRValue],
+        prefetched: Sequence[IRValue],
     ) -> None:
         """Walk along the rows a register block at a time, and store each formula in its target row."""
         code = self.code
@@ -188,21 +188,21 @@ class _Generator:
         lanes = Lanes(code, self._block.width)
         block_bytes = self._block.width * self._update.dtype.itemsize
 
-        def load_tap(node: Expr, _: list[Value]) -> Value:
+        def load_tap(node: Expr, _: list[IRValue]) -> IRValue:
             array, offset = node.value
             row = sources[array, offset[:-1]]
             return lanes.load(row + column + offset[-1] * node.dtype.itemsize, node.dtype)
 
         with code.loop(step.start, step.stop, block_bytes) as position:
             # The last block moves back, and updates some cells again.
-            column = code.least(position, step.stop - block_bytes)
+            column = code.minimum(position, step.stop - block_bytes)
             for row, line in itertools.product(prefetched, range(0, block_bytes, CACHE_LINE)):
                 (row + column + line).prefetch(level=1)
             values = lanes.evaluate(*order_by_loads(formulas), given={}, read=load_tap)
             for formula, target in zip(formulas, targets, strict=True):
                 lanes.store(target + column, values[formula])
 
-    def _apply_fixups(self, corner: Sequence[Value], offsets: Sequence[Shape], targets: Sequence[Value]) -> None:
+    def _apply_fixups(self, corner: Sequence[IRValue], offsets: Sequence[Shape], targets: Sequence[IRValue]) -> None:
         """Give their true values to the cells at the ends of the rows that were not to be updated."""
         step = self._step
         is_mirrored = step.is_mirrored.compare("ne", 0)
@@ -214,4 +214,4 @@ class _Generator:
             cell_offset, value_offset = _load_record(step.fixups.to("inttoptr", "ptr"), number, 2)
             for target, origin in zip(targets, origins, strict=True):
                 cell = target + cell_offset
-                cell.store((origin + value_offset).load(stored(self._update.dtype)))
+                cell.store((origin + value_offset).load(storage_type(self._update.dtype)))

@@ -6,7 +6,7 @@ from string import Template
 from daskmap.kernels.codegen.cuda import c_type
 from daskmap.kernels.stencil import cuda
 from daskmap.kernels.stencil.domain import Domain
-from daskmap.kernels.stencil.model import Gpu, ranked
+from daskmap.kernels.stencil.model import Gpu, rank_configurations
 
 _RANKING_STEPS = 1000
 """The length of the sweep for which the configuration is chosen."""
@@ -103,14 +103,14 @@ int main(int count, char** words) {
 """)
 
 
-def program(domain: Domain, fields: Mapping[str, Sequence[int]], degree: int | None) -> str:
+def generate_program(domain: Domain, fields: Mapping[str, Sequence[int]], degree: int | None) -> str:
     """Return the text of the program, in the configuration that the model ranks first on an H100.
 
     `fields` has the label and the axes of each coefficient. The domain's extents serve only to rank configurations.
     """
     grid_rank = len(domain.axes)
     domain = domain.transpose(cuda.axis_order(domain.shape))
-    configuration = ranked(domain, domain.shape, _RANKING_STEPS, Gpu(), degree)[0]
+    configuration = rank_configurations(domain, domain.shape, _RANKING_STEPS, Gpu(), degree)[0]
     degree, block, span = configuration
     rank = len(domain.axes)
     new_axes = rank - grid_rank

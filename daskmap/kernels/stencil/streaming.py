@@ -15,13 +15,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from daskmap.kernels.codegen.cuda import Source, c_type, element
+from daskmap.kernels.codegen.cuda import CudaSource, c_type, element
 from daskmap.kernels.stencil.domain import Boundary
 from daskmap.kernels.stencil.pipeline import IS_UPDATED, Pipeline, delay, pipeline_of
 from daskmap.kernels.stencil.taps import GRID
 from daskmap.kernels.stencil.update import Update
 from daskmap.program.box import Shape
-from daskmap.program.expr import FLOAT64, Expr, constant, number_of, topological_order
+from daskmap.program.expr import FLOAT64, Expr, constant, constant_value, topological_order
 
 _MOST_INLINE_WEIGHTS = 8
 """A formula with more float64 constants than this reads them from constant memory."""
@@ -88,7 +88,7 @@ class _Generator:
 
     def __init__(self, variant: Variant, pipeline: Pipeline) -> None:
         update = variant.update
-        self.code = Source(math.prod(variant.block), resident_blocks=1)
+        self.code = CudaSource(math.prod(variant.block), resident_blocks=1)
         self._variant = variant
         self._pipeline = pipeline
         self._real = c_type(update.dtype)
@@ -286,10 +286,10 @@ class _Generator:
         An instruction cannot hold a float64, so the compiler would keep each one in two registers.
         """
         constants = [node for node in topological_order(self._pipeline.nodes) if node.op == "constant"]
-        weights = [node for node in constants if node.dtype == FLOAT64 and math.isfinite(number_of(node))]
+        weights = [node for node in constants if node.dtype == FLOAT64 and math.isfinite(constant_value(node))]
         if len(weights) <= _MOST_INLINE_WEIGHTS:
             return {}
-        listed = textwrap.fill(", ".join(str(number_of(node)) for node in weights), width=116)
+        listed = textwrap.fill(", ".join(str(constant_value(node)) for node in weights), width=116)
         self.code.declare(f"__constant__ double weights[] = {{\n{textwrap.indent(listed, '    ')}\n}};")
         self.code.line("// The offset is 0, and hides from the compiler that every plane reads the same weights.")
         self.code.let("const double*", "weights + ((plane + (step << 16)) & (int)(steps >> 32))", "weight")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from daskmap.kernels.arrays import on_gpu, permute
-from daskmap.kernels.codegen.cpu import is_affordable
+from daskmap.kernels.codegen.cpu import can_generate
 from daskmap.kernels.stencil import Sweep, reference
 from daskmap.kernels.stencil.domain import Domain
 from daskmap.program.access import Axes, axes_with
@@ -13,7 +13,7 @@ from daskmap.program.box import Box, Shape, slices_of
 from daskmap.program.op import Array
 from daskmap.program.spans import Halo
 
-WORTH_A_KERNEL = 1 << 24
+MIN_KERNEL_OPERATIONS = 1 << 24
 """The operations from which a CPU generates a kernel in place of NumPy. The choice never depends on what is cached."""
 _NUMPY_CALL_COST = 4000
 """The operations that each call of NumPy counts as."""
@@ -51,7 +51,7 @@ class Round:
         numpy_calls = steps * (domain.update.operations + 1)
         numpy_cost = numpy_calls * (math.prod(grid.shape) + _NUMPY_CALL_COST)
         gpu = on_gpu(grid)
-        if gpu or (numpy_cost >= WORTH_A_KERNEL and is_affordable()):
+        if gpu or (numpy_cost >= MIN_KERNEL_OPERATIONS and can_generate()):
             sweep = Sweep(domain, box, len(coefficients), steps, gpu)
             return sweep(grid, coefficients)
         return reference.sweep(domain, grid, coefficients, steps, box)

@@ -6,11 +6,11 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from daskmap.errors import check_limit
-from daskmap.kernels.codegen.functions import expanded
+from daskmap.kernels.codegen.functions import expand
 from daskmap.kernels.stencil.algebra import fuse_products, is_same_formula, sort_terms
 from daskmap.kernels.stencil.taps import GRID, Tap, map_offsets, tap, taps_of
 from daskmap.program.box import Shape
-from daskmap.program.expr import FLOAT64, Expr, constant, number_of, substitute, topological_order
+from daskmap.program.expr import FLOAT64, Expr, constant, constant_value, substitute, topological_order
 from daskmap.program.op import DType
 
 _SLOW_OPERATION_COST = 8
@@ -47,7 +47,7 @@ class Update:
     @cached_property
     def primitive(self) -> Expr:
         """The formula with its products fused, in the operations that the back ends have."""
-        return expanded(fuse_products(self.expr))[0]
+        return expand(fuse_products(self.expr))[0]
 
     @cached_property
     def operations(self) -> int:
@@ -110,7 +110,7 @@ def specialise(generic: Update, dtype: DType, coefficients: Mapping[int, float |
         if node.dtype != FLOAT64:
             return node
         if node.op == "constant":
-            return constant(number_of(node), dtype)
+            return constant(constant_value(node), dtype)
         return Expr(node.op, dtype, node.args)
 
     (converted,) = substitute([generic.expr], {}, convert)

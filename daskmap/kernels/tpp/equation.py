@@ -15,7 +15,7 @@ from daskmap.kernels.tpp import stages
 from daskmap.kernels.tpp.shapes import MOVES, NodeShapes
 from daskmap.kernels.tpp.tiles import Batch, Tile, strides_of, tile_of
 from daskmap.program.box import Shape
-from daskmap.program.expr import REDUCTIONS, Expr, down_to, operand, store, substitute, topological_order
+from daskmap.program.expr import REDUCTIONS, Expr, nodes_down_to, operand, store, substitute, topological_order
 from daskmap.program.lifetimes import last_uses
 
 Buffer = int
@@ -111,7 +111,7 @@ class Equation:
     def _frontier(self, roots: Sequence[Expr], predicate: Callable[[Expr], bool]) -> list[Expr]:
         """Return the nodes nearest to the roots that satisfy the predicate and are not yet stored."""
         found = {node for node in topological_order(roots, self._stored) if predicate(node)}
-        return [node for node in down_to(roots, found | self._stored.keys()) if node in found]
+        return [node for node in nodes_down_to(roots, found | self._stored.keys()) if node in found]
 
     def _loop_shape(self, root: Expr) -> Shape:
         """Return the extents of the loops that compute a node. For a column, they may be of the rows it reduces."""
@@ -196,7 +196,7 @@ class Equation:
     ) -> tuple[tuple[Expr, ...], tuple[Buffer, ...]]:
         """Return the formulas with an operand in place of each stored node, and the buffer of each such operand."""
         stops = self._stored.keys() | replacements.keys()
-        leaves = [node for node in down_to(roots, stops) if node in self._stored]
+        leaves = [node for node in nodes_down_to(roots, stops) if node in self._stored]
         operands = {leaf: operand(number, leaf.dtype) for number, leaf in enumerate(leaves)}
         formulas = substitute(roots, {**operands, **replacements})
         return formulas, tuple(self._stored[leaf] for leaf in leaves)

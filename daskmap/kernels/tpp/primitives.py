@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 
 from daskmap.kernels.codegen.functions.basics import UINT16, UINT64
 from daskmap.kernels.tpp.tiles import BFLOAT16, INDEX_DTYPES, REAL_DTYPES, Tile, shape_of
-from daskmap.program.expr import BOOL, FLOAT32, Expr, Term, alike, apply, cast, constant, view, where, working_dtype
+from daskmap.program.expr import BOOL, FLOAT32, Expr, Term, apply, cast, constant, promote, view, where, working_dtype
 from daskmap.program.op import DType
 
 RATE = "rate"
@@ -630,7 +630,7 @@ def dropout_backward(gradient: Expr, seed: Expr | int, rate: Term = 0.5) -> Expr
 
 
 def _reduce(op: str, x: Expr, axis: int | None) -> Expr:
-    (x,) = alike(_require_tile(x, f"reduce_{op}"))
+    (x,) = promote(_require_tile(x, f"reduce_{op}"))
     axes = (0, 1) if axis is None else (normalize_axis_index(axis, 2),)
     return Expr(op, x.dtype, (x,), axes)
 

@@ -36,7 +36,7 @@ class Multiply:
     def __init__(self, product: Product, scalar_bytes: int) -> None:
         self.product = product
         self._scalar_bytes = scalar_bytes
-        self._kernel_for = cache(partial(brgemm.kernel, product))
+        self._kernel_for = cache(partial(brgemm.load_kernel, product))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Multiply, (self.product, self._scalar_bytes)

@@ -5,7 +5,7 @@ import math
 from daskmap.program.op import Op
 
 
-def least_words(sizes: tuple[int, int, int], processors: int) -> float:
+def least_words_received(sizes: tuple[int, int, int], processors: int) -> float:
     """Return the fewest words that all processors together must receive.
 
     The bound holds if they share the work evenly, and the data starts and ends in one copy.

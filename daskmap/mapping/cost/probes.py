@@ -28,7 +28,7 @@ def choose_probes(topology: Topology, nodes: int, devices_per_node: int, exact: 
 
     Mappings of mixed sizes need a sample that is dense at the start, where the small ones lie.
     """
-    members = topology.members[:nodes, :devices_per_node]
+    members = topology.devices_by_node[:nodes, :devices_per_node]
     devices = members[members >= 0]
     if exact or len(devices) <= _MOST_UNSAMPLED_DEVICES:
         return Probes(tuple(range(nodes)), tuple(devices.tolist()), is_sample=False)

@@ -84,7 +84,7 @@ def device_traffic(
 
 def node_traffic(exchange: Exchange, holder: Grids | None, grids: Grids, topology: Topology, probes: Probes) -> Traffic:
     """Return the elements that enter and leave the probed nodes."""
-    members = topology.members[list(probes.nodes)]
+    members = topology.devices_by_node[list(probes.nodes)]
 
     def coarsen(fine: Grids, is_additive: bool) -> tuple[Grids, Ints, Any]:
         """Return the grids to count with, the devices that stand for each node, and which grid each mapping has."""

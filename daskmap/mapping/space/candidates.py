@@ -147,7 +147,7 @@ def _list_factors(op: Op, bundles: Bundles, limits: _GridLimits, every_node_coun
 
     by_device_count: dict[int, list[tuple[Ints, Ints]]] = {}
     for group_size, inner in device_grids.items():
-        fitting = min(limits.topology.groups_of(group_size, limits.packed), most_devices // group_size)
+        fitting = min(limits.topology.count_groups(group_size, limits.packed), most_devices // group_size)
         for groups, outer in node_grids.items():
             if groups == fitting or (groups < fitting and (every_node_count or _is_round_count(groups))):
                 by_device_count.setdefault(groups * group_size, []).append((outer, inner))

@@ -264,7 +264,7 @@ class Grids:
         `devices` has shape (owner, slot), and -1 in its empty slots.
         """
         node = topology.node_array[devices]
-        rank_in_node = (devices - topology.members[node, 0])[..., None]
+        rank_in_node = (devices - topology.devices_by_node[node, 0])[..., None]
         if self.packed:
             group_sizes, which = np.unique(self.group_size, return_inverse=True)
             groups_per_node = np.array(topology.node_sizes)[:, None] // group_sizes

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from daskmap.kernels.sparse.choice import Method
 from daskmap.ops import contraction
-from daskmap.ops.sparse.entries import Diagonal, EntriesRecipe, Gathered, Mapped, ProductEntries, Sparse
+from daskmap.ops.sparse.entries import Diagonal, EntriesRecipe, Gathered, MappedEntries, ProductEntries, Sparse
 from daskmap.ops.subscripts import Network, join
 from daskmap.program.access import axes_with
 from daskmap.program.expr import working_dtype
@@ -141,7 +141,7 @@ class _Chain:
         """Contract each entry's block with operands that have no sparse index, down to the `kept` indices."""
         function = partial(_contract_values, tuple(self._dense), others, tuple(kept), self._dtype)
         block = tuple(self._extents[name] for name in kept)
-        self._entries = Mapped(self._entries, function, block, self._dtype)
+        self._entries = MappedEntries(self._entries, function, block, self._dtype)
         self._dense = kept
 
 

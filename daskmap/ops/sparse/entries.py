@@ -28,7 +28,7 @@ _MOST_GROWTH = 16
 
 
 @dataclass(frozen=True, slots=True)
-class Sorted:
+class SortedEntries:
     """A sparse tensor whose entries are in a settled order, so that their values are a dense tensor."""
 
     pattern: Pattern
@@ -42,7 +42,7 @@ class Sorted:
         summation = Summation(label, self.pattern, working_dtype(dtype), self.table_cache)
         return astype(summation(groups, [values]), dtype)
 
-    def take(self, pattern: Pattern, picks: Indices | None) -> "Sorted":
+    def take(self, pattern: Pattern, picks: Indices | None) -> "SortedEntries":
         """Return the entries at the positions `picks`, or all of them, under a new pattern.
 
         Each device gathers all the values, since no box holds just those that it picks.
@@ -69,7 +69,7 @@ class Entries(ABC):
         """The extents of the sparse axes."""
         self.block = block
         self.dtype = dtype
-        self.most: int = operand if isinstance(operand, int) else operand.most
+        self.max_entries: int = operand if isinstance(operand, int) else operand.max_entries
         """It has no more entries than this."""
         self.largest_factor: int = 0 if isinstance(operand, int) else operand.largest_factor
         """The elements in the largest dense operand of the products that led to it."""
@@ -81,17 +81,17 @@ class Entries(ABC):
     @property
     def is_compact(self) -> bool:
         """Whether it would take little more memory as a dense tensor than its operands do."""
-        elements = self.most * math.prod(self.block) + self.largest_factor
+        elements = self.max_entries * math.prod(self.block) + self.largest_factor
         return is_compact(self.extents, self.block, elements)
 
     @abstractmethod
-    def sorted(self, order: Order) -> Sorted:
+    def sort(self, order: Order) -> SortedEntries:
         """Return the entries with their sparse axes in this order, sorted by those."""
 
-    def dense(self) -> View:
+    def to_dense(self) -> View:
         """Return a block for every place, in row-major order."""
         rank = len(self.extents)
-        entries = self.sorted(tuple(range(rank)))
+        entries = self.sort(tuple(range(rank)))
         groups = _group_for_each_place(entries.pattern, rank)
         return entries.sum_groups("todense", groups, Factor(entries.values))
 
@@ -105,16 +105,16 @@ def _group_for_each_place(pattern: Pattern, depth: int) -> Groups:
 class StoredEntries(Entries):
     """Entries in one order, such as those that a run left on the workers."""
 
-    def __init__(self, stored: Sorted) -> None:
+    def __init__(self, stored: SortedEntries) -> None:
         block = stored.values.shape[1:]
         super().__init__(stored.pattern.extents, block, stored.values.dtype, len(stored.pattern))
         self._stored = stored
 
-    def sorted(self, order: Order) -> Sorted:
-        return self._stored.take(*self._stored.pattern.transposed(order))
+    def sort(self, order: Order) -> SortedEntries:
+        return self._stored.take(*self._stored.pattern.transpose(order))
 
 
-class Mapped(Entries):
+class MappedEntries(Entries):
     """A dense operation on the blocks, which would take a block of zeros to zeros."""
 
     def __init__(self, operand: Entries, function: Callable[[View], View], block: Shape, dtype: DType) -> None:
@@ -122,8 +122,8 @@ class Mapped(Entries):
         self._operand = operand
         self._function = function
 
-    def sorted(self, order: Order) -> Sorted:
-        entries = self._operand.sorted(order)
+    def sort(self, order: Order) -> SortedEntries:
+        entries = self._operand.sort(order)
         return replace(entries, values=self._function(entries.values))
 
 
@@ -138,13 +138,13 @@ class Diagonal(Entries):
         self._earlier = earlier
         self._later = later
 
-    def sorted(self, order: Order) -> Sorted:
+    def sort(self, order: Order) -> SortedEntries:
         others = [axis for axis in order if axis != self._earlier]
         operand_order = (*(self._kept[axis] for axis in others), self._earlier, self._later)
-        whole = self._operand.sorted(operand_order)
+        whole = self._operand.sort(operand_order)
         diagonal = whole.take(*whole.pattern.diagonal)
         diagonal_order = [*others, self._earlier]
-        return StoredEntries(diagonal).sorted(tuple(map(diagonal_order.index, order)))
+        return StoredEntries(diagonal).sort(tuple(map(diagonal_order.index, order)))
 
 
 class Gathered(NamedTuple):
@@ -179,18 +179,18 @@ class ProductEntries(Entries):
         for factor in recipe.factors:
             self.largest_factor = max(self.largest_factor, math.prod(factor.view.shape))
 
-    def sorted(self, order: Order) -> Sorted:
+    def sort(self, order: Order) -> SortedEntries:
         return self._multiply(order, is_dense=False)
 
-    def dense(self) -> View:
+    def to_dense(self) -> View:
         return self._multiply(tuple(range(len(self.extents))), is_dense=True).values
 
-    def _multiply(self, order: Order, is_dense: bool) -> Sorted:
+    def _multiply(self, order: Order, is_dense: bool) -> SortedEntries:
         """Build the product's Ops. If it `is_dense`, the values have a block for every place, and not only entries."""
         recipe = self._recipe
         kept = [recipe.kept[axis] for axis in order]
         summed_last = tuple(dict.fromkeys([*kept, *range(len(self._operand.extents))]))
-        operand = self._operand.sorted(summed_last)
+        operand = self._operand.sort(summed_last)
         pattern = operand.pattern
 
         block_rank = len(self._operand.block)
@@ -205,7 +205,7 @@ class ProductEntries(Entries):
             groups = _group_for_each_place(pattern, len(order))
         summation = Summation(recipe.label, pattern, working_dtype(self.dtype), operand.table_cache, recipe.method)
         values = summation(groups, factors, recipe.summed)
-        return Sorted(heads, astype(values, self.dtype), operand.table_cache)
+        return SortedEntries(heads, astype(values, self.dtype), operand.table_cache)
 
 
 @dataclass(frozen=True, slots=True)
@@ -234,14 +234,14 @@ class Sparse:
     def sparse_axes(self) -> Order:
         return tuple(n for n, axis in enumerate(self.axes) if axis < len(self.entries.extents))
 
-    def sorted(self) -> Sorted:
+    def sort(self) -> SortedEntries:
         """Return the entries, with both their sparse axes and those of their blocks in this tensor's order."""
         sparse_rank = len(self.entries.extents)
-        entries = self.entries.sorted(tuple(axis for axis in self.axes if axis < sparse_rank))
+        entries = self.entries.sort(tuple(axis for axis in self.axes if axis < sparse_rank))
         block_axes = [1 + axis - sparse_rank for axis in self.axes if axis >= sparse_rank]
         return replace(entries, values=entries.values.select([0, *block_axes]))
 
-    def dense(self) -> View:
+    def to_dense(self) -> View:
         """Return the tensor as a dense one."""
         shape = self.entries.extents + self.entries.block
-        return reshape(self.entries.dense(), shape).select(self.axes)
+        return reshape(self.entries.to_dense(), shape).select(self.axes)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskmap.kernels.sparse.choice import Features, Method, chosen, forced
-from daskmap.kernels.sparse.cuda import RUN
-from daskmap.kernels.sparse.task import Reading, SparseProduct
+from daskmap.kernels.sparse.choice import Features, Method, choose_method, forced_method
+from daskmap.kernels.sparse.cuda import RUN_LENGTH
+from daskmap.kernels.sparse.task import OperandRows, SparseProduct
 from daskmap.ops.movement import with_leading_axis
 from daskmap.program.access import Access
 from daskmap.program.groups import Groups, Indices
@@ -18,7 +18,7 @@ from daskmap.program.pattern import Order, Pattern
 from daskmap.program.spans import Affine, ItemSpan
 from daskmap.program.values import ClientSource, Value, View, result
 
-WORTH_A_KERNEL = 1 << 20
+MIN_GENERATED_SIZE = 1 << 20
 """On a CPU, a product of fewer multiplications than this goes to SciPy, unless a method is named."""
 _FLOPS_PER_BYTE = 1.5
 """One byte of one row takes as long as this many flops of GEMM."""
@@ -78,7 +78,7 @@ class Summation:
 
     def _choose_methods(self, groups: Groups, factors: Sequence[Factor], width: int) -> tuple[Method, Method]:
         """Return the method for a CPU and the one for a GPU, for rows of `width` elements."""
-        if method := forced(self.method, self.dtype):
+        if method := forced_method(self.method, self.dtype):
             return method, method
         gathered = (factor for factor in factors if factor.positions is not None)
         rows = max((math.prod(each.view.shape[: each.row_axes]) for each in gathered), default=0)
@@ -87,10 +87,10 @@ class Summation:
         is_ttm = len(factors) == 2 and math.prod(factors[0].view.shape[1:]) == 1
 
         def choose(gpu: bool) -> Method:
-            method = chosen(features, gpu)
+            method = choose_method(features, gpu)
             return Method.HIERARCHICAL if method is Method.UNFOLDED and not is_ttm else method
 
-        is_small = groups.entries * width * len(factors) < WORTH_A_KERNEL
+        is_small = groups.entries * width * len(factors) < MIN_GENERATED_SIZE
         on_cpu = Method.UNFOLDED if is_small else choose(gpu=False)
         return on_cpu, choose(gpu=True)
 
@@ -110,7 +110,7 @@ class Summation:
         inputs = [_Input(Table.of(groups.ends, "ends"), Access.along([0]), _WORKSPACE_PER_GROUP)]
         if Method.COORDINATE in methods:
             group_of_entry = Table.of(groups.rows, "rows")
-            inputs.append(_Input(group_of_entry, Access((each_entry,)), -(-row_bytes // RUN)))
+            inputs.append(_Input(group_of_entry, Access((each_entry,)), -(-row_bytes // RUN_LENGTH)))
         readings = []
         for view, positions, row_axes in factors:
             dense = [n if extent != 1 else None for n, extent in enumerate(view.shape[row_axes:], 1)]
@@ -118,14 +118,14 @@ class Summation:
                 view = with_leading_axis(view)
                 access = Access((each_entry, *view.access([0, *dense]).spans[1:]))
                 inputs.append(self._factor_input(view, access))
-                readings.append(Reading(view.axes, None))
+                readings.append(OperandRows(view.axes, None))
             else:
                 access = view.access([*range(len(indices), len(indices) + row_axes), *dense])
                 for extent in view.shape[:row_axes]:
                     indices.append(Index(f"k{len(indices)}", extent, Role.WHOLE))
                 inputs.append(self._factor_input(view, access))
                 inputs.append(_Input(Table.of(positions, "coords"), Access((each_entry,)), 0))
-                readings.append(Reading(view.axes, row_axes))
+                readings.append(OperandRows(view.axes, row_axes))
 
         values, reads, workspace = zip(*inputs, strict=True)
         kept = (1 + axis for axis in range(len(block)) if axis not in summed)

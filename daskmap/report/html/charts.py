@@ -13,7 +13,7 @@ from daskmap.lowering.graph import TaskGraph
 from daskmap.mapping.schedule import Schedule
 from daskmap.program.op import Array
 from daskmap.report.html.markup import Rectangle, label, legend, note, picture, rectangles, tag
-from daskmap.runtime.trace import Activity, Busy
+from daskmap.runtime.trace import Activity, BusyInterval
 from daskmap.topology import Device, Topology
 
 _BLUE = "hsl(215 70% 55%)"
@@ -149,7 +149,7 @@ def memory_chart(schedule: Schedule) -> list[Element]:
     ]
 
 
-def timeline_chart(spans: Sequence[Busy], topology: Topology) -> list[Element]:
+def timeline_chart(spans: Sequence[BusyInterval], topology: Topology) -> list[Element]:
     """Return a lane for each device, or for a sample of them, that shows what it did when."""
     if not spans:
         return [note("No task ran.")]
@@ -184,7 +184,7 @@ def timeline_chart(spans: Sequence[Busy], topology: Topology) -> list[Element]:
 
 
 def _rasterise(
-    spans: Sequence[Busy], lane_of: Mapping[Device, int], start: float, seconds: float
+    spans: Sequence[BusyInterval], lane_of: Mapping[Device, int], start: float, seconds: float
 ) -> dict[Activity, Array]:
     """Return, for each activity, a row of pixels for each lane, with ones where it went on and a zero at each end.
 

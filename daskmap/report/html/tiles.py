@@ -27,7 +27,7 @@ _DEVICES_IN_A_COLUMN = 8
 def _local_rank(topology: Topology, device: Device) -> int:
     """Return the device's number within its node."""
     node = topology.node_of[device]
-    return device - int(topology.members[node, 0])
+    return device - int(topology.devices_by_node[node, 0])
 
 
 def _colour_of(topology: Topology, device: Device) -> str:
@@ -45,7 +45,7 @@ def colour_key(topology: Topology) -> list[Element]:
     nodes = len(topology.node_sizes)
     entries = []
     for node in range(min(nodes, len(_HUES))):
-        first_device = int(topology.members[node, 0])
+        first_device = int(topology.devices_by_node[node, 0])
         entries.append((_colour_of(topology, first_device), f"node {node}"))
     explanation = "Within a node, later devices are lighter."
     if nodes > len(_HUES):

@@ -33,7 +33,7 @@ _INPUT_STATES = {
 }
 
 
-def of_tensor(tensor: View) -> str:
+def render_tensor(tensor: View) -> str:
     """Return the view of a dense tensor. A persisted one has a picture of its tiles."""
     value = tensor.value
     title = _tensor_title(value.name if isinstance(value, Source) else None, tensor)
@@ -48,10 +48,10 @@ def of_tensor(tensor: View) -> str:
     return view(title, facts_table)
 
 
-def of_sparse(tensor: Sparse) -> str:
+def render_sparse(tensor: Sparse) -> str:
     """Return the view of a sparse tensor. The nonzeros of a lazy result are only an upper bound."""
     entries = tensor.entries
-    nonzeros = f"{entries.most * math.prod(entries.block):,}"
+    nonzeros = f"{entries.max_entries * math.prod(entries.block):,}"
     facts = [
         ("sparse axes", ", ".join(map(str, tensor.sparse_axes)) or "none"),
         ("nonzeros", f"at most {nonzeros}" if entries.depth else nonzeros),
@@ -74,7 +74,7 @@ def _describe_state(value: Value) -> str:
     return f"{state} ({', '.join(names)})" if names else state
 
 
-def of_machine(topology: Topology) -> str:
+def render_machine(topology: Topology) -> str:
     """Return the view of a machine: its memory and its rates, beside a picture of its devices."""
     figures = [("device_memory", format_bytes(topology.device_memory))]
     figures += [(name, _format_rate(name, value)) for name, value in asdict(topology.rates).items()]
@@ -89,7 +89,7 @@ def _format_rate(name: str, value: float) -> str:
     return amount + ("FLOP/s" if name == "flop_rate" else "B/s")
 
 
-def of_plan(summary: Summary, compiled: CompiledPlan | None) -> str:
+def render_plan(summary: Summary, compiled: CompiledPlan | None) -> str:
     """Return the view of a plan. `compiled` is None for one that was read back without its tensors."""
     schedule = summary.schedule
     parts = [_steps_table(summary), *map(note, text.notes(summary))]
@@ -143,7 +143,7 @@ def _tiles_section(program: Program, schedule: Schedule) -> Element:
     return section("Tiles", *contents)
 
 
-def of_run(title: str, schedule: Schedule, measured: Measurement, seconds: float, client_bytes: int) -> str:
+def render_run(title: str, schedule: Schedule, measured: Measurement, seconds: float, client_bytes: int) -> str:
     """Return the view of a run: what was predicted beside what was measured, and a timeline."""
     sizes = {
         "between nodes": (schedule.inter_node_bytes, measured.inter_node_bytes),

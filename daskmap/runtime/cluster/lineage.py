@@ -22,7 +22,7 @@ from daskmap.runtime.cluster.rpc import check_running
 from daskmap.runtime.cluster.snapshots import Gone, Snapshot, snapshot_functions
 from daskmap.topology import Topology
 
-DEPTH = 32
+MAX_DEPTH = 32
 """The longest chain of runs that a tensor remembers, in which each run read a result of the one before."""
 RETAINED_BYTES = 1 << 30
 """The most bytes of the client's data that those runs may keep alive."""
@@ -65,7 +65,7 @@ class ClusterTiles(Persisted):
     client: Client
     result: PersistedResult
 
-    def tiling(self) -> TileHandles:
+    def wait_for_tiles(self) -> TileHandles:
         try:
             return self.result.lineage.complete(self.result)
         except Gone as reason:
@@ -133,7 +133,7 @@ class Lineage:
         result = source.result
         parent = result.lineage
         added_bytes = sum(size for key, size in parent.retained.items() if key not in self.retained)
-        if parent.depth >= DEPTH or added_bytes > spare_bytes:
+        if parent.depth >= MAX_DEPTH or added_bytes > spare_bytes:
             return _Parent(str(source), weakref.ref(result), None, result.position)
         self.depth = max(self.depth, parent.depth + 1)
         self.retained = self.retained | parent.retained
@@ -234,8 +234,8 @@ def _result_of(parent: _Parent) -> PersistedResult:
         return result
     if parent.lineage is None:
         raise Gone(
-            f"it stems from {parent.name}, which was dropped, and lies further back than daskmap remembers: {DEPTH} "
-            "runs, or 1 GiB of the client's data. Use persist(checkpoint=path) now and then."
+            f"it stems from {parent.name}, which was dropped, and lies further back than daskmap remembers: "
+            f"{MAX_DEPTH} runs, or 1 GiB of the client's data. Use persist(checkpoint=path) now and then."
         )
     return PersistedResult(parent.lineage, parent.position)
 

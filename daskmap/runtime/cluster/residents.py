@@ -50,7 +50,7 @@ def chunk_futures(source: DaskSource) -> list[Future[Any]] | None:
 def tiling_of(source: Source) -> TileHandles:
     """Wait until a resident source's tiles are there, and return their handles."""
     if isinstance(source, Persisted):
-        return source.tiling()
+        return source.wait_for_tiles()
     assert isinstance(source, DaskSource)
     futures = chunk_futures(source) or []
     if any(future.status != "finished" for future in futures):

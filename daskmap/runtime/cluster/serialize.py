@@ -9,9 +9,9 @@ import numpy as np
 from distributed.protocol import dask_deserialize, dask_serialize
 from distributed.protocol.numpy import deserialize_numpy_ndarray, serialize_numpy_ndarray
 
-from daskmap.kernels.arrays import namespace, on_gpu, owner
+from daskmap.kernels.arrays import allocation_of, namespace, on_gpu
 from daskmap.kernels.transfer import to_device
-from daskmap.kernels.transpose import contiguous
+from daskmap.kernels.transpose import contiguous_copy
 from daskmap.program.expr import is_bfloat16
 from daskmap.program.op import Array
 from daskmap.runtime.interpreter import Action
@@ -46,8 +46,8 @@ def prepare_to_send(piece: Array) -> Array:
     """Return the piece as a contiguous array that will arrive aligned."""
     if not (piece.flags.c_contiguous or piece.flags.f_contiguous):
         # Dask would otherwise copy it in its event loop, which then serves no one.
-        piece = contiguous(piece)
-    elif piece.nbytes <= _SMALL_BYTES and owner(piece)[1] > piece.nbytes:
+        piece = contiguous_copy(piece)
+    elif piece.nbytes <= _SMALL_BYTES and allocation_of(piece)[1] > piece.nbytes:
         # A small piece may go ahead of its step, and as a view it would keep its whole tile alive.
         piece = piece.copy(order="A")
     return piece if on_gpu(piece) else piece.view(AlignedArray)

@@ -9,7 +9,7 @@ from distributed import futures_of
 
 from daskmap.errors import FormatError
 from daskmap.io.dask_arrays import DaskSource
-from daskmap.io.functions import Pickled
+from daskmap.io.functions import PickledFunction
 from daskmap.program.program import TensorId
 from daskmap.program.values import Source
 
@@ -70,4 +70,4 @@ def _weak_finder(source: Any) -> Callable[[], Source | None]:
 
 def snapshot_functions(functions: Mapping[TensorId, Callable[..., Any]]) -> dict[TensorId, Callable[..., Any]]:
     """Return users' functions as they are now, with the variables that they refer to."""
-    return {tensor: Pickled.of(function) for tensor, function in functions.items()}
+    return {tensor: PickledFunction.of(function) for tensor, function in functions.items()}

@@ -13,8 +13,8 @@ from daskmap.program.expr import (
     cast,
     complex_of,
     constant,
+    constant_value,
     is_bfloat16,
-    number_of,
     part_dtype,
     parts,
     substitute,
@@ -53,7 +53,7 @@ _BY_KIND = {
 """The formulas, by the kind of the dtype of an operation's first argument."""
 
 
-def expanded(*roots: Expr) -> tuple[Expr, ...]:
+def expand(*roots: Expr) -> tuple[Expr, ...]:
     """Rewrite formulas in the devices' own operations."""
     return substitute(roots, {}, _expand_node)
 
@@ -62,8 +62,8 @@ def _expand_node(node: Expr) -> Expr:
     """Rewrite one node, whose arguments are expanded already."""
     if node.op == "loop":
         variables, condition, updates = node.value
-        (condition,) = expanded(condition)
-        return Expr("loop", node.dtype, node.args, (variables, condition, expanded(*updates)))
+        (condition,) = expand(condition)
+        return Expr("loop", node.dtype, node.args, (variables, condition, expand(*updates)))
     definition = _definition_of(node)
     if definition is node:
         return node
@@ -75,7 +75,7 @@ def _expand_node(node: Expr) -> Expr:
 def _definition_of(node: Expr) -> Expr:
     """Return a node in terms of simpler operations, or the node itself if devices have its operation."""
     if node.dtype.kind == "c" and node.op == "constant":
-        number = number_of(node)
+        number = constant_value(node)
         dtype = part_dtype(node.dtype)
         return complex_of(constant(number.real, dtype), constant(number.imag, dtype))
     if node.dtype.kind == "c" and node.op == "where":

@@ -26,7 +26,7 @@ from daskmap.kernels.codegen.functions.exponentials import LN2, arcsinh, cosh, e
 from daskmap.kernels.codegen.functions.integers import power_by_squaring
 from daskmap.kernels.codegen.functions.reals import hypot, safe_scale
 from daskmap.kernels.codegen.functions.trigonometry import arctan2, cos, sin
-from daskmap.program.expr import Expr, Term, alike, apply, cast, complex_of, constant, parts, where
+from daskmap.program.expr import Expr, Term, apply, cast, complex_of, constant, parts, promote, where
 
 _Unary = Callable[[Expr], Expr]
 
@@ -37,7 +37,7 @@ _MAX_MULTIPLIED_POWER = 100
 
 
 def _complex(real: Term, imaginary: Term) -> Expr:
-    return complex_of(*alike(real, imaginary))
+    return complex_of(*promote(real, imaginary))
 
 
 def _by_parts(op: str, *arguments: Expr) -> Expr:

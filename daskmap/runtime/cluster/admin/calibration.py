@@ -10,7 +10,7 @@ from typing import Any
 from distributed import Client, Future
 
 from daskmap.errors import DaskmapError
-from daskmap.kernels.arrays import finish_work, namespace
+from daskmap.kernels.arrays import namespace, synchronize
 from daskmap.kernels.transfer import to_device
 from daskmap.program.op import Array
 from daskmap.runtime.cluster import serialize
@@ -55,7 +55,7 @@ class _Bench:
 
     def calibration(self) -> Calibration:
         topology = self._devices.topology
-        nodes = [[int(device) for device in row if device >= 0] for row in topology.members[:2]]
+        nodes = [[int(device) for device in row if device >= 0] for row in topology.devices_by_node[:2]]
         ring = list(itertools.pairwise([*nodes[0], nodes[0][0]])) if len(nodes[0]) > 1 else []
         across = list(zip(*nodes, strict=False)) if len(nodes) > 1 else []
         and_back = across + [pair[::-1] for pair in across]
@@ -168,7 +168,7 @@ def _seconds_each(work: Callable[[], object], gpu: bool, at_least: float) -> flo
     count = 0
     while not count or time.perf_counter() - began < at_least:
         work()
-        finish_work(gpu)
+        synchronize(gpu)
         count += 1
     return (time.perf_counter() - began) / count
 

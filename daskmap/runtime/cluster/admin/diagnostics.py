@@ -42,7 +42,7 @@ class HostFacts:
 class WorkerFacts:
     """What one worker reports of itself and of its host."""
 
-    description: WorkerInfo
+    info: WorkerInfo
     host: HostFacts
     has_pool: bool
     spins: bool
@@ -74,7 +74,7 @@ class ClusterFacts:
     routes: tuple[RouteFacts, ...]
 
 
-def own_versions() -> Versions:
+def local_versions() -> Versions:
     """Return this process's versions of daskmap, distributed and Python."""
     return _versions(VERSION, get_versions())
 
@@ -101,9 +101,9 @@ def this_host() -> HostFacts:
 
 def _worker_facts(dask_worker: Worker) -> WorkerFacts:
     description = describe_worker(dask_worker)
-    is_spinning_off = ucx.WITHOUT_SPINNING.items() <= os.environ.items()
+    is_spinning_off = ucx.NO_SPIN_ENVIRONMENT.items() <= os.environ.items()
     return WorkerFacts(
-        description=description,
+        info=description,
         host=this_host(),
         has_pool=bool(description.gpu) and has_rmm_pool(),
         spins=dask_worker.address.startswith("ucx") and not is_spinning_off,
@@ -130,11 +130,11 @@ async def _probe_route(target: str, seconds: float, dask_worker: Worker) -> Rout
 
 def _pairs_to_probe(workers: Mapping[str, WorkerFacts]) -> list[list[tuple[str, str]]]:
     """Return two lists of pairs of the workers that programs would use: one pair in each node, and a ring of nodes."""
-    gpu = any(each.description.gpu for each in workers.values())
+    gpu = any(each.info.gpu for each in workers.values())
     nodes = defaultdict(list)
     for address, each in sorted(workers.items()):
-        if bool(each.description.gpu) == gpu:
-            nodes[each.description.node].append(address)
+        if bool(each.info.gpu) == gpu:
+            nodes[each.info.node].append(address)
     firsts = [addresses[0] for addresses in nodes.values()]
     ring = list(zip(firsts, firsts[1:] + firsts[:1], strict=True)) if len(firsts) > 1 else []
     within_nodes = [(addresses[0], addresses[1]) for addresses in nodes.values() if len(addresses) > 1]

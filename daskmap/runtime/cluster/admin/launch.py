@@ -20,7 +20,7 @@ from daskmap.runtime.cluster.workers import hardware
 from daskmap.runtime.cluster.workers.budgets import GPU_SHARE
 from daskmap.runtime.cluster.workers.pool import RmmPool
 from daskmap.runtime.cluster.workers.setup import NodeLabels
-from daskmap.runtime.cluster.workers.ucx import WITHOUT_SPINNING
+from daskmap.runtime.cluster.workers.ucx import NO_SPIN_ENVIRONMENT
 
 _LOOPBACK = "127.0.0.1"
 _SPECIAL_POOL_OPTIONS = ("rmm_managed_memory", "rmm_log_directory", "rmm_track_allocations")
@@ -82,8 +82,8 @@ def _is_ucx(settings: dict[str, Any]) -> bool:
 
 @contextlib.contextmanager
 def _start_on_cpus(workers: int, settings: dict[str, Any]) -> Iterator[_Started]:
-    if _is_ucx(settings) and not WITHOUT_SPINNING.keys() & os.environ.keys():
-        os.environ.update(WITHOUT_SPINNING)  # UCXX takes these from nowhere else.
+    if _is_ucx(settings) and not NO_SPIN_ENVIRONMENT.keys() & os.environ.keys():
+        os.environ.update(NO_SPIN_ENVIRONMENT)  # UCXX takes these from nowhere else.
     defaults = {"n_workers": workers, "threads_per_worker": max(CPU_COUNT // workers, 1)}
     with LocalCluster(**defaults | settings) as cluster:
         yield cluster, []

@@ -44,7 +44,7 @@ def cuda() -> Cuda | None:
 
 
 @dataclass(frozen=True, slots=True)
-class Gpu:
+class GpuInfo:
     """One GPU, or one MIG slice, with its memory in bytes."""
 
     uuid: str
@@ -53,13 +53,13 @@ class Gpu:
     memory: int
 
 
-def own_gpu() -> Gpu:
+def current_gpu() -> GpuInfo:
     """Return the GPU that this process uses."""
     from cuda.core import Device
 
     device = Device(0)
     _, memory = namespace(gpu=True).cuda.Device().mem_info
-    return Gpu(device.uuid, device.name, memory)
+    return GpuInfo(device.uuid, device.name, memory)
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,7 +122,7 @@ def _has_nvlink() -> bool:
 
     try:
         pynvml.nvmlInit()
-        handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{own_gpu().uuid}")
+        handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{current_gpu().uuid}")
         return bool(pynvml.nvmlDeviceGetNvLinkState(handle, 0))
     except pynvml.NVMLError:  # A GPU without NVLink does not support the question.
         return False

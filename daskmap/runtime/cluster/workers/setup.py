@@ -16,7 +16,7 @@ from daskmap.runtime.cluster.keys import run_of
 from daskmap.runtime.cluster.serialize import keep_bfloat16_in_messages
 from daskmap.runtime.cluster.status import OFF_GPU_METRIC
 from daskmap.runtime.cluster.workers.budgets import can_load_llvm
-from daskmap.runtime.cluster.workers.hardware import Gpu, Links, links_open_to_ucx, own_gpu
+from daskmap.runtime.cluster.workers.hardware import GpuInfo, Links, current_gpu, links_open_to_ucx
 from daskmap.runtime.cluster.workers.pool import has_rmm_pool, is_dask_cuda, point_cupy_at_pool, usable_pool_bytes
 
 
@@ -41,7 +41,7 @@ class WorkerInfo:
     """How many threads the worker was set up to use, by Dask's setting or by BLAS's."""
     host_memory: int | None
     is_dask_cuda: bool
-    gpu: Gpu | None
+    gpu: GpuInfo | None
     gpu_limit: int | None
     """The least of the limits that the worker was given for the GPU's memory."""
     ucx_links: Links | None = None
@@ -70,7 +70,7 @@ def describe_worker(worker: Worker) -> WorkerInfo:
     labels = getattr(worker.plugins.get(NodeLabels.name), "labels", {})
     node = labels.get(worker.name) or os.environ.get("DASKMAP_NODE") or os.environ.get("SLURMD_NODENAME") or host
     threads = max([worker.state.nthreads, *(library["num_threads"] for library in blas().info())])
-    gpu = own_gpu() if is_dask_cuda(worker) and gpu_count() else None
+    gpu = current_gpu() if is_dask_cuda(worker) and gpu_count() else None
     return WorkerInfo(
         name=str(worker.name),
         node=node,

@@ -6,7 +6,7 @@ from typing import Any
 
 import psutil
 
-WITHOUT_SPINNING = {"UCXPY_PROGRESS_MODE": "thread", "UCXPY_ENABLE_PYTHON_FUTURE": "1"}
+NO_SPIN_ENVIRONMENT = {"UCXPY_PROGRESS_MODE": "thread", "UCXPY_ENABLE_PYTHON_FUTURE": "1"}
 """The environment in which UCXX does not spin on a core while it waits for a message. CPU workers need their cores."""
 
 CUDA_IPC = {"cuda", "cuda_ipc"}
