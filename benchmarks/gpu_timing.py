@@ -4,10 +4,10 @@ import time
 
 import cupy
 
-LEAST_SECONDS = 0.005
+MIN_SECONDS = 0.005
 
 
-def seconds(function, least=LEAST_SECONDS, repeats=3):
+def seconds(function, least=MIN_SECONDS, repeats=3):
     """Of one call among many in a row, on the host's clock, so that the slower of the host and the GPU counts."""
 
     def timed(count):

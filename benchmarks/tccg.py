@@ -20,7 +20,7 @@ from timing import best_seconds
 import daskmap as dm
 from daskmap.kernels.contraction import Contract
 
-MOST_ELEMENTS, MOST_FLOPS = 2**24, 30e9
+MAX_ELEMENTS, MAX_FLOPS = 2**24, 30e9
 
 
 def scaled(line):
@@ -28,8 +28,8 @@ def scaled(line):
     a, b, c = (term[::-1] for term in subscripts.replace("->", ",").split(","))
     extents = {size[0]: int(size[2:]) for size in sizes}
     while (
-        max(math.prod(map(extents.get, term)) for term in (a, b, c)) > MOST_ELEMENTS
-        or 2 * math.prod(extents.values()) > MOST_FLOPS
+        max(math.prod(map(extents.get, term)) for term in (a, b, c)) > MAX_ELEMENTS
+        or 2 * math.prod(extents.values()) > MAX_FLOPS
     ):
         longest = max(extents.values())
         extents = {index: extent - 8 * (extent == longest) for index, extent in extents.items()}

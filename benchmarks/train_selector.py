@@ -15,8 +15,8 @@ from daskmap.kernels.gemm_batch.arguments import Scaling
 from daskmap.kernels.gemm_batch.selection import POLICIES, Selector
 from daskmap.kernels.gemm_batch.shapes import Pairs
 
-MOST_BATCHES, FEWEST_BATCHES = 400, 3
-MOST_TERMS = 2e10
+MAX_BATCHES, MIN_BATCHES = 400, 3
+MAX_TERMS = 2e10
 """Multiplications in a batch."""
 
 
@@ -30,7 +30,7 @@ def launch(a, b, c, choices):
 def random_batch(rng, memory):
     most = np.minimum(2 ** rng.uniform(3, 9.5) * 2 ** rng.uniform(-1, 1, 3), np.sqrt(memory.shape[1]) / 2)
     fitting = memory.shape[1] / (np.sort(most)[1:] + 2).prod()
-    count = min(2 ** rng.uniform(4, 14.5), fitting, MOST_TERMS / most.prod())
+    count = min(2 ** rng.uniform(4, 14.5), fitting, MAX_TERMS / most.prod())
     sizes = rng.integers(most * rng.random() + 1, most + 1, (max(int(count), 1), 3), endpoint=True)
     shapes = shapes_of(sizes)
     return sizes, [dm.Ragged(row[: each.prod(axis=1).sum()], each) for row, each in zip(memory, shapes, strict=True)]
@@ -41,7 +41,7 @@ def fit_selector(name, budget, elements):
     rng, features, times = np.random.default_rng(0), [], []
     memory = cupy.random.default_rng(0).random((3, elements), np.float32)
     deadline = time.monotonic() + budget
-    while len(times) < FEWEST_BATCHES or (len(times) < MOST_BATCHES and time.monotonic() < deadline):
+    while len(times) < MIN_BATCHES or (len(times) < MAX_BATCHES and time.monotonic() < deadline):
         sizes, batch = random_batch(rng, memory)
         times.append([seconds(launch(*batch, policy), least=3e-4) for policy in POLICIES.values()])
         features.append(Selector.features(*sizes.T))

@@ -24,7 +24,7 @@ from daskmap.kernels.transfer import to_device
 from daskmap.prepared import Ttm
 
 RANKS = (1, 4, 8, 10, 16, 32, 64, 128)
-MOST_BYTES = 1 << 28
+MAX_BYTES = 1 << 28
 """Of a factor or a result."""
 
 
@@ -45,7 +45,7 @@ def samples(rng, most, gpu):
     tensor = as_array(*random_entries(rng, nonzeros, mean, rng.choice(SPREADS), rng.integers(2, 6), length, dtype))
     products = [Ttm(tensor, -1, method=method) for method in Method]
     for rank in rng.choice(RANKS, 3, replace=False):
-        if max(length, products[0].fibres) * rank * tensor.dtype.itemsize <= MOST_BYTES:
+        if max(length, products[0].fibres) * rank * tensor.dtype.itemsize <= MAX_BYTES:
             u = to_device(rng.random((length, rank), dtype), gpu)
             yield products[0]._features(u), timed(products, u, gpu)
 

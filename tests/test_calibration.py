@@ -70,6 +70,7 @@ def test_a_bad_file_is_refused_with_its_name_and_the_reason(tmp_path, changes, r
         dm.Machine.load(edited(tmp_path, **changes))
 
 
+@pytest.mark.slow
 def test_the_configured_calibration_gives_its_speeds_to_a_cluster_of_any_size(client, tmp_path):
     with dask.config.set({"daskmap.calibration": edited(tmp_path, gpu=False)}):
         assert dm.Machine.from_client(client) == dm.Machine.from_client(client, **RATES)

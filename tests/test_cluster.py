@@ -151,10 +151,10 @@ def dask_tasks_of(run, client):
     return made, {each["key"][0] for each in stream.data}
 
 
-@pytest.mark.parametrize(("size", "is_one_task"), [(20, True), (400, False)], ids=["inline", "uploads would overstay"])
+@pytest.mark.parametrize(("size", "is_one_task"), [(20, True), (600, False)], ids=["inline", "uploads would overstay"])
 def test_a_measured_run_takes_the_path_of_compute_and_keeps_to_its_peak(client, size, is_one_task):
     def program(xp, a, b):
-        return xp.outer(xp.matmul(a, b)[0], np.ones(4 * size)).T[::-1]
+        return xp.outer(xp.matmul(a, b)[0], np.ones(6 * size)).T[::-1]
 
     arrays = sample((size, size)), sample((size, size), seed=1)
     tensor = program(dm, *arrays)

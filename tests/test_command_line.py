@@ -42,6 +42,7 @@ def test_plan_prints_what_the_library_plans_in_each_form(daskmap):
     assert expected._repr_html_() in Path("p.html").read_text("utf-8") == daskmap(f"{PLAN} --html")[1]
 
 
+@pytest.mark.slow
 def test_run_writes_the_einsum_of_files_here_and_on_a_cluster(daskmap, client):
     assert daskmap('run "ik,kj->ji" a.npy b.zarr -o c.zarr')[0] == 0
     assert_same(zarr.open("c.zarr")[:], (sample((30, 20)) @ sample((20, 10))).T)

@@ -94,6 +94,7 @@ def test_reductions_that_skip_nan_take_a_dtype_and_sum_halves_widely(function):
     assert_same(function(dm.asarray(values.astype("float16"))).compute(), np.float16(function(values)))
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=5), st.integers(0, 2), st.sampled_from([None, 2500]))
 def test_any_concatenation_moves_its_planned_bytes(lengths, axis, memory):

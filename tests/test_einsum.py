@@ -26,6 +26,7 @@ def test_public_einsum_cases_match_numpy(place, line):
     place.check(result, np.einsum(subscripts, *arrays), spreads=cuttable)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", data_lines("tccg.txt"))
 def test_tccg_contractions_match_numpy_at_uneven_sizes(place, line):
     subscripts = line.split()[0]

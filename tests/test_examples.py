@@ -31,6 +31,7 @@ def test_the_demo_gives_pyscfs_energy_on_four_devices():
     assert "chosen by Z3" in printed
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not DATA.exists(), reason=f"{DATA} is absent")
 def test_mp2_on_the_public_integrals(cluster):
     water = np.load(DATA / "water_ccpvdz.npz")
@@ -46,6 +47,7 @@ def test_the_examples_of_primitives_match_numpy(capsys):
     assert len(errors) == 5 and max(errors) < 1e-5
 
 
+@pytest.mark.slow
 def test_the_examples_of_batches_match_numpy_on_four_devices(client, capsys):
     batches = example("gemm_batches")
     with client.as_current():
@@ -63,6 +65,7 @@ def test_the_heat_example_meets_the_analytic_solution_and_plots_it(client, capsy
     assert (tmp_path / "heat.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_sparse_tucker_and_cp_match_tensorlys_fits_on_four_devices(client, capsys):
     with client.as_current(), dask.config.set({"daskmap.spread": True}):
         printed, errors = errors_of("sparse_decompositions", capsys, (60, 48, 36), 2)

@@ -23,8 +23,8 @@ RDMA = replace(NVLINK, rdma_ports=("mlx5_0:1",), has_verbs=True)
 def cluster_of(nodes, gpus, links=None, pods=False, host_memory=32 * GIB):
     """As daskmap sees such workers. `links` are those of UCX."""
     workers = {}
-    for node, seat in np.ndindex(nodes, gpus):
-        name, host = f"{node}-{seat}", f"pod{node}-{seat}" if pods else f"node{node}"
+    for node, rank in np.ndindex(nodes, gpus):
+        name, host = f"{node}-{rank}", f"pod{node}-{rank}" if pods else f"node{node}"
         described = WorkerInfo(
             name, f"node{node}", host, (0,), 1, host_memory, True, GpuInfo(name, "H100", 80 * GIB), None
         )

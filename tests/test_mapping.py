@@ -64,12 +64,14 @@ def test_a_tight_budget_trades_transfers_for_memory():
     assert tight.inter_node_bytes > loose.inter_node_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nodes", [1, 2, 4])
 def test_no_summa_plan_that_fits_is_faster(nodes):
     plan = dm.plan(product(*[131_072] * 3), machine=dm.Machine(nodes, 8), spread=True)
     assert plan.seconds <= summa_seconds(plan) * (1 + 1e-5)
 
 
+@pytest.mark.slow
 def test_rounds_run_on_real_workers_within_their_planned_memory(cluster):
     a = sample((300, 400))
     b = sample((400, 200))
@@ -135,6 +137,7 @@ def test_unequal_nodes_take_shares_in_proportion_to_their_devices():
     assert rows == pytest.approx([2**20 * share / 7 for share in (4, 2, 1)], abs=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cut", [0, 1, 2])
 def test_the_contraction_order_suits_the_resident_layout(cut):
     """All orders take the same flops. Those that start with the cut index must merge a large partial result."""
@@ -171,6 +174,7 @@ def test_a_broadcast_is_a_tree_that_enters_each_node_once():
     assert np.bincount([task.device for task in sends]).max() <= 2 * FAN_OUT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("figures", [{}, pytest.param(FREE, marks=pytest.mark.slow)], ids=["default", "free tasks"])
 @pytest.mark.parametrize("strategy", ["two-level", "flat", "greedy"])
 def test_plans_for_128_devices_run_and_match_numpy(strategy, figures):
@@ -183,6 +187,7 @@ def test_plans_for_128_devices_run_and_match_numpy(strategy, figures):
     assert run.devices_used == 128
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(programs(most_steps=5), machines())
 def test_no_greedy_plan_is_faster_and_no_plan_beats_the_stated_gap(program, machine):

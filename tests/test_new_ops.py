@@ -111,6 +111,7 @@ def test_several_results_keep_their_earlier_rounds(place, reduction):
     place.check(tensors, REDUCTIONS[reduction](x), memory=4000)
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.sampled_from(list(REDUCTIONS)), st.integers(1, 9), st.integers(1, 300), machines(), st.floats(0.2, 1))
 def test_several_results_are_right_on_any_machine_and_within_any_budget(reduction, rows, columns, machine, share):

@@ -58,6 +58,7 @@ def test_cotengra_builds_one_program_through_autoray(cluster, runs):
 NOISE = np.random.default_rng(0).random((9, 8, 7))
 
 
+@pytest.mark.slow
 def test_tensorlys_cp_is_one_program_on_its_own_backend(cluster, runs):
     with tensorly.tenalg.backend_context("einsum"):
         lazy, expected = (parafac(x, 3, 2, "random", tol=0, random_state=0) for x in (dm.asarray(NOISE), NOISE))

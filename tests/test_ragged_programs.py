@@ -50,6 +50,7 @@ def test_results_stay_resident_and_feed_the_next_batch(place):
     assert total == sum(x.sum() for x in products)
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     st.lists(st.tuples(*[st.integers(0, 3) | st.integers(0, 40)] * 4), min_size=1, max_size=9),

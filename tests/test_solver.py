@@ -116,6 +116,7 @@ def problems(draw):
     return Problem(sizes, costs, loads, capacity=max(typical_load * rng.uniform(0.6, 1.2), 1))
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(problems())
 def test_bounds_hold_and_z3_finds_the_optimum(problem):
@@ -235,6 +236,7 @@ def check_optimum_under_a_binding_cap(tensor, shape, fraction, least_cost_of):
     assert plan.optimal
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(products(st.integers(1, 3)), st.sampled_from([(2, 2), (3, 1)]), st.floats(0.6, 0.98))
 def test_the_optimum_under_a_binding_cap_equals_brute_force(tensor, shape, fraction):
@@ -242,8 +244,9 @@ def test_the_optimum_under_a_binding_cap_equals_brute_force(tensor, shape, fract
 
 
 @pytest.mark.release
-@settings(max_examples=4)
-@given(products(st.integers(4, 5)), st.sampled_from([(2, 2), (4, 1)]), st.floats(0.75, 0.98))
+@pytest.mark.timeout(900)
+@settings(max_examples=7)
+@given(products(st.integers(4, 7)), st.sampled_from([(2, 2), (4, 1)]), st.floats(0.75, 0.98))
 def test_the_optimum_of_longer_programs_under_a_binding_cap_equals_milp(tensor, shape, fraction):
     check_optimum_under_a_binding_cap(tensor, shape, fraction, least_cost_by_milp)
 

@@ -275,6 +275,7 @@ def power_law(count=200_000, shape=(5000, 3000, 40_000)):
     return scipy.sparse.coo_array((np.ones(count), (*coords, rng.integers(shape[2], size=count))), shape)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("machine", [(2, 2), (3, [3, 1, 2]), (8, 8)], ids=str)
 @pytest.mark.parametrize("subscripts", ["ijk,kr->ijr", "ijk,jr,kr->ir", "ijk,ir->rjk"])
 def test_the_busiest_device_has_little_more_than_the_mean_of_a_power_law_tensor(subscripts, machine):

@@ -64,6 +64,7 @@ def test_random_stencils_and_boundaries_match_numpy(device):
     check()
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(cases(most_steps=20), st.integers(1, 6), st.integers(1, 3), st.integers(1, 9), st.integers(1, 3))
 def test_any_blocks_bands_and_tiles_give_the_same_bits(case, degree, blocks, tile, tiles):

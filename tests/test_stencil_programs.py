@@ -30,6 +30,7 @@ def in_rounds(plan, count, *tensors, client=None):
     return dm.Plan.from_json(f'{head}"rounds":{rounds.rpartition(",")[0]},{count}]{tail}', *tensors, client=client)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[pytest.mark.slow] * (b.radius > 1)) for n, b in BENCHMARKS.items()]
 )
@@ -44,6 +45,7 @@ def test_the_papers_benchmarks_match_gcc_on_a_cluster(name, cluster):
     assert run.devices_used == 4 and run.inter_node_bytes and run.intra_node_bytes
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(
     cases(),
@@ -67,6 +69,7 @@ def test_any_stencil_at_any_depth_moves_its_planned_bytes_within_its_planned_mem
     assert run.peak_bytes <= plan.peak_bytes + 2 * 64  # Each result is aligned to a cache line.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("boundary", BOUNDARIES)
 def test_stencils_compose_with_other_operations(place, boundary):
     def update(u, k):
@@ -132,6 +135,7 @@ def test_a_loop_of_persisted_sweeps_moves_only_halos(cluster):
     assert 0 < run.inter_node_bytes + run.intra_node_bytes < x.nbytes / 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("boundary", ["fixed", "periodic"])
 def test_a_grid_larger_than_memory_streams_between_stores(boundary, tmp_path):
     x = grid((600, 500))

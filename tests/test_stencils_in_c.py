@@ -244,7 +244,7 @@ def test_c_that_is_no_stencil_is_refused_with_its_line_and_the_reason(source, li
 
 
 def test_sources_past_the_limits_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("daskmap.frontend.c_source._MOST_TOKENS", 20_000)
+    monkeypatch.setattr("daskmap.frontend.c_source._MAX_TOKENS", 20_000)
     doubling = "".join(f"#define M{n + 1} M{n} + M{n}\n" for n in range(60)) + "M60\n"
     for source, words in [
         (" " * 2**20 + "\n", "bytes"),

@@ -76,6 +76,7 @@ def test_workers_read_their_own_boxes(cluster, stored, tmp_path):
     Place(machine=dm.Machine(1, 3)).check([a[3:50:7, ::-2], dm.roll(b, 5, 0)], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", [in_npy, in_zarr, in_hdf5])
 @pytest.mark.parametrize("shape", [(), (0, 3), (1,), (5, 1, 20)], ids=str)
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "float16", "complex64"])
@@ -85,6 +86,7 @@ def test_any_shape_and_dtype_goes_from_a_file_to_zarr(stored, shape, dtype, tmp_
     assert_same(np.asarray(zarr.open(tmp_path / "y.zarr")[...])[()], array.T)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compressors", ["auto", None, zarr.codecs.GzipCodec()], ids=["Zstandard", "raw", "gzip"])
 @pytest.mark.parametrize("endian", ["little", "big"])
 def test_large_chunks_read_as_zarr_reads_them_even_if_missing_or_damaged(cluster, compressors, endian, tmp_path):
@@ -157,6 +159,7 @@ def test_operands_larger_than_the_cluster_stream_from_and_to_storage(cluster, tm
     assert "Streamed from or to storage: a, b.npy, t1" in str(plan)
 
 
+@pytest.mark.slow
 def test_the_plan_counts_what_is_read_again(tmp_path):
     read = {}
     for budget in (60_000, 120_000, 10**7):
@@ -216,6 +219,7 @@ def test_a_worker_that_is_still_encoding_does_not_bring_back_a_deleted_draft(tmp
     assert listing(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_an_intermediate_result_that_does_not_fit_passes_through_scratch(cluster, tmp_path):
     a = sample((300, 40))
     tensor, options = dm.abs(in_zarr(a, tmp_path / "a", 20) @ a.T).sum(0), {"memory": 150_000, **cluster.options}
@@ -355,6 +359,7 @@ def test_a_slice_of_a_huge_store_reads_only_its_chunks(tmp_path):
     assert_same(dm.load(tmp_path / "x")[:3, :4].compute(), seq(3, 4))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*FORMATS, "function", "dask.array"])
 def test_every_source_streams_slices_with_steps(kind, tmp_path):
     def function(box):

@@ -77,7 +77,7 @@ def test_a_broadcasting_mistake_names_operands_axis_and_sizes():
 
 
 @pytest.mark.parametrize("tiling", slow_unless(TILINGS, [(1, 1), (3, [3, 1, 2])]), indirect=True)
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", slow_unless(DTYPES, ["bool", "float64"]))
 @pytest.mark.parametrize("method", ["sum", "prod", "max", "min", "mean", "any", "all", "var", "std"])
 @pytest.mark.parametrize("keepdims", slow_unless([(False, True), (True, False)], [(False, True)]))
 def test_reductions(tiling, method, dtype, keepdims):

@@ -118,6 +118,7 @@ def faults_of_complexes(ufunc, arrays, actual, expected):
     return ~np.where(np.isnan(expected), ~np.isfinite(actual) | (abs(actual - exact) <= tolerance), agree[0] & agree[1])
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("dtype", EACH_DTYPE)
 def test_every_ufunc_matches_numpy(dtype, generated):

@@ -67,7 +67,7 @@ def test_a_run_shows_predicted_beside_measured_and_a_lane_for_each_device(place)
     page = Page(run)
     assert "predicted\nmeasured" in page.text and len(re.findall(r"node \d, device \d", page.text)) == run.devices_used
     assert page.shapes("a timeline for each device")[2]["d"].count("M") >= run.devices_used
-    assert all(0 <= span.stop - span.start <= run.seconds for span in run._record[1].spans)
+    assert all(0 <= busy.stop - busy.start <= run.seconds for busy in run._record[1].timeline)
     assert "persisted" in (kept := Page(run.results[0])).text and kept.shapes("the tiles of ")
 
 

@@ -30,6 +30,7 @@ OTHER_FORMATS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", (FORMATS | OTHER_FORMATS).values(), ids=FORMATS | OTHER_FORMATS)
 def test_the_blocks_of_a_box_cover_it_once(stored, tmp_path):
     array = sample((301, 203))
@@ -45,6 +46,7 @@ def test_the_blocks_of_a_box_cover_it_once(stored, tmp_path):
         assert (visits == 1).all()
 
 
+@pytest.mark.slow
 def test_a_chunk_that_goes_from_scratch_during_a_run_is_an_error(tmp_path, monkeypatch):
     replace = type(tmp_path).replace
 
@@ -61,6 +63,7 @@ def test_a_chunk_that_goes_from_scratch_during_a_run_is_an_error(tmp_path, monke
         tensor.compute(machine=dm.Machine(2, 2), spread=True, memory=150_000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(61, 47), (600, 500)], ids=["small chunks", "large chunks"])
 def test_a_missing_chunk_of_a_checkpoint_or_of_a_runs_result_is_an_error(cluster, shape, tmp_path):
     x = dm.asarray(sample(shape))

@@ -24,7 +24,7 @@ def operand_of(x: TensorLike) -> View | Sparse:
     return sparse.sparse_of(x) if is_sparse(x) else view_of(x)
 
 
-def contract(
+def contract_operands(
     network: Network, operands: Sequence[View | Sparse], dtype: DType | None = None, optimize: Any = True
 ) -> Tensor:
     """Return the einsum of the operands. Its dtype is by default their common one."""

@@ -31,14 +31,14 @@ def doctor(arguments: argparse.Namespace) -> int:
     """Say what is wrong with this host and a cluster. Exits with 1 if anything is."""
     from daskmap.report import diagnosis
     from daskmap.report.doctor import cluster_lines, finding_lines, host_lines
-    from daskmap.runtime.cluster.admin.diagnostics import examine, local_versions, this_host
+    from daskmap.runtime.cluster.admin.diagnostics import gather_cluster_facts, local_versions, this_host
 
     host = this_host()
     versions = local_versions()
     print(*host_lines(host, versions), "", sep="\n")
     with open_client(arguments) as client:
         if client:
-            cluster = examine(client, arguments.timeout)
+            cluster = gather_cluster_facts(client, arguments.timeout)
             print(*cluster_lines(cluster), "", sep="\n")
             findings = diagnosis.diagnose_cluster(cluster, versions)
         else:
@@ -52,13 +52,13 @@ def calibrate(arguments: argparse.Namespace) -> int:
     """Measure an idle cluster's speeds, for Machine.load. With no scheduler, those of a local cluster."""
     from daskmap.report.calibration import calibration_lines, dumps
     from daskmap.runtime.cluster.admin import calibration
-    from daskmap.runtime.cluster.admin.diagnostics import examine
+    from daskmap.runtime.cluster.admin.diagnostics import gather_cluster_facts
 
     output = arguments.output
     check_writable(output, arguments.overwrite)
     with contextlib.ExitStack() as stack:
         client = stack.enter_context(open_client(arguments)) or stack.enter_context(local_cluster())
-        failures = examine(client, arguments.timeout).failures
+        failures = gather_cluster_facts(client, arguments.timeout).failures
         if failures:
             address, failure = next(iter(failures.items()))
             raise DaskmapError(f"cannot measure worker {address}: {failure}")

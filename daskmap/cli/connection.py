@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 _TLS_FLAGS = {"--tls-ca-file": "tls_ca_file", "--tls-cert": "tls_client_cert", "--tls-key": "tls_client_key"}
-_MOST_SECONDS = 1e6
+_MAX_SECONDS = 1e6
 
 
 def _seconds(text: str) -> float:
@@ -17,7 +17,7 @@ def _seconds(text: str) -> float:
         seconds = float(text)
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text} is not a number of seconds") from None
-    if not 0 < seconds < _MOST_SECONDS:
+    if not 0 < seconds < _MAX_SECONDS:
         raise argparse.ArgumentTypeError(f"{text} is not a positive number of seconds")
     return seconds
 

@@ -18,7 +18,7 @@ from daskmap.program.values import Origin, Source, Value
 from daskmap.transforms.fusion import fuse
 from daskmap.transforms.requests import limit_requests
 
-_MOST_CACHED_PLANS = 128
+_MAX_CACHED_PLANS = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +65,7 @@ class PlanCache:
     def put(self, key: Hashable, plan: CompiledPlan) -> None:
         with self._lock:
             self._plans[key] = plan
-            if len(self._plans) > _MOST_CACHED_PLANS:
+            if len(self._plans) > _MAX_CACHED_PLANS:
                 self._plans.popitem(last=False)
 
     def clear(self) -> None:

@@ -52,7 +52,7 @@ class CompiledPlan:
 
 @dataclass(frozen=True, slots=True)
 class Arguments:
-    """All that can change between two runs of one Executable."""
+    """What can change between two runs of one Executable. The numbers in a stencil's update are part of its kernel."""
 
     inputs: Mapping[TensorId, Source]
     scalars: Mapping[TensorId, tuple[np.generic, ...]]

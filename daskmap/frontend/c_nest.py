@@ -59,6 +59,7 @@ class _NestReader:
         """The loops by their indices, outermost first."""
 
     def read(self) -> tuple[Form, DType]:
+        """Return the stencil that the loops compute, and the dtype that the source declares for its grid."""
         evaluator = self._evaluator
         assignment = self._find_assignment()
         time = self._loops[evaluator.indices[0]]

@@ -153,7 +153,7 @@ class NameUses(NamedTuple):
     changes: Counter[str]
     """How often the name or an element of it is initialised, is assigned, or has its address taken."""
     fewest_subscripts: dict[str, int]
-    """The fewest that it is used with. An array with too few may be handed to a function that writes to it."""
+    """The fewest subscripts in any use of the name. With too few, it may be passed to a function that writes to it."""
 
 
 def count_name_uses(texts: Sequence[str]) -> NameUses:

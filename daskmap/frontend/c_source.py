@@ -17,9 +17,9 @@ _PREDEFINED = {
     "FLT_EPSILON": "0x1p-23f", "DBL_EPSILON": "0x1p-52", "true": 1, "false": 0, "__STDC__": 1,
     "__STDC_VERSION__": "201710L",
 }  # fmt: skip
-_MOST_TOKENS = 1_000_000
+_MAX_TOKENS = 1_000_000
 """The most tokens that includes and macros may produce."""
-_MOST_INCLUDE_DEPTH = 50
+_MAX_INCLUDE_DEPTH = 50
 _NO_FILE = "<text>"
 """What pcpp is told to call a source that was given as text."""
 _MACRO_NAME = re.compile(r"[A-Za-z_]\w*(\(.*\))?")
@@ -119,8 +119,8 @@ class PreprocessedSource(pcpp.Preprocessor):  # type: ignore[misc]
 
     def _count_tokens(self, count: int) -> None:
         self._token_count += count
-        if self._token_count > _MOST_TOKENS:
-            raise LimitExceeded(f"the source's macros and includes come to more than {_MOST_TOKENS:,} tokens")
+        if self._token_count > _MAX_TOKENS:
+            raise LimitExceeded(f"the source's macros and includes come to more than {_MAX_TOKENS:,} tokens")
 
     def group_lines(self, text: str, source: str) -> Iterator[list[Any]]:
         for line in super().group_lines(text.replace("\f", " "), source):
@@ -137,8 +137,8 @@ class PreprocessedSource(pcpp.Preprocessor):  # type: ignore[misc]
         raise self._locate(file, line).error(message)
 
     def on_file_open(self, is_system_include: bool, path: str) -> io.StringIO:
-        if self.include_depth > _MOST_INCLUDE_DEPTH:
-            raise self._last_directive().error(f"includes are nested more than {_MOST_INCLUDE_DEPTH} deep")
+        if self.include_depth > _MAX_INCLUDE_DEPTH:
+            raise self._last_directive().error(f"includes are nested more than {_MAX_INCLUDE_DEPTH} deep")
         if not os.path.isfile(path):
             raise FileNotFoundError(path)
         return io.StringIO(read_source(Path(path)))

@@ -27,7 +27,7 @@ from daskmap.program.expr import (
     where,
 )
 
-_MOST_FACTORS = 64
+_MAX_FACTORS = 64
 """The largest constant exponent that is multiplied out."""
 _REDUCTION_KEYWORDS = ("axis", "keepdims", "initial")
 
@@ -87,7 +87,7 @@ def _power(base: Any, exponent: Any) -> Expr:
     if y.op != "constant":
         return _general_power(x, y)
     halves = 2 * abs(constant_value(y))
-    if halves % 1 or not halves <= 2 * _MOST_FACTORS:
+    if halves % 1 or not halves <= 2 * _MAX_FACTORS:
         return _general_power(x, y)
 
     whole, has_half = divmod(int(halves), 2)

@@ -18,11 +18,11 @@ from daskmap.program.layout import Layout
 from daskmap.program.op import Array, DType
 from daskmap.program.values import Origin, Source, Storage
 
-_MOST_ROOTS_IF_SHARED = 4
+_MAX_ROOTS_IF_SHARED = 4
 """A task that several others read is repeated for each box if it stems from at most this many root tasks."""
-_MOST_READERS = 16
+_MAX_READERS = 16
 """A task with more readers than this is never repeated."""
-_MOST_NEIGHBOURS = 9
+_MAX_NEIGHBOURS = 9
 """A chunk may be made from this many repeated ones, as under `map_overlap` in two dimensions."""
 
 FileSourceFinder = Callable[[Any, None], Source | None]
@@ -187,7 +187,7 @@ def _find_outside_keys(graph: Any, chunk_keys: Sequence[Hashable]) -> frozenset[
 
     readers = Counter(each for node in graph.values() for each in node.dependencies)
     readers.update(chunk_keys)
-    too_many_readers = min(_MOST_READERS + 1, len(chunk_keys))
+    too_many_readers = min(_MAX_READERS + 1, len(chunk_keys))
     dependencies = {key: node.dependencies & graph.keys() for key, node in graph.items()}
 
     outside = {key for key in readers if key not in graph}
@@ -203,8 +203,8 @@ def _find_outside_keys(graph: Any, chunk_keys: Sequence[Hashable]) -> frozenset[
         follows_shuffle = any(kind.__mro__[1] is Task for kind in input_types)
         follows_repeats = not repeated.isdisjoint(node.dependencies)
         is_shared = readers[key] > 1 and roots > 0
-        is_costly = roots > _MOST_ROOTS_IF_SHARED or readers[key] >= too_many_readers
-        has_many_neighbours = follows_repeats and roots > _MOST_NEIGHBOURS
+        is_costly = roots > _MAX_ROOTS_IF_SHARED or readers[key] >= too_many_readers
+        has_many_neighbours = follows_repeats and roots > _MAX_NEIGHBOURS
         if follows_shuffle or (is_shared and is_costly) or has_many_neighbours:
             outside.add(key)
         else:

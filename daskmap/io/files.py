@@ -17,8 +17,8 @@ from daskmap.program.values import Origin, Source, Storage
 Reader = Callable[[Slices], Array]
 
 _BLOCKS_IN_AN_ARRAY = 64
-_LEAST_BLOCK_BYTES = 1 << 12
-_MOST_BLOCK_BYTES = 1 << 21
+_MIN_BLOCK_BYTES = 1 << 12
+_MAX_BLOCK_BYTES = 1 << 21
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,8 +43,8 @@ class FileSource(Source):
     @property
     def _block_elements(self) -> int:
         """The size of a block: enough to repay a call, yet small beside any budget that the array is streamed in."""
-        nbytes = max(self.nbytes // _BLOCKS_IN_AN_ARRAY, _LEAST_BLOCK_BYTES)
-        return min(nbytes, _MOST_BLOCK_BYTES) // self.dtype.itemsize
+        nbytes = max(self.nbytes // _BLOCKS_IN_AN_ARRAY, _MIN_BLOCK_BYTES)
+        return min(nbytes, _MAX_BLOCK_BYTES) // self.dtype.itemsize
 
     @property
     def _block_shape(self) -> Shape:

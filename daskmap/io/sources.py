@@ -12,7 +12,7 @@ from daskmap.program.box import Box, blocks, grow_block, shape_of, slices_of, wh
 from daskmap.program.op import Array
 from daskmap.program.values import ClientSource, Origin, Source
 
-_MOST_COPIED_BYTES = 1 << 20
+_MAX_COPIED_BYTES = 1 << 20
 """A snapshot copies an array of at most this many bytes, and only refers to a larger one."""
 _DIGEST_BLOCK_ON_CPU = 1 << 19
 _DIGEST_BLOCK_ON_GPU = 1 << 24
@@ -41,7 +41,7 @@ class ArraySource(Source):
         return nbytes
 
     def snapshot(self) -> Source:
-        return replace(self, array=self.array.copy()) if self.nbytes <= _MOST_COPIED_BYTES else self
+        return replace(self, array=self.array.copy()) if self.nbytes <= _MAX_COPIED_BYTES else self
 
     def stamp(self) -> Hashable:
         if self.array.flags.f_contiguous:
@@ -77,7 +77,7 @@ class ListSource(Source):
         return self.nbytes
 
     def snapshot(self) -> Source:
-        if self.nbytes > _MOST_COPIED_BYTES:
+        if self.nbytes > _MAX_COPIED_BYTES:
             return self
         return ArraySource(self.shape, self.dtype, self.name, self.read(whole(self.shape)))
 

@@ -63,14 +63,16 @@ class Formula:
     operands: tuple[Axes, ...]
     """For each tile, the Op's index along each of its axes."""
 
-    def __call__(self, box: Box, *tiles: Array, scalars: Sequence[np.generic] = (), spent: int | None = None) -> Array:
-        """Compute the box. An elementwise result may overwrite tile number `spent`, which has its shape and dtype."""
+    def __call__(
+        self, box: Box, *tiles: Array, scalars: Sequence[np.generic] = (), donated: int | None = None
+    ) -> Array:
+        """Compute the box. An elementwise result may overwrite tile number `donated`, which has its shape and dtype."""
         indices = range(len(box))
         arrays = [permute(tile, axes_with(indices, axes)) for tile, axes in zip(tiles, self.operands, strict=True)]
         if self.expr.op in REDUCTIONS:
             total = evaluate(self.expr, shape_of(box), arrays, scalars)
             return permute(total, tuple(index for index in indices if index not in self.expr.value))
-        out = None if spent is None else arrays[spent]
+        out = None if donated is None else arrays[donated]
         return evaluate(self.expr, shape_of(box), arrays, scalars, out)
 
 

@@ -5,7 +5,7 @@ import math
 from daskmap.mapping.request import Request
 from daskmap.program.box import Shape
 from daskmap.program.program import Program, TensorId
-from daskmap.program.values import MOST_REQUESTS, Origin, Storage
+from daskmap.program.values import MAX_REQUESTS, Origin, Storage
 from daskmap.transforms.requests import fit_requests
 from daskmap.transforms.streaming import StoredTensor, chunks_read, output_of
 
@@ -30,7 +30,7 @@ def choose_chunks(program: Program, tensors: frozenset[TensorId], request: Reque
         chunks = request.chunks
         if chunks is None:
             chunks = _chunk_shape(program, output, request, request.is_output_remote)
-        most_requests = MOST_REQUESTS if request.is_output_remote else 1
+        most_requests = MAX_REQUESTS if request.is_output_remote else 1
         storage = Storage.chunked(chunks, program.tensors[output].dtype, most_requests)
         stored[tensor] = StoredTensor(tensor, chunks, fit_requests(storage, request.memory).requests)
     return tuple(stored[tensor] for tensor in sorted(stored))

@@ -19,7 +19,7 @@ _TRIAL_STEPS = 150
 """For each unit of effort, the steps that may be mapped in trying other orders."""
 _INDICES_PER_STEP = 4
 """A step with more indices than this counts as several."""
-_MOST_COMBINATIONS = 125
+_MAX_COMBINATIONS = 125
 _TRIAL_SECONDS = 0.005
 """About what a trial takes, over the square root of the number of devices. Trials must have as much to gain."""
 
@@ -88,7 +88,7 @@ def _combinations_by_work(
     Those that share most steps come first, as MTTKRP's modes can, and among them those with fewest flops.
     """
     path_counts = [len(group[0].paths) for group in groups]
-    if len(groups) <= 1 or math.prod(path_counts) > _MOST_COMBINATIONS:
+    if len(groups) <= 1 or math.prod(path_counts) > _MAX_COMBINATIONS:
         return []
     rated = []
     for numbers in itertools.product(*map(range, path_counts)):

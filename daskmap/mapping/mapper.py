@@ -14,7 +14,7 @@ from daskmap.mapping.chunking import choose_chunks
 from daskmap.mapping.cost.model import CostModel
 from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import Schedule
-from daskmap.mapping.solve.effort import MOST_SHORT_STEPS
+from daskmap.mapping.solve.effort import MAX_SHORT_STEPS
 from daskmap.mapping.solve.strategies import is_small, make_schedule, sufficient_memory
 from daskmap.program.op import Primitive
 from daskmap.program.program import Program, TensorId
@@ -26,7 +26,7 @@ _HELD_FRACTIONS = (1 / 2, 1 / 8, 0)
 """For each trial, the fraction of the budget that held tensors may take, were they spread evenly."""
 _SMALL_TENSOR_FRACTION = 1 / 16
 """Streaming a tensor of at most this fraction of the budget frees less memory than its chunks take."""
-_MOST_SUGGESTED_DEVICES = 1024
+_MAX_SUGGESTED_DEVICES = 1024
 
 _Trial = frozenset[TensorId]
 """The tensors that stay in storage in one attempt to map a program."""
@@ -174,10 +174,10 @@ def _find_larger_machine(program: Program, request: Request) -> Topology | None:
     """Return a machine with more of the same nodes on which the program fits, if one is quickly found."""
     topology = request.topology
     has_resident = any(variable.layout for variable in program.tensors)
-    if request.pins or has_resident or len(program.steps) > MOST_SHORT_STEPS:
+    if request.pins or has_resident or len(program.steps) > MAX_SHORT_STEPS:
         return None
     for times in (2, 4, 16):
-        if topology.devices * times <= min(LIMITS["devices"], _MOST_SUGGESTED_DEVICES):
+        if topology.devices * times <= min(LIMITS["devices"], _MAX_SUGGESTED_DEVICES):
             larger = replace(topology, node_sizes=topology.node_sizes * times)
             if sufficient_memory(program, replace(request, topology=larger)) <= request.memory:
                 return larger

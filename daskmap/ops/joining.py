@@ -13,7 +13,7 @@ from daskmap.program.op import DType, Op, Primitive, Write, make_indices
 from daskmap.program.spans import Affine, Clipped, ItemSpan
 from daskmap.program.values import View, result
 
-_MOST_OPERANDS = 16
+_MAX_OPERANDS = 16
 """The mapper's work grows with the operands of a step, so more are joined in a tree."""
 
 
@@ -28,9 +28,9 @@ def concatenate(views: Sequence[View], axis: int, dtype: DType) -> View:
                 f"concatenate: tensor {number} has shape {shape}, and tensor 0 {first}. "
                 f"They may differ only along axis {axis}."
             )
-    while len(views) > _MOST_OPERANDS:
-        starts = range(0, len(views), _MOST_OPERANDS)
-        views = [_join(views[start : start + _MOST_OPERANDS], axis, dtype) for start in starts]
+    while len(views) > _MAX_OPERANDS:
+        starts = range(0, len(views), _MAX_OPERANDS)
+        views = [_join(views[start : start + _MAX_OPERANDS], axis, dtype) for start in starts]
     return _join(views, axis, dtype)
 
 

@@ -13,12 +13,12 @@ from daskmap.ops.subscripts import Network
 Path = tuple[tuple[int, ...], ...]
 """Each entry takes those operands off the list, and puts their contraction at its end."""
 
-_MOST_ALTERNATIVES = 3
-_MOST_FLOPS_RATIO = 4
+_MAX_ALTERNATIVES = 3
+_MAX_FLOPS_RATIO = 4
 """A path counts among the next best only if it takes at most this many times the flops of the default path."""
-_MOST_ENUMERATED = 5
+_MAX_ENUMERATED = 5
 """Up to this many operands, every order is looked at."""
-_MOST_FOR_DYNAMIC_PROGRAMMING = 14
+_MAX_FOR_DYNAMIC_PROGRAMMING = 14
 """With more operands, only the greedy searches run."""
 
 
@@ -101,10 +101,10 @@ def _every_path(count: int) -> Iterator[Path]:
 
 def _candidate_paths(network: Network) -> list[Path]:
     count = len(network.operands)
-    if count <= _MOST_ENUMERATED:
+    if count <= _MAX_ENUMERATED:
         return list(_every_path(count))
     optimisers: list[Any] = ["greedy", opt_einsum.RandomGreedy(max_repeats=16, minimize="size")]
-    if count <= _MOST_FOR_DYNAMIC_PROGRAMMING:
+    if count <= _MAX_FOR_DYNAMIC_PROGRAMMING:
         optimisers += [opt_einsum.DynamicProgramming(minimize=goal) for goal in ("flops", "size", "write")]
     return [find_path(network, optimiser) for optimiser in optimisers]
 
@@ -117,8 +117,8 @@ def other_paths(network: Network) -> tuple[Path, ...]:
     rated = {_rate_path(network, path): path for path in reversed(paths)}
     ranked = [rating for rating in rated if rating != default]
     ranked.sort(key=lambda rating: (rating.flops, rating.largest, rated[rating]))
-    affordable = [rating for rating in ranked if rating.flops <= _MOST_FLOPS_RATIO * default.flops]
-    chosen = affordable[:_MOST_ALTERNATIVES]
+    affordable = [rating for rating in ranked if rating.flops <= _MAX_FLOPS_RATIO * default.flops]
+    chosen = affordable[:_MAX_ALTERNATIVES]
     leanest = min(ranked, key=lambda rating: rating.largest, default=default)
     if all(leanest.largest < rating.largest for rating in (default, *chosen)):
         chosen.append(leanest)

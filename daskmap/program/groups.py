@@ -10,7 +10,7 @@ from daskmap.program.items import Items, equal_cuts, running_total
 
 Indices = NDArray[np.signedinteger[Any]]
 
-_MOST_ITEMS = 1 << 14
+_MAX_ITEMS = 1 << 14
 """The mapper may cut between groups in at most this many places."""
 _SHARES = 512
 """A group is split if it has more than one of this many equal shares of the entries."""
@@ -73,7 +73,7 @@ class Groups:
         """The Items of the groups and of the entries. Both are cut between groups, at equal counts of entries."""
         row_work = 0.0 if self.lengths.least else _ROW_WORK
         work = self.offsets + np.arange(len(self) + 1) * row_work
-        cuts = np.unique(equal_cuts(work, np.arange(_MOST_ITEMS + 1), _MOST_ITEMS))
+        cuts = np.unique(equal_cuts(work, np.arange(_MAX_ITEMS + 1), _MAX_ITEMS))
         return Items(cuts, work[cuts]), Items(self.offsets[cuts].astype(np.int64), work[cuts])
 
     @cached_property

@@ -148,7 +148,7 @@ class Op:
     """
 
     label: str
-    """What tables and errors call it. No code depends on it."""
+    """What tables and errors call it. Saved plans know a step by it, so a released label must not change."""
     indices: tuple[Index, ...]
     reads: tuple[Access, ...]
     writes: tuple[Write, ...]

@@ -34,7 +34,7 @@ class Origin(Enum):
 
 HOST_SLAB_BYTES = 1 << 26
 """The most bytes that a user's function is asked for at once, for a tile on a GPU."""
-MOST_REQUESTS = 32
+MAX_REQUESTS = 32
 """The most requests that one device has in flight to remote storage."""
 
 

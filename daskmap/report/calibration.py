@@ -12,7 +12,7 @@ from daskmap.io.json_formats import decode_json
 from daskmap.topology import Calibration, Link
 
 VERSION = 1
-_MOST_FILE_BYTES = 1 << 20
+_MAX_FILE_BYTES = 1 << 20
 
 
 def dumps(calibration: Calibration) -> str:
@@ -24,10 +24,10 @@ def dumps(calibration: Calibration) -> str:
 def load_calibration(path: str | os.PathLike[str]) -> Calibration:
     """Read a calibration's JSON file. Raises `FormatError` if it is not one."""
     with Path(path).expanduser().open("rb") as file:
-        text = file.read(_MOST_FILE_BYTES + 1)
+        text = file.read(_MAX_FILE_BYTES + 1)
     try:
-        if len(text) > _MOST_FILE_BYTES:
-            raise FormatError(f"not a daskmap calibration: it is larger than {format_bytes(_MOST_FILE_BYTES)}")
+        if len(text) > _MAX_FILE_BYTES:
+            raise FormatError(f"not a daskmap calibration: it is larger than {format_bytes(_MAX_FILE_BYTES)}")
         return decode_json(text, "calibration", VERSION, Calibration)
     except FormatError as error:
         raise FormatError(f"{path}: {error}") from None

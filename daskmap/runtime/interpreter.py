@@ -202,7 +202,7 @@ def _compute_with_epilogue(
     epilogue = work.epilogue
     assert epilogue
     tile = _compute(work, product, inputs[: epilogue.product_inputs], gpu)
-    return _compute(epilogue.work, partial(formula, spent=epilogue.read), [*inputs, tile], gpu)
+    return _compute(epilogue.work, partial(formula, donated=epilogue.read), [*inputs, tile], gpu)
 
 
 def _accumulate(

@@ -95,6 +95,7 @@ class LocalBackend:
         return min(capacity, input_bytes + int(_MEMORY_SHARE * memory.free))
 
     def run(self, executable: Executable, arguments: Arguments, options: RunOptions) -> RunResult:
+        """Run the plan's tasks one after another, and join the results' tiles if the client wants arrays."""
         plan = executable.plan
         graph = plan.graph
         values = _given_values(graph, arguments.inputs)

@@ -72,7 +72,7 @@ class Measurement:
     peak_bytes: int
     misplaced_tasks: int
     devices_used: int
-    spans: tuple[BusyInterval, ...]
+    timeline: tuple[BusyInterval, ...]
 
 
 def measure(traces: Mapping[Device, WorkerTrace], graph: TaskGraph, topology: Topology) -> Measurement:
@@ -86,7 +86,7 @@ def measure(traces: Mapping[Device, WorkerTrace], graph: TaskGraph, topology: To
                 intra_node_bytes += nbytes
             else:
                 inter_node_bytes += nbytes
-    planned = ((n, task) for n, task in enumerate(graph.tasks) if not task.is_given)
+    planned_on = {number: task.device for number, task in enumerate(graph.tasks) if not task.is_given}
     kernels = (number for number in ran_on if isinstance(graph.tasks[number].work, Compute))
 
     def activity(trace: WorkerTrace, number: TaskId) -> Activity:
@@ -94,7 +94,7 @@ def measure(traces: Mapping[Device, WorkerTrace], graph: TaskGraph, topology: To
             return Activity.RECEIVING
         return Activity.KERNEL if isinstance(graph.tasks[number].work, Compute) else Activity.OTHER
 
-    spans = (
+    timeline = (
         BusyInterval(device, activity(trace, number), *times)
         for device, trace in traces.items()
         for number, times in trace.times.items()
@@ -104,7 +104,7 @@ def measure(traces: Mapping[Device, WorkerTrace], graph: TaskGraph, topology: To
         inter_node_bytes=inter_node_bytes,
         intra_node_bytes=intra_node_bytes,
         peak_bytes=max((trace.peak_bytes for trace in traces.values()), default=0),
-        misplaced_tasks=sum(ran_on.get(number) != task.device for number, task in planned),
+        misplaced_tasks=sum(ran_on.get(number) != device for number, device in planned_on.items()),
         devices_used=len({ran_on[number] for number in kernels}),
-        spans=tuple(spans),
+        timeline=tuple(timeline),
     )

@@ -11,14 +11,14 @@ from daskmap.program.expr import Expr, operand, scalar, substitute
 from daskmap.program.op import Primitive
 from daskmap.program.program import Step, TensorId, Variable
 
-_MOST_READS = 6
+_MAX_READS = 6
 """The mapper's work grows with the operands of a step."""
-_MOST_OPERATIONS = 64
-_MOST_TEMPORARIES = 2
+_MAX_OPERATIONS = 64
+_MAX_TEMPORARIES = 2
 """The most computed tensors of its full size that a fused step reads. A sum of products would hold them all."""
 _FLOPS_PER_OPERATION = 4.0
 """One operation takes as long as this many flops of GEMM. A fused step can do far more work than its bytes suggest."""
-_MOST_NAMES_IN_A_LABEL = 4
+_MAX_NAMES_IN_A_LABEL = 4
 
 Read = tuple[TensorId, Axes]
 """A tensor that a formula reads, and the index along each of its axes."""
@@ -59,7 +59,7 @@ def _find_roots(steps: Sequence[Step], tensors: Sequence[Variable]) -> Roots:
             if _is_elementwise(step):
                 full_size = (each for each in step.inputs if tensors[each].size == tensors[output].size)
                 found = {root for each in full_size for root in roots[each]}
-                roots[output] = sorted(found)[-_MOST_TEMPORARIES - 1 :]
+                roots[output] = sorted(found)[-_MAX_TEMPORARIES - 1 :]
             else:
                 roots[output] = [output]
     return roots
@@ -95,9 +95,9 @@ def _merge(producer: Step, consumer: Step, tensors: Sequence[Variable], roots: R
     ]
     spliced = outer_reads[:position] + inner_reads + outer_reads[position + 1 :]
     reads = list(dict.fromkeys(spliced))
-    if len(reads) > _MOST_READS:
+    if len(reads) > _MAX_READS:
         return None
-    most_temporaries = max(_MOST_TEMPORARIES, _count_temporaries(outer_reads, points, tensors, roots))
+    most_temporaries = max(_MAX_TEMPORARIES, _count_temporaries(outer_reads, points, tensors, roots))
     if _count_temporaries(reads, points, tensors, roots) > most_temporaries:
         return None
 
@@ -119,7 +119,7 @@ def _merge(producer: Step, consumer: Step, tensors: Sequence[Variable], roots: R
     (expr,) = substitute([outer.expr], outer_leaves)
 
     names = ["astype" if node.op == "cast" else node.op for node in operations(expr)]
-    if len(names) > _MOST_OPERATIONS:
+    if len(names) > _MAX_OPERATIONS:
         return None
     op = replace(
         consumer.op,
@@ -134,6 +134,6 @@ def _merge(producer: Step, consumer: Step, tensors: Sequence[Variable], roots: R
 
 def _label(names: Sequence[str]) -> str:
     """Return the label of a step that runs these operations, such as "exp+sum" or "subtract+5 more+sum"."""
-    if len(names) > _MOST_NAMES_IN_A_LABEL:
+    if len(names) > _MAX_NAMES_IN_A_LABEL:
         names = [names[0], f"{len(names) - 2} more", names[-1]]
     return "+".join(names)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from daskmap.program.program import Program, Variable
 from daskmap.program.values import Storage
 
-_MOST_BYTES = 256 << 20
+_MAX_BYTES = 256 << 20
 _BUDGET_SHARE = 1 / 4
 """The requests beyond the first take no more than either of these."""
 
@@ -14,7 +14,7 @@ def fit_requests(storage: Storage, budget: int) -> Storage:
     """Return the storage with as many of its requests as suit a device with this budget."""
     if storage.requests == 1:
         return storage
-    further = int(min(_MOST_BYTES, _BUDGET_SHARE * budget)) // storage.workspace
+    further = int(min(_MAX_BYTES, _BUDGET_SHARE * budget)) // storage.workspace
     return replace(storage, requests=min(storage.requests, 1 + further))
 
 

@@ -12,7 +12,7 @@ from daskmap.api.dispatch import implements
 from daskmap.api.numpy.axes import expand_dims, moveaxis, prepend_axes, ravel
 from daskmap.api.numpy.joining import concatenate
 from daskmap.api.numpy.ufuncs import where
-from daskmap.api.operands import contract, operand_of
+from daskmap.api.operands import contract_operands, operand_of
 from daskmap.api.tensor import Tensor, TensorLike
 from daskmap.ops import subscripts
 from daskmap.ops.networks import matmul_network, tensordot_network
@@ -70,7 +70,7 @@ def einsum(
             raise TypeError(
                 f"einsum: operand {position} cannot be cast from {tensor.dtype} to {target} under {casting=}"
             )
-    return contract(network, tensors, target, optimize)
+    return contract_operands(network, tensors, target, optimize)
 
 
 def _parse_einsum(arguments: tuple[Any, ...]) -> tuple[subscripts.Network, list[View | Sparse]]:
@@ -110,7 +110,7 @@ def tensordot(a: TensorLike, b: TensorLike, axes: Any = 2) -> Tensor:
     """
     left = operand_of(a)
     right = operand_of(b)
-    return contract(tensordot_network(left.shape, right.shape, axes), [left, right])
+    return contract_operands(tensordot_network(left.shape, right.shape, axes), [left, right])
 
 
 @implements(np.matmul)
@@ -138,7 +138,7 @@ def matmul(a: TensorLike, b: TensorLike, /, out: None = None) -> Tensor:
     refuse_out(out, "matmul")
     left = operand_of(a)
     right = operand_of(b)
-    return contract(matmul_network(left.shape, right.shape), [left, right])
+    return contract_operands(matmul_network(left.shape, right.shape), [left, right])
 
 
 @implements(np.diagonal)

@@ -17,7 +17,7 @@ from daskmap.io.zarr.chunks import split_by_chunk
 from daskmap.io.zarr.targets import Target
 from daskmap.program.box import Box, blocks, slices_of
 from daskmap.program.op import Array
-from daskmap.program.values import MOST_REQUESTS, Storage
+from daskmap.program.values import MAX_REQUESTS, Storage
 
 
 def open_remote_zarr(store: Any) -> Any:
@@ -52,7 +52,7 @@ class RemoteZarrSource(ZarrSource):
 
     @property
     def storage(self) -> Storage:
-        return Storage.chunked(self.chunks, self.dtype, MOST_REQUESTS)
+        return Storage.chunked(self.chunks, self.dtype, MAX_REQUESTS)
 
     def check(self) -> None:
         self.latest.metadata = self._open(StorePath(RemoteReader(self.remote))).metadata
@@ -92,7 +92,7 @@ class RemoteTarget(Target):
 
     @property
     def storage(self) -> Storage:
-        return Storage.chunked(self.chunks, self.dtype, MOST_REQUESTS)
+        return Storage.chunked(self.chunks, self.dtype, MAX_REQUESTS)
 
     def write(self, box: Box, tile: Array) -> None:
         def make_request(block: Box) -> PendingRequest[None]:

@@ -23,7 +23,7 @@ from daskmap.io.zarr.drafts import Draft, Metadata, check_group_above, is_member
 from daskmap.io.zarr.targets import Target, array_metadata
 from daskmap.program.access import Axes
 from daskmap.program.program import Variable
-from daskmap.program.values import MOST_REQUESTS
+from daskmap.program.values import MAX_REQUESTS
 
 _MARKER = ".daskmap-writing-"
 _STAGING = ".daskmap-staged-"
@@ -155,7 +155,7 @@ class RemoteDraft(Draft):
 
         files = self._metadata_files()
         root = files.pop("")
-        run_all(itertools.starmap(put, files.items()), MOST_REQUESTS)
+        run_all(itertools.starmap(put, files.items()), MAX_REQUESTS)
         run_one(put("", root))
 
     def _replace_old_store(self, keys: Collection[str]) -> None:
@@ -169,7 +169,7 @@ class RemoteDraft(Draft):
             self._delete(filter(_METADATA_KEY.fullmatch, keys))
             self._delete(set(filter(_CHUNK_KEY.fullmatch, keys)).difference(chunks))
             copies = (self._remote.copy(join_keys(self._staging, key), key) for key in chunks)
-            run_all(copies, MOST_REQUESTS)
+            run_all(copies, MAX_REQUESTS)
             self._write_metadata("")
         except BaseException as error:
             staged = self._remote.child(self._staging)
@@ -207,7 +207,7 @@ class RemoteDraft(Draft):
         return run_one(self._remote.list_objects()).keys()
 
     def _delete(self, keys: Iterable[str]) -> None:
-        run_all(map(self._remote.delete, keys), MOST_REQUESTS)
+        run_all(map(self._remote.delete, keys), MAX_REQUESTS)
 
 
 def _is_hidden(key: str) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from daskmap.io.urls import redact
-from daskmap.program.values import MOST_REQUESTS
+from daskmap.program.values import MAX_REQUESTS
 
 _to_close: set[Any] = set()
 """The file systems that have made a request in this process."""
@@ -41,7 +41,7 @@ def apply_s3_defaults(store: Any) -> Any:
     options.setdefault("max_concurrency", 1)
     # botocore keeps only ten connections.
     given_config = options.get("config_kwargs") or {}
-    options["config_kwargs"] = {"max_pool_connections": MOST_REQUESTS} | given_config
+    options["config_kwargs"] = {"max_pool_connections": MAX_REQUESTS} | given_config
     filesystem = type(store.fs)(*store.fs.storage_args, **options)
     return FsspecStore(filesystem, store.read_only, store.path, store.allowed_exceptions)
 

@@ -28,8 +28,8 @@ MIRRORS = {"general": None, "symmetric": np.positive, "skew-symmetric": np.negat
 """For each symmetry, the function that gives the value across the diagonal."""
 _BANNER_WORDS = (("matrix", "tensor", "vector"), ("coordinate", "array"), tuple(_VALUE_DTYPES), tuple(MIRRORS))
 """The words that may stand in each of a banner's four places."""
-_MOST_TNS_HEADER_LINES = 4
-_MOST_ORDER_DIGITS = 9
+_MAX_TNS_HEADER_LINES = 4
+_MAX_ORDER_DIGITS = 9
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +60,7 @@ def read_header(file: TextFile, shape: Shape | None) -> Header:
 
 def _read_tns(file: TextFile, shape: Shape | None) -> Header:
     """Tell the kinds of .tns file apart by their first lines."""
-    lines = list(itertools.islice(file.lines(), _MOST_TNS_HEADER_LINES))
+    lines = list(itertools.islice(file.lines(), _MAX_TNS_HEADER_LINES))
     if not file.path.lower().removesuffix(".gz").endswith(".tns"):
         raise file.error(1, "it should start with a banner, such as %%MatrixMarket matrix coordinate real general")
     if not lines:
@@ -88,7 +88,7 @@ def _read_tns(file: TextFile, shape: Shape | None) -> Header:
 def _starts_with_two_counts(lines: Sequence[Line]) -> bool:
     """Return whether the first line has the counts of axes and of entries, and is not an entry of a vector."""
     field = lines[0].fields[0]
-    order = int(field[:_MOST_ORDER_DIGITS]) if field.isdecimal() else 0
+    order = int(field[:_MAX_ORDER_DIGITS]) if field.isdecimal() else 0
     widths = [len(line.fields) for line in lines]
     return widths[:3] == [2, order, order + 1] or (widths == [2, order] and order != 2)
 

@@ -17,7 +17,7 @@ from daskmap.program.op import Array, DType
 
 _BATCH_LINES = 1 << 14
 """NumPy parses this many lines at once."""
-_MOST_QUOTED_CHARACTERS = 60
+_MAX_QUOTED_CHARACTERS = 60
 _EXACT_IN_FLOAT64 = 2**53
 """A float64 holds every integer below this."""
 _VALUE_DESCRIPTIONS = ("no value", "a value", "a real and an imaginary part")
@@ -167,8 +167,8 @@ class TextFile:
 
 def quote(text: str) -> str:
     """Return the text in quotes, cut short enough for an error message."""
-    if len(text) > _MOST_QUOTED_CHARACTERS:
-        text = text[:_MOST_QUOTED_CHARACTERS] + "…"
+    if len(text) > _MAX_QUOTED_CHARACTERS:
+        text = text[:_MAX_QUOTED_CHARACTERS] + "…"
     return repr(text)
 
 

@@ -18,7 +18,7 @@ from daskmap.program.op import Array
 
 _SENTINEL = np.frombuffer(b"daskmap?", np.uint8)
 """These bytes go at the end of a buffer before a chunk is decoded into it. A chunk that is short leaves them there."""
-_LEAST_PLAIN_CHUNK_BYTES = 1 << 16
+_MIN_PLAIN_CHUNK_BYTES = 1 << 16
 """Smaller chunks are left to Zarr."""
 _NATIVE_ENDIAN = "little" if np.little_endian else "big"
 
@@ -82,7 +82,7 @@ def is_plain(array: Any) -> bool:
         and serializer.to_dict().get("configuration", {}) in ({}, {"endian": _NATIVE_ENDIAN})
         and [type(each) for each in compressors] in ([], [ZstdCodec])
         and is_regular(array)
-        and np.prod(array.chunks) * array.dtype.itemsize >= _LEAST_PLAIN_CHUNK_BYTES
+        and np.prod(array.chunks) * array.dtype.itemsize >= _MIN_PLAIN_CHUNK_BYTES
     )
 
 

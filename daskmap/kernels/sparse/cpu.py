@@ -18,9 +18,9 @@ from daskmap.program.op import Array
 
 _PREFETCH_DISTANCE = 16
 """A row is prefetched this many entries before its use."""
-_MOST_CACHED_BYTES = 1 << 22
+_MAX_CACHED_BYTES = 1 << 22
 """An operand no larger than this needs no prefetching."""
-_LEAST_READS_PER_ROW = 8
+_MIN_READS_PER_ROW = 8
 """An aligned copy of a factor pays if its rows are read this often."""
 
 
@@ -84,7 +84,7 @@ def multiply(tile: SparseTile, operands: list[Operand], out: Array, is_coordinat
 
 
 def _needs_prefetch(operand: Operand) -> bool:
-    return operand.positions is not None and operand.array.nbytes > _MOST_CACHED_BYTES
+    return operand.positions is not None and operand.array.nbytes > _MAX_CACHED_BYTES
 
 
 def _align(array: Array, reads: int) -> Array:
@@ -94,7 +94,7 @@ def _align(array: Array, reads: int) -> Array:
     """
     is_aligned = address(array) % CACHE_LINE == 0
     can_align_rows = array.strides[0] % (CACHE_LINE // 2) == 0
-    if is_aligned or not can_align_rows or reads < _LEAST_READS_PER_ROW * len(array):
+    if is_aligned or not can_align_rows or reads < _MIN_READS_PER_ROW * len(array):
         return array
     copy = aligned_empty(array.shape, array.dtype)
     copy[...] = array

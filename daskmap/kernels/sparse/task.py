@@ -8,7 +8,7 @@ from daskmap.kernels.arithmetic import sum_along
 from daskmap.kernels.arrays import namespace_of, on_gpu, permute
 from daskmap.kernels.sparse import multiply
 from daskmap.kernels.sparse.choice import Method
-from daskmap.kernels.sparse.tile import MOST_TERM_ELEMENTS, Operand, SparseTile
+from daskmap.kernels.sparse.tile import MAX_TERM_ELEMENTS, Operand, SparseTile
 from daskmap.kernels.transfer import to_device
 from daskmap.kernels.transpose import as_contiguous, copy, reshape_tile
 from daskmap.program.access import Axes
@@ -74,7 +74,7 @@ class SparseProduct:
 
         ends = to_device(tile.ends, gpu=False)
         row_elements = max(math.prod(row_shape), 1)
-        groups_at_once = max(MOST_TERM_ELEMENTS[gpu] // row_elements, 1)
+        groups_at_once = max(MAX_TERM_ELEMENTS[gpu] // row_elements, 1)
         start = 0
         for first_group in range(0, len(out), groups_at_once):
             groups = slice(first_group, first_group + groups_at_once)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from daskmap.program.op import Array, DType
 
-MOST_TERM_ELEMENTS = (1 << 17, 1 << 22)
+MAX_TERM_ELEMENTS = (1 << 17, 1 << 22)
 """How many elements of terms are held in memory at a time before they are summed, on a CPU and on a GPU."""
 
 

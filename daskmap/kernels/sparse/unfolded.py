@@ -11,7 +11,7 @@ import numpy as np
 
 from daskmap.kernels.arithmetic import combine
 from daskmap.kernels.arrays import namespace, on_gpu
-from daskmap.kernels.sparse.tile import MOST_TERM_ELEMENTS, Operand, SparseTile
+from daskmap.kernels.sparse.tile import MAX_TERM_ELEMENTS, Operand, SparseTile
 from daskmap.kernels.transfer import to_device
 from daskmap.kernels.transpose import as_contiguous
 from daskmap.program.box import Shape
@@ -70,7 +70,7 @@ def _multiply_in_blocks(offsets: Array, operands: Sequence[Operand], out: Array)
     xp = namespace(gpu)
     row_shape = out.shape[1:]
     # A block has at most `length` entries, and at most `length` groups.
-    length = max(MOST_TERM_ELEMENTS[gpu] // math.prod(row_shape), 1)
+    length = max(MAX_TERM_ELEMENTS[gpu] // math.prod(row_shape), 1)
     entries = offsets[-1]
     edges = np.union1d(np.r_[0:entries:length, entries], offsets[::length]).tolist()
     for start, stop in itertools.pairwise(edges):

@@ -17,7 +17,7 @@ from daskmap.kernels.codegen import slots
 from daskmap.kernels.codegen.cpu import load, processor
 from daskmap.kernels.stencil import rows
 from daskmap.kernels.stencil.domain import Boundary, Domain
-from daskmap.kernels.stencil.rows import MOST_ROWS, Rows, StepRecord
+from daskmap.kernels.stencil.rows import MAX_ROWS, Rows, StepRecord
 from daskmap.kernels.stencil.sizing import caches, sizes_for
 from daskmap.kernels.stencil.skewing import AxisCut, CellRun
 from daskmap.kernels.threads import parallel_for, threads_for
@@ -166,7 +166,7 @@ class _Block:
 
     def _add_table(self, numbers: Ints) -> int:
         """Keep a copy of the numbers, and return its address. It is padded, since prefetches look some rows ahead."""
-        table = np.append(numbers, [0] * MOST_ROWS)
+        table = np.append(numbers, [0] * MAX_ROWS)
         self._tables.append(table)
         return address(table)
 

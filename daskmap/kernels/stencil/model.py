@@ -19,11 +19,11 @@ _BLOCKS: dict[int, list[Shape]] = {
 }
 """The shapes of thread blocks to try, by the rank of a plane."""
 _SPANS = (32, 64, 128, 256, 512, 1024)
-_MOST_DEGREE = 16
-_MOST_THREAD_REGISTERS = 255
-_MOST_SHARED_BYTES = 48 << 10
+_MAX_DEGREE = 16
+_MAX_THREAD_REGISTERS = 255
+_MAX_SHARED_BYTES = 48 << 10
 """The shared memory that a block may declare."""
-_MOST_INSTRUCTIONS = 8000
+_MAX_INSTRUCTIONS = 8000
 """The limit on the unrolled loop, which should stay in the instruction cache."""
 
 # What a multiprocessor does in one cycle.
@@ -162,12 +162,12 @@ def _feasible_configurations(domain: Domain, degrees: range, may_spill: bool) ->
     for degree in degrees:
         registers = _estimate_registers(domain, pipeline, degree)
         instructions = pipeline.period * degree * level_instructions
-        fits_instruction_cache = degree == 1 or instructions <= _MOST_INSTRUCTIONS
+        fits_instruction_cache = degree == 1 or instructions <= _MAX_INSTRUCTIONS
         for block in _BLOCKS[update.rank - 1]:
             has_useful_cells = min(update.widen(block, -degree)) > 0
-            if not has_useful_cells or _shared_bytes(domain, block) > _MOST_SHARED_BYTES:
+            if not has_useful_cells or _shared_bytes(domain, block) > _MAX_SHARED_BYTES:
                 continue
-            fits_registers = registers <= min(REGISTERS // math.prod(block), _MOST_THREAD_REGISTERS)
+            fits_registers = registers <= min(REGISTERS // math.prod(block), _MAX_THREAD_REGISTERS)
             if may_spill or (fits_registers and fits_instruction_cache):
                 yield from (Configuration(degree, block, span) for span in _SPANS)
 
@@ -180,7 +180,7 @@ def rank_configurations(
 
     Each pair of a degree and a block is listed once, with its best span.
     """
-    highest = min(degree or _MOST_DEGREE, steps, _degree_limit(domain) or steps)
+    highest = min(degree or _MAX_DEGREE, steps, _degree_limit(domain) or steps)
     lowest = highest if degree else 1
     degrees = range(lowest, highest + 1)
     feasible = list(_feasible_configurations(domain, degrees, may_spill=False))

@@ -1,4 +1,6 @@
-"""What one level of a GPU's stream does as a plane comes in, and what it keeps in registers for later planes.
+"""Plans one time step of the GPU stencil kernel, which passes through the grid plane by plane.
+
+The plan says what a thread computes as each plane arrives, and what it keeps in registers for later planes.
 
 There are two forms. A *star* reads other threads' cells in the centre plane alone. So a thread keeps its own column of
 cells, and evaluates the whole formula when the last one comes. In the *associative* form, each part of the formula is

@@ -22,9 +22,9 @@ from daskmap.kernels.stencil.update import Update
 from daskmap.program.box import Shape
 from daskmap.program.expr import Expr, topological_order
 
-MOST_ROWS = 4
+MAX_ROWS = 4
 """The most rows in a register block."""
-_MOST_VECTORS = 4
+_MAX_VECTORS = 4
 """The most vectors in each row of a register block."""
 
 _RowKey = tuple[int, Shape]
@@ -71,12 +71,12 @@ def register_block(update: Update, target: Processor) -> RegisterBlock:
     taps_of_next_row = {(array, (*at[:-2], at[-2] + 1, at[-1])) for array, at in taps}
     shared_loads = len(taps_of_next_row & taps) / max(len(taps), 1)
     if shared_loads > 3 / 4:
-        height = MOST_ROWS
+        height = MAX_ROWS
     elif shared_loads > 1 / 3:
         height = 2
     else:
         height = 1
-    vectors = min(target.registers // (2 * height), _MOST_VECTORS)
+    vectors = min(target.registers // (2 * height), _MAX_VECTORS)
     return RegisterBlock(height, vectors * target.vector_bytes // update.dtype.itemsize)
 
 

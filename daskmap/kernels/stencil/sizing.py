@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from daskmap.kernels.stencil.domain import Domain
-from daskmap.kernels.stencil.rows import MOST_ROWS, padding
+from daskmap.kernels.stencil.rows import MAX_ROWS, padding
 from daskmap.program.box import Shape
 
 _ROW_BYTES = 4096
 """A row this long suits the prefetchers, and is short enough that the rows around a cell stay in the first cache."""
-_MOST_PLANE_ROWS = 256
+_MAX_PLANE_ROWS = 256
 """The most rows in each plane of a block, if the grid has three axes."""
-_LEAST_RING_BYTES = 1 << 20
-_MOST_RING_BYTES = 5 << 20
+_MIN_RING_BYTES = 1 << 20
+_MAX_RING_BYTES = 5 << 20
 """The bounds on all the buffers of one thread. Larger ones are slower even within the last cache."""
 _MEMORY_COST = 10
 """The operations that take as long as a cell's trip to or from memory."""
@@ -113,12 +113,12 @@ class _SizingModel:
         self._cell_bytes = arrays * self._itemsize
         self._padding = padding(domain.update)
         # A thread's buffers have two budgets: its caches, and its part of the one more result that a plan allows for.
-        self._cache_budget = min(max(sum(cache_sizes), _LEAST_RING_BYTES), _MOST_RING_BYTES)
-        self._plan_budget = max(math.prod(shape) * self._itemsize / threads, _LEAST_RING_BYTES)
+        self._cache_budget = min(max(sum(cache_sizes), _MIN_RING_BYTES), _MAX_RING_BYTES)
+        self._plan_budget = max(math.prod(shape) * self._itemsize / threads, _MIN_RING_BYTES)
 
     def block_grids(self) -> list[Shape]:
         """Return the counts of blocks to try. The first axis is cut only to share the blocks evenly among threads."""
-        middle_counts = [_block_counts(extent, _MOST_PLANE_ROWS, _MULTIPLES[-1]) for extent in self._shape[1:-1]]
+        middle_counts = [_block_counts(extent, _MAX_PLANE_ROWS, _MULTIPLES[-1]) for extent in self._shape[1:-1]]
         grids = []
         for across in itertools.product(*middle_counts, self._innermost_counts()):
             along_stream = self._threads // math.gcd(self._threads, math.prod(across))
@@ -183,4 +183,4 @@ class _SizingModel:
         planes_read = math.prod(count + 2 * self._radii[0] for count in planes)
         rows_read = self._second_cache // (2 * row_length * self._cell_bytes * planes_read)
         rows = rows_read - 2 * self._radii[-2]
-        return *planes, max(rows // MOST_ROWS, 1) * MOST_ROWS
+        return *planes, max(rows // MAX_ROWS, 1) * MAX_ROWS

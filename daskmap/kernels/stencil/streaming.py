@@ -23,7 +23,7 @@ from daskmap.kernels.stencil.update import Update
 from daskmap.program.box import Shape
 from daskmap.program.expr import FLOAT64, Expr, constant, constant_value, topological_order
 
-_MOST_INLINE_WEIGHTS = 8
+_MAX_INLINE_WEIGHTS = 8
 """A formula with more float64 constants than this reads them from constant memory."""
 _FROZEN = (Boundary.FIXED, Boundary.CONSTANT)
 """The boundaries that have cells which keep their values."""
@@ -148,7 +148,7 @@ class _Generator:
         self._locate_coefficients()
         if self._pipeline.neighbours:
             code.line(f"__shared__ {self._real} planes[2][{self._pitches[0]}];")
-            code.let("int", " + ".join(each.store_index for each in terms), "seat")
+            code.let("int", " + ".join(each.store_index for each in terms), "store_index")
             code.let("int", " + ".join(each.load_index for each in terms), "centre")
         in_grid = " + ".join(f"cell{axis} * grid_stride{axis}" for axis in self._across)
         in_target = " + ".join(f"(at{axis} - first_written{axis}) * target_stride{axis}" for axis in self._across)
@@ -241,7 +241,7 @@ class _Generator:
             for node, line in self._delay_lines.items():
                 names |= {delay(node, age): f"{line}_{age}" for age in pipeline.delays[node]}
             if pipeline.neighbours:
-                code.line(f"shared[seat] = {names[pipeline.shared]};", "__syncthreads();")
+                code.line(f"shared[store_index] = {names[pipeline.shared]};", "__syncthreads();")
             names[IS_UPDATED] = code.let("bool", self._update_condition(), "changes")
             names = code.evaluate(*pipeline.nodes, given=names, read=self._load_tap)
             for node, line in self._delay_lines.items():
@@ -287,7 +287,7 @@ class _Generator:
         """
         constants = [node for node in topological_order(self._pipeline.nodes) if node.op == "constant"]
         weights = [node for node in constants if node.dtype == FLOAT64 and math.isfinite(constant_value(node))]
-        if len(weights) <= _MOST_INLINE_WEIGHTS:
+        if len(weights) <= _MAX_INLINE_WEIGHTS:
             return {}
         listed = textwrap.fill(", ".join(str(constant_value(node)) for node in weights), width=116)
         self.code.declare(f"__constant__ double weights[] = {{\n{textwrap.indent(listed, '    ')}\n}};")

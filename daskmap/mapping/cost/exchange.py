@@ -177,7 +177,7 @@ def _halo_memory(exchange: Exchange, grids: Grids, tile_counts: Ints, busiest: F
 
 
 def _is_aligned(exchange: Exchange, grids: Grids) -> bool:
-    """Return whether tiles and boxes are cut by one rule from the start, so that equal fractions are equal points."""
+    """Return whether the tensor's tiles and the step's boxes are cut at the same points when cut into as many parts."""
     access = exchange.access
     held = exchange.held
     if access.items is None and access.plain_axes(grids.op.extents, exchange.shape) is None:
@@ -259,8 +259,9 @@ def guess_extra_seconds(
 
 
 def least_seconds(exchange: Exchange, grids: Grids, topology: Topology, is_laid_out_here: bool) -> tuple[Floats, Bools]:
-    """Return a lower bound on `exchange_cost` for any layout without copies, and whether anything must then move.
+    """Return, for each candidate, a lower bound on `exchange_cost`, and whether some bytes move in any case.
 
+    Both hold for every layout of the tensor that has no copies.
     The bound is tighter if the step is known to lay the tensor out itself.
     """
     rates = topology.rates

@@ -41,7 +41,7 @@ from daskmap.topology import Topology
 
 _PREFETCH_DIVISOR = 32
 """Prefetching may take a device's even share of the largest tensor divided by this, up to the next limit."""
-_MOST_PREFETCH_BYTES = 1 << 22
+_MAX_PREFETCH_BYTES = 1 << 22
 _DEVICE_LIMIT_MARGIN = 6
 """A step is tried on up to this many times the devices at which its work and its tasks would take equally long."""
 _LOWEST_DEVICE_LIMIT = 16
@@ -144,7 +144,7 @@ class CostModel:
             return 0
         held = (*program.layout_steps, *self.resident_shares)
         largest_bytes = max((program.tensors[tensor].nbytes for tensor in held), default=0)
-        return min(largest_bytes // (_PREFETCH_DIVISOR * devices), _MOST_PREFETCH_BYTES)
+        return min(largest_bytes // (_PREFETCH_DIVISOR * devices), _MAX_PREFETCH_BYTES)
 
     def _holder_step(self, each: StepExchange) -> int | None:
         """Return the earlier step that laid out the exchange's tensor, if there is one."""

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from daskmap.topology import Topology
 
-_MOST_UNSAMPLED_DEVICES = 16
+_MAX_UNSAMPLED_DEVICES = 16
 _SAMPLE_FRACTIONS = (0.09, 0.21, 0.43, 0.7, 1.0)
 _SMALL_MAPPING_DEVICES = 8
 _SMALL_MAPPING_NODES = 6
@@ -30,7 +30,7 @@ def choose_probes(topology: Topology, nodes: int, devices_per_node: int, exact: 
     """
     members = topology.devices_by_node[:nodes, :devices_per_node]
     devices = members[members >= 0]
-    if exact or len(devices) <= _MOST_UNSAMPLED_DEVICES:
+    if exact or len(devices) <= _MAX_UNSAMPLED_DEVICES:
         return Probes(tuple(range(nodes)), tuple(devices.tolist()), is_sample=False)
 
     sizes = [min(size, devices_per_node) for size in topology.node_sizes]

@@ -187,7 +187,7 @@ def relax(problem: Problem, known_cost: float = math.inf) -> Relaxation:
 
 
 def _load_costs(problem: Problem, multipliers: Floats) -> list[Term]:
-    """Return each load as a cost: its fraction of the capacity, times the multipliers of its moments."""
+    """Return each use of memory as a cost: its fraction of the capacity, times the multipliers for its lifetime."""
     running_total = np.concatenate([[0], np.cumsum(multipliers)]) / problem.capacity
     terms = []
     for load in problem.loads:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 FIRST_WIDTH = 32
 """The width of the first shortlists. The width of a list is how many candidates it has for a step."""
-MOST_SHORT_STEPS = 30
+MAX_SHORT_STEPS = 30
 """A program of more steps is long. Their gaps add up until bounds prune little, and Z3 can prove little."""
 
 
@@ -21,7 +21,7 @@ class Effort:
 
     @property
     def is_long(self) -> bool:
-        return self.steps > MOST_SHORT_STEPS
+        return self.steps > MAX_SHORT_STEPS
 
     def _table_width(self, entries_in_all: int, least_entries_each: int) -> float:
         """Return the side of a pair's square table, if all pairs share so many entries at an effort of 1."""

@@ -14,14 +14,14 @@ from daskmap.mapping.solve.bounds import Relaxation
 from daskmap.mapping.solve.problem import TOLERANCE, Assignment, Problem, unrestrict
 from daskmap.mapping.space.grids import Floats
 
-_MOST_VALUES = 48
+_MAX_VALUES = 48
 """At most so many of each variable's values are tried."""
 
 
 def improve(problem: Problem, relaxation: Relaxation, most_entries: float) -> Assignment | None:
     """Return the relaxation's best assignment, or a better one among as many promising values as the entries allow."""
     best = relaxation.best
-    width = _MOST_VALUES
+    width = _MAX_VALUES
     while best and problem.cost(best) > relaxation.bound * (1 + TOLERANCE) and width > 2:
         kept = []
         for lower_bounds, value in zip(relaxation.lower_bounds, best, strict=True):

@@ -25,7 +25,7 @@ from daskmap.mapping.solve.ranking import Space, cheapest_first
 from daskmap.mapping.space.grids import Floats, Grids
 from daskmap.program.items import Ints
 
-_FEWEST_SURVIVORS = 4
+_MIN_SURVIVORS = 4
 """However low the effort, pruning leaves a step so many of its viable candidates."""
 
 
@@ -195,7 +195,7 @@ class Search:
 
     def _prune(self, lists: Sequence[Ints], relaxation: Relaxation, width: float) -> _Survivors:
         """Keep each step's `width` viable candidates with the lowest bounds, and the one in the best plan."""
-        most = max(int(width), _FEWEST_SURVIVORS)
+        most = max(int(width), _MIN_SURVIVORS)
         candidates = []
         positions = []
         pruned_bound = math.inf

@@ -15,9 +15,9 @@ import numpy as np
 from daskmap.mapping.solve.problem import TOLERANCE, Assignment, Problem, Term, merge_terms
 from daskmap.program.items import Ints
 
-_MOST_UNITS = 2**28
+_MAX_UNITS = 2**28
 """The largest bound of any constraint. Z3 refuses weights of 2**31."""
-_MOST_CHECKS = 200
+_MAX_CHECKS = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +76,7 @@ class _Encoder:
         """Return the sum of the terms, which may then be held to `limit` or to anything lower."""
         offset = math.fsum(float(term.table.min()) for term in terms)
         slack = limit - offset
-        unit = max(slack, abs(limit) * 1e-3, 1e-300) / _MOST_UNITS
+        unit = max(slack, abs(limit) * 1e-3, 1e-300) / _MAX_UNITS
         weights: dict[str, int] = {}
         for term in terms:
             excess = term.table - term.table.min()
@@ -138,7 +138,7 @@ def minimise(problem: Problem, reparametrised: Sequence[Term], limit: float, rli
 
     best = None
     spent = 0
-    for _ in range(_MOST_CHECKS):
+    for _ in range(_MAX_CHECKS):
         encoder.lines += [cost.at_most(limit) for cost in costs]
         solver.from_string("\n".join(encoder.lines))
         encoder.lines.clear()

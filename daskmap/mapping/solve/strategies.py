@@ -10,7 +10,7 @@ from daskmap.mapping.cost.model import CostModel
 from daskmap.mapping.cost.out_of_memory import out_of_memory_error
 from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import Decider, Schedule, StepCost, StepMapping, fits
-from daskmap.mapping.solve.effort import MOST_SHORT_STEPS, Effort
+from daskmap.mapping.solve.effort import MAX_SHORT_STEPS, Effort
 from daskmap.mapping.solve.flat import flatten_topology, map_onto_nodes
 from daskmap.mapping.solve.greedy import choose_greedily
 from daskmap.mapping.solve.host_memory import search_within_host_memory
@@ -131,7 +131,7 @@ def _try_one_device(model: CostModel, request: Request) -> Schedule | None:
 def _map_two_level(model: CostModel, request: Request, rough: bool) -> Schedule:
     solution, bound = _optimise(model, request, rough)
     best = _assemble_schedule(model, request, solution.mappings, solution.costs, bound, solution.decided_by)
-    may_try_flat = not (rough or request.pins or len(model.program.steps) > MOST_SHORT_STEPS)
+    may_try_flat = not (rough or request.pins or len(model.program.steps) > MAX_SHORT_STEPS)
     if best.gap > _LOOSE_GAP and may_try_flat:
         # The flat search has far fewer candidates, so it may reach a plan that no shortlist held.
         # Rounds make it several times longer, and are not tried where this plan did without.

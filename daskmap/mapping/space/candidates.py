@@ -14,8 +14,8 @@ from daskmap.program.items import Ints
 from daskmap.program.op import Op, Role
 from daskmap.topology import Topology
 
-_MOST_GRIDS = 100_000
-_MOST_FACTORS = 20 * _MOST_GRIDS
+_MAX_GRIDS = 100_000
+_MAX_FACTORS = 20 * _MAX_GRIDS
 """The most entries in one table of factorings."""
 
 Bundles = tuple[tuple[int, ...], ...]
@@ -122,7 +122,7 @@ def _factorings(limit: int, caps: tuple[int, ...]) -> dict[int, Ints] | None:
     for cap in caps:
         # Each column so far is repeated, with each of 1, 2, ..., count as its next factor.
         counts = np.minimum(limit // products, cap)
-        if counts.sum() > _MOST_FACTORS // max(len(caps), 1):
+        if counts.sum() > _MAX_FACTORS // max(len(caps), 1):
             return None
         factor = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts) + 1
         table = np.vstack([np.repeat(table, counts, axis=1), factor])
@@ -156,7 +156,7 @@ def _list_factors(op: Op, bundles: Bundles, limits: _GridLimits, every_node_coun
     if limits.most_devices is not None:
         batches = [list(itertools.chain(*batches))]
     for batch in batches:
-        if sum(outer.shape[1] * inner.shape[1] for outer, inner in batch) > _MOST_GRIDS:
+        if sum(outer.shape[1] * inner.shape[1] for outer, inner in batch) > _MAX_GRIDS:
             return None
         nodes = np.hstack([np.repeat(outer, inner.shape[1], axis=1) for outer, inner in batch])
         devices = np.hstack([np.tile(inner, outer.shape[1]) for outer, inner in batch])

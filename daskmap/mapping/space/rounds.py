@@ -18,7 +18,7 @@ from daskmap.program.op import Role
 from daskmap.program.program import Program, Step
 from daskmap.program.values import Origin
 
-_MOST_DOUBLINGS = 10
+_MAX_DOUBLINGS = 10
 """A step whose tensors are all held takes at most 2**10 rounds."""
 _SUM_BIASES = (1, 4, 32)
 """Rounds of a summed index read nothing twice, so a step that streams also tries ladders that favour them."""
@@ -65,7 +65,7 @@ def with_rounds(grids: Grids, program: Program, step: Step) -> Grids:
     def rungs(indices: list[int]) -> Iterator[Grids]:
         ladder = _Ladder(program, step, indices)
         climb = ladder.climb(grids, sum_bias=1, grow=lambda rounds: 2 * rounds, goes_on=ladder.frees_much)
-        return islice(climb, _MOST_DOUBLINGS)
+        return islice(climb, _MAX_DOUBLINGS)
 
     loopable = loopable_indices(program, step)
     summed = [index for index in loopable if step.op.indices[index].role is Role.REDUCED]
@@ -124,14 +124,15 @@ class _Ladder:
         return np.sum(self._tile_bytes(grids), axis=0)
 
     def frees_much(self, grids: Grids, gain: Floats) -> Bools:
-        """Return whether the tiles that a rung would cut are over a sixteenth of a device's share of the tensors."""
+        """Return whether more rounds are worth trying: their `gain` is over a sixteenth of a device's share."""
         return gain * 16 > self._total_bytes / grids.device_count
 
     def climb(
         self, rung: Grids, sum_bias: int, grow: Callable[[Ints], Ints], goes_on: Callable[[Grids, Floats], Bools]
     ) -> Iterator[Grids]:
-        """Yield the rungs above this one. In each, every grid has had `grow` applied to the index of largest gain.
+        """Yield candidates with more and more rounds, starting from those of `rung`.
 
+        Each time, `grow` raises the rounds of one index of each grid: the index of largest gain.
         An index's gain is the bytes of the tiles that it cuts, times `sum_bias` if it is summed. A grid drops out when
         no index can grow, or when `goes_on(rung, largest_gain)` is false for it.
         """

@@ -23,7 +23,7 @@ from daskmap.program.pattern import Order, Pattern
 from daskmap.program.values import View
 
 _ALWAYS_COMPACT = 1 << 22
-_MOST_GROWTH = 16
+_MAX_GROWTH = 16
 """A compact product has at most `_ALWAYS_COMPACT` elements, plus this many for each element of its operands."""
 
 
@@ -56,7 +56,7 @@ class SortedEntries:
 
 def is_compact(extents: Shape, block: Shape, elements: int) -> bool:
     """Return whether a product is in effect dense: it has at most one sparse axis, and is not far over `elements`."""
-    limit = _ALWAYS_COMPACT + _MOST_GROWTH * elements
+    limit = _ALWAYS_COMPACT + _MAX_GROWTH * elements
     return len(extents) <= 1 and math.prod(extents + block) <= limit
 
 
@@ -64,7 +64,7 @@ class Entries(ABC):
     """Dense blocks at some places along sparse axes. A plain sparse tensor's blocks are single numbers."""
 
     def __init__(self, extents: Shape, block: Shape, dtype: DType, operand: "Entries | int") -> None:
-        """`operand` is what it is made from, or else the count of its entries."""
+        """`operand` is the Entries that these are computed from. For an input, it is the number of entries instead."""
         self.extents = extents
         """The extents of the sparse axes."""
         self.block = block

@@ -26,16 +26,16 @@ _WITHIN_NODES = "hsl(178 65% 42%)"
 _ACTIVITY_COLOURS = {Activity.KERNEL: _BLUE, Activity.RECEIVING: _ORANGE, Activity.OTHER: _GREEN}
 _BACKGROUND = {"fill": "currentColor", "fill_opacity": 0.07}
 
-_MOST_BINS = 32
-_MOST_BIN_LABELS = 8
+_MAX_BINS = 32
+_MAX_BIN_LABELS = 8
 _OPACITY_LEVELS = 8
 
-_MOST_BARS = 160
-_MOST_BUDGET_OVER_PEAK = 8
+_MAX_BARS = 160
+_MAX_BUDGET_OVER_PEAK = 8
 """A budget further above the peak would flatten the bars, so it is named and not drawn to scale."""
 _STEP_LABEL_WIDTH = 32
 
-_MOST_LANES = 48
+_MAX_LANES = 48
 _TIMELINE_WIDTH = 620
 _PAINT_ORDER = (Activity.OTHER, Activity.KERNEL, Activity.RECEIVING)
 
@@ -64,7 +64,7 @@ def traffic_chart(graph: TaskGraph, topology: Topology) -> list[Element]:
     for (colour, level), areas in squares.items():
         opacity = 0.15 + 0.85 * level / _OPACITY_LEVELS
         shapes.append(rectangles(areas, fill=colour, fill_opacity=opacity))
-    for n in range(0, bins, math.ceil(bins / _MOST_BIN_LABELS)):
+    for n in range(0, bins, math.ceil(bins / _MAX_BIN_LABELS)):
         middle = (n + 0.5) * side
         shapes.append(label(str(n * bin_size), left + middle, top - 4, "middle"))
         shapes.append(label(str(n * bin_size), left - 4, top + middle + 4, "end"))
@@ -81,13 +81,13 @@ def traffic_chart(graph: TaskGraph, topology: Topology) -> list[Element]:
 
 def _bin_devices(topology: Topology) -> tuple[list[int], str, int]:
     """Return the bin of each device, whether bins count in "device" or "node", and how many of those each has."""
-    if topology.devices <= _MOST_BINS or len(topology.node_sizes) == 1:
+    if topology.devices <= _MAX_BINS or len(topology.node_sizes) == 1:
         unit = "device"
         unit_of = list(range(topology.devices))
     else:
         unit = "node"
         unit_of = list(topology.node_of)
-    bin_size = math.ceil((unit_of[-1] + 1) / _MOST_BINS)
+    bin_size = math.ceil((unit_of[-1] + 1) / _MAX_BINS)
     return [each // bin_size for each in unit_of], unit, bin_size
 
 
@@ -107,12 +107,12 @@ def _bytes_sent(graph: TaskGraph, topology: Topology, bin_of: Sequence[int]) -> 
 def memory_chart(schedule: Schedule) -> list[Element]:
     """Return a bar chart of each step's peak on the fullest device, under a line for the budget."""
     step_peaks = [cost.peak_bytes for cost in schedule.costs]
-    steps_per_bar = math.ceil(len(step_peaks) / _MOST_BARS)
+    steps_per_bar = math.ceil(len(step_peaks) / _MAX_BARS)
     starts = range(0, len(step_peaks), steps_per_bar)
     bar_peaks = [max(step_peaks[start : start + steps_per_bar]) for start in starts]
     budget = schedule.memory
     peak = max(schedule.peak_bytes, 1)
-    is_to_scale = budget <= _MOST_BUDGET_OVER_PEAK * peak
+    is_to_scale = budget <= _MAX_BUDGET_OVER_PEAK * peak
 
     left = 64
     top = 30
@@ -149,14 +149,14 @@ def memory_chart(schedule: Schedule) -> list[Element]:
     ]
 
 
-def timeline_chart(spans: Sequence[BusyInterval], topology: Topology) -> list[Element]:
+def timeline_chart(timeline: Sequence[BusyInterval], topology: Topology) -> list[Element]:
     """Return a lane for each device, or for a sample of them, that shows what it did when."""
-    if not spans:
+    if not timeline:
         return [note("No task ran.")]
-    start = min(span.start for span in spans)
-    seconds = max(span.stop for span in spans) - start
-    devices = sorted({span.device for span in spans})
-    shown = devices[:: math.ceil(len(devices) / _MOST_LANES)]
+    start = min(busy.start for busy in timeline)
+    seconds = max(busy.stop for busy in timeline) - start
+    devices = sorted({busy.device for busy in timeline})
+    shown = devices[:: math.ceil(len(devices) / _MAX_LANES)]
     lane_of = {device: lane for lane, device in enumerate(shown)}
 
     left = 124
@@ -164,7 +164,7 @@ def timeline_chart(spans: Sequence[BusyInterval], topology: Topology) -> list[El
     height = len(shown) * lane_height
     lanes = ((left, lane * lane_height, _TIMELINE_WIDTH, lane_height - 2) for lane in lane_of.values())
     shapes = [rectangles(lanes, **_BACKGROUND)]
-    for activity, pixels in _rasterise(spans, lane_of, start, seconds).items():
+    for activity, pixels in _rasterise(timeline, lane_of, start, seconds).items():
         bars = _activity_bars(activity, pixels, left, lane_height)
         shapes.append(rectangles(bars, fill=_ACTIVITY_COLOURS[activity]))
     for device, lane in lane_of.items():
@@ -184,7 +184,7 @@ def timeline_chart(spans: Sequence[BusyInterval], topology: Topology) -> list[El
 
 
 def _rasterise(
-    spans: Sequence[BusyInterval], lane_of: Mapping[Device, int], start: float, seconds: float
+    timeline: Sequence[BusyInterval], lane_of: Mapping[Device, int], start: float, seconds: float
 ) -> dict[Activity, Array]:
     """Return, for each activity, a row of pixels for each lane, with ones where it went on and a zero at each end.
 
@@ -196,10 +196,10 @@ def _rasterise(
 
     shape = (len(lane_of), _TIMELINE_WIDTH + 2)
     pixels = {activity: np.zeros(shape, np.int8) for activity in _PAINT_ORDER}
-    for span in spans:
-        if span.device in lane_of:
-            row = pixels[span.activity][lane_of[span.device]]
-            row[column_of(span.start) : column_of(span.stop) + 1] = 1
+    for busy in timeline:
+        if busy.device in lane_of:
+            row = pixels[busy.activity][lane_of[busy.device]]
+            row[column_of(busy.start) : column_of(busy.stop) + 1] = 1
     return pixels
 
 

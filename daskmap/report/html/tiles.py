@@ -13,7 +13,7 @@ from daskmap.report.html.markup import Rectangle, legend, note, picture, rectang
 from daskmap.topology import Device, Topology
 
 _HUES = (215, 28, 150, 340, 265, 50, 185, 0, 95, 300)
-_MOST_SHADES = 8
+_MAX_SHADES = 8
 
 # These are in pixels.
 _FIGURE_SIDE = 140
@@ -34,7 +34,7 @@ def _colour_of(topology: Topology, device: Device) -> str:
     """Return a colour of middling lightness, which stands out on white and on black."""
     node = topology.node_of[device]
     node_size = topology.node_sizes[node]
-    shades = min(node_size, _MOST_SHADES)
+    shades = min(node_size, _MAX_SHADES)
     shade = _local_rank(topology, device) * shades // node_size
     lightness = 42 + 36 * (shade / max(shades - 1, 2))
     return f"hsl({_HUES[node % len(_HUES)]} 62% {lightness:.0f}%)"

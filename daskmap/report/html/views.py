@@ -20,11 +20,11 @@ from daskmap.report.html.tiles import colour_key, machine_picture, tensor_figure
 from daskmap.runtime.trace import Measurement
 from daskmap.topology import Topology
 
-_MOST_ROWS = 60
-_MOST_TENSORS = 24
-_MOST_TILES = 6144
-_MOST_INPUT_NAMES = 8
-_MOST_KERNELS = 20_000
+_MAX_ROWS = 60
+_MAX_TENSORS = 24
+_MAX_TILES = 6144
+_MAX_INPUT_NAMES = 8
+_MAX_KERNELS = 20_000
 """A plan with more kernels gets no picture of its traffic, for which its task graph would have to be built."""
 _INPUT_STATES = {
     Origin.CLIENT: "an input in this process",
@@ -42,7 +42,7 @@ def render_tensor(tensor: View) -> str:
     placement = value.placement() if isinstance(value, Persisted) else None
     if placement:
         layout, topology = placement
-        if 0 < len(layout.holders) <= _MOST_TILES:
+        if 0 < len(layout.holders) <= _MAX_TILES:
             figure = tensor_figure("", value.shape, layout, topology)
             return view(title, row(facts_table, figure), *colour_key(topology))
     return view(title, facts_table)
@@ -70,7 +70,7 @@ def _describe_state(value: Value) -> str:
         return "persisted" if isinstance(value, Persisted) else _INPUT_STATES[value.origin]
     inputs = sources_of([value])
     state = f"lazy, from {format_count(len(inputs), 'input')}"
-    names = [each.name for each in inputs if each.name][:_MOST_INPUT_NAMES]
+    names = [each.name for each in inputs if each.name][:_MAX_INPUT_NAMES]
     return f"{state} ({', '.join(names)})" if names else state
 
 
@@ -107,16 +107,16 @@ def render_plan(summary: Summary, compiled: CompiledPlan | None) -> str:
 def _steps_table(summary: Summary) -> Element:
     """Return the table of steps. A long one keeps only its first and its last rows."""
     headings, *steps, total = text.rows(summary)
-    if len(steps) > _MOST_ROWS:
+    if len(steps) > _MAX_ROWS:
         gap = [""] * len(headings)
-        gap[1] = f"… {len(steps) - _MOST_ROWS:,} more steps, which print() shows"
-        steps = [*steps[: _MOST_ROWS // 2], gap, *steps[-_MOST_ROWS // 2 :]]
+        gap[1] = f"… {len(steps) - _MAX_ROWS:,} more steps, which print() shows"
+        steps = [*steps[: _MAX_ROWS // 2], gap, *steps[-_MAX_ROWS // 2 :]]
     return table(headings, [*steps, total], left=(1,))
 
 
 def _traffic_section(compiled: CompiledPlan, schedule: Schedule) -> Element:
-    if schedule.kernel_count > _MOST_KERNELS:
-        return section("Traffic", note(f"Not drawn for over {_MOST_KERNELS:,} kernels."))
+    if schedule.kernel_count > _MAX_KERNELS:
+        return section("Traffic", note(f"Not drawn for over {_MAX_KERNELS:,} kernels."))
     return section("Traffic", *traffic_chart(compiled.graph, schedule.topology))
 
 
@@ -127,14 +127,14 @@ def _tiles_section(program: Program, schedule: Schedule) -> Element:
         for tensor, variable in enumerate(program.tensors)
         if variable.size and (variable.layout or tensor in program.layout_steps)
     ]
-    largest = sorted(tiled, key=lambda tensor: -program.tensors[tensor].nbytes)[:_MOST_TENSORS]
+    largest = sorted(tiled, key=lambda tensor: -program.tensors[tensor].nbytes)[:_MAX_TENSORS]
     figures: dict[int, Element] = {}
     tile_count = 0
     for tensor in largest:
         variable = program.tensors[tensor]
         layout = layout_of(program, tensor, schedule)
         tile_count += len(layout.holders)
-        if tile_count <= _MOST_TILES or not figures:
+        if tile_count <= _MAX_TILES or not figures:
             figures[tensor] = tensor_figure(variable.name, variable.shape, layout, schedule.topology)
     in_order = (figures[tensor] for tensor in sorted(figures))
     contents = [row(*in_order), *colour_key(schedule.topology)]
@@ -154,5 +154,5 @@ def render_run(title: str, schedule: Schedule, measured: Measurement, seconds: f
     rows = [["time", format_seconds(schedule.seconds), format_seconds(seconds)]]
     rows += [[name, *map(format_bytes, pair)] for name, pair in sizes.items()]
     rows.append(["misplaced tasks", "0", str(measured.misplaced_tasks)])
-    timeline = section("Timeline", *timeline_chart(measured.spans, schedule.topology))
+    timeline = section("Timeline", *timeline_chart(measured.timeline, schedule.topology))
     return view(title, table(("", "predicted", "measured"), rows), timeline)

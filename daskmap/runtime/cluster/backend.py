@@ -44,7 +44,7 @@ from daskmap.topology import Topology
 
 _SYNC_SECONDS = 0.1
 """The time in which the scheduler and a client hear of what the other has done."""
-_MOST_LOOKUPS = 50
+_MAX_LOOKUPS = 50
 
 
 class ClusterBackend:
@@ -96,6 +96,7 @@ class ClusterBackend:
         return self._devices.free_memory(bytes_held(tiles_of(residents.values())))
 
     def run(self, executable: Executable, arguments: Arguments, options: RunOptions) -> RunResult:
+        """Submit the plan's graph to the workers, and wait for it unless its results can just stay there."""
         plan = executable.plan
         residents = self._residents(plan, arguments)
         others = {tensor: source for tensor, source in arguments.inputs.items() if tensor not in residents}
@@ -134,10 +135,10 @@ class ClusterBackend:
     def set_recovery(self, tiles: Persisted, executable: Executable, arguments: Arguments, options: RunOptions) -> None:
         if isinstance(tiles, ClusterTiles):
             lineage = Lineage(tiles.client, executable, arguments, options, rank_to_worker=())
-            tiles.result.join(lineage, position=0)
+            tiles.result.attach_to(lineage, position=0)
 
     def _locate(self, source: Source) -> LocatedTensor:
-        for _ in range(_MOST_LOOKUPS):
+        for _ in range(_MAX_LOOKUPS):
             try:
                 return locate(self._client, self._devices, tiling_of(source))
             except Interrupted:

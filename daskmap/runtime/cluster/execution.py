@@ -275,7 +275,7 @@ class Execution:
         for source in submission.left_to_dask:
             for key in running:
                 if key in source.graph:
-                    suspects.append(SuspiciousTask(f"task of {source}, {key}", plan=None, key=key))
+                    suspects.append(SuspiciousTask(f"task of {source}, {key}", plan=None, key=key, role=key))
         return suspects
 
     async def _claim(self, run: str) -> tuple[list[Future[Any]], list[TaskId], list[Any]]:

@@ -10,7 +10,7 @@ from daskmap.runtime.cluster.keys import PREFIX, run_of
 
 _RECENT_SPANS = 16
 _RECENT_GROUPS = 64
-_MOST_METRICS = 2048
+_MAX_METRICS = 2048
 
 
 class Pruner(WorkerPlugin):
@@ -33,7 +33,7 @@ class Pruner(WorkerPlugin):
                 parent.dependents.discard(task)
                 parent.waiters.discard(task)
             task.dependencies.clear()
-            if max(map(len, self._metrics)) > max(2 * self._others, _MOST_METRICS):
+            if max(map(len, self._metrics)) > max(2 * self._others, _MAX_METRICS):
                 for metrics in self._metrics:
                     _drop_span_metrics(metrics)
                 self._others = max(map(len, self._metrics))

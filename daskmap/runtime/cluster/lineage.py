@@ -33,10 +33,10 @@ class PersistedResult(ResultSlot):
 
     def __init__(self, lineage: "Lineage", position: int) -> None:
         super().__init__()
-        self.join(lineage, position)
+        self.attach_to(lineage, position)
 
-    def join(self, lineage: "Lineage", position: int) -> None:
-        """Become the lineage's result at this position."""
+    def attach_to(self, lineage: "Lineage", position: int) -> None:
+        """Have lost tiles made again by this lineage's run, whose result at `position` equals this one."""
         self.lineage = lineage
         self.position = position
         lineage.results[position] = self

@@ -46,7 +46,7 @@ class Attempt:
     """The bytes now on each device that belong to the run, which may use them or drop them."""
     peak_bytes: int
     bundles: bool = False
-    """Whether it runs as one task. Measuring and recovery both go task by task."""
+    """Whether it runs as one task. Only a first attempt does; recovery goes task by task."""
 
     @property
     def seconds(self) -> float:

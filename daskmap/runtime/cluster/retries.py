@@ -14,9 +14,9 @@ from daskmap.program.box import Box
 from daskmap.runtime.cluster.session import session_of
 from daskmap.runtime.cluster.status import WorkerStatus
 
-_MOST_KILLS = 3
+_MAX_KILLS = 3
 """A run stops once this many workers have died during the same task."""
-_MOST_ATTEMPTS_WITHOUT_PROGRESS = 6
+_MAX_ATTEMPTS_WITHOUT_PROGRESS = 6
 
 
 def warn_of_lost_workers(client: Client, lost: Iterable[WorkerStatus]) -> None:
@@ -37,6 +37,8 @@ class SuspiciousTask:
     plan: object
     key: Hashable
     """It tells the task from the others of its plan."""
+    role: Hashable
+    """What it does in its program, whatever the plan: its kind of work and its step, or its key in a user's graph."""
     box: Box = ()
     chunks_written: int = 0
 
@@ -45,7 +47,7 @@ class SuspiciousTask:
         if self.plan is other.plan:
             return self.key == other.key
         # A new plan has other tasks, but the one to blame covers the same point of the same step.
-        if self.description != other.description or self.chunks_written != other.chunks_written:
+        if self.role != other.role or self.chunks_written != other.chunks_written:
             return False
         axes = zip(self.box, other.box, strict=False)
         return all(a.start < b.stop and b.start < a.stop for a, b in axes)
@@ -56,7 +58,8 @@ def planned_suspect(plan: CompiledPlan, number: TaskId, chunks_written: int) -> 
     task = plan.graph.tasks[number]
     description = f"{task.name} task of {plan.streamed_program.describe(task.phase.step)}"
     box = getattr(task.work, "box", ())
-    return SuspiciousTask(description, plan.graph, number, box, chunks_written)
+    role = type(task.work), task.destination is None, task.phase.step
+    return SuspiciousTask(description, plan.graph, number, role, box, chunks_written)
 
 
 class RetryPolicy:
@@ -71,9 +74,9 @@ class RetryPolicy:
         """Record the failure of an attempt of so many tasks. Raises `WorkerLost` if there should be no other."""
         self._deaths.append(suspects)
         for suspect in suspects:
-            if sum(any(map(suspect.matches, death)) for death in self._deaths) >= _MOST_KILLS:
+            if sum(any(map(suspect.matches, death)) for death in self._deaths) >= _MAX_KILLS:
                 raise WorkerLost(
-                    f"{_MOST_KILLS} workers died in turn during the same {suspect.description}, so the run is stopped. "
+                    f"{_MAX_KILLS} workers died in turn during the same {suspect.description}, so the run is stopped. "
                     "Their logs may say why. If they ran out of memory, pass a lower memory=."
                 )
         if task_count < self._fewest_tasks:
@@ -81,7 +84,7 @@ class RetryPolicy:
             self._attempts_without_progress = 0
         else:
             self._attempts_without_progress += 1
-        if self._attempts_without_progress >= _MOST_ATTEMPTS_WITHOUT_PROGRESS:
+        if self._attempts_without_progress >= _MAX_ATTEMPTS_WITHOUT_PROGRESS:
             raise WorkerLost(
                 f"the run lost workers or data {self._attempts_without_progress} times in a row, and came no further. "
                 "The workers' logs may say why, such as that they ran out of memory."

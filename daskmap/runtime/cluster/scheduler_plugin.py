@@ -166,7 +166,10 @@ class DaskmapSchedulerPlugin(SchedulerPlugin):
                 asyncio.get_running_loop().call_soon(self._finish, run)
 
     def log_event(self, topic: str, msg: Any) -> None:
-        """Break the runs of a worker that has left. No other hook comes after that, and before Dask acts on it."""
+        """Break the runs of a worker that has left.
+
+        This is the only hook that Dask calls after it knows of the loss, but before it reschedules the worker's tasks.
+        """
         if topic != "all" or not isinstance(msg, dict) or msg.get("action") != "remove-worker":
             return
         address = msg["worker"]

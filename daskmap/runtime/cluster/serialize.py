@@ -16,8 +16,6 @@ from daskmap.program.expr import is_bfloat16
 from daskmap.program.op import Array
 from daskmap.runtime.interpreter import Action
 
-INLINE_BYTES = 1 << 19
-"""Up to this much of the client's data rides in the graph, which saves a round trip to each worker."""
 _SMALL_BYTES = 1 << 19
 
 

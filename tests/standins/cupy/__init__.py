@@ -23,7 +23,7 @@ from cupy._real import NAMES, TABLES
 
 __version__ = TABLES["version"]
 
-_MOST_INTEGER_ROWS = 65535 * 128
+_MAX_INTEGER_ROWS = 65535 * 128
 
 
 def _floor_divide(a, b):
@@ -39,7 +39,7 @@ def _power(a, b):
 
 
 def _matmul(a, b):
-    if np.result_type(a, b).kind in "biu" and a.ndim > 1 and a.shape[-2] > _MOST_INTEGER_ROWS:
+    if np.result_type(a, b).kind in "biu" and a.ndim > 1 and a.shape[-2] > _MAX_INTEGER_ROWS:
         raise RuntimeError("CUDA_ERROR_INVALID_VALUE: invalid argument")
     return np.matmul(a, b)
 

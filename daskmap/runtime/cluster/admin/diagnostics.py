@@ -141,7 +141,7 @@ def _pairs_to_probe(workers: Mapping[str, WorkerFacts]) -> list[list[tuple[str, 
     return [within_nodes, ring]
 
 
-def examine(client: Client, seconds: float) -> ClusterFacts:
+def gather_cluster_facts(client: Client, seconds: float) -> ClusterFacts:
     """Question the scheduler and the workers, and try the routes between them. Each answer may take `seconds`."""
     return client.sync(_examine, client, seconds)
 

@@ -13,12 +13,13 @@ from daskmap.lowering.graph import Compute, Pick, TaskGraph, TaskId, Token
 from daskmap.program.op import Primitive
 from daskmap.program.values import Origin
 from daskmap.runtime.cluster.keys import profiler_name
-from daskmap.runtime.cluster.serialize import INLINE_BYTES
 from daskmap.runtime.interpreter import Binder, Instruction, execute_in_order
 
-_FEWEST_KERNELS = 3
-_MOST_SECONDS = 0.5
+_MIN_KERNELS = 3
+_MAX_SECONDS = 0.5
 """A program predicted to take longer is not bundled, since a task cannot be interrupted, and shows no progress."""
+_MAX_EXCESS_BYTES = 4 << 20
+"""How far a bundle may pass the plan's peak, by holding uploads after their last use."""
 
 
 def can_bundle(plan: CompiledPlan) -> bool:
@@ -26,10 +27,10 @@ def can_bundle(plan: CompiledPlan) -> bool:
     tasks = [task for task in plan.graph.tasks if not task.is_given]
     return (
         len({task.device for task in tasks}) == 1
-        and sum(isinstance(task.work, Compute) for task in tasks) >= _FEWEST_KERNELS
+        and sum(isinstance(task.work, Compute) for task in tasks) >= _MIN_KERNELS
         and all(isinstance(task.work, Compute | Assembly | Pick | Token) for task in tasks)
         and not any(step.op.primitive is Primitive.APPLY for step in plan.program.steps)
-        and sum(cost.compute_seconds for cost in plan.schedule.costs) < _MOST_SECONDS
+        and sum(cost.compute_seconds for cost in plan.schedule.costs) < _MAX_SECONDS
         and _can_hold_uploads_to_the_end(plan)
     )
 
@@ -38,14 +39,12 @@ def _can_hold_uploads_to_the_end(plan: CompiledPlan) -> bool:
     """Dask frees a task's inputs only when it ends, whereas the plan frees an upload after its last use."""
     program = plan.program
     uploads = [tensor for tensor, variable in enumerate(program.tensors) if variable.origin is Origin.CLIENT]
-    if sum(program.tensors[tensor].nbytes for tensor in uploads) <= INLINE_BYTES:
-        return True  # They are part of Dask's graph, with or without a bundle.
     freed_after = [0] * len(program.steps)
     for tensor in set(uploads) - set(program.results):
         freed_after[program.uses[tensor][-1].step] += program.tensors[tensor].nbytes
     overstaying_bytes = 0
     for cost, freed in zip(plan.schedule.costs, freed_after, strict=True):
-        if cost.peak_bytes + overstaying_bytes > plan.schedule.peak_bytes:
+        if cost.peak_bytes + overstaying_bytes > plan.schedule.peak_bytes + _MAX_EXCESS_BYTES:
             return False
         overstaying_bytes += freed
     return True

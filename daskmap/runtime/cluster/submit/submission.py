@@ -25,6 +25,9 @@ from daskmap.runtime.cluster.waiting import HealthMonitor, Interrupted, wait_wit
 from daskmap.runtime.cluster.workers.devices import Devices
 from daskmap.runtime.interpreter import Binder
 
+_INLINE_BYTES = 1 << 19
+"""Up to this much of the client's data rides in the graph, which saves a round trip to each worker."""
+
 
 def shares_memory(address: str) -> bool:
     """Return whether the worker is a thread of this process, so that arrays reach it uncopied."""
@@ -80,7 +83,7 @@ class Submission:
             return to_device(sources[uploads[number].tensor].read(uploads[number].box), gpu=False)
 
         self.sent_bytes = sum(volume(each.box) * sources[each.tensor].dtype.itemsize for each in uploads.values())
-        if self.sent_bytes <= serialize.INLINE_BYTES:
+        if self.sent_bytes <= _INLINE_BYTES:
             # Dask pickles the graph at once, but reads the arrays' memory only when it sends it.
             return {number: DataNode(None, tile(number).copy(order="K")) for number in uploads}
         by_address: dict[str, list[TaskId]] = {}

@@ -14,7 +14,7 @@ RDMA = {"ib", "rc", "rc_v", "rc_x", "rc_verbs", "rc_mlx5", "dc", "dc_x", "dc_mlx
 """The names that each kind of transport has in UCX_TLS."""
 
 _TRANSPORTS_FIELD = 1 << 3
-_MOST_LANES = 64
+_MAX_LANES = 64
 
 
 def modules() -> set[str]:
@@ -58,8 +58,8 @@ def lanes_of(comm: Any) -> tuple[str, ...]:
 
     UCXX has no call for this, so it asks UCX's C library.
     """
-    lanes = (_Lane * _MOST_LANES)()
-    attributes = _EndpointAttributes(_TRANSPORTS_FIELD, b"", lanes, _MOST_LANES, ctypes.sizeof(_Lane))
+    lanes = (_Lane * _MAX_LANES)()
+    attributes = _EndpointAttributes(_TRANSPORTS_FIELD, b"", lanes, _MAX_LANES, ctypes.sizeof(_Lane))
     query = ctypes.CDLL("libucp.so.0").ucp_ep_query
     query.restype = ctypes.c_int8
     if status := query(ctypes.c_void_p(comm.ep.ucp_endpoint), ctypes.byref(attributes)):
