@@ -22,7 +22,7 @@ test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow and not release and not deploy"
 
 test-slow: $(READY)
-	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
+	$(BIN)/pytest -q -n 2 --dist worksteal -m slow
 
 # The tests and the benchmark of remote Zarr need this. It needs micromamba.
 s3-server: $(S3_READY)
@@ -30,8 +30,10 @@ s3-server: $(S3_READY)
 test-release: $(READY)
 	$(BIN)/pytest -q -n 2 -m release
 
+# The tests of how daskmap uses Dask. TESTS=tests runs all the others too.
+CLUSTER_TESTS := cluster dask_arrays doctor faults housekeeping memory persist progress
 test-pinned: $(PINNED_READY)
-	.venv-pinned/bin/pytest -q -n 2 --dist loadfile -m "cluster and not deploy" $(TESTS)
+	.venv-pinned/bin/pytest -q -n 2 --dist worksteal -m "not deploy" $(or $(TESTS),$(CLUSTER_TESTS:%=tests/test_%.py))
 
 # The property tests, on examples that no earlier run has seen. A failure prints how to repeat it.
 test-fresh: $(READY)

@@ -33,20 +33,6 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # Each run compiles its kernels afr
     atexit.register(shutil.rmtree, os.environ["XDG_CACHE_HOME"], ignore_errors=True)
 
 
-CLUSTER_FIXTURES = {"client", "client_1x3"}
-CLUSTER_STARTERS = {"own_cluster", "LocalCluster"}
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Mark the tests that use a shared cluster, and all tests of the files that start their own."""
-    for item in items:
-        place = item.callspec.params.get("place", "") if hasattr(item, "callspec") else ""
-        is_on_shared = CLUSTER_FIXTURES.intersection(item.fixturenames) or str(place).endswith("cluster")
-        if is_on_shared or CLUSTER_STARTERS.intersection(vars(item.module)):
-            item.add_marker(pytest.mark.cluster)
-
-
 @pytest.fixture(scope="session")
 def client():
     with own_cluster(2, 2) as client:
