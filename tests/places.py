@@ -25,7 +25,7 @@ def assert_as_planned(plan, run):
     assert (run.inter_node_bytes, run.intra_node_bytes) == (plan.inter_node_bytes, plan.intra_node_bytes)
     assert run.client_bytes == plan.client_bytes
     assert run.misplaced_tasks == 0
-    assert run.peak_bytes <= plan.peak_bytes + PADDING_BYTES
+    assert run.peak_bytes <= plan.peak_bytes + PADDING_BYTES, (run.peak_bytes, plan.peak_bytes)
 
 
 def assert_results(tensors, results, expected):

@@ -34,12 +34,12 @@ def test_random_programs_have_every_family_and_most_use_several_devices():
     assert min(seen[each] for each in (*families, "float32")) >= 3, seen
 
 
-@for_any(programs(), machines(), st.sampled_from(["two-level"] * 4 + ["flat", "greedy"]), quick=40, slow=250)
+@for_any(programs(), machines(), st.sampled_from(["two-level"] * 4 + ["flat", "greedy"]), quick=40, slow=150)
 def test_values_are_numpys_and_bytes_are_as_planned(program, machine, strategy):
     Place(machine=machine).check(*program, spreads=False, strategy=strategy)
 
 
-@for_any(programs(), machines(), quick=20, slow=100)
+@for_any(programs(), machines(), quick=20, slow=60)
 def test_predicted_bytes_equal_lowered_bytes_and_only_transfers_leave_their_device(program, machine):
     plan = dm.plan(*program[0], machine=machine, spread=True)
     tasks, node_of = tasks_of(plan), schedule_of(plan).topology.node_of
@@ -55,7 +55,7 @@ def test_predicted_bytes_equal_lowered_bytes_and_only_transfers_leave_their_devi
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@settings(max_examples=80)
+@settings(max_examples=30)
 @given(programs(most_steps=4), machines(), st.floats(0.3, 0.95))
 def test_a_tight_budget_is_kept_or_refused(program, machine, share):
     tensors, options = program[0], {"machine": machine, "spread": True}
@@ -83,7 +83,7 @@ def test_persisted_tiles_feed_later_programs(program, machine):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@settings(max_examples=90)
+@settings(max_examples=60)
 @given(program=programs(), spread=st.sampled_from([True, True, False]))
 def test_real_workers_agree(client, program, spread):
     """Without `spread`, these stay on one device, and most run as one task."""

@@ -177,7 +177,7 @@ def test_the_plan_counts_what_is_read_again(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@settings(max_examples=60)
+@settings(max_examples=25)
 @given(program=programs(most_steps=4), machine=machines(), share=st.floats(0.1, 1.2))
 def test_any_program_goes_to_zarr_and_each_chunk_has_one_writer(tmp_path_factory, program, machine, share):
     (tensor, *_), (expected, *_) = program

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
-from daskmap.kernels.arrays import allocation_of
+from daskmap.kernels.arrays import allocation_of, on_gpu
 from daskmap.lowering.graph import Compute, Resident, TaskGraph, TaskId, Token
 from daskmap.topology import Device, Topology
 
@@ -21,6 +21,8 @@ class WorkerTrace:
     times: dict[TaskId, tuple[float, float]] = field(default_factory=dict)
     """When it began and ended each task that it ran, and each that it received."""
     peak_bytes: int = 0
+    is_gpu: bool = False
+    """Whether the device is a GPU. Copies on its host, on their way in or out, then take none of its memory."""
     _blocks: dict[Hashable, list[tuple[int, int]]] = field(default_factory=dict)
     """For each result that is held, the address and the size of the block of memory behind each of its arrays."""
     _users: Counter[tuple[int, int]] = field(default_factory=Counter)
@@ -31,7 +33,10 @@ class WorkerTrace:
         if key in self._blocks:
             return
         arrays = value if isinstance(value, tuple) else (value,)
-        self._blocks[key] = [allocation_of(array) for array in arrays if hasattr(array, "nbytes")]
+        on_device = [array for array in arrays if hasattr(array, "nbytes")]
+        if self.is_gpu:
+            on_device = list(filter(on_gpu, on_device))
+        self._blocks[key] = [allocation_of(array) for array in on_device]
         for block in self._blocks[key]:
             self._users[block] += 1
             if self._users[block] == 1:

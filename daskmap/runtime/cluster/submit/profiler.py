@@ -20,10 +20,10 @@ from daskmap.runtime.trace import Measurement, WorkerTrace, measure
 class ProfilerPlugin(WorkerPlugin):
     """Watches the worker's own state machine, so it sees what happened and not what was meant to."""
 
-    def __init__(self, run: str, resident: dict[Any, TaskId]) -> None:
+    def __init__(self, run: str, resident: dict[Any, TaskId], is_gpu: bool) -> None:
         self.name = profiler_name(run)
         self._run, self._resident = run, resident
-        self.trace = WorkerTrace()
+        self.trace = WorkerTrace(is_gpu=is_gpu)
 
     def setup(self, worker: Worker) -> None:
         self._data, self._clock_offset = worker.data, worker.scheduler_delay
@@ -74,7 +74,7 @@ class Profiler:
 
     def __init__(self, client: Client, submission: Submission) -> None:
         self._client, self._submission = client, submission
-        self._plugin = ProfilerPlugin(submission.run, submission.given_keys)
+        self._plugin = ProfilerPlugin(submission.run, submission.given_keys, submission.devices.gpu)
 
     def start(self) -> None:
         self._on_workers(partial(self._client.register_plugin, self._plugin))
