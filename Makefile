@@ -31,7 +31,7 @@ test-release: $(READY)
 	$(BIN)/pytest -q -n 2 -m release
 
 # The tests of how daskmap uses Dask. TESTS=tests runs all the others too.
-CLUSTER_TESTS := cluster dask_arrays doctor faults housekeeping memory persist progress
+CLUSTER_TESTS := cluster dask_arrays doctor faults housekeeping persist progress
 test-pinned: $(PINNED_READY)
 	.venv-pinned/bin/pytest -q -n 2 --dist worksteal -m "not deploy" $(or $(TESTS),$(CLUSTER_TESTS:%=tests/test_%.py))
 

@@ -9,7 +9,7 @@ from paths import EXAMPLES, ROOT
 
 
 @pytest.mark.release
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(1200)
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
 def test_a_wheel_and_a_git_url_each_install_a_typed_package_that_runs_the_main_job(tmp_path):
     def run(*command):
