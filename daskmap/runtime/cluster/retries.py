@@ -58,7 +58,7 @@ def planned_suspect(plan: CompiledPlan, number: TaskId, chunks_written: int) -> 
     task = plan.graph.tasks[number]
     description = f"{task.name} task of {plan.streamed_program.describe(task.phase.step)}"
     box = getattr(task.work, "box", ())
-    role = type(task.work), task.destination is None, task.phase.step
+    role = type(task.work).__name__, task.destination is None, task.phase.step
     return SuspiciousTask(description, plan.graph, number, role, box, chunks_written)
 
 
