@@ -12,7 +12,7 @@ PLACES = ["alone", "3x2 in-process", "2x2 cluster", "1x3 cluster"]
 TILINGS = [(1, 1), (2, 2), (1, 5), (3, [3, 1, 2])]
 """Nodes and their devices."""
 PADDING_BYTES = 1024
-"""Plans do not count the up to 64 bytes by which an array is padded to a cache line. This allows for 16 such arrays."""
+"""Plans do not count the bytes by which a GPU's allocator rounds an array up, or the padding behind a view."""
 
 
 def slow_unless(cases, quick):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, NamedTuple
 
-from daskmap.kernels.arrays import allocation_of, on_gpu
+from daskmap.kernels.arrays import CACHE_LINE, allocation_of, on_gpu
 from daskmap.lowering.graph import Compute, Resident, TaskGraph, TaskId, Token
 from daskmap.topology import Device, Topology
 
@@ -23,9 +23,10 @@ class WorkerTrace:
     peak_bytes: int = 0
     is_gpu: bool = False
     """Whether the device is a GPU. Copies on its host, on their way in or out, then take none of its memory."""
-    _blocks: dict[Hashable, list[tuple[int, int]]] = field(default_factory=dict)
-    """For each result that is held, the address and the size of the block of memory behind each of its arrays."""
-    _users: Counter[tuple[int, int]] = field(default_factory=Counter)
+    _blocks: dict[Hashable, list[int]] = field(default_factory=dict)
+    """For each result that is held, the block of memory behind each of its arrays."""
+    _sizes: dict[int, int] = field(default_factory=dict)
+    _users: Counter[int] = field(default_factory=Counter)
     _bytes: int = 0
 
     def hold(self, key: Hashable, value: Any) -> None:
@@ -36,19 +37,25 @@ class WorkerTrace:
         on_device = [array for array in arrays if hasattr(array, "nbytes")]
         if self.is_gpu:
             on_device = list(filter(on_gpu, on_device))
-        self._blocks[key] = [allocation_of(array) for array in on_device]
-        for block in self._blocks[key]:
+        self._blocks[key] = []
+        for array in on_device:
+            block, size = allocation_of(array)
+            self._blocks[key].append(block)
             self._users[block] += 1
-            if self._users[block] == 1:
-                self._bytes += block[1]
-                self.peak_bytes = max(self.peak_bytes, self._bytes)
+            if block not in self._sizes:
+                # The padding that aligns an array is like its header: neither a plan nor a run counts it.
+                is_padded = size == array.nbytes + CACHE_LINE
+                self._sizes[block] = array.nbytes if is_padded else size
+                self._bytes += self._sizes[block]
+        self.peak_bytes = max(self.peak_bytes, self._bytes)
 
     def drop(self, key: Hashable) -> None:
         """Stop counting a task's result."""
         for block in self._blocks.pop(key, ()):
             self._users[block] -= 1
             if not self._users[block]:
-                self._bytes -= block[1]
+                del self._users[block]
+                self._bytes -= self._sizes.pop(block)
 
 
 class Activity(Enum):
