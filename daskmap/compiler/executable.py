@@ -10,14 +10,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskmap.lowering.graph import TaskGraph
+from daskmap.lowering.graph import Compute, TaskGraph, TaskId
+from daskmap.lowering.instructions import InstructionList, Run
 from daskmap.lowering.lower import lower
+from daskmap.lowering.split import split
 from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import Schedule
 from daskmap.program.builder import TracedProgram
-from daskmap.program.op import DType, OpKernel
+from daskmap.program.box import Box
+from daskmap.program.op import Divisible, DType, OpKernel
 from daskmap.program.program import Program, TensorId, Variable
 from daskmap.program.values import Origin, Source, Value
+from daskmap.topology import Device
 from daskmap.transforms.streaming import keep_in_storage
 
 
@@ -43,7 +47,11 @@ class CompiledPlan:
         """The plan is lowered when this is first read, since a plan that is only looked at needs no tasks."""
         return lower(self.streamed_program, self.schedule)
 
-    @property
+    @cached_property
+    def instruction_lists(self) -> dict[Device, InstructionList]:
+        return split(self.graph, self.streamed_program, self.schedule)
+
+    @cached_property
     def uses_scratch(self) -> bool:
         """Whether an intermediate result passes through storage."""
         stored = {each.tensor for each in self.schedule.stored} - set(self.streamed_program.results)
@@ -61,7 +69,29 @@ class Arguments:
     """The function of each step that calls one."""
 
 
-@dataclass(frozen=True, slots=True)
+class StepKernel(NamedTuple):
+    """A step's kernel, and the slot in which the Arguments have its scalars and its function."""
+
+    slot: TensorId
+    kernel: OpKernel
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceKernels:
+    """The kernels that one device needs."""
+
+    by_task: Mapping[TaskId, tuple[StepKernel, ...]]
+    """For each compute task, its step's kernel, and then that of its epilogue if it has one."""
+
+
+class DeviceCode(NamedTuple):
+    """One device's share of an Executable."""
+
+    instructions: InstructionList
+    kernels: DeviceKernels
+
+
+@dataclass(frozen=True)
 class Executable:
     """A plan with its kernels. A backend runs it on any Arguments that fit its slots."""
 
@@ -69,7 +99,35 @@ class Executable:
     kernels: Mapping[TensorId, OpKernel]
     scalar_slots: Mapping[TensorId, tuple[DType, ...]]
 
-    @property
+    @cached_property
+    def code(self) -> dict[Device, DeviceCode]:
+        """The code of each device that has something to do."""
+        return self._with_kernels(self.plan.instruction_lists)
+
+    def code_for(self, graph: TaskGraph) -> dict[Device, DeviceCode]:
+        """Return the code for the plan's graph, or for what is left of it after a fault."""
+        if graph is self.plan.graph:
+            return self.code
+        return self._with_kernels(split(graph, self.plan.streamed_program, self.plan.schedule))
+
+    def _with_kernels(self, lists: Mapping[Device, InstructionList]) -> dict[Device, DeviceCode]:
+        code = {}
+        for device, instructions in lists.items():
+            by_task = {}
+            for each in instructions.instructions:
+                if isinstance(each, Run) and isinstance(work := each.task.work, Compute):
+                    boxes = [work.box, work.epilogue.work.box] if work.epilogue else [work.box]
+                    steps = enumerate(boxes, start=each.task.phase.step)
+                    by_task[each.number] = tuple(self._kernel_for(step, box) for step, box in steps)
+            code[device] = DeviceCode(instructions, DeviceKernels(by_task))
+        return code
+
+    def _kernel_for(self, step: int, box: Box) -> StepKernel:
+        slot = self.plan.streamed_program.steps[step].outputs[0]
+        kernel = self.kernels[slot]
+        return StepKernel(slot, kernel.part(box) if isinstance(kernel, Divisible) else kernel)
+
+    @cached_property
     def input_slots(self) -> dict[TensorId, Variable]:
         """The tensors for which the Arguments must give a source."""
         tensors = enumerate(self.plan.program.tensors)

@@ -1,7 +1,8 @@
-"""The task graph: what runs on which device, after what. It is plain data, which `runtime/interpreter.py` runs."""
+"""The task graph: what runs on which device, after what. It is plain data, which `split.py` divides among devices."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from daskmap.kernels.assembly import Assembly
@@ -32,7 +33,7 @@ class Upload:
 
 @dataclass(frozen=True, slots=True)
 class Done:
-    """Stands for a task that an earlier attempt ran, or that is no longer needed."""
+    """Stands for a task whose result an earlier attempt left, or that is no longer needed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,11 +93,11 @@ class Pick:
 
 
 @dataclass(frozen=True, slots=True)
-class Token:
-    """Carries nothing. Dask starts every pinned task that it can, so only edges keep the plan's order."""
+class Barrier:
+    """Follows all the stores of a tensor that passes through storage. Its loads follow this."""
 
 
-TaskKind = Resident | Upload | Done | Load | Store | Assembly | Compute | Merge | Pick | Token
+TaskKind = Resident | Upload | Done | Load | Store | Assembly | Compute | Merge | Pick | Barrier
 
 
 class Phase(NamedTuple):
@@ -111,7 +112,7 @@ class Task:
     """One piece of work, on one device."""
 
     name: str
-    """What the dashboard and errors call it. No code depends on it."""
+    """What errors call it. No code depends on it."""
     device: Device
     phase: Phase
     work: TaskKind
@@ -120,10 +121,6 @@ class Task:
     """Tasks whose effect on storage it needs."""
     destination: Device | None = None
     """Set for a transfer: the one other device that reads it. No other data leaves its device."""
-    is_relay: bool = False
-    """Whether it takes in a piece that its device will send on to others."""
-    control_deps: tuple[TaskId, ...] = ()
-    """Tasks that it waits for only to keep within the plan's memory."""
 
     @property
     def is_given(self) -> bool:
@@ -148,25 +145,23 @@ class TileTasks:
         return cls(layout, tuple(tasks))
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class TaskGraph:
     """Every task of a run. A task's number is its position here."""
 
     tasks: tuple[Task, ...]
-    """Each comes after its inputs. The tokens that serve as control dependencies come last."""
+    """Each comes after its inputs, and after the tasks of earlier phases."""
     results: tuple[TileTasks, ...]
     """One for each result that stays in memory."""
     stores: tuple[TaskId, ...]
     """The tasks that write the result that goes to storage."""
-    sinks: tuple[TaskId, ...] = ()
-    """Tokens that follow the tasks on which no result depends, which Dask would otherwise skip."""
 
-    @property
+    @cached_property
     def result_tasks(self) -> set[TaskId]:
         """The tasks that give the tiles of the results that stay in memory."""
         return {task for tiles in self.results for copies in tiles.tasks for task in copies}
 
-    @property
+    @cached_property
     def task_count(self) -> int:
         """How many tasks have to run."""
         return sum(not task.is_given for task in self.tasks)

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 from daskmap.errors import check_limit
 from daskmap.lowering import epilogue
-from daskmap.lowering.graph import Compute, Load, Phase, Resident, Store, TaskGraph, TaskId, TileTasks, Token, Upload
-from daskmap.lowering.pacing import add_control_deps
+from daskmap.lowering.graph import Barrier, Compute, Load, Phase, Resident, Store, TaskGraph, TaskId, TileTasks, Upload
 from daskmap.lowering.results import DeviceBoxes, DeviceTasks, ResultCollector, group_by_footprint, project
 from daskmap.lowering.writer import Fill, GraphWriter, Recipe, Ref
 from daskmap.mapping.layouts import device_coordinates, layout_of
@@ -28,7 +27,7 @@ def lower(program: Program, schedule: Schedule) -> TaskGraph:
     """Return the tasks that run the program as the schedule maps it, each on its device."""
     remedy = "Give each device more memory, or run the program in parts."
     check_limit("kernels in one run", schedule.kernel_count, remedy)
-    return add_control_deps(_Lowering(program, schedule).graph(), schedule.prefetch_bytes)
+    return _Lowering(program, schedule).graph()
 
 
 def _round_positions(op: Op, mapping: StepMapping) -> list[RoundPosition]:
@@ -68,7 +67,7 @@ class _Lowering:
         self._tiles: dict[TensorId, TileTasks] = {}
         self._stores: dict[TensorId, list[TaskId]] = {}
         self._barriers: dict[TensorId, tuple[TaskId, ...]] = {}
-        """For each tensor that passes through storage, a token that follows all its writes."""
+        """For each tensor that passes through storage, a task that follows all its writes."""
         self._reused = {source for use, source in program.reuse_sources.items() if self._reuses(use)}
         """The reads whose gathered tiles a later step takes again."""
         self._gathered: dict[Use, dict[Device, tuple[Box, TaskId]]] = {}
@@ -123,7 +122,7 @@ class _Lowering:
                     work = Store(tensor, written)
                     stores.append(self._writer.add("store", device, work, (kernels[device],)))
         if self._program.uses[tensor]:
-            self._barriers[tensor] = (self._writer.add("barrier", 0, Token(), after=tuple(stores)),)
+            self._barriers[tensor] = (self._writer.add("barrier", 0, Barrier(), after=tuple(stores)),)
 
     def _rounds(self, number: int) -> Iterator[tuple[DeviceBoxes, DeviceTasks]]:
         """Write the kernels of a step. Yield whenever each device has finished a tile of the result, or its part."""

@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from daskmap.lowering.graph import Compute, Done, Phase, Task, TaskGraph, TaskId
-from daskmap.lowering.pacing import add_control_deps
 from daskmap.mapping.schedule import Schedule
 from daskmap.topology import Device
 
@@ -16,11 +15,10 @@ def remainder(
     kept: Mapping[TaskId, Device],
     written: Collection[TaskId],
     rank_to_device: Sequence[Device],
-    prefetch_bytes: int,
 ) -> TaskGraph:
     """Return the graph of the tasks yet to run. They keep their numbers and boxes, so the results keep their bits.
 
-    `kept` says where the surviving results of tasks lie, and `written` which stores are done. The graph's device
+    `kept` says where the surviving tiles lie, and `written` which stores are done. The graph's device
     numbers are ranks, and `rank_to_device` says which device now does the work of each. A task that is not needed is
     `Done`, like one that is kept.
     """
@@ -32,11 +30,11 @@ def remainder(
             after = tuple(each for each in task.after if each not in written)
             needed.update(task.inputs, after)
             destination = None if task.destination is None else rank_to_device[task.destination]
-            tasks.append(replace(task, device=device, destination=destination, after=after, control_deps=()))
+            tasks.append(replace(task, device=device, destination=destination, after=after))
         else:
             tasks.append(Task(task.name, kept.get(number, device), task.phase, Done()))
     tasks.reverse()
-    return add_control_deps(replace(graph, tasks=tuple(tasks)), prefetch_bytes)
+    return replace(graph, tasks=tuple(tasks))
 
 
 def kept_in_use(rest: TaskGraph, kept: Collection[TaskId]) -> set[TaskId]:

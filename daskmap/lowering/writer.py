@@ -76,19 +76,16 @@ class GraphWriter:
         inputs: tuple[TaskId, ...] = (),
         after: tuple[TaskId, ...] = (),
         to: Device | None = None,
-        is_relay: bool = False,
     ) -> TaskId:
         """Append a task, and return its number. For a transfer, `to` is the device that reads it."""
-        self.tasks.append(Task(name, device, self.phase, work, inputs, after, to, is_relay))
+        self.tasks.append(Task(name, device, self.phase, work, inputs, after, to))
         return len(self.tasks) - 1
 
-    def assemble(
-        self, name: str, device: Device, recipe: Recipe, to: Device | None = None, is_relay: bool = False
-    ) -> Ref:
+    def assemble(self, name: str, device: Device, recipe: Recipe, to: Device | None = None) -> Ref:
         """Add a task that follows the recipe."""
         positions: dict[TaskId, int] = {}
         assembly = recipe.assembly(positions)
-        return Ref(self.add(name, device, assembly, tuple(positions), to=to, is_relay=is_relay))
+        return Ref(self.add(name, device, assembly, tuple(positions), to=to))
 
     def pick(self, device: Device, task: TaskId, position: int) -> TaskId:
         """Add a task that takes one array out of the tuple that another task gave."""
@@ -97,15 +94,9 @@ class GraphWriter:
     def broadcast(self, route: Route, held: Mapping[Device, Ref], dtype: DType) -> dict[Device, Ref]:
         """Send a piece from its holders along the route, and return where each device then finds it."""
         refs = dict(held)
-        relays = {parent for parent, _ in route.hops}
         for parent, child in route.hops:
-            # Dask fetches the whole of a dependency, so the piece is cut out where it lies.
             piece = Recipe.of(route.box, dtype, refs[parent])
             refs[child] = self.assemble("send", parent, piece, to=child)
-            if child in relays:
-                # Dask may drop a fetched copy between two uses and fetch it again. A key made here is safe.
-                piece = Recipe.of(route.box, dtype, refs[child])
-                refs[child] = self.assemble("receive", child, piece, is_relay=True)
         return refs
 
     def reduce(self, route: Route, partials: Mapping[Device, Ref], root: Device, dtype: DType, ufunc: str) -> list[Ref]:

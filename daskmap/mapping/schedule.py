@@ -57,6 +57,8 @@ class StepCost:
     scheduler_seconds: float
     host_bytes: int = 0
     """The bytes of tiles and pieces in the memory of the fullest GPU's host."""
+    overlap_bytes: int = 0
+    """The part of `peak_bytes` for the next round's pieces and loads, and for the last round's stores."""
 
     @property
     def seconds(self) -> float:

@@ -31,6 +31,8 @@ class RunOptions:
     make_target: Callable[[Variable], Target] | None = None
     """Makes the array in storage that the result goes to."""
     measured: bool = False
+    will_repeat: bool = False
+    """Whether the same Executable is expected to run again, so that the workers should keep its code from the start."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,255 +1,207 @@
-"""The interpreter: what each task of a graph does when it runs. This process and the workers run the same code."""
+"""The interpreter, which works through one device's instruction list, on a worker or in this process."""
 
-import asyncio
-import concurrent.futures
-import contextlib
-import threading
 import time
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Hashable, Mapping, Sequence
+from enum import Enum, auto
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
-import numpy as np
+from daskmap.compiler.executable import DeviceCode
+from daskmap.kernels.arrays import allocation_of, on_gpu, synchronize
+from daskmap.lowering.graph import Store, Task, TaskId, Upload
+from daskmap.lowering.instructions import Drop, Forward, Grant, Run, Send, Signal, Start, Transfer, Wait
+from daskmap.program.op import Array
+from daskmap.runtime.actions import DeviceArguments, TaskRunner
+from daskmap.runtime.background import Lanes, mark
+from daskmap.runtime.mailbox import Mailbox
+from daskmap.runtime.trace import WorkerTrace
+from daskmap.topology import Device
 
-from daskmap.compiler.executable import Arguments, Executable
-from daskmap.io.dask_arrays import DaskSource
-from daskmap.io.zarr.targets import Target
-from daskmap.kernels.arithmetic import combine, convert
-from daskmap.kernels.arrays import allocation_of, namespace, on_gpu, synchronize
-from daskmap.kernels.assembly import Assembly
-from daskmap.kernels.precision import InTf32
-from daskmap.kernels.threads import limit_threads
-from daskmap.kernels.transfer import to_device
-from daskmap.lowering.graph import Compute, Epilogue, Load, Merge, Pick, Store, Task, TaskId
-from daskmap.program.box import Box
-from daskmap.program.lifetimes import last_uses
-from daskmap.program.op import Array, Combine, Divisible, DType, OpKernel
-from daskmap.program.values import Source
-
-Action = Callable[[Sequence[Any], bool], Any]
-"""Takes a task's inputs and whether the device is a GPU, and gives the task's result."""
-Observer = Callable[[TaskId, float, Sequence[TaskId]], None]
-"""Is called as each task ends, with its number, when it began, and which results are dropped next."""
-
-_CONTROL_FLOW_ERRORS = (StopIteration, asyncio.CancelledError, concurrent.futures.CancelledError)
-"""On their way to the caller, these exceptions would be mistaken for signals of the event loop."""
-_VIEW_SLACK_BYTES = 4096
-_one_kernel_at_a_time = threading.RLock()
+_TURN_SECONDS = 0.1
+"""How long the interpreter runs before it lets its caller report progress, or give the cores to another run."""
+_QUEUED_TASKS = 8
+"""How far the host may run ahead of a GPU. That many tasks still run after an interruption."""
 
 
-@dataclass(frozen=True, slots=True)
-class Instruction:
-    """A task with its kernel and its scalars bound, ready to be sent to any process."""
+class Environment(Protocol):
+    """What the interpreter needs of the place where it runs. No method that sends something waits for it to arrive."""
 
-    number: TaskId
-    action: Action
-    inputs: tuple[TaskId, ...]
-    step: str
-    """What an error calls the step."""
-    outside: tuple[Hashable, ...] = ()
-    """Keys of a user's Dask graph, whose values it takes after its inputs."""
+    def prepare(self, piece: Array) -> Array:
+        """Return the piece in the form in which it travels."""
+        ...
 
+    def send_piece(self, transfer: Transfer, piece: Array) -> None: ...
 
-class Binder:
-    """Turns the tasks of an Executable into instructions, by filling its slots from the Arguments."""
+    def send_credit(self, peer: Device, pieces: Sequence[TaskId]) -> None: ...
 
-    def __init__(self, executable: Executable, arguments: Arguments, tf32: bool) -> None:
-        """The arguments' inputs include the arrays in storage that the run writes."""
-        self.sources = arguments.inputs
-        self._executable = executable
-        self._arguments = arguments
-        self._tf32 = tf32
-        self._program = executable.plan.streamed_program
-        self._step_names = [self._program.describe(step) for step in range(len(self._program.steps))]
-        self._divisible = {tensor for tensor, kernel in executable.kernels.items() if isinstance(kernel, Divisible)}
+    def send_signal(self, peer: Device, number: TaskId) -> None: ...
 
-    def name(self, task: Task) -> str:
-        """Return what the dashboard calls a task. A kernel is named for its step."""
-        if isinstance(task.work, Compute):
-            return self._program.steps[task.phase.step].op.label
-        return task.name
+    def fetch(self, keys: Sequence[Hashable]) -> Sequence[Any]:
+        """Return the values of keys that the boxes of a lazy dask.array share."""
+        ...
 
-    def bind(self, number: TaskId, task: Task) -> Instruction:
-        """Return the task's instruction. That of a given task moves its value onto the device."""
-        if task.is_given:
-            return Instruction(number, place, (number,), "an upload")
-        step = task.phase.step
-        step_name = self._step_names[step]
-        outside: tuple[Hashable, ...] = ()
-        action: Action
-        match task.work:
-            case Compute(box=box, epilogue=Epilogue() as epilogue) as work:
-                formula = self._kernel(step + 1, epilogue.work.box)
-                action = partial(_compute_with_epilogue, work, self._kernel(step, box), formula)
-                step_name += f" or {self._step_names[step + 1]}"
-            case Compute(box=box) as work:
-                action = partial(_compute, work, self._kernel(step, box))
-            case Assembly() as work:
-                action = work
-            case Merge() as work:
-                action = partial(_merge, work)
-            case Pick(position):
-                action = partial(_pick, position)
-            case Load(tensor, box):
-                source = self.sources[tensor]
-                if isinstance(source, DaskSource):
-                    action = graph = source.box_graph(box)
-                    outside = graph.outside
-                else:
-                    action = partial(_load, source, box)
-            case Store(tensor, box):
-                action = partial(_store, self.sources[tensor], box)
-            case _:
-                action = _nothing
-        return Instruction(number, action, task.inputs, step_name, outside)
+    def begin_task(self, number: TaskId, task: Task) -> None:
+        """Is called before each task."""
+        ...
 
-    def _kernel(self, step: int, box: Box) -> OpKernel:
-        """Return a step's kernel for one box, with its scalars and its function bound."""
-        slot = self._program.steps[step].outputs[0]
-        kernel: Any = self._executable.kernels[slot]
-        if slot in self._divisible:
-            kernel = kernel.part(box)
-        if slot in self._arguments.scalars:
-            kernel = partial(kernel, scalars=self._arguments.scalars[slot])
-        if slot in self._arguments.functions:
-            kernel = partial(kernel, function=self._arguments.functions[slot])
-        return InTf32(kernel) if self._tf32 else kernel
+    def end_store(self, number: TaskId) -> None:
+        """Is called once a box is in storage."""
+        ...
 
 
-# Running instructions
+class State(Enum):
+    """Why the interpreter has returned."""
+
+    DONE = auto()
+    BLOCKED = auto()
+    """It waits for its mailbox."""
+    PAUSED = auto()
+    """Its turn is over."""
 
 
-def execute(action: Action, step: str, gpu: bool, threads: int | None, count: int, *arguments: Any) -> Any:
-    """Run one action on the first `count` arguments. The others only had to be waited for.
+class Interpreter:
+    """One device's part in one run. It never blocks on a peer, so one thread can also play many devices in turn."""
 
-    With a number of `threads`, it has the process's cores and workspace to itself meanwhile.
-    """
-    try:
-        # A warning would name a tile on some worker, and would depend on the tiling.
-        with _reserve_cores(threads), np.errstate(all="ignore"):
-            result = action(arguments[:count], gpu)
-        synchronize(gpu and (on_gpu(result) or isinstance(result, tuple)))
-    except _CONTROL_FLOW_ERRORS as error:
-        raise RuntimeError(f"{type(error).__name__} was raised in {step}") from error
-    except Exception as error:
-        error.add_note(f"daskmap: raised in {step}")
-        raise
-    return result
+    def __init__(
+        self,
+        code: DeviceCode,
+        arguments: DeviceArguments,
+        given: Mapping[TaskId, Array],
+        environment: Environment,
+        mailbox: Mailbox,
+        lanes: Lanes,
+        gpu: bool,
+        trace: WorkerTrace | None,
+    ) -> None:
+        self.values: dict[TaskId, Any] = dict(given)
+        """The results that are still needed. At the end, they are the device's tiles of the run's results."""
+        self.tasks_done = 0
+        self._instructions = code.instructions.instructions
+        self._position = 0
+        self._runner = TaskRunner(code, arguments, gpu, environment.fetch)
+        self._environment = environment
+        self._mailbox = mailbox
+        self._lanes = lanes
+        self._gpu = gpu
+        self._trace = trace
+        self._queued: deque[Any] = deque()
+        """An event for each of the last tasks on a GPU."""
+        self._foreign_blocks: set[int] = set()
+        """The blocks of a GPU's memory that were allocated on other streams than that of the kernels."""
+        if trace:
+            trace.hold("given", tuple(given.values()))
 
+    def advance(self) -> State:
+        """Run instructions until all are done, until one has to wait, or until the turn is over."""
+        deadline = time.monotonic() + _TURN_SECONDS
+        while self._position < len(self._instructions):
+            if self._mailbox.error:
+                raise self._mailbox.error
+            match instruction := self._instructions[self._position]:
+                case Run():
+                    self._run(instruction.number, instruction.task)
+                case Drop():
+                    self._drop(instruction.numbers)
+                case Wait():
+                    if not self._take(instruction.numbers):
+                        return State.BLOCKED
+                case Send():
+                    self._send(instruction.transfer, instruction.task)
+                case Grant():
+                    self._environment.send_credit(instruction.peer, instruction.pieces)
+                case Forward():
+                    self._forward(instruction.transfer, instruction.piece)
+                case Start():
+                    self._start(instruction.number, instruction.task)
+                case Signal():
+                    self._environment.send_signal(instruction.peer, instruction.number)
+            self._position += 1
+            if time.monotonic() > deadline:
+                return State.PAUSED
+        return State.DONE
 
-def execute_in_order(
-    instructions: Sequence[Instruction],
-    values: dict[TaskId, Any],
-    kept: Container[TaskId],
-    gpu: bool,
-    threads: int | None = None,
-    outside: Mapping[Hashable, Any] | None = None,
-    observer: Observer | None = None,
-) -> None:
-    """Run instructions one after another. Each result stays in `values` until its last use, or if it is `kept`."""
-    drops = last_uses([(*each.inputs, each.number) for each in instructions], kept)
-    for instruction, dropped in zip(instructions, drops, strict=True):
-        inputs = [values[number] for number in instruction.inputs]
-        if outside:
-            inputs += [outside[key] for key in instruction.outside]
-        start = time.perf_counter()
-        values[instruction.number] = execute(instruction.action, instruction.step, gpu, threads, len(inputs), *inputs)
-        if observer:
-            observer(instruction.number, start, dropped)
-        for number in dropped:
-            del values[number]
+    def _run(self, number: TaskId, task: Task) -> None:
+        is_upload = isinstance(task.work, Upload)
+        inputs = [self.values[each] for each in ((number,) if is_upload else task.inputs)]
+        self.values[number] = self._execute(number, task, inputs)
+        self.tasks_done += not is_upload
+        if self._trace:
+            self._trace.drop(number)
+            self._trace.hold(number, self.values[number])
+        if self._gpu:
+            self._queued.append(mark(gpu=True))
+            if len(self._queued) > _QUEUED_TASKS:
+                self._queued.popleft().synchronize()
 
+    def _execute(self, number: TaskId, task: Task, inputs: Sequence[Any]) -> Any:
+        """Run a task in the calling thread. A measured one is waited for, so that its time is its own."""
+        self._environment.begin_task(number, task)
+        start = time.time()
+        result = self._runner.run(number, task, inputs)
+        if isinstance(task.work, Store):
+            self._environment.end_store(number)
+        if self._trace:
+            synchronize(self._gpu)
+            self._trace.record(number, start, time.time())
+        return result
 
-@contextlib.contextmanager
-def _reserve_cores(threads: int | None) -> Iterator[None]:
-    """Run one kernel at a time, on so many threads. Other users of BLAS keep their number of threads afterwards."""
-    if threads is None:
-        yield
-    else:
-        with _one_kernel_at_a_time, limit_threads(threads):
-            yield
+    def _start(self, number: TaskId, task: Task) -> None:
+        inputs = tuple(self.values[each] for each in task.inputs)
+        self.tasks_done += 1
+        if self._trace:
+            self._trace.hold(("in use", number), inputs)
+        work = partial(self._execute, number, task, inputs)
+        self._lanes.storage.submit(work, partial(self._mailbox.deliver, number), self._mailbox)
 
+    def _send(self, transfer: Transfer, task: Task) -> None:
+        environment = self._environment
+        piece = self._execute(transfer.number, task, [self.values[each] for each in task.inputs])
+        self.tasks_done += 1
+        send = partial(self._mailbox.send, transfer, transmit=environment.send_piece)
+        if self._gpu:
+            self._lanes.sends.submit(partial(environment.prepare, piece), send, self._mailbox)
+        else:
+            piece = environment.prepare(piece)
+            send(piece)
+        if self._trace and transfer.needs_receipt:
+            self._trace.hold(("in use", transfer.number), piece)
 
-# Actions
+    def _forward(self, transfer: Transfer, piece: TaskId) -> None:
+        self._mailbox.forward(transfer, piece, self._environment.send_piece)
+        self.tasks_done += 1
+        if self._trace:
+            self._trace.ran.add(transfer.number)
 
+    def _take(self, numbers: Sequence[TaskId]) -> bool:
+        """Move these entries out of the mailbox. Return False if some have not come yet."""
+        arrived = self._mailbox.take(numbers)
+        if arrived is None:
+            return False
+        for number, value in zip(numbers, arrived, strict=True):
+            self.values[number] = value
+            if self._gpu and on_gpu(value):
+                self._foreign_blocks.add(allocation_of(value)[0])
+            if self._trace:
+                self._trace.drop(("in use", number))
+                self._trace.hold(number, value)
+                if times := self._mailbox.transit_times.pop(number, None):
+                    self._trace.record_arrival(number, value.nbytes, *times)
+        return True
 
-def place(inputs: Sequence[Array], gpu: bool) -> Array:
-    """Move the one input onto the device."""
-    return to_device(inputs[0], gpu)
+    def _drop(self, numbers: Sequence[TaskId]) -> None:
+        if self._trace:
+            # Memory is fullest just before some is freed. What waits in the mailbox takes its share.
+            for number, value in self._mailbox.contents().items():
+                self._trace.hold(number, value)
+            for number in numbers:
+                self._trace.drop(number)
+        dropped = [self.values.pop(number, None) for number in numbers]
+        if self._foreign_blocks and any(map(self._is_foreign, dropped)):
+            # The other stream could use the memory again at once, while our queued kernels still read it.
+            synchronize(gpu=True)
 
-
-def to_host(inputs: Sequence[Array], gpu: bool) -> Array:
-    """Move the one input to the host."""
-    return to_device(inputs[0], gpu=False)
-
-
-def _compute(work: Compute, kernel: OpKernel, inputs: Sequence[Any], gpu: bool) -> Array | tuple[Array, ...]:
-    """Put the operands together, call the kernel, and merge what it gives with what the earlier rounds gave."""
-    is_single = len(work.dtypes) == 1
-    made = kernel(work.box, *(operand(inputs, gpu) for operand in work.operands))
-    tiles = _as_tiles((made,) if is_single else made, work.dtypes, gpu)
-    if work.combine:
-        earlier = (inputs[-1],) if is_single else inputs[-1]
-        tiles = _accumulate(work.combine, earlier, tiles, [*inputs[:-1], *earlier], gpu)
-    tiles = tuple(map(_without_slack, tiles))
-    return tiles[0] if is_single else tiles
-
-
-def _compute_with_epilogue(
-    work: Compute, product: OpKernel, formula: OpKernel, inputs: Sequence[Any], gpu: bool
-) -> Array:
-    epilogue = work.epilogue
-    assert epilogue
-    tile = _compute(work, product, inputs[: epilogue.product_inputs], gpu)
-    return _compute(epilogue.work, partial(formula, donated=epilogue.read), [*inputs, tile], gpu)
-
-
-def _accumulate(
-    how: Combine, earlier: tuple[Array, ...], tiles: tuple[Array, ...], inputs: Sequence[Array], gpu: bool
-) -> tuple[Array, ...]:
-    """Merge new tiles with earlier totals. A tile may be overwritten if no input or other tile shares its memory."""
-    if not isinstance(how.merge, str):
-        return _as_tiles(how.merge(earlier, tiles), [tile.dtype for tile in tiles], gpu)
-    blocks = [allocation_of(array)[0] for array in (*inputs, *tiles)]
-    totals = []
-    for total, tile in zip(earlier, tiles, strict=True):
-        may_overwrite = blocks.count(allocation_of(tile)[0]) == 1
-        totals.append(combine(how.merge, total, tile, out=tile if may_overwrite else None))
-    return tuple(totals)
-
-
-def _merge(work: Merge, inputs: Sequence[Array], gpu: bool) -> tuple[Array, ...]:
-    total, *others = (tuple(piece(inputs, gpu) for piece in term) for term in work.terms)
-    for other in others:
-        total = _accumulate(work.combine, total, other, inputs, gpu)
-    return tuple(map(_without_slack, total))
-
-
-def _as_tiles(arrays: Sequence[Any], dtypes: Sequence[DType], gpu: bool) -> tuple[Array, ...]:
-    if len(arrays) != len(dtypes):
-        raise ValueError(f"the Op has {len(dtypes)} writes, but {len(arrays)} arrays were returned")
-    xp = namespace(gpu)
-    return tuple(convert(xp.asarray(array), dtype) for array, dtype in zip(arrays, dtypes, strict=True))
-
-
-def _without_slack(tile: Array) -> Array:
-    """Return the tile, copied if it is a view of a much larger array, which it would keep alive."""
-    return tile.copy() if allocation_of(tile)[1] > tile.nbytes + _VIEW_SLACK_BYTES else tile
-
-
-def _pick(position: int, inputs: Sequence[Any], gpu: bool) -> Array:
-    return inputs[0][position]
-
-
-def _load(source: Source, box: Box, inputs: Sequence[Array], gpu: bool) -> Array:
-    return source.read_on_gpu(box) if gpu else source.read(box)
-
-
-def _store(target: Source, box: Box, inputs: Sequence[Array], gpu: bool) -> None:
-    assert isinstance(target, Target)
-    target.write(box, inputs[0])
-
-
-def _nothing(inputs: Sequence[Array], gpu: bool) -> None:
-    return None
+    def _is_foreign(self, value: Any) -> bool:
+        if isinstance(value, tuple):
+            return any(map(self._is_foreign, value))
+        return on_gpu(value) and allocation_of(value)[0] in self._foreign_blocks

@@ -1,7 +1,5 @@
-"""Runs a task graph in this process. A graph for many devices runs too, each device's tasks in turn."""
+"""This process as a place to run. A plan for many devices runs too, with the devices taking turns."""
 
-import time
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -19,11 +17,11 @@ from daskmap.program.program import TensorId
 from daskmap.program.values import Source
 from daskmap.runtime.backend import RunOptions, RunResult
 from daskmap.runtime.free_memory import ALWAYS_FREE, gpu_memory, host_memory
-from daskmap.runtime.interpreter import Binder, execute_in_order
+from daskmap.runtime.local_devices import LocalDevices
 from daskmap.runtime.progress import Progress
 from daskmap.runtime.storage import Stores
-from daskmap.runtime.trace import WorkerTrace, measure
-from daskmap.topology import Device, Rates, Topology, cpu_rates
+from daskmap.runtime.trace import measure
+from daskmap.topology import Rates, Topology, cpu_rates
 
 _MEMORY_SHARE = 0.9
 """A plan may take this share of the process's memory, on the host or on its GPU."""
@@ -95,15 +93,21 @@ class LocalBackend:
         return min(capacity, input_bytes + int(_MEMORY_SHARE * memory.free))
 
     def run(self, executable: Executable, arguments: Arguments, options: RunOptions) -> RunResult:
-        """Run the plan's tasks one after another, and join the results' tiles if the client wants arrays."""
+        """Run the plan's instruction lists, and join the results' tiles if the client wants arrays."""
         plan = executable.plan
         graph = plan.graph
         values = _given_values(graph, arguments.inputs)
         uploads = (number for number in values if isinstance(graph.tasks[number].work, Upload))
         client_bytes = sum(values[number].nbytes for number in uploads)
         guard = _AliasGuard(values.values())
-        tracer = _Tracer(graph, values) if options.measured else None
-        self._execute(executable, arguments, options, values, tracer)
+        stores = Stores(options)
+        try:
+            with Progress(options.progress) as progress:
+                sources = stores.add_to(arguments.inputs, plan.streamed_program)
+                devices = LocalDevices(executable, self.gpu, options, _shared_dask_values(arguments.inputs))
+                values |= devices.run(replace(arguments, inputs=sources), values, progress)
+        finally:
+            stores.clear()
 
         program = plan.streamed_program
         results = []
@@ -123,38 +127,11 @@ class LocalBackend:
                 results.append(LocalTiles(shape, dtype, None, self.gpu, handles, self.topology.node_sizes))
         if plan.request.to_client:
             client_bytes += sum(program.tensors[tensor].nbytes for tensor in set(program.results))
-        measurement = measure(tracer.traces, graph, self.topology) if tracer else None
+        measurement = measure(devices.traces, graph, self.topology) if options.measured else None
         return RunResult(results, client_bytes, measurement)
 
     def set_recovery(self, tiles: Persisted, executable: Executable, arguments: Arguments, options: RunOptions) -> None:
         """Do nothing, since tiles in this process are never lost."""
-
-    def _execute(
-        self,
-        executable: Executable,
-        arguments: Arguments,
-        options: RunOptions,
-        values: dict[TaskId, Any],
-        tracer: "_Tracer | None",
-    ) -> None:
-        graph = executable.plan.graph
-        stores = Stores(options)
-
-        def observe(number: TaskId, start: float, dropped: Sequence[TaskId]) -> None:
-            if tracer:
-                tracer.record(number, start, dropped)
-            progress.show(number + 1, len(graph.tasks))
-
-        try:
-            with Progress(options.progress) as progress:
-                sources = stores.add_to(arguments.inputs, executable.plan.streamed_program)
-                binder = Binder(executable, replace(arguments, inputs=sources), options.tf32)
-                instructions = [binder.bind(number, task) for number, task in enumerate(graph.tasks)]
-                outside = _shared_dask_values(arguments.inputs)
-                progress.show(0, len(graph.tasks))
-                execute_in_order(instructions, values, graph.result_tasks, self.gpu, outside=outside, observer=observe)
-        finally:
-            stores.clear()
 
 
 class _AliasGuard:
@@ -169,32 +146,6 @@ class _AliasGuard:
 
     def copy_if_shared(self, array: Array) -> Array:
         return array.copy() if allocation_of(array)[0] in self._arrays else array
-
-
-class _Tracer:
-    """Keeps the traces that the workers of a cluster would keep."""
-
-    def __init__(self, graph: TaskGraph, values: dict[TaskId, Any]) -> None:
-        self.traces = defaultdict[Device, WorkerTrace](WorkerTrace)
-        self._tasks = graph.tasks
-        self._values = values
-
-    def record(self, number: TaskId, start: float, dropped: Sequence[TaskId]) -> None:
-        task = self._tasks[number]
-        trace = self.traces[task.device]
-        trace.times[number] = start, time.perf_counter()
-        if task.destination is not None or isinstance(task.work, Upload):
-            # On a cluster it would not be a view of another device's array.
-            self._values[number] = self._values[number].copy()
-        for each in task.inputs:
-            if self._tasks[each].device != task.device and each not in trace.received:
-                trace.received[each] = self._values[each].nbytes
-                trace.hold(each, self._values[each])
-        trace.ran.add(number)
-        trace.hold(number, self._values[number])
-        for each in dropped:
-            trace.drop(each)
-            self.traces[self._tasks[each].device].drop(each)
 
 
 def _given_values(graph: TaskGraph, inputs: Mapping[TensorId, Source]) -> dict[TaskId, Any]:

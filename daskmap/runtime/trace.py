@@ -7,7 +7,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from daskmap.kernels.arrays import CACHE_LINE, allocation_of, on_gpu
-from daskmap.lowering.graph import Compute, Resident, TaskGraph, TaskId, Token
+from daskmap.lowering.graph import Barrier, Compute, TaskGraph, TaskId
 from daskmap.topology import Device, Topology
 
 
@@ -23,11 +23,23 @@ class WorkerTrace:
     peak_bytes: int = 0
     is_gpu: bool = False
     """Whether the device is a GPU. Copies on its host, on their way in or out, then take none of its memory."""
+    clock_offset: float = 0.0
+    """What makes a time of this process's clock comparable with those of the other devices."""
     _blocks: dict[Hashable, list[int]] = field(default_factory=dict)
     """For each result that is held, the block of memory behind each of its arrays."""
     _sizes: dict[int, int] = field(default_factory=dict)
     _users: Counter[int] = field(default_factory=Counter)
     _bytes: int = 0
+
+    def record(self, number: TaskId, start: float, stop: float) -> None:
+        """Note that a task ran here, at these times of this process's clock."""
+        self.ran.add(number)
+        self.times[number] = start + self.clock_offset, stop + self.clock_offset
+
+    def record_arrival(self, number: TaskId, nbytes: int, sent: float, arrived: float) -> None:
+        """Note that a piece came from another device, at these times of the clock that the devices share."""
+        self.received[number] += nbytes
+        self.times[number] = min(sent, arrived), arrived
 
     def hold(self, key: Hashable, value: Any) -> None:
         """Count a task's result, which may be a tuple of arrays. Views of one block of memory count once."""
@@ -110,7 +122,7 @@ def measure(traces: Mapping[Device, WorkerTrace], graph: TaskGraph, topology: To
         BusyInterval(device, activity(trace, number), *times)
         for device, trace in traces.items()
         for number, times in trace.times.items()
-        if not isinstance(graph.tasks[number].work, Token | Resident)
+        if not isinstance(graph.tasks[number].work, Barrier)
     )
     return Measurement(
         inter_node_bytes=inter_node_bytes,
