@@ -21,12 +21,17 @@ def find_client(sources: Sequence[Source]) -> Any | None:
     return likely_client(sources)
 
 
-def choose_backend(client: Any | None, sources: Sequence[Source], simulated: Topology | None) -> Backend:
-    """Return the client's cluster, or without a client this process, which can play the devices of any machine."""
+def choose_backend(
+    client: Any | None, sources: Sequence[Source], simulated: Topology | None, reuses_snapshot: bool = False
+) -> Backend:
+    """Return the client's cluster, or without a client this process, which can play the devices of any machine.
+
+    With `reuses_snapshot`, the scheduler is not asked for what an earlier call learned, unless that may have changed.
+    """
     if client is not None:
         from daskmap.runtime.cluster.backend import ClusterBackend
 
-        return ClusterBackend(client, sources)
+        return ClusterBackend(client, sources, reuses_snapshot)
     gpu = any(source.is_on_gpu for source in sources)
     return LocalBackend(simulated or this_process(gpu), gpu)
 
