@@ -47,8 +47,8 @@ class FlatComputables:
 def compute_all(computables: Sequence[Computable], like: Any, options: Options) -> tuple[Any, ...]:
     """Run the objects as one program, and bring their values to this process."""
     flat = FlatComputables(computables)
-    check_fits_the_client(flat.views)
     _check_views_have_data(flat.views)
+    check_fits_the_client(flat.views)
     driver = Driver(flat.views, "client", options)
     outcome = driver.run(driver.compile(), to_gpu=on_gpu(like))
     return flat.unflatten(outcome.results)

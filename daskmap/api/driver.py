@@ -13,6 +13,7 @@ from daskmap.compiler.placement import compile_for_later_use
 from daskmap.errors import DoesNotFit
 from daskmap.formatting import format_bytes
 from daskmap.io.destinations import Destination
+from daskmap.io.placeholders import Placeholder
 from daskmap.io.tiles import Persisted
 from daskmap.io.zarr.drafts import Draft, check_storable
 from daskmap.kernels.arrays import permute
@@ -183,8 +184,10 @@ def start_draft(
 
 
 def check_has_data(sources: Iterable[Source]) -> None:
-    """Raise if one of the inputs is a symbol."""
+    """Raise if one of the inputs is a symbol, or the placeholder of a traced value."""
     for source in sources:
+        if isinstance(source, Placeholder):
+            source.check()
         if type(source) is Source:
             raise ValueError(
                 f"{source.name or 'a symbol'}, shape {source.shape}, has no data: symbols are for plan(). "
