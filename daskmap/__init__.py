@@ -19,6 +19,7 @@ from daskmap.api.batches.ragged import Ragged
 from daskmap.api.clusters import local_cluster
 from daskmap.api.compute import compute, persist, wait
 from daskmap.api.creation import apply, asarray, from_function, full, load, ones, random, symbol, zeros
+from daskmap.api.jit.function import jit
 from daskmap.api.machine import Machine
 from daskmap.api.numpy import attributes as _attributes  # noqa: F401  These two only register functions.
 from daskmap.api.numpy import elementwise as _elementwise  # noqa: F401
@@ -39,7 +40,7 @@ from daskmap.release import VERSION as __version__
 __all__ = [
     "DaskmapError", "DoesNotFit", "FormatError", "LimitExceeded", "Machine", "Plan", "Ragged", "Run", "SparseArray",
     "Stencil", "Tensor", "WorkerLost", "__version__", "abs", "all", "any", "apply", "asarray", "compute", "concatenate",
-    "conj", "cos", "diagonal", "einsum", "exp", "from_function", "full", "gemm_batch", "linalg", "load",
+    "conj", "cos", "diagonal", "einsum", "exp", "from_function", "full", "gemm_batch", "jit", "linalg", "load",
     "local_cluster", "log", "matmul", "max", "maximum", "mean", "min", "minimum", "ones", "outer", "persist", "plan",
     "prod", "random", "reshape", "roll", "sign", "sin", "sqrt", "square", "stack", "std", "stencil", "sum", "symbol",
     "tanh", "tensordot", "trace", "transpose", "ttm", "var", "wait", "where", "zeros",

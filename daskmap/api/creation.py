@@ -9,6 +9,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from daskmap.api.arguments import Location
+from daskmap.api.driver import check_has_data
+from daskmap.api.nests import flatten
 from daskmap.api.sparse.tensor import SparseTensor, sparse_of
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.io.functions import FunctionSource
@@ -23,7 +25,7 @@ from daskmap.ops.apply import apply as apply_op
 from daskmap.ops.sparse.entries import Sparse
 from daskmap.program.box import Shape
 from daskmap.program.op import DType
-from daskmap.program.values import Source, View
+from daskmap.program.values import Source, View, sources_of
 
 
 def asarray(x: TensorLike, *, name: str | None = None) -> Tensor:
@@ -332,6 +334,8 @@ def _as_shape(given: Any) -> Shape:
     try:
         shape = tuple(map(operator.index, given if isinstance(given, Iterable) else [given]))
     except TypeError:
+        extents, _ = flatten(given)
+        check_has_data(sources_of([each._view.value for each in extents if isinstance(each, Tensor)]))
         raise TypeError(f"a shape is a sequence of integers, not {given!r}") from None
     if min(shape, default=0) < 0:
         raise ValueError(f"shape {shape} has a negative extent")

@@ -1,6 +1,6 @@
 """The driver: the one way from expressions to results. It takes a snapshot of the cluster, compiles, and runs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
@@ -19,9 +19,10 @@ from daskmap.io.zarr.drafts import Draft, check_storable
 from daskmap.kernels.arrays import permute
 from daskmap.mapping.request import Request
 from daskmap.program.expr import is_extended
+from daskmap.program.layout import Layout
 from daskmap.program.op import store_op
 from daskmap.program.program import Program
-from daskmap.program.values import Source, View, result, sources_of
+from daskmap.program.values import Source, Value, View, result, sources_of
 from daskmap.runtime.backend import RunOptions, RunResult
 from daskmap.runtime.free_memory import check_client_memory
 from daskmap.runtime.select import choose_backend, find_client, stop_uploads_everywhere
@@ -31,19 +32,30 @@ if TYPE_CHECKING:
 
 Into = Literal["workers", "client"] | Destination
 """Where the results of a program go."""
+Compiler = Callable[[Computation, Request], Compiled]
 
 _BUDGET_BITS = 5
 """A budget that follows the free memory keeps only so many leading bits, so that similar ones share a cached plan."""
 
 
 class Driver:
-    """Serves one call of `compute`, `persist`, `to_zarr`, `plan` or `Plan.run`."""
+    """Serves one call of `compute`, `persist`, `to_zarr`, `plan`, `Plan.run` or a function under `jit`."""
 
-    def __init__(self, views: Sequence[View], into: Into, options: Options, related: Sequence[View] = ()) -> None:
+    def __init__(
+        self,
+        views: Sequence[View],
+        into: Into,
+        options: Options,
+        related: Sequence[View] = (),
+        bindings: Mapping[Source, Source] | None = None,
+        will_repeat: bool = False,
+    ) -> None:
         """Choose the backend, and ask it for its devices and for where the inputs lie.
 
-        `related` expressions are not computed, but their inputs count too.
+        `related` expressions are not computed, but their inputs count too. If the expressions are of placeholders,
+        `bindings` gives the data of each. `will_repeat` says that more calls like this one will follow.
         """
+        self._bindings = bindings
         self._views = views
         values = [view.value for view in views]
         destination = into if isinstance(into, Destination) else None
@@ -52,10 +64,13 @@ class Driver:
             check_storable(value.dtype)
             values = [result(store_op(value.shape, value.dtype), value).value]
         settings = read_options(options)
-        sources = sources_of([*values, *(view.value for view in related)])
+        if bindings is None:
+            sources = sources_of([*values, *(view.value for view in related)])
+        else:
+            sources = list(dict.fromkeys(bindings.values()))
         client = find_client(sources) if settings.client is None else settings.client
         topology = settings.machine._topology if settings.machine else None
-        self._backend = choose_backend(client, sources, topology)
+        self._backend = choose_backend(client, sources, topology, reuses_snapshot=will_repeat)
         if topology is None:
             topology = self._backend.topology
             if client is not None:
@@ -65,10 +80,12 @@ class Driver:
         layouts = self._backend.locate(sources)
         if layouts and self._backend.topology.node_sizes != topology.node_sizes:
             layouts = {}
+        if bindings is not None:
+            layouts = {placeholder: layouts[source] for placeholder, source in bindings.items() if source in layouts}
         self._computation = Computation(values, layouts)
 
         scratch = settings.scratch or (destination.directory if destination else None)
-        self._request = Request(
+        self.request = Request(
             topology=topology,
             memory=settings.memory or topology.device_memory,
             strategy=settings.strategy,
@@ -83,13 +100,21 @@ class Driver:
             scratch=scratch,
             progress=settings.progress,
             tf32=settings.precision == "tf32",
+            will_repeat=will_repeat,
         )
+
+    def layout_of(self, value: Value) -> Layout | None:
+        """Return where an input lies, or None if it is not on the devices."""
+        return self._computation.layouts.get(value) if isinstance(value, Source) else None
 
     # Compiling
 
-    def compile(self) -> Compiled:
-        """Compile the expressions, with the results wherever the plan finds best."""
-        return self._compile(self._computation)
+    def compile(self, compiler: Compiler | None = None) -> Compiled:
+        """Compile the expressions, with the results wherever the plan finds best.
+
+        `jit` gives a `compiler` that remembers its Executables.
+        """
+        return self._compile(self._computation, compiler)
 
     def compile_for(self, later: Sequence[View]) -> Compiled:
         """Compile so that the results lie as these later expressions will read them."""
@@ -100,11 +125,12 @@ class Driver:
         """Compile with the decisions of a saved plan."""
         from daskmap.compiler.saved_plans import restore
 
-        return restore(saved, self._computation, self._request)
+        return restore(saved, self._computation, self.request)
 
-    def _compile(self, computation: Computation) -> Compiled:
+    def _compile(self, computation: Computation, compiler: Compiler | None = None) -> Compiled:
         """Compile within the budget, less the other data that the workers hold unless the user gave that budget."""
-        compiled = compile_computation(computation, self._request)
+        compiler = compiler or compile_computation
+        compiled = self._bind(compiler(computation, self.request))
         if self._options.is_budget_given:
             return compiled
         peak = compiled.executable.plan.schedule.peak_bytes
@@ -113,20 +139,29 @@ class Driver:
         free = self._backend.free_memory(compiled.executable, compiled.arguments, refresh=True)
         if peak <= free:
             return compiled
-        return self._compile_within(computation, free)
+        return self._bind(self._compile_within(computation, free, compiler))
 
-    def _compile_within(self, computation: Computation, free: int) -> Compiled:
+    def _compile_within(self, computation: Computation, free: int, compiler: Compiler) -> Compiled:
         """Compile with the free bytes of a device as the budget."""
         dropped_bits = max(free.bit_length() - _BUDGET_BITS, 0)
         budget = free >> dropped_bits << dropped_bits
         try:
-            return compile_computation(computation, replace(self._request, memory=budget))
+            return compiler(computation, replace(self.request, memory=budget))
         except DoesNotFit as refusal:
-            taken = format_bytes(self._request.memory - free)
-            capacity = format_bytes(self._request.memory)
+            taken = format_bytes(self.request.memory - free)
+            capacity = format_bytes(self.request.memory)
             raise DoesNotFit(
                 f"{refusal}\n  Other data takes {taken} of a device's {capacity}. Drop it, and this fits."
             ) from None
+
+    def _bind(self, compiled: Compiled) -> Compiled:
+        """Put the data in place of the placeholders."""
+        bindings = self._bindings
+        if bindings is None:
+            return compiled
+        executable, arguments, tensors = compiled
+        inputs = {tensor: bindings[placeholder] for tensor, placeholder in arguments.inputs.items()}
+        return Compiled(executable, replace(arguments, inputs=inputs), tensors)
 
     # Running
 
@@ -135,7 +170,7 @@ class Driver:
         outcome = self._run(compiled, replace(self._options, to_gpu=to_gpu, measured=measured))
         results: list[Any] = []
         for view, value in zip(self._views, outcome.results, strict=True):
-            if self._request.to_client:
+            if self.request.to_client:
                 array = permute(value, view.axes)
                 results.append(array if array.ndim or to_gpu else array[()])
             else:
@@ -151,7 +186,7 @@ class Driver:
     def keep_as_recovery_of(self, tiles: Persisted) -> None:
         """Have the program run whenever these tiles are lost, and not now. Its one result must equal them."""
         # The lost tiles take no memory by the time that it runs, so the present free memory does not matter.
-        compiled = compile_computation(self._computation, self._request)
+        compiled = compile_computation(self._computation, self.request)
         self._backend.set_recovery(tiles, compiled.executable, compiled.arguments, self._options)
 
     def _run(self, compiled: Compiled, options: RunOptions) -> RunResult:
@@ -165,7 +200,7 @@ class Driver:
             raise ValueError(f"the plan is for {planned}, but the cluster has {self._backend.topology}")
         if self._backend.gpu:
             _check_no_extended_precision(executable.plan.program)
-        if self._request.to_client:
+        if self.request.to_client:
             check_fits_the_client(self._views)
         return self._backend.run(executable, arguments, options)
 

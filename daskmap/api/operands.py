@@ -7,14 +7,15 @@ import numpy as np
 
 from daskmap.api.sparse import tensor as sparse
 from daskmap.api.tensor import Tensor, TensorLike, view_of
+from daskmap.api.traced_numbers import TracedNumber
 from daskmap.frontend.tracing import Cell, Cells, trace_call
 from daskmap.kernels.arrays import is_sparse
 from daskmap.kernels.formula import Scalar
 from daskmap.ops import contraction
-from daskmap.ops.elementwise import elementwise
+from daskmap.ops.elementwise import conversion_dtypes, elementwise
 from daskmap.ops.sparse.entries import Sparse
 from daskmap.ops.subscripts import Network
-from daskmap.program.expr import is_bfloat16
+from daskmap.program.expr import COMPARISONS, is_bfloat16
 from daskmap.program.op import DType
 from daskmap.program.values import View
 
@@ -43,12 +44,35 @@ def apply_elementwise(function: str, *arguments: TensorLike) -> Tensor:
     """
     if any(isinstance(each, Cell | Cells) for each in arguments):
         return trace_call(getattr(np, function).__name__, arguments)  # Within a stencil's update.
+    if any(isinstance(each, TracedNumber) for each in arguments):
+        arguments = _convert_traced_numbers(function, arguments)
     if any(map(is_sparse, arguments)):
         return sparse.apply_elementwise(function, arguments)
     if all(isinstance(each, Scalar) for each in arguments):
         return Tensor(view_of(getattr(np, function)(*arguments)))
     operands = [each if _is_number(each) else view_of(each) for each in arguments]
     return Tensor(elementwise(function, *operands))
+
+
+def _convert_traced_numbers(function: str, arguments: Sequence[TensorLike]) -> tuple[TensorLike, ...]:
+    """Give each traced Python number the dtype that NumPy would convert it to."""
+    dtypes = conversion_dtypes(function, [_sample_of(each) for each in arguments])
+    converted = []
+    for argument, dtype in zip(arguments, dtypes, strict=True):
+        if isinstance(argument, TracedNumber):
+            # NumPy compares integers exactly, even where the array's dtype cannot hold the number.
+            is_exact = function in COMPARISONS and dtype.kind in "iu"
+            converted.append(argument.as_tensor(argument.dtype if is_exact else dtype))
+        else:
+            converted.append(argument)
+    return tuple(converted)
+
+
+def _sample_of(x: TensorLike) -> Any:
+    """Return a number or a small array that promotes as this operand does."""
+    if isinstance(x, TracedNumber):
+        return x.sample
+    return x if _is_number(x) else np.ones(1, operand_of(x).dtype)
 
 
 def _is_number(x: Any) -> bool:

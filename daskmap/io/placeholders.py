@@ -30,7 +30,12 @@ class Trace:
         _innermost.reset(self._token)
 
     def placeholder(
-        self, shape: Shape, dtype: DType, name: str, origin: Origin = Origin.CLIENT, storage: Storage | None = None
+        self,
+        shape: Shape,
+        dtype: DType,
+        name: str | None,
+        origin: Origin = Origin.CLIENT,
+        storage: Storage | None = None,
     ) -> "Placeholder":
         """Return a new input of this trace. A plan takes it to come from this origin, unless it is given a layout."""
         return Placeholder(shape, dtype, name, self, origin, storage)

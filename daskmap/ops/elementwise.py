@@ -41,6 +41,14 @@ def elementwise(function: str, *arguments: View | Scalar) -> View:
     return result(op, *(value for value, _ in reads))
 
 
+def conversion_dtypes(function: str, samples: list[Any]) -> tuple[DType, ...]:
+    """Return the dtype to which NumPy's function of this name converts each of these arrays and scalars."""
+    with np.errstate(all="ignore"):
+        dtype = getattr(np, function)(*samples).dtype
+        dtypes, _ = _convert_arguments(function, samples, dtype)
+    return dtypes
+
+
 def _broadcast_indices(shape: Shape, result_shape: Shape) -> list[int | None]:
     """Return the index of the result along each axis of an operand, or None where the operand is broadcast."""
     aligned = enumerate(shape, len(result_shape) - len(shape))

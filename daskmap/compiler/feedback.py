@@ -1,0 +1,69 @@
+"""Compiles a program whose results come back as its inputs, so that every later run can use the same Executable."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from daskmap.compiler.compile import Computation
+from daskmap.compiler.executable import Compiled, CompiledPlan
+from daskmap.errors import DoesNotFit
+from daskmap.mapping.layouts import mapping_for_copy, sharding_of
+from daskmap.mapping.schedule import StepMapping
+from daskmap.program.layout import Layout
+from daskmap.program.op import copy_op
+from daskmap.program.values import Source, Value, result
+
+
+class Feedback(NamedTuple):
+    """Says of an input that an earlier run of the program made it."""
+
+    position: int
+    """Which of that run's results it is."""
+    plan: CompiledPlan
+    """The plan of that run."""
+
+
+def compile_with_feedback(
+    computation: Computation, feedback: Mapping[Source, Feedback], compile_one: Callable[[Computation], Compiled]
+) -> Compiled:
+    """Compile so that the layouts of the inputs that are fed back stop changing, at the latest after this run.
+
+    Mostly the best plans do that by themselves. Otherwise each result is moved to where its input lies now.
+    """
+    best = compile_one(computation)
+    with contextlib.suppress(DoesNotFit):
+        following = _next_layouts(computation, feedback, best)
+        if following == computation.layouts:
+            return best
+        next_best = compile_one(replace(computation, layouts=following))
+        if _next_layouts(computation, feedback, next_best) == following:
+            return best
+        return compile_one(_pin_results(computation, feedback))
+    return best
+
+
+def _next_layouts(
+    computation: Computation, feedback: Mapping[Source, Feedback], compiled: Compiled
+) -> dict[Source, Layout]:
+    """Return the layouts that the inputs will have in the run after this one."""
+    results = compiled.executable.plan.graph.results
+    return {**computation.layouts, **{source: results[each.position].layout for source, each in feedback.items()}}
+
+
+def _pin_results(computation: Computation, feedback: Mapping[Source, Feedback]) -> Computation:
+    """Return a computation that copies each result that is fed back, to where the earlier run left it."""
+    values = list(computation.values)
+    pins: list[tuple[Value, StepMapping]] = []
+    for position, plan in feedback.values():
+        program = plan.streamed_program
+        tensor = program.results[position]
+        if tensor not in program.layout_steps:  # It is a resident input, which stays where it is.
+            continue
+        step, axes = program.layout_steps[tensor]
+        op = program.steps[step].op
+        sharding = sharding_of(program, tensor, plan.request.topology)
+        copy = copy_op(op.extents, axes, values[position].dtype, op.items)
+        values[position] = result(copy, values[position]).value
+        pins.append((values[position], mapping_for_copy(op, plan.schedule.mappings[step], sharding)))
+    return replace(computation, values=values, pins=pins)

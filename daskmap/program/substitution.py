@@ -1,0 +1,46 @@
+"""Rebuilds an expression graph on other inputs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from daskmap.program.values import Excerpt, OpResult, PathAlternatives, Source, Value
+
+
+class Substitution:
+    """Replaces each source by a value of the same shape and dtype. Shared subexpressions stay shared."""
+
+    def __init__(self, replacement_for: Callable[[Source], Value]) -> None:
+        """`replacement_for` is called once for each source. Of an excerpt, it gets the source of the small box."""
+        self._replacement_for = replacement_for
+        self._rebuilt: dict[Value, Value] = {}
+
+    def apply(self, root: Value) -> Value:
+        """Return the value as it follows from the replacements."""
+        stack = [root]  # Not recursion: a user's loop makes chains thousands deep.
+        while stack:
+            value = stack[-1]
+            if value not in self._rebuilt:
+                operands = _operands(value)
+                if waiting := [each for each in operands if each not in self._rebuilt]:
+                    stack.extend(reversed(waiting))
+                    continue
+                self._rebuilt[value] = self._rebuild(value, [self._rebuilt[each] for each in operands])
+            stack.pop()
+        return self._rebuilt[root]
+
+    def _rebuild(self, value: Value, operands: Sequence[Value]) -> Value:
+        if isinstance(value, Source):
+            return self._replacement_for(value)
+        if isinstance(value, OpResult):
+            return replace(value, inputs=tuple(operands))
+        if isinstance(value, PathAlternatives):
+            return replace(value, default=operands[0], others=lambda: [self.apply(path) for path in value.paths[1:]])
+        return operands[0]
+
+
+def _operands(value: Value) -> tuple[Value, ...]:
+    if isinstance(value, PathAlternatives):
+        return (value.default,)
+    if isinstance(value, Excerpt):
+        return (value.cropped,)
+    return value.inputs if isinstance(value, OpResult) else ()
