@@ -4,7 +4,8 @@ Both sides run the same function, on random integrals with the symmetries of rea
 of a solver's loop: the amplitudes are fed back, and the energy comes to the caller as a float. It is the best of the
 repeats, in which the two sides take turns. NumPy has every core, and opt_einsum's expressions are built beforehand.
 
-The equations are those of Hirata, Podeszwa, Tobita and Bartlett, J. Chem. Phys. 120, 2581 (2004), for canonical orbitals.
+The equations are those of Hirata, Podeszwa, Tobita and Bartlett, J. Chem. Phys. 120, 2581 (2004), for canonical
+orbitals.
 """
 
 import argparse
@@ -38,6 +39,7 @@ class Integrals(NamedTuple):
     oovv: Any
     ovvv: Any
     vvvv: Any
+    """It holds (ac|bd) at [a, b, c, d], so that neither side has to transpose the largest block."""
 
 
 def random_integrals(o, v):
@@ -50,7 +52,9 @@ def random_integrals(o, v):
         p, q, r, s = (orbitals[letter] for letter in name)
         return np.tensordot(factors[:, p, q], factors[:, r, s], (0, 0))
 
-    return Integrals(np.linspace(-4, -2, o), np.linspace(2, 6, v), *map(block, Integrals._fields[2:]))
+    blocks = {name: block(name) for name in Integrals._fields[2:]}
+    blocks["vvvv"] = np.ascontiguousarray(blocks["vvvv"].transpose(0, 2, 1, 3))
+    return Integrals(occupied=np.linspace(-4, -2, o), virtual=np.linspace(2, 6, v), **blocks)
 
 
 def update(einsum, t1, t2, g):
@@ -114,7 +118,7 @@ def update(einsum, t1, t2, g):
     r2 = (
         g.ovov.transpose(0, 2, 1, 3)
         + einsum("klij,klab->ijab", w_oooo, tau)
-        + einsum("acbd,ijcd->ijab", g.vvvv, tau)
+        + einsum("abcd,ijcd->ijab", g.vvvv, tau)
         + half
         + half.transpose(1, 0, 3, 2)
     )

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from threadpoolctl import threadpool_limits
 
 import daskmap as dm
-from daskmap.kernels import transpose
-from daskmap.kernels.contraction import Contract, strided
+from daskmap.kernels import contraction, transpose
+from daskmap.kernels.contraction import Contract, small, strided
 
 
 @settings(max_examples=500)
@@ -41,6 +41,8 @@ def test_generated_contractions_and_transposes_match_numpy_for_any_strides(more_
         patch.setattr(transpose, "MIN_GENERATED_SIZE", 0)
         patch.setattr(strided, "MIN_ELEMENTS", random.choice([0, 0, 1e9]))
         patch.setattr(strided, "plan_stack", strided.plan_stack.__wrapped__)
+        patch.setattr(small, "MAX_ELEMENTS", random.choice([0, 0, 0, 1e9]))
+        patch.setattr(contraction, "plan_small_gemm", small.plan_small_gemm.__wrapped__)
         result = Contract((tuple(a), tuple(b)), tuple(c), np.dtype(dtype))(tuple(map(range, extents)), *arrays)
     assert_same(result, np.einsum(arrays[0], a, arrays[1], b, c))
 

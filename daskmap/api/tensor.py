@@ -19,8 +19,10 @@ from daskmap.kernels.checks import numeric_dtype
 from daskmap.ops import indexing, movement, reduction
 from daskmap.ops.elementwise import astype
 from daskmap.ops.reduction import Axis
+from daskmap.program.box import whole
 from daskmap.program.op import DType
 from daskmap.program.values import View
+from daskmap.runtime.local import LocalTiles
 
 TensorLike: TypeAlias = Any
 """A Tensor, or anything that `asarray` takes."""
@@ -301,7 +303,11 @@ class Tensor(Computable):
         if self.size != 1:
             error = ValueError if kind == "bool" else TypeError
             raise error(f"only a Tensor of one element converts to {kind}; this one has shape {self.shape}")
-        return self.todense().reshape(()).compute()
+        dense = self.todense()
+        value = dense._view.value
+        if isinstance(value, LocalTiles) and not value.gpu:  # It takes no run, and a loop may ask at each step.
+            return value.read(whole(value.shape)).flat[0]
+        return dense.reshape(()).compute()
 
     def __bool__(self) -> bool:
         return bool(self._compute_scalar("bool"))

@@ -4,6 +4,7 @@ import ctypes
 import math
 import sys
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ def is_sparse(array: Any) -> bool:
 
 def on_gpu(array: object) -> bool:
     """Return whether it is a CuPy array, without importing CuPy."""
+    if type(array) is np.ndarray:
+        return False
     cupy = sys.modules.get("cupy")
     return cupy is not None and isinstance(array, cupy.ndarray)
 
@@ -83,14 +86,24 @@ def address(array: Array) -> int:
 
 def permute(array: Array, axes: Axes) -> Array:
     """Return a view with these axes of the array, where None adds a new axis. Any axis left out must have extent 1."""
+    dropping, order, adding = _plan_permutation(axes, array.ndim)
+    if dropping:
+        array = array[dropping]
+    array = array.transpose(order)
+    return array[adding] if adding else array
+
+
+@lru_cache(maxsize=4096)
+def _plan_permutation(axes: Axes, ndim: int) -> tuple[tuple[Any, ...], tuple[int, ...], tuple[Any, ...]]:
+    """Return the key that drops axes, the order of the others, and the key that adds axes. A needless key is empty."""
     kept = [axis for axis in axes if axis is not None]
-    if len(kept) < array.ndim:
-        key = (slice(None) if axis in kept else 0 for axis in range(array.ndim))
-        array = array[(*key, ...)]
-    array = array.transpose([sorted(kept).index(axis) for axis in kept])
+    dropping: tuple[Any, ...] = ()
+    if len(kept) < ndim:
+        dropping = (*(slice(None) if axis in kept else 0 for axis in range(ndim)), ...)
+    adding: tuple[Any, ...] = ()
     if len(kept) < len(axes):
-        array = array[tuple(None if axis is None else slice(None) for axis in axes)]
-    return array
+        adding = tuple(None if axis is None else slice(None) for axis in axes)
+    return dropping, tuple(sorted(kept).index(axis) for axis in kept), adding
 
 
 def allocation_of(array: Array) -> tuple[int, int]:

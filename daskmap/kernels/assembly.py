@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from daskmap.kernels.arithmetic import combine, convert
 from daskmap.kernels.arrays import namespace
 from daskmap.kernels.transfer import to_device
@@ -18,6 +20,11 @@ class Piece:
 
     argument: int
     slices: Slices = ()
+
+    def cut(self, arguments: Sequence[Array], gpu: bool) -> Array:
+        """Return the slice on the device. It is a view, if the argument is there already."""
+        view = arguments[self.argument][(*self.slices, ...)]
+        return view if not gpu and type(view) is np.ndarray else to_device(view, gpu)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,10 +55,13 @@ class Assembly:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def __call__(self, arguments: Sequence[Array], gpu: bool) -> Array:
-        xp = namespace(gpu)
         if len(self.parts) == 1:
-            tile = reshape_tile(self._merge(self.parts[0], arguments, gpu), self.shape)
-            return convert(tile, self.dtype)
+            pieces = self.parts[0].pieces
+            tile = pieces[0].cut(arguments, gpu) if len(pieces) == 1 else self._merge(self.parts[0], arguments, gpu)
+            if tile.shape != self.shape:
+                tile = reshape_tile(tile, self.shape)
+            return tile if tile.dtype == self.dtype else convert(tile, self.dtype)
+        xp = namespace(gpu)
         arrays = [self._merge(part, arguments, gpu) for part in self.parts]
         if arrays and all(part.shape == self.shape for part in self.parts):
             # Copies are fastest between arrays whose axes lie in the same order in memory.
@@ -66,10 +76,9 @@ class Assembly:
 
     def _merge(self, part: Part, arguments: Sequence[Array], gpu: bool) -> Array:
         """Bring a part's pieces to the device, and merge them without changing any of them."""
-        views = [arguments[piece.argument][(*piece.slices, ...)] for piece in part.pieces]
-        total, *others = [to_device(view, gpu) for view in views]
+        total = part.pieces[0].cut(arguments, gpu)
         out = None  # The first merge allocates its result, and the later ones overwrite that.
-        for other in others:
-            total = combine(self.ufunc or "", total, other, out=out)
+        for piece in part.pieces[1:]:
+            total = combine(self.ufunc or "", total, piece.cut(arguments, gpu), out=out)
             out = total
         return total

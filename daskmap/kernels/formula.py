@@ -67,13 +67,20 @@ class Formula:
         self, box: Box, *tiles: Array, scalars: Sequence[np.generic] = (), donated: int | None = None
     ) -> Array:
         """Compute the box. An elementwise result may overwrite tile number `donated`, which has its shape and dtype."""
-        indices = range(len(box))
-        arrays = [permute(tile, axes_with(indices, axes)) for tile, axes in zip(tiles, self.operands, strict=True)]
+        orders = _axes_along_indices(self.operands, len(box))
+        arrays = [tile if axes is None else permute(tile, axes) for tile, axes in zip(tiles, orders, strict=True)]
         if self.expr.op in REDUCTIONS:
             total = evaluate(self.expr, shape_of(box), arrays, scalars)
-            return permute(total, tuple(index for index in indices if index not in self.expr.value))
+            return permute(total, tuple(index for index in range(len(box)) if index not in self.expr.value))
         out = None if donated is None else arrays[donated]
         return evaluate(self.expr, shape_of(box), arrays, scalars, out)
+
+
+@lru_cache(maxsize=4096)
+def _axes_along_indices(operands: tuple[Axes, ...], count: int) -> list[Axes | None]:
+    """Return each tile's axis along each of so many indices, or None for a tile whose axes are just those."""
+    indices = tuple(range(count))
+    return [None if axes == indices else axes_with(indices, axes) for axes in operands]
 
 
 def operations(expr: Expr) -> list[Expr]:

@@ -10,6 +10,7 @@ from daskmap.kernels.arrays import aligned_empty, namespace_of, on_gpu, permute
 from daskmap.kernels.codegen.cpu import can_generate
 from daskmap.kernels.contraction import cutensor, strided
 from daskmap.kernels.contraction.gemm import GemmPlan, Labels, Matricization, StridedOperand, plan_gemm
+from daskmap.kernels.contraction.small import plan_small_gemm
 from daskmap.kernels.gemm_batch import stacks
 from daskmap.kernels.transpose import contiguous_copy
 from daskmap.program.access import Axes, axes_with
@@ -34,6 +35,13 @@ class Contract:
         if not all(box):
             shape = [len(box[index]) for index in self.output]
             return namespace_of(*tiles).zeros(shape, self.dtype)
+        if len(tiles) == 2:
+            a, b = tiles
+            if type(a) is type(b) is np.ndarray and a.dtype == b.dtype == self.dtype:
+                shapes = (a.shape, b.shape)
+                strides = (a.strides, b.strides)
+                if gemm := plan_small_gemm(self.operands, self.output, shapes, strides, a.itemsize):
+                    return gemm(a, b)
         terms = []
         for position, (tile, axes) in enumerate(zip(tiles, self.operands, strict=True)):
             others = self.operands[:position] + self.operands[position + 1 :]

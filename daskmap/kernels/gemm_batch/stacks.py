@@ -14,7 +14,7 @@ from daskmap.kernels.transfer import to_device
 from daskmap.program.box import Shape
 from daskmap.program.op import Array, DType
 
-_MIN_PRODUCTS = 1024
+MIN_PRODUCTS = 1024
 """On a CPU, this many products repay making their descriptors."""
 _MIN_CUBLAS_CALLS = 16
 """On a GPU, saving this many calls of cuBLAS repays making the descriptors."""
@@ -37,7 +37,7 @@ def is_preferred(left: Array, right: Array, out: Array) -> bool:
         return False
     if on_gpu(out):  # cuBLAS takes one loop in a call, and Python walks the others.
         return math.prod(loops) // max(loops, default=1) >= _MIN_CUBLAS_CALLS
-    if math.prod(loops) < _MIN_PRODUCTS or not can_generate():
+    if math.prod(loops) < MIN_PRODUCTS or not can_generate():
         return False
     # For AVX-512, OpenBLAS has small kernels of its own that are as fast, unless B is complex or transposed.
     is_plain = out.dtype.kind == "f" and right.strides[-1] == out.itemsize
