@@ -48,7 +48,7 @@ class Structure(NamedTuple):
         return leaves
 
     def _rebuild(self, leaves: Iterator[Any]) -> Any:
-        kind = self.kind
+        kind: Any = self.kind
         if kind is None:
             return next(leaves)
         if kind is _NONE:

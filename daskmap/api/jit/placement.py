@@ -3,11 +3,12 @@
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from daskmap.api.driver import Driver
 from daskmap.api.jit.executables import Executables
 from daskmap.api.options import Options
-from daskmap.errors import DoesNotFit
+from daskmap.errors import DoesNotFit, WorkerLost
 from daskmap.io.tiles import Persisted
 from daskmap.mapping.request import Request
 from daskmap.program.layout import Layout
@@ -24,7 +25,7 @@ class Placements:
     """
 
     def __init__(self, slots: int, constants: Mapping[int, Source]) -> None:
-        self.request: Request | None = None
+        self._request: Request | None = None
         """The machine and the options that the copies were placed for."""
         self._lock = threading.Lock()
         """It is held while inputs are placed, so that two threads do not both do that."""
@@ -37,7 +38,37 @@ class Placements:
         """Return the sources, each replaced by its placed copy if it has one."""
         return [copies.get(source) or source for copies, source in zip(self._copies, sources, strict=True)]
 
-    def find_due(self, sources: Sequence[Source]) -> list[int]:
+    def start_driver(self, sources: Sequence[Source], executables: Executables, options: Options) -> Driver:
+        """Return a driver for the program on these sources or their copies, after placing those that are due."""
+
+        def start() -> Driver:
+            bindings = dict(zip(executables.inputs, self.substitute(sources), strict=True))
+            return Driver(executables.outputs, "workers", options, bindings=bindings, will_repeat=True)
+
+        try:
+            driver = start()
+        except WorkerLost:  # A copy may be lost for good while its original is not.
+            self.discard(may_place_again=True)
+            driver = start()
+        if self._request not in (None, driver.request):
+            self.discard(may_place_again=True)
+            driver = start()
+        self._request = driver.request
+        if due := self._find_due(sources):
+            self._place(due, sources, executables, options)
+            driver = start()
+        return driver
+
+    def discard(self, may_place_again: bool) -> None:
+        """Drop all the copies."""
+        with self._lock:
+            for copies in self._copies:
+                if may_place_again:
+                    copies.clear()
+                else:
+                    copies.update(dict.fromkeys(list(copies)))
+
+    def _find_due(self, sources: Sequence[Source]) -> list[int]:
         """Take note of a call, and return the slots to place: large constants, and persisted tensors that are back."""
         due = []
         for slot, source in enumerate(sources):
@@ -49,7 +80,7 @@ class Placements:
                 self._seen[slot].add(source)
         return due
 
-    def place(self, due: Sequence[int], sources: Sequence[Source], executables: Executables, options: Options) -> None:
+    def _place(self, due: Sequence[int], sources: Sequence[Source], executables: Executables, options: Options) -> None:
         """Copy these slots to where the program reads them, unless they lie there already or the copies do not fit."""
         with self._lock:
             due = [slot for slot in due if sources[slot] not in self._copies[slot]]
@@ -60,15 +91,6 @@ class Placements:
             copies = _copy_into_place(Driver(views, "workers", options, bindings=bindings), views, executables.outputs)
             for slot, copy in zip(due, copies, strict=True):
                 self._copies[slot][sources[slot]] = copy
-
-    def discard(self, may_place_again: bool) -> None:
-        """Drop all the copies."""
-        with self._lock:
-            for copies in self._copies:
-                if may_place_again:
-                    copies.clear()
-                else:
-                    copies.update(dict.fromkeys(list(copies)))
 
 
 def _is_worth_keeping(constant: Source) -> bool:
@@ -91,7 +113,7 @@ def _copy_into_place(driver: Driver, inputs: Sequence[View], outputs: Sequence[V
     stays = list(map(_lies_alike, present, wanted))
     if all(stays):
         return no_copies
-    copies = driver.run(compiled).results
+    copies: Sequence[Any] = driver.run(compiled).results
     return [None if is_in_place else copy.value for is_in_place, copy in zip(stays, copies, strict=True)]
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from daskmap.api.computable import persist_views
-from daskmap.api.driver import Driver, check_has_data
+from daskmap.api.driver import check_has_data
 from daskmap.api.jit.cache import LruCache
 from daskmap.api.jit.executables import Executables
 from daskmap.api.jit.placement import Placements
@@ -16,8 +16,9 @@ from daskmap.api.jit.tracing import TracedFunction
 from daskmap.api.options import Options
 from daskmap.api.plan import Plan, plan
 from daskmap.api.tensor import Tensor
+from daskmap.compiler.executable import CompiledPlan
 from daskmap.compiler.feedback import Feedback
-from daskmap.errors import DoesNotFit, WorkerLost
+from daskmap.errors import DoesNotFit
 from daskmap.io.tiles import Persisted
 from daskmap.program.values import Source, Value, View, sources_of
 from daskmap.runtime.select import find_client
@@ -77,40 +78,27 @@ class Runner:
         client = self._client_for(sources)
         options = self._options | Options(client=client)
         placements = self._placements_on(client, sources)
-
-        def start_driver() -> Driver:
-            bindings = dict(zip(executables.inputs, placements.substitute(sources), strict=True))
-            return Driver(executables.outputs, "workers", options, bindings=bindings, will_repeat=True)
-
-        try:
-            driver = start_driver()
-        except WorkerLost:  # A placed copy may be lost for good while its original is not.
-            placements.discard(may_place_again=True)
-            driver = start_driver()
-        if placements.request not in (None, driver.request):
-            placements.discard(may_place_again=True)
-            driver = start_driver()
-        placements.request = driver.request
-        if due := placements.find_due(sources):
-            placements.place(due, sources, executables, options)
-            driver = start_driver()
-
         compiler = partial(executables.compile, self._take_feedback(sources, executables))
-        try:
+
+        def start_run() -> tuple[Sequence[Any], CompiledPlan]:
+            driver = placements.start_driver(sources, executables, options)
             compiled = driver.compile(compiler)
+            return driver.run(compiled).results, compiled.executable.plan
+
+        started = None
+        try:
+            started = start_run()
         except DoesNotFit:
             if placements.substitute(sources) == sources:
                 raise
-            compiled = None
-        if compiled is None:  # The program may fit without the copies. The traceback held them, and is gone by now.
-            del driver
+        if started is None:  # It may fit without the copies. Within `except`, the traceback would keep them alive.
             placements.discard(may_place_again=False)
-            driver = start_driver()
-            compiled = driver.compile(compiler)
+            started = start_run()
 
-        outputs = [view.value for view in driver.run(compiled).results]
+        views, compiled_plan = started
+        outputs = [view.value for view in views]
         for position, output in enumerate(outputs):
-            self._fresh_results[output] = Feedback(position, compiled.executable.plan)
+            self._fresh_results[output] = Feedback(position, compiled_plan)
         return outputs
 
     def _take_feedback(self, sources: Sequence[Source], executables: Executables) -> dict[Source, Feedback]:

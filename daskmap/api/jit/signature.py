@@ -87,7 +87,7 @@ class Signature:
         for name, structure in call.structures.items():
             target = keywords if name in keywords else arguments
             target[name] = structure.rebuild(remaining)
-        bound = inspect.BoundArguments(self._signature, arguments)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self._signature, arguments)
         return function(*bound.args, **bound.kwargs)
 
     def _by_name(self, bound: inspect.BoundArguments) -> dict[str, Any]:
@@ -108,7 +108,7 @@ class Signature:
                 raise ValueError(f"static_argnames has {name!r}, but the parameters of {self._name} are: {known}")
         return names
 
-    def _static_key(self, name: str, value: Any) -> Hashable:
+    def _static_key(self, name: str, value: Any) -> tuple[Any, ...]:
         try:
             hash(value)
         except TypeError:
@@ -144,7 +144,7 @@ def _as_leaf(item: Any) -> Leaf:
     return view_of(item)
 
 
-def _describe(leaf: Leaf) -> Hashable:
+def _describe(leaf: Leaf) -> tuple[Any, ...] | type:
     """Return all that a trace can learn of a leaf. Ops read stored values, so the order of a view's axes counts."""
     if isinstance(leaf, View):
         return leaf.value.shape, leaf.axes, leaf.value.dtype
