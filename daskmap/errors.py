@@ -11,6 +11,7 @@ LIMITS = {
     "operations in one stencil": 20_000,
     "cells in a stencil's radius": 64,
     "steps of one stencil": 2**40,
+    "trips of one loop": 2**40,
     "bytes of C source": 2**20,
     "runs of neighbours in a list of indices": 256,
     "matrices in one batch": 2**24,

@@ -51,6 +51,16 @@ def view_of(x: TensorLike, name: str | None = None) -> View:
     return View.of(source_for(x, name))
 
 
+def _index_entry(entry: Any) -> Any:
+    """Return one entry of an index, with a Tensor as its expression."""
+    if isinstance(entry, slice) and _has_tensors((entry.start, entry.stop, entry.step)):
+        raise IndexError(
+            "a slice cannot have a Tensor as a bound, since shapes are fixed before a run. "
+            "Reshape the axis into blocks, and pick one with blocks[i]."
+        )
+    return view_of(entry) if isinstance(entry, Tensor) else entry
+
+
 def computables_in(given: Any) -> list[Computable]:
     """Return the lazy objects in None, in one tensor, or in a list or a tuple of tensors."""
     if given is None:
@@ -96,9 +106,9 @@ class Tensor(Computable):
     Operators, methods and NumPy's functions only record their operations. A Tensor has no chunks: the plan chooses its
     tiles when `compute`, `persist`, `to_zarr` or `to_dask` runs it. Values and dtypes are NumPy's at any tiling.
 
-    It is indexed by slices, integers, None and `...`, or by one list of integers. There is no item assignment, and no
-    `out=`. A NumPy function that daskmap lacks raises `TypeError`. Only a conversion computes unasked, such as
-    `float(t)`, `bool(t)`, `t.item()`, `x in t` or `np.asarray(t)`.
+    It is indexed by slices, integers, 0-d integer Tensors, None and `...`, or by one list of integers. There is no item
+    assignment, and no `out=`. A NumPy function that daskmap lacks raises `TypeError`. Only a conversion computes
+    unasked, such as `float(t)`, `bool(t)`, `t.item()`, `x in t` or `np.asarray(t)`.
 
     A sparse Tensor also has `sparse_axes`, `data` and `nnz`, and computes to a `SparseArray`.
 
@@ -472,7 +482,8 @@ class Tensor(Computable):
         return IMPLEMENTATIONS[np.take](self, indices, axis)
 
     def __getitem__(self, key: Any) -> "Tensor":
-        return Tensor(indexing.getitem(self._view, key))
+        entries = key if isinstance(key, tuple) else (key,)
+        return Tensor(indexing.getitem(self._view, tuple(map(_index_entry, entries))))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         raise TypeError("Tensors are immutable. Build the new value instead, with where() for example.")

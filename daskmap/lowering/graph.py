@@ -97,7 +97,14 @@ class Barrier:
     """Follows all the stores of a tensor that passes through storage. Its loads follow this."""
 
 
-TaskKind = Resident | Upload | Done | Load | Store | Assembly | Compute | Merge | Pick | Barrier
+@dataclass(frozen=True, slots=True)
+class Trim:
+    """Puts a tile together, as a copy if it would otherwise keep a larger array alive."""
+
+    tile: Assembly
+
+
+TaskKind = Resident | Upload | Done | Load | Store | Assembly | Trim | Compute | Merge | Pick | Barrier
 
 
 class Phase(NamedTuple):
@@ -127,6 +134,11 @@ class Task:
         """Whether its value is there when the run starts, so that nothing has to run for it."""
         return isinstance(self.work, Resident | Upload | Done)
 
+    @property
+    def holder(self) -> Device:
+        """The device on which its result ends up."""
+        return self.device if self.destination is None else self.destination
+
 
 @dataclass(frozen=True, slots=True)
 class TileTasks:
@@ -145,6 +157,34 @@ class TileTasks:
         return cls(layout, tuple(tasks))
 
 
+class Carry(NamedTuple):
+    """At the end of each trip, the result of the task `following` takes the place of that of the task `state`."""
+
+    state: TaskId
+    following: TaskId
+
+
+class LoopTest(NamedTuple):
+    """The tasks that tell one device whether a loop has a first trip, and whether another follows the present one."""
+
+    first: TaskId
+    following: TaskId
+
+
+@dataclass(frozen=True, slots=True)
+class LoopTasks:
+    """Tasks that run again and again. A later task that reads a carry's state finds there what the last trip made."""
+
+    tasks: range
+    trips: int
+    """The number of trips, which is a guess if the loop has tests."""
+    carries: tuple[Carry, ...]
+    tests: tuple[LoopTest, ...]
+    """One for each device that takes part, or none if the trips are counted."""
+    announcements: frozenset[TaskId]
+    """The transfers that spread the tests. Like credit and signals, they do not count as bytes moved."""
+
+
 @dataclass(frozen=True)
 class TaskGraph:
     """Every task of a run. A task's number is its position here."""
@@ -155,6 +195,8 @@ class TaskGraph:
     """One for each result that stays in memory."""
     stores: tuple[TaskId, ...]
     """The tasks that write the result that goes to storage."""
+    loops: tuple[LoopTasks, ...] = ()
+    """Each comes before those that it contains."""
 
     @cached_property
     def result_tasks(self) -> set[TaskId]:
@@ -163,5 +205,14 @@ class TaskGraph:
 
     @cached_property
     def task_count(self) -> int:
-        """How many tasks have to run."""
-        return sum(not task.is_given for task in self.tasks)
+        """How many tasks have to run. One in a loop counts once for each trip."""
+        runs = [int(not task.is_given) for task in self.tasks]
+        for loop in self.loops:
+            for number in loop.tasks:
+                runs[number] *= loop.trips
+        return sum(runs)
+
+    @cached_property
+    def announcements(self) -> frozenset[TaskId]:
+        """The transfers that spread the tests of its loops."""
+        return frozenset[TaskId]().union(*(loop.announcements for loop in self.loops))

@@ -2,11 +2,14 @@
 
 It is plain data, which `runtime/interpreter.py` runs. Only `Wait` ever blocks. Whatever ends later than the instruction
 that began it comes to the device's mailbox, under the number of its task, and a `Wait` takes it from there.
+
+Within a loop, a message has its task's number plus a multiple of the loop's `stride`, which grows with each trip. So
+the messages of a device that is a trip ahead are not mistaken for those of the present one.
 """
 
 from dataclasses import dataclass
 
-from daskmap.lowering.graph import Task, TaskId
+from daskmap.lowering.graph import Carry, Task, TaskId
 from daskmap.topology import Device
 
 
@@ -64,7 +67,7 @@ class Grant:
 
 @dataclass(frozen=True, slots=True)
 class Signal:
-    """Tells a peer that a store or a barrier is done."""
+    """Tells a peer that a store or a barrier is done, or that a trip of a loop has begun."""
 
     peer: Device
     number: TaskId
@@ -84,7 +87,31 @@ class Drop:
     numbers: tuple[TaskId, ...]
 
 
-Instruction = Run | Start | Send | Forward | Grant | Signal | Wait | Drop
+@dataclass(frozen=True, slots=True)
+class Loop:
+    """Begins a loop, or jumps past it if its test is false. Nothing is under way here, or at the end of a trip."""
+
+    trips: int
+    """The number of trips, which is a guess if there is a test."""
+    test: TaskId | None
+    stride: int
+    tasks_per_trip: int = 0
+    """How many of the device's tasks a trip counts as, for a progress bar."""
+    length: int = 0
+    """How many of the next instructions belong to it. The last of them is its `Repeat`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Repeat:
+    """Ends a trip: hands on the state, and jumps back if the test is true, or without one if trips remain."""
+
+    carries: tuple[Carry, ...]
+    test: TaskId | None
+    dropped: tuple[TaskId, ...] = ()
+    """The results that the trip made just for this."""
+
+
+Instruction = Run | Start | Send | Forward | Grant | Signal | Wait | Drop | Loop | Repeat
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from daskmap.errors import check_limit
 from daskmap.lowering import epilogue
-from daskmap.lowering.graph import Barrier, Compute, Load, Phase, Resident, Store, TaskGraph, TaskId, TileTasks, Upload
+from daskmap.lowering.graph import Barrier, Compute, Load, LoopTasks, Phase, Resident, Store, TaskGraph, TaskId, TileTasks, Upload
+from daskmap.lowering.loops import LoopWriter, devices_in
 from daskmap.lowering.results import DeviceBoxes, DeviceTasks, ResultCollector, group_by_footprint, project
 from daskmap.lowering.writer import Fill, GraphWriter, Recipe, Ref
 from daskmap.mapping.layouts import device_coordinates, layout_of
@@ -14,7 +15,7 @@ from daskmap.mapping.schedule import Schedule, StepMapping
 from daskmap.program.access import Access, Footprint
 from daskmap.program.box import Box, relative_slices, volume, whole
 from daskmap.program.layout import Layout
-from daskmap.program.op import DType, Op, Role
+from daskmap.program.op import DType, Op, Primitive, Role
 from daskmap.program.program import Program, TensorId, Use
 from daskmap.program.values import Origin
 from daskmap.topology import Device
@@ -71,6 +72,10 @@ class _Lowering:
         self._reused = {source for use, source in program.reuse_sources.items() if self._reuses(use)}
         """The reads whose gathered tiles a later step takes again."""
         self._gathered: dict[Use, dict[Device, tuple[Box, TaskId]]] = {}
+        self._gathered_ahead: dict[Use, dict[Device, Recipe]] = {}
+        """The operands that were gathered before their loop, for all its trips."""
+        self._open_loops: list[LoopWriter] = []
+        self._loops: list[LoopTasks] = []
 
     def graph(self) -> TaskGraph:
         for number in range(len(self._program.steps)):
@@ -82,7 +87,8 @@ class _Lowering:
                 stores += self._stores[tensor]
             else:
                 results.append(self._tiles_of(tensor))
-        return TaskGraph(tuple(self._writer.tasks), tuple(results), tuple(stores))
+        loops = sorted(self._loops, key=lambda loop: loop.tasks.start)
+        return TaskGraph(tuple(self._writer.tasks), tuple(results), tuple(stores), tuple(loops))
 
     # Steps
 
@@ -95,7 +101,13 @@ class _Lowering:
                 origin = self._program.tensors[tensor].origin
                 if origin not in (Origin.COMPUTED, Origin.WORKERS, Origin.STORED):
                     self._tiles_of(tensor)
-        if not step.op.writes:
+        if step.op.primitive is Primitive.LOOP:
+            self._begin_loop(number)
+        elif step.op.primitive is Primitive.CARRY:
+            self._carry(number)
+        elif step.op.primitive is Primitive.REPEAT:
+            self._loops.append(self._open_loops.pop().finish(self._test(number)))
+        elif not step.op.writes:
             self._tiles_of(step.inputs[0])
         elif step.op.stores:
             self._step_into_storage(number)
@@ -159,6 +171,8 @@ class _Lowering:
 
     def _compute(self, op: Op, device: Device, box: Box, operands: list[Recipe], partial: TaskId | None) -> TaskId:
         """Add the task of one kernel. `partial` is what the device's earlier rounds gave, to be merged with it."""
+        if op.is_replicated:
+            box = box[:-1]
         positions: dict[TaskId, int] = {}
         assemblies = tuple(recipe.assembly(positions) for recipe in operands)
         if partial is None:
@@ -167,6 +181,49 @@ class _Lowering:
         work = Compute(box, assemblies, op.partial_dtypes, op.combine)
         return self._writer.add("compute", device, work, (*positions, partial))
 
+    # Loops
+
+    def _begin_loop(self, head: int) -> None:
+        """Gather the operands that are the same at each trip, and begin the body."""
+        program = self._program
+        region = program.loops_around[head + 1][-1]
+        for number in region.repeated:
+            if max(self._schedule.mappings[number].rounds, default=1) > 1:
+                continue
+            for use in (Use(number, read) for read in range(len(program.steps[number].inputs))):
+                if program.gathers_ahead(use) == region and not self._reuses(use):
+                    self._gathered_ahead[use] = self._operand(use, self._only_boxes(number), outlasts_round=True)
+        devices = devices_in(region, program, self._schedule, self._gathered_ahead)
+        loop = LoopWriter(self._writer, region, devices, self._schedule.topology)
+        loop.begin(self._test(head))
+        self._open_loops.append(loop)
+
+    def _carry(self, number: int) -> None:
+        """Bring what the body made into the layout of its state."""
+        step = self._program.steps[number]
+        assert step.carries_to is not None
+        state = self._tiles[step.carries_to]
+        following = self._tiles[step.inputs[0]]
+        if (state.layout.cuts, state.layout.holders) == (following.layout.cuts, following.layout.holders):
+            self._open_loops[-1].carry_in_place(state, following)
+        else:
+            state_step, _ = self._program.layout_steps[step.carries_to]
+            recipes = self._operand(Use(number, 0), self._only_boxes(state_step), outlasts_round=False)
+            self._open_loops[-1].carry(state, recipes)
+
+    def _test(self, number: int) -> dict[Device, Recipe]:
+        """Bring the test that a loop's head or tail reads to its one device. A loop that counts its trips has none."""
+        if not self._program.steps[number].inputs:
+            return {}
+        return self._operand(Use(number, 0), self._only_boxes(number), outlasts_round=False)
+
+    def _only_boxes(self, number: int) -> DeviceBoxes:
+        """Return the box of each device in a step that has one round."""
+        op = self._program.steps[number].op
+        mapping = self._schedule.mappings[number]
+        (at,) = _round_positions(op, mapping)
+        return _device_boxes(op, mapping, device_coordinates(op, mapping, self._schedule.topology), at)
+
     # Operands
 
     def _reuses(self, use: Use) -> bool:
@@ -174,6 +231,8 @@ class _Lowering:
 
     def _operand(self, use: Use, boxes: DeviceBoxes, outlasts_round: bool) -> dict[Device, Recipe]:
         """Bring one operand to the devices, and return how each puts its tile together."""
+        if use in self._gathered_ahead:
+            return self._gathered_ahead[use]
         step = self._program.steps[use.step]
         tensor = step.inputs[use.read]
         access = step.op.reads[use.read]

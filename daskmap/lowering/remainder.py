@@ -20,13 +20,20 @@ def remainder(
 
     `kept` says where the surviving tiles lie, and `written` which stores are done. The graph's device
     numbers are ranks, and `rank_to_device` says which device now does the work of each. A task that is not needed is
-    `Done`, like one that is kept.
+    `Done`, like one that is kept. A loop that is needed at all runs again in full, from its first state.
     """
     needed = {*graph.stores, *graph.result_tasks}
+    finished = {*kept, *written}
+    loops_by_end = {loop.tasks[-1]: loop for loop in reversed(graph.loops)}  # The outermost of those that end there.
     tasks: list[Task] = []
     for number, task in reversed(list(enumerate(graph.tasks))):
+        if loop := loops_by_end.get(number):
+            states = {carry.state for carry in loop.carries}
+            if any(state in needed and state not in finished for state in states):
+                needed.update(loop.tasks, states, *loop.tests)
+                finished -= states
         device = rank_to_device[task.device]
-        if number in needed and number not in kept and number not in written:
+        if number in needed and number not in finished:
             after = tuple(each for each in task.after if each not in written)
             needed.update(task.inputs, after)
             destination = None if task.destination is None else rank_to_device[task.destination]
@@ -34,12 +41,15 @@ def remainder(
         else:
             tasks.append(Task(task.name, kept.get(number, device), task.phase, Done()))
     tasks.reverse()
-    return replace(graph, tasks=tuple(tasks))
+    loops = tuple(loop for loop in graph.loops if loop.tasks.start in needed)
+    return replace(graph, tasks=tuple(tasks), loops=loops)
 
 
 def kept_in_use(rest: TaskGraph, kept: Collection[TaskId]) -> set[TaskId]:
     """Return those of the kept tasks whose results the rest of the graph reads or returns."""
-    return rest.result_tasks.union(*(task.inputs for task in rest.tasks)).intersection(kept)
+    used = rest.result_tasks.union(*(task.inputs for task in rest.tasks))
+    used.update(*(test for loop in rest.loops for test in loop.tests))
+    return {number for number in used.intersection(kept) if rest.tasks[number].is_given}
 
 
 def peak_bytes(graph: TaskGraph, rest: TaskGraph, schedule: Schedule, sizes: Mapping[TaskId, int]) -> int:

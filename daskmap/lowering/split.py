@@ -9,20 +9,24 @@ credit for that phase's pieces, and sends its own. Two allowances let it do so s
 
 No list can deadlock. A device waits only for what comes earlier in the graph, or for the receipt of a piece of an
 earlier phase, and it grants all of a phase's credit before it waits for anything in that phase.
+
+Nothing is under way where a loop begins or a trip ends, so each trip is like a list of its own. A device that sends
+small pieces to another in a trip also waits for a message from it in that trip. It is thus at most one trip ahead.
 """
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from daskmap.kernels.assembly import Assembly
-from daskmap.lowering.graph import Load, Phase, Store, Task, TaskGraph, TaskId, Upload
+from daskmap.lowering.graph import Load, LoopTasks, Phase, Store, Task, TaskGraph, TaskId, Upload
 from daskmap.lowering.instructions import (
-    Drop,
     Forward,
     Grant,
     Instruction,
     InstructionList,
+    Loop,
+    Repeat,
     Run,
     Send,
     Signal,
@@ -30,10 +34,10 @@ from daskmap.lowering.instructions import (
     Transfer,
     Wait,
 )
+from daskmap.lowering.liveness import with_drops
 from daskmap.mapping.routes import FAN_OUT
 from daskmap.mapping.schedule import Schedule
 from daskmap.program.box import volume
-from daskmap.program.lifetimes import last_uses
 from daskmap.program.program import Program
 from daskmap.topology import Device
 
@@ -53,6 +57,18 @@ def split(graph: TaskGraph, program: Program, schedule: Schedule) -> dict[Device
     return {device: writer.finish(graph.result_tasks, step_names) for device, writer in splitter.writers.items()}
 
 
+@dataclass
+class _OpenLoop:
+    """A loop whose body is being split. Its pairs of devices are those of its own transfers, not of inner loops."""
+
+    loop: LoopTasks
+    devices: list[Device]
+    uncredited: dict[tuple[Device, Device], TaskId] = field(default_factory=dict)
+    """For each sender and receiver of small pieces, one of those pieces."""
+    waits_for: set[tuple[Device, Device]] = field(default_factory=set)
+    """The pairs of devices of which the first cannot end a trip until the second has begun it."""
+
+
 class _Splitter:
     """Gives each task of a graph, in order, to the list of its device."""
 
@@ -61,14 +77,49 @@ class _Splitter:
         self._tasks = graph.tasks
         self._program = program
         self._schedule = schedule
+        self._announcements = graph.announcements
+        self._loops = {loop.tasks.start: loop for loop in graph.loops}
+        self._open_loops: list[_OpenLoop] = []
 
     def add(self, number: TaskId, task: Task) -> None:
+        if number in self._loops:
+            self._begin_loop(self._loops[number])
+        self._add_task(number, task)
+        while self._open_loops and self._open_loops[-1].loop.tasks[-1] == number:
+            self._end_loop(self._open_loops.pop())
+
+    def _begin_loop(self, loop: LoopTasks) -> None:
+        tasks = [task for task in self._tasks[loop.tasks.start : loop.tasks.stop] if not task.is_given]
+        for task in tasks:
+            self._follow(task)  # A signal comes only once.
+        tests = {self._tasks[test.first].holder: test.first for test in loop.tests}
+        devices = {*tests, *(self._tasks[carry.state].holder for carry in loop.carries)}
+        devices.update(*((task.device, task.holder) for task in tasks))
+        for device in sorted(devices):
+            test = tests[device] if tests else None
+            self.writers[device].begin_loop(Loop(loop.trips, test, stride=len(self._tasks)))
+        self._open_loops.append(_OpenLoop(loop, sorted(devices)))
+
+    def _end_loop(self, ended: _OpenLoop) -> None:
+        for (sender, receiver), piece in ended.uncredited.items():
+            if (sender, receiver) not in ended.waits_for:
+                # A small piece has no receipt, so its number is free for this.
+                self.writers[receiver].put_first_in_trip(Signal(sender, piece))
+                self.writers[sender].expect(piece, since=self.writers[sender].last_slot)
+        loop = ended.loop
+        tests = {self._tasks[test.first].holder: test.following for test in loop.tests}
+        for device in ended.devices:
+            carries = tuple(carry for carry in loop.carries if self._tasks[carry.state].holder == device)
+            self.writers[device].end_loop(Repeat(carries, tests.get(device)))
+
+    def _add_task(self, number: TaskId, task: Task) -> None:
         if isinstance(task.work, Upload):
             self.writers[task.device].take_upload(number, task)
         if task.is_given:
             return
         writer = self.writers[task.device]
         writer.enter(task.phase)
+        writer.task_count += 1
         self._follow(task)
         if task.destination not in (None, task.device):
             self._add_transfer(number, task)
@@ -107,12 +158,11 @@ class _Splitter:
         receiver.peers.add(task.device)
         receiver.enter(task.phase)
 
-        is_small = _SMALL_DIVISOR * nbytes <= min(sender.prefetch_bytes, receiver.prefetch_bytes)
-        if is_small:
-            sender.prefetch_bytes -= nbytes
-            receiver.prefetch_bytes -= nbytes
-        granted = _BEGINNING if is_small else receiver.reserve(nbytes, ready=_BEGINNING)
-        needs_credit = granted != _BEGINNING
+        is_small = number in self._announcements or self._take_prefetch_bytes(sender, receiver, nbytes)
+        granted = receiver.earliest if is_small else receiver.reserve(nbytes, ready=receiver.earliest)
+        needs_credit = not is_small and granted != _BEGINNING
+        if self._open_loops:
+            self._note_in_loop(number, task, is_small)
         if needs_credit:
             receiver.grant(granted, task.device, number)
         receiver.expect(number, since=granted)
@@ -127,6 +177,25 @@ class _Splitter:
             sender.put(ready if is_small else sender.reserve(nbytes, ready), Send(transfer, task))
         if transfer.needs_receipt:
             sender.expect(number, since=sender.last_slot)
+
+    def _take_prefetch_bytes(self, sender: "_ListWriter", receiver: "_ListWriter", nbytes: int) -> bool:
+        """Charge a piece to the allowances of both devices if it is small, and return whether it is."""
+        if self._open_loops:
+            nbytes *= 2  # That of the next trip may come before this one is used.
+        if _SMALL_DIVISOR * nbytes > min(sender.prefetch_bytes, receiver.prefetch_bytes):
+            return False
+        sender.prefetch_bytes -= nbytes
+        receiver.prefetch_bytes -= nbytes
+        return True
+
+    def _note_in_loop(self, number: TaskId, transfer: Task, is_small: bool) -> None:
+        """Note who waits for whom because of a transfer. The sender of a large piece waits for its receipt."""
+        loop = self._open_loops[-1]
+        loop.waits_for.add((transfer.holder, transfer.device))
+        if is_small:
+            loop.uncredited[transfer.device, transfer.holder] = number
+        else:
+            loop.waits_for.add((transfer.device, transfer.holder))
 
     @staticmethod
     def _is_same_piece(piece: Assembly, source: Task) -> bool:
@@ -158,6 +227,12 @@ class _ListWriter:
         self.prefetch_bytes = schedule.prefetch_bytes
         """What is left of the allowance for small pieces."""
         self.peers: set[Device] = set()
+        self.task_count = 0
+        """The tasks so far, in the list or else in one trip of the loop that is being written."""
+        self.earliest = _BEGINNING
+        """The first slot that is still open. No instruction moves into a loop or out of one."""
+        self._open_loops: list[tuple[_Slot, int]] = []
+        """For each loop that is being written, its slot and the `task_count` before it."""
         self._costs = schedule.costs
         self._slots = [_Contents([])]
         self._made_at: dict[TaskId, _Slot] = {}
@@ -198,6 +273,33 @@ class _ListWriter:
         self._phase = phase
         self._stores = {}
 
+    def begin_loop(self, loop: Loop) -> None:
+        self._open_loops.append((self._add_boundary(loop), self.task_count))
+        self.task_count = 0
+
+    def put_first_in_trip(self, instruction: Instruction) -> None:
+        slot, _ = self._open_loops[-1]
+        self._slots[slot].first.append(instruction)
+
+    def end_loop(self, repeat: Repeat) -> None:
+        self._add_boundary(repeat)
+        slot, tasks_before = self._open_loops.pop()
+        instructions = self._slots[slot].first
+        loop = instructions[0]
+        assert isinstance(loop, Loop)
+        instructions[0] = replace(loop, tasks_per_trip=self.task_count)
+        self.task_count = tasks_before + loop.trips * self.task_count
+
+    def _add_boundary(self, instruction: Loop | Repeat) -> _Slot:
+        """Add the instruction once all that is under way has ended, and return its slot."""
+        self.obtain(self._expected)
+        if instruction.test is not None:
+            self.obtain([instruction.test])
+        self.earliest = self._phase_start = self._append(instruction)
+        self._overlap_bytes = 0
+        self._stores = {}
+        return self.earliest
+
     def reserve(self, nbytes: int, ready: _Slot) -> _Slot:
         """Return the first slot, from `ready` on, at which there is memory for a buffer of the present phase."""
         if ready < self._phase_start and nbytes <= self._previous_overlap_bytes:
@@ -232,7 +334,7 @@ class _ListWriter:
                 del self._expected[number]
                 self._made_at[number] = slot
         self._given |= {number: None for number in numbers if number not in self._made_at}
-        return max((self._made_at.get(number, _BEGINNING) for number in numbers), default=_BEGINNING)
+        return max([self.earliest, *(self._made_at.get(number, _BEGINNING) for number in numbers)])
 
     def take_upload(self, number: TaskId, task: Task) -> None:
         """Move an upload onto the device at the beginning, since the plan counts it there from the start."""
@@ -260,24 +362,10 @@ class _ListWriter:
         """Return the list, in which each result is dropped after its last use."""
         self.obtain(self._expected)
         written = [instruction for slot in self._slots for instruction in slot]
-        instructions: list[Instruction] = []
-        for instruction, dropped in zip(written, last_uses(list(map(_results_in, written)), results), strict=True):
-            instructions.append(instruction)
-            if dropped:
-                instructions.append(Drop(tuple(dropped)))
+        instructions = with_drops(written, results)
         made = tuple(number for number in self._made_at if number in results)
         return InstructionList(tuple(instructions), tuple(self._given), made, frozenset(self.peers), step_names)
 
     def _append(self, *instructions: Instruction) -> _Slot:
         self._slots.append(_Contents(list(instructions)))
         return self.last_slot
-
-
-def _results_in(instruction: Instruction) -> tuple[TaskId, ...]:
-    """Return the results that an instruction reads or makes."""
-    match instruction:
-        case Run(number, task) | Start(number, task) | Send(Transfer(number), task):
-            return *task.inputs, number
-        case Wait(numbers):
-            return numbers
-    return ()

@@ -1,4 +1,4 @@
-"""Indexing by slices, integers, None and Ellipsis; and by one list of integers, as slices joined."""
+"""Indexing by slices, integers, 0-d tensors, None and Ellipsis; and by one list of integers, as slices joined."""
 
 import operator
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from daskmap.errors import check_limit
 from daskmap.kernels.moves import Move
 from daskmap.ops.joining import concatenate
 from daskmap.ops.movement import move
+from daskmap.ops.picking import pick
 from daskmap.program.box import volume, whole
 from daskmap.program.op import Array, Primitive
 from daskmap.program.spans import Affine
@@ -19,6 +20,8 @@ from daskmap.program.values import Excerpt, Source, Value, View
 def getitem(view: View, key: Any) -> View:
     """Return `view[key]`."""
     entries = key if isinstance(key, tuple) else (key,)
+    if any(isinstance(entry, View) for entry in entries):
+        return _index_by_tensors(view, entries)
     lists = [position for position, entry in enumerate(entries) if _is_integer_list(entry)]
     if len(lists) != 1:
         return _basic_index(view, key)
@@ -32,6 +35,22 @@ def getitem(view: View, key: Any) -> View:
     if any(each is ... for each in before):
         axis += len(view.shape) - len(entries)
     return _take(sliced, np.asarray(entries[position]), axis)
+
+
+def _index_by_tensors(view: View, entries: tuple[Any, ...]) -> View:
+    """Return `view[entries]`, where some entries are 0-d tensors and the others are those of a basic index."""
+    positions = iter(entry for entry in entries if isinstance(entry, View))
+    # Each tensor stands as an integer, and is told apart from the others by counting.
+    is_tensor = iter(isinstance(entry, View) for entry in entries if _is_position(entry))
+    key = _expand_key(tuple(0 if isinstance(entry, View) else entry for entry in entries), len(view.shape))
+    for axis, entry in enumerate(entry for entry in key if entry is not None):
+        if isinstance(entry, int) and next(is_tensor):
+            view = pick(view, next(positions), axis)
+    return _basic_index(view, tuple(key))
+
+
+def _is_position(entry: Any) -> bool:
+    return entry is not None and entry is not ... and not isinstance(entry, slice)
 
 
 def _is_integer_list(entry: Any) -> bool:

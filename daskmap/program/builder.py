@@ -1,18 +1,19 @@
 """Flattens an expression graph into a Program, in which equal subexpressions are computed once."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from daskmap.errors import check_limit
+from daskmap.program.box import Shape
 from daskmap.program.items import Items
 from daskmap.program.layout import Layout
-from daskmap.program.op import Op, load_op
+from daskmap.program.op import DType, Op, copy_op, load_op
+from daskmap.program.loops import carry_op, state_op, tail_op
+from daskmap.program.scopes import Carried, LoopStep, Rewrite, needed_steps, rewrite_scopes
 from daskmap.program.program import Program, Step, TensorId, Variable
-from daskmap.program.values import Excerpt, OpResult, Origin, PathAlternatives, Source, Value
+from daskmap.program.values import Excerpt, Loop, LoopResult, OpResult, Origin, PathAlternatives, Source, Value
 
-Rewrite = Callable[[list[Step], list[Variable], set[TensorId]], list[Step]]
-"""Gives other steps that make the same results, from the steps, the tensors and the results."""
 PathChoices = dict[PathAlternatives, int]
 """Which contraction path to take for each einsum, where it is not the default one."""
 
@@ -42,8 +43,12 @@ class Builder:
         self._known: dict[Hashable, tuple[TensorId, ...]] = {}
         """The tensors of each distinct source and step."""
         self._tensors: list[Variable] = []
-        self._steps: list[Step] = []
+        self._steps: dict[Loop | None, list[Step]] = {None: []}
+        """The steps outside all loops, and those of each loop whose body is being numbered, outermost first."""
+        self._step_count = 0
         self._inputs: dict[TensorId, Source] = {}
+        self._varies_with: dict[TensorId, frozenset[Loop]] = {}
+        """For each tensor that depends on the state of loops around it, those loops."""
 
     def assume(self, value: Value, origin: Origin) -> None:
         """Treat a value as an input of that origin, however it is really made."""
@@ -55,9 +60,10 @@ class Builder:
     def build(self, values: Sequence[Value], rewrite: Rewrite | None, asked: Sequence[Value] = ()) -> TracedProgram:
         """Return the program that computes these values, with the numbers that the `asked` values have in it."""
         results = [self._add(value) for value in values]
-        steps = self._needed_steps(results)
+        self._loops_of(results)
+        steps = needed_steps(self._steps[None], self._tensors, results)
         if rewrite:
-            steps = rewrite(steps, self._tensors, set(results))
+            steps = rewrite_scopes(steps, self._tensors, results, rewrite)
         assembler = _Assembler(self._tensors, self._inputs)
         for step in steps:
             assembler.append(step)
@@ -68,16 +74,6 @@ class Builder:
             if old in assembler.numbers:
                 tensors[value] = assembler.numbers[old]
         return TracedProgram(program, inputs, list(self._taken), tensors)
-
-    def _needed_steps(self, results: Sequence[TensorId]) -> list[Step]:
-        needed = set(results)
-        steps = []
-        for step in reversed(self._steps):
-            needed_outputs = needed.intersection(step.outputs)
-            if any(self._tensors[tensor].origin is Origin.COMPUTED for tensor in needed_outputs):
-                needed.update(step.inputs)
-                steps.append(step)
-        return steps[::-1]
 
     def _add(self, root: Value) -> TensorId:
         """Number a value and all that it depends on, and return its tensor."""
@@ -101,6 +97,12 @@ class Builder:
             return (self._taken[value],)
         if isinstance(value, Excerpt):
             return (value.sliced if value.source.identity in self._assumed else value.cropped,)
+        if isinstance(value, LoopResult):
+            loop = value.loop
+            if loop in self._known:
+                return ()
+            self._open_loop(loop)
+            return *loop.first, *loop.tests, *loop.following
         return value.inputs if isinstance(value, OpResult) else ()
 
     def _number(self, value: Value, operands: tuple[TensorId, ...]) -> TensorId:
@@ -108,6 +110,8 @@ class Builder:
             return self._add_input(value)
         if isinstance(value, OpResult):
             return self._add_step(value.op, operands)[value.position]
+        if isinstance(value, LoopResult):
+            return self._add_loop(value.loop)[value.position]
         return operands[0]
 
     def _add_input(self, source: Source) -> TensorId:
@@ -127,11 +131,58 @@ class Builder:
         scalars = tuple((type(scalar), scalar.tobytes()) for scalar in op.scalars)
         key: Any = (op, op.kernel, scalars, id(op.function), operands)
         if key not in self._known:
-            check_limit("operations in one program", len(self._steps) + 1, "Persist a result along the way.")
-            self._known[key] = tuple(range(len(self._tensors), len(self._tensors) + len(op.writes)))
-            self._tensors += [Variable("", op.shape_of(write), write.dtype, Origin.COMPUTED) for write in op.writes]
-            self._steps.append(Step(op, operands, self._known[key]))
+            check_limit("operations in one program", self._step_count + 1, "Persist a result along the way.")
+            self._known[key] = tuple(self._new_tensor(op.shape_of(write), write.dtype) for write in op.writes)
+            self._place(Step(op, operands, self._known[key]))
         return self._known[key]
+
+    def _new_tensor(self, shape: Shape, dtype: DType) -> TensorId:
+        self._tensors.append(Variable("", shape, dtype, Origin.COMPUTED))
+        return len(self._tensors) - 1
+
+    def _place(self, step: Step) -> None:
+        """Add a step to the innermost loop whose state it depends on. So what never changes is computed once."""
+        self._step_count += 1
+        loops = self._loops_of(step.inputs)
+        innermost = None
+        if loops:
+            self._varies_with |= dict.fromkeys(step.outputs, loops)
+            innermost = next(loop for loop in reversed(self._steps) if loop in loops)
+        self._steps[innermost].append(step)
+
+    def _loops_of(self, tensors: Sequence[TensorId]) -> frozenset[Loop]:
+        """Return the loops whose state these tensors depend on. Raises if one of them has leaked out of its loop."""
+        if not self._varies_with:
+            return frozenset()
+        loops = frozenset[Loop]().union(*(self._varies_with.get(tensor, ()) for tensor in tensors))
+        for closed in loops - self._steps.keys():
+            closed.current[0].check()
+        return loops
+
+    def _open_loop(self, loop: Loop) -> None:
+        """Number the tensors of the state as the body reads them, unless that is done."""
+        if loop in self._steps:
+            return
+        self._steps[loop] = []
+        for placeholder in loop.current:
+            if placeholder in self._numbers:  # It has leaked out of the loop.
+                placeholder.check()
+            tensor = self._numbers[placeholder] = self._new_tensor(placeholder.shape, placeholder.dtype)
+            self._varies_with[tensor] = frozenset([loop])
+
+    def _add_loop(self, loop: Loop) -> tuple[TensorId, ...]:
+        """Add a loop whose values all have their numbers, and return the tensors of its last state."""
+        if loop not in self._known:
+            carried = []
+            for values in zip(loop.first, loop.current, loop.following, strict=True):
+                first, current, following = (self._numbers[value] for value in values)
+                last = self._new_tensor(values[0].shape, values[0].dtype)
+                carried.append(Carried(first, current, following, last))
+            tests = tuple(self._numbers[test] for test in loop.tests)
+            step = LoopStep.of(carried, self._steps.pop(loop), loop.trips, first_test=tests[:1], next_test=tests[1:])
+            self._place(step)
+            self._known[loop] = step.outputs
+        return self._known[loop]
 
 
 class _Assembler:
@@ -146,6 +197,9 @@ class _Assembler:
         self._steps: list[Step] = []
 
     def append(self, step: Step) -> None:
+        if isinstance(step, LoopStep):
+            self._append_loop(step)
+            return
         for tensor, access in zip(step.inputs, step.op.reads, strict=True):
             shape = self._old_tensors[tensor].shape
             is_plain = access.plain_axes(step.op.extents, shape) is not None
@@ -154,6 +208,46 @@ class _Assembler:
         for old, new in zip(step.outputs, outputs, strict=True):
             if self._old_tensors[old].origin is Origin.COMPUTED:
                 self.numbers[old] = new
+
+    def _append_loop(self, loop: LoopStep) -> None:
+        """Append the steps of a loop, in the order that `loops.py` describes."""
+        variables = [self._old_tensors[each.current] for each in loop.carried]
+        self._declare_inputs_of(loop)
+        for each, variable in zip(loop.carried, variables, strict=True):
+            self.append(Step(state_op(variable.shape, variable.dtype), (each.first,), (each.current,)))
+        self._emit_marker(loop.op, loop.first_test)
+
+        first_in_body = len(self._tensors)
+        for step in loop.body:
+            self.append(step)
+        following = [self._made_in_body(self.numbers[each.following], first_in_body) for each in loop.carried]
+        for each, tensor in zip(loop.carried, following, strict=True):
+            state = self.numbers[each.current]
+            self._steps.append(Step(carry_op(self._tensors[state].shape), (tensor,), (), carries_to=state))
+            if self._old_tensors[each.last].origin is Origin.COMPUTED:
+                self.numbers[each.last] = state
+        self._emit_marker(tail_op(loop.trips), loop.next_test)
+
+    def _declare_inputs_of(self, loop: LoopStep) -> None:
+        """Lay out the inputs that a loop's body reads, so that they are loaded once and not at each trip."""
+        outside = set(loop.inputs)
+        for tensor, items in _reads_in_body(loop):
+            if tensor in outside:
+                self._declare(tensor, is_laid_out=False, items=items)
+
+    def _made_in_body(self, tensor: TensorId, first_in_body: TensorId) -> TensorId:
+        """Return the tensor, or a copy if the body did not make it. No carry then reads what another replaces."""
+        if tensor >= first_in_body:
+            return tensor
+        variable = self._tensors[tensor]
+        axes = tuple(range(len(variable.shape)))
+        (copy,) = self._emit(copy_op(variable.shape, axes, variable.dtype), (tensor,))
+        return copy
+
+    def _emit_marker(self, op: Op, test: tuple[TensorId, ...]) -> None:
+        for tensor in test:
+            self._declare(tensor, is_laid_out=False)
+        self._emit(op, tuple(self.numbers[tensor] for tensor in test))
 
     def finish(self, results: Sequence[TensorId]) -> tuple[Program, dict[TensorId, Source]]:
         """Return the program and its inputs. Unnamed inputs are called x1, x2, ..., in the order they were made."""
@@ -186,3 +280,14 @@ class _Assembler:
             self._tensors.append(Variable(name, op.shape_of(write), write.dtype, Origin.COMPUTED))
         self._steps.append(Step(op, inputs, tuple(range(first, len(self._tensors)))))
         return self._steps[-1].outputs
+
+
+def _reads_in_body(loop: LoopStep) -> Iterator[tuple[TensorId, Items | None]]:
+    """Yield each tensor that a trip reads, with the items between which that read cuts it."""
+    for step in loop.body:
+        if isinstance(step, LoopStep):
+            yield from _reads_in_body(step)
+            yield from ((tensor, None) for tensor in step.inputs)
+        else:
+            yield from zip(step.inputs, (access.items for access in step.op.reads), strict=True)
+    yield from ((tensor, None) for tensor in loop.body_results(loop.carried))

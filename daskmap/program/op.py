@@ -65,6 +65,11 @@ class Primitive(Enum):
     """Gives a tensor another layout."""
     STORE = "store"
     """Writes a program's result to storage."""
+    STATE = "state"
+    LOOP = "loop"
+    CARRY = "carry"
+    REPEAT = "repeat"
+    """These four mark a loop, as `loops.py` describes."""
     OTHER = "other"
     """Nothing is assumed of the kernel."""
 
@@ -83,6 +88,8 @@ class Role(Enum):
     TIME = "time"
     """It is an Op's last index, and is cut only into rounds. Each later round reads, in place of the first operand,
     what the one before it wrote. All rounds have one length, so the last may reach past the extent."""
+    COPIES = "copies"
+    """It is an Op's last index, and its kernel does not see it. Each of its parts does all of the Op's work."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -216,6 +223,11 @@ class Op:
     def time(self) -> int | None:
         """The number of its index of time, if it has one."""
         return len(self.indices) - 1 if self.indices and self.indices[-1].role is Role.TIME else None
+
+    @property
+    def is_replicated(self) -> bool:
+        """Whether each device that takes part does all of it."""
+        return bool(self.indices) and self.indices[-1].role is Role.COPIES
 
     @property
     def loop_order(self) -> list[int]:

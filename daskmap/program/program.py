@@ -1,14 +1,15 @@
 """A Program: Ops in the order they run, over numbered tensors."""
 
+import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from daskmap.formatting import format_shape
 from daskmap.program.access import Axes
 from daskmap.program.box import Shape
 from daskmap.program.layout import Layout
-from daskmap.program.op import DType, Op
+from daskmap.program.op import DType, Op, Primitive
 from daskmap.program.values import Origin, Storage
 
 TensorId = int
@@ -45,6 +46,8 @@ class Step:
     op: Op
     inputs: tuple[TensorId, ...]
     outputs: tuple[TensorId, ...]
+    carries_to: TensorId | None = None
+    """For a carry, the tensor of a loop's state that has the value of its input from the next trip on."""
 
     @property
     def tensors(self) -> tuple[TensorId, ...]:
@@ -58,6 +61,22 @@ class Use:
 
     step: int
     read: int
+
+
+@dataclass(frozen=True, slots=True)
+class LoopRegion:
+    """The steps of one loop. `loops.py` describes them."""
+
+    head: int
+    tail: int
+    trips: int
+    """The number of trips, which is a guess if the loop has a test."""
+    has_test: bool
+
+    @property
+    def repeated(self) -> range:
+        """The steps that run at each trip."""
+        return range(self.head + 1, self.tail + 1)
 
 
 @dataclass(frozen=True)
@@ -111,7 +130,9 @@ class Program:
                 continue
             reuse_source = latest = None
             for use in filter(self._can_share_tiles, uses):
-                if latest and latest.step < use.step:
+                if latest and self._last_boundary[latest.step] != self._last_boundary[use.step]:
+                    reuse_source = None
+                elif latest and latest.step < use.step:
                     reuse_source = latest
                 if reuse_source:
                     reuse_sources[use] = reuse_source
@@ -122,9 +143,62 @@ class Program:
         op = self.steps[use.step].op
         return bool(op.writes) and not (op.stores or op.items) and self.plain_axes(use) is not None
 
+    @cached_property
+    def _last_boundary(self) -> list[int]:
+        """For each step, how many heads and tails of loops come before it. No gathered tile is reused across one."""
+        is_boundary = (step.op.primitive in (Primitive.LOOP, Primitive.REPEAT) for step in self.steps)
+        return list(itertools.accumulate(is_boundary, initial=0))
+
+    @cached_property
+    def loops(self) -> list[LoopRegion]:
+        """Its loops, in the order of their heads."""
+        loops = []
+        heads = []
+        for number, step in enumerate(self.steps):
+            if step.op.primitive is Primitive.LOOP:
+                heads.append(number)
+            elif step.op.primitive is Primitive.REPEAT:
+                head = heads.pop()
+                (trips,) = self.steps[head].op.extents
+                loops.append(LoopRegion(head, number, trips, has_test=bool(step.inputs)))
+        return sorted(loops, key=lambda loop: loop.head)
+
+    @cached_property
+    def loops_around(self) -> list[tuple[LoopRegion, ...]]:
+        """For each step, the loops that repeat it, outermost first."""
+        around: list[tuple[LoopRegion, ...]] = [()] * len(self.steps)
+        for loop in self.loops:
+            for number in loop.repeated:
+                around[number] += (loop,)
+        return around
+
+    def repeats(self, step: int) -> int:
+        """Return how often a step runs."""
+        return math.prod(loop.trips for loop in self.loops_around[step])
+
+    @cached_property
+    def carried_in(self) -> dict[TensorId, LoopRegion]:
+        """For each tensor of a loop's state, that loop."""
+        steps = zip(self.steps, self.loops_around, strict=True)
+        return {step.carries_to: around[-1] for step, around in steps if step.carries_to is not None}
+
+    def invariant_in(self, use: Use) -> LoopRegion | None:
+        """Return the outermost loop around the use in which its tensor never changes, if there is one."""
+        tensor = self.steps[use.step].inputs[use.read]
+        last_change = self.layout_steps[tensor][0] if tensor in self.layout_steps else -1
+        if tensor in self.carried_in:
+            last_change = self.carried_in[tensor].head
+        return next((loop for loop in self.loops_around[use.step] if last_change < loop.head), None)
+
+    def gathers_ahead(self, use: Use) -> LoopRegion | None:
+        """Return the loop at whose head the use's operand is gathered for all trips, unless its step has rounds."""
+        step = self.steps[use.step]
+        is_held = self.tensors[step.inputs[use.read]].origin is not Origin.STORED
+        return self.invariant_in(use) if is_held and step.op.writes else None
+
     @property
     def flops(self) -> float:
-        return sum(step.op.total_flops for step in self.steps)
+        return sum(step.op.total_flops * self.repeats(number) for number, step in enumerate(self.steps))
 
     def describe(self, step: int) -> str:
         """Return what tables and errors call the step with this number."""
@@ -132,5 +206,5 @@ class Program:
 
     def structure(self) -> "Program":
         """Return an equal Program without kernels, scalars or functions."""
-        steps = tuple(Step(step.op.structure(), step.inputs, step.outputs) for step in self.steps)
+        steps = tuple(replace(step, op=step.op.structure()) for step in self.steps)
         return Program(self.tensors, steps, self.results)

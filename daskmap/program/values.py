@@ -197,6 +197,44 @@ class Excerpt(Value):
     """The slice as it is cut from a source of just its bounding box."""
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Loop:
+    """A loop over a state of several tensors. The first three fields have an entry for each."""
+
+    first: tuple[Value, ...]
+    current: tuple[Source, ...]
+    """The placeholders on which the body was traced."""
+    following: tuple[Value, ...]
+    """What the body makes of them."""
+    trips: int | None
+    """It is None if the tests decide."""
+    tests: tuple[Value, ...]
+    """Whether there is a first trip, and whether another follows the present one."""
+    sources: tuple[Source, ...]
+    """The inputs that it depends on, apart from its own placeholders."""
+
+    @classmethod
+    def of(
+        cls,
+        first: Sequence[Value],
+        current: Sequence[Source],
+        following: Sequence[Value],
+        trips: int | None,
+        tests: Sequence[Value],
+    ) -> "Loop":
+        own = set(current)
+        sources = tuple(source for source in sources_of([*first, *following, *tests]) if source not in own)
+        return cls(tuple(first), tuple(current), tuple(following), trips, tuple(tests), sources)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LoopResult(Value):
+    """One tensor of a loop's last state."""
+
+    loop: Loop
+    position: int
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class View:
     """A value with its axes permuted, and axes of extent 1 added or dropped. That takes no Op."""
@@ -253,11 +291,14 @@ def sources_of(roots: Sequence[Value]) -> list[Source]:
     stack = list(roots)
     while stack:
         value = stack.pop()
+        inputs: tuple[Value, ...]
         match value:
             case OpResult(inputs=inputs):
                 pass
             case PathAlternatives(default=only) | Excerpt(source=only):
                 inputs = (only,)
+            case LoopResult(loop=loop):
+                inputs = loop.sources
             case _:
                 inputs = ()
         stack += [each for each in inputs if each not in seen]

@@ -10,6 +10,9 @@ from daskmap.kernels.arrays import CACHE_LINE, allocation_of, on_gpu
 from daskmap.lowering.graph import Barrier, Compute, TaskGraph, TaskId
 from daskmap.topology import Device, Topology
 
+_MAX_EARLIER_TIMES = 2000
+"""A device's timeline has so many tasks of the first trips of loops, and then only those of the last trip."""
+
 
 @dataclass
 class WorkerTrace:
@@ -20,6 +23,8 @@ class WorkerTrace:
     """The bytes of each task's result that came from another device."""
     times: dict[TaskId, tuple[float, float]] = field(default_factory=dict)
     """When it began and ended each task that it ran, and each that it received."""
+    earlier_times: list[tuple[TaskId, tuple[float, float]]] = field(default_factory=list)
+    """The entries of `times` that a later trip of a loop replaced."""
     peak_bytes: int = 0
     is_gpu: bool = False
     """Whether the device is a GPU. Copies on its host, on their way in or out, then take none of its memory."""
@@ -34,12 +39,17 @@ class WorkerTrace:
     def record(self, number: TaskId, start: float, stop: float) -> None:
         """Note that a task ran here, at these times of this process's clock."""
         self.ran.add(number)
-        self.times[number] = start + self.clock_offset, stop + self.clock_offset
+        self._set_times(number, start + self.clock_offset, stop + self.clock_offset)
 
     def record_arrival(self, number: TaskId, nbytes: int, sent: float, arrived: float) -> None:
         """Note that a piece came from another device, at these times of the clock that the devices share."""
         self.received[number] += nbytes
-        self.times[number] = min(sent, arrived), arrived
+        self._set_times(number, min(sent, arrived), arrived)
+
+    def _set_times(self, number: TaskId, start: float, stop: float) -> None:
+        if number in self.times and len(self.earlier_times) < _MAX_EARLIER_TIMES:
+            self.earlier_times.append((number, self.times[number]))
+        self.times[number] = start, stop
 
     def hold(self, key: Hashable, value: Any) -> None:
         """Count a task's result, which may be a tuple of arrays. Views of one block of memory count once."""
@@ -105,12 +115,17 @@ def measure(traces: Mapping[Device, WorkerTrace], graph: TaskGraph, topology: To
     inter_node_bytes = intra_node_bytes = 0
     for device, trace in traces.items():
         for task, nbytes in trace.received.items():
+            if task in graph.announcements:
+                continue
             source = ran_on.get(task, graph.tasks[task].device)
             if topology.node_of[source] == topology.node_of[device]:
                 intra_node_bytes += nbytes
             else:
                 inter_node_bytes += nbytes
     planned_on = {number: task.device for number, task in enumerate(graph.tasks) if not task.is_given}
+    for loop in graph.loops:
+        if loop.tests and not any(number in ran_on for number in loop.tasks):  # It made no trip.
+            planned_on = {number: device for number, device in planned_on.items() if number not in loop.tasks}
     kernels = (number for number in ran_on if isinstance(graph.tasks[number].work, Compute))
 
     def activity(trace: WorkerTrace, number: TaskId) -> Activity:
@@ -121,7 +136,7 @@ def measure(traces: Mapping[Device, WorkerTrace], graph: TaskGraph, topology: To
     timeline = (
         BusyInterval(device, activity(trace, number), *times)
         for device, trace in traces.items()
-        for number, times in trace.times.items()
+        for number, times in (*trace.earlier_times, *trace.times.items())
         if not isinstance(graph.tasks[number].work, Barrier)
     )
     return Measurement(

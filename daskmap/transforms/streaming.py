@@ -33,7 +33,7 @@ def output_of(program: Program) -> TensorId | None:
 def can_stream(program: Program, tensor: TensorId) -> bool:
     """Return whether a plan may keep this tensor in storage."""
     variable = program.tensors[tensor]
-    if not variable.size or tensor in program.results:
+    if not variable.size or tensor in program.results or _is_tied_to_a_loop(program, tensor):
         return False
     if variable.origin is not Origin.COMPUTED:
         return variable.origin is Origin.WORKERS
@@ -43,6 +43,16 @@ def can_stream(program: Program, tensor: TensorId) -> bool:
     producer = program.steps[step].op
     # Cuts between items would fall inside chunks.
     return len(producer.writes) == 1 and not producer.items
+
+
+def _is_tied_to_a_loop(program: Program, tensor: TensorId) -> bool:
+    """Return whether the tensor is a loop's state or its test, or is made anew at each trip."""
+    if not program.loops:
+        return False
+    readers = (program.steps[use.step].op.primitive for use in program.uses[tensor])
+    is_test = any(primitive in (Primitive.LOOP, Primitive.REPEAT) for primitive in readers)
+    is_repeated = tensor in program.layout_steps and bool(program.loops_around[program.layout_steps[tensor][0]])
+    return is_test or is_repeated or tensor in program.carried_in
 
 
 def keep_in_storage(program: Program, stored: Sequence[StoredTensor]) -> Program:
@@ -61,7 +71,7 @@ def keep_in_storage(program: Program, stored: Sequence[StoredTensor]) -> Program
         tensors[each.tensor] = replace(variable, origin=Origin.STORED, storage=storage)
 
     def loads_a_stored_tensor(step: Step) -> bool:
-        return not step.outputs and tensors[step.inputs[0]].origin is Origin.STORED
+        return step.op.primitive is Primitive.LOAD and tensors[step.inputs[0]].origin is Origin.STORED
 
     steps = program.steps
     results = program.results

@@ -14,7 +14,7 @@ import numpy as np
 from daskmap.errors import LIMITS
 from daskmap.mapping.space.grids import Bools, Floats, Grids
 from daskmap.program.items import Ints
-from daskmap.program.op import Role
+from daskmap.program.op import Primitive, Role
 from daskmap.program.program import Program, Step
 from daskmap.program.values import Origin
 
@@ -32,6 +32,8 @@ def has_streams(program: Program, step: Step) -> bool:
 def loopable_indices(program: Program, step: Step) -> list[int]:
     """Return the indices that may be cut into rounds."""
     op = step.op
+    if op.primitive is Primitive.STATE:
+        return []  # A carry brings each of its tiles in one piece.
     if op.time is not None and not has_streams(program, step):
         return [op.time]
     fixed: set[int] = set()

@@ -1,0 +1,221 @@
+"""Lazy loops, whose body is traced once and which the devices repeat on their own."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from daskmap.api.nests import flatten
+from daskmap.api.tensor import Tensor, view_of
+from daskmap.errors import check_limit
+from daskmap.io.placeholders import Placeholder, Trace
+from daskmap.kernels.arrays import is_sparse
+from daskmap.ops.elementwise import astype
+from daskmap.ops.movement import materialise
+from daskmap.program.op import DType
+from daskmap.program.values import Loop, LoopResult, Source, Value, View
+
+_COUNTER_DTYPE = np.dtype(np.int64)
+_REMEDY = (
+    "The devices repeat the loop without this process. Choose between values with where(), end a loop with the cond "
+    "of while_loop, and carry what you want to see in the state."
+)
+
+
+def fori_loop(lower: int | Tensor, upper: int | Tensor, body: Callable[[Tensor, Any], Any], state: Any) -> Any:
+    """Return, lazily, the state after `state = body(i, state)` for each `i` in `range(lower, upper)`.
+
+    The body is called once, on Tensors without values. It is mapped once, and the devices repeat it.
+
+    Parameters
+    ----------
+    lower, upper : int or Tensor
+        The bounds. A Tensor must be a 0-d integer. If `upper <= lower`, the result is the first state.
+    body : callable
+        Takes `i`, a 0-d int64 Tensor, and the state. Returns a state of the same structure, shapes and dtypes.
+    state : Tensor, array_like, or a nest of these
+        The first state. Tuples, named tuples, lists and dicts may nest to any depth.
+
+    Returns
+    -------
+    Tensor, or a nest of Tensors
+        The last state.
+
+    Raises
+    ------
+    TypeError
+        If the body changes the state's structure, shapes or dtypes, or asks for the value of a traced Tensor.
+
+    Examples
+    --------
+    >>> rows = dm.asarray([[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]])
+    >>> total = dm.fori_loop(0, 3, lambda i, total: total + i * rows[i], dm.zeros(2))
+    >>> total.compute()
+    array([13., 16.])
+    """
+    lower = _check_bound(lower, "lower")
+    upper = _check_bound(upper, "upper")
+    tracer = _Tracer("fori_loop", state)
+    start = astype(view_of(lower), _COUNTER_DTYPE)
+    with tracer.trace:
+        counter = tracer.add_state("i", start)
+        following = tracer.check_returned(body(counter, tracer.current))
+        next_counter = counter + 1
+    following.append(view_of(next_counter).value)
+    if isinstance(lower, Tensor) or isinstance(upper, Tensor):
+        bound = Tensor(astype(view_of(upper), _COUNTER_DTYPE))
+        tests = Tensor(start) < bound, next_counter < bound
+        return tracer.finish(following, trips=None, tests=[_value_of(view_of(test)) for test in tests])
+    check_limit("trips of one loop", upper - lower)
+    return tracer.finish(following, trips=max(upper - lower, 0))
+
+
+def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:
+    """Return, lazily, the state after `while cond(state): state = body(state)`.
+
+    The body is called once, on Tensors without values. It is mapped once, and the devices repeat it and make the test.
+
+    Parameters
+    ----------
+    cond : callable
+        Takes the state, and returns a 0-d boolean Tensor. It is called twice: for the first state, and for the others.
+    body : callable
+        Takes the state, and returns a state of the same structure, shapes and dtypes.
+    state : Tensor, array_like, or a nest of these
+        The first state. Tuples, named tuples, lists and dicts may nest to any depth.
+
+    Returns
+    -------
+    Tensor, or a nest of Tensors
+        The first state for which `cond` is false.
+
+    Raises
+    ------
+    TypeError
+        If `cond` gives no 0-d boolean, if the body changes the state's structure, shapes or dtypes, or if either asks
+        for the value of a traced Tensor.
+
+    Examples
+    --------
+    >>> def is_far(x):
+    ...     return abs(x * x - 2) > 1e-12
+    >>> root = dm.while_loop(is_far, lambda x: (x + 2 / x) / 2, 1.0)
+    >>> round(float(root), 6)
+    1.414214
+    """
+    tracer = _Tracer("while_loop", state)
+    with tracer.trace:
+        following = tracer.check_returned(body(tracer.current))
+        next_test = _check_test(cond(tracer.nest_of(following)))
+        first_test = _check_test(cond(tracer.nest_of(tracer.first)))
+    return tracer.finish(following, trips=None, tests=[first_test, next_test])
+
+
+class _Tracer:
+    """Makes the placeholders of one loop's state, checks what the body returns, and builds the loop."""
+
+    def __init__(self, name: str, state: Any) -> None:
+        leaves, self._structure = flatten(state)
+        self._name = name
+        self.trace = Trace(f"the body of {name}", _REMEDY)
+        self.first: list[Value] = []
+        self._placeholders: list[Placeholder] = []
+        for path, leaf in zip(self._structure.paths("state"), leaves, strict=True):
+            self.add_state(path, self._view_of(leaf, path))
+        self.current = self.nest_of(self._placeholders)
+        """The state as the body gets it."""
+
+    def add_state(self, name: str, first: View) -> Tensor:
+        """Add a tensor to the loop's state, and return it as the body sees it."""
+        placeholder = self.trace.placeholder(first.shape, first.dtype, name)
+        self.first.append(_value_of(first))
+        self._placeholders.append(placeholder)
+        return Tensor(View.of(placeholder))
+
+    def nest_of(self, values: Sequence[Value]) -> Any:
+        """Return the values in the structure of the user's state. A counter after them is left out."""
+        return self._structure.rebuild(Tensor(View.of(value)) for value in values)
+
+    def check_returned(self, returned: Any) -> list[Value]:
+        """Return the values of the state that the body returned. Raises unless it is like the one that it was given."""
+        try:
+            leaves = self._structure.leaves_of(returned, "state")
+        except TypeError as error:
+            raise TypeError(
+                f"the body of {self._name} must return a state of the structure that it was given: {error}"
+            ) from None
+        return [self._check_leaf(leaf, given) for leaf, given in zip(leaves, self._placeholders, strict=False)]
+
+    def finish(self, following: Sequence[Value], trips: int | None, tests: Sequence[Value] = ()) -> Any:
+        """Return the loop's last state."""
+        loop = Loop.of(self.first, self._placeholders, following, trips, tests)
+        for source in loop.sources:
+            _check_has_not_leaked(source)
+        if trips == 0:
+            return self.nest_of(self.first)
+        return self.nest_of([LoopResult(first.shape, first.dtype, loop, n) for n, first in enumerate(self.first)])
+
+    def _check_leaf(self, leaf: Any, given: Placeholder) -> Value:
+        view = self._view_of(_with_dtype_if_weak(leaf, given.dtype), str(given.name))
+        start = f"the body of {self._name} changes {given.name} from"
+        if view.shape != given.shape:
+            raise TypeError(
+                f"{start} shape {given.shape} to {view.shape}. A state keeps its shape: "
+                "begin with one of the final shape, such as zeros(), and fill it in with where()."
+            )
+        if view.dtype != given.dtype:
+            raise TypeError(
+                f"{start} {given.dtype} to {view.dtype}. A state keeps its dtype: "
+                f"begin with one of {view.dtype}, or convert what the body returns with astype('{given.dtype}')."
+            )
+        return _value_of(view)
+
+    def _view_of(self, leaf: Any, path: str) -> View:
+        if is_sparse(leaf):
+            raise TypeError(
+                f"{self._name}: {path} is sparse, and a state is dense. Let the body close over it, or call todense()."
+            )
+        try:
+            return view_of(leaf)
+        except TypeError as error:
+            raise TypeError(f"{self._name}: {path} must be a Tensor, an array or a number: {error}") from None
+
+
+def _value_of(view: View) -> Value:
+    return materialise(view).value
+
+
+def _with_dtype_if_weak(leaf: Any, dtype: DType) -> Any:
+    """Convert a Python number to the dtype if NumPy's arithmetic would, and return anything else as it is."""
+    if type(leaf) in (bool, int, float, complex) and np.result_type(dtype, leaf) == dtype:
+        return np.asarray(leaf, dtype)
+    return leaf
+
+
+def _check_bound(bound: Any, name: str) -> int | Tensor:
+    if isinstance(bound, Tensor):
+        if bound.ndim or bound.dtype.kind not in "iu":
+            raise TypeError(f"fori_loop: {name} must be a 0-d integer, and is {bound.dtype} of shape {bound.shape}")
+        return bound
+    try:
+        return int(np.int64(operator.index(bound)))
+    except TypeError:
+        raise TypeError(f"fori_loop: {name} must be an int or a Tensor, not a {type(bound).__name__}") from None
+
+
+def _check_test(test: Any) -> Value:
+    if not isinstance(test, Tensor | bool | np.generic | np.ndarray):
+        raise TypeError(f"the cond of while_loop must return a 0-d boolean Tensor, not a {type(test).__name__}")
+    view = view_of(test)
+    if view.shape or view.dtype != bool:
+        remedy = "Reduce it with any() or all()." if view.dtype == bool else "Return a comparison, such as x > 0."
+        raise TypeError(
+            f"the cond of while_loop must return a 0-d boolean, and gave {view.dtype} of shape {view.shape}. {remedy}"
+        )
+    return _value_of(view)
+
+
+def _check_has_not_leaked(source: Source) -> None:
+    if isinstance(source, Placeholder) and not source.trace.is_open:
+        source.check()
