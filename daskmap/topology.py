@@ -15,6 +15,10 @@ Device = int
 
 TCP_BANDWIDTH = 1e9
 """The nominal bytes a second through Dask's TCP or TLS, whose sockets run in one thread."""
+_CPU_COPY_BANDWIDTH = 5e8
+"""Over loopback sockets or from a fast disk, a CPU worker moves at least this many bytes a second by its own work."""
+DURATIONS = ("latency", "task_seconds", "start_seconds", "dispatch_seconds")
+"""The rates that are in seconds. Only these may be 0."""
 
 
 @dataclass(frozen=True)
@@ -31,20 +35,53 @@ class Rates:
     client_bandwidth: float = 1e9
     storage_bandwidth: float = 2e9
     """The bytes a second between one device and the files that it reads or writes, decoding included."""
-    latency: float = 1e-2
-    """The seconds of one exchange of tiles, however small. They are mostly round trips to the scheduler."""
-    task_seconds: float = 3e-4
-    """What a task costs Dask's scheduler, which handles them one at a time."""
+    latency: float = 3e-4
+    """The seconds of one message between two devices, however small."""
+    task_seconds: float = 2e-5
+    """What it costs a device to interpret one task of the graph. The devices do so in parallel."""
     host_bandwidth: float = 10e9
     """The bytes a second into a device, for a tile that the user's code has made in the host's memory."""
     half_precision_speedup: float = 14.0
     """How many times faster a product of float16 or bfloat16 is than one of float64."""
+    start_seconds: float = 5e-3
+    """The seconds that any run takes to get from the client to the devices and back."""
+    dispatch_seconds: float = 3e-4
+    """What one Dask task costs the scheduler, which handles them one at a time. A run has one for each device."""
+    copy_bandwidth: float = 2.5e12
+    """The bytes a second of pieces or files that keep a device's own cores busy. Overlap hides only the time beyond."""
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
-            may_be_zero = name in ("latency", "task_seconds")
+            may_be_zero = name in DURATIONS
             if not 0 <= value < math.inf or (value == 0 and not may_be_zero):
                 raise ValueError(f"{name} must be finite and {'at least' if may_be_zero else 'above'} 0, not {value}")
+
+    @property
+    def message_seconds(self) -> float:
+        """What each further piece of an exchange adds to a device's time.
+
+        Half of a latency is the work of the event loop at one end, which handles one message at a time.
+        """
+        return self.task_seconds + self.latency / 2
+
+    def idle_seconds_per_byte(self, bandwidth: float) -> float:
+        """Return for how long a device only waits, for each byte that it moves at this bandwidth."""
+        return max(1 / bandwidth - 1 / self.copy_bandwidth, 0.0)
+
+
+def convert_scheduler_figures(latency: float, task_seconds: float) -> dict[str, float]:
+    """Return the `DURATIONS` for a file of release 0.2.0, in which every kernel and every piece was a Dask task.
+
+    Its `task_seconds` is that of a Dask task. Its `latency` is that of two such tasks in a row, where a run has one.
+    Messages and instructions were never measured, and are nominal unless the file's figures are lower still.
+    """
+    nominal = Rates()
+    return {
+        "latency": min(latency, nominal.latency),
+        "task_seconds": min(task_seconds, nominal.task_seconds),
+        "start_seconds": latency / 2,
+        "dispatch_seconds": task_seconds,
+    }
 
 
 def cpu_rates(threads: int) -> Rates:
@@ -56,9 +93,9 @@ def cpu_rates(threads: int) -> Rates:
         inter_node_bandwidth=TCP_BANDWIDTH,
         client_bandwidth=TCP_BANDWIDTH,
         storage_bandwidth=7e8,
-        task_seconds=7e-4,
         host_bandwidth=4e9,
         half_precision_speedup=2.0,
+        copy_bandwidth=_CPU_COPY_BANDWIDTH,
     )
 
 
@@ -82,6 +119,8 @@ class Topology:
     rates: Rates
     host: Host | None = None
     """The host of each device. Only a cluster of GPU workers has one."""
+    scatters_coarsely: bool = False
+    """Whether shared tiles are scattered as if each piece were a Dask task. Plans of release 0.2.0 count on that."""
 
     def __post_init__(self) -> None:
         if min(self.node_sizes, default=0) < 1:
@@ -130,7 +169,7 @@ class Topology:
 
 @dataclass(frozen=True, slots=True)
 class Link:
-    """The measured bytes a second and seconds of latency between two devices."""
+    """The measured bytes a second between two devices, and the seconds of one message."""
 
     bandwidth: float
     latency: float
@@ -150,6 +189,8 @@ class Calibration:
     between_nodes: Link | None
     client_bandwidth: float
     task_seconds: float
+    start_seconds: float = Rates.start_seconds
+    dispatch_seconds: float = Rates.dispatch_seconds
 
     def __post_init__(self) -> None:
         if self.topology.device_memory < 1:
@@ -164,6 +205,8 @@ class Calibration:
             memory_bandwidth=self.memory_bandwidth,
             client_bandwidth=self.client_bandwidth,
             task_seconds=self.task_seconds,
+            start_seconds=self.start_seconds,
+            dispatch_seconds=self.dispatch_seconds,
         )
         if links := [link for link in (self.within_nodes, self.between_nodes) if link]:
             rates = replace(
@@ -172,4 +215,7 @@ class Calibration:
                 inter_node_bandwidth=links[-1].bandwidth,
                 latency=max(link.latency for link in links),
             )
+        if not self.within_nodes:
+            # Every byte is charged on its device's link too, so a slow network would count twice.
+            rates = replace(rates, intra_node_bandwidth=max(rates.intra_node_bandwidth, _CPU_COPY_BANDWIDTH))
         return Topology(self.node_sizes, self.device_memory, rates)

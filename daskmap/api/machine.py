@@ -49,10 +49,17 @@ class Machine:
         The bandwidth between one device and its files, decoding included.
     host_bandwidth : float, default 10e9
         The bandwidth into a device for a tile that your code makes, as under `from_function`.
-    latency : float, default 1e-2
-        The time for an exchange of tiles, however small.
-    task_seconds : float, default 3e-4
-        The time that one task costs Dask's scheduler.
+    copy_bandwidth : float, default 2.5e12
+        The rate of transfers that would keep a device's own cores busy. Only what a slower link or slower storage takes
+        beyond that can overlap with kernels, so a very low figure turns overlap off.
+    latency : float, default 3e-4
+        The time of one message between two devices, however small.
+    task_seconds : float, default 2e-5
+        The time that a device takes to interpret one task of the plan.
+    start_seconds : float, default 5e-3
+        The time that any run takes to get from the client to the devices and back.
+    dispatch_seconds : float, default 3e-4
+        The time that Dask's scheduler takes for each device of a run, and for each tile to or from the client.
 
     Examples
     --------

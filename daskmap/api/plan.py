@@ -163,7 +163,10 @@ class Plan:
 
     @property
     def gap(self) -> float:
-        """How far from optimal it may be: no candidate mapping is predicted to take less than `seconds / (1 + gap)`."""
+        """How far from optimal it may be, before overlap.
+
+        Without overlap, no candidate mapping is predicted to take less than `seconds / (1 + gap)`.
+        """
         return self._summary.schedule.gap
 
     @property

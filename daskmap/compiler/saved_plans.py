@@ -3,7 +3,6 @@
 import itertools
 import math
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal
 
 import msgspec
@@ -16,9 +15,10 @@ from daskmap.io.json_formats import decode_json
 from daskmap.mapping.recost import validate_and_recost, validate_streaming
 from daskmap.mapping.request import Request
 from daskmap.program.program import Program
+from daskmap.topology import convert_scheduler_figures
 
 VERSION = 3
-"""Every field that a later version added has a default, with which the earlier ones open."""
+"""Every field that a later version added has a default, with which the earlier ones open after `_migrate`."""
 _FORMAT_KEYS = {"prefetch_bytes": "leeway"}
 """The fields of a Schedule that have another name in the format."""
 
@@ -57,9 +57,7 @@ def dumps(summary: Summary, into: str, paths: tuple[int, ...], task_count: int, 
 
 def loads(text: str | bytes) -> SavedPlan:
     """Read a plan of this or an earlier version. Raises `FormatError` if it is damaged or contradicts itself."""
-    names = {key: name for name, key in _FORMAT_KEYS.items()}
-    rename_keys = partial(_rename_schedule_keys, names=names)
-    saved = decode_json(text, "plan", VERSION, SavedPlan, rename_keys)
+    saved = decode_json(text, "plan", VERSION, SavedPlan, _migrate)
     _check_consistent(saved.plan)
     return saved
 
@@ -97,6 +95,21 @@ def _check_same_steps(summary: Summary, program: Program) -> None:
             raise ValueError(
                 f"the plan was made for other tensors: its step {number} is {saved}, and theirs is {given}"
             )
+
+
+def _migrate(fields: Any) -> None:
+    """Give a plan's JSON the names and meanings of today's fields, in place."""
+    _rename_schedule_keys(fields, {key: name for name, key in _FORMAT_KEYS.items()})
+    match fields:
+        case {"version": 1 | 2, "plan": {"schedule": {"topology": dict(topology), "costs": list(costs)}}}:
+            # These were made when each kernel and each piece was a Dask task.
+            topology["scatters_coarsely"] = True
+            match topology.get("rates"):
+                case {"latency": int() | float() as latency, "task_seconds": int() | float() as task_seconds}:
+                    topology["rates"] |= convert_scheduler_figures(latency, task_seconds)
+            for cost in costs:
+                if isinstance(cost, dict) and "scheduler_seconds" in cost:
+                    cost["overhead_seconds"] = cost.pop("scheduler_seconds")
 
 
 def _rename_schedule_keys(fields: Any, names: dict[str, str]) -> None:

@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 
 from daskmap.errors import LimitExceeded
+from daskmap.mapping.cost.launch import is_small
 from daskmap.mapping.mapper import fastest_that_fits
 from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import Schedule
 from daskmap.mapping.solve.problem import TOLERANCE
-from daskmap.mapping.solve.strategies import is_small
 from daskmap.program.builder import PathChoices
 from daskmap.program.program import Program
 from daskmap.program.values import PathAlternatives

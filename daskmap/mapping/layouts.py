@@ -31,13 +31,16 @@ def sharding_of(program: Program, tensor: TensorId, topology: Topology) -> Shard
         whole_indices = {n for n, index in enumerate(op.indices) if index.role is Role.WHOLE}
         whole_axes = tuple(axis for axis, index in enumerate(axes) if index in whole_indices)
     rates = topology.rates
-    # Times a link's bandwidth, this gives the elements that cross the link during one task.
-    per_task = rates.task_seconds / itemsize
+    node_seconds = device_seconds = rates.message_seconds
+    if topology.scatters_coarsely:
+        device_seconds = rates.dispatch_seconds
+        node_seconds = rates.dispatch_seconds * max(topology.node_sizes)
     return Sharding(
         axes,
         is_scattered=not (is_copied and is_shared),
-        node_grain=per_task * rates.inter_node_bandwidth * max(topology.node_sizes),
-        device_grain=per_task * rates.intra_node_bandwidth,
+        node_grain=node_seconds * rates.inter_node_bandwidth / itemsize,
+        device_grain=device_seconds * rates.intra_node_bandwidth / itemsize,
+        is_coarse=topology.scatters_coarsely,
         items=op.items,
         whole_axes=whole_axes,
     )

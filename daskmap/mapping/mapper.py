@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from daskmap.errors import LIMITS, DoesNotFit
 from daskmap.mapping.chunking import choose_chunks
+from daskmap.mapping.cost.launch import is_small
 from daskmap.mapping.cost.model import CostModel
 from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import Schedule
 from daskmap.mapping.solve.effort import MAX_SHORT_STEPS
-from daskmap.mapping.solve.strategies import is_small, make_schedule, sufficient_memory
+from daskmap.mapping.solve.strategies import make_schedule, sufficient_memory
 from daskmap.program.op import Primitive
 from daskmap.program.program import Program, TensorId
 from daskmap.program.values import Origin

@@ -6,7 +6,7 @@ from dataclasses import replace
 from daskmap.mapping.cost.model import CostModel
 from daskmap.mapping.cost.out_of_memory import out_of_memory_error
 from daskmap.mapping.request import Request
-from daskmap.mapping.schedule import Schedule, StepMapping, fits
+from daskmap.mapping.schedule import Schedule, StepCost, StepMapping, fits
 from daskmap.mapping.solve.strategies import gap_of, quick_lower_bound
 from daskmap.mapping.space.candidates import is_allowed
 from daskmap.mapping.space.grids import Grids
@@ -23,7 +23,7 @@ def validate_and_recost(program: Program, schedule: Schedule, to_client: bool) -
         if not _is_valid_mapping(program, number, step, mapping):
             raise ValueError(f"the plan maps {program.describe(number)} in a way that the step does not allow")
     model = CostModel(program, schedule.topology, to_client)
-    costs = model.evaluate(schedule.mappings)
+    costs = _evaluate_with_overlap(model, schedule)
     if not all(math.isfinite(cost.seconds) for cost in costs):
         raise ValueError("the plan has a step reuse tiles that the earlier step does not gather")
     if not fits(costs, schedule.memory):
@@ -39,7 +39,20 @@ def validate_and_recost(program: Program, schedule: Schedule, to_client: bool) -
     if costs == schedule.costs:
         return recosted
     bound = quick_lower_bound(model, Request(schedule.topology, schedule.memory))
-    return replace(recosted, gap=gap_of(recosted.seconds, bound))
+    return replace(recosted, gap=gap_of(recosted.seconds + recosted.hidden_seconds, bound))
+
+
+def _evaluate_with_overlap(model: CostModel, schedule: Schedule) -> tuple[StepCost, ...]:
+    """Return the costs of the Schedule's mappings. A step that overlapped does so again, if it still has room."""
+    overlapped = {step for step, cost in enumerate(schedule.costs) if cost.overlap_bytes}
+    costs = model.evaluate(schedule.mappings, overlapped)
+    host = schedule.topology.host
+    too_large = {
+        step
+        for step in overlapped
+        if costs[step].peak_bytes > schedule.memory or (host and costs[step].host_bytes > host.memory)
+    }
+    return model.evaluate(schedule.mappings, overlapped - too_large) if too_large else costs
 
 
 def _is_valid_mapping(program: Program, number: int, step: Step, mapping: StepMapping) -> bool:

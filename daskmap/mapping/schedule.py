@@ -28,7 +28,7 @@ class StepMapping:
     packed: bool
     """Whether a node takes as many groups as fit in it. Otherwise it takes one."""
     even: bool
-    """Whether shared tiles are scattered as finely as they can be, to save memory at the cost of tasks."""
+    """Whether shared tiles are scattered as finely as they can be, to save memory at the cost of messages."""
     reuses: tuple[bool, ...]
     """For each read, whether it takes the tiles that the tensor's previous reader gathered."""
 
@@ -54,15 +54,18 @@ class StepCost:
     """The memory that the fullest device needs during the step."""
     compute_seconds: float
     transfer_seconds: float
-    scheduler_seconds: float
+    overhead_seconds: float
+    """The time of handling messages and instructions, and the step's share of starting the run."""
     host_bytes: int = 0
     """The bytes of tiles and pieces in the memory of the fullest GPU's host."""
     overlap_bytes: int = 0
     """The part of `peak_bytes` for the next round's pieces and loads, and for the last round's stores."""
+    hidden_seconds: float = 0.0
+    """The part of `transfer_seconds` that passes while kernels run."""
 
     @property
     def seconds(self) -> float:
-        return self.compute_seconds + self.transfer_seconds + self.scheduler_seconds
+        return self.compute_seconds + self.transfer_seconds + self.overhead_seconds - self.hidden_seconds
 
 
 def fits(costs: Iterable[StepCost], memory: float) -> bool:
@@ -87,7 +90,7 @@ class Schedule:
     fetched_bytes: int
     """The bytes of the results that are already on the devices, and go to the client."""
     gap: float
-    """No plan is predicted to take less than `seconds / (1 + gap)`."""
+    """Without overlap, no plan is predicted to take less than `seconds / (1 + gap)`."""
     decided_by: Decider
     stored: tuple[StoredTensor, ...] = ()
     """The tensors that stay in storage. The steps are those of the program as `keep_in_storage` then rewrites it."""
@@ -97,6 +100,10 @@ class Schedule:
     @property
     def seconds(self) -> float:
         return math.fsum(cost.seconds for cost in self.costs)
+
+    @property
+    def hidden_seconds(self) -> float:
+        return math.fsum(cost.hidden_seconds for cost in self.costs)
 
     @property
     def kernel_count(self) -> int:

@@ -5,13 +5,16 @@ import os
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from daskmap.errors import FormatError
 from daskmap.formatting import format_bytes, format_seconds
 from daskmap.io.json_formats import decode_json
-from daskmap.topology import Calibration, Link
+from daskmap.topology import Calibration, Link, convert_scheduler_figures
 
-VERSION = 1
+VERSION = 2
 _MAX_FILE_BYTES = 1 << 20
 
 
@@ -28,9 +31,25 @@ def load_calibration(path: str | os.PathLike[str]) -> Calibration:
     try:
         if len(text) > _MAX_FILE_BYTES:
             raise FormatError(f"not a daskmap calibration: it is larger than {format_bytes(_MAX_FILE_BYTES)}")
-        return decode_json(text, "calibration", VERSION, Calibration)
+        return decode_json(text, "calibration", VERSION, Calibration, _migrate)
     except FormatError as error:
         raise FormatError(f"{path}: {error}") from None
+
+
+def _migrate(fields: Any) -> None:
+    """Turn the JSON of version 1 into that of version 2, in place. Its times are all those of Dask's scheduler."""
+    if fields["version"] > 1:
+        return
+    old = msgspec.convert(fields, Calibration)
+    rates = old.topology.rates
+    has_link = old.within_nodes or old.between_nodes
+    figures = convert_scheduler_figures(rates.latency, rates.task_seconds)
+    fields["task_seconds"] = figures["task_seconds"]
+    fields["dispatch_seconds"] = figures["dispatch_seconds"]
+    if has_link:
+        fields["start_seconds"] = figures["start_seconds"]
+    for link in filter(None, (fields["within_nodes"], fields["between_nodes"])):
+        link["latency"] = figures["latency"]
 
 
 def calibration_lines(calibration: Calibration) -> Iterator[str]:
@@ -49,4 +68,4 @@ def calibration_lines(calibration: Calibration) -> Iterator[str]:
 def _describe_link(link: Link | None) -> str:
     if not link:
         return "no such link here"
-    return f"{format_bytes(link.bandwidth)}/s, {format_seconds(link.latency)} an exchange"
+    return f"{format_bytes(link.bandwidth)}/s, {format_seconds(link.latency)} a message"

@@ -106,6 +106,8 @@ def title(schedule: Schedule) -> str:
         quality = f"within {schedule.gap:.2%} of optimal"
     else:
         quality = "no useful bound"
+    if schedule.hidden_seconds:
+        quality += " before overlap"
     return (
         f"Plan for {schedule.topology}, {format_bytes(schedule.memory)} each: "
         f"{schedule.strategy}, {_DECIDERS[schedule.decided_by]}, {quality}"
@@ -118,11 +120,13 @@ def notes(summary: Summary) -> list[str]:
     parts = {
         "compute": sum(cost.compute_seconds for cost in schedule.costs),
         "transfers": sum(cost.transfer_seconds for cost in schedule.costs),
-        "Dask's scheduler": sum(cost.scheduler_seconds for cost in schedule.costs),
+        "overhead": sum(cost.overhead_seconds for cost in schedule.costs),
     }
     shares = ", ".join(f"{name} {format_seconds(seconds)}" for name, seconds in parts.items())
     bottleneck = max(parts, key=parts.__getitem__)
     lines = [f"Predicted: {shares}. The bottleneck is {bottleneck}."]
+    if schedule.hidden_seconds:
+        lines.append(f"Overlap hides {format_seconds(schedule.hidden_seconds)} of the transfers behind compute.")
     if schedule.client_bytes:
         lines.append(f"{format_bytes(schedule.client_bytes)} pass to or from the client.")
     if schedule.host_bytes:

@@ -61,10 +61,13 @@ def _topology(gpu: int | None) -> Topology:
     import psutil
 
     if gpu is not None:
-        rates = Rates(latency=0, task_seconds=_GPU_TASK_SECONDS)
-        return Topology((1,), int(_MEMORY_SHARE * gpu_memory().total), rates)
-    rates = replace(cpu_rates(psutil.cpu_count(logical=False) or 1), latency=0)
-    return Topology((1,), int(_MEMORY_SHARE * host_memory().total), rates)
+        rates = Rates(task_seconds=_GPU_TASK_SECONDS)
+        memory = gpu_memory()
+    else:
+        rates = cpu_rates(psutil.cpu_count(logical=False) or 1)
+        memory = host_memory()
+    without_dask = replace(rates, latency=0, start_seconds=0, dispatch_seconds=0)
+    return Topology((1,), int(_MEMORY_SHARE * memory.total), without_dask)
 
 
 class LocalBackend:

@@ -1,19 +1,21 @@
 """What one exchange costs: gathering an operand from its tiles, or merging partial results into theirs.
 
-It takes the time of the busiest node's link, plus that of the busiest device's, plus a latency for each round, plus the
-time of cutting the pieces out and putting them together, plus the scheduler's time for its tasks.
+It takes the time of the busiest node's link, plus that of the busiest device's, plus that of cutting the pieces out and
+putting them together. Each round waits a latency for each level of its trees, and one more if its pieces need credit.
+The device with most messages handles them one after another.
 
 As in `traffic`, `grids` has the mappings of the step that makes the exchange, and `holder` those of the earlier step
 that laid the tensor out, if there is one.
 """
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from daskmap.mapping.cost.probes import Probes, choose_probes
+from daskmap.mapping.cost.skew import round_skew
+from daskmap.mapping.cost.tables import Background, CostTable
 from daskmap.mapping.cost.traffic import Exchange, TimeRounds, Traffic, device_traffic, node_traffic, serial_sends
 from daskmap.mapping.routes import FAN_OUT
 from daskmap.mapping.space.grids import Bools, Floats, Grids, Sharding
@@ -22,25 +24,20 @@ from daskmap.program.items import Ints, Items
 from daskmap.program.op import Index
 from daskmap.topology import Topology
 
+SMALL_PIECE_DIVISOR = 2 * FAN_OUT
+"""A piece needs no credit if it takes at most the allowance for prefetching, divided by this."""
 _LARGE_GCD_TABLE = 4096
 """From this many entries, it pays to compute a table of gcds for the distinct rows alone."""
 
 
-@dataclass(frozen=True, slots=True)
-class CostTable:
-    """A part of a step's cost, for each mapping of that step, or for each pair of mappings of two steps."""
-
-    seconds: Floats
-    memory: Floats
-    """The bytes that it takes on the fullest device."""
-    totals: dict[str, Floats]
-    """What it adds to each field of `StepCost`. These are read only from tables of one entry."""
-    host_bytes: Floats | float = 0.0
-    """The bytes that pass through the memory of a GPU's host meanwhile."""
-
-
 def exchange_cost(
-    exchange: Exchange, holder: Grids | None, grids: Grids, topology: Topology, exact: bool, with_memory: bool
+    exchange: Exchange,
+    holder: Grids | None,
+    grids: Grids,
+    topology: Topology,
+    prefetch_bytes: int,
+    exact: bool,
+    with_memory: bool,
 ) -> CostTable:
     """Return tables over the pairs of mappings of the holder and the step; without a holder, over the step's alone.
 
@@ -60,24 +57,26 @@ def exchange_cost(
         devices = _add_empty_devices(devices, access, holder, grids)
     moves = (devices.busiest > 0) & (passes > 0)
 
-    device_link_seconds = devices.busiest * (passes * itemsize / rates.intra_node_bandwidth)
-    latency_seconds = moves * (passes * rounds_per_pass * rates.latency)
-    node_link_seconds: Any = 0.0
+    # Links carry a round's pieces together, so they take longer if only some of the holders have those.
+    device_skew, node_skew = round_skew(exchange, holder, grids, topology)
+    device_link_bytes = devices.busiest * (passes * itemsize * device_skew)
+    node_link_bytes: Any = 0.0
     inter_node_elements: Any = 0.0
     if len(topology.node_sizes) > 1:
         nodes = node_traffic(exchange, holder, grids, topology, probes)
-        node_link_seconds = nodes.busiest * (passes * itemsize / rates.inter_node_bandwidth)
+        node_link_bytes = nodes.busiest * (passes * itemsize * node_skew)
         inter_node_elements = nodes.total
+    link_seconds = device_link_bytes / rates.intra_node_bandwidth + node_link_bytes / rates.inter_node_bandwidth
     # A piece is read and written where it is cut out, and again where it is joined or added to others.
     copied_elements = devices.busiest + is_joined * (rounds_per_pass * grids.read_size(access))
     copy_seconds = copied_elements * (2 * passes * itemsize / rates.memory_bandwidth)
-    transfer_seconds = device_link_seconds + latency_seconds + node_link_seconds + copy_seconds
+    batches = passes * rounds_per_pass
+    needs_credit = devices.busiest * (SMALL_PIECE_DIVISOR * itemsize / rounds_per_pass) > prefetch_bytes
+    latency_seconds = moves * (_tree_depth(access, grids) + needs_credit) * (batches * rates.latency)
+    transfer_seconds = link_seconds + copy_seconds + latency_seconds
 
-    # A piece that its device holds already takes no task.
-    local_passes = passes if exchange.feeds is TimeRounds.LATER else 1
-    local_pieces = devices.all_hold_some * grids.device_count * local_passes
-    tasks = pieces * (passes * _tasks_per_piece(exchange, grids)) - local_pieces
-    scheduler_seconds = moves * np.maximum(tasks, 1) * rates.task_seconds
+    messages = _count_messages(access, pieces, tile_counts, grids, devices.all_hold_some)
+    overhead_seconds = moves * messages * (passes * rates.message_seconds)
 
     if not with_memory:
         buffer_bytes = in_flight_bytes = np.broadcast_to(0.0, moves.shape)
@@ -92,11 +91,18 @@ def exchange_cost(
             "inter_node_bytes": inter_node_elements * passes * itemsize,
             "intra_node_bytes": (devices.total - inter_node_elements) * passes * itemsize,
             "transfer_seconds": transfer_seconds,
-            "scheduler_seconds": scheduler_seconds,
+            "overhead_seconds": overhead_seconds,
         }
     rows = 0 if holder is None else slice(None)
     host_bytes = in_flight_bytes[rows] if topology.host and topology.host.relays_pieces else 0.0
-    return CostTable((transfer_seconds + scheduler_seconds)[rows], buffer_bytes[rows], totals, host_bytes)
+    background = None
+    if exact and with_memory and not exchange.is_merge and exchange.feeds is None:
+        device_idle_seconds = device_link_bytes * rates.idle_seconds_per_byte(rates.intra_node_bandwidth)
+        node_idle_seconds = node_link_bytes * rates.idle_seconds_per_byte(rates.inter_node_bandwidth)
+        idle_seconds = device_idle_seconds + node_idle_seconds
+        background = Background(idle_seconds[rows], batches, in_flight_bytes[rows])
+    seconds = transfer_seconds + overhead_seconds
+    return CostTable(seconds[rows], buffer_bytes[rows], totals, host_bytes, background)
 
 
 def _passes(exchange: Exchange, grids: Grids) -> Ints:
@@ -203,7 +209,7 @@ def _most_sent_in_a_round(exchange: Exchange, grids: Grids, tile_counts: Ints) -
     """
     access = exchange.access
     is_aligned = _is_aligned(exchange, grids)
-    sharers = grids.parts[grids.other_indices(access.indices)].prod(axis=0)
+    sharers = _count_sharers(access, grids)
     # A device sends a piece to at most FAN_OUT other nodes, and to as many devices of its own.
     elements: Any = np.minimum(sharers, 2 * FAN_OUT)
     for span, axes in zip(access.spans, access.axes, strict=True):
@@ -248,14 +254,15 @@ def guess_extra_seconds(
 ) -> Floats:
     """Return a quick guess at what each of the step's mappings adds to `least_seconds`. The holder has one mapping."""
     assert isinstance(exchange.held, Sharding)
-    pieces, _ = _count_pieces(exchange.access, holder.tile_counts(exchange.held), grids)
-    extra_tasks = np.maximum(pieces * _tasks_per_piece(exchange, grids) - 2 * grids.device_count, 0)
-    scheduler_seconds = extra_tasks * topology.rates.task_seconds
+    tile_counts = holder.tile_counts(exchange.held)
+    pieces, _ = _count_pieces(exchange.access, tile_counts, grids)
+    messages = _count_messages(exchange.access, pieces, tile_counts, grids, all_hold_some=True)
+    overhead_seconds = (messages - 1) * topology.rates.message_seconds
     if not depends_on_nodes_alone(exchange, holder, grids):
-        return scheduler_seconds
+        return overhead_seconds
     node_grids, which = grids.node_grids
     node_link_seconds = node_extra_seconds(exchange, holder, node_grids, topology, has_copies)[0, which]
-    return scheduler_seconds + node_link_seconds
+    return overhead_seconds + node_link_seconds
 
 
 def least_seconds(exchange: Exchange, grids: Grids, topology: Topology, is_laid_out_here: bool) -> tuple[Floats, Bools]:
@@ -281,7 +288,7 @@ def least_seconds(exchange: Exchange, grids: Grids, topology: Topology, is_laid_
     # most holds it; and the busiest has no less than the mean.
     device_fraction = (sharers - 1) / grids.device_count
     node_fraction = (sharing_nodes - 1) / grids.groups
-    tasks: Any = grids.device_count
+    messages: Any = 1.0
     if is_laid_out_here and isinstance(exchange.held, Sharding):
         factors = grids.axis_factors(exchange.held)
         tile_counts = grids.tile_counts(exchange.held)
@@ -291,13 +298,15 @@ def least_seconds(exchange: Exchange, grids: Grids, topology: Topology, is_laid_
         node_fraction = np.maximum(node_fraction, (serial_sends(sharing_nodes) - 1) / holding_nodes)
         pieces, _ = _count_pieces(access, tile_counts, grids)
         # Unless each device has a tile, some hold nothing of what they use.
-        local_pieces = grids.device_count * (holding_devices >= grids.device_count)
-        tasks = np.maximum(pieces * _tasks_per_piece(exchange, grids) - local_pieces, tasks)
+        may_all_hold_some = holding_devices >= grids.device_count
+        messages = _count_messages(access, pieces, tile_counts, grids, may_all_hold_some)
 
     device_link_seconds = device_fraction * (read_bytes / rates.intra_node_bandwidth)
-    scheduler_seconds = tasks * rates.task_seconds
+    overhead_seconds = messages * rates.message_seconds
+    batches_per_pass = grids.rounds[sorted(set(access.indices))].prod(axis=0)
+    latency_seconds = _tree_depth(access, grids) * batches_per_pass * rates.latency
     node_link_seconds = 0.0 if grids.packed else node_fraction * (read_bytes / rates.inter_node_bandwidth)
-    seconds_per_pass = device_link_seconds + scheduler_seconds + rates.latency + node_link_seconds
+    seconds_per_pass = device_link_seconds + overhead_seconds + latency_seconds + node_link_seconds
     moves = sharers > 1
     return moves * grids.passes(access) * seconds_per_pass, moves
 
@@ -315,17 +324,19 @@ def _least_halo_seconds(exchange: Exchange, grids: Grids, topology: Topology, is
         node_link_seconds = node_halo_bytes / (grids.groups * rates.inter_node_bandwidth)
         seconds_per_pass += node_link_seconds
     if is_laid_out_here and isinstance(exchange.held, Sharding):
-        pieces, is_joined = _count_pieces(access, grids.tile_counts(exchange.held), grids)
-        scheduler_seconds = (pieces - grids.device_count) * rates.task_seconds
+        tile_counts = grids.tile_counts(exchange.held)
+        pieces, is_joined = _count_pieces(access, tile_counts, grids)
+        messages = _count_messages(access, pieces, tile_counts, grids, all_hold_some=True)
+        overhead_seconds = messages * rates.message_seconds
         copied_elements = is_joined * grids.read_size(access)
         copy_seconds = copied_elements * (2 * exchange.itemsize / rates.memory_bandwidth)
-        seconds_per_pass = seconds_per_pass + scheduler_seconds + copy_seconds
+        seconds_per_pass = seconds_per_pass + overhead_seconds + copy_seconds
     return (overlap > 1) * _passes(exchange, grids) * seconds_per_pass
 
 
 def _count_pieces(access: Access, tile_counts: Ints, grids: Grids) -> tuple[Floats, Bools]:
     """Return about how many (piece, device) pairs one pass has, and whether a tile is joined from several pieces."""
-    pieces: Any = grids.parts[grids.other_indices(access.indices)].prod(axis=0) * 1.0
+    pieces: Any = _count_sharers(access, grids) * 1.0
     is_joined: Any = False
     for span, axes in zip(access.spans, access.axes, strict=True):
         if span.indices:
@@ -346,14 +357,22 @@ def _gcd(tiles: Ints, boxes: Ints) -> Ints:
     return np.gcd(distinct[:, None], boxes)[which.ravel()]
 
 
-def _tasks_per_piece(exchange: Exchange, grids: Grids) -> Any:
-    """Return the mean tasks for a (piece, device) pair: one to send it, and one more if the device passes it on."""
-    if exchange.is_merge:
-        return 1.0
-    shared_along = grids.other_indices(exchange.access.indices)
-    nodes = grids.nodes[shared_along].prod(axis=0)
-    devices_per_node = grids.devices[shared_along].prod(axis=0)
-    # The device at which a piece enters a node relays it if the node has other receivers, or if other nodes follow.
-    entry_relays = np.where(devices_per_node > 1, nodes - 1, np.maximum(nodes - 2, 0) // FAN_OUT)
-    inner_relays = nodes * (np.maximum(devices_per_node - 2, 0) // FAN_OUT)
-    return 1 + (entry_relays + inner_relays) / (nodes * devices_per_node)
+def _count_messages(access: Access, pieces: Floats, tile_counts: Ints, grids: Grids, all_hold_some: Any) -> Floats:
+    """Return about how many pieces the busiest device receives in one pass, or sends if those are more.
+
+    `pieces` counts the (piece, device) pairs. A piece that its device holds already takes no message.
+    """
+    sharers = _count_sharers(access, grids)
+    received = pieces / grids.device_count
+    sent = pieces * (np.minimum(sharers, FAN_OUT) / sharers) / tile_counts.prod(axis=0)
+    return np.maximum(np.maximum(received, sent) - all_hold_some, 1)
+
+
+def _tree_depth(access: Access, grids: Grids) -> Floats:
+    """Return about how many messages in a row take a piece to all the devices that share it."""
+    return np.maximum(serial_sends(_count_sharers(access, grids)) / FAN_OUT, 1)
+
+
+def _count_sharers(access: Access, grids: Grids) -> Ints:
+    """Return how many devices use the same box of the tensor."""
+    return grids.parts[grids.other_indices(access.indices)].prod(axis=0)

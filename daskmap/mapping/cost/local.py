@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from daskmap.mapping.cost.exchange import CostTable
+from daskmap.mapping.cost.tables import Background, CostTable
 from daskmap.mapping.space.grids import Floats, Grids, Sharding
 from daskmap.program.access import Access
 from daskmap.program.box import Shape
@@ -19,9 +19,6 @@ from daskmap.program.op import Op, Role, Write
 from daskmap.program.program import TensorId
 from daskmap.program.values import HOST_SLAB_BYTES, Origin, Storage
 from daskmap.topology import Rates
-
-TASKS_PER_KERNEL = 2
-"""One task runs the kernel, and another is the token that lets the device's next round begin."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,14 +81,18 @@ def kernel_cost(
     sum_rounds = grids.rounds[[index.role is Role.REDUCED for index in op.indices]].prod(axis=0)
 
     arithmetic_seconds = op.flops * _busiest_points(grids, lengths, loosely) / flop_rate_of(op, rates)
-    memory_seconds = _touched_bytes(grids, lengths, itemsizes, sum_rounds) / rates.memory_bandwidth
-    compute_seconds = arithmetic_seconds + memory_seconds
-    tasks_per_round = TASKS_PER_KERNEL if op.writes else 0
-    scheduler_seconds = grids.device_count * rounds * (tasks_per_round * rates.task_seconds)
+    touched_bytes = _touched_bytes(grids, lengths, itemsizes, sum_rounds)
+    is_made_in_pieces = rounds > sum_rounds * grids.time_rounds
+    if not loosely and is_made_in_pieces.any():
+        joined = (tensor for tensor in laid_out if tensor.origin is Origin.COMPUTED and tensor.is_joined)
+        joined_bytes = sum(_tile_bytes(tensor, grids) for tensor in joined)
+        touched_bytes = touched_bytes + 2 * joined_bytes * is_made_in_pieces
+    compute_seconds = arithmetic_seconds + touched_bytes / rates.memory_bandwidth
+    overhead_seconds = rounds * (rates.task_seconds if op.writes else 0.0)
 
     buffer_bytes = _kernel_buffer_bytes(grids, laid_out, rounds, sum_rounds)
-    totals = {"compute_seconds": compute_seconds, "scheduler_seconds": scheduler_seconds}
-    return CostTable(compute_seconds + scheduler_seconds, buffer_bytes, totals)
+    totals = {"compute_seconds": compute_seconds, "overhead_seconds": overhead_seconds}
+    return CostTable(compute_seconds + overhead_seconds, buffer_bytes, totals)
 
 
 def _box_lengths(grids: Grids, loosely: bool) -> Floats:
@@ -178,23 +179,6 @@ def _tile_lengths(tensor: LaidOutTensor, grids: Grids) -> Floats:
     return lengths
 
 
-def waiting_seconds(rates: Rates, is_first: bool) -> float:
-    """Return how long a step waits for the scheduler, which hands out kernels once it hears that their inputs are done.
-
-    That is half of an exchange's latency. The first step pays as much again for each of three messages: the client
-    asks where the inputs are, sends the graph, and hears of its end.
-    """
-    messages = 4 if is_first else 1
-    return messages * rates.latency / 2
-
-
-def waiting_cost(grids: Grids, rates: Rates, is_first: bool) -> CostTable:
-    """Return the cost of waiting for the scheduler before the step, and before each later round of time."""
-    later_rounds_seconds = (grids.time_rounds - 1) * waiting_seconds(rates, is_first=False)
-    seconds = waiting_seconds(rates, is_first) + later_rounds_seconds
-    return CostTable(seconds, np.zeros(len(grids)), {"scheduler_seconds": seconds})
-
-
 def holding_cost(tensor: LaidOutTensor, grids: Grids, rates: Rates, loosely: bool) -> CostTable:
     """Return the cost of holding a tensor's tiles, and of getting them from and to the client."""
     client_trips = (tensor.origin is Origin.CLIENT) + tensor.goes_to_client
@@ -202,18 +186,16 @@ def holding_cost(tensor: LaidOutTensor, grids: Grids, rates: Rates, loosely: boo
     client_bytes = client_trips * tensor.itemsize * elements
     transfer_seconds = client_bytes / rates.client_bandwidth
 
+    # Each tile that comes from the client or goes to it is a key, which Dask's scheduler handles as it does a task.
     tiles = grids.tile_counts(tensor.sharding).prod(axis=0)
-    tasks_per_tile = 0 if loosely else client_trips + (tensor.origin is Origin.WORKERS)
-    scheduler_seconds = tiles * (tasks_per_tile * rates.task_seconds)
+    keys_per_tile = 0 if loosely else client_trips
+    load_seconds = rates.task_seconds if tensor.origin is Origin.WORKERS else 0.0
+    overhead_seconds = tiles * (keys_per_tile * rates.dispatch_seconds) + load_seconds
 
     tile_bytes = _tile_bytes(tensor, grids)
     host_bytes = tile_bytes * (client_trips > 0)
-    totals = {
-        "client_bytes": client_bytes,
-        "transfer_seconds": transfer_seconds,
-        "scheduler_seconds": scheduler_seconds,
-    }
-    return CostTable(transfer_seconds + scheduler_seconds, tile_bytes, totals, host_bytes)
+    totals = {"client_bytes": client_bytes, "transfer_seconds": transfer_seconds, "overhead_seconds": overhead_seconds}
+    return CostTable(transfer_seconds + overhead_seconds, tile_bytes, totals, host_bytes)
 
 
 def loading_cost(tensor: LaidOutTensor, grids: Grids, rates: Rates, loosely: bool) -> CostTable:
@@ -283,7 +265,7 @@ def streaming_cost(stream: Stream, grids: Grids, rates: Rates, loosely: bool) ->
     if storage.flops is not None:
         bandwidth = loading_bandwidth(storage, stream.itemsize, rates)
     storage_seconds = bytes_per_device / bandwidth
-    scheduler_seconds = grids.device_count * boxes_per_device * rates.task_seconds
+    overhead_seconds = boxes_per_device * rates.task_seconds
 
     workspace_bytes = storage.workspace + np.zeros(len(grids))
     if stream.windows:
@@ -296,9 +278,13 @@ def streaming_cost(stream: Stream, grids: Grids, rates: Rates, loosely: bool) ->
     totals = {
         "storage_bytes": bytes_per_device * grids.device_count,
         _time_field(storage): storage_seconds,
-        "scheduler_seconds": scheduler_seconds,
+        "overhead_seconds": overhead_seconds,
     }
-    return CostTable(storage_seconds + scheduler_seconds, buffer_bytes, totals, host_bytes)
+    background = None
+    if storage.is_file:
+        idle_seconds = bytes_per_device * rates.idle_seconds_per_byte(bandwidth)
+        background = Background(idle_seconds, boxes_per_device, box_bytes)
+    return CostTable(storage_seconds + overhead_seconds, buffer_bytes, totals, host_bytes, background)
 
 
 def _window_bytes(storage: Storage, chunks_in_box: Floats) -> Floats:

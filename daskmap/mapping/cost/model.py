@@ -1,35 +1,29 @@
 """Predicts seconds and bytes of memory, as tables over the mappings of one step or of two.
 
-A step's time is the sum of its largest tile's arithmetic and memory traffic, its exchanges, and the scheduler's time
-for its tasks. Its memory is the sum of the largest share of each live tensor, and of its own buffers.
+A step's time is the sum of its largest tile's arithmetic and memory traffic, its exchanges, and its share of the
+run's launch, less what overlap hides. Its memory is the sum of the largest share of each live tensor, and of its
+own buffers.
 """
 
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from daskmap.mapping.cost.exchange import (
-    CostTable,
     depends_on_nodes_alone,
     exchange_cost,
     guess_extra_seconds,
     least_seconds,
     node_extra_seconds,
 )
-from daskmap.mapping.cost.local import (
-    TASKS_PER_KERNEL,
-    flop_rate_of,
-    holding_cost,
-    kernel_cost,
-    loading_cost,
-    streaming_cost,
-    waiting_cost,
-    waiting_seconds,
-)
+from daskmap.mapping.cost.launch import launch_seconds, launch_shares
+from daskmap.mapping.cost.local import flop_rate_of, holding_cost, kernel_cost, loading_cost, streaming_cost
+from daskmap.mapping.cost.overlap import Overlap, overlap_of
 from daskmap.mapping.cost.profiles import StepExchange, StepProfile, profile_of
+from daskmap.mapping.cost.tables import CostTable
 from daskmap.mapping.cost.traffic import resident_elements
 from daskmap.mapping.schedule import StepCost, StepMapping
 from daskmap.mapping.space.grids import Bools, Floats, Grids, Sharding
@@ -43,7 +37,7 @@ _PREFETCH_DIVISOR = 32
 """Prefetching may take a device's even share of the largest tensor divided by this, up to the next limit."""
 _MAX_PREFETCH_BYTES = 1 << 22
 _DEVICE_LIMIT_MARGIN = 6
-"""A step is tried on up to this many times the devices at which its work and its tasks would take equally long."""
+"""A step is tried on up to this many times the devices at which its work and its launch would take equally long."""
 _LOWEST_DEVICE_LIMIT = 16
 
 StepScope = tuple[int, ...]
@@ -104,8 +98,10 @@ class CostModel:
         """For each step, the tensors that it lays out."""
         for tensor, (step, _) in program.layout_steps.items():
             self.laid_out[step].append(tensor)
+        shares = launch_shares(program, topology.rates)
         self._profiles = [
-            profile_of(program, step, tensors, topology, downloaded) for step, tensors in enumerate(self.laid_out)
+            profile_of(program, step, tensors, topology, downloaded, shares[step])
+            for step, tensors in enumerate(self.laid_out)
         ]
         kinds: dict[StepProfile, int] = {}
         self.kinds = [kinds.setdefault(profile, len(kinds)) for profile in self._profiles]
@@ -173,8 +169,8 @@ class CostModel:
         held = ((self.lifetime(tensor), program.tensors[tensor].nbytes) for tensor in program.layout_steps)
         return totals_by_step(held, len(program.steps))
 
-    def evaluate(self, mappings: Sequence[StepMapping]) -> tuple[StepCost, ...]:
-        """Return the exact cost of each step under these mappings."""
+    def evaluate(self, mappings: Sequence[StepMapping], overlapped: Container[int] = ()) -> tuple[StepCost, ...]:
+        """Return the exact cost of each step under these mappings. The `overlapped` steps hide what they can."""
         terms_by_step = self.exact_cost_terms(mappings)
         terms = [term for of_step in terms_by_step for term in of_step]
         on_device = ((term.during, term.table.memory.item()) for term in terms)
@@ -183,12 +179,26 @@ class CostModel:
         if self.topology.host:
             on_host = ((term.during, float(np.sum(term.table.host_bytes))) for term in terms)
             host_bytes = totals_by_step(on_host, len(mappings)) + self.fetched_share
-        return tuple(map(_sum_step_cost, terms_by_step, peak_bytes, host_bytes))
+        costs = list(map(_sum_step_cost, terms_by_step, peak_bytes, host_bytes))
+        for step, mapping in enumerate(mappings):
+            if step in overlapped:
+                grids = Grids.of(self.program.steps[step].op, mapping)
+                costs[step] = _with_overlap(costs[step], self.overlap(step, grids, terms_by_step[step]))
+        return tuple(costs)
+
+    def overlap(self, step: int, grids: Grids, terms: Sequence[CostTerm]) -> Overlap:
+        """Return the overlap of each of a step's mappings, from their exact `cost_terms`."""
+        tables = [term.table for term in terms] if self._profiles[step].can_overlap else []
+        return overlap_of(tables, grids, self.topology)
+
+    def grids_of(self, mappings: Sequence[StepMapping]) -> list[Grids]:
+        """Return, for each step, the Grids that have just its mapping."""
+        steps = zip(self.program.steps, mappings, strict=True)
+        return [Grids.of(step.op, mapping) for step, mapping in steps]
 
     def exact_cost_terms(self, mappings: Sequence[StepMapping]) -> list[list[CostTerm]]:
         """Return the terms of each step's cost under these mappings, as tables of one entry."""
-        steps = zip(self.program.steps, mappings, strict=True)
-        grids = [Grids.of(step.op, mapping) for step, mapping in steps]
+        grids = self.grids_of(mappings)
         return [self.cost_terms(step, grids, exact=True) for step in range(len(grids))]
 
     def cost_terms(self, step: int, grids: Sequence[Grids], exact: bool, with_memory: bool = True) -> list[CostTerm]:
@@ -225,7 +235,8 @@ class CostModel:
             costs.append(_LocalCost(self._apply_host_cap(table), position, is_held))
 
         add(kernel_cost(grids, profile.itemsizes, profile.laid_out, rates, loosely))
-        add(waiting_cost(grids, rates, profile.is_first))
+        launch = profile.launch_share * launch_seconds(rates, grids.device_count)
+        add(CostTable(launch, np.zeros(len(grids)), {"overhead_seconds": launch}))
         for position, tensor in enumerate(profile.laid_out):
             add(holding_cost(tensor, grids, rates, loosely), position, is_held=True)
         for position, tensor in enumerate(profile.laid_out):
@@ -240,7 +251,7 @@ class CostModel:
     ) -> CostTable:
         key = (each.exchange, None if holder is None else holder.key, grids.key, exact, with_memory)
         if key not in self._exchange_cache:
-            table = exchange_cost(each.exchange, holder, grids, self.topology, exact, with_memory)
+            table = exchange_cost(each.exchange, holder, grids, self.topology, self.prefetch_bytes, exact, with_memory)
             self._exchange_cache[key] = self._apply_host_cap(table)
         return self._exchange_cache[key]
 
@@ -361,26 +372,24 @@ class CostModel:
         """Return the most devices on which a step is worth trying, and its least seconds on any more."""
         profile = self._profiles[step]
         rates = self.topology.rates
-        seconds_per_device = TASKS_PER_KERNEL * rates.task_seconds * bool(profile.op.writes)
+        seconds_per_device = profile.launch_share * rates.dispatch_seconds
         reads_resident = any(not isinstance(each.exchange.held, Sharding) for each in profile.exchanges)
         if not seconds_per_device or reads_resident:
             return self.topology.devices, math.inf
-        # On p devices, the work takes 1 / p of its serial time, and the tasks take p times those of one device.
+        # On p devices, the work takes 1 / p of its serial time, and the launch grows with p.
         balanced_devices = math.sqrt(self._serial_seconds(step) / seconds_per_device)
         limit = max(int(_DEVICE_LIMIT_MARGIN * balanced_devices), _LOWEST_DEVICE_LIMIT)
         if limit >= self.topology.devices:
             return self.topology.devices, math.inf
 
-        # If some tensor lacks each index, any cut makes devices share one, and each of them needs a task for that.
+        # If some tensor lacks each index, any cut makes devices share one, and that takes a message.
         accesses = [each.exchange.access for each in profile.exchanges if not each.has_copies]
         must_share = all(
             any(access.is_additive and index not in access.indices for access in accesses)
             for index in range(len(profile.op.indices))
         )
-        devices = limit + 1
-        kernel_task_seconds = seconds_per_device * devices
-        exchange_seconds = rates.task_seconds * devices + rates.latency if must_share else 0.0
-        return limit, kernel_task_seconds + exchange_seconds + waiting_seconds(rates, profile.is_first)
+        exchange_seconds = rates.latency + rates.message_seconds if must_share else 0.0
+        return limit, profile.launch_share * launch_seconds(rates, limit + 1) + exchange_seconds
 
     def _serial_seconds(self, step: int) -> float:
         """Return a step's time on one device, if all its tensors went through the slowest link."""
@@ -400,7 +409,21 @@ def _zero_unless(is_made: Bools, table: CostTable, with_memory: bool) -> CostTab
     """Return an exchange's cost, with zeros for the mappings that do without the exchange."""
     totals = {name: total * is_made for name, total in table.totals.items()}
     memory = table.memory * is_made if with_memory else table.memory
-    return CostTable(table.seconds * is_made, memory, totals, table.host_bytes * is_made)
+    background = table.background
+    if background:
+        background = replace(background, batches=np.where(is_made, background.batches, 1))
+    return CostTable(table.seconds * is_made, memory, totals, table.host_bytes * is_made, background)
+
+
+def _with_overlap(cost: StepCost, overlap: Overlap) -> StepCost:
+    overlap_bytes = round(overlap.device_bytes.item())
+    return replace(
+        cost,
+        peak_bytes=cost.peak_bytes + overlap_bytes,
+        host_bytes=cost.host_bytes + round(overlap.host_bytes.item()),
+        overlap_bytes=overlap_bytes,
+        hidden_seconds=overlap.hidden_seconds.item(),
+    )
 
 
 def _sum_step_cost(terms: Sequence[CostTerm], peak_bytes: float, host_bytes: float) -> StepCost:
@@ -415,6 +438,6 @@ def _sum_step_cost(terms: Sequence[CostTerm], peak_bytes: float, host_bytes: flo
         peak_bytes=round(peak_bytes),
         compute_seconds=float(total("compute_seconds")),
         transfer_seconds=float(total("transfer_seconds")),
-        scheduler_seconds=float(total("scheduler_seconds")),
+        overhead_seconds=float(total("overhead_seconds")),
         host_bytes=round(host_bytes),
     )

@@ -38,7 +38,10 @@ class StepProfile:
     exchanges: tuple[StepExchange, ...]
     laid_out: tuple[LaidOutTensor, ...]
     streams: tuple[Stream, ...]
-    is_first: bool
+    launch_share: float
+    """The fraction of the run's launch that the step pays."""
+    can_overlap: bool
+    """False if code makes some of its boxes in the workspace that a file in the background would need too."""
 
     def tensor_at(self, position: int) -> TensorId:
         """Return a tensor by its position among those that the step lays out and then those that it streams."""
@@ -48,7 +51,12 @@ class StepProfile:
 
 
 def profile_of(
-    program: Program, number: int, tensors: Sequence[TensorId], topology: Topology, to_client: Container[TensorId]
+    program: Program,
+    number: int,
+    tensors: Sequence[TensorId],
+    topology: Topology,
+    to_client: Container[TensorId],
+    launch_share: float,
 ) -> StepProfile:
     """Return the profile of a step that lays out these `tensors`, of which those in `to_client` go to the client."""
     step = program.steps[number]
@@ -63,7 +71,8 @@ def profile_of(
         exchanges=tuple(each for each in exchanges if _can_cost(each.exchange, topology)),
         laid_out=laid_out,
         streams=share_workspace(streams),
-        is_first=number == 0,
+        launch_share=launch_share,
+        can_overlap=len({stream.storage.is_file for stream in streams if stream.storage.workspace}) < 2,
     )
 
 

@@ -90,7 +90,7 @@ def _add_variants(model: CostModel, number: int, grids: Grids, reusable: list[in
     step = program.steps[number]
     is_memory_short = math.isfinite(free_bytes)
     can_afford_more = len(grids) <= _FEW_GRIDS or not model.pair_count
-    if model.topology.rates.task_seconds and (is_memory_short or can_afford_more):
+    if model.topology.rates.message_seconds and (is_memory_short or can_afford_more):
         grids = with_even_scatter(grids, model.shardings(number))
 
     if is_memory_short and has_streams(program, step):

@@ -5,9 +5,10 @@ import math
 from dataclasses import replace
 
 from daskmap.errors import DoesNotFit
-from daskmap.mapping.cost.local import flop_rate_of, loading_bandwidth
+from daskmap.mapping.cost.launch import is_small
 from daskmap.mapping.cost.model import CostModel
 from daskmap.mapping.cost.out_of_memory import out_of_memory_error
+from daskmap.mapping.pipelining import add_overlap
 from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import Decider, Schedule, StepCost, StepMapping, fits
 from daskmap.mapping.solve.effort import MAX_SHORT_STEPS, Effort
@@ -20,7 +21,6 @@ from daskmap.mapping.solve.search import Search, Solution, make_solution
 from daskmap.mapping.space.candidates import one_device_mapping
 from daskmap.mapping.space.orders import index_orders
 from daskmap.program.program import Program
-from daskmap.topology import Topology
 
 _LOOSE_GAP = 0.03
 """A two-level plan with a larger gap is compared with the flat one."""
@@ -56,24 +56,13 @@ def sufficient_memory(program: Program, request: Request) -> int:
     return max(cost.peak_bytes for cost in model.evaluate(leanest))
 
 
-def is_small(program: Program, topology: Topology) -> bool:
-    """Return whether one device would finish before the tasks of a second device could be scheduled."""
-    rates = topology.rates
-    arithmetic_seconds = sum(step.op.total_flops / flop_rate_of(step.op, rates) for step in program.steps)
-    touched_bytes = sum(program.tensors[tensor].nbytes for step in program.steps for tensor in step.tensors)
-    memory_seconds = touched_bytes / rates.memory_bandwidth
-    loading_seconds = sum(
-        variable.nbytes / loading_bandwidth(variable.storage, variable.dtype.itemsize, rates)
-        for variable in program.tensors
-        if variable.storage
-    )
-    return arithmetic_seconds + memory_seconds + loading_seconds <= 2 * rates.task_seconds
-
-
 def _run_strategy(program: Program, request: Request, rough: bool) -> Schedule:
     model = CostModel(program, request.topology, request.to_client, request.host_cap)
-    if schedule := _try_one_device(model, request):
-        return schedule
+    schedule = _try_one_device(model, request) or _search(model, request, rough)
+    return add_overlap(model, schedule, pinned=_pinned_steps(model, request))
+
+
+def _search(model: CostModel, request: Request, rough: bool) -> Schedule:
     if request.strategy == "two-level" or (request.strategy == "flat" and request.pins):
         return _map_two_level(model, request, rough)
 
@@ -197,8 +186,11 @@ def _map_flat(model: CostModel, request: Request, rough: bool) -> tuple[tuple[St
 
 def _build_spaces(model: CostModel, request: Request, memory: float) -> list[Space]:
     effort = Effort(request.effort, len(model.program.steps), model.pair_count)
-    pins = {model.program.layout_steps[tensor][0]: mapping for tensor, mapping in request.pins}
-    return build_spaces(model, request.spread, memory, pins, effort.candidates)
+    return build_spaces(model, request.spread, memory, _pinned_steps(model, request), effort.candidates)
+
+
+def _pinned_steps(model: CostModel, request: Request) -> dict[int, StepMapping]:
+    return {model.program.layout_steps[tensor][0]: mapping for tensor, mapping in request.pins}
 
 
 def _leanest_mappings(spaces: list[Space]) -> tuple[StepMapping, ...]:

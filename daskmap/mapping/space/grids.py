@@ -25,7 +25,7 @@ Floats = NDArray[np.floating[Any]]
 Bools = NDArray[np.bool_]
 
 MAX_SCATTER = 16
-"""A tile that many devices share is scattered over at most this many. Each piece costs each of them a task."""
+"""A tile that many devices share is scattered over at most this many. Each piece costs each of them a message."""
 NEARLY_EVEN_LENGTH = 8
 """A cut that does not divide an extent is still even enough if its parts are at least this long."""
 
@@ -48,9 +48,11 @@ class Sharding:
     is_scattered: bool
     """Whether the devices that share a tile each hold a piece of it, rather than a copy."""
     node_grain: float
-    """The elements that cross a node's link while the scheduler gives a task to each of the node's devices."""
+    """The elements that cross a node's link while each of its devices handles one message."""
     device_grain: float
-    """The elements that cross a device's link while the scheduler handles one task."""
+    """The elements that cross a device's link while it handles one message."""
+    is_coarse: bool
+    """Whether the messages of all devices are taken to be handled in turn, as in `Topology.scatters_coarsely`."""
     items: Items | None = None
     """The items of the Op's first index. The axis along that index is cut only between them."""
     whole_axes: tuple[int, ...] = ()
@@ -189,6 +191,10 @@ class Grids:
         return self.groups * self.group_size
 
     @cached_property
+    def kernel_count(self) -> Ints:
+        return self.device_count * self.rounds.prod(axis=0)
+
+    @cached_property
     def node_grids(self) -> tuple["Grids", Ints]:
         """The distinct grids of node factors, and which of them each mapping has."""
         first, which = distinct_columns(np.vstack([self.nodes, self.even]))
@@ -316,20 +322,22 @@ class Grids:
         lengths = np.vstack([self.extents, [[1]]])[rows] // nodes
         lengths[list(sharding.whole_axes)] = 1
         sharing_nodes = self.nodes[shared_along].prod(axis=0)
-        pieces = self._best_piece_count(lengths, sharding.node_grain * self.groups, MAX_SCATTER)
+        node_grain = sharding.node_grain * (self.groups if sharding.is_coarse else 1)
+        pieces = self._best_piece_count(lengths, node_grain, MAX_SCATTER)
         node_scatter = _scatter_one_axis(lengths, np.minimum(sharing_nodes, pieces))
 
         lengths = lengths // (node_scatter * devices)
         sharing_devices = self.devices[shared_along].prod(axis=0)
         most = MAX_SCATTER // node_scatter.prod(axis=0)
-        pieces = self._best_piece_count(lengths, sharding.device_grain * self.device_count, most)
+        device_grain = sharding.device_grain * (self.device_count if sharding.is_coarse else 1)
+        pieces = self._best_piece_count(lengths, device_grain, most)
         device_scatter = _scatter_one_axis(lengths, np.minimum(sharing_devices, pieces))
         return AxisFactors(nodes, node_scatter, devices, device_scatter)
 
-    def _best_piece_count(self, lengths: Ints, grain: Floats, most: Any) -> Ints:
+    def _best_piece_count(self, lengths: Ints, grain: Floats | float, most: Any) -> Ints:
         """Return into how many pieces to scatter a shared tile of these lengths.
 
-        With p pieces, the tasks take time as p · grain, and the busiest link as size / p. This balances the two.
+        With p pieces, the messages take time as p · grain, and the busiest link as size / p. This balances the two.
         """
         size = lengths.prod(axis=0, dtype=float)
         balanced = np.sqrt(FAN_OUT * size / np.maximum(grain, 1e-9))

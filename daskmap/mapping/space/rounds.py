@@ -1,4 +1,4 @@
-"""Candidates in which each device works through its box in rounds: to save memory, or between exchanges of halos.
+"""Candidates in which each device works through its box in rounds: to save memory, to overlap, or to exchange halos.
 
 There are too many ways to cut a box into rounds to list them all. So each grid gets a few ladders, in which each rung
 gives more rounds to the index that frees most memory.
@@ -7,12 +7,12 @@ gives more rounds to the index that frees most memory.
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, product
 
 import numpy as np
 
 from daskmap.errors import LIMITS
-from daskmap.mapping.space.grids import Bools, Floats, Grids
+from daskmap.mapping.space.grids import Bools, Floats, Grids, distinct_columns
 from daskmap.program.items import Ints
 from daskmap.program.op import Role
 from daskmap.program.program import Program, Step
@@ -22,6 +22,10 @@ _MAX_DOUBLINGS = 10
 """A step whose tensors are all held takes at most 2**10 rounds."""
 _SUM_BIASES = (1, 4, 32)
 """Rounds of a summed index read nothing twice, so a step that streams also tries ladders that favour them."""
+_OVERLAP_FACTORS = (1, 1.5, 2, 3, 4, 8, 16, 32)
+"""For overlap, the rounds of an index may be multiplied by any of these, and a step's by the last at most."""
+_COMBINED_INDICES = 3
+"""The factors of so many of the longest indices are tried in every combination. The others are tried alone."""
 
 
 def has_streams(program: Program, step: Step) -> bool:
@@ -99,6 +103,25 @@ def with_streaming_rounds(grids: Grids, program: Program, step: Step, free_bytes
     factors = np.vstack([every.nodes, every.devices, every.rounds, every.even])
     _, distinct = np.unique(factors, axis=1, return_index=True)
     return every.take(np.sort(distinct))
+
+
+def with_more_rounds(chosen: Grids, loopable: list[int]) -> Grids:
+    """Return one mapping, and then the same with its rounds multiplied along some of the `loopable` indices."""
+    lengths = chosen.round_lengths[:, 0]
+    longest_first = sorted(loopable, key=lambda index: -lengths[index])
+    groups = [longest_first[:_COMBINED_INDICES], *([index] for index in longest_first[_COMBINED_INDICES:])]
+    columns = []
+    for indices in groups:
+        for factors in product(_OVERLAP_FACTORS, repeat=len(indices)):
+            if math.prod(factors) <= _OVERLAP_FACTORS[-1]:
+                column = np.ones(len(lengths))
+                column[indices] = factors
+                columns.append(column)
+    multiplied = np.ceil(chosen.rounds * np.transpose(columns)).astype(np.int64)
+    most_rounds = np.maximum(chosen.units // chosen.parts, chosen.rounds)
+    rounds = np.minimum(multiplied, most_rounds)
+    distinct, _ = distinct_columns(rounds)
+    return replace(chosen.take(np.zeros(len(distinct), int)), rounds=rounds[:, distinct])
 
 
 class _Ladder:

@@ -18,7 +18,7 @@ from daskmap.report.html.charts import memory_chart, timeline_chart, traffic_cha
 from daskmap.report.html.markup import note, row, section, table, tag, view
 from daskmap.report.html.tiles import colour_key, machine_picture, tensor_figure
 from daskmap.runtime.trace import Measurement
-from daskmap.topology import Topology
+from daskmap.topology import DURATIONS, Topology
 
 _MAX_ROWS = 60
 _MAX_TENSORS = 24
@@ -83,7 +83,7 @@ def render_machine(topology: Topology) -> str:
 
 
 def _format_rate(name: str, value: float) -> str:
-    if name in ("latency", "task_seconds"):
+    if name in DURATIONS:
         return format_seconds(value)
     amount = f"{value / 1e9:.3g} G" if value < 1e12 else f"{value / 1e12:.3g} T"
     return amount + ("FLOP/s" if name == "flop_rate" else "B/s")

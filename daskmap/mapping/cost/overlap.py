@@ -1,0 +1,45 @@
+"""What a step gains by overlap, and the memory that this takes.
+
+A device looks one round ahead. While a round's kernel runs, the next round's pieces and file reads arrive, and the last
+round's writes drain. So one batch of each transfer is never hidden, and each other batch hides behind one kernel at
+most. Merges and halos wait for the kernel that makes them, and do not overlap.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from daskmap.mapping.cost.tables import CostTable
+from daskmap.mapping.space.grids import Floats, Grids
+from daskmap.topology import Topology
+
+
+class Overlap(NamedTuple):
+    """For each mapping of one step, the seconds that overlap hides and the bytes that it adds."""
+
+    hidden_seconds: Floats
+    device_bytes: Floats
+    host_bytes: Floats
+
+
+def overlap_of(tables: Sequence[CostTable], grids: Grids, topology: Topology) -> Overlap:
+    """Return the overlap of a step, from the exact tables of its cost. Every other step has one mapping in those."""
+    rounds = grids.rounds.prod(axis=0)
+    compute_seconds = sum(np.ravel(table.totals.get("compute_seconds", 0.0)) for table in tables)
+    round_seconds = compute_seconds / rounds
+
+    hidden_seconds = np.zeros(len(grids))
+    device_bytes = np.zeros(len(grids))
+    for background in filter(None, (table.background for table in tables)):
+        batches = background.batches
+        batch_seconds = np.ravel(background.seconds) / batches
+        hidden_seconds += (batches - 1) * np.minimum(batch_seconds, round_seconds)
+        # A device spends its allowance on whatever comes first, so that must cover transfers that gain nothing too.
+        device_bytes += (batches > 1) * np.ravel(background.batch_bytes)
+    hidden_seconds = np.minimum(hidden_seconds, (rounds - 1) * round_seconds)
+    device_bytes = np.ceil(device_bytes) * (hidden_seconds > 0)
+
+    # Any of the allowance may go to pieces, if only to those of the next step.
+    relays_pieces = bool(topology.host and topology.host.relays_pieces) and topology.devices > 1
+    return Overlap(hidden_seconds, device_bytes, host_bytes=device_bytes * relays_pieces)
