@@ -22,7 +22,6 @@ from daskmap.program.op import Divisible, DType, OpKernel
 from daskmap.program.program import Program, TensorId, Variable
 from daskmap.program.values import Origin, Source, Value
 from daskmap.topology import Device
-from daskmap.transforms.streaming import keep_in_storage
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class CompiledPlan:
     @cached_property
     def streamed_program(self) -> Program:
         """The program whose steps the schedule maps. In it, the tensors that stream stay in storage."""
-        return keep_in_storage(self.program, self.schedule.stored)
+        return self.schedule.rewrite(self.program)
 
     @cached_property
     def graph(self) -> TaskGraph:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from daskmap.mapping.cost.communication_bound import least_words_received, product_sizes
 from daskmap.mapping.schedule import Schedule, StepMapping
-from daskmap.program.program import Program, Step
+from daskmap.program.program import LoopRegion, Program, Step
 from daskmap.topology import Topology
 
 
@@ -30,6 +30,7 @@ class Summary:
     steps: tuple[StepSummary, ...]
     streamed: tuple[str, ...]
     """The names of the tensors that stay in storage."""
+    loops: tuple[LoopRegion, ...] = ()
 
 
 def summarise(program: Program, schedule: Schedule) -> Summary:
@@ -48,14 +49,15 @@ def summarise(program: Program, schedule: Schedule) -> Summary:
         StepSummary(
             label=step.op.label,
             inputs=names(step.inputs),
-            outputs=names(step.outputs),
+            outputs=names(step.outputs if step.carries_to is None else (step.carries_to,)),
             indices=tuple(index.name for index in step.op.indices),
             extents=step.op.extents,
             least_inter_node_bytes=least_bytes(step, mapping),
         )
         for step, mapping in zip(program.steps, schedule.mappings, strict=True)
     )
-    return Summary(schedule, tuple(steps), names(tuple(each.tensor for each in schedule.stored)))
+    streamed = names(tuple(each.tensor for each in schedule.stored))
+    return Summary(schedule, tuple(steps), streamed, tuple(program.loops))
 
 
 def nodes_used(mapping: StepMapping, topology: Topology) -> int:

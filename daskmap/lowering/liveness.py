@@ -35,7 +35,7 @@ class _Nest:
 
 
 def with_drops(written: Sequence[Instruction], results: Container[TaskId]) -> list[Instruction]:
-    """Return the instructions with a `Drop` after the last use of all but the `results`, and with each loop's length."""
+    """Return the instructions with each loop's length, and a `Drop` after the last use of all but the `results`."""
     bodies: list[list[Instruction | _Nest]] = [[]]
     loops = []
     for instruction in written:

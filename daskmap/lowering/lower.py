@@ -5,7 +5,19 @@ from collections.abc import Iterator
 
 from daskmap.errors import check_limit
 from daskmap.lowering import epilogue
-from daskmap.lowering.graph import Barrier, Compute, Load, LoopTasks, Phase, Resident, Store, TaskGraph, TaskId, TileTasks, Upload
+from daskmap.lowering.graph import (
+    Barrier,
+    Compute,
+    Load,
+    LoopTasks,
+    Phase,
+    Resident,
+    Store,
+    TaskGraph,
+    TaskId,
+    TileTasks,
+    Upload,
+)
 from daskmap.lowering.loops import LoopWriter, devices_in
 from daskmap.lowering.results import DeviceBoxes, DeviceTasks, ResultCollector, group_by_footprint, project
 from daskmap.lowering.writer import Fill, GraphWriter, Recipe, Ref

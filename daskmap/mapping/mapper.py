@@ -1,8 +1,8 @@
 """The mapper's entry point. It returns a Schedule, or a refusal that says what would make the program fit.
 
 This module chooses which tensors the devices hold, and which stay in storage and stream through them. For each such
-choice, `solve.strategies` maps the steps. The steps of a Schedule are those of
-`keep_in_storage(program, schedule.stored)`.
+choice, `solve.strategies` maps the steps. It also tries the small steps of loops with and without
+replication. The steps of a Schedule are those of `schedule.rewrite(program)`.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from daskmap.errors import LIMITS, DoesNotFit
 from daskmap.mapping.chunking import choose_chunks
 from daskmap.mapping.cost.launch import is_small
-from daskmap.mapping.cost.model import CostModel
+from daskmap.mapping.loop_costs import cost_model
 from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import Schedule
 from daskmap.mapping.solve.effort import MAX_SHORT_STEPS
@@ -21,6 +21,7 @@ from daskmap.program.op import Primitive
 from daskmap.program.program import Program, TensorId
 from daskmap.program.values import Origin
 from daskmap.topology import Topology
+from daskmap.transforms.replication import replicate, small_steps
 from daskmap.transforms.streaming import can_stream, keep_in_storage, output_of
 
 _HELD_FRACTIONS = (1 / 2, 1 / 8, 0)
@@ -59,7 +60,7 @@ def fastest_that_fits(program: Program, request: Request, rough: bool) -> Schedu
 
     def attempt(trial: _Trial, rough: bool) -> Schedule:
         stored = choose_chunks(program, trial, request)
-        schedule = make_schedule(keep_in_storage(program, stored), request, rough)
+        schedule = _with_or_without_replication(keep_in_storage(program, stored), request, rough)
         return replace(schedule, stored=stored)
 
     failures = []
@@ -84,6 +85,19 @@ def fastest_that_fits(program: Program, request: Request, rough: bool) -> Schedu
             except DoesNotFit:
                 return schedule
     return min(reversed(failures), key=lambda failure: failure.needed)
+
+
+def _with_or_without_replication(program: Program, request: Request, rough: bool) -> Schedule:
+    """Map the program as it is, and with the small steps of its loops replicated. Return the faster plan that fits."""
+    schedule = make_schedule(program, request, rough)
+    steps = small_steps(program, request.topology)
+    if not steps or schedule.decided_by == "one device":
+        return schedule
+    try:
+        replicated = make_schedule(replicate(program, steps, request.topology.devices), request, rough)
+    except DoesNotFit:
+        return schedule
+    return replace(replicated, replicated=steps) if replicated.seconds < schedule.seconds else schedule
 
 
 def _trial_groups(program: Program, request: Request) -> Iterator[list[_Trial]]:
@@ -121,7 +135,7 @@ def _is_cheap_to_stream(program: Program, tensor: TensorId) -> bool:
 def _choose_largest(program: Program, request: Request, tensors: list[TensorId], held_fraction: float) -> _Trial:
     """Choose the largest of these tensors at each step that holds more than this fraction of the budget."""
     program = keep_in_storage(program, choose_chunks(program, frozenset(), request))
-    model = CostModel(program, request.topology, request.to_client)
+    model = cost_model(program, request.topology, request.to_client)
     held_bytes = model.live_bytes()
     most_held_bytes = held_fraction * (request.memory - model.base_bytes) * request.topology.devices
     chosen = set()

@@ -91,8 +91,9 @@ def _overlapped_seconds(model: CostModel, schedule: Schedule, step: int, grids: 
     overlap = model.overlap(step, grids[step], terms)
     zeros = np.zeros(len(grids[step]))
     seconds = sum((np.ravel(term.table.seconds) for term in terms), zeros)
-    device_bytes = sum((np.ravel(term.table.memory) for term in terms), zeros)
-    host_bytes = sum((np.ravel(term.table.host_bytes) for term in terms), zeros)
+    held = [term.table for term in terms if step in term.during]
+    device_bytes = sum((np.ravel(table.memory) for table in held), zeros)
+    host_bytes = sum((np.ravel(table.host_bytes) for table in held), zeros)
 
     cost = schedule.costs[step]
     host = schedule.topology.host

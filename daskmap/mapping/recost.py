@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from daskmap.mapping.cost.model import CostModel
 from daskmap.mapping.cost.out_of_memory import out_of_memory_error
+from daskmap.mapping.loop_costs import cost_model
 from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import Schedule, StepCost, StepMapping, fits
 from daskmap.mapping.solve.strategies import gap_of, quick_lower_bound
@@ -14,6 +15,7 @@ from daskmap.mapping.space.rounds import loopable_indices
 from daskmap.program.box import Shape
 from daskmap.program.program import Program, Step, Use
 from daskmap.program.values import Origin
+from daskmap.transforms.replication import can_replicate
 from daskmap.transforms.streaming import can_stream, keep_in_storage, output_of
 
 
@@ -22,7 +24,7 @@ def validate_and_recost(program: Program, schedule: Schedule, to_client: bool) -
     for number, (step, mapping) in enumerate(zip(program.steps, schedule.mappings, strict=True)):
         if not _is_valid_mapping(program, number, step, mapping):
             raise ValueError(f"the plan maps {program.describe(number)} in a way that the step does not allow")
-    model = CostModel(program, schedule.topology, to_client)
+    model = cost_model(program, schedule.topology, to_client)
     costs = _evaluate_with_overlap(model, schedule)
     if not all(math.isfinite(cost.seconds) for cost in costs):
         raise ValueError("the plan has a step reuse tiles that the earlier step does not gather")
@@ -66,7 +68,7 @@ def _is_valid_mapping(program: Program, number: int, step: Step, mapping: StepMa
 
 
 def validate_streaming(program: Program, schedule: Schedule, request: Request) -> Program:
-    """Return `keep_in_storage(program, schedule.stored)`, or raise if the Schedule was made for other tensors."""
+    """Return `schedule.rewrite(program)`, or raise if the Schedule was made for other tensors."""
     output = output_of(program)
     for stored in schedule.stored:
         tensor = stored.tensor
@@ -85,7 +87,9 @@ def validate_streaming(program: Program, schedule: Schedule, request: Request) -
     streamed = keep_in_storage(program, schedule.stored)
     if output is not None and streamed.tensors[streamed.results[0]].origin is not Origin.STORED:
         raise ValueError("the plan goes into a path, but stores no result")
-    return streamed
+    if not all(0 <= step < len(streamed.steps) and can_replicate(streamed, step) for step in schedule.replicated):
+        raise ValueError("the plan was made for other tensors: it replicates a step that is not in a loop here")
+    return schedule.rewrite(program)
 
 
 def _can_chunk(shape: Shape, chunks: Shape | None) -> bool:

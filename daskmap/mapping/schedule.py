@@ -5,8 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from daskmap.program.program import Program
 from daskmap.topology import Topology
-from daskmap.transforms.streaming import StoredTensor
+from daskmap.transforms.replication import replicate
+from daskmap.transforms.streaming import StoredTensor, keep_in_storage
 
 Decider = Literal["z3", "bounds", "greedy", "one device"]
 """The stage of the search that chose a plan."""
@@ -93,9 +95,15 @@ class Schedule:
     """Without overlap, no plan is predicted to take less than `seconds / (1 + gap)`."""
     decided_by: Decider
     stored: tuple[StoredTensor, ...] = ()
-    """The tensors that stay in storage. The steps are those of the program as `keep_in_storage` then rewrites it."""
+    """The tensors that stay in storage."""
     fetched_share: int = 0
     """The part of `fetched_bytes` that passes through the fullest GPU's host."""
+    replicated: tuple[int, ...] = ()
+    """The steps of loops that are not cut, and that each of their devices does in full."""
+
+    def rewrite(self, program: Program) -> Program:
+        """Return the program whose steps it maps: with its tensors in storage, and its steps replicated."""
+        return replicate(keep_in_storage(program, self.stored), self.replicated, self.topology.devices)
 
     @property
     def seconds(self) -> float:

@@ -10,7 +10,7 @@ from daskmap.program.values import View, result
 def pick(view: View, position: View, axis: int) -> View:
     """Return the elements at a position along an axis, which stays with an extent of 1.
 
-    The Op sums along that axis, to which only the tile with the position adds anything. So the tensor stays where it is.
+    The Op sums along that axis, to which only the tile with the position adds anything. So the tensor never moves.
     """
     if position.shape or position.dtype.kind not in "iu":
         raise IndexError(

@@ -8,10 +8,10 @@ from daskmap.errors import check_limit
 from daskmap.program.box import Shape
 from daskmap.program.items import Items
 from daskmap.program.layout import Layout
-from daskmap.program.op import DType, Op, copy_op, load_op
 from daskmap.program.loops import carry_op, state_op, tail_op
-from daskmap.program.scopes import Carried, LoopStep, Rewrite, needed_steps, rewrite_scopes
+from daskmap.program.op import DType, Op, copy_op, load_op
 from daskmap.program.program import Program, Step, TensorId, Variable
+from daskmap.program.scopes import Carried, LoopStep, Rewrite, needed_steps, rewrite_scopes
 from daskmap.program.values import Excerpt, Loop, LoopResult, OpResult, Origin, PathAlternatives, Source, Value
 
 PathChoices = dict[PathAlternatives, int]

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 
 from daskmap.compiler.summary import StepSummary, Summary
-from daskmap.formatting import format_bytes, format_seconds
+from daskmap.formatting import format_bytes, format_count, format_seconds
 from daskmap.mapping.schedule import Schedule, StepCost, StepMapping
+from daskmap.program.program import LoopRegion
 
 _LEFT_ALIGNED = "", "nodes", "devices", "rounds"
 _HEADINGS = "step", *_LEFT_ALIGNED, "between nodes", "bound", "within nodes", "storage", "peak", "time"
 _OPTIONAL = "rounds", "bound", "storage"
 """These columns are left out if no step has anything in them."""
 _EMPTY = "-"
+_LOOP_MARK = "| "
 _USELESS_GAP = 10
 """From this relative gap between a plan and its lower bound, the title says that there is no useful bound."""
 _DECIDERS = {
@@ -35,14 +37,15 @@ def _operation_cell(step: StepSummary, mapping: StepMapping) -> str:
     """Return a step as "outputs = label [inputs]". A star marks an input whose gathered tiles are reused."""
     operands = zip(step.inputs, mapping.reuses, strict=True)
     inputs = ", ".join(f"{name}*" if is_reused else name for name, is_reused in operands)
-    operation = f"{step.label} [{inputs}]"
+    operation = f"{step.label} [{inputs}]" if inputs else step.label
     return f"{', '.join(step.outputs)} = {operation}" if step.outputs else operation
 
 
-def _step_row(number: int, step: StepSummary, mapping: StepMapping, cost: StepCost) -> list[str]:
+def _step_row(number: int, step: StepSummary, mapping: StepMapping, cost: StepCost, depth: int) -> list[str]:
+    """Return the cells of a step that lies within `depth` loops."""
     return [
         str(number),
-        _operation_cell(step, mapping),
+        _LOOP_MARK * depth + _operation_cell(step, mapping),
         _grid_cell(step.indices, mapping.nodes),
         _grid_cell(step.indices, mapping.devices),
         _grid_cell(step.indices, mapping.rounds),
@@ -71,7 +74,8 @@ def _total_row(schedule: Schedule) -> list[str]:
 def rows(summary: Summary) -> list[list[str]]:
     """Return the cells of the headings, the steps and the total, without the optional columns that are empty."""
     schedule = summary.schedule
-    steps = zip(summary.steps, schedule.mappings, schedule.costs, strict=True)
+    depths = (sum(number in loop.repeated for loop in summary.loops) for number in range(len(summary.steps)))
+    steps = zip(summary.steps, schedule.mappings, schedule.costs, depths, strict=True)
     step_rows = [_step_row(number, *step) for number, step in enumerate(steps, 1)]
     shown = [
         column
@@ -127,6 +131,7 @@ def notes(summary: Summary) -> list[str]:
     lines = [f"Predicted: {shares}. The bottleneck is {bottleneck}."]
     if schedule.hidden_seconds:
         lines.append(f"Overlap hides {format_seconds(schedule.hidden_seconds)} of the transfers behind compute.")
+    lines += map(_loop_note, summary.loops)
     if schedule.client_bytes:
         lines.append(f"{format_bytes(schedule.client_bytes)} pass to or from the client.")
     if schedule.host_bytes:
@@ -136,3 +141,11 @@ def notes(summary: Summary) -> list[str]:
     if any(any(mapping.reuses) for mapping in schedule.mappings):
         lines.append("* reuses the tiles gathered for an earlier step.")
     return lines
+
+
+def _loop_note(loop: LoopRegion) -> str:
+    steps = f"Steps {loop.head + 2} to {loop.tail + 1} are a loop"
+    trips = format_count(loop.trips, "trip")
+    if loop.has_test:
+        return f"{steps} with a test. Their bytes and times are for a guess of {trips}."
+    return f"{steps} of {trips}. Their bytes and times are for all of these."

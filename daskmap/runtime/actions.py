@@ -17,7 +17,7 @@ from daskmap.kernels.arrays import allocation_of, namespace
 from daskmap.kernels.assembly import Assembly
 from daskmap.kernels.precision import InTf32
 from daskmap.kernels.transfer import to_device
-from daskmap.lowering.graph import Compute, Load, Merge, Pick, Store, Task, TaskId, Upload
+from daskmap.lowering.graph import Compute, Load, Merge, Pick, Store, Task, TaskId, Trim, Upload
 from daskmap.lowering.instructions import InstructionList, Run, Start
 from daskmap.program.box import Box
 from daskmap.program.op import Array, Combine, DType, OpKernel
@@ -66,39 +66,47 @@ class TaskRunner:
         self._arguments = arguments
         self._gpu = gpu
         self._fetch = fetch
+        self._actions: dict[TaskId, Action] = {}
 
-    def run(self, number: TaskId, task: Task, inputs: Sequence[Any]) -> Any:
-        """Return the task's result. An exception gets a note that names the step."""
+    def run(self, number: TaskId, task: Task, inputs: Sequence[Any], is_repeated: bool = False) -> Any:
+        """Return the task's result. An exception gets a note that names the step.
+
+        A task that `is_repeated` is bound to its kernel only once.
+        """
         try:
-            return self._run(number, task, inputs)
+            action = self._actions.get(number) or self._bind(number, task)
+            if is_repeated:
+                self._actions[number] = action
+            return action(inputs, self._gpu)
         except _CONTROL_FLOW_ERRORS as error:
             raise RuntimeError(f"{type(error).__name__} was raised in {self._step_name(task)}") from error
         except Exception as error:
             error.add_note(f"daskmap: raised in {self._step_name(task)}")
             raise
 
-    def _run(self, number: TaskId, task: Task, inputs: Sequence[Any]) -> Any:
-        gpu = self._gpu
+    def _bind(self, number: TaskId, task: Task) -> Action:
         match work := task.work:
             case Compute():
                 kernel, *formula = map(self._fill_slots, self._kernels[number])
                 if formula:
-                    return _compute_with_epilogue(work, kernel, formula[0], inputs, gpu)
-                return _compute(work, kernel, inputs, gpu)
+                    return partial(_compute_with_epilogue, work, kernel, formula[0])
+                return partial(_compute, work, kernel)
             case Assembly():
-                return work(inputs, gpu)
+                return partial(_assemble, work)
+            case Trim():
+                return partial(_trim, work.tile)
             case Merge():
-                return _merge(work, inputs, gpu)
+                return partial(_merge, work)
             case Pick():
-                return inputs[0][work.position]
+                return partial(_pick, work.position)
             case Upload():
-                return place(inputs, gpu)
+                return place
             case Load() | Store():
                 action = self._arguments.loads_and_stores[number]
                 if isinstance(action, BoxGraph) and action.outside:
-                    inputs = self._fetch(action.outside)
-                return action(inputs, gpu)
-        return None
+                    return partial(_with_shared_keys, action, self._fetch)
+                return action
+        return _do_nothing
 
     def _fill_slots(self, step: StepKernel) -> OpKernel:
         slot, kernel = step
@@ -127,10 +135,38 @@ def to_host(inputs: Sequence[Array], gpu: bool) -> Array:
     return to_device(inputs[0], gpu=False)
 
 
+def _do_nothing(inputs: Sequence[Any], gpu: bool) -> None:
+    return None
+
+
+def _pick(position: int, inputs: Sequence[Any], gpu: bool) -> Array:
+    return inputs[0][position]
+
+
+def _with_shared_keys(graph: BoxGraph, fetch: Fetch, inputs: Sequence[Any], gpu: bool) -> Array:
+    return graph(fetch(graph.outside), gpu)
+
+
+def _assemble(assembly: Assembly, inputs: Sequence[Array], gpu: bool) -> Array:
+    """Put a tile together. Most often it is all of one input, which then takes no work."""
+    parts = assembly.parts
+    if not gpu and len(parts) == 1 and len(parts[0].pieces) == 1:
+        array = inputs[parts[0].pieces[0].argument]
+        if type(array) is np.ndarray and array.shape == assembly.shape and array.dtype == assembly.dtype:
+            return array
+    return assembly(inputs, gpu)
+
+
+def _trim(assembly: Assembly, inputs: Sequence[Array], gpu: bool) -> Array:
+    return _without_slack(_assemble(assembly, inputs, gpu))
+
+
 def _compute(work: Compute, kernel: OpKernel, inputs: Sequence[Any], gpu: bool) -> Array | tuple[Array, ...]:
     """Put the operands together, call the kernel, and merge what it gives with what the earlier rounds gave."""
     is_single = len(work.dtypes) == 1
-    made = kernel(work.box, *(operand(inputs, gpu) for operand in work.operands))
+    made = kernel(work.box, *[_assemble(operand, inputs, gpu) for operand in work.operands])
+    if is_single and not work.combine:
+        return _without_slack(convert(namespace(gpu).asarray(made), work.dtypes[0]))
     tiles = _as_tiles((made,) if is_single else made, work.dtypes, gpu)
     if work.combine:
         earlier = (inputs[-1],) if is_single else inputs[-1]

@@ -1,8 +1,9 @@
 """The interpreter, which works through one device's instruction list, on a worker or in this process."""
 
 import time
-from collections import deque
-from collections.abc import Hashable, Mapping, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 from typing import Any, Protocol
@@ -10,7 +11,7 @@ from typing import Any, Protocol
 from daskmap.compiler.executable import DeviceCode
 from daskmap.kernels.arrays import allocation_of, on_gpu, synchronize
 from daskmap.lowering.graph import Store, Task, TaskId, Upload
-from daskmap.lowering.instructions import Drop, Forward, Grant, Run, Send, Signal, Start, Transfer, Wait
+from daskmap.lowering.instructions import Drop, Forward, Grant, Loop, Repeat, Run, Send, Signal, Start, Transfer, Wait
 from daskmap.program.op import Array
 from daskmap.runtime.actions import DeviceArguments, TaskRunner
 from daskmap.runtime.background import Lanes, mark
@@ -60,6 +61,34 @@ class State(Enum):
     """Its turn is over."""
 
 
+@dataclass(slots=True)
+class _RunningLoop:
+    """A loop that is under way."""
+
+    loop: Loop
+    position: int
+    tasks_before: int
+    outer_offset: int
+    trips: int = 0
+    """How many trips have ended."""
+
+    @property
+    def tasks_at_end(self) -> int:
+        return self.tasks_before + self.loop.trips * self.loop.tasks_per_trip
+
+    def progress(self, tasks_run: int) -> int:
+        """Add the earlier trips to a count of tasks that leaves them out.
+
+        The end of a loop with a test is unknown. Its progress is half at the guessed trips, and ever slower from there.
+        """
+        loop = self.loop
+        in_loop = self.trips * loop.tasks_per_trip + tasks_run - self.tasks_before
+        if loop.test is not None and in_loop:
+            guessed = loop.trips * loop.tasks_per_trip
+            in_loop = guessed * in_loop // (guessed + in_loop)
+        return self.tasks_before + in_loop
+
+
 class Interpreter:
     """One device's part in one run. It never blocks on a peer, so one thread can also play many devices in turn."""
 
@@ -76,7 +105,14 @@ class Interpreter:
     ) -> None:
         self.values: dict[TaskId, Any] = dict(given)
         """The results that are still needed. At the end, they are the device's tiles of the run's results."""
-        self.tasks_done = 0
+        self._tasks_run = 0
+        """Within a loop, it counts the tasks before the loop and those of the present trip."""
+        self._loops: list[_RunningLoop] = []
+        """The loops that are under way, outermost first."""
+        self._trips_begun: Counter[int] = Counter()
+        """The trips of each loop in the whole run, by the loop's position."""
+        self._offset = 0
+        """What the present trip adds to the number of each message."""
         self._instructions = code.instructions.instructions
         self._position = 0
         self._runner = TaskRunner(code, arguments, gpu, environment.fetch)
@@ -92,43 +128,43 @@ class Interpreter:
         if trace:
             trace.hold("given", tuple(given.values()))
 
+    @property
+    def tasks_done(self) -> int:
+        """The device's progress, in the tasks of `TaskGraph.task_count`. It never falls, and ends at their number."""
+        done = self._tasks_run
+        for running in self._loops[::-1]:
+            done = running.progress(done)
+        return done
+
     def advance(self) -> State:
         """Run instructions until all are done, until one has to wait, or until the turn is over."""
         deadline = time.monotonic() + _TURN_SECONDS
-        while self._position < len(self._instructions):
-            if self._mailbox.error:
-                raise self._mailbox.error
-            match instruction := self._instructions[self._position]:
-                case Run():
-                    self._run(instruction.number, instruction.task)
-                case Drop():
-                    self._drop(instruction.numbers)
-                case Wait():
-                    if not self._take(instruction.numbers):
-                        return State.BLOCKED
-                case Send():
-                    self._send(instruction.transfer, instruction.task)
-                case Grant():
-                    self._environment.send_credit(instruction.peer, instruction.pieces)
-                case Forward():
-                    self._forward(instruction.transfer, instruction.piece)
-                case Start():
-                    self._start(instruction.number, instruction.task)
-                case Signal():
-                    self._environment.send_signal(instruction.peer, instruction.number)
+        instructions = self._instructions
+        mailbox = self._mailbox
+        while self._position < len(instructions):
+            if mailbox.error:
+                raise mailbox.error
+            instruction = instructions[self._position]
+            if _HANDLERS[type(instruction)](self, instruction) is State.BLOCKED:
+                return State.BLOCKED
             self._position += 1
             if time.monotonic() > deadline:
                 return State.PAUSED
         return State.DONE
 
-    def _run(self, number: TaskId, task: Task) -> None:
+    # Tasks
+
+    def _run(self, instruction: Run) -> None:
+        number = instruction.number
+        task = instruction.task
+        values = self.values
         is_upload = isinstance(task.work, Upload)
-        inputs = [self.values[each] for each in ((number,) if is_upload else task.inputs)]
-        self.values[number] = self._execute(number, task, inputs)
-        self.tasks_done += not is_upload
+        inputs = [values[each] for each in ((number,) if is_upload else task.inputs)]
+        values[number] = self._execute(number, task, inputs)
+        self._tasks_run += not is_upload
         if self._trace:
             self._trace.drop(number)
-            self._trace.hold(number, self.values[number])
+            self._trace.hold(number, values[number])
         if self._gpu:
             self._queued.append(mark(gpu=True))
             if len(self._queued) > _QUEUED_TASKS:
@@ -138,7 +174,7 @@ class Interpreter:
         """Run a task in the calling thread. A measured one is waited for, so that its time is its own."""
         self._environment.begin_task(number, task)
         start = time.time()
-        result = self._runner.run(number, task, inputs)
+        result = self._runner.run(number, task, inputs, is_repeated=bool(self._loops))
         if isinstance(task.work, Store):
             self._environment.end_store(number)
         if self._trace:
@@ -146,19 +182,24 @@ class Interpreter:
             self._trace.record(number, start, time.time())
         return result
 
-    def _start(self, number: TaskId, task: Task) -> None:
-        inputs = tuple(self.values[each] for each in task.inputs)
-        self.tasks_done += 1
+    def _start(self, instruction: Start) -> None:
+        number = instruction.number
+        inputs = tuple(self.values[each] for each in instruction.task.inputs)
+        self._tasks_run += 1
         if self._trace:
             self._trace.hold(("in use", number), inputs)
-        work = partial(self._execute, number, task, inputs)
-        self._lanes.storage.submit(work, partial(self._mailbox.deliver, number), self._mailbox)
+        work = partial(self._execute, number, instruction.task, inputs)
+        self._lanes.storage.submit(work, partial(self._mailbox.deliver, number + self._offset), self._mailbox)
 
-    def _send(self, transfer: Transfer, task: Task) -> None:
+    # Messages
+
+    def _send(self, instruction: Send) -> None:
         environment = self._environment
+        transfer = instruction.transfer
+        task = instruction.task
         piece = self._execute(transfer.number, task, [self.values[each] for each in task.inputs])
-        self.tasks_done += 1
-        send = partial(self._mailbox.send, transfer, transmit=environment.send_piece)
+        self._tasks_run += 1
+        send = partial(self._mailbox.send, self._in_this_trip(transfer), transmit=environment.send_piece)
         if self._gpu:
             self._lanes.sends.submit(partial(environment.prepare, piece), send, self._mailbox)
         else:
@@ -167,33 +208,94 @@ class Interpreter:
         if self._trace and transfer.needs_receipt:
             self._trace.hold(("in use", transfer.number), piece)
 
-    def _forward(self, transfer: Transfer, piece: TaskId) -> None:
-        self._mailbox.forward(transfer, piece, self._environment.send_piece)
-        self.tasks_done += 1
+    def _forward(self, instruction: Forward) -> None:
+        transfer = self._in_this_trip(instruction.transfer)
+        self._mailbox.forward(transfer, instruction.piece + self._offset, self._environment.send_piece)
+        self._tasks_run += 1
         if self._trace:
-            self._trace.ran.add(transfer.number)
+            self._trace.ran.add(instruction.transfer.number)
 
-    def _take(self, numbers: Sequence[TaskId]) -> bool:
-        """Move these entries out of the mailbox. Return False if some have not come yet."""
-        arrived = self._mailbox.take(numbers)
+    def _grant(self, instruction: Grant) -> None:
+        self._environment.send_credit(instruction.peer, [piece + self._offset for piece in instruction.pieces])
+
+    def _signal(self, instruction: Signal) -> None:
+        self._environment.send_signal(instruction.peer, instruction.number + self._offset)
+
+    def _in_this_trip(self, transfer: Transfer) -> Transfer:
+        number = transfer.number + self._offset
+        return Transfer(number, transfer.destination, transfer.needs_credit, transfer.needs_receipt)
+
+    def _wait(self, instruction: Wait) -> State | None:
+        """Move the entries out of the mailbox, unless some have not come yet."""
+        offset = self._offset
+        arrived = self._mailbox.take([number + offset for number in instruction.numbers])
         if arrived is None:
-            return False
-        for number, value in zip(numbers, arrived, strict=True):
+            return State.BLOCKED
+        for number, value in zip(instruction.numbers, arrived, strict=True):
             self.values[number] = value
             if self._gpu and on_gpu(value):
                 self._foreign_blocks.add(allocation_of(value)[0])
             if self._trace:
                 self._trace.drop(("in use", number))
                 self._trace.hold(number, value)
-                if times := self._mailbox.transit_times.pop(number, None):
+                self._trace.drop(("in the mailbox", number + offset))
+                if times := self._mailbox.transit_times.pop(number + offset, None):
                     self._trace.record_arrival(number, value.nbytes, *times)
-        return True
+        return None
 
-    def _drop(self, numbers: Sequence[TaskId]) -> None:
+    # Loops
+
+    def _begin_loop(self, loop: Loop) -> None:
+        running = _RunningLoop(loop, self._position, self._tasks_run, self._offset)
+        if loop.test is None or self._is_true(loop.test):
+            self._loops.append(running)
+            self._begin_trip(running)
+        else:
+            self._tasks_run = running.tasks_at_end
+            self._position += loop.length
+
+    def _begin_trip(self, running: _RunningLoop) -> None:
+        # The count goes on when an outer loop begins this one again, so that no message number is used twice.
+        self._trips_begun[running.position] += 1
+        self._offset = self._trips_begun[running.position] * running.loop.stride
+        self._position = running.position
+
+    def _repeat(self, repeat: Repeat) -> None:
+        running = self._loops[-1]
+        running.trips += 1
+        self._tasks_run = running.tasks_before
+        goes_on = running.trips < running.loop.trips if repeat.test is None else self._is_true(repeat.test)
+        self._carry(repeat)
+        if goes_on:
+            self._begin_trip(running)
+        else:
+            self._loops.pop()
+            self._tasks_run = running.tasks_at_end
+            self._offset = running.outer_offset
+
+    def _carry(self, repeat: Repeat) -> None:
+        """Put what the trip made in the place of the state."""
+        tiles = {state: self.values[following] for state, following in repeat.carries}
+        self._free(repeat.dropped)
+        self.values.update(tiles)
+        if self._trace:
+            for state, tile in tiles.items():
+                self._trace.drop(state)
+                self._trace.hold(state, tile)
+
+    def _is_true(self, test: TaskId) -> bool:
+        return bool(self.values[test].item())
+
+    # Memory
+
+    def _drop(self, instruction: Drop) -> None:
+        self._free(instruction.numbers)
+
+    def _free(self, numbers: Sequence[TaskId]) -> None:
         if self._trace:
             # Memory is fullest just before some is freed. What waits in the mailbox takes its share.
             for number, value in self._mailbox.contents().items():
-                self._trace.hold(number, value)
+                self._trace.hold(("in the mailbox", number), value)
             for number in numbers:
                 self._trace.drop(number)
         dropped = [self.values.pop(number, None) for number in numbers]
@@ -205,3 +307,17 @@ class Interpreter:
         if isinstance(value, tuple):
             return any(map(self._is_foreign, value))
         return on_gpu(value) and allocation_of(value)[0] in self._foreign_blocks
+
+
+_HANDLERS: dict[type, Callable[[Interpreter, Any], State | None]] = {
+    Run: Interpreter._run,
+    Start: Interpreter._start,
+    Send: Interpreter._send,
+    Forward: Interpreter._forward,
+    Grant: Interpreter._grant,
+    Signal: Interpreter._signal,
+    Wait: Interpreter._wait,
+    Drop: Interpreter._drop,
+    Loop: Interpreter._begin_loop,
+    Repeat: Interpreter._repeat,
+}

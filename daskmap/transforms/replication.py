@@ -41,7 +41,7 @@ def replicate(program: Program, numbers: Collection[int], devices: int) -> Progr
     if not numbers:
         return program
     steps = list(program.steps)
-    for number in numbers:
+    for number in set(numbers):
         steps[number] = replace(steps[number], op=_with_copies(steps[number].op, devices))
     return replace(program, steps=tuple(steps))
 

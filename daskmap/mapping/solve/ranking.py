@@ -59,6 +59,10 @@ def build_spaces(
     # However the other steps are mapped, their live tensors take at least an even share of each device.
     live_shares = model.live_bytes() / topology.devices
 
+    # Beside steps that are spread, a loop's replicated steps may take as few devices as suits them.
+    looped_ops = [step.op for step, loops in zip(program.steps, program.loops_around, strict=True) if loops]
+    has_cut_steps = any(op.writes and not op.is_replicated for op in looped_ops)
+
     known: dict[Hashable, Space] = {}
     spaces = []
     steps = zip(program.steps, index_orders(program), index_lifetimes(program), strict=True)
@@ -67,13 +71,14 @@ def build_spaces(
         other_tensors_bytes = live_shares[number] - laid_out_bytes / topology.devices
         free_bytes = memory - model.base_bytes - other_tensors_bytes
         reusable = [read for read in range(len(step.inputs)) if Use(number, read) in program.reuse_sources]
+        must_spread = spread and not (step.op.is_replicated and has_cut_steps)
         key = (model.kinds[number], order, lifetimes, free_bytes, tuple(reusable), pins.get(number))
         if key not in known:
             omitted_seconds = math.inf
             if number in pins:
                 found = Candidates(Grids.of(step.op, pins[number]))
             else:
-                most_devices = None if spread else topology.devices
+                most_devices = None if must_spread else topology.devices
                 if not spread and math.isinf(memory):
                     most_devices, omitted_seconds = model.device_limit(number)
                 found = list_candidates(step.op, order, lifetimes, topology, most_devices)

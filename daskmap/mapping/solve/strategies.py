@@ -8,6 +8,7 @@ from daskmap.errors import DoesNotFit
 from daskmap.mapping.cost.launch import is_small
 from daskmap.mapping.cost.model import CostModel
 from daskmap.mapping.cost.out_of_memory import out_of_memory_error
+from daskmap.mapping.loop_costs import cost_model
 from daskmap.mapping.pipelining import add_overlap
 from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import Decider, Schedule, StepCost, StepMapping, fits
@@ -51,13 +52,13 @@ def quick_lower_bound(model: CostModel, request: Request) -> float:
 
 def sufficient_memory(program: Program, request: Request) -> int:
     """Return a budget that is enough, found without a search."""
-    model = CostModel(program, request.topology, request.to_client)
+    model = cost_model(program, request.topology, request.to_client)
     leanest = _leanest_mappings(_build_spaces(model, request, request.memory))
     return max(cost.peak_bytes for cost in model.evaluate(leanest))
 
 
 def _run_strategy(program: Program, request: Request, rough: bool) -> Schedule:
-    model = CostModel(program, request.topology, request.to_client, request.host_cap)
+    model = cost_model(program, request.topology, request.to_client, request.host_cap)
     schedule = _try_one_device(model, request) or _search(model, request, rough)
     return add_overlap(model, schedule, pinned=_pinned_steps(model, request))
 
@@ -173,7 +174,7 @@ def _map_greedily(model: CostModel, request: Request) -> tuple[StepMapping, ...]
 
 def _map_flat(model: CostModel, request: Request, rough: bool) -> tuple[tuple[StepMapping, ...], Decider]:
     flat_topology = flatten_topology(request.topology)
-    flat_model = CostModel(model.program, flat_topology, request.to_client, request.host_cap)
+    flat_model = cost_model(model.program, flat_topology, request.to_client, request.host_cap)
     budget = request.memory
     while True:
         solution, _ = _optimise(flat_model, replace(request, memory=budget), rough)
