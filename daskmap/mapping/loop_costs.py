@@ -108,7 +108,7 @@ class LoopCostModel(CostModel):
         """Return the cost of announcing a loop's test, which one device makes.
 
         The news mostly travels beside what that device sends anyway. Where the others compute that for themselves,
-        they wait just for the test. So the replicated steps share the cost of one message.
+        they wait just for the test. So the replicated steps that feed the cut ones share the cost of one message.
         """
         program = self.program
         loop = program.loops_around[tail][-1]
@@ -116,10 +116,11 @@ class LoopCostModel(CostModel):
             return []
         memory = CostTable(np.zeros(1), np.full(1, float(_TEST_BYTES)), {})
         terms = [CostTerm((tail,), range(loop.head, loop.tail + 1), memory)]
-        replicated = [step for step in loop.repeated if program.steps[step].op.is_replicated]
-        waiting_seconds = program.repeats(tail) * self.topology.rates.latency
-        for step in replicated:
-            seconds = (grids[step].device_count > 1) * (waiting_seconds / len(replicated))
+        rates = self.topology.rates
+        waiting_seconds = program.repeats(tail) * (rates.latency + rates.message_seconds)
+        feeders = _replicated_feeders(program, loop)
+        for step in feeders:
+            seconds = (grids[step].device_count > 1) * (waiting_seconds / len(feeders))
             table = CostTable(seconds, np.zeros(len(seconds)), {"transfer_seconds": seconds})
             terms.append(CostTerm((step,), range(tail, tail + 1), table))
         return terms
@@ -174,6 +175,19 @@ class LoopCostModel(CostModel):
         """Return how often the step gathers what the holder laid out, at the least."""
         exchanges = (each for each in self._profiles[step].exchanges if self._holder_step(each) == holder)
         return min((self._least_repeats(step, each) for each in exchanges), default=1.0)
+
+
+def _replicated_feeders(program: Program, loop: LoopRegion) -> list[int]:
+    """Return the loop's replicated steps whose results its cut steps read, in the same trip or the next.
+
+    If there are none, return all its replicated steps.
+    """
+    steps = {number: program.steps[number] for number in loop.repeated}
+    cut = (step for step in steps.values() if step.op.writes and not step.op.is_replicated)
+    read = {tensor for step in cut for tensor in step.inputs}
+    read.update([step.inputs[0] for step in steps.values() if step.carries_to in read])
+    replicated = [number for number, step in steps.items() if step.op.is_replicated]
+    return [number for number in replicated if read.intersection(steps[number].outputs)] or replicated
 
 
 def _times(table: CostTable, repeats: Any) -> CostTable:
