@@ -8,6 +8,7 @@ import numpy as np
 
 from daskmap.api.nests import flatten
 from daskmap.api.tensor import Tensor, view_of
+from daskmap.api.traced_numbers import TracedNumber
 from daskmap.errors import check_limit
 from daskmap.io.placeholders import Placeholder, Trace
 from daskmap.kernels.arrays import is_sparse
@@ -190,6 +191,8 @@ def _with_dtype_if_weak(leaf: Any, dtype: DType) -> Any:
     """Convert a Python number to the dtype if NumPy's arithmetic would, and return anything else as it is."""
     if type(leaf) in (bool, int, float, complex) and np.result_type(dtype, leaf) == dtype:
         return np.asarray(leaf, dtype)
+    if isinstance(leaf, TracedNumber) and np.result_type(dtype, leaf.sample) == dtype:
+        return leaf.as_tensor(dtype)
     return leaf
 
 
