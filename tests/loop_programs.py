@@ -4,8 +4,6 @@ import random
 
 import numpy as np
 
-import daskmap as dm
-
 SIDE = 6
 MOST_TRIPS = 3
 
@@ -83,8 +81,3 @@ def _loop(seed, xp, pool, outer_i, depth, counted_only):
         return xp.fori_loop(outer_i, trips, body, first)
     _, last = xp.while_loop(lambda s: s[0] < trips, lambda s: (s[0] + 1, body(*s)), (np.int64(0), first))
     return last
-
-
-def with_latency(nodes, devices, latency):
-    """Return a machine. With a latency of 0, no step is small enough to be replicated."""
-    return dm.Machine(nodes, devices, latency=latency)

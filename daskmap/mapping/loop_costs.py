@@ -23,6 +23,8 @@ from daskmap.topology import Topology
 
 _TEST_BYTES = 8
 """A device holds the one byte of a loop's test a few times over: for the first trip, the present one and the next."""
+_PREFETCH_BYTES = 1 << 17
+"""Credit would add a message to each small piece at each trip. So prefetching gets this much, or half a tensor."""
 
 
 def cost_model(program: Program, topology: Topology, to_client: bool, host_cap: float = math.inf) -> CostModel:
@@ -43,6 +45,12 @@ class LoopCostModel(CostModel):
             self._profiles[step] = replace(profile, launch_share=profile.launch_share / repeats)
             gathers = tuple(self._least_repeats(step, each) for each in profile.exchanges)
             self.kinds[step] = kinds.setdefault((self.kinds[step], repeats, gathers), len(kinds))
+
+    def _choose_prefetch_bytes(self) -> int:
+        if self.topology.devices == 1:
+            return 0
+        largest_bytes = max(variable.nbytes for variable in self.program.tensors)
+        return max(super()._choose_prefetch_bytes(), min(largest_bytes // 2, _PREFETCH_BYTES))
 
     def lifetime(self, tensor: TensorId) -> range:
         program = self.program
