@@ -1,26 +1,31 @@
 """`jit` gives NumPy's answers, and a repeated call repeats no work on the client."""
 
+import contextlib
 import copy
+import functools
 import operator
 import weakref
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
+import cloudpickle
 import dask.array as da
 import dask.config
 import numpy as np
 import pytest
 import scipy.sparse
 from arrays import assert_same
+from clusters import own_cluster
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from places import assert_as_planned
 
 import daskmap as dm
 from daskmap.api.nests import flatten
+from daskmap.compiler import feedback
 from daskmap.compiler.compile import Computation
 from daskmap.io.tiles import Persisted
-from daskmap.runtime.local import LocalBackend
+from daskmap.runtime.local import LocalBackend, LocalTiles
 
 MANY = {"machine": dm.Machine(2, 2), "spread": True}
 Pair = namedtuple("Pair", "left right")
@@ -226,6 +231,24 @@ def test_each_instance_has_its_own_traces_and_is_not_kept_alive():
     assert reference() is None
 
 
+def test_a_loop_takes_its_bounds_and_factors_from_numbers():
+    f, traces = counting(lambda x, trips, rate: dm.fori_loop(0, trips, lambda i, y: y + rate / 2 * x[i], x[0]))
+    compiled = dm.jit(f, **MANY)
+    x = random(4, 6).astype("float32")
+    for trips in 0, 3, 4:
+        assert_same_nests(compiled(x, trips, trips + 0.5), x[0] + (trips + 0.5) / 2 * x[:trips].sum(axis=0))
+    assert len(traces) == 1
+
+
+def test_it_wraps_any_callable_and_can_be_pickled():
+    x = random(3)
+    assert_same_nests(dm.jit(np.add)(x, 2), x + 2)
+    assert_same_nests(dm.jit(functools.partial(dm.einsum, "i,i"))(x, x), x @ x)
+    compiled = dm.jit(lambda x, axis: x.sum(axis), static_argnames="axis")
+    compiled(x, 0)
+    assert_same_nests(cloudpickle.loads(cloudpickle.dumps(compiled))(x, 0), x.sum(0))
+
+
 def test_a_plan_from_symbols_names_the_arguments():
     compiled = dm.jit(lambda a, b, scale: scale * (a @ b["x"]), **MANY)
     plan = compiled.plan(dm.symbol((64, 64)), {"x": dm.symbol((64, 64))}, 2.0)
@@ -297,16 +320,70 @@ def test_threads_share_one_trace(place):
     assert len(traces) == 1
 
 
-def test_a_result_that_would_wander_settles(runs):
+def test_a_result_that_would_wander_settles(runs, spy):
     """Left to itself, each call would leave this result cut along the next axis."""
     compiled = dm.jit(lambda t: t.transpose(1, 2, 0) + 1, machine=dm.Machine(2, 1), spread=True)
+    pinnings = spy(feedback, "_pin_results")
     expected = random(96, 96, 96)
     t = dm.asarray(expected).persist(machine=dm.Machine(2, 1), spread=True)
     for _ in range(7):
         t = compiled(t)
         expected = expected.transpose(1, 2, 0) + 1
+    assert pinnings
     assert len(set(map(id, executables(runs)[3:]))) == 1
     assert_same(t.compute(), expected)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_state_settles_and_keeps_its_values(seed, runs):
+    rng = np.random.default_rng(seed)
+    moves = [
+        lambda u, v: (v, u + v.T),
+        lambda u, v: (u @ v / 24, u.T),
+        lambda u, v: (u.T - v.sum(axis=0), v),
+        lambda u, v: (np.roll(u, 5, axis=1).T * 0.5, v.reshape(6, 96).T.reshape(24, 24)),
+    ]
+    first, second = rng.choice(moves, 2)
+
+    def step(u, v):
+        return [each + 0 for each in second(*first(u, v))]
+
+    compiled = dm.jit(step, machine=dm.Machine(*rng.integers(1, 4, 2).tolist()), spread=True)
+    state = expected = [random(24, 24, seed=number) for number in range(2)]
+    for _ in range(5):
+        state = compiled(*state)
+        expected = step(*expected)
+    assert len(set(map(id, executables(runs)[2:]))) == 1
+    assert_same_nests(state, expected)
+
+
+def test_it_runs_on_whichever_client_is_current(client, runs):
+    table = random(80, 80)
+    f, traces = counting(lambda a, x: table @ (a @ x))
+    compiled = dm.jit(f)
+    a = dm.asarray(table).persist()
+    for is_on_cluster in False, True, True, True, False:
+        with client.as_current() if is_on_cluster else contextlib.nullcontext():
+            result = compiled(a, np.ones(80))
+        assert isinstance(result._view.value, LocalTiles) != is_on_cluster
+        assert_same(result.compute(), table @ table.sum(axis=1))
+    assert len(traces) == 1
+
+
+@pytest.mark.slow
+def test_it_follows_the_workers_as_they_go():
+    table = random(80, 80) / 80
+    with own_cluster(1, 3) as client:
+        compiled = dm.jit(lambda a, x: table @ (a @ x), client=client, spread=True)
+        a = dm.asarray(table).persist(client=client, spread=True)
+        x = expected = np.ones(80)
+        for workers in 3, 2, 1:
+            client.retire_workers(list(client.nthreads())[workers:], close_workers=True)
+            for _ in range(4):
+                x = compiled(a, x)
+                expected = table @ (table @ expected)
+            assert_same(x.compute(), expected)
+            assert compiled.plan(a, x).run().devices_used == workers
 
 
 def test_a_placed_copy_goes_with_its_original(runs):
@@ -391,7 +468,7 @@ def test_a_traced_value_has_no_value(ask):
         (lambda: dm.jit(lambda x: (x, "text"))(1), TypeError, r"a str as its result\[1\]"),
         (lambda: dm.jit(lambda x: x + 1)(dm.symbol(2)), ValueError, "symbols are for plan"),
         (lambda: dm.jit(lambda n: list(range(n)))(2), TypeError, "depends on n.*static_argnames"),
-        (lambda: dm.jit(lambda x, n: x[:n])(np.ones(3), 2), TypeError, "depends on n.*static_argnames"),
+        (lambda: dm.jit(lambda x, n: x[:n])(np.ones(3), 2), IndexError, "static_argnames"),
         (lambda: dm.jit(lambda n: dm.ones(n))(2), TypeError, "depends on n.*static_argnames"),
         (lambda: dm.jit(lambda n: 1 if n > 0 else 2)(2), TypeError, "depends on n.*static_argnames"),
         (lambda: dm.jit(memroy=1), TypeError, "unknown option 'memroy'"),

@@ -58,7 +58,8 @@ def _index_entry(entry: Any) -> Any:
     if isinstance(entry, slice) and _has_tensors((entry.start, entry.stop, entry.step)):
         raise IndexError(
             "a slice cannot have a Tensor as a bound, since shapes are fixed before a run. "
-            "Reshape the axis into blocks, and pick one with blocks[i]."
+            "Reshape the axis into blocks, and pick one with blocks[i]. "
+            "Under jit, name an argument that sets a bound in static_argnames."
         )
     return view_of(entry) if isinstance(entry, Tensor) else entry
 

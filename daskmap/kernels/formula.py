@@ -67,20 +67,24 @@ class Formula:
         self, box: Box, *tiles: Array, scalars: Sequence[np.generic] = (), donated: int | None = None
     ) -> Array:
         """Compute the box. An elementwise result may overwrite tile number `donated`, which has its shape and dtype."""
-        orders = _axes_along_indices(self.operands, len(box))
-        arrays = [tile if axes is None else permute(tile, axes) for tile, axes in zip(tiles, orders, strict=True)]
+        arrays = list(tiles)
+        for position, axes in _permutations(self.operands, len(box)):
+            arrays[position] = permute(tiles[position], axes)
         if self.expr.op in REDUCTIONS:
             total = evaluate(self.expr, shape_of(box), arrays, scalars)
             return permute(total, tuple(index for index in range(len(box)) if index not in self.expr.value))
+        size = math.prod(map(len, box))
+        if size <= reference.BLOCK and size < MIN_GENERATED_SIZE and type(tiles[0]) is np.ndarray:
+            return reference.evaluate_at_once(self.expr, arrays, scalars)
         out = None if donated is None else arrays[donated]
         return evaluate(self.expr, shape_of(box), arrays, scalars, out)
 
 
 @lru_cache(maxsize=4096)
-def _axes_along_indices(operands: tuple[Axes, ...], count: int) -> list[Axes | None]:
-    """Return each tile's axis along each of so many indices, or None for a tile whose axes are just those."""
+def _permutations(operands: tuple[Axes, ...], count: int) -> list[tuple[int, Axes]]:
+    """Return the position of each tile whose axes are not just so many indices in order, and its axis along each."""
     indices = tuple(range(count))
-    return [None if axes == indices else axes_with(indices, axes) for axes in operands]
+    return [(position, axes_with(indices, axes)) for position, axes in enumerate(operands) if axes != indices]
 
 
 def operations(expr: Expr) -> list[Expr]:

@@ -29,9 +29,7 @@ class _Side:
 
     def matricize(self, tile: Array) -> Array:
         tile = tile.transpose(self.axes)
-        if self.needs_copy:
-            tile = np.ascontiguousarray(tile)
-        stack = tile.reshape(self.shape)
+        stack = (np.ascontiguousarray(tile) if self.needs_copy else tile).reshape(self.shape)
         return stack.mT if self.is_transposed else stack
 
 
@@ -42,7 +40,6 @@ class SmallGemm:
     left: _Side
     right: _Side
     is_swapped: bool
-    stacked_shape: Shape
     shape: Shape
     """The shape of the product, with the result's axes of extent 1 at its end."""
     unsummed: Shape
@@ -53,9 +50,7 @@ class SmallGemm:
     def __call__(self, a: Array, b: Array) -> Array:
         if self.is_swapped:
             a, b = b, a
-        out = np.empty(self.stacked_shape, a.dtype)
-        np.matmul(self.left.matricize(a), self.right.matricize(b), out)
-        out = out.reshape(self.shape)
+        out = np.matmul(self.left.matricize(a), self.right.matricize(b), order="C").reshape(self.shape)
         if self.unsummed:
             out = np.asarray(out.sum(self.unsummed, out.dtype))
         return out.transpose(self.axes)
@@ -86,7 +81,6 @@ def plan_small_gemm(
         left=_side(gemm.left, left_axes, is_transposed=gemm.left.is_depth_first),
         right=_side(gemm.right, right_axes, is_transposed=not gemm.right.is_depth_first),
         is_swapped=gemm.is_swapped,
-        stacked_shape=gemm.stacked_shape,
         shape=gemm.shape + (1,) * len(unit_labels),
         unsummed=tuple(axis for axis, label in enumerate(gemm.labels) if label not in output),
         axes=tuple(map(kept.index, output)),

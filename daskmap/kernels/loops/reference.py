@@ -16,9 +16,10 @@ from daskmap.program.expr import REDUCTIONS, Expr, topological_order
 from daskmap.program.lifetimes import last_uses
 from daskmap.program.op import Array, DType
 
-_BLOCK = 1 << 14
+BLOCK = 1 << 14
 """The most elements in a block."""
 _CROSSING_SIDE = 128
+"""The side of a block along an axis in which another array than the largest is contiguous."""
 _MAX_UNBLOCKED_BYTES = 1 << 19
 """An array of this size stays in the cache with its temporaries, and cutting it into blocks would only take time."""
 
@@ -39,16 +40,16 @@ def evaluate(expr: Expr, shape: Shape, arrays: Sequence[Array], scalars: Sequenc
 
     A reduction at the root keeps its axes, with extent 1. `out` may be one of the arrays.
     """
-    steps = _steps_of(expr)
     size = math.prod(shape)
-    is_small = size <= _BLOCK or size * _widest_itemsize(expr) <= _MAX_UNBLOCKED_BYTES
+    is_small = size <= BLOCK or size * _widest_itemsize(expr) <= _MAX_UNBLOCKED_BYTES
     # A single operation has no temporaries, so blocks would gain it nothing unless it must write to `out`.
     if is_small or (out is None and not any(each.args for each in expr.args)):
-        return np.asarray(_evaluate_block(steps, arrays, scalars))
+        return evaluate_at_once(expr, arrays, scalars)
 
     reduced_axes = expr.value if expr.op in REDUCTIONS else ()
     if out is None:
         out = empty_like(arrays, collapse_axes(shape, reduced_axes), expr.dtype)
+    steps = _steps_of(expr)
     *earlier, root = steps
     for block in _blocks(shape, arrays):
         operands = [_slice(each, block) for each in arrays]
@@ -66,6 +67,11 @@ def evaluate(expr: Expr, shape: Shape, arrays: Sequence[Array], scalars: Sequenc
     return out
 
 
+def evaluate_at_once(expr: Expr, arrays: Sequence[Array], scalars: Sequence[Any]) -> Array:
+    """Evaluate a formula without cutting its arrays into blocks."""
+    return np.asarray(_evaluate_block(_steps_of(expr), arrays, scalars))
+
+
 def _blocks(shape: Shape, arrays: Sequence[Array]) -> Iterator[Slices]:
     """Cut a shape into blocks, and yield them as they lie in the memory of the largest array."""
     order = memory_order(geometry_of(arrays))
@@ -74,7 +80,7 @@ def _blocks(shape: Shape, arrays: Sequence[Array]) -> Iterator[Slices]:
     innermost = (memory_order(geometry_of([each]))[-1] for each in arrays if each.shape == shape)
     crossing = next((axis for axis in innermost if axis != order[-1]), None)
     least = tuple(min(shape[axis], _CROSSING_SIDE) if axis == crossing else 1 for axis in order)
-    block_shape = grow_block(least, stored_shape, _BLOCK)
+    block_shape = grow_block(least, stored_shape, BLOCK)
     inverse_order = [order.index(axis) for axis in range(len(shape))]
     for block in map(slices_of, blocks(whole(stored_shape), block_shape)):
         yield tuple(block[axis] for axis in inverse_order)
