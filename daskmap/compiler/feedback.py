@@ -1,7 +1,7 @@
 """Compiles a program whose results come back as its inputs, so that every later run can use the same Executable."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -22,6 +22,13 @@ class Feedback(NamedTuple):
     """Which of that run's results it is."""
     plan: CompiledPlan
     """The plan of that run."""
+    is_from_first_run: bool
+    """Whether nothing was fed back into that run."""
+
+
+def layout_key(layout: Layout | None) -> Hashable:
+    """Return what an Executable needs of an input's layout. Its `order` is only a hint to the mapper."""
+    return (layout.cuts, layout.holders) if layout else None
 
 
 def compile_with_feedback(
@@ -34,13 +41,19 @@ def compile_with_feedback(
     best = compile_one(computation)
     with contextlib.suppress(DoesNotFit):
         following = _next_layouts(computation, feedback, best)
-        if following == computation.layouts:
+        if _lie_alike(following, computation.layouts):
             return best
-        next_best = compile_one(replace(computation, layouts=following))
-        if _next_layouts(computation, feedback, next_best) == following:
-            return best
+        # Other inputs may change their layouts too, so looking ahead can be wrong. It gets only one chance.
+        if all(each.is_from_first_run for each in feedback.values()):
+            next_best = compile_one(replace(computation, layouts=following))
+            if _lie_alike(_next_layouts(computation, feedback, next_best), following):
+                return best
         return compile_one(_pin_results(computation, feedback))
     return best
+
+
+def _lie_alike(first: Mapping[Source, Layout], second: Mapping[Source, Layout]) -> bool:
+    return all(layout_key(layout) == layout_key(second[source]) for source, layout in first.items())
 
 
 def _next_layouts(
@@ -55,7 +68,7 @@ def _pin_results(computation: Computation, feedback: Mapping[Source, Feedback]) 
     """Return a computation that copies each result that is fed back, to where the earlier run left it."""
     values = list(computation.values)
     pins: list[tuple[Value, StepMapping]] = []
-    for position, plan in feedback.values():
+    for position, plan, _ in feedback.values():
         program = plan.streamed_program
         tensor = program.results[position]
         if tensor not in program.layout_steps:  # It is a resident input, which stays where it is.

@@ -1,13 +1,13 @@
 """Keeps the Executables of a traced function, so that a repeated call finds its own without building a Program."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 
 from daskmap.api.jit.cache import LruCache
 from daskmap.api.jit.tracing import TracedFunction
 from daskmap.compiler.compile import Computation, compile_computation
 from daskmap.compiler.executable import Compiled
-from daskmap.compiler.feedback import Feedback, compile_with_feedback
+from daskmap.compiler.feedback import Feedback, compile_with_feedback, layout_key
 from daskmap.mapping.request import Request
 from daskmap.program.values import Source, View
 
@@ -37,12 +37,16 @@ class Executables:
             }
             return compile_with_feedback(computation, usable, partial(self._compile_one, request=request))
 
-        positions = tuple([(source, each.position) for source, each in feedback.items()])
-        key = (positions, tuple(map(computation.layouts.get, self.inputs)), request)
+        positions = tuple([(source, each.position, each.is_from_first_run) for source, each in feedback.items()])
+        key = (positions, self._key(computation, request))
         return self._with_feedback.get_or_make(key, compile_anew)
 
     def _compile_one(self, computation: Computation, request: Request) -> Compiled:
         if computation.pins:
             return compile_computation(computation, request)
-        key = (tuple(map(computation.layouts.get, self.inputs)), request)
+        key = self._key(computation, request)
         return self._best.get_or_make(key, partial(compile_computation, computation, request))
+
+    def _key(self, computation: Computation, request: Request) -> Hashable:
+        layouts = computation.layouts
+        return request, *[layout_key(layouts.get(source)) for source in self.inputs]

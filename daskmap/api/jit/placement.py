@@ -8,10 +8,10 @@ from typing import Any
 from daskmap.api.driver import Driver
 from daskmap.api.jit.executables import Executables
 from daskmap.api.options import Options
+from daskmap.compiler.feedback import layout_key
 from daskmap.errors import DoesNotFit, WorkerLost
 from daskmap.io.tiles import Persisted
 from daskmap.mapping.request import Request
-from daskmap.program.layout import Layout
 from daskmap.program.values import Origin, Source, View
 
 _MAX_RESENT_BYTES = 1 << 14
@@ -110,12 +110,8 @@ def _copy_into_place(driver: Driver, inputs: Sequence[View], outputs: Sequence[V
     except DoesNotFit:
         return no_copies
     wanted = [tiles.layout for tiles in compiled.executable.plan.graph.results]
-    stays = list(map(_lies_alike, present, wanted))
+    stays = [layout_key(now) == layout_key(then) for now, then in zip(present, wanted, strict=True)]
     if all(stays):
         return no_copies
     copies: Sequence[Any] = driver.run(compiled).results
     return [None if is_in_place else copy.value for is_in_place, copy in zip(stays, copies, strict=True)]
-
-
-def _lies_alike(present: Layout | None, wanted: Layout) -> bool:
-    return present is not None and present.cuts == wanted.cuts and present.holders == wanted.holders

@@ -78,7 +78,8 @@ class Runner:
         client = self._client_for(sources)
         options = self._options | Options(client=client)
         placements = self._placements_on(client, sources)
-        compiler = partial(executables.compile, self._take_feedback(sources, executables))
+        feedback = self._take_feedback(sources, executables)
+        compiler = partial(executables.compile, feedback)
 
         def start_run() -> tuple[Sequence[Any], CompiledPlan]:
             driver = placements.start_driver(sources, executables, options)
@@ -98,7 +99,7 @@ class Runner:
         views, compiled_plan = started
         outputs = [view.value for view in views]
         for position, output in enumerate(outputs):
-            self._fresh_results[output] = Feedback(position, compiled_plan)
+            self._fresh_results[output] = Feedback(position, compiled_plan, is_from_first_run=not feedback)
         return outputs
 
     def _take_feedback(self, sources: Sequence[Source], executables: Executables) -> dict[Source, Feedback]:
