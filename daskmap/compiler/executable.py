@@ -16,8 +16,8 @@ from daskmap.lowering.lower import lower
 from daskmap.lowering.split import split
 from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import Schedule
-from daskmap.program.builder import TracedProgram
 from daskmap.program.box import Box
+from daskmap.program.builder import TracedProgram
 from daskmap.program.op import Divisible, DType, OpKernel
 from daskmap.program.program import Program, TensorId, Variable
 from daskmap.program.values import Origin, Source, Value

@@ -11,10 +11,7 @@ from daskmap.topology import Device
 
 
 def remainder(
-    graph: TaskGraph,
-    kept: Mapping[TaskId, Device],
-    written: Collection[TaskId],
-    rank_to_device: Sequence[Device],
+    graph: TaskGraph, kept: Mapping[TaskId, Device], written: Collection[TaskId], rank_to_device: Sequence[Device]
 ) -> TaskGraph:
     """Return the graph of the tasks yet to run. They keep their numbers and boxes, so the results keep their bits.
 

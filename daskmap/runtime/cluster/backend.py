@@ -28,6 +28,7 @@ from daskmap.runtime.cluster.lineage import ClusterTiles, Lineage, PersistedResu
 from daskmap.runtime.cluster.recovery import Attempt
 from daskmap.runtime.cluster.residents import (
     LocatedTensor,
+    as_planned,
     bytes_held,
     chunk_futures,
     locate,
@@ -36,8 +37,7 @@ from daskmap.runtime.cluster.residents import (
     tiling_of,
 )
 from daskmap.runtime.cluster.rpc import check_running, get_status, run_in_loop
-from daskmap.runtime.cluster.submit.bundle import can_bundle
-from daskmap.runtime.cluster.submit.submission import shares_memory
+from daskmap.runtime.cluster.submission import shares_memory
 from daskmap.runtime.cluster.waiting import Interrupted
 from daskmap.runtime.cluster.workers.devices import Devices
 from daskmap.topology import Topology
@@ -50,7 +50,7 @@ _MAX_LOOKUPS = 50
 class ClusterBackend:
     """A client's cluster as a `Backend`."""
 
-    def __init__(self, client: Client, sources: Sequence[Source] = ()) -> None:
+    def __init__(self, client: Client, sources: Sequence[Source] = (), reuses_snapshot: bool = False) -> None:
         """Wait for the resident sources first, since the workers may change meanwhile."""
         if not isinstance(client, Client):
             raise TypeError(f"client= takes a dask.distributed.Client, not {type(client).__name__}")
@@ -58,6 +58,7 @@ class ClusterBackend:
             raise ValueError("daskmap blocks while it plans and waits, so it needs a client that is not asynchronous")
         check_running(client)
         self._client = client
+        self._reuses_snapshot = reuses_snapshot
         self._located: dict[Source, LocatedTensor] = {}
         for source in sources:
             if holder := _client_of(source):
@@ -69,7 +70,7 @@ class ClusterBackend:
 
     @cached_property
     def _devices(self) -> Devices:
-        return discover(self._client)
+        return discover(self._client, self._reuses_snapshot)
 
     @property
     def topology(self) -> Topology:
@@ -120,8 +121,8 @@ class ClusterBackend:
         results = {position: PersistedResult(lineage, position) for position in attempt.wanted}
         execution = Execution(self._client, executable, lineage.arguments, options, rank_to_worker, results)
         execution.start(find_inputs, attempt, others)
-        # Files must be read before they can change, and only this process can clear up after intermediate ones.
-        waits = options.measured or plan.uses_scratch or any(map(_reads_files, others.values()))
+        # Only this process can clear up after intermediate files.
+        waits = options.measured or plan.uses_scratch or any(map(_must_outlast_run, others.values()))
         if waits:
             execution.finish(find_inputs)
         lineage.adopt(execution, is_finished=waits)
@@ -138,6 +139,10 @@ class ClusterBackend:
             tiles.result.attach_to(lineage, position=0)
 
     def _locate(self, source: Source) -> LocatedTensor:
+        if self._reuses_snapshot and isinstance(source, ClusterTiles):
+            tiling = tiling_of(source)
+            if tuple(worker.id for worker in source.result.lineage.rank_to_worker) == self._devices.ids:
+                return as_planned(tiling, source.dtype.itemsize)
         for _ in range(_MAX_LOOKUPS):
             try:
                 return locate(self._client, self._devices, tiling_of(source))
@@ -162,7 +167,6 @@ class ClusterBackend:
             given=resident_tasks(plan.graph, residents, range(len(self._devices.workers))),
             run_bytes=bytes_held(tiles_of(residents.values())),
             peak_bytes=plan.schedule.peak_bytes,
-            bundles=can_bundle(plan),
         )
 
     def _join(
@@ -221,7 +225,8 @@ def _is_resident(source: Source) -> bool:
     return isinstance(source, ClusterTiles)
 
 
-def _reads_files(source: Source) -> bool:
+def _must_outlast_run(source: Source) -> bool:
+    """Return whether the call waits for the run: files could change, and a dask.array's shared work must be freed."""
     if isinstance(source, DaskSource):
-        return bool(source.files)
+        return bool(source.files or source.outside)
     return isinstance(source, FileSource)

@@ -19,6 +19,8 @@ from daskmap.runtime.cluster.workers.devices import Devices, devices_of
 from daskmap.runtime.cluster.workers.setup import WorkerInfo, setup_worker
 
 _POLL_SECONDS = 0.1
+_SNAPSHOT_SECONDS = 1.0
+"""Repeated calls notice a new worker within this time. They notice a lost one when the scheduler stops their run."""
 _ARRIVAL_SECONDS = 1.0
 """The workers of one job arrive about together, so a wait for them ends when none has come for this long."""
 _PLANNING_SECONDS = 60
@@ -27,8 +29,17 @@ _PLANNING_SECONDS = 60
 _log = logging.getLogger("daskmap")
 
 
-def discover(client: Client) -> Devices:
-    """Return the cluster's workers as devices. They are asked about themselves only when the set of them changes."""
+def discover(client: Client, reuses_snapshot: bool = False) -> Devices:
+    """Return the cluster's workers as devices. With `reuses_snapshot`, a recent answer will do."""
+    session = session_of(client)
+    if not (reuses_snapshot and session.snapshot and time.monotonic() < session.snapshot_time + _SNAPSHOT_SECONDS):
+        session.snapshot = _ask_for_devices(client)
+        session.snapshot_time = time.monotonic()
+    return session.snapshot
+
+
+def _ask_for_devices(client: Client) -> Devices:
+    """Ask the scheduler for its workers. They are asked about themselves only when the set of them changes."""
     session = session_of(client)
     while True:
         status = _status_with_workers(client)

@@ -4,37 +4,40 @@ import contextlib
 import time
 import traceback
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from distributed import Client, Future
 
-from daskmap.compiler.executable import Arguments, Executable
+from daskmap.compiler.executable import Arguments, CompiledPlan, Executable
 from daskmap.errors import DoesNotFit, WorkerLost
 from daskmap.io.tiles import TileHandles
-from daskmap.lowering.graph import Store, TaskGraph, TaskId, Token
+from daskmap.lowering.graph import TaskGraph, TaskId
 from daskmap.program.op import Array
 from daskmap.program.program import TensorId
 from daskmap.program.values import Source
 from daskmap.runtime.backend import RunOptions
+from daskmap.runtime.cluster import dask_internals
+from daskmap.runtime.cluster.admission import reserve_memory
 from daskmap.runtime.cluster.discovery import discover
-from daskmap.runtime.cluster.keys import run_of
 from daskmap.runtime.cluster.recovery import Attempt, ClusterState, RankToWorker, Written, replan
 from daskmap.runtime.cluster.residents import find_results, locate
-from daskmap.runtime.cluster.retries import RetryPolicy, SuspiciousTask, planned_suspect, warn_of_lost_workers
-from daskmap.runtime.cluster.rpc import call_plugin_async, notify_plugin, run_in_loop
+from daskmap.runtime.cluster.retries import (
+    UNKNOWN_TASK,
+    RetryPolicy,
+    SuspiciousTask,
+    planned_suspect,
+    warn_of_lost_workers,
+)
+from daskmap.runtime.cluster.rpc import call_plugin
 from daskmap.runtime.cluster.status import WorkerStatus
-from daskmap.runtime.cluster.submit.admission import reserve_memory
-from daskmap.runtime.cluster.submit.profiler import Profiler
-from daskmap.runtime.cluster.submit.submission import Submission
+from daskmap.runtime.cluster.submission import Submission
 from daskmap.runtime.cluster.waiting import Interrupted, raise_any_error, wait_for_futures, wait_with_checks
 from daskmap.runtime.cluster.workers.devices import Devices
-from daskmap.runtime.interpreter import Binder
 from daskmap.runtime.progress import Progress
 from daskmap.runtime.storage import Stores
-from daskmap.runtime.trace import Measurement
+from daskmap.runtime.trace import Measurement, measure
 
 _REPLACEMENT_SECONDS = 30
 """How long a run that no longer fits waits for a new worker."""
@@ -88,10 +91,8 @@ class Execution:
         self._written = Written()
         self._retry_policy = RetryPolicy()
         self._kept: dict[TaskId, Future[Any]] = {}
-        """The results of tasks that the next attempt may use."""
-        self._sinks: list[Future[Any]] = []
+        """The tiles that the attempt being submitted takes over, and that the next may if it fails."""
         self._submission: Submission | None = None
-        self._profiler: Profiler | None = None
 
     def start(self, find_inputs: FindInputs, attempt: Attempt | None = None, inputs: Inputs | None = None) -> None:
         """Submit the run, and return once the client's data has been sent.
@@ -109,6 +110,8 @@ class Execution:
         with self._cancel_on(cancelled_by), Progress(self._options.progress) as progress:
             while (tiles := self._wait_or_salvage(progress)) is None:
                 self._submit_until_accepted(find_inputs)
+        if self._submission:
+            self._submission.note_finished()
         self._close()
         return tiles
 
@@ -116,6 +119,7 @@ class Execution:
         """Stop the run, and drop whatever it has made."""
         for slot in self._slots.values():
             slot.tiling = None
+        self._withdraw()
         self._close()
 
     @property
@@ -131,19 +135,15 @@ class Execution:
             traceback.clear_frames(error.__traceback__)  # Their variables would keep tiles alive.
             raise
 
+    def _withdraw(self) -> None:
+        if self._submission:
+            dask_internals.send_to_scheduler(self._client, "withdraw", run=self._submission.run)
+        self._submission = None
+
     def _close(self) -> None:
         self._kept = {}
-        if self._submission:
-            notify_plugin(self._client, "withdraw", run=self._submission.run)
-        self._forget_submission()
-        self._stores.clear()
-
-    def _forget_submission(self) -> None:
-        self._sinks = []
-        if self._profiler:
-            self._profiler.close()
         self._submission = None
-        self._profiler = None
+        self._stores.clear()
 
     # Submitting
 
@@ -171,38 +171,40 @@ class Execution:
             self._stores.clear()
         self.executable = replace(self.executable, plan=attempt.plan)
         self.rank_to_worker = attempt.rank_to_worker
-        self._kept = given
+        self._kept = {task: future for task, future in given.items() if task in self._graph.result_tasks}
         for slot in slots.values():
             slot.tiling = None
-        submission = self._submission = Submission(self._client, attempt.devices, attempt.graph, given)
-        if not reserve_memory(self._client, submission, attempt, self._options.is_budget_given):
-            notify_plugin(self._client, "withdraw", run=submission.run)
-            return False
-
         sources = {tensor: each for tensor, each in inputs.items() if isinstance(each, Source)}
-        sources = self._stores.add_to(sources, attempt.plan.streamed_program)
-        given = given | submission.upload(sources)
-        if self._options.measured:
-            self._profiler = Profiler(self._client, submission)
-            self._profiler.start()
+        arguments = replace(self._arguments, inputs=self._stores.add_to(sources, attempt.plan.streamed_program))
+        code = self.executable.code_for(attempt.graph)
+        submission = self._submission = Submission(self._client, attempt.devices, attempt.graph, code, arguments)
+        if not reserve_memory(self._client, submission, attempt, self._options.is_budget_given):
+            self._withdraw()
+            return False
 
         to_client = attempt.plan.request.to_client
         result_tasks = {}
-        wanted: dict[TaskId, None] = {}
+        wanted: set[TaskId] = set()
         for position, tiles in zip(attempt.wanted, attempt.graph.results, strict=True):
             # The client needs only one copy of each tile.
             result_tasks[position] = [copies[:1] if to_client else copies for copies in tiles.tasks]
-            wanted |= dict.fromkeys(task for copies in result_tasks[position] for task in copies)
-        arguments = replace(self._arguments, inputs=sources)
-        binder = Binder(self.executable, arguments, self._options.tf32)
-        futures = submission.submit(binder, given, wanted, to_client, attempt.bundles)
+            wanted.update(*result_tasks[position])
+        futures = submission.submit(
+            label=_label_of(attempt.plan),
+            arguments=arguments,
+            given=given,
+            results=wanted,
+            # What is left of a graph after a fault runs only once.
+            options=self._options if attempt.graph is self._graph else replace(self._options, will_repeat=False),
+            results_to_host=to_client,
+            announces_tasks=self._retry_policy.has_seen_a_death,
+        )
         for position, slot in slots.items():
             handles = tuple(tuple(futures[task] for task in copies) for copies in result_tasks[position])
             slot.tiling = TileHandles(self._graph.results[position].layout, handles)
             slot.graph = self._graph
         self.sent_bytes += submission.sent_bytes
         self._kept = {}
-        self._sinks = [futures[task] for task in attempt.graph.sinks]
         return True
 
     # Waiting
@@ -216,71 +218,65 @@ class Execution:
 
     def _wait(self, progress: Progress) -> dict[Any, Array]:
         submission = self._submission
-        if not submission or not submission.is_submitted:
+        if not submission or submission.tasks is None:
             raise Interrupted
-        by_key = {future.key: future for slot in self._slots.values() for future in slot.futures}
-        results = list(by_key.values())
-        futures = results + self._sinks
+        tasks = submission.tasks
         monitor = submission.monitor
+        to_gather = {future.key: future for future in submission.traces.values()}
+        if self.executable.plan.request.to_client:
+            to_gather |= {future.key: future for slot in self._slots.values() for future in slot.futures}
+
+        async def finish() -> dict[Any, Any]:
+            await wait_for_futures(tasks)
+            futures = list(to_gather.values())
+            return dict(zip(to_gather, await self._client.gather(futures), strict=True)) if futures else {}
 
         async def check() -> None:
-            await raise_any_error(futures)
+            await raise_any_error(tasks)
             done = await monitor.tasks_done(submission.run)
             if done is not None:
                 progress.show(done, monitor.tasks)
-            elif any(future.status in ("pending", "lost") for future in futures):
+            elif any(future.status == "pending" for future in tasks):
                 await monitor.check_workers()
-            if any(future.status == "cancelled" for future in futures):
+            if any(future.status == "cancelled" for future in [*tasks, *to_gather.values()]):
+                await raise_any_error(tasks)
                 raise Interrupted
 
         progress.show(0, monitor.tasks)
-        to_client = self.executable.plan.request.to_client
-        waits_for_all = self._profiler or not to_client
-        if waits_for_all and any(future.status != "finished" for future in futures):
-            wait_with_checks(self._client, partial(wait_for_futures, futures), check)
-        tiles = []
-        if to_client:
-            tiles = wait_with_checks(self._client, partial(self._client.gather, results), check)
-        if self._profiler:
-            self.measurement = self._profiler.read()
-        return {future.key: tile for future, tile in zip(results, tiles, strict=False)}
+        if not to_gather and all(future.status == "finished" for future in tasks):
+            return {}
+        values = wait_with_checks(self._client, finish, check)
+        if self._options.measured:
+            traces = {device: values.pop(future.key) for device, future in submission.traces.items()}
+            self.measurement = measure(traces, submission.graph, submission.devices.topology)
+        return values
 
     # Recovering
 
     def _salvage(self) -> None:
-        """Claim what is left of a broken attempt from the scheduler. Raises if there should be no other attempt."""
+        """Learn from the scheduler how far an interrupted attempt came. Raises if there should be no other attempt."""
         submission = self._submission
         if not submission:
             return
-        survivors, written, running = run_in_loop(self._client, partial(self._claim, submission.run))
-        tasks = self._graph.tasks
-        for future in survivors:
-            key = future.key
-            number = key[2] if run_of(key) == submission.run else submission.given_keys.get(key)
-            if number is None or number >= len(tasks):
-                continue
-            if not isinstance(tasks[number].work, Token | Store):
-                self._kept[number] = future
+        written, death = call_plugin(self._client, "claim", run=submission.run)
         self._written.add(self._graph, written, self._stores.output)
-        self._forget_submission()
-        self._retry_policy.add(self._suspects(submission, running), submission.graph.task_count)
+        self._submission = None
+        suspects = self._suspects(submission, *death) if death else None
+        self._retry_policy.add(suspects, submission.graph.task_count)
 
-    def _suspects(self, submission: Submission, running: list[Any]) -> list[SuspiciousTask]:
-        """Return the run's tasks among those that a dead worker had, with any that Dask ran for its lazy inputs."""
+    def _suspects(
+        self, submission: Submission, announced: Collection[TaskId], dask_tasks: Collection[Any]
+    ) -> list[SuspiciousTask]:
+        """Return the run's tasks that a dead worker may have run, with any that Dask ran for its lazy inputs."""
         chunks_written = len(self._written.chunks)
-        suspects = []
-        for key in running:
-            if run_of(key) == submission.run and key[2] < len(self._graph.tasks):
-                suspects.append(planned_suspect(self.executable.plan, key[2], chunks_written))
+        suspects = [planned_suspect(self.executable.plan, number, chunks_written) for number in announced]
+        if submission.tasks and not self._retry_policy.has_seen_a_death:
+            suspects.append(UNKNOWN_TASK)
         for source in submission.left_to_dask:
-            for key in running:
+            for key in dask_tasks:
                 if key in source.graph:
                     suspects.append(SuspiciousTask(f"task of {source}, {key}", plan=None, key=key, role=key))
         return suspects
-
-    async def _claim(self, run: str) -> tuple[list[Future[Any]], list[TaskId], list[Any]]:
-        keys, written, running = await call_plugin_async(self._client, "claim", run=run, client=self._client.id)
-        return [Future(key, self._client, state="memory") for key in keys], written, running  # type: ignore[arg-type]
 
     def _replan(self, inputs: Inputs) -> Attempt:
         """Return an attempt on the workers now present. If it does not fit on them, wait a while for another."""
@@ -313,14 +309,10 @@ class Execution:
         located = {tensor: locate(self._client, devices, tiles) for tensor, tiles in residents.items()}
         futures = self._kept | self._finished_tiles()
         wanted = sorted(self._slots)
-        expected = [(future, self._reader_of(task)) for task, future in futures.items()]
+        expected = [(future, self._graph.tasks[task].device) for task, future in futures.items()]
         found = find_results(self._client, devices, expected)
         kept = {task: held for task, held in zip(futures, found, strict=True) if held}
         return ClusterState(devices, located, kept, self._written, self._stores.output, wanted)
-
-    def _reader_of(self, number: TaskId) -> int:
-        task = self._graph.tasks[number]
-        return task.device if task.destination is None else task.destination
 
     def _finished_tiles(self) -> dict[TaskId, Future[Any]]:
         """Return the tiles of the results that the present graph has made, by their tasks."""
@@ -334,3 +326,10 @@ class Execution:
                     if future.status == "finished":
                         finished[task] = future
         return finished
+
+
+def _label_of(plan: CompiledPlan) -> str:
+    """Return the label of the step that is predicted to take longest, by which the dashboard shows the run."""
+    steps = zip(plan.streamed_program.steps, plan.schedule.costs, strict=True)
+    slowest = max(steps, key=lambda pair: pair[1].compute_seconds, default=None)
+    return slowest[0].op.label if slowest else ""

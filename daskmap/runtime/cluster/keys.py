@@ -1,4 +1,7 @@
-"""The names that Dask knows daskmap's tasks by."""
+"""The names that Dask knows daskmap's tasks and tiles by.
+
+Each key is unique to its run, since Dask leaves a known key where it is, whatever its pin.
+"""
 
 import re
 from functools import lru_cache
@@ -6,8 +9,14 @@ from typing import Any
 
 from dask.typing import Key
 
+from daskmap.lowering.graph import TaskId
+from daskmap.topology import Device
+
 PREFIX = "daskmap:"
 """Dask's dashboard shows a name only up to a hyphen, unless a plain word follows that."""
+_TILE = PREFIX + "tile"
+_TRACE = PREFIX + "trace"
+_CODE = PREFIX + "code"
 _LONGEST_NAME = 60
 
 
@@ -19,9 +28,21 @@ def _dashboard_name(label: str) -> str:
     return name[:_LONGEST_NAME]
 
 
-def key_of(name: str, run: str, number: int) -> Key:
-    """Return a task's key. It is unique to the run, since Dask leaves a known key where it is, whatever its pin."""
-    return PREFIX + _dashboard_name(name), run, number
+def task_key(label: str, run: str, device: Device) -> Key:
+    """Return the key of a device's one Dask task."""
+    return f"{PREFIX}run {_dashboard_name(label)}", run, device
+
+
+def tile_key(run: str, number: TaskId) -> Key:
+    return _TILE, run, number
+
+
+def trace_key(run: str, device: Device) -> Key:
+    return _TRACE, run, device
+
+
+def code_key(run: str, device: Device) -> Key:
+    return _CODE, run, device
 
 
 def run_of(key: Any) -> str | None:
@@ -30,6 +51,7 @@ def run_of(key: Any) -> str | None:
     return key[1] if is_ours else None
 
 
-def profiler_name(run: str) -> str:
-    """Return the name of the worker plugin that measures a run."""
-    return f"daskmap-profiler-{run}"
+def run_of_task(key: Any) -> str | None:
+    """Return the run if the key is that of a device's task, and else None."""
+    run = run_of(key)
+    return run if run and key[0] not in (_TILE, _TRACE, _CODE) else None

@@ -119,7 +119,7 @@ class Lineage:
         self.arguments = replace(arguments, inputs={}, functions=functions)
         self._client = client
         self._options = replace(options, measured=False)
-        self._rank_to_worker = rank_to_worker
+        self.rank_to_worker = rank_to_worker
         self._inputs = {tensor: self._remember(source) for tensor, source in arguments.inputs.items()}
         self._lock = threading.RLock()
 
@@ -142,7 +142,7 @@ class Lineage:
     def adopt(self, execution: Execution, is_finished: bool) -> None:
         """Take over the plan and the workers that a run has come to use, and the run itself if it goes on."""
         self.executable = execution.executable
-        self._rank_to_worker = execution.rank_to_worker
+        self.rank_to_worker = execution.rank_to_worker
         self.execution = None if is_finished else execution
 
     def complete(self, result: PersistedResult) -> TileHandles:
@@ -165,7 +165,7 @@ class Lineage:
         """Start to make again the results that have lost tiles."""
         damaged = {position: each for position, each in self.results.items() if not each.survivors()}
         execution = Execution(
-            self._client, self.executable, self.arguments, self._options, self._rank_to_worker, damaged
+            self._client, self.executable, self.arguments, self._options, self.rank_to_worker, damaged
         )
         execution.start(self.inputs)
         self.adopt(execution, is_finished=False)

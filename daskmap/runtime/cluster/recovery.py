@@ -1,7 +1,7 @@
 """Maps what is left of a run onto the workers now present.
 
 A plan's device numbers are ranks, each of which some worker fills. The old graph is replayed where it can be, with
-another worker at each lost one's rank, since its surviving results are then of use. If that would not fit, or a new
+another worker at each lost one's rank, since its finished tiles are then of use. If that would not fit, or a new
 plan would finish well before it, the run starts anew.
 """
 
@@ -45,8 +45,6 @@ class Attempt:
     run_bytes: Mapping[Device, int]
     """The bytes now on each device that belong to the run, which may use them or drop them."""
     peak_bytes: int
-    bundles: bool = False
-    """Whether it runs as one task. Only a first attempt does; recovery goes task by task."""
 
     @property
     def seconds(self) -> float:
@@ -64,8 +62,8 @@ class Written:
     """The chunks of the result that any graph has written."""
 
     def add(self, graph: TaskGraph, tasks: Collection[TaskId], output: Target | None) -> None:
-        """Record the stores among these finished tasks, and the chunks of the result that they wrote."""
-        self.tasks.update(task for task in tasks if isinstance(graph.tasks[task].work, Store))
+        """Record these finished stores, and the chunks of the result that they wrote."""
+        self.tasks.update(tasks)
         for task in set(tasks).intersection(graph.stores):
             self.chunks.update(_chunks_stored_by(graph, task, output))
 
@@ -143,14 +141,12 @@ def _fill_ranks(graph: TaskGraph, rank_to_worker: RankToWorker, devices: Devices
 
 
 def _replays(plan: CompiledPlan, rank_to_device: Sequence[Device], state: ClusterState) -> Iterator[Attempt]:
-    """Yield replays that keep all that survives, then only tiles of the results, and then nothing."""
+    """Yield replays that keep the surviving tiles of the results, and then that keep nothing."""
     for tensor, located in state.residents.items():
         planned = plan.program.tensors[tensor].layout
         if not planned or planned.cuts != located.layout.cuts:
             return
-    results = plan.graph.result_tasks
-    kept_results = {task: held for task, held in state.kept.items() if task in results}
-    for kept in (state.kept, kept_results, {}):
+    for kept in (state.kept, {}):
         yield _make_attempt(plan, rank_to_device, kept, state.written.tasks, state)
 
 
@@ -180,7 +176,7 @@ def _make_attempt(
     given = {**kept, **resident_tasks(graph, state.residents, rank_to_device)}
     places = {task: held.device for task, held in given.items()}
     sizes = {task: held.nbytes for task, held in given.items()}
-    rest = remainder.remainder(graph, places, written, rank_to_device, plan.schedule.prefetch_bytes)
+    rest = remainder.remainder(graph, places, written, rank_to_device)
     return Attempt(
         plan=plan,
         rank_to_worker=tuple(state.devices.workers[device] for device in rank_to_device),

@@ -13,6 +13,7 @@ from daskmap.errors import WorkerLost
 from daskmap.io.dask_arrays import DaskSource
 from daskmap.io.tiles import Persisted, TileHandles
 from daskmap.lowering.graph import Resident, TaskGraph, TaskId
+from daskmap.program.box import volume
 from daskmap.program.layout import Layout
 from daskmap.program.program import TensorId
 from daskmap.program.values import Source
@@ -96,6 +97,15 @@ def locate(client: Client, devices: Devices, tiling: TileHandles) -> LocatedTens
         tiles.append(copies)
     layout = replace(tiling.layout, holders=tuple(map(tuple, tiles)))
     return LocatedTensor(layout, tuple(tiles))
+
+
+def as_planned(tiling: TileHandles, itemsize: int) -> LocatedTensor:
+    """Take each tile to be where its run left it, without asking. Dask fetches one that it has moved since."""
+    tiles = []
+    for box, holders, futures in zip(tiling.layout.tiles(), tiling.layout.holders, tiling.handles, strict=True):
+        copies = zip(holders, futures, strict=True)
+        tiles.append({device: HeldResult(future, device, volume(box) * itemsize) for device, future in copies})
+    return LocatedTensor(tiling.layout, tuple(tiles))
 
 
 def resident_tasks(

@@ -44,6 +44,8 @@ class SuspiciousTask:
 
     def matches(self, other: "SuspiciousTask") -> bool:
         """Return whether the two may be the same work, in two attempts."""
+        if other is UNKNOWN_TASK:
+            return True
         if self.plan is other.plan:
             return self.key == other.key
         # A new plan has other tasks, but the one to blame covers the same point of the same step.
@@ -51,6 +53,10 @@ class SuspiciousTask:
             return False
         axes = zip(self.box, other.box, strict=False)
         return all(a.start < b.stop and b.start < a.stop for a, b in axes)
+
+
+UNKNOWN_TASK = SuspiciousTask("task", plan=None, key=None, role=None)
+"""Stands for any task of the graph. Workers say what they are running only once one has died."""
 
 
 def planned_suspect(plan: CompiledPlan, number: TaskId, chunks_written: int) -> SuspiciousTask:
@@ -70,10 +76,18 @@ class RetryPolicy:
         self._fewest_tasks = math.inf
         self._attempts_without_progress = 0
 
-    def add(self, suspects: Collection[SuspiciousTask], task_count: int) -> None:
-        """Record the failure of an attempt of so many tasks. Raises `WorkerLost` if there should be no other."""
-        self._deaths.append(suspects)
-        for suspect in suspects:
+    @property
+    def has_seen_a_death(self) -> bool:
+        return bool(self._deaths)
+
+    def add(self, suspects: Collection[SuspiciousTask] | None, task_count: int) -> None:
+        """Record the failure of an attempt of so many tasks. Raises `WorkerLost` if there should be no other.
+
+        `suspects` is None unless a worker died.
+        """
+        if suspects is not None:
+            self._deaths.append(suspects)
+        for suspect in suspects or ():
             if sum(any(map(suspect.matches, death)) for death in self._deaths) >= _MAX_KILLS:
                 raise WorkerLost(
                     f"{_MAX_KILLS} workers died in turn during the same {suspect.description}, so the run is stopped. "
@@ -87,5 +101,5 @@ class RetryPolicy:
         if self._attempts_without_progress >= _MAX_ATTEMPTS_WITHOUT_PROGRESS:
             raise WorkerLost(
                 f"the run lost workers or data {self._attempts_without_progress} times in a row, and came no further. "
-                "The workers' logs may say why, such as that they ran out of memory."
+                "The workers' logs may say why, such as that they ran out of memory or cannot reach each other."
             )

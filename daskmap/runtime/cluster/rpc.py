@@ -11,6 +11,7 @@ from distributed import Client
 
 from daskmap.errors import DaskmapError
 from daskmap.release import VERSION
+from daskmap.runtime.cluster import dask_internals
 from daskmap.runtime.cluster.scheduler_plugin import DaskmapSchedulerPlugin
 from daskmap.runtime.cluster.session import session_of
 from daskmap.runtime.cluster.status import ClusterStatus
@@ -63,11 +64,11 @@ async def call_plugin_async(client: Client, method: str, grace: float = 0, /, **
     try:
         async with asyncio.timeout(seconds):
             session = session_of(client)
-            if session.plugin_connection is not client.scheduler_comm:
+            if session.plugin_connection is not dask_internals.connection_of(client):
                 await check_version(client, None)
                 await client.register_plugin(DaskmapSchedulerPlugin())
-                session.plugin_connection = client.scheduler_comm
-            return await getattr(client.scheduler, f"daskmap_{method}")(**arguments)
+                session.plugin_connection = dask_internals.connection_of(client)
+            return await dask_internals.call_scheduler(client, method, **arguments)
     except TimeoutError:
         raise DaskmapError(
             f"the scheduler has not answered for {seconds:.0f} s (distributed.comm.timeouts.connect)"
@@ -106,12 +107,3 @@ async def get_status_async(client: Client, grace: float = 0) -> ClusterStatus:
 def get_status(client: Client) -> ClusterStatus:
     """Ask the scheduler for the status of its workers."""
     return run_in_loop(client, lambda: get_status_async(client))
-
-
-def notify_plugin(client: Client, message: str, /, **arguments: Any) -> None:
-    """Send the scheduler plugin a message, without waiting for an answer.
-
-    It arrives after the graphs that the client has submitted. The scheduler adds which client it is from.
-    """
-    if client.status == "running":
-        client._send_to_scheduler({"op": f"daskmap_{message}", **arguments})

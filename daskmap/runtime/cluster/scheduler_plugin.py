@@ -1,30 +1,32 @@
 """daskmap's plugin in Dask's scheduler.
 
-Left to itself, Dask answers a worker's death by scheduling the lost tasks again, on their pins, where they wait
-for ever. The plugin instead stops the run, and keeps its surviving results until the client claims them. It also
-lets runs share the workers' memory, and cuts finished tiles loose from the tasks that made them.
+The tasks of a run need each other, and Dask does not know that. So when one of them fails, is cancelled or loses its
+worker, the plugin stops them all. It also publishes the tiles that they leave, and lets runs share the workers' memory.
 """
 
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Coroutine, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
 from distributed.core import Status
-from distributed.scheduler import TaskState, WorkerState
+from distributed.scheduler import WorkerState
 
-from daskmap.runtime.cluster.housekeeping import fold_spans, forget_groups, protect_replicas
-from daskmap.runtime.cluster.keys import PREFIX, run_of
+from daskmap.lowering.graph import TaskId
+from daskmap.runtime.cluster import dask_internals
+from daskmap.runtime.cluster.keys import run_of, run_of_task
 from daskmap.runtime.cluster.status import OFF_GPU_METRIC
 
 _HOLD_SECONDS = 60
-"""How long the survivors of a broken run wait for a client that is busy elsewhere."""
+"""How long the record of a stopped run waits for a client that is busy elsewhere."""
 _RESTART_SECONDS = 10
 """How long a nanny is given to replace its dead worker."""
+_POLL_SECONDS = 0.2
+_RUNS_BETWEEN_TRIMS = 64
 
 
 @dataclass
@@ -32,45 +34,49 @@ class _Run:
     """What the scheduler knows of one run."""
 
     client: str
-    workers: dict[str, str]
-    """The id of the worker at each of its addresses."""
+    addresses: set[str]
     need: int = 0
     """The bytes that it may take on each worker."""
     promised: dict[str, int] = field(default_factory=dict)
     """The bytes that it will leave on each worker, by address."""
-    wanted: Collection[Key] = ()
-    """The keys for which the client holds futures."""
     pending: set[Key] = field(default_factory=set)
-    """Those of them that have not finished."""
-    done: int = 0
-    stores: frozenset[int] = frozenset()
-    """The numbers of its tasks that write to storage."""
-    written: list[int] = field(default_factory=list)
-    """Those of them that have finished."""
-    suspects: list[Key] = field(default_factory=list)
-    """The tasks that were with a worker when it died."""
-    survivors: list[Key] = field(default_factory=list)
+    """Its Dask tasks that have not ended."""
+    has_failed: bool = False
+    unwanted: set[Key] = field(default_factory=set)
+    """The tiles that the client dropped before they were made."""
+    tasks_done: dict[str, int] = field(default_factory=dict)
+    """How many tasks of its graph each worker has run."""
+    written: list[TaskId] = field(default_factory=list)
+    """Its stores that have ended."""
+    announced: dict[str, Collection[TaskId]] = field(default_factory=dict)
+    """The tasks of its graph that each worker last said that it was running."""
+    death: tuple[Collection[TaskId], list[Key]] | None = None
+    """If a worker died: the tasks that it had announced, and the Dask tasks that it had."""
 
 
 class DaskmapSchedulerPlugin(SchedulerPlugin):
-    """Tracks each run from its admission to its end, and answers the calls that `rpc.py` makes."""
+    """Tracks each run from its admission to its end, and answers clients and workers."""
 
     name = "daskmap"
     idempotent = True
 
     def start(self, scheduler: Scheduler) -> None:  # type: ignore[override]
+        dask_internals.check_scheduler(scheduler)
         self._scheduler = scheduler
         self._runs: dict[str, _Run] = {}
-        self._broken: dict[str, _Run] = {}
+        self._stopped: dict[str, _Run] = {}
+        self._run_count = 0
         self._names_with_nanny = {address: ws.name for address, ws in scheduler.workers.items() if ws.nanny}
         self._restarting: dict[Any, float] = {}
         """For the name of each dead worker that has a nanny, the time until which it is expected back."""
-        self._stopping: list[_Run] = []
-        protect_replicas(scheduler, self._runs)
-        for handler in (self.status, self.who_has, self.admit, self.poll, self.claim):
-            scheduler.handlers[f"daskmap_{handler.__name__}"] = handler
-        for listener in (self.submitted, self.withdraw):
-            scheduler.stream_handlers[f"daskmap_{listener.__name__}"] = listener
+        self._background: set[asyncio.Task[None]] = set()
+        dask_internals.add_handlers(
+            scheduler, self.status, self.who_has, self.admit, self.poll, self.claim, self.announce
+        )
+        dask_internals.add_listeners(scheduler, self.withdraw, self.drop_tile)
+        dask_internals.add_listeners(
+            scheduler, self.progress, self.wrote, self.finished, self.gave_up, self.link_failed
+        )
 
     # Questions from clients
 
@@ -81,7 +87,10 @@ class DaskmapSchedulerPlugin(SchedulerPlugin):
         for ws in self._scheduler.workers.values():
             if ws.status in (Status.running, Status.paused):
                 held = self._resident_bytes(ws) + promised[ws.address]
-                reports.append((ws.address, ws.server_id, held, ws.memory.unmanaged_old, _is_stuck(ws)))
+                # Dask takes the tiles within a running task for unmanaged memory.
+                unmanaged = max(ws.memory.unmanaged_old - self._reserved_bytes(ws.address), 0)
+                is_stuck = ws.status == Status.paused and not ws.executing
+                reports.append((ws.address, ws.server_id, held, unmanaged, is_stuck))
         now = time.monotonic()
         self._restarting = {name: until for name, until in self._restarting.items() if until > now}
         return reports, bool(self._restarting)
@@ -97,94 +106,127 @@ class DaskmapSchedulerPlugin(SchedulerPlugin):
         return places
 
     def admit(
-        self, run: str, client: str, workers: dict[str, str], need: int, promised: dict[str, int], capacity: int
+        self, run: str, client: str, addresses: Collection[str], need: int, promised: dict[str, int], capacity: int
     ) -> tuple[list[tuple[Any, ...]], bool] | None:
         """Reserve memory for a run, and return the status from just before. Return None if others leave too little."""
-        for address in workers.keys() & self._scheduler.workers.keys():
-            others = sum(each.need for each in self._runs.values() if address in each.workers)
-            ws = self._scheduler.workers[address]
-            if others and self._resident_bytes(ws) + others + need > capacity:
+        for address in self._scheduler.workers.keys() & addresses:
+            others = self._reserved_bytes(address)
+            if need and others and self._resident_bytes(self._scheduler.workers[address]) + others + need > capacity:
                 return None
         status = self.status()
-        self._runs[run] = _Run(client, workers, need, promised)
+        self._runs[run] = _Run(client, set(addresses), need, promised)
         return status
 
     def poll(self, run: str) -> tuple[int, list[str]] | None:
         """Return how many of a run's tasks are done and which of its workers are stuck, or None for an unknown run."""
         if not (state := self._runs.get(run)):
             return None
-        workers = (self._scheduler.workers.get(address) for address in state.workers)
-        return state.done, [ws.address for ws in workers if ws and _is_stuck(ws)]
+        workers = filter(None, map(self._scheduler.workers.get, state.addresses))
+        stuck = [ws.address for ws in workers if ws.address not in state.tasks_done and _cannot_start(ws, run)]
+        return sum(state.tasks_done.values()), stuck
 
-    def claim(self, run: str, client: str) -> tuple[list[Key], list[int], list[Key]]:
-        """Hand over what is left of a broken run: its surviving keys, its finished stores, and the suspects."""
-        state = self._broken.get(run) or _Run(client, {})
-        survivors = [ts.key for ts in self._known_tasks(state.survivors) if ts.state == "memory"]
-        self._scheduler.client_desires_keys(survivors, client)
-        self.withdraw(run)
-        return survivors, state.written, state.suspects
+    def claim(self, run: str) -> tuple[list[TaskId], tuple[Collection[TaskId], list[Key]] | None]:
+        """End a run that has been interrupted. Return its finished stores, and what is known of a worker's death."""
+        self._stop(run)
+        state = self._stopped.pop(run, None)
+        return (state.written, state.death) if state else ([], None)
 
     # Messages from clients, in order with their graphs
 
-    def submitted(
-        self, run: str, client: str, workers: dict[str, str], wanted: Collection[Key], stores: Collection[int], **_: Any
-    ) -> None:
-        """Start to track a run whose graph has arrived. It may have finished, or lost a worker, already."""
-        state = self._runs.setdefault(run, _Run(client, workers))
-        state.stores = frozenset(stores)
-        state.wanted = wanted
-        state.pending = {ts.key for ts in self._known_tasks(wanted) if ts.state not in ("memory", "erred")}
-        if not state.pending:
-            self._finish(run)
-        elif not all(self._has_worker(address, worker_id) for address, worker_id in workers.items()):
-            self._stop(self._break(run))
-
     def withdraw(self, run: str, **_: Any) -> None:
-        """Forget a run, and release the survivors that were held for it."""
-        self._runs.pop(run, None)
-        if not self._broken.pop(run, None):
-            return
-        if holder := self._scheduler.clients.get(PREFIX + run):
-            self._scheduler.client_releases_keys([ts.key for ts in holder.wants_what], holder.client_key)
-            del self._scheduler.clients[holder.client_key]
+        """Stop a run, and forget it."""
+        self.claim(run)
+
+    def drop_tile(self, key: Key, client: str) -> None:
+        """Release a tile, which may not have been made yet."""
+        if state := self._runs.get(run_of(key) or ""):
+            state.unwanted.add(key)
+        dask_internals.release(self._scheduler, [key], client)
+
+    # Messages from workers
+
+    def progress(self, run: str, worker: str, tasks_done: int) -> None:
+        if state := self._runs.get(run):
+            state.tasks_done[worker] = tasks_done
+
+    def wrote(self, run: str, worker: str, number: TaskId) -> None:
+        if state := self._runs.get(run) or self._stopped.get(run):
+            state.written.append(number)
+
+    def announce(self, run: str, worker: str, numbers: Collection[TaskId]) -> None:
+        """Note the tasks that a worker is about to run, which are the suspects if it dies."""
+        if state := self._runs.get(run):
+            state.announced[worker] = numbers
+
+    def finished(self, run: str, worker: str, tasks_done: int, sizes: Collection[tuple[Key, int]]) -> None:
+        """Publish the keys that a device has left, if they are still wanted. This comes before its task's end."""
+        self.progress(run, worker, tasks_done)
+        state = self._runs.get(run)
+        wanted = {key: nbytes for key, nbytes in sizes if state and key not in state.unwanted}
+        if state and worker in self._scheduler.workers:
+            dask_internals.publish(self._scheduler, worker, wanted, state.client)
+        dask_internals.discard(self._scheduler, worker, [key for key, _ in sizes if key not in wanted])
+
+    def gave_up(self, run: str, worker: str) -> None:
+        """Stop a run that a worker cannot go on with, through no fault of the program."""
+        self._stop(run)
+
+    def link_failed(self, worker: str, peer: str) -> None:
+        """Stop the runs that may have lost a message between two workers."""
+        if runs := [run for run, state in self._runs.items() if {worker, peer} <= state.addresses]:
+            self._in_background(self._stop_once_heard_from(peer, runs))
 
     # The scheduler's hooks
 
+    def update_graph(  # type: ignore[override]
+        self, scheduler: Scheduler, *, client: str, keys: set[Key], annotations: Mapping[str, Any], **_: Any
+    ) -> None:
+        if not (run := run_of_task(next(iter(keys), None))):
+            return
+        addresses = {address for key in keys for address in annotations["workers"][key]}
+        state = self._runs[run] = self._runs.get(run) or self._stopped.get(run) or _Run(client, addresses)
+        state.pending = set(keys)
+        if run in self._stopped or not addresses <= scheduler.workers.keys():
+            asyncio.get_running_loop().call_soon(self._stop, run)
+        self._run_count += 1
+        if self._run_count % _RUNS_BETWEEN_TRIMS == 0:
+            dask_internals.trim_history(scheduler)
+
     def transition(self, key: Any, start: str, finish: str, *_: Any, **__: Any) -> None:
-        run = run_of(key) if self._runs else None
-        if not run or run not in self._runs:
+        run = run_of_task(key) if self._runs else None
+        if not run or run not in self._runs or key not in self._runs[run].pending:
             return
         state = self._runs[run]
-        if finish == "memory":
-            state.done += 1
-            number = key[2]
-            if number in state.stores:
-                state.written.append(number)
-        if finish in ("memory", "erred", "forgotten") and key in state.pending:
+        later = asyncio.get_running_loop().call_soon  # No transition can be started from within one.
+        if finish in ("memory", "erred"):
             state.pending.remove(key)
-            if not state.pending:  # Finishing starts transitions, which cannot be done from within one.
-                asyncio.get_running_loop().call_soon(self._finish, run)
+        if finish == "memory":
+            # If the task stayed known and its worker died, Dask would run it again without its peers.
+            later(dask_internals.release, self._scheduler, [key], state.client)
+            if not state.pending and not state.has_failed:
+                del self._runs[run]
+        elif finish in ("erred", "released", "forgotten"):
+            state.has_failed = True
+            later(self._stop, run)
 
     def log_event(self, topic: str, msg: Any) -> None:
-        """Break the runs of a worker that has left.
-
-        This is the only hook that Dask calls after it knows of the loss, but before it reschedules the worker's tasks.
-        """
+        """Note a worker's death. Of all hooks, only this one says whether it was expected, and what the worker had."""
         if topic != "all" or not isinstance(msg, dict) or msg.get("action") != "remove-worker":
             return
         address = msg["worker"]
-        has_died = not msg["expected"]
         name = self._names_with_nanny.pop(address, None)
-        if name is not None and has_died:
+        if msg["expected"]:
+            return
+        if name is not None:
             self._restarting[name] = time.monotonic() + _RESTART_SECONDS
-        for run, state in list(self._runs.items()):
-            if address in state.workers and state.wanted:
-                self._stopping.append(self._break(run))
-                state.suspects = list(msg["processing-tasks"]) if has_died else []
+        for state in self._runs.values():
+            if address in state.addresses:
+                state.death = state.announced.get(address, ()), list(msg["processing-tasks"])
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
-        while self._stopping:
-            self._stop(self._stopping.pop())
+        for run, state in list(self._runs.items()):
+            if worker in state.addresses:
+                self._stop(run)
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
         ws = scheduler.workers[worker]
@@ -193,22 +235,18 @@ class DaskmapSchedulerPlugin(SchedulerPlugin):
         self._restarting.pop(ws.name, None)
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
-        for run, state in (self._runs | self._broken).items():
+        for run, state in (self._runs | self._stopped).items():
             if state.client == client:
                 self.withdraw(run)
 
     def restart(self, scheduler: Scheduler) -> None:
-        for run in self._runs | self._broken:
-            self.withdraw(run)
+        self._runs.clear()
+        self._stopped.clear()
 
     # Helpers
 
-    def _has_worker(self, address: str, worker_id: str) -> bool:
-        ws = self._scheduler.workers.get(address)
-        return ws is not None and ws.server_id == worker_id
-
-    def _known_tasks(self, keys: Collection[Key]) -> Iterator[TaskState]:
-        return filter(None, map(self._scheduler.tasks.get, keys))
+    def _reserved_bytes(self, address: str) -> int:
+        return sum(state.need for state in self._runs.values() if address in state.addresses)
 
     def _resident_bytes(self, ws: WorkerState) -> int:
         """Return the bytes of data on a worker's device, less what is spilled and what belongs to runs under way."""
@@ -219,59 +257,35 @@ class DaskmapSchedulerPlugin(SchedulerPlugin):
         off_device = ws.metrics.get(OFF_GPU_METRIC, spilled)
         return max(ws.nbytes - off_device - of_runs, 0)
 
-    def _tasks_of(self, run: str, state: _Run) -> Iterator[TaskState]:
-        """Yield the run's tasks, and the other tasks that those read directly."""
-        stack = list(self._known_tasks(state.wanted))
-        seen = set(stack)
-        while stack:
-            ts = stack.pop()
-            yield ts
-            if run_of(ts.key) == run:
-                stack += ts.dependencies - seen
-                seen |= ts.dependencies
+    def _stop(self, run: str) -> None:
+        """Cancel what a run has not finished, and have its workers drop what they hold for it."""
+        if not (state := self._runs.pop(run, None)):
+            return
+        self._stopped[run] = state
+        asyncio.get_running_loop().call_later(_HOLD_SECONDS, self._stopped.pop, run, None)
+        dask_internals.cancel(self._scheduler, state.pending, state.client)
+        # Uploads and pieces may be waiting on a worker that Dask never gave its task.
+        addresses = state.addresses & self._scheduler.workers.keys()
+        self._in_background(dask_internals.call_workers(self._scheduler, addresses, "close_run", run=run))
 
-    def _break(self, run: str) -> _Run:
-        """Mark a run as broken, and hold its surviving results for a while, in the name of a stand-in client."""
-        state = self._broken[run] = self._runs.pop(run)
-        for ts in self._tasks_of(run, state):
-            if run_of(ts.key) == run:
-                ts.has_lost_dependencies = True  # Dask forgets such a task, where it would run another again.
-            if run_of(ts.key) and ts.who_has:
-                state.survivors.append(ts.key)
-        self._scheduler.client_desires_keys(state.survivors, PREFIX + run)
-        asyncio.get_running_loop().call_later(_HOLD_SECONDS, self.withdraw, run)
-        return state
+    async def _stop_once_heard_from(self, address: str, runs: Collection[str]) -> None:
+        """Stop the runs when the worker proves to be alive. If it is dead or frozen, its removal stops them."""
+        ws = self._scheduler.workers.get(address)
+        await asyncio.sleep(_POLL_SECONDS)
+        last_seen = ws and ws.last_seen
+        while ws and ws.status != Status.closed and ws.last_seen == last_seen:
+            await asyncio.sleep(_POLL_SECONDS)
+        for run in runs:
+            self._stop(run)
 
-    def _stop(self, state: _Run) -> None:
-        """Cancel what a broken run has not finished, and tell its client."""
-        unfinished = list(state.pending)
-        if state.client in self._scheduler.clients:
-            self._scheduler.client_releases_keys(unfinished, state.client)
-            message = {"op": "cancelled-keys", "keys": unfinished, "reason": "worker lost"}
-            self._scheduler.client_send(state.client, message)
-        self._detach(state.survivors)
-
-    def _finish(self, run: str) -> None:
-        if state := self._runs.pop(run, None):
-            self._detach(state.wanted)
-            fold_spans(self._scheduler)
-            forget_groups(self._scheduler)
-
-    def _detach(self, keys: Collection[Key]) -> None:
-        """Turn results into plain data. Dask would keep the tasks behind them, back to the start of a loop of runs."""
-        parents: set[TaskState] = set()
-        for ts in self._known_tasks(keys):
-            if ts.state == "memory":
-                for parent in ts.dependencies:
-                    parent.dependents.discard(ts)
-                parents |= ts.dependencies
-                ts.dependencies.clear()
-                ts.run_spec = None
-                ts.has_lost_dependencies = False
-        orphans: Any = {ts.key: "forgotten" for ts in parents if not ts.dependents and not ts.who_wants}
-        self._scheduler.transitions(orphans, stimulus_id=f"daskmap-detach-{time.time()}")
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
 
 
-def _is_stuck(ws: WorkerState) -> bool:
-    """Return whether the worker is paused for want of memory, and runs no task that might free some."""
-    return ws.status == Status.paused and not ws.executing
+def _cannot_start(ws: WorkerState, run: str) -> bool:
+    """Return whether the worker is paused, and runs nothing but other runs that have had to wait."""
+    return ws.status == Status.paused and all(
+        ts in ws.long_running and run_of_task(ts.key) not in (None, run) for ts in ws.executing
+    )

@@ -1,7 +1,7 @@
 """Makes tiles ready to travel between workers: aligned when they arrive, and with their dtype."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -10,11 +10,9 @@ from distributed.protocol import dask_deserialize, dask_serialize
 from distributed.protocol.numpy import deserialize_numpy_ndarray, serialize_numpy_ndarray
 
 from daskmap.kernels.arrays import allocation_of, namespace, on_gpu
-from daskmap.kernels.transfer import to_device
 from daskmap.kernels.transpose import contiguous_copy
 from daskmap.program.expr import is_bfloat16
 from daskmap.program.op import Array
-from daskmap.runtime.interpreter import Action
 
 _SMALL_BYTES = 1 << 19
 
@@ -41,23 +39,19 @@ dask_deserialize.register(AlignedArray, _deserialize)
 
 
 def prepare_to_send(piece: Array) -> Array:
-    """Return the piece as a contiguous array that will arrive aligned."""
+    """Return the piece as a contiguous array."""
     if not (piece.flags.c_contiguous or piece.flags.f_contiguous):
         # Dask would otherwise copy it in its event loop, which then serves no one.
-        piece = contiguous_copy(piece)
-    elif piece.nbytes <= _SMALL_BYTES and allocation_of(piece)[1] > piece.nbytes:
+        return contiguous_copy(piece)
+    if piece.nbytes <= _SMALL_BYTES and allocation_of(piece)[1] > piece.nbytes:
         # A small piece may go ahead of its step, and as a view it would keep its whole tile alive.
-        piece = piece.copy(order="A")
-    return piece if on_gpu(piece) else piece.view(AlignedArray)
+        return piece.copy(order="A")
+    return piece
 
 
-def send(from_gpus: bool, assembly: Action, inputs: Sequence[Array], gpu: bool) -> Array:
-    """Cut out a piece, and make it ready to be fetched. `from_gpus` says whether the link can read a GPU's memory.
-
-    If it cannot, the piece is copied to the host here, since Dask would make that copy in its event loop.
-    """
-    piece = assembly(inputs, gpu)
-    return prepare_to_send(piece if from_gpus else to_device(piece, gpu=False))
+def aligned_on_arrival(array: Array) -> Array:
+    """Return a view of the array that Dask will deliver at an aligned address."""
+    return array if on_gpu(array) else array.view(AlignedArray)
 
 
 Serialised = tuple[dict[str, Any], list[Any]]

@@ -6,6 +6,7 @@ from typing import Any
 
 from distributed import Client
 
+from daskmap.runtime.cluster import dask_internals
 from daskmap.runtime.cluster.workers.devices import Devices
 
 
@@ -20,6 +21,9 @@ class ClusterSession:
     """The connection over which the scheduler plugin was registered. A new one may be to a new scheduler."""
     devices: dict[frozenset[str], Devices] = field(default_factory=dict)
     """The devices that were last found, under the ids of all the workers that were there."""
+    snapshot: Devices | None = None
+    """The same, with the status that the workers had when the scheduler was last asked."""
+    snapshot_time: float = 0.0
     reported_losses: set[str] = field(default_factory=set)
     """The ids of the lost workers that the user has been warned of."""
 
@@ -29,4 +33,6 @@ _sessions: weakref.WeakKeyDictionary[Client, ClusterSession] = weakref.WeakKeyDi
 
 def session_of(client: Client) -> ClusterSession:
     """Return the client's session, which is made at the first call."""
+    if client not in _sessions:
+        dask_internals.check_client(client)
     return _sessions.setdefault(client, ClusterSession())

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from distributed import Client, Future, KilledWorker
-from distributed.client import _wait
 
 from daskmap.errors import DoesNotFit
 from daskmap.runtime.cluster.rpc import call_plugin_async, check_running, get_status_async, run_in_loop
@@ -53,10 +52,14 @@ def wait_with_checks(client: Client, start: Callable[[], Awaitable[Any]], check:
 
 async def wait_for_futures(futures: Sequence[Future[Any]]) -> None:
     """Wait until the futures have finished, and raise what any of their tasks raised."""
-    if not any(future.status == "error" for future in futures):
-        # `distributed.wait` needs a current client, and making one current changes Dask's scheduler for all threads.
-        await _wait(futures)
+    # `distributed.wait` needs a current client, and making one current changes Dask's scheduler for all threads.
     await raise_any_error(futures)
+    for future in futures:
+        if future.status != "finished" and await future.exception():
+            break
+    await raise_any_error(futures)
+    if any(future.status == "cancelled" for future in futures):
+        raise Interrupted
 
 
 async def raise_any_error(futures: Sequence[Future[Any]]) -> None:

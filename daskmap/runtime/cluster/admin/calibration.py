@@ -9,14 +9,18 @@ from typing import Any
 
 from distributed import Client, Future
 
+from daskmap.compiler.executable import Arguments
 from daskmap.errors import DaskmapError
 from daskmap.kernels.arrays import namespace, synchronize
+from daskmap.kernels.threads import limit_threads
 from daskmap.kernels.transfer import to_device
 from daskmap.program.op import Array
-from daskmap.runtime.cluster import serialize
+from daskmap.runtime.backend import RunOptions
+from daskmap.runtime.cluster.admin import probes
+from daskmap.runtime.cluster.admin.probes import Pair, Probe
 from daskmap.runtime.cluster.discovery import discover
+from daskmap.runtime.cluster.submission import Submission
 from daskmap.runtime.cluster.waiting import HealthMonitor, Interrupted, wait_for_futures, wait_with_checks
-from daskmap.runtime.interpreter import Action, execute, place, to_host
 from daskmap.topology import Calibration, Device, Link
 
 _SECONDS = 0.4
@@ -24,18 +28,16 @@ _SECONDS = 0.4
 _LARGEST_BYTES = 1 << 30
 _REPEATS = 3
 """A time is the best of this many."""
-_HOPS = 20
-"""Latency is measured on a tile that goes back and forth this many times."""
-_TASKS = 1000
-"""The cost of a task is measured on this many that do nothing."""
-_ITEMSIZE = 8
-"""The measurements use float64."""
-
-Pair = tuple[Device, Device]
+_HOPS = 400
+"""Latency is measured on one element that goes back and forth this many times."""
+_TASKS = 10_000
+"""The cost of a task is measured on this many kernels of one element."""
+_ITEMSIZE = probes.DTYPE.itemsize
+_NO_ARGUMENTS = Arguments({}, {}, {})
 
 
 def calibrate(client: Client) -> Calibration:
-    """Measure the speeds of the cluster's devices, of its links and of its scheduler."""
+    """Measure the speeds of the cluster's devices and of its links."""
     try:
         return _Bench(client).calibration()
     except (Interrupted, OSError):
@@ -49,7 +51,7 @@ class _Bench:
         self._client = client
         self._devices = discover(client)
         workers = dict(zip(self._devices.addresses, self._devices.ids, strict=True))
-        self._monitor = HealthMonitor(client, workers, _TASKS)
+        self._monitor = HealthMonitor(client, workers)
         self._largest = min(self._devices.free_memory({}) // 8, _LARGEST_BYTES)
         """The most bytes in one array."""
 
@@ -69,15 +71,11 @@ class _Bench:
             within_nodes=self._link(ring, streams=1) if ring else None,
             between_nodes=self._link(and_back, streams=len(across)) if across else None,
             client_bandwidth=self._bandwidth(self._download_seconds),
-            task_seconds=_best_of(self._seconds_to_finish, self._submit_idle_tasks) / _TASKS,
+            task_seconds=self._seconds_of_one(probes.tiny_kernels, _TASKS),
         )
 
-    def _submit(self, device: Device, action: Action, *inputs: Future[Any], threads: int | None = None) -> Future[Any]:
-        gpu = self._devices.gpu
-        address = self._devices.addresses[device]
-        return self._client.submit(
-            execute, action, "calibration", gpu, threads, len(inputs), *inputs, workers=[address], pure=False
-        )
+    def _submit(self, device: Device, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        return self._client.submit(function, *arguments, workers=[self._devices.addresses[device]], pure=False)
 
     def _wait(self, futures: list[Future[Any]]) -> list[Future[Any]]:
         wait_with_checks(self._client, partial(wait_for_futures, futures), self._monitor.check_workers)
@@ -86,53 +84,37 @@ class _Bench:
     def _gather(self, futures: list[Future[Any]]) -> list[Any]:
         return wait_with_checks(self._client, partial(self._client.gather, futures), self._monitor.check_workers)
 
-    def _seconds_to_finish(self, start: Callable[[], list[Future[Any]]]) -> float:
-        began = time.perf_counter()
-        self._wait(start())
-        return time.perf_counter() - began
-
-    def _slowest_rate(self, rate: Action) -> float:
+    def _slowest_rate(self, rate: Callable[[bool], float]) -> float:
         """Return the least rate of any device. All work at once, since they may share cores, memory or a GPU."""
         threads = enumerate(self._devices.blas_threads)
-        rates = [self._submit(device, rate, threads=count) for device, count in threads]
+        rates = [self._submit(device, _on_threads, count, rate, self._devices.gpu) for device, count in threads]
         return min(self._gather(rates))
-
-    def _submit_idle_tasks(self) -> list[Future[Any]]:
-        addresses = self._devices.addresses[:_TASKS]
-        futures = []
-        for first, address in enumerate(addresses):
-            share = range(first, _TASKS, len(addresses))
-            futures += self._client.map(abs, share, workers=[address], pure=False)
-        return futures
 
     def _link(self, pairs: Sequence[Pair], streams: int) -> Link:
         """Measure the link between these pairs of devices. In each direction, `streams` of the pairs share it."""
-        latency = _best_of(self._seconds_to_finish, partial(self._relay, pairs[0])) / _HOPS
-        bandwidth = streams * self._bandwidth(partial(self._transfer_seconds, pairs))
+        latency = self._seconds_of_one(partial(probes.relay, pairs[0]), _HOPS)
+        bandwidth = streams * self._bandwidth(lambda size: self._run_seconds(probes.exchange(pairs, size), size))
         return Link(bandwidth, latency)
 
-    def _relay(self, pair: Pair) -> list[Future[Any]]:
-        """Send one element back and forth between the pair."""
-        tile = self._submit(pair[0], partial(_random_tile, _ITEMSIZE))
-        for hop in range(_HOPS):
-            tile = self._send(tile, pair[hop % 2], pair[1 - hop % 2])
-        return [tile]
+    def _seconds_of_one(self, make_probe: Callable[[int], Probe], count: int) -> float:
+        """Return the time of one of the probe's `count` hops or tasks, without that of starting a run."""
+        fixed = _best_of(self._run_seconds, make_probe(1))
+        seconds = _best_of(self._run_seconds, make_probe(count))
+        return _without(fixed, seconds) / count
 
-    def _send(self, tile: Future[Any], source: Device, target: Device) -> Future[Any]:
-        send = partial(serialize.send, self._devices.sends_from_gpus, place)
-        return self._submit(target, place, self._submit(source, send, tile))
-
-    def _transfer_seconds(self, pairs: Sequence[Pair], size: int) -> float:
-        make_tile = partial(_random_tile, size)
-        tiles = self._wait([self._submit(source, make_tile) for source, _ in pairs])
-
-        def send_all() -> list[Future[Any]]:
-            return [self._send(tile, *pair) for tile, pair in zip(tiles, pairs, strict=True)]
-
-        return self._seconds_to_finish(send_all)
+    def _run_seconds(self, probe: Probe, size: int = _ITEMSIZE) -> float:
+        """Return the time of a run of the probe, on tiles of `size` bytes. The workers keep its code for the next."""
+        starters = [device for device, code in probe.code.items() if code.instructions.given]
+        tiles = {device: self._submit(device, _random_tile, size, self._devices.gpu) for device in starters}
+        self._wait(list(tiles.values()))
+        began = time.perf_counter()
+        submission = Submission(self._client, self._devices, probe.graph, probe.code, _NO_ARGUMENTS)
+        submission.submit("calibration", _NO_ARGUMENTS, given=tiles, results=(), options=RunOptions(will_repeat=True))
+        self._wait(submission.tasks or [])
+        return time.perf_counter() - began
 
     def _download_seconds(self, size: int) -> float:
-        tiles = self._wait([self._submit(0, to_host, self._submit(0, partial(_random_tile, size)))])
+        tiles = self._wait([self._submit(0, _random_tile, size, False)])
         began = time.perf_counter()
         self._gather(tiles)
         return time.perf_counter() - began
@@ -144,14 +126,24 @@ class _Bench:
         while seconds_for(size) < _SECONDS and 4 * size <= self._largest:
             size *= 4
         seconds = _best_of(seconds_for, size)
-        return size / max(seconds - fixed, seconds / 4)
+        return size / _without(fixed, seconds)
+
+
+def _without(fixed: float, seconds: float) -> float:
+    """Return the time less its fixed cost, which noise must not make vanish."""
+    return max(seconds - fixed, seconds / 4)
+
+
+def _on_threads(count: int, rate: Callable[[bool], float], gpu: bool) -> float:
+    with limit_threads(count):
+        return rate(gpu)
 
 
 def _best_of(measure: Callable[[Any], float], argument: Any) -> float:
     return min(measure(argument) for _ in range(_REPEATS))
 
 
-def _random_tile(size: int, inputs: Sequence[Array], gpu: bool) -> Array:
+def _random_tile(size: int, gpu: bool) -> Array:
     """Return `size` bytes of random numbers.
 
     On equal values, compression would flatter a link, and a GPU's power limit would flatter its GEMM.
@@ -159,7 +151,9 @@ def _random_tile(size: int, inputs: Sequence[Array], gpu: bool) -> Array:
     elements = size // _ITEMSIZE
     generator = namespace(gpu=False).random.default_rng(0)
     block = to_device(generator.random(min(elements, 1 << 17)), gpu)
-    return namespace(gpu).tile(block, -(-size // block.nbytes))[:elements]
+    tile = namespace(gpu).tile(block, -(-size // block.nbytes))[:elements]
+    synchronize(gpu)
+    return tile
 
 
 def _seconds_each(work: Callable[[], object], gpu: bool, at_least: float) -> float:
@@ -173,9 +167,9 @@ def _seconds_each(work: Callable[[], object], gpu: bool, at_least: float) -> flo
     return (time.perf_counter() - began) / count
 
 
-def _gemm_rate(largest: int, inputs: Sequence[Array], gpu: bool) -> float:
+def _gemm_rate(largest: int, gpu: bool) -> float:
     def product(side: int) -> Callable[[], object]:
-        matrix = _random_tile(_ITEMSIZE * side**2, (), gpu).reshape(side, side)
+        matrix = _random_tile(_ITEMSIZE * side**2, gpu).reshape(side, side)
         return partial(namespace(gpu).matmul, matrix, matrix)
 
     side = min(256, math.isqrt(largest // _ITEMSIZE))
@@ -185,8 +179,8 @@ def _gemm_rate(largest: int, inputs: Sequence[Array], gpu: bool) -> float:
     return 2 * side**3 / _seconds_each(product(side), gpu, 3 * _SECONDS)
 
 
-def _memory_bandwidth(largest: int, inputs: Sequence[Array], gpu: bool) -> float:
-    tile = _random_tile(min(largest, 1 << 28), (), gpu)
+def _memory_bandwidth(largest: int, gpu: bool) -> float:
+    tile = _random_tile(min(largest, 1 << 28), gpu)
     negate = partial(namespace(gpu).negative, tile)
     negate()
     return 2 * tile.nbytes / _seconds_each(negate, gpu, _SECONDS)

@@ -11,12 +11,12 @@ from distributed import Worker, WorkerPlugin
 from daskmap.kernels.arrays import gpu_count
 from daskmap.kernels.codegen.cpu import short_of_memory
 from daskmap.kernels.threads import blas
-from daskmap.runtime.cluster.housekeeping import Pruner
-from daskmap.runtime.cluster.keys import run_of
+from daskmap.runtime.cluster import dask_internals
 from daskmap.runtime.cluster.serialize import keep_bfloat16_in_messages
 from daskmap.runtime.cluster.status import OFF_GPU_METRIC
 from daskmap.runtime.cluster.workers.budgets import can_load_llvm
 from daskmap.runtime.cluster.workers.hardware import GpuInfo, Links, current_gpu, links_open_to_ucx
+from daskmap.runtime.cluster.workers.plugin import DaskmapWorkerPlugin
 from daskmap.runtime.cluster.workers.pool import has_rmm_pool, is_dask_cuda, point_cupy_at_pool, usable_pool_bytes
 
 
@@ -48,10 +48,11 @@ class WorkerInfo:
     """The links that it can use, if it is a GPU worker that speaks UCX."""
 
 
-def setup_worker(dask_worker: Worker) -> WorkerInfo:
+async def setup_worker(dask_worker: Worker) -> WorkerInfo:
     """Ready the worker for daskmap's tasks, and return its description. Dask passes the worker by this name."""
-    # Were the plugin registered through the scheduler, a worker without daskmap could no longer join the cluster.
-    dask_worker.plugins.setdefault(Pruner.name, Pruner(dask_worker))
+    dask_internals.check_worker(dask_worker)
+    if DaskmapWorkerPlugin.name not in dask_worker.plugins:
+        await dask_internals.add_plugin(dask_worker, DaskmapWorkerPlugin())
     info = describe_worker(dask_worker)
     if info.host_memory and not can_load_llvm(info.host_memory):
         short_of_memory.set()
@@ -102,8 +103,6 @@ def _bytes_off_gpu(worker: Any) -> int:
     data = worker.data
 
     def is_off_gpu(key: Any) -> bool:
-        if run_of(key) and key not in data.device_keys:
-            return False  # It is a piece in transit, which the scheduler plugin leaves out by itself.
         return key not in data.device and key not in data.others
 
     tasks = worker.state.tasks.items()

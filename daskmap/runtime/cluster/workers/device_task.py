@@ -1,0 +1,242 @@
+"""The one Dask task that a device gets for a run, which works through the device's instruction list."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import pickle
+import threading
+import time
+from collections.abc import Coroutine, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+from dask.typing import Key
+from distributed import Worker, get_worker, secede
+
+from daskmap.compiler.executable import DeviceCode
+from daskmap.kernels.threads import limit_threads, max_threads
+from daskmap.kernels.transfer import to_device
+from daskmap.lowering.graph import Task, TaskId
+from daskmap.lowering.instructions import Transfer
+from daskmap.program.op import Array
+from daskmap.runtime.actions import DeviceArguments
+from daskmap.runtime.background import Lanes, mark, own_stream
+from daskmap.runtime.cluster import dask_internals
+from daskmap.runtime.cluster.serialize import prepare_to_send
+from daskmap.runtime.cluster.workers.plugin import DaskmapWorkerPlugin, RunStopped
+from daskmap.runtime.cluster.workers.transport import Peer, Transport
+from daskmap.runtime.interpreter import Interpreter, State
+from daskmap.runtime.mailbox import Mailbox
+from daskmap.runtime.trace import WorkerTrace
+from daskmap.topology import Device
+
+_PATIENCE_SECONDS = 0.1
+"""A task that waits this long for a peer gives up its place in the worker's pool of threads, for good.
+
+The peer's task may be queued behind another run, whose own peer is queued behind this one.
+"""
+_REPORT_SECONDS = 0.25
+_MAX_CACHED_PICKLE_BYTES = 1 << 18
+
+_cores = threading.Lock()
+"""Runs that share a worker take turns with its cores, and with the workspace of one kernel."""
+_next_in_line = threading.Lock()
+"""Keeps the run that has just had its turn from taking the next one too."""
+
+
+@dataclass(frozen=True, slots=True)
+class PickledCode:
+    """A DeviceCode as it travels. The scheduler has no need to open it."""
+
+    instructions: bytes
+    kernels: bytes
+
+    def load(self) -> DeviceCode:
+        return DeviceCode(_unpickle(self.instructions), _unpickle(self.kernels))
+
+
+_unpickle_cached = lru_cache(maxsize=16)(pickle.loads)
+
+
+def _unpickle(data: bytes) -> Any:
+    return _unpickle_cached(data) if len(data) <= _MAX_CACHED_PICKLE_BYTES else pickle.loads(data)
+
+
+@dataclass(frozen=True, slots=True)
+class RunSettings:
+    """What is the same for all the devices of a run."""
+
+    run: str
+    gpu: bool
+    sends_from_gpus: bool
+    """Whether the links can read a GPU's memory. Otherwise Dask would copy each piece to the host in its event loop."""
+    results_to_host: bool = False
+    announces_tasks: bool = False
+    """Whether the scheduler must know of each task before it starts, since one of them may be killing workers."""
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class DeviceTask:
+    """The task's function. It leaves its results with the worker under keys of their own, and returns nothing."""
+
+    settings: RunSettings
+    device: Device
+    workers: Mapping[Device, Peer]
+    """This device's worker, and those of its peers."""
+    threads: int
+    arguments: DeviceArguments
+    uploads: Mapping[TaskId, Array]
+    """The client's tiles, if they are too small for a message of their own."""
+    tile_keys: Mapping[TaskId, Key]
+    trace_key: Key | None = None
+    """It is set in a measured run."""
+    code_key: Key | None = None
+    """It is set if the worker is to keep the code for later runs."""
+
+    def __call__(self, code: DeviceCode | PickledCode, *given: Array) -> None:
+        """`given` are the resident tiles that the instruction list reads."""
+        worker = get_worker()
+        run = self.settings.run
+        plugin = worker.plugins.get(DaskmapWorkerPlugin.name)
+        try:
+            if worker.id != self.workers[self.device].id or not isinstance(plugin, DaskmapWorkerPlugin):
+                raise RunStopped  # Another worker has taken over the address.
+            values, tasks_done = self._run(
+                worker, plugin, code.load() if isinstance(code, PickledCode) else code, given
+            )
+        except RunStopped:
+            _report(worker, "gave_up", run=run)
+        else:
+            worker.loop.add_callback(plugin.keep, run, values, tasks_done)
+
+    def _run(
+        self, worker: Worker, plugin: DaskmapWorkerPlugin, code: DeviceCode, given: Sequence[Array]
+    ) -> tuple[dict[Key, Any], int]:
+        """Return the values that the run leaves here, and the number of tasks that it ran."""
+        gpu = self.settings.gpu
+        mailbox = plugin.running_mailbox(self.settings.run)
+        if mailbox is None:
+            raise RunStopped
+        for number, tile in self.uploads.items():
+            # It lies at any offset within the message that brought it.
+            mailbox.deliver(number, tile.copy(order="K"))
+        trace = WorkerTrace(is_gpu=gpu, clock_offset=dask_internals.clock_offset(worker)) if self.trace_key else None
+        environment = _WorkerEnvironment(self, worker, plugin.transport, mailbox)
+        residents = dict(zip(code.instructions.given, given, strict=True))
+        # A warning would name a tile on some worker, and would depend on the tiling.
+        with own_stream(gpu, "kernels", after=mark(gpu)), Lanes(gpu) as lanes, np.errstate(all="ignore"):
+            interpreter = Interpreter(code, self.arguments, residents, environment, mailbox, lanes, gpu, trace)
+            try:
+                self._take_turns(worker, interpreter, mailbox)
+                values = {key: self._result(interpreter.values[number]) for number, key in self.tile_keys.items()}
+            except BaseException:
+                mailbox.fail(RunStopped())
+                raise
+            finally:
+                interpreter.values.clear()  # A traceback would keep them.
+        if self.trace_key:
+            values[self.trace_key] = trace
+        if self.code_key:
+            values[self.code_key] = code
+        return values, interpreter.tasks_done
+
+    def _result(self, tile: Array) -> Array:
+        return to_device(tile, gpu=False) if self.settings.results_to_host else tile
+
+    def _take_turns(self, worker: Worker, interpreter: Interpreter, mailbox: Mailbox) -> None:
+        patience: float | None = _PATIENCE_SECONDS
+        report_at = time.monotonic() + _REPORT_SECONDS
+        while True:
+            mailbox.has_news.clear()
+            with _reserve_cores(self.threads):
+                state = interpreter.advance()
+            if state is State.DONE:
+                return
+            if time.monotonic() > report_at:
+                _report(worker, "progress", run=self.settings.run, tasks_done=interpreter.tasks_done)
+                report_at = time.monotonic() + _REPORT_SECONDS
+            if state is State.BLOCKED and not mailbox.error and not mailbox.has_news.wait(patience):
+                secede()
+                patience = None
+
+
+@contextlib.contextmanager
+def _reserve_cores(threads: int) -> Iterator[None]:
+    """Take a turn with the cores, on so many threads. Other users of BLAS keep their number of threads afterwards."""
+    with _next_in_line:
+        _cores.acquire()
+    try:
+        with contextlib.nullcontext() if max_threads() == threads else limit_threads(threads):
+            yield
+    finally:
+        _cores.release()
+
+
+def _report(worker: Worker, message: str, /, **arguments: Any) -> None:
+    """Send the scheduler plugin a message from a thread other than the event loop's."""
+    worker.loop.add_callback(partial(dask_internals.report_to_scheduler, worker, message, **arguments))
+
+
+class _WorkerEnvironment:
+    """The `Environment` of a device that is a Dask worker."""
+
+    def __init__(self, task: DeviceTask, worker: Worker, transport: Transport, mailbox: Mailbox) -> None:
+        self._run = task.settings.run
+        self._settings = task.settings
+        self._peers = task.workers
+        self._is_measured = task.trace_key is not None
+        self._worker = worker
+        self._transport = transport
+        self._mailbox = mailbox
+        self._begun: set[TaskId] = set()
+        self._running: dict[int, TaskId] = {}
+        """The task that each thread has last announced."""
+
+    def prepare(self, piece: Array) -> Array:
+        return prepare_to_send(piece if self._settings.sends_from_gpus else to_device(piece, gpu=False))
+
+    def send_piece(self, transfer: Transfer, piece: Array) -> None:
+        peer = self._peers[transfer.destination]
+        self._transport.send_piece(peer, self._run, transfer.number, piece, transfer.needs_receipt, self._is_measured)
+
+    def send_credit(self, peer: Device, pieces: Sequence[TaskId]) -> None:
+        self._transport.send_credit(self._peers[peer], self._run, pieces)
+
+    def send_signal(self, peer: Device, number: TaskId) -> None:
+        self._transport.send_signal(self._peers[peer], self._run, number)
+
+    def fetch(self, keys: Sequence[Hashable]) -> Sequence[Any]:
+        values = self._call(dask_internals.fetch(self._worker, keys))
+        if not all(key in values for key in keys):
+            raise RunStopped
+        return [values[key] for key in keys]
+
+    def begin_task(self, number: TaskId, task: Task) -> None:
+        """Announce the task if the run is under suspicion. One that a loop repeats is trusted from then on."""
+        if not self._settings.announces_tasks:
+            return
+        thread = threading.get_ident()
+        if number not in self._begun:
+            self._begun.add(number)
+            self._running[thread] = number
+        elif self._running.pop(thread, None) is None:
+            return
+        worker = self._worker
+        numbers = list(self._running.values())
+        self._call(
+            dask_internals.call_scheduler(worker, "announce", run=self._run, worker=worker.address, numbers=numbers)
+        )
+
+    def end_store(self, number: TaskId) -> None:
+        _report(self._worker, "wrote", run=self._run, number=number)
+
+    def _call(self, work: Coroutine[Any, Any, Any]) -> Any:
+        """Run it in the worker's event loop, and wait for it for as long as the run goes on."""
+        future = asyncio.run_coroutine_threadsafe(work, self._worker.loop.asyncio_loop)  # type: ignore[attr-defined]
+        while not self._mailbox.error and not concurrent.futures.wait([future], _PATIENCE_SECONDS).done:
+            pass
+        if future.cancel() or isinstance(future.exception(), OSError):
+            raise RunStopped
+        return future.result()
