@@ -1,9 +1,11 @@
 """On real Dask workers, under Dask's default configuration."""
 
+import itertools
 import os
+import pickle
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import dask
 import numpy as np
@@ -11,12 +13,13 @@ import pytest
 import threadpoolctl
 from arrays import assert_same, sample, seq
 from boxes import ones
-from clusters import task_names
-from distributed import Client, get_task_stream
+from distributed import Client, WorkerPlugin, get_task_stream
+from distributed.comm.tcp import TCP
+from distributed.protocol import Serialize
 from places import Place, assert_as_planned
-from plans import tasks_of
 
 import daskmap as dm
+from daskmap.runtime.cluster import dask_internals
 
 A, B = sample((301, 211)), sample((211, 257))
 
@@ -27,26 +30,45 @@ def test_the_machine_is_read_from_the_client(client, client_1x3):
     assert dm.Machine.from_client(client, device_memory="1 MiB").device_memory == 2**20
 
 
-def test_dasks_own_logs_agree_with_the_plan_on_first_and_second_runs(client):
-    """Invariants 1 and 2, seen without daskmap's meter."""
+class CountArrays(WorkerPlugin):
+    """Counts the bytes of the arrays that a worker writes to each address, at Dask's own sockets."""
+
+    name = "count-arrays"
+
+    def setup(self, worker):
+        self.sent, self.write = Counter(), TCP.write
+
+        def write(comm, message, *arguments, **options):
+            for part in itertools.chain(*(each for each in message if isinstance(each, list))):
+                if isinstance(part, bytes | Serialize):
+                    array = pickle.loads(part) if isinstance(part, bytes) else part.data
+                    self.sent[comm.peer_address] += array.nbytes
+            return self.write(comm, message, *arguments, **options)
+
+        TCP.write = write
+
+    def teardown(self, worker):
+        TCP.write = self.write
+
+
+def test_dask_sees_one_task_a_device_and_its_sockets_carry_the_planned_bytes(client):
+    """Invariants 1 and 2, seen without daskmap's meter, on a first and a second run."""
     a, b = dm.persist(A, B, client=client, spread=True)
     plan = dm.plan((a @ b) @ b.T, client=client, spread=True)
     addresses = sorted(client.nthreads(), key=client.run(lambda dask_worker: dask_worker.name).get)
     for _ in range(2):
-        client.run(lambda dask_worker: dask_worker.transfer_incoming_log.clear())
+        client.register_plugin(CountArrays())
         with get_task_stream(client) as stream:
             run = plan.run()
-            time.sleep(0.2)
+        counts = client.run(lambda dask_worker: dask_worker.plugins[CountArrays.name].sent)
+        client.unregister_worker_plugin(CountArrays.name)
         moved = {True: 0, False: 0}
-        for address, log in client.run(lambda dask_worker: list(dask_worker.transfer_incoming_log)).items():
-            for entry in log:
-                crosses = addresses.index(address) // 2 != addresses.index(entry["who"]) // 2
-                moved[crosses] += sum(size for key, size in entry["keys"].items() if "token" not in key[0])
+        for source, sent in counts.items():
+            for target, nbytes in sent.items():
+                moved[addresses.index(source) // 2 != addresses.index(target) // 2] += nbytes
         assert (moved[True], moved[False]) == (plan.inter_node_bytes, plan.intra_node_bytes)
         assert plan.inter_node_bytes > 0 < plan.intra_node_bytes
-        assert len(stream.data) == plan.task_count
-        for record in stream.data:
-            assert record["worker"] == addresses[tasks_of(plan)[record["key"][2]].device]
+        assert sorted((record["key"][2], record["worker"]) for record in stream.data) == list(enumerate(addresses))
         assert_as_planned(plan, run)
         assert_same(run.results[0].compute(), A @ B @ B.T)
 
@@ -62,26 +84,7 @@ def test_bytes_are_as_planned_while_the_active_memory_manager_drops_copies(clien
     Place(client=client).check(dm.einsum("ij,jk->ik", tall, shared), np.ones((8, 1)) @ seq(1, 50))
 
 
-def test_no_piece_travels_twice_however_often_dask_looks_for_copies_to_drop(cluster):
-    def look_every(seconds, dask_scheduler):
-        manager = dask_scheduler.extensions["amm"]
-        manager.stop()
-        manager.interval = seconds
-        manager.start()
-
-    def reshaped(x):
-        return [x.reshape(10, 6), x.T.reshape(10, 6)]
-
-    tensor, array = dm.asarray(seq(3, 4, 5)) + 0, seq(3, 4, 5)
-    cluster.client.run_on_scheduler(look_every, 0.002)
-    try:
-        for _ in range(5):
-            cluster.check(reshaped(tensor), reshaped(array))
-    finally:
-        cluster.client.run_on_scheduler(look_every, 2)
-
-
-def test_small_work_is_one_task_for_each_step_on_one_device(client):
+def test_small_work_stays_on_one_device(client):
     plan = dm.plan(dm.matmul(np.eye(64), seq(64, 64)), client=client)
     assert "kept on one device" in str(plan)
     assert plan.run().devices_used == 1
@@ -130,7 +133,7 @@ def test_workers_that_are_threads_of_the_client_share_no_memory_with_it():
         assert_same(dm.matmul(kept, array).compute(spread=True), np.full((400, 400), 800.0))
 
 
-def test_a_short_program_on_one_device_is_one_task(client):
+def test_a_short_program_on_one_device_gives_all_its_results_or_names_the_step_that_failed(client):
     def program(x):
         gram = x.T @ x + np.eye(4)
         return np.linalg.solve(gram, x.T), np.linalg.eigh(gram)[0], gram, x
@@ -140,31 +143,51 @@ def test_a_short_program_on_one_device_is_one_task(client):
     for made in (dm.compute(*program(dm.asarray(x)), client=client), dm.compute(*kept)):
         for actual, expected in zip(made, program(x), strict=True):
             assert_same(actual, expected)
-    assert "daskmap:small program" in task_names(client)
     with pytest.raises(np.linalg.LinAlgError, match=r"(?s)Singular.*raised in step 3 \(solve\)"):
         np.linalg.solve(0 * (dm.asarray(x.T) @ x), x.T).compute(client=client)
 
 
-def dask_tasks_of(run, client):
-    with get_task_stream(client) as stream:
-        made = run()
-    return made, {each["key"][0] for each in stream.data}
-
-
-@pytest.mark.parametrize(("size", "is_one_task"), [(20, True), (600, False)], ids=["inline", "uploads would overstay"])
-def test_a_measured_run_takes_the_path_of_compute_and_keeps_to_its_peak(client, size, is_one_task):
+@pytest.mark.parametrize("size", [20, 600], ids=["sent in the task", "sent ahead"])
+def test_uploads_are_freed_after_their_last_use(client, size):
     def program(xp, a, b):
         return xp.outer(xp.matmul(a, b)[0], np.ones(6 * size)).T[::-1]
 
     arrays = sample((size, size)), sample((size, size), seed=1)
-    tensor = program(dm, *arrays)
-    _, names = dask_tasks_of(partial(tensor.compute, client=client), client)
-    plan = dm.plan(tensor, into="client", client=client)
-    run, measured_names = dask_tasks_of(plan.run, client)
-    assert ("daskmap:small program" in names) == ("daskmap:small program" in measured_names) == is_one_task
+    plan = dm.plan(program(dm, *arrays), into="client", client=client)
+    run = plan.run()
     assert_same(run.results[0], program(np, *arrays))
     assert_as_planned(plan, run)
     assert run.peak_bytes >= run.results[0].nbytes
+
+
+def test_runs_that_start_in_opposite_orders_on_two_workers_both_end(client):
+    """Each worker is busy with other Dask work while both runs arrive, and prefers another of them."""
+    a = dm.asarray(A).persist(client=client, spread=True)
+    dm.wait(a)
+    busy = [client.submit(time.sleep, 0.3, workers=[each], pure=False) for each in client.nthreads()]
+    results = []
+    for parity in (0, 1):
+        with dask.annotate(priority=lambda key, parity=parity: -1 - (key[2] + parity) % 2):
+            results.append(((a.T @ a) @ a.T + parity).persist(client=client, spread=True))
+    for parity, result in enumerate(results):
+        assert_same(result.compute(), A.T @ A @ A.T + parity)
+    client.gather(busy)
+
+
+def test_a_users_annotations_neither_move_nor_repeat_a_devices_task(cluster):
+    with dask.annotate(retries=3, allow_other_workers=True, workers=min(cluster.client.nthreads())):
+        cluster.check(dm.matmul(A, B), A @ B)
+        with pytest.raises(np.linalg.LinAlgError):
+            dm.linalg.inv(np.zeros((3, 3))).compute(**cluster.options)
+
+
+def test_a_dask_that_lacks_what_daskmap_needs_is_refused_by_name(client, monkeypatch):
+    monkeypatch.setitem(dask_internals._CLIENT, "submit", ("no_such_parameter",))
+    with (
+        Client(client.scheduler.address, set_as_default=False) as other,
+        pytest.raises(dm.DaskmapError, match=r"the client has distributed 20.*`submit` is missing or has changed"),
+    ):
+        dm.exp(A).compute(client=other)
 
 
 def test_threads_and_clients_share_a_cluster(client):

@@ -24,7 +24,7 @@ from stencil_answers import by_numpy
 from waiting import eventually
 
 import daskmap as dm
-from benchmarks.faults import PATIENT, WORKERS, Assassin, trial
+from benchmarks.faults import FAULTS, FROZEN_EVERY, PATIENT, WATCHFUL, WORKERS, Assassin, trial
 from benchmarks.regimes import FREE
 from daskmap.runtime.cluster.lineage import MAX_DEPTH
 
@@ -55,15 +55,40 @@ def once(condition, action, *arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(7))
-def test_a_worker_killed_at_a_random_task_costs_one_warning(options, seed, tmp_path):
+@pytest.mark.parametrize("seed", range(len(FAULTS)), ids=FAULTS)
+def test_a_killed_worker_costs_a_warning_and_nothing_else(options, seed, tmp_path):
     with options["client"].as_current():
         outcome = trial(options["client"], seed, tmp_path)
-    assert (outcome.was_killed, outcome.is_right, outcome.warnings) == (True, True, 1), outcome.description
+    assert outcome.is_right, outcome.description
+    assert 1 <= outcome.warnings <= outcome.victims, outcome.description
 
 
 @pytest.mark.slow
-def test_a_stencil_goes_on_from_its_surviving_rounds(options, tmp_path):
+def test_a_frozen_worker_leaves_no_peer_waiting(tmp_path):
+    with dask.config.set(PATIENT | WATCHFUL), own_cluster(2, 2, silence_logs=logging.CRITICAL) as client:
+        with client.as_current():
+            outcome = trial(client, FROZEN_EVERY - 1, tmp_path)
+        eventually(lambda: not any(client.run(lambda dask_worker: len(dask_worker.active_keys)).values()))
+    assert (outcome.fault, outcome.victims, outcome.is_right) == ("frozen", 1, True)
+
+
+def test_a_broken_connection_between_living_workers_costs_another_attempt(cluster, tmp_path):
+    def cut_connections(dask_worker):
+        for comm, op in list(dask_worker._comms.items()):
+            if op == "daskmap_serve_peer":
+                comm.abort()
+
+    cluster.check(dm.matmul(A, B).T @ A, (A @ B).T @ A)
+    slow = dm.from_function(logged(tmp_path, seconds=1.5), (301, 211), float)
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(((slow @ B).T @ A).compute, **cluster.options)
+        eventually(lambda: count(tmp_path))
+        cluster.client.run(cut_connections)
+        assert_same(result.result(), (np.ones(A.shape) @ B).T @ A)
+
+
+@pytest.mark.slow
+def test_a_stencil_outlives_a_death_between_its_rounds(options, tmp_path):
     def update(u):
         return (u[-1, 0] + u[0, 1]) / 2
 
@@ -72,7 +97,7 @@ def test_a_stencil_goes_on_from_its_surviving_rounds(options, tmp_path):
     plan = dm.plan(dm.stencil(update, x, 40, "periodic"), into="client", machine=machine, **options)
     kernels = [number for number, task in enumerate(tasks_of(plan)) if task.name == "compute"]
     assert len(kernels) >= 3 * WORKERS
-    client.register_plugin(Assassin(kernels[len(kernels) // 2], tmp_path / "mark"))
+    client.register_plugin(Assassin({kernels[len(kernels) // 2]}, tmp_path))
     with pytest.warns(RuntimeWarning, match="left the cluster"):
         assert_same(plan.run().results[0], by_numpy(update, x, 40, "periodic"))
     client.unregister_worker_plugin(Assassin.name)

@@ -2,20 +2,23 @@
 
 import gc
 import weakref
-from types import SimpleNamespace
 
 import pytest
 from arrays import assert_same, sample
 from boxes import count, logged, ones
 from clusters import held
+from distributed import Client
 from waiting import eventually
 
 import daskmap as dm
-from daskmap.runtime.cluster import housekeeping
-from daskmap.runtime.cluster.keys import key_of
 from daskmap.runtime.cluster.lineage import MAX_DEPTH
 
 A, B = sample((301, 211)), sample((211, 257))
+
+
+def tiles_on_workers(client):
+    """By the workers' own account, which the scheduler's may lack some of."""
+    return set().union(*client.run(lambda dask_worker: set(dask_worker.data)).values())
 
 
 def test_dropping_tensors_frees_their_tiles(cluster):
@@ -65,7 +68,7 @@ def test_a_persist_loop_leaves_no_trail(cluster):
         x = (x + 1).persist(**cluster.options)
     dm.wait(x)
     eventually(lambda: len(tasks() - before) == len(known_to_workers() - before) == 4)
-    assert spans() <= spans_before + 16
+    assert spans() <= spans_before + 1
     assert x._view.value.result.lineage.depth == 5
     assert_same(x.compute(), A + MAX_DEPTH + 5)
 
@@ -73,21 +76,38 @@ def test_a_persist_loop_leaves_no_trail(cluster):
 @pytest.mark.slow
 def test_a_long_loop_leaves_few_task_groups_and_timings(cluster):
     def groups(dask_scheduler):
-        return len(dask_scheduler.computations[-1].groups)
+        span = dask_scheduler.extensions["spans"].spans["daskmap"]
+        return max(len(dask_scheduler.computations[-1].groups), len(span.groups), len(span.metadata["collections"]))
 
     x = dm.asarray(A[:8, :8])
-    for _ in range(200):
+    for _ in range(300):
         x = (x.T + x / -2).persist(**cluster.options)
     dm.wait(x)
-    assert cluster.client.run_on_scheduler(groups) < 80
-    assert max(cluster.client.run(lambda dask_worker: len(dask_worker.digests_total)).values()) < 2100
+    assert cluster.client.run_on_scheduler(groups) < 150
+    assert max(cluster.client.run(lambda dask_worker: len(dask_worker.digests_total)).values()) < 1000
 
 
-def test_timings_of_other_work_are_not_searched_at_every_task(monkeypatch):
-    theirs, key, searches = dict.fromkeys(range(5000), 0.0), key_of("send", "run", 0), []
-    tasks = SimpleNamespace(tasks={key: SimpleNamespace(dependencies=set())})
-    pruner = housekeeping.Pruner(SimpleNamespace(state=tasks, digests_total=theirs, digests_max=theirs))
-    monkeypatch.setattr(housekeeping, "_drop_span_metrics", searches.append)
-    for _ in range(100):
-        pruner.transition(key, "executing", "memory")
-    assert len(searches) == 2
+def test_a_result_that_is_dropped_before_it_is_made_is_freed_and_the_other_stays(cluster, tmp_path):
+    before = held(cluster.client)
+    slow = dm.from_function(logged(tmp_path, 0.3), 4000, float)
+    dropped, kept = dm.persist(slow + 1, slow * 3, **cluster.options)
+    del dropped
+    eventually(lambda: count(tmp_path) == 4 and not any(cluster.client.processing().values()))
+    eventually(lambda: len(held(cluster.client) - before) == len(tiles_on_workers(cluster.client) - before) == 4)
+    assert kept.sum().compute() == 12000
+
+
+@pytest.mark.parametrize("direct", [True, False], ids=["direct", "through the scheduler"])
+def test_a_client_that_leaves_in_mid_run_leaves_nothing(client, tmp_path, direct):
+    before = tiles_on_workers(client)
+    large = sample((400, 400))
+    with Client(client.scheduler.address, set_as_default=False, direct_to_workers=direct) as other:
+        assert_same(dm.matmul(large, large).compute(client=other, spread=True), large @ large)
+        slow = dm.from_function(logged(tmp_path, 0.3), large.shape, float)
+        kept = ((slow @ large).T @ large).persist(client=other, spread=True)  # noqa: F841
+        eventually(lambda: count(tmp_path))
+    eventually(
+        lambda: not any(client.run(lambda dask_worker: dask_worker.plugins["daskmap"]._mailboxes.keys() - ()).values())
+    )
+    eventually(lambda: not any(client.run(lambda dask_worker: len(dask_worker.active_keys)).values()))
+    eventually(lambda: tiles_on_workers(client) <= before)

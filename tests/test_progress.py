@@ -3,9 +3,11 @@
 import sys
 
 from arrays import sample
+from boxes import logged
 from clusters import task_names
 
 import daskmap as dm
+from daskmap.runtime.progress import Progress
 
 
 def test_a_progress_bar_shows_when_asked_for_or_on_a_terminal(place, capsys, monkeypatch):
@@ -22,7 +24,14 @@ def test_a_progress_bar_shows_when_asked_for_or_on_a_terminal(place, capsys, mon
     assert "daskmap: 100%" in capsys.readouterr().err
 
 
-def test_the_dashboard_names_kernels_for_their_steps(cluster):
-    dm.exp(dm.einsum("ab,bd->da", sample((9, 9)), sample((9, 9)))[1:] - 1).compute(**cluster.options)
-    names = task_names(cluster.client)
-    assert {"daskmap:ab,bd→da", "daskmap:slice", "daskmap:subtract+exp", "daskmap:send"} <= set(names)
+def test_the_dashboard_names_a_run_for_its_longest_step(cluster):
+    dm.exp(dm.einsum("ab,bd->da", sample((9, 900)), sample((900, 9)))[1:] - 1).compute(**cluster.options)
+    assert {"daskmap:run ab,bd→da", "daskmap:tile"} <= set(task_names(cluster.client))
+
+
+def test_workers_report_their_progress_while_they_run(cluster, tmp_path, monkeypatch):
+    shown = []
+    monkeypatch.setattr(Progress, "show", lambda _, done, total: shown.append(done / total))
+    dm.from_function(logged(tmp_path, 0.15), 400_000, float).sum().compute(memory=100_000, **cluster.options)
+    assert shown == sorted(shown)
+    assert any(0 < share < 1 for share in shown)

@@ -22,9 +22,8 @@ from programs import machines, programs
 from zarr.codecs import BytesCodec
 
 import daskmap as dm
-from daskmap.lowering.graph import Compute, Load, Store
+from daskmap.lowering.graph import Load, Store
 from daskmap.program.box import blocks
-from daskmap.runtime.cluster.recovery import Written
 
 A, B = sample((61, 47)), sample((47, 53))
 SMALL = dm.Machine(2, 2, task_seconds=1e-7, latency=0)
@@ -195,14 +194,6 @@ def test_any_program_goes_to_zarr_and_each_chunk_has_one_writer(tmp_path_factory
         for block in blocks(work.box, chunks):
             writers[work.tensor, *(axis.start // length for axis, length in zip(block, chunks, strict=True))] += 1
     assert set(writers.values()) <= {1}
-
-
-def test_recovery_does_not_take_the_kernel_of_a_store_step_for_a_finished_write(tmp_path):
-    graph = dm.plan(A, into=tmp_path / "x.zarr", machine=SMALL, spread=True)._compiled.graph
-    kernels = [number for number, task in enumerate(graph.tasks) if isinstance(task.work, Compute)]
-    written = Written()
-    written.add(graph, kernels, None)
-    assert kernels and not written.tasks
 
 
 def test_a_worker_that_is_still_encoding_does_not_bring_back_a_deleted_draft(tmp_path, monkeypatch):

@@ -194,7 +194,7 @@ def store(worker: Worker, values: Mapping[Key, Any]) -> dict[Key, int]:
 
 async def fetch(worker: Worker, keys: Sequence[Hashable]) -> dict[Any, Any]:
     """Return the values of those keys that this worker or another has. The worker keeps no copy."""
-    values = {key: worker.data[key] for key in keys if key in worker.data}  # type: ignore[index]
+    values: dict[Any, Any] = {key: worker.data[key] for key in keys if key in worker.data}  # type: ignore[index]
     if elsewhere := [key for key in keys if key not in values]:
         who_has = await worker.scheduler.who_has(keys=elsewhere)
         fetched, *_ = await utils_comm.gather_from_workers(who_has=who_has, rpc=worker.rpc)

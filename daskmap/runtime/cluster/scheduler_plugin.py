@@ -178,7 +178,7 @@ class DaskmapSchedulerPlugin(SchedulerPlugin):
 
     # The scheduler's hooks
 
-    def update_graph(  # type: ignore[override]
+    def update_graph(
         self, scheduler: Scheduler, *, client: str, keys: set[Key], annotations: Mapping[str, Any], **_: Any
     ) -> None:
         if not (run := run_of_task(next(iter(keys), None))):

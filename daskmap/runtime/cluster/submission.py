@@ -25,8 +25,9 @@ from daskmap.runtime.cluster import code_cache, dask_internals
 from daskmap.runtime.cluster.keys import code_key, task_key, tile_key, trace_key
 from daskmap.runtime.cluster.serialize import aligned_on_arrival, prepare_to_send
 from daskmap.runtime.cluster.waiting import HealthMonitor, Interrupted, wait_for_futures, wait_with_checks
-from daskmap.runtime.cluster.workers.device_task import DeviceTask, RunSettings
+from daskmap.runtime.cluster.workers.device_task import DeviceTask
 from daskmap.runtime.cluster.workers.devices import Devices
+from daskmap.runtime.cluster.workers.environment import RunSettings
 from daskmap.runtime.cluster.workers.transport import Peer
 from daskmap.topology import Device
 
@@ -92,7 +93,9 @@ class Submission:
         devices = self.devices
         self._finish_shared_work()
         inline = self._upload(arguments)
-        settings = RunSettings(self.run, devices.gpu, devices.sends_from_gpus, results_to_host, announces_tasks)
+        settings = RunSettings(
+            self.run, devices.gpu, devices.sends_from_gpus, options.measured, results_to_host, announces_tasks
+        )
         futures = {number: self._result(number, given.get(number), results_to_host) for number in results}
         tasks = {}
         pins = {}

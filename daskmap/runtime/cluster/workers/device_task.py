@@ -1,14 +1,12 @@
 """The one Dask task that a device gets for a run, which works through the device's instruction list."""
 
-import asyncio
-import concurrent.futures
 import contextlib
 import pickle
 import threading
 import time
-from collections.abc import Coroutine, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,15 +16,14 @@ from distributed import Worker, get_worker, secede
 from daskmap.compiler.executable import DeviceCode
 from daskmap.kernels.threads import limit_threads, max_threads
 from daskmap.kernels.transfer import to_device
-from daskmap.lowering.graph import Task, TaskId
-from daskmap.lowering.instructions import Transfer
+from daskmap.lowering.graph import TaskId
 from daskmap.program.op import Array
 from daskmap.runtime.actions import DeviceArguments
 from daskmap.runtime.background import Lanes, mark, own_stream
 from daskmap.runtime.cluster import dask_internals
-from daskmap.runtime.cluster.serialize import prepare_to_send
+from daskmap.runtime.cluster.workers.environment import RunSettings, WorkerEnvironment, report
 from daskmap.runtime.cluster.workers.plugin import DaskmapWorkerPlugin, RunStopped
-from daskmap.runtime.cluster.workers.transport import Peer, Transport
+from daskmap.runtime.cluster.workers.transport import Peer
 from daskmap.runtime.interpreter import Interpreter, State
 from daskmap.runtime.mailbox import Mailbox
 from daskmap.runtime.trace import WorkerTrace
@@ -64,19 +61,6 @@ def _unpickle(data: bytes) -> Any:
     return _unpickle_cached(data) if len(data) <= _MAX_CACHED_PICKLE_BYTES else pickle.loads(data)
 
 
-@dataclass(frozen=True, slots=True)
-class RunSettings:
-    """What is the same for all the devices of a run."""
-
-    run: str
-    gpu: bool
-    sends_from_gpus: bool
-    """Whether the links can read a GPU's memory. Otherwise Dask would copy each piece to the host in its event loop."""
-    results_to_host: bool = False
-    announces_tasks: bool = False
-    """Whether the scheduler must know of each task before it starts, since one of them may be killing workers."""
-
-
 @dataclass(frozen=True, slots=True, repr=False)
 class DeviceTask:
     """The task's function. It leaves its results with the worker under keys of their own, and returns nothing."""
@@ -107,7 +91,7 @@ class DeviceTask:
                 worker, plugin, code.load() if isinstance(code, PickledCode) else code, given
             )
         except RunStopped:
-            _report(worker, "gave_up", run=run)
+            report(worker, "gave_up", run=run)
         else:
             worker.loop.add_callback(plugin.keep, run, values, tasks_done)
 
@@ -123,7 +107,7 @@ class DeviceTask:
             # It lies at any offset within the message that brought it.
             mailbox.deliver(number, tile.copy(order="K"))
         trace = WorkerTrace(is_gpu=gpu, clock_offset=dask_internals.clock_offset(worker)) if self.trace_key else None
-        environment = _WorkerEnvironment(self, worker, plugin.transport, mailbox)
+        environment = WorkerEnvironment(self.settings, self.workers, worker, plugin.transport, mailbox)
         residents = dict(zip(code.instructions.given, given, strict=True))
         # A warning would name a tile on some worker, and would depend on the tiling.
         with own_stream(gpu, "kernels", after=mark(gpu)), Lanes(gpu) as lanes, np.errstate(all="ignore"):
@@ -155,7 +139,7 @@ class DeviceTask:
             if state is State.DONE:
                 return
             if time.monotonic() > report_at:
-                _report(worker, "progress", run=self.settings.run, tasks_done=interpreter.tasks_done)
+                report(worker, "progress", run=self.settings.run, tasks_done=interpreter.tasks_done)
                 report_at = time.monotonic() + _REPORT_SECONDS
             if state is State.BLOCKED and not mailbox.error and not mailbox.has_news.wait(patience):
                 secede()
@@ -172,71 +156,3 @@ def _reserve_cores(threads: int) -> Iterator[None]:
             yield
     finally:
         _cores.release()
-
-
-def _report(worker: Worker, message: str, /, **arguments: Any) -> None:
-    """Send the scheduler plugin a message from a thread other than the event loop's."""
-    worker.loop.add_callback(partial(dask_internals.report_to_scheduler, worker, message, **arguments))
-
-
-class _WorkerEnvironment:
-    """The `Environment` of a device that is a Dask worker."""
-
-    def __init__(self, task: DeviceTask, worker: Worker, transport: Transport, mailbox: Mailbox) -> None:
-        self._run = task.settings.run
-        self._settings = task.settings
-        self._peers = task.workers
-        self._is_measured = task.trace_key is not None
-        self._worker = worker
-        self._transport = transport
-        self._mailbox = mailbox
-        self._begun: set[TaskId] = set()
-        self._running: dict[int, TaskId] = {}
-        """The task that each thread has last announced."""
-
-    def prepare(self, piece: Array) -> Array:
-        return prepare_to_send(piece if self._settings.sends_from_gpus else to_device(piece, gpu=False))
-
-    def send_piece(self, transfer: Transfer, piece: Array) -> None:
-        peer = self._peers[transfer.destination]
-        self._transport.send_piece(peer, self._run, transfer.number, piece, transfer.needs_receipt, self._is_measured)
-
-    def send_credit(self, peer: Device, pieces: Sequence[TaskId]) -> None:
-        self._transport.send_credit(self._peers[peer], self._run, pieces)
-
-    def send_signal(self, peer: Device, number: TaskId) -> None:
-        self._transport.send_signal(self._peers[peer], self._run, number)
-
-    def fetch(self, keys: Sequence[Hashable]) -> Sequence[Any]:
-        values = self._call(dask_internals.fetch(self._worker, keys))
-        if not all(key in values for key in keys):
-            raise RunStopped
-        return [values[key] for key in keys]
-
-    def begin_task(self, number: TaskId, task: Task) -> None:
-        """Announce the task if the run is under suspicion. One that a loop repeats is trusted from then on."""
-        if not self._settings.announces_tasks:
-            return
-        thread = threading.get_ident()
-        if number not in self._begun:
-            self._begun.add(number)
-            self._running[thread] = number
-        elif self._running.pop(thread, None) is None:
-            return
-        worker = self._worker
-        numbers = list(self._running.values())
-        self._call(
-            dask_internals.call_scheduler(worker, "announce", run=self._run, worker=worker.address, numbers=numbers)
-        )
-
-    def end_store(self, number: TaskId) -> None:
-        _report(self._worker, "wrote", run=self._run, number=number)
-
-    def _call(self, work: Coroutine[Any, Any, Any]) -> Any:
-        """Run it in the worker's event loop, and wait for it for as long as the run goes on."""
-        future = asyncio.run_coroutine_threadsafe(work, self._worker.loop.asyncio_loop)  # type: ignore[attr-defined]
-        while not self._mailbox.error and not concurrent.futures.wait([future], _PATIENCE_SECONDS).done:
-            pass
-        if future.cancel() or isinstance(future.exception(), OSError):
-            raise RunStopped
-        return future.result()

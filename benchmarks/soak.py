@@ -1,0 +1,76 @@
+"""Four client processes share a cluster for minutes, beside plain Dask work. Nothing may hang, and nothing grow."""
+
+import argparse
+import gc
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import psutil
+from distributed import Client
+
+import daskmap as dm
+
+CLIENTS = 4
+SAMPLES = 5
+
+
+@dm.jit(spread=True)
+def shifted_product(a, v):
+    return (a @ v + v) % 7
+
+
+def work(address, seed, seconds):
+    """Run small programs of every kind until the time is up. Return how many, and the longest that one took."""
+    rng = np.random.default_rng(seed)
+    a = rng.integers(0, 7, (300, 300)).astype(float)
+    v = a[:, :3].copy()
+    with Client(address) as client:
+        kept = dm.asarray(a).persist(spread=True)
+        jobs = [
+            lambda: ((kept @ kept.T).compute(spread=True), a @ a.T),
+            lambda: (dm.matmul(a, a).sum(0).compute(spread=True), (a @ a).sum(0)),
+            lambda: (shifted_product(kept, v).compute(), (a @ v + v) % 7),
+            lambda: (dm.fori_loop(0, 10, lambda _, x: x.T + 1, kept).compute(spread=True), a + 10),
+            lambda: ((kept.T + kept).persist(spread=True).shape, a.shape),  # Dropped while it runs.
+            lambda: (client.submit(np.sum, v, pure=False).result(), v.sum()),
+        ]
+        count = longest = 0
+        deadline = time.monotonic() + seconds
+        while (began := time.monotonic()) < deadline:
+            made, expected = jobs[rng.integers(len(jobs))]()
+            np.testing.assert_array_equal(made, expected)
+            count += 1
+            longest = max(longest, time.monotonic() - began)
+    return count, longest
+
+
+def footprint():
+    gc.collect()
+    process = psutil.Process()
+    return f"{process.memory_info().rss / 2**20:.0f} MiB, {process.num_threads()} threads, {process.num_fds()} files"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=300)
+    seconds = parser.parse_args().seconds
+    pool = ProcessPoolExecutor(CLIENTS, multiprocessing.get_context("spawn"))
+    with dm.local_cluster(1, 2) as client, pool:
+        results = [pool.submit(work, client.scheduler.address, seed, seconds) for seed in range(CLIENTS)]
+        for sample in range(1, SAMPLES + 1):
+            time.sleep(seconds / SAMPLES)
+            workers = "; ".join(client.run(footprint).values())
+            print(f"{sample * seconds / SAMPLES:4.0f} s  scheduler: {footprint()}.  workers: {workers}", flush=True)
+        counts, longest = zip(*(each.result(timeout=60) for each in results), strict=True)
+        time.sleep(1)
+        keys = client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
+        tiles = sum(client.run(lambda dask_worker: len(dask_worker.data)).values())
+    print(
+        f"{sum(counts)} right answers; the longest took {max(longest):.2f} s. {keys} keys and {tiles} tiles are left."
+    )
+
+
+if __name__ == "__main__":
+    main()

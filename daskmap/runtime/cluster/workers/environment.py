@@ -1,0 +1,114 @@
+"""What the interpreter has of its surroundings on a Dask worker: peers, the scheduler, and other workers' data."""
+
+import asyncio
+import concurrent.futures
+import threading
+from collections.abc import Coroutine, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from distributed import Worker
+
+from daskmap.kernels.transfer import to_device
+from daskmap.lowering.graph import Task, TaskId
+from daskmap.lowering.instructions import Transfer
+from daskmap.program.op import Array
+from daskmap.runtime.cluster import dask_internals
+from daskmap.runtime.cluster.serialize import prepare_to_send
+from daskmap.runtime.cluster.workers.plugin import RunStopped
+from daskmap.runtime.cluster.workers.transport import Peer, Transport
+from daskmap.runtime.mailbox import Mailbox
+from daskmap.topology import Device
+
+_CHECK_SECONDS = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class RunSettings:
+    """What is the same for all the devices of a run."""
+
+    run: str
+    gpu: bool
+    sends_from_gpus: bool
+    """Whether the links can read a GPU's memory. Otherwise Dask would copy each piece to the host in its event loop."""
+    is_measured: bool
+    results_to_host: bool
+    announces_tasks: bool
+    """Whether the scheduler must know of each task before it starts, since one of them may be killing workers."""
+
+
+def report(worker: Worker, message: str, /, **arguments: Any) -> None:
+    """Send the scheduler plugin a message from a thread other than the event loop's."""
+    worker.loop.add_callback(partial(dask_internals.report_to_scheduler, worker, message, **arguments))
+
+
+class WorkerEnvironment:
+    """The `Environment` of a device that is a Dask worker."""
+
+    def __init__(
+        self,
+        settings: RunSettings,
+        peers: Mapping[Device, Peer],
+        worker: Worker,
+        transport: Transport,
+        mailbox: Mailbox,
+    ) -> None:
+        self._run = settings.run
+        self._settings = settings
+        self._peers = peers
+        self._worker = worker
+        self._transport = transport
+        self._mailbox = mailbox
+        self._begun: set[TaskId] = set()
+        self._running: dict[int, TaskId] = {}
+        """The task that each thread has last announced."""
+
+    def prepare(self, piece: Array) -> Array:
+        return prepare_to_send(piece if self._settings.sends_from_gpus else to_device(piece, gpu=False))
+
+    def send_piece(self, transfer: Transfer, piece: Array) -> None:
+        peer = self._peers[transfer.destination]
+        self._transport.send_piece(
+            peer, self._run, transfer.number, piece, transfer.needs_receipt, self._settings.is_measured
+        )
+
+    def send_credit(self, peer: Device, pieces: Sequence[TaskId]) -> None:
+        self._transport.send_credit(self._peers[peer], self._run, pieces)
+
+    def send_signal(self, peer: Device, number: TaskId) -> None:
+        self._transport.send_signal(self._peers[peer], self._run, number)
+
+    def fetch(self, keys: Sequence[Hashable]) -> Sequence[Any]:
+        values = self._call(dask_internals.fetch(self._worker, keys))
+        if not all(key in values for key in keys):
+            raise RunStopped
+        return [values[key] for key in keys]
+
+    def begin_task(self, number: TaskId, task: Task) -> None:
+        """Announce the task if the run is under suspicion. One that a loop repeats is trusted from then on."""
+        if not self._settings.announces_tasks:
+            return
+        thread = threading.get_ident()
+        if number not in self._begun:
+            self._begun.add(number)
+            self._running[thread] = number
+        elif self._running.pop(thread, None) is None:
+            return
+        worker = self._worker
+        numbers = list(self._running.values())
+        self._call(
+            dask_internals.call_scheduler(worker, "announce", run=self._run, worker=worker.address, numbers=numbers)
+        )
+
+    def end_store(self, number: TaskId) -> None:
+        report(self._worker, "wrote", run=self._run, number=number)
+
+    def _call(self, work: Coroutine[Any, Any, Any]) -> Any:
+        """Run it in the worker's event loop, and wait for it for as long as the run goes on."""
+        future = asyncio.run_coroutine_threadsafe(work, self._worker.loop.asyncio_loop)  # type: ignore[attr-defined]
+        while not self._mailbox.error and not concurrent.futures.wait([future], _CHECK_SECONDS).done:
+            pass
+        if future.cancel() or isinstance(future.exception(), OSError):
+            raise RunStopped
+        return future.result()
