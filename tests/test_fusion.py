@@ -58,7 +58,9 @@ def chains(draw):
 @pytest.mark.parametrize("is_generated", [True, False], ids=["generated", "in blocks"])
 def test_random_chains_match_numpy(is_generated, device, monkeypatch):
     monkeypatch.setattr(formula, "MIN_GENERATED_SIZE", 1 if is_generated else 1e9)
-    monkeypatch.setattr(reference, "_BLOCK", 12)
+    monkeypatch.setattr(reference, "BLOCK", 12)
+    monkeypatch.setattr(reference, "_MAX_UNBLOCKED_BYTES", 0)
+    monkeypatch.setattr(reference, "_CROSSING_SIDE", 3)
 
     @settings(max_examples=40 if device.gpu else 100)
     @given(chains())
