@@ -15,7 +15,7 @@ from programs import machines, programs
 
 import daskmap as dm
 from benchmarks.programs import mttkrp
-from benchmarks.regimes import FREE
+from benchmarks.regimes import FREE, NO_OVERLAP
 from benchmarks.summa import summa_seconds
 from daskmap.mapping.cost.communication_bound import least_words_received
 from daskmap.mapping.mapper import best_schedule
@@ -54,7 +54,7 @@ def test_the_lower_bound_is_under_every_grid():
 
 def test_a_tight_budget_trades_transfers_for_memory():
     tensor = product(*[16384] * 3)
-    options = {"machine": dm.Machine(64, 1, **FREE), "spread": True}
+    options = {"machine": dm.Machine(64, 1, **FREE, **NO_OVERLAP), "spread": True}
     loose = dm.plan(tensor, **options)
     tight = dm.plan(tensor, **options, memory=loose.peak_bytes // 5)
     (mapping,) = schedule_of(tight).mappings
@@ -121,9 +121,9 @@ def test_the_modes_of_mttkrp_share_a_step_and_no_baseline_is_faster():
         assert plan.seconds <= dm.plan(*mttkrp(), strategy=baseline, **options).seconds
 
 
-def test_adding_a_node_never_makes_a_plan_slower():
+def test_adding_a_node_never_makes_the_search_find_a_slower_plan():
     tensor = product(30000, 20000, 10000)
-    times = [dm.plan(tensor, machine=dm.Machine(nodes, 2, **FREE)).seconds for nodes in range(1, 20)]
+    times = [dm.plan(tensor, machine=dm.Machine(nodes, 2, **FREE, **NO_OVERLAP)).seconds for nodes in range(1, 20)]
     assert all(after <= before * (1 + 1e-5) for before, after in itertools.pairwise(times))
     assert times[-1] < times[0] / 2
 

@@ -94,6 +94,9 @@ def test_a_saved_plan_opens_and_runs_with_its_mappings(release, program):
     plan = dm.Plan.from_json(text, tensor)
     cuts = [[list(each.nodes), list(each.devices), list(each.rounds)] for each in schedule_of(plan).mappings]
     assert cuts == [[each["nodes"], each["devices"], each["rounds"]] for each in saved["mappings"]]
+    # Tiles are scattered as they were, so the plan keeps to the memory that it was made for.
+    for name in ("inter_node_bytes", "intra_node_bytes", "peak_bytes"):
+        assert [getattr(cost, name) for cost in schedule_of(plan).costs] == [cost[name] for cost in saved["costs"]]
     run = plan.run()
     assert_as_planned(plan, run)
     np.testing.assert_allclose(run.results[0], expected, rtol=1e-9, atol=1e-12)
@@ -101,7 +104,7 @@ def test_a_saved_plan_opens_and_runs_with_its_mappings(release, program):
 
 def test_a_calibration_gives_its_figures(release):
     saved = json.loads((release / "calibration.json").read_text())
-    unmeasured = {"storage_bandwidth": 1e9, "host_bandwidth": 1e9, "half_precision_speedup": 1}
+    unmeasured = {"storage_bandwidth": 1e9, "host_bandwidth": 1e9, "half_precision_speedup": 1, "copy_bandwidth": 1e9}
     machine = dm.Machine.load(release / "calibration.json", **unmeasured)
     link = saved["between_nodes"]
     assert machine == dm.Machine(
@@ -113,8 +116,8 @@ def test_a_calibration_gives_its_figures(release):
         intra_node_bandwidth=link["bandwidth"],
         inter_node_bandwidth=link["bandwidth"],
         client_bandwidth=saved["client_bandwidth"],
-        latency=link["latency"],
-        task_seconds=saved["task_seconds"],
+        start_seconds=link["latency"] / 2,
+        dispatch_seconds=saved["task_seconds"],
         **unmeasured,
     )
 

@@ -14,6 +14,7 @@ from plans import schedule_of
 from scipy import optimize, sparse
 
 import daskmap as dm
+from benchmarks.regimes import NO_OVERLAP
 from daskmap.mapping.cost.model import CostModel
 from daskmap.mapping.schedule import StepMapping
 from daskmap.mapping.solve import smt
@@ -202,6 +203,8 @@ def machine_of(shape, task_seconds):
         intra_node_bandwidth=1e10,
         task_seconds=task_seconds,
         latency=0,
+        dispatch_seconds=task_seconds,
+        **NO_OVERLAP,
     )
 
 

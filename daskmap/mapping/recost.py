@@ -27,7 +27,7 @@ def validate_and_recost(program: Program, schedule: Schedule, to_client: bool) -
     if not all(math.isfinite(cost.seconds) for cost in costs):
         raise ValueError("the plan has a step reuse tiles that the earlier step does not gather")
     if not fits(costs, schedule.memory):
-        raise out_of_memory_error(model, schedule.memory, schedule.mappings)
+        raise out_of_memory_error(model, schedule.topology, schedule.memory, schedule.mappings)
     recosted = replace(
         schedule,
         costs=costs,
@@ -44,7 +44,7 @@ def validate_and_recost(program: Program, schedule: Schedule, to_client: bool) -
 
 def _evaluate_with_overlap(model: CostModel, schedule: Schedule) -> tuple[StepCost, ...]:
     """Return the costs of the Schedule's mappings. A step that overlapped does so again, if it still has room."""
-    overlapped = {step for step, cost in enumerate(schedule.costs) if cost.overlap_bytes}
+    overlapped = schedule.overlapped_steps
     costs = model.evaluate(schedule.mappings, overlapped)
     host = schedule.topology.host
     too_large = {

@@ -106,6 +106,10 @@ class Schedule:
         return math.fsum(cost.hidden_seconds for cost in self.costs)
 
     @property
+    def overlapped_steps(self) -> set[int]:
+        return {step for step, cost in enumerate(self.costs) if cost.overlap_bytes}
+
+    @property
     def kernel_count(self) -> int:
         return sum(mapping.device_count * math.prod(mapping.rounds) for mapping in self.mappings)
 

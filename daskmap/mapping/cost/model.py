@@ -23,7 +23,7 @@ from daskmap.mapping.cost.launch import launch_seconds, launch_shares
 from daskmap.mapping.cost.local import flop_rate_of, holding_cost, kernel_cost, loading_cost, streaming_cost
 from daskmap.mapping.cost.overlap import Overlap, overlap_of
 from daskmap.mapping.cost.profiles import StepExchange, StepProfile, profile_of
-from daskmap.mapping.cost.tables import CostTable
+from daskmap.mapping.cost.tables import Background, CostTable
 from daskmap.mapping.cost.traffic import resident_elements
 from daskmap.mapping.schedule import StepCost, StepMapping
 from daskmap.mapping.space.grids import Bools, Floats, Grids, Sharding
@@ -411,7 +411,7 @@ def _zero_unless(is_made: Bools, table: CostTable, with_memory: bool) -> CostTab
     memory = table.memory * is_made if with_memory else table.memory
     background = table.background
     if background:
-        background = replace(background, batches=np.where(is_made, background.batches, 1))
+        background = Background(background.seconds * is_made, background.batches, background.batch_bytes * is_made)
     return CostTable(table.seconds * is_made, memory, totals, table.host_bytes * is_made, background)
 
 

@@ -8,6 +8,7 @@ from daskmap.mapping.cost.model import CostModel
 from daskmap.mapping.schedule import StepMapping
 from daskmap.program.program import Program, TensorId
 from daskmap.program.values import Origin
+from daskmap.topology import Topology
 
 _SET_SCRATCH = "Set daskmap.scratch to a directory that all workers share, so that it can pass through storage."
 _CHAIN_STENCILS = "Each box has a halo for all the steps. Chain stencils of fewer steps, with daskmap.scratch set."
@@ -15,8 +16,11 @@ _READ_FROM_FILE = "Read it from Zarr, HDF5 or .npy, so that it can be streamed."
 _REMEDIES = {Origin.CLIENT: _READ_FROM_FILE, Origin.RESIDENT: _READ_FROM_FILE, Origin.COMPUTED: _SET_SCRATCH}
 
 
-def out_of_memory_error(model: CostModel, memory: int, *plans: Sequence[StepMapping]) -> DoesNotFit:
-    """Return an error that names the fullest step of the plan that comes nearest, and that step's largest tensor."""
+def out_of_memory_error(model: CostModel, machine: Topology, memory: int, *plans: Sequence[StepMapping]) -> DoesNotFit:
+    """Return an error that names the fullest step of the plan that comes nearest, and that step's largest tensor.
+
+    `machine` is the user's, which the model may see flattened.
+    """
     program = model.program
     with_peaks = [(plan, [cost.peak_bytes for cost in model.evaluate(plan)]) for plan in plans]
     nearest, peaks = min(with_peaks, key=lambda each: max(each[1]))
@@ -29,7 +33,7 @@ def out_of_memory_error(model: CostModel, memory: int, *plans: Sequence[StepMapp
         remedy = _remedy(program, step, tensor, taken[tensor])
     return DoesNotFit(
         f"{program.describe(step)} needs {format_bytes(needed)} on a device of "
-        f"{model.topology}; the budget is {format_bytes(memory)}.\n"
+        f"{machine}; the budget is {format_bytes(memory)}.\n"
         f"  {program.tensors[tensor]} takes {format_bytes(taken[tensor])} of it. {remedy}".rstrip(),
         needed=needed,
         suggests_scratch=remedy in (_SET_SCRATCH, _CHAIN_STENCILS),

@@ -26,8 +26,7 @@ class Overlap(NamedTuple):
 def overlap_of(tables: Sequence[CostTable], grids: Grids, topology: Topology) -> Overlap:
     """Return the overlap of a step, from the exact tables of its cost. Every other step has one mapping in those."""
     rounds = grids.rounds.prod(axis=0)
-    compute_seconds = sum(np.ravel(table.totals.get("compute_seconds", 0.0)) for table in tables)
-    round_seconds = compute_seconds / rounds
+    round_seconds = _compute_seconds(tables, grids) / rounds
 
     hidden_seconds = np.zeros(len(grids))
     device_bytes = np.zeros(len(grids))
@@ -43,3 +42,13 @@ def overlap_of(tables: Sequence[CostTable], grids: Grids, topology: Topology) ->
     # Any of the allowance may go to pieces, if only to those of the next step.
     relays_pieces = bool(topology.host and topology.host.relays_pieces) and topology.devices > 1
     return Overlap(hidden_seconds, device_bytes, host_bytes=device_bytes * relays_pieces)
+
+
+def most_hidden_seconds(tables: Sequence[CostTable], grids: Grids) -> Floats:
+    """Return what overlap would hide in each mapping, if it had ever more rounds and those cost nothing."""
+    idle_seconds = sum(np.ravel(table.background.seconds) for table in tables if table.background)
+    return np.minimum(idle_seconds, _compute_seconds(tables, grids))
+
+
+def _compute_seconds(tables: Sequence[CostTable], grids: Grids) -> Floats:
+    return sum((table.totals.get("compute_seconds", 0.0) for table in tables), np.zeros(len(grids)))

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from daskmap.errors import DoesNotFit
 from daskmap.mapping.cost.launch import is_small
@@ -26,6 +27,15 @@ _LOOSE_GAP = 0.03
 """A two-level plan with a larger gap is compared with the flat one."""
 _ROUGH_EFFORT_DIVISOR = 8
 _UNLIMITED_MEMORY = 1 << 62
+
+
+class _Optimum(NamedTuple):
+    """What a search found."""
+
+    solution: Solution
+    bound: float
+    """No plan takes fewer seconds."""
+    spaces: list[Space]
 
 
 def make_schedule(program: Program, request: Request, rough: bool) -> Schedule:
@@ -58,14 +68,16 @@ def sufficient_memory(program: Program, request: Request) -> int:
 
 def _run_strategy(program: Program, request: Request, rough: bool) -> Schedule:
     model = CostModel(program, request.topology, request.to_client, request.host_cap)
-    schedule = _try_one_device(model, request) or _search(model, request, rough)
-    return add_overlap(model, schedule, pinned=_pinned_steps(model, request))
-
-
-def _search(model: CostModel, request: Request, rough: bool) -> Schedule:
+    pinned = _pinned_steps(model, request)
+    if schedule := _try_one_device(model, request):
+        return add_overlap(model, schedule, pinned, spaces=())
     if request.strategy == "two-level" or (request.strategy == "flat" and request.pins):
-        return _map_two_level(model, request, rough)
+        schedule, spaces = _map_two_level(model, request, rough)
+        return add_overlap(model, schedule, pinned, spaces=() if rough else spaces)
+    return add_overlap(model, _map_baseline(model, request, rough), pinned, spaces=())
 
+
+def _map_baseline(model: CostModel, request: Request, rough: bool) -> Schedule:
     decided_by: Decider = "greedy"
     if request.strategy == "greedy":
         mappings = _map_greedily(model, request)
@@ -117,8 +129,9 @@ def _try_one_device(model: CostModel, request: Request) -> Schedule | None:
     return _assemble_schedule(model, request, mappings, costs, bound=math.inf, decided_by="one device")
 
 
-def _map_two_level(model: CostModel, request: Request, rough: bool) -> Schedule:
-    solution, bound = _optimise(model, request, rough)
+def _map_two_level(model: CostModel, request: Request, rough: bool) -> tuple[Schedule, list[Space]]:
+    """Return the best plan without overlap, and the candidates that were searched for it."""
+    solution, bound, spaces = _optimise(model, request, rough)
     best = _assemble_schedule(model, request, solution.mappings, solution.costs, bound, solution.decided_by)
     may_try_flat = not (rough or request.pins or len(model.program.steps) > MAX_SHORT_STEPS)
     if best.gap > _LOOSE_GAP and may_try_flat:
@@ -131,12 +144,12 @@ def _map_two_level(model: CostModel, request: Request, rough: bool) -> Schedule:
             costs = model.evaluate(mappings)
             if fits(costs, request.memory):
                 flat = _assemble_schedule(model, request, mappings, costs, bound, decided_by)
-                return min(best, flat, key=lambda schedule: schedule.seconds)
-    return best
+                best = min(best, flat, key=lambda schedule: schedule.seconds)
+    return best, spaces
 
 
-def _optimise(model: CostModel, request: Request, rough: bool) -> tuple[Solution, float]:
-    """Return the best plan that the search finds, and a lower bound on the seconds of any plan.
+def _optimise(model: CostModel, request: Request, rough: bool) -> _Optimum:
+    """Return the best plan that the search finds.
 
     Rounds cost time, so they and the budget come in only if the fastest plan does not fit.
     """
@@ -147,16 +160,16 @@ def _optimise(model: CostModel, request: Request, rough: bool) -> tuple[Solution
         spaces = _build_spaces(model, request, memory)
         search = Search(model, spaces, memory, effort)
         shortlists = search.shortlist()
-        before_z3.append((search.best, search.bound))
+        before_z3.append(_Optimum(search.best, search.bound, spaces))
         if not rough and (memory == request.memory or fits(search.best.costs, request.memory)):
             search.decide(shortlists)
         if fits(search.best.costs, request.memory):
-            return search.best, search.bound
-    unbudgeted, bound = before_z3[0]
+            return _Optimum(search.best, search.bound, spaces)
+    unbudgeted = before_z3[0].solution
     if fits(unbudgeted.costs, request.memory):
-        return unbudgeted, bound
+        return before_z3[0]
     # Steps that each take least memory can take more together than steps that suit each other.
-    raise out_of_memory_error(model, request.memory, _leanest_mappings(spaces), unbudgeted.mappings)
+    raise out_of_memory_error(model, request.topology, request.memory, _leanest_mappings(spaces), unbudgeted.mappings)
 
 
 def _map_greedily(model: CostModel, request: Request) -> tuple[StepMapping, ...]:
@@ -167,7 +180,7 @@ def _map_greedily(model: CostModel, request: Request) -> tuple[StepMapping, ...]
             return solution.mappings
     leanest = _leanest_mappings(spaces)
     if not fits(model.evaluate(leanest), request.memory):
-        raise out_of_memory_error(model, request.memory, leanest)
+        raise out_of_memory_error(model, request.topology, request.memory, leanest)
     return leanest
 
 
@@ -176,7 +189,7 @@ def _map_flat(model: CostModel, request: Request, rough: bool) -> tuple[tuple[St
     flat_model = CostModel(model.program, flat_topology, request.to_client, request.host_cap)
     budget = request.memory
     while True:
-        solution, _ = _optimise(flat_model, replace(request, memory=budget), rough)
+        solution = _optimise(flat_model, replace(request, memory=budget), rough).solution
         mappings = map_onto_nodes(solution.mappings, request.topology)
         if fits(model.evaluate(mappings), request.memory):
             return mappings, solution.decided_by

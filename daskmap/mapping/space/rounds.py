@@ -105,8 +105,8 @@ def with_streaming_rounds(grids: Grids, program: Program, step: Step, free_bytes
     return every.take(np.sort(distinct))
 
 
-def with_more_rounds(chosen: Grids, loopable: list[int]) -> Grids:
-    """Return one mapping, and then the same with its rounds multiplied along some of the `loopable` indices."""
+def with_other_rounds(chosen: Grids, loopable: list[int]) -> Grids:
+    """Return one mapping, and then the same with more rounds along the `loopable` indices, or with others instead."""
     lengths = chosen.round_lengths[:, 0]
     longest_first = sorted(loopable, key=lambda index: -lengths[index])
     groups = [longest_first[:_COMBINED_INDICES], *([index] for index in longest_first[_COMBINED_INDICES:])]
@@ -117,7 +117,10 @@ def with_more_rounds(chosen: Grids, loopable: list[int]) -> Grids:
                 column = np.ones(len(lengths))
                 column[indices] = factors
                 columns.append(column)
-    multiplied = np.ceil(chosen.rounds * np.transpose(columns)).astype(np.int64)
+    without_rounds = chosen.rounds.copy()
+    without_rounds[loopable] = 1
+    multipliers = np.transpose(columns)
+    multiplied = np.ceil(np.hstack([chosen.rounds * multipliers, without_rounds * multipliers])).astype(np.int64)
     most_rounds = np.maximum(chosen.units // chosen.parts, chosen.rounds)
     rounds = np.minimum(multiplied, most_rounds)
     distinct, _ = distinct_columns(rounds)
