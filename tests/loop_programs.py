@@ -2,6 +2,7 @@
 
 import random
 
+import dask.array
 import numpy as np
 
 SIDE = 6
@@ -27,7 +28,7 @@ class InPython:
 
 
 OPERATIONS = [
-    lambda a, b, i: np.tanh(a @ b),
+    lambda a, b, i: np.tanh(a @ b / SIDE),
     lambda a, b, i: a.T,
     lambda a, b, i: a - 0.5 * b.T,
     lambda a, b, i: np.sin(a) * b + i,
@@ -38,7 +39,7 @@ OPERATIONS = [
     lambda a, b, i: np.roll(a, 2, axis=1),
     lambda a, b, i: np.concatenate([a[2:], b[:2]]),
     lambda a, b, i: a.reshape(4, -1)[::-1].reshape(SIDE, SIDE),
-    lambda a, b, i: np.sin(np.einsum("ij,jk,kl->il", a, b, a)),
+    lambda a, b, i: np.sin(np.einsum("ij,jk,kl->il", a, b, a) / SIDE**2),
 ]
 
 
@@ -46,6 +47,8 @@ def random_program(seed, xp, counted_only=False):
     """Return the results of the program with this seed. `xp` is `dm` or `InPython`."""
     data = np.random.default_rng(seed).uniform(-1, 1, (3, SIDE, SIDE))
     pool = [xp.asarray(each) for each in data]
+    if xp is dm:  # The workers make this one, and the client sends the others.
+        pool[1] = dm.asarray(dask.array.from_array(data[1], chunks=SIDE // 2 + 1))
     pool = _block(seed, xp, pool, xp.asarray(1), 0, counted_only)
     return random.Random(seed).sample(pool[-3:], 2)
 

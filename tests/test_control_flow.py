@@ -2,6 +2,7 @@
 
 import _thread
 import threading
+import tracemalloc
 from typing import NamedTuple
 
 import dask.config
@@ -210,6 +211,21 @@ def test_loops_work_inside_jit(place):
     np.testing.assert_allclose(twice(matrix, VECTOR).compute(**place.options), expected)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [CUT, REPLICATED])
+def test_loops_run_on_a_gpu(options):
+    cupy = pytest.importorskip("cupy")
+    if not cupy.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+    def program(xp, matrix):
+        x, _ = conjugate_gradients(xp, matrix, matrix[0])
+        return xp.fori_loop(0, 3, lambda i, v: v + matrix[i], x)
+
+    a = positive_definite(12)
+    np.testing.assert_allclose(program(dm, dm.asarray(cupy.asarray(a))).compute(**options), program(InPython, a))
+
+
 def test_a_body_may_call_a_jitted_function():
     step = dm.jit(lambda v, scale: scale * (MATRIX @ v))
     last = dm.fori_loop(0, 3, lambda i, v: step(v, 0.5), VECTOR)
@@ -328,11 +344,21 @@ def test_a_sender_stays_within_one_trip_of_its_receiver(monkeypatch):
 
 
 def test_memory_does_not_grow_with_the_trips():
-    def peak_bytes(trips):
-        last = dm.fori_loop(0, dm.asarray(trips), lambda i, x: np.tanh(x @ x).T, MATRIX)
-        return run_with_a_test([last], **CUT)[1].peak_bytes
+    """This counts all of Python's memory, and so also what the mailboxes and the interpreters keep."""
 
-    assert peak_bytes(30) == peak_bytes(3)
+    def run(trips):
+        last = dm.fori_loop(0, dm.asarray(trips), lambda i, x: np.tanh(x.T), MATRIX)
+        last.compute(machine=dm.Machine(1, 2, latency=0), spread=True)
+
+    def peak_bytes(trips):
+        tracemalloc.start()
+        run(trips)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return peak
+
+    run(1)
+    assert peak_bytes(300) < peak_bytes(20) + 20_000
 
 
 def test_ctrl_c_stops_an_endless_loop(place):

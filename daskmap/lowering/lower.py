@@ -196,10 +196,13 @@ class _Lowering:
     # Loops
 
     def _begin_loop(self, head: int) -> None:
-        """Gather the operands that are the same at each trip, and begin the body."""
+        """Load the inputs and gather the operands that are the same at each trip, and begin the body."""
         program = self._program
         region = program.loops_around[head + 1][-1]
         for number in region.repeated:
+            for tensor in program.steps[number].inputs:
+                if program.tensors[tensor].origin not in (Origin.COMPUTED, Origin.STORED):
+                    self._tiles_of(tensor)
             if max(self._schedule.mappings[number].rounds, default=1) > 1:
                 continue
             for use in (Use(number, read) for read in range(len(program.steps[number].inputs))):

@@ -1,7 +1,7 @@
 """The costs of a program that has loops. They differ from those of its steps, taken once each, in four ways:
 
 - A step's seconds and bytes moved count once for each trip.
-- An operand that a loop never changes is gathered once, at the loop's head, unless its step has rounds.
+- An operand that a loop never changes is loaded and gathered once, at the loop's head, unless its step has rounds.
 - What a loop reads from outside stays alive to its tail, and so does its state.
 - A carry gathers its operand under the mapping of its state's step, since it has none of its own.
 """
@@ -19,6 +19,7 @@ from daskmap.mapping.cost.tables import CostTable
 from daskmap.mapping.space.grids import Floats, Grids
 from daskmap.program.op import Primitive
 from daskmap.program.program import LoopRegion, Program, TensorId, Use
+from daskmap.program.values import Origin
 from daskmap.topology import Topology
 
 _TEST_BYTES = 8
@@ -55,43 +56,53 @@ class LoopCostModel(CostModel):
     def lifetime(self, tensor: TensorId) -> range:
         program = self.program
         once = super().lifetime(tensor)
-        loops = [program.carried_in.get(tensor), *map(program.invariant_in, program.uses[tensor])]
-        return range(once.start, max([once.stop, *(loop.tail + 1 for loop in loops if loop)]))
+        start = once.start
+        stop = once.stop
+        for loop in filter(None, [program.carried_in.get(tensor), *map(program.invariant_in, program.uses[tensor])]):
+            start = min(start, loop.head)
+            stop = max(stop, loop.tail + 1)
+        return range(start, stop)
 
     # Exact terms
 
     def cost_terms(self, step: int, grids: Sequence[Grids], exact: bool, with_memory: bool = True) -> list[CostTerm]:
-        repeats = self.program.repeats(step)
         if self._is_carry(step):
-            terms = self._carry_terms(step, grids, exact, with_memory)
-        else:
-            terms = super().cost_terms(step, grids, exact, with_memory)
-        if not self.program.loops_around[step]:
-            return terms
-
-        gathered_ahead = {each.tensor: self._gathered_in(step, each) for each in self._profiles[step].exchanges}
-        repeated = []
-        for term in terms:
-            loop = None if term.tensor is None else gathered_ahead.get(term.tensor)
-            # A term that begins with a step of the loop is that of a reuse.
-            if loop and (len(term.scope) == 1 or term.scope[0] < loop.head):
-                repeated += self._terms_of_gather_ahead(step, grids[step], term, loop)
-            else:
-                repeated.append(replace(term, table=_times(term.table, repeats)))
+            return self._carry_terms(step, grids, exact, with_memory)
+        terms = self._local_terms(step, grids[step])
+        # After the local terms come those of each exchange: that of reuse, if some mapping has it, and then its own.
+        once = iter(super().cost_terms(step, grids, exact, with_memory)[len(terms) :])
+        for each in self._profiles[step].exchanges:
+            if each.read is not None and grids[step].reuses[each.read].any():
+                terms.append(next(once))
+            terms += self._exchange_terms(step, grids[step], each, next(once))
         if self.program.steps[step].op.primitive is Primitive.REPEAT:
-            repeated += self._test_terms(step, grids)
-        return repeated
+            terms += self._test_terms(step, grids)
+        return terms
 
-    def _terms_of_gather_ahead(self, step: int, grids: Grids, term: CostTerm, loop: LoopRegion) -> list[CostTerm]:
-        """Return the terms of a gather that the mappings without rounds make at the head of this loop."""
-        is_ahead = grids.rounds.prod(axis=0) == 1
+    def _local_terms(self, step: int, grids: Grids) -> list[CostTerm]:
+        terms = []
+        for term in super()._local_terms(step, grids):
+            if not self._is_loaded_ahead(step, term.tensor):
+                terms.append(replace(term, table=_times(term.table, self.program.repeats(step))))
+            elif term.during == range(step, step + 1):  # These are the buffers of loading it.
+                head = self.program.loops_around[step][0].head
+                terms.append(replace(term, during=range(head, head + 1)))
+            else:
+                terms.append(term)
+        return terms
+
+    def _exchange_terms(self, step: int, grids: Grids, each: StepExchange, term: CostTerm) -> list[CostTerm]:
+        """Count an exchange at each trip. The mappings without rounds make that of an invariant at a loop's head."""
         table = term.table
+        loop = self._gathered_in(step, each)
+        if not loop:
+            return [replace(term, table=_times(table, self.program.repeats(step)))]
+        is_ahead = grids.rounds.prod(axis=0) == 1
         repeats = np.where(is_ahead, float(self.program.repeats(loop.head)), float(self.program.repeats(step)))
         in_trip = _with_memory_where(~is_ahead, _times(table, repeats))
 
         at_head = _memory_only(_with_memory_where(is_ahead, table))
-        exchanges = (each.exchange for each in self._profiles[step].exchanges if each.tensor == term.tensor)
-        tile_bytes = np.max([grids.read_size(each.access) * each.itemsize for each in exchanges], axis=0)
+        tile_bytes = grids.read_size(each.exchange.access) * each.exchange.itemsize
         # A gather that takes no memory leaves a view of the tensor's own tile.
         kept = replace(at_head, memory=np.minimum(at_head.memory, tile_bytes))
         return [
@@ -109,7 +120,8 @@ class LoopCostModel(CostModel):
         for each in self._profiles[step].exchanges:
             holder, _ = self.program.layout_steps[each.tensor]
             table = self._exchange_cost(each, grids[holder], state_grids, exact, with_memory)
-            terms.append(CostTerm((state_step, holder), range(step, step + 1), _transpose(table), each.tensor))
+            table = _times(_transpose(table), self.program.repeats(step))
+            terms.append(CostTerm((state_step, holder), range(step, step + 1), table, each.tensor))
         return terms
 
     def _test_terms(self, tail: int, grids: Sequence[Grids]) -> list[CostTerm]:
@@ -139,14 +151,21 @@ class LoopCostModel(CostModel):
         if self._is_carry(step):
             return Estimate(*np.zeros((3, len(grids))))
         once = super().estimate(step, grids, loosely)
-        seconds = once.least_seconds
-        gather_seconds = np.zeros(len(grids))
-        for each in self._profiles[step].exchanges:
+        rare = list(self._rare_seconds(step, grids, loosely))
+        seconds_per_trip = np.maximum(once.least_seconds - sum(seconds for seconds, _ in rare), 0)
+        rare_seconds = sum(seconds * repeats for seconds, repeats in rare)
+        return once._replace(least_seconds=seconds_per_trip * float(self.program.repeats(step)) + rare_seconds)
+
+    def _rare_seconds(self, step: int, grids: Grids, loosely: bool) -> Iterator[tuple[Floats, float]]:
+        """Yield the least seconds of each part of a step that need not be done at each trip, and how often it is."""
+        profile = self._profiles[step]
+        for each in profile.exchanges:
             if self._gathered_in(step, each):
-                least_seconds = self._estimate_exchange(each, grids, loosely).least_seconds
-                seconds = np.maximum(seconds - least_seconds, 0)
-                gather_seconds += least_seconds * self._least_repeats(step, each)
-        return once._replace(least_seconds=seconds * float(self.program.repeats(step)) + gather_seconds)
+                yield self._estimate_exchange(each, grids, loosely).least_seconds, self._least_repeats(step, each)
+        if any(self._is_loaded_ahead(step, tensor) for tensor in self.laid_out[step]):
+            for table, position, _ in self._local_costs(profile, grids, loosely):
+                if position is not None and self._is_loaded_ahead(step, profile.tensor_at(position)):
+                    yield table.seconds, 1.0
 
     def least_gather_seconds(self, step: int, grids: Grids) -> Iterator[tuple[StepScope, Floats]]:
         if not self._is_carry(step):
@@ -169,6 +188,12 @@ class LoopCostModel(CostModel):
 
     def _is_carry(self, step: int) -> bool:
         return self.program.steps[step].op.primitive is Primitive.CARRY
+
+    def _is_loaded_ahead(self, step: int, tensor: TensorId | None) -> bool:
+        """Return whether the tensor is an input that a step of a loop lays out. It comes before the first trip."""
+        if tensor is None or tensor not in self.laid_out[step]:
+            return False
+        return bool(self.program.loops_around[step]) and self.program.tensors[tensor].origin is not Origin.COMPUTED
 
     def _gathered_in(self, step: int, each: StepExchange) -> LoopRegion | None:
         """Return the loop at whose head the exchange can take place, if there is one."""

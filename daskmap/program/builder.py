@@ -1,6 +1,6 @@
 """Flattens an expression graph into a Program, in which equal subexpressions are computed once."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -200,10 +200,7 @@ class _Assembler:
         if isinstance(step, LoopStep):
             self._append_loop(step)
             return
-        for tensor, access in zip(step.inputs, step.op.reads, strict=True):
-            shape = self._old_tensors[tensor].shape
-            is_plain = access.plain_axes(step.op.extents, shape) is not None
-            self._declare(tensor, is_laid_out=is_plain, items=access.items)
+        self._declare_reads(step, step.inputs)
         outputs = self._emit(step.op, tuple(self.numbers[tensor] for tensor in step.inputs))
         for old, new in zip(step.outputs, outputs, strict=True):
             if self._old_tensors[old].origin is Origin.COMPUTED:
@@ -212,10 +209,10 @@ class _Assembler:
     def _append_loop(self, loop: LoopStep) -> None:
         """Append the steps of a loop, in the order that `loops.py` describes."""
         variables = [self._old_tensors[each.current] for each in loop.carried]
-        self._declare_inputs_of(loop)
+        self._declare_inputs_of(loop, outside=set(loop.inputs))
         for each, variable in zip(loop.carried, variables, strict=True):
             self.append(Step(state_op(variable.shape, variable.dtype), (each.first,), (each.current,)))
-        self._emit_marker(loop.op, loop.first_test)
+        self.append(Step(loop.op, loop.first_test, ()))
 
         first_in_body = len(self._tensors)
         for step in loop.body:
@@ -226,14 +223,27 @@ class _Assembler:
             self._steps.append(Step(carry_op(self._tensors[state].shape), (tensor,), (), carries_to=state))
             if self._old_tensors[each.last].origin is Origin.COMPUTED:
                 self.numbers[each.last] = state
-        self._emit_marker(tail_op(loop.trips), loop.next_test)
+        self.append(Step(tail_op(loop.trips), loop.next_test, ()))
 
-    def _declare_inputs_of(self, loop: LoopStep) -> None:
-        """Lay out the inputs that a loop's body reads, so that they are loaded once and not at each trip."""
-        outside = set(loop.inputs)
-        for tensor, items in _reads_in_body(loop):
+    def _declare_inputs_of(self, loop: LoopStep, outside: Container[TensorId]) -> None:
+        """Number the inputs from outside that a loop's body reads, so that any load steps come before the loop."""
+        for step in loop.body:
+            if isinstance(step, LoopStep):
+                self._declare_inputs_of(step, outside)
+            else:
+                self._declare_reads(step, outside)
+        tests = loop.first_test + loop.next_test
+        copied = (tensor for each in loop.carried for tensor in (each.first, each.following))
+        for tensor in (*tests, *copied):
             if tensor in outside:
-                self._declare(tensor, is_laid_out=False, items=items)
+                self._declare(tensor, is_laid_out=tensor not in tests)
+
+    def _declare_reads(self, step: Step, wanted: Container[TensorId]) -> None:
+        for tensor, access in zip(step.inputs, step.op.reads, strict=True):
+            if tensor in wanted:
+                shape = self._old_tensors[tensor].shape
+                is_plain = access.plain_axes(step.op.extents, shape) is not None
+                self._declare(tensor, is_laid_out=is_plain, items=access.items)
 
     def _made_in_body(self, tensor: TensorId, first_in_body: TensorId) -> TensorId:
         """Return the tensor, or a copy if the body did not make it. No carry then reads what another replaces."""
@@ -243,11 +253,6 @@ class _Assembler:
         axes = tuple(range(len(variable.shape)))
         (copy,) = self._emit(copy_op(variable.shape, axes, variable.dtype), (tensor,))
         return copy
-
-    def _emit_marker(self, op: Op, test: tuple[TensorId, ...]) -> None:
-        for tensor in test:
-            self._declare(tensor, is_laid_out=False)
-        self._emit(op, tuple(self.numbers[tensor] for tensor in test))
 
     def finish(self, results: Sequence[TensorId]) -> tuple[Program, dict[TensorId, Source]]:
         """Return the program and its inputs. Unnamed inputs are called x1, x2, ..., in the order they were made."""
@@ -280,14 +285,3 @@ class _Assembler:
             self._tensors.append(Variable(name, op.shape_of(write), write.dtype, Origin.COMPUTED))
         self._steps.append(Step(op, inputs, tuple(range(first, len(self._tensors)))))
         return self._steps[-1].outputs
-
-
-def _reads_in_body(loop: LoopStep) -> Iterator[tuple[TensorId, Items | None]]:
-    """Yield each tensor that a trip reads, with the items between which that read cuts it."""
-    for step in loop.body:
-        if isinstance(step, LoopStep):
-            yield from _reads_in_body(step)
-            yield from ((tensor, None) for tensor in step.inputs)
-        else:
-            yield from zip(step.inputs, (access.items for access in step.op.reads), strict=True)
-    yield from ((tensor, None) for tensor in loop.body_results(loop.carried))

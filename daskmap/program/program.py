@@ -185,7 +185,8 @@ class Program:
     def invariant_in(self, use: Use) -> LoopRegion | None:
         """Return the outermost loop around the use in which its tensor never changes, if there is one."""
         tensor = self.steps[use.step].inputs[use.read]
-        last_change = self.layout_steps[tensor][0] if tensor in self.layout_steps else -1
+        is_computed = self.tensors[tensor].origin is Origin.COMPUTED
+        last_change = self.layout_steps[tensor][0] if is_computed else -1
         if tensor in self.carried_in:
             last_change = self.carried_in[tensor].head
         return next((loop for loop in self.loops_around[use.step] if last_change < loop.head), None)

@@ -214,6 +214,8 @@ def _as_tiles(arrays: Sequence[Any], dtypes: Sequence[DType], gpu: bool) -> tupl
 
 def _without_slack(tile: Array) -> Array:
     """Return the tile, copied if it is a view of a much larger array, which it would keep alive."""
+    if type(tile) is np.ndarray and tile.base is None:
+        return tile
     return tile.copy() if allocation_of(tile)[1] > tile.nbytes + _VIEW_SLACK_BYTES else tile
 
 

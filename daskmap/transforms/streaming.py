@@ -51,7 +51,8 @@ def _is_tied_to_a_loop(program: Program, tensor: TensorId) -> bool:
         return False
     readers = (program.steps[use.step].op.primitive for use in program.uses[tensor])
     is_test = any(primitive in (Primitive.LOOP, Primitive.REPEAT) for primitive in readers)
-    is_repeated = tensor in program.layout_steps and bool(program.loops_around[program.layout_steps[tensor][0]])
+    steps = zip(program.steps, program.loops_around, strict=True)
+    is_repeated = any(loops and tensor in step.outputs for step, loops in steps)
     return is_test or is_repeated or tensor in program.carried_in
 
 
