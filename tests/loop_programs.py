@@ -5,6 +5,8 @@ import random
 import dask.array
 import numpy as np
 
+import daskmap as dm
+
 SIDE = 6
 MOST_TRIPS = 3
 

@@ -267,8 +267,8 @@ def test_the_body_is_traced_once_and_the_plan_shows_it():
     last = dm.fori_loop(0, 1000, lambda i, v: calls.append(i) or MATRIX @ v, dm.asarray(VECTOR))
     text = str(dm.plan(last, **CUT))
     assert len(calls) == 1
-    assert text.count("| t4 = ik,k->i") == 1
-    assert "Steps 4 to 6 are a loop of 1,000 trips" in text
+    assert text.count("| t3 = ik,k->i") == 1
+    assert "Steps 3 to 5 are a loop of 1,000 trips" in text
     endless = dm.plan(dm.while_loop(lambda v: v.sum() > 0, np.abs, VECTOR), **CUT)
     assert f"a guess of {GUESSED_TRIPS} trips" in str(endless)
     assert "repeat" in endless._repr_html_()
