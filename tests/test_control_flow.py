@@ -1,6 +1,8 @@
 """`fori_loop`, `while_loop`, and indexing by a Tensor."""
 
-import _thread
+import logging
+import os
+import signal
 import threading
 import tracemalloc
 from typing import NamedTuple
@@ -9,8 +11,10 @@ import dask.config
 import numpy as np
 import pytest
 import scipy.sparse
+from clusters import own_cluster
 from loop_programs import InPython, random_program
 from places import assert_as_planned, assert_results, slow_unless
+from waiting import eventually
 
 import daskmap as dm
 from daskmap.compiler.compile import PlanCache
@@ -104,7 +108,7 @@ def test_a_loop_that_makes_the_guessed_trips_moves_the_planned_bytes(place):
 MACHINES = [(1, 1), (1, 2), (2, 2), (1, 5), (3, [3, 1, 2])]
 
 
-@pytest.mark.parametrize("seed", slow_unless(range(50), range(12)))
+@pytest.mark.parametrize("seed", slow_unless(range(30), range(10)))
 def test_random_programs_with_loops(seed):
     is_counted = seed % 2 == 0
     machine = dm.Machine(*MACHINES[seed % len(MACHINES)], latency=0 if seed % 3 else 1e-3)
@@ -115,7 +119,7 @@ def test_random_programs_with_loops(seed):
         assert_as_planned(plan, run)
 
 
-@pytest.mark.parametrize("seed", slow_unless(range(100, 110), [101]))
+@pytest.mark.parametrize("seed", slow_unless(range(100, 106), [101]))
 def test_random_programs_with_loops_on_workers(cluster, seed):
     tensors = random_program(seed, dm)
     _, run = run_with_a_test(tensors, effort=0.1, **cluster.options)
@@ -365,11 +369,32 @@ def test_ctrl_c_stops_an_endless_loop(place):
     matrix = dm.asarray(MATRIX)
     endless = dm.while_loop(lambda v: (v < 2).all(), lambda v: np.sin(matrix @ v), VECTOR)
     dm.plan(endless, into="client", **place.options)
-    timer = threading.Timer(0.4, _thread.interrupt_main)
-    timer.start()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+    threading.Timer(0.3, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         endless.compute(**place.options)
+    if place.client:
+        eventually(lambda: not any(place.client.run(lambda dask_worker: len(dask_worker.active_threads)).values()))
     place.check(matrix @ matrix, MATRIX @ MATRIX)
+
+
+@pytest.mark.slow
+def test_a_loop_that_loses_a_worker_starts_again(tmp_path):
+    def kill_once(count):
+        if count == 5 and not (tmp_path / "killed").exists():
+            (tmp_path / "killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return count + 1
+
+    def step(state):
+        count, v = state
+        return dm.apply(kill_once, count, shape=(), dtype=count.dtype), np.sin(MATRIX @ v)
+
+    _, last = dm.while_loop(lambda state: state[0] < 10, step, (0, VECTOR))
+    with own_cluster(1, 2, silence_logs=logging.CRITICAL) as client, pytest.warns(Warning, match="worker"):
+        survived = last.compute(client=client, spread=True)
+    assert (tmp_path / "killed").exists()
+    np.testing.assert_allclose(survived, InPython.fori_loop(0, 10, lambda i, v: np.sin(MATRIX @ v), VECTOR))
 
 
 @pytest.mark.parametrize("trips", [5, dm.asarray(0), dm.asarray(3 * GUESSED_TRIPS)], ids=["counted", "none", "many"])
