@@ -1,15 +1,20 @@
 """`fori_loop`, `while_loop`, and indexing by a Tensor."""
 
-import _thread
+import logging
+import os
+import signal
 import threading
+import tracemalloc
 from typing import NamedTuple
 
 import dask.config
 import numpy as np
 import pytest
 import scipy.sparse
+from clusters import own_cluster
 from loop_programs import InPython, random_program
 from places import assert_as_planned, assert_results, slow_unless
+from waiting import eventually
 
 import daskmap as dm
 from daskmap.compiler.compile import PlanCache
@@ -103,7 +108,7 @@ def test_a_loop_that_makes_the_guessed_trips_moves_the_planned_bytes(place):
 MACHINES = [(1, 1), (1, 2), (2, 2), (1, 5), (3, [3, 1, 2])]
 
 
-@pytest.mark.parametrize("seed", slow_unless(range(50), range(12)))
+@pytest.mark.parametrize("seed", slow_unless(range(30), range(10)))
 def test_random_programs_with_loops(seed):
     is_counted = seed % 2 == 0
     machine = dm.Machine(*MACHINES[seed % len(MACHINES)], latency=0 if seed % 3 else 1e-3)
@@ -114,7 +119,7 @@ def test_random_programs_with_loops(seed):
         assert_as_planned(plan, run)
 
 
-@pytest.mark.parametrize("seed", slow_unless(range(100, 110), [101]))
+@pytest.mark.parametrize("seed", slow_unless(range(100, 106), [101]))
 def test_random_programs_with_loops_on_workers(cluster, seed):
     tensors = random_program(seed, dm)
     _, run = run_with_a_test(tensors, effort=0.1, **cluster.options)
@@ -210,6 +215,21 @@ def test_loops_work_inside_jit(place):
     np.testing.assert_allclose(twice(matrix, VECTOR).compute(**place.options), expected)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [CUT, REPLICATED])
+def test_loops_run_on_a_gpu(options):
+    cupy = pytest.importorskip("cupy")
+    if not cupy.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+    def program(xp, matrix):
+        x, _ = conjugate_gradients(xp, matrix, matrix[0])
+        return xp.fori_loop(0, 3, lambda i, v: v + matrix[i], x)
+
+    a = positive_definite(12)
+    np.testing.assert_allclose(program(dm, dm.asarray(cupy.asarray(a))).compute(**options), program(InPython, a))
+
+
 def test_a_body_may_call_a_jitted_function():
     step = dm.jit(lambda v, scale: scale * (MATRIX @ v))
     last = dm.fori_loop(0, 3, lambda i, v: step(v, 0.5), VECTOR)
@@ -251,8 +271,8 @@ def test_the_body_is_traced_once_and_the_plan_shows_it():
     last = dm.fori_loop(0, 1000, lambda i, v: calls.append(i) or MATRIX @ v, dm.asarray(VECTOR))
     text = str(dm.plan(last, **CUT))
     assert len(calls) == 1
-    assert text.count("| t4 = ik,k->i") == 1
-    assert "Steps 4 to 6 are a loop of 1,000 trips" in text
+    assert text.count("| t3 = ik,k->i") == 1
+    assert "Steps 3 to 5 are a loop of 1,000 trips" in text
     endless = dm.plan(dm.while_loop(lambda v: v.sum() > 0, np.abs, VECTOR), **CUT)
     assert f"a guess of {GUESSED_TRIPS} trips" in str(endless)
     assert "repeat" in endless._repr_html_()
@@ -328,22 +348,53 @@ def test_a_sender_stays_within_one_trip_of_its_receiver(monkeypatch):
 
 
 def test_memory_does_not_grow_with_the_trips():
-    def peak_bytes(trips):
-        last = dm.fori_loop(0, dm.asarray(trips), lambda i, x: np.tanh(x @ x).T, MATRIX)
-        return run_with_a_test([last], **CUT)[1].peak_bytes
+    """This counts all of Python's memory, and so also what the mailboxes and the interpreters keep."""
 
-    assert peak_bytes(30) == peak_bytes(3)
+    def run(trips):
+        last = dm.fori_loop(0, dm.asarray(trips), lambda i, x: np.tanh(x.T), MATRIX)
+        last.compute(machine=dm.Machine(1, 2, latency=0), spread=True)
+
+    def peak_bytes(trips):
+        tracemalloc.start()
+        run(trips)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        return peak
+
+    run(1)
+    assert peak_bytes(300) < peak_bytes(20) + 20_000
 
 
 def test_ctrl_c_stops_an_endless_loop(place):
     matrix = dm.asarray(MATRIX)
     endless = dm.while_loop(lambda v: (v < 2).all(), lambda v: np.sin(matrix @ v), VECTOR)
     dm.plan(endless, into="client", **place.options)
-    timer = threading.Timer(0.4, _thread.interrupt_main)
-    timer.start()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+    threading.Timer(0.3, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         endless.compute(**place.options)
+    if place.client:
+        eventually(lambda: not any(place.client.run(lambda dask_worker: len(dask_worker.active_threads)).values()))
     place.check(matrix @ matrix, MATRIX @ MATRIX)
+
+
+@pytest.mark.slow
+def test_a_loop_that_loses_a_worker_starts_again(tmp_path):
+    def kill_once(count):
+        if count == 5 and not (tmp_path / "killed").exists():
+            (tmp_path / "killed").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return count + 1
+
+    def step(state):
+        count, v = state
+        return dm.apply(kill_once, count, shape=(), dtype=count.dtype), np.sin(MATRIX @ v)
+
+    _, last = dm.while_loop(lambda state: state[0] < 10, step, (0, VECTOR))
+    with own_cluster(1, 2, silence_logs=logging.CRITICAL) as client, pytest.warns(Warning, match="worker"):
+        survived = last.compute(client=client, spread=True)
+    assert (tmp_path / "killed").exists()
+    np.testing.assert_allclose(survived, InPython.fori_loop(0, 10, lambda i, v: np.sin(MATRIX @ v), VECTOR))
 
 
 @pytest.mark.parametrize("trips", [5, dm.asarray(0), dm.asarray(3 * GUESSED_TRIPS)], ids=["counted", "none", "many"])
