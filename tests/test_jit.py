@@ -18,7 +18,8 @@ from arrays import assert_same
 from clusters import own_cluster
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from places import assert_as_planned
+from places import assert_as_planned, tiles_of
+from waiting import eventually
 
 import daskmap as dm
 from daskmap.api.nests import flatten
@@ -88,7 +89,8 @@ def test_every_kind_of_argument_shares_one_trace(place, tmp_path):
     persisted = generated.persist(**place.options)
     for each in x, dm.asarray(x), dm.asarray(x / 2) * 2, generated, persisted, dm.load(tmp_path / "x.npy"):
         assert_same(compiled(each).compute(), x @ x + 1)
-    assert_same(compiled(da.from_array(x, 3)).compute(), x @ x + 1)
+    if not place.client:  # Workers would take seconds to import dask.array.
+        assert_same(compiled(da.from_array(x, 3)).compute(), x @ x + 1)
     assert len(traces) == 1
     assert_same(compiled(persisted.T).compute(), x.T @ x.T + 1)
 
@@ -371,6 +373,7 @@ def test_it_runs_on_whichever_client_is_current(client, runs):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:worker .* left the cluster")
 def test_it_follows_the_workers_as_they_go():
     table = random(80, 80) / 80
     with own_cluster(1, 3) as client:
@@ -397,6 +400,18 @@ def test_a_placed_copy_goes_with_its_original(runs):
     runs.clear()
     del a, placed
     assert [each() for each in references] == [None, None]
+
+
+def test_the_workers_free_an_argument_and_its_copy_once_it_is_dropped(cluster):
+    before = set(cluster.client.who_has())
+    a = dm.asarray(random(300, 200)).persist(**cluster.options)
+    compiled = dm.jit(lambda a, x: a @ x, **cluster.options)
+    for _ in range(3):
+        result = compiled(a, random(200, 4000))
+    dm.wait(result)
+    kept = {future.key for copies in tiles_of(result) for future in copies}
+    del a
+    eventually(lambda: {key for key in cluster.client.who_has() if key[0] == "daskmap:tile"} - before == kept)
 
 
 def test_a_small_constant_is_read_when_it_is_traced():
