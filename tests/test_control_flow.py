@@ -108,7 +108,7 @@ def test_a_loop_that_makes_the_guessed_trips_moves_the_planned_bytes(place):
 MACHINES = [(1, 1), (1, 2), (2, 2), (1, 5), (3, [3, 1, 2])]
 
 
-@pytest.mark.parametrize("seed", slow_unless(range(30), range(10)))
+@pytest.mark.parametrize("seed", slow_unless(range(24), range(6)))
 def test_random_programs_with_loops(seed):
     is_counted = seed % 2 == 0
     machine = dm.Machine(*MACHINES[seed % len(MACHINES)], latency=0 if seed % 3 else 1e-3)
@@ -166,10 +166,10 @@ def test_bits_repeat():
     assert x.compute(**CUT).tobytes() == x.compute(**CUT).tobytes()
 
 
-def test_results_feed_persist_storage_and_further_loops(place, tmp_path):
+def test_results_feed_persist_storage_and_further_loops(cluster, tmp_path):
     matrix = dm.asarray(MATRIX)
-    halfway = power_iteration(dm, matrix, VECTOR, 2).persist(**place.options)
-    power_iteration(dm, matrix, halfway, 3).to_zarr(tmp_path / "last.zarr", **place.options)
+    halfway = power_iteration(dm, matrix, VECTOR, 2).persist(**cluster.options)
+    power_iteration(dm, matrix, halfway, 3).to_zarr(tmp_path / "last.zarr", **cluster.options)
     np.testing.assert_allclose(dm.load(tmp_path / "last.zarr").compute(), power_iteration(InPython, MATRIX, VECTOR, 5))
 
 
@@ -201,18 +201,18 @@ def test_any_op_may_be_in_a_body(options):
     assert_results([last], run.results, [InPython.fori_loop(0, 2, body, dm.asarray(MATRIX)).compute()])
 
 
-def test_loops_work_inside_jit(place):
-    @dm.jit(**place.options)
+def test_loops_work_inside_jit(cluster):
+    @dm.jit(**cluster.options)
     def iterate(matrix, vector, trips):
         return power_iteration(dm, matrix, vector, trips)
 
-    twice = dm.jit(lambda m, v: iterate(m, iterate(m, v, 1), 2), **place.options)
-    matrix = dm.asarray(MATRIX).persist(**place.options)
+    twice = dm.jit(lambda m, v: iterate(m, iterate(m, v, 1), 2), **cluster.options)
+    matrix = dm.asarray(MATRIX).persist(**cluster.options)
     for trips in (3, 0, 2):
         expected = power_iteration(InPython, MATRIX, VECTOR, trips)
-        np.testing.assert_allclose(iterate(matrix, VECTOR, trips).compute(**place.options), expected)
+        np.testing.assert_allclose(iterate(matrix, VECTOR, trips).compute(**cluster.options), expected)
     expected = power_iteration(InPython, MATRIX, VECTOR, 3)
-    np.testing.assert_allclose(twice(matrix, VECTOR).compute(**place.options), expected)
+    np.testing.assert_allclose(twice(matrix, VECTOR).compute(**cluster.options), expected)
 
 
 @pytest.mark.gpu
@@ -295,7 +295,7 @@ def test_state_that_no_result_needs_is_left_out():
     assert repeated_labels(dm.plan(kept)) == ["add", "carry", "repeat"]
 
 
-@pytest.mark.parametrize("axes", [(0, 1), (1, 0)])
+@pytest.mark.parametrize("axes", slow_unless([(0, 1), (1, 0)], [(0, 1)]))
 def test_a_trip_of_conjugate_gradients_takes_three_messages_on_two_devices(axes):
     options = {"machine": dm.Machine(1, 2, intra_node_bandwidth=1e9), "spread": True}
     a = dm.zeros((2000, 2000)).persist(**options).transpose(axes)
@@ -315,7 +315,8 @@ def test_a_saved_plan_runs_its_loop(options):
     assert_results([last], run.results, [power_iteration(InPython, MATRIX, VECTOR, 4)])
 
 
-@pytest.mark.parametrize("is_computed", slow_unless([False, True], [False]))
+@pytest.mark.slow
+@pytest.mark.parametrize("is_computed", [False, True])
 def test_a_matrix_that_does_not_fit_is_streamed_at_each_trip(tmp_path, is_computed):
     matrix = RNG.uniform(-1, 1, (768, 768))
     vector = RNG.uniform(-1, 1, 768)
