@@ -1,5 +1,6 @@
 """`fori_loop`, `while_loop`, and indexing by a Tensor."""
 
+import gc
 import logging
 import os
 import signal
@@ -348,22 +349,30 @@ def test_a_sender_stays_within_one_trip_of_its_receiver(monkeypatch):
     assert max(fullest) <= 4
 
 
-def test_memory_does_not_grow_with_the_trips():
-    """This counts all of Python's memory, and so also what the mailboxes and the interpreters keep."""
+def test_memory_does_not_grow_with_the_trips(monkeypatch):
+    """This counts all that daskmap has allocated when the devices are done, and not only tiles."""
+    allocated_bytes = []
+
+    def count_at_the_end(progress, done, total):
+        if done == total:
+            gc.collect()  # This empties the lists in which Python keeps freed tuples.
+            snapshot = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, f"{dm.__path__[0]}/*")])
+            allocated_bytes.append(sum(trace.size for trace in snapshot.traces))
 
     def run(trips):
         last = dm.fori_loop(0, dm.asarray(trips), lambda i, x: np.tanh(x.T), MATRIX)
         last.compute(machine=dm.Machine(1, 2, latency=0), spread=True)
 
-    def peak_bytes(trips):
-        tracemalloc.start()
-        run(trips)
-        _, peak = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-        return peak
-
     run(1)
-    assert peak_bytes(300) < peak_bytes(20) + 20_000
+    monkeypatch.setattr(Progress, "show", count_at_the_end)
+    tracemalloc.start()
+    try:
+        run(20)
+        run(300)
+    finally:
+        tracemalloc.stop()
+    few, many = allocated_bytes
+    assert many < few + 10_000
 
 
 def test_ctrl_c_stops_an_endless_loop(place):
