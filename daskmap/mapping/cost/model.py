@@ -36,7 +36,7 @@ from daskmap.topology import Topology
 _PREFETCH_DIVISOR = 32
 """Prefetching may take a device's even share of the largest tensor divided by this, up to the next limit."""
 _MAX_PREFETCH_BYTES = 1 << 22
-_DEVICE_LIMIT_MARGIN = 6
+_DEVICE_LIMIT_MARGIN = 4
 """A step is tried on up to this many times the devices at which its work and its launch would take equally long."""
 _LOWEST_DEVICE_LIMIT = 16
 

@@ -107,6 +107,8 @@ def with_streaming_rounds(grids: Grids, program: Program, step: Step, free_bytes
 
 def with_other_rounds(chosen: Grids, loopable: list[int]) -> Grids:
     """Return one mapping, and then the same with more rounds along the `loopable` indices, or with others instead."""
+    if not loopable:
+        return chosen
     lengths = chosen.round_lengths[:, 0]
     longest_first = sorted(loopable, key=lambda index: -lengths[index])
     groups = [longest_first[:_COMBINED_INDICES], *([index] for index in longest_first[_COMBINED_INDICES:])]
