@@ -19,8 +19,10 @@ from daskmap.kernels.checks import numeric_dtype
 from daskmap.ops import indexing, movement, reduction
 from daskmap.ops.elementwise import astype
 from daskmap.ops.reduction import Axis
+from daskmap.program.box import whole
 from daskmap.program.op import DType
 from daskmap.program.values import View
+from daskmap.runtime.local import LocalTiles
 
 TensorLike: TypeAlias = Any
 """A Tensor, or anything that `asarray` takes."""
@@ -49,6 +51,17 @@ def view_of(x: TensorLike, name: str | None = None) -> View:
     if _has_tensors(x):
         raise TypeError("a list of Tensors is not a tensor; pass them as separate arguments, or stack() them")
     return View.of(source_for(x, name))
+
+
+def _index_entry(entry: Any) -> Any:
+    """Return one entry of an index, with a Tensor as its expression."""
+    if isinstance(entry, slice) and _has_tensors((entry.start, entry.stop, entry.step)):
+        raise IndexError(
+            "a slice cannot have a Tensor as a bound, since shapes are fixed before a run. "
+            "Reshape the axis into blocks, and pick one with blocks[i]. "
+            "Under jit, name an argument that sets a bound in static_argnames."
+        )
+    return view_of(entry) if isinstance(entry, Tensor) else entry
 
 
 def computables_in(given: Any) -> list[Computable]:
@@ -96,9 +109,9 @@ class Tensor(Computable):
     Operators, methods and NumPy's functions only record their operations. A Tensor has no chunks: the plan chooses its
     tiles when `compute`, `persist`, `to_zarr` or `to_dask` runs it. Values and dtypes are NumPy's at any tiling.
 
-    It is indexed by slices, integers, None and `...`, or by one list of integers. There is no item assignment, and no
-    `out=`. A NumPy function that daskmap lacks raises `TypeError`. Only a conversion computes unasked, such as
-    `float(t)`, `bool(t)`, `t.item()`, `x in t` or `np.asarray(t)`.
+    It is indexed by slices, integers, 0-d integer Tensors, None and `...`, or by one list of integers. There is no item
+    assignment, and no `out=`. A NumPy function that daskmap lacks raises `TypeError`. Only a conversion computes
+    unasked, such as `float(t)`, `bool(t)`, `t.item()`, `x in t` or `np.asarray(t)`.
 
     A sparse Tensor also has `sparse_axes`, `data` and `nnz`, and computes to a `SparseArray`.
 
@@ -301,7 +314,11 @@ class Tensor(Computable):
         if self.size != 1:
             error = ValueError if kind == "bool" else TypeError
             raise error(f"only a Tensor of one element converts to {kind}; this one has shape {self.shape}")
-        return self.todense().reshape(()).compute()
+        dense = self.todense()
+        value = dense._view.value
+        if isinstance(value, LocalTiles) and not value.gpu:  # It takes no run, and a loop may ask at each step.
+            return value.read(whole(value.shape)).flat[0]
+        return dense.reshape(()).compute()
 
     def __bool__(self) -> bool:
         return bool(self._compute_scalar("bool"))
@@ -472,7 +489,8 @@ class Tensor(Computable):
         return IMPLEMENTATIONS[np.take](self, indices, axis)
 
     def __getitem__(self, key: Any) -> "Tensor":
-        return Tensor(indexing.getitem(self._view, key))
+        entries = key if isinstance(key, tuple) else (key,)
+        return Tensor(indexing.getitem(self._view, tuple(map(_index_entry, entries))))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         raise TypeError("Tensors are immutable. Build the new value instead, with where() for example.")

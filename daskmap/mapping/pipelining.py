@@ -124,8 +124,9 @@ def _overlapped_seconds(model: CostModel, schedule: Schedule, step: int, grids: 
     terms = model.cost_terms(step, grids, exact=True)
     overlap = model.overlap(step, candidates, terms)
     seconds = _total((term.table.seconds for term in terms), candidates)
-    device_bytes = _total((term.table.memory for term in terms), candidates)
-    host_bytes = _total((term.table.host_bytes for term in terms), candidates)
+    held = [term.table for term in terms if step in term.during]
+    device_bytes = _total((table.memory for table in held), candidates)
+    host_bytes = _total((table.host_bytes for table in held), candidates)
 
     cost = schedule.costs[step]
     peak_bytes = cost.peak_bytes + (device_bytes - device_bytes[0]) + overlap.device_bytes
