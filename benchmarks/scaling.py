@@ -5,7 +5,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 from printing import print_row
 from programs import chain
-from regimes import FREE
+from regimes import FREE, NO_OVERLAP
 from summa import summa_seconds
 
 import daskmap as dm
@@ -17,28 +17,26 @@ NODES = [1, 2, 4, 8, 16, 32, 64, 128]
 
 
 def bound_seconds(nodes):
+    """Return the longer of the flops and the least bytes between nodes, since the two may overlap."""
     rates = Rates()
     received = 8 * least_words_received((SIZE,) * 3, nodes) / nodes
-    return 2 * SIZE**3 / (8 * nodes * rates.flop_rate) + received / rates.inter_node_bandwidth
+    return max(2 * SIZE**3 / (8 * nodes * rates.flop_rate), received / rates.inter_node_bandwidth)
 
 
 def main():
     def plans(spread, **figures):
         return [dm.plan(*chain(*[SIZE] * 3), machine=dm.Machine(n, 8, **figures), spread=spread) for n in NODES]
 
-    spread, free = plans(True), plans(True, **FREE)
+    spread = plans(True)
     curves = {
         "daskmap": ([plan.seconds for plan in plans(False)], "C0-o"),
         "daskmap on every GPU": ([plan.seconds for plan in spread], "C0:"),
+        "daskmap without overlap": ([plan.seconds for plan in plans(False, **NO_OVERLAP)], "C2-^"),
+        "daskmap, free messages and launch": ([plan.seconds for plan in plans(False, **FREE)], "C0--"),
         "2D SUMMA on every GPU": (list(map(summa_seconds, spread)), "C1-s"),
-        "daskmap, free tasks": ([plan.seconds for plan in free], "C0--"),
-        "2D SUMMA, free tasks": (list(map(summa_seconds, free)), "C1--"),
-        "flops and the bound on bytes": (list(map(bound_seconds, NODES)), "k-"),
+        "flops, or the bound on bytes": (list(map(bound_seconds, NODES)), "k-"),
     }
     gpus = [8 * nodes for nodes in NODES]
-    costs = [plan._summary.schedule.costs[0] for plan in spread]
-    is_limited = [cost.scheduler_seconds > max(cost.compute_seconds, cost.transfer_seconds) for cost in costs]
-    limit = gpus[is_limited.index(True)]
 
     print_row("predicted seconds", *gpus, heading=True)
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "daskmap"}
@@ -46,15 +44,6 @@ def main():
     for label, (seconds, style) in curves.items():
         print_row(label, *seconds)
         axes.loglog(gpus, seconds, style, label=label, markersize=4, linewidth=1.3)
-    axes.axvline(limit, color="grey", linewidth=0.8)
-    axes.annotate(
-        f"from {limit} GPUs, Dask's\nscheduler is the limit ",
-        (limit, 0.96),
-        xycoords=("data", "axes fraction"),
-        ha="right",
-        va="top",
-        color="dimgrey",
-    )
     axes.set_xticks(gpus, map(str, gpus))
     axes.tick_params(axis="x", which="minor", bottom=False)
     axes.yaxis.set_major_formatter("{x:g}")

@@ -37,7 +37,7 @@ def test_a_plan_prints_as_a_table():
     [((4096,) * 3, 64, (4, 4, 4)), ((2**20, 256, 256), 16, (16, 1, 1)), ((2**15, 64, 2**15), 16, (4, 4, 1))],
 )
 def test_one_product_gets_the_grid_that_meets_the_lower_bound(shape, nodes, grid):
-    plan = dm.plan(product(*shape), machine=dm.Machine(nodes, 4, **FREE), spread=True)
+    plan = dm.plan(product(*shape), machine=dm.Machine(nodes, 4, **FREE, **NO_OVERLAP), spread=True)
     assert schedule_of(plan).mappings[0].nodes == grid
     assert plan.inter_node_bytes == pytest.approx(8 * least_words_received(shape, nodes))
     assert plan.optimal
