@@ -66,9 +66,11 @@ def test_a_tight_budget_trades_transfers_for_memory():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("nodes", [1, 2, 4])
-def test_no_summa_plan_that_fits_is_faster(nodes):
-    plan = dm.plan(product(*[131_072] * 3), machine=dm.Machine(nodes, 8), spread=True)
-    assert plan.seconds <= summa_seconds(plan) * (1 + 1e-5)
+@pytest.mark.parametrize(("figures", "slack"), [(NO_OVERLAP, 1e-5), ({}, 0.02)], ids=["no overlap", "overlap"])
+def test_no_summa_plan_that_fits_is_faster(nodes, figures, slack):
+    """The mapper takes another grid for the sake of overlap only if that gains 2%."""
+    plan = dm.plan(product(*[131_072] * 3), machine=dm.Machine(nodes, 8, **figures), spread=True)
+    assert plan.seconds <= summa_seconds(plan) * (1 + slack)
 
 
 @pytest.mark.slow
@@ -100,6 +102,36 @@ def test_what_cannot_fit_names_the_tensor_and_a_budget_that_would():
     with pytest.raises(dm.DoesNotFit, match=message) as refusal:
         dm.plan(tensor, machine=machine, memory="1 GiB")
     assert dm.plan(tensor, machine=machine, memory=advised_budget(refusal.value)).peak_bytes > 2**31
+
+
+def test_a_flat_refusal_names_the_users_machine():
+    with pytest.raises(dm.DoesNotFit, match="on a device of 2 nodes × 2 devices;"):
+        dm.plan(product(32768, 32768, 64), machine=dm.Machine(2, 2), memory="1 GiB", strategy="flat")
+
+
+def test_a_run_is_launched_once_however_many_steps_it_has():
+    figures = FREE | {"start_seconds": 3.0, "dispatch_seconds": 0.5}
+    a = dm.symbol((64, 64))
+    for tensor in (a @ a, a @ a @ a.T @ a):
+        plan = dm.plan(tensor, machine=dm.Machine(2, 2, **figures), spread=True)
+        assert plan.seconds == pytest.approx(3.0 + 4 * 0.5, rel=1e-5)
+
+
+def test_devices_interpret_their_tasks_in_parallel():
+    figures = FREE | {"task_seconds": 1.0}
+    for nodes in (1, 16):
+        plan = dm.plan(dm.symbol((4096, 64)) + 1, machine=dm.Machine(nodes, 4, **figures), spread=True)
+        assert plan.seconds == pytest.approx(1.0, rel=1e-5)
+
+
+def test_work_stays_on_one_device_until_half_of_it_repays_a_dask_task():
+    def is_kept(dispatch_seconds):
+        machine = dm.Machine(1, 2, flop_rate=2 * 256**3, dispatch_seconds=dispatch_seconds)
+        schedule = schedule_of(dm.plan(product(256, 256, 256), machine=machine))
+        return schedule.decided_by == "one device", schedule.mappings[0].device_count == 1
+
+    assert is_kept(0.51) == (True, True)
+    assert is_kept(0.49) == (False, False)
 
 
 def test_devices_idle_where_they_would_not_pay():

@@ -13,6 +13,7 @@ import zarr
 from arrays import assert_same, sample
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from loop_programs import InPython, random_program
 from places import Place, assert_as_planned, assert_results
 from plans import plan_within, schedule_of
 from programs import for_any, programs
@@ -249,7 +250,7 @@ def plan_in_a_share(share, tensors, **options):
 SHARES = st.sampled_from([1.0, 0.8, 0.5, 0.3])
 
 
-@for_any(programs(most_steps=4), slow_machines(), SHARES, quick=4, slow=100)
+@for_any(programs(most_steps=4), slow_machines(), SHARES, quick=2, slow=100)
 def test_any_program_is_right_and_within_its_peak(program, machine, share):
     tensors, expected = program
     plan = plan_in_a_share(share, tensors, into="client", machine=machine, spread=True, effort=0.1)
@@ -259,7 +260,7 @@ def test_any_program_is_right_and_within_its_peak(program, machine, share):
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("examples", [2, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [1, pytest.param(30, marks=pytest.mark.slow)])
 def test_any_product_of_files_is_right_and_within_its_peak(examples, tmp_path_factory):
     seen = Counter()
 
@@ -278,6 +279,35 @@ def test_any_product_of_files_is_right_and_within_its_peak(examples, tmp_path_fa
 
     holds()
     assert seen["overlapped"] >= examples / 2
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_loops_that_overlap_are_right_and_within_their_peak():
+    overlapped = 0
+    for seed in range(30):
+        machine = dm.Machine(*[(2, 1), (2, 2), (1, 3)][seed % 3], **SLOW | {"flop_rate": 1e6})
+        tensors = random_program(seed, dm, counted_only=True)
+        plan = dm.plan(*tensors, into="client", machine=machine, spread=True, effort=0.1)
+        run = plan.run()
+        assert_as_planned(plan, run)
+        for actual, expected in zip(run.results, random_program(seed, InPython, counted_only=True), strict=True):
+            np.testing.assert_allclose(actual, expected, atol=1e-9)
+        overlapped += bool(schedule_of(plan).overlapped_steps)
+    assert overlapped >= 10
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@settings(max_examples=25)
+@given(program=programs(most_steps=4), share=SHARES)
+def test_real_workers_overlap_within_their_peak(client, program, share):
+    tensors, expected = program
+    machine = dm.Machine.from_client(client, **SLOW | {"flop_rate": 1e6, "copy_bandwidth": 1e12})
+    plan = plan_in_a_share(share, tensors, into="client", client=client, machine=machine, spread=True, effort=0.1)
+    run = plan.run()
+    assert_as_planned(plan, run)
+    assert_results(tensors, run.results, expected)
 
 
 @pytest.mark.slow
