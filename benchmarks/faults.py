@@ -239,9 +239,8 @@ def main():
             delays = [each.seconds - each.fault_free_seconds for each in group]
             struck = sum(each.victims > 0 for each in group)
             right = sum(each.is_right for each in group)
-            print(
-                f"| {fault} | {len(group)} | {struck} | {right} | {statistics.median(delays):.1f} s | {max(delays):.1f} s |"
-            )
+            median = statistics.median(delays)
+            print(f"| {fault} | {len(group)} | {struck} | {right} | {median:.1f} s | {max(delays):.1f} s |")
 
 
 if __name__ == "__main__":

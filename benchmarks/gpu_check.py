@@ -43,11 +43,16 @@ class Stage:
 
 STAGES = {
     "demo": Stage("The demo on two Dask-CUDA workers", 40, (("examples/mp2.py", "--devices-per-node", "1"),)),
+    "executor": Stage(
+        "The executor: jit, loops, and transfers beside kernels",
+        25,
+        (pytest("gpu_workers", options=("-k", "executor and not ucx")), pytest("control_flow", options=("-m", "gpu"))),
+    ),
     "tests": Stage(
         "The GPU tests",
-        105,
+        95,
         (
-            pytest("gpu_workers", options=("-k", "not ucx")),
+            pytest("gpu_workers", options=("-k", "not executor and not ucx")),
             pytest("gpu_spilling", options=()),
             pytest("einsum", "tensor", options=("-k", "2x2 and cluster")),
             pytest("gpu", "loops", *KERNEL_TESTS, options=("-m", "gpu", "-n", str(PROCESSES))),
@@ -55,7 +60,7 @@ STAGES = {
     ),
     "cases": Stage(
         "Six contractions beside dask.array on CuPy, and bare cuBLAS",
-        100,
+        85,
         (("benchmarks/versus_dask_array.py", "--gpu", "--no-sweep", "--repeats", "2"),),
     ),
     "tiles": Stage("Chains, reductions, transposes, transfers and products", 35, (("benchmarks/gpu_tiles.py",),)),

@@ -10,9 +10,11 @@ from arrays import assert_same, sample, seq
 from clusters import extra_worker, own_cluster
 from distributed import futures_of
 from gpus import IS_STAND_IN, MARKS, batch_of, cupy, product_error, program
-from places import Place, tiles_of
+from places import Place, assert_as_planned, tiles_of
+from plans import schedule_of
 
 import daskmap as dm
+from benchmarks.regimes import FREE
 from daskmap import cli
 from daskmap.kernels.arrays import gpu_count
 from daskmap.runtime.cluster.rpc import get_status
@@ -39,6 +41,34 @@ def test_tiles_are_cupy_arrays(gpus):
     tiles = [future for each in (*kept, product) for copies in tiles_of(each) for future in copies]
     assert all(gpus.client.gather(gpus.client.map(lambda tile: hasattr(tile, "get"), tiles)))
     assert_same(product.compute(like=cupy.empty(0), spread=True).get(), seq(8, 8) @ seq(8, 8))
+
+
+def test_the_executor_repeats_a_function_with_a_loop(gpus):
+    def power_steps(a, v):
+        return dm.while_loop(lambda state: state[0] < 5, lambda state: (state[0] + 1, (a @ state[1]) % 7), (0, v))[1]
+
+    a = seq(40, 40) % 5
+    kept = dm.asarray(a).persist(**gpus.options)
+    function = dm.jit(power_steps, **gpus.options)
+    actual = expected = seq(40, 3)
+    for _ in range(4):
+        actual = function(kept, actual)
+        for _ in range(5):
+            expected = (a @ expected) % 7
+    assert_same(actual.compute(), expected)
+
+
+def test_the_executor_moves_pieces_and_reads_files_beside_its_kernels(gpus, tmp_path):
+    slow = {"flop_rate": 1e7, "intra_node_bandwidth": 2e6, "inter_node_bandwidth": 1e6, "storage_bandwidth": 1e6}
+    machine = dm.Machine.from_client(gpus.client, **slow, **FREE)
+    np.save(tmp_path / "a.npy", a := sample((96, 96)))
+    (kept,) = dm.persist(a, **gpus.options)
+    product = kept @ kept @ dm.load(tmp_path / "a.npy")
+    plan = dm.plan(product, into="client", client=gpus.client, machine=machine, spread=True)
+    assert schedule_of(plan).overlapped_steps
+    run = plan.run()
+    assert_as_planned(plan, run)
+    assert_same(run.results[0], a @ a @ a)
 
 
 def test_they_run_a_batch(gpus):

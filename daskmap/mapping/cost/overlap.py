@@ -51,4 +51,5 @@ def most_hidden_seconds(tables: Sequence[CostTable], grids: Grids) -> Floats:
 
 
 def _compute_seconds(tables: Sequence[CostTable], grids: Grids) -> Floats:
-    return sum((table.totals.get("compute_seconds", 0.0) for table in tables), np.zeros(len(grids)))
+    computing = (table for table in tables if "compute_seconds" in table.totals)
+    return sum((table.totals["compute_seconds"] for table in computing), np.zeros(len(grids)))

@@ -10,13 +10,13 @@ from daskmap.mapping.cost.launch import is_small
 from daskmap.mapping.cost.model import CostModel
 from daskmap.mapping.cost.out_of_memory import out_of_memory_error
 from daskmap.mapping.loop_costs import cost_model
-from daskmap.mapping.pipelining import add_overlap
 from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import Decider, Schedule, StepCost, StepMapping, fits
 from daskmap.mapping.solve.effort import MAX_SHORT_STEPS, Effort
 from daskmap.mapping.solve.flat import flatten_topology, map_onto_nodes
 from daskmap.mapping.solve.greedy import choose_greedily
 from daskmap.mapping.solve.host_memory import search_within_host_memory
+from daskmap.mapping.solve.pipelining import add_overlap
 from daskmap.mapping.solve.problem import TOLERANCE
 from daskmap.mapping.solve.ranking import Space, build_spaces
 from daskmap.mapping.solve.search import Search, Solution, make_solution
