@@ -200,7 +200,7 @@ def test_a_task_that_keeps_killing_workers_stops_the_run(options, tmp_path):
 @pytest.mark.filterwarnings("ignore:.*left the cluster")
 def test_a_shared_task_of_a_dask_array_that_keeps_killing_workers_stops_the_run(options):
     deadly = da.from_delayed(dask.delayed(lambda: os.kill(os.getpid(), signal.SIGKILL))(), (40,), float)
-    with pytest.raises(dm.WorkerLost, match=r"3 workers died in turn during the same task of .*theirs"):
+    with pytest.raises(dm.WorkerLost, match=r"[34] workers died in turn during the same task of .*theirs"):
         dm.asarray(da.zeros((60, 40), chunks=(20, 40)) + deadly, name="theirs").sum().compute(**options)
 
 

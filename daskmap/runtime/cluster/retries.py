@@ -68,6 +68,13 @@ def planned_suspect(plan: CompiledPlan, number: TaskId, chunks_written: int) -> 
     return SuspiciousTask(description, plan.graph, number, role, box, chunks_written)
 
 
+def deadly_task_error(deaths: int, task: str) -> WorkerLost:
+    return WorkerLost(
+        f"{deaths} workers died in turn during the same {task}, so the run is stopped. "
+        "Their logs may say why. If they ran out of memory, pass a lower memory=."
+    )
+
+
 class RetryPolicy:
     """Decides whether a run gets another attempt. It gets none if a task keeps killing workers, or if it stalls."""
 
@@ -89,10 +96,7 @@ class RetryPolicy:
             self._deaths.append(suspects)
         for suspect in suspects or ():
             if sum(any(map(suspect.matches, death)) for death in self._deaths) >= _MAX_KILLS:
-                raise WorkerLost(
-                    f"{_MAX_KILLS} workers died in turn during the same {suspect.description}, so the run is stopped. "
-                    "Their logs may say why. If they ran out of memory, pass a lower memory=."
-                )
+                raise deadly_task_error(_MAX_KILLS, suspect.description)
         if task_count < self._fewest_tasks:
             self._fewest_tasks = task_count
             self._attempts_without_progress = 0

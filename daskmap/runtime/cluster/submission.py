@@ -9,7 +9,7 @@ from typing import Any
 import dask
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
-from distributed import Client, Future, futures_of
+from distributed import Client, Future, KilledWorker, futures_of
 from distributed.protocol import to_serialize
 
 from daskmap.compiler.executable import Arguments, DeviceCode
@@ -23,6 +23,7 @@ from daskmap.runtime.actions import DeviceArguments
 from daskmap.runtime.backend import RunOptions
 from daskmap.runtime.cluster import code_cache, dask_internals
 from daskmap.runtime.cluster.keys import code_key, task_key, tile_key, trace_key
+from daskmap.runtime.cluster.retries import deadly_task_error
 from daskmap.runtime.cluster.serialize import aligned_on_arrival, prepare_to_send
 from daskmap.runtime.cluster.waiting import HealthMonitor, Interrupted, wait_for_futures, wait_with_checks
 from daskmap.runtime.cluster.workers.device_task import DeviceTask
@@ -199,4 +200,11 @@ class Submission:
                 futures.update(zip(keys, self._client.get(source.graph, keys, sync=False), strict=True))
         self._shared_work = list(futures.values())
         if futures:
-            wait_with_checks(self._client, partial(wait_for_futures, self._shared_work), self.monitor.check_workers)
+            wait_with_checks(self._client, self._wait_for_shared_work, self.monitor.check_workers)
+
+    async def _wait_for_shared_work(self) -> None:
+        try:
+            await wait_for_futures(self._shared_work)
+        except KilledWorker as error:  # Dask tries such a task again on its own, and may give up before daskmap does.
+            source = next((each for each in self.left_to_dask if error.task in each.graph), "a dask.array")
+            raise deadly_task_error(error.allowed_failures + 1, f"task of {source}, {error.task}") from None
