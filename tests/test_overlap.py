@@ -285,7 +285,7 @@ def test_any_product_of_files_is_right_and_within_its_peak(examples, tmp_path_fa
 @pytest.mark.timeout(900)
 def test_loops_that_overlap_are_right_and_within_their_peak():
     overlapped = 0
-    for seed in range(30):
+    for seed in range(45):
         machine = dm.Machine(*[(2, 1), (2, 2), (1, 3)][seed % 3], **SLOW | {"flop_rate": 1e6})
         tensors = random_program(seed, dm, counted_only=True)
         plan = dm.plan(*tensors, into="client", machine=machine, spread=True, effort=0.1)
