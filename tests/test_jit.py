@@ -26,6 +26,7 @@ from daskmap.api.nests import flatten
 from daskmap.compiler import feedback
 from daskmap.compiler.compile import Computation
 from daskmap.io.tiles import Persisted
+from daskmap.runtime.cluster import code_cache
 from daskmap.runtime.local import LocalBackend, LocalTiles
 
 MANY = {"machine": dm.Machine(2, 2), "spread": True}
@@ -286,6 +287,16 @@ def test_a_loop_settles_on_one_executable_and_sends_only_its_number(place, runs,
     assert [each.shape for each in inputs(runs[-1]) if not isinstance(each, Persisted)] == [()]
     assert runs[-1][2].will_repeat
     assert_same(t.compute(), expected)
+
+
+def test_a_repeated_call_sends_the_workers_no_code(cluster, spy):
+    step = dm.jit(lambda a, x: dm.tanh(a @ x), **cluster.options)
+    a, x = dm.persist(random(40, 40), random(40), **cluster.options)
+    for _ in range(6):
+        dm.wait(x := step(a, x))
+    pickled = spy(code_cache, "pickle_code")
+    dm.wait(step(a, x))
+    assert not pickled
 
 
 def test_a_returning_argument_is_placed_as_used_in_would(place):

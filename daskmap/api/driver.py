@@ -70,7 +70,8 @@ class Driver:
             sources = list(dict.fromkeys(bindings.values()))
         client = find_client(sources) if settings.client is None else settings.client
         topology = settings.machine._topology if settings.machine else None
-        self._backend = choose_backend(client, sources, topology, reuses_snapshot=will_repeat)
+        only_fetches = into == "client" and all(isinstance(value, Persisted) for value in values)
+        self._backend = choose_backend(client, sources, topology, reuses_snapshot=will_repeat or only_fetches)
         if topology is None:
             topology = self._backend.topology
             if client is not None:

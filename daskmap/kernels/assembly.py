@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from daskmap.kernels.arithmetic import combine, convert
-from daskmap.kernels.arrays import namespace
+from daskmap.kernels.arrays import aligned_empty
+from daskmap.kernels.loops import empty_like
 from daskmap.kernels.transfer import to_device
 from daskmap.kernels.transpose import copy, reshape_tile
 from daskmap.program.box import Shape, Slices
@@ -61,13 +62,12 @@ class Assembly:
             if tile.shape != self.shape:
                 tile = reshape_tile(tile, self.shape)
             return tile if tile.dtype == self.dtype else convert(tile, self.dtype)
-        xp = namespace(gpu)
         arrays = [self._merge(part, arguments, gpu) for part in self.parts]
         if arrays and all(part.shape == self.shape for part in self.parts):
             # Copies are fastest between arrays whose axes lie in the same order in memory.
-            tile = xp.empty_like(arrays[0], self.dtype, shape=self.shape)
+            tile = empty_like(arrays[:1], self.shape, self.dtype)
         else:
-            tile = xp.empty(self.shape, self.dtype)
+            tile = aligned_empty(self.shape, self.dtype, gpu)
         for part, array in zip(self.parts, arrays, strict=True):
             # This reshape only splits axes, so it is a view.
             place = tile[part.place].reshape(part.shape)

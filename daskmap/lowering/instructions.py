@@ -88,6 +88,13 @@ class Drop:
 
 
 @dataclass(frozen=True, slots=True)
+class Spare:
+    """Says how much freed memory the device may keep for new tiles: what this step leaves of the plan's peak."""
+
+    nbytes: int
+
+
+@dataclass(frozen=True, slots=True)
 class Loop:
     """Begins a loop, or jumps past it if its test is false. Nothing is under way here, or at the end of a trip."""
 
@@ -111,7 +118,7 @@ class Repeat:
     """The results that the trip made just for this."""
 
 
-Instruction = Run | Start | Send | Forward | Grant | Signal | Wait | Drop | Loop | Repeat
+Instruction = Run | Start | Send | Forward | Grant | Signal | Wait | Drop | Spare | Loop | Repeat
 
 
 @dataclass(frozen=True, eq=False)

@@ -30,6 +30,7 @@ from daskmap.lowering.instructions import (
     Run,
     Send,
     Signal,
+    Spare,
     Start,
     Transfer,
     Wait,
@@ -46,6 +47,8 @@ _Slot = int
 _BEGINNING: _Slot = 0
 _SMALL_DIVISOR = 2 * FAN_OUT
 """A piece is small if it takes at most what is left of the prefetch allowance, divided by this."""
+_MAX_SPARE_BYTES = 1 << 28
+_SPARE_UNIT = 1 << 20
 
 
 def split(graph: TaskGraph, program: Program, schedule: Schedule) -> dict[Device, InstructionList]:
@@ -234,6 +237,8 @@ class _ListWriter:
         self._open_loops: list[tuple[_Slot, int]] = []
         """For each loop that is being written, its slot and the `task_count` before it."""
         self._costs = schedule.costs
+        self._peak_bytes = schedule.peak_bytes
+        self._spare_bytes: int | None = None
         self._slots = [_Contents([])]
         self._made_at: dict[TaskId, _Slot] = {}
         self._given: dict[TaskId, None] = {}
@@ -272,6 +277,15 @@ class _ListWriter:
             self._phase_start = self._append()
         self._phase = phase
         self._stores = {}
+        self._limit_spare_memory(phase.step)
+
+    def _limit_spare_memory(self, step: int) -> None:
+        """A task may do the next step too, as its epilogue."""
+        left = self._peak_bytes - max(cost.peak_bytes for cost in self._costs[step : step + 2])
+        spare_bytes = min(left, _MAX_SPARE_BYTES) // _SPARE_UNIT * _SPARE_UNIT
+        if spare_bytes != self._spare_bytes:
+            self._slots[self._phase_start].first.append(Spare(spare_bytes))
+        self._spare_bytes = spare_bytes
 
     def begin_loop(self, loop: Loop) -> None:
         self._open_loops.append((self._add_boundary(loop), self.task_count))
@@ -297,6 +311,7 @@ class _ListWriter:
             self.obtain([instruction.test])
         self.earliest = self._phase_start = self._append(instruction)
         self._overlap_bytes = 0
+        self._spare_bytes = None
         self._stores = {}
         return self.earliest
 

@@ -91,6 +91,11 @@ class Program:
     results: tuple[TensorId, ...]
 
     @cached_property
+    def nbytes(self) -> int:
+        """The bytes of all its tensors together."""
+        return sum(variable.nbytes for variable in self.tensors)
+
+    @cached_property
     def uses(self) -> list[list[Use]]:
         """The reads of each tensor, in the order in which they run."""
         uses: list[list[Use]] = [[] for _ in self.tensors]

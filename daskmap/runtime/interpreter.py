@@ -10,8 +10,22 @@ from typing import Any, Protocol
 
 from daskmap.compiler.executable import DeviceCode
 from daskmap.kernels.arrays import allocation_of, on_gpu, synchronize
-from daskmap.lowering.graph import Store, Task, TaskId, Upload
-from daskmap.lowering.instructions import Drop, Forward, Grant, Loop, Repeat, Run, Send, Signal, Start, Transfer, Wait
+from daskmap.lowering.graph import Compute, Load, Store, Task, TaskId, Upload
+from daskmap.lowering.instructions import (
+    Drop,
+    Forward,
+    Grant,
+    Loop,
+    Repeat,
+    Run,
+    Send,
+    Signal,
+    Spare,
+    Start,
+    Transfer,
+    Wait,
+)
+from daskmap.program.box import volume
 from daskmap.program.op import Array
 from daskmap.runtime.actions import DeviceArguments, TaskRunner
 from daskmap.runtime.background import Lanes, mark
@@ -21,6 +35,8 @@ from daskmap.topology import Device
 
 _TURN_SECONDS = 0.1
 """How long the interpreter runs before it lets its caller report progress, or give the cores to another run."""
+_SHORT_KERNEL_POINTS = 1 << 16
+"""Messages may wait for a kernel of up to so many points, and then share a write with those that follow it."""
 _QUEUED_TASKS = 8
 """How far the host may run ahead of a GPU. That many tasks still run after an interruption."""
 
@@ -37,6 +53,14 @@ class Environment(Protocol):
     def send_credit(self, peer: Device, pieces: Sequence[TaskId]) -> None: ...
 
     def send_signal(self, peer: Device, number: TaskId) -> None: ...
+
+    def flush(self) -> None:
+        """Have the messages leave that were held back to share a write. A long task is about to take the cores."""
+        ...
+
+    def limit_spare_memory(self, nbytes: int) -> None:
+        """Keep at most so much of the memory of freed tiles, for new ones."""
+        ...
 
     def fetch(self, keys: Sequence[Hashable]) -> Sequence[Any]:
         """Return the values of keys that the boxes of a lazy dask.array share."""
@@ -114,6 +138,7 @@ class Interpreter:
         self._offset = 0
         """What the present trip adds to the number of each message."""
         self._instructions = code.instructions.instructions
+        self._has_peers = bool(code.instructions.peers)
         self._position = 0
         self._runner = TaskRunner(code, arguments, gpu, environment.fetch)
         self._environment = environment
@@ -160,6 +185,8 @@ class Interpreter:
         values = self.values
         is_upload = isinstance(task.work, Upload)
         inputs = [values[each] for each in ((number,) if is_upload else task.inputs)]
+        if self._has_peers and not _is_short(task):
+            self._environment.flush()
         values[number] = self._execute(number, task, inputs)
         self._tasks_run += not is_upload
         if self._trace:
@@ -291,6 +318,9 @@ class Interpreter:
     def _drop(self, instruction: Drop) -> None:
         self._free(instruction.numbers)
 
+    def _spare(self, instruction: Spare) -> None:
+        self._environment.limit_spare_memory(instruction.nbytes)
+
     def _free(self, numbers: Sequence[TaskId]) -> None:
         if self._trace:
             # Memory is fullest just before some is freed. What waits in the mailbox takes its share.
@@ -309,6 +339,13 @@ class Interpreter:
         return on_gpu(value) and allocation_of(value)[0] in self._foreign_blocks
 
 
+def _is_short(task: Task) -> bool:
+    work = task.work
+    if isinstance(work, Compute):
+        return volume(work.box) <= _SHORT_KERNEL_POINTS
+    return not isinstance(work, Load | Store)
+
+
 _HANDLERS: dict[type, Callable[[Interpreter, Any], State | None]] = {
     Run: Interpreter._run,
     Start: Interpreter._start,
@@ -318,6 +355,7 @@ _HANDLERS: dict[type, Callable[[Interpreter, Any], State | None]] = {
     Signal: Interpreter._signal,
     Wait: Interpreter._wait,
     Drop: Interpreter._drop,
+    Spare: Interpreter._spare,
     Loop: Interpreter._begin_loop,
     Repeat: Interpreter._repeat,
 }

@@ -87,7 +87,7 @@ class LocalBackend:
     def free_memory(self, executable: Executable, arguments: Arguments, refresh: bool = False) -> int:
         """Return the memory that the run may take. That includes what its inputs take of this memory already."""
         capacity = self.topology.device_memory
-        if sum(variable.nbytes for variable in executable.plan.program.tensors) <= ALWAYS_FREE:
+        if executable.plan.program.nbytes <= ALWAYS_FREE:
             return capacity
         inputs = arguments.inputs.values()
         held = (source for source in inputs if source.client_bytes and source.is_on_gpu == self.gpu)

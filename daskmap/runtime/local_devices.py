@@ -50,6 +50,12 @@ class _LocalEnvironment:
     def send_signal(self, peer: Device, number: TaskId) -> None:
         self.mailboxes[peer].deliver(number)
 
+    def flush(self) -> None:
+        """Do nothing, since messages arrive at once."""
+
+    def limit_spare_memory(self, nbytes: int) -> None:
+        """Keep none, since this process's `malloc` does that."""
+
     def fetch(self, keys: Sequence[Hashable]) -> Sequence[Any]:
         return [self.shared_values[key] for key in keys]
 

@@ -169,7 +169,8 @@ class Execution:
         if attempt.plan.graph is not self._graph:
             self._written.tasks.clear()
             self._stores.clear()
-        self.executable = replace(self.executable, plan=attempt.plan)
+        if attempt.plan is not self.executable.plan:  # The Executable has its code, which a copy would make again.
+            self.executable = replace(self.executable, plan=attempt.plan)
         self.rank_to_worker = attempt.rank_to_worker
         self._kept = {task: future for task, future in given.items() if task in self._graph.result_tasks}
         for slot in slots.values():

@@ -10,6 +10,7 @@ from distributed.protocol import dask_deserialize, dask_serialize
 from distributed.protocol.numpy import deserialize_numpy_ndarray, serialize_numpy_ndarray
 
 from daskmap.kernels.arrays import allocation_of, namespace, on_gpu
+from daskmap.kernels.loops.nest import geometry_of, memory_order
 from daskmap.kernels.transpose import contiguous_copy
 from daskmap.program.expr import is_bfloat16
 from daskmap.program.op import Array
@@ -47,6 +48,15 @@ def prepare_to_send(piece: Array) -> Array:
         # A small piece may go ahead of its step, and as a view it would keep its whole tile alive.
         return piece.copy(order="A")
     return piece
+
+
+def in_memory_order(piece: Array) -> tuple[Array, list[int]]:
+    """Return a view whose axes are in the order in which they lie in memory, and the axes that turn it back.
+
+    A piece that travels so is transposed neither by its sender nor where it is joined to others.
+    """
+    order = memory_order(geometry_of([piece]))
+    return piece.transpose(order), [order.index(axis) for axis in range(piece.ndim)]
 
 
 def aligned_on_arrival(array: Array) -> Array:

@@ -23,7 +23,7 @@ from daskmap.runtime.background import Lanes, mark, own_stream
 from daskmap.runtime.cluster import dask_internals
 from daskmap.runtime.cluster.workers.environment import RunSettings, WorkerEnvironment, report
 from daskmap.runtime.cluster.workers.plugin import DaskmapWorkerPlugin, RunStopped
-from daskmap.runtime.cluster.workers.transport import Peer
+from daskmap.runtime.cluster.workers.transport import Peer, Transport
 from daskmap.runtime.interpreter import Interpreter, State
 from daskmap.runtime.mailbox import Mailbox
 from daskmap.runtime.trace import WorkerTrace
@@ -79,6 +79,10 @@ class DeviceTask:
     code_key: Key | None = None
     """It is set if the worker is to keep the code for later runs."""
 
+    def __dask_tokenize__(self) -> tuple[str, Device]:
+        """Spare Dask from pickling the task several times, only to name it."""
+        return self.settings.run, self.device
+
     def __call__(self, code: DeviceCode | PickledCode, *given: Array) -> None:
         """`given` are the resident tiles that the instruction list reads."""
         worker = get_worker()
@@ -113,7 +117,7 @@ class DeviceTask:
         with own_stream(gpu, "kernels", after=mark(gpu)), Lanes(gpu) as lanes, np.errstate(all="ignore"):
             interpreter = Interpreter(code, self.arguments, residents, environment, mailbox, lanes, gpu, trace)
             try:
-                self._take_turns(worker, interpreter, mailbox)
+                self._take_turns(worker, plugin.transport, interpreter, mailbox)
                 values = {key: self._result(interpreter.values[number]) for number, key in self.tile_keys.items()}
             except BaseException:
                 mailbox.fail(RunStopped())
@@ -129,12 +133,12 @@ class DeviceTask:
     def _result(self, tile: Array) -> Array:
         return to_device(tile, gpu=False) if self.settings.results_to_host else tile
 
-    def _take_turns(self, worker: Worker, interpreter: Interpreter, mailbox: Mailbox) -> None:
+    def _take_turns(self, worker: Worker, transport: Transport, interpreter: Interpreter, mailbox: Mailbox) -> None:
         patience: float | None = _PATIENCE_SECONDS
         report_at = time.monotonic() + _REPORT_SECONDS
         while True:
             mailbox.has_news.clear()
-            with _reserve_cores(self.threads):
+            with _reserve_cores(self.threads), transport.corked():
                 state = interpreter.advance()
             if state is State.DONE:
                 return

@@ -10,12 +10,13 @@ from typing import Any
 
 from distributed import Worker
 
+from daskmap.kernels.recycling import spare_blocks
 from daskmap.kernels.transfer import to_device
 from daskmap.lowering.graph import Task, TaskId
 from daskmap.lowering.instructions import Transfer
 from daskmap.program.op import Array
 from daskmap.runtime.cluster import dask_internals
-from daskmap.runtime.cluster.serialize import prepare_to_send
+from daskmap.runtime.cluster.serialize import in_memory_order, prepare_to_send
 from daskmap.runtime.cluster.workers.plugin import RunStopped
 from daskmap.runtime.cluster.workers.transport import Peer, Transport
 from daskmap.runtime.mailbox import Mailbox
@@ -65,7 +66,10 @@ class WorkerEnvironment:
         """The task that each thread has last announced."""
 
     def prepare(self, piece: Array) -> Array:
-        return prepare_to_send(piece if self._settings.sends_from_gpus else to_device(piece, gpu=False))
+        stored, axes = in_memory_order(piece)
+        if not self._settings.sends_from_gpus:
+            stored = to_device(stored, gpu=False)
+        return prepare_to_send(stored).transpose(axes)
 
     def send_piece(self, transfer: Transfer, piece: Array) -> None:
         peer = self._peers[transfer.destination]
@@ -78,6 +82,12 @@ class WorkerEnvironment:
 
     def send_signal(self, peer: Device, number: TaskId) -> None:
         self._transport.send_signal(self._peers[peer], self._run, number)
+
+    def flush(self) -> None:
+        self._transport.flush(waits=not self._settings.gpu)  # A GPU's kernels leave the cores free.
+
+    def limit_spare_memory(self, nbytes: int) -> None:
+        spare_blocks.set_limit(nbytes)
 
     def fetch(self, keys: Sequence[Hashable]) -> Sequence[Any]:
         values = self._call(dask_internals.fetch(self._worker, keys))

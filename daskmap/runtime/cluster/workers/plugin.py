@@ -1,5 +1,6 @@
 """daskmap's plugin in each worker. It keeps the mailboxes of the runs under way, and the connections to peers."""
 
+import asyncio
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 from dask.typing import Key
 from distributed import Worker, WorkerPlugin
 
+from daskmap.kernels.recycling import spare_blocks
 from daskmap.lowering.graph import TaskId
 from daskmap.program.op import Array
 from daskmap.runtime.cluster import dask_internals
@@ -17,6 +19,8 @@ from daskmap.runtime.mailbox import Mailbox
 
 _REMEMBERED_RUNS = 4096
 """A message for one of so many runs that ended last is known to be late, and not early."""
+_SPARE_SECONDS = 0.5
+"""How long an idle worker keeps its spare memory for another run."""
 
 
 class RunStopped(Exception):
@@ -33,6 +37,7 @@ class DaskmapWorkerPlugin(WorkerPlugin):
         self._mailboxes: dict[str, Mailbox] = {}
         self._closed: OrderedDict[str, None] = OrderedDict()
         self._unreported: dict[str, dict[str, Any]] = {}
+        self._idle_timer: asyncio.TimerHandle | None = None
         self.transport = Transport(worker, self.mailbox_of)
         dask_internals.add_handlers(worker, self.upload, self.close_run)
 
@@ -65,6 +70,7 @@ class DaskmapWorkerPlugin(WorkerPlugin):
 
     def upload(self, run: str, numbers: Sequence[TaskId], tiles: Sequence[Array]) -> None:
         """Take tiles that the client sends ahead of its run."""
+        spare_blocks.set_limit(0)
         if mailbox := self.mailbox_of(run):
             for number, tile in zip(numbers, tiles, strict=True):
                 mailbox.deliver(number, np.asarray(tile))
@@ -76,6 +82,13 @@ class DaskmapWorkerPlugin(WorkerPlugin):
             self._closed.popitem(last=False)
         if mailbox := self._mailboxes.pop(run, None):
             mailbox.fail(RunStopped())
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        self._idle_timer = asyncio.get_running_loop().call_later(_SPARE_SECONDS, self._free_spare_memory)
+
+    def _free_spare_memory(self) -> None:
+        if not self._mailboxes:
+            spare_blocks.set_limit(0)
 
     def keep(self, run: str, values: Mapping[Key, Any], tasks_done: int) -> None:
         """Hand what a task leaves to the worker, as plain data. The scheduler hears of it as the task ends."""

@@ -10,6 +10,7 @@ from distributed import Worker, WorkerPlugin
 
 from daskmap.kernels.arrays import gpu_count
 from daskmap.kernels.codegen.cpu import short_of_memory
+from daskmap.kernels.recycling import keep_small_blocks
 from daskmap.kernels.threads import blas
 from daskmap.runtime.cluster import dask_internals
 from daskmap.runtime.cluster.serialize import keep_bfloat16_in_messages
@@ -53,6 +54,8 @@ async def setup_worker(dask_worker: Worker) -> WorkerInfo:
     dask_internals.check_worker(dask_worker)
     if DaskmapWorkerPlugin.name not in dask_worker.plugins:
         await dask_internals.add_plugin(dask_worker, DaskmapWorkerPlugin())
+    if "MALLOC_TRIM_THRESHOLD_" in os.environ:  # A nanny sets it, which stops `malloc` from adapting.
+        keep_small_blocks()
     info = describe_worker(dask_worker)
     if info.host_memory and not can_load_llvm(info.host_memory):
         short_of_memory.set()

@@ -1,11 +1,13 @@
 """Carries messages from worker to worker, over long-lived connections of Dask's own: TCP, TLS or UCX."""
 
 import asyncio
+import contextlib
 import logging
 import pickle
+import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -17,11 +19,12 @@ from daskmap.kernels.arrays import on_gpu
 from daskmap.lowering.graph import TaskId
 from daskmap.program.op import Array
 from daskmap.runtime.cluster import dask_internals
-from daskmap.runtime.cluster.serialize import aligned_on_arrival
+from daskmap.runtime.cluster.serialize import aligned_on_arrival, in_memory_order
 from daskmap.runtime.mailbox import Mailbox
 
 _SMALL_BYTES = 1 << 16
 """A piece up to this size is pickled by its sender's thread, and travels with the credits and signals."""
+_FLUSH_SECONDS = 2e-3
 
 _log = logging.getLogger("daskmap")
 
@@ -41,9 +44,15 @@ class _Message(NamedTuple):
     run: str
     numbers: Sequence[TaskId]
     piece: Any = None
+    axes: Sequence[int] = ()
+    """They transpose the piece from the order in which it travels."""
     needs_receipt: bool = False
     sent_at: float | None = None
     """In a measured run, the time by the scheduler's clock."""
+
+
+_Route = tuple[Peer, bool]
+"""A peer, and whether it is the channel for large pieces."""
 
 
 class _Channel:
@@ -66,22 +75,49 @@ class Transport:
         self._worker = worker
         self._mailbox_of = mailbox_of
         self._loop = asyncio.get_running_loop()
-        self._channels: dict[tuple[Peer, bool], _Channel] = {}
+        self._channels: dict[_Route, _Channel] = {}
+        self._thread = threading.local()
+        self._is_flushed = threading.Event()
+        self._is_flushed.set()
         dask_internals.add_handlers(worker, self.serve_peer)
 
     def send_piece(
         self, peer: Peer, run: str, number: TaskId, piece: Array, needs_receipt: bool, is_measured: bool
     ) -> None:
         is_large = on_gpu(piece) or piece.nbytes > _SMALL_BYTES
-        packed = to_serialize(aligned_on_arrival(piece)) if is_large else pickle.dumps(piece, protocol=5)
+        stored, axes = in_memory_order(piece)
+        packed = to_serialize(aligned_on_arrival(stored)) if is_large else pickle.dumps(stored, protocol=5)
         sent_at = self._now() if is_measured else None
-        self._send(peer, _Message("piece", run, (number,), packed, needs_receipt, sent_at), is_large)
+        self._send(peer, _Message("piece", run, (number,), packed, axes, needs_receipt, sent_at), is_large)
 
     def send_credit(self, peer: Peer, run: str, numbers: Sequence[TaskId]) -> None:
         self._send(peer, _Message("credit", run, tuple(numbers)))
 
     def send_signal(self, peer: Peer, run: str, number: TaskId) -> None:
         self._send(peer, _Message("signal", run, (number,)))
+
+    @contextlib.contextmanager
+    def corked(self) -> Iterator[None]:
+        """Hold back what this thread sends until it flushes, so that many small messages share one write."""
+        self._thread.held_back = []
+        try:
+            yield
+        finally:
+            self.flush(waits=False)
+            del self._thread.held_back
+
+    def flush(self, waits: bool) -> None:
+        """Pass on what this thread has held back, and if it `waits`, give that a moment to be written.
+
+        The operating system may otherwise leave the event loop's thread queued behind this one for a whole kernel.
+        """
+        held_back = self._thread.held_back
+        if held_back:
+            self._is_flushed.clear()
+            self._loop.call_soon_threadsafe(self._enqueue, held_back.copy())
+            held_back.clear()
+        if waits and not self._is_flushed.wait(_FLUSH_SECONDS):
+            self._is_flushed.set()
 
     def close(self) -> None:
         for channel in self._channels.values():
@@ -94,15 +130,21 @@ class Transport:
     # Sending
 
     def _send(self, peer: Peer, message: _Message, is_large: bool = False) -> None:
-        self._loop.call_soon_threadsafe(self._enqueue, peer, is_large, list(message))
+        outgoing = (peer, is_large), list(message)
+        held_back = getattr(self._thread, "held_back", None)
+        if held_back is None:
+            self._loop.call_soon_threadsafe(self._enqueue, [outgoing])
+        else:
+            held_back.append(outgoing)
 
-    def _enqueue(self, peer: Peer, is_large: bool, message: list[Any]) -> None:
-        channel = self._channels.get((peer, is_large))
-        if channel is None:
-            channel = self._channels[peer, is_large] = _Channel()
-            channel.task = asyncio.create_task(self._operate(channel, peer, is_large))
-        channel.queue.append(message)
-        channel.has_messages.set()
+    def _enqueue(self, outgoing: Sequence[tuple[_Route, list[Any]]]) -> None:
+        for route, message in outgoing:
+            channel = self._channels.get(route)
+            if channel is None:
+                channel = self._channels[route] = _Channel()
+                channel.task = asyncio.create_task(self._operate(channel, *route))
+            channel.queue.append(message)
+            channel.has_messages.set()
 
     async def _operate(self, channel: _Channel, peer: Peer, is_large: bool) -> None:
         """Connect, and then write messages and read receipts until the connection fails."""
@@ -123,8 +165,8 @@ class Transport:
             if comm:
                 comm.abort()
 
-    @staticmethod
-    async def _write(channel: _Channel, comm: Comm, one_at_a_time: bool) -> None:
+    async def _write(self, channel: _Channel, comm: Comm, one_at_a_time: bool) -> None:
+        comm.allow_offload = one_at_a_time  # To decide on that takes as long as to write a small message.
         queue = channel.queue
         while True:
             await channel.has_messages.wait()
@@ -132,6 +174,8 @@ class Transport:
             while queue:
                 count = 1 if one_at_a_time else len(queue)
                 await comm.write([queue.popleft() for _ in range(count)], on_error="raise")
+            if not any(each.queue for each in self._channels.values()):
+                self._is_flushed.set()
 
     # Receiving
 
@@ -164,7 +208,7 @@ class Transport:
             (number,) = message.numbers
             if message.sent_at is not None:
                 mailbox.transit_times[number] = message.sent_at, self._now()
-            mailbox.deliver(number, _unpack(message.piece))
+            mailbox.deliver(number, _unpack(message))
             if message.needs_receipt:
                 receipts.append(list(_Message("signal", message.run, message.numbers)))
         return receipts
@@ -173,7 +217,10 @@ class Transport:
         dask_internals.report_to_scheduler(self._worker, "link_failed", peer=peer)
 
 
-def _unpack(packed: Any) -> Array | None:
-    if isinstance(packed, bytes):
-        return pickle.loads(packed)
-    return np.asarray(packed) if isinstance(packed, np.ndarray) else packed
+def _unpack(message: _Message) -> Array | None:
+    if message.kind != "piece":
+        return None
+    stored = pickle.loads(message.piece) if isinstance(message.piece, bytes) else message.piece
+    if isinstance(stored, np.ndarray):
+        stored = np.asarray(stored)
+    return stored.transpose(tuple(message.axes))
