@@ -45,7 +45,8 @@ def test_every_name_that_the_gpu_path_takes_from_its_libraries_is_real():
     from cupy_backends.cuda.libs import cutensor as library
 
     source = "".join(path.read_text() for path in (ROOT / "daskmap").rglob("*.py"))
-    owners = {"cublas": cupy.cuda.cublas, "runtime": cupy.cuda.runtime, r"Device\(0\)": Device}
+    # `cublas.matmul` is daskmap's own.
+    owners = {r"cublas(?!\.matmul)": cupy.cuda.cublas, "runtime": cupy.cuda.runtime, r"Device\(0\)": Device}
     owners |= {
         "pynvml": pynvml,
         r"(?:cupy|\))\.cuda": cupy.cuda,
@@ -77,7 +78,7 @@ def test_the_stand_in_for_cublas_has_the_real_parameters():
 
 
 def test_dasks_serialisers_name_bfloat16():
-    """No GPU is needed to describe an array in memory that is not one's."""
+    """No GPU is needed to describe an array in memory that is not one's, unless the description names a stream."""
     code = """
 import cupy, ml_dtypes, numpy as np
 from distributed.protocol import cuda_serialize
@@ -89,7 +90,7 @@ for dtype in (ml_dtypes.bfloat16, np.float16):
     header, _ = cuda_serialize(cupy.ndarray(4, dtype, memory))
     print(np.dtype(header["typestr"]), end=" ")
 """
-    assert "bfloat16 float16" in python(code)
+    assert "bfloat16 float16" in python(code, env={"CUPY_CUDA_ARRAY_INTERFACE_EXPORT_VERSION": "2"})
 
 
 @pytest.mark.parametrize(("listed", "expected"), [("tcp,self", "False"), ("all", "True"), ("^cuda_ipc,ib", "False")])
