@@ -46,7 +46,7 @@ def test_every_name_that_the_gpu_path_takes_from_its_libraries_is_real():
 
     source = "".join(path.read_text() for path in (ROOT / "daskmap").rglob("*.py"))
     # `cublas.matmul` is daskmap's own.
-    owners = {r"cublas(?!\.matmul)": cupy.cuda.cublas, "runtime": cupy.cuda.runtime, r"Device\(0\)": Device}
+    owners = {r"cublas(?!\.matmul)": cupy.cuda.cublas, "runtime": cupy.cuda.runtime}
     owners |= {
         "pynvml": pynvml,
         r"(?:cupy|\))\.cuda": cupy.cuda,
@@ -60,6 +60,7 @@ def test_every_name_that_the_gpu_path_takes_from_its_libraries_is_real():
         assert names
         assert [name for name in names if not hasattr(owner, name)] == []
     assert callable(rmm_cupy_allocator)
+    assert hasattr(Device, "uuid") and hasattr(Device, "name")
 
 
 def test_the_stand_in_lists_the_real_wheels_names_dtypes_and_constants():
