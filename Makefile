@@ -31,7 +31,7 @@ test-release: $(READY)
 	$(BIN)/pytest -q -n 2 -m release
 
 # The tests of how daskmap uses Dask. TESTS=tests runs all the others too.
-CLUSTER_TESTS := cluster dask_arrays doctor faults housekeeping persist progress
+CLUSTER_TESTS := cluster dask_arrays doctor faults housekeeping jit memory persist progress
 test-pinned: $(PINNED_READY)
 	.venv-pinned/bin/pytest -q -n 2 --dist worksteal -m "not deploy" $(or $(TESTS),$(CLUSTER_TESTS:%=tests/test_%.py))
 
@@ -63,6 +63,8 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/pip install --quiet --editable ".[bench]"
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/ccsd.py
+	$(BIN)/python benchmarks/loops.py
 	$(BIN)/python benchmarks/versus_dask_array.py
 	$(BIN)/python benchmarks/cp_als.py
 	$(BIN)/python benchmarks/chains.py
@@ -74,6 +76,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/plan_quality.py
 	$(BIN)/python benchmarks/out_of_core.py
 	$(BIN)/python benchmarks/faults.py
+	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/persist_loop.py
 
 $(READY): pyproject.toml

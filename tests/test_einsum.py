@@ -7,7 +7,7 @@ import opt_einsum
 import pytest
 from arrays import sample, seq
 from paths import data_lines
-from places import slow_unless
+from places import PLACES, slow_unless
 from plans import labels_of
 
 import daskmap as dm
@@ -15,7 +15,7 @@ import daskmap as dm
 DTYPES = ["bool", "int8", "uint8", "int64", "float16", "float32", "float64", "complex64", "complex128"]
 
 
-@pytest.mark.parametrize("place", slow_unless(["alone", "2x2 cluster"], ["alone"]), indirect=True)
+@pytest.mark.parametrize("place", slow_unless(PLACES, ["alone"]), indirect=True)
 @pytest.mark.parametrize("line", data_lines("einsum_cases.txt"))
 def test_public_einsum_cases_match_numpy(place, line):
     subscripts, *shapes = line.split()

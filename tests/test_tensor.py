@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from arrays import assert_same, sample, seq
 from boxes import ones
-from places import slow_unless
+from places import TILINGS, slow_unless
 from plans import labels_of
 
 import daskmap as dm
@@ -76,7 +76,7 @@ def test_a_broadcasting_mistake_names_operands_axis_and_sizes():
         dm.asarray(seq(2, 3)) + seq(4)
 
 
-@pytest.mark.parametrize("tiling", [(1, 1), (3, [3, 1, 2])], ids=str, indirect=True)
+@pytest.mark.parametrize("tiling", slow_unless(TILINGS, [(1, 1), (3, [3, 1, 2])]), indirect=True)
 @pytest.mark.parametrize("dtype", slow_unless(DTYPES, ["bool", "float64"]))
 @pytest.mark.parametrize("method", ["sum", "prod", "max", "min", "mean", "any", "all", "var", "std"])
 @pytest.mark.parametrize("keepdims", slow_unless([(False, True), (True, False)], [(False, True)]))
