@@ -388,6 +388,26 @@ def test_ctrl_c_stops_an_endless_loop(place):
     place.check(matrix @ matrix, MATRIX @ MATRIX)
 
 
+@pytest.mark.parametrize("wait", [dm.wait, dm.compute])
+def test_a_persisted_endless_loop_lets_other_work_run_and_ends_at_ctrl_c(client_1x3, wait):
+    def is_idle():
+        return not any(client_1x3.run(lambda dask_worker: len(dask_worker.active_threads)).values())
+
+    @dm.jit(client=client_1x3, spread=True)
+    def spin(matrix):
+        return dm.while_loop(lambda v: (v < 2).all(), lambda v: np.sin(matrix @ v), VECTOR)
+
+    endless = spin(dm.asarray(MATRIX) * 2)
+    eventually(lambda: not is_idle())
+    for address in client_1x3.nthreads():
+        assert client_1x3.submit(abs, -1, workers=[address], pure=False).result(timeout=30) == 1
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(0.5, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        wait(endless)
+    eventually(is_idle)
+
+
 @pytest.mark.slow
 def test_a_loop_that_loses_a_worker_starts_again(tmp_path):
     def kill_once(count):

@@ -1,6 +1,7 @@
 """Runs that go wrong: workers die, retire and arrive late, kernels raise, and users interrupt."""
 
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -17,7 +18,8 @@ import zarr
 from arrays import assert_same, sample
 from boxes import count, logged, ones
 from clusters import held, own_cluster
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, worker_client
+from places import tiles_of
 from plans import tasks_of
 from sparse_cases import scattered
 from stencil_answers import by_numpy
@@ -275,6 +277,29 @@ def test_a_kernels_exception_reaches_the_caller_with_its_step(place):
         (singular @ sample((2, 8))).compute(**place.options)
     with pytest.raises(np.linalg.LinAlgError):
         dm.wait(singular.persist(**place.options))
+
+
+@pytest.mark.parametrize("run", [dm.compute, lambda tensor, **options: dm.wait(*dm.persist(tensor, **options))])
+def test_a_run_that_raises_does_not_keep_its_inputs(cluster, run):
+    def fail():
+        kept = dm.zeros((8, 8)).persist(**cluster.options)
+        keys = {future.key for copies in tiles_of(kept) for future in copies}
+        with pytest.raises(np.linalg.LinAlgError):
+            run(dm.linalg.inv(kept), **cluster.options)
+        return keys
+
+    keys = fail()
+    eventually(lambda: gc.collect() >= 0 and not keys & cluster.client.futures.keys())
+
+
+@pytest.mark.slow
+def test_a_run_within_a_run_is_refused():
+    def box(slices):
+        with worker_client() as client:
+            return dm.ones(8)[slices].compute(client=client)
+
+    with own_cluster(1, 1) as client, pytest.raises(dm.DaskmapError, match="cannot start a run on the cluster"):
+        dm.from_function(box, 8, float).sum().compute(client=client)
 
 
 @pytest.mark.slow

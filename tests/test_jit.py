@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import gc
 import operator
 import weakref
 from collections import namedtuple
@@ -299,6 +300,26 @@ def test_a_repeated_call_sends_the_workers_no_code(cluster, spy):
     assert not pickled
 
 
+def test_threads_that_share_a_function_leave_no_code_behind(cluster):
+    def code_keys(dask_scheduler):
+        return {key for key in dask_scheduler.tasks if "daskmap:code" in str(key)}
+
+    def call_from_threads():
+        step = dm.jit(lambda x: x + 1, **cluster.options)
+        with ThreadPoolExecutor(4) as pool:
+            dm.wait(*pool.map(step, [random(40)] * 40))
+
+    before = cluster.client.run_on_scheduler(code_keys)
+    call_from_threads()
+    eventually(lambda: gc.collect() >= 0 and cluster.client.run_on_scheduler(code_keys) <= before)
+
+
+def test_a_traced_number_can_fill_a_tensor():
+    fill = dm.jit(lambda value: dm.full((2, 3), value, "float32"))
+    for value in (1.5, 2.5):
+        assert_same(fill(value).compute(), np.full((2, 3), value, "float32"))
+
+
 def test_a_returning_argument_is_placed_as_used_in_would(place):
     def f(a, x):
         return a @ x
@@ -497,6 +518,8 @@ def test_a_traced_value_has_no_value(ask):
         (lambda: dm.jit(lambda x, n: x[:n])(np.ones(3), 2), IndexError, "static_argnames"),
         (lambda: dm.jit(lambda n: dm.ones(n))(2), TypeError, "depends on n.*static_argnames"),
         (lambda: dm.jit(lambda n: 1 if n > 0 else 2)(2), TypeError, "depends on n.*static_argnames"),
+        (lambda: dm.jit(lambda x, n: x.sum(axis=n))(np.ones(3), 0), TypeError, "here: n.*static_argnames"),
+        (lambda: dm.jit(lambda seed: dm.random(3, seed=seed))(1), TypeError, "static_argnames"),
         (lambda: dm.jit(memroy=1), TypeError, "unknown option 'memroy'"),
         (lambda: dm.jit("x"), TypeError, "takes a function"),
     ],

@@ -16,6 +16,7 @@ from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.io.functions import FunctionSource
 from daskmap.io.generated import ConstantFill, GeneratedSource, UniformFill
 from daskmap.io.opening import source_at
+from daskmap.io.placeholders import is_tracing
 from daskmap.io.sparse import files
 from daskmap.io.sparse.inputs import FrozenEntries
 from daskmap.io.urls import check_no_storage_options, redact
@@ -198,6 +199,8 @@ def full(shape: int | Sequence[int], fill_value: Any, dtype: DTypeLike | None = 
     """
     if np.ndim(fill_value):
         raise ValueError(f"full takes one number, and fill_value has shape {np.shape(fill_value)}. Use broadcast_to.")
+    if isinstance(fill_value, Tensor) and is_tracing():
+        return np.broadcast_to(fill_value.astype(dtype or fill_value.dtype), _as_shape(shape))  # type: ignore[return-value]
     constant = np.full((), fill_value, dtype)
     checked_dtype = numeric_dtype(constant.dtype, f"the fill value {fill_value!r}")
     return _generate(ConstantFill(constant[()]), _as_shape(shape), checked_dtype)

@@ -130,11 +130,6 @@ def place(inputs: Sequence[Array], gpu: bool) -> Array:
     return to_device(inputs[0], gpu)
 
 
-def to_host(inputs: Sequence[Array], gpu: bool) -> Array:
-    """Move the one input to the host."""
-    return to_device(inputs[0], gpu=False)
-
-
 def _do_nothing(inputs: Sequence[Any], gpu: bool) -> None:
     return None
 

@@ -8,7 +8,7 @@ from daskmap.api.compute import as_computable
 from daskmap.api.jit.signature import Call, Leaf, Signature
 from daskmap.api.nests import Structure, flatten
 from daskmap.api.tensor import Tensor
-from daskmap.api.traced_numbers import NumberTape
+from daskmap.api.traced_numbers import NUMBER_TYPES, NumberTape
 from daskmap.io.placeholders import Placeholder, Trace
 from daskmap.program.substitution import Substitution
 from daskmap.program.values import Source, Value, View
@@ -33,7 +33,11 @@ class TracedFunction:
         with self._trace:
             named = enumerate(zip(call.leaves, call.paths(), strict=True))
             stand_ins = [self._stand_in(position, leaf, path) for position, (leaf, path) in named]
-            returned = signature.call_with(function, call, stand_ins)
+            try:
+                returned = signature.call_with(function, call, stand_ins)
+            except (TypeError, ValueError) as error:
+                _blame_numbers(error, call)
+                raise
             computables, self._structure = flatten_results(returned, name)
             self._results = FlatComputables(computables)
 
@@ -123,3 +127,13 @@ def flatten_results(returned: Any, name: str) -> tuple[list[Computable], Structu
                 "of numbers and numbers, in tuples, lists and dicts."
             ) from error
     return computables, structure
+
+
+def _blame_numbers(error: Exception, call: Call) -> None:
+    """Add a note that names the traced numbers. Code that needs a plain number fails on one in all sorts of ways."""
+    paths = [path for leaf, path in zip(call.leaves, call.paths(), strict=True) if type(leaf) in NUMBER_TYPES]
+    if paths and "static_argnames" not in str(error):
+        error.add_note(
+            f"daskmap: these numbers are traced, and have no value here: {', '.join(paths)}. If one of them is an "
+            "axis, a count, a seed or a stencil's constant, name its parameter in static_argnames."
+        )

@@ -39,6 +39,7 @@ from daskmap.runtime.cluster.residents import (
 from daskmap.runtime.cluster.rpc import check_running, get_status, run_in_loop
 from daskmap.runtime.cluster.submission import shares_memory
 from daskmap.runtime.cluster.waiting import Interrupted
+from daskmap.runtime.cluster.workers.device_task import is_within_a_run
 from daskmap.runtime.cluster.workers.devices import Devices
 from daskmap.topology import Topology
 
@@ -56,6 +57,11 @@ class ClusterBackend:
             raise TypeError(f"client= takes a dask.distributed.Client, not {type(client).__name__}")
         if client.asynchronous:
             raise ValueError("daskmap blocks while it plans and waits, so it needs a client that is not asynchronous")
+        if is_within_a_run():
+            raise DaskmapError(
+                "a function that daskmap runs on a worker cannot start a run on the cluster, which would wait for it. "
+                "Compute its inputs beforehand."
+            )
         check_running(client)
         self._client = client
         self._reuses_snapshot = reuses_snapshot

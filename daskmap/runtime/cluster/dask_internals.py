@@ -7,7 +7,7 @@ first meets each, so that a Dask that lacks one is refused before any work start
 import contextlib
 import inspect
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask
 import distributed
@@ -157,6 +157,22 @@ async def call_workers(scheduler: Scheduler, addresses: Collection[str], method:
     await scheduler.broadcast(msg={"op": _op(method), **arguments}, workers=addresses, on_error="ignore")
 
 
+class Departure(NamedTuple):
+    """A worker that has left."""
+
+    address: str
+    is_expected: bool
+    tasks: list[Key]
+    """Those that it had been given."""
+
+
+def departure_in(topic: str, event: Any) -> Departure | None:
+    """Return the departure that an event of the scheduler's log tells of. No hook says as much."""
+    if topic == "all" and isinstance(event, dict) and event.get("action") == "remove-worker":
+        return Departure(event["worker"], event["expected"], list(event["processing-tasks"]))
+    return None
+
+
 def trim_history(scheduler: Scheduler) -> None:
     """Drop the dashboard's records of daskmap's forgotten task groups, of which each run leaves a few for ever."""
     histories = [computation.groups for computation in scheduler.computations]
@@ -202,9 +218,10 @@ async def fetch(worker: Worker, keys: Sequence[Hashable]) -> dict[Any, Any]:
     return values
 
 
-async def open_stream(worker: Worker, address: str, method: str, /, **arguments: Any) -> Comm:
+async def open_stream(worker: Worker, address: str, method: str, /, is_large: bool, **arguments: Any) -> Comm:
     """Connect to a peer with the worker's own protocol and security, and hand the other end to a handler there."""
     comm = await connect(address, **worker.connection_args)
+    comm.allow_offload = is_large  # To decide on that takes as long as to write a small message.
     await comm.write({"op": _op(method), "reply": False, **arguments})
     return comm
 

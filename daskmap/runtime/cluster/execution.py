@@ -18,7 +18,6 @@ from daskmap.program.op import Array
 from daskmap.program.program import TensorId
 from daskmap.program.values import Source
 from daskmap.runtime.backend import RunOptions
-from daskmap.runtime.cluster import dask_internals
 from daskmap.runtime.cluster.admission import reserve_memory
 from daskmap.runtime.cluster.discovery import discover
 from daskmap.runtime.cluster.recovery import Attempt, ClusterState, RankToWorker, Written, replan
@@ -137,7 +136,7 @@ class Execution:
 
     def _withdraw(self) -> None:
         if self._submission:
-            dask_internals.send_to_scheduler(self._client, "withdraw", run=self._submission.run)
+            self._submission.withdraw()
         self._submission = None
 
     def _close(self) -> None:

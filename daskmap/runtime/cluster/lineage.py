@@ -159,6 +159,10 @@ class Lineage:
                 except Exception:
                     self.execution = None
                     raise
+                except KeyboardInterrupt:
+                    if self._may_never_end:
+                        self.abandon()
+                    raise
                 self.adopt(execution, is_finished=True)
 
     def _restart(self) -> Execution:
@@ -172,11 +176,15 @@ class Lineage:
         return execution
 
     def abandon(self) -> None:
-        """Cancel the run, if all its inputs are still there to start it again from."""
+        """Cancel the run, if all its inputs are still there to start it again from, or if it may never end."""
         with self._lock:
-            if self.execution and all(map(_is_available, self._inputs.values())):
+            if self.execution and (self._may_never_end or all(map(_is_available, self._inputs.values()))):
                 self.execution.cancel()
                 self.execution = None
+
+    @property
+    def _may_never_end(self) -> bool:
+        return bool(self.executable.plan.graph.loops)
 
     def inputs(self) -> Inputs:
         """Return the inputs for another attempt at the run. Persisted ones that are lost or dropped are made again."""

@@ -210,18 +210,19 @@ class DaskmapSchedulerPlugin(SchedulerPlugin):
             later(self._stop, run)
 
     def log_event(self, topic: str, msg: Any) -> None:
-        """Note a worker's death. Of all hooks, only this one says whether it was expected, and what the worker had."""
-        if topic != "all" or not isinstance(msg, dict) or msg.get("action") != "remove-worker":
+        """Note a worker's death."""
+        departure = dask_internals.departure_in(topic, msg)
+        if not departure:
             return
-        address = msg["worker"]
+        address = departure.address
         name = self._names_with_nanny.pop(address, None)
-        if msg["expected"]:
+        if departure.is_expected:
             return
         if name is not None:
             self._restarting[name] = time.monotonic() + _RESTART_SECONDS
         for state in self._runs.values():
             if address in state.addresses:
-                state.death = state.announced.get(address, ()), list(msg["processing-tasks"])
+                state.death = state.announced.get(address, ()), departure.tasks
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **_: Any) -> None:
         for run, state in list(self._runs.items()):

@@ -73,6 +73,8 @@ class Submission:
         self._client = client
         self._code = code
         self._shared_work: list[Future[Any]] = []
+        self._own_shared_work: list[Future[Any]] = []
+        """The part of that which the user has not persisted."""
         self._finalizers: list[weakref.finalize[Any, Any]] = []
 
     @property
@@ -100,6 +102,8 @@ class Submission:
         futures = {number: self._result(number, given.get(number), results_to_host) for number in results}
         tasks = {}
         pins = {}
+        # Another thread may take their place in the cache. The scheduler must not hear of that before the run.
+        code_futures = []
         for device, code in self._code.items():
             worker_id = devices.ids[device]
             kept_code = code_cache.find_on_worker(self._client, worker_id, code)
@@ -121,7 +125,8 @@ class Submission:
             if function.trace_key:
                 self.traces[device] = self._expect(function.trace_key)
             if function.code_key:
-                code_cache.remember_on_worker(worker_id, code, self._expect(function.code_key))
+                code_futures.append(self._expect(function.code_key))
+                code_cache.remember_on_worker(worker_id, code, code_futures[-1])
             key = task_key(label, self.run, device)
             residents = (TaskRef(given[number].key) for number in code.instructions.given)
             tasks[key] = Task(
@@ -130,6 +135,15 @@ class Submission:
             pins[key] = [devices.addresses[device]]
         self.tasks = self._submit_pinned(tasks, pins) if tasks else []
         return futures
+
+    def withdraw(self) -> None:
+        """Stop the run.
+
+        The client keeps a failed task's exception until its future is released, and the traceback keeps that future.
+        """
+        dask_internals.send_to_scheduler(self._client, "withdraw", run=self.run)
+        for future in (*(self.tasks or ()), *self._own_shared_work):
+            future.release()
 
     def note_finished(self) -> None:
         """Note that the scheduler knows all the run's keys, so that their futures can release them as any do."""
@@ -197,7 +211,9 @@ class Submission:
                 raise WorkerLost(f"{source}, a dask.array, stems from chunks that were cancelled or lost")
             futures |= {key: future for key, future in persisted.items() if key in source.outside}
             if keys := [key for key in source.outside if key not in futures]:
-                futures.update(zip(keys, self._client.get(source.graph, keys, sync=False), strict=True))
+                submitted = self._client.get(source.graph, keys, sync=False)
+                futures.update(zip(keys, submitted, strict=True))
+                self._own_shared_work += submitted
         self._shared_work = list(futures.values())
         if futures:
             wait_with_checks(self._client, self._wait_for_shared_work, self.monitor.check_workers)

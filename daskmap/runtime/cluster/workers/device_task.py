@@ -34,6 +34,8 @@ _PATIENCE_SECONDS = 0.1
 
 The peer's task may be queued behind another run, whose own peer is queued behind this one.
 """
+_MONOPOLY_SECONDS = 1.0
+"""So does a task that has run this long, so that other work need not wait for its end."""
 _REPORT_SECONDS = 0.25
 _MAX_CACHED_PICKLE_BYTES = 1 << 18
 
@@ -41,6 +43,7 @@ _cores = threading.Lock()
 """Runs that share a worker take turns with its cores, and with the workspace of one kernel."""
 _next_in_line = threading.Lock()
 """Keeps the run that has just had its turn from taking the next one too."""
+_this_thread = threading.local()
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,20 +137,25 @@ class DeviceTask:
         return to_device(tile, gpu=False) if self.settings.results_to_host else tile
 
     def _take_turns(self, worker: Worker, transport: Transport, interpreter: Interpreter, mailbox: Mailbox) -> None:
-        patience: float | None = _PATIENCE_SECONDS
+        has_seceded = False
+        busy_seconds = 0.0
         report_at = time.monotonic() + _REPORT_SECONDS
         while True:
             mailbox.has_news.clear()
             with _reserve_cores(self.threads), transport.corked():
+                began = time.monotonic()
                 state = interpreter.advance()
             if state is State.DONE:
                 return
             if time.monotonic() > report_at:
                 report(worker, "progress", run=self.settings.run, tasks_done=interpreter.tasks_done)
                 report_at = time.monotonic() + _REPORT_SECONDS
-            if state is State.BLOCKED and not mailbox.error and not mailbox.has_news.wait(patience):
+            is_blocked = state is State.BLOCKED and not mailbox.error
+            has_waited_long = is_blocked and not mailbox.has_news.wait(None if has_seceded else _PATIENCE_SECONDS)
+            busy_seconds += time.monotonic() - began
+            if not has_seceded and (has_waited_long or busy_seconds > _MONOPOLY_SECONDS):
                 secede()
-                patience = None
+                has_seceded = True
 
 
 @contextlib.contextmanager
@@ -155,8 +163,15 @@ def _reserve_cores(threads: int) -> Iterator[None]:
     """Take a turn with the cores, on so many threads. Other users of BLAS keep their number of threads afterwards."""
     with _next_in_line:
         _cores.acquire()
+    _this_thread.has_cores = True
     try:
         with contextlib.nullcontext() if max_threads() == threads else limit_threads(threads):
             yield
     finally:
+        _this_thread.has_cores = False
         _cores.release()
+
+
+def is_within_a_run() -> bool:
+    """Return whether this thread is running a device's instructions."""
+    return getattr(_this_thread, "has_cores", False)

@@ -150,7 +150,8 @@ class Transport:
         """Connect, and then write messages and read receipts until the connection fails."""
         comm = None
         try:
-            comm = await dask_internals.open_stream(self._worker, peer.address, "serve_peer", peer=self._worker.address)
+            worker = self._worker
+            comm = await dask_internals.open_stream(worker, peer.address, "serve_peer", is_large, peer=worker.address)
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._write(channel, comm, one_at_a_time=is_large))
                 group.create_task(self._read(comm))
@@ -166,7 +167,6 @@ class Transport:
                 comm.abort()
 
     async def _write(self, channel: _Channel, comm: Comm, one_at_a_time: bool) -> None:
-        comm.allow_offload = one_at_a_time  # To decide on that takes as long as to write a small message.
         queue = channel.queue
         while True:
             await channel.has_messages.wait()
