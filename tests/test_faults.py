@@ -1,5 +1,6 @@
 """Runs that go wrong: workers die, retire and arrive late, kernels raise, and users interrupt."""
 
+import asyncio
 import contextlib
 import gc
 import logging
@@ -18,7 +19,7 @@ import zarr
 from arrays import assert_same, sample
 from boxes import count, logged, ones
 from clusters import held, own_cluster
-from distributed import Client, LocalCluster, worker_client
+from distributed import Client, LocalCluster, WorkerPlugin, worker_client
 from places import tiles_of
 from plans import tasks_of
 from sparse_cases import scattered
@@ -129,6 +130,28 @@ def test_after_persist_only_the_lost_tiles_are_made_again(options, tmp_path):
         assert kept.sum().compute(**options) == 8000
         assert kept.max().compute(**options) == 2
     assert (count(tmp_path), len(caught)) == (5, 1)
+
+
+class SlowStart(WorkerPlugin):
+    """Keeps a restarted worker known to the scheduler, but not yet running."""
+
+    name = "slow start"
+
+    async def setup(self, worker):
+        await asyncio.sleep(1)
+
+
+@pytest.mark.slow
+def test_recovery_waits_until_a_restarted_worker_takes_work(options):
+    kept = dm.asarray(A).persist(**options)
+    dm.wait(kept)
+    options["client"].register_plugin(SlowStart())
+    kill_one(options["client"])
+    with pytest.warns(RuntimeWarning, match="left the cluster"):
+        assert_same((kept + 1).compute(**options), A + 1)
+    options["client"].unregister_worker_plugin(SlowStart.name)
+    holders = options["client"].who_has([future for copies in tiles_of(kept) for future in copies])
+    assert len({address for addresses in holders.values() for address in addresses}) == WORKERS
 
 
 @pytest.mark.slow

@@ -91,6 +91,7 @@ class DaskmapSchedulerPlugin(SchedulerPlugin):
                 unmanaged = max(ws.memory.unmanaged_old - self._reserved_bytes(ws.address), 0)
                 is_stuck = ws.status == Status.paused and not ws.executing
                 reports.append((ws.address, ws.server_id, held, unmanaged, is_stuck))
+                self._restarting.pop(ws.name, None)  # Not when it joins, since it takes no work for a moment.
         now = time.monotonic()
         self._restarting = {name: until for name, until in self._restarting.items() if until > now}
         return reports, bool(self._restarting)
@@ -233,7 +234,6 @@ class DaskmapSchedulerPlugin(SchedulerPlugin):
         ws = scheduler.workers[worker]
         if ws.nanny:
             self._names_with_nanny[worker] = ws.name
-        self._restarting.pop(ws.name, None)
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
         for run, state in (self._runs | self._stopped).items():
