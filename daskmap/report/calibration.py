@@ -63,6 +63,8 @@ def calibration_lines(calibration: Calibration) -> Iterator[str]:
     yield f"  between nodes  {_describe_link(calibration.between_nodes)}"
     yield f"  to the client  {format_bytes(calibration.client_bandwidth)}/s"
     yield f"  a task         {format_seconds(calibration.task_seconds)}"
+    each_device = format_seconds(calibration.dispatch_seconds)
+    yield f"  a run          {format_seconds(calibration.start_seconds)}, and {each_device} for each device"
 
 
 def _describe_link(link: Link | None) -> str:

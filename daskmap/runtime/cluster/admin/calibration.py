@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -32,6 +33,10 @@ _HOPS = 400
 """Latency is measured on one element that goes back and forth this many times."""
 _TASKS = 10_000
 """The cost of a task is measured on this many kernels of one element."""
+_DASK_TASKS = 500
+"""What a device costs the scheduler is measured on this many empty tasks of Dask's."""
+_STARTS = 25
+"""The time of a start is the median of this many. The best would leave out Dask's batching of its messages."""
 _ITEMSIZE = probes.DTYPE.itemsize
 _NO_ARGUMENTS = Arguments({}, {}, {})
 
@@ -61,6 +66,9 @@ class _Bench:
         ring = list(itertools.pairwise([*nodes[0], nodes[0][0]])) if len(nodes[0]) > 1 else []
         across = list(zip(*nodes, strict=False)) if len(nodes) > 1 else []
         and_back = across + [pair[::-1] for pair in across]
+        dispatch_seconds = _best_of(self._dask_tasks_seconds, _DASK_TASKS) / _DASK_TASKS
+        shortest_run = probes.tiny_kernels(1)
+        launch_seconds = statistics.median(self._run_seconds(shortest_run) for _ in range(_STARTS))
         return Calibration(
             node_sizes=topology.node_sizes,
             device_memory=topology.device_memory,
@@ -72,6 +80,8 @@ class _Bench:
             between_nodes=self._link(and_back, streams=len(across)) if across else None,
             client_bandwidth=self._bandwidth(self._download_seconds),
             task_seconds=self._seconds_of_one(probes.tiny_kernels, _TASKS),
+            start_seconds=_without(dispatch_seconds, launch_seconds),
+            dispatch_seconds=dispatch_seconds,
         )
 
     def _submit(self, device: Device, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
@@ -89,6 +99,16 @@ class _Bench:
         threads = enumerate(self._devices.blas_threads)
         rates = [self._submit(device, _on_threads, count, rate, self._devices.gpu) for device, count in threads]
         return min(self._gather(rates))
+
+    def _dask_tasks_seconds(self, count: int) -> float:
+        """Return the time of so many empty tasks, pinned to the workers in equal shares."""
+        addresses = self._devices.addresses[:count]
+        began = time.perf_counter()
+        futures = []
+        for first, address in enumerate(addresses):
+            futures += self._client.map(abs, range(first, count, len(addresses)), workers=[address], pure=False)
+        self._wait(futures)
+        return time.perf_counter() - began
 
     def _link(self, pairs: Sequence[Pair], streams: int) -> Link:
         """Measure the link between these pairs of devices. In each direction, `streams` of the pairs share it."""
