@@ -14,6 +14,8 @@ from daskmap.topology import Rates
 
 SIZE = 131_072
 NODES = [1, 2, 4, 8, 16, 32, 64, 128]
+MEASURED = {"latency": 4.65e-4, "task_seconds": 6.7e-6, "start_seconds": 8.4e-3, "dispatch_seconds": 4.8e-4}
+"""The executor's costs, from `daskmap calibrate` on two CPU workers. The GPUs and their links are nominal."""
 
 
 def bound_seconds(nodes):
@@ -25,7 +27,8 @@ def bound_seconds(nodes):
 
 def main():
     def plans(spread, **figures):
-        return [dm.plan(*chain(*[SIZE] * 3), machine=dm.Machine(n, 8, **figures), spread=spread) for n in NODES]
+        machines = [dm.Machine(nodes, 8, **MEASURED | figures) for nodes in NODES]
+        return [dm.plan(*chain(*[SIZE] * 3), machine=machine, spread=spread) for machine in machines]
 
     spread = plans(True)
     curves = {

@@ -6,14 +6,18 @@ import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
 
+import dask
 import numpy as np
 import psutil
+from dask.utils import key_split
 from distributed import Client
 
 import daskmap as dm
 
 CLIENTS = 4
 SAMPLES = 5
+NO_PROFILER = {"distributed.worker.profile.enabled": False}
+"""Dask's profiler keeps its last 1,000 s, so in a shorter run it would look like a leak."""
 
 
 @dm.jit(spread=True)
@@ -49,7 +53,9 @@ def work(address, seed, seconds):
 def footprint():
     gc.collect()
     process = psutil.Process()
-    return f"{process.memory_info().rss / 2**20:.0f} MiB, {process.num_threads()} threads, {process.num_fds()} files"
+    names = key_split.cache_info().currsize
+    mebibytes = process.memory_info().rss / 2**20
+    return f"{mebibytes:.0f} MiB, {process.num_threads()} threads, {process.num_fds()} files, {names} cached names"
 
 
 def main():
@@ -57,7 +63,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=300)
     seconds = parser.parse_args().seconds
     pool = ProcessPoolExecutor(CLIENTS, multiprocessing.get_context("spawn"))
-    with dm.local_cluster(1, 2) as client, pool:
+    with dask.config.set(NO_PROFILER), dm.local_cluster(1, 2) as client, pool:
         results = [pool.submit(work, client.scheduler.address, seed, seconds) for seed in range(CLIENTS)]
         for sample in range(1, SAMPLES + 1):
             time.sleep(seconds / SAMPLES)

@@ -8,6 +8,7 @@ from arrays import assert_same, sample
 from boxes import count, logged, ones
 from clusters import held
 from distributed import Client
+from distributed.metrics import DelayedMetricsLedger
 from waiting import eventually
 
 import daskmap as dm
@@ -49,6 +50,16 @@ def test_no_cycle_keeps_a_dropped_tensor_alive(cluster, memory):
         assert value() is None
     finally:
         gc.enable()
+
+
+def test_messages_leave_no_record_on_their_workers(cluster):
+    def longest_record():
+        ledgers = [each for each in gc.get_objects() if type(each) is DelayedMetricsLedger]
+        return max((len(ledger.metrics) for ledger in ledgers), default=0)
+
+    last = dm.fori_loop(0, 300, lambda _, x: x.T + 1, sample((400, 400)))
+    assert_same(last.compute(**cluster.options), sample((400, 400)) + 300)
+    assert max(cluster.client.run(longest_record).values()) < 100
 
 
 def test_a_persist_loop_leaves_no_trail(cluster):

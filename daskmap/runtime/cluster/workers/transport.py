@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import logging
 import pickle
 import threading
@@ -142,7 +143,8 @@ class Transport:
             channel = self._channels.get(route)
             if channel is None:
                 channel = self._channels[route] = _Channel()
-                channel.task = asyncio.create_task(self._operate(channel, *route))
+                # In the context of the sender's task, Dask would record every later message among that task's metrics.
+                channel.task = asyncio.create_task(self._operate(channel, *route), context=contextvars.Context())
             channel.queue.append(message)
             channel.has_messages.set()
 
