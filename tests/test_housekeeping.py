@@ -6,7 +6,7 @@ import weakref
 import pytest
 from arrays import assert_same, sample
 from boxes import count, logged, ones
-from clusters import held
+from clusters import held, own_cluster
 from distributed import Client
 from distributed.metrics import DelayedMetricsLedger
 from waiting import eventually
@@ -52,14 +52,18 @@ def test_no_cycle_keeps_a_dropped_tensor_alive(cluster, memory):
         gc.enable()
 
 
-def test_messages_leave_no_record_on_their_workers(cluster):
+@pytest.mark.slow
+def test_messages_leave_no_record_on_their_workers():
     def longest_record():
         ledgers = [each for each in gc.get_objects() if type(each) is DelayedMetricsLedger]
         return max((len(ledger.metrics) for ledger in ledgers), default=0)
 
-    last = dm.fori_loop(0, 300, lambda _, x: x.T + 1, sample((400, 400)))
-    assert_same(last.compute(**cluster.options), sample((400, 400)) + 300)
-    assert max(cluster.client.run(longest_record).values()) < 100
+    with own_cluster(1, 2) as client:  # Its connections are opened by the first of these runs.
+        kept = dm.asarray(sample((600, 600))).persist(client=client, spread=True)
+        plan = dm.plan(kept + kept.T, client=client, spread=True)
+        for _ in range(60):
+            assert plan.run().intra_node_bytes
+        assert max(client.run(longest_record).values()) < 30
 
 
 def test_a_persist_loop_leaves_no_trail(cluster):
