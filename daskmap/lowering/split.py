@@ -36,7 +36,7 @@ from daskmap.lowering.instructions import (
     Wait,
 )
 from daskmap.lowering.liveness import with_drops
-from daskmap.mapping.routes import FAN_OUT
+from daskmap.mapping.cost.exchange import SMALL_PIECE_DIVISOR
 from daskmap.mapping.schedule import Schedule
 from daskmap.program.box import volume
 from daskmap.program.program import Program
@@ -45,8 +45,6 @@ from daskmap.topology import Device
 _Slot = int
 """A place in a list that is being written, at which more instructions can be put in later."""
 _BEGINNING: _Slot = 0
-_SMALL_DIVISOR = 2 * FAN_OUT
-"""A piece is small if it takes at most what is left of the prefetch allowance, divided by this."""
 _MAX_SPARE_BYTES = 1 << 28
 _SPARE_UNIT = 1 << 20
 
@@ -185,7 +183,7 @@ class _Splitter:
         """Charge a piece to the allowances of both devices if it is small, and return whether it is."""
         if self._open_loops:
             nbytes *= 2  # That of the next trip may come before this one is used.
-        if _SMALL_DIVISOR * nbytes > min(sender.prefetch_bytes, receiver.prefetch_bytes):
+        if SMALL_PIECE_DIVISOR * nbytes > min(sender.prefetch_bytes, receiver.prefetch_bytes):
             return False
         sender.prefetch_bytes -= nbytes
         receiver.prefetch_bytes -= nbytes
