@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from functools import partial
 
 import dask
 import dask.array as da
@@ -29,6 +30,7 @@ from waiting import eventually
 import daskmap as dm
 from benchmarks.faults import FAULTS, FROZEN_EVERY, PATIENT, WATCHFUL, WORKERS, Assassin, trial
 from benchmarks.regimes import FREE
+from daskmap.lowering.instructions import Start
 from daskmap.runtime.cluster.lineage import MAX_DEPTH
 
 A, B = sample((301, 211)), sample((211, 257))
@@ -230,17 +232,41 @@ def test_a_shared_task_of_a_dask_array_that_keeps_killing_workers_stops_the_run(
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*left the cluster")
 def test_a_streamed_run_outlives_many_unrelated_deaths(options, tmp_path):
     a = sample((240, 240))
-    stored, client = dm.asarray(zarr.create_array(tmp_path / "a", data=a, chunks=(30, 30))), options["client"]
-    with ThreadPoolExecutor(1) as pool:
-        run = pool.submit((stored @ stored).to_zarr, tmp_path / "c", memory="100 kB", **options)
-        for chunks in (2, 8, 14, 20):
-            eventually(lambda: len(list(tmp_path.glob(".c.partial*/c/*/*"))) >= chunks)  # noqa: B023
-            kill_one(client)
-        run.result()
+    stored = dm.asarray(zarr.create_array(tmp_path / "a", data=a, chunks=(30, 30)))
+    plan = dm.plan(stored @ stored, into=tmp_path / "c", memory="100 kB", **options)
+    # Kills at random times would often all strike a new worker's first load, which is slow and so looks deadly.
+    kernels = [number for number, task in enumerate(tasks_of(plan)) if task.name == "compute" and task.device == 0]
+    assassin = Assassin(set(kernels[1 :: len(kernels) // 4]), tmp_path)
+    options["client"].register_plugin(assassin)
+    with pytest.warns(RuntimeWarning, match="left the cluster") as warned:
+        plan.run()
+    options["client"].unregister_worker_plugin(Assassin.name)
+    losses = [each for each in warned if "left the cluster" in str(each.message)]
+    assert len(losses) == len(assassin.victims()) >= 4
     assert_same(zarr.open(tmp_path / "c")[...], a @ a)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*left the cluster")
+def test_a_read_that_has_ended_is_not_blamed_for_later_deaths(options, tmp_path):
+    def dies_once(name, vector):
+        if not (tmp_path / name).exists():
+            (tmp_path / name).touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return vector
+
+    a = sample((512, 512))
+    x = (dm.asarray(zarr.create_array(tmp_path / "a", data=a, chunks=(32, 512))) @ a).sum(1)
+    for name in ("first", "second", "third"):
+        x = dm.apply(partial(dies_once, name), x, shape=x.shape, dtype=float)
+    machine = dm.Machine.from_client(options["client"], flop_rate=1e9, storage_bandwidth=1e7, **FREE)
+    plan = dm.plan(x, into="client", machine=machine, **options)
+    lists = plan._compiled.instruction_lists.values()
+    assert all(any(isinstance(each, Start) for each in listed.instructions) for listed in lists)
+    assert_same(plan.run().results[0], (a @ a).sum(1))
+    assert (tmp_path / "third").exists()
 
 
 @pytest.mark.slow

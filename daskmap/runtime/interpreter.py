@@ -70,8 +70,8 @@ class Environment(Protocol):
         """Is called before each task."""
         ...
 
-    def end_store(self, number: TaskId) -> None:
-        """Is called once a box is in storage."""
+    def end_task(self, number: TaskId, task: Task) -> None:
+        """Is called after each task that has not raised."""
         ...
 
 
@@ -202,8 +202,7 @@ class Interpreter:
         self._environment.begin_task(number, task)
         start = time.time()
         result = self._runner.run(number, task, inputs, is_repeated=bool(self._loops))
-        if isinstance(task.work, Store):
-            self._environment.end_store(number)
+        self._environment.end_task(number, task)
         if self._trace:
             synchronize(self._gpu)
             self._trace.record(number, start, time.time())

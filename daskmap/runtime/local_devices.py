@@ -62,7 +62,7 @@ class _LocalEnvironment:
     def begin_task(self, number: TaskId, task: Task) -> None:
         """Do nothing, since no one else needs to know."""
 
-    def end_store(self, number: TaskId) -> None:
+    def end_task(self, number: TaskId, task: Task) -> None:
         """Do nothing, since a run in this process is never taken up again."""
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import concurrent.futures
-import threading
 from collections.abc import Coroutine, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +11,7 @@ from distributed import Worker
 
 from daskmap.kernels.recycling import spare_blocks
 from daskmap.kernels.transfer import to_device
-from daskmap.lowering.graph import Task, TaskId
+from daskmap.lowering.graph import Store, Task, TaskId
 from daskmap.lowering.instructions import Transfer
 from daskmap.program.op import Array
 from daskmap.runtime.cluster import dask_internals
@@ -62,8 +61,9 @@ class WorkerEnvironment:
         self._transport = transport
         self._mailbox = mailbox
         self._begun: set[TaskId] = set()
-        self._running: dict[int, TaskId] = {}
-        """The task that each thread has last announced."""
+        self._running: set[TaskId] = set()
+        """The tasks that are under way for the first time, in any of the device's threads."""
+        self._announced: list[TaskId] = []
 
     def prepare(self, piece: Array) -> Array:
         stored, axes = in_memory_order(piece)
@@ -96,23 +96,29 @@ class WorkerEnvironment:
         return [values[key] for key in keys]
 
     def begin_task(self, number: TaskId, task: Task) -> None:
-        """Announce the task if the run is under suspicion. One that a loop repeats is trusted from then on."""
+        """If the run is under suspicion, tell the scheduler which tasks are running here.
+
+        A task that a loop repeats is trusted from then on.
+        """
         if not self._settings.announces_tasks:
             return
-        thread = threading.get_ident()
         if number not in self._begun:
             self._begun.add(number)
-            self._running[thread] = number
-        elif self._running.pop(thread, None) is None:
+            self._running.add(number)
+        numbers = sorted(self._running)
+        if numbers == self._announced:
             return
+        self._announced = numbers
         worker = self._worker
-        numbers = list(self._running.values())
         self._call(
             dask_internals.call_scheduler(worker, "announce", run=self._run, worker=worker.address, numbers=numbers)
         )
 
-    def end_store(self, number: TaskId) -> None:
-        report(self._worker, "wrote", run=self._run, number=number)
+    def end_task(self, number: TaskId, task: Task) -> None:
+        """Leave the task out of the next announcement. Until then it is a suspect, as a nanny kills with some delay."""
+        self._running.discard(number)
+        if isinstance(task.work, Store):
+            report(self._worker, "wrote", run=self._run, number=number)
 
     def _call(self, work: Coroutine[Any, Any, Any]) -> Any:
         """Run it in the worker's event loop, and wait for it for as long as the run goes on."""
