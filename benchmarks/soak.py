@@ -3,6 +3,7 @@
 import argparse
 import gc
 import multiprocessing
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 
@@ -15,7 +16,6 @@ from distributed import Client
 import daskmap as dm
 
 CLIENTS = 4
-SAMPLES = 5
 NO_PROFILER = {"distributed.worker.profile.enabled": False}
 """Dask's profiler keeps its last 1,000 s, so in a shorter run it would look like a leak."""
 
@@ -55,20 +55,28 @@ def footprint():
     process = psutil.Process()
     names = key_split.cache_info().currsize
     mebibytes = process.memory_info().rss / 2**20
-    return f"{mebibytes:.0f} MiB, {process.num_threads()} threads, {process.num_fds()} files, {names} cached names"
+    counts = {
+        "MiB": round(mebibytes),
+        "Python blocks": sys.getallocatedblocks(),
+        "threads": process.num_threads(),
+        "files": process.num_fds(),
+        "cached names": names,
+    }
+    return ", ".join(f"{count} {what}" for what, count in counts.items())
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=300)
-    seconds = parser.parse_args().seconds
+    parser.add_argument("--minutes", type=int, default=12)
+    minutes = parser.parse_args().minutes
+    seconds = 60 * minutes
     pool = ProcessPoolExecutor(CLIENTS, multiprocessing.get_context("spawn"))
     with dask.config.set(NO_PROFILER), dm.local_cluster(1, 2) as client, pool:
         results = [pool.submit(work, client.scheduler.address, seed, seconds) for seed in range(CLIENTS)]
-        for sample in range(1, SAMPLES + 1):
-            time.sleep(seconds / SAMPLES)
+        for minute in range(1, minutes + 1):
+            time.sleep(60)
             workers = "; ".join(client.run(footprint).values())
-            print(f"{sample * seconds / SAMPLES:4.0f} s  scheduler: {footprint()}.  workers: {workers}", flush=True)
+            print(f"minute {minute:2}  scheduler: {footprint()}.  workers: {workers}", flush=True)
         counts, longest = zip(*(each.result(timeout=60) for each in results), strict=True)
         time.sleep(1)
         keys = client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
