@@ -127,6 +127,17 @@ def update(einsum, t1, t2, g):
     return r1 / gaps, r2 / (gaps[:, None, :, None] + gaps[:, None, :]), energy
 
 
+def symbolic_update(o, v):
+    """Return one update of the amplitudes over symbols, for planning."""
+
+    def symbol(axes, name):
+        return dm.symbol(tuple({"o": o, "v": v}[axis] for axis in axes), name=name)
+
+    blocks = {name: symbol(name, name) for name in Integrals._fields[2:]}
+    integrals = Integrals(symbol("o", "occupied"), symbol("v", "virtual"), **blocks)
+    return list(update(dm.einsum, symbol("ov", "singles"), symbol("oovv", "doubles"), integrals))
+
+
 @functools.cache
 def expression(subscripts, *shapes):
     return opt_einsum.contract_expression(subscripts, *shapes)

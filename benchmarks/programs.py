@@ -1,7 +1,9 @@
 """Programs to plan, over symbols. The first seven are DiMage's (Kong, Abu Yosef, Rountev and Sadayappan, SC 2023)."""
 
 import functools
+import itertools
 import operator
+import random
 
 import numpy as np
 import opt_einsum
@@ -88,6 +90,20 @@ def tensor_network(qubits=30, gates=40, seed=0):
         terms.append(old + wires[a] + wires[b])
     operands = (dm.symbol((2,) * len(term), complex) for term in terms)
     return [dm.einsum(f"{','.join(terms)}->{''.join(wires)}", *operands)]
+
+
+def chain_widths(seed, products=40):
+    rng = random.Random(seed)
+    return [60_000, *(rng.choice([40_000, 60_000, 90_000]) for _ in range(products))]
+
+
+def squared_chain(widths, rows=300_000):
+    """Products that are each squared. On 128 × 8 devices of 80 GiB, the fastest plan of each does not fit."""
+    x = dm.symbol((rows, widths[0]))
+    for shape in itertools.pairwise(widths):
+        x = x @ dm.symbol(shape)
+        x = x * x
+    return [x]
 
 
 DIMAGE = {

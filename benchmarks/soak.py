@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import sys
 import time
+import uuid
 from concurrent.futures import ProcessPoolExecutor
 
 import dask
@@ -14,6 +15,7 @@ from dask.utils import key_split
 from distributed import Client
 
 import daskmap as dm
+from daskmap.runtime.cluster.keys import PREFIX
 
 CLIENTS = 4
 NO_PROFILER = {"distributed.worker.profile.enabled": False}
@@ -50,6 +52,12 @@ def work(address, seed, seconds):
     return count, longest
 
 
+def fill_name_cache():
+    """Fill Dask's cache of key names, as an hour of any work would. Until it is full, each key adds to it for good."""
+    for _ in range(key_split.cache_info().maxsize):
+        key_split((f"{PREFIX}tile", uuid.uuid4().hex, 0))
+
+
 def footprint():
     gc.collect()
     process = psutil.Process()
@@ -67,11 +75,16 @@ def footprint():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=int, default=12)
-    minutes = parser.parse_args().minutes
+    parser.add_argument("--minutes", type=int, default=5)
+    parser.add_argument("--cold", action="store_true", help="start with Dask's cache of key names empty")
+    arguments = parser.parse_args()
+    minutes = arguments.minutes
     seconds = 60 * minutes
     pool = ProcessPoolExecutor(CLIENTS, multiprocessing.get_context("spawn"))
     with dask.config.set(NO_PROFILER), dm.local_cluster(1, 2) as client, pool:
+        if not arguments.cold:
+            fill_name_cache()
+            client.run(fill_name_cache)
         results = [pool.submit(work, client.scheduler.address, seed, seconds) for seed in range(CLIENTS)]
         for minute in range(1, minutes + 1):
             time.sleep(60)
