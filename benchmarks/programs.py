@@ -4,6 +4,7 @@ import functools
 import itertools
 import operator
 import random
+import re
 
 import numpy as np
 import opt_einsum
@@ -104,6 +105,37 @@ def squared_chain(widths, rows=300_000):
         x = x @ dm.symbol(shape)
         x = x * x
     return [x]
+
+
+def binding_case(seed):
+    """Return random tensors, the nodes and devices of a machine, and a budget in which the fastest plan does not fit.
+
+    The budget is 40% to 90% of that plan's peak, or the least that a refusal names.
+    """
+    rng = np.random.default_rng(seed)
+
+    def pick(*choices):
+        return int(rng.choice(choices))
+
+    makers = [
+        lambda: random_program(pick(2, 4, 8, 12, 20), seed),
+        lambda: random_program(pick(2, 4, 8, 12, 20), seed),
+        lambda: squared_chain(chain_widths(seed, products=pick(2, 3, 6)), rows=pick(50_000, 300_000)),
+        lambda: reused_weights(weights=pick(1, 2, 3), batches=pick(2, 3)),
+        lambda: mttkrp(size=pick(1000, 1536, 2048), rank=pick(256, 1000)),
+        lambda: four_index(size=pick(200, 256, 300)),
+        lambda: transformer(batch=pick(16, 48), length=pick(1024, 2048)),
+    ]
+    tensors = makers[rng.integers(len(makers))]()
+    nodes = int(rng.integers(1, 17))
+    devices = pick(1, 2, 4, 8) if nodes > 1 else pick(2, 4, 8)
+    peak_bytes = dm.plan(*tensors, machine=dm.Machine(nodes, devices, "100 TiB", copy_bandwidth=1)).peak_bytes
+    budget = int(peak_bytes * rng.uniform(0.4, 0.9))
+    try:
+        dm.plan(*tensors, machine=dm.Machine(nodes, devices, budget))
+    except dm.DoesNotFit as refusal:
+        budget = int(re.search(r"memory=(\d+)", str(refusal))[1])
+    return tensors, nodes, devices, budget
 
 
 DIMAGE = {

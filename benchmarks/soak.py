@@ -5,7 +5,6 @@ import gc
 import multiprocessing
 import sys
 import time
-import uuid
 from concurrent.futures import ProcessPoolExecutor
 
 import dask
@@ -15,11 +14,10 @@ from dask.utils import key_split
 from distributed import Client
 
 import daskmap as dm
-from daskmap.runtime.cluster.keys import PREFIX
 
 CLIENTS = 4
-NO_PROFILER = {"distributed.worker.profile.enabled": False}
-"""Dask's profiler keeps its last 1,000 s, so in a shorter run it would look like a leak."""
+SHORT_HISTORIES = {"distributed.worker.profile.enabled": False, "distributed.admin.system-monitor.log-length": 100}
+"""Dask's profiler keeps its last 1,000 s and its monitor an hour, so in a shorter run they would look like leaks."""
 
 
 @dm.jit(spread=True)
@@ -27,7 +25,7 @@ def shifted_product(a, v):
     return (a @ v + v) % 7
 
 
-def work(address, seed, seconds):
+def work(address, seed, seconds, with_plain_tasks):
     """Run small programs of every kind until the time is up. Return how many, and the longest that one took."""
     rng = np.random.default_rng(seed)
     a = rng.integers(0, 7, (300, 300)).astype(float)
@@ -40,8 +38,9 @@ def work(address, seed, seconds):
             lambda: (shifted_product(kept, v).compute(), (a @ v + v) % 7),
             lambda: (dm.fori_loop(0, 10, lambda _, x: x.T + 1, kept).compute(spread=True), a + 10),
             lambda: ((kept.T + kept).persist(spread=True).shape, a.shape),  # Dropped while it runs.
-            lambda: (client.submit(np.sum, v, pure=False).result(), v.sum()),
         ]
+        if with_plain_tasks:
+            jobs.append(lambda: (client.submit(np.sum, v, pure=False).result(), v.sum()))
         count = longest = 0
         deadline = time.monotonic() + seconds
         while (began := time.monotonic()) < deadline:
@@ -52,23 +51,17 @@ def work(address, seed, seconds):
     return count, longest
 
 
-def fill_name_cache():
-    """Fill Dask's cache of key names, as an hour of any work would. Until it is full, each key adds to it for good."""
-    for _ in range(key_split.cache_info().maxsize):
-        key_split((f"{PREFIX}tile", uuid.uuid4().hex, 0))
-
-
 def footprint():
+    # Dask caches the names of the last 100,000 keys of any work. That takes 50 MiB, and would hide a leak.
+    key_split.cache_clear()
     gc.collect()
     process = psutil.Process()
-    names = key_split.cache_info().currsize
     mebibytes = process.memory_info().rss / 2**20
     counts = {
         "MiB": round(mebibytes),
         "Python blocks": sys.getallocatedblocks(),
         "threads": process.num_threads(),
         "files": process.num_fds(),
-        "cached names": names,
     }
     return ", ".join(f"{count} {what}" for what, count in counts.items())
 
@@ -76,16 +69,14 @@ def footprint():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=int, default=5)
-    parser.add_argument("--cold", action="store_true", help="start with Dask's cache of key names empty")
+    parser.add_argument("--no-plain-tasks", action="store_true", help="run nothing but daskmap's programs")
     arguments = parser.parse_args()
     minutes = arguments.minutes
     seconds = 60 * minutes
     pool = ProcessPoolExecutor(CLIENTS, multiprocessing.get_context("spawn"))
-    with dask.config.set(NO_PROFILER), dm.local_cluster(1, 2) as client, pool:
-        if not arguments.cold:
-            fill_name_cache()
-            client.run(fill_name_cache)
-        results = [pool.submit(work, client.scheduler.address, seed, seconds) for seed in range(CLIENTS)]
+    with dask.config.set(SHORT_HISTORIES), dm.local_cluster(1, 2) as client, pool:
+        address = client.scheduler.address
+        results = [pool.submit(work, address, seed, seconds, not arguments.no_plain_tasks) for seed in range(CLIENTS)]
         for minute in range(1, minutes + 1):
             time.sleep(60)
             workers = "; ".join(client.run(footprint).values())

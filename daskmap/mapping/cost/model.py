@@ -368,6 +368,13 @@ class CostModel:
                 seconds += self._reuse_term(Use(step, each.read), grids, each).table.seconds[0]
         return seconds
 
+    def least_compute_seconds(self, step: int) -> float:
+        """Return the time of a step's arithmetic if every device had an even share. No mapping takes less."""
+        op = self._profiles[step].op
+        if op.is_replicated:
+            return 0.0
+        return op.total_flops / flop_rate_of(op, self.topology.rates) / self.topology.devices
+
     def device_limit(self, step: int) -> tuple[int, float]:
         """Return the most devices on which a step is worth trying, and its least seconds on any more."""
         profile = self._profiles[step]

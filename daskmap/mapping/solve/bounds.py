@@ -17,7 +17,6 @@ from daskmap.mapping.space.grids import Floats
 _FIRST_SWEEPS = 12
 _LATER_SWEEPS = 2
 """After the multipliers change, the old messages are a good start."""
-_SUBGRADIENT_STEPS = 30
 _STEP_DECAY = 0.7
 """The steps shrink by this factor whenever one fails to raise the bound."""
 _OPTIMUM_GUESS = 1.5
@@ -135,7 +134,7 @@ class _MessagePassing:
         return assignment
 
 
-def relax(problem: Problem, known_cost: float = math.inf) -> Relaxation:
+def relax(problem: Problem, known_cost: float = math.inf, subgradient_steps: int = 30) -> Relaxation:
     """Bound a problem from below. `known_cost` is that of some assignment that fits, if one is known."""
     if problem.is_forbidden:
         lower_bounds: list[Floats] = [np.full(size, np.inf) for size in problem.sizes]
@@ -155,7 +154,7 @@ def relax(problem: Problem, known_cost: float = math.inf) -> Relaxation:
     best: Assignment | None = None
     best_cost = math.inf
     seen: set[Assignment] = set()
-    for iteration in range(_SUBGRADIENT_STEPS):
+    for iteration in range(subgradient_steps):
         # The Lagrangian is the costs, plus the cost of the loads, minus the cost of the whole capacity.
         capacity_cost = multipliers.sum()
         dual.reset(costs + _load_costs(problem, multipliers), -float(capacity_cost))
@@ -169,7 +168,7 @@ def relax(problem: Problem, known_cost: float = math.inf) -> Relaxation:
 
         if decoded not in seen:
             seen.add(decoded)
-            improved = problem.local_search(decoded)
+            improved = problem.descend(decoded)
             if problem.fits(improved) and problem.cost(improved) < best_cost:
                 best = improved
                 best_cost = problem.cost(improved)

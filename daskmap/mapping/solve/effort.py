@@ -1,12 +1,18 @@
 """What `effort` buys. All of it is counts, never time, so the same question always gets the same answer."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from daskmap.mapping.space.candidates import MAX_GRIDS
 
 FIRST_WIDTH = 32
 """The width of the first shortlists. The width of a list is how many candidates it has for a step."""
 MAX_SHORT_STEPS = 30
 """A program of more steps is long. Their gaps add up until bounds prune little, and Z3 can prove little."""
+_MAX_THOROUGH_STEPS = 150
+"""At an effort of 1, a longer program gets only as much work in all as one of this length, where that can be."""
+_ROUGH_DIVISOR = 8
+_LEAST_LISTED_GRIDS = 8192
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,21 +24,62 @@ class Effort:
     steps: int
     pairs: int
     """The number of pairs of steps whose costs depend on each other's mappings."""
+    is_rough: bool = False
+    """Whether the search only serves to compare programs. It then proves no bound, and does without Z3."""
+    is_move: bool = False
+    """Whether the search is one move of the local search. That proves no bound either."""
+
+    def roughly(self) -> "Effort":
+        return replace(self, scale=self.scale / _ROUGH_DIVISOR, is_rough=True)
+
+    def for_moves(self) -> "Effort":
+        return replace(self, is_move=True)
 
     @property
     def is_long(self) -> bool:
         return self.steps > MAX_SHORT_STEPS
 
-    def _table_width(self, entries_in_all: int, least_entries_each: int) -> float:
+    @property
+    def is_very_long(self) -> bool:
+        """Whether the program is too long for the stages that take several calls of the cost model for each step."""
+        return self.steps > _MAX_THOROUGH_STEPS * max(self.scale, 1)
+
+    @property
+    def _scale_per_step(self) -> float:
+        return self.scale * min(_MAX_THOROUGH_STEPS / max(self.steps, 1), 1) ** 2
+
+    def _table_width(self, entries_in_all: int, least_entries_each: int = 0) -> float:
         """Return the side of a pair's square table, if all pairs share so many entries at an effort of 1."""
-        entries_each = max(entries_in_all / max(self.pairs, 1), least_entries_each)
-        return math.sqrt(self.scale * entries_each)
+        shared_entries = self.scale * entries_in_all / max(self.pairs, 1)
+        return math.sqrt(max(shared_entries, self._scale_per_step * least_entries_each))
+
+    # Candidates
 
     @property
     def candidates(self) -> int:
         """How many candidates are kept for each step. The rest leave only their lower bound."""
         per_unit = 3072 if self.is_long else 8192
         return max(int(self.scale * per_unit), 2 * FIRST_WIDTH)
+
+    @property
+    def listed_grids(self) -> int:
+        """How many grids are listed for a step. Past that, the list keeps to round counts of nodes and devices."""
+        if not self.is_long:
+            return MAX_GRIDS
+        return int(min(max(self.scale * 3_000_000 / self.steps, _LEAST_LISTED_GRIDS), MAX_GRIDS))
+
+    @property
+    def grids(self) -> int:
+        """How many of a step's grids are listed with their variants, if memory is ample."""
+        return self.candidates if self.is_long else 16 * self.candidates
+
+    @property
+    def grids_with_rounds(self) -> int:
+        """The same if memory is short. Each grid then has some thirty variants."""
+        per_unit = 64 if self.is_long else 1024
+        return max(int(self.scale * per_unit), FIRST_WIDTH)
+
+    # Shortlists
 
     @property
     def widest(self) -> int:
@@ -44,29 +91,55 @@ class Effort:
 
     def widths(self, most_viable: int) -> list[int]:
         """Return the widths of shortlist to try in turn, if no step has more candidates that could be best."""
-        if most_viable <= 2 * FIRST_WIDTH:
+        if self.is_move:
+            return [self.move_width]
+        if most_viable <= 2 * FIRST_WIDTH or self.is_very_long:
             return [self.widest]
         if not self.is_long:
             return [FIRST_WIDTH, self.widest]
         if most_viable <= 8 * self.widest:
             return [self.widest]
-        # Lists that cannot be complete gain little from their last two thirds.
-        return [max(self.widest // 3, FIRST_WIDTH)]
+        # Lists that cannot be complete gain little from more width. The local search makes better use of the time.
+        return [FIRST_WIDTH]
 
     def exact_width(self, devices: int) -> float:
         """Return the width of the lists that are costed on every device."""
+        if self.is_move:
+            return self._table_width(entries_in_all=1_000_000) / math.sqrt(devices)
         width = self._table_width(entries_in_all=10_000_000, least_entries_each=30_000)
         return width / math.sqrt(devices) if self.pairs else width * width / (16 * devices)
 
     @property
     def elimination_entries(self) -> float:
         """The most table entries that eliminating variables may take."""
-        return self.scale * 500_000 * self.steps
+        return self._scale_per_step * (100_000 if self.is_move else 500_000) * self.steps
+
+    @property
+    def subgradient_steps(self) -> int:
+        """How often the multipliers of memory are adjusted in one relaxation."""
+        return 8 if self.is_move or self.is_rough or self.is_very_long else 30
+
+    # Local search
+
+    @property
+    def move_width(self) -> int:
+        """How many candidates a step has in one move."""
+        width = self._table_width(entries_in_all=600_000)
+        return int(min(max(width, 8), 3 * FIRST_WIDTH))
+
+    @property
+    def moves(self) -> int:
+        """The most moves that the local search makes."""
+        if self.is_rough:
+            return 0 if self.is_long else 2
+        return round(self.scale * min(1000 / max(self.steps + self.pairs, 1), 9))
+
+    # Z3
 
     @property
     def solver_width(self) -> float:
         """The width of the lists that Z3 is given."""
-        return self._table_width(entries_in_all=12_000, least_entries_each=0)
+        return self._table_width(entries_in_all=12_000)
 
     @property
     def rlimit(self) -> int:

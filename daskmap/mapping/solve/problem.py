@@ -3,6 +3,7 @@
 A variable stands for a step, and its values for that step's candidate mappings. Costs are seconds, and loads are bytes.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,7 +23,9 @@ PROHIBITIVE = 1e3
 """A cost of this many times that of a whole assignment stands in for infinity, where sums must stay finite."""
 
 _PROPAGATION_PASSES = 3
-_LOCAL_SEARCH_PASSES = 4
+_REPAIR_PASSES = 6
+_PRICE_GROWTH = 4
+_DESCENT_PASSES = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,36 +137,52 @@ class Problem:
                 break
         return masks
 
-    def local_search(self, start: Assignment) -> Assignment:
-        """Improve an assignment by changing one variable at a time: first to overflow less, then to cost less."""
+    def descend(self, start: Assignment) -> Assignment:
+        """Improve an assignment by changing one variable at a time: first until it fits, then to cost less.
+
+        Overflow has a price that rises with each pass. So the cheapest ways to save memory are taken first.
+        """
         assignment = list(start)
         usage = self.usage(start)
-        for _ in range(_LOCAL_SEARCH_PASSES):
+        price = self.cost(start) / len(start) / self.capacity
+        for _ in range(_REPAIR_PASSES if math.isfinite(price) else 0):
+            if usage.max() <= self.capacity:
+                break
+            self._improve_each(assignment, usage, price)
+            price *= _PRICE_GROWTH
+        for _ in range(_DESCENT_PASSES):
             before = list(assignment)
-            for variable in range(len(assignment)):
-                self._improve_variable(variable, assignment, usage)
+            self._improve_each(assignment, usage, math.inf)
             if assignment == before:
                 break
         return tuple(assignment)
 
-    def _improve_variable(self, variable: int, assignment: list[int], usage: Floats) -> None:
-        """Give a variable its best value, and update `assignment` and `usage` in place."""
-        costs, loads = self._terms_by_variable[variable]
-        cost = np.sum([term.along(variable, assignment) for term in costs], axis=0)
-        if loads:
-            start = min(term.during.start for term in loads)
-            stop = max(term.during.stop for term in loads)
-            usage_by_value = np.repeat(usage[start:stop, None], len(cost), axis=1)
-            for term in loads:
-                change = term.along(variable, assignment) - term.at(assignment)
-                usage_by_value[term.during.start - start : term.during.stop - start] += change
-            overflow = np.maximum(usage_by_value - self.capacity, 0).sum(axis=0)
-            overflow = np.where(np.isinf(cost), np.inf, overflow)
-            cost = np.where(overflow == overflow.min(), cost, np.inf)
-        if cost.min() < cost[assignment[variable]]:
-            assignment[variable] = int(cost.argmin())
+    def _improve_each(self, assignment: list[int], usage: Floats, price: float) -> None:
+        """Give each variable in turn its best value, and update `assignment` and `usage` in place.
+
+        `price` is the cost of one unit of overflow at one moment.
+        """
+        for variable, (costs, loads) in enumerate(self._terms_by_variable):
+            if self.sizes[variable] == 1:
+                continue
+            cost = sum((term.along(variable, assignment) for term in costs), np.zeros(self.sizes[variable]))
             if loads:
-                usage[start:stop] = usage_by_value[:, assignment[variable]]
+                start = min(term.during.start for term in loads)
+                stop = max(term.during.stop for term in loads)
+                usage_by_value = np.repeat(usage[start:stop, None], len(cost), axis=1)
+                for term in loads:
+                    change = term.along(variable, assignment) - term.at(assignment)
+                    usage_by_value[term.during.start - start : term.during.stop - start] += change
+                overflow = np.maximum(usage_by_value - self.capacity, 0).sum(axis=0)
+                if math.isfinite(price):
+                    cost = cost + price * overflow
+                else:
+                    least_overflow = overflow.min(where=np.isfinite(cost), initial=np.inf)
+                    cost = np.where(overflow == least_overflow, cost, np.inf)
+            if cost.min() < cost[assignment[variable]]:
+                assignment[variable] = int(cost.argmin())
+                if loads:
+                    usage[start:stop] = usage_by_value[:, assignment[variable]]
 
     def restrict(self, values: Sequence[Sequence[int] | Ints]) -> "Problem":
         """Return the problem over just these values of each variable."""

@@ -1,24 +1,27 @@
 """Builds each step's search space: its candidates, cheap bounds on their cost, and the order in which to try them."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from daskmap.mapping.cost.model import CostModel, Estimate
 from daskmap.mapping.schedule import StepMapping
+from daskmap.mapping.solve.effort import Effort
 from daskmap.mapping.space.candidates import Candidates, list_candidates, with_even_scatter, with_reuses
-from daskmap.mapping.space.grids import Bools, Floats, Grids
+from daskmap.mapping.space.grids import Floats, Grids
 from daskmap.mapping.space.orders import index_lifetimes, index_orders
 from daskmap.mapping.space.rounds import has_streams, with_rounds, with_streaming_rounds, with_time_rounds
 from daskmap.program.items import Ints
-from daskmap.program.program import Use
+from daskmap.program.program import Program, Use
 
 _FEW_GRIDS = 200
 """With more, and memory to spare, a step that has neighbours is not also tried with even scattering."""
 _STREAMING_GRIDS = 256
 """A step that streams has many rounds to choose from, so only its most promising grids get them."""
+_FREE_MEMORY_BITS = 3
 _MEMORY_WEIGHTS = (1, 30)
 """In each of these further rankings, taking all the free memory counts as so many times a candidate's seconds."""
 
@@ -42,15 +45,32 @@ class Space:
         return np.append(self.least_seconds, self.omitted_seconds)
 
 
+class _Listing(NamedTuple):
+    """The candidates of a step, before the free memory has ranked them."""
+
+    grids: Grids
+    estimate: Estimate
+    omitted_seconds: float
+
+    @classmethod
+    def of(cls, model: CostModel, step: int, grids: Grids, omitted_seconds: float) -> "_Listing":
+        return cls(grids, model.estimate(step, grids), omitted_seconds)
+
+
+def least_seconds(spaces: Sequence[Space]) -> float:
+    """Return a lower bound on the seconds of any plan: the sum of each step's least."""
+    return sum(float(space.all_least_seconds.min()) for space in spaces)
+
+
 def cheapest_first(scores: Floats) -> Ints:
     """Return the order that sorts the scores. Those that differ only by rounding keep their order."""
     return np.argsort(scores.astype(np.float32), kind="stable")
 
 
 def build_spaces(
-    model: CostModel, spread: bool, memory: float, pins: Mapping[int, StepMapping], most_kept: int
+    model: CostModel, spread: bool, memory: float, pins: Mapping[int, StepMapping], effort: Effort
 ) -> list[Space]:
-    """Return a Space for each step, of about `most_kept` candidates at most. Steps that are alike share one.
+    """Return a Space for each step. Steps that are alike share one.
 
     With a finite `memory`, steps may run in rounds. A pinned step has just its one mapping.
     """
@@ -63,6 +83,7 @@ def build_spaces(
     looped_ops = [step.op for step, loops in zip(program.steps, program.loops_around, strict=True) if loops]
     has_cut_steps = any(op.writes and not op.is_replicated for op in looped_ops)
 
+    listings: dict[Hashable, _Listing] = {}
     known: dict[Hashable, Space] = {}
     spaces = []
     steps = zip(program.steps, index_orders(program), index_lifetimes(program), strict=True)
@@ -70,32 +91,83 @@ def build_spaces(
         laid_out_bytes = sum(program.tensors[tensor].nbytes for tensor in model.laid_out[number])
         other_tensors_bytes = live_shares[number] - laid_out_bytes / topology.devices
         free_bytes = memory - model.base_bytes - other_tensors_bytes
-        reusable = [read for read in range(len(step.inputs)) if Use(number, read) in program.reuse_sources]
-        must_spread = spread and not (step.op.is_replicated and has_cut_steps)
-        key = (model.kinds[number], order, lifetimes, free_bytes, tuple(reusable), pins.get(number))
-        if key not in known:
+        streams = has_streams(program, step)
+        if effort.is_long and not streams:
+            free_bytes = round_up(free_bytes)
+        # Only the rounds of a step that streams are listed to suit the free memory.
+        kind = (model.kinds[number], order, lifetimes, reusable_reads(program, number), pins.get(number))
+        key = (kind, free_bytes if streams else None)
+        if key not in listings and number in pins:
+            listings[key] = _Listing.of(model, number, Grids.of(step.op, pins[number]), omitted_seconds=math.inf)
+        elif key not in listings:
+            must_spread = spread and not (step.op.is_replicated and has_cut_steps)
+            most_devices = None if must_spread else topology.devices
             omitted_seconds = math.inf
-            if number in pins:
-                found = Candidates(Grids.of(step.op, pins[number]))
-            else:
-                most_devices = None if must_spread else topology.devices
-                if not spread and math.isinf(memory):
-                    most_devices, omitted_seconds = model.device_limit(number)
-                found = list_candidates(step.op, order, lifetimes, topology, most_devices)
-                grids = _add_variants(model, number, found.grids, reusable, free_bytes)
-                found = replace(found, grids=grids)
-            known[key] = _make_space(model, number, found, free_bytes, most_kept, omitted_seconds)
-        spaces.append(known[key])
+            if not spread and math.isinf(memory):
+                most_devices, omitted_seconds = model.device_limit(number)
+            found = list_candidates(step.op, order, lifetimes, topology, most_devices, effort.listed_grids)
+            listings[key] = _list_variants(model, number, found, free_bytes, effort, omitted_seconds)
+        if (kind, free_bytes) not in known:
+            known[kind, free_bytes] = _make_space(listings[key], free_bytes, effort.candidates)
+        spaces.append(known[kind, free_bytes])
     return spaces
 
 
-def _add_variants(model: CostModel, number: int, grids: Grids, reusable: list[int], free_bytes: float) -> Grids:
-    """Add to a step's grids those with even scattering, with rounds, and with reuse of the `reusable` reads."""
+def round_up(nbytes: float) -> float:
+    """Round free memory up to a few leading bits, so that steps with about as much can share their candidates."""
+    if not math.isfinite(nbytes):
+        return nbytes
+    mantissa, exponent = math.frexp(nbytes)
+    return math.ldexp(math.ceil(math.ldexp(mantissa, _FREE_MEMORY_BITS)), exponent - _FREE_MEMORY_BITS)
+
+
+def reusable_reads(program: Program, step: int) -> tuple[int, ...]:
+    """Return the reads of a step that might reuse the tiles that an earlier step gathered."""
+    reads = range(len(program.steps[step].inputs))
+    return tuple(read for read in reads if Use(step, read) in program.reuse_sources)
+
+
+def _list_variants(
+    model: CostModel, step: int, found: Candidates, free_bytes: float, effort: Effort, omitted_seconds: float
+) -> _Listing:
+    """Estimate the variants of a step's most promising grids, and lower `omitted_seconds` to cover the other grids."""
+    grids = found.grids
+    is_memory_short = math.isfinite(free_bytes)
+    most = effort.grids_with_rounds if is_memory_short else effort.grids
+    # Rounds of time may make a grid faster, so nothing bounds those that are left out.
+    is_screened = len(grids) > most and grids.op.time is None
+    if not found.has_every_node_count:
+        omitted_seconds = min(omitted_seconds, model.least_compute_seconds(step))
+    if is_screened or not found.is_exhaustive:
+        reuses = np.zeros_like(grids.reuses)
+        reuses[list(reusable_reads(model.program, step))] = True
+        floors = model.estimate(step, replace(grids, reuses=reuses), loosely=True).least_seconds
+        if not found.is_exhaustive:
+            omitted_seconds = min(omitted_seconds, float(floors.min()))
+        if is_screened:
+            kept = np.sort(_screen(model, step, grids, floors, is_memory_short, most))
+            omitted_seconds = min(omitted_seconds, float(np.delete(floors, kept).min()))
+            grids = grids.take(kept)
+    can_afford_more = len(found.grids) <= _FEW_GRIDS or not model.pair_count
+    grids = add_variants(model, step, grids, free_bytes, scatters_evenly=is_memory_short or can_afford_more)
+    return _Listing.of(model, step, grids, omitted_seconds)
+
+
+def _screen(model: CostModel, step: int, grids: Grids, floors: Floats, is_memory_short: bool, most: int) -> Ints:
+    """Return the grids whose variants are worth listing. No variant of a grid takes less than its floor."""
+    estimate = model.estimate(step, replace(grids, even=np.full(len(grids), is_memory_short)))
+    scores = [estimate.least_seconds, floors]
+    if is_memory_short:
+        scores += [estimate.least_seconds * estimate.likely_bytes, estimate.likely_bytes]
+    return interleave(scores, [np.arange(len(grids))], most)
+
+
+def add_variants(model: CostModel, number: int, grids: Grids, free_bytes: float, scatters_evenly: bool) -> Grids:
+    """Add to a step's grids those with even scattering, with rounds if `free_bytes` is finite, and with reuse."""
     program = model.program
     step = program.steps[number]
     is_memory_short = math.isfinite(free_bytes)
-    can_afford_more = len(grids) <= _FEW_GRIDS or not model.pair_count
-    if model.topology.rates.message_seconds and (is_memory_short or can_afford_more):
+    if model.topology.rates.message_seconds and scatters_evenly:
         grids = with_even_scatter(grids, model.shardings(number))
 
     if is_memory_short and has_streams(program, step):
@@ -108,32 +180,27 @@ def _add_variants(model: CostModel, number: int, grids: Grids, reusable: list[in
             grids = with_time_rounds(grids)
     elif is_memory_short:
         grids = with_rounds(grids, program, step)
-    return with_reuses(grids, reusable) if model.topology.devices > 1 else grids
+    return with_reuses(grids, reusable_reads(program, number)) if model.topology.devices > 1 else grids
 
 
-def _make_space(
-    model: CostModel, step: int, found: Candidates, free_bytes: float, most_kept: int, omitted_seconds: float
-) -> Space:
-    """Keep the most promising candidates, and lower `omitted_seconds` so that it covers the rest."""
-    grids = found.grids
-    estimate = model.estimate(step, grids)
+def _make_space(listing: _Listing, free_bytes: float, most_kept: int) -> Space:
+    """Keep the most promising candidates that may fit, taken in turn from several rankings.
+
+    Each pattern of reuse has a ranking by time and, if memory is short, further ones that weigh memory too.
+    """
+    grids, estimate, omitted_seconds = listing
     seconds = estimate.least_seconds
-    if not found.has_every_node_count:
-        omitted_seconds = min(omitted_seconds, 0.0)
-    elif not found.is_exhaustive:
-        loose_seconds = model.estimate(step, grids, loosely=True).least_seconds
-        omitted_seconds = min(omitted_seconds, float(loose_seconds.min()))
-
-    patterns = _reuse_patterns(grids)
-    without_reuse = np.flatnonzero(patterns == 0)
+    scores = [seconds]
+    without_reuse = np.flatnonzero(~grids.reuses.any(axis=0))
+    leanest = without_reuse[seconds[without_reuse].argmin()]
     if math.isfinite(free_bytes):
-        by_memory = np.lexsort((seconds[without_reuse], estimate.likely_bytes[without_reuse]))
-        leanest = without_reuse[by_memory[0]]
-    else:
-        leanest = without_reuse[seconds[without_reuse].argmin()]
+        scores += [seconds * (1 + weight * estimate.likely_bytes / max(free_bytes, 1)) for weight in _MEMORY_WEIGHTS]
+        likely_bytes = estimate.likely_bytes[without_reuse]
+        smallest = without_reuse[likely_bytes == likely_bytes.min()]
+        leanest = smallest[seconds[smallest].argmin()]
 
     may_fit = estimate.least_bytes <= free_bytes * (1 + 1e-9)
-    kept = _rank(estimate, patterns, may_fit, free_bytes, most_kept)
+    kept = interleave(scores, [each[may_fit[each]] for each in by_reuse_pattern(grids)], most_kept)
     if leanest not in kept:
         kept = np.append(kept, leanest)
     is_omitted = may_fit.copy()
@@ -146,27 +213,18 @@ def _make_space(
     )
 
 
-def _reuse_patterns(grids: Grids) -> Ints:
-    """Return a number for each mapping, whose bits say which of its reads reuse tiles."""
+def by_reuse_pattern(grids: Grids) -> list[Ints]:
+    """Group the numbers of the mappings by which of their reads reuse tiles."""
     patterns = np.zeros(len(grids), np.int64)
     for reuses in grids.reuses[grids.reuses.any(axis=1)]:
         patterns = 2 * patterns + reuses
-    return patterns
+    return [np.flatnonzero(patterns == pattern) for pattern in range(patterns.max() + 1)]
 
 
-def _rank(estimate: Estimate, patterns: Ints, may_fit: Bools, free_bytes: float, most: int) -> Ints:
-    """Return the most promising candidates that may fit, taken in turn from several rankings.
-
-    Each pattern of reuse has a ranking by time and, if memory is short, further ones that weigh memory too.
-    """
-    seconds = estimate.least_seconds
-    scores = [seconds]
-    if math.isfinite(free_bytes):
-        for weight in _MEMORY_WEIGHTS:
-            scores.append(seconds * (1 + weight * estimate.likely_bytes / max(free_bytes, 1)))
-    best_rank = np.full(len(seconds), np.inf)
-    for pattern in range(patterns.max() + 1):
-        candidates = np.flatnonzero(may_fit & (patterns == pattern))
+def interleave(scores: Sequence[Floats], groups: Sequence[Ints], most: int) -> Ints:
+    """Rank each group of candidates by each score, and return so many, taken from all those rankings in turn."""
+    best_rank = np.full(len(scores[0]), np.inf)
+    for candidates in groups:
         for score in scores:
             best = candidates
             if len(candidates) > most:

@@ -19,9 +19,8 @@ from daskmap.mapping.solve.bounds import Relaxation, relax
 from daskmap.mapping.solve.coarse import node_level_bounds, stand_in_bounds
 from daskmap.mapping.solve.effort import FIRST_WIDTH, Effort
 from daskmap.mapping.solve.elimination import improve
-from daskmap.mapping.solve.greedy import choose_greedily
 from daskmap.mapping.solve.problem import TOLERANCE, Problem, Term, merge_terms, unrestrict
-from daskmap.mapping.solve.ranking import Space, cheapest_first
+from daskmap.mapping.solve.ranking import Space, cheapest_first, least_seconds
 from daskmap.mapping.space.grids import Floats, Grids
 from daskmap.program.items import Ints
 
@@ -85,19 +84,21 @@ def make_problem(model: CostModel, grids: Sequence[Grids], memory: float, exact:
 
 
 class Search:
-    """The state of one search. It starts from the greedy plan, which `shortlist` and then `decide` improve."""
+    """The state of one search. It starts from a plan, which `shortlist` and then `decide` improve."""
 
-    def __init__(self, model: CostModel, spaces: Sequence[Space], memory: float, effort: Effort) -> None:
+    def __init__(
+        self, model: CostModel, spaces: Sequence[Space], memory: float, effort: Effort, start: Solution
+    ) -> None:
         self._model = model
         self._spaces = spaces
         self._memory = memory
         self._effort = effort
-        self.best = make_solution(model, spaces, choose_greedily(model, spaces, memory), memory, "bounds")
-        self.bound = 0.0
+        self.best = start
+        self.bound = least_seconds(spaces)
         """No plan takes fewer seconds."""
-        self._seeds = [self.best.candidates]
+        self._seeds = [start.candidates]
         """Plans whose candidates are on every shortlist."""
-        if math.isfinite(memory):
+        if math.isfinite(memory) and not effort.is_move:
             leanest = tuple(space.leanest for space in spaces)
             self._seeds.append(leanest)
             self._offer(leanest, "bounds")
@@ -105,7 +106,7 @@ class Search:
     def shortlist(self) -> Shortlists:
         """Lengthen the lists until nothing outside them could be better, or the effort is spent."""
         bounds = scores = [space.all_least_seconds for space in self._spaces]
-        if max(map(len, bounds)) > 2 * FIRST_WIDTH:
+        if max(map(len, bounds)) > 2 * FIRST_WIDTH and not self._effort.is_move:
             width = self._effort.widest // 2
             bounds, scores = node_level_bounds(self._model, self._spaces, width, self.best.seconds)
         most_viable = max(len(self._viable(of_step[:-1])) for of_step in bounds)
@@ -144,6 +145,8 @@ class Search:
         problem = make_problem(self._model, grids, self._memory, exact=True)
         relaxation = self._relax(problem, survivors.candidates)
 
+        if self._effort.is_move:
+            return
         finalists = self._prune(survivors.candidates, relaxation, self._effort.solver_width)
         verdict = smt.minimise(
             problem.restrict(finalists.positions),
@@ -187,7 +190,7 @@ class Search:
 
     def _relax(self, problem: Problem, lists: Sequence[Ints]) -> Relaxation:
         """Bound the problem, and take any better plan that turns up."""
-        relaxation = relax(problem, self.best.seconds)
+        relaxation = relax(problem, self.best.seconds, self._effort.subgradient_steps)
         assignment = improve(problem, relaxation, self._effort.elimination_entries)
         if assignment and problem.cost(assignment) < self.best.seconds * (1 - TOLERANCE):
             self._offer(unrestrict(assignment, lists), "bounds")

@@ -150,7 +150,7 @@ def minimise(problem: Problem, reparametrised: Sequence[Term], limit: float, rli
             return Verdict(best, is_proven=answer == z3.unsat)
         assignment = read_assignment()
         encoder.exclude(range(len(assignment)), assignment)
-        assignment = problem.local_search(assignment)
+        assignment = problem.descend(assignment)
         if problem.fits(assignment) and problem.cost(assignment) <= limit:
             best = assignment
             limit = problem.cost(assignment) * (1 - TOLERANCE)

@@ -1,24 +1,23 @@
 """Maps a Program onto a machine by the strategy that was asked for: two-level, flat or greedy."""
 
-import contextlib
 import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from daskmap.errors import DoesNotFit
 from daskmap.mapping.cost.launch import is_small
 from daskmap.mapping.cost.model import CostModel
 from daskmap.mapping.cost.out_of_memory import out_of_memory_error
 from daskmap.mapping.loop_costs import cost_model
 from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import Decider, Schedule, StepCost, StepMapping, fits
-from daskmap.mapping.solve.effort import MAX_SHORT_STEPS, Effort
+from daskmap.mapping.solve.effort import Effort
 from daskmap.mapping.solve.flat import flatten_topology, map_onto_nodes
 from daskmap.mapping.solve.greedy import choose_greedily
 from daskmap.mapping.solve.host_memory import search_within_host_memory
+from daskmap.mapping.solve.local_search import LocalSearch
 from daskmap.mapping.solve.pipelining import add_overlap
 from daskmap.mapping.solve.problem import TOLERANCE
-from daskmap.mapping.solve.ranking import Space, build_spaces
+from daskmap.mapping.solve.ranking import Space, build_spaces, least_seconds
 from daskmap.mapping.solve.search import Search, Solution, make_solution
 from daskmap.mapping.space.candidates import one_device_mapping
 from daskmap.mapping.space.orders import index_orders
@@ -56,8 +55,7 @@ def gap_of(seconds: float, bound: float) -> float:
 
 def quick_lower_bound(model: CostModel, request: Request) -> float:
     """Return a lower bound on the seconds of any two-level plan, found without a search."""
-    spaces = _build_spaces(model, request, math.inf)
-    return sum(min(space.omitted_seconds, float(space.least_seconds.min())) for space in spaces)
+    return least_seconds(_build_spaces(model, request, math.inf))
 
 
 def sufficient_memory(program: Program, request: Request) -> int:
@@ -134,18 +132,6 @@ def _map_two_level(model: CostModel, request: Request, rough: bool) -> tuple[Sch
     """Return the best plan without overlap, and the candidates that were searched for it."""
     solution, bound, spaces = _optimise(model, request, rough)
     best = _assemble_schedule(model, request, solution.mappings, solution.costs, bound, solution.decided_by)
-    may_try_flat = not (rough or request.pins or len(model.program.steps) > MAX_SHORT_STEPS)
-    if best.gap > _LOOSE_GAP and may_try_flat:
-        # The flat search has far fewer candidates, so it may reach a plan that no shortlist held.
-        # Rounds make it several times longer, and are not tried where this plan did without.
-        has_rounds = any(max(mapping.rounds, default=1) > 1 for mapping in best.mappings)
-        flat_request = request if has_rounds else replace(request, memory=_UNLIMITED_MEMORY)
-        with contextlib.suppress(DoesNotFit):
-            mappings, decided_by = _map_flat(model, flat_request, rough)
-            costs = model.evaluate(mappings)
-            if fits(costs, request.memory):
-                flat = _assemble_schedule(model, request, mappings, costs, bound, decided_by)
-                best = min(best, flat, key=lambda schedule: schedule.seconds)
     return best, spaces
 
 
@@ -154,23 +140,49 @@ def _optimise(model: CostModel, request: Request, rough: bool) -> _Optimum:
 
     Rounds cost time, so they and the budget come in only if the fastest plan does not fit.
     """
-    scale = request.effort / _ROUGH_EFFORT_DIVISOR if rough else request.effort
-    effort = Effort(scale, len(model.program.steps), model.pair_count)
-    before_z3 = []
-    for memory in (math.inf, request.memory):
-        spaces = _build_spaces(model, request, memory)
-        search = Search(model, spaces, memory, effort)
+    effort = Effort(request.effort, len(model.program.steps), model.pair_count)
+    if rough:
+        effort = effort.roughly()
+    pinned = _pinned_steps(model, request)
+
+    def improve(search: Search, memory: float, bound: float) -> Solution:
+        return LocalSearch(model, memory, effort, request.spread, pinned).improve(search.best, bound)
+
+    spaces = _build_spaces(model, request, math.inf)
+    search = Search(model, spaces, math.inf, effort, _greedy_start(model, spaces, math.inf, effort))
+    if fits(search.best.costs, request.memory) or not (effort.is_long or rough):
         shortlists = search.shortlist()
-        before_z3.append(_Optimum(search.best, search.bound, spaces))
-        if not rough and (memory == request.memory or fits(search.best.costs, request.memory)):
+        if not (rough or effort.is_very_long) and fits(search.best.costs, request.memory):
             search.decide(shortlists)
-        if fits(search.best.costs, request.memory):
-            return _Optimum(search.best, search.bound, spaces)
-    unbudgeted = before_z3[0].solution
-    if fits(unbudgeted.costs, request.memory):
-        return before_z3[0]
-    # Steps that each take least memory can take more together than steps that suit each other.
-    raise out_of_memory_error(model, request.topology, request.memory, _leanest_mappings(spaces), unbudgeted.mappings)
+    fast = search.best
+    bound = search.bound
+    if fits(fast.costs, request.memory):
+        improved = improve(search, math.inf, bound)
+        if not fits(improved.costs, request.memory):
+            improved = LocalSearch(model, request.memory, effort, request.spread, pinned).shrink(improved, fast)
+        return _Optimum(improved, bound, spaces)
+
+    spaces = _build_spaces(model, request, request.memory)
+    search = Search(model, spaces, request.memory, effort, _greedy_start(model, spaces, request.memory, effort))
+    if not (effort.is_long or rough) or math.isinf(search.best.seconds):
+        shortlists = search.shortlist()
+        if not rough:
+            search.decide(shortlists)
+    if math.isinf(search.best.seconds):
+        # Steps that each take least memory can take more together than steps that suit each other.
+        raise out_of_memory_error(model, request.topology, request.memory, _leanest_mappings(spaces), fast.mappings)
+    bound = max(bound, search.bound)
+    local_search = LocalSearch(model, request.memory, effort, request.spread, pinned)
+    best = search.best
+    if gap_of(best.seconds, bound):
+        best = local_search.shrink(fast, best)
+    return _Optimum(local_search.improve(best, bound), bound, spaces)
+
+
+def _greedy_start(model: CostModel, spaces: list[Space], memory: float, effort: Effort) -> Solution:
+    if effort.is_very_long:
+        return make_solution(model, spaces, [space.leanest for space in spaces], memory, "bounds")
+    return make_solution(model, spaces, choose_greedily(model, spaces, memory), memory, "bounds")
 
 
 def _map_greedily(model: CostModel, request: Request) -> tuple[StepMapping, ...]:
@@ -200,7 +212,7 @@ def _map_flat(model: CostModel, request: Request, rough: bool) -> tuple[tuple[St
 
 def _build_spaces(model: CostModel, request: Request, memory: float) -> list[Space]:
     effort = Effort(request.effort, len(model.program.steps), model.pair_count)
-    return build_spaces(model, request.spread, memory, _pinned_steps(model, request), effort.candidates)
+    return build_spaces(model, request.spread, memory, _pinned_steps(model, request), effort)
 
 
 def _pinned_steps(model: CostModel, request: Request) -> dict[int, StepMapping]:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -14,8 +14,8 @@ from daskmap.program.items import Ints
 from daskmap.program.op import Op, Role
 from daskmap.topology import Topology
 
-_MAX_GRIDS = 100_000
-_MAX_FACTORS = 20 * _MAX_GRIDS
+MAX_GRIDS = 100_000
+_MAX_FACTORS = 20 * MAX_GRIDS
 """The most entries in one table of factorings."""
 
 Bundles = tuple[tuple[int, ...], ...]
@@ -41,6 +41,7 @@ class _GridLimits:
     packed: bool
     most_devices: int | None
     """None asks for only the grids with as many devices as the extents allow."""
+    most_grids: int
 
 
 def one_device_mapping(op: Op, order: tuple[int, ...]) -> StepMapping:
@@ -50,13 +51,19 @@ def one_device_mapping(op: Op, order: tuple[int, ...]) -> StepMapping:
 
 
 def list_candidates(
-    op: Op, order: tuple[int, ...], lifetimes: tuple[int, ...], topology: Topology, most_devices: int | None
+    op: Op,
+    order: tuple[int, ...],
+    lifetimes: tuple[int, ...],
+    topology: Topology,
+    most_devices: int | None,
+    most_grids: int = MAX_GRIDS,
 ) -> Candidates:
     """Return the grids of at most so many devices; or, with None, those of as many as the extents allow.
 
-    `order` and `lifetimes` are the step's entries in `index_orders` and `index_lifetimes`.
+    `order` and `lifetimes` are the step's entries in `index_orders` and `index_lifetimes`. If there are more than
+    `most_grids`, only some kinds are listed.
     """
-    limits = _GridLimits(topology, packed=not topology.is_uniform, most_devices=most_devices)
+    limits = _GridLimits(topology, packed=not topology.is_uniform, most_devices=most_devices, most_grids=most_grids)
     found = _enumerate(op, order, lifetimes, limits)
     if most_devices is None and not limits.packed and found.grids.device_count[0] < topology.devices:
         # An extent of 3 fills three devices of 2 × 2 only if groups need not be nodes.
@@ -147,6 +154,8 @@ def _list_factors(op: Op, bundles: Bundles, limits: _GridLimits, every_node_coun
 
     by_device_count: dict[int, list[tuple[Ints, Ints]]] = {}
     for group_size, inner in device_grids.items():
+        if not (every_node_count or group_size == largest_group or _is_round_count(group_size)):
+            continue
         fitting = min(limits.topology.count_groups(group_size, limits.packed), most_devices // group_size)
         for groups, outer in node_grids.items():
             if groups == fitting or (groups < fitting and (every_node_count or _is_round_count(groups))):
@@ -156,7 +165,7 @@ def _list_factors(op: Op, bundles: Bundles, limits: _GridLimits, every_node_coun
     if limits.most_devices is not None:
         batches = [list(itertools.chain(*batches))]
     for batch in batches:
-        if sum(outer.shape[1] * inner.shape[1] for outer, inner in batch) > _MAX_GRIDS:
+        if sum(outer.shape[1] * inner.shape[1] for outer, inner in batch) > limits.most_grids:
             return None
         nodes = np.hstack([np.repeat(outer, inner.shape[1], axis=1) for outer, inner in batch])
         devices = np.hstack([np.tile(inner, outer.shape[1]) for outer, inner in batch])
@@ -233,6 +242,29 @@ def _prime_factors(number: int) -> list[int]:
     if number > 1:
         primes.append(number)
     return primes
+
+
+def with_other_factors(chosen: Grids, topology: Topology, across_nodes: bool, counts: Collection[int]) -> Grids:
+    """Return one grid, and those that differ from it only across nodes, or only within them.
+
+    The factors of that level multiply to one of the `counts`.
+    """
+    op = chosen.op
+    if across_nodes:
+        most = topology.count_groups(int(chosen.group_size[0]), chosen.packed)
+    else:
+        sizes = range(1, max(topology.node_sizes) + 1)
+        most = max(size for size in sizes if topology.count_groups(size, chosen.packed) >= chosen.groups[0])
+    counts = sorted({min(count, most) for count in counts}, reverse=True)
+    caps = tuple(min(op.most_parts(index), most) for index in range(len(op.indices)))
+    by_count = _factorings(most, caps) or {}
+    present = chosen.nodes if across_nodes else chosen.devices
+    factors = np.hstack([present, *(by_count[count] for count in counts if count in by_count)])
+    is_new = (factors != present).any(axis=0)
+    factors = np.hstack([present, factors[:, is_new]])
+    copies = chosen.take(np.zeros(factors.shape[1], int))
+    varied = replace(copies, nodes=factors) if across_nodes else replace(copies, devices=factors)
+    return varied.take(_can_cut(op, varied.parts))
 
 
 def with_even_scatter(grids: Grids, shardings: Sequence[Sharding]) -> Grids:

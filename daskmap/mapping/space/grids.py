@@ -132,6 +132,11 @@ class Grids:
         arrays: Any = map(np.hstack, by_field)
         return Grids(self.op, self.order, self.packed, *arrays)
 
+    def equals(self, one: "Grids") -> Bools:
+        """Return, for each mapping, whether it is the one that these other Grids have."""
+        pairs = zip(self._arrays, one._arrays, strict=True)
+        return np.vstack([ours == theirs for ours, theirs in pairs]).all(axis=0)
+
     def __len__(self) -> int:
         return self.nodes.shape[1]
 

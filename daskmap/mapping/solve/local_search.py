@@ -1,0 +1,142 @@
+"""Improves a plan by searching again among the mappings near it.
+
+Shortlists rank each step's candidates by that step alone, so they may lack the ones that suit its neighbours. A *move*
+keeps one level of every step's grid, and lists the other level in full. That gives few candidates, which fit together,
+and all steps choose among them at once. So a move can change a tensor's layout along with every step that reads it.
+"""
+
+import itertools
+import math
+from collections.abc import Container, Hashable, Sequence
+from dataclasses import replace
+from enum import Enum, auto
+
+import numpy as np
+
+from daskmap.mapping.cost.model import CostModel
+from daskmap.mapping.schedule import StepMapping
+from daskmap.mapping.solve.effort import Effort
+from daskmap.mapping.solve.ranking import Space, add_variants, by_reuse_pattern, interleave, reusable_reads, round_up
+from daskmap.mapping.solve.search import Search, Solution
+from daskmap.mapping.space.candidates import with_other_factors
+from daskmap.mapping.space.grids import Grids
+from daskmap.program.program import Program
+
+_LEAST_GAIN = 0.005
+"""The search ends when no kind of move has gained this fraction of the plan's time."""
+_OVERFLOW_POWER = 4
+"""A candidate that is likely to need n times its step's free memory ranks as if it took n**4 times as long."""
+
+
+class _Move(Enum):
+    """What a move varies. Each may also change a step's rounds, its scattering and what it reuses."""
+
+    NODES = auto()
+    DEVICES = auto()
+    NEITHER = auto()
+
+
+class LocalSearch:
+    """The moves of one search. `spread` keeps each step on as many devices, and `pinned` steps stay as they are."""
+
+    def __init__(self, model: CostModel, memory: float, effort: Effort, spread: bool, pinned: Container[int]) -> None:
+        self._model = model
+        self._memory = memory
+        self._effort = effort
+        self._spread = spread
+        self._pinned = pinned
+        self._neighbours = _neighbours(model.program)
+        self._spaces: dict[Hashable, Space] = {}
+
+    def improve(self, start: Solution, bound: float) -> Solution:
+        """Make moves until they gain little, the plan nears the `bound`, or the effort is spent."""
+        best = start
+        idle_moves = 0
+        for move in itertools.islice(itertools.cycle(_Move), self._effort.moves):
+            if idle_moves == len(_Move) or best.seconds * (1 - _LEAST_GAIN) <= bound:
+                break
+            before = best.seconds
+            best = self._search(best, move)
+            idle_moves = 0 if best.seconds < before * (1 - _LEAST_GAIN) else idle_moves + 1
+        return best
+
+    def shrink(self, fast: Solution, lean: Solution) -> Solution:
+        """Return a plan in which each step takes its grid from one of these two, with any rounds. `lean` fits."""
+        return self._search(lean, _Move.NEITHER, fast.mappings)
+
+    def _search(self, present: Solution, move: _Move, others: Sequence[StepMapping] = ()) -> Solution:
+        """Return the best plan that one move finds, which is no worse than the present one."""
+        steps = range(len(present.mappings))
+        spaces = [self._space(step, present, move, others[step] if others else None) for step in steps]
+        start = replace(present, candidates=(0,) * len(spaces))
+        search = Search(self._model, spaces, self._memory, self._effort.for_moves(), start)
+        search.decide(search.shortlist())
+        return search.best
+
+    def _space(self, step: int, present: Solution, move: _Move, other: StepMapping | None) -> Space:
+        """Return a step's candidates for one move. The first is its present mapping."""
+        model = self._model
+        mapping = present.mappings[step]
+        counts = self._counts(step, present, move)
+        spare_bytes = round_up(self._memory - present.costs[step].peak_bytes)
+        is_fixed = step in self._pinned
+        kind = (model.kinds[step], reusable_reads(model.program, step), is_fixed)
+        key = (kind, mapping, other, move, counts, spare_bytes)
+        if key not in self._spaces:
+            chosen = Grids.of(model.program.steps[step].op, mapping)
+            if not is_fixed:
+                grids = _without_variants(chosen)
+                if other and (other.nodes, other.devices) != (mapping.nodes, mapping.devices):
+                    if other.packed == mapping.packed:
+                        grids = grids.concatenate(_without_variants(Grids.of(chosen.op, other)))
+                if move is not _Move.NEITHER:
+                    grids = with_other_factors(grids, model.topology, move is _Move.NODES, counts)
+                chosen = chosen.concatenate(self._choose_variants(step, chosen, grids, spare_bytes))
+            seconds = model.estimate(step, chosen).least_seconds
+            self._spaces[key] = Space(chosen, seconds, leanest=0, omitted_seconds=math.inf)
+        return self._spaces[key]
+
+    def _counts(self, step: int, present: Solution, move: _Move) -> frozenset[int]:
+        """Return the numbers of nodes, or of devices in each, to try: one, all, and what the steps around have."""
+
+        def count(of_step: int) -> int:
+            mapping = present.mappings[of_step]
+            return math.prod(mapping.nodes if move is _Move.NODES else mapping.devices)
+
+        if move is _Move.NEITHER:
+            return frozenset()
+        if self._spread:
+            return frozenset([count(step)])
+        return frozenset([1, self._model.topology.devices, count(step), *map(count, self._neighbours[step])])
+
+    def _choose_variants(self, step: int, chosen: Grids, grids: Grids, spare_bytes: float) -> Grids:
+        """Return the most promising variants of these grids, but for the chosen mapping itself."""
+        model = self._model
+        free_bytes = max(spare_bytes + float(model.estimate(step, chosen).likely_bytes[0]), 1)
+        grids = add_variants(model, step, grids, free_bytes, scatters_evenly=True)
+        estimate = model.estimate(step, grids)
+        seconds = estimate.least_seconds
+        if_fitting = seconds * np.maximum(estimate.likely_bytes / free_bytes, 1) ** _OVERFLOW_POWER
+        # A grid that cuts few indices suits many neighbours, whatever order they number their devices in.
+        cut_indices = (grids.nodes > 1).sum(axis=0) + (grids.devices > 1).sum(axis=0)
+        scores = [seconds, if_fitting, if_fitting * 2.0**cut_indices]
+        if math.isfinite(free_bytes):
+            scores.append(seconds * estimate.likely_bytes)
+        is_other = ~grids.equals(chosen)
+        groups = [each[is_other[each]] for each in by_reuse_pattern(grids)]
+        return grids.take(interleave(scores, groups, self._effort.move_width - 1))
+
+
+def _without_variants(grids: Grids) -> Grids:
+    rounds = np.ones_like(grids.rounds)
+    return replace(grids, rounds=rounds, even=np.zeros_like(grids.even), reuses=np.zeros_like(grids.reuses))
+
+
+def _neighbours(program: Program) -> list[set[int]]:
+    """Return, for each step, the steps that lay out what it reads, and those that read what it lays out."""
+    neighbours: list[set[int]] = [set() for _ in program.steps]
+    for tensor, (step, _) in program.layout_steps.items():
+        for use in program.uses[tensor]:
+            neighbours[step].add(use.step)
+            neighbours[use.step].add(step)
+    return neighbours
