@@ -5,6 +5,7 @@ import time
 
 import dask
 import distributed
+import fresh_plans  # noqa: F401
 
 from daskmap.kernels.arrays import synchronize
 

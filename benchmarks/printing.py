@@ -4,6 +4,7 @@ import platform
 from pathlib import Path
 
 import dask
+import fresh_plans  # noqa: F401
 import numpy as np
 from dask.system import CPU_COUNT
 

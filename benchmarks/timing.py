@@ -7,6 +7,7 @@ import time
 import timeit
 from concurrent.futures import ProcessPoolExecutor
 
+import fresh_plans  # noqa: F401
 import numpy as np
 
 

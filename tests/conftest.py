@@ -20,6 +20,8 @@ os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"
 os.environ["DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL"] = "500ms"
 # Where pydata sparse is installed, dask.array imports it and Numba, at a second or two for each worker.
 os.environ["DASK_DISTRIBUTED__WORKER__PRELOAD"] = repr(["import sys\nsys.modules.setdefault('sparse', None)"])
+# A test that counts on a search must get one, whatever ran before it.
+os.environ["DASK_DASKMAP__PLAN_CACHE"] = "False"
 dask.config.refresh()
 
 settings.register_profile(

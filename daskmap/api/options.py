@@ -9,7 +9,9 @@ from typing import Any, TypedDict
 
 from daskmap.api.arguments import parse_size
 from daskmap.api.machine import Machine
+from daskmap.compiler.disk_cache import disk_cache
 from daskmap.io.urls import is_url
+from daskmap.kernels.codegen.cache import user_cache_directory
 from daskmap.kernels.precision import PRECISIONS
 from daskmap.mapping.request import STRATEGIES
 
@@ -78,6 +80,33 @@ def read_options(options: Options) -> Settings:
         progress=progress,
         scratch=Path(os.path.abspath(os.path.expanduser(scratch))) if scratch else None,
     )
+
+
+def has_configured_options() -> bool:
+    """Return whether Dask's configuration has a setting that may change how a program runs."""
+    import dask.config
+
+    settings = dask.config.get("daskmap", None) or {}
+    return any(name not in ("plan-cache", "plan_cache") for name in settings)
+
+
+def plan_cache_directory() -> Path | None:
+    """Return the directory in which plans are kept between processes, or None if that is turned off."""
+    import dask.config
+
+    setting = dask.config.get("daskmap.plan-cache", True)
+    if not setting:
+        return None
+    if setting is True:
+        return user_cache_directory() / "plans"
+    if not isinstance(setting, str | os.PathLike):
+        raise ValueError(f"daskmap.plan-cache must be a directory, True or False, not {setting!r}")
+    if is_url(str(setting)):
+        raise ValueError("daskmap.plan-cache must be a directory, not a URL")
+    return Path(os.path.expanduser(setting))
+
+
+disk_cache.find_directory = plan_cache_directory
 
 
 def _check_choice(name: str, given: str, known: tuple[str, ...]) -> str:

@@ -1,10 +1,11 @@
-"""Compiles expressions: traces them into a Program, and takes its plan from the cache or from the mapper."""
+"""Compiles expressions: traces them into a Program, and takes its plan from a cache or from the mapper."""
 
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from daskmap.compiler.disk_cache import Entry, disk_cache
 from daskmap.compiler.executable import Compiled, CompiledPlan
 from daskmap.errors import DoesNotFit
 from daskmap.mapping.contraction_paths import choose_paths
@@ -80,40 +81,75 @@ def compile_computation(computation: Computation, request: Request) -> Compiled:
     """Return an Executable for the values, and its Arguments. Raises `DoesNotFit` if no plan fits the budget."""
     default = computation.trace(request.memory)
     alternatives = tuple(each.key for each in default.alternatives)
-    context = (alternatives, computation.pinned_tensors(default), request)
-    plan = plan_cache.get((default.program, *context))
+    context = (alternatives, computation.pinned_tensors(default))
+    plan = plan_cache.get((default.program, request, context))
     if plan:
-        traced = _retrace(computation, default, plan)
+        traced = _retrace(computation, default, request, plan.paths, plan.is_fused)
         if traced.program == plan.program:
-            return Compiled.of(traced, plan)
-    try:
-        traced, plan = _search(computation, default, request, fuses=True)
-    except DoesNotFit:
-        # A fused step holds all its operands at once, which separate steps need not.
-        unfused = computation.trace(request.memory, fuses=False)
-        if unfused.program == default.program:
-            raise
-        traced, plan = _search(computation, unfused, request, fuses=False)
-    plan_cache.put((default.program.structure(), *context), plan)
+            renamed = plan.with_names_of(traced.program)
+            if renamed is not plan:  # The next call most likely has these names too.
+                plan_cache.put((default.program.structure(), request, context), renamed)
+            return Compiled.of(traced, renamed)
+    entry = disk_cache.entry_for(default.program, request, context)
+    found = _read_plan(entry, computation, default, request) if entry else None
+    traced, plan = found or _search_fused_or_not(computation, default, request)
+    if entry and not found:
+        entry.write(plan)
+    plan_cache.put((default.program.structure(), request, context), plan)
     return Compiled.of(traced, plan)
 
 
 def compile_program(program: Program, request: Request) -> CompiledPlan:
     """Return a plan for a Program whose steps are settled. Recovery maps a run onto other workers with this."""
-    key = (program, (), (), request)
+    context = ((), ())
+    key = (program, request, context)
     plan = plan_cache.get(key)
-    if not plan or plan.program != program:
+    if plan and plan.program == program:
+        return plan.with_names_of(program)
+    entry = disk_cache.entry_for(program, request, context)
+    decisions = entry.read() if entry else None
+    plan = decisions.plan_for(program, request) if decisions else None
+    if plan is None:
         plan = _map(program, request)
-        plan_cache.put(key, plan)
+        if entry:
+            entry.write(plan)
+    plan_cache.put(key, plan)
     return plan
 
 
-def _retrace(computation: Computation, default: TracedProgram, plan: CompiledPlan) -> TracedProgram:
-    """Trace the values along the plan's contraction paths, and fused only if it is."""
-    if plan.is_fused and not any(plan.paths):
+def _retrace(
+    computation: Computation, default: TracedProgram, request: Request, paths: tuple[int, ...], is_fused: bool
+) -> TracedProgram:
+    """Trace the values along a plan's contraction paths, and fused only if it is."""
+    if is_fused and not any(paths):
         return default
-    paths = dict(zip(default.alternatives, plan.paths, strict=True))
-    return computation.trace(plan.request.memory, paths, plan.is_fused)
+    choices = dict(zip(default.alternatives, paths, strict=True))
+    return computation.trace(request.memory, choices, is_fused)
+
+
+def _read_plan(
+    entry: Entry, computation: Computation, default: TracedProgram, request: Request
+) -> tuple[TracedProgram, CompiledPlan] | None:
+    """Return what a search would, if the entry on disk has it."""
+    decisions = entry.read()
+    if decisions is None or not default.has_paths(decisions.paths):
+        return None
+    traced = _retrace(computation, default, request, decisions.paths, decisions.is_fused)
+    plan = decisions.plan_for(traced.program, replace(request, pins=computation.pinned_tensors(traced)))
+    return (traced, plan) if plan else None
+
+
+def _search_fused_or_not(
+    computation: Computation, default: TracedProgram, request: Request
+) -> tuple[TracedProgram, CompiledPlan]:
+    try:
+        return _search(computation, default, request, fuses=True)
+    except DoesNotFit:
+        # A fused step holds all its operands at once, which separate steps need not.
+        unfused = computation.trace(request.memory, fuses=False)
+        if unfused.program == default.program:
+            raise
+        return _search(computation, unfused, request, fuses=False)
 
 
 def _search(

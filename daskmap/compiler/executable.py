@@ -4,7 +4,7 @@ A step is known here by the first tensor that it writes. That number stays the s
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -35,6 +35,16 @@ class CompiledPlan:
     paths: tuple[int, ...] = ()
     """Which contraction path the program takes for each einsum that has several."""
     is_fused: bool = True
+    original: "CompiledPlan | None" = field(default=None, compare=False, repr=False)
+    """A plan that differs only in the names of its tensors, and whose tasks this one shares."""
+
+    def with_names_of(self, program: Program) -> "CompiledPlan":
+        """Return the plan with the names that its tensors have in an equal program. It is not lowered again."""
+        pairs = zip(self.program.tensors, program.tensors, strict=True)
+        if all(own.name == other.name for own, other in pairs):
+            return self
+        renamed = replace(self.program, tensors=program.tensors)
+        return replace(self, program=renamed, original=self.original or self)
 
     @cached_property
     def streamed_program(self) -> Program:
@@ -44,10 +54,14 @@ class CompiledPlan:
     @cached_property
     def graph(self) -> TaskGraph:
         """The plan is lowered when this is first read, since a plan that is only looked at needs no tasks."""
+        if self.original:
+            return self.original.graph
         return lower(self.streamed_program, self.schedule)
 
     @cached_property
     def instruction_lists(self) -> dict[Device, InstructionList]:
+        if self.original:
+            return self.original.instruction_lists
         return split(self.graph, self.streamed_program, self.schedule)
 
     @cached_property

@@ -72,11 +72,10 @@ def restore(saved: SavedPlan, computation: Computation, request: Request) -> Com
 
 
 def _restore(saved: SavedPlan, computation: Computation, request: Request, budget_for_requests: int) -> Compiled:
-    alternatives = computation.trace(budget_for_requests, fuses=saved.is_fused).alternatives
-    paths = dict(zip(alternatives, saved.ways, strict=False))
-    has_unknown_path = any(path and not 0 < path < len(each.paths) for each, path in paths.items())
-    if len(alternatives) != len(saved.ways) or has_unknown_path:
+    default = computation.trace(budget_for_requests, fuses=saved.is_fused)
+    if not default.has_paths(saved.ways):
         raise ValueError("the plan was made for other tensors: their einsums of three or more operands differ")
+    paths = dict(zip(default.alternatives, saved.ways, strict=True))
     traced = computation.trace(budget_for_requests, paths, saved.is_fused)
     streamed = validate_streaming(traced.program, saved.plan.schedule, request)
     _check_same_steps(saved.plan, streamed)

@@ -29,6 +29,13 @@ class TracedProgram:
     tensors: dict[Value, TensorId]
     """The tensors of the values that were asked about, as far as the program has them."""
 
+    def has_paths(self, numbers: Sequence[int]) -> bool:
+        """Return whether these are the numbers of a contraction path for each of its `alternatives`."""
+        if len(numbers) != len(self.alternatives):
+            return False
+        pairs = zip(self.alternatives, numbers, strict=True)
+        return all(number == 0 or 0 < number < len(einsum.paths) for einsum, number in pairs)
+
 
 class Builder:
     """Numbers the values of an expression graph, and collects the steps that compute them."""

@@ -36,14 +36,14 @@ class Items:
         """`offsets` is the running total of the items' elements, and `work` that of their work."""
         self.offsets = offsets
         self.work = work
-        self._digest = xxh3_128(offsets.tobytes() + work.tobytes()).intdigest()
+        self.digest = xxh3_128(offsets.tobytes() + work.tobytes()).intdigest()
         self._boundaries: dict[int, Ints] = {}
 
     def __hash__(self) -> int:
-        return self._digest
+        return self.digest
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Items) and other._digest == self._digest
+        return isinstance(other, Items) and other.digest == self.digest
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

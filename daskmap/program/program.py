@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from daskmap.formatting import format_shape
@@ -19,7 +19,8 @@ TensorId = int
 class Variable:
     """A tensor of a program: its shape and dtype, and where it is when the program starts."""
 
-    name: str
+    name: str = field(compare=False)
+    """What tables and errors call it. Programs that differ only in names share a plan."""
     shape: Shape
     dtype: DType
     origin: Origin

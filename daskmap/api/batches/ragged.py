@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from daskmap.api.arguments import Location
 from daskmap.api.computable import Computable, Unflatten, compute_all, persist_all
 from daskmap.api.driver import check_fits_the_client
-from daskmap.api.options import Options
+from daskmap.api.options import Options, has_configured_options
 from daskmap.api.tensor import Tensor, TensorLike, computables_in, view_of, wrap_result
 from daskmap.formatting import format_count
 from daskmap.io.opening import source_for
@@ -188,10 +188,8 @@ class Ragged(Computable, Sequence[Any]):
 
 def _needs_no_plan(view: View) -> bool:
     """Return whether a result of arrays in this process would be made right here, with no setting to respect."""
-    import dask.config
-
     check_fits_the_client([view])
-    return find_client([]) is None and not dask.config.get("daskmap", None)
+    return find_client([]) is None and not has_configured_options()
 
 
 def _array_or_tensor(given: TensorLike, name: str) -> Any:
