@@ -1,6 +1,7 @@
 """Computes, persists and writes lazy objects of any kind: dense and sparse Tensors, and Ragged batches."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from daskmap.api.arguments import Location
@@ -10,7 +11,7 @@ from daskmap.io.destinations import Destination
 from daskmap.io.tiles import Persisted
 from daskmap.io.zarr.drafts import Draft
 from daskmap.kernels.arrays import is_sparse, on_gpu
-from daskmap.program.values import View, sources_of
+from daskmap.program.values import Source, View, sources_of
 
 Unflatten = Callable[[Any], Any]
 """Rebuilds an object of the kind that was flattened, from an array of its elements or from a View of them."""
@@ -81,7 +82,8 @@ def persist_views(
         draft = start_draft(views, destination, options, overwrite=True, is_checkpoint=True)
     driver = Driver(views, "workers", options, related=used_in)
     compiled = driver.compile_for(used_in) if used_in else driver.compile()
-    persisted: Sequence[Any] = driver.run(compiled).results
+    results: Sequence[Any] = driver.run(compiled).results
+    persisted = [_keep_name(view, result) for view, result in zip(views, results, strict=True)]
     if draft and persisted:
         _write_checkpoint(persisted, draft, options)
     return persisted
@@ -92,6 +94,14 @@ def write_zarr(view: View, destination: Destination, overwrite: bool, options: O
     _check_views_have_data([view])
     with start_draft([view], destination, options, overwrite) as draft:
         _write(view, draft, "", options)
+
+
+def _keep_name(original: View, persisted: View) -> View:
+    """Return the persisted tensor under the name of the original, if that is an input with a name."""
+    if not isinstance(original.value, Source) or not original.value.name:
+        return persisted
+    assert isinstance(persisted.value, Persisted)
+    return View(replace(persisted.value, name=original.value.name), persisted.axes)
 
 
 def _write_checkpoint(persisted: Sequence[View], draft: Draft, options: Options) -> None:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from daskmap.compiler.index_letters import choose_letters
 from daskmap.mapping.cost.communication_bound import least_words_received, product_sizes
 from daskmap.mapping.schedule import Schedule, StepMapping
 from daskmap.program.program import LoopRegion, Program, Step
@@ -50,11 +51,11 @@ def summarise(program: Program, schedule: Schedule) -> Summary:
             label=step.op.label,
             inputs=names(step.inputs),
             outputs=names(step.outputs if step.carries_to is None else (step.carries_to,)),
-            indices=tuple(index.name for index in step.op.indices),
+            indices=letters,
             extents=step.op.extents,
             least_inter_node_bytes=least_bytes(step, mapping),
         )
-        for step, mapping in zip(program.steps, schedule.mappings, strict=True)
+        for step, letters, mapping in zip(program.steps, choose_letters(program), schedule.mappings, strict=True)
     )
     streamed = names(tuple(each.tensor for each in schedule.stored))
     return Summary(schedule, tuple(steps), streamed, tuple(program.loops))
