@@ -89,6 +89,15 @@ class Span(ABC):
         """The items of unequal size between which its axis is cut, if there are any."""
         return None
 
+    @property
+    def stride(self) -> int:
+        """The distance between neighbouring elements that it reads."""
+        return 1
+
+    def reading_range(self, extent: int) -> range:
+        """Return the positions, along an index of this extent, at which it reads an element."""
+        return range(extent)
+
     def overlap(self, parts: Ints, lengths: Any) -> Any:
         """Return how many parts read an element, on average."""
         return 1.0
@@ -130,6 +139,10 @@ class Affine(Span):
     @property
     def is_identity(self) -> bool:
         return self.start == 0 and self.step == 1
+
+    @property
+    def stride(self) -> int:
+        return abs(self.step)
 
     def segments(self, lo: Bounds, hi: Bounds) -> list[Segment]:
         if self.index is None:
@@ -214,6 +227,9 @@ class Clipped(Span):
 
     def longest(self, lengths: Any, parts: Ints) -> Any:
         return np.minimum(lengths[self.index], self.extent)
+
+    def reading_range(self, extent: int) -> range:
+        return range(self.start, self.start + self.extent)
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,10 +9,11 @@ that laid the tensor out, if there is one.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from daskmap.mapping.cost.pieces import is_irregular, sample_pieces
 from daskmap.mapping.cost.probes import Probes, choose_probes
 from daskmap.mapping.cost.skew import round_skew
 from daskmap.mapping.cost.tables import Background, CostTable
@@ -28,6 +29,17 @@ SMALL_PIECE_DIVISOR = 2 * FAN_OUT
 """A piece needs no credit if it takes at most the allowance for prefetching, divided by this."""
 _LARGE_GCD_TABLE = 4096
 """From this many entries, it pays to compute a table of gcds for the distinct rows alone."""
+
+
+class _Pieces(NamedTuple):
+    """About how many pieces one pass of an exchange has, those that stay on their device included."""
+
+    received: Floats
+    """Those that the busiest device uses."""
+    sent: Floats
+    """Those that the holder of the busiest tile hands out."""
+    is_joined: Bools
+    """Whether a tile is joined from several pieces."""
 
 
 def exchange_cost(
@@ -49,13 +61,14 @@ def exchange_cost(
     passes = _passes(exchange, grids)
     rounds_per_pass = grids.rounds[sorted(set(access.indices))].prod(axis=0)
     tile_counts = _tile_counts(exchange, holder, grids)
-    pieces, is_joined = _count_pieces(access, tile_counts, grids)
 
     probes = _probes(exchange, holder, grids, topology, exact)
     devices = device_traffic(exchange, holder, grids, topology, probes)
     if probes.is_sample and holder is not None and not (holder.packed or grids.packed):
         devices = _add_empty_devices(devices, access, holder, grids)
     moves = (devices.busiest > 0) & (passes > 0)
+    pieces = _count_pieces(exchange, tile_counts, grids, may_move=bool(moves.any()))
+    is_joined = pieces.is_joined
 
     # Links carry a round's pieces together, so they take longer if only some of the holders have those.
     device_skew, node_skew = round_skew(exchange, holder, grids, topology)
@@ -75,7 +88,7 @@ def exchange_cost(
     latency_seconds = moves * (_tree_depth(access, grids) + needs_credit) * (batches * rates.latency)
     transfer_seconds = link_seconds + copy_seconds + latency_seconds
 
-    messages = _count_messages(access, pieces, tile_counts, grids, devices.all_hold_some)
+    messages = _count_messages(pieces, devices.all_hold_some)
     overhead_seconds = moves * messages * (passes * rates.message_seconds)
 
     if not with_memory:
@@ -255,8 +268,8 @@ def guess_extra_seconds(
     """Return a quick guess at what each of the step's mappings adds to `least_seconds`. The holder has one mapping."""
     assert isinstance(exchange.held, Sharding)
     tile_counts = holder.tile_counts(exchange.held)
-    pieces, _ = _count_pieces(exchange.access, tile_counts, grids)
-    messages = _count_messages(exchange.access, pieces, tile_counts, grids, all_hold_some=True)
+    pieces = _count_pieces(exchange, tile_counts, grids)
+    messages = _count_messages(pieces, all_hold_some=True)
     overhead_seconds = (messages - 1) * topology.rates.message_seconds
     if not depends_on_nodes_alone(exchange, holder, grids):
         return overhead_seconds
@@ -296,10 +309,10 @@ def least_seconds(exchange: Exchange, grids: Grids, topology: Topology, is_laid_
         holding_nodes = (factors.nodes * factors.node_scatter).prod(axis=0)
         device_fraction = np.maximum(device_fraction, (serial_sends(sharers) - 1) / holding_devices)
         node_fraction = np.maximum(node_fraction, (serial_sends(sharing_nodes) - 1) / holding_nodes)
-        pieces, _ = _count_pieces(access, tile_counts, grids)
+        pieces = _count_pieces(exchange, tile_counts, grids)
         # Unless each device has a tile, some hold nothing of what they use.
         may_all_hold_some = holding_devices >= grids.device_count
-        messages = _count_messages(access, pieces, tile_counts, grids, may_all_hold_some)
+        messages = _count_messages(pieces, may_all_hold_some)
 
     device_link_seconds = device_fraction * (read_bytes / rates.intra_node_bandwidth)
     overhead_seconds = messages * rates.message_seconds
@@ -325,29 +338,46 @@ def _least_halo_seconds(exchange: Exchange, grids: Grids, topology: Topology, is
         seconds_per_pass += node_link_seconds
     if is_laid_out_here and isinstance(exchange.held, Sharding):
         tile_counts = grids.tile_counts(exchange.held)
-        pieces, is_joined = _count_pieces(access, tile_counts, grids)
-        messages = _count_messages(access, pieces, tile_counts, grids, all_hold_some=True)
+        pieces = _count_pieces(exchange, tile_counts, grids)
+        messages = _count_messages(pieces, all_hold_some=True)
         overhead_seconds = messages * rates.message_seconds
-        copied_elements = is_joined * grids.read_size(access)
+        copied_elements = pieces.is_joined * grids.read_size(access)
         copy_seconds = copied_elements * (2 * exchange.itemsize / rates.memory_bandwidth)
         seconds_per_pass = seconds_per_pass + overhead_seconds + copy_seconds
     return (overlap > 1) * _passes(exchange, grids) * seconds_per_pass
 
 
-def _count_pieces(access: Access, tile_counts: Ints, grids: Grids) -> tuple[Floats, Bools]:
-    """Return about how many (piece, device) pairs one pass has, and whether a tile is joined from several pieces."""
-    pieces: Any = _count_sharers(access, grids) * 1.0
+def _count_pieces(exchange: Exchange, tile_counts: Ints, grids: Grids, may_move: bool = True) -> _Pieces:
+    """Count the pieces of one pass, span by span. Where nothing moves, the counts are not worth a sample."""
+    access = exchange.access
+    sharers = _count_sharers(access, grids)
+    # These count the (piece, device) pairs that there would be if each device, or each tile, were like the busiest.
+    by_devices: Any = sharers * 1.0
+    by_tiles: Any = by_devices
     is_joined: Any = False
     for span, axes in zip(access.spans, access.axes, strict=True):
-        if span.indices:
-            tiles = tile_counts[axes.start : axes.stop].prod(axis=0)
-            boxes = grids.cuts[list(span.indices)].prod(axis=0)
+        shape = exchange.shape[axes.start : axes.stop]
+        tiles_by_axis = tile_counts[axes.start : axes.stop]
+        tiles = tiles_by_axis.prod(axis=0)
+        indices = list(span.indices)
+        pieces: Any = 1
+        if indices:
+            boxes = grids.cuts[indices].prod(axis=0)
             # Even cuts into p and into q parts have gcd(p, q) - 1 inner points in common.
             cuts_inside_boxes = tiles - _gcd(tiles, boxes)
             extra_pieces = span.extra_pieces(cuts_inside_boxes, tiles, boxes, grids.round_lengths)
-            pieces = pieces * (boxes + extra_pieces)
+            pieces = boxes + extra_pieces
             is_joined = is_joined | (extra_pieces > 0)
-    return pieces, is_joined
+        if may_move and is_irregular(span, shape, grids.op):
+            sampled = sample_pieces(span, shape, tiles_by_axis, grids)
+            by_devices = by_devices * (sampled.of_busiest_device * grids.parts[indices].prod(axis=0))
+            by_tiles = by_tiles * (sampled.of_busiest_tile * tiles)
+        else:
+            by_devices = by_devices * pieces
+            by_tiles = by_tiles * pieces
+    received = by_devices / grids.device_count
+    sent = by_tiles * (np.minimum(sharers, FAN_OUT) / sharers) / tile_counts.prod(axis=0)
+    return _Pieces(received, sent, is_joined)
 
 
 def _gcd(tiles: Ints, boxes: Ints) -> Ints:
@@ -357,15 +387,12 @@ def _gcd(tiles: Ints, boxes: Ints) -> Ints:
     return np.gcd(distinct[:, None], boxes)[which.ravel()]
 
 
-def _count_messages(access: Access, pieces: Floats, tile_counts: Ints, grids: Grids, all_hold_some: Any) -> Floats:
+def _count_messages(pieces: _Pieces, all_hold_some: Any) -> Floats:
     """Return about how many pieces the busiest device receives in one pass, or sends if those are more.
 
-    `pieces` counts the (piece, device) pairs. A piece that its device holds already takes no message.
+    A piece that its device holds already takes no message.
     """
-    sharers = _count_sharers(access, grids)
-    received = pieces / grids.device_count
-    sent = pieces * (np.minimum(sharers, FAN_OUT) / sharers) / tile_counts.prod(axis=0)
-    return np.maximum(np.maximum(received, sent) - all_hold_some, 1)
+    return np.maximum(np.maximum(pieces.received, pieces.sent) - all_hold_some, 1)
 
 
 def _tree_depth(access: Access, grids: Grids) -> Floats:
