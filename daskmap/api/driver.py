@@ -17,6 +17,7 @@ from daskmap.io.placeholders import Placeholder
 from daskmap.io.tiles import Persisted
 from daskmap.io.zarr.drafts import Draft, check_storable
 from daskmap.kernels.arrays import permute
+from daskmap.mapping.progress import observed_by
 from daskmap.mapping.request import Request
 from daskmap.program.expr import is_extended
 from daskmap.program.layout import Layout
@@ -25,6 +26,7 @@ from daskmap.program.program import Program
 from daskmap.program.values import Source, Value, View, result, sources_of
 from daskmap.runtime.backend import RunOptions, RunResult
 from daskmap.runtime.free_memory import check_client_memory
+from daskmap.runtime.progress import PlanningProgress
 from daskmap.runtime.select import choose_backend, find_client, stop_uploads_everywhere
 
 if TYPE_CHECKING:
@@ -129,8 +131,11 @@ class Driver:
         return restore(saved, self._computation, self.request)
 
     def _compile(self, computation: Computation, compiler: Compiler | None = None) -> Compiled:
+        with PlanningProgress(self._options.progress) as progress, observed_by(progress.show):
+            return self._compile_within_budget(computation, compiler or compile_computation)
+
+    def _compile_within_budget(self, computation: Computation, compiler: Compiler) -> Compiled:
         """Compile within the budget, less the other data that the workers hold unless the user gave that budget."""
-        compiler = compiler or compile_computation
         compiled = self._bind(compiler(computation, self.request))
         if self._options.is_budget_given:
             return compiled

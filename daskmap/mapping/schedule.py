@@ -10,7 +10,7 @@ from daskmap.topology import Topology
 from daskmap.transforms.replication import replicate
 from daskmap.transforms.streaming import StoredTensor, keep_in_storage
 
-Decider = Literal["z3", "bounds", "greedy", "one device"]
+Decider = Literal["z3", "bounds", "local search", "greedy", "one device"]
 """The stage of the search that chose a plan."""
 
 
@@ -100,6 +100,8 @@ class Schedule:
     """The part of `fetched_bytes` that passes through the fullest GPU's host."""
     replicated: tuple[int, ...] = ()
     """The steps of loops that are not cut, and that each of their devices does in full."""
+    is_proved_by_z3: bool = False
+    """Whether Z3 proved it optimal, where the bounds alone had not."""
 
     def rewrite(self, program: Program) -> Program:
         """Return the program whose steps it maps: with its tensors in storage, and its steps replicated."""

@@ -18,6 +18,7 @@ _USELESS_GAP = 10
 _DECIDERS = {
     "z3": "chosen by Z3",
     "bounds": "chosen by the bounds",
+    "local search": "chosen by local search",
     "greedy": "chosen step by step",
     "one device": "kept on one device",
 }
@@ -105,7 +106,7 @@ def format_plan(summary: Summary) -> str:
 def title(schedule: Schedule) -> str:
     """Return the line that names the machine, the strategy, and how near the plan is to optimal."""
     if not schedule.gap:
-        quality = "optimal"
+        quality = "proved optimal by Z3" if schedule.is_proved_by_z3 else "optimal"
     elif schedule.gap < _USELESS_GAP:
         quality = f"within {schedule.gap:.2%} of optimal"
     else:

@@ -1,4 +1,4 @@
-"""A progress bar for long runs, on a terminal or in a notebook."""
+"""Progress for long runs and long planning, on a terminal or in a notebook."""
 
 import contextvars
 import math
@@ -84,3 +84,45 @@ class Progress:
             if kind is None:
                 self._bar.n = self._bar.total
             self._bar.close()
+
+
+class PlanningProgress:
+    """A line that says what the mapper is doing. As a context manager, it clears the line when planning ends."""
+
+    def __init__(self, wanted: bool | None) -> None:
+        """The line appears only once planning has proved long; if `wanted` is None, only where someone is watching."""
+        self._wanted = wanted
+        self._start = time.monotonic()
+        self._due = self._start + _LONG_RUN_SECONDS
+        self._line: Any = None
+
+    def show(self, stage: str, done: int, total: int) -> None:
+        now = time.monotonic()
+        if now < self._due:
+            return
+        if math.isinf(_delay_seconds(self._wanted)):
+            self._due = math.inf
+            return
+        self._due = now + _REFRESH_SECONDS
+        self._draw(f"daskmap: planning for {now - self._start:.0f} s; {stage}, {done + 1:,} of {total:,}")
+
+    def _draw(self, text: str) -> None:
+        if not _is_in_notebook():
+            from tqdm import tqdm
+
+            if self._line is None:
+                self._line = tqdm(bar_format="{desc}", leave=False, dynamic_ncols=True)
+            self._line.set_description_str(text)
+        elif self._line is None:
+            self._line = sys.modules["IPython"].display.display({"text/plain": text}, raw=True, display_id=True)
+        else:
+            self._line.update({"text/plain": text}, raw=True)
+
+    def __enter__(self) -> "PlanningProgress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._line is not None and _is_in_notebook():
+            self._draw("")
+        elif self._line is not None:
+            self._line.close()

@@ -25,6 +25,7 @@ from daskmap.mapping.cost.overlap import Overlap, overlap_of
 from daskmap.mapping.cost.profiles import StepExchange, StepProfile, profile_of
 from daskmap.mapping.cost.tables import Background, CostTable
 from daskmap.mapping.cost.traffic import resident_elements
+from daskmap.mapping.progress import track
 from daskmap.mapping.schedule import StepCost, StepMapping
 from daskmap.mapping.space.grids import Bools, Floats, Grids, Sharding
 from daskmap.mapping.space.reuse import can_reuse
@@ -199,7 +200,7 @@ class CostModel:
     def exact_cost_terms(self, mappings: Sequence[StepMapping]) -> list[list[CostTerm]]:
         """Return the terms of each step's cost under these mappings, as tables of one entry."""
         grids = self.grids_of(mappings)
-        return [self.cost_terms(step, grids, exact=True) for step in range(len(grids))]
+        return [self.cost_terms(step, grids, exact=True) for step in track("costing a plan", range(len(grids)))]
 
     def cost_terms(self, step: int, grids: Sequence[Grids], exact: bool, with_memory: bool = True) -> list[CostTerm]:
         """Return the terms of a step's cost. Unless they are `exact`, they may be too low."""

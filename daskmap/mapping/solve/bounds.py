@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from daskmap.mapping.progress import track
 from daskmap.mapping.solve.problem import PROHIBITIVE, TOLERANCE, Assignment, Problem, Term, merge_terms
 from daskmap.mapping.space.grids import Floats
 
@@ -147,14 +148,14 @@ def relax(problem: Problem, known_cost: float = math.inf, subgradient_steps: int
         masks = problem.infeasible_values()
         costs = costs + [Term((variable,), ceiling * mask) for variable, mask in enumerate(masks)]
 
-    multipliers = np.zeros(len(problem.sizes))  # For each moment, the cost of using the whole capacity.
+    multipliers = np.zeros(problem.moments)  # For each moment, the cost of using the whole capacity.
     step_scale = 1.0
     bound = -math.inf
     reparametrised: list[Term] = []
     best: Assignment | None = None
     best_cost = math.inf
     seen: set[Assignment] = set()
-    for iteration in range(subgradient_steps):
+    for iteration in track("bounding the time", range(subgradient_steps)):
         # The Lagrangian is the costs, plus the cost of the loads, minus the cost of the whole capacity.
         capacity_cost = multipliers.sum()
         dual.reset(costs + _load_costs(problem, multipliers), -float(capacity_cost))

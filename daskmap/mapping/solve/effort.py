@@ -12,7 +12,6 @@ MAX_SHORT_STEPS = 30
 _MAX_THOROUGH_STEPS = 150
 """At an effort of 1, a longer program gets only as much work in all as one of this length, where that can be."""
 _ROUGH_DIVISOR = 8
-_LEAST_LISTED_GRIDS = 8192
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,9 +63,7 @@ class Effort:
     @property
     def listed_grids(self) -> int:
         """How many grids are listed for a step. Past that, the list keeps to round counts of nodes and devices."""
-        if not self.is_long:
-            return MAX_GRIDS
-        return int(min(max(self.scale * 3_000_000 / self.steps, _LEAST_LISTED_GRIDS), MAX_GRIDS))
+        return MAX_GRIDS // 8 if self.is_very_long else MAX_GRIDS
 
     @property
     def grids(self) -> int:
@@ -144,5 +141,19 @@ class Effort:
     @property
     def rlimit(self) -> int:
         """The limit on Z3's work, which Z3 keeps in 32 bits."""
-        per_unit = 300_000 if self.is_long else 1_000_000
-        return min(max(int(self.scale * per_unit), 1), 2**32 - 1)
+        return min(max(int(self.scale * 1_000_000), 1), 2**32 - 1)
+
+    @property
+    def windows(self) -> int:
+        """How many windows of steps Z3 solves again, in one search or move."""
+        return 0 if self.is_rough else math.ceil(3 * self.scale)
+
+    @property
+    def window_width(self) -> int:
+        """The width of the lists in a window."""
+        return 8
+
+    @property
+    def window_rlimit(self) -> int:
+        """The limit on Z3's work in one window."""
+        return 100_000

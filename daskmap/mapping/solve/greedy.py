@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from daskmap.mapping.cost.model import CostModel
+from daskmap.mapping.progress import track
 from daskmap.mapping.solve.ranking import Space, cheapest_first
 from daskmap.mapping.space.grids import Floats, Grids
 from daskmap.program.items import Ints
@@ -40,7 +41,7 @@ def choose_greedily(model: CostModel, spaces: Sequence[Space], memory: float) ->
         order = np.lexsort((seconds, overflow))
         return candidates[order], np.where(overflow > 0, np.inf, seconds)[order]
 
-    for step, space in enumerate(spaces):
+    for step, space in enumerate(track("making a first plan", spaces)):
         for tensor in model.laid_out[step]:
             lifetime = model.lifetime(tensor)
             used_bytes[lifetime.start : lifetime.stop] -= model.program.tensors[tensor].nbytes / devices

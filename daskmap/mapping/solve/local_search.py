@@ -14,6 +14,7 @@ from enum import Enum, auto
 import numpy as np
 
 from daskmap.mapping.cost.model import CostModel
+from daskmap.mapping.progress import track
 from daskmap.mapping.schedule import StepMapping
 from daskmap.mapping.solve.effort import Effort
 from daskmap.mapping.solve.ranking import Space, add_variants, by_reuse_pattern, interleave, reusable_reads, round_up
@@ -48,9 +49,14 @@ class LocalSearch:
         self._neighbours = _neighbours(model.program)
         self._spaces: dict[Hashable, Space] = {}
 
-    def improve(self, start: Solution, bound: float) -> Solution:
-        """Make moves until they gain little, the plan nears the `bound`, or the effort is spent."""
+    def improve(self, start: Solution, bound: float, too_large: Solution | None = None) -> Solution:
+        """Make moves until they gain little, the plan nears the `bound`, or the effort is spent.
+
+        A fast plan that is `too_large` for the memory lends its grids to a first move.
+        """
         best = start
+        if too_large and best.seconds * (1 - _LEAST_GAIN) > bound:
+            best = self.shrink(too_large, best)
         idle_moves = 0
         for move in itertools.islice(itertools.cycle(_Move), self._effort.moves):
             if idle_moves == len(_Move) or best.seconds * (1 - _LEAST_GAIN) <= bound:
@@ -66,7 +72,7 @@ class LocalSearch:
 
     def _search(self, present: Solution, move: _Move, others: Sequence[StepMapping] = ()) -> Solution:
         """Return the best plan that one move finds, which is no worse than the present one."""
-        steps = range(len(present.mappings))
+        steps = track("listing mappings near the best plan", range(len(present.mappings)))
         spaces = [self._space(step, present, move, others[step] if others else None) for step in steps]
         start = replace(present, candidates=(0,) * len(spaces))
         search = Search(self._model, spaces, self._memory, self._effort.for_moves(), start)
@@ -86,9 +92,8 @@ class LocalSearch:
             chosen = Grids.of(model.program.steps[step].op, mapping)
             if not is_fixed:
                 grids = _without_variants(chosen)
-                if other and (other.nodes, other.devices) != (mapping.nodes, mapping.devices):
-                    if other.packed == mapping.packed:
-                        grids = grids.concatenate(_without_variants(Grids.of(chosen.op, other)))
+                if other and _is_another_grid(other, mapping):
+                    grids = grids.concatenate(_without_variants(Grids.of(chosen.op, other)))
                 if move is not _Move.NEITHER:
                     grids = with_other_factors(grids, model.topology, move is _Move.NODES, counts)
                 chosen = chosen.concatenate(self._choose_variants(step, chosen, grids, spare_bytes))
@@ -125,6 +130,11 @@ class LocalSearch:
         is_other = ~grids.equals(chosen)
         groups = [each[is_other[each]] for each in by_reuse_pattern(grids)]
         return grids.take(interleave(scores, groups, self._effort.move_width - 1))
+
+
+def _is_another_grid(other: StepMapping, mapping: StepMapping) -> bool:
+    """Return whether the two have different factors, and can stand in one list."""
+    return other.packed == mapping.packed and (other.nodes, other.devices) != (mapping.nodes, mapping.devices)
 
 
 def _without_variants(grids: Grids) -> Grids:

@@ -63,7 +63,7 @@ def merge_terms(terms: Sequence[Term]) -> list[Term]:
 class Problem:
     """Costs to minimise, and loads to keep within a capacity.
 
-    There are as many moments as variables. At each, the loads that are on must sum to at most `capacity`.
+    A moment stands for the time of a step. At each, the loads that are on must sum to at most `capacity`.
     """
 
     sizes: tuple[int, ...]
@@ -72,6 +72,10 @@ class Problem:
     """No two have the same scope, and each variable has one to itself. An infinite entry forbids its values."""
     loads: list[Term]
     capacity: float
+
+    @cached_property
+    def moments(self) -> int:
+        return max((term.during.stop for term in self.loads), default=1)
 
     def cost(self, assignment: Assignment) -> float:
         return sum(term.at(assignment) for term in self.costs)
@@ -87,9 +91,15 @@ class Problem:
         tables = (term.table for term in self.costs)
         return sum(float(np.max(table, where=np.isfinite(table), initial=0)) for table in tables)
 
-    def usage(self, assignment: Sequence[int]) -> Floats:
-        """Return the total load at each moment."""
-        return self._sum_by_moment([term.at(assignment) for term in self.loads])
+    def cost_by_value(self, variable: int, assignment: Sequence[int]) -> Floats:
+        """Return the cost of a variable's terms for each of its values, while the others keep their assigned ones."""
+        costs, _ = self._terms_by_variable[variable]
+        return sum((term.along(variable, assignment) for term in costs), np.zeros(self.sizes[variable]))
+
+    def usage(self, assignment: Sequence[int], loads: Sequence[Term] | None = None) -> Floats:
+        """Return the total of the loads, or of just these, at each moment."""
+        loads = self.loads if loads is None else loads
+        return totals_by_step(((term.during, term.at(assignment)) for term in loads), self.moments)
 
     def fits(self, assignment: Assignment) -> bool:
         return bool(self.usage(assignment).max() <= self.capacity)
@@ -103,7 +113,7 @@ class Problem:
     def _sum_by_moment(self, amounts: Sequence[float]) -> Floats:
         """Sum an amount for each load over the moments at which that load is on."""
         durations = (term.during for term in self.loads)
-        return totals_by_step(zip(durations, amounts, strict=True), len(self.sizes))
+        return totals_by_step(zip(durations, amounts, strict=True), self.moments)
 
     @cached_property
     def _terms_by_variable(self) -> list[tuple[list[Term], list[Term]]]:
@@ -162,10 +172,10 @@ class Problem:
 
         `price` is the cost of one unit of overflow at one moment.
         """
-        for variable, (costs, loads) in enumerate(self._terms_by_variable):
+        for variable, (_, loads) in enumerate(self._terms_by_variable):
             if self.sizes[variable] == 1:
                 continue
-            cost = sum((term.along(variable, assignment) for term in costs), np.zeros(self.sizes[variable]))
+            cost = self.cost_by_value(variable, assignment)
             if loads:
                 start = min(term.during.start for term in loads)
                 stop = max(term.during.stop for term in loads)

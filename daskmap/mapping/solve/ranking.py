@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from daskmap.mapping.cost.model import CostModel, Estimate
+from daskmap.mapping.progress import track
 from daskmap.mapping.schedule import StepMapping
 from daskmap.mapping.solve.effort import Effort
 from daskmap.mapping.space.candidates import Candidates, list_candidates, with_even_scatter, with_reuses
@@ -62,6 +63,10 @@ def least_seconds(spaces: Sequence[Space]) -> float:
     return sum(float(space.all_least_seconds.min()) for space in spaces)
 
 
+def leanest_mappings(spaces: Sequence[Space]) -> tuple[StepMapping, ...]:
+    return tuple(space.grids.mapping(space.leanest) for space in spaces)
+
+
 def cheapest_first(scores: Floats) -> Ints:
     """Return the order that sorts the scores. Those that differ only by rounding keep their order."""
     return np.argsort(scores.astype(np.float32), kind="stable")
@@ -86,8 +91,8 @@ def build_spaces(
     listings: dict[Hashable, _Listing] = {}
     known: dict[Hashable, Space] = {}
     spaces = []
-    steps = zip(program.steps, index_orders(program), index_lifetimes(program), strict=True)
-    for number, (step, order, lifetimes) in enumerate(steps):
+    steps = list(zip(program.steps, index_orders(program), index_lifetimes(program), strict=True))
+    for number, (step, order, lifetimes) in enumerate(track("listing the candidates of each step", steps)):
         laid_out_bytes = sum(program.tensors[tensor].nbytes for tensor in model.laid_out[number])
         other_tensors_bytes = live_shares[number] - laid_out_bytes / topology.devices
         free_bytes = memory - model.base_bytes - other_tensors_bytes

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from daskmap.mapping.cost.model import CostModel
+from daskmap.mapping.progress import track
 from daskmap.mapping.schedule import Decider, StepCost, StepMapping, fits
 from daskmap.mapping.solve import smt
 from daskmap.mapping.solve.bounds import Relaxation, relax
@@ -21,6 +22,7 @@ from daskmap.mapping.solve.effort import FIRST_WIDTH, Effort
 from daskmap.mapping.solve.elimination import improve
 from daskmap.mapping.solve.problem import TOLERANCE, Problem, Term, merge_terms, unrestrict
 from daskmap.mapping.solve.ranking import Space, cheapest_first, least_seconds
+from daskmap.mapping.solve.windows import improve_in_windows
 from daskmap.mapping.space.grids import Floats, Grids
 from daskmap.program.items import Ints
 
@@ -75,7 +77,7 @@ def make_problem(model: CostModel, grids: Sequence[Grids], memory: float, exact:
     """Return the Problem of choosing one of the `grids` for each step."""
     has_budget = math.isfinite(memory)
     terms = []
-    for step in range(len(grids)):
+    for step in track("costing the candidates of each step", range(len(grids))):
         terms += model.cost_terms(step, grids, exact, with_memory=has_budget)
     costs = merge_terms([Term(term.scope, term.table.seconds) for term in terms])
     loads = [Term(term.scope, term.table.memory, term.during) for term in terms] if has_budget else []
@@ -96,6 +98,8 @@ class Search:
         self.best = start
         self.bound = least_seconds(spaces)
         """No plan takes fewer seconds."""
+        self.is_proved_by_z3 = False
+        """Whether it took Z3 to raise the bound to the best plan's time."""
         self._seeds = [start.candidates]
         """Plans whose candidates are on every shortlist."""
         if math.isfinite(memory) and not effort.is_move:
@@ -137,7 +141,7 @@ class Search:
         return Shortlists(lists, relaxation, unlisted_bound)
 
     def decide(self, shortlists: Shortlists) -> None:
-        """Cost the survivors on every device, prune again, and let Z3 choose."""
+        """Cost the survivors on every device, and let Z3 choose if the bounds leave a choice."""
         devices = max(int(grids.device_count.max()) for grids in self._grids_of(shortlists.candidates))
         width = self._effort.exact_width(devices)
         survivors = self._prune(shortlists.candidates, shortlists.relaxation, width)
@@ -145,35 +149,48 @@ class Search:
         problem = make_problem(self._model, grids, self._memory, exact=True)
         relaxation = self._relax(problem, survivors.candidates)
 
-        if self._effort.is_move:
+        outer_bound = min(survivors.pruned_bound, shortlists.unlisted_bound)
+        self.bound = max(self.bound, min(relaxation.bound, outer_bound))
+        if relaxation.bound >= self.best.seconds * (1 - TOLERANCE):
             return
-        finalists = self._prune(survivors.candidates, relaxation, self._effort.solver_width)
+        if not (self._effort.is_move or self._effort.is_long):
+            bound = min(self._solve_whole(problem, relaxation, survivors.candidates), outer_bound)
+            self.is_proved_by_z3 = self.bound < self.best.seconds * (1 - TOLERANCE) <= bound
+            self.bound = max(self.bound, bound)
+        if not self.is_proved_by_z3 and problem.tight_moments and math.isfinite(self.best.seconds):
+            self._solve_windows(problem, relaxation, survivors.candidates)
+
+    def _solve_whole(self, problem: Problem, relaxation: Relaxation, lists: Sequence[Ints]) -> float:
+        """Let Z3 choose among the most promising candidates of all steps. Return a bound on the plans of the lists."""
+        finalists = self._prune(lists, relaxation, self._effort.solver_width)
         verdict = smt.minimise(
             problem.restrict(finalists.positions),
             [term.restrict(finalists.positions) for term in relaxation.reparametrised],
-            limit=self.best.seconds,
+            limit=self.best.seconds * (1 - TOLERANCE),
             rlimit=self._effort.rlimit,
         )
         if verdict.best is not None:
             self._offer(unrestrict(verdict.best, finalists.candidates), "z3")
+        return min(finalists.pruned_bound, self.best.seconds) if verdict.is_proven else 0.0
 
-        finalists_bound = self.best.seconds if verdict.is_proven else 0.0
-        survivors_bound = max(relaxation.bound, min(finalists.pruned_bound, finalists_bound))
-        bound = min(survivors_bound, survivors.pruned_bound, shortlists.unlisted_bound)
-        self.bound = max(self.bound, bound)
+    def _solve_windows(self, problem: Problem, relaxation: Relaxation, lists: Sequence[Ints]) -> None:
+        """Let Z3 choose again for a few steps at a time, around the best plan."""
+        finalists = self._prune(lists, relaxation, self._effort.window_width)
+        narrow = problem.restrict(finalists.positions)
+        steps = zip(finalists.candidates, self.best.candidates, strict=True)
+        start = tuple(listed.tolist().index(candidate) for listed, candidate in steps)
+        found = improve_in_windows(narrow, start, self._effort.windows, self._effort.window_rlimit)
+        if found != start:
+            self._offer(unrestrict(found, finalists.candidates), "z3")
 
     def _offer(self, candidates: Sequence[int], decided_by: Decider) -> None:
-        """Make this the best plan if it is faster. Z3's plan also wins a tie."""
+        """Make this the best plan if it is faster."""
         solution = make_solution(self._model, self._spaces, candidates, self._memory, decided_by)
-        wins_tie = decided_by == "z3" and solution.seconds == self.best.seconds
-        if solution.seconds < self.best.seconds or wins_tie:
+        if solution.seconds < self.best.seconds:
             self.best = solution
 
     def _viable(self, lower_bounds: Floats) -> Ints:
-        """Return the candidates that could be in a best plan.
-
-        A bound that equals the best plan's time is no reason to drop a candidate, since Z3 chooses among equals.
-        """
+        """Return the candidates that could be in a best plan."""
         return np.flatnonzero(lower_bounds <= self.best.seconds * (1 + TOLERANCE))
 
     def _choose_list(self, step: int, viable: Ints, scores: Floats, width: int) -> Ints:
@@ -193,7 +210,7 @@ class Search:
         relaxation = relax(problem, self.best.seconds, self._effort.subgradient_steps)
         assignment = improve(problem, relaxation, self._effort.elimination_entries)
         if assignment and problem.cost(assignment) < self.best.seconds * (1 - TOLERANCE):
-            self._offer(unrestrict(assignment, lists), "bounds")
+            self._offer(unrestrict(assignment, lists), "local search" if self._effort.is_move else "bounds")
         return relaxation
 
     def _prune(self, lists: Sequence[Ints], relaxation: Relaxation, width: float) -> _Survivors:

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
 
 from daskmap.mapping.cost.launch import is_small
 from daskmap.mapping.cost.model import CostModel
@@ -14,28 +13,14 @@ from daskmap.mapping.solve.effort import Effort
 from daskmap.mapping.solve.flat import flatten_topology, map_onto_nodes
 from daskmap.mapping.solve.greedy import choose_greedily
 from daskmap.mapping.solve.host_memory import search_within_host_memory
-from daskmap.mapping.solve.local_search import LocalSearch
+from daskmap.mapping.solve.optimise import Optimum, optimise
 from daskmap.mapping.solve.pipelining import add_overlap
 from daskmap.mapping.solve.problem import TOLERANCE
-from daskmap.mapping.solve.ranking import Space, build_spaces, least_seconds
-from daskmap.mapping.solve.search import Search, Solution, make_solution
+from daskmap.mapping.solve.ranking import Space, build_spaces, leanest_mappings, least_seconds
+from daskmap.mapping.solve.search import make_solution
 from daskmap.mapping.space.candidates import one_device_mapping
 from daskmap.mapping.space.orders import index_orders
 from daskmap.program.program import Program
-
-_LOOSE_GAP = 0.03
-"""A two-level plan with a larger gap is compared with the flat one."""
-_ROUGH_EFFORT_DIVISOR = 8
-_UNLIMITED_MEMORY = 1 << 62
-
-
-class _Optimum(NamedTuple):
-    """What a search found."""
-
-    solution: Solution
-    bound: float
-    """No plan takes fewer seconds."""
-    spaces: list[Space]
 
 
 def make_schedule(program: Program, request: Request, rough: bool) -> Schedule:
@@ -61,7 +46,7 @@ def quick_lower_bound(model: CostModel, request: Request) -> float:
 def sufficient_memory(program: Program, request: Request) -> int:
     """Return a budget that is enough, found without a search."""
     model = cost_model(program, request.topology, request.to_client)
-    leanest = _leanest_mappings(_build_spaces(model, request, request.memory))
+    leanest = leanest_mappings(_build_spaces(model, request, request.memory))
     return max(cost.peak_bytes for cost in model.evaluate(leanest))
 
 
@@ -130,59 +115,14 @@ def _try_one_device(model: CostModel, request: Request) -> Schedule | None:
 
 def _map_two_level(model: CostModel, request: Request, rough: bool) -> tuple[Schedule, list[Space]]:
     """Return the best plan without overlap, and the candidates that were searched for it."""
-    solution, bound, spaces = _optimise(model, request, rough)
-    best = _assemble_schedule(model, request, solution.mappings, solution.costs, bound, solution.decided_by)
-    return best, spaces
+    solution, bound, is_proved_by_z3, spaces = _optimise(model, request, rough)
+    schedule = _assemble_schedule(model, request, solution.mappings, solution.costs, bound, solution.decided_by)
+    return replace(schedule, is_proved_by_z3=is_proved_by_z3), spaces
 
 
-def _optimise(model: CostModel, request: Request, rough: bool) -> _Optimum:
-    """Return the best plan that the search finds.
-
-    Rounds cost time, so they and the budget come in only if the fastest plan does not fit.
-    """
-    effort = Effort(request.effort, len(model.program.steps), model.pair_count)
-    if rough:
-        effort = effort.roughly()
-    pinned = _pinned_steps(model, request)
-
-    def improve(search: Search, memory: float, bound: float) -> Solution:
-        return LocalSearch(model, memory, effort, request.spread, pinned).improve(search.best, bound)
-
-    spaces = _build_spaces(model, request, math.inf)
-    search = Search(model, spaces, math.inf, effort, _greedy_start(model, spaces, math.inf, effort))
-    if fits(search.best.costs, request.memory) or not (effort.is_long or rough):
-        shortlists = search.shortlist()
-        if not (rough or effort.is_very_long) and fits(search.best.costs, request.memory):
-            search.decide(shortlists)
-    fast = search.best
-    bound = search.bound
-    if fits(fast.costs, request.memory):
-        improved = improve(search, math.inf, bound)
-        if not fits(improved.costs, request.memory):
-            improved = LocalSearch(model, request.memory, effort, request.spread, pinned).shrink(improved, fast)
-        return _Optimum(improved, bound, spaces)
-
-    spaces = _build_spaces(model, request, request.memory)
-    search = Search(model, spaces, request.memory, effort, _greedy_start(model, spaces, request.memory, effort))
-    if not (effort.is_long or rough) or math.isinf(search.best.seconds):
-        shortlists = search.shortlist()
-        if not rough:
-            search.decide(shortlists)
-    if math.isinf(search.best.seconds):
-        # Steps that each take least memory can take more together than steps that suit each other.
-        raise out_of_memory_error(model, request.topology, request.memory, _leanest_mappings(spaces), fast.mappings)
-    bound = max(bound, search.bound)
-    local_search = LocalSearch(model, request.memory, effort, request.spread, pinned)
-    best = search.best
-    if gap_of(best.seconds, bound):
-        best = local_search.shrink(fast, best)
-    return _Optimum(local_search.improve(best, bound), bound, spaces)
-
-
-def _greedy_start(model: CostModel, spaces: list[Space], memory: float, effort: Effort) -> Solution:
-    if effort.is_very_long:
-        return make_solution(model, spaces, [space.leanest for space in spaces], memory, "bounds")
-    return make_solution(model, spaces, choose_greedily(model, spaces, memory), memory, "bounds")
+def _optimise(model: CostModel, request: Request, rough: bool) -> Optimum:
+    effort = _effort(model, request)
+    return optimise(model, request, _pinned_steps(model, request), effort.roughly() if rough else effort)
 
 
 def _map_greedily(model: CostModel, request: Request) -> tuple[StepMapping, ...]:
@@ -191,7 +131,7 @@ def _map_greedily(model: CostModel, request: Request) -> tuple[StepMapping, ...]
         solution = make_solution(model, spaces, choose_greedily(model, spaces, memory), memory, "greedy")
         if fits(solution.costs, request.memory):
             return solution.mappings
-    leanest = _leanest_mappings(spaces)
+    leanest = leanest_mappings(spaces)
     if not fits(model.evaluate(leanest), request.memory):
         raise out_of_memory_error(model, request.topology, request.memory, leanest)
     return leanest
@@ -210,14 +150,13 @@ def _map_flat(model: CostModel, request: Request, rough: bool) -> tuple[tuple[St
         budget = max(cost.peak_bytes for cost in solution.costs) * 15 // 16
 
 
+def _effort(model: CostModel, request: Request) -> Effort:
+    return Effort(request.effort, len(model.program.steps), model.pair_count)
+
+
 def _build_spaces(model: CostModel, request: Request, memory: float) -> list[Space]:
-    effort = Effort(request.effort, len(model.program.steps), model.pair_count)
-    return build_spaces(model, request.spread, memory, _pinned_steps(model, request), effort)
+    return build_spaces(model, request.spread, memory, _pinned_steps(model, request), _effort(model, request))
 
 
 def _pinned_steps(model: CostModel, request: Request) -> dict[int, StepMapping]:
     return {model.program.layout_steps[tensor][0]: mapping for tensor, mapping in request.pins}
-
-
-def _leanest_mappings(spaces: list[Space]) -> tuple[StepMapping, ...]:
-    return tuple(space.grids.mapping(space.leanest) for space in spaces)

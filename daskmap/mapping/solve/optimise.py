@@ -1,0 +1,90 @@
+"""The stages of the search for one program on one machine: a first plan, bounds, and then better plans.
+
+Rounds cost time, so they and the budget come in only if the fastest plan does not fit.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from daskmap.mapping.cost.model import CostModel
+from daskmap.mapping.cost.out_of_memory import out_of_memory_error
+from daskmap.mapping.request import Request
+from daskmap.mapping.schedule import StepMapping, fits
+from daskmap.mapping.solve.effort import Effort
+from daskmap.mapping.solve.greedy import choose_greedily
+from daskmap.mapping.solve.local_search import LocalSearch
+from daskmap.mapping.solve.ranking import Space, build_spaces, leanest_mappings
+from daskmap.mapping.solve.search import Search, Solution, make_solution
+
+
+class Optimum(NamedTuple):
+    """What the search found."""
+
+    solution: Solution
+    bound: float
+    """No plan takes fewer seconds."""
+    is_proved_by_z3: bool
+    spaces: list[Space]
+
+
+def optimise(model: CostModel, request: Request, pins: Mapping[int, StepMapping], effort: Effort) -> Optimum:
+    """Return the best plan that the search finds, or raise `DoesNotFit`."""
+    optimiser = _Optimiser(model, request, pins, effort)
+    fast = optimiser.ignoring_memory()
+    return fast if fits(fast.solution.costs, request.memory) else optimiser.within_memory(fast)
+
+
+class _Optimiser:
+    """Runs those stages that the effort allows."""
+
+    def __init__(self, model: CostModel, request: Request, pins: Mapping[int, StepMapping], effort: Effort) -> None:
+        self._model = model
+        self._request = request
+        self._pins = pins
+        self._effort = effort
+        self._seeks_proof = not (effort.is_long or effort.is_rough)
+
+    def ignoring_memory(self) -> Optimum:
+        """Return a fast plan without rounds. If it does not fit, it has had less work."""
+        effort = self._effort
+        memory = self._request.memory
+        spaces = build_spaces(self._model, self._request.spread, math.inf, self._pins, effort)
+        search = Search(self._model, spaces, math.inf, effort, self._first_plan(spaces, math.inf))
+        if self._seeks_proof or fits(search.best.costs, memory):
+            shortlists = search.shortlist()
+            if fits(search.best.costs, memory) and not (effort.is_rough or effort.is_very_long):
+                search.decide(shortlists)
+        best = search.best
+        if fits(best.costs, memory):
+            faster = self._local_search(math.inf).improve(best, search.bound)
+            best = faster if fits(faster.costs, memory) else self._local_search(memory).shrink(faster, best)
+        return Optimum(best, search.bound, search.is_proved_by_z3, spaces)
+
+    def within_memory(self, fast: Optimum) -> Optimum:
+        """Return a plan that fits, given one that does not."""
+        effort = self._effort
+        request = self._request
+        spaces = build_spaces(self._model, request.spread, request.memory, self._pins, effort)
+        search = Search(self._model, spaces, request.memory, effort, self._first_plan(spaces, request.memory))
+        if self._seeks_proof or math.isinf(search.best.seconds):
+            shortlists = search.shortlist()
+            if not effort.is_rough:
+                search.decide(shortlists)
+        if math.isinf(search.best.seconds):
+            # Steps that each take least memory can take more together than steps that suit each other.
+            nearest = (leanest_mappings(spaces), fast.solution.mappings)
+            raise out_of_memory_error(self._model, request.topology, request.memory, *nearest)
+        bound = max(fast.bound, search.bound)
+        best = self._local_search(request.memory).improve(search.best, bound, fast.solution)
+        return Optimum(best, bound, search.is_proved_by_z3, spaces)
+
+    def _first_plan(self, spaces: list[Space], memory: float) -> Solution:
+        if not self._effort.is_very_long:
+            return make_solution(self._model, spaces, choose_greedily(self._model, spaces, memory), memory, "bounds")
+        # Costing a plan takes a quarter of such a program's time, so this one only seeds the shortlists.
+        candidates = tuple(space.leanest for space in spaces)
+        return Solution(candidates, leanest_mappings(spaces), costs=(), seconds=math.inf, decided_by="bounds")
+
+    def _local_search(self, memory: float) -> LocalSearch:
+        return LocalSearch(self._model, memory, self._effort, self._request.spread, self._pins)
