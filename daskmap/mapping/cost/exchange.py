@@ -169,8 +169,10 @@ def _memory(
     if not _is_aligned(exchange, grids):
         is_joined = is_joined | (tile_counts.prod(axis=0) > 1)
     leaving_elements = busiest
-    if (grids.rounds[list(exchange.access.indices)] > 1).any():
-        leaving_elements = np.minimum(busiest, _most_sent_in_a_round(exchange, grids, tile_counts))
+    has_rounds = (grids.rounds[list(exchange.access.indices)] > 1).any(axis=0)
+    if has_rounds.any():
+        in_a_round = np.minimum(busiest, _most_sent_in_a_round(exchange, grids, tile_counts))
+        leaving_elements = np.where(has_rounds, in_a_round, busiest)
     tile_buffers = 1.0 * moves + is_joined
     arriving_elements = np.minimum(tile_elements, busiest) * moves
     buffer_bytes = np.ceil(tile_elements * tile_buffers + leaving_elements) * exchange.itemsize

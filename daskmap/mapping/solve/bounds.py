@@ -39,6 +39,8 @@ class Relaxation:
     """The cheapest assignment that was seen to fit."""
     reparametrised: list[Term]
     """Terms whose sum is at most the cost of any assignment that fits, and whose minima sum to about `bound`."""
+    multipliers: Floats | None = None
+    """For each moment, the cost of using the whole capacity, at which `bound` was found."""
 
 
 class _MessagePassing:
@@ -135,8 +137,13 @@ class _MessagePassing:
         return assignment
 
 
-def relax(problem: Problem, known_cost: float = math.inf, subgradient_steps: int = 30) -> Relaxation:
-    """Bound a problem from below. `known_cost` is that of some assignment that fits, if one is known."""
+def relax(
+    problem: Problem, known_cost: float = math.inf, subgradient_steps: int = 30, multipliers: Floats | None = None
+) -> Relaxation:
+    """Bound a problem from below. `known_cost` is that of some assignment that fits, if one is known.
+
+    The `multipliers` of a similar problem are a better start than zeros.
+    """
     if problem.is_forbidden:
         lower_bounds: list[Floats] = [np.full(size, np.inf) for size in problem.sizes]
         return Relaxation(math.inf, lower_bounds, best=None, reparametrised=problem.costs)
@@ -148,7 +155,9 @@ def relax(problem: Problem, known_cost: float = math.inf, subgradient_steps: int
         masks = problem.infeasible_values()
         costs = costs + [Term((variable,), ceiling * mask) for variable, mask in enumerate(masks)]
 
-    multipliers = np.zeros(problem.moments)  # For each moment, the cost of using the whole capacity.
+    if multipliers is None or not can_overflow:
+        multipliers = np.zeros(problem.moments)
+    best_multipliers = multipliers
     step_scale = 1.0
     bound = -math.inf
     reparametrised: list[Term] = []
@@ -162,6 +171,7 @@ def relax(problem: Problem, known_cost: float = math.inf, subgradient_steps: int
         decoded = dual.ascend(_LATER_SWEEPS if iteration else _FIRST_SWEEPS)
         if dual.bound > bound:
             bound = dual.bound
+            best_multipliers = multipliers
             first, *others = dual.reparametrise()
             reparametrised = [Term(first.scope, first.table - capacity_cost), *others]
         else:
@@ -183,7 +193,7 @@ def relax(problem: Problem, known_cost: float = math.inf, subgradient_steps: int
         target_cost = min(upper_bound, _OPTIMUM_GUESS * bound)
         step = step_scale * (target_cost - dual.bound) / (subgradient @ subgradient)
         multipliers = np.maximum(multipliers + step * subgradient, 0)
-    return Relaxation(bound, dual.lower_bounds, best, reparametrised)
+    return Relaxation(bound, dual.lower_bounds, best, reparametrised, best_multipliers)
 
 
 def _load_costs(problem: Problem, multipliers: Floats) -> list[Term]:

@@ -20,7 +20,7 @@ from daskmap.mapping.solve.effort import Effort
 from daskmap.mapping.solve.ranking import Space, add_variants, by_reuse_pattern, interleave, reusable_reads, round_up
 from daskmap.mapping.solve.search import Search, Solution
 from daskmap.mapping.space.candidates import with_other_factors
-from daskmap.mapping.space.grids import Grids
+from daskmap.mapping.space.grids import Floats, Grids
 from daskmap.program.program import Program
 
 _LEAST_GAIN = 0.005
@@ -48,6 +48,7 @@ class LocalSearch:
         self._pinned = pinned
         self._neighbours = _neighbours(model.program)
         self._spaces: dict[Hashable, Space] = {}
+        self._multipliers: Floats | None = None
 
     def improve(self, start: Solution, bound: float, too_large: Solution | None = None) -> Solution:
         """Make moves until they gain little, the plan nears the `bound`, or the effort is spent.
@@ -76,7 +77,9 @@ class LocalSearch:
         spaces = [self._space(step, present, move, others[step] if others else None) for step in steps]
         start = replace(present, candidates=(0,) * len(spaces))
         search = Search(self._model, spaces, self._memory, self._effort.for_moves(), start)
+        search.multipliers = self._multipliers
         search.decide(search.shortlist())
+        self._multipliers = search.multipliers
         return search.best
 
     def _space(self, step: int, present: Solution, move: _Move, other: StepMapping | None) -> Space:

@@ -100,6 +100,8 @@ class Search:
         """No plan takes fewer seconds."""
         self.is_proved_by_z3 = False
         """Whether it took Z3 to raise the bound to the best plan's time."""
+        self.multipliers: Floats | None = None
+        """The prices of memory that the last relaxation found."""
         self._seeds = [start.candidates]
         """Plans whose candidates are on every shortlist."""
         if math.isfinite(memory) and not effort.is_move:
@@ -207,7 +209,8 @@ class Search:
 
     def _relax(self, problem: Problem, lists: Sequence[Ints]) -> Relaxation:
         """Bound the problem, and take any better plan that turns up."""
-        relaxation = relax(problem, self.best.seconds, self._effort.subgradient_steps)
+        relaxation = relax(problem, self.best.seconds, self._effort.subgradient_steps, self.multipliers)
+        self.multipliers = relaxation.multipliers
         assignment = improve(problem, relaxation, self._effort.elimination_entries)
         if assignment and problem.cost(assignment) < self.best.seconds * (1 - TOLERANCE):
             self._offer(unrestrict(assignment, lists), "local search" if self._effort.is_move else "bounds")
