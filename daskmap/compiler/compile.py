@@ -1,5 +1,6 @@
 """Compiles expressions: traces them into a Program, and takes its plan from a cache or from the mapper."""
 
+import contextlib
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
@@ -142,18 +143,17 @@ def _read_plan(
 def _search_fused_or_not(
     computation: Computation, default: TracedProgram, request: Request
 ) -> tuple[TracedProgram, CompiledPlan]:
-    try:
+    unfused = computation.trace(request.memory, fuses=False)
+    if unfused.program == default.program:
         return _search(computation, default, request, fuses=True)
-    except DoesNotFit:
-        # A fused step holds all its operands at once, which separate steps need not.
-        unfused = computation.trace(request.memory, fuses=False)
-        if unfused.program == default.program:
-            raise
-        return _search(computation, unfused, request, fuses=False)
+    with contextlib.suppress(DoesNotFit):
+        return _search(computation, default, request, fuses=True, explains=False)
+    # A fused step holds all its operands at once, which separate steps need not.
+    return _search(computation, unfused, request, fuses=False)
 
 
 def _search(
-    computation: Computation, default: TracedProgram, request: Request, fuses: bool
+    computation: Computation, default: TracedProgram, request: Request, fuses: bool, explains: bool = True
 ) -> tuple[TracedProgram, CompiledPlan]:
     """Choose the contraction paths, and map the program that they give."""
 
@@ -164,10 +164,10 @@ def _search(
     if not computation.pins:
         paths = choose_paths(default.program, default.alternatives, program_along, request)
     traced = computation.trace(request.memory, paths, fuses) if paths else default
-    plan = _map(traced.program, replace(request, pins=computation.pinned_tensors(traced)))
+    plan = _map(traced.program, replace(request, pins=computation.pinned_tensors(traced)), explains)
     taken = tuple(paths.get(each, 0) for each in default.alternatives)
     return traced, replace(plan, paths=taken, is_fused=fuses)
 
 
-def _map(program: Program, request: Request) -> CompiledPlan:
-    return CompiledPlan(program.structure(), request, best_schedule(program, request))
+def _map(program: Program, request: Request, explains: bool = True) -> CompiledPlan:
+    return CompiledPlan(program.structure(), request, best_schedule(program, request, explains))

@@ -47,11 +47,11 @@ class Infeasible(NamedTuple):
     stored: _Trial
 
 
-def best_schedule(program: Program, request: Request) -> Schedule:
-    """Return the fastest Schedule that fits, or raise a `DoesNotFit` that says what would fit."""
+def best_schedule(program: Program, request: Request, explains: bool = True) -> Schedule:
+    """Return the fastest Schedule that fits, or raise `DoesNotFit`. To say what would fit takes further searches."""
     found = fastest_that_fits(program, request, rough=False)
     if isinstance(found, Infeasible):
-        raise DoesNotFit(_explain(program, request, found))
+        raise DoesNotFit(_explain(program, request, found) if explains else found.reason)
     return found
 
 
@@ -161,7 +161,7 @@ def _explain(program: Program, request: Request, failure: Infeasible) -> str:
     if failure.stored or output_of(program) is not None:
         budget = _raise_budget_until_it_fits(program, request, budget)
     knows_of_scratch = request.may_spill or failure.suggests_scratch
-    may_suggest_scratch = not knows_of_scratch and len(program.steps) > 1
+    may_suggest_scratch = not knows_of_scratch and 1 < len(program.steps) <= MAX_SHORT_STEPS
     if may_suggest_scratch and not _find_failure(program, replace(request, may_spill=True)):
         cures.append("with daskmap.scratch set to a directory that all workers share")
     cures.append(f"with a budget of memory={budget}")

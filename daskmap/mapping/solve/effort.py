@@ -63,7 +63,7 @@ class Effort:
     @property
     def listed_grids(self) -> int:
         """How many grids are listed for a step. Past that, the list keeps to round counts of nodes and devices."""
-        return MAX_GRIDS // 8 if self.is_very_long else MAX_GRIDS
+        return self.candidates if self.is_very_long else MAX_GRIDS
 
     @property
     def grids(self) -> int:

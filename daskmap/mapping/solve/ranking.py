@@ -55,7 +55,8 @@ class _Listing(NamedTuple):
 
     @classmethod
     def of(cls, model: CostModel, step: int, grids: Grids, omitted_seconds: float) -> "_Listing":
-        return cls(grids, model.estimate(step, grids), omitted_seconds)
+        # Estimating leaves large arrays cached on the Grids, so it gets a copy.
+        return cls(grids, model.estimate(step, replace(grids)), omitted_seconds)
 
 
 def least_seconds(spaces: Sequence[Space]) -> float:
@@ -143,7 +144,7 @@ def _list_variants(
     is_screened = len(grids) > most and grids.op.time is None
     if not found.has_every_node_count:
         omitted_seconds = min(omitted_seconds, model.least_compute_seconds(step))
-    if is_screened or not found.is_exhaustive:
+    if is_screened or (found.has_every_node_count and not found.is_exhaustive):
         reuses = np.zeros_like(grids.reuses)
         reuses[list(reusable_reads(model.program, step))] = True
         floors = model.estimate(step, replace(grids, reuses=reuses), loosely=True).least_seconds

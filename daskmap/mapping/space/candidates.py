@@ -78,10 +78,10 @@ def _enumerate(op: Op, order: tuple[int, ...], lifetimes: tuple[int, ...], limit
     unbundled = tuple((index,) for index in cuttable)
     by_role = _bundle_by_role(op, cuttable, lifetimes)
     # Each attempt lists fewer grids: it bundles indices, then skips counts of nodes, then leaves small bundles uncut.
-    attempts = [(unbundled, True), (by_role, True)]
-    attempts += [(by_role[:count], False) for count in range(len(by_role), -1, -1)]
-    for bundles, every_node_count in attempts:
-        if factors := _list_factors(op, bundles, limits, every_node_count):
+    attempts = [(unbundled, math.inf), (by_role, math.inf), (by_role, 3)]
+    attempts += [(by_role[:count], 1) for count in range(len(by_role), -1, -1)]
+    for bundles, largest_odd_part in attempts:
+        if factors := _list_factors(op, bundles, limits, largest_odd_part):
             break
     assert factors
     nodes, devices = factors
@@ -99,6 +99,7 @@ def _enumerate(op: Op, order: tuple[int, ...], lifetimes: tuple[int, ...], limit
         even=np.zeros(len(columns), bool),
         reuses=np.zeros((len(op.reads), len(columns)), bool),
     )
+    every_node_count = math.isinf(largest_odd_part)
     is_exhaustive = bundles == unbundled and every_node_count
     return Candidates(grids, is_exhaustive, has_every_node_count=every_node_count)
 
@@ -140,8 +141,11 @@ def _factorings(limit: int, caps: tuple[int, ...]) -> dict[int, Ints] | None:
     return dict(zip(distinct.tolist(), tables, strict=True))
 
 
-def _list_factors(op: Op, bundles: Bundles, limits: _GridLimits, every_node_count: bool) -> tuple[Ints, Ints] | None:
-    """Return the node and device factors of each index, or None if there are too many grids."""
+def _list_factors(op: Op, bundles: Bundles, limits: _GridLimits, largest_odd_part: float) -> tuple[Ints, Ints] | None:
+    """Return the node and device factors of each index, or None if there are too many grids.
+
+    Counts of nodes and of devices are a power of two times at most `largest_odd_part`, or else all that there are.
+    """
     node_sizes = limits.topology.node_sizes
     most_devices = limits.most_devices or limits.topology.devices
     most_groups = min(most_devices, sum(node_sizes) if limits.packed else len(node_sizes))
@@ -154,11 +158,11 @@ def _list_factors(op: Op, bundles: Bundles, limits: _GridLimits, every_node_coun
 
     by_device_count: dict[int, list[tuple[Ints, Ints]]] = {}
     for group_size, inner in device_grids.items():
-        if not (every_node_count or group_size == largest_group or _is_round_count(group_size)):
+        if group_size < largest_group and _odd_part(group_size) > largest_odd_part:
             continue
         fitting = min(limits.topology.count_groups(group_size, limits.packed), most_devices // group_size)
         for groups, outer in node_grids.items():
-            if groups == fitting or (groups < fitting and (every_node_count or _is_round_count(groups))):
+            if groups == fitting or (groups < fitting and _odd_part(groups) <= largest_odd_part):
                 by_device_count.setdefault(groups * group_size, []).append((outer, inner))
 
     batches = [by_device_count[count] for count in sorted(by_device_count, reverse=True)]
@@ -176,10 +180,8 @@ def _list_factors(op: Op, bundles: Bundles, limits: _GridLimits, every_node_coun
     raise AssertionError("one device is always a candidate")
 
 
-def _is_round_count(count: int) -> bool:
-    """Return whether it is a power of two, or three times one."""
-    odd_part = count // (count & -count)
-    return odd_part <= 3
+def _odd_part(count: int) -> int:
+    return count // (count & -count)
 
 
 def _can_cut(op: Op, parts: Ints) -> Bools:

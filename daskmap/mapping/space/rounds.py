@@ -18,8 +18,8 @@ from daskmap.program.op import Primitive, Role
 from daskmap.program.program import Program, Step
 from daskmap.program.values import Origin
 
-_MAX_DOUBLINGS = 10
-"""A step whose tensors are all held takes at most 2**10 rounds."""
+_MAX_DOUBLINGS = 12
+"""A step whose tensors are all held takes at most 2**12 rounds."""
 _SUM_BIASES = (1, 4, 32)
 """Rounds of a summed index read nothing twice, so a step that streams also tries ladders that favour them."""
 _OVERLAP_FACTORS = (1, 1.5, 2, 3, 4, 8, 16, 32)
@@ -154,8 +154,8 @@ class _Ladder:
         return np.sum(self._tile_bytes(grids), axis=0)
 
     def frees_much(self, grids: Grids, gain: Floats) -> Bools:
-        """Return whether more rounds are worth trying: their `gain` is over a sixteenth of a device's share."""
-        return gain * 16 > self._total_bytes / grids.device_count
+        """Return whether more rounds are worth trying: their `gain` is over 1/64 of a device's share."""
+        return gain * 64 > self._total_bytes / grids.device_count
 
     def climb(
         self, rung: Grids, sum_bias: int, grow: Callable[[Ints], Ints], goes_on: Callable[[Grids, Floats], Bools]
