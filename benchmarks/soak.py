@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 import dask
+import fresh_plans  # noqa: F401
 import numpy as np
 import psutil
 from dask.utils import key_split
@@ -16,8 +17,13 @@ from distributed import Client
 import daskmap as dm
 
 CLIENTS = 4
-SHORT_HISTORIES = {"distributed.worker.profile.enabled": False, "distributed.admin.system-monitor.log-length": 100}
-"""Dask's profiler keeps its last 1,000 s and its monitor an hour, so in a shorter run they would look like leaks."""
+SHORT_HISTORIES = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.system-monitor.log-length": 100,
+    "distributed.admin.low-level-log-length": 100,
+    "distributed.diagnostics.computations.max-history": 10,
+}
+"""Dask's own histories are bounded, but take up to an hour to fill. Until then they would look like leaks."""
 
 
 @dm.jit(spread=True)

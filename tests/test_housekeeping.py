@@ -91,8 +91,10 @@ def test_a_persist_loop_leaves_no_trail(cluster):
 @pytest.mark.slow
 def test_a_long_loop_leaves_few_task_groups_and_timings(cluster):
     def groups(dask_scheduler):
-        span = dask_scheduler.extensions["spans"].spans["daskmap"]
-        return max(len(dask_scheduler.computations[-1].groups), len(span.groups), len(span.metadata["collections"]))
+        spans = dask_scheduler.extensions["spans"].spans
+        ours = [spans["daskmap"], spans[dask_scheduler.task_groups["daskmap:tile"].span_id]]
+        records = [len(each) for span in ours for each in (span.groups, span.metadata["collections"])]
+        return max(len(dask_scheduler.computations[-1].groups), *records)
 
     x = dm.asarray(A[:8, :8])
     for _ in range(300):

@@ -19,6 +19,8 @@ from daskmap.errors import DaskmapError
 from daskmap.runtime.cluster.keys import PREFIX
 
 _SPAN = "daskmap"
+_PLAIN_GRAPH = {"type": "low-level-graph"}
+"""What a span records of each graph that `Client.get` submits."""
 
 _Needs = Mapping[str, Sequence[str]]
 """The attributes that an object must have. For a method, the parameters that daskmap passes by name."""
@@ -177,10 +179,14 @@ def trim_history(scheduler: Scheduler) -> None:
     """Drop the dashboard's records of daskmap's forgotten task groups, of which each run leaves a few for ever."""
     histories = [computation.groups for computation in scheduler.computations]
     histories += [group.dependencies for group in scheduler.task_groups.values()]
-    if span := getattr(scheduler.extensions.get("spans"), "spans", {}).get(_SPAN):
+    spans = getattr(scheduler.extensions.get("spans"), "spans", {})
+    # Published tiles have no annotation, so a run that reads them is recorded in Dask's default span too.
+    span_ids = {group.span_id for group in scheduler.task_groups.values() if group.name.startswith(PREFIX)}
+    for span in (spans[each] for each in spans.keys() & {_SPAN, *span_ids}):
         histories.append(span.groups)
         if span.metadata:
-            del span.metadata["collections"][1:]
+            graphs = span.metadata["collections"]
+            graphs[1:] = [graph for graph in graphs[1:] if graph != _PLAIN_GRAPH]
     for groups in histories:
         ours = [group for group in groups if group.name.startswith(PREFIX)]
         # A span and a computation take their times from their groups, so each keeps its latest.
