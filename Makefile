@@ -60,6 +60,7 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+bench: export DASK_DASKMAP__PLAN_CACHE = False
 bench: $(READY)
 	$(BIN)/pip install --quiet --editable ".[bench]"
 	$(BIN)/python benchmarks/overhead.py
@@ -74,6 +75,8 @@ bench: $(READY)
 	$(BIN)/python benchmarks/ttm.py
 	$(BIN)/python benchmarks/planning.py
 	$(BIN)/python benchmarks/plan_quality.py
+	$(BIN)/python benchmarks/real_programs.py
+	$(BIN)/python benchmarks/binding_budgets.py
 	$(BIN)/python benchmarks/out_of_core.py
 	$(BIN)/python benchmarks/faults.py
 	$(BIN)/python benchmarks/soak.py

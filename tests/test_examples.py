@@ -28,7 +28,7 @@ def errors_of(name, capsys, *arguments):
 def test_the_demo_gives_pyscfs_energy_on_four_devices():
     printed = subprocess.check_output([sys.executable, EXAMPLES / "mp2.py"], text=True)
     assert_mp2_crossed_nodes(printed, devices=4)
-    assert "chosen by Z3" in printed
+    assert "Plan for 2 nodes × 2 devices" in printed
 
 
 @pytest.mark.slow

@@ -91,7 +91,7 @@ def test_a_hit_keeps_the_contraction_path(folder, searches, monkeypatch):
 def test_a_hit_stays_unfused(folder, searches, monkeypatch):
     search = compiler._search
 
-    def refuse_fused(*arguments, fuses):
+    def refuse_fused(*arguments, fuses, **_):
         if fuses:
             raise dm.DoesNotFit("too large")
         return search(*arguments, fuses)

@@ -8,7 +8,7 @@ import threading
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from plans import schedule_of
 from scipy import optimize, sparse
@@ -23,6 +23,7 @@ from daskmap.mapping.solve.effort import Effort
 from daskmap.mapping.solve.elimination import eliminate
 from daskmap.mapping.solve.problem import Problem, Term
 from daskmap.mapping.solve.search import make_problem
+from daskmap.mapping.solve.windows import fix_others, improve_in_windows
 from daskmap.mapping.space.candidates import list_candidates, with_even_scatter, with_reuses
 from daskmap.mapping.space.grids import Grids
 from daskmap.mapping.space.orders import index_orders
@@ -143,6 +144,47 @@ def test_elimination_finds_the_optimum_without_a_capacity(problem):
     assert found == pytest.approx(least_cost_by_brute_force(unlimited))
 
 
+def assignments_that_fit(problem):
+    every = itertools.product(*map(range, problem.sizes))
+    return (each for each in every if problem.fits(each) and math.isfinite(problem.cost(each)))
+
+
+@settings(max_examples=40)
+@given(problems())
+def test_a_window_gives_the_best_values_beside_those_of_the_other_variables(problem):
+    start = next(assignments_that_fit(problem), None)
+    assume(start)
+    window = range(len(start))[::2]
+    values = [range(size) if variable in window else [start[variable]] for variable, size in enumerate(problem.sizes)]
+    part = fix_others(problem, start, window)
+    best = min(assignments_that_fit(part), key=part.cost)
+    whole = list(start)
+    whole[::2] = best
+    assert problem.fits(whole)
+    assert problem.cost(whole) == pytest.approx(least_cost_by_brute_force(problem.restrict(values)))
+    found = improve_in_windows(problem, start, most_windows=2, rlimit=10**6)
+    assert problem.fits(found)
+    assert problem.cost(found) <= problem.cost(start)
+
+
+def test_z3_has_a_distant_step_give_way_where_no_single_change_gains():
+    """The last of 20 steps gains 10 by taking memory that the first holds throughout, and gives up for 1."""
+    sizes = (2, *[1] * 18, 2)
+    costs = [Term((variable,), np.ones(1)) for variable in range(1, 19)]
+    costs += [Term((0,), np.array([1.0, 2.0])), Term((19,), np.array([11.0, 1.0]))]
+    loads = [Term((0,), np.array([6.0, 2.0]), range(20)), Term((19,), np.array([1.0, 7.0]), range(19, 20))]
+    problem = Problem(sizes, costs, loads, capacity=10)
+    start = (0,) * 20
+    assert problem.descend(start) == start
+    assert improve_in_windows(problem, start, most_windows=1, rlimit=10**6) == (1, *[0] * 18, 1)
+
+
+def test_an_overflow_is_mended_where_that_costs_least():
+    costs = [Term((0,), np.array([1.0, 1000.0])), Term((1,), np.array([1.0, 1.1])), Term((2,), np.array([1.0, 1.1]))]
+    loads = [Term((variable,), np.array([size, 0.0]), range(3)) for variable, size in enumerate([4.0, 2.0, 2.0])]
+    assert Problem((2, 2, 2), costs, loads, capacity=4).descend((0, 0, 0)) == (0, 1, 1)
+
+
 @st.composite
 def products(draw, steps):
     """Draw products, sums and transposes of skewed matrices, some of which are used several times."""
@@ -220,6 +262,21 @@ def test_the_optimum_equals_brute_force(tensor, shape, task_seconds):
     problem = make_problem(model, every_mapping(model.program, model.topology), math.inf, exact=True)
     assert plan.seconds == pytest.approx(least_cost_by_brute_force(problem), rel=1e-5)
     assert plan.optimal
+
+
+@settings(max_examples=10)
+@given(products(st.integers(2, 3)), st.sampled_from([(4, 2), (3, 4)]), st.integers(0, 1000))
+def test_a_plan_costs_the_same_in_a_table_as_alone(tensor, shape, seed):
+    model = model_of(dm.plan(tensor, machine=machine_of(shape, 1e-5), spread=True, effort=0.01))
+    rng = np.random.default_rng(seed)
+    every = every_candidate_with_rounds(model)
+    grids = [each.take(rng.choice(np.flatnonzero(~each.reuses.any(axis=0)), 12)) for each in every]
+    problem = make_problem(model, grids, memory=1e18, exact=True)
+    for column in range(12):
+        costs = model.evaluate([each.mapping(column) for each in grids])
+        assignment = (column,) * len(grids)
+        assert problem.cost(assignment) == pytest.approx(sum(cost.seconds for cost in costs))
+        assert problem.usage(assignment) + model.base_bytes == pytest.approx([cost.peak_bytes for cost in costs], abs=1)
 
 
 def check_optimum_under_a_binding_cap(tensor, shape, fraction, least_cost_of):

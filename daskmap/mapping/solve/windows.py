@@ -22,7 +22,7 @@ def improve_in_windows(problem: Problem, start: Assignment, most_windows: int, r
     best = start
     for run in track("Z3 is solving windows of steps", _promising_runs(problem, start)[:most_windows]):
         window = sorted({*run, *_holders(problem, best, run)})
-        part = _fix_others(problem, best, window)
+        part = fix_others(problem, best, window)
         present_cost = part.cost(tuple(best[variable] for variable in window))
         verdict = smt.minimise(part, part.costs, present_cost * (1 - TOLERANCE), rlimit)
         if verdict.best is not None:
@@ -56,7 +56,7 @@ def _holders(problem: Problem, assignment: Assignment, run: range) -> list[int]:
     return largest[savings[largest] > 0].tolist()
 
 
-def _fix_others(problem: Problem, assignment: Assignment, window: Sequence[int]) -> Problem:
+def fix_others(problem: Problem, assignment: Assignment, window: Sequence[int]) -> Problem:
     """Return the problem of the window's variables, in which all others keep their assigned values."""
     numbers = {variable: number for number, variable in enumerate(window)}
 

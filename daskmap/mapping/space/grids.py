@@ -135,7 +135,7 @@ class Grids:
     def equals(self, one: "Grids") -> Bools:
         """Return, for each mapping, whether it is the one that these other Grids have."""
         pairs = zip(self._arrays, one._arrays, strict=True)
-        return np.vstack([ours == theirs for ours, theirs in pairs]).all(axis=0)
+        return np.logical_and.reduce(np.vstack([ours == theirs for ours, theirs in pairs]))
 
     def __len__(self) -> int:
         return self.nodes.shape[1]
