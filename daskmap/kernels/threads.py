@@ -27,8 +27,10 @@ def blas() -> Any:
 def max_threads() -> int:
     """Return how many threads a kernel may use."""
     counts = [library.num_threads for library in blas().lib_controllers]
-    # The default is for a BLAS that threadpoolctl does not see, such as Apple's Accelerate.
-    return max(counts, default=_limit.get() or os.cpu_count() or 1)
+    if counts:
+        return max(counts)
+    # This is for a BLAS that threadpoolctl does not see, such as Apple's Accelerate. Counting cores takes 10 µs.
+    return _limit.get() or os.cpu_count() or 1
 
 
 @contextmanager
