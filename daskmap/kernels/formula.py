@@ -48,6 +48,8 @@ The choice never depends on what is cached, so a plan rounds alike at each run.
 _FORMAT_DEPENDENT = ("nextafter", "spacing")
 """These ufuncs depend on the float's format itself, and cannot be computed in a wider one."""
 
+_FASTER_WITH_AVX512 = ("power", "log1p", "log10")
+"""With AVX-512, NumPy's own code for these in float64 gains more than a short formula does by fusion."""
 _POWER_SHORTCUTS = {-1.0: "reciprocal", 0.5: "sqrt", 1.0: "positive", 2.0: "square"}
 
 
@@ -100,7 +102,9 @@ def evaluate(
     A reduction at the root keeps its axes, with extent 1. `out` may be one of the arrays.
     """
     gpu = on_gpu(arrays[0])
-    is_generated = gpu or (math.prod(shape) >= MIN_GENERATED_SIZE and _suits_a_cpu(expr))
+    is_generated = gpu or (
+        math.prod(shape) >= MIN_GENERATED_SIZE and _suits_a_cpu(_with_power_shortcuts(expr, scalars))
+    )
     if not is_generated:
         return reference.evaluate(expr, shape, arrays, scalars, out)
     if not all(shape):
@@ -157,9 +161,16 @@ def _suits_a_cpu(expr: Expr) -> bool:
 @lru_cache(maxsize=1024)
 def _has_something_to_fuse(expr: Expr) -> bool:
     """Return whether the formula has several operations, all in dtypes that the generator knows."""
-    if len(operations(expr)) <= 1:
+    if len(operations(expr)) <= 1 or _is_faster_in_numpy(expr):
         return False
     return not any(is_extended(node.dtype) for node in topological_order([expr]))
+
+
+def _is_faster_in_numpy(expr: Expr) -> bool:
+    """Return whether half of the operations are among those for which NumPy has faster code on this processor."""
+    nodes = operations(expr)
+    faster = [node for node in nodes if node.op in _FASTER_WITH_AVX512 and node.dtype == FLOAT64]
+    return 2 * len(faster) >= len(nodes) and can_generate() and processor().vector_bytes == 64
 
 
 def _with_power_shortcuts(expr: Expr, scalars: Sequence[np.generic]) -> Expr:
