@@ -162,7 +162,7 @@ def test_a_window_gives_the_best_values_beside_those_of_the_other_variables(prob
     whole[::2] = best
     assert problem.fits(whole)
     assert problem.cost(whole) == pytest.approx(least_cost_by_brute_force(problem.restrict(values)))
-    found = improve_in_windows(problem, start, most_windows=2, rlimit=10**6)
+    found = improve_in_windows(problem, start, most_windows=2)
     assert problem.fits(found)
     assert problem.cost(found) <= problem.cost(start)
 
@@ -176,7 +176,7 @@ def test_z3_has_a_distant_step_give_way_where_no_single_change_gains():
     problem = Problem(sizes, costs, loads, capacity=10)
     start = (0,) * 20
     assert problem.descend(start) == start
-    assert improve_in_windows(problem, start, most_windows=1, rlimit=10**6) == (1, *[0] * 18, 1)
+    assert improve_in_windows(problem, start, most_windows=1) == (1, *[0] * 18, 1)
 
 
 def test_an_overflow_is_mended_where_that_costs_least():

@@ -41,7 +41,7 @@ def validate_and_recost(program: Program, schedule: Schedule, to_client: bool) -
     if costs == schedule.costs:
         return recosted
     bound = quick_lower_bound(model, Request(schedule.topology, schedule.memory))
-    return replace(recosted, gap=gap_of(recosted.seconds + recosted.hidden_seconds, bound))
+    return replace(recosted, gap=gap_of(recosted.seconds + recosted.hidden_seconds, bound), is_proved_by_z3=False)
 
 
 def _evaluate_with_overlap(model: CostModel, schedule: Schedule) -> tuple[StepCost, ...]:

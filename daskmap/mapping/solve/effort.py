@@ -147,13 +147,3 @@ class Effort:
     def windows(self) -> int:
         """How many windows of steps Z3 solves again, in one search or move."""
         return 0 if self.is_rough else math.ceil(3 * self.scale)
-
-    @property
-    def window_width(self) -> int:
-        """The width of the lists in a window."""
-        return 8
-
-    @property
-    def window_rlimit(self) -> int:
-        """The limit on Z3's work in one window."""
-        return 100_000

@@ -56,10 +56,13 @@ class LocalSearch:
         A fast plan that is `too_large` for the memory lends its grids to a first move.
         """
         best = start
+        moves = self._effort.moves
         if too_large and best.seconds * (1 - _LEAST_GAIN) > bound:
             best = self.shrink(too_large, best)
+            # A step that needs another grid to fit may still have its leanest, which can be a hundred times too slow.
+            moves = max(moves, 0 if self._effort.is_rough else 2)
         idle_moves = 0
-        for move in itertools.islice(itertools.cycle(_Move), self._effort.moves):
+        for move in itertools.islice(itertools.cycle(_Move), moves):
             if idle_moves == len(_Move) or best.seconds * (1 - _LEAST_GAIN) <= bound:
                 break
             before = best.seconds

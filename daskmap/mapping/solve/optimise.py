@@ -51,11 +51,13 @@ class _Optimiser:
         memory = self._request.memory
         spaces = build_spaces(self._model, self._request.spread, math.inf, self._pins, effort)
         search = Search(self._model, spaces, math.inf, effort, self._first_plan(spaces, math.inf))
-        if self._seeks_proof or fits(search.best.costs, memory):
+        if self._seeks_proof or effort.is_very_long or fits(search.best.costs, memory):
             shortlists = search.shortlist()
             if fits(search.best.costs, memory) and not (effort.is_rough or effort.is_very_long):
                 search.decide(shortlists)
         best = search.best
+        if not best.costs:  # Nothing on the shortlists beat a first plan that was not costed.
+            best = make_solution(self._model, spaces, best.candidates, math.inf, "bounds")
         if fits(best.costs, memory):
             faster = self._local_search(math.inf).improve(best, search.bound)
             best = faster if fits(faster.costs, memory) else self._local_search(memory).shrink(faster, best)

@@ -22,7 +22,7 @@ from daskmap.mapping.solve.effort import FIRST_WIDTH, Effort
 from daskmap.mapping.solve.elimination import improve
 from daskmap.mapping.solve.problem import TOLERANCE, Problem, Term, merge_terms, unrestrict
 from daskmap.mapping.solve.ranking import Space, cheapest_first, least_seconds
-from daskmap.mapping.solve.windows import improve_in_windows
+from daskmap.mapping.solve.windows import WINDOW_WIDTH, improve_in_windows
 from daskmap.mapping.space.grids import Floats, Grids
 from daskmap.program.items import Ints
 
@@ -177,11 +177,11 @@ class Search:
 
     def _solve_windows(self, problem: Problem, relaxation: Relaxation, lists: Sequence[Ints]) -> None:
         """Let Z3 choose again for a few steps at a time, around the best plan."""
-        finalists = self._prune(lists, relaxation, self._effort.window_width)
+        finalists = self._prune(lists, relaxation, WINDOW_WIDTH)
         narrow = problem.restrict(finalists.positions)
         steps = zip(finalists.candidates, self.best.candidates, strict=True)
         start = tuple(listed.tolist().index(candidate) for listed, candidate in steps)
-        found = improve_in_windows(narrow, start, self._effort.windows, self._effort.window_rlimit)
+        found = improve_in_windows(narrow, start, self._effort.windows)
         if found != start:
             self._offer(unrestrict(found, finalists.candidates), "z3")
 

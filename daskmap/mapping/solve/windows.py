@@ -13,18 +13,22 @@ from daskmap.mapping.progress import track
 from daskmap.mapping.solve import smt
 from daskmap.mapping.solve.problem import TOLERANCE, Assignment, Problem, Term, merge_terms
 
+WINDOW_WIDTH = 8
+"""How many candidates of each step Z3 can weigh in a window."""
 _RUN_STEPS = 5
 _HOLDING_STEPS = 5
+_RLIMIT = 100_000
+"""The limit on Z3's work in one window."""
 
 
-def improve_in_windows(problem: Problem, start: Assignment, most_windows: int, rlimit: int) -> Assignment:
-    """Return an assignment that fits, as `start` does, and costs no more. Each window gets `rlimit` of Z3's work."""
+def improve_in_windows(problem: Problem, start: Assignment, most_windows: int) -> Assignment:
+    """Return an assignment that fits, as `start` does, and costs no more."""
     best = start
     for run in track("Z3 is solving windows of steps", _promising_runs(problem, start)[:most_windows]):
         window = sorted({*run, *_holders(problem, best, run)})
         part = fix_others(problem, best, window)
         present_cost = part.cost(tuple(best[variable] for variable in window))
-        verdict = smt.minimise(part, part.costs, present_cost * (1 - TOLERANCE), rlimit)
+        verdict = smt.minimise(part, part.costs, present_cost * (1 - TOLERANCE), _RLIMIT)
         if verdict.best is not None:
             changed = dict(zip(window, verdict.best, strict=True))
             trial = tuple(changed.get(variable, value) for variable, value in enumerate(best))
