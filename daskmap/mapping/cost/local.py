@@ -1,7 +1,7 @@
 """What a step costs apart from its exchanges: its kernel, its use of storage, and the tensors that it lays out.
 
 With `loosely`, a function returns a lower bound on the seconds that holds too for mappings that trade factors among
-indices of one role.
+indices of one role. Its memory may then be left at 0.
 """
 
 from collections.abc import Sequence
@@ -90,7 +90,7 @@ def kernel_cost(
     compute_seconds = arithmetic_seconds + touched_bytes / rates.memory_bandwidth
     overhead_seconds = rounds * (rates.task_seconds if op.writes else 0.0)
 
-    buffer_bytes = _kernel_buffer_bytes(grids, laid_out, rounds, sum_rounds)
+    buffer_bytes = np.zeros(len(grids)) if loosely else _kernel_buffer_bytes(grids, laid_out, rounds, sum_rounds)
     totals = {"compute_seconds": compute_seconds, "overhead_seconds": overhead_seconds}
     return CostTable(compute_seconds + overhead_seconds, buffer_bytes, totals)
 
@@ -186,11 +186,14 @@ def holding_cost(tensor: LaidOutTensor, grids: Grids, rates: Rates, loosely: boo
     client_bytes = client_trips * tensor.itemsize * elements
     transfer_seconds = client_bytes / rates.client_bandwidth
 
+    load_seconds = rates.task_seconds if tensor.origin is Origin.WORKERS else 0.0
+    if loosely:
+        zeros = np.zeros(len(grids))
+        return CostTable(zeros + transfer_seconds + load_seconds, zeros, totals={})
+
     # Each tile that comes from the client or goes to it is a key, which Dask's scheduler handles as it does a task.
     tiles = grids.tile_counts(tensor.sharding).prod(axis=0)
-    keys_per_tile = 0 if loosely else client_trips
-    load_seconds = rates.task_seconds if tensor.origin is Origin.WORKERS else 0.0
-    overhead_seconds = tiles * (keys_per_tile * rates.dispatch_seconds) + load_seconds
+    overhead_seconds = tiles * (client_trips * rates.dispatch_seconds) + load_seconds
 
     tile_bytes = _tile_bytes(tensor, grids)
     host_bytes = tile_bytes * (client_trips > 0)

@@ -25,6 +25,7 @@ from daskmap.program.program import Program
 
 _LEAST_GAIN = 0.005
 """The search ends when no kind of move has gained this fraction of the plan's time."""
+_LEAST_GAIN_WITH_AMPLE_MEMORY = 0.02
 _OVERFLOW_POWER = 4
 """A candidate that is likely to need n times its step's free memory ranks as if it took n**4 times as long."""
 
@@ -61,13 +62,16 @@ class LocalSearch:
             best = self.shrink(too_large, best)
             # A step that needs another grid to fit may still have its leanest, which can be a hundred times too slow.
             moves = max(moves, 0 if self._effort.is_rough else 2)
+        # With ample memory there are no rounds to vary, and the other variants come up in any move.
+        kinds = list(_Move) if math.isfinite(self._memory) else [_Move.NODES, _Move.DEVICES]
+        least_gain = _LEAST_GAIN if math.isfinite(self._memory) else _LEAST_GAIN_WITH_AMPLE_MEMORY
         idle_moves = 0
-        for move in itertools.islice(itertools.cycle(_Move), moves):
-            if idle_moves == len(_Move) or best.seconds * (1 - _LEAST_GAIN) <= bound:
+        for move in itertools.islice(itertools.cycle(kinds), moves):
+            if idle_moves == len(kinds) or best.seconds * (1 - least_gain) <= bound:
                 break
             before = best.seconds
             best = self._search(best, move)
-            idle_moves = 0 if best.seconds < before * (1 - _LEAST_GAIN) else idle_moves + 1
+            idle_moves = 0 if best.seconds < before * (1 - least_gain) else idle_moves + 1
         return best
 
     def shrink(self, fast: Solution, lean: Solution) -> Solution:

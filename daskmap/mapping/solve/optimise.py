@@ -58,7 +58,7 @@ class _Optimiser:
         best = search.best
         if not best.costs:  # Nothing on the shortlists beat a first plan that was not costed.
             best = make_solution(self._model, spaces, best.candidates, math.inf, "bounds")
-        if fits(best.costs, memory):
+        if fits(best.costs, memory) and not effort.is_rough:
             faster = self._local_search(math.inf).improve(best, search.bound)
             best = faster if fits(faster.costs, memory) else self._local_search(memory).shrink(faster, best)
         return Optimum(best, search.bound, search.is_proved_by_z3, spaces)

@@ -161,10 +161,12 @@ def _list_variants(
 
 def _screen(model: CostModel, step: int, grids: Grids, floors: Floats, is_memory_short: bool, most: int) -> Ints:
     """Return the grids whose variants are worth listing. No variant of a grid takes less than its floor."""
-    estimate = model.estimate(step, replace(grids, even=np.full(len(grids), is_memory_short)))
-    scores = [estimate.least_seconds, floors]
+    scores = [floors]
     if is_memory_short:
-        scores += [estimate.least_seconds * estimate.likely_bytes, estimate.likely_bytes]
+        estimate = model.estimate(step, replace(grids, even=np.ones(len(grids), bool)))
+        scores += [estimate.least_seconds, estimate.least_seconds * estimate.likely_bytes, estimate.likely_bytes]
+    elif reusable_reads(model.program, step):
+        scores.append(model.estimate(step, grids, loosely=True).least_seconds)
     return interleave(scores, [np.arange(len(grids))], most)
 
 
