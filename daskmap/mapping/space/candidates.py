@@ -17,6 +17,7 @@ from daskmap.topology import Topology
 MAX_GRIDS = 100_000
 _MAX_FACTORS = 20 * MAX_GRIDS
 """The most entries in one table of factorings."""
+_MAX_OTHER_FACTORS = 1024
 
 Bundles = tuple[tuple[int, ...], ...]
 """Indices that take their factors together, each bundle in the order in which they are cut."""
@@ -249,7 +250,7 @@ def _prime_factors(number: int) -> list[int]:
 def with_other_factors(chosen: Grids, topology: Topology, across_nodes: bool, counts: Collection[int]) -> Grids:
     """Return one grid, and those that differ from it only across nodes, or only within them.
 
-    The factors of that level multiply to one of the `counts`.
+    The factors of that level multiply to one of the `counts`. A count with too many factorings is left out.
     """
     op = chosen.op
     if across_nodes:
@@ -261,7 +262,8 @@ def with_other_factors(chosen: Grids, topology: Topology, across_nodes: bool, co
     caps = tuple(min(op.most_parts(index), most) for index in range(len(op.indices)))
     by_count = _factorings(most, caps) or {}
     present = chosen.nodes if across_nodes else chosen.devices
-    factors = np.hstack([present, *(by_count[count] for count in counts if count in by_count)])
+    tables = (by_count[count] for count in counts if count in by_count)
+    factors = np.hstack([present, *(table for table in tables if table.shape[1] <= _MAX_OTHER_FACTORS)])
     is_new = (factors != present).any(axis=0)
     factors = np.hstack([present, factors[:, is_new]])
     copies = chosen.take(np.zeros(factors.shape[1], int))
