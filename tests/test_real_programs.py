@@ -33,14 +33,14 @@ def without_z3(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("memory", "slack"), [("80 GiB", 1.25), ("6 GiB", 2)])
-def test_a_long_chain_takes_about_as_long_as_its_products_alone(memory, slack):
+@pytest.mark.parametrize("memory", ["80 GiB", "6 GiB"])
+def test_a_long_chain_takes_about_as_long_as_its_products_alone(memory):
     """The products alone have 80 GiB. In 6 GiB, the chain's 40 weights take a third of the memory."""
     widths = chain_widths(seed=0)
     machine = dm.Machine(128, 8, memory)
     plan = dm.plan(*squared_chain(widths), machine=machine)
     assert plan.peak_bytes <= schedule_of(plan).memory
-    assert plan.seconds <= slack * seconds_of_products_alone(widths, dm.Machine(128, 8))
+    assert plan.seconds <= 1.25 * seconds_of_products_alone(widths, dm.Machine(128, 8))
 
 
 @pytest.mark.slow
