@@ -93,8 +93,10 @@ def test_a_long_loop_leaves_few_task_groups_and_timings(cluster):
     def groups(dask_scheduler):
         spans = dask_scheduler.extensions["spans"].spans
         ours = [spans["daskmap"], spans[dask_scheduler.task_groups["daskmap:tile"].span_id]]
-        records = [len(each) for span in ours for each in (span.groups, span.metadata["collections"])]
-        return max(len(dask_scheduler.computations[-1].groups), *records)
+        records = [dask_scheduler.computations[-1].groups, *(span.groups for span in ours)]
+        # An older Dask records a graph in only one of its spans.
+        records += [span.metadata["collections"] for span in ours if span.metadata]
+        return max(map(len, records))
 
     x = dm.asarray(A[:8, :8])
     for _ in range(300):
