@@ -1,15 +1,18 @@
 """daskmap beside dask.array on 2 nodes × 2 workers joined by a 400 Mbit link. Needs root.
 
-Operands start resident on both sides. dask.array's lie where Dask put them, which may be all on one node.
-daskmap is timed from three layouts: placed by `used_in`, with copies; spread over all four workers in one copy;
-and dask.array's square chunks. Each time covers building the expression, `persist` and `wait`, and is the best
-of the repeats.
+Operands start resident on both sides. Each time covers building the expression, `persist` and `wait`.
+
+The first table starts from dask.array's square chunks, which halve every axis. Where Dask puts those varies, and
+decides the time. So they are made anew for each repeat, both libraries run on the same ones, and the table has medians.
+The second table has the best of the repeats for layouts that were chosen: dask.array's best chunks, and daskmap's
+operands placed by `used_in`, with copies, or spread over all four workers in one copy.
 """
 
 import argparse
 import warnings
 from functools import partial
 
+import numpy as np
 from contractions import (
     case,
     check_against_dask,
@@ -22,7 +25,7 @@ from contractions import (
     two_fastest,
 )
 from namespaces import enter_a_namespace, link_bytes, two_nodes
-from printing import geometric_mean, print_host, print_row
+from printing import print_host, print_row
 
 import daskmap as dm
 from daskmap.runtime.cluster.admin.calibration import calibrate
@@ -41,60 +44,73 @@ def counted(run):
     return run(), (link_bytes() - before) / 1e6
 
 
-def fastest_dask(client, case, chunkings, repeats):
+def from_square_chunks(client, case, machine, repeats):
+    """Medians: dask.array's seconds and MB, daskmap's, its first call's seconds, and the ratio within each repeat."""
+    cuts = dict.fromkeys(case.extents, 2)
+    (_, method), *_ = two_fastest(client, case, [cuts])
+    rows = []
+    for _ in range(repeats):
+        arrays = resident_arrays(case, cuts)
+        run = partial(time_daskmap, client, case, arrays, machine=machine)
+        first_seconds = run()
+        ours = counted(run)
+        theirs = counted(partial(time_dask, client, case, method, arrays))  # It comes last, as it leaves copies behind.
+        rows.append((*theirs, *ours, first_seconds, theirs[0] / ours[0]))
+    check_against_dask(case, arrays, arrays, machine=machine)
+    return np.median(rows, axis=0).tolist()
+
+
+def fastest_dask(client, case, repeats):
     """Seconds, MB and cuts. Operands are made anew for each run, as Dask keeps the copies that a run has fetched."""
     runs = [
         (*counted(partial(time_dask, client, case, method, resident_arrays(case, cuts))), spell(cuts))
-        for cuts, method in two_fastest(client, case, chunkings)
+        for cuts, method in two_fastest(client, case, single_cuts(case))
         for _ in range(repeats)
     ]
     return min(runs)
 
 
-def daskmap_runs(client, case, machine, repeats):
-    """For each layout: seconds, predicted seconds, MB counted and MB planned."""
-    arrays = resident_arrays(case, dict.fromkeys(case.extents, 2))
-    data = [dm.asarray(array.compute()) for array in arrays]
+def from_chosen_layouts(client, case, machine, repeats):
+    """For each of daskmap's layouts: seconds, MB counted and MB planned."""
+    data = [dm.asarray(array.compute()) for array in resident_arrays(case)]
     layouts = {
         "`used_in`": lambda: dm.persist(*data, used_in=case.results(dm.einsum, data), machine=machine),
         "spread": lambda: dm.persist(*data, machine=machine, spread=True),
-        "square chunks": lambda: arrays,
     }
     runs = {}
     for name, place in layouts.items():
         operands = place()
+        dm.wait(*operands)
         plan = dm.plan(*case.results(dm.einsum, operands), machine=machine)
         timed = partial(time_daskmap, client, case, operands, machine=machine)
-        seconds, megabytes = min(counted(timed) for _ in range(repeats))
-        runs[name] = seconds, plan.seconds, megabytes, plan.inter_node_bytes / 1e6
-    check_against_dask(case, arrays, arrays, machine=machine)
+        runs[name] = *min(counted(timed) for _ in range(repeats)), plan.inter_node_bytes / 1e6
     return runs
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help="names of cases; all by default")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--no-sweep", action="store_true", help="leave out the second table")
     arguments = parser.parse_args()
+    cases = named(CASES, arguments.cases)
     warnings.simplefilter("ignore")
     print_host()
     with two_nodes(workers_per_node=2, megabits=400) as client:
         machine = dm.Machine._of(calibrate(client).topology)
         print(machine, end="\n\n")
-        columns = "case", "run", "s", "predicted s", "MB counted", "MB planned", "square / this", "best / this"
-        print_row(*columns, heading=True)
-        ratios = {}
-        for each in named(CASES, arguments.cases):
-            square = fastest_dask(client, each, [dict.fromkeys(each.extents, 2)], arguments.repeats)
-            best = min(fastest_dask(client, each, single_cuts(each), arguments.repeats), square)
-            print_row(each.name, "dask.array, square", square[0], "", square[1], "", "", "")
-            print_row("", f"dask.array, best: {best[2]}", best[0], "", best[1], "", "", "")
-            for name, run in daskmap_runs(client, each, machine, arguments.repeats).items():
-                ratios.setdefault(name, []).append((square[0] / run[0], best[0] / run[0]))
-                print_row("", f"daskmap, {name}", *run, *ratios[name][-1])
-        for name, pairs in ratios.items():
-            means = map(geometric_mean, zip(*pairs, strict=True))
-            print_row("geometric mean", f"daskmap, {name}", "", "", "", "", *means)
+        print_row("case", "dask.array, s", "MB", "daskmap, s", "MB", "its first call, s", "ratio", heading=True)
+        for each in cases:
+            print_row(each.name, *from_square_chunks(client, each, machine, arguments.repeats))
+        if arguments.no_sweep:
+            return
+        print()
+        print_row("case", "layout", "s", "MB counted", "MB planned", "ratio", heading=True)
+        for each in cases:
+            best_seconds, megabytes, cuts = fastest_dask(client, each, arguments.repeats)
+            print_row(each.name, f"dask.array, {cuts}", best_seconds, megabytes, "", "")
+            for name, run in from_chosen_layouts(client, each, machine, arguments.repeats).items():
+                print_row("", f"daskmap, {name}", *run, best_seconds / run[0])
 
 
 if __name__ == "__main__":

@@ -44,17 +44,30 @@ def machines(draw):
     return dm.Machine(nodes, sizes, **overheads)
 
 
-def _input(draw, shape, dtype=None):
+def _input(draw, shape, dtype=None, make_tensor=None):
     array = sample(tuple(shape), dtype or draw(DTYPES), draw(st.integers(0, 3)))
+    if make_tensor:
+        return make_tensor(array), array
     if draw(st.booleans()):
         return dm.asarray(np.asarray(array, order=draw(st.sampled_from("CF")))), array
     return dm.from_function(array.__getitem__, array.shape, array.dtype), array
 
 
+class _Pool(list):
+    """The values so far, each as a Tensor and an array."""
+
+    make_tensor = None
+    """If set, it turns the array of each new input into its Tensor."""
+
+
 def _partner(draw, pool, shape):
     """An earlier value of this shape, perhaps transposed, or else a new input."""
     fits = [(t, a) for t, a in pool if a.shape == shape] + [(t.T, a.T) for t, a in pool if a.T.shape == shape]
-    return draw(st.sampled_from(fits)) if fits and draw(st.integers(0, 3)) else _input(draw, shape)
+    return (
+        draw(st.sampled_from(fits))
+        if fits and draw(st.integers(0, 3))
+        else _input(draw, shape, make_tensor=pool.make_tensor)
+    )
 
 
 def _contract(draw, pool, t, a):
@@ -188,9 +201,10 @@ def _stays_exact(array):
 
 
 @st.composite
-def programs(draw, most_steps=7):
+def programs(draw, most_steps=7, make_tensor=None):
     """The results, as a list of Tensors and a list of arrays."""
-    pool = [_input(draw, draw(st.lists(EXTENTS, min_size=1, max_size=3)))]
+    pool = _Pool([_input(draw, draw(st.lists(EXTENTS, min_size=1, max_size=3)), make_tensor=make_tensor)])
+    pool.make_tensor = make_tensor
     for _ in range(draw(st.integers(1, most_steps))):
         t, a = draw(st.sampled_from(pool[::-1]))
         t, a = draw(st.sampled_from(STEPS))(draw, pool, t, a)

@@ -71,7 +71,7 @@ def _pin_results(computation: Computation, feedback: Mapping[Source, Feedback]) 
     for position, plan, _ in feedback.values():
         program = plan.streamed_program
         tensor = program.results[position]
-        if tensor not in program.layout_steps:  # It is a resident input, which stays where it is.
+        if program.tensors[tensor].layout:  # It lies as a resident input does, or where it follows one.
             continue
         step, axes = program.layout_steps[tensor]
         op = program.steps[step].op

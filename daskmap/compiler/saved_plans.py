@@ -14,6 +14,7 @@ from daskmap.errors import DoesNotFit, FormatError
 from daskmap.io.json_formats import decode_json
 from daskmap.mapping.recost import validate_and_recost, validate_streaming
 from daskmap.mapping.request import Request
+from daskmap.program.layout import Layout
 from daskmap.program.program import Program
 from daskmap.topology import convert_scheduler_figures
 
@@ -137,3 +138,14 @@ def _check_consistent(summary: Summary) -> None:
         available_groups = schedule.topology.count_groups(math.prod(mapping.devices), mapping.packed)
         if math.prod(mapping.nodes) > available_groups:
             raise FormatError(f"step {number} needs more devices than {schedule.topology} has")
+    for each in schedule.following:
+        if not 0 <= each.step < len(summary.steps) or not _are_boxes(each.boxes, schedule.topology.devices):
+            raise FormatError(f"the boxes that are listed for step {each.step + 1} do not cover a step once")
+
+
+def _are_boxes(boxes: Layout, devices: int) -> bool:
+    """Return whether the cuts ascend from 0, and each box has one of so many devices."""
+    do_cuts_ascend = all(len(points) > 1 and points == tuple(sorted({0, *points})) for points in boxes.cuts)
+    is_complete = len(boxes.holders) == math.prod(len(points) - 1 for points in boxes.cuts)
+    has_devices = all(len(holders) == 1 and 0 <= holders[0] < devices for holders in boxes.holders)
+    return do_cuts_ascend and all(points[0] == 0 for points in boxes.cuts) and is_complete and has_devices

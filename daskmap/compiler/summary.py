@@ -41,7 +41,7 @@ def summarise(program: Program, schedule: Schedule) -> Summary:
         return tuple(program.tensors[tensor].name for tensor in tensors)
 
     def least_bytes(step: Step, mapping: StepMapping) -> int | None:
-        if (sizes := product_sizes(step.op)) is None:
+        if step.boxes or (sizes := product_sizes(step.op)) is None:
             return None
         itemsize = min(program.tensors[tensor].dtype.itemsize for tensor in step.tensors)
         return round(itemsize * least_words_received(sizes, nodes_used(mapping, schedule.topology)))

@@ -1,7 +1,7 @@
 """Turns each step of a Schedule into tasks: load, gather, compute, merge, store."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from daskmap.errors import check_limit
 from daskmap.lowering import epilogue
@@ -19,18 +19,26 @@ from daskmap.lowering.graph import (
     Upload,
 )
 from daskmap.lowering.loops import LoopWriter, devices_in
-from daskmap.lowering.results import DeviceBoxes, DeviceTasks, ResultCollector, group_by_footprint, project
+from daskmap.lowering.results import DeviceBoxes, DeviceTasks, ResultCollector, group_by_footprint
 from daskmap.lowering.writer import Fill, GraphWriter, Recipe, Ref
 from daskmap.mapping.layouts import device_coordinates, layout_of
 from daskmap.mapping.routes import find_routes
 from daskmap.mapping.schedule import Schedule, StepMapping
-from daskmap.program.access import Access, Footprint
+from daskmap.program.access import Access, Footprint, project
 from daskmap.program.box import Box, relative_slices, volume, whole
 from daskmap.program.layout import Layout
 from daskmap.program.op import DType, Op, Primitive, Role
 from daskmap.program.program import Program, TensorId, Use
 from daskmap.program.values import Origin
 from daskmap.topology import Device
+from daskmap.transforms.following import (
+    OperandPart,
+    devices_of,
+    group_devices,
+    operand_parts,
+    parallel_indices,
+    readers_of,
+)
 
 RoundPosition = dict[int, int]
 """Which round it is along each index."""
@@ -130,7 +138,7 @@ class _Lowering:
         step = self._program.steps[number]
         layouts = [self._result_layout(tensor) for tensor in step.outputs]
         collector = ResultCollector(self._writer, step.op, layouts, self._schedule.topology)
-        for boxes, kernels in self._rounds(number):
+        for boxes, kernels in self._listed_boxes(number) if step.boxes else self._rounds(number):
             collector.collect(boxes, kernels)
         for write, tensor in enumerate(step.outputs):
             self._tiles[tensor] = collector.finish(write)
@@ -180,6 +188,34 @@ class _Lowering:
             if all(at[index] == mapping.rounds[index] - 1 for index in inner):
                 yield boxes, partials
                 partials = {}
+
+    def _listed_boxes(self, number: int) -> Iterator[tuple[DeviceBoxes, DeviceTasks]]:
+        """Write the kernels of a step that follows tiles. Yield the devices' parts of each tile of the result."""
+        step = self._program.steps[number]
+        assert step.boxes
+        boxes = step.boxes.tiles()
+        devices = devices_of(step.boxes)
+        parts = operand_parts(self._program, number, boxes)
+        recipes = {part: self._gather_part(part, group) for part, group in readers_of(parts, devices).items()}
+        operands = [[recipes[part][device] for part in of_box] for of_box, device in zip(parts, devices, strict=True)]
+
+        def waits(position: int) -> bool:
+            refs = (ref for recipe in operands[position] for fill in recipe.fills for ref in fill.refs)
+            return any(self._writer.tasks[ref.task].destination is not None for ref in refs)
+
+        results = [project(box, parallel_indices(step.op)) for box in boxes]
+        partials: dict[tuple[Box, Device], TaskId] = {}
+        for position in sorted(range(len(boxes)), key=waits):
+            key = results[position], devices[position]
+            partials[key] = self._compute(step.op, key[1], boxes[position], operands[position], partials.get(key))
+        some_box = dict(zip(results, boxes, strict=True))
+        for result, group in group_devices(results, devices).items():
+            yield dict.fromkeys(group, some_box[result]), {device: partials[result, device] for device in group}
+
+    def _gather_part(self, part: OperandPart, devices: Sequence[Device]) -> dict[Device, Recipe]:
+        dtype = self._program.tensors[part.tensor].dtype
+        access = Access.along(range(len(part.box)))
+        return self._gather(self._tiles_of(part.tensor), dtype, access, dict.fromkeys(devices, part.box))
 
     def _compute(self, op: Op, device: Device, box: Box, operands: list[Recipe], partial: TaskId | None) -> TaskId:
         """Add the task of one kernel. `partial` is what the device's earlier rounds gave, to be merged with it."""
@@ -338,7 +374,7 @@ class _Lowering:
         One that no later step reads keeps a tile for each round, since joining those would take their memory twice.
         """
         layout = layout_of(self._program, tensor, self._schedule)
-        if self._program.uses[tensor]:
+        if self._program.uses[tensor] or self._program.tensors[tensor].layout:
             return layout
         step, axes = self._program.layout_steps[tensor]
         op = self._program.steps[step].op

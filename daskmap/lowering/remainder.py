@@ -1,6 +1,5 @@
 """What is left of a task graph that was cut short, on the devices that are left."""
 
-import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -80,7 +79,5 @@ def seconds(rest: TaskGraph, schedule: Schedule) -> float:
     rounds_left: dict[int, int] = {}
     for (step, _), count in kernels.items():
         rounds_left[step] = max(rounds_left.get(step, 0), count)
-    return sum(
-        schedule.costs[step].seconds * count / math.prod(schedule.mappings[step].rounds)
-        for step, count in rounds_left.items()
-    )
+    most_kernels = schedule.most_kernels
+    return sum(schedule.costs[step].seconds * count / most_kernels[step] for step, count in rounds_left.items())

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from daskmap.lowering.graph import TaskId, TileTasks
 from daskmap.lowering.writer import Fill, GraphWriter, Recipe, Ref
 from daskmap.mapping.routes import Route, find_routes
-from daskmap.program.access import Access, Axes, Footprint
+from daskmap.program.access import Access, Footprint, project
 from daskmap.program.box import Box, relative_slices, shape_of, volume
 from daskmap.program.layout import Layout
 from daskmap.program.op import Combine, Op
@@ -15,11 +15,6 @@ from daskmap.topology import Device, Topology
 DeviceBoxes = Mapping[Device, Box]
 """The box of the index space that each device computes in one round."""
 DeviceTasks = Mapping[Device, TaskId]
-
-
-def project(box: Box, axes: Axes) -> Box:
-    """Return the box of a tensor that has these indices along its axes."""
-    return tuple(range(1) if index is None else box[index] for index in axes)
 
 
 def group_by_footprint(access: Access, boxes: DeviceBoxes) -> Iterator[tuple[Footprint, list[Device]]]:

@@ -57,8 +57,8 @@ def device_coordinates(op: Op, mapping: StepMapping, topology: Topology) -> dict
 
 def layout_of(program: Program, tensor: TensorId, schedule: Schedule) -> Layout:
     """Return the layout of a tensor that is resident, or that a step lays out."""
-    if resident := program.tensors[tensor].layout:
-        return resident
+    if settled := program.tensors[tensor].layout:
+        return settled
     topology = schedule.topology
     step, _ = program.layout_steps[tensor]
     op = program.steps[step].op

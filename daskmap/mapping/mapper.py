@@ -1,10 +1,12 @@
 """The mapper's entry point. It returns a Schedule, or a refusal that says what would make the program fit.
 
 This module chooses which tensors the devices hold, and which stay in storage and stream through them. For each such
-choice, `solve.strategies` maps the steps. It also tries the small steps of loops with and without
-replication. The steps of a Schedule are those of `schedule.rewrite(program)`.
+choice, `solve.strategies` maps the steps. It also tries steps that follow irregular tiles, and the small steps of
+loops with and without replication. The steps of a Schedule are those of `schedule.rewrite(program)`.
 """
 
+import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,15 +14,17 @@ from typing import NamedTuple
 from daskmap.errors import LIMITS, DoesNotFit
 from daskmap.mapping.chunking import choose_chunks
 from daskmap.mapping.cost.launch import is_small
+from daskmap.mapping.following import following_trials
 from daskmap.mapping.loop_costs import cost_model
 from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import Schedule
 from daskmap.mapping.solve.effort import MAX_SHORT_STEPS
-from daskmap.mapping.solve.strategies import make_schedule, sufficient_memory
+from daskmap.mapping.solve.strategies import gap_of, make_schedule, sufficient_memory
 from daskmap.program.op import Primitive
 from daskmap.program.program import Program, TensorId
 from daskmap.program.values import Origin
 from daskmap.topology import Topology
+from daskmap.transforms.following import FollowingStep, follow
 from daskmap.transforms.replication import replicate, small_steps
 from daskmap.transforms.streaming import can_stream, keep_in_storage, output_of
 
@@ -60,7 +64,7 @@ def fastest_that_fits(program: Program, request: Request, rough: bool) -> Schedu
 
     def attempt(trial: _Trial, rough: bool) -> Schedule:
         stored = choose_chunks(program, trial, request)
-        schedule = _with_or_without_replication(keep_in_storage(program, stored), request, rough)
+        schedule = _with_or_without_following(keep_in_storage(program, stored), request, rough)
         return replace(schedule, stored=stored)
 
     failures = []
@@ -85,6 +89,31 @@ def fastest_that_fits(program: Program, request: Request, rough: bool) -> Schedu
             except DoesNotFit:
                 return schedule
     return min(reversed(failures), key=lambda failure: failure.needed)
+
+
+def _with_or_without_following(program: Program, request: Request, rough: bool) -> Schedule:
+    """Map the program with grids alone, and with steps that follow irregular tiles. Return the fastest that fits."""
+
+    def attempt(following: tuple[FollowingStep, ...], rough: bool) -> Schedule:
+        return replace(_with_or_without_replication(follow(program, following), request, rough), following=following)
+
+    try:
+        best = attempt((), rough)
+    except DoesNotFit:
+        for following in following_trials(program, request, [math.inf] * len(program.steps))[::-1]:
+            with contextlib.suppress(DoesNotFit):
+                return attempt(following, rough)
+        raise
+    least_seconds = best.least_seconds
+    for following in following_trials(program, request, [cost.seconds for cost in best.costs]):
+        with contextlib.suppress(DoesNotFit):
+            trial = attempt(following, rough=True)
+            if trial.seconds < best.seconds:
+                best = trial if rough else min(attempt(following, rough=False), trial, key=lambda each: each.seconds)
+                least_seconds = min(least_seconds, best.least_seconds)
+    if not best.following:
+        return best
+    return replace(best, gap=gap_of(best.seconds + best.hidden_seconds, least_seconds))
 
 
 def _with_or_without_replication(program: Program, request: Request, rough: bool) -> Schedule:

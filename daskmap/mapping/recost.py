@@ -15,6 +15,7 @@ from daskmap.mapping.space.rounds import loopable_indices
 from daskmap.program.box import Shape
 from daskmap.program.program import Program, Step, Use
 from daskmap.program.values import Origin
+from daskmap.transforms.following import FollowingStep, can_follow
 from daskmap.transforms.replication import can_replicate
 from daskmap.transforms.streaming import can_stream, keep_in_storage, output_of
 
@@ -89,7 +90,18 @@ def validate_streaming(program: Program, schedule: Schedule, request: Request) -
         raise ValueError("the plan goes into a path, but stores no result")
     if not all(0 <= step < len(streamed.steps) and can_replicate(streamed, step) for step in schedule.replicated):
         raise ValueError("the plan was made for other tensors: it replicates a step that is not in a loop here")
+    if not all(_can_take_boxes(streamed, each) for each in schedule.following):
+        raise ValueError("the plan was made for other tensors: a step cannot take the boxes that it lists")
     return schedule.rewrite(program)
+
+
+def _can_take_boxes(program: Program, following: FollowingStep) -> bool:
+    if following.step >= len(program.steps) or not can_follow(program, following.step):
+        return False
+    op = program.steps[following.step].op
+    cuts = following.boxes.cuts
+    has_same_extents = op.extents == tuple(points[-1] for points in cuts)
+    return has_same_extents and all(len(points) - 1 <= op.most_parts(index) for index, points in enumerate(cuts))
 
 
 def _can_chunk(shape: Shape, chunks: Shape | None) -> bool:

@@ -1,12 +1,14 @@
 """What the mapper decides, and what it predicts, as plain data."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 from daskmap.program.program import Program
 from daskmap.topology import Topology
+from daskmap.transforms.following import FollowingStep, devices_of, follow
 from daskmap.transforms.replication import replicate
 from daskmap.transforms.streaming import StoredTensor, keep_in_storage
 
@@ -102,10 +104,13 @@ class Schedule:
     """The steps of loops that are not cut, and that each of their devices does in full."""
     is_proved_by_z3: bool = False
     """Whether Z3 proved it optimal, where the bounds alone had not."""
+    following: tuple[FollowingStep, ...] = ()
+    """The steps that follow their operands' tiles. The mapping of such a step only lays out its new inputs."""
 
     def rewrite(self, program: Program) -> Program:
-        """Return the program whose steps it maps: with its tensors in storage, and its steps replicated."""
-        return replicate(keep_in_storage(program, self.stored), self.replicated, self.topology.devices)
+        """Return the program whose steps it maps: with its tensors in storage, and its steps as it has them."""
+        streamed = keep_in_storage(program, self.stored)
+        return replicate(follow(streamed, self.following), self.replicated, self.topology.devices)
 
     @property
     def seconds(self) -> float:
@@ -116,12 +121,28 @@ class Schedule:
         return math.fsum(cost.hidden_seconds for cost in self.costs)
 
     @property
+    def least_seconds(self) -> float:
+        """The lower bound that the `gap` stands for."""
+        return (self.seconds + self.hidden_seconds) / (1 + self.gap)
+
+    @property
     def overlapped_steps(self) -> set[int]:
         return {step for step, cost in enumerate(self.costs) if cost.overlap_bytes}
 
     @property
     def kernel_count(self) -> int:
-        return sum(mapping.device_count * math.prod(mapping.rounds) for mapping in self.mappings)
+        counts = [mapping.device_count * math.prod(mapping.rounds) for mapping in self.mappings]
+        for each in self.following:
+            counts[each.step] = len(each.boxes.holders)
+        return sum(counts)
+
+    @property
+    def most_kernels(self) -> list[int]:
+        """For each step, the most kernels that one device runs."""
+        counts = [math.prod(mapping.rounds) for mapping in self.mappings]
+        for each in self.following:
+            counts[each.step] = max(Counter(devices_of(each.boxes)).values())
+        return counts
 
     @property
     def inter_node_bytes(self) -> int:

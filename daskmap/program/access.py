@@ -21,6 +21,11 @@ def axes_with(wanted: Iterable[object], labels: Sequence[object]) -> Axes:
     return tuple(labels.index(each) if each in labels else None for each in wanted)
 
 
+def project(box: Box, axes: Axes) -> Box:
+    """Return the box of a tensor that has these indices along its axes."""
+    return tuple(range(1) if index is None else box[index] for index in axes)
+
+
 @dataclass(frozen=True, slots=True)
 class Footprint:
     """What one box reads of a tensor, and where that goes in the kernel's tile."""

@@ -25,7 +25,7 @@ class Variable:
     dtype: DType
     origin: Origin
     layout: Layout | None = None
-    """Only a resident tensor has one before the program is mapped."""
+    """It is *settled* if the tensor is resident, or made by a step that has `boxes`. Otherwise a mapping decides it."""
     storage: Storage | None = None
 
     @property
@@ -49,6 +49,8 @@ class Step:
     outputs: tuple[TensorId, ...]
     carries_to: TensorId | None = None
     """For a carry, the tensor of a loop's state that has the value of its input from the next trip on."""
+    boxes: Layout | None = None
+    """If it follows its operands' tiles, the cuts of each index and the device of each box. These replace a grid."""
 
     @property
     def tensors(self) -> tuple[TensorId, ...]:
@@ -146,8 +148,9 @@ class Program:
         return reuse_sources
 
     def _can_share_tiles(self, use: Use) -> bool:
-        op = self.steps[use.step].op
-        return bool(op.writes) and not (op.stores or op.items) and self.plain_axes(use) is not None
+        step = self.steps[use.step]
+        op = step.op
+        return bool(op.writes) and not (op.stores or op.items or step.boxes) and self.plain_axes(use) is not None
 
     @cached_property
     def _last_boundary(self) -> list[int]:

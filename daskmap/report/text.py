@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from daskmap.compiler.summary import StepSummary, Summary
 from daskmap.formatting import format_bytes, format_count, format_seconds
 from daskmap.mapping.schedule import Schedule, StepCost, StepMapping
+from daskmap.program.layout import Layout
 from daskmap.program.program import LoopRegion
 
 _LEFT_ALIGNED = "", "nodes", "devices", "rounds"
@@ -13,6 +14,7 @@ _OPTIONAL = "rounds", "bound", "storage"
 """These columns are left out if no step has anything in them."""
 _EMPTY = "-"
 _LOOP_MARK = "| "
+_FOLLOWS = "follows"
 _USELESS_GAP = 10
 """From this relative gap between a plan and its lower bound, the title says that there is no useful bound."""
 _DECIDERS = {
@@ -42,13 +44,20 @@ def _operation_cell(step: StepSummary, mapping: StepMapping) -> str:
     return f"{', '.join(step.outputs)} = {operation}" if step.outputs else operation
 
 
-def _step_row(number: int, step: StepSummary, mapping: StepMapping, cost: StepCost, depth: int) -> list[str]:
-    """Return the cells of a step that lies within `depth` loops."""
+def _step_row(
+    number: int, step: StepSummary, mapping: StepMapping, cost: StepCost, depth: int, boxes: Layout | None
+) -> list[str]:
+    """Return the cells of a step that lies within `depth` loops. It has `boxes` if it follows tiles."""
+    node_cell = _grid_cell(step.indices, mapping.nodes)
+    device_cell = _grid_cell(step.indices, mapping.devices)
+    if boxes:
+        node_cell = _FOLLOWS
+        device_cell = _grid_cell(step.indices, [len(points) - 1 for points in boxes.cuts])
     return [
         str(number),
         _LOOP_MARK * depth + _operation_cell(step, mapping),
-        _grid_cell(step.indices, mapping.nodes),
-        _grid_cell(step.indices, mapping.devices),
+        node_cell,
+        device_cell,
         _grid_cell(step.indices, mapping.rounds),
         _bytes_cell(cost.inter_node_bytes),
         _bytes_cell(step.least_inter_node_bytes),
@@ -76,7 +85,9 @@ def rows(summary: Summary) -> list[list[str]]:
     """Return the cells of the headings, the steps and the total, without the optional columns that are empty."""
     schedule = summary.schedule
     depths = (sum(number in loop.repeated for loop in summary.loops) for number in range(len(summary.steps)))
-    steps = zip(summary.steps, schedule.mappings, schedule.costs, depths, strict=True)
+    following = {each.step: each.boxes for each in schedule.following}
+    boxes = map(following.get, range(len(summary.steps)))
+    steps = zip(summary.steps, schedule.mappings, schedule.costs, depths, boxes, strict=True)
     step_rows = [_step_row(number, *step) for number, step in enumerate(steps, 1)]
     shown = [
         column
@@ -141,6 +152,8 @@ def notes(summary: Summary) -> list[str]:
         lines.append(f"Streamed from or to storage: {', '.join(summary.streamed)}.")
     if any(any(mapping.reuses) for mapping in schedule.mappings):
         lines.append("* reuses the tiles gathered for an earlier step.")
+    if schedule.following:
+        lines.append(f"A step that {_FOLLOWS} is cut as its operands' tiles are, and works where they lie.")
     return lines
 
 

@@ -247,7 +247,7 @@ def _most_sent_in_a_round(exchange: Exchange, grids: Grids, tile_counts: Ints) -
 
 def depends_on_nodes_alone(exchange: Exchange, holder: Grids, grids: Grids) -> bool:
     """Return whether the node factors settle the traffic between nodes, whatever the device factors are."""
-    return exchange.access.is_additive and not (holder.packed or grids.packed)
+    return exchange.access.is_additive and not (holder.packed or grids.packed or exchange.boxes)
 
 
 def node_extra_seconds(exchange: Exchange, holder: Grids, grids: Grids, topology: Topology, has_copies: bool) -> Floats:
@@ -288,6 +288,8 @@ def least_seconds(exchange: Exchange, grids: Grids, topology: Topology, is_laid_
     """
     rates = topology.rates
     access = exchange.access
+    if exchange.boxes:
+        return np.zeros(len(grids)), np.zeros(len(grids), bool)
     if access.has_halo:
         halo_seconds = _least_halo_seconds(exchange, grids, topology, is_laid_out_here)
         return halo_seconds, np.zeros(len(grids), bool)

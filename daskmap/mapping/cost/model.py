@@ -19,6 +19,8 @@ from daskmap.mapping.cost.exchange import (
     least_seconds,
     node_extra_seconds,
 )
+from daskmap.mapping.cost.following import BoxCosts
+from daskmap.mapping.cost.following_tables import gather_table, settled_memory, step_table
 from daskmap.mapping.cost.launch import launch_seconds, launch_shares
 from daskmap.mapping.cost.local import flop_rate_of, holding_cost, kernel_cost, loading_cost, streaming_cost
 from daskmap.mapping.cost.overlap import Overlap, overlap_of
@@ -33,6 +35,7 @@ from daskmap.program.lifetimes import totals_by_step
 from daskmap.program.program import Program, TensorId, Use
 from daskmap.program.values import Origin
 from daskmap.topology import Topology
+from daskmap.transforms.following import devices_of
 
 _PREFETCH_DIVISOR = 32
 """Prefetching may take a device's even share of the largest tensor divided by this, up to the next limit."""
@@ -113,7 +116,7 @@ class CostModel:
         resident = {
             tensor: resident_elements(variable.layout, topology) * variable.dtype.itemsize
             for tensor, variable in enumerate(program.tensors)
-            if variable.layout
+            if variable.layout and variable.origin is Origin.RESIDENT
         }
         self.resident_shares = {tensor: float(by_device.max()) for tensor, by_device in resident.items()}
         """For each resident tensor, the most bytes that one device holds of it."""
@@ -126,6 +129,21 @@ class CostModel:
         self.prefetch_bytes = self._choose_prefetch_bytes()
         self.base_bytes = self.resident_bytes + self.prefetch_bytes
         """The bytes that are taken at every step, whatever the mappings."""
+
+        following = {
+            number: BoxCosts(program, number, step.boxes.tiles(), topology).cost(devices_of(step.boxes))
+            for number, step in enumerate(program.steps)
+            if step.boxes
+        }
+        self._following_tables = {
+            number: step_table(program, number, cost, topology, downloaded, shares[number])
+            for number, cost in following.items()
+        }
+        self._settled_memory: dict[int, list[tuple[range, CostTable]]] = {}
+        """The memory of all the steps that follow tiles. The first of them is charged for it."""
+        if following:
+            memory = settled_memory(program, following, topology, self.lifetime, downloaded)
+            self._settled_memory[min(following)] = memory
 
     def _count_pairs(self) -> int:
         scopes = {(source.step, use.step) for use, source in self.program.reuse_sources.items()}
@@ -226,6 +244,8 @@ class CostModel:
             tensor = None if position is None else profile.tensor_at(position)
             during = self.lifetime(tensor) if is_held and tensor is not None else range(step, step + 1)
             terms.append(CostTerm((step,), during, table, tensor))
+        for during, table in self._settled_memory.get(step, ()):
+            terms.append(CostTerm((step,), during, table.repeat(len(grids))))
         return terms
 
     def _local_costs(self, profile: StepProfile, grids: Grids, loosely: bool) -> list[_LocalCost]:
@@ -235,9 +255,12 @@ class CostModel:
         def add(table: CostTable, position: int | None = None, is_held: bool = False) -> None:
             costs.append(_LocalCost(self._apply_host_cap(table), position, is_held))
 
-        add(kernel_cost(grids, profile.itemsizes, profile.laid_out, rates, loosely))
-        launch = profile.launch_share * launch_seconds(rates, grids.device_count)
-        add(CostTable(launch, np.zeros(len(grids)), {"overhead_seconds": launch}))
+        if profile.following_step is None:
+            add(kernel_cost(grids, profile.itemsizes, profile.laid_out, rates, loosely))
+            launch = profile.launch_share * launch_seconds(rates, grids.device_count)
+            add(CostTable(launch, np.zeros(len(grids)), {"overhead_seconds": launch}))
+        else:
+            add(self._following_tables[profile.following_step].repeat(len(grids)))
         for position, tensor in enumerate(profile.laid_out):
             add(holding_cost(tensor, grids, rates, loosely), position, is_held=True)
         for position, tensor in enumerate(profile.laid_out):
@@ -252,7 +275,11 @@ class CostModel:
     ) -> CostTable:
         key = (each.exchange, None if holder is None else holder.key, grids.key, exact, with_memory)
         if key not in self._exchange_cache:
-            table = exchange_cost(each.exchange, holder, grids, self.topology, self.prefetch_bytes, exact, with_memory)
+            exchange = each.exchange
+            if exchange.boxes:
+                table = gather_table(exchange, holder, grids, self.topology)
+            else:
+                table = exchange_cost(exchange, holder, grids, self.topology, self.prefetch_bytes, exact, with_memory)
             self._exchange_cache[key] = self._apply_host_cap(table)
         return self._exchange_cache[key]
 
@@ -382,7 +409,7 @@ class CostModel:
         rates = self.topology.rates
         seconds_per_device = profile.launch_share * rates.dispatch_seconds
         reads_resident = any(not isinstance(each.exchange.held, Sharding) for each in profile.exchanges)
-        if not seconds_per_device or reads_resident:
+        if not seconds_per_device or reads_resident or profile.following_step is not None:
             return self.topology.devices, math.inf
         # On p devices, the work takes 1 / p of its serial time, and the launch grows with p.
         balanced_devices = math.sqrt(self._serial_seconds(step) / seconds_per_device)

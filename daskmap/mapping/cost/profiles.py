@@ -42,6 +42,8 @@ class StepProfile:
     """The fraction of the run's launch that the step pays."""
     can_overlap: bool
     """False if code makes some of its boxes in the workspace that a file in the background would need too."""
+    following_step: int | None = None
+    """The step's number, if it follows tiles. Its `exchanges` and `laid_out` then lack the settled tensors."""
 
     def tensor_at(self, position: int) -> TensorId:
         """Return a tensor by its position among those that the step lays out and then those that it streams."""
@@ -60,11 +62,12 @@ def profile_of(
 ) -> StepProfile:
     """Return the profile of a step that lays out these `tensors`, of which those in `to_client` go to the client."""
     step = program.steps[number]
+    tensors = [tensor for tensor in tensors if not program.tensors[tensor].layout]
     laid_out = tuple(_describe_laid_out(program, tensor, topology, tensor in to_client) for tensor in tensors)
     streams = tuple(_streams(program, step))
     gathers = _gathers(program, step, tensors, topology)
     among_results = _exchanges_among_results(step.op, laid_out, has_streams=bool(streams))
-    exchanges = (*gathers, *among_results)
+    exchanges = tuple(gathers) if step.boxes else (*gathers, *among_results)
     return StepProfile(
         step.op,
         itemsizes=tuple(program.tensors[tensor].dtype.itemsize for tensor in step.inputs),
@@ -73,6 +76,7 @@ def profile_of(
         streams=share_workspace(streams),
         launch_share=launch_share,
         can_overlap=len({stream.storage.is_file for stream in streams if stream.storage.workspace}) < 2,
+        following_step=number if step.boxes else None,
     )
 
 
@@ -108,12 +112,13 @@ def _gathers(program: Program, step: Step, laid_out: Sequence[TensorId], topolog
     """Yield an exchange for each operand that the devices hold."""
     for read, (tensor, access) in enumerate(zip(step.inputs, step.op.reads, strict=True)):
         variable = program.tensors[tensor]
-        if variable.origin is Origin.STORED:
+        if variable.origin is Origin.STORED or (step.boxes and variable.layout):
             continue
         held = variable.layout or sharding_of(program, tensor, topology)
         has_copies = not held.is_scattered if isinstance(held, Sharding) else held.has_copies
         feeds = TimeRounds.FIRST if step.op.time is not None and read == 0 else None
-        exchange = Exchange(variable.shape, variable.dtype.itemsize, access, held, is_merge=False, feeds=feeds)
+        itemsize = variable.dtype.itemsize
+        exchange = Exchange(variable.shape, itemsize, access, held, is_merge=False, feeds=feeds, boxes=step.boxes)
         yield StepExchange(exchange, read, is_laid_out_here=tensor in laid_out, has_copies=has_copies, tensor=tensor)
 
 

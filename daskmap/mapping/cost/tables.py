@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from daskmap.mapping.space.grids import Floats
 from daskmap.program.items import Ints
 
@@ -31,3 +33,8 @@ class CostTable:
     """The bytes that pass through the memory of a GPU's host meanwhile."""
     background: Background | None = None
     """None if nothing of it can overlap. An exchange gives this only in exact tables that have memory."""
+
+    def repeat(self, count: int) -> "CostTable":
+        """Return a table of one entry as that of so many mappings, all of which cost the same."""
+        totals = {name: np.repeat(total, count) for name, total in self.totals.items()}
+        return CostTable(np.repeat(self.seconds, count), np.repeat(self.memory, count), totals, self.host_bytes)

@@ -8,6 +8,7 @@ laid the tensor out. The `holder` is None if the step lays the tensor out itself
 """
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
@@ -18,9 +19,9 @@ import numpy as np
 
 from daskmap.mapping.cost.probes import Probes
 from daskmap.mapping.routes import FAN_OUT
-from daskmap.mapping.space.grids import Bools, Boxes, Floats, Grids, Sharding
-from daskmap.program.access import Access
-from daskmap.program.box import Shape
+from daskmap.mapping.space.grids import Bools, Boxes, Floats, Grids, Sharding, every_device
+from daskmap.program.access import Access, project
+from daskmap.program.box import Box, Shape
 from daskmap.program.items import Ints
 from daskmap.program.layout import Layout
 from daskmap.program.spans import Interval
@@ -52,6 +53,8 @@ class Exchange:
     is_merge: bool
     """Whether it merges partial results into the tiles. Otherwise it gathers an operand from them."""
     feeds: TimeRounds | None = None
+    boxes: Layout | None = None
+    """The boxes of the step, if it follows tiles. Its mapping then plays no part."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +82,7 @@ def device_traffic(
         copies = _copies(exchange.held, layout_grids, layout_grids.parts)
     computed = grids.computed_boxes(topology, devices, exchange.access.indices)
     demand = _demand(exchange, grids, grids.parts)
-    return _count_traffic(exchange, held, copies, computed, demand, probes, has_holder=holder is not None)
+    return _count_traffic(exchange, held, copies, computed, demand, probes.is_sample, has_holder=holder is not None)
 
 
 def node_traffic(exchange: Exchange, holder: Grids | None, grids: Grids, topology: Topology, probes: Probes) -> Traffic:
@@ -110,12 +113,44 @@ def node_traffic(exchange: Exchange, holder: Grids | None, grids: Grids, topolog
         # Groups that want the same box may well share a node.
         filled_nodes = demand * grids.group_size / max(topology.node_sizes)
         demand = np.minimum(demand, np.maximum(filled_nodes, 1))
-    coarse = _count_traffic(exchange, held, copies, computed, demand, probes, has_holder=holder is not None)
+    coarse = _count_traffic(exchange, held, copies, computed, demand, probes.is_sample, has_holder=holder is not None)
     return Traffic(
         total=coarse.total[rows][:, columns],
         busiest=coarse.busiest[rows][:, columns],
         all_hold_some=coarse.all_hold_some[rows][:, columns],
     )
+
+
+def listed_traffic(exchange: Exchange, holder: Grids, topology: Topology, by_node: bool) -> Traffic:
+    """Return the elements that enter and leave the devices, or the nodes, of a step whose boxes are listed."""
+    assert exchange.boxes and isinstance(exchange.held, Sharding)
+    members = topology.devices_by_node if by_node else every_device(topology)
+    held = holder.held_tiles(topology, members, exchange.held)
+    copies = _copies(exchange.held, holder, holder.nodes if by_node else holder.parts)
+    computed, demand = _listed_boxes(exchange.boxes, exchange.access.indices, topology, by_node)
+    return _count_traffic(exchange, held, copies, computed, demand, is_sample=False, has_holder=True)
+
+
+@lru_cache(maxsize=64)
+def _listed_boxes(boxes: Layout, indices: tuple[int, ...], topology: Topology, by_node: bool) -> tuple[Boxes, Floats]:
+    """Return each owner's distinct boxes along these indices, and the most owners that share one."""
+    by_owner: list[dict[Box, None]] = [{} for _ in (topology.node_sizes if by_node else topology.node_of)]
+    for box, (device,) in zip(boxes.tiles(), boxes.holders, strict=True):
+        by_owner[topology.node_of[device] if by_node else device][project(box, indices)] = None
+    shape = (len(by_owner), max(map(len, by_owner)), 1)
+    listed = Boxes(
+        lo={index: np.zeros(shape, np.int64) for index in indices},
+        hi={index: np.zeros(shape, np.int64) for index in indices},
+        present=np.zeros(shape, bool),
+    )
+    for owner, owned in enumerate(by_owner):
+        for slot, box in enumerate(owned):
+            listed.present[owner, slot] = True
+            for index, part in zip(indices, box, strict=True):
+                listed.lo[index][owner, slot] = part.start
+                listed.hi[index][owner, slot] = part.stop
+    sharers = Counter(box for owned in by_owner for box in owned)
+    return listed, np.full(1, float(max(sharers.values())))
 
 
 def serial_sends(receivers: Any) -> Floats:
@@ -251,11 +286,11 @@ def _count_within(interval: Interval, owners: slice, lo: Any, hi: Any) -> Floats
 
 
 def _count_traffic(
-    exchange: Exchange, held: Boxes, copies: Any, computed: Boxes, demand: Floats, probes: Probes, has_holder: bool
+    exchange: Exchange, held: Boxes, copies: Any, computed: Boxes, demand: Floats, is_sample: bool, has_holder: bool
 ) -> Traffic:
     """Return the traffic among owners of whom `copies` hold each element, and `demand` use it."""
     # Bounds are computed twice as fast in single precision, where that holds every coordinate.
-    is_single = probes.is_sample and max(exchange.shape, default=0) < _FLOAT32_EXACT_INTEGERS
+    is_single = is_sample and max(exchange.shape, default=0) < _FLOAT32_EXACT_INTEGERS
     dtype = np.float32 if is_single else np.float64
     elements = _Intersector(exchange.access, held, computed, dtype, has_holder)
 

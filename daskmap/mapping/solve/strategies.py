@@ -100,6 +100,8 @@ def _try_one_device(model: CostModel, request: Request) -> Schedule | None:
     """Return the plan that keeps everything on one device, if that fits and no search could beat it."""
     program = model.program
     has_choice = request.topology.devices > 1 and len(program.steps) > 0
+    if any(step.boxes for step in program.steps):
+        return None
     if has_choice and (request.spread or request.pins or not is_small(program, request.topology)):
         return None
     steps = zip(program.steps, index_orders(program), strict=True)
@@ -159,4 +161,10 @@ def _build_spaces(model: CostModel, request: Request, memory: float) -> list[Spa
 
 
 def _pinned_steps(model: CostModel, request: Request) -> dict[int, StepMapping]:
-    return {model.program.layout_steps[tensor][0]: mapping for tensor, mapping in request.pins}
+    """Return the mappings that were asked for, and those of the steps that follow tiles and have nothing to lay out."""
+    program = model.program
+    pinned = {program.layout_steps[tensor][0]: mapping for tensor, mapping in request.pins}
+    for number, step in enumerate(program.steps):
+        if step.boxes and not model.shardings(number):
+            pinned[number] = one_device_mapping(step.op, tuple(range(len(step.op.indices))))
+    return pinned

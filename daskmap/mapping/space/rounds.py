@@ -36,8 +36,8 @@ def has_streams(program: Program, step: Step) -> bool:
 def loopable_indices(program: Program, step: Step) -> list[int]:
     """Return the indices that may be cut into rounds."""
     op = step.op
-    if op.primitive is Primitive.STATE:
-        return []  # A carry brings each of its tiles in one piece.
+    if op.primitive is Primitive.STATE or step.boxes:
+        return []  # A carry brings each of its tiles in one piece, and a list of boxes is complete as it is.
     if op.time is not None and not has_streams(program, step):
         return [op.time]
     fixed: set[int] = set()
