@@ -59,10 +59,11 @@ def place(shapes, program, layout, machine):
     arrays = dask.persist(*(rng.random(shape, chunks=(-(-shape[0] // 5), *shape[1:])) for shape in shapes))
     distributed.wait(arrays)
     inputs = [dm.asarray(array) for array in arrays]
-    if layout != "chunks":
-        options = {"spread": True} if layout == "spread" else {"used_in": program(*inputs)}
-        inputs = dm.persist(*inputs, machine=machine, **options)
-        dm.wait(*inputs)
+    if layout == "spread":
+        inputs = dm.persist(*(each + 0 for each in inputs), machine=machine, spread=True)
+    elif layout == "`used_in`":
+        inputs = dm.persist(*inputs, machine=machine, used_in=program(*inputs))
+    dm.wait(*inputs)
     return inputs
 
 

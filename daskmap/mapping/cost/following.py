@@ -55,7 +55,8 @@ class _Links:
         device_bytes = max(self.sent + self.received)
         node_bytes = max(left_node + entered_node)
         link_seconds = device_bytes / rates.intra_node_bandwidth + node_bytes / rates.inter_node_bandwidth
-        self.seconds = link_seconds + (rates.latency if device_bytes else 0.0)
+        cutting_seconds = 2 * max(self.sent) / rates.memory_bandwidth
+        self.seconds = link_seconds + cutting_seconds + (rates.latency if device_bytes else 0.0)
         device_idle_seconds = device_bytes * rates.idle_seconds_per_byte(rates.intra_node_bandwidth)
         self.idle_seconds = device_idle_seconds + node_bytes * rates.idle_seconds_per_byte(rates.inter_node_bandwidth)
         """The part of `seconds` in which a device could compute."""

@@ -27,6 +27,8 @@ from daskmap.topology import Calibration, Device, Link
 _SECONDS = 0.4
 """A measurement grows until it takes this long, so that fixed costs are small beside it."""
 _LARGEST_BYTES = 1 << 30
+_CPU_PIECE_BYTES = 6 << 20
+"""CPU workers' links are measured on pieces of a usual size. Far larger ones take fewer page faults for each byte."""
 _REPEATS = 3
 """A time is the best of this many."""
 _HOPS = 400
@@ -113,8 +115,12 @@ class _Bench:
     def _link(self, pairs: Sequence[Pair], streams: int) -> Link:
         """Measure the link between these pairs of devices. In each direction, `streams` of the pairs share it."""
         latency = self._seconds_of_one(partial(probes.relay, pairs[0]), _HOPS)
-        bandwidth = streams * self._bandwidth(lambda size: self._run_seconds(probes.exchange(pairs, size), size))
-        return Link(bandwidth, latency)
+        piece_bytes = _LARGEST_BYTES if self._devices.gpu else _CPU_PIECE_BYTES
+
+        def exchange_seconds(size: int) -> float:
+            return self._run_seconds(probes.exchange(pairs, size, piece_bytes), size)
+
+        return Link(streams * self._bandwidth(exchange_seconds), latency)
 
     def _seconds_of_one(self, make_probe: Callable[[int], Probe], count: int) -> float:
         """Return the time of one of the probe's `count` hops or tasks, without that of starting a run."""

@@ -13,7 +13,7 @@ from daskmap.compiler.executable import DeviceCode, DeviceKernels, StepKernel
 from daskmap.lowering.graph import Compute, Done, TaskGraph, TaskId
 from daskmap.lowering.instructions import Drop, Instruction, InstructionList, Run, Send, Transfer, Wait
 from daskmap.lowering.writer import GraphWriter, Recipe, Ref
-from daskmap.program.box import Box, whole
+from daskmap.program.box import Box, blocks, slices_of, whole
 from daskmap.program.op import Array
 from daskmap.topology import Device
 
@@ -37,12 +37,13 @@ def relay(pair: Pair, hops: int) -> Probe:
     return writer.finish(starters=pair[:1])
 
 
-def exchange(pairs: Sequence[Pair], nbytes: int) -> Probe:
-    """Send a tile from the first device of each pair to the second, all at once."""
+def exchange(pairs: Sequence[Pair], nbytes: int, piece_bytes: int) -> Probe:
+    """Send a tile from the first device of each pair to the second, all at once, in pieces of at most this size."""
     writer = _ProbeWriter(pairs, elements=nbytes // DTYPE.itemsize)
-    pieces = [writer.send(source, source, target) for source, target in pairs]
-    for piece, (_, target) in zip(pieces, pairs, strict=True):
-        writer.lists[target].append(Wait((piece,)))
+    boxes = list(blocks(writer.box, (piece_bytes // DTYPE.itemsize,)))
+    pieces = [tuple(writer.send(source, source, target, box) for box in boxes) for source, target in pairs]
+    for numbers, (_, target) in zip(pieces, pairs, strict=True):
+        writer.lists[target].append(Wait(numbers))
     return writer.finish(starters=[source for source, _ in pairs])
 
 
@@ -68,8 +69,10 @@ class _ProbeWriter:
         for device in range(max(map(max, pairs)) + 1):
             self.graph.add("resident", device, Done())
 
-    def send(self, tile: TaskId, source: Device, target: Device) -> TaskId:
-        number = self.graph.assemble("send", source, Recipe.of(self.box, DTYPE, Ref(tile)), to=target).task
+    def send(self, tile: TaskId, source: Device, target: Device, box: Box | None = None) -> TaskId:
+        box = box or self.box
+        piece = Recipe.of(box, DTYPE, Ref(tile, slices_of(box)))
+        number = self.graph.assemble("send", source, piece, to=target).task
         transfer = Transfer(number, target, needs_credit=False, needs_receipt=False)
         self.lists[source].append(Send(transfer, self.graph.tasks[number]))
         return number
