@@ -156,6 +156,9 @@ class LoopCostModel(CostModel):
         rare_seconds = sum(seconds * repeats for seconds, repeats in rare)
         return once._replace(least_seconds=seconds_per_trip * float(self.program.repeats(step)) + rare_seconds)
 
+    def refine(self, step: int, grids: Grids, estimate: Estimate) -> Estimate:
+        return estimate if self.program.loops_around[step] else super().refine(step, grids, estimate)
+
     def _rare_seconds(self, step: int, grids: Grids, loosely: bool) -> Iterator[tuple[Floats, float]]:
         """Yield the least seconds of each part of a step that need not be done at each trip, and how often it is."""
         profile = self._profiles[step]

@@ -60,12 +60,18 @@ def exchange_cost(
     itemsize = exchange.itemsize
     passes = _passes(exchange, grids)
     rounds_per_pass = grids.rounds[sorted(set(access.indices))].prod(axis=0)
+    # Many mappings differ only in their rounds and their reuse, on which neither layouts nor traffic depend.
+    rows: Any = 0
+    if holder is not None:
+        holder, rows = holder.base_grids
+    base_grids, columns = grids.base_grids
     tile_counts = _tile_counts(exchange, holder, grids)
 
-    probes = _probes(exchange, holder, grids, topology, exact)
-    devices = device_traffic(exchange, holder, grids, topology, probes)
+    probes = _probes(exchange, holder, base_grids, topology, exact)
+    devices = device_traffic(exchange, holder, base_grids, topology, probes)
     if probes.is_sample and holder is not None and not (holder.packed or grids.packed):
-        devices = _add_empty_devices(devices, access, holder, grids)
+        devices = _add_empty_devices(devices, access, holder, base_grids)
+    devices = devices.take(slice(None), columns)
     moves = (devices.busiest > 0) & (passes > 0)
     pieces = _count_pieces(exchange, tile_counts, grids, may_move=bool(moves.any()))
     is_joined = pieces.is_joined
@@ -76,7 +82,7 @@ def exchange_cost(
     node_link_bytes: Any = 0.0
     inter_node_elements: Any = 0.0
     if len(topology.node_sizes) > 1:
-        nodes = node_traffic(exchange, holder, grids, topology, probes)
+        nodes = node_traffic(exchange, holder, base_grids, topology, probes).take(slice(None), columns)
         node_link_bytes = nodes.busiest * (passes * itemsize * node_skew)
         inter_node_elements = nodes.total
     link_seconds = device_link_bytes / rates.intra_node_bandwidth + node_link_bytes / rates.inter_node_bandwidth
@@ -99,14 +105,13 @@ def exchange_cost(
         buffer_bytes, in_flight_bytes = _memory(exchange, grids, tile_counts, devices.busiest, moves, is_joined)
 
     totals = {}
-    if transfer_seconds.size == 1:
+    if len(grids) == 1 and len(transfer_seconds) == 1:
         totals = {
             "inter_node_bytes": inter_node_elements * passes * itemsize,
             "intra_node_bytes": (devices.total - inter_node_elements) * passes * itemsize,
             "transfer_seconds": transfer_seconds,
             "overhead_seconds": overhead_seconds,
         }
-    rows = 0 if holder is None else slice(None)
     host_bytes = in_flight_bytes[rows] if topology.host and topology.host.relays_pieces else 0.0
     background = None
     if exact and with_memory and not exchange.is_merge and exchange.feeds is None:
@@ -114,8 +119,9 @@ def exchange_cost(
         node_idle_seconds = node_link_bytes * rates.idle_seconds_per_byte(rates.inter_node_bandwidth)
         idle_seconds = device_idle_seconds + node_idle_seconds
         background = Background(idle_seconds[rows], batches, in_flight_bytes[rows])
-    seconds = transfer_seconds + overhead_seconds
-    return CostTable(seconds[rows], buffer_bytes[rows], totals, host_bytes, background)
+    seconds = (transfer_seconds + overhead_seconds)[rows]
+    memory = buffer_bytes[rows] if with_memory else np.broadcast_to(0.0, seconds.shape)
+    return CostTable(seconds, memory, totals, host_bytes, background)
 
 
 def _passes(exchange: Exchange, grids: Grids) -> Ints:
@@ -280,7 +286,9 @@ def guess_extra_seconds(
     return overhead_seconds + node_link_seconds
 
 
-def least_seconds(exchange: Exchange, grids: Grids, topology: Topology, is_laid_out_here: bool) -> tuple[Floats, Bools]:
+def least_seconds(
+    exchange: Exchange, grids: Grids, topology: Topology, prefetch_bytes: int, is_laid_out_here: bool
+) -> tuple[Floats, Bools]:
     """Return, for each candidate, a lower bound on `exchange_cost`, and whether some bytes move in any case.
 
     Both hold for every layout of the tensor that has no copies.
@@ -305,7 +313,8 @@ def least_seconds(exchange: Exchange, grids: Grids, topology: Topology, is_laid_
     # most holds it; and the busiest has no less than the mean.
     device_fraction = (sharers - 1) / grids.device_count
     node_fraction = (sharing_nodes - 1) / grids.groups
-    messages: Any = 1.0
+    batches_per_pass = grids.rounds[sorted(set(access.indices))].prod(axis=0)
+    messages: Any = np.maximum(batches_per_pass - 1, 1) if is_plain(exchange, grids) else 1.0
     if is_laid_out_here and isinstance(exchange.held, Sharding):
         factors = grids.axis_factors(exchange.held)
         tile_counts = grids.tile_counts(exchange.held)
@@ -318,14 +327,32 @@ def least_seconds(exchange: Exchange, grids: Grids, topology: Topology, is_laid_
         may_all_hold_some = holding_devices >= grids.device_count
         messages = _count_messages(pieces, may_all_hold_some)
 
-    device_link_seconds = device_fraction * (read_bytes / rates.intra_node_bandwidth)
+    device_bytes = device_fraction * read_bytes
+    device_link_seconds = device_bytes * (1 / rates.intra_node_bandwidth + 2 / rates.memory_bandwidth)
     overhead_seconds = messages * rates.message_seconds
-    batches_per_pass = grids.rounds[sorted(set(access.indices))].prod(axis=0)
-    latency_seconds = _tree_depth(access, grids) * batches_per_pass * rates.latency
+    needs_credit = device_bytes * SMALL_PIECE_DIVISOR > (1 + 1e-6) * prefetch_bytes * batches_per_pass
+    latency_seconds = (_tree_depth(access, grids) + needs_credit) * batches_per_pass * rates.latency
     node_link_seconds = 0.0 if grids.packed else node_fraction * (read_bytes / rates.inter_node_bandwidth)
     seconds_per_pass = device_link_seconds + overhead_seconds + latency_seconds + node_link_seconds
     moves = sharers > 1
     return moves * grids.passes(access) * seconds_per_pass, moves
+
+
+def least_buffer_bytes(exchange: Exchange, grids: Grids) -> Floats:
+    """Return a lower bound on the memory of an exchange in which several devices use each box.
+
+    A device needs its box. If that is in several pieces, it needs those too; if not, the holder's copy is a whole box.
+    """
+    box_elements = grids.read_size(exchange.access)
+    if is_plain(exchange, grids) and grids.op.items is None:
+        box_elements = box_elements + (grids.units // grids.cuts)[list(exchange.access.indices)].prod(
+            axis=0, dtype=float
+        )
+    return box_elements * exchange.itemsize
+
+
+def is_plain(exchange: Exchange, grids: Grids) -> bool:
+    return exchange.access.plain_axes(grids.op.extents, exchange.shape) is not None
 
 
 def _least_halo_seconds(exchange: Exchange, grids: Grids, topology: Topology, is_laid_out_here: bool) -> Floats:
@@ -385,7 +412,8 @@ def _count_pieces(exchange: Exchange, tile_counts: Ints, grids: Grids, may_move:
 
 
 def _gcd(tiles: Ints, boxes: Ints) -> Ints:
-    if tiles.ndim < 2 or tiles.shape[0] * boxes.size < _LARGE_GCD_TABLE:
+    has_holder = tiles.ndim == 2 and tiles.shape[0] > 1
+    if not has_holder or tiles.shape[0] * boxes.size < _LARGE_GCD_TABLE:
         return np.gcd(tiles, boxes)
     distinct, which = np.unique(tiles, return_inverse=True)
     return np.gcd(distinct[:, None], boxes)[which.ravel()]

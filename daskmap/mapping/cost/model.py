@@ -16,6 +16,7 @@ from daskmap.mapping.cost.exchange import (
     depends_on_nodes_alone,
     exchange_cost,
     guess_extra_seconds,
+    least_buffer_bytes,
     least_seconds,
     node_extra_seconds,
 )
@@ -58,6 +59,8 @@ class CostTerm:
     table: CostTable
     tensor: TensorId | None = None
     """The tensor that takes the memory, if one does."""
+    least_memory: float = 0.0
+    """It takes no less under any mapping, listed or not."""
 
 
 class Estimate(NamedTuple):
@@ -242,8 +245,11 @@ class CostModel:
         terms = []
         for table, position, is_held in self._local_cache[key]:
             tensor = None if position is None else profile.tensor_at(position)
-            during = self.lifetime(tensor) if is_held and tensor is not None else range(step, step + 1)
-            terms.append(CostTerm((step,), during, table, tensor))
+            if is_held and tensor is not None:
+                even_share = self.program.tensors[tensor].nbytes / self.topology.devices
+                terms.append(CostTerm((step,), self.lifetime(tensor), table, tensor, even_share))
+            else:
+                terms.append(CostTerm((step,), range(step, step + 1), table, tensor))
         for during, table in self._settled_memory.get(step, ()):
             terms.append(CostTerm((step,), during, table.repeat(len(grids))))
         return terms
@@ -343,13 +349,26 @@ class CostModel:
         if each.has_copies:
             return Estimate(0 * tile_bytes, 0 * tile_bytes, tile_bytes)
         is_layout_known = each.is_laid_out_here and not loosely
-        seconds, must_move = least_seconds(exchange, grids, self.topology, is_layout_known)
+        seconds, must_move = least_seconds(exchange, grids, self.topology, self.prefetch_bytes, is_layout_known)
         moving_bytes = tile_bytes * (must_move | (not each.is_laid_out_here))
         # A device has the pieces that arrive, the joined tile and the pieces that leave. Its host has only the pieces.
         buffer_bytes = 3 * moving_bytes
         is_relayed = bool(self.topology.host and self.topology.host.relays_pieces)
         penalty_bytes = self._host_penalty_bytes(2 * moving_bytes * is_relayed)
-        return Estimate(seconds * is_made, tile_bytes * must_move, buffer_bytes + penalty_bytes)
+        least_bytes = 0 * tile_bytes if loosely else least_buffer_bytes(exchange, grids) * (must_move & is_made)
+        return Estimate(seconds * is_made, least_bytes, buffer_bytes + penalty_bytes)
+
+    def refine(self, step: int, grids: Grids, estimate: Estimate) -> Estimate:
+        """Return a tighter estimate, in which the exchanges that depend on no other step are counted box by box."""
+        seconds, least_bytes, likely_bytes = estimate
+        for each in self._profiles[step].exchanges:
+            if self._holder_step(each) is None and not each.exchange.boxes:
+                rough = self._estimate_exchange(each, grids, loosely=False)
+                is_made = True if each.read is None else ~grids.reuses[each.read]
+                table = exchange_cost(each.exchange, None, grids, self.topology, self.prefetch_bytes, False, True)
+                seconds = seconds + np.maximum(table.seconds * is_made - rough.least_seconds, 0)
+                least_bytes = least_bytes + np.maximum(table.memory * is_made - rough.least_bytes, 0)
+        return Estimate(seconds, least_bytes, np.maximum(likely_bytes, least_bytes))
 
     def least_gather_seconds(self, step: int, grids: Grids) -> Iterator[tuple[StepScope, Floats]]:
         """Yield the scope of each gather from an earlier step, and its least seconds whatever that step does."""

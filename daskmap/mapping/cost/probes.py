@@ -22,6 +22,11 @@ class Probes:
     """Whether some are left out. The busiest of all may then be missed, so costs come out as lower bounds."""
 
 
+def samples_every_device(topology: Topology) -> bool:
+    """Return whether the machine is so small that costs on a sample are exact."""
+    return topology.devices <= _MAX_UNSAMPLED_DEVICES
+
+
 @lru_cache(maxsize=1024)
 def choose_probes(topology: Topology, nodes: int, devices_per_node: int, exact: bool, has_mixed_sizes: bool) -> Probes:
     """Return the probes for an exchange among the first so many devices of the first so many nodes.

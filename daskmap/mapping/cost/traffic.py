@@ -68,6 +68,10 @@ class Traffic:
     all_hold_some: Bools
     """Whether each owner that uses anything holds a part of it."""
 
+    def take(self, rows: Any, columns: Any) -> "Traffic":
+        tables: Any = (table[rows][:, columns] for table in (self.total, self.busiest, self.all_hold_some))
+        return Traffic(*tables)
+
 
 def device_traffic(
     exchange: Exchange, holder: Grids | None, grids: Grids, topology: Topology, probes: Probes
@@ -114,11 +118,7 @@ def node_traffic(exchange: Exchange, holder: Grids | None, grids: Grids, topolog
         filled_nodes = demand * grids.group_size / max(topology.node_sizes)
         demand = np.minimum(demand, np.maximum(filled_nodes, 1))
     coarse = _count_traffic(exchange, held, copies, computed, demand, probes.is_sample, has_holder=holder is not None)
-    return Traffic(
-        total=coarse.total[rows][:, columns],
-        busiest=coarse.busiest[rows][:, columns],
-        all_hold_some=coarse.all_hold_some[rows][:, columns],
-    )
+    return coarse.take(rows, columns)
 
 
 def listed_traffic(exchange: Exchange, holder: Grids, topology: Topology, by_node: bool) -> Traffic:

@@ -154,6 +154,9 @@ def relax(
     if can_overflow:
         masks = problem.infeasible_values()
         costs = costs + [Term((variable,), ceiling * mask) for variable, mask in enumerate(masks)]
+        if not any(mask.all() for mask in masks):
+            costs += [Term(scope, ceiling * mask) for scope, mask in problem.infeasible_pairs(masks) if mask.any()]
+        costs = merge_terms(costs)
 
     if multipliers is None or not can_overflow:
         multipliers = np.zeros(problem.moments)
@@ -202,5 +205,6 @@ def _load_costs(problem: Problem, multipliers: Floats) -> list[Term]:
     terms = []
     for load in problem.loads:
         cost_per_byte = running_total[load.during.stop] - running_total[load.during.start]
-        terms.append(Term(load.scope, load.table * cost_per_byte))
+        if cost_per_byte:
+            terms.append(Term(load.scope, load.table * cost_per_byte))
     return terms

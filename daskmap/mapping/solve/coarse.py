@@ -19,6 +19,8 @@ from daskmap.mapping.solve.ranking import Space
 from daskmap.mapping.space.grids import Floats, Grids, distinct_columns
 from daskmap.program.items import Ints
 
+_STAND_IN_SUBGRADIENT_STEPS = 6
+
 
 class _NodeClasses(NamedTuple):
     """A step's candidates, classed by their node grids. A last class has all those whose node grid is not listed."""
@@ -82,7 +84,12 @@ def _classify(space: Space, width: int) -> _NodeClasses:
 
 
 def stand_in_bounds(
-    model: CostModel, problem: Problem, grids: Sequence[Grids], unlisted_seconds: Floats, known_seconds: float
+    model: CostModel,
+    problem: Problem,
+    grids: Sequence[Grids],
+    unlisted_seconds: Floats,
+    known_seconds: float,
+    multipliers: Floats | None,
 ) -> Floats:
     """Return, for each step, the least seconds of a plan in which it takes a mapping that is not among its `grids`.
 
@@ -99,6 +106,8 @@ def stand_in_bounds(
             tables[scope][-1, :-1] += seconds
     sizes = tuple(size + 1 for size in problem.sizes)
     costs = [Term(scope, table) for scope, table in tables.items()]
-    padded = Problem(sizes, costs, loads=[], capacity=math.inf)
-    bounds = [of_step[-1] for of_step in relax(padded, known_seconds).lower_bounds]
+    loads = [replace(load, table=np.pad(load.table, (0, 1), constant_values=load.least)) for load in problem.loads]
+    padded = Problem(sizes, costs, loads, problem.capacity)
+    relaxation = relax(padded, known_seconds, _STAND_IN_SUBGRADIENT_STEPS, multipliers)
+    bounds = [of_step[-1] for of_step in relaxation.lower_bounds]
     return np.where(np.isinf(unlisted_seconds), np.inf, bounds)

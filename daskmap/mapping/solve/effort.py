@@ -39,6 +39,11 @@ class Effort:
         return self.steps > MAX_SHORT_STEPS
 
     @property
+    def seeks_proof(self) -> bool:
+        """Whether the search spends work on its lower bound, beyond what finding a plan takes."""
+        return not (self.is_long or self.is_rough)
+
+    @property
     def is_very_long(self) -> bool:
         """Whether the program is too long for the stages that take several calls of the cost model for each step."""
         return self.steps > _MAX_THOROUGH_STEPS * max(self.scale, 1)

@@ -85,7 +85,9 @@ class LocalSearch:
         start = replace(present, candidates=(0,) * len(spaces))
         search = Search(self._model, spaces, self._memory, self._effort.for_moves(), start)
         search.multipliers = self._multipliers
-        search.decide(search.shortlist())
+        shortlists = search.shortlist()
+        if not self._effort.is_rough and search.bound < search.best.seconds * (1 - _LEAST_GAIN):
+            search.decide(shortlists)
         self._multipliers = search.multipliers
         return search.best
 

@@ -43,7 +43,6 @@ class _Optimiser:
         self._request = request
         self._pins = pins
         self._effort = effort
-        self._seeks_proof = not (effort.is_long or effort.is_rough)
 
     def ignoring_memory(self) -> Optimum:
         """Return a fast plan without rounds. If it does not fit, it has had less work."""
@@ -51,7 +50,7 @@ class _Optimiser:
         memory = self._request.memory
         spaces = build_spaces(self._model, self._request.spread, math.inf, self._pins, effort)
         search = Search(self._model, spaces, math.inf, effort, self._first_plan(spaces, math.inf))
-        if self._seeks_proof or effort.is_very_long or fits(search.best.costs, memory):
+        if effort.seeks_proof or effort.is_very_long or fits(search.best.costs, memory):
             shortlists = search.shortlist()
             if fits(search.best.costs, memory) and not (effort.is_rough or effort.is_very_long):
                 search.decide(shortlists)
@@ -69,7 +68,7 @@ class _Optimiser:
         request = self._request
         spaces = build_spaces(self._model, request.spread, request.memory, self._pins, effort)
         search = Search(self._model, spaces, request.memory, effort, self._first_plan(spaces, request.memory))
-        if self._seeks_proof or math.isinf(search.best.seconds):
+        if effort.seeks_proof or math.isinf(search.best.seconds):
             shortlists = search.shortlist()
             if not effort.is_rough:
                 search.decide(shortlists)

@@ -4,9 +4,10 @@ A variable stands for a step, and its values for that step's candidate mappings.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -36,6 +37,8 @@ class Term:
     table: Floats
     during: range = range(0)
     """For a load, the moments at which it is on."""
+    least: float = 0.0
+    """For a load, the least that it could be for values that the table lacks."""
 
     def at(self, assignment: Sequence[int]) -> float:
         return float(self.table[tuple(assignment[variable] for variable in self.scope)])
@@ -48,7 +51,7 @@ class Term:
     def restrict(self, values: Sequence[Sequence[int] | Ints]) -> "Term":
         """Return the term over just these values of each variable."""
         kept = np.ix_(*(values[variable] for variable in self.scope))
-        return Term(self.scope, self.table[kept], self.during)
+        return Term(self.scope, self.table[kept], self.during, self.least)
 
 
 def merge_terms(terms: Sequence[Term]) -> list[Term]:
@@ -147,6 +150,26 @@ class Problem:
                 break
         return masks
 
+    def infeasible_pairs(self, masks: Sequence[Bools]) -> Iterator[tuple[tuple[int, ...], Bools]]:
+        """Yield scopes of two variables, each with the pairs of values that overflow however little all else takes.
+
+        The `masks` have the values that are known to be infeasible. A load on a pair is tested at its last moment.
+        """
+        least_loads = [float(_min_marginals(term, masks)[0].min()) for term in self.loads]
+        least_usage = self._sum_by_moment(least_loads)
+        excesses: dict[tuple[int, ...], list[tuple[Term, float]]] = {}
+        for term, least in zip(self.loads, least_loads, strict=True):
+            excesses.setdefault(term.scope, []).append((term, least))
+
+        def excess(scope: tuple[int, ...], moment: int) -> Any:
+            return sum(term.table - least for term, least in excesses.get(scope, ()) if moment in term.during)
+
+        tight = set(self.tight_moments)
+        for scope, moment in dict.fromkeys((term.scope, term.during.stop - 1) for term in self.loads):
+            if len(scope) == 2 and moment in tight:
+                first, second = (np.ravel(excess((variable,), moment)) for variable in scope)
+                yield scope, excess(scope, moment) + first[:, None] + second > self.capacity - least_usage[moment]
+
     def descend(self, start: Assignment) -> Assignment:
         """Improve an assignment by changing one variable at a time: first until it fits, then to cost less.
 
@@ -206,7 +229,7 @@ def unrestrict(assignment: Assignment, values: Sequence[Ints]) -> Assignment:
     return tuple(int(kept[position]) for kept, position in zip(values, assignment, strict=True))
 
 
-def _min_marginals(term: Term, masks: list[Bools]) -> list[Floats]:
+def _min_marginals(term: Term, masks: Sequence[Bools]) -> list[Floats]:
     """Return, for each of the term's variables, the least entry for each value. Masked values count as infinite."""
     if len(term.scope) == 1:
         return [np.where(masks[term.scope[0]], np.inf, term.table)]

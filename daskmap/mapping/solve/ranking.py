@@ -114,7 +114,10 @@ def build_spaces(
             found = list_candidates(step.op, order, lifetimes, topology, most_devices, effort.listed_grids)
             listings[key] = _list_variants(model, number, found, free_bytes, effort, omitted_seconds)
         if (kind, free_bytes) not in known:
-            known[kind, free_bytes] = _make_space(listings[key], free_bytes, effort.candidates)
+            space = _make_space(listings[key], free_bytes, effort.candidates)
+            if effort.seeks_proof and math.isfinite(free_bytes):
+                space = _refine(model, number, space, free_bytes)
+            known[kind, free_bytes] = space
         spaces.append(known[kind, free_bytes])
     return spaces
 
@@ -191,7 +194,17 @@ def add_variants(model: CostModel, number: int, grids: Grids, free_bytes: float,
     return with_reuses(grids, reusable_reads(program, number)) if model.topology.devices > 1 else grids
 
 
-def _make_space(listing: _Listing, free_bytes: float, most_kept: int) -> Space:
+def _find_leanest(listing: _Listing, is_memory_short: bool) -> int:
+    """Return the fastest candidate that reuses nothing and, if memory is short, is likely to need least of it."""
+    estimate = listing.estimate
+    candidates = np.flatnonzero(~listing.grids.reuses.any(axis=0))
+    if is_memory_short:
+        likely_bytes = estimate.likely_bytes[candidates]
+        candidates = candidates[likely_bytes == likely_bytes.min()]
+    return int(candidates[estimate.least_seconds[candidates].argmin()])
+
+
+def _make_space(listing: _Listing, free_bytes: float, most_kept: int, leanest: int | None = None) -> Space:
     """Keep the most promising candidates that may fit, taken in turn from several rankings.
 
     Each pattern of reuse has a ranking by time and, if memory is short, further ones that weigh memory too.
@@ -199,13 +212,10 @@ def _make_space(listing: _Listing, free_bytes: float, most_kept: int) -> Space:
     grids, estimate, omitted_seconds = listing
     seconds = estimate.least_seconds
     scores = [seconds]
-    without_reuse = np.flatnonzero(~grids.reuses.any(axis=0))
-    leanest = without_reuse[seconds[without_reuse].argmin()]
+    if leanest is None:
+        leanest = _find_leanest(listing, is_memory_short=math.isfinite(free_bytes))
     if math.isfinite(free_bytes):
         scores += [seconds * (1 + weight * estimate.likely_bytes / max(free_bytes, 1)) for weight in _MEMORY_WEIGHTS]
-        likely_bytes = estimate.likely_bytes[without_reuse]
-        smallest = without_reuse[likely_bytes == likely_bytes.min()]
-        leanest = smallest[seconds[smallest].argmin()]
 
     may_fit = estimate.least_bytes <= free_bytes * (1 + 1e-9)
     kept = interleave(scores, [each[may_fit[each]] for each in by_reuse_pattern(grids)], most_kept)
@@ -219,6 +229,13 @@ def _make_space(listing: _Listing, free_bytes: float, most_kept: int) -> Space:
         leanest=int(np.flatnonzero(kept == leanest)[0]),
         omitted_seconds=min(omitted_seconds, float(seconds[is_omitted].min(initial=np.inf))),
     )
+
+
+def _refine(model: CostModel, step: int, space: Space, free_bytes: float) -> Space:
+    """Rank a Space's candidates again by a tighter estimate, and drop those that it shows not to fit."""
+    grids = replace(space.grids)
+    estimate = model.refine(step, grids, model.estimate(step, grids))
+    return _make_space(_Listing(space.grids, estimate, space.omitted_seconds), free_bytes, len(grids), space.leanest)
 
 
 def by_reuse_pattern(grids: Grids) -> list[Ints]:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from daskmap.mapping.cost.model import CostModel
+from daskmap.mapping.cost.probes import samples_every_device
 from daskmap.mapping.progress import track
 from daskmap.mapping.schedule import Decider, StepCost, StepMapping, fits
 from daskmap.mapping.solve import smt
@@ -48,6 +49,7 @@ class Shortlists:
     """The candidates of each step for which tables were built, and the bounds that those gave."""
 
     candidates: list[Ints]
+    problem: Problem
     relaxation: Relaxation
     unlisted_bound: float
     """No plan that leaves the lists takes fewer seconds."""
@@ -80,7 +82,9 @@ def make_problem(model: CostModel, grids: Sequence[Grids], memory: float, exact:
     for step in track("costing the candidates of each step", range(len(grids))):
         terms += model.cost_terms(step, grids, exact, with_memory=has_budget)
     costs = merge_terms([Term(term.scope, term.table.seconds) for term in terms])
-    loads = [Term(term.scope, term.table.memory, term.during) for term in terms] if has_budget else []
+    loads = (
+        [Term(term.scope, term.table.memory, term.during, term.least_memory) for term in terms] if has_budget else []
+    )
     capacity = max(memory - model.base_bytes, 1e-9)  # Loads are divided by it.
     return Problem(tuple(map(len, grids)), costs, loads, capacity)
 
@@ -138,17 +142,21 @@ class Search:
             unlisted = np.setdiff1d(viable[step], lists[step])
             unlisted_seconds[step] = space.least_seconds[unlisted].min(initial=space.omitted_seconds)
             by_nodes[step] = np.delete(bounds[step], lists[step]).min()
-        by_stand_ins = stand_in_bounds(self._model, problem, grids, unlisted_seconds, self.best.seconds)
+        by_stand_ins = stand_in_bounds(
+            self._model, problem, grids, unlisted_seconds, self.best.seconds, relaxation.multipliers
+        )
         unlisted_bound = float(np.maximum(by_stand_ins, by_nodes).min())
-        return Shortlists(lists, relaxation, unlisted_bound)
+        return Shortlists(lists, problem, relaxation, unlisted_bound)
 
     def decide(self, shortlists: Shortlists) -> None:
         """Cost the survivors on every device, and let Z3 choose if the bounds leave a choice."""
         devices = max(int(grids.device_count.max()) for grids in self._grids_of(shortlists.candidates))
         width = self._effort.exact_width(devices)
         survivors = self._prune(shortlists.candidates, shortlists.relaxation, width)
-        grids = self._grids_of(survivors.candidates)
-        problem = make_problem(self._model, grids, self._memory, exact=True)
+        if samples_every_device(self._model.topology):
+            problem = shortlists.problem.restrict(survivors.positions)
+        else:
+            problem = make_problem(self._model, self._grids_of(survivors.candidates), self._memory, exact=True)
         relaxation = self._relax(problem, survivors.candidates)
 
         outer_bound = min(survivors.pruned_bound, shortlists.unlisted_bound)

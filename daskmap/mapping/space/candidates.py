@@ -18,6 +18,8 @@ MAX_GRIDS = 100_000
 _MAX_FACTORS = 20 * MAX_GRIDS
 """The most entries in one table of factorings."""
 _MAX_OTHER_FACTORS = 1024
+_EVERY_COUNT_UP_TO = 20
+_LARGEST_ODD_PART = 5
 
 Bundles = tuple[tuple[int, ...], ...]
 """Indices that take their factors together, each bundle in the order in which they are cut."""
@@ -162,8 +164,10 @@ def _list_factors(op: Op, bundles: Bundles, limits: _GridLimits, largest_odd_par
         if group_size < largest_group and _odd_part(group_size) > largest_odd_part:
             continue
         fitting = min(limits.topology.count_groups(group_size, limits.packed), most_devices // group_size)
+        available = limits.topology.count_groups(group_size, limits.packed)
         for groups, outer in node_grids.items():
-            if groups == fitting or (groups < fitting and _odd_part(groups) <= largest_odd_part):
+            is_candidate = limits.most_devices is None or _is_worth_trying(groups, available)
+            if groups == fitting or (groups < fitting and is_candidate and _odd_part(groups) <= largest_odd_part):
                 by_device_count.setdefault(groups * group_size, []).append((outer, inner))
 
     batches = [by_device_count[count] for count in sorted(by_device_count, reverse=True)]
@@ -179,6 +183,15 @@ def _list_factors(op: Op, bundles: Bundles, limits: _GridLimits, largest_odd_par
         if allowed.any():
             return nodes[:, allowed], devices[:, allowed]
     raise AssertionError("one device is always a candidate")
+
+
+def _is_worth_trying(groups: int, available: int) -> bool:
+    """Return whether a step that need not be spread may take so many of the available groups.
+
+    Near a step's best count of nodes its time hardly changes, so larger counts go in steps of about a fifth.
+    """
+    is_nearly_all = groups >= available - available // 16
+    return groups <= _EVERY_COUNT_UP_TO or _odd_part(groups) <= _LARGEST_ODD_PART or is_nearly_all
 
 
 def _odd_part(count: int) -> int:

@@ -207,6 +207,12 @@ class Grids:
         return replace(self.take(first), devices=ones), which
 
     @cached_property
+    def base_grids(self) -> tuple["Grids", Any]:
+        """Those that differ in where their boxes and tiles lie, and the columns of those that give all the mappings."""
+        first, which = distinct_columns(np.vstack([self.nodes, self.devices, self.even, self.time_rounds]))
+        return (self, slice(None)) if len(first) == len(self) else (self.take(first), which)
+
+    @cached_property
     def round_lengths(self) -> Floats:
         """For each index, the longest part that one round takes."""
         return self.longest_parts(self.cuts)
