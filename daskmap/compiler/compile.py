@@ -1,6 +1,5 @@
 """Compiles expressions: traces them into a Program, and takes its plan from a cache or from the mapper."""
 
-import contextlib
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
@@ -8,9 +7,10 @@ from dataclasses import dataclass, replace
 
 from daskmap.compiler.disk_cache import Entry, disk_cache
 from daskmap.compiler.executable import Compiled, CompiledPlan
-from daskmap.errors import DoesNotFit
 from daskmap.mapping.contraction_paths import choose_paths
-from daskmap.mapping.mapper import best_schedule
+from daskmap.mapping.loop_costs import cost_model
+from daskmap.mapping.mapper import Infeasible, best_schedule
+from daskmap.mapping.refusal import refusal
 from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import StepMapping
 from daskmap.program.builder import Builder, PathChoices, TracedProgram
@@ -111,7 +111,10 @@ def compile_program(program: Program, request: Request) -> CompiledPlan:
     decisions = entry.read() if entry else None
     plan = decisions.plan_for(program, request) if decisions else None
     if plan is None:
-        plan = _map(program, request)
+        found = best_schedule(program, request)
+        if isinstance(found, Infeasible):
+            raise refusal(program, request, found)
+        plan = CompiledPlan(program.structure(), request, found)
         if entry:
             entry.write(plan)
     plan_cache.put(key, plan)
@@ -143,18 +146,34 @@ def _read_plan(
 def _search_fused_or_not(
     computation: Computation, default: TracedProgram, request: Request
 ) -> tuple[TracedProgram, CompiledPlan]:
-    unfused = computation.trace(request.memory, fuses=False)
-    if unfused.program == default.program:
-        return _search(computation, default, request, fuses=True)
-    with contextlib.suppress(DoesNotFit):
-        return _search(computation, default, request, fuses=True, explains=False)
-    # A fused step holds all its operands at once, which separate steps need not.
-    return _search(computation, unfused, request, fuses=False)
+    traced, found = _search(computation, default, request, fuses=True)
+    if isinstance(found, Infeasible):
+        unfused = computation.trace(request.memory, fuses=False)
+        if _may_need_less(unfused.program, default.program, request):
+            traced, found = _search(computation, unfused, request, fuses=False)
+    if isinstance(found, Infeasible):
+        raise refusal(traced.program, replace(request, pins=computation.pinned_tensors(traced)), found)
+    return traced, found
+
+
+def _may_need_less(unfused: Program, fused: Program, request: Request) -> bool:
+    """Return whether the unfused program might fit where the fused one does not.
+
+    A fused step holds all its operands at once, or streams them all at once, which separate steps need not.
+    """
+    if unfused == fused:
+        return False
+    if request.may_spill or any(variable.storage for variable in fused.tensors):
+        return True
+    unfused_bytes, fused_bytes = (
+        cost_model(each, request.topology, request.to_client).live_bytes() for each in (unfused, fused)
+    )
+    return bool(unfused_bytes.max() < fused_bytes.max())
 
 
 def _search(
-    computation: Computation, default: TracedProgram, request: Request, fuses: bool, explains: bool = True
-) -> tuple[TracedProgram, CompiledPlan]:
+    computation: Computation, default: TracedProgram, request: Request, fuses: bool
+) -> tuple[TracedProgram, CompiledPlan | Infeasible]:
     """Choose the contraction paths, and map the program that they give."""
 
     def program_along(paths: PathChoices) -> Program:
@@ -164,10 +183,9 @@ def _search(
     if not computation.pins:
         paths = choose_paths(default.program, default.alternatives, program_along, request)
     traced = computation.trace(request.memory, paths, fuses) if paths else default
-    plan = _map(traced.program, replace(request, pins=computation.pinned_tensors(traced)), explains)
+    pinned = replace(request, pins=computation.pinned_tensors(traced))
+    found = best_schedule(traced.program, pinned)
+    if isinstance(found, Infeasible):
+        return traced, found
     taken = tuple(paths.get(each, 0) for each in default.alternatives)
-    return traced, replace(plan, paths=taken, is_fused=fuses)
-
-
-def _map(program: Program, request: Request, explains: bool = True) -> CompiledPlan:
-    return CompiledPlan(program.structure(), request, best_schedule(program, request, explains))
+    return traced, CompiledPlan(traced.program.structure(), pinned, found, taken, fuses)

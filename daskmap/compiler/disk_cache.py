@@ -25,10 +25,10 @@ from daskmap.compiler.executable import CompiledPlan
 from daskmap.errors import FormatError
 from daskmap.io.json_formats import decode_json
 from daskmap.kernels.codegen.cache import read_checked, write_checked
-from daskmap.mapping.cost.launch import is_small
 from daskmap.mapping.loop_costs import cost_model
 from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import Schedule
+from daskmap.mapping.solve.strategies import may_stay_on_one_device
 from daskmap.program.items import Items
 from daskmap.program.program import Program
 from daskmap.release import VERSION as RELEASE
@@ -139,16 +139,11 @@ disk_cache = DiskCache()
 
 def _needs_no_search(program: Program, request: Request) -> bool:
     """Return whether the mapper has no reason to leave the first device, and the tensors fit there."""
-    topology = request.topology
-    if topology.devices > 1 and program.steps:
-        if request.spread or request.pins or not is_small(program, topology):
-            return False
-        layouts = (variable.layout for variable in program.tensors if variable.layout)
-        if any(0 not in holders for layout in layouts for holders in layout.holders):
-            return False
+    if not may_stay_on_one_device(program, request):
+        return False
     if program.nbytes <= request.memory:
         return True
-    return cost_model(program, topology, request.to_client).live_bytes().max(initial=0) <= request.memory
+    return cost_model(program, request.topology, request.to_client).live_bytes().max(initial=0) <= request.memory
 
 
 def _evict(directory: Path) -> None:

@@ -5,6 +5,7 @@ formulas for `//` and `%`. On a CPU it is generated where that pays, and is othe
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -81,6 +82,29 @@ class Formula:
         out = None if donated is None else arrays[donated]
         return evaluate(self.expr, shape_of(box), arrays, scalars, out)
 
+    def addends(self, rank: int) -> tuple[int, ...]:
+        """Return the tiles that it only adds to the rest, element for element, in a box of so many indices."""
+        return tuple(tile for tile in _added_operands(self.expr) if self.operands[tile] == tuple(range(rank)))
+
+
+@lru_cache(maxsize=4096)
+def _added_operands(expr: Expr) -> list[int]:
+    """Return the operands that are terms of a sum at the root, with its dtype, and that nothing else reads."""
+    if expr.dtype.kind not in "fc" or expr.dtype != working_dtype(expr.dtype):
+        return []
+    readers = Counter(argument for node in topological_order([expr]) for argument in node.args)
+    found = []
+    terms = [expr]
+    while terms:
+        term = terms.pop()
+        if term.dtype != expr.dtype or readers[term] > 1:
+            continue
+        if term.op == "operand":
+            found.append(term.value)
+        elif term.op in ("add", "subtract"):
+            terms += term.args if term.op == "add" else term.args[:1]
+    return sorted(found)
+
 
 @lru_cache(maxsize=4096)
 def _permutations(operands: tuple[Axes, ...], count: int) -> list[tuple[int, Axes]]:
@@ -102,15 +126,14 @@ def evaluate(
     A reduction at the root keeps its axes, with extent 1. `out` may be one of the arrays.
     """
     gpu = on_gpu(arrays[0])
-    is_generated = gpu or (
-        math.prod(shape) >= MIN_GENERATED_SIZE and _suits_a_cpu(_with_power_shortcuts(expr, scalars))
-    )
+    simplified = _with_power_shortcuts(expr, scalars)
+    is_generated = gpu or (math.prod(shape) >= MIN_GENERATED_SIZE and _suits_a_cpu(simplified))
     if not is_generated:
         return reference.evaluate(expr, shape, arrays, scalars, out)
     if not all(shape):
         return _evaluate_empty(expr, shape, gpu)
 
-    lowered = _lower(_with_power_shortcuts(expr, scalars))
+    lowered = _lower(simplified)
     slots = _scalar_slots(scalars)
     for exponent in _signed_exponents(lowered):
         any_negative = Expr("any", BOOL, (exponent < 0,), tuple(range(len(shape))))
@@ -155,12 +178,12 @@ def fill(target: Array, value: complex | np.generic) -> None:
 
 def _suits_a_cpu(expr: Expr) -> bool:
     """Return whether a generated kernel would beat NumPy's calls, and this process and processor can run one."""
-    return _has_something_to_fuse(expr) and can_generate() and processor().has_fma
+    return _gains_by_generation(expr) and can_generate() and processor().has_fma
 
 
 @lru_cache(maxsize=1024)
-def _has_something_to_fuse(expr: Expr) -> bool:
-    """Return whether the formula has several operations, all in dtypes that the generator knows."""
+def _gains_by_generation(expr: Expr) -> bool:
+    """Return whether the formula has several operations to fuse, which the generator knows and is no slower at."""
     if len(operations(expr)) <= 1 or _is_faster_in_numpy(expr):
         return False
     return not any(is_extended(node.dtype) for node in topological_order([expr]))

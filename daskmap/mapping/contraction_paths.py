@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from daskmap.errors import LimitExceeded
 from daskmap.mapping.cost.launch import is_small
-from daskmap.mapping.mapper import fastest_that_fits
+from daskmap.mapping.mapper import best_schedule
 from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import Schedule
 from daskmap.mapping.solve.problem import TOLERANCE
@@ -73,7 +73,7 @@ class _PathSearch:
             return
         self._tried.append(paths)
         with contextlib.suppress(LimitExceeded):
-            schedule = fastest_that_fits(self._build(paths), self._request, rough=True)
+            schedule = best_schedule(self._build(paths), self._request, rough=True)
             if isinstance(schedule, Schedule) and schedule.seconds < self._best_seconds * (1 - TOLERANCE):
                 self.best = paths
                 self._best_seconds = schedule.seconds

@@ -16,6 +16,7 @@ from daskmap.program.box import Shape
 from daskmap.program.program import Program, Step, Use
 from daskmap.program.values import Origin
 from daskmap.transforms.following import FollowingStep, can_follow
+from daskmap.transforms.reordering import can_reorder, reorder
 from daskmap.transforms.replication import can_replicate
 from daskmap.transforms.streaming import can_stream, keep_in_storage, output_of
 
@@ -70,6 +71,8 @@ def _is_valid_mapping(program: Program, number: int, step: Step, mapping: StepMa
 
 def validate_streaming(program: Program, schedule: Schedule, request: Request) -> Program:
     """Return `schedule.rewrite(program)`, or raise if the Schedule was made for other tensors."""
+    if schedule.order and not can_reorder(program, schedule.order):
+        raise ValueError("the plan was made for other tensors: their steps cannot run in its order")
     output = output_of(program)
     for stored in schedule.stored:
         tensor = stored.tensor
@@ -85,7 +88,7 @@ def validate_streaming(program: Program, schedule: Schedule, request: Request) -
             raise ValueError(f"the plan was made for other tensors: its chunks do not suit {variable}")
         if is_written and not is_result and not request.may_spill:
             raise ValueError("the plan passes an intermediate result through storage, so it needs daskmap.scratch")
-    streamed = keep_in_storage(program, schedule.stored)
+    streamed = keep_in_storage(reorder(program, schedule.order), schedule.stored)
     if output is not None and streamed.tensors[streamed.results[0]].origin is not Origin.STORED:
         raise ValueError("the plan goes into a path, but stores no result")
     if not all(0 <= step < len(streamed.steps) and can_replicate(streamed, step) for step in schedule.replicated):

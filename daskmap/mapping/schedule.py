@@ -9,6 +9,7 @@ from typing import Literal
 from daskmap.program.program import Program
 from daskmap.topology import Topology
 from daskmap.transforms.following import FollowingStep, devices_of, follow
+from daskmap.transforms.reordering import reorder
 from daskmap.transforms.replication import replicate
 from daskmap.transforms.streaming import StoredTensor, keep_in_storage
 
@@ -106,10 +107,15 @@ class Schedule:
     """Whether Z3 proved it optimal, where the bounds alone had not."""
     following: tuple[FollowingStep, ...] = ()
     """The steps that follow their operands' tiles. The mapping of such a step only lays out its new inputs."""
+    order: tuple[int, ...] = ()
+    """The traced steps in the order in which they run, if that is another."""
+    is_ordered_by_z3: bool = False
+    is_streamed_by_z3: bool = False
+    """Whether Z3 found that order, and the tensors that stay in storage, where the heuristics had not."""
 
     def rewrite(self, program: Program) -> Program:
         """Return the program whose steps it maps: with its tensors in storage, and its steps as it has them."""
-        streamed = keep_in_storage(program, self.stored)
+        streamed = keep_in_storage(reorder(program, self.order), self.stored)
         return replicate(follow(streamed, self.following), self.replicated, self.topology.devices)
 
     @property

@@ -98,6 +98,7 @@ def _elementwise_op(label: str, shape: Shape, kernel: Formula, scalars: tuple[np
         kernel=kernel,
         primitive=Primitive.ELEMENTWISE,
         scalars=scalars,
+        addends=kernel.addends(len(shape)),
     )
 
 

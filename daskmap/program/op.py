@@ -175,6 +175,8 @@ class Op:
     """Whether each tile goes to storage as soon as it is made. One device must then make all of it."""
     is_half_precision: bool = False
     """Whether it multiplies float16 or bfloat16. Its flops then go at the speed that a device has for those."""
+    addends: tuple[int, ...] = ()
+    """The reads that it only adds to the rest of its result. A sum of such steps may take its terms in any order."""
 
     def __post_init__(self) -> None:
         check_limit("indices in one operation", len(self.indices))

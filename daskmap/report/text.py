@@ -149,7 +149,11 @@ def notes(summary: Summary) -> list[str]:
     if schedule.host_bytes:
         lines.append(f"On their way, tiles take up to {format_bytes(schedule.host_bytes)} of a worker's host memory.")
     if summary.streamed:
-        lines.append(f"Streamed from or to storage: {', '.join(summary.streamed)}.")
+        chooser = ", as Z3 chose" if schedule.is_streamed_by_z3 else ""
+        lines.append(f"Streamed from or to storage{chooser}: {', '.join(summary.streamed)}.")
+    if schedule.order:
+        chooser = " by Z3" if schedule.is_ordered_by_z3 else ""
+        lines.append(f"The steps are reordered{chooser}, so that less is held at once.")
     if any(any(mapping.reuses) for mapping in schedule.mappings):
         lines.append("* reuses the tiles gathered for an earlier step.")
     if schedule.following:

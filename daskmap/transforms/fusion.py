@@ -121,11 +121,13 @@ def _merge(producer: Step, consumer: Step, tensors: Sequence[Variable], roots: R
     names = ["astype" if node.op == "cast" else node.op for node in operations(expr)]
     if len(names) > _MAX_OPERATIONS:
         return None
+    kernel = Formula(expr, tuple(axes for _, axes in reads))
     op = replace(
         consumer.op,
         label=_label(names),
         reads=tuple(Access.along(axes) for _, axes in reads),
-        kernel=Formula(expr, tuple(axes for _, axes in reads)),
+        kernel=kernel,
+        addends=kernel.addends(len(consumer.op.indices)),
         scalars=consumer.op.scalars + producer.op.scalars,
         flops=_FLOPS_PER_OPERATION * len(names),
     )

@@ -191,6 +191,11 @@ class CostModel:
         held = ((self.lifetime(tensor), program.tensors[tensor].nbytes) for tensor in program.layout_steps)
         return totals_by_step(held, len(program.steps))
 
+    def least_peak_bytes(self) -> float:
+        """Return a lower bound on the peak of any plan: what a device would hold if all were spread evenly."""
+        unsettled_bytes = self.live_bytes().max(initial=0) * (not self._following_tables)
+        return self.base_bytes + unsettled_bytes / self.topology.devices
+
     def evaluate(self, mappings: Sequence[StepMapping], overlapped: Container[int] = ()) -> tuple[StepCost, ...]:
         """Return the exact cost of each step under these mappings. The `overlapped` steps hide what they can."""
         terms_by_step = self.exact_cost_terms(mappings)

@@ -97,6 +97,8 @@ class Effort:
             return [self.move_width]
         if most_viable <= 2 * FIRST_WIDTH or self.is_very_long:
             return [self.widest]
+        if self.is_rough and not self.is_long:
+            return [min(2 * FIRST_WIDTH, self.widest)]
         if not self.is_long:
             return [FIRST_WIDTH, self.widest]
         if most_viable <= 8 * self.widest:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from daskmap.errors import DoesNotFit
 from daskmap.mapping.cost.model import CostModel
 from daskmap.mapping.cost.out_of_memory import out_of_memory_error
 from daskmap.mapping.request import Request
@@ -43,14 +44,20 @@ class _Optimiser:
         self._request = request
         self._pins = pins
         self._effort = effort
+        self._could_fit = model.least_peak_bytes() <= request.memory
+        self._fallback: Solution | None = None
+        """A plan that was made without regard to memory, and fits."""
 
     def ignoring_memory(self) -> Optimum:
         """Return a fast plan without rounds. If it does not fit, it has had less work."""
         effort = self._effort
         memory = self._request.memory
         spaces = build_spaces(self._model, self._request.spread, math.inf, self._pins, effort)
-        search = Search(self._model, spaces, math.inf, effort, self._first_plan(spaces, math.inf))
-        if effort.seeks_proof or effort.is_very_long or fits(search.best.costs, memory):
+        first = self._first_plan(spaces, math.inf)
+        if first.costs and fits(first.costs, memory):
+            self._fallback = first
+        search = Search(self._model, spaces, math.inf, effort, first)
+        if (effort.seeks_proof and self._could_fit) or effort.is_very_long or fits(search.best.costs, memory):
             shortlists = search.shortlist()
             if fits(search.best.costs, memory) and not (effort.is_rough or effort.is_very_long):
                 search.decide(shortlists)
@@ -67,18 +74,26 @@ class _Optimiser:
         effort = self._effort
         request = self._request
         spaces = build_spaces(self._model, request.spread, request.memory, self._pins, effort)
+        if not self._could_fit:
+            raise self._refusal(spaces, fast)
         search = Search(self._model, spaces, request.memory, effort, self._first_plan(spaces, request.memory))
         if effort.seeks_proof or math.isinf(search.best.seconds):
             shortlists = search.shortlist()
             if not effort.is_rough:
                 search.decide(shortlists)
-        if math.isinf(search.best.seconds):
-            # Steps that each take least memory can take more together than steps that suit each other.
-            nearest = (leanest_mappings(spaces), fast.solution.mappings)
-            raise out_of_memory_error(self._model, request.topology, request.memory, *nearest)
+        best = search.best
+        if self._fallback and self._fallback.seconds < best.seconds:
+            best = self._fallback
+        if math.isinf(best.seconds):
+            raise self._refusal(spaces, fast)
         bound = max(fast.bound, search.bound)
-        best = self._local_search(request.memory).improve(search.best, bound, fast.solution)
+        best = self._local_search(request.memory).improve(best, bound, fast.solution)
         return Optimum(best, bound, search.is_proved_by_z3, spaces)
+
+    def _refusal(self, spaces: list[Space], fast: Optimum) -> DoesNotFit:
+        # Steps that each take least memory can take more together than steps that suit each other.
+        nearest = (leanest_mappings(spaces), fast.solution.mappings)
+        return out_of_memory_error(self._model, self._request.topology, self._request.memory, *nearest)
 
     def _first_plan(self, spaces: list[Space], memory: float) -> Solution:
         if not self._effort.is_very_long:

@@ -154,6 +154,8 @@ def minimise(problem: Problem, reparametrised: Sequence[Term], limit: float, rli
         if problem.fits(assignment) and problem.cost(assignment) <= limit:
             best = assignment
             limit = problem.cost(assignment) * (1 - TOLERANCE)
+            if not limit:  # No cost is negative.
+                return Verdict(best, is_proven=True)
         spent = int(solver.statistics().get_key_value("rlimit count"))
         if spent >= rlimit:
             break

@@ -22,6 +22,9 @@ from daskmap.mapping.space.candidates import one_device_mapping
 from daskmap.mapping.space.orders import index_orders
 from daskmap.program.program import Program
 
+_SHORT_LISTING_EFFORT = 1 / 128
+_SURE_FRACTION = 0.95
+
 
 def make_schedule(program: Program, request: Request, rough: bool) -> Schedule:
     """Map a program whose stored tensors are settled, or raise `DoesNotFit`.
@@ -43,11 +46,26 @@ def quick_lower_bound(model: CostModel, request: Request) -> float:
     return least_seconds(_build_spaces(model, request, math.inf))
 
 
-def sufficient_memory(program: Program, request: Request) -> int:
-    """Return a budget that is enough, found without a search."""
+def surely_fits(program: Program, request: Request) -> bool:
+    """Return whether the leanest mappings of a short listing fit with some room, so that a search will find a plan."""
     model = cost_model(program, request.topology, request.to_client)
-    leanest = leanest_mappings(_build_spaces(model, request, request.memory))
-    return max(cost.peak_bytes for cost in model.evaluate(leanest))
+    if model.least_peak_bytes() > request.memory:
+        return False
+    effort = Effort(_SHORT_LISTING_EFFORT, len(program.steps), model.pair_count, is_rough=True)
+    spaces = build_spaces(model, True, request.memory, _pinned_steps(model, request), effort)
+    return fits(model.evaluate(leanest_mappings(spaces)), _SURE_FRACTION * request.memory)
+
+
+def may_stay_on_one_device(program: Program, request: Request) -> bool:
+    """Return whether no search could beat the plan that keeps everything on the first device, if that fits."""
+    topology = request.topology
+    if topology.devices == 1 or not program.steps:
+        return True
+    if request.spread or request.pins or not is_small(program, topology):
+        return False
+    # If resident tiles would have to move, staying where they are may be faster.
+    layouts = (variable.layout for variable, uses in zip(program.tensors, program.uses, strict=True) if uses)
+    return all(0 in holders for layout in layouts if layout for holders in layout.holders)
 
 
 def _run_strategy(program: Program, request: Request, rough: bool) -> Schedule:
@@ -99,18 +117,12 @@ def _assemble_schedule(
 def _try_one_device(model: CostModel, request: Request) -> Schedule | None:
     """Return the plan that keeps everything on one device, if that fits and no search could beat it."""
     program = model.program
-    has_choice = request.topology.devices > 1 and len(program.steps) > 0
-    if any(step.boxes for step in program.steps):
-        return None
-    if has_choice and (request.spread or request.pins or not is_small(program, request.topology)):
+    if any(step.boxes for step in program.steps) or not may_stay_on_one_device(program, request):
         return None
     steps = zip(program.steps, index_orders(program), strict=True)
     mappings = tuple(one_device_mapping(step.op, order) for step, order in steps)
     costs = model.evaluate(mappings)
     if any(cost.peak_bytes > request.memory for cost in costs):
-        return None
-    # If resident tiles would have to move, staying where they are may be faster.
-    if any(cost.inter_node_bytes or cost.intra_node_bytes for cost in costs):
         return None
     return _assemble_schedule(model, request, mappings, costs, bound=math.inf, decided_by="one device")
 

@@ -149,30 +149,10 @@ def _list_factors(op: Op, bundles: Bundles, limits: _GridLimits, largest_odd_par
 
     Counts of nodes and of devices are a power of two times at most `largest_odd_part`, or else all that there are.
     """
-    node_sizes = limits.topology.node_sizes
-    most_devices = limits.most_devices or limits.topology.devices
-    most_groups = min(most_devices, sum(node_sizes) if limits.packed else len(node_sizes))
-    largest_group = min(most_devices, max(node_sizes))
-    most_parts = [math.prod(map(op.most_parts, bundle)) for bundle in bundles]
-    node_grids = _factorings(most_groups, tuple(min(parts, most_groups) for parts in most_parts))
-    device_grids = _factorings(largest_group, tuple(min(parts, largest_group) for parts in most_parts))
-    if node_grids is None or device_grids is None:
+    most_parts = tuple(min(math.prod(map(op.most_parts, bundle)), limits.topology.devices) for bundle in bundles)
+    batches = _pair_factorings(most_parts, limits, largest_odd_part)
+    if batches is None:
         return None
-
-    by_device_count: dict[int, list[tuple[Ints, Ints]]] = {}
-    for group_size, inner in device_grids.items():
-        if group_size < largest_group and _odd_part(group_size) > largest_odd_part:
-            continue
-        fitting = min(limits.topology.count_groups(group_size, limits.packed), most_devices // group_size)
-        available = limits.topology.count_groups(group_size, limits.packed)
-        for groups, outer in node_grids.items():
-            is_candidate = limits.most_devices is None or _is_worth_trying(groups, available)
-            if groups == fitting or (groups < fitting and is_candidate and _odd_part(groups) <= largest_odd_part):
-                by_device_count.setdefault(groups * group_size, []).append((outer, inner))
-
-    batches = [by_device_count[count] for count in sorted(by_device_count, reverse=True)]
-    if limits.most_devices is not None:
-        batches = [list(itertools.chain(*batches))]
     for batch in batches:
         if sum(outer.shape[1] * inner.shape[1] for outer, inner in batch) > limits.most_grids:
             return None
@@ -183,6 +163,38 @@ def _list_factors(op: Op, bundles: Bundles, limits: _GridLimits, largest_odd_par
         if allowed.any():
             return nodes[:, allowed], devices[:, allowed]
     raise AssertionError("one device is always a candidate")
+
+
+@lru_cache(maxsize=256)
+def _pair_factorings(
+    most_parts: tuple[int, ...], limits: _GridLimits, largest_odd_part: float
+) -> list[list[tuple[Ints, Ints]]] | None:
+    """Return tables of node factors, each with a table of the device factors that go with it, or None if too many.
+
+    They come in batches, the most devices first. Only a step that must be spread has more than one batch.
+    """
+    topology = limits.topology
+    node_sizes = topology.node_sizes
+    most_devices = limits.most_devices or topology.devices
+    most_groups = min(most_devices, sum(node_sizes) if limits.packed else len(node_sizes))
+    largest_group = min(most_devices, max(node_sizes))
+    node_grids = _factorings(most_groups, tuple(min(parts, most_groups) for parts in most_parts))
+    device_grids = _factorings(largest_group, tuple(min(parts, largest_group) for parts in most_parts))
+    if node_grids is None or device_grids is None:
+        return None
+
+    by_device_count: dict[int, list[tuple[Ints, Ints]]] = {}
+    for group_size, inner in device_grids.items():
+        if group_size < largest_group and _odd_part(group_size) > largest_odd_part:
+            continue
+        available = topology.count_groups(group_size, limits.packed)
+        fitting = min(available, most_devices // group_size)
+        for groups, outer in node_grids.items():
+            is_listed = groups < fitting and _odd_part(groups) <= largest_odd_part
+            if groups == fitting or (is_listed and (not limits.most_devices or _is_worth_trying(groups, available))):
+                by_device_count.setdefault(groups * group_size, []).append((outer, inner))
+    batches = [by_device_count[count] for count in sorted(by_device_count, reverse=True)]
+    return [list(itertools.chain(*batches))] if limits.most_devices else batches
 
 
 def _is_worth_trying(groups: int, available: int) -> bool:

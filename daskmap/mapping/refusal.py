@@ -1,0 +1,83 @@
+"""Words the refusal of a program that does not fit, with the changes to the machine or the options that would cure it.
+
+Each cure is tried on the leanest mappings that a short listing finds, so it takes far less time than a search.
+"""
+
+from dataclasses import replace
+
+from daskmap.errors import LIMITS, DoesNotFit
+from daskmap.mapping.chunking import choose_chunks
+from daskmap.mapping.mapper import Infeasible, best_schedule
+from daskmap.mapping.ordering import choose_order
+from daskmap.mapping.request import Request
+from daskmap.mapping.solve.effort import MAX_SHORT_STEPS
+from daskmap.mapping.solve.strategies import surely_fits
+from daskmap.mapping.streams import trial_groups
+from daskmap.program.program import Program, TensorId
+from daskmap.topology import Topology
+from daskmap.transforms.reordering import reorder
+from daskmap.transforms.streaming import keep_in_storage, output_of
+
+_MAX_SUGGESTED_DEVICES = 1024
+_MAX_STEPS_FOR_SCRATCH = 150
+
+
+def refusal(program: Program, request: Request, failure: Infeasible) -> DoesNotFit:
+    """Return the error for a failure to map this program."""
+    if not failure.needed:
+        return DoesNotFit(failure.reason)
+    cures = []
+    reordered = reorder(program, failure.order)
+    if larger := _find_larger_machine(_streamed(reordered, failure.stored, request), request):
+        cures.append(f"on {larger}")
+    if not (request.may_spill or failure.suggests_scratch) and _would_fit_with_scratch(reordered, request):
+        cures.append("with daskmap.scratch set to a directory that all workers share")
+    budget = failure.needed
+    if failure.stored or _order_changes(program, request, failure) or output_of(program) is not None:
+        budget = _raise_budget_until_it_fits(program, request, budget)
+    cures.append(f"with a budget of memory={budget}")
+    return DoesNotFit(f"{failure.reason}\n  It would fit {', or '.join(cures)}.")
+
+
+def _order_changes(program: Program, request: Request, failure: Infeasible) -> bool:
+    """Return whether the steps would run in another order within the budget that the failure needs."""
+    return choose_order(program, replace(request, memory=failure.needed), uses_z3=True).steps != failure.order
+
+
+def _streamed(program: Program, tensors: frozenset[TensorId], request: Request) -> Program:
+    return keep_in_storage(program, choose_chunks(program, tensors, request))
+
+
+def _would_fit_with_scratch(program: Program, request: Request) -> bool:
+    if not 1 < len(program.steps) <= _MAX_STEPS_FOR_SCRATCH:
+        return False
+    request = replace(request, may_spill=True)
+    *_, last_group = trial_groups(program, request, uses_z3=False)
+    most_streamed = last_group[-1].tensors
+    return bool(most_streamed) and surely_fits(_streamed(program, most_streamed, request), request)
+
+
+def _raise_budget_until_it_fits(program: Program, request: Request, budget: int) -> int:
+    """Return a budget, from this one up, in which the program fits.
+
+    The order, what is stored, and in which chunks, all follow the budget. So a larger one may itself need more.
+    """
+    while True:
+        found = best_schedule(program, replace(request, memory=budget), rough=True)
+        if not isinstance(found, Infeasible) or not found.needed:
+            return budget
+        budget = max(found.needed, budget * 17 // 16)
+
+
+def _find_larger_machine(program: Program, request: Request) -> Topology | None:
+    """Return a machine with more of the same nodes on which the program fits, if one is quickly found."""
+    topology = request.topology
+    has_resident = any(variable.layout for variable in program.tensors)
+    if request.pins or has_resident or len(program.steps) > MAX_SHORT_STEPS:
+        return None
+    for times in (2, 4, 16):
+        if topology.devices * times <= min(LIMITS["devices"], _MAX_SUGGESTED_DEVICES):
+            larger = replace(topology, node_sizes=topology.node_sizes * times)
+            if surely_fits(program, replace(request, topology=larger)):
+                return larger
+    return None

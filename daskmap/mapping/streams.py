@@ -1,0 +1,126 @@
+"""Lists the sets of tensors that are worth keeping in storage, from where they stream through the devices."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from daskmap.mapping.chunking import choose_chunks
+from daskmap.mapping.cost.launch import is_small
+from daskmap.mapping.loop_costs import cost_model
+from daskmap.mapping.request import Request
+from daskmap.mapping.solve import smt
+from daskmap.mapping.solve.problem import TOLERANCE, Problem, Term
+from daskmap.mapping.solve.windows import fix_others
+from daskmap.program.op import Primitive
+from daskmap.program.program import Program, TensorId
+from daskmap.program.values import Origin
+from daskmap.transforms.streaming import can_stream, keep_in_storage, output_of
+
+_HELD_FRACTIONS = (1 / 2, 1 / 8, 0)
+"""For each trial, the fraction of the budget that held tensors may take, were they spread evenly."""
+_Z3_HELD_FRACTIONS = (3 / 4, 1 / 2)
+_SMALL_TENSOR_FRACTION = 1 / 16
+"""Streaming a tensor of at most this fraction of the budget frees less memory than its chunks take."""
+_MAX_Z3_TENSORS = 64
+_RLIMIT = 200_000
+
+
+class Trial(NamedTuple):
+    """The tensors that stay in storage in one attempt to map a program."""
+
+    tensors: frozenset[TensorId]
+    is_by_z3: bool = False
+
+
+def trial_groups(program: Program, request: Request, uses_z3: bool) -> Iterator[list[Trial]]:
+    """Yield groups of trials, with repeats. A later group is for when nothing in the earlier ones fits."""
+    nothing = Trial(frozenset())
+    if is_small(program, request.topology) and not request.spread:
+        yield [nothing]
+
+    output = output_of(program)
+    streamable = [tensor for tensor in range(len(program.tensors)) if can_stream(program, tensor)]
+    inputs = [tensor for tensor in streamable if program.tensors[tensor].storage]
+    cheap_inputs = frozenset(tensor for tensor in inputs if _is_cheap_to_stream(program, tensor))
+    direct_output = frozenset(tensor for tensor in streamable if tensor == output)
+    yield [nothing, Trial(cheap_inputs), Trial(cheap_inputs | direct_output)]
+
+    computed = [tensor for tensor in streamable if program.tensors[tensor].origin is Origin.COMPUTED]
+    spillable = [tensor for tensor in computed if request.may_spill or tensor == output]
+    if tensors := inputs + spillable:
+        chooser = _Chooser(program, request, tensors)
+        trials = [chooser.largest(fraction) for fraction in _HELD_FRACTIONS]
+        if uses_z3:
+            trials[-1:-1] = map(chooser.cheapest, _Z3_HELD_FRACTIONS)
+        yield trials
+
+
+def _is_cheap_to_stream(program: Program, tensor: TensorId) -> bool:
+    """Return whether an input is a file, or else is only laid out and then sliced by one step."""
+    storage = program.tensors[tensor].storage
+    if storage and storage.is_file:
+        return True
+    if len(program.uses[tensor]) != 2:
+        return False
+    first, second = program.uses[tensor]
+    is_only_laid_out = not program.steps[first.step].outputs
+    is_sliced = program.steps[second.step].op.primitive is Primitive.SLICE
+    return is_only_laid_out and is_sliced and program.plain_axes(second) is None
+
+
+class _Chooser:
+    """Chooses among these tensors, so that at each step the held ones take at most some fraction of the budget."""
+
+    def __init__(self, program: Program, request: Request, tensors: Sequence[TensorId]) -> None:
+        self._program = program = keep_in_storage(program, choose_chunks(program, frozenset(), request))
+        self._model = cost_model(program, request.topology, request.to_client)
+        self._capacity = (request.memory - self._model.base_bytes) * request.topology.devices
+        least_bytes = _SMALL_TENSOR_FRACTION * request.memory
+        large = (tensor for tensor in tensors if program.tensors[tensor].nbytes > least_bytes)
+        self._tensors = sorted(large, key=lambda tensor: -program.tensors[tensor].nbytes)
+
+    def largest(self, held_fraction: float) -> Trial:
+        """Choose the largest tensors at each step that holds too much."""
+        held_bytes = self._model.live_bytes()
+        chosen = set()
+        for tensor in self._tensors:
+            lifetime = self._model.lifetime(tensor)
+            if held_bytes[lifetime].max() > held_fraction * self._capacity:
+                chosen.add(tensor)
+                held_bytes[lifetime] -= self._program.tensors[tensor].nbytes
+        return Trial(frozenset(chosen))
+
+    def cheapest(self, held_fraction: float) -> Trial:
+        """Have Z3 look for tensors that do as well as the largest, with less traffic to and from storage."""
+        largest = self.largest(held_fraction)
+        if not largest.tensors or not 1 < len(self._tensors) <= _MAX_Z3_TENSORS or self._capacity <= 0:
+            return largest
+        problem = self._problem(held_fraction * self._capacity)
+        start = (*(int(tensor in largest.tensors) for tensor in self._tensors), 0)
+        choices = fix_others(problem, start, range(len(self._tensors)))
+        found = smt.minimise(choices, choices.costs, problem.cost(start) * (1 - TOLERANCE), _RLIMIT).best
+        if found is None:
+            return largest
+        return Trial(frozenset(itertools.compress(self._tensors, found)), is_by_z3=True)
+
+    def _problem(self, capacity: float) -> Problem:
+        """Return the Problem in which each tensor is held (0) or stored (1). A last variable has all other tensors."""
+        program = self._program
+        other_bytes = self._model.live_bytes()
+        costs = []
+        loads = []
+        for variable, tensor in enumerate(self._tensors):
+            nbytes = program.tensors[tensor].nbytes
+            reads = sum(program.repeats(use.step) for use in program.uses[tensor] if program.steps[use.step].outputs)
+            # A held input is read once anyway. Streaming it for one reader still tends to read it again and again.
+            passes = reads + 1 if program.tensors[tensor].origin is Origin.COMPUTED else reads - 1 / 2
+            costs.append(Term((variable,), np.array([0.0, max(passes, 0) * nbytes])))
+            loads.append(Term((variable,), np.array([nbytes, 0.0]), self._model.lifetime(tensor)))
+            other_bytes[self._model.lifetime(tensor)] -= nbytes
+        others = (len(self._tensors),)
+        costs.append(Term(others, np.zeros(1)))
+        for step, nbytes in enumerate(np.minimum(other_bytes, capacity).tolist()):
+            loads.append(Term(others, np.array([nbytes]), range(step, step + 1)))
+        return Problem((2,) * len(self._tensors) + (1,), costs, loads, capacity)
