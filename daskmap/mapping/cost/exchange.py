@@ -114,7 +114,7 @@ def exchange_cost(
         }
     host_bytes = in_flight_bytes[rows] if topology.host and topology.host.relays_pieces else 0.0
     background = None
-    if exact and with_memory and not exchange.is_merge and exchange.feeds is None:
+    if with_memory and not exchange.is_merge and exchange.feeds is None:
         device_idle_seconds = device_link_bytes * rates.idle_seconds_per_byte(rates.intra_node_bandwidth)
         node_idle_seconds = node_link_bytes * rates.idle_seconds_per_byte(rates.inter_node_bandwidth)
         idle_seconds = device_idle_seconds + node_idle_seconds

@@ -24,7 +24,7 @@ from daskmap.mapping.cost.following import BoxCosts
 from daskmap.mapping.cost.following_tables import gather_table, settled_memory, step_table
 from daskmap.mapping.cost.launch import launch_seconds, launch_shares
 from daskmap.mapping.cost.local import flop_rate_of, holding_cost, kernel_cost, loading_cost, streaming_cost
-from daskmap.mapping.cost.overlap import Overlap, overlap_of
+from daskmap.mapping.cost.overlap import Overlap, credit_overlap, overlap_of
 from daskmap.mapping.cost.profiles import StepExchange, StepProfile, profile_of
 from daskmap.mapping.cost.tables import Background, CostTable
 from daskmap.mapping.cost.traffic import resident_elements
@@ -217,6 +217,13 @@ class CostModel:
         """Return the overlap of each of a step's mappings, from their exact `cost_terms`."""
         tables = [term.table for term in terms] if self._profiles[step].can_overlap else []
         return overlap_of(tables, grids, self.topology)
+
+    def with_overlap(self, step: int, grids: Grids, terms: Sequence[CostTerm], overlaps: Bools) -> list[CostTerm]:
+        """Return about what a step's `cost_terms` become if these of its mappings overlap."""
+        if not (self._profiles[step].can_overlap and overlaps.any()):
+            return list(terms)
+        tables = credit_overlap([term.table for term in terms], grids, overlaps)
+        return [replace(term, table=table) for term, table in zip(terms, tables, strict=True)]
 
     def grids_of(self, mappings: Sequence[StepMapping]) -> list[Grids]:
         """Return, for each step, the Grids that have just its mapping."""

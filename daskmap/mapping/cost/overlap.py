@@ -6,13 +6,17 @@ most. Merges and halos wait for the kernel that makes them, and do not overlap.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from daskmap.mapping.cost.tables import CostTable
-from daskmap.mapping.space.grids import Floats, Grids
+from daskmap.mapping.cost.tables import Background, CostTable
+from daskmap.mapping.space.grids import Bools, Floats, Grids
 from daskmap.topology import Topology
+
+ROUND_PENALTY = 0.02
+"""Each doubling of a step's rounds must gain this fraction of its time, for the costs that the model does not see."""
 
 
 class Overlap(NamedTuple):
@@ -44,10 +48,34 @@ def overlap_of(tables: Sequence[CostTable], grids: Grids, topology: Topology) ->
     return Overlap(hidden_seconds, device_bytes, host_bytes=device_bytes * relays_pieces)
 
 
-def most_hidden_seconds(tables: Sequence[CostTable], grids: Grids) -> Floats:
-    """Return what overlap would hide in each mapping, if it had ever more rounds and those cost nothing."""
-    idle_seconds = sum(np.ravel(table.background.seconds) for table in tables if table.background)
-    return np.minimum(idle_seconds, _compute_seconds(tables, grids))
+def credit_overlap(tables: Sequence[CostTable], grids: Grids, overlaps: Bools) -> list[CostTable]:
+    """Return a step's tables, in which the mappings that overlap take less time and more memory.
+
+    This is `overlap_of`, as a sum of tables on two steps. For that each transfer may hide behind only its own share of
+    the kernels' time, which follows its mean over the other step's mappings.
+    """
+    rounds = grids.rounds.prod(axis=0)
+    round_seconds = _compute_seconds(tables, grids) / rounds
+
+    def mean_idle_seconds(background: Background) -> Floats:
+        idle_seconds = background.seconds * (background.batches > 1)
+        return idle_seconds.reshape(-1, len(grids)).mean(axis=0)
+
+    all_idle_seconds = sum(mean_idle_seconds(table.background) for table in tables if table.background)
+    credited = []
+    for table in tables:
+        if background := table.background:
+            batches = background.batches
+            share = mean_idle_seconds(background) / np.maximum(all_idle_seconds, 1e-300)
+            hidden_seconds = (batches - 1) * np.minimum(background.seconds / batches, round_seconds)
+            hidden_seconds = np.minimum(hidden_seconds, share * (rounds - 1) * round_seconds)
+            added_bytes = background.batch_bytes * (overlaps & (batches > 1))
+            table = replace(table, seconds=table.seconds - hidden_seconds * overlaps, memory=table.memory + added_bytes)
+        elif "compute_seconds" in table.totals:
+            penalty_seconds = ROUND_PENALTY * np.log2(rounds) * table.totals["compute_seconds"]
+            table = replace(table, seconds=table.seconds + penalty_seconds * overlaps)
+        credited.append(table)
+    return credited
 
 
 def _compute_seconds(tables: Sequence[CostTable], grids: Grids) -> Floats:

@@ -32,7 +32,7 @@ class CostTable:
     host_bytes: Floats | float = 0.0
     """The bytes that pass through the memory of a GPU's host meanwhile."""
     background: Background | None = None
-    """None if nothing of it can overlap. An exchange gives this only in exact tables that have memory."""
+    """None if nothing of it can overlap. An exchange gives this only in tables that have memory."""
 
     def repeat(self, count: int) -> "CostTable":
         """Return a table of one entry as that of so many mappings, all of which cost the same."""

@@ -136,6 +136,15 @@ class Effort:
         """The most moves that the local search makes."""
         if self.is_rough:
             return 0 if self.is_long else 2
+        return self._all_moves - self.moves_with_overlap * self.is_long
+
+    @property
+    def moves_with_overlap(self) -> int:
+        """How many moves follow those, in which steps may overlap."""
+        return 0 if self.is_rough else min(self._all_moves // 2, 2 if self.is_long else 3)
+
+    @property
+    def _all_moves(self) -> int:
         return round(self.scale * min(1000 / max(self.steps + self.pairs, 1), 9))
 
     # Z3

@@ -13,6 +13,7 @@ from enum import Enum, auto
 
 import numpy as np
 
+from daskmap.mapping.cost.local import flop_rate_of
 from daskmap.mapping.cost.model import CostModel
 from daskmap.mapping.progress import track
 from daskmap.mapping.schedule import StepMapping
@@ -20,7 +21,8 @@ from daskmap.mapping.solve.effort import Effort
 from daskmap.mapping.solve.ranking import Space, add_variants, by_reuse_pattern, interleave, reusable_reads, round_up
 from daskmap.mapping.solve.search import Search, Solution
 from daskmap.mapping.space.candidates import with_other_factors
-from daskmap.mapping.space.grids import Floats, Grids
+from daskmap.mapping.space.grids import Bools, Floats, Grids
+from daskmap.mapping.space.rounds import can_add_rounds, has_streams
 from daskmap.program.program import Program
 
 _LEAST_GAIN = 0.005
@@ -78,20 +80,29 @@ class LocalSearch:
         """Return a plan in which each step takes its grid from one of these two, with any rounds. `lean` fits."""
         return self._search(lean, _Move.NEITHER, fast.mappings)
 
-    def _search(self, present: Solution, move: _Move, others: Sequence[StepMapping] = ()) -> Solution:
+    def improve_with_overlap(self, start: Solution) -> Solution:
+        """Make moves in which steps may overlap. A grid that gathers may then beat one that merges."""
+        best = start
+        for move in [_Move.NODES, _Move.DEVICES, _Move.NEITHER][: self._effort.moves_with_overlap]:
+            best = self._search(best, move, may_overlap=True)
+        return best
+
+    def _search(
+        self, present: Solution, move: _Move, others: Sequence[StepMapping] = (), may_overlap: bool = False
+    ) -> Solution:
         """Return the best plan that one move finds, which is no worse than the present one."""
         steps = track("listing mappings near the best plan", range(len(present.mappings)))
-        spaces = [self._space(step, present, move, others[step] if others else None) for step in steps]
+        spaces = [self._space(step, present, move, others[step] if others else None, may_overlap) for step in steps]
         start = replace(present, candidates=(0,) * len(spaces))
         search = Search(self._model, spaces, self._memory, self._effort.for_moves(), start)
         search.multipliers = self._multipliers
         shortlists = search.shortlist()
-        if not self._effort.is_rough and search.bound < search.best.seconds * (1 - _LEAST_GAIN):
+        if not self._effort.is_rough and search.bound < search.cost_to_beat * (1 - _LEAST_GAIN):
             search.decide(shortlists)
         self._multipliers = search.multipliers
         return search.best
 
-    def _space(self, step: int, present: Solution, move: _Move, other: StepMapping | None) -> Space:
+    def _space(self, step: int, present: Solution, move: _Move, other: StepMapping | None, may_overlap: bool) -> Space:
         """Return a step's candidates for one move. The first is its present mapping."""
         model = self._model
         mapping = present.mappings[step]
@@ -99,18 +110,24 @@ class LocalSearch:
         spare_bytes = round_up(self._memory - present.costs[step].peak_bytes)
         is_fixed = step in self._pinned
         kind = (model.kinds[step], reusable_reads(model.program, step), is_fixed)
-        key = (kind, mapping, other, move, counts, spare_bytes)
+        overlap_bytes = present.costs[step].overlap_bytes
+        key = (kind, mapping, other, move, counts, spare_bytes, may_overlap, overlap_bytes)
         if key not in self._spaces:
             chosen = Grids.of(model.program.steps[step].op, mapping)
+            overlaps = np.array([overlap_bytes > 0])
             if not is_fixed:
                 grids = _without_variants(chosen)
                 if other and _is_another_grid(other, mapping):
                     grids = grids.concatenate(_without_variants(Grids.of(chosen.op, other)))
                 if move is not _Move.NEITHER:
                     grids = with_other_factors(grids, model.topology, move is _Move.NODES, counts)
-                chosen = chosen.concatenate(self._choose_variants(step, chosen, grids, spare_bytes))
-            seconds = model.estimate(step, chosen).least_seconds
-            self._spaces[key] = Space(chosen, seconds, leanest=0, omitted_seconds=math.inf)
+                variants, may_hide = self._choose_variants(
+                    step, chosen, grids, spare_bytes + overlap_bytes, may_overlap
+                )
+                chosen = chosen.concatenate(variants, variants.take(may_hide))
+                overlaps = np.concatenate([overlaps, np.zeros(len(variants), bool), np.ones(may_hide.sum(), bool)])
+            # A move proves no bound, so it needs none on its candidates.
+            self._spaces[key] = Space(chosen, np.zeros(len(chosen)), 0, math.inf, overlaps if may_overlap else None)
         return self._spaces[key]
 
     def _counts(self, step: int, present: Solution, move: _Move) -> frozenset[int]:
@@ -126,22 +143,47 @@ class LocalSearch:
             return frozenset([count(step)])
         return frozenset([1, self._model.topology.devices, count(step), *map(count, self._neighbours[step])])
 
-    def _choose_variants(self, step: int, chosen: Grids, grids: Grids, spare_bytes: float) -> Grids:
-        """Return the most promising variants of these grids, but for the chosen mapping itself."""
+    def _choose_variants(
+        self, step: int, chosen: Grids, grids: Grids, spare_bytes: float, may_overlap: bool
+    ) -> tuple[Grids, Bools]:
+        """Return the most promising variants of these grids, and which of them to try with overlap too."""
         model = self._model
-        free_bytes = max(spare_bytes + float(model.estimate(step, chosen).likely_bytes[0]), 1)
-        grids = add_variants(model, step, grids, free_bytes, scatters_evenly=True)
+        grids = chosen.concatenate(add_variants(model, step, grids, self._free_bytes(step, chosen, spare_bytes), True))
         estimate = model.estimate(step, grids)
+        free_bytes = max(spare_bytes + float(estimate.likely_bytes[0]), 1)
         seconds = estimate.least_seconds
+        may_hide = np.zeros(len(grids), bool)
+        if may_overlap:
+            may_hide = can_add_rounds(grids, chosen) & (grids.rounds.prod(axis=0) > 1)
+            seconds = seconds - may_hide * _hoped_hidden_seconds(model, grids, seconds)
         if_fitting = seconds * np.maximum(estimate.likely_bytes / free_bytes, 1) ** _OVERFLOW_POWER
         # A grid that cuts few indices suits many neighbours, whatever order they number their devices in.
         cut_indices = (grids.nodes > 1).sum(axis=0) + (grids.devices > 1).sum(axis=0)
         scores = [seconds, if_fitting, if_fitting * 2.0**cut_indices]
-        if math.isfinite(free_bytes):
+        if may_overlap:
+            # A step may have transfers to hide that only its neighbours bring about.
+            scores.append(np.where(may_hide, if_fitting, math.inf))
+        elif math.isfinite(free_bytes):
             scores.append(seconds * estimate.likely_bytes)
-        is_other = ~grids.equals(chosen)
-        groups = [each[is_other[each]] for each in by_reuse_pattern(grids)]
-        return grids.take(interleave(scores, groups, self._effort.move_width - 1))
+        is_wanted = ~grids.equals(chosen)
+        is_wanted[0] = may_hide[0]
+        groups = [each[is_wanted[each]] for each in by_reuse_pattern(grids)]
+        kept = interleave(scores, groups, self._effort.move_width - 1)
+        return grids.take(kept), may_hide[kept]
+
+    def _free_bytes(self, step: int, chosen: Grids, spare_bytes: float) -> float:
+        """Return the memory to suit a step's rounds to. Only for a step that streams does the amount matter."""
+        program = self._model.program
+        if math.isinf(spare_bytes) or not has_streams(program, program.steps[step]):
+            return spare_bytes
+        return max(spare_bytes + float(self._model.estimate(step, chosen).likely_bytes[0]), 1)
+
+
+def _hoped_hidden_seconds(model: CostModel, grids: Grids, least_seconds: Floats) -> Floats:
+    """Return what overlap would hide, if all but the arithmetic were transfers that each round shares in."""
+    arithmetic_seconds = grids.op.total_flops / flop_rate_of(grids.op, model.topology.rates) / grids.device_count
+    other_seconds = np.maximum(least_seconds - arithmetic_seconds, 0)
+    return np.minimum(arithmetic_seconds, other_seconds) * (1 - 1 / grids.rounds.prod(axis=0))
 
 
 def _is_another_grid(other: StepMapping, mapping: StepMapping) -> bool:

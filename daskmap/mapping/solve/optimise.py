@@ -26,7 +26,6 @@ class Optimum(NamedTuple):
     bound: float
     """No plan takes fewer seconds."""
     is_proved_by_z3: bool
-    spaces: list[Space]
 
 
 def optimise(model: CostModel, request: Request, pins: Mapping[int, StepMapping], effort: Effort) -> Optimum:
@@ -67,7 +66,7 @@ class _Optimiser:
         if fits(best.costs, memory) and not effort.is_rough:
             faster = self._local_search(math.inf).improve(best, search.bound)
             best = faster if fits(faster.costs, memory) else self._local_search(memory).shrink(faster, best)
-        return Optimum(best, search.bound, search.is_proved_by_z3, spaces)
+        return Optimum(best, search.bound, search.is_proved_by_z3)
 
     def within_memory(self, fast: Optimum) -> Optimum:
         """Return a plan that fits, given one that does not."""
@@ -88,7 +87,7 @@ class _Optimiser:
             raise self._refusal(spaces, fast)
         bound = max(fast.bound, search.bound)
         best = self._local_search(request.memory).improve(best, bound, fast.solution)
-        return Optimum(best, bound, search.is_proved_by_z3, spaces)
+        return Optimum(best, bound, search.is_proved_by_z3)
 
     def _refusal(self, spaces: list[Space], fast: Optimum) -> DoesNotFit:
         # Steps that each take least memory can take more together than steps that suit each other.

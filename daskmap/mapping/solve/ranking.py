@@ -12,7 +12,7 @@ from daskmap.mapping.progress import track
 from daskmap.mapping.schedule import StepMapping
 from daskmap.mapping.solve.effort import Effort
 from daskmap.mapping.space.candidates import Candidates, list_candidates, with_even_scatter, with_reuses
-from daskmap.mapping.space.grids import Floats, Grids
+from daskmap.mapping.space.grids import Bools, Floats, Grids
 from daskmap.mapping.space.orders import index_lifetimes, index_orders
 from daskmap.mapping.space.rounds import has_streams, with_rounds, with_streaming_rounds, with_time_rounds
 from daskmap.program.items import Ints
@@ -39,6 +39,8 @@ class Space:
     """The candidate that is likely to need least memory."""
     omitted_seconds: float
     """A lower bound for any mapping that is not here."""
+    overlaps: Bools | None = None
+    """Which candidates overlap their transfers with their kernels, if any may."""
 
     @property
     def all_least_seconds(self) -> Floats:

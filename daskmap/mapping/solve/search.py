@@ -21,10 +21,10 @@ from daskmap.mapping.solve.bounds import Relaxation, relax
 from daskmap.mapping.solve.coarse import node_level_bounds, stand_in_bounds
 from daskmap.mapping.solve.effort import FIRST_WIDTH, Effort
 from daskmap.mapping.solve.elimination import improve
-from daskmap.mapping.solve.problem import TOLERANCE, Problem, Term, merge_terms, unrestrict
+from daskmap.mapping.solve.problem import TOLERANCE, Assignment, Problem, Term, merge_terms, unrestrict
 from daskmap.mapping.solve.ranking import Space, cheapest_first, least_seconds
 from daskmap.mapping.solve.windows import WINDOW_WIDTH, improve_in_windows
-from daskmap.mapping.space.grids import Floats, Grids
+from daskmap.mapping.space.grids import Bools, Floats, Grids
 from daskmap.program.items import Ints
 
 _MIN_SURVIVORS = 4
@@ -70,17 +70,22 @@ def make_solution(
 ) -> Solution:
     """Cost these candidates exactly."""
     mappings = tuple(space.grids.mapping(each) for space, each in zip(spaces, candidates, strict=True))
-    costs = model.evaluate(mappings)
+    chosen = enumerate(zip(spaces, candidates, strict=True))
+    overlapped = {step for step, (space, each) in chosen if space.overlaps is not None and space.overlaps[each]}
+    costs = model.evaluate(mappings, overlapped)
     seconds = math.fsum(cost.seconds for cost in costs) if fits(costs, memory) else math.inf
     return Solution(tuple(candidates), mappings, costs, seconds, decided_by)
 
 
-def make_problem(model: CostModel, grids: Sequence[Grids], memory: float, exact: bool) -> Problem:
-    """Return the Problem of choosing one of the `grids` for each step."""
+def make_problem(
+    model: CostModel, grids: Sequence[Grids], memory: float, exact: bool, overlaps: Sequence[Bools] = ()
+) -> Problem:
+    """Return the Problem of choosing one of the `grids` for each step. `overlaps` may say which of them overlap."""
     has_budget = math.isfinite(memory)
     terms = []
     for step in track("costing the candidates of each step", range(len(grids))):
-        terms += model.cost_terms(step, grids, exact, with_memory=has_budget)
+        of_step = model.cost_terms(step, grids, exact, with_memory=has_budget)
+        terms += model.with_overlap(step, grids[step], of_step, overlaps[step]) if overlaps else of_step
     costs = merge_terms([Term(term.scope, term.table.seconds) for term in terms])
     loads = (
         [Term(term.scope, term.table.memory, term.during, term.least_memory) for term in terms] if has_budget else []
@@ -106,6 +111,8 @@ class Search:
         """Whether it took Z3 to raise the bound to the best plan's time."""
         self.multipliers: Floats | None = None
         """The prices of memory that the last relaxation found."""
+        self._surcharge = 0.0
+        """By how much the tables overstate the best plan's time. They do so only with overlap."""
         self._seeds = [start.candidates]
         """Plans whose candidates are on every shortlist."""
         if math.isfinite(memory) and not effort.is_move:
@@ -132,7 +139,7 @@ class Search:
         viable = [self._viable(of_step[:-1]) for of_step in bounds]
         lists = [self._choose_list(step, viable[step], scores[step], width) for step in range(len(viable))]
         grids = self._grids_of(lists)
-        problem = make_problem(self._model, grids, self._memory, exact=False)
+        problem = self._make_problem(lists, grids, exact=False)
         relaxation = self._relax(problem, lists)
 
         # For each step, there are two bounds on the plans in which it leaves its list. The higher one holds.
@@ -156,12 +163,12 @@ class Search:
         if samples_every_device(self._model.topology):
             problem = shortlists.problem.restrict(survivors.positions)
         else:
-            problem = make_problem(self._model, self._grids_of(survivors.candidates), self._memory, exact=True)
+            problem = self._make_problem(survivors.candidates, self._grids_of(survivors.candidates), exact=True)
         relaxation = self._relax(problem, survivors.candidates)
 
         outer_bound = min(survivors.pruned_bound, shortlists.unlisted_bound)
         self.bound = max(self.bound, min(relaxation.bound, outer_bound))
-        if relaxation.bound >= self.best.seconds * (1 - TOLERANCE):
+        if relaxation.bound >= self.cost_to_beat * (1 - TOLERANCE):
             return
         if not (self._effort.is_move or self._effort.is_long):
             bound = min(self._solve_whole(problem, relaxation, survivors.candidates), outer_bound)
@@ -169,6 +176,23 @@ class Search:
             self.bound = max(self.bound, bound)
         if not self.is_proved_by_z3 and problem.tight_moments and math.isfinite(self.best.seconds):
             self._solve_windows(problem, relaxation, survivors.candidates)
+
+    def _make_problem(self, lists: Sequence[Ints], grids: Sequence[Grids], exact: bool) -> Problem:
+        pairs = zip(self._spaces, lists, strict=True)
+        overlaps = [space.overlaps[listed] for space, listed in pairs if space.overlaps is not None]
+        problem = make_problem(self._model, grids, self._memory, exact, overlaps)
+        if overlaps:
+            self._surcharge = max(problem.cost(self._positions_of_best(lists)) - self.best.seconds, 0.0)
+        return problem
+
+    def _positions_of_best(self, lists: Sequence[Ints]) -> Assignment:
+        steps = zip(lists, self.best.candidates, strict=True)
+        return tuple(listed.tolist().index(candidate) for listed, candidate in steps)
+
+    @property
+    def cost_to_beat(self) -> float:
+        """The best plan's cost in the tables."""
+        return self.best.seconds + self._surcharge
 
     def _solve_whole(self, problem: Problem, relaxation: Relaxation, lists: Sequence[Ints]) -> float:
         """Let Z3 choose among the most promising candidates of all steps. Return a bound on the plans of the lists."""
@@ -187,8 +211,7 @@ class Search:
         """Let Z3 choose again for a few steps at a time, around the best plan."""
         finalists = self._prune(lists, relaxation, WINDOW_WIDTH)
         narrow = problem.restrict(finalists.positions)
-        steps = zip(finalists.candidates, self.best.candidates, strict=True)
-        start = tuple(listed.tolist().index(candidate) for listed, candidate in steps)
+        start = self._positions_of_best(finalists.candidates)
         found = improve_in_windows(narrow, start, self._effort.windows)
         if found != start:
             self._offer(unrestrict(found, finalists.candidates), "z3")
@@ -201,9 +224,11 @@ class Search:
 
     def _viable(self, lower_bounds: Floats) -> Ints:
         """Return the candidates that could be in a best plan."""
-        return np.flatnonzero(lower_bounds <= self.best.seconds * (1 + TOLERANCE))
+        return np.flatnonzero(lower_bounds <= self.cost_to_beat * (1 + TOLERANCE))
 
     def _choose_list(self, step: int, viable: Ints, scores: Floats, width: int) -> Ints:
+        if self._effort.is_move:
+            return np.arange(len(self._spaces[step].grids))
         if self._spaces[step].grids.reuses.any():
             width *= 2
         # The scores know of the neighbours but not of memory; the space's own order is the other way round.
@@ -217,10 +242,10 @@ class Search:
 
     def _relax(self, problem: Problem, lists: Sequence[Ints]) -> Relaxation:
         """Bound the problem, and take any better plan that turns up."""
-        relaxation = relax(problem, self.best.seconds, self._effort.subgradient_steps, self.multipliers)
+        relaxation = relax(problem, self.cost_to_beat, self._effort.subgradient_steps, self.multipliers)
         self.multipliers = relaxation.multipliers
         assignment = improve(problem, relaxation, self._effort.elimination_entries)
-        if assignment and problem.cost(assignment) < self.best.seconds * (1 - TOLERANCE):
+        if assignment and problem.cost(assignment) < self.cost_to_beat * (1 - TOLERANCE):
             self._offer(unrestrict(assignment, lists), "local search" if self._effort.is_move else "bounds")
         return relaxation
 

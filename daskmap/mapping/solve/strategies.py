@@ -13,6 +13,7 @@ from daskmap.mapping.solve.effort import Effort
 from daskmap.mapping.solve.flat import flatten_topology, map_onto_nodes
 from daskmap.mapping.solve.greedy import choose_greedily
 from daskmap.mapping.solve.host_memory import search_within_host_memory
+from daskmap.mapping.solve.local_search import LocalSearch
 from daskmap.mapping.solve.optimise import Optimum, optimise
 from daskmap.mapping.solve.pipelining import add_overlap
 from daskmap.mapping.solve.problem import TOLERANCE
@@ -72,11 +73,11 @@ def _run_strategy(program: Program, request: Request, rough: bool) -> Schedule:
     model = cost_model(program, request.topology, request.to_client, request.host_cap)
     pinned = _pinned_steps(model, request)
     if schedule := _try_one_device(model, request):
-        return add_overlap(model, schedule, pinned, spaces=())
+        return add_overlap(model, schedule, pinned)
     if request.strategy == "two-level" or (request.strategy == "flat" and request.pins):
-        schedule, spaces = _map_two_level(model, request, rough)
-        return add_overlap(model, schedule, pinned, spaces=() if rough else spaces)
-    return add_overlap(model, _map_baseline(model, request, rough), pinned, spaces=())
+        local_search = LocalSearch(model, request.memory, _effort(model, request), request.spread, pinned)
+        return add_overlap(model, _map_two_level(model, request, rough), pinned, None if rough else local_search)
+    return add_overlap(model, _map_baseline(model, request, rough), pinned)
 
 
 def _map_baseline(model: CostModel, request: Request, rough: bool) -> Schedule:
@@ -127,11 +128,11 @@ def _try_one_device(model: CostModel, request: Request) -> Schedule | None:
     return _assemble_schedule(model, request, mappings, costs, bound=math.inf, decided_by="one device")
 
 
-def _map_two_level(model: CostModel, request: Request, rough: bool) -> tuple[Schedule, list[Space]]:
-    """Return the best plan without overlap, and the candidates that were searched for it."""
-    solution, bound, is_proved_by_z3, spaces = _optimise(model, request, rough)
+def _map_two_level(model: CostModel, request: Request, rough: bool) -> Schedule:
+    """Return the best plan without overlap."""
+    solution, bound, is_proved_by_z3 = _optimise(model, request, rough)
     schedule = _assemble_schedule(model, request, solution.mappings, solution.costs, bound, solution.decided_by)
-    return replace(schedule, is_proved_by_z3=is_proved_by_z3), spaces
+    return replace(schedule, is_proved_by_z3=is_proved_by_z3)
 
 
 def _optimise(model: CostModel, request: Request, rough: bool) -> Optimum:

@@ -24,6 +24,8 @@ _SUM_BIASES = (1, 4, 32)
 """Rounds of a summed index read nothing twice, so a step that streams also tries ladders that favour them."""
 _OVERLAP_FACTORS = (1, 1.5, 2, 3, 4, 8, 16, 32)
 """For overlap, the rounds of an index may be multiplied by any of these, and a step's by the last at most."""
+_MAX_OVERLAP_KERNELS = 4096
+"""Rounds are not added past this many kernels in a step, or twice what it had. The client has to lower each of them."""
 _COMBINED_INDICES = 3
 """The factors of so many of the longest indices are tried in every combination. The others are tried alone."""
 
@@ -129,6 +131,11 @@ def with_other_rounds(chosen: Grids, loopable: list[int]) -> Grids:
     rounds = np.minimum(multiplied, most_rounds)
     distinct, _ = distinct_columns(rounds)
     return replace(chosen.take(np.zeros(len(distinct), int)), rounds=rounds[:, distinct])
+
+
+def can_add_rounds(grids: Grids, chosen: Grids) -> Bools:
+    """Return which mappings have few enough kernels to take the chosen one's place, just for the sake of overlap."""
+    return grids.kernel_count <= max(_MAX_OVERLAP_KERNELS, 2 * int(chosen.kernel_count[0]))
 
 
 class _Ladder:
