@@ -75,12 +75,12 @@ def test_results_stay_in_the_chunks_of_their_inputs():
 
 
 def test_boxes_move_to_idle_devices_where_that_pays():
-    machine = dm.Machine(1, 4, **FREE, flop_rate=1e9)
-    a = sample((400, 60))
-    x = in_tiles(a, (tuple(range(0, 401, 25)), (0, 60)), [1] * 10 + [2] * 6, machine)
+    machine = dm.Machine(1, 4, **FREE, flop_rate=1e9, intra_node_bandwidth=3e9)
+    a = sample((4000, 20))
+    x = in_tiles(a, (tuple(range(0, 4001, 250)), (0, 20)), [1] * 10 + [2] * 6, machine)
     plan = check(machine, [x.T @ x], [a.T @ a])
-    assert plan.seconds < 1.1 * 2 * 400 * 60 * 60 / 1e9 / 4
-    assert moved_bytes(plan) < 0.5 * a.nbytes + 3 * 60 * 60 * 8 + 1, "half of the chunks move, once for both reads"
+    assert plan.seconds < 1.2 * 2 * 4000 * 20 * 20 / 1e9 / 4
+    assert moved_bytes(plan) < 0.5 * a.nbytes + 3 * 20 * 20 * 8 + 1, "half of the chunks move, once for both reads"
 
 
 def test_memory_is_counted_for_each_device():

@@ -116,9 +116,11 @@ def test_a_sum_of_many_products_holds_few_at_once():
 
 
 def test_steps_stay_apart_where_only_that_fits():
-    """Fused, the first two operands would be held while the others are made."""
+    """Fused, the first two operands would be held while the last is made from them."""
     a, b = (dm.symbol((2048, 1)) @ dm.symbol((1, 2048)) for _ in range(2))
-    total = (a + b) * dm.apply(np.sum, dm.symbol((4096, 1)) @ dm.symbol((1, 2048)), shape=(), dtype=float)
+    total = (a + b) * dm.apply(
+        np.sum, dm.symbol((4096, 2048)) @ (a @ b.sum(1))[:, None] @ dm.symbol((1, 2048)), shape=(), dtype=float
+    )
     loose = dm.plan(total, machine=dm.Machine(1, 1))
     tight = dm.plan(total, machine=dm.Machine(1, 1), memory=loose.peak_bytes - 2**24)
     assert ("add+multiply" in labels_of(loose), "add" in labels_of(tight)) == (True, True)

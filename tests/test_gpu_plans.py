@@ -91,7 +91,7 @@ def test_an_upload_is_shared_among_enough_workers():
 
 def test_over_tcp_pieces_are_cut_to_suit_the_host():
     product = dm.symbol((60_000, 60_000)) @ dm.symbol((60_000, 60_000))
-    roomy, tight = (cluster_of(1, 4, host_memory=size * GIB) for size in (512, 8))
+    roomy, tight = (cluster_of(1, 4, host_memory=size * GIB) for size in (512, 5))
     assert host_bytes(dm.plan(product, machine=roomy)) > tight._topology.host.memory
     assert 0 < host_bytes(dm.plan(product, machine=tight)) <= tight._topology.host.memory
     assert host_bytes(dm.plan(product, machine=cluster_of(1, 4, NVLINK, host_memory=8 * GIB))) == 0

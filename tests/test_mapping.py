@@ -231,7 +231,7 @@ def test_no_greedy_plan_is_faster_and_no_plan_beats_the_stated_gap(program, mach
     greedy = best_schedule(compiled.program, replace(compiled.request, strategy="greedy"))
     assert plan.seconds <= greedy.seconds * (1 + 1e-5)
     for schedule in (hurried, greedy):
-        assert schedule.seconds / (1 + schedule.gap) <= plan.seconds * (1 + 1e-5)
+        assert schedule.seconds / (1 + schedule.gap) <= (plan.seconds + schedule_of(plan).hidden_seconds) * (1 + 1e-5)
 
 
 @pytest.mark.parametrize("figures", [{}, FREE], ids=["default", "free tasks"])
@@ -239,7 +239,7 @@ def test_no_greedy_plan_is_faster_and_no_plan_beats_the_stated_gap(program, mach
 def test_bounds_from_shortlists_and_samples_hold_against_a_thorough_search(figures, spread):
     a = dm.symbol((30000, 20000))
     tensor = (a @ dm.symbol((20000, 9000))).T @ a @ dm.symbol((20000, 50000))
-    options = {"machine": dm.Machine(6, 4, **figures), "spread": spread}
+    options = {"machine": dm.Machine(6, 4, **figures, **NO_OVERLAP), "spread": spread}
     quick = dm.plan(tensor, **options, effort=0.002)
     thorough = dm.plan(tensor, **options, effort=4)
     assert thorough.optimal

@@ -133,7 +133,9 @@ def test_bounds_and_tables_agree_with_the_cost_of_each_pair_of_mappings(make):
         all_holders, all_readers = Grids.concatenate(*holders), Grids.concatenate(*readers)
         np.testing.assert_allclose(seconds(all_holders, all_readers), each, rtol=1e-12)
         assert (seconds(all_holders, all_readers, exact=False) <= each * (1 + 1e-6)).all()
-        assert (least_seconds(gather, all_readers, TOPOLOGY, is_laid_out_here=False)[0] <= each).all()
+        assert (
+            least_seconds(gather, all_readers, TOPOLOGY, prefetch_bytes=1 << 30, is_laid_out_here=False)[0] <= each
+        ).all()
 
 
 def test_a_reshape_is_not_laid_out_across_the_rows_that_it_gathers():

@@ -17,6 +17,7 @@ from daskmap.compiler import compile as compiler
 from daskmap.compiler import disk_cache
 from daskmap.compiler.disk_cache import stable_hash
 from daskmap.kernels.codegen.cache import read_checked, write_checked
+from daskmap.mapping.mapper import Infeasible
 from daskmap.program.items import Items
 from daskmap.program.layout import Layout
 from daskmap.program.op import Combine
@@ -93,9 +94,10 @@ def test_a_hit_stays_unfused(folder, searches, monkeypatch):
 
     def refuse_fused(*arguments, fuses, **_):
         if fuses:
-            raise dm.DoesNotFit("too large")
+            return arguments[1], Infeasible("too large", 1, False, frozenset())
         return search(*arguments, fuses)
 
+    monkeypatch.setattr(compiler, "_may_need_less", lambda *_: True)
     monkeypatch.setattr(compiler, "_search", refuse_fused)
     a = sample((6, 5))
     plans = [dm.plan(dm.exp(a) + 1, into="client", **SPREAD) for _ in range(2)]

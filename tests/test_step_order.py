@@ -4,6 +4,7 @@ import itertools
 import json
 from random import Random
 
+import numpy as np
 import pytest
 from arrays import assert_same, sample
 from hypothesis import strategies as st
@@ -121,16 +122,18 @@ def test_any_allowed_order_gives_numpys_values(program, machine, seed):
         Place(machine=machine).check(*program, spreads=False, effort=1 + seed / 1000)
 
 
-def test_z3_streams_what_is_read_once_rather_than_what_is_largest():
-    def program(often, rarely):
-        x = rarely.sum(1)
-        for _ in range(5):
-            x = often @ (x @ often) / 1e6
-        return x @ rarely
+def test_z3_streams_what_is_read_once_rather_than_what_is_largest(tmp_path):
+    def program(often, *rarely):
+        x = often.sum(1)
+        for matrix in rarely:
+            x = often @ (x @ often) / 1e3 + matrix @ (x @ matrix) / 1e3
+        return x
 
-    arrays = sample((600, 500)), sample((600, 480))
-    tensors = [dm.from_function(array.__getitem__, array.shape, float) for array in arrays]
-    plan, run = Place(machine=dm.Machine(1, 1)).run([program(*tensors)], memory=int(1.9 * arrays[0].nbytes))
+    arrays = [sample((600, columns)) for columns in (500, 490, 480, 470)]
+    for number, array in enumerate(arrays):
+        np.save(tmp_path / f"{number}.npy", array)
+    tensors = [dm.load(tmp_path / f"{number}.npy") for number in range(4)]
+    plan, run = Place(machine=dm.Machine(1, 1)).run([program(*tensors)], memory=int(1.7 * arrays[0].nbytes))
     assert_same(run.results[0], program(*arrays))
-    assert plan._summary.streamed == ("x2",)
+    assert plan._summary.streamed == ("x2", "x3", "x4")
     assert "as Z3 chose" in str(plan)

@@ -45,7 +45,12 @@ def trial_groups(program: Program, request: Request, uses_z3: bool) -> Iterator[
     inputs = [tensor for tensor in streamable if program.tensors[tensor].storage]
     cheap_inputs = frozenset(tensor for tensor in inputs if _is_cheap_to_stream(program, tensor))
     direct_output = frozenset(tensor for tensor in streamable if tensor == output)
-    yield [nothing, Trial(cheap_inputs), Trial(cheap_inputs | direct_output)]
+    trials = [nothing, Trial(cheap_inputs), Trial(cheap_inputs | direct_output)]
+    if uses_z3 and any(_count_reads(program, tensor) > 1 for tensor in cheap_inputs):
+        # There may be room to hold those that are read often, though not all of them.
+        some_inputs = _Chooser(program, request, sorted(cheap_inputs)).cheapest(_Z3_HELD_FRACTIONS[0])
+        trials.append(some_inputs._replace(tensors=some_inputs.tensors and some_inputs.tensors | direct_output))
+    yield trials
 
     computed = [tensor for tensor in streamable if program.tensors[tensor].origin is Origin.COMPUTED]
     spillable = [tensor for tensor in computed if request.may_spill or tensor == output]
@@ -55,6 +60,10 @@ def trial_groups(program: Program, request: Request, uses_z3: bool) -> Iterator[
         if uses_z3:
             trials[-1:-1] = map(chooser.cheapest, _Z3_HELD_FRACTIONS)
         yield trials
+
+
+def _count_reads(program: Program, tensor: TensorId) -> int:
+    return sum(program.repeats(use.step) for use in program.uses[tensor] if program.steps[use.step].outputs)
 
 
 def _is_cheap_to_stream(program: Program, tensor: TensorId) -> bool:
@@ -113,7 +122,7 @@ class _Chooser:
         loads = []
         for variable, tensor in enumerate(self._tensors):
             nbytes = program.tensors[tensor].nbytes
-            reads = sum(program.repeats(use.step) for use in program.uses[tensor] if program.steps[use.step].outputs)
+            reads = _count_reads(program, tensor)
             # A held input is read once anyway. Streaming it for one reader still tends to read it again and again.
             passes = reads + 1 if program.tensors[tensor].origin is Origin.COMPUTED else reads - 1 / 2
             costs.append(Term((variable,), np.array([0.0, max(passes, 0) * nbytes])))

@@ -20,9 +20,9 @@ from daskmap.mapping.schedule import StepMapping
 from daskmap.mapping.solve.effort import Effort
 from daskmap.mapping.solve.ranking import Space, add_variants, by_reuse_pattern, interleave, reusable_reads, round_up
 from daskmap.mapping.solve.search import Search, Solution
-from daskmap.mapping.space.candidates import with_other_factors
+from daskmap.mapping.space.candidates import with_other_factors, with_reuses
 from daskmap.mapping.space.grids import Bools, Floats, Grids
-from daskmap.mapping.space.rounds import can_add_rounds, has_streams
+from daskmap.mapping.space.rounds import can_add_rounds, has_streams, in_rounds_along_one_index, loopable_indices
 from daskmap.program.program import Program
 
 _LEAST_GAIN = 0.005
@@ -148,7 +148,12 @@ class LocalSearch:
     ) -> tuple[Grids, Bools]:
         """Return the most promising variants of these grids, and which of them to try with overlap too."""
         model = self._model
-        grids = chosen.concatenate(add_variants(model, step, grids, self._free_bytes(step, chosen, spare_bytes), True))
+        program = model.program
+        variants = [add_variants(model, step, grids, self._free_bytes(step, chosen, spare_bytes), scatters_evenly=True)]
+        if may_overlap and grids.op.time is None:
+            pipelined = in_rounds_along_one_index(grids, loopable_indices(program, program.steps[step]))
+            variants.append(with_reuses(pipelined, reusable_reads(program, step)))
+        grids = chosen.concatenate(*variants)
         estimate = model.estimate(step, grids)
         free_bytes = max(spare_bytes + float(estimate.likely_bytes[0]), 1)
         seconds = estimate.least_seconds

@@ -24,6 +24,7 @@ _SUM_BIASES = (1, 4, 32)
 """Rounds of a summed index read nothing twice, so a step that streams also tries ladders that favour them."""
 _OVERLAP_FACTORS = (1, 1.5, 2, 3, 4, 8, 16, 32)
 """For overlap, the rounds of an index may be multiplied by any of these, and a step's by the last at most."""
+_OVERLAP_COUNTS = (3, 8)
 _MAX_OVERLAP_KERNELS = 4096
 """Rounds are not added past this many kernels in a step, or twice what it had. The client has to lower each of them."""
 _COMBINED_INDICES = 3
@@ -131,6 +132,16 @@ def with_other_rounds(chosen: Grids, loopable: list[int]) -> Grids:
     rounds = np.minimum(multiplied, most_rounds)
     distinct, _ = distinct_columns(rounds)
     return replace(chosen.take(np.zeros(len(distinct), int)), rounds=rounds[:, distinct])
+
+
+def in_rounds_along_one_index(grids: Grids, loopable: list[int]) -> Grids:
+    """Return each grid with a few counts of rounds along each of the `loopable` indices alone, as overlap needs."""
+    found = [grids.take([])]
+    for index, count in product(loopable, _OVERLAP_COUNTS):
+        some = grids.take(grids.units[index] >= count * grids.parts[index])
+        is_this_index = (np.arange(len(some.rounds)) == index)[:, None]
+        found.append(replace(some, rounds=np.where(is_this_index, count, some.rounds)))
+    return found[0].concatenate(*found[1:])
 
 
 def can_add_rounds(grids: Grids, chosen: Grids) -> Bools:
