@@ -107,10 +107,10 @@ def squared_chain(widths, rows=300_000):
     return [x]
 
 
-def binding_case(seed):
+def random_case(seed):
     """Return random tensors, the nodes and devices of a machine, and a budget in which the fastest plan does not fit.
 
-    The budget is 40% to 90% of that plan's peak, or the least that a refusal names.
+    The budget is 40% to 90% of that plan's peak. It may be too small for any plan.
     """
     rng = np.random.default_rng(seed)
 
@@ -130,11 +130,20 @@ def binding_case(seed):
     nodes = int(rng.integers(1, 17))
     devices = pick(1, 2, 4, 8) if nodes > 1 else pick(2, 4, 8)
     peak_bytes = dm.plan(*tensors, machine=dm.Machine(nodes, devices, "100 TiB", copy_bandwidth=1)).peak_bytes
-    budget = int(peak_bytes * rng.uniform(0.4, 0.9))
+    return tensors, nodes, devices, int(peak_bytes * rng.uniform(0.4, 0.9))
+
+
+def advised_budget(refusal):
+    return int(re.search(r"memory=(\d+)", str(refusal))[1])
+
+
+def binding_case(seed):
+    """Return the same as `random_case`, with the budget that a refusal names if that one is too small."""
+    tensors, nodes, devices, budget = random_case(seed)
     try:
         dm.plan(*tensors, machine=dm.Machine(nodes, devices, budget))
     except dm.DoesNotFit as refusal:
-        budget = int(re.search(r"memory=(\d+)", str(refusal))[1])
+        budget = advised_budget(refusal)
     return tensors, nodes, devices, budget
 
 

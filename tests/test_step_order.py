@@ -135,5 +135,5 @@ def test_z3_streams_what_is_read_once_rather_than_what_is_largest(tmp_path):
     tensors = [dm.load(tmp_path / f"{number}.npy") for number in range(4)]
     plan, run = Place(machine=dm.Machine(1, 1)).run([program(*tensors)], memory=int(1.7 * arrays[0].nbytes))
     assert_same(run.results[0], program(*arrays))
-    assert plan._summary.streamed == ("x2", "x3", "x4")
+    assert plan._summary.streamed == ("1.npy", "2.npy")
     assert "as Z3 chose" in str(plan)

@@ -144,13 +144,18 @@ class BoxCosts:
         readers = readers_of(self._reads, devices)
         gathers = _Links(topology, itertools.chain(*map(self._gather_hops, readers, readers.values())))
         merges, partial_bytes, result_bytes = self._merge(devices)
-        local_seconds, kernel_seconds, temporary_bytes = self._run_kernels(devices)
+        remote_seconds, kernel_seconds, temporary_bytes = self._run_kernels(devices)
 
-        # A device that is sent anything works on its local boxes meanwhile.
-        waits = (max(gathers.idle_seconds - seconds, 0.0) for seconds in local_seconds)
-        ends = (busy + wait * (n > 0) for busy, wait, n in zip(kernel_seconds, waits, gathers.received, strict=True))
+        def end_seconds(busy_seconds: float, remote: list[float]) -> float:
+            """A device starts on its local boxes. Its other boxes' pieces arrive one box after another."""
+            if not remote:
+                return busy_seconds
+            after_first = gathers.idle_seconds / len(remote) + sum(remote)
+            return max(busy_seconds, after_first, gathers.idle_seconds + remote[-1])
+
         compute_seconds = max(kernel_seconds)
-        hidden_seconds = compute_seconds + gathers.idle_seconds - max(*ends, gathers.idle_seconds)
+        last_end_seconds = max(*map(end_seconds, kernel_seconds, remote_seconds), gathers.idle_seconds)
+        hidden_seconds = compute_seconds + gathers.idle_seconds - last_end_seconds
         adding_seconds = 3 * max(merges.received) / rates.memory_bandwidth
         task_seconds = max(Counter(devices).values()) * rates.task_seconds
         totals = {
@@ -189,10 +194,10 @@ class BoxCosts:
                     partial_bytes[device] += work.partial_bytes
         return _Links(self._topology, hops), partial_bytes, result_bytes
 
-    def _run_kernels(self, devices: Sequence[Device]) -> tuple[list[float], list[float], list[int]]:
-        """Return each device's time on boxes that wait for nothing, its time on all, and its largest temporaries."""
+    def _run_kernels(self, devices: Sequence[Device]) -> tuple[list[list[float]], list[float], list[int]]:
+        """Return each device's times on boxes that wait for pieces, its time on all, and its largest temporaries."""
         topology = self._topology
-        local_seconds = [0.0] * topology.devices
+        remote_seconds: list[list[float]] = [[] for _ in range(topology.devices)]
         kernel_seconds = [0.0] * topology.devices
         temporary_bytes = [0] * topology.devices
         begun = set()
@@ -202,9 +207,10 @@ class BoxCosts:
             begun.add((device, result))
             seconds = work.seconds + added_bytes / topology.rates.memory_bandwidth
             kernel_seconds[device] += seconds
-            local_seconds[device] += seconds * (device in work.local_to)
+            if device not in work.local_to:
+                remote_seconds[device].append(seconds)
             temporary_bytes[device] = max(temporary_bytes[device], work.temporary_bytes + added_bytes)
-        return local_seconds, kernel_seconds, temporary_bytes
+        return remote_seconds, kernel_seconds, temporary_bytes
 
     def _find_gather_hops(self, part: int, readers: tuple[Device, ...]) -> list[_Hop]:
         tensor, box, _ = self._parts[part]

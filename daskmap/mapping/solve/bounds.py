@@ -41,6 +41,8 @@ class Relaxation:
     """Terms whose sum is at most the cost of any assignment that fits, and whose minima sum to about `bound`."""
     multipliers: Floats | None = None
     """For each moment, the cost of using the whole capacity, at which `bound` was found."""
+    proposals: tuple[Assignment, ...] = ()
+    """The assignments that the messages suggested at each price of memory, and what a descent made of them."""
 
 
 class _MessagePassing:
@@ -166,7 +168,7 @@ def relax(
     reparametrised: list[Term] = []
     best: Assignment | None = None
     best_cost = math.inf
-    seen: set[Assignment] = set()
+    descended: dict[Assignment, Assignment] = {}
     for iteration in track("bounding the time", range(subgradient_steps)):
         # The Lagrangian is the costs, plus the cost of the loads, minus the cost of the whole capacity.
         capacity_cost = multipliers.sum()
@@ -180,9 +182,8 @@ def relax(
         else:
             step_scale *= _STEP_DECAY
 
-        if decoded not in seen:
-            seen.add(decoded)
-            improved = problem.descend(decoded)
+        if decoded not in descended:
+            improved = descended[decoded] = problem.descend(decoded)
             if problem.fits(improved) and problem.cost(improved) < best_cost:
                 best = improved
                 best_cost = problem.cost(improved)
@@ -196,7 +197,9 @@ def relax(
         target_cost = min(upper_bound, _OPTIMUM_GUESS * bound)
         step = step_scale * (target_cost - dual.bound) / (subgradient @ subgradient)
         multipliers = np.maximum(multipliers + step * subgradient, 0)
-    return Relaxation(bound, dual.lower_bounds, best, reparametrised, best_multipliers)
+    return Relaxation(
+        bound, dual.lower_bounds, best, reparametrised, best_multipliers, (*descended, *descended.values())
+    )
 
 
 def _load_costs(problem: Problem, multipliers: Floats) -> list[Term]:

@@ -12,6 +12,7 @@ MAX_SHORT_STEPS = 30
 _MAX_THOROUGH_STEPS = 150
 """At an effort of 1, a longer program gets only as much work in all as one of this length, where that can be."""
 _ROUGH_DIVISOR = 8
+_WIDE_GAP = 0.4
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +107,11 @@ class Effort:
         # Lists that cannot be complete gain little from more width. The local search makes better use of the time.
         return [FIRST_WIDTH]
 
+    def completes_lists(self, most_viable: int, seconds: float, bound: float) -> bool:
+        """Return whether the gap that those widths leave is worth lists of all the candidates that could be best."""
+        is_within_reach = self.widest < most_viable <= 5 * self.widest
+        return self.seeks_proof and not self.is_move and is_within_reach and seconds > (1 + _WIDE_GAP) * bound
+
     def exact_width(self, devices: int) -> float:
         """Return the width of the lists that are costed on every device."""
         if self.is_move:
@@ -142,6 +148,11 @@ class Effort:
     def moves_with_overlap(self) -> int:
         """How many moves follow those, in which steps may overlap."""
         return 0 if self.is_rough else min(self._all_moves // 2, 2 if self.is_long else 3)
+
+    @property
+    def least_hideable_fraction(self) -> float:
+        """Those moves are made if overlap could hide so much of the plan's time."""
+        return 0.15 if self.is_long else 0.05
 
     @property
     def _all_moves(self) -> int:

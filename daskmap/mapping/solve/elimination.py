@@ -13,25 +13,40 @@ import numpy as np
 from daskmap.mapping.solve.bounds import Relaxation
 from daskmap.mapping.solve.problem import TOLERANCE, Assignment, Problem, unrestrict
 from daskmap.mapping.space.grids import Floats
+from daskmap.program.items import Ints
 
 _MAX_VALUES = 48
 """At most so many of each variable's values are tried."""
+_PROPOSALS_PER_PASS = 6
 
 
-def improve(problem: Problem, relaxation: Relaxation, most_entries: float) -> Assignment | None:
-    """Return the relaxation's best assignment, or a better one among as many promising values as the entries allow."""
-    best = relaxation.best
+def improve(problem: Problem, relaxation: Relaxation, start: Assignment, most_entries: float) -> Assignment | None:
+    """Return the cheapest assignment found that fits, given a `start` that need not.
+
+    Each pass solves exactly among the best assignment's values and a few others. Those are the values with the lowest
+    bounds, and then those of the relaxation's proposals, each of which is good in some part of the program.
+    """
+    fitting = [each for each in (relaxation.best, start) if each and problem.fits(each)]
+    best = min(fitting, key=problem.cost, default=None)
+    # These costs charge for memory, which elimination knows nothing of.
+    priced = Problem(problem.sizes, relaxation.reparametrised, loads=[], capacity=math.inf)
+    by_bound = [np.argsort(lower_bounds, kind="stable") for lower_bounds in relaxation.lower_bounds]
+    proposals = np.array(sorted(dict.fromkeys(relaxation.proposals), key=priced.cost)).T
     width = _MAX_VALUES
-    while best and problem.cost(best) > relaxation.bound * (1 + TOLERANCE) and width > 2:
-        kept = []
-        for lower_bounds, value in zip(relaxation.lower_bounds, best, strict=True):
-            promising = np.argsort(lower_bounds, kind="stable")[:width]
-            kept.append(np.union1d(promising, [value]))
-        if found := eliminate(problem.restrict(kept), most_entries):
-            found = unrestrict(found, kept)
-            return found if problem.fits(found) else best
-        width = width * 2 // 3
+    for rankings in (by_bound, *(proposals[:, first:] for first in range(0, proposals.shape[-1], _PROPOSALS_PER_PASS))):
+        while best and problem.cost(best) > relaxation.bound * (1 + TOLERANCE) and width > 1:
+            kept = [_first_distinct(value, ranking, width) for value, ranking in zip(best, rankings, strict=True)]
+            if found := eliminate(priced.restrict(kept), most_entries):
+                found = problem.descend(unrestrict(found, kept))
+                if problem.fits(found) and problem.cost(found) < problem.cost(best):
+                    best = found
+                break
+            width = width * 2 // 3
     return best
+
+
+def _first_distinct(value: int, others: Ints, count: int) -> Ints:
+    return np.array(list(dict.fromkeys([value, *others[: 4 * count].tolist()]))[:count])
 
 
 def eliminate(problem: Problem, most_entries: float) -> Assignment | None:

@@ -80,8 +80,10 @@ class LocalSearch:
         """Return a plan in which each step takes its grid from one of these two, with any rounds. `lean` fits."""
         return self._search(lean, _Move.NEITHER, fast.mappings)
 
-    def improve_with_overlap(self, start: Solution) -> Solution:
-        """Make moves in which steps may overlap. A grid that gathers may then beat one that merges."""
+    def improve_with_overlap(self, start: Solution, hideable_seconds: float) -> Solution:
+        """Make moves in which steps may overlap, if so many seconds of transfers are worth that."""
+        if hideable_seconds < self._effort.least_hideable_fraction * start.seconds:
+            return start
         best = start
         for move in [_Move.NODES, _Move.DEVICES, _Move.NEITHER][: self._effort.moves_with_overlap]:
             best = self._search(best, move, may_overlap=True)

@@ -24,8 +24,6 @@ from daskmap.program.program import Program
 _LEAST_GAIN = 0.002
 """A step is left alone unless it gains this fraction of the plan's time."""
 _LEAST_GAIN_BY_MOVES = 0.005
-_LEAST_LEFT_TO_HIDE = 0.08
-"""Moves are made if overlap could hide this fraction of the plan's time."""
 
 
 def add_overlap(
@@ -41,11 +39,11 @@ def add_overlap(
         return schedule
     free_steps = [step for step in range(len(schedule.costs)) if step not in pinned]
     best = _add_rounds(model, schedule, free_steps)
-    if not local_search or sum(map(_could_hide, schedule.costs)) < _LEAST_LEFT_TO_HIDE * schedule.seconds:
+    if not local_search:
         return best
 
     start = Solution((), best.mappings, best.costs, best.seconds, best.decided_by)
-    found = local_search.improve_with_overlap(start)
+    found = local_search.improve_with_overlap(start, hideable_seconds=sum(map(_could_hide, schedule.costs)))
     changed = [step for step in free_steps if found.mappings[step] != best.mappings[step]]
     moved = _add_rounds(model, replace(best, mappings=found.mappings, costs=found.costs), changed)
     is_within_limits = moved.host_bytes <= _host_memory(moved) and moved.kernel_count <= LIMITS["kernels in one run"]

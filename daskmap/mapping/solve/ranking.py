@@ -22,6 +22,8 @@ _FEW_GRIDS = 200
 """With more, and memory to spare, a step that has neighbours is not also tried with even scattering."""
 _STREAMING_GRIDS = 256
 """A step that streams has many rounds to choose from, so only its most promising grids get them."""
+_PRESCREENING = 64
+"""Memory is estimated for so many times the grids that are kept."""
 _FREE_MEMORY_BITS = 3
 _MEMORY_WEIGHTS = (1, 30)
 """In each of these further rankings, taking all the free memory counts as so many times a candidate's seconds."""
@@ -166,6 +168,11 @@ def _list_variants(
 
 def _screen(model: CostModel, step: int, grids: Grids, floors: Floats, is_memory_short: bool, most: int) -> Ints:
     """Return the grids whose variants are worth listing. No variant of a grid takes less than its floor."""
+    if is_memory_short and len(grids) > 2 * _PRESCREENING * most:
+        # The leanest grids use most devices, and share little among them.
+        by_size = floors / grids.device_count.astype(float) ** 2
+        some = np.sort(interleave([floors, by_size], [np.arange(len(grids))], _PRESCREENING * most))
+        return some[_screen(model, step, grids.take(some), floors[some], is_memory_short, most)]
     scores = [floors]
     if is_memory_short:
         estimate = model.estimate(step, replace(grids, even=np.ones(len(grids), bool)))

@@ -6,6 +6,7 @@ whether the lists are long enough. Bounds then prune the lists, and Z3 decides a
 """
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -127,11 +128,15 @@ class Search:
             width = self._effort.widest // 2
             bounds, scores = node_level_bounds(self._model, self._spaces, width, self.best.seconds)
         most_viable = max(len(self._viable(of_step[:-1])) for of_step in bounds)
+        if any(len(self._viable(of_step[-1:])) for of_step in bounds) and self._effort.is_long:
+            most_viable = sys.maxsize  # No list can be complete, since some mappings were never listed.
         for width in self._effort.widths(most_viable):
             shortlists = self._try_width(width, bounds, scores)
-            self.bound = max(self.bound, min(shortlists.relaxation.bound, shortlists.unlisted_bound))
             if shortlists.unlisted_bound >= self.best.seconds * (1 - TOLERANCE):
                 break
+        most_viable = max(len(self._viable(of_step[:-1])) for of_step in bounds)
+        if self._effort.completes_lists(most_viable, self.best.seconds, self.bound):
+            shortlists = self._try_width(most_viable, bounds, scores)
         return shortlists
 
     def _try_width(self, width: int, bounds: list[Floats], scores: list[Floats]) -> Shortlists:
@@ -153,6 +158,7 @@ class Search:
             self._model, problem, grids, unlisted_seconds, self.best.seconds, relaxation.multipliers
         )
         unlisted_bound = float(np.maximum(by_stand_ins, by_nodes).min())
+        self.bound = max(self.bound, min(relaxation.bound, unlisted_bound))
         return Shortlists(lists, problem, relaxation, unlisted_bound)
 
     def decide(self, shortlists: Shortlists) -> None:
@@ -244,7 +250,7 @@ class Search:
         """Bound the problem, and take any better plan that turns up."""
         relaxation = relax(problem, self.cost_to_beat, self._effort.subgradient_steps, self.multipliers)
         self.multipliers = relaxation.multipliers
-        assignment = improve(problem, relaxation, self._effort.elimination_entries)
+        assignment = improve(problem, relaxation, self._positions_of_best(lists), self._effort.elimination_entries)
         if assignment and problem.cost(assignment) < self.cost_to_beat * (1 - TOLERANCE):
             self._offer(unrestrict(assignment, lists), "local search" if self._effort.is_move else "bounds")
         return relaxation
