@@ -46,7 +46,8 @@ def test_results_that_share_tensors_are_made_together(place):
 
 def test_the_terms_of_a_sum_are_added_while_their_operands_are_held(place):
     total = two_passes([dm.asarray(left) for left in LEFTS], RIGHT, U, V)
-    plan, run = place.run([total], memory=12 * MATRIX_BYTES)
+    devices = schedule_of(dm.plan(total, **place.options)).topology.devices
+    plan, run = place.run([total], memory=10 * MATRIX_BYTES // devices)
     assert_same(run.results[0], two_passes(LEFTS, RIGHT, U, V))
     program = plan._compiled.program
     assert ordering._held_bytes(program).max() >= 9 * MATRIX_BYTES
@@ -119,6 +120,7 @@ def test_any_allowed_order_gives_numpys_values(program, machine, seed):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("daskmap.mapping.mapper.choose_order", shuffled)
+        patch.setattr("daskmap.mapping.mapper.MAX_SHORT_STEPS", 0)
         Place(machine=machine).check(*program, spreads=False, effort=1 + seed / 1000)
 
 

@@ -13,9 +13,10 @@ from typing import NamedTuple
 from daskmap.errors import DoesNotFit
 from daskmap.mapping.chunking import choose_chunks
 from daskmap.mapping.following import following_trials
-from daskmap.mapping.ordering import choose_order
+from daskmap.mapping.ordering import Order, choose_order
 from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import Schedule
+from daskmap.mapping.solve.effort import MAX_SHORT_STEPS
 from daskmap.mapping.solve.strategies import gap_of, make_schedule
 from daskmap.mapping.streams import Trial, trial_groups
 from daskmap.program.program import Program, TensorId
@@ -46,10 +47,18 @@ def best_schedule(program: Program, request: Request, rough: bool = False) -> Sc
     """
     uses_z3 = not rough and request.strategy != "greedy"
     order = choose_order(program, request, uses_z3)
+    if order.steps and not rough and len(program.steps) <= MAX_SHORT_STEPS:
+        # Less memory need not be faster: the traced order may let more steps reuse what others have gathered.
+        order = min(order, Order(), key=lambda each: _rough_seconds(reorder(program, each.steps), request))
     found = _with_or_without_streams(reorder(program, order.steps), request, rough, uses_z3)
     if isinstance(found, Infeasible):
         return found._replace(order=order.steps)
     return replace(found, order=order.steps, is_ordered_by_z3=order.is_by_z3)
+
+
+def _rough_seconds(program: Program, request: Request) -> float:
+    found = _with_or_without_streams(program, request, rough=True, uses_z3=False)
+    return math.inf if isinstance(found, Infeasible) else found.seconds
 
 
 def _with_or_without_streams(program: Program, request: Request, rough: bool, uses_z3: bool) -> Schedule | Infeasible:

@@ -33,7 +33,8 @@ def improve(problem: Problem, relaxation: Relaxation, start: Assignment, most_en
     by_bound = [np.argsort(lower_bounds, kind="stable") for lower_bounds in relaxation.lower_bounds]
     proposals = np.array(sorted(dict.fromkeys(relaxation.proposals), key=priced.cost)).T
     width = _MAX_VALUES
-    for rankings in (by_bound, *(proposals[:, first:] for first in range(0, proposals.shape[-1], _PROPOSALS_PER_PASS))):
+    passes = [by_bound, *(list(proposals[:, first:]) for first in range(0, proposals.shape[-1], _PROPOSALS_PER_PASS))]
+    for rankings in passes:
         while best and problem.cost(best) > relaxation.bound * (1 + TOLERANCE) and width > 1:
             kept = [_first_distinct(value, ranking, width) for value, ranking in zip(best, rankings, strict=True)]
             if found := eliminate(priced.restrict(kept), most_entries):
