@@ -8,18 +8,22 @@ import numpy as np
 import pytest
 from arrays import sample
 from hypothesis import given, settings
+from hypothesis import strategies as st
 from paths import GOLDEN
 from places import Place
 from plans import advised_budget, labels_of, schedule_of, tasks_of
-from programs import machines, programs
+from programs import for_any, machines, programs
 
 import daskmap as dm
 from benchmarks.programs import mttkrp
 from benchmarks.regimes import FREE, NO_OVERLAP
 from benchmarks.summa import summa_seconds
 from daskmap.mapping.cost.communication_bound import least_words_received
+from daskmap.mapping.loop_costs import cost_model
 from daskmap.mapping.mapper import best_schedule
 from daskmap.mapping.routes import FAN_OUT
+from daskmap.mapping.solve.effort import Effort
+from daskmap.mapping.solve.ranking import build_spaces
 
 
 def product(m, k, n):
@@ -281,3 +285,39 @@ def test_planning_does_not_build_the_graph():
 def test_orders_that_share_a_step_are_given_up_together_to_spare_a_slow_link():
     machine = dm.Machine(2, 2, inter_node_bandwidth=5e7, flop_rate=2e10, memory_bandwidth=4e9)
     assert dm.plan(*mttkrp(size=256, rank=128), machine=machine).inter_node_bytes < 8 * 256**3 / 16
+
+
+@for_any(programs(most_steps=3), machines(), st.integers(0, 99), quick=15, slow=100)
+def test_no_mapping_takes_less_time_or_memory_than_its_estimate(program, machine, seed):
+    traced = dm.plan(*program[0], machine=machine, spread=True)._compiled.program
+    model = cost_model(traced, machine._topology, to_client=False)
+    spaces = build_spaces(model, False, 1e9, {}, Effort(0.01, len(traced.steps), model.pair_count))
+    rng = np.random.default_rng(seed)
+    grids = [space.grids.take(rng.integers(len(space.grids), size=5)) for space in spaces]
+    for step, some in enumerate(grids):
+        terms = model.cost_terms(step, grids, exact=True)
+        least = model.refine(step, some, model.estimate(step, some))
+        seconds = sum(term.table.seconds.reshape(-1, 5).min(axis=0) for term in terms)
+        nbytes = sum(term.table.memory.reshape(-1, 5).min(axis=0) for term in terms)
+        assert (least.least_seconds <= seconds * (1 + 1e-5)).all()
+        assert (least.least_bytes <= nbytes * (1 + 1e-5)).all()
+
+
+def test_a_long_list_of_mappings_costs_the_same_as_its_parts():
+    compiled = dm.plan(product(4000, 5000, 6000), machine=dm.Machine(12, 4), spread=True)._compiled
+    model = cost_model(compiled.program, compiled.request.topology, to_client=False)
+    (space,) = build_spaces(model, False, 1e9, {}, Effort(1, 1, 0))
+    assert len(space.grids) > 5000
+
+    def seconds(grids):
+        return sum(term.table.seconds for term in model.cost_terms(0, [grids], exact=True))
+
+    assert seconds(space.grids)[-50:] == pytest.approx(seconds(space.grids.take(slice(-50, None))))
+
+
+def test_a_refusal_of_a_long_program_suggests_scratch():
+    x = dm.symbol((20_000, 8))
+    for _ in range(12):
+        x = dm.tanh(x @ x.T) @ x
+    with pytest.raises(dm.DoesNotFit, match="scratch"):
+        dm.plan(x, machine=dm.Machine(1, 2, "200 MiB"))

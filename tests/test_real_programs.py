@@ -44,11 +44,12 @@ def test_a_long_chain_takes_about_as_long_as_its_products_alone(memory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [1, 9, 21, 26, 27, 29])
+@pytest.mark.parametrize("seed", [1, 2, 9, 21, 26, 27, 29, 30])
 def test_more_memory_or_another_node_does_not_slow_a_plan(seed):
     tensors, nodes, devices, budget = binding_case(seed)
     plan = dm.plan(*tensors, machine=dm.Machine(nodes, devices, budget))
     assert plan.peak_bytes <= budget
+    assert plan.gap < 0.05
     for machine in (dm.Machine(nodes, devices, budget * 5 // 4), dm.Machine(nodes + 1, devices, budget)):
         assert dm.plan(*tensors, machine=machine).seconds <= 1.05 * plan.seconds
 

@@ -13,7 +13,9 @@ from plans import schedule_of
 from programs import for_any, machines, programs
 
 import daskmap as dm
-from daskmap.mapping import ordering
+from daskmap.mapping.order.choose import Order, choose_order
+from daskmap.mapping.order.held import bytes_by_step
+from daskmap.mapping.order.window import solve_around_peak
 from daskmap.mapping.request import Request
 from daskmap.transforms.reordering import can_reorder, find_sums, predecessors, reorder
 
@@ -50,8 +52,8 @@ def test_the_terms_of_a_sum_are_added_while_their_operands_are_held(place):
     plan, run = place.run([total], memory=10 * MATRIX_BYTES // devices)
     assert_same(run.results[0], two_passes(LEFTS, RIGHT, U, V))
     program = plan._compiled.program
-    assert ordering._held_bytes(program).max() >= 9 * MATRIX_BYTES
-    assert ordering._held_bytes(plan._compiled.streamed_program).max() <= 5 * MATRIX_BYTES
+    assert bytes_by_step(program).max() >= 9 * MATRIX_BYTES
+    assert bytes_by_step(plan._compiled.streamed_program).max() <= 5 * MATRIX_BYTES
     assert "reordered" in str(plan)
 
 
@@ -99,13 +101,13 @@ def random_tree(random, depth):
 def test_the_order_of_a_small_program_is_as_lean_as_brute_force_finds(seed):
     program = traced(random_tree(Random(seed), depth=3))
     orders = (order for order in itertools.permutations(range(6)) if can_reorder(program, (*order, 6)))
-    least_bytes = min(ordering._held_bytes(reorder(program, (*order, 6))).max() for order in orders)
-    chosen = ordering.choose_order(program, Request(dm.Machine(1, 1)._topology, memory=100), uses_z3=True)
-    assert ordering._held_bytes(reorder(program, chosen.steps)).max() == least_bytes
-    if least_bytes < ordering._held_bytes(program).max():
-        by_z3 = ordering._solve_around_peak(program, least_bytes)
-        assert ordering._held_bytes(reorder(program, by_z3)).max() == least_bytes
-    assert ordering._solve_around_peak(program, least_bytes - 1) is None
+    least_bytes = min(bytes_by_step(reorder(program, (*order, 6))).max() for order in orders)
+    chosen = choose_order(program, Request(dm.Machine(1, 1)._topology, memory=100), uses_z3=True)
+    assert bytes_by_step(reorder(program, chosen.steps)).max() == least_bytes
+    if least_bytes < bytes_by_step(program).max():
+        by_z3 = solve_around_peak(program, least_bytes)
+        assert bytes_by_step(reorder(program, by_z3)).max() == least_bytes
+    assert solve_around_peak(program, least_bytes - 1) is None
 
 
 @for_any(programs(), machines(), st.integers(0, 99), quick=25, slow=150)
@@ -116,7 +118,7 @@ def test_any_allowed_order_gives_numpys_values(program, machine, seed):
         order = []
         while ready := [n for n, earlier in enumerate(before) if n not in order and set(earlier) <= set(order)]:
             order.append(random.choice(ready))
-        return ordering.Order(tuple(order))
+        return Order(tuple(order))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("daskmap.mapping.mapper.choose_order", shuffled)

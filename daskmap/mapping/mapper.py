@@ -13,7 +13,7 @@ from typing import NamedTuple
 from daskmap.errors import DoesNotFit
 from daskmap.mapping.chunking import choose_chunks
 from daskmap.mapping.following import following_trials
-from daskmap.mapping.ordering import Order, choose_order
+from daskmap.mapping.order.choose import Order, choose_order
 from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import Schedule
 from daskmap.mapping.solve.effort import MAX_SHORT_STEPS

@@ -8,7 +8,7 @@ from dataclasses import replace
 from daskmap.errors import LIMITS, DoesNotFit
 from daskmap.mapping.chunking import choose_chunks
 from daskmap.mapping.mapper import Infeasible, best_schedule
-from daskmap.mapping.ordering import choose_order
+from daskmap.mapping.order.choose import choose_order
 from daskmap.mapping.request import Request
 from daskmap.mapping.solve.effort import MAX_SHORT_STEPS
 from daskmap.mapping.solve.strategies import surely_fits
