@@ -271,6 +271,17 @@ def test_a_read_that_has_ended_is_not_blamed_for_later_deaths(options, tmp_path)
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*left the cluster")
+def test_a_result_that_follows_chunks_is_made_again_while_their_tensor_is_kept(options):
+    client = options["client"]
+    chunks = dm.asarray(client.persist(da.from_array(A, chunks=(7, -1)) + 0))
+    doubled = (chunks * 2).persist(client=client)
+    dm.wait(doubled)
+    kill_one(client)
+    assert_same(doubled.compute(client=client), 2 * A)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*left the cluster")
 def test_a_dask_array_over_lost_chunks_is_named(options):
     theirs = dm.asarray(dm.matmul(A, B).to_dask(**options) + 1, name="theirs")
     kill_one(options["client"])

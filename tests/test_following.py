@@ -12,11 +12,11 @@ import pytest
 from arrays import assert_same, sample
 from hypothesis import strategies as st
 from places import Place, assert_as_planned
-from plans import schedule_of
+from plans import plan_within, schedule_of
 from programs import for_any, machines, programs
 
 import daskmap as dm
-from benchmarks.regimes import FREE
+from benchmarks.regimes import FREE, NO_OVERLAP
 from daskmap.api.tensor import view_of
 from daskmap.compiler.compile import plan_cache
 from daskmap.io.tiles import TileHandles
@@ -66,16 +66,17 @@ def test_a_large_operand_is_not_moved_to_meet_small_ones():
 
 def test_results_stay_in_the_chunks_of_their_inputs():
     machine = dm.Machine(2, 2, **SLOW_LINKS)
-    x = in_tiles(X, X_CUTS, [3, 0, 2, 1], machine)
+    cuts = ((0, 46, 90), (0, 34, 70), (0, 50))
+    x = in_tiles(X, cuts, [3, 0, 2, 1], machine)
     centred = x - x.mean(axis=0)
     plan = check(machine, [centred * centred], [(X - X.mean(axis=0)) ** 2])
     assert moved_bytes(plan) <= 2 * X[0].nbytes
     kept = view_of((centred * centred).persist(machine=machine)).value.tiles.layout
-    assert (kept.cuts, kept.holders) == (X_CUTS, ((3,), (0,), (2,), (1,)))
+    assert (kept.cuts, kept.holders) == (cuts, ((3,), (0,), (2,), (1,)))
 
 
 def test_boxes_move_to_idle_devices_where_that_pays():
-    machine = dm.Machine(1, 4, **FREE, flop_rate=1e9, intra_node_bandwidth=3e9)
+    machine = dm.Machine(1, 4, **FREE, flop_rate=1e9, intra_node_bandwidth=3e9, **NO_OVERLAP)
     a = sample((4000, 20))
     x = in_tiles(a, (tuple(range(0, 4001, 250)), (0, 20)), [1] * 10 + [2] * 6, machine)
     plan = check(machine, [x.T @ x], [a.T @ a])
@@ -92,6 +93,30 @@ def test_memory_is_counted_for_each_device():
     budget = int(1.05 * (a.nbytes + b.nbytes))
     plan = check(machine, [x * 2, y * 3], [a * 2, b * 3], memory=budget)
     assert moved_bytes(plan) == 0
+
+
+def covariance_in_ragged_chunks(machine):
+    cuts = ((0, 100, 3000, 3001, 5000, 6000), (0, 130, 500))
+    x = in_tiles(np.zeros((6000, 500)), cuts, [0, 1, 0, 1, 1, 0, 1, 0, 1, 0], machine)
+    return ((x - x.mean(0)) * 2).T @ x
+
+
+def test_the_budget_that_a_refusal_names_allows_for_following_and_any_larger_one_fits():
+    machine = dm.Machine(1, 2)
+    tensor = covariance_in_ragged_chunks(machine)
+    _, least_budget = plan_within(15_000_000, tensor, machine=machine)
+    assert least_budget < 30_000_000, "grids alone need 37 MB"
+    for budget in range(least_budget, 40_000_000, 1_000_000):
+        assert dm.plan(tensor, machine=machine, memory=budget).peak_bytes <= budget
+
+
+def test_the_gap_holds_for_other_lists_of_boxes():
+    machine = dm.Machine(2, 2, **SLOW_LINKS)
+    tensor = covariance_in_ragged_chunks(machine)
+    hurried, thorough = (dm.plan(tensor, machine=machine, effort=effort) for effort in (0.01, 3))
+    assert schedule_of(hurried).following
+    assert not hurried.optimal
+    assert hurried.seconds / (1 + hurried.gap) <= thorough.seconds
 
 
 def test_a_saved_plan_keeps_its_boxes_wherever_the_inputs_then_lie():
@@ -149,8 +174,8 @@ def test_any_list_of_boxes_gives_numpys_values_and_keeps_the_invariants(case):
     random = Random(seed)
 
     def always_follow(program, request, rough):
-        trials = following_trials(program, request, [math.inf] * len(program.steps))
-        following = tuple(map(scrambled, itertools.chain(*trials[-1:])))
+        trials = following_trials(program, request, grid_seconds=None)
+        following = tuple(map(scrambled, itertools.chain(*trials[:1])))
         schedule = mapper.make_schedule(follow(program, following), request, rough)
         return mapper.replace(schedule, following=following)
 

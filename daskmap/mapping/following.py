@@ -7,6 +7,7 @@ or spares a slow link, by more than the transfer costs.
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -14,14 +15,17 @@ import numpy as np
 
 from daskmap.mapping.cost.following import BoxCosts, FollowingCost
 from daskmap.mapping.cost.traffic import resident_elements
+from daskmap.mapping.progress import track
 from daskmap.mapping.request import Request
+from daskmap.mapping.space.grids import Floats
 from daskmap.program.access import project
 from daskmap.program.box import Box
 from daskmap.program.layout import Layout
+from daskmap.program.lifetimes import last_uses
 from daskmap.program.program import Program, Step, Use, Variable
 from daskmap.program.values import Origin
 from daskmap.topology import Device, Topology
-from daskmap.transforms.following import FollowingStep, can_follow, follow
+from daskmap.transforms.following import FollowingStep, can_follow, result_layout
 
 _MAX_BOXES = 20_000
 _SEARCHED_BOXES = 3000
@@ -31,9 +35,12 @@ _LEAST_SEARCHED_WORK = 0.02
 _FEW_BOXES_EACH = 4
 """With fewer boxes for each device, halving them may even out the work."""
 _HALVINGS = 2
+_LEAST_GAIN_BY_CUTS = 0.04
+"""More boxes must gain this fraction of the time. A loop would otherwise cut its tiles finer at each trip."""
 _BUSY_WEIGHT = 0.01
 """Where the slowest device's time is the same, the search prefers less work and traffic in all."""
 
+_Steps = tuple[FollowingStep, ...]
 _Cuts = tuple[tuple[int, ...], ...]
 
 
@@ -44,17 +51,21 @@ class _Score(NamedTuple):
     seconds: float
 
 
-def following_trials(
-    program: Program, request: Request, grid_seconds: Sequence[float]
-) -> list[tuple[FollowingStep, ...]]:
-    """Return the sets of following steps that are worth mapping. `grid_seconds` has each step's time under a grid.
+def following_trials(program: Program, request: Request, grid_seconds: Sequence[float] | None) -> list[_Steps]:
+    """Return the sets of following steps that are worth mapping, given each step's time under a grid if one fits.
 
-    In one set, only the steps that read irregular inputs follow. In the other, so do those that read their results.
+    In one set, only the steps that read irregular inputs follow. In another, so do those that read their results.
     """
-    if request.spread or request.strategy != "two-level" or not any(map(_is_irregular, program.tensors)):
+    if not may_follow(program, request):
         return []
-    trials = dict.fromkeys(_choose(program, request, grid_seconds, passes_on) for passes_on in (False, True))
-    return [trial for trial in trials if trial]
+    seconds = grid_seconds or [math.inf] * len(program.steps)
+    trials = [_choose(program, request, seconds, follows_results) for follows_results in (True, False)]
+    return [trial for trial in dict.fromkeys(trials) if trial]
+
+
+def may_follow(program: Program, request: Request) -> bool:
+    """Return whether the program has tiles to follow, and the options allow that."""
+    return request.strategy == "two-level" and not request.spread and any(map(_is_irregular, program.tensors))
 
 
 def _is_irregular(variable: Variable) -> bool:
@@ -65,68 +76,81 @@ def _is_irregular(variable: Variable) -> bool:
     return layout.order is None or len(set(layout.holders)) < len(layout.holders)
 
 
-def _choose(
-    program: Program, request: Request, grid_seconds: Sequence[float], passes_on: bool
-) -> tuple[FollowingStep, ...]:
-    """Go through the steps, and have each follow tiles if that beats its grid."""
+def _choose(program: Program, request: Request, grid_seconds: Sequence[float], follows_results: bool) -> _Steps:
+    """Go through the steps, and have each follow tiles if that beats its grid.
+
+    It follows those of resident inputs, and with `follows_results` also those that earlier steps have left.
+    """
     topology = request.topology
     pinned = {program.layout_steps[tensor][0] for tensor, _ in request.pins}
-    free_bytes = np.full(topology.devices, float(request.memory))
-    for variable in program.tensors:
-        if variable.layout:
-            free_bytes -= resident_elements(variable.layout, topology) * variable.dtype.itemsize
     least_flops = _LEAST_SEARCHED_WORK * program.flops
+    variables = list(program.tensors)
+    free_bytes = request.memory - sum(_bytes_by_device(variable, topology) for variable in variables)
+    finished = last_uses([step.tensors for step in program.steps], kept=program.results)
     chosen = []
-    for number, step in enumerate(program.steps):
-        leaders = _leaders(program, number, passes_on)
-        if not leaders or number in pinned or not can_follow(program, number):
-            continue
-        effort = request.effort if step.op.total_flops >= least_flops else 0.0
-        found = _best_boxes(_alone(program, number), leaders, topology, tuple(free_bytes.tolist()), effort)
-        if found and found.seconds < grid_seconds[number] + _moving_seconds(program, number, topology):
-            chosen.append(FollowingStep(number, found.boxes))
-            program = follow(program, chosen[-1:])
+    for number, step in enumerate(track("sharing out the chunks of each step", program.steps)):
+        leaders = _leaders([variables[tensor] for tensor in step.inputs], follows_results)
+        if leaders and number not in pinned and can_follow(program, number):
+            alone = _alone(step, variables)
+            effort = request.effort if step.op.total_flops >= least_flops else 0.0
+            found = _best_boxes(alone, leaders, topology, tuple(np.ravel(free_bytes).tolist()), effort)
+            is_faster = found and found.score.seconds < grid_seconds[number] + _moving_seconds(alone, topology)
+            if found and is_faster and not found.score.overflow:
+                chosen.append(FollowingStep(number, found.boxes))
+                for tensor, write in zip(step.outputs, step.op.writes, strict=True):
+                    layout = result_layout(step.op, found.boxes, write.axes)
+                    variables[tensor] = replace(variables[tensor], layout=layout)
+                    free_bytes = free_bytes - _bytes_by_device(variables[tensor], topology)
+        for tensor in finished[number]:
+            if variables[tensor].origin is Origin.COMPUTED:
+                free_bytes = free_bytes + _bytes_by_device(variables[tensor], topology)
     return tuple(chosen)
 
 
-def _alone(program: Program, number: int) -> Program:
+def _bytes_by_device(variable: Variable, topology: Topology) -> Floats:
+    """Return what each device holds of a tensor, if its layout is settled."""
+    if not variable.layout:
+        return np.zeros(topology.devices)
+    return resident_elements(variable.layout, topology) * variable.dtype.itemsize
+
+
+def _alone(step: Step, variables: Sequence[Variable]) -> Program:
     """Return a program of just this step. Equal steps of any programs then share one search for their boxes."""
-    step = program.steps[number]
     tensors = list(dict.fromkeys(step.tensors))
-    inputs, outputs = (tuple(map(tensors.index, each)) for each in (step.inputs, step.outputs))
-    variables = tuple(program.tensors[tensor] for tensor in tensors)
-    return Program(variables, (Step(step.op.structure(), inputs, outputs),), outputs)
+    inputs = tuple(map(tensors.index, step.inputs))
+    outputs = tuple(map(tensors.index, step.outputs))
+    own_variables = tuple(variables[tensor] for tensor in tensors)
+    return Program(own_variables, (Step(step.op.structure(), inputs, outputs),), outputs)
 
 
-def _moving_seconds(program: Program, number: int, topology: Topology) -> float:
-    """Return about what a grid would have to pay for the step's operands, beyond what its own plan did.
+def _moving_seconds(alone: Program, topology: Topology) -> float:
+    """Return about what a grid would have to pay for a step's operands, beyond what its own plan did.
 
     That plan found an earlier step's result in a grid, and may have reused the inputs that an earlier step gathered.
     """
     rates = topology.rates
-    operands = (program.tensors[tensor] for tensor in program.steps[number].inputs)
-    nbytes = sum(variable.nbytes for variable in operands if variable.layout)
+    nbytes = sum(variable.nbytes for variable in alone.tensors if variable.layout)
     bandwidth = min(rates.intra_node_bandwidth, rates.inter_node_bandwidth, rates.memory_bandwidth)
     return nbytes / topology.devices / bandwidth
 
 
 class _Found(NamedTuple):
     boxes: Layout
-    seconds: float
+    score: _Score
 
 
 @lru_cache(maxsize=256)
 def _best_boxes(
     alone: Program, leaders: tuple[int, ...], topology: Topology, free_bytes: tuple[float, ...], effort: float
 ) -> _Found | None:
-    """Return the fastest list of boxes that is found for a program's one step, and that fits in the `free_bytes`."""
+    """Return the fastest list of boxes that is found for a program's one step, or that comes nearest to fitting."""
 
     def score(cost: FollowingCost) -> _Score:
         by_device = zip(cost.buffer_bytes, cost.result_bytes, free_bytes, strict=True)
         overflow = max(0, *(buffers + results - free for buffers, results, free in by_device))
         return _Score(overflow, cost.seconds + _BUSY_WEIGHT * cost.busy_seconds / topology.devices)
 
-    found = []
+    best = None
     for cuts in _list_cuts(alone, leaders[0], topology):
         boxes = Layout(cuts, holders=()).tiles()
         costs = BoxCosts(alone, 0, boxes, topology)
@@ -134,10 +158,10 @@ def _best_boxes(
         start = min([*owners, _even_out(owners[0], costs.box_seconds, topology)], key=lambda x: score(costs.cost(x)))
         trials = int(effort * _SEARCHED_BOXES / (len(boxes) + topology.devices))
         devices = _descend(start, costs, score, trials if trials >= len(boxes) else 0, topology)
-        cost = costs.cost(devices)
-        if not score(cost).overflow:
-            found.append(_Found(Layout(cuts, tuple((device,) for device in devices)), cost.seconds))
-    return min(found, key=lambda each: each.seconds, default=None)
+        found = _Found(Layout(cuts, tuple((device,) for device in devices)), score(costs.cost(devices)))
+        if not best or found.score < best.score._replace(seconds=best.score.seconds * (1 - _LEAST_GAIN_BY_CUTS)):
+            best = found
+    return best
 
 
 def _descend(
@@ -170,15 +194,14 @@ def _changes(devices: Sequence[Device], boxes: Sequence[int], topology: Topology
             yield {first: devices[second], second: devices[first]}
 
 
-def _leaders(program: Program, number: int, passes_on: bool) -> tuple[int, ...]:
+def _leaders(operands: Sequence[Variable], follows_results: bool) -> tuple[int, ...]:
     """Return the reads whose tiles a step might follow, the largest first. No other operand is over twice as large."""
-    operands = [program.tensors[tensor] for tensor in program.steps[number].inputs]
     largest_bytes = max((variable.nbytes for variable in operands), default=0)
 
     def may_lead(variable: Variable) -> bool:
         if not variable.layout or 2 * variable.nbytes < largest_bytes:
             return False
-        return _is_irregular(variable) if variable.origin is Origin.RESIDENT else passes_on
+        return _is_irregular(variable) if variable.origin is Origin.RESIDENT else follows_results
 
     reads = [read for read, variable in enumerate(operands) if may_lead(variable)]
     return tuple(sorted(reads, key=lambda read: -operands[read].nbytes))

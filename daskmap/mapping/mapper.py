@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from daskmap.errors import DoesNotFit
 from daskmap.mapping.chunking import choose_chunks
+from daskmap.mapping.cost.launch import least_run_seconds
 from daskmap.mapping.following import following_trials
 from daskmap.mapping.order.choose import Order, choose_order
 from daskmap.mapping.request import Request
@@ -105,20 +106,22 @@ def _with_or_without_following(program: Program, request: Request, rough: bool) 
     try:
         best = attempt((), rough)
     except DoesNotFit:
-        for following in following_trials(program, request, [math.inf] * len(program.steps))[::-1]:
+        for following in following_trials(program, request, grid_seconds=None):
             with contextlib.suppress(DoesNotFit):
-                return attempt(following, rough)
+                return _with_bound_on_any_boxes(attempt(following, rough), program)
         raise
-    least_seconds = best.least_seconds
     for following in following_trials(program, request, [cost.seconds for cost in best.costs]):
         with contextlib.suppress(DoesNotFit):
             trial = attempt(following, rough=True)
             if trial.seconds < best.seconds:
                 best = trial if rough else min(attempt(following, rough=False), trial, key=lambda each: each.seconds)
-                least_seconds = min(least_seconds, best.least_seconds)
-    if not best.following:
-        return best
-    return replace(best, gap=gap_of(best.seconds + best.hidden_seconds, least_seconds))
+    return _with_bound_on_any_boxes(best, program) if best.following else best
+
+
+def _with_bound_on_any_boxes(schedule: Schedule, program: Program) -> Schedule:
+    """Return the Schedule with a gap that holds for any lists of boxes. Its search took its own lists as given."""
+    gap = gap_of(schedule.seconds + schedule.hidden_seconds, least_run_seconds(program, schedule.topology))
+    return replace(schedule, gap=gap, is_proved_by_z3=False)
 
 
 def _with_or_without_replication(program: Program, request: Request, rough: bool) -> Schedule:

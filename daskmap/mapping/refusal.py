@@ -1,12 +1,13 @@
 """Words the refusal of a program that does not fit, with the changes to the machine or the options that would cure it.
 
-Each cure is tried on the leanest mappings that a short listing finds, so it takes far less time than a search.
+A larger machine and scratch are tried on the leanest mappings of a short listing, which takes far less than a search.
 """
 
 from dataclasses import replace
 
 from daskmap.errors import LIMITS, DoesNotFit
 from daskmap.mapping.chunking import choose_chunks
+from daskmap.mapping.following import may_follow
 from daskmap.mapping.mapper import Infeasible, best_schedule
 from daskmap.mapping.order.choose import choose_order
 from daskmap.mapping.request import Request
@@ -20,6 +21,7 @@ from daskmap.transforms.streaming import keep_in_storage, output_of
 
 _MAX_SUGGESTED_DEVICES = 1024
 _MAX_STEPS_FOR_SCRATCH = 150
+_BISECTIONS = 3
 
 
 def refusal(program: Program, request: Request, failure: Infeasible) -> DoesNotFit:
@@ -33,8 +35,11 @@ def refusal(program: Program, request: Request, failure: Infeasible) -> DoesNotF
     if not (request.may_spill or failure.suggests_scratch) and _would_fit_with_scratch(reordered, request):
         cures.append("with daskmap.scratch set to a directory that all workers share")
     budget = failure.needed
-    if failure.stored or _order_changes(program, request, failure) or output_of(program) is not None:
+    uses_storage = bool(failure.stored) or output_of(program) is not None
+    if uses_storage or _order_changes(program, request, failure):
         budget = _raise_budget_until_it_fits(program, request, budget)
+    if may_follow(program, request):
+        budget = _lower_budget_while_it_fits(program, request, budget)
     cures.append(f"with a budget of memory={budget}")
     return DoesNotFit(f"{failure.reason}\n  It would fit {', or '.join(cures)}.")
 
@@ -60,13 +65,25 @@ def _would_fit_with_scratch(program: Program, request: Request) -> bool:
 def _raise_budget_until_it_fits(program: Program, request: Request, budget: int) -> int:
     """Return a budget, from this one up, in which the program fits.
 
-    The order, what is stored, and in which chunks, all follow the budget. So a larger one may itself need more.
+    The order, what is stored, and in which chunks, all depend on the budget. So a larger one may itself need more.
     """
     while True:
         found = best_schedule(program, replace(request, memory=budget), rough=True)
         if not isinstance(found, Infeasible) or not found.needed:
             return budget
         budget = max(found.needed, budget * 17 // 16)
+
+
+def _lower_budget_while_it_fits(program: Program, request: Request, enough: int) -> int:
+    """Bisect between the request's budget and one that is enough for grids. Steps that follow tiles may need less."""
+    too_little = request.memory
+    for _ in range(_BISECTIONS):
+        middle = (too_little + enough) // 2
+        if isinstance(best_schedule(program, replace(request, memory=middle), rough=True), Infeasible):
+            too_little = middle
+        else:
+            enough = middle
+    return enough
 
 
 def _find_larger_machine(program: Program, request: Request) -> Topology | None:

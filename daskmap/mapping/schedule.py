@@ -127,11 +127,6 @@ class Schedule:
         return math.fsum(cost.hidden_seconds for cost in self.costs)
 
     @property
-    def least_seconds(self) -> float:
-        """The lower bound that the `gap` stands for."""
-        return (self.seconds + self.hidden_seconds) / (1 + self.gap)
-
-    @property
     def overlapped_steps(self) -> set[int]:
         return {step for step, cost in enumerate(self.costs) if cost.overlap_bytes}
 

@@ -27,7 +27,7 @@ class FollowingStep:
 
     step: int
     boxes: Layout
-    """The cuts of each of its indices, and the one device that computes each box."""
+    """A layout of its index space: each tile is a box, and its one holder is the device that computes it."""
 
 
 class OperandPart(NamedTuple):

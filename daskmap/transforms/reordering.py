@@ -25,10 +25,10 @@ class Sum:
 def find_sums(program: Program) -> list[Sum]:
     """Return the program's sums. No step is a link of two."""
     chains: dict[TensorId, list[Use]] = {}  # By the total so far, of sums that no step has continued.
-    follows_a_merge: set[TensorId] = set()
+    depends_on_a_merge: set[TensorId] = set()
     for number, step in enumerate(program.steps):
-        if step.op.combine or not follows_a_merge.isdisjoint(step.inputs):
-            follows_a_merge.update(step.outputs)
+        if step.op.combine or not depends_on_a_merge.isdisjoint(step.inputs):
+            depends_on_a_merge.update(step.outputs)
         totals = {read: step.inputs[read] for read in step.op.addends if program.plain_axes(Use(number, read))}
         if not totals:
             continue
@@ -39,7 +39,7 @@ def find_sums(program: Program) -> list[Sum]:
     return [
         Sum(program.steps[links[0].step].inputs[links[0].read], tuple(links))
         for total, links in chains.items()
-        if len(links) >= _MIN_LINKS and total in follows_a_merge
+        if len(links) >= _MIN_LINKS and total in depends_on_a_merge
     ]
 
 

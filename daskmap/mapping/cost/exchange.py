@@ -314,7 +314,7 @@ def least_seconds(
     device_fraction = (sharers - 1) / grids.device_count
     node_fraction = (sharing_nodes - 1) / grids.groups
     batches_per_pass = grids.rounds[sorted(set(access.indices))].prod(axis=0)
-    messages: Any = np.maximum(batches_per_pass - 1, 1) if is_plain(exchange, grids) else 1.0
+    messages: Any = np.maximum(batches_per_pass - 1, 1) if _reads_all(exchange, grids) else 1.0
     if is_laid_out_here and isinstance(exchange.held, Sharding):
         factors = grids.axis_factors(exchange.held)
         tile_counts = grids.tile_counts(exchange.held)
@@ -344,14 +344,15 @@ def least_buffer_bytes(exchange: Exchange, grids: Grids) -> Floats:
     A device needs its box. If that is in several pieces, it needs those too; if not, the holder's copy is a whole box.
     """
     box_elements = grids.read_size(exchange.access)
-    if is_plain(exchange, grids) and grids.op.items is None:
+    if _reads_all(exchange, grids) and grids.op.items is None:
         box_elements = box_elements + (grids.units // grids.cuts)[list(exchange.access.indices)].prod(
             axis=0, dtype=float
         )
     return box_elements * exchange.itemsize
 
 
-def is_plain(exchange: Exchange, grids: Grids) -> bool:
+def _reads_all(exchange: Exchange, grids: Grids) -> bool:
+    """Return whether the step reads the whole tensor, just as it lies."""
     return exchange.access.plain_axes(grids.op.extents, exchange.shape) is not None
 
 

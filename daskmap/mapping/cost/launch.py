@@ -8,7 +8,7 @@ and otherwise counts their weighted mean.
 from typing import Any
 
 from daskmap.mapping.cost.local import flop_rate_of, loading_bandwidth
-from daskmap.program.program import Program, Step
+from daskmap.program.program import Program, Step, Use
 from daskmap.topology import Rates, Topology
 
 
@@ -29,6 +29,18 @@ def is_small(program: Program, topology: Topology) -> bool:
     rates = topology.rates
     work_seconds = sum(_work_seconds(program, step, rates) for step in program.steps)
     return work_seconds / 2 <= rates.dispatch_seconds
+
+
+def least_run_seconds(program: Program, topology: Topology) -> float:
+    """Return the time of a run in which all devices had an even share of the work, and nothing had to move."""
+    rates = topology.rates
+    work_seconds = 0.0
+    for number, step in enumerate(program.steps):
+        plain_reads = (tensor for read, tensor in enumerate(step.inputs) if program.plain_axes(Use(number, read)))
+        touched_bytes = sum(program.tensors[tensor].nbytes for tensor in (*plain_reads, *step.outputs))
+        seconds = step.op.total_flops / flop_rate_of(step.op, rates) + touched_bytes / rates.memory_bandwidth
+        work_seconds += seconds * program.repeats(number) * bool(step.outputs)
+    return launch_seconds(rates, 1) + work_seconds / topology.devices
 
 
 def _work_seconds(program: Program, step: Step, rates: Rates) -> float:

@@ -32,9 +32,10 @@ class Snapshot:
     def of(cls, source: Source, most_bytes: int) -> "Snapshot":
         """Remember a source. It is referred to weakly if it takes over `most_bytes`, or holds the workers' memory."""
         kept = source.snapshot()
+        name = str(source).replace("an input, shape", "of shape")
         if kept.client_bytes > most_bytes or _holds_futures(kept):
-            return cls(str(source), _weak_finder(kept), kept.stamp(), {})
-        return cls(str(source), lambda: kept, kept.stamp(), {kept.identity: kept.client_bytes})
+            return cls(name, _weak_finder(kept), kept.stamp(), {})
+        return cls(name, lambda: kept, kept.stamp(), {kept.identity: kept.client_bytes})
 
     def source(self) -> Source:
         """Return the source. Raises `Gone` if it has been dropped, cannot be read, or may have changed."""
@@ -58,12 +59,14 @@ def _weak_finder(source: Any) -> Callable[[], Source | None]:
     """Return a function that gives the source for as long as the user keeps its array, and None afterwards."""
     if not hasattr(source, "array"):
         return lambda: None
-    reference = source.original if isinstance(source, DaskSource) else weakref.ref(source.array)
+    references = [weakref.ref(source.array)]
+    if isinstance(source, DaskSource):  # Its `array` is a copy, which lives as long as the user's Tensor.
+        references.append(source.original)
     without_array = replace(source, array=None)
 
     def find() -> Source | None:
-        array = reference()
-        return None if array is None else replace(without_array, array=array)
+        arrays = (reference() for reference in references)
+        return next((replace(without_array, array=array) for array in arrays if array is not None), None)
 
     return find
 
