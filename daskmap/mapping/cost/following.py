@@ -38,18 +38,17 @@ class _Links:
         node_of = topology.node_of
         self.sent = [0] * topology.devices
         self.received = [0] * topology.devices
-        messages = [0] * topology.devices
+        self.messages = [0] * topology.devices
         left_node = [0] * len(topology.node_sizes)
         entered_node = [0] * len(topology.node_sizes)
         for sender, receiver, nbytes in hops:
             self.sent[sender] += nbytes
             self.received[receiver] += nbytes
-            messages[receiver] += 1
+            self.messages[receiver] += 1
             if node_of[sender] != node_of[receiver]:
                 left_node[node_of[sender]] += nbytes
                 entered_node[node_of[receiver]] += nbytes
 
-        self.most_messages = max(messages)
         self.inter_node_bytes = sum(entered_node)
         self.intra_node_bytes = sum(self.received) - self.inter_node_bytes
         device_bytes = max(self.sent + self.received)
@@ -146,24 +145,28 @@ class BoxCosts:
         merges, partial_bytes, result_bytes = self._merge(devices)
         remote_seconds, kernel_seconds, temporary_bytes = self._run_kernels(devices)
 
-        def end_seconds(busy_seconds: float, remote: list[float]) -> float:
-            """A device starts on its local boxes. Its other boxes' pieces arrive one box after another."""
-            if not remote:
+        def end_seconds(busy_seconds: float, remote: list[float], messages: int) -> float:
+            """A device starts on its local boxes. What the others read arrives in batches, at most one for each."""
+            batches = min(len(remote), messages)
+            if not batches:
                 return busy_seconds
-            after_first = gathers.idle_seconds / len(remote) + sum(remote)
-            return max(busy_seconds, after_first, gathers.idle_seconds + remote[-1])
+            after_first = gathers.idle_seconds / batches + sum(remote)
+            after_last = gathers.idle_seconds + sum(remote) / batches
+            return max(busy_seconds, after_first, after_last)
 
         compute_seconds = max(kernel_seconds)
-        last_end_seconds = max(*map(end_seconds, kernel_seconds, remote_seconds), gathers.idle_seconds)
+        ends = map(end_seconds, kernel_seconds, remote_seconds, gathers.messages)
+        last_end_seconds = max(*ends, gathers.idle_seconds)
         hidden_seconds = compute_seconds + gathers.idle_seconds - last_end_seconds
         adding_seconds = 3 * max(merges.received) / rates.memory_bandwidth
+        messages = max(gathers.messages) + max(merges.messages)
         task_seconds = max(Counter(devices).values()) * rates.task_seconds
         totals = {
             "inter_node_bytes": gathers.inter_node_bytes + merges.inter_node_bytes,
             "intra_node_bytes": gathers.intra_node_bytes + merges.intra_node_bytes,
             "compute_seconds": compute_seconds,
             "transfer_seconds": gathers.seconds - hidden_seconds + merges.seconds + adding_seconds,
-            "overhead_seconds": task_seconds + (gathers.most_messages + merges.most_messages) * rates.message_seconds,
+            "overhead_seconds": task_seconds + messages * rates.message_seconds,
         }
 
         in_flight = _add(gathers.sent, gathers.received, merges.sent, merges.received)
