@@ -12,7 +12,9 @@ MAX_SHORT_STEPS = 30
 _MAX_THOROUGH_STEPS = 150
 """At an effort of 1, a longer program gets only as much work in all as one of this length, where that can be."""
 _ROUGH_DIVISOR = 8
-_WIDE_GAP = 0.4
+WIDE_GAP = 0.4
+"""A gap above this is worth further work on the bound."""
+_NODE_GRIDS_FACTOR = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +33,9 @@ class Effort:
 
     def roughly(self) -> "Effort":
         return replace(self, scale=self.scale / _ROUGH_DIVISOR, is_rough=True)
+
+    def for_node_grids(self) -> "Effort":
+        return replace(self, scale=self.scale * _NODE_GRIDS_FACTOR)
 
     def for_moves(self) -> "Effort":
         return replace(self, is_move=True)
@@ -110,7 +115,7 @@ class Effort:
     def completes_lists(self, most_viable: int, seconds: float, bound: float) -> bool:
         """Return whether the gap that those widths leave is worth lists of all the candidates that could be best."""
         is_within_reach = self.widest < most_viable <= 5 * self.widest
-        return self.seeks_proof and not self.is_move and is_within_reach and seconds > (1 + _WIDE_GAP) * bound
+        return self.seeks_proof and not self.is_move and is_within_reach and seconds > (1 + WIDE_GAP) * bound
 
     def exact_width(self, devices: int) -> float:
         """Return the width of the lists that are costed on every device."""
@@ -147,7 +152,7 @@ class Effort:
     @property
     def moves_with_overlap(self) -> int:
         """How many moves follow those, in which steps may overlap."""
-        return 0 if self.is_rough else min(self._all_moves // 2, 2 if self.is_long else 3)
+        return 0 if self.is_rough else min(self._all_moves // 2, 2 if self.is_long else 4)
 
     @property
     def least_hideable_fraction(self) -> float:

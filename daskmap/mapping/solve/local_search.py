@@ -85,8 +85,14 @@ class LocalSearch:
         if hideable_seconds < self._effort.least_hideable_fraction * start.seconds:
             return start
         best = start
-        for move in [_Move.NODES, _Move.DEVICES, _Move.NEITHER][: self._effort.moves_with_overlap]:
+        idle_moves = 0
+        kinds = [_Move.NODES, _Move.DEVICES]
+        for move in itertools.islice(itertools.cycle(kinds), self._effort.moves_with_overlap):
+            before = best.seconds
             best = self._search(best, move, may_overlap=True)
+            idle_moves = 0 if best.seconds < before * (1 - _LEAST_GAIN) else idle_moves + 1
+            if idle_moves == len(kinds):
+                break
         return best
 
     def _search(
