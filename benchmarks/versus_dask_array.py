@@ -83,7 +83,7 @@ def measure(client, case, repeats, tune):
     sources = [dm.asarray(array) for array in automatic]
     placed = dm.persist(*sources, used_in=case.results(dm.einsum, sources))
     dm.wait(*placed)
-    first = time_daskmap(client, case, placed)
+    first = time_daskmap(client, case, automatic)
 
     ours, own_chunks, auto, tuned = [], [], [], []
     for _ in range(repeats):
@@ -106,8 +106,9 @@ def main():
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     print_host()
-    peers = "dask.array, automatic", "ratio", "dask.array, tuned", "ratio", "tuned as"
-    print_row("case", "daskmap", "first call", "from Dask's chunks", *peers, heading=True)
+    from_chunks = "dask.array, automatic", "daskmap on those chunks", "its first call", "ratio"
+    from_layouts = "dask.array, tuned", "daskmap with `used_in`", "ratio", "tuned as"
+    print_row("case", *from_chunks, *from_layouts, heading=True)
     ratios = []
     cases, cluster = CASES, {"devices_per_node": 2, "threads_per_worker": 1}
     if arguments.gpu:
@@ -119,9 +120,9 @@ def main():
         for each in named(cases, arguments.cases):
             measured = measure(client, each, arguments.repeats, tune=not arguments.no_sweep)
             ours, first, own_chunks, auto, (tuned, *how) = measured
-            times = (f"{seconds:.3f}" for seconds in (ours, first, own_chunks, auto))
-            print_row(each.name, *times, auto / ours, f"{tuned:.3f}", tuned / ours, ", ".join(how))
-            ratios.append((auto / ours, tuned / ours))
+            ratios.append((auto / own_chunks, tuned / ours))
+            from_chunks = *(f"{seconds:.3f}" for seconds in (auto, own_chunks, first)), ratios[-1][0]
+            print_row(each.name, *from_chunks, f"{tuned:.3f}", f"{ours:.3f}", ratios[-1][1], ", ".join(how))
             if each.name == "matmul":
                 raw = raw_gemm_seconds(client, size := each.extents["i"])
                 rate = 2 * size**3 / raw / 1e9
@@ -129,7 +130,7 @@ def main():
                     f"bare GEMM, {rate:.0f} GFLOP/s", f"{raw:.3f}", f"daskmap reaches {raw / ours:.0%}", *[""] * 6
                 )
     auto, tuned = map(geometric_mean, zip(*ratios, strict=True))
-    print_row("geometric mean", "", "", "", "", auto, "", tuned, "")
+    print_row("geometric mean", "", "", "", auto, "", "", tuned, "")
 
 
 if __name__ == "__main__":

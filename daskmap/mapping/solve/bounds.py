@@ -188,7 +188,7 @@ def relax(
                 best = improved
                 best_cost = problem.cost(improved)
 
-        upper_bound = min(known_cost, best_cost)
+        upper_bound = min(known_cost, best_cost, problem.most_cost * (1 + 2 * TOLERANCE))  # Past that, nothing fits.
         subgradient = problem.usage(decoded) / problem.capacity - 1
         subgradient[(multipliers == 0) & (subgradient < 0)] = 0
         if not can_overflow or not subgradient.any() or bound >= upper_bound * (1 - TOLERANCE):

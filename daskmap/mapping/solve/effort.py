@@ -115,7 +115,7 @@ class Effort:
     def completes_lists(self, most_viable: int, seconds: float, bound: float) -> bool:
         """Return whether the gap that those widths leave is worth lists of all the candidates that could be best."""
         is_within_reach = self.widest < most_viable <= 5 * self.widest
-        return self.seeks_proof and not self.is_move and is_within_reach and seconds > (1 + WIDE_GAP) * bound
+        return self.seeks_proof and not self.is_move and is_within_reach and (1 + WIDE_GAP) * bound < seconds < math.inf
 
     def exact_width(self, devices: int) -> float:
         """Return the width of the lists that are costed on every device."""
