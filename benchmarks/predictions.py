@@ -2,12 +2,16 @@
 
 With --link, the workers are two nodes joined by a 400 Mbit link, which needs root. Inputs start resident: placed by
 `used_in`, spread in one copy, or as the chunks of a dask.array. A time is the median of the repeats, after a first run.
+
+A shared host's speed drifts. So each repeat is followed by a bare GEMM on both workers, whose time the table gives as a
+multiple of the calibrated one. It explains a miss, and corrects nothing.
 """
 
 import argparse
 import itertools
 import statistics
 import sys
+import timeit
 import warnings
 
 import dask
@@ -67,6 +71,11 @@ def place(shapes, program, layout, machine):
     return inputs
 
 
+def gemm_rate():
+    matrix = np.random.default_rng(0).random((1200, 1200))
+    return 2 * 1200**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=2))
+
+
 def measure(client, machine, name, layout, repeats):
     shapes, program = PROGRAMS[name]
     inputs = place(shapes, program, layout, machine)
@@ -74,9 +83,13 @@ def measure(client, machine, name, layout, repeats):
     def run():
         return timed(client, lambda: dm.persist(program(*inputs), machine=machine), lambda kept: dm.wait(*kept))
 
+    def slowest_gemm_rate():
+        return min(client.gather([client.submit(gemm_rate, workers=[each], pure=False) for each in client.nthreads()]))
+
     predicted = dm.plan(program(*inputs), machine=machine).seconds
     run()
-    return predicted, statistics.median(run() for _ in range(repeats))
+    times = [(run(), machine._topology.rates.flop_rate / slowest_gemm_rate()) for _ in range(repeats)]
+    return predicted, *map(statistics.median, zip(*times, strict=True))
 
 
 def main():
@@ -93,12 +106,12 @@ def main():
     with cluster as client:
         machine = dm.Machine._of(calibrate(client).topology)
         print(machine, end="\n\n")
-        print_row("program", "inputs", "predicted s", "measured s", "measured / predicted", heading=True)
+        print_row("program", "inputs", "predicted s", "measured s", "measured / predicted", "bare GEMM", heading=True)
         ratios = []
         for name, layout in list_runs(arguments.link):
-            predicted, measured = measure(client, machine, name, layout, arguments.repeats)
+            predicted, measured, drift = measure(client, machine, name, layout, arguments.repeats)
             ratios.append(measured / predicted)
-            print_row(name, layout, f"{predicted:.3f}", f"{measured:.3f}", ratios[-1])
+            print_row(name, layout, f"{predicted:.3f}", f"{measured:.3f}", ratios[-1], drift)
     within = np.count_nonzero(np.abs(np.array(ratios) - 1) <= TOLERANCE)
     print(f"\n{within} of {len(ratios)} are within {TOLERANCE:.0%}.")
 

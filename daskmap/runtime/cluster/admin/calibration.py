@@ -68,23 +68,37 @@ class _Bench:
         ring = list(itertools.pairwise([*nodes[0], nodes[0][0]])) if len(nodes[0]) > 1 else []
         across = list(zip(*nodes, strict=False)) if len(nodes) > 1 else []
         and_back = across + [pair[::-1] for pair in across]
+        # A shared host's speed drifts, so the devices are measured before, among and after the rest.
+        speeds = [self._device_speeds()]
         dispatch_seconds = _best_of(self._dask_tasks_seconds, _DASK_TASKS) / _DASK_TASKS
         shortest_run = probes.tiny_kernels(1)
         launch_seconds = statistics.median(self._run_seconds(shortest_run) for _ in range(_STARTS))
+        within_nodes = self._link(ring, streams=1) if ring else None
+        between_nodes = self._link(and_back, streams=len(across)) if across else None
+        speeds.append(self._device_speeds())
+        client_bandwidth = self._bandwidth(self._download_seconds)
+        task_seconds = self._seconds_of_one(probes.tiny_kernels, _TASKS)
+        speeds.append(self._device_speeds())
+        flop_rate, memory_bandwidth = map(statistics.median, zip(*speeds, strict=True))
         return Calibration(
             node_sizes=topology.node_sizes,
             device_memory=topology.device_memory,
             gpu=self._devices.gpu,
             protocol=self._devices.protocol,
-            flop_rate=self._slowest_rate(partial(_gemm_rate, self._largest)),
-            memory_bandwidth=self._slowest_rate(partial(_memory_bandwidth, self._largest)),
-            within_nodes=self._link(ring, streams=1) if ring else None,
-            between_nodes=self._link(and_back, streams=len(across)) if across else None,
-            client_bandwidth=self._bandwidth(self._download_seconds),
-            task_seconds=self._seconds_of_one(probes.tiny_kernels, _TASKS),
+            flop_rate=flop_rate,
+            memory_bandwidth=memory_bandwidth,
+            within_nodes=within_nodes,
+            between_nodes=between_nodes,
+            client_bandwidth=client_bandwidth,
+            task_seconds=task_seconds,
             start_seconds=_without(dispatch_seconds, launch_seconds),
             dispatch_seconds=dispatch_seconds,
         )
+
+    def _device_speeds(self) -> tuple[float, float]:
+        """Return the flop rate and the memory bandwidth of the slowest device."""
+        flop_rate = self._slowest_rate(partial(_gemm_rate, self._largest))
+        return flop_rate, self._slowest_rate(partial(_memory_bandwidth, self._largest))
 
     def _submit(self, device: Device, function: Callable[..., Any], *arguments: Any) -> Future[Any]:
         return self._client.submit(function, *arguments, workers=[self._devices.addresses[device]], pure=False)
@@ -183,30 +197,33 @@ def _random_tile(size: int, gpu: bool) -> Array:
 
 
 def _seconds_each(work: Callable[[], object], gpu: bool, at_least: float) -> float:
-    """Return the mean time of the work, over as many repeats as fill `at_least` seconds, and one at least."""
-    began = time.perf_counter()
-    count = 0
-    while not count or time.perf_counter() - began < at_least:
+    """Return the median time of the work, over as many repeats as fill `at_least` seconds, and one at least."""
+    times: list[float] = []
+    total_seconds = 0.0
+    while not times or total_seconds < at_least:
+        began = time.perf_counter()
         work()
         synchronize(gpu)
-        count += 1
-    return (time.perf_counter() - began) / count
+        times.append(time.perf_counter() - began)
+        total_seconds += times[-1]
+    return statistics.median(times)
 
 
 def _gemm_rate(largest: int, gpu: bool) -> float:
     def product(side: int) -> Callable[[], object]:
         matrix = _random_tile(_ITEMSIZE * side**2, gpu).reshape(side, side)
-        return partial(namespace(gpu).matmul, matrix, matrix)
+        # The cost of new memory for a result belongs to the memory's bandwidth.
+        return partial(namespace(gpu).matmul, matrix, matrix, out=matrix.copy())
 
     side = min(256, math.isqrt(largest // _ITEMSIZE))
     product(side)()  # The first call starts the library.
     while _seconds_each(product(side), gpu, 0) < _SECONDS / 8 and _ITEMSIZE * (2 * side) ** 2 <= largest:
         side *= 2
-    return 2 * side**3 / _seconds_each(product(side), gpu, 3 * _SECONDS)
+    return 2 * side**3 / _seconds_each(product(side), gpu, 2 * _SECONDS)
 
 
 def _memory_bandwidth(largest: int, gpu: bool) -> float:
-    tile = _random_tile(min(largest, 1 << 28), gpu)
+    tile = _random_tile(min(largest, 1 << (28 if gpu else 26)), gpu)
     negate = partial(namespace(gpu).negative, tile)
     negate()
     return 2 * tile.nbytes / _seconds_each(negate, gpu, _SECONDS)
