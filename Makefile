@@ -76,7 +76,8 @@ bench: $(READY)
 	$(BIN)/python benchmarks/planning.py
 	$(BIN)/python benchmarks/plan_quality.py
 	$(BIN)/python benchmarks/real_programs.py
-	$(BIN)/python benchmarks/binding_budgets.py --seeds 100 117
+	$(BIN)/python benchmarks/binding_budgets.py --processes 2
+	$(BIN)/python benchmarks/predictions.py
 	$(BIN)/python benchmarks/out_of_core.py
 	$(BIN)/python benchmarks/faults.py
 	$(BIN)/python benchmarks/soak.py

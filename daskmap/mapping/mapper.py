@@ -110,7 +110,8 @@ def _with_or_without_following(program: Program, request: Request, rough: bool) 
             with contextlib.suppress(DoesNotFit):
                 return _with_bound_on_any_boxes(attempt(following, rough), program)
         raise
-    for following in following_trials(program, request, [cost.seconds for cost in best.costs]):
+    trials = following_trials(program, request, [cost.seconds for cost in best.costs])
+    for following in trials[:1] if rough else trials:
         with contextlib.suppress(DoesNotFit):
             trial = attempt(following, rough=True)
             if trial.seconds < best.seconds:
