@@ -97,7 +97,7 @@ class Effort:
         width = self._table_width(entries_in_all=1_500_000, least_entries_each=130_000)
         return max(int(width), FIRST_WIDTH)
 
-    def widths(self, most_viable: int) -> list[int]:
+    def widths(self, most_viable: float) -> list[int]:
         """Return the widths of shortlist to try in turn, if no step has more candidates that could be best."""
         if self.is_move:
             return [self.move_width]
@@ -112,7 +112,7 @@ class Effort:
         # Lists that cannot be complete gain little from more width. The local search makes better use of the time.
         return [FIRST_WIDTH]
 
-    def completes_lists(self, most_viable: int, seconds: float, bound: float) -> bool:
+    def completes_lists(self, most_viable: float, seconds: float, bound: float) -> bool:
         """Return whether the gap that those widths leave is worth lists of all the candidates that could be best."""
         is_within_reach = self.widest < most_viable <= 5 * self.widest
         return self.seeks_proof and not self.is_move and is_within_reach and (1 + WIDE_GAP) * bound < seconds < math.inf

@@ -6,7 +6,6 @@ whether the lists are long enough. Bounds then prune the lists, and Z3 decides a
 """
 
 import math
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -127,17 +126,20 @@ class Search:
         if max(map(len, bounds)) > 2 * FIRST_WIDTH and not self._effort.is_move:
             width = self._effort.widest // 2
             bounds, scores = node_level_bounds(self._model, self._spaces, width, self.best.seconds)
-        most_viable = max(len(self._viable(of_step[:-1])) for of_step in bounds)
-        if any(len(self._viable(of_step[-1:])) for of_step in bounds) and self._effort.is_long:
-            most_viable = sys.maxsize  # No list can be complete, since some mappings were never listed.
-        for width in self._effort.widths(most_viable):
+        for width in self._effort.widths(self._complete_width(bounds)):
             shortlists = self._try_width(width, bounds, scores)
             if shortlists.unlisted_bound >= self.best.seconds * (1 - TOLERANCE):
                 break
-        most_viable = max(len(self._viable(of_step[:-1])) for of_step in bounds)
-        if self._effort.completes_lists(most_viable, self.best.seconds, self.bound):
-            shortlists = self._try_width(most_viable, bounds, scores)
+        complete_width = self._complete_width(bounds)
+        if self._effort.completes_lists(complete_width, self.best.seconds, self.bound):
+            shortlists = self._try_width(int(complete_width), bounds, scores)
         return shortlists
+
+    def _complete_width(self, bounds: list[Floats]) -> float:
+        """Return the width at which the lists have all that could be best, or infinity if an omitted mapping could."""
+        if any(len(self._viable(of_step[-1:])) for of_step in bounds if math.isfinite(of_step[-1])):
+            return math.inf
+        return max(len(self._viable(of_step[:-1])) for of_step in bounds)
 
     def _try_width(self, width: int, bounds: list[Floats], scores: list[Floats]) -> Shortlists:
         """Build and relax lists of this width. The `bounds` and `scores` end with those of the omitted mappings."""
