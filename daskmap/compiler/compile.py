@@ -165,10 +165,11 @@ def _may_need_less(unfused: Program, fused: Program, request: Request) -> bool:
         return False
     if request.may_spill or any(variable.storage for variable in fused.tensors):
         return True
-    unfused_bytes, fused_bytes = (
-        cost_model(each, request.topology, request.to_client).live_bytes() for each in (unfused, fused)
-    )
-    return bool(unfused_bytes.max() < fused_bytes.max())
+
+    def most_live_bytes(program: Program) -> float:
+        return float(cost_model(program, request.topology, request.to_client).live_bytes().max())
+
+    return most_live_bytes(unfused) < most_live_bytes(fused)
 
 
 def _search(

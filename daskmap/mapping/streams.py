@@ -49,7 +49,8 @@ def trial_groups(program: Program, request: Request, uses_z3: bool) -> Iterator[
     if uses_z3 and any(_count_reads(program, tensor) > 1 for tensor in cheap_inputs):
         # There may be room to hold those that are read often, though not all of them.
         some_inputs = _Chooser(program, request, sorted(cheap_inputs)).cheapest(_Z3_HELD_FRACTIONS[0])
-        trials.append(some_inputs._replace(tensors=some_inputs.tensors and some_inputs.tensors | direct_output))
+        if some_inputs.tensors:
+            trials.append(some_inputs._replace(tensors=some_inputs.tensors | direct_output))
     yield trials
 
     computed = [tensor for tensor in streamable if program.tensors[tensor].origin is Origin.COMPUTED]

@@ -147,7 +147,7 @@ class Effort:
         """The most moves that the local search makes."""
         if self.is_rough:
             return 0 if self.is_long else 2
-        return self._all_moves - self.moves_with_overlap * self.is_long
+        return self._all_moves - self.moves_with_overlap if self.is_long else self._all_moves
 
     @property
     def moves_with_overlap(self) -> int:

@@ -87,9 +87,7 @@ def make_problem(
         of_step = model.cost_terms(step, grids, exact, with_memory=has_budget)
         terms += model.with_overlap(step, grids[step], of_step, overlaps[step]) if overlaps else of_step
     costs = merge_terms([Term(term.scope, term.table.seconds) for term in terms])
-    loads = (
-        [Term(term.scope, term.table.memory, term.during, term.least_memory) for term in terms] if has_budget else []
-    )
+    loads = [Term(term.scope, term.table.memory, term.during, term.least_memory) for term in terms if has_budget]
     capacity = max(memory - model.base_bytes, 1e-9)  # Loads are divided by it.
     return Problem(tuple(map(len, grids)), costs, loads, capacity)
 
