@@ -9,6 +9,7 @@ from daskmap.kernels.arithmetic import combine, convert, sum_along
 from daskmap.kernels.arrays import aligned_empty, namespace_of, on_gpu, permute
 from daskmap.kernels.codegen.cpu import can_generate
 from daskmap.kernels.contraction import cutensor, strided
+from daskmap.kernels.contraction.accumulation import Accumulation
 from daskmap.kernels.contraction.gemm import GemmPlan, Labels, Matricization, StridedOperand, plan_gemm
 from daskmap.kernels.contraction.small import plan_small_gemm
 from daskmap.kernels.gemm_batch import stacks
@@ -49,6 +50,15 @@ class Contract:
             terms.append(self._simplify(tile, axes, shared))
         array, labels = terms[0] if len(terms) == 1 else self._multiply(*terms[0], *terms[1])
         return permute(convert(array, self.dtype), axes_with(self.output, labels))
+
+    def add_into(self, total: Array, factor: np.generic, box: Box, *tiles: Array, overwrites: bool = False) -> None:
+        """Do `total += factor * self(box, *tiles)`. If it `overwrites`, it assigns, and never reads the total.
+
+        The total has an axis for each label of `output`, at any positive strides, and shares no memory with a tile.
+        It has this kernel's dtype, and so has the factor.
+        """
+        if total.size:
+            Accumulation(total, factor, overwrites).add(self(box, *tiles))
 
     def _simplify(self, tile: Array, axes: Axes, shared: set[int | None]) -> tuple[Array, Labels]:
         """Drop a tile's axes of extent 1, take its diagonals, and sum along the labels that are not `shared`."""
