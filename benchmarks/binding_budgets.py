@@ -14,6 +14,7 @@ from printing import print_host, print_row
 from programs import advised_budget, random_case
 
 import daskmap as dm
+from daskmap.compiler.compile import plan_cache
 
 MORE_MEMORY = 1.25
 NOTICEABLE = 1.05
@@ -31,6 +32,7 @@ class Outcome(NamedTuple):
 
 def measure(seed):
     tensors, nodes, devices, budget = random_case(seed)
+    plan_cache.clear()  # Two seeds can give the same case.
     refusal_seconds = 0.0
     start = time.process_time()
     try:

@@ -134,7 +134,7 @@ def random_case(seed):
 
 
 def advised_budget(refusal):
-    return int(re.search(r"memory=(\d+)", str(refusal))[1])
+    return int(re.search(r"memory=(\d+)\.$", str(refusal))[1])
 
 
 def binding_case(seed):

@@ -1,8 +1,7 @@
 """Looking inside plans, and planning within a budget that may be too tight."""
 
-import re
-
 import daskmap as dm
+from benchmarks.programs import advised_budget
 
 
 def schedule_of(plan):
@@ -15,10 +14,6 @@ def labels_of(plan):
 
 def tasks_of(plan):
     return plan._compiled.graph.tasks
-
-
-def advised_budget(refusal):
-    return int(re.search(r"memory=(\d+)\.$", str(refusal))[1])
 
 
 def plan_within(budget, *tensors, **options):

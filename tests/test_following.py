@@ -1,6 +1,5 @@
 """Steps that follow the tiles of their operands, however uneven those are and wherever they lie."""
 
-import itertools
 import json
 import math
 from random import Random
@@ -175,7 +174,7 @@ def test_any_list_of_boxes_gives_numpys_values_and_keeps_the_invariants(case):
 
     def always_follow(program, request, rough):
         trials = following_trials(program, request, grid_seconds=None)
-        following = tuple(map(scrambled, itertools.chain(*trials[:1])))
+        following = tuple(map(scrambled, next(trials, ())))
         schedule = mapper.make_schedule(follow(program, following), request, rough)
         return mapper.replace(schedule, following=following)
 

@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from paths import GOLDEN
 from places import Place
-from plans import advised_budget, labels_of, schedule_of, tasks_of
+from plans import labels_of, schedule_of, tasks_of
 from programs import for_any, machines, programs
 
 import daskmap as dm
-from benchmarks.programs import mttkrp
+from benchmarks.programs import advised_budget, mttkrp
 from benchmarks.regimes import FREE, NO_OVERLAP
 from benchmarks.summa import summa_seconds
 from daskmap.mapping.cost.communication_bound import least_words_received

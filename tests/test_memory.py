@@ -17,11 +17,12 @@ from arrays import assert_same, sample
 from clusters import has_spilled, own_cluster
 from distributed import wait
 from places import Place
-from plans import advised_budget, plan_within
+from plans import plan_within
 from sparse_cases import METHODS, scattered
 from stencil_answers import by_numpy
 
 import daskmap as dm
+from benchmarks.programs import advised_budget
 
 MIB = 1 << 20
 UNPLANNED = 4 * MIB

@@ -13,16 +13,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskmap.mapping.cost.following import BoxCosts, FollowingCost
-from daskmap.mapping.cost.traffic import resident_elements
+from daskmap.mapping.cost.following import BoxCosts, FollowingCost, step_alone
+from daskmap.mapping.cost.traffic import bytes_by_device
 from daskmap.mapping.progress import track
 from daskmap.mapping.request import Request
-from daskmap.mapping.space.grids import Floats
 from daskmap.program.access import project
 from daskmap.program.box import Box
 from daskmap.program.layout import Layout
 from daskmap.program.lifetimes import last_uses
-from daskmap.program.program import Program, Step, Use, Variable
+from daskmap.program.program import Program, Use, Variable
 from daskmap.program.values import Origin
 from daskmap.topology import Device, Topology
 from daskmap.transforms.following import FollowingStep, can_follow, result_layout
@@ -51,16 +50,21 @@ class _Score(NamedTuple):
     seconds: float
 
 
-def following_trials(program: Program, request: Request, grid_seconds: Sequence[float] | None) -> list[_Steps]:
-    """Return the sets of following steps that are worth mapping, given each step's time under a grid if one fits.
+def following_trials(program: Program, request: Request, grid_seconds: Sequence[float] | None) -> Iterator[_Steps]:
+    """Yield the sets of following steps that are worth mapping, given each step's time under a grid if one fits.
 
-    In one set, only the steps that read irregular inputs follow. In another, so do those that read their results.
+    In the first set, the steps that read irregular inputs follow, and so do those that read their results. In the
+    second, only the former do.
     """
     if not may_follow(program, request):
-        return []
+        return
     seconds = grid_seconds or [math.inf] * len(program.steps)
-    trials = [_choose(program, request, seconds, follows_results) for follows_results in (True, False)]
-    return [trial for trial in dict.fromkeys(trials) if trial]
+    tried: set[_Steps] = {()}
+    for follows_results in (True, False):
+        trial = _choose(program, request, seconds, follows_results)
+        if trial not in tried:
+            tried.add(trial)
+            yield trial
 
 
 def may_follow(program: Program, request: Request) -> bool:
@@ -85,13 +89,13 @@ def _choose(program: Program, request: Request, grid_seconds: Sequence[float], f
     pinned = {program.layout_steps[tensor][0] for tensor, _ in request.pins}
     least_flops = _LEAST_SEARCHED_WORK * program.flops
     variables = list(program.tensors)
-    free_bytes = request.memory - sum(_bytes_by_device(variable, topology) for variable in variables)
+    free_bytes = request.memory - sum(bytes_by_device(variable, topology) for variable in variables)
     finished = last_uses([step.tensors for step in program.steps], kept=program.results)
     chosen = []
     for number, step in enumerate(track("sharing out the chunks of each step", program.steps)):
         leaders = _leaders([variables[tensor] for tensor in step.inputs], follows_results)
         if leaders and number not in pinned and can_follow(program, number):
-            alone = _alone(step, variables)
+            alone = step_alone(step, variables)
             effort = request.effort if step.op.total_flops >= least_flops else 0.0
             found = _best_boxes(alone, leaders, topology, tuple(np.ravel(free_bytes).tolist()), effort)
             is_faster = found and found.score.seconds < grid_seconds[number] + _moving_seconds(alone, topology)
@@ -100,27 +104,11 @@ def _choose(program: Program, request: Request, grid_seconds: Sequence[float], f
                 for tensor, write in zip(step.outputs, step.op.writes, strict=True):
                     layout = result_layout(step.op, found.boxes, write.axes)
                     variables[tensor] = replace(variables[tensor], layout=layout)
-                    free_bytes = free_bytes - _bytes_by_device(variables[tensor], topology)
+                    free_bytes = free_bytes - bytes_by_device(variables[tensor], topology)
         for tensor in finished[number]:
             if variables[tensor].origin is Origin.COMPUTED:
-                free_bytes = free_bytes + _bytes_by_device(variables[tensor], topology)
+                free_bytes = free_bytes + bytes_by_device(variables[tensor], topology)
     return tuple(chosen)
-
-
-def _bytes_by_device(variable: Variable, topology: Topology) -> Floats:
-    """Return what each device holds of a tensor, if its layout is settled."""
-    if not variable.layout:
-        return np.zeros(topology.devices)
-    return resident_elements(variable.layout, topology) * variable.dtype.itemsize
-
-
-def _alone(step: Step, variables: Sequence[Variable]) -> Program:
-    """Return a program of just this step. Equal steps of any programs then share one search for their boxes."""
-    tensors = list(dict.fromkeys(step.tensors))
-    inputs = tuple(map(tensors.index, step.inputs))
-    outputs = tuple(map(tensors.index, step.outputs))
-    own_variables = tuple(variables[tensor] for tensor in tensors)
-    return Program(own_variables, (Step(step.op.structure(), inputs, outputs),), outputs)
 
 
 def _moving_seconds(alone: Program, topology: Topology) -> float:
@@ -153,7 +141,7 @@ def _best_boxes(
     best = None
     for cuts in _list_cuts(alone, leaders[0], topology):
         boxes = Layout(cuts, holders=()).tiles()
-        costs = BoxCosts(alone, 0, boxes, topology)
+        costs = BoxCosts(alone, boxes, topology)
         owners = [_owners(alone, read, boxes) for read in leaders]
         start = min([*owners, _even_out(owners[0], costs.box_seconds, topology)], key=lambda x: score(costs.cost(x)))
         trials = int(effort * _SEARCHED_BOXES / (len(boxes) + topology.devices))

@@ -6,6 +6,7 @@ replicate their small steps. The steps of a Schedule are those of `schedule.rewr
 """
 
 import contextlib
+import itertools
 import math
 from dataclasses import replace
 from typing import NamedTuple
@@ -111,7 +112,7 @@ def _with_or_without_following(program: Program, request: Request, rough: bool) 
                 return _with_bound_on_any_boxes(attempt(following, rough), program)
         raise
     trials = following_trials(program, request, [cost.seconds for cost in best.costs])
-    for following in trials[:1] if rough else trials:
+    for following in itertools.islice(trials, 1 if rough else None):
         with contextlib.suppress(DoesNotFit):
             trial = attempt(following, rough=True)
             if trial.seconds < best.seconds:

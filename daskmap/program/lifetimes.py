@@ -21,6 +21,11 @@ def last_uses(steps: Sequence[Iterable[Key]], kept: Container[Key] = ()) -> list
     return dropped
 
 
+def overlap_in_time(first: range, second: range) -> bool:
+    """Return whether two ranges of steps have one in common."""
+    return first.start < second.stop and second.start < first.stop
+
+
 def totals_by_step(amounts: Iterable[tuple[range, float]], steps: int) -> NDArray[np.float64]:
     """Return the total that is held at each step, given amounts that are each held during a range of steps."""
     changes = [0.0] * (steps + 1)

@@ -96,13 +96,7 @@ def exchange_cost(
 
     messages = _count_messages(pieces, devices.all_hold_some)
     overhead_seconds = moves * messages * (passes * rates.message_seconds)
-
-    if not with_memory:
-        buffer_bytes = in_flight_bytes = np.broadcast_to(0.0, moves.shape)
-    elif access.has_halo:
-        buffer_bytes, in_flight_bytes = _halo_memory(exchange, grids, tile_counts, devices.busiest)
-    else:
-        buffer_bytes, in_flight_bytes = _memory(exchange, grids, tile_counts, devices.busiest, moves, is_joined)
+    seconds = (transfer_seconds + overhead_seconds)[rows]
 
     totals = {}
     if len(grids) == 1 and len(transfer_seconds) == 1:
@@ -112,16 +106,21 @@ def exchange_cost(
             "transfer_seconds": transfer_seconds,
             "overhead_seconds": overhead_seconds,
         }
+    if not with_memory:
+        return CostTable(seconds, np.broadcast_to(0.0, seconds.shape), totals)
+
+    if access.has_halo:
+        buffer_bytes, in_flight_bytes = _halo_memory(exchange, grids, tile_counts, devices.busiest)
+    else:
+        buffer_bytes, in_flight_bytes = _memory(exchange, grids, tile_counts, devices.busiest, moves, is_joined)
     host_bytes = in_flight_bytes[rows] if topology.host and topology.host.relays_pieces else 0.0
     background = None
-    if with_memory and not exchange.is_merge and exchange.feeds is None:
+    if not exchange.is_merge and exchange.feeds is None:
         device_idle_seconds = device_link_bytes * rates.idle_seconds_per_byte(rates.intra_node_bandwidth)
         node_idle_seconds = node_link_bytes * rates.idle_seconds_per_byte(rates.inter_node_bandwidth)
         idle_seconds = device_idle_seconds + node_idle_seconds
         background = Background(idle_seconds[rows], batches, in_flight_bytes[rows])
-    seconds = (transfer_seconds + overhead_seconds)[rows]
-    memory = buffer_bytes[rows] if with_memory else np.broadcast_to(0.0, seconds.shape)
-    return CostTable(seconds, memory, totals, host_bytes, background)
+    return CostTable(seconds, buffer_bytes[rows], totals, host_bytes, background)
 
 
 def _passes(exchange: Exchange, grids: Grids) -> Ints:

@@ -7,7 +7,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from daskmap.mapping.cost.local import flop_rate_of
@@ -15,11 +15,12 @@ from daskmap.mapping.routes import find_routes
 from daskmap.program.access import project
 from daskmap.program.box import Box, volume
 from daskmap.program.layout import Layout
-from daskmap.program.program import Program
+from daskmap.program.program import Program, Step, Variable
 from daskmap.topology import Device, Topology
 from daskmap.transforms.following import (
     OperandPart,
     choose_holders,
+    devices_of,
     group_devices,
     operand_parts,
     parallel_indices,
@@ -80,6 +81,21 @@ class FollowingCost:
         return self.totals["compute_seconds"] + self.totals["transfer_seconds"] + self.totals["overhead_seconds"]
 
 
+def step_alone(step: Step, variables: Sequence[Variable]) -> Program:
+    """Return a program of just this step. Equal steps of any programs then share what is worked out for it."""
+    tensors = list(dict.fromkeys(step.tensors))
+    inputs = tuple(map(tensors.index, step.inputs))
+    outputs = tuple(map(tensors.index, step.outputs))
+    own_variables = tuple(variables[tensor] for tensor in tensors)
+    return Program(own_variables, (Step(step.op.structure(), inputs, outputs),), outputs)
+
+
+@lru_cache(maxsize=256)
+def cost_of_boxes(alone: Program, boxes: Layout, topology: Topology) -> FollowingCost:
+    """Return the cost of a program's one step, if it takes these boxes on these devices."""
+    return BoxCosts(alone, boxes.tiles(), topology).cost(devices_of(boxes))
+
+
 class _BoxWork(NamedTuple):
     """What one box takes, on whichever device."""
 
@@ -94,11 +110,11 @@ class _BoxWork(NamedTuple):
 class BoxCosts:
     """Costs any way to share out the boxes of one step. Parts of operands and tiles of results go by number here."""
 
-    def __init__(self, program: Program, number: int, boxes: Sequence[Box], topology: Topology) -> None:
-        self._tensors = program.tensors
+    def __init__(self, alone: Program, boxes: Sequence[Box], topology: Topology) -> None:
+        self._tensors = alone.tensors
         self._topology = topology
-        self._op = program.steps[number].op
-        parts = operand_parts(program, number, boxes)
+        self._op = alone.steps[0].op
+        parts = operand_parts(alone, 0, boxes)
         self._work = list(map(self._work_of, boxes, parts))
         self.box_seconds = [work.seconds for work in self._work]
 

@@ -8,7 +8,7 @@ import numpy as np
 from daskmap.mapping.cost.following import FollowingCost
 from daskmap.mapping.cost.launch import launch_seconds
 from daskmap.mapping.cost.tables import CostTable
-from daskmap.mapping.cost.traffic import Exchange, listed_traffic, resident_elements
+from daskmap.mapping.cost.traffic import Exchange, bytes_by_device, listed_traffic
 from daskmap.mapping.space.grids import Floats, Grids, Sharding
 from daskmap.program.program import Program, TensorId
 from daskmap.program.values import Origin
@@ -56,7 +56,7 @@ def settled_memory(
     for tensor, variable in enumerate(program.tensors):
         if not variable.layout:
             continue
-        by_device = resident_elements(variable.layout, topology) * variable.dtype.itemsize
+        by_device = bytes_by_device(variable, topology)
         if variable.origin is Origin.RESIDENT:
             resident_bytes += by_device
             continue

@@ -20,14 +20,15 @@ from daskmap.mapping.cost.exchange import (
     least_seconds,
     node_extra_seconds,
 )
-from daskmap.mapping.cost.following import BoxCosts
+from daskmap.mapping.cost.following import cost_of_boxes, step_alone
 from daskmap.mapping.cost.following_tables import gather_table, settled_memory, step_table
 from daskmap.mapping.cost.launch import launch_seconds, launch_shares
 from daskmap.mapping.cost.local import flop_rate_of, holding_cost, kernel_cost, loading_cost, streaming_cost
 from daskmap.mapping.cost.overlap import Overlap, credit_overlap, overlap_of
 from daskmap.mapping.cost.profiles import StepExchange, StepProfile, profile_of
 from daskmap.mapping.cost.tables import Background, CostTable
-from daskmap.mapping.cost.traffic import resident_elements
+from daskmap.mapping.cost.traffic import bytes_by_device
+from daskmap.mapping.order.held import lifetime_of
 from daskmap.mapping.progress import track
 from daskmap.mapping.schedule import StepCost, StepMapping
 from daskmap.mapping.space.grids import Bools, Floats, Grids, Sharding
@@ -36,7 +37,6 @@ from daskmap.program.lifetimes import totals_by_step
 from daskmap.program.program import Program, TensorId, Use
 from daskmap.program.values import Origin
 from daskmap.topology import Topology
-from daskmap.transforms.following import devices_of
 
 _PREFETCH_DIVISOR = 32
 """Prefetching may take a device's even share of the largest tensor divided by this, up to the next limit."""
@@ -94,12 +94,11 @@ class CostModel:
         self.program = program
         self.topology = topology
         self._host_cap = host_cap
-        self._results = set(program.results)
         self._reuse_sources = set(program.reuse_sources.values())
         self._local_cache: dict[Hashable, list[_LocalCost]] = {}
         self._exchange_cache: dict[Hashable, CostTable] = {}
         self._node_extra_cache: dict[Hashable, Floats] = {}
-        downloaded = self._results if to_client else set()
+        downloaded = set(program.results) if to_client else set()
 
         self.laid_out: list[list[TensorId]] = [[] for _ in program.steps]
         """For each step, the tensors that it lays out."""
@@ -117,7 +116,7 @@ class CostModel:
         """The number of pairs of steps whose costs depend on each other's mappings."""
 
         resident = {
-            tensor: resident_elements(variable.layout, topology) * variable.dtype.itemsize
+            tensor: bytes_by_device(variable, topology)
             for tensor, variable in enumerate(program.tensors)
             if variable.layout and variable.origin is Origin.RESIDENT
         }
@@ -134,7 +133,7 @@ class CostModel:
         """The bytes that are taken at every step, whatever the mappings."""
 
         following = {
-            number: BoxCosts(program, number, step.boxes.tiles(), topology).cost(devices_of(step.boxes))
+            number: cost_of_boxes(step_alone(step, program.tensors), step.boxes, topology)
             for number, step in enumerate(program.steps)
             if step.boxes
         }
@@ -176,14 +175,7 @@ class CostModel:
 
     def lifetime(self, tensor: TensorId) -> range:
         """Return the steps during which the devices hold a tensor that some step lays out."""
-        origin = self.program.tensors[tensor].origin
-        layout_step = self.program.layout_steps[tensor][0]
-        first = layout_step if origin in (Origin.COMPUTED, Origin.WORKERS) else 0
-        if origin in (Origin.SYMBOL, Origin.COPIES) or tensor in self._results:
-            return range(first, len(self.program.steps))
-        uses = self.program.uses[tensor]
-        last = uses[-1].step if uses else layout_step
-        return range(first, last + 1)
+        return lifetime_of(self.program, tensor)
 
     def live_bytes(self) -> Floats:
         """Return, for each step, the bytes of one copy of all the live tensors that steps lay out."""

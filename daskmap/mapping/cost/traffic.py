@@ -24,6 +24,7 @@ from daskmap.program.access import Access, project
 from daskmap.program.box import Box, Shape
 from daskmap.program.items import Ints
 from daskmap.program.layout import Layout
+from daskmap.program.program import Variable
 from daskmap.program.spans import Interval
 from daskmap.topology import Topology
 
@@ -159,12 +160,13 @@ def serial_sends(receivers: Any) -> Floats:
     return np.minimum(receivers, along_a_tree)
 
 
-def resident_elements(layout: Layout, topology: Topology) -> Floats:
-    """Return the elements of a resident tensor that each device holds."""
-    if not layout.holders:
+def bytes_by_device(variable: Variable, topology: Topology) -> Floats:
+    """Return what each device holds of a tensor whose layout is settled. For any other tensor that is 0."""
+    layout = variable.layout
+    if not layout or not layout.holders:
         return np.zeros(topology.devices)
     held, _ = _resident_tiles(layout, topology, tuple(range(topology.devices)), by_node=False)
-    return _elements_by_owner(held)[:, 0]
+    return _elements_by_owner(held)[:, 0] * variable.dtype.itemsize
 
 
 def _copies(sharding: Sharding, grids: Grids, factors: Ints) -> Any:

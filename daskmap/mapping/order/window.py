@@ -13,6 +13,7 @@ from daskmap.mapping.order.held import bytes_by_step, held_tensors, lifetime_of,
 from daskmap.mapping.solve import smt
 from daskmap.mapping.solve.problem import Problem, Term
 from daskmap.mapping.space.grids import Bools, Floats
+from daskmap.program.lifetimes import overlap_in_time
 from daskmap.program.program import Program, TensorId
 from daskmap.program.values import Origin
 from daskmap.transforms.reordering import predecessors
@@ -39,7 +40,7 @@ def solve_around_peak(program: Program, most_bytes: float) -> list[int] | None:
         must_precede = window[a] in before[window[b]]
         costs.append(Term((a, b), _allow(is_earlier if must_precede else is_earlier | is_earlier.T)))
     loads = []
-    tensors = [tensor for tensor in held_tensors(program) if _overlap(lifetime_of(program, tensor), window)]
+    tensors = [tensor for tensor in held_tensors(program) if overlap_in_time(lifetime_of(program, tensor), window)]
     for variable, tensor in enumerate(tensors, start=size):
         users = (step - first for step in window if tensor in program.steps[step].tensors)
         costs += [Term((user, variable), _allow(~is_earlier.T)) for user in users]
@@ -56,10 +57,6 @@ def solve_around_peak(program: Program, most_bytes: float) -> list[int] | None:
 
 def _allow(is_allowed: Bools) -> Floats:
     return np.where(is_allowed, 0.0, math.inf)
-
-
-def _overlap(first: range, second: range) -> bool:
-    return first.start < second.stop and second.start < first.stop
 
 
 def _loads(program: Program, tensor: TensorId, variable: int, window: range) -> list[Term]:

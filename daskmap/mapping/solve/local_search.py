@@ -67,14 +67,7 @@ class LocalSearch:
         # With ample memory there are no rounds to vary, and the other variants come up in any move.
         kinds = list(_Move) if math.isfinite(self._memory) else [_Move.NODES, _Move.DEVICES]
         least_gain = _LEAST_GAIN if math.isfinite(self._memory) else _LEAST_GAIN_WITH_AMPLE_MEMORY
-        idle_moves = 0
-        for move in itertools.islice(itertools.cycle(kinds), moves):
-            if idle_moves == len(kinds) or best.seconds * (1 - least_gain) <= bound:
-                break
-            before = best.seconds
-            best = self._search(best, move)
-            idle_moves = 0 if best.seconds < before * (1 - least_gain) else idle_moves + 1
-        return best
+        return self._make_moves(best, kinds, moves, least_gain, bound)
 
     def shrink(self, fast: Solution, lean: Solution) -> Solution:
         """Return a plan in which each step takes its grid from one of these two, with any rounds. `lean` fits."""
@@ -84,15 +77,27 @@ class LocalSearch:
         """Make moves in which steps may overlap, if so many seconds of transfers are worth that."""
         if hideable_seconds < self._effort.least_hideable_fraction * start.seconds:
             return start
+        kinds = [_Move.NODES, _Move.DEVICES]
+        return self._make_moves(start, kinds, self._effort.moves_with_overlap, _LEAST_GAIN, may_overlap=True)
+
+    def _make_moves(
+        self,
+        start: Solution,
+        kinds: Sequence[_Move],
+        most_moves: int,
+        least_gain: float,
+        bound: float = 0.0,
+        may_overlap: bool = False,
+    ) -> Solution:
+        """Make moves of these kinds in turn, until none of them gains that fraction or the plan nears the `bound`."""
         best = start
         idle_moves = 0
-        kinds = [_Move.NODES, _Move.DEVICES]
-        for move in itertools.islice(itertools.cycle(kinds), self._effort.moves_with_overlap):
-            before = best.seconds
-            best = self._search(best, move, may_overlap=True)
-            idle_moves = 0 if best.seconds < before * (1 - _LEAST_GAIN) else idle_moves + 1
-            if idle_moves == len(kinds):
+        for move in itertools.islice(itertools.cycle(kinds), most_moves):
+            if idle_moves == len(kinds) or best.seconds * (1 - least_gain) <= bound:
                 break
+            before = best.seconds
+            best = self._search(best, move, may_overlap=may_overlap)
+            idle_moves = 0 if best.seconds < before * (1 - least_gain) else idle_moves + 1
         return best
 
     def _search(

@@ -12,6 +12,7 @@ import numpy as np
 from daskmap.mapping.progress import track
 from daskmap.mapping.solve import smt
 from daskmap.mapping.solve.problem import TOLERANCE, Assignment, Problem, Term, merge_terms
+from daskmap.program.lifetimes import overlap_in_time
 
 WINDOW_WIDTH = 8
 """How many candidates of each step Z3 can weigh in a window."""
@@ -52,7 +53,7 @@ def _holders(problem: Problem, assignment: Assignment, run: range) -> list[int]:
     """Return the variables outside a run that could free most memory during it."""
     savings = np.zeros(len(assignment))
     for load in problem.loads:
-        if load.during.start < run.stop and run.start < load.during.stop:
+        if overlap_in_time(load.during, run):
             for variable in load.scope:
                 savings[variable] += load.at(assignment) - load.along(variable, assignment).min()
     savings[run] = 0

@@ -32,7 +32,7 @@ class Snapshot:
     def of(cls, source: Source, most_bytes: int) -> "Snapshot":
         """Remember a source. It is referred to weakly if it takes over `most_bytes`, or holds the workers' memory."""
         kept = source.snapshot()
-        name = str(source).replace("an input, shape", "of shape")
+        name = str(source) if source.name else f"of shape {source.shape}"
         if kept.client_bytes > most_bytes or _holds_futures(kept):
             return cls(name, _weak_finder(kept), kept.stamp(), {})
         return cls(name, lambda: kept, kept.stamp(), {kept.identity: kept.client_bytes})
