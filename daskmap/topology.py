@@ -17,6 +17,7 @@ TCP_BANDWIDTH = 1e9
 """The nominal bytes a second through Dask's TCP or TLS, whose sockets run in one thread."""
 _CPU_COPY_BANDWIDTH = 5e8
 """Over loopback sockets or from a fast disk, a CPU worker moves at least this many bytes a second by its own work."""
+_CPU_CACHE_BYTES = 2 * 2**20
 DURATIONS = ("latency", "task_seconds", "start_seconds", "dispatch_seconds")
 """The rates that are in seconds. Only these may be 0."""
 
@@ -49,6 +50,8 @@ class Rates:
     """What one Dask task costs the scheduler, which handles them one at a time. A run has one for each device."""
     copy_bandwidth: float = 2.5e12
     """The bytes a second of pieces or files that keep a device's own cores busy. Overlap hides only the time beyond."""
+    cache_bytes: float = 32 * 2**20
+    """How large the blocks of a chain may be together, and still stay in a device's cache."""
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
@@ -96,6 +99,7 @@ def cpu_rates(threads: int) -> Rates:
         host_bandwidth=4e9,
         half_precision_speedup=2.0,
         copy_bandwidth=_CPU_COPY_BANDWIDTH,
+        cache_bytes=_CPU_CACHE_BYTES * threads,
     )
 
 

@@ -52,6 +52,8 @@ class Machine:
     copy_bandwidth : float, default 2.5e12
         The rate of transfers that would keep a device's own cores busy. Only what a slower link or slower storage takes
         beyond that can overlap with kernels, so a very low figure turns overlap off.
+    cache_bytes : float, default 2**25
+        The part of a device's cache that the blocks of a chain of steps may count on.
     latency : float, default 3e-4
         The time of one message between two devices, however small.
     task_seconds : float, default 2e-5

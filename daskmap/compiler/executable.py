@@ -87,6 +87,8 @@ class StepKernel(NamedTuple):
 
     slot: TensorId
     kernel: OpKernel
+    inner: tuple["StepKernel", ...] = ()
+    """The kernels that it runs, if it is a chain's."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,9 +138,21 @@ class Executable:
         return code
 
     def _kernel_for(self, step: int, box: Box) -> StepKernel:
+        if step in self._chain_kernels:
+            return self._chain_kernels[step]
         slot = self.plan.streamed_program.steps[step].outputs[0]
         kernel = self.kernels[slot]
         return StepKernel(slot, kernel.part(box) if isinstance(kernel, Divisible) else kernel)
+
+    @cached_property
+    def _chain_kernels(self) -> dict[int, StepKernel]:
+        """The kernel of each step that is a chain. The plan makes it, and only those of its inner steps are traced."""
+        kernels = {}
+        for number, step in enumerate(self.plan.streamed_program.steps):
+            if step.inner:
+                inner = tuple(StepKernel(each.outputs[0], self.kernels[each.outputs[0]]) for each in step.inner)
+                kernels[number] = StepKernel(step.outputs[0], step.op.kernel, inner)
+        return kernels
 
     @cached_property
     def input_slots(self) -> dict[TensorId, Variable]:

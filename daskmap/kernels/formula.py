@@ -5,8 +5,8 @@ formulas for `//` and `%`. On a CPU it is generated where that pays, and is othe
 """
 
 import math
-from collections import Counter
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -18,6 +18,7 @@ from daskmap.kernels.codegen import SLOT_BYTES
 from daskmap.kernels.codegen.cpu import can_generate, processor
 from daskmap.kernels.loops import reference
 from daskmap.kernels.loops.nest import identity
+from daskmap.kernels.terms import added_operands, scaled_operands
 from daskmap.kernels.threads import parallel_for, slice_along, threads_for
 from daskmap.program.access import Axes, axes_with
 from daskmap.program.box import Box, Shape, collapse_axes, shape_of
@@ -46,6 +47,9 @@ MIN_GENERATED_SIZE = 1 << 20
 The choice never depends on what is cached, so a plan rounds alike at each run.
 """
 
+repeats = ContextVar("repeats", default=1)
+"""How many blocks the running chain has. A formula's calls on all of them repay one generated kernel."""
+
 _FORMAT_DEPENDENT = ("nextafter", "spacing")
 """These ufuncs depend on the float's format itself, and cannot be computed in a wider one."""
 
@@ -70,9 +74,7 @@ class Formula:
         self, box: Box, *tiles: Array, scalars: Sequence[np.generic] = (), donated: int | None = None
     ) -> Array:
         """Compute the box. An elementwise result may overwrite tile number `donated`, which has its shape and dtype."""
-        arrays = list(tiles)
-        for position, axes in _permutations(self.operands, len(box)):
-            arrays[position] = permute(tiles[position], axes)
+        arrays = self.broadcast(len(box), tiles)
         if self.expr.op in REDUCTIONS:
             total = evaluate(self.expr, shape_of(box), arrays, scalars)
             return permute(total, tuple(index for index in range(len(box)) if index not in self.expr.value))
@@ -84,26 +86,18 @@ class Formula:
 
     def addends(self, rank: int) -> tuple[int, ...]:
         """Return the tiles that it only adds to the rest, element for element, in a box of so many indices."""
-        return tuple(tile for tile in _added_operands(self.expr) if self.operands[tile] == tuple(range(rank)))
+        return tuple(tile for tile in added_operands(self.expr) if self.operands[tile] == tuple(range(rank)))
 
+    def scaled_reads(self, rank: int) -> tuple[int, ...]:
+        """Return the tiles that it only scales and adds to the rest, and that have all of so many indices."""
+        return tuple(tile for tile in scaled_operands(self.expr) if set(self.operands[tile]) >= set(range(rank)))
 
-@lru_cache(maxsize=4096)
-def _added_operands(expr: Expr) -> list[int]:
-    """Return the operands that are terms of a sum at the root, with its dtype, and that nothing else reads."""
-    if expr.dtype.kind not in "fc" or expr.dtype != working_dtype(expr.dtype):
-        return []
-    readers = Counter(argument for node in topological_order([expr]) for argument in node.args)
-    found = []
-    terms = [expr]
-    while terms:
-        term = terms.pop()
-        if term.dtype != expr.dtype or readers[term] > 1:
-            continue
-        if term.op == "operand":
-            found.append(term.value)
-        elif term.op in ("add", "subtract"):
-            terms += term.args if term.op == "add" else term.args[:1]
-    return sorted(found)
+    def broadcast(self, rank: int, tiles: Sequence[Array]) -> list[Array]:
+        """Return views of the tiles that have an axis for each of so many indices."""
+        arrays = list(tiles)
+        for position, axes in _permutations(self.operands, rank):
+            arrays[position] = permute(tiles[position], axes)
+        return arrays
 
 
 @lru_cache(maxsize=4096)
@@ -126,9 +120,10 @@ def evaluate(
     A reduction at the root keeps its axes, with extent 1. `out` may be one of the arrays.
     """
     gpu = on_gpu(arrays[0])
+    if not gpu and math.prod(shape) * repeats.get() < MIN_GENERATED_SIZE:
+        return reference.evaluate(expr, shape, arrays, scalars, out)
     simplified = _with_power_shortcuts(expr, scalars)
-    is_generated = gpu or (math.prod(shape) >= MIN_GENERATED_SIZE and _suits_a_cpu(simplified))
-    if not is_generated:
+    if not gpu and not _suits_a_cpu(simplified):
         return reference.evaluate(expr, shape, arrays, scalars, out)
     if not all(shape):
         return _evaluate_empty(expr, shape, gpu)

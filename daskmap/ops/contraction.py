@@ -103,6 +103,7 @@ def _contract_pair(operands: list[_Operand], output: tuple[str, ...], extents: d
         kernel=Contract(reads, written, working),
         combine=Combine("add", (working,)),
         flops=flops_of(FLOAT64 if is_half_precision else working),
+        counted_flops=counted_flops_of(working) if len(operands) == 2 else 1,
         primitive=Primitive.CONTRACTION,
         # BLAS takes any matrix as it lies. A tile of higher rank or another dtype may have to be copied.
         workspace=tuple(
@@ -117,3 +118,8 @@ def _contract_pair(operands: list[_Operand], output: tuple[str, ...], extents: d
 def flops_of(dtype: DType) -> float:
     """Return the cost of one multiply-add in this dtype, in flops of a float64 GEMM. BLAS has no GEMM for integers."""
     return _MULTIPLY_ADD_FLOPS.get(dtype.char, _FLOPS_WITHOUT_BLAS)
+
+
+def counted_flops_of(dtype: DType) -> int:
+    """Return the real operations in one multiply-add of this dtype."""
+    return 8 if dtype.kind == "c" else 2

@@ -99,6 +99,8 @@ def _elementwise_op(label: str, shape: Shape, kernel: Formula, scalars: tuple[np
         primitive=Primitive.ELEMENTWISE,
         scalars=scalars,
         addends=kernel.addends(len(shape)),
+        scaled_reads=kernel.scaled_reads(len(shape)),
+        counted_flops=1,
     )
 
 

@@ -49,6 +49,7 @@ def reduce(method: str, view: View, axis: Axis, keepdims: bool, dtype: DType | N
         kernel=Formula(expr, (tuple(value_axes),)),
         combine=Combine(REDUCTIONS[method], (working,)),
         primitive=Primitive.REDUCTION,
+        counted_flops=1,
     )
     result_axes = (n for position, n in enumerate(view.axes) if keepdims or position not in axes)
     return result(op, view.value).select(axes_with(result_axes, kept))

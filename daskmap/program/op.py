@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from functools import partial
 from string import ascii_lowercase
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from daskmap.errors import check_limit
 from daskmap.program.access import Access, Axes
 from daskmap.program.box import Box, Shape
 from daskmap.program.items import Items
+from daskmap.program.slicing import Slicing
 
 Array = Any
 """A NumPy or CuPy array."""
@@ -24,6 +26,19 @@ A kernel is hashable and picklable, holds no data, and changes none of its argum
 """
 MergeFunction = Callable[[tuple[Array, ...], tuple[Array, ...]], tuple[Array, ...]]
 """Merges two partial results, each with an array for each write, into one. It changes neither of them."""
+
+
+class KernelAndArguments(NamedTuple):
+    """An Op's kernel, with the scalars and the function that one run has for it."""
+
+    kernel: OpKernel
+    scalars: tuple[np.generic, ...]
+    function: Callable[..., Any] | None
+
+    def bind(self) -> OpKernel:
+        """Return the kernel as a function of just a box and its tiles."""
+        kernel = partial(self.kernel, scalars=self.scalars) if self.scalars else self.kernel
+        return kernel if self.function is None else partial(kernel, function=self.function)
 
 
 @runtime_checkable
@@ -59,6 +74,8 @@ class Primitive(Enum):
     """A function of `numpy.linalg`, on whole tensors (`Apply`)."""
     APPLY = "apply"
     """A user's function, on whole tensors (`Apply`)."""
+    CHAIN = "chain"
+    """Several inner steps, one block at a time (`RunChain`)."""
     LOAD = "load"
     """Lays out an input, and writes nothing."""
     COPY = "copy"
@@ -177,6 +194,12 @@ class Op:
     """Whether it multiplies float16 or bfloat16. Its flops then go at the speed that a device has for those."""
     addends: tuple[int, ...] = ()
     """The reads that it only adds to the rest of its result. A sum of such steps may take its terms in any order."""
+    scaled_reads: tuple[int, ...] = ()
+    """The reads that it only scales by numbers and adds, perhaps transposed. Their makers could add to its result."""
+    counted_flops: float | None = None
+    """The arithmetic operations at each point, whatever they cost. `flops` stands in if they are not known."""
+    slicing: Slicing | None = None
+    """A chain's blocks and their costs. Its `flops` and `workspace` leave out what depends on those."""
 
     def __post_init__(self) -> None:
         check_limit("indices in one operation", len(self.indices))
@@ -210,6 +233,10 @@ class Op:
     @property
     def total_flops(self) -> float:
         return self.flops * self.points
+
+    @property
+    def total_counted_flops(self) -> float:
+        return self.total_flops if self.counted_flops is None else self.counted_flops * self.points
 
     @property
     def accesses(self) -> tuple[Access, ...]:

@@ -51,6 +51,8 @@ class Step:
     """For a carry, the tensor of a loop's state that has the value of its input from the next trip on."""
     boxes: Layout | None = None
     """If it follows its operands' tiles, the cuts of each index and the device of each box. These replace a grid."""
+    inner: tuple["Step", ...] = ()
+    """If it is a chain, the steps that it runs."""
 
     @property
     def tensors(self) -> tuple[TensorId, ...]:

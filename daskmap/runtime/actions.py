@@ -20,7 +20,7 @@ from daskmap.kernels.transfer import to_device
 from daskmap.lowering.graph import Compute, Load, Merge, Pick, Store, Task, TaskId, Trim, Upload
 from daskmap.lowering.instructions import InstructionList, Run, Start
 from daskmap.program.box import Box
-from daskmap.program.op import Array, Combine, DType, OpKernel
+from daskmap.program.op import Array, Combine, DType, KernelAndArguments, OpKernel
 from daskmap.program.program import TensorId
 from daskmap.program.values import Source
 
@@ -60,7 +60,9 @@ class DeviceArguments:
 class TaskRunner:
     """Runs single tasks of one device, with the slots of their kernels filled from the arguments."""
 
-    def __init__(self, code: DeviceCode, arguments: DeviceArguments, gpu: bool, fetch: Fetch) -> None:
+    def __init__(self, code: DeviceCode, arguments: DeviceArguments, gpu: bool, fetch: Fetch, check_stopped: Callable[[], None]) -> None:
+        """`check_stopped` raises if the run is over. A kernel that may take very long calls it now and then."""
+        self._check_stopped = check_stopped
         self._kernels = code.kernels.by_task
         self._step_names = code.instructions.step_names
         self._arguments = arguments
@@ -109,13 +111,16 @@ class TaskRunner:
         return _do_nothing
 
     def _fill_slots(self, step: StepKernel) -> OpKernel:
-        slot, kernel = step
+        kernel: OpKernel
+        if step.inner:
+            kernel = partial(step.kernel, inner=list(map(self._with_arguments, step.inner)), check_stopped=self._check_stopped)
+        else:
+            kernel = self._with_arguments(step).bind()
+        return InTf32(kernel) if self._arguments.tf32 else kernel
+
+    def _with_arguments(self, step: StepKernel) -> KernelAndArguments:
         arguments = self._arguments
-        if slot in arguments.scalars:
-            kernel = partial(kernel, scalars=arguments.scalars[slot])
-        if slot in arguments.functions:
-            kernel = partial(kernel, function=arguments.functions[slot])
-        return InTf32(kernel) if arguments.tf32 else kernel
+        return KernelAndArguments(step.kernel, arguments.scalars.get(step.slot, ()), arguments.functions.get(step.slot))
 
     def _step_name(self, task: Task) -> str:
         if isinstance(task.work, Upload):

@@ -140,7 +140,7 @@ class Interpreter:
         self._instructions = code.instructions.instructions
         self._has_peers = bool(code.instructions.peers)
         self._position = 0
-        self._runner = TaskRunner(code, arguments, gpu, environment.fetch)
+        self._runner = TaskRunner(code, arguments, gpu, environment.fetch, mailbox.raise_error)
         self._environment = environment
         self._mailbox = mailbox
         self._lanes = lanes
@@ -167,8 +167,7 @@ class Interpreter:
         instructions = self._instructions
         mailbox = self._mailbox
         while self._position < len(instructions):
-            if mailbox.error:
-                raise mailbox.error
+            mailbox.raise_error()
             instruction = instructions[self._position]
             if _HANDLERS[type(instruction)](self, instruction) is State.BLOCKED:
                 return State.BLOCKED

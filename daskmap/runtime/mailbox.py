@@ -79,6 +79,11 @@ class Mailbox:
                 if waiting := self._awaiting_credit.pop(number, None):
                     self.send(*waiting)
 
+    def raise_error(self) -> None:
+        """Raise the run's error, if it has one."""
+        if self.error:
+            raise self.error
+
     def fail(self, error: BaseException) -> None:
         """End the run with this error, unless it has one already. All that is here, or comes later, is dropped."""
         with self._lock:

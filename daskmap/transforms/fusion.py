@@ -128,6 +128,8 @@ def _merge(producer: Step, consumer: Step, tensors: Sequence[Variable], roots: R
         reads=tuple(Access.along(axes) for _, axes in reads),
         kernel=kernel,
         addends=kernel.addends(len(consumer.op.indices)),
+        scaled_reads=kernel.scaled_reads(len(consumer.op.indices)),
+        counted_flops=len(names),
         scalars=consumer.op.scalars + producer.op.scalars,
         flops=_FLOPS_PER_OPERATION * len(names),
     )

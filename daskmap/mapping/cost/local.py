@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from daskmap.mapping.cost.chains import chain_cost
 from daskmap.mapping.cost.tables import Background, CostTable
 from daskmap.mapping.space.grids import Floats, Grids, Sharding
 from daskmap.program.access import Access
@@ -80,17 +81,25 @@ def kernel_cost(
     rounds = grids.rounds.prod(axis=0)
     sum_rounds = grids.rounds[[index.role is Role.REDUCED for index in op.indices]].prod(axis=0)
 
-    arithmetic_seconds = op.flops * _busiest_points(grids, lengths, loosely) / flop_rate_of(op, rates)
-    touched_bytes = _touched_bytes(grids, lengths, itemsizes, sum_rounds)
+    overhead_seconds = rounds * (rates.task_seconds if op.writes else 0.0)
+    buffer_bytes = np.zeros(len(grids)) if loosely else _kernel_buffer_bytes(grids, laid_out, rounds, sum_rounds)
+    touched_bytes = _merged_bytes(grids, lengths, sum_rounds)
+    if op.slicing and not loosely:
+        chain = chain_cost(op.slicing, op.extents, lengths, grids.round_lengths, grids.rounds, rates)
+        kernel_seconds = chain.compute_seconds
+        overhead_seconds = overhead_seconds + chain.overhead_seconds
+        buffer_bytes = buffer_bytes + chain.workspace_bytes
+    else:
+        kernel_seconds = op.flops * _busiest_points(grids, lengths, loosely) / flop_rate_of(op, rates)
+        if not op.slicing:
+            touched_bytes = touched_bytes + _touched_bytes(grids, lengths, itemsizes)
+
     is_made_in_pieces = rounds > sum_rounds * grids.time_rounds
     if not loosely and is_made_in_pieces.any():
         joined = (tensor for tensor in laid_out if tensor.origin is Origin.COMPUTED and tensor.is_joined)
         joined_bytes = sum(_tile_bytes(tensor, grids) for tensor in joined)
         touched_bytes = touched_bytes + 2 * joined_bytes * is_made_in_pieces
-    compute_seconds = arithmetic_seconds + touched_bytes / rates.memory_bandwidth
-    overhead_seconds = rounds * (rates.task_seconds if op.writes else 0.0)
-
-    buffer_bytes = np.zeros(len(grids)) if loosely else _kernel_buffer_bytes(grids, laid_out, rounds, sum_rounds)
+    compute_seconds = kernel_seconds + touched_bytes / rates.memory_bandwidth
     totals = {"compute_seconds": compute_seconds, "overhead_seconds": overhead_seconds}
     return CostTable(compute_seconds + overhead_seconds, buffer_bytes, totals)
 
@@ -122,7 +131,7 @@ def _indices_of(write: Write) -> list[int]:
     return [index for index in write.axes if index is not None]
 
 
-def _touched_bytes(grids: Grids, lengths: Floats, itemsizes: Sequence[int], sum_rounds: Ints) -> Floats:
+def _touched_bytes(grids: Grids, lengths: Floats, itemsizes: Sequence[int]) -> Floats:
     """Return the bytes that the kernels of the busiest device read and write in its memory."""
     op = grids.op
     touched_bytes = np.zeros(len(grids))
@@ -130,12 +139,18 @@ def _touched_bytes(grids: Grids, lengths: Floats, itemsizes: Sequence[int], sum_
         operand_bytes = access.largest(lengths, grids.parts) * itemsize
         times_read = grids.rounds[grids.other_indices(access.indices)].prod(axis=0)
         touched_bytes = touched_bytes + operand_bytes * times_read
-    for write, dtype in zip(op.writes, op.partial_dtypes, strict=True):
-        result_bytes = lengths[_indices_of(write)].prod(axis=0) * dtype.itemsize
-        # Each further round of a sum writes its own result, reads the total so far, and writes that again.
-        times_touched = 1 + 3 * (sum_rounds - 1)
-        touched_bytes = touched_bytes + result_bytes * times_touched * grids.time_rounds
-    return touched_bytes
+    return touched_bytes + _result_bytes(grids, lengths)
+
+
+def _merged_bytes(grids: Grids, lengths: Floats, sum_rounds: Ints) -> Floats:
+    """Return the bytes of further rounds of a sum. Each writes its result, reads the total so far, and writes that."""
+    return 3 * (sum_rounds - 1) * _result_bytes(grids, lengths)
+
+
+def _result_bytes(grids: Grids, lengths: Floats) -> Floats:
+    writes = zip(grids.op.writes, grids.op.partial_dtypes, strict=True)
+    each_round = sum(lengths[_indices_of(write)].prod(axis=0) * dtype.itemsize for write, dtype in writes)
+    return each_round * grids.time_rounds
 
 
 def _kernel_buffer_bytes(grids: Grids, laid_out: Sequence[LaidOutTensor], rounds: Ints, sum_rounds: Ints) -> Floats:

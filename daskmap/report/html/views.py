@@ -85,6 +85,8 @@ def render_machine(topology: Topology) -> str:
 def _format_rate(name: str, value: float) -> str:
     if name in DURATIONS:
         return format_seconds(value)
+    if name == "cache_bytes":
+        return format_bytes(round(value))
     amount = f"{value / 1e9:.3g} G" if value < 1e12 else f"{value / 1e12:.3g} T"
     return amount + ("FLOP/s" if name == "flop_rate" else "B/s")
 

@@ -1,0 +1,118 @@
+"""The kernel of a chain, which works through its box in blocks, and runs all the inner steps on each."""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from daskmap.kernels import formula
+from daskmap.kernels.arrays import on_gpu
+from daskmap.kernels.chain.blocks import computed_blocks, parts_along
+from daskmap.kernels.chain.runner import BlockRunner, empty_results, merge_into
+from daskmap.kernels.chain.wiring import Wiring
+from daskmap.kernels.threads import limit_threads, max_threads, parallel_for
+from daskmap.program.box import Box, Shape
+from daskmap.program.op import Array, KernelAndArguments
+
+_LEAST_LENGTH_PER_THREAD = 32
+"""Threads that would each have less of a block along an index leave it whole, and share each inner kernel instead."""
+_LEAST_BLOCKS_FOR_THREADS = 4
+_MAX_RESULT_BYTES_PER_THREAD = 1 << 16
+
+_all_cores = threading.Lock()
+"""Is held while BLAS is limited to one thread. That limit is the process's, so only one chain may set it at a time."""
+
+
+@dataclass(frozen=True, slots=True)
+class RunChain:
+    """The kernel of a chain's Op. It is given the kernels of the inner steps, and a check to call between blocks."""
+
+    wiring: Wiring
+
+    def __call__(
+        self, box: Box, *tiles: Array, inner: Sequence[KernelAndArguments], check_stopped: Callable[[], None]
+    ) -> Array | tuple[Array, ...]:
+        wiring = self.wiring
+        run = _BoxRun(wiring, inner, box[: len(wiring.block)], tiles, check_stopped)
+        token = formula.repeats.set(run.block_count)
+        try:
+            results = run.in_threads() or run.alone()
+        finally:
+            formula.repeats.reset(token)
+        return results[0] if len(results) == 1 else tuple(results)
+
+
+class _BoxRun:
+    """One call of the kernel. Its box has only the sliced indices."""
+
+    def __init__(
+        self,
+        wiring: Wiring,
+        inner: Sequence[KernelAndArguments],
+        box: Box,
+        tiles: Sequence[Array],
+        check_stopped: Callable[[], None],
+    ) -> None:
+        self._wiring = wiring
+        self._inner = inner
+        self._box = box
+        self._tiles = tiles
+        self._check_stopped = check_stopped
+        self._gpu = any(map(on_gpu, tiles))
+        self._results = empty_results(wiring, box, self._gpu)
+        self.block_count = math.prod(map(len, parts_along(wiring, box, wiring.block)))
+
+    def alone(self) -> list[Array]:
+        """Run the blocks in this thread. The inner kernels may use others."""
+        self._run_part(self._box, self._wiring.block, self._results)
+        return self._results
+
+    def in_threads(self) -> list[Array] | None:
+        """Give each thread a part of the box, in blocks that are as many times smaller. Returns None if that cannot pay."""
+        if self._gpu or self._wiring.mirror or self.block_count < _LEAST_BLOCKS_FOR_THREADS:
+            return None
+        threads = max_threads()
+        index = self._index_for_threads(threads)
+        if threads == 1 or index is None:
+            return None
+        wiring = self._wiring
+        box = self._box
+        length = min(wiring.block[index], len(box[index])) // threads
+        lengths = (*wiring.block[:index], length, *wiring.block[index + 1 :])
+        further_results: dict[int, list[Array]] = {}
+
+        def run_part(part: slice) -> None:
+            results = self._results
+            if part.start and wiring.is_reduced[index]:
+                results = further_results[part.start] = empty_results(wiring, box, gpu=False)
+            self._run_part((*box[:index], box[index][part], *box[index + 1 :]), lengths, results)
+
+        with _all_cores, limit_threads(1):
+            parallel_for(run_part, len(box[index]), threads)
+        for start in sorted(further_results):
+            merge_into(wiring, self._results, further_results[start])
+        return self._results
+
+    def _index_for_threads(self, threads: int) -> int | None:
+        """Return a long index that every inner step has. Along a reduced one, each thread needs results of its own."""
+        wiring = self._wiring
+        are_results_small = sum(result.nbytes for result in self._results) <= _MAX_RESULT_BYTES_PER_THREAD
+        lengths = {
+            index: min(length, len(self._box[index]))
+            for index, length in enumerate(wiring.block)
+            if all(index in call.indices for call in wiring.calls)
+            and (are_results_small or not wiring.is_reduced[index])
+        }
+        long = [index for index, length in lengths.items() if length >= _LEAST_LENGTH_PER_THREAD * threads]
+        return max(long, key=lambda index: (not wiring.is_reduced[index], lengths[index]), default=None)
+
+    def _run_part(self, part: Box, lengths: Shape, results: Sequence[Array]) -> None:
+        wiring = self._wiring
+        parts = parts_along(wiring, part, lengths)
+        longest = tuple(max(map(len, each)) for each in parts)
+        runner = BlockRunner(wiring, self._inner, self._box, self._tiles, results, longest)
+        reduced = [index for index, is_reduced in enumerate(wiring.is_reduced) if is_reduced]
+        for block, has_mirror_image in computed_blocks(wiring, parts):
+            self._check_stopped()
+            is_first = all(block[index].start == part[index].start for index in reduced)
+            runner.run(block, is_first, has_mirror_image)

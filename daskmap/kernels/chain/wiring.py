@@ -1,0 +1,84 @@
+"""How a chain's inner steps pass blocks to each other, as plain data. Indices are the chain's sliced ones."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from daskmap.program.access import Axes
+from daskmap.program.box import Shape
+from daskmap.program.op import Combine, DType, OpKernel
+
+
+@dataclass(frozen=True, slots=True)
+class BlockTensor:
+    """An operand of the chain, or a tensor that an inner step makes."""
+
+    shape: Shape
+    dtype: DType
+    indices: Axes
+    """The sliced index along each axis. A block has all of the other axes."""
+    order: Shape
+    """Its axes as they lie in memory, outermost first."""
+    maker: int | None
+    buffer: int | None
+
+    def shape_in(self, lengths: Shape) -> Shape:
+        """Return the shape of its part of a block with these lengths."""
+        axes = zip(self.shape, self.indices, strict=True)
+        return tuple([extent if index is None else lengths[index] for extent, index in axes])
+
+
+@dataclass(frozen=True, slots=True)
+class InnerCall:
+    """The call of an inner step's kernel."""
+
+    extents: Shape
+    indices: Axes
+    """The sliced index that each of the step's own indices is. A block has all of the others."""
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    dtypes: tuple[DType, ...]
+    """For each output, its dtype until it is merged."""
+    takes_target: bool
+    """Whether the kernel writes into an array that it is given: its buffer, a result, or the sum that it is a term of."""
+    terms: tuple[int, ...]
+    """The reads whose makers add them straight into this step's result."""
+    is_term: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Mirror:
+    """A product that is symmetric in two sliced indices. Each block that is computed serves as its mirror image too."""
+
+    position: int
+    pair: tuple[int, int]
+    transpose: Shape
+    """Turns the product's block into its mirror image."""
+    reads: tuple[int, ...]
+    """For each read of the Op, the one that has the same tensor with the pair swapped."""
+
+
+@dataclass(frozen=True, slots=True)
+class Wiring:
+    """All that a chain's kernel needs, apart from the kernels of its inner steps."""
+
+    block: Shape
+    is_reduced: tuple[bool, ...]
+    """For each sliced index, whether the results are partial ones, and whole along it."""
+    tensors: tuple[BlockTensor, ...]
+    calls: tuple[InnerCall, ...]
+    operands: tuple[tuple[int, int], ...]
+    """Each tensor that comes from outside, with the read of the Op that has it."""
+    reads: tuple[Axes, ...]
+    """For each read of the Op, the sliced index along each axis."""
+    results: tuple[int, ...]
+    combine: Combine
+    mirror: Mirror | None
+
+    @property
+    def starts_from_zeros(self) -> bool:
+        """Whether a box may leave parts of a result unwritten, so that every block adds to it."""
+        along = {index for result in self.results for index in self.tensors[result].indices}
+        return self.mirror is not None or any(self.is_reduced[index] for index in along if index is not None)

@@ -1,0 +1,1 @@
+"""Slicing across steps: rewrites a Program so that some of its steps run as chains, a block at a time."""
