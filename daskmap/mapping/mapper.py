@@ -15,11 +15,13 @@ from daskmap.errors import DoesNotFit
 from daskmap.mapping.chunking import choose_chunks
 from daskmap.mapping.cost.launch import least_run_seconds
 from daskmap.mapping.following import following_trials
+from daskmap.mapping.joint.improve import improve_jointly
+from daskmap.mapping.loop_costs import cost_model
 from daskmap.mapping.order.choose import Order, choose_order
 from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import Schedule
 from daskmap.mapping.solve.effort import MAX_SHORT_STEPS
-from daskmap.mapping.solve.strategies import gap_of, make_schedule
+from daskmap.mapping.solve.strategies import gap_of, make_schedule, quick_lower_bound
 from daskmap.mapping.streams import Trial, trial_groups
 from daskmap.program.program import Program, TensorId
 from daskmap.transforms.following import FollowingStep, follow
@@ -55,7 +57,36 @@ def best_schedule(program: Program, request: Request, rough: bool = False) -> Sc
     found = _with_or_without_streams(reorder(program, order.steps), request, rough, uses_z3)
     if isinstance(found, Infeasible):
         return found._replace(order=order.steps)
-    return replace(found, order=order.steps, is_ordered_by_z3=order.is_by_z3)
+    schedule = replace(found, order=order.steps, is_ordered_by_z3=order.is_by_z3)
+    return _with_joint_windows(program, request, schedule) if uses_z3 and schedule.is_short_of_memory else schedule
+
+
+def _with_joint_windows(program: Program, request: Request, schedule: Schedule) -> Schedule:
+    """Let Z3 change the order, the streams and the mappings together. Return the faster plan, with a gap that holds."""
+    found = improve_jointly(program, request, schedule)
+    if found is schedule:
+        return schedule
+    if (found.order, found.stored) == (schedule.order, schedule.stored):
+        if schedule.hidden_seconds or found.hidden_seconds:
+            return found  # The gap is that of the plan before overlap.
+        return replace(found, gap=gap_of(found.seconds, schedule.seconds / (1 + schedule.gap)))
+
+    # The search's bound was for another program. A short one is searched again, which may find better grids too.
+    rewritten = found.rewrite(program)
+    if len(rewritten.steps) <= MAX_SHORT_STEPS:
+        with contextlib.suppress(DoesNotFit):
+            searched = make_schedule(rewritten, request, rough=False)
+            if searched.seconds > found.seconds:
+                return replace(found, gap=searched.gap)
+            return replace(
+                searched,
+                order=found.order,
+                stored=found.stored,
+                is_ordered_by_z3=found.is_ordered_by_z3,
+                is_streamed_by_z3=found.is_streamed_by_z3,
+            )
+    bound = quick_lower_bound(cost_model(rewritten, request.topology, request.to_client), request)
+    return replace(found, gap=gap_of(found.seconds + found.hidden_seconds, bound))
 
 
 def _rough_seconds(program: Program, request: Request) -> float:
@@ -89,12 +120,11 @@ def _with_or_without_streams(program: Program, request: Request, rough: bool, us
                 failures.append(Infeasible(str(refusal), refusal._needed, refusal._suggests_scratch, trial.tensors))
         if fitting:
             trial, schedule = min(fitting.items(), key=lambda each: each[1].seconds)
-            if rough or not is_comparison:
-                return schedule
-            try:
-                return min(attempt(trial, rough=False), schedule, key=lambda each: each.seconds)
-            except DoesNotFit:
-                return schedule
+            if is_comparison and not rough:
+                with contextlib.suppress(DoesNotFit):
+                    schedule = min(attempt(trial, rough=False), schedule, key=lambda each: each.seconds)
+            is_short = bool(failures) or any(each.is_short_of_memory for each in (schedule, *fitting.values()))
+            return replace(schedule, is_short_of_memory=is_short)
     return min(reversed(failures), key=lambda failure: failure.needed)
 
 

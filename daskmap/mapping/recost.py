@@ -24,7 +24,7 @@ from daskmap.transforms.streaming import can_stream, keep_in_storage, output_of
 def validate_and_recost(program: Program, schedule: Schedule, to_client: bool) -> Schedule:
     """Return a Schedule with the same decisions, for a program of the same steps whose inputs may lie elsewhere."""
     for number, (step, mapping) in enumerate(zip(program.steps, schedule.mappings, strict=True)):
-        if not _is_valid_mapping(program, number, step, mapping):
+        if not is_valid_mapping(program, number, step, mapping):
             raise ValueError(f"the plan maps {program.describe(number)} in a way that the step does not allow")
     model = cost_model(program, schedule.topology, to_client)
     costs = _evaluate_with_overlap(model, schedule)
@@ -59,7 +59,7 @@ def _evaluate_with_overlap(model: CostModel, schedule: Schedule) -> tuple[StepCo
     return model.evaluate(schedule.mappings, overlapped - too_large) if too_large else costs
 
 
-def _is_valid_mapping(program: Program, number: int, step: Step, mapping: StepMapping) -> bool:
+def is_valid_mapping(program: Program, number: int, step: Step, mapping: StepMapping) -> bool:
     """Return whether the step allows the mapping's factors, its rounds and its reuses."""
     grids = Grids.of(step.op, mapping)
     if not is_allowed(grids) or (grids.cuts > grids.units.clip(1)).any():

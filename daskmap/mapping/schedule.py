@@ -112,6 +112,8 @@ class Schedule:
     is_ordered_by_z3: bool = False
     is_streamed_by_z3: bool = False
     """Whether Z3 found that order, and the tensors that stay in storage, where the heuristics had not."""
+    is_short_of_memory: bool = False
+    """Whether the budget binds: a plan that might have been faster did not fit."""
 
     def rewrite(self, program: Program) -> Program:
         """Return the program whose steps it maps: with its tensors in storage, and its steps as it has them."""

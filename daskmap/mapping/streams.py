@@ -63,6 +63,21 @@ def trial_groups(program: Program, request: Request, uses_z3: bool) -> Iterator[
         yield trials
 
 
+def switchable_tensors(program: Program, request: Request) -> list[TensorId]:
+    """Return the large tensors that a plan may either hold or stream, with the same steps in both cases."""
+    # A step that only loads or stores a tensor is gone if that streams.
+    moving_steps = (step for step in program.steps if step.op.primitive in (Primitive.LOAD, Primitive.STORE))
+    only_moved = {tensor for step in moving_steps for tensor in step.inputs}
+
+    def is_switchable(tensor: TensorId) -> bool:
+        variable = program.tensors[tensor]
+        has_storage = request.may_spill if variable.origin is Origin.COMPUTED else bool(variable.storage)
+        is_large = variable.nbytes > _SMALL_TENSOR_FRACTION * request.memory
+        return has_storage and is_large and tensor not in only_moved and can_stream(program, tensor)
+
+    return list(filter(is_switchable, range(len(program.tensors))))
+
+
 def _count_reads(program: Program, tensor: TensorId) -> int:
     return sum(program.repeats(use.step) for use in program.uses[tensor] if program.steps[use.step].outputs)
 

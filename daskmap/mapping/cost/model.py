@@ -61,6 +61,10 @@ class CostTerm:
     """The tensor that takes the memory, if one does."""
     least_memory: float = 0.0
     """It takes no less under any mapping, listed or not."""
+    is_held: bool = False
+    """Whether the memory is the tensor's own tiles, which stay for its lifetime."""
+    is_kept_copy: bool = False
+    """Whether it is tiles that the first step of the scope gathered, and that stay for the second."""
 
 
 class Estimate(NamedTuple):
@@ -251,7 +255,7 @@ class CostModel:
             tensor = None if position is None else profile.tensor_at(position)
             if is_held and tensor is not None:
                 even_share = self.program.tensors[tensor].nbytes / self.topology.devices
-                terms.append(CostTerm((step,), self.lifetime(tensor), table, tensor, even_share))
+                terms.append(CostTerm((step,), self.lifetime(tensor), table, tensor, even_share, is_held=True))
             else:
                 terms.append(CostTerm((step,), range(step, step + 1), table, tensor))
         for during, table in self._settled_memory.get(step, ()):
@@ -313,7 +317,7 @@ class CostModel:
         totals = {"transfer_seconds": seconds} if seconds.size == 1 else {}
         table = CostTable(seconds, kept_bytes[:, None] * reuses, totals)
         during = range(source.step + 1, use.step + 1)
-        return CostTerm((source.step, use.step), during, table, gather.tensor)
+        return CostTerm((source.step, use.step), during, table, gather.tensor, is_kept_copy=True)
 
     def _apply_host_cap(self, table: CostTable) -> CostTable:
         if self._host_cap == math.inf:

@@ -179,3 +179,13 @@ class Effort:
     def windows(self) -> int:
         """How many windows of steps Z3 solves again, in one search or move."""
         return 0 if self.is_rough else math.ceil(3 * self.scale)
+
+    @property
+    def joint_windows(self) -> int:
+        """How many windows of a finished plan Z3 solves with their order and their streams free too."""
+        return 0 if self.is_very_long else round(self.scale * (1 if self.is_long else 2))
+
+    @property
+    def joint_rlimit(self) -> int:
+        """The limit on Z3's work in each of those."""
+        return self.rlimit // 2

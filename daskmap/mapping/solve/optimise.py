@@ -27,6 +27,8 @@ class Optimum(NamedTuple):
     bound: float
     """No plan takes fewer seconds."""
     is_proved_by_z3: bool
+    is_short_of_memory: bool
+    """Whether a faster plan was found that does not fit."""
 
 
 def optimise(model: CostModel, request: Request, pins: Mapping[int, StepMapping], effort: Effort) -> Optimum:
@@ -64,10 +66,12 @@ class _Optimiser:
         best = search.best
         if not best.costs:  # Nothing on the shortlists beat a first plan that was not costed.
             best = make_solution(self._model, spaces, best.candidates, math.inf, "bounds")
+        is_short_of_memory = False
         if fits(best.costs, memory) and not effort.is_rough:
             faster = self._local_search(math.inf).improve(best, search.bound)
-            best = faster if fits(faster.costs, memory) else self._local_search(memory).shrink(faster, best)
-        return Optimum(best, search.bound, search.is_proved_by_z3)
+            is_short_of_memory = not fits(faster.costs, memory)
+            best = self._local_search(memory).shrink(faster, best) if is_short_of_memory else faster
+        return Optimum(best, search.bound, search.is_proved_by_z3, is_short_of_memory)
 
     def within_memory(self, fast: Optimum) -> Optimum:
         """Return a plan that fits, given one that does not."""
@@ -90,7 +94,7 @@ class _Optimiser:
         best = self._local_search(request.memory).improve(best, bound, fast.solution)
         if effort.seeks_proof and best.seconds > (1 + WIDE_GAP) * bound:
             bound = max(bound, self._bound_by_all_node_grids(best.seconds))
-        return Optimum(best, bound, search.is_proved_by_z3)
+        return Optimum(best, bound, search.is_proved_by_z3, is_short_of_memory=True)
 
     def _bound_by_all_node_grids(self, known_seconds: float) -> float:
         """Return the least seconds that the cuts across nodes allow, if memory is ample.

@@ -20,10 +20,18 @@ from daskmap.mapping.solve.search import Solution
 from daskmap.mapping.space.grids import Floats, Grids
 from daskmap.mapping.space.rounds import can_add_rounds, loopable_indices, with_other_rounds
 from daskmap.program.program import Program
+from daskmap.topology import Topology
 
 _LEAST_GAIN = 0.002
 """A step is left alone unless it gains this fraction of the plan's time."""
 _LEAST_GAIN_BY_MOVES = 0.005
+
+
+def can_overlap(topology: Topology) -> bool:
+    """Return whether some link or storage is slower than a copy, so that a device could work while it waits."""
+    rates = topology.rates
+    slowest_bandwidth = min(rates.intra_node_bandwidth, rates.inter_node_bandwidth, rates.storage_bandwidth)
+    return slowest_bandwidth < rates.copy_bandwidth
 
 
 def add_overlap(
@@ -33,9 +41,7 @@ def add_overlap(
 
     `pinned` steps stay as they are. Without a `local_search`, so do all grids.
     """
-    rates = model.topology.rates
-    slowest_bandwidth = min(rates.intra_node_bandwidth, rates.inter_node_bandwidth, rates.storage_bandwidth)
-    if slowest_bandwidth >= rates.copy_bandwidth:
+    if not can_overlap(model.topology):
         return schedule
     free_steps = [step for step in range(len(schedule.costs)) if step not in pinned]
     best = _add_rounds(model, schedule, free_steps)

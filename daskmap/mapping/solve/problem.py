@@ -31,7 +31,7 @@ _DESCENT_PASSES = 4
 
 @dataclass(frozen=True, slots=True)
 class Term:
-    """A table with an axis for each of one or two variables, in ascending order."""
+    """A table with an axis for each of its variables, in ascending order. The bounds take only terms on one or two."""
 
     scope: tuple[int, ...]
     table: Floats
@@ -44,7 +44,7 @@ class Term:
         return float(self.table[tuple(assignment[variable] for variable in self.scope)])
 
     def along(self, variable: int, assignment: Sequence[int]) -> Floats:
-        """Return the entry for each value of one variable, while the other keeps its assigned value."""
+        """Return the entry for each value of one variable, while the others keep their assigned ones."""
         key = tuple(slice(None) if each == variable else assignment[each] for each in self.scope)
         return self.table[key]
 

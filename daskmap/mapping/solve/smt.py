@@ -1,6 +1,6 @@
 """Lets Z3 pick among the values that the bounds left.
 
-Each value is a Boolean. A sum of terms is a pseudo-Boolean constraint, in which a term on two variables is a
+Each value is a Boolean. A sum of terms is a pseudo-Boolean constraint, in which a term on several variables is a
 ladder of Booleans, one for each of its distinct entries. The allowed cost descends until nothing satisfies it.
 Weights are rounded down, so that Z3 never excludes an assignment wrongly, and each answer is checked unrounded.
 """
@@ -91,16 +91,16 @@ class _Encoder:
                 weights |= self._encode_ladder(term.scope, levels)
         return _WeightedSum(weights, offset, unit)
 
-    def _encode_ladder(self, pair: Sequence[int], levels: Ints) -> dict[str, int]:
-        """Declare a Boolean for each level that a pair's values can reach, and return the weight that each adds."""
+    def _encode_ladder(self, scope: Sequence[int], levels: Ints) -> dict[str, int]:
+        """Declare a Boolean for each level that a term's values can reach, and return the weight that each adds."""
         weights = {}
         rungs = {0: "true"}
         for below, level in itertools.pairwise(np.union1d(levels, [0]).tolist()):
             rungs[level] = self._declare()
             weights[rungs[level]] = level - below
             self.lines.append(f"(assert (=> {rungs[level]} {rungs[below]}))")
-        for row, column in np.argwhere(levels).tolist():
-            self.exclude(pair, (row, column), unless=rungs[levels[row, column]])
+        for values in np.argwhere(levels).tolist():
+            self.exclude(scope, values, unless=rungs[levels[tuple(values)]])
         return weights
 
 
@@ -117,7 +117,7 @@ def minimise(problem: Problem, reparametrised: Sequence[Term], limit: float, rli
     limit = min(limit, problem.most_cost) * (1 + TOLERANCE / 4)
     encoder = _Encoder(problem.sizes)
     costs = [encoder.encode_sum(reparametrised, limit)]
-    if problem.tight_moments:
+    if problem.tight_moments and reparametrised is not problem.costs:
         costs.append(encoder.encode_sum(problem.costs, limit))
     for moment in problem.tight_moments:
         loads = merge_terms([term for term in problem.loads if moment in term.during])

@@ -130,9 +130,9 @@ def _try_one_device(model: CostModel, request: Request) -> Schedule | None:
 
 def _map_two_level(model: CostModel, request: Request, rough: bool) -> Schedule:
     """Return the best plan without overlap."""
-    solution, bound, is_proved_by_z3 = _optimise(model, request, rough)
+    solution, bound, is_proved_by_z3, is_short_of_memory = _optimise(model, request, rough)
     schedule = _assemble_schedule(model, request, solution.mappings, solution.costs, bound, solution.decided_by)
-    return replace(schedule, is_proved_by_z3=is_proved_by_z3)
+    return replace(schedule, is_proved_by_z3=is_proved_by_z3, is_short_of_memory=is_short_of_memory)
 
 
 def _optimise(model: CostModel, request: Request, rough: bool) -> Optimum:
