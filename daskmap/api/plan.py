@@ -157,6 +157,21 @@ class Plan:
         return self._summary.schedule.seconds
 
     @property
+    def flops(self) -> float | None:
+        """The arithmetic operations that the kernels will do, after symmetry and with any recomputation.
+
+        A multiply-add counts as 2, or as 8 if it is complex, and any other function of an element as 1. It is None for
+        a plan that release 0.2.0 saved, if that is read back without its tensors.
+
+        Examples
+        --------
+        >>> a, b = dm.symbol((100, 200)), dm.symbol((200, 300))
+        >>> dm.plan(a @ b).flops
+        12000000.0
+        """
+        return self._summary.flops
+
+    @property
     def optimal(self) -> bool:
         """Whether it is proven that no other candidate mapping of these steps is predicted to be faster."""
         return self.gap == 0

@@ -48,6 +48,8 @@ def choose_letters(program: Program) -> list[tuple[str, ...]]:
 
 def _own_letters(op: Op) -> _Letters:
     """Return the names that mean something: an einsum's letters, and such names as that of a stencil's time."""
+    if op.slicing:
+        return {n: index.name for n, index in enumerate(op.indices[: len(op.slicing.block)])}
     is_einsum = op.primitive is Primitive.CONTRACTION
     defaults = index_names(len(op.indices))
     return {n: index.name for n, index in enumerate(op.indices) if is_einsum or index.name != defaults[n]}

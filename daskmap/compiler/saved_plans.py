@@ -87,14 +87,20 @@ def _restore(saved: SavedPlan, computation: Computation, request: Request, budge
 
 def _check_same_steps(summary: Summary, program: Program) -> None:
     """Raise unless the steps match. A saved plan knows only their labels, extents and numbers of inputs."""
-    saved_steps = [(step.label, step.extents, len(step.inputs)) for step in summary.steps]
-    given_steps = [(step.op.label, step.op.extents, len(step.inputs)) for step in program.steps]
-    for number, pair in enumerate(itertools.zip_longest(saved_steps, given_steps), 1):
-        if pair[0] != pair[1]:
-            saved, given = (f"{step[0]} over {step[1]}" if step else "missing" for step in pair)
-            raise ValueError(
-                f"the plan was made for other tensors: its step {number} is {saved}, and theirs is {given}"
-            )
+    for number, (saved_step, step) in enumerate(itertools.zip_longest(summary.steps, program.steps), 1):
+        saved_parts = [(each.label, each.extents, len(each.inputs)) for each in _with_inner(saved_step)]
+        given_parts = [(each.op.label, each.op.extents, len(each.inputs)) for each in _with_inner(step)]
+        for pair in itertools.zip_longest(saved_parts, given_parts):
+            if pair[0] != pair[1]:
+                saved, given = (f"{part[0]} over {part[1]}" if part else "missing" for part in pair)
+                raise ValueError(
+                    f"the plan was made for other tensors: its step {number} is {saved}, and theirs is {given}"
+                )
+
+
+def _with_inner(step: Any) -> list[Any]:
+    """Return a step or its summary, after those that it runs if it is a chain. None gives nothing."""
+    return [*step.inner, step] if step else []
 
 
 def _migrate(fields: Any) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from daskmap.compiler.index_letters import choose_letters
 from daskmap.mapping.cost.communication_bound import least_words_received, product_sizes
+from daskmap.mapping.cost.flops import count_blocks, count_flops
 from daskmap.mapping.schedule import Schedule, StepMapping
 from daskmap.program.program import LoopRegion, Program, Step
 from daskmap.topology import Topology
@@ -21,6 +22,10 @@ class StepSummary:
     extents: tuple[int, ...]
     least_inter_node_bytes: int | None
     """For a matrix product, the lower bound on traffic among the nodes that it uses, if its operands have no copies."""
+    inner: tuple["StepSummary", ...] = ()
+    """The steps of a chain."""
+    blocks: tuple[int, ...] = ()
+    """For each index of a chain that is sliced, into how many blocks it is cut in all."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +37,8 @@ class Summary:
     streamed: tuple[str, ...]
     """The names of the tensors that stay in storage."""
     loops: tuple[LoopRegion, ...] = ()
+    flops: float | None = None
+    """The plans of release 0.2.0 do not have it."""
 
 
 def summarise(program: Program, schedule: Schedule) -> Summary:
@@ -46,6 +53,10 @@ def summarise(program: Program, schedule: Schedule) -> Summary:
         itemsize = min(program.tensors[tensor].dtype.itemsize for tensor in step.tensors)
         return round(itemsize * least_words_received(sizes, nodes_used(mapping, schedule.topology)))
 
+    def inner_summary(step: Step) -> StepSummary:
+        letters = tuple(index.name for index in step.op.indices)
+        return StepSummary(step.op.label, names(step.inputs), names(step.outputs), letters, step.op.extents, None)
+
     steps = (
         StepSummary(
             label=step.op.label,
@@ -54,11 +65,13 @@ def summarise(program: Program, schedule: Schedule) -> Summary:
             indices=letters,
             extents=step.op.extents,
             least_inter_node_bytes=least_bytes(step, mapping),
+            inner=tuple(map(inner_summary, step.inner)),
+            blocks=count_blocks(step, mapping) if step.inner else (),
         )
         for step, letters, mapping in zip(program.steps, choose_letters(program), schedule.mappings, strict=True)
     )
     streamed = names(tuple(each.tensor for each in schedule.stored))
-    return Summary(schedule, tuple(steps), streamed, tuple(program.loops))
+    return Summary(schedule, tuple(steps), streamed, tuple(program.loops), count_flops(program, schedule))
 
 
 def nodes_used(mapping: StepMapping, topology: Topology) -> int:

@@ -18,6 +18,7 @@ from daskmap.program.values import Origin
 from daskmap.transforms.following import FollowingStep, can_follow
 from daskmap.transforms.reordering import can_reorder, reorder
 from daskmap.transforms.replication import can_replicate
+from daskmap.transforms.slicing.rewrite import can_slice, slice_steps
 from daskmap.transforms.streaming import can_stream, keep_in_storage, output_of
 
 
@@ -71,6 +72,10 @@ def is_valid_mapping(program: Program, number: int, step: Step, mapping: StepMap
 
 def validate_streaming(program: Program, schedule: Schedule, request: Request) -> Program:
     """Return `schedule.rewrite(program)`, or raise if the Schedule was made for other tensors."""
+    if schedule.chains and not can_slice(program, schedule.chains):
+        raise ValueError("the plan was made for other tensors: their steps cannot run as its chains")
+    traced = program
+    program = slice_steps(traced, schedule.chains)
     if schedule.order and not can_reorder(program, schedule.order):
         raise ValueError("the plan was made for other tensors: their steps cannot run in its order")
     output = output_of(program)
@@ -95,7 +100,7 @@ def validate_streaming(program: Program, schedule: Schedule, request: Request) -
         raise ValueError("the plan was made for other tensors: it replicates a step that is not in a loop here")
     if not all(_can_take_boxes(streamed, each) for each in schedule.following):
         raise ValueError("the plan was made for other tensors: a step cannot take the boxes that it lists")
-    return schedule.rewrite(program)
+    return schedule.rewrite(traced)
 
 
 def _can_take_boxes(program: Program, following: FollowingStep) -> bool:

@@ -17,6 +17,7 @@ from daskmap.mapping.streams import trial_groups
 from daskmap.program.program import Program, TensorId
 from daskmap.topology import Topology
 from daskmap.transforms.reordering import reorder
+from daskmap.transforms.slicing.rewrite import slice_steps
 from daskmap.transforms.streaming import keep_in_storage, output_of
 
 _MAX_SUGGESTED_DEVICES = 1024
@@ -29,14 +30,14 @@ def refusal(program: Program, request: Request, failure: Infeasible) -> DoesNotF
     if not failure.needed:
         return DoesNotFit(failure.reason)
     cures = []
-    reordered = reorder(program, failure.order)
+    reordered = reorder(slice_steps(program, failure.chains), failure.order)
     if larger := _find_larger_machine(_streamed(reordered, failure.stored, request), request):
         cures.append(f"on {larger}")
     if not (request.may_spill or failure.suggests_scratch) and _would_fit_with_scratch(reordered, request):
         cures.append("with daskmap.scratch set to a directory that all workers share")
     budget = failure.needed
     uses_storage = bool(failure.stored) or output_of(program) is not None
-    if uses_storage or _order_changes(program, request, failure):
+    if failure.chains or uses_storage or _order_changes(program, request, failure):
         budget = _raise_budget_until_it_fits(program, request, budget)
     if may_follow(program, request):
         budget = _lower_budget_while_it_fits(program, request, budget)

@@ -11,6 +11,8 @@ from daskmap.topology import Topology
 from daskmap.transforms.following import FollowingStep, devices_of, follow
 from daskmap.transforms.reordering import reorder
 from daskmap.transforms.replication import replicate
+from daskmap.transforms.slicing.chain import Chain
+from daskmap.transforms.slicing.rewrite import slice_steps
 from daskmap.transforms.streaming import StoredTensor, keep_in_storage
 
 Decider = Literal["z3", "bounds", "local search", "greedy", "one device"]
@@ -115,9 +117,13 @@ class Schedule:
     is_short_of_memory: bool = False
     """Whether the budget binds: a plan that might have been faster did not fit."""
 
+    chains: tuple[Chain, ...] = ()
+    """The traced steps that run as one, a block at a time. All other fields count each chain as one step."""
+
     def rewrite(self, program: Program) -> Program:
         """Return the program whose steps it maps: with its tensors in storage, and its steps as it has them."""
-        streamed = keep_in_storage(reorder(program, self.order), self.stored)
+        sliced = slice_steps(program, self.chains)
+        streamed = keep_in_storage(reorder(sliced, self.order), self.stored)
         return replicate(follow(streamed, self.following), self.replicated, self.topology.devices)
 
     @property

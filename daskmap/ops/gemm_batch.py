@@ -6,7 +6,7 @@ import numpy as np
 
 from daskmap.kernels.gemm_batch.shapes import Pairs, estimate_work
 from daskmap.kernels.gemm_batch.task import Products
-from daskmap.ops.contraction import flops_of
+from daskmap.ops.contraction import counted_flops_of, flops_of
 from daskmap.ops.movement import flatten
 from daskmap.program.access import Access
 from daskmap.program.items import Items, running_total
@@ -61,6 +61,7 @@ def gemm_batch(pairs: Pairs, a: View, b: View, c: View | None, alpha: Any, beta:
         primitive=Primitive.GEMM_BATCH,
         scalars=(alpha, beta),
         flops=flops_of(dtype) * float(totals[-1]) / max(size, 1),
+        counted_flops=counted_flops_of(dtype) * float(totals[-1]) / max(size, 1),
         workspace=(*conversions, result_workspace),
     )
     return result(op, *map(flatten, views))

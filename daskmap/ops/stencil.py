@@ -42,6 +42,7 @@ def stencil(domain: Domain, grid: View, coefficients: Sequence[View], steps: int
         kernel=kernel,
         primitive=Primitive.STENCIL,
         flops=_FLOPS_PER_BYTE * itemsize * domain.update.work,
+        counted_flops=domain.update.operations,
         workspace=(round(3 * padded - itemsize), *(round(padded) for _ in coefficients)),
     )
     return View(result(op, *(view.value for view in views)).value, grid.axes)

@@ -9,10 +9,19 @@ from daskmap.formatting import format_shape
 from daskmap.program.access import Axes
 from daskmap.program.box import Shape
 from daskmap.program.layout import Layout
-from daskmap.program.op import DType, Op, Primitive
+from daskmap.program.op import DType, Op, Primitive, Role
 from daskmap.program.values import Origin, Storage
 
 TensorId = int
+
+_PLAIN_PRIMITIVES = (
+    Primitive.CONTRACTION,
+    Primitive.ELEMENTWISE,
+    Primitive.REDUCTION,
+    Primitive.TRANSPOSE,
+    Primitive.CHAIN,
+    Primitive.OTHER,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,6 +123,14 @@ class Program:
         step = self.steps[use.step]
         shape = self.tensors[step.inputs[use.read]].shape
         return step.op.reads[use.read].plain_axes(step.op.extents, shape)
+
+    def is_plain(self, number: int) -> bool:
+        """Return whether a step's kernel can take any box at all. It reads whole tensors, just as they lie."""
+        op = self.steps[number].op
+        if op.primitive not in _PLAIN_PRIMITIVES or not (op.writes and op.points) or op.items:
+            return False
+        has_plain_indices = all(index.role in (Role.PARALLEL, Role.REDUCED, Role.WHOLE) for index in op.indices)
+        return has_plain_indices and all(self.plain_axes(Use(number, n)) is not None for n in range(len(op.reads)))
 
     @cached_property
     def layout_steps(self) -> dict[TensorId, tuple[int, Axes]]:

@@ -8,12 +8,13 @@ from daskmap.mapping.schedule import Schedule, StepCost, StepMapping
 from daskmap.program.layout import Layout
 from daskmap.program.program import LoopRegion
 
-_LEFT_ALIGNED = "", "nodes", "devices", "rounds"
+_LEFT_ALIGNED = "", "nodes", "devices", "rounds", "blocks"
 _HEADINGS = "step", *_LEFT_ALIGNED, "between nodes", "bound", "within nodes", "storage", "peak", "time"
-_OPTIONAL = "rounds", "bound", "storage"
+_OPTIONAL = "rounds", "blocks", "bound", "storage"
 """These columns are left out if no step has anything in them."""
 _EMPTY = "-"
 _LOOP_MARK = "| "
+_INNER_MARK = "  · "
 _FOLLOWS = "follows"
 _USELESS_GAP = 10
 """From this relative gap between a plan and its lower bound, the title says that there is no useful bound."""
@@ -36,9 +37,9 @@ def _grid_cell(names: Sequence[str], factors: Sequence[int]) -> str:
     return " ".join(cuts) or _EMPTY
 
 
-def _operation_cell(step: StepSummary, mapping: StepMapping) -> str:
+def _operation_cell(step: StepSummary, reuses: Sequence[bool]) -> str:
     """Return a step as "outputs = label [inputs]". A star marks an input whose gathered tiles are reused."""
-    operands = zip(step.inputs, mapping.reuses, strict=True)
+    operands = zip(step.inputs, reuses, strict=True)
     inputs = ", ".join(f"{name}*" if is_reused else name for name, is_reused in operands)
     operation = f"{step.label} [{inputs}]" if inputs else step.label
     return f"{', '.join(step.outputs)} = {operation}" if step.outputs else operation
@@ -55,10 +56,11 @@ def _step_row(
         device_cell = _grid_cell(step.indices, [len(points) - 1 for points in boxes.cuts])
     return [
         str(number),
-        _LOOP_MARK * depth + _operation_cell(step, mapping),
+        _LOOP_MARK * depth + _operation_cell(step, mapping.reuses),
         node_cell,
         device_cell,
         _grid_cell(step.indices, mapping.rounds),
+        _grid_cell(step.indices[: len(step.blocks)], step.blocks),
         _bytes_cell(cost.inter_node_bytes),
         _bytes_cell(step.least_inter_node_bytes),
         _bytes_cell(cost.intra_node_bytes),
@@ -66,6 +68,11 @@ def _step_row(
         _bytes_cell(cost.peak_bytes),
         format_seconds(cost.seconds),
     ]
+
+
+def _inner_row(step: StepSummary, depth: int) -> list[str]:
+    operation = _LOOP_MARK * depth + _INNER_MARK + _operation_cell(step, [False] * len(step.inputs))
+    return [operation if heading == "" else "" for heading in _HEADINGS]
 
 
 def _total_row(schedule: Schedule) -> list[str]:
@@ -88,11 +95,14 @@ def rows(summary: Summary) -> list[list[str]]:
     following = {each.step: each.boxes for each in schedule.following}
     boxes = map(following.get, range(len(summary.steps)))
     steps = zip(summary.steps, schedule.mappings, schedule.costs, depths, boxes, strict=True)
-    step_rows = [_step_row(number, *step) for number, step in enumerate(steps, 1)]
+    step_rows = []
+    for number, (step, mapping, cost, depth, listed) in enumerate(steps, 1):
+        step_rows.append(_step_row(number, step, mapping, cost, depth, listed))
+        step_rows += [_inner_row(inner, depth) for inner in step.inner]
     shown = [
         column
         for column, heading in enumerate(_HEADINGS)
-        if heading not in _OPTIONAL or any(row[column] != _EMPTY for row in step_rows)
+        if heading not in _OPTIONAL or any(row[column] not in (_EMPTY, "") for row in step_rows)
     ]
     all_rows = [list(_HEADINGS), *step_rows, _total_row(schedule)]
     return [[row[column] for column in shown] for row in all_rows]
@@ -106,7 +116,7 @@ def format_plan(summary: Summary) -> str:
 
     def format_row(row: Sequence[str]) -> str:
         columns = zip(aligners, row, widths, strict=True)
-        return "  ".join(align(cell, width) for align, cell, width in columns)
+        return "  ".join(align(cell, width) for align, cell, width in columns).rstrip()
 
     headings, *steps, total = map(format_row, cells)
     rule = "-" * len(headings)
@@ -156,6 +166,10 @@ def notes(summary: Summary) -> list[str]:
         lines.append(f"The steps are reordered{chooser}, so that less is held at once.")
     if any(any(mapping.reuses) for mapping in schedule.mappings):
         lines.append("* reuses the tiles gathered for an earlier step.")
+    if schedule.chains:
+        lines.append("A chain runs the steps under it block by block, and holds only its own results whole.")
+    if any(chain.mirrored is not None for chain in schedule.chains):
+        lines.append("Of a symmetric product, only half of the blocks are computed.")
     if schedule.following:
         lines.append(f"A step that {_FOLLOWS} is cut as its operands' tiles are, and works where they lie.")
     return lines

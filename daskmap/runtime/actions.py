@@ -60,7 +60,9 @@ class DeviceArguments:
 class TaskRunner:
     """Runs single tasks of one device, with the slots of their kernels filled from the arguments."""
 
-    def __init__(self, code: DeviceCode, arguments: DeviceArguments, gpu: bool, fetch: Fetch, check_stopped: Callable[[], None]) -> None:
+    def __init__(
+        self, code: DeviceCode, arguments: DeviceArguments, gpu: bool, fetch: Fetch, check_stopped: Callable[[], None]
+    ) -> None:
         """`check_stopped` raises if the run is over. A kernel that may take very long calls it now and then."""
         self._check_stopped = check_stopped
         self._kernels = code.kernels.by_task
@@ -113,7 +115,9 @@ class TaskRunner:
     def _fill_slots(self, step: StepKernel) -> OpKernel:
         kernel: OpKernel
         if step.inner:
-            kernel = partial(step.kernel, inner=list(map(self._with_arguments, step.inner)), check_stopped=self._check_stopped)
+            kernel = partial(
+                step.kernel, inner=list(map(self._with_arguments, step.inner)), check_stopped=self._check_stopped
+            )
         else:
             kernel = self._with_arguments(step).bind()
         return InTf32(kernel) if self._arguments.tf32 else kernel

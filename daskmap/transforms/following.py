@@ -11,14 +11,12 @@ from typing import NamedTuple, TypeVar
 from daskmap.program.access import Axes, project
 from daskmap.program.box import Box
 from daskmap.program.layout import Layout
-from daskmap.program.op import Op, Primitive, Role
+from daskmap.program.op import Op, Role
 from daskmap.program.program import Program, TensorId, Use
 from daskmap.program.values import Origin
 from daskmap.topology import Device
 
 Key = TypeVar("Key", bound=Hashable)
-
-_PRIMITIVES = (Primitive.CONTRACTION, Primitive.ELEMENTWISE, Primitive.REDUCTION, Primitive.TRANSPOSE, Primitive.OTHER)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,14 +41,12 @@ def can_follow(program: Program, number: int) -> bool:
     """Return whether the step may take any list of boxes. It must read whole tensors that the devices hold."""
     step = program.steps[number]
     op = step.op
-    if op.primitive not in _PRIMITIVES or program.loops_around[number] or not (op.writes and op.points):
+    if not program.is_plain(number) or program.loops_around[number]:
         return False
-    has_plain_indices = all(index.role in (Role.PARALLEL, Role.REDUCED, Role.WHOLE) for index in op.indices)
-    has_plain_reads = all(program.plain_axes(Use(number, read)) is not None for read in range(len(op.reads)))
     streams = any(program.tensors[tensor].origin is Origin.STORED for tensor in step.tensors)
     parallel = parallel_indices(op)
     makes_copies = any(index not in write.axes for write in op.writes for index in parallel)
-    return has_plain_indices and has_plain_reads and not (streams or makes_copies or op.items)
+    return not (streams or makes_copies)
 
 
 def parallel_indices(op: Op) -> tuple[int, ...]:

@@ -68,7 +68,7 @@ class _BoxRun:
         return self._results
 
     def in_threads(self) -> list[Array] | None:
-        """Give each thread a part of the box, in blocks that are as many times smaller. Returns None if that cannot pay."""
+        """Give each thread a part of the box, in smaller blocks. Returns None if that cannot pay."""
         if self._gpu or self._wiring.mirror or self.block_count < _LEAST_BLOCKS_FOR_THREADS:
             return None
         threads = max_threads()

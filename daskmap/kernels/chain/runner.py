@@ -8,7 +8,7 @@ import numpy as np
 
 from daskmap.kernels.arithmetic import combine, convert
 from daskmap.kernels.arrays import aligned_empty, namespace, on_gpu, permute
-from daskmap.kernels.chain.sums import add_formula, factor_of
+from daskmap.kernels.chain.sums import add_formula, scale_factor
 from daskmap.kernels.chain.wiring import Wiring
 from daskmap.kernels.contraction import Contract
 from daskmap.kernels.formula import Formula, fill
@@ -28,7 +28,9 @@ def empty_results(wiring: Wiring, box: Box, gpu: bool) -> list[Array]:
     for number, dtype in zip(wiring.results, wiring.combine.dtypes, strict=True):
         tensor = wiring.tensors[number]
         axes = zip(tensor.shape, tensor.indices, strict=True)
-        shape = tuple(extent if index is None or wiring.is_reduced[index] else len(box[index]) for extent, index in axes)
+        shape = tuple(
+            extent if index is None or wiring.is_reduced[index] else len(box[index]) for extent, index in axes
+        )
         memory = aligned_empty((math.prod(shape),), dtype, gpu)
         if wiring.starts_from_zeros:
             fill(memory, -0.0 if dtype.kind != "c" else complex(-0.0, -0.0))  # Adding +0.0 would change -0.0.
@@ -81,7 +83,9 @@ class BlockRunner:
         self._results = dict(zip(wiring.results, results, strict=True))
         self._gpu = on_gpu(results[0])
         self._starts = [axis.start for axis in box]
-        self._result_starts = [0 if is_reduced else axis.start for axis, is_reduced in zip(box, wiring.is_reduced, strict=True)]
+        self._result_starts = [
+            0 if is_reduced else axis.start for axis, is_reduced in zip(box, wiring.is_reduced, strict=True)
+        ]
         self._starts_from_zeros = wiring.starts_from_zeros
 
         sizes: dict[int, int] = {}
@@ -99,7 +103,9 @@ class BlockRunner:
         """Add a block to the results. It `is_first` if no earlier one has written the same part of them."""
         wiring = self._wiring
         mirror = wiring.mirror
-        parts = [_part(tile, indices, block, self._starts) for tile, indices in zip(self._tiles, wiring.reads, strict=True)]
+        parts = [
+            _part(tile, indices, block, self._starts) for tile, indices in zip(self._tiles, wiring.reads, strict=True)
+        ]
         if mirror and block[mirror.pair[0]] == block[mirror.pair[1]]:
             # On the diagonal, the product must see that its two operands are one array.
             parts[: len(mirror.reads)] = [parts[min(read, image)] for read, image in enumerate(mirror.reads)]
@@ -179,10 +185,9 @@ class BlockRunner:
             add_formula(total, factor, rest, formula.broadcast(total.ndim, tiles), scalars, overwrites)
             overwrites = False
         for read, scaling in scaled.items():
-            factors = [each for each in (factor, factor_of(scaling, read, scalars)) if each is not None]
             maker = self._wiring.tensors[call.inputs[read]].maker
             assert maker is not None
-            self._add(maker, views[read], math.prod(factors) if factors else None, overwrites)
+            self._add(maker, views[read], scale_factor(factor, scaling, read, scalars), overwrites)
             overwrites = False
 
     def _box_of(self, position: int) -> Box:

@@ -44,9 +44,11 @@ def _as_term(expr: Expr, factor_slot: int | None, total_slot: int | None) -> Exp
     return expr
 
 
-def factor_of(scaling: Expr, number: int, scalars: Sequence[np.generic]) -> np.generic | None:
-    """Return the number by which a formula scales its one operand, which has this number. None stands for 1."""
+def scale_factor(
+    factor: np.generic | None, scaling: Expr, number: int, scalars: Sequence[np.generic]
+) -> np.generic | None:
+    """Return the factor as a formula scales it, in place of its one operand, which has this number. None is 1."""
     if scaling.op == "operand":
-        return None
-    ones = [scaling.dtype.type(1)] * (number + 1)
-    return evaluate_at_once(scaling, ones, scalars)[()]
+        return factor
+    value = scaling.dtype.type(1) if factor is None else factor
+    return evaluate_at_once(scaling, [value] * (number + 1), scalars)[()]

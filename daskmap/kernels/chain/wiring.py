@@ -1,14 +1,10 @@
 """How a chain's inner steps pass blocks to each other, as plain data. Indices are the chain's sliced ones."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
-
-import numpy as np
 
 from daskmap.program.access import Axes
 from daskmap.program.box import Shape
-from daskmap.program.op import Combine, DType, OpKernel
+from daskmap.program.op import Combine, DType
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +38,7 @@ class InnerCall:
     dtypes: tuple[DType, ...]
     """For each output, its dtype until it is merged."""
     takes_target: bool
-    """Whether the kernel writes into an array that it is given: its buffer, a result, or the sum that it is a term of."""
+    """Whether the kernel writes into an array that it is given: a buffer, a result, or a sum."""
     terms: tuple[int, ...]
     """The reads whose makers add them straight into this step's result."""
     is_term: bool

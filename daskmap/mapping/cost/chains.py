@@ -91,7 +91,7 @@ class ChainModel:
         return ChainCost(arithmetic_seconds + memory_seconds, overhead_seconds, np.rint(buffer_bytes + step_bytes))
 
     def spread_of_memory(self, lengths: Floats) -> Floats:
-        """Return a measure of the blocks' memory that falls whenever a large one shrinks, even if another is as large."""
+        """Return a measure of memory that falls whenever a large block shrinks, even if another is as large."""
         log_lengths = np.log(lengths)
         sizes = np.vstack([self._buffers.in_one_block(log_lengths), self._workspaces.in_one_block(log_lengths)])
         return np.sqrt(np.square(sizes).sum(axis=0))

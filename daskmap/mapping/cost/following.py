@@ -10,10 +10,13 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
+from daskmap.mapping.cost.chains import chain_cost
 from daskmap.mapping.cost.local import flop_rate_of
 from daskmap.mapping.routes import find_routes
 from daskmap.program.access import project
-from daskmap.program.box import Box, volume
+from daskmap.program.box import Box, shape_of, volume
 from daskmap.program.layout import Layout
 from daskmap.program.program import Program, Step, Variable
 from daskmap.topology import Device, Topology
@@ -147,8 +150,16 @@ class BoxCosts:
         final_bytes = sum(size * write.dtype.itemsize for size, write in zip(written, op.writes, strict=True))
         sizes = [volume(part.box) for part in parts] + written
         workspace_bytes = sum(size * each for size, each in zip(sizes, op.workspace, strict=False))
-        touched_bytes = read_bytes + 2 * joined_bytes + partial_bytes
-        seconds = op.flops * volume(box) / flop_rate_of(op, rates) + touched_bytes / rates.memory_bandwidth
+        if op.slicing:
+            lengths = np.array(shape_of(box), float)[:, None]
+            chain = chain_cost(op.slicing, op.extents, lengths, lengths, np.ones_like(lengths), rates)
+            workspace_bytes = round(chain.workspace_bytes.item())
+            seconds = (chain.compute_seconds + chain.overhead_seconds).item()
+        else:
+            seconds = (
+                op.flops * volume(box) / flop_rate_of(op, rates) + (read_bytes + partial_bytes) / rates.memory_bandwidth
+            )
+        seconds += 2 * joined_bytes / rates.memory_bandwidth
         local_to = set.intersection(*holders) if holders else set()
         return _BoxWork(seconds, joined_bytes + workspace_bytes, local_to, partial_bytes, final_bytes)
 

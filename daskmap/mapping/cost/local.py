@@ -149,8 +149,8 @@ def _merged_bytes(grids: Grids, lengths: Floats, sum_rounds: Ints) -> Floats:
 
 def _result_bytes(grids: Grids, lengths: Floats) -> Floats:
     writes = zip(grids.op.writes, grids.op.partial_dtypes, strict=True)
-    each_round = sum(lengths[_indices_of(write)].prod(axis=0) * dtype.itemsize for write, dtype in writes)
-    return each_round * grids.time_rounds
+    tile_bytes = (lengths[_indices_of(write)].prod(axis=0) * dtype.itemsize for write, dtype in writes)
+    return sum(tile_bytes, start=np.zeros(len(grids))) * grids.time_rounds
 
 
 def _kernel_buffer_bytes(grids: Grids, laid_out: Sequence[LaidOutTensor], rounds: Ints, sum_rounds: Ints) -> Floats:

@@ -141,6 +141,7 @@ class Summation:
             combine=Combine("add") if summed else None,
             primitive=Primitive.SPARSE_PRODUCT,
             flops=_FLOPS_PER_BYTE * work / max(points, 1),
+            counted_flops=len(factors) * groups.entries * row_bytes / self.dtype.itemsize / max(points, 1),
             workspace=workspace,
         )
         return result(op, *(self.table_cache(op, values) if self.table_cache else values))

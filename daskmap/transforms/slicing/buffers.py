@@ -6,7 +6,7 @@ from daskmap.transforms.slicing.dataflow import Dataflow
 
 
 class Buffers:
-    """The place of each tensor that a chain makes. Nothing here depends on what is sliced, or on the size of a block."""
+    """The place of each tensor that a chain makes. Nothing here depends on the blocks."""
 
     def __init__(self, flow: Dataflow, mirrored: int | None) -> None:
         self._flow = flow

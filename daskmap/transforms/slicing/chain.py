@@ -2,12 +2,9 @@
 
 from dataclasses import dataclass
 
-from daskmap.program.op import Primitive, Role
-from daskmap.program.program import Program, TensorId, Use
+from daskmap.program.program import TensorId
 
 MAX_INNER_STEPS = 64
-_PRIMITIVES = (Primitive.CONTRACTION, Primitive.ELEMENTWISE, Primitive.REDUCTION, Primitive.TRANSPOSE, Primitive.OTHER)
-_ROLES = (Role.PARALLEL, Role.REDUCED, Role.WHOLE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,13 +35,3 @@ class Chain:
     sliced: tuple[SlicedIndex, ...] = ()
     mirrored: int | None = None
     """The position of a symmetric product of which only half the blocks are computed. Each serves as its mirror too."""
-
-
-def can_be_inner(program: Program, number: int) -> bool:
-    """Return whether the step may be part of a chain. It must read whole tensors, just as they lie."""
-    op = program.steps[number].op
-    if op.primitive not in _PRIMITIVES or not (op.writes and op.points) or op.items:
-        return False
-    has_plain_indices = all(index.role in _ROLES and index.grain == 1 for index in op.indices)
-    has_plain_reads = all(program.plain_axes(Use(number, read)) is not None for read in range(len(op.reads)))
-    return has_plain_indices and has_plain_reads

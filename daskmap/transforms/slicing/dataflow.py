@@ -116,7 +116,7 @@ class Dataflow:
 
     @cached_property
     def combine(self) -> Combine:
-        """How the results of the chain's blocks merge: as those of its last steps do if they agree, or else by adding."""
+        """How the blocks' results merge: as those of the last steps do if they agree, or else by adding."""
         makers = {self.tensors[result].maker for result in self.results}
         combines = [step.op.combine for position, step in enumerate(self.steps) if position in makers]
         dtypes = tuple(self.tensors[result].partial_dtype for result in self.results)
@@ -178,7 +178,7 @@ class Dataflow:
         return combine.merge if combine else None
 
     def mirror_pairs(self, position: int) -> list[tuple[int, int]]:
-        """Return the pairs of an inner step's own indices that can all be swapped, if it multiplies a tensor by itself."""
+        """If an inner step multiplies a tensor by itself, return the pairs of its indices that can all be swapped."""
         step = self.steps[position]
         if step.op.primitive is not Primitive.CONTRACTION or len(step.inputs) != 2 or len(set(step.inputs)) != 1:
             return []

@@ -8,7 +8,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from daskmap.program.op import Primitive, load_op
 from daskmap.program.program import Program, Step
-from daskmap.transforms.slicing.chain import MAX_INNER_STEPS, Chain, can_be_inner
+from daskmap.transforms.slicing.chain import MAX_INNER_STEPS, Chain
 from daskmap.transforms.slicing.dataflow import Dataflow
 from daskmap.transforms.slicing.step import chain_step
 
@@ -41,7 +41,9 @@ def sections_of(program: Program) -> list[int]:
 def _in_running_order(steps: Sequence[Step]) -> list[Step]:
     """Return the steps as near to this order as their inputs allow. Steps that wait for each other are left out."""
     makers = {tensor: position for position, step in enumerate(steps) for tensor in step.outputs}
-    sorter = TopologicalSorter({n: [makers[each] for each in step.inputs if each in makers] for n, step in enumerate(steps)})
+    sorter = TopologicalSorter(
+        {n: [makers[each] for each in step.inputs if each in makers] for n, step in enumerate(steps)}
+    )
     with contextlib.suppress(CycleError):
         sorter.prepare()
     ready: list[int] = []
@@ -56,7 +58,7 @@ def _in_running_order(steps: Sequence[Step]) -> list[Step]:
 def _with_loads(program: Program, steps: Sequence[Step]) -> tuple[Step, ...]:
     """Add a load step for each input whose first reader is now one that cannot lay it out."""
     known = {tensor for tensor, variable in enumerate(program.tensors) if variable.layout}
-    before_loops = []
+    before_loops: list[Step] = []
     complete: list[Step] = []
     for step in steps:
         for tensor, access in zip(step.inputs, step.op.reads, strict=True):
@@ -88,7 +90,7 @@ def _is_well_formed(program: Program, chain: Chain, sections: Sequence[int]) -> 
     numbers = [each.step for each in chain.steps]
     if not 0 < len(numbers) <= MAX_INNER_STEPS or not all(0 <= number < len(program.steps) for number in numbers):
         return False
-    if not all(can_be_inner(program, number) and sections[number] == sections[numbers[0]] for number in numbers):
+    if not all(program.is_plain(number) and sections[number] == sections[numbers[0]] for number in numbers):
         return False
     steps = [program.steps[number] for number in numbers]
     for position, (each, step) in enumerate(zip(chain.steps, steps, strict=True)):

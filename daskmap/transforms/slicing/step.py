@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import replace
 
-from daskmap.kernels.chain.wiring import BlockTensor, InnerCall, Mirror, Wiring
 from daskmap.kernels.chain import RunChain
+from daskmap.kernels.chain.wiring import BlockTensor, InnerCall, Mirror, Wiring
 from daskmap.program.access import Access, Axes
 from daskmap.program.op import Index, Op, Primitive, Role, Write, index_names
 from daskmap.program.program import Program, Step, TensorId

@@ -1,0 +1,1 @@
+"""Chooses which steps run as chains, and in what blocks."""

@@ -1,0 +1,90 @@
+"""Estimates what a chain would cost on a machine, and chooses which indices it is sliced along."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from daskmap.mapping.slicing.halving import Room, cut_by_halving
+from daskmap.program.slicing import Amount, Amounts
+from daskmap.transforms.slicing.amounts import describe_slicing
+from daskmap.transforms.slicing.buffers import Buffers
+from daskmap.transforms.slicing.dataflow import Dataflow
+from daskmap.transforms.slicing.step import reduced_indices
+
+_OFFERED_INDICES = 8
+"""A chain is sliced along the indices that the estimate halves, and along others for the mapper, up to this many."""
+_LEAST_MIRROR_GAIN = 1.15
+
+
+class Estimate(NamedTuple):
+    """About what a chain costs, in the best blocks that were found."""
+
+    excess_bytes: float
+    """By how much it would overflow a device."""
+    seconds: float
+    block: dict[int, int]
+    """The length of a block along each of the chain's indices that is sliced."""
+    mirrored: int | None = None
+
+
+def estimate_step(flow: Dataflow, room: Room) -> Estimate:
+    """Return the cost of the one step in `flow` as it is, which has no blocks and knows no symmetry."""
+    return _estimate(flow, list(flow.shares), None, room, has_blocks=False)
+
+
+def estimate_chain(flow: Dataflow, room: Room) -> Estimate:
+    """Return the cost of a chain, with a symmetric product halved if that pays."""
+    best = _estimate(flow, list(flow.shares), None, room)
+    for indices, mirrored in _symmetric_choices(flow):
+        other = _estimate(flow, indices, mirrored, room)
+        handicap = 1 if mirrored is None else _LEAST_MIRROR_GAIN
+        if (other.excess_bytes, handicap * other.seconds) < (best.excess_bytes, best.seconds):
+            best = other
+    return best
+
+
+def _symmetric_choices(flow: Dataflow) -> Iterator[tuple[list[int], int | None]]:
+    """Yield indices to slice, and the step to mirror if any, with which the largest symmetric product is halved."""
+    symmetric = [position for position in range(len(flow.steps)) if flow.mirror_pairs(position)]
+    if not symmetric:
+        return
+    position = max(symmetric, key=lambda each: flow.steps[each].op.total_flops)
+    own = flow.indices[position]
+    pairs = [(own[one], own[other]) for one, other in flow.mirror_pairs(position)]
+    others = [index for index in flow.shares if not any(index in pair for pair in pairs)]
+    yield others, None
+    op = flow.steps[position].op
+    if len(flow.steps) > 1 and op.partial_dtypes[0] == op.writes[0].dtype:
+        for pair in pairs:
+            if flow.shares.keys() >= set(pair) and flow.mirrored_pair(position, [*pair, *others]):
+                yield [*pair, *others], position
+
+
+def _estimate(
+    flow: Dataflow, indices: list[int], mirrored: int | None, room: Room, has_blocks: bool = True
+) -> Estimate:
+    whole = {index: flow.extents[index] for index in indices}
+    slicing = describe_slicing(flow, Buffers(flow, mirrored), whole, mirrored)
+    tiles = _tile_amounts(flow, indices, reduced_indices(flow, whole, mirrored))
+    excess_bytes, seconds, lengths = cut_by_halving(slicing, tiles, room, has_blocks)
+
+    block = dict(zip(indices, lengths, strict=True))
+    needed = {index for index in indices if block[index] < whole[index]}
+    needed.update(indices[number] for number in slicing.mirrored or ())
+
+    def rank(index: int) -> tuple[bool, float, int]:
+        flops = (step.op.total_flops for step, own in zip(flow.steps, flow.indices, strict=True) if index in own)
+        return index in needed, sum(flops), whole[index]
+
+    kept = sorted(indices, key=rank, reverse=True)[: max(len(needed), _OFFERED_INDICES)]
+    return Estimate(excess_bytes, seconds, {index: block[index] for index in sorted(kept)}, mirrored)
+
+
+def _tile_amounts(flow: Dataflow, indices: list[int], reduced: set[int]) -> Amounts:
+    """Return the bytes of each distinct operand and of each result, by the indices that cut their tiles."""
+    tiles = {}
+    for number, each in enumerate(flow.tensors):
+        if each.maker is None or number in flow.results:
+            cutting = [index for index in indices if each.maker is None or index not in reduced]
+            along = tuple(indices.index(index) for index in each.indices if index in cutting)
+            tiles[each.tensor, along] = Amount(along, each.size * each.dtype.itemsize)
+    return tuple(tiles.values())

@@ -1,0 +1,215 @@
+"""Groups a program's steps into chains, by trying to do without one tensor after another.
+
+A tensor need not be held if its maker joins all its readers in one chain, or if each of its readers makes it again.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from daskmap.mapping.slicing.estimate import Estimate, estimate_chain, estimate_step
+from daskmap.mapping.slicing.halving import Room
+from daskmap.program.program import Program, TensorId
+from daskmap.transforms.slicing.chain import MAX_INNER_STEPS, Chain, InnerStep, SlicedIndex
+from daskmap.transforms.slicing.dataflow import Dataflow
+from daskmap.transforms.slicing.rewrite import sections_of
+
+_LEAST_GAIN = 0.005
+"""Steps are joined for speed only if that saves this fraction of their time."""
+
+
+@dataclass(eq=False)
+class _Group:
+    """One step of the program, or a chain of them. Groups compare by identity."""
+
+    steps: tuple[InnerStep, ...]
+    results: tuple[TensorId, ...]
+    is_chain: bool = True
+    estimate: Estimate | None = None
+
+
+class Grouping:
+    """A program's steps as groups. Holding a tensor of over `most_held_bytes` counts as an overflow."""
+
+    def __init__(self, program: Program, room: Room, most_held_bytes: float) -> None:
+        self._program = program
+        self._room = room
+        self._most_held_bytes = most_held_bytes
+        self._sections = sections_of(program)
+        self._can_be_inner = [program.is_plain(number) for number in range(len(program.steps))]
+        self._maker: dict[TensorId, _Group] = {}
+        self._readers: defaultdict[TensorId, list[_Group]] = defaultdict(list)
+        self.saved_seconds = 0.0
+        self.saves_memory = False
+        """Whether a chain does without a tensor that is too large to hold."""
+        for number, step in enumerate(program.steps):
+            self._add(_Group((InnerStep(number, (None,) * len(step.inputs)),), step.outputs, is_chain=False))
+
+    def chains(self, room: Room) -> tuple[Chain, ...]:
+        """Return the chains so far, with blocks that suit this room."""
+        groups = [group for group in dict.fromkeys(self._maker.values()) if group.is_chain]
+        groups.sort(key=lambda group: group.steps[-1].step)
+        return tuple(self._chain_of(group, room) for group in groups)
+
+    def try_alone(self, step: int) -> None:
+        """Make a chain of just this step if that is faster, as it can be for a product of a tensor with itself."""
+        group = self._maker.get(self._program.steps[step].outputs[0])
+        if group and not group.is_chain and self._can_be_inner[step]:
+            self._replace_if_better([([group], [_Group(group.steps, group.results)])])
+
+    def try_without(self, tensor: TensorId) -> bool:
+        """Do without a tensor if that is better. Returns whether it is now done without."""
+        maker = self._maker.get(tensor)
+        if maker is None:
+            return True
+        readers = list(self._readers[tensor])
+        if not self._can_join([maker, *readers]):
+            return False
+        changes = []
+        between = self._groups_between(maker, readers)
+        if self._can_join(between):
+            changes.append((between, [self._joined(between)]))
+        if maker.results == (tensor,) and sum(self._inputs_of(each).count(tensor) for each in readers) > 1:
+            changes.append(([maker, *readers], [self._recomputing(maker, reader) for reader in readers]))
+        return self._replace_if_better(changes)
+
+    # The graph of groups
+
+    def _inputs_of(self, group: _Group) -> list[TensorId]:
+        reads = (zip(self._program.steps[each.step].inputs, each.makers, strict=True) for each in group.steps)
+        return [tensor for of_step in reads for tensor, maker in of_step if maker is None]
+
+    def _add(self, group: _Group) -> None:
+        self._maker.update(dict.fromkeys(group.results, group))
+        for tensor in dict.fromkeys(self._inputs_of(group)):
+            self._readers[tensor].append(group)
+
+    def _remove(self, group: _Group) -> None:
+        for tensor in group.results:
+            del self._maker[tensor]
+        for tensor in set(self._inputs_of(group)):
+            self._readers[tensor].remove(group)
+
+    def _groups_between(self, first: _Group, lasts: Sequence[_Group]) -> list[_Group]:
+        """Return these groups and those on any path from the first to a last. A chain cannot leave those out."""
+        later = {first}
+        pending = [first]
+        while pending:
+            readers = {reader for tensor in pending.pop().results for reader in self._readers[tensor]}
+            pending += readers - later
+            later |= readers
+        between = dict.fromkeys(lasts)
+        pending = list(lasts)
+        while pending:
+            for tensor in self._inputs_of(pending.pop()):
+                maker = self._maker.get(tensor)
+                if maker and maker in later and maker not in between:
+                    between[maker] = None
+                    pending.append(maker)
+        return list(between)
+
+    def _can_join(self, groups: Sequence[_Group]) -> bool:
+        steps = [each.step for group in groups for each in group.steps]
+        is_one_section = len({self._sections[step] for step in steps}) == 1
+        return len(steps) <= MAX_INNER_STEPS and is_one_section and all(self._can_be_inner[step] for step in steps)
+
+    # New groups
+
+    def _joined(self, groups: Sequence[_Group]) -> _Group:
+        """Return one group of all their steps. A result that only they read is a result no more."""
+        placed = [(group, position) for group in groups for position in range(len(group.steps))]
+        placed.sort(key=lambda each: each[0].steps[each[1]].step)
+        positions = {each: position for position, each in enumerate(placed)}
+        makers = {
+            tensor: positions[group, self._position_making(group, tensor)]
+            for group in groups
+            for tensor in group.results
+        }
+        steps = []
+        for group, position in placed:
+            inner = group.steps[position]
+            reads = zip(self._program.steps[inner.step].inputs, inner.makers, strict=True)
+            joined = (makers.get(tensor) if maker is None else positions[group, maker] for tensor, maker in reads)
+            steps.append(InnerStep(inner.step, tuple(joined)))
+
+        def is_result(tensor: TensorId) -> bool:
+            has_siblings = len(self._program.steps[steps[makers[tensor]].step].outputs) > 1
+            is_read_outside = any(reader not in groups for reader in self._readers[tensor])
+            return has_siblings or is_read_outside or tensor in self._program.results
+
+        return _Group(tuple(steps), tuple(sorted(filter(is_result, makers))))
+
+    def _position_making(self, group: _Group, tensor: TensorId) -> int:
+        return next(n for n, each in enumerate(group.steps) if tensor in self._program.steps[each.step].outputs)
+
+    def _recomputing(self, maker: _Group, reader: _Group) -> _Group:
+        """Return the reader with a copy of the maker's steps, or with a copy for each read if that is better."""
+        reads = self._inputs_of(reader).count(maker.results[0])
+        choices = [self._with_copies(maker, reader, 1)]
+        if reads > 1 and len(reader.steps) + reads * len(maker.steps) <= MAX_INNER_STEPS:
+            choices.append(self._with_copies(maker, reader, reads))
+        return min(choices, key=lambda group: self._cost([group]))
+
+    def _with_copies(self, maker: _Group, reader: _Group, copies: int) -> _Group:
+        """Return so many copies of the maker's steps and then the reader's steps, whose reads take them in turn."""
+        (tensor,) = maker.results
+        size = len(maker.steps)
+        steps = [_shifted(inner, copy * size) for copy in range(copies) for inner in maker.steps]
+        made_at = self._position_making(maker, tensor)
+        reads = 0
+        for inner in reader.steps:
+            makers = list(_shifted(inner, copies * size).makers)
+            for read, each in enumerate(self._program.steps[inner.step].inputs):
+                if each == tensor and makers[read] is None:
+                    makers[read] = reads % copies * size + made_at
+                    reads += 1
+            steps.append(InnerStep(inner.step, tuple(makers)))
+        return _Group(tuple(steps), reader.results)
+
+    # Costs
+
+    def _replace_if_better(self, changes: Sequence[tuple[list[_Group], list[_Group]]]) -> bool:
+        """Make the best of these changes, each from some groups to others, if it is better than none."""
+        gains = []
+        for old, new in changes:
+            old_excess, old_seconds = self._cost(old)
+            new_excess, new_seconds = self._cost(new)
+            gain = (round(old_excess - new_excess), old_seconds - new_seconds)
+            if gain > (0, _LEAST_GAIN * old_seconds):
+                gains.append((gain, old, new))
+        if not gains:
+            return False
+        (saved_bytes, saved_seconds), old, new = max(gains, key=lambda each: each[0])
+        self.saves_memory |= saved_bytes > 0
+        self.saved_seconds += saved_seconds
+        for group in old:
+            self._remove(group)
+        for group in new:
+            self._add(group)
+        return True
+
+    def _cost(self, groups: Iterable[_Group]) -> tuple[float, float]:
+        """Return by how much these groups overflow a device, and their seconds."""
+        excess_bytes = seconds = 0.0
+        for group in groups:
+            if group.estimate is None:
+                flow = Dataflow(self._program, group.steps, group.results)
+                group.estimate = (estimate_chain if group.is_chain else estimate_step)(flow, self._room)
+            sizes = (self._program.tensors[tensor].nbytes for tensor in group.results)
+            too_large = sum(nbytes for nbytes in sizes if nbytes > self._most_held_bytes)
+            excess_bytes += group.estimate.excess_bytes + too_large / self._room.topology.devices
+            seconds += group.estimate.seconds * self._program.repeats(group.steps[0].step)
+        return excess_bytes, seconds
+
+    def _chain_of(self, group: _Group, room: Room) -> Chain:
+        flow = Dataflow(self._program, group.steps, group.results)
+        estimate = estimate_chain(flow, room)
+        sliced = []
+        for index, length in estimate.block.items():
+            position = next(position for position, own in enumerate(flow.indices) if index in own)
+            sliced.append(SlicedIndex(position, flow.indices[position].index(index), length))
+        return Chain(group.steps, group.results, tuple(sliced), estimate.mirrored)
+
+
+def _shifted(inner: InnerStep, offset: int) -> InnerStep:
+    return InnerStep(inner.step, tuple(None if maker is None else maker + offset for maker in inner.makers))

@@ -1,0 +1,192 @@
+"""Programs whose intermediates need never exist, and chains that are forced on a program whatever they cost."""
+
+import contextlib
+from unittest import mock
+
+import numpy as np
+from arrays import sample
+from hypothesis import strategies as st
+
+import daskmap as dm
+from daskmap.compiler.compile import plan_cache
+from daskmap.mapping import mapper
+from daskmap.transforms.slicing.chain import Chain, InnerStep, SlicedIndex
+from daskmap.transforms.slicing.dataflow import Dataflow
+from daskmap.transforms.slicing.rewrite import can_slice
+
+DTYPES = st.sampled_from(["float64"] * 4 + ["float32", "complex128", "int64", "int8", "bool"])
+LARGEST = 20_000
+
+
+def squared_gram(xp, a):
+    return [((a @ a.T) ** 2).sum()]
+
+
+def fitted_mp2(xp, factors, gaps):
+    g = xp.einsum("Lia,Ljb->iajb", factors, factors)
+    return [(g * (2 * g - g.transpose(0, 3, 2, 1)) / (gaps[:, :, None, None] + gaps)).sum()]
+
+
+def fitted_ladder(xp, factors, amplitudes):
+    return [xp.einsum("Lac,Lbd,ijcd->ijab", factors, factors, amplitudes, optimize=["einsum_path", (0, 1), (0, 1)])]
+
+
+def attention(xp, q, k, v):
+    scores = q @ k.mT / 4
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return [weights / weights.sum(axis=-1, keepdims=True) @ v]
+
+
+def gaussian_times_vector(xp, x, v):
+    norms = (x * x).sum(axis=1)
+    return [np.exp(-0.1 * (norms[:, None] + norms - 2 * (x @ x.T))) @ v]
+
+
+def both_marginals(xp, a, b):
+    kernel = np.exp(a @ b.T)
+    return [kernel.sum(axis=0), kernel.sum(axis=1), kernel.max()]
+
+
+def variance_of_a_product(xp, a, b):
+    return [(a @ b.T).var()]
+
+
+def product_and_its_transpose(xp, a, b):
+    g = a @ b.T
+    return [(g * g.T).sum(axis=0)]
+
+
+CASES = {
+    squared_gram: ([(400, 5)], 400**2),
+    fitted_mp2: ([(6, 24, 20), (24, 20)], 480**2),
+    fitted_ladder: ([(3, 24, 24), (2, 2, 24, 24)], 24**4),
+    attention: ([(2, 400, 3)] * 3, 2 * 400**2),
+    gaussian_times_vector: ([(450, 3), (450,)], 450**2),
+    both_marginals: ([(400, 3), (410, 3)], 400 * 410),
+    variance_of_a_product: ([(400, 3), (410, 3)], 400 * 410),
+    product_and_its_transpose: ([(400, 3), (400, 3)], 400**2),
+}
+"""For each program, the shapes of its inputs and the size of its largest intermediate."""
+
+
+def build(function):
+    """Return a case's results as Tensors and as arrays, and the bytes of its largest intermediate."""
+    shapes, size = CASES[function]
+    arrays = [0.5 + np.random.default_rng(seed).random(shape) / 2 for seed, shape in enumerate(shapes)]
+    return function(dm, *map(dm.asarray, arrays)), function(np, *arrays), 8 * size
+
+
+def _new(draw, shape, dtype=None):
+    array = sample(tuple(shape), dtype or draw(DTYPES), draw(st.integers(0, 3)))
+    return dm.asarray(np.asarray(array, order=draw(st.sampled_from("CCF")))), array
+
+
+def _like(draw, pool, shape):
+    """An earlier value that can be transposed to this shape, or else a new input."""
+    fits = [(t, a) for t, a in pool if sorted(a.shape) == sorted(shape)]
+    if not fits or not draw(st.integers(0, 4)):
+        return _new(draw, shape)
+    t, a = draw(st.sampled_from(fits[::-1]))
+    left = list(draw(st.permutations(range(a.ndim))))
+    axes = [left.pop([a.shape[axis] for axis in left].index(extent)) for extent in shape]
+    return t.transpose(axes), a.transpose(axes)
+
+
+def _contract(draw, pool, extents, t, a):
+    own = "abcdef"[: a.ndim]
+    sizes = dict(zip(own, a.shape, strict=True)) | {"x": draw(extents), "y": draw(extents)}
+    other = "".join(draw(st.lists(st.sampled_from(list(sizes)[::-1]), min_size=1, max_size=3, unique=True)))
+    u, b = _like(draw, pool, tuple(map(sizes.get, other)))
+    output = "".join(draw(st.permutations(sorted({*own, *other})))[: draw(st.sampled_from([2, 3, 1, 4, 0]))])
+    return dm.einsum(f"{own},{other}->{output}", t, u), np.einsum(f"{own},{other}->{output}", a, b)
+
+
+def _multiply_by_itself(draw, pool, extents, t, a):
+    own = "abcdef"[: a.ndim]
+    roles = [draw(st.sampled_from(["free", "summed", "free", "batch"])) for _ in own]
+    other = "".join(name.upper() if role == "free" else name for name, role in zip(own, roles, strict=True))
+    kept = {
+        name
+        for pair, role in zip(zip(own, other, strict=True), roles, strict=True)
+        if role != "summed"
+        for name in pair
+    }
+    subscripts = f"{own},{other}->{''.join(draw(st.permutations(sorted(kept))))}"
+    return (dm.einsum(subscripts, t, t), np.einsum(subscripts, a, a)) if a.size**2 <= 50 * LARGEST else (t, a)
+
+
+def _combine(draw, pool, extents, t, a):
+    u, b = _like(draw, pool, a.shape[draw(st.sampled_from([0, 0, 0, 1])) :])
+    functions = [
+        np.add,
+        np.multiply,
+        lambda x, y: 2 * x - y / 2,
+        lambda x, y: 1 - (x + 3 * y),
+        lambda x, y: x - 1.0 * y,
+    ]
+    function = draw(st.sampled_from(functions))
+    return function(t, u), function(a, b)
+
+
+def _reduce(draw, pool, extents, t, a):
+    axis = tuple(draw(st.sets(st.integers(0, a.ndim - 1), min_size=1))) if a.ndim else None
+    method = draw(st.sampled_from(["sum", "sum", "max", "any"]))
+    return getattr(t, method)(axis=axis), getattr(a, method)(axis=axis)
+
+
+def _centre(draw, pool, extents, t, a):
+    axis = draw(st.integers(0, a.ndim - 1)) if a.ndim else None
+    method = draw(st.sampled_from(["max", "sum"]))
+    return tuple(1.0 * x - getattr(x, method)(axis=axis, keepdims=True) for x in (t, a))
+
+
+@st.composite
+def chain_programs(draw, extents=(6, 5, 9, 1), most_steps=7):
+    """Contractions, formulas and reductions of whole numbers. Returns the results as Tensors and as arrays."""
+    extents = st.sampled_from(extents)
+    pool = [_new(draw, draw(st.lists(extents, min_size=1, max_size=3)))]
+    for _ in range(draw(st.integers(2, most_steps))):
+        t, a = draw(st.sampled_from(pool[-1:] * 3 + pool))
+        step = draw(st.sampled_from([_contract, _combine, _multiply_by_itself, _contract, _combine, _reduce, _centre]))
+        t, a = step(draw, pool, extents, t, a)
+        a = np.asarray(a)
+        if a.ndim <= 4 and a.size <= LARGEST and np.abs(a).max() < 1000:
+            pool.append((t, a))
+    last = [_reduce(draw, pool, extents, *draw(st.sampled_from(pool[::-1]))) for _ in range(draw(st.integers(0, 2)))]
+    results = last + pool[-1:] * (not last or draw(st.booleans()))
+    return [t for t, _ in results], [np.asarray(a) for _, a in results]
+
+
+def random_chain(program, random):
+    """Return one chain of all the program's steps that can be in one, sliced at random. It may be impossible."""
+    numbers = [number for number in range(len(program.steps)) if program.is_plain(number)]
+    makers = {tensor: n for n, number in enumerate(numbers) for tensor in program.steps[number].outputs}
+    steps = tuple(InnerStep(number, tuple(map(makers.get, program.steps[number].inputs))) for number in numbers)
+    outside = {tensor for n, step in enumerate(program.steps) if n not in numbers for tensor in step.inputs}
+    results = tuple(tensor for tensor in makers if tensor in outside or tensor in program.results)
+    if not results:
+        return None
+    flow = Dataflow(program, steps, results)
+    block = {index: random.randint(1, flow.extents[index]) for index in flow.shares if random.random() < 0.8}
+    mirrored = next((position for position in range(len(steps)) if flow.mirrored_pair(position, block)), None)
+    if mirrored is not None:
+        one, other = flow.mirrored_pair(mirrored, block)
+        block[other] = block[one]
+    places = {index: (position, own) for position, of in enumerate(flow.indices) for own, index in enumerate(of)}
+    return Chain(steps, results, tuple(SlicedIndex(*places[index], n) for index, n in block.items()), mirrored)
+
+
+@contextlib.contextmanager
+def forced_chains(make_chain):
+    """Within the block, the mapper takes the chain that this function makes of a program, if that is possible."""
+
+    def only_set(program, request):
+        chain = make_chain(program)
+        yield (chain,) if chain and can_slice(program, [chain]) else ()
+
+    plan_cache.clear()
+    try:
+        with mock.patch.object(mapper, "_distinct_chain_sets", only_set):
+            yield
+    finally:
+        plan_cache.clear()
