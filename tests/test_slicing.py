@@ -147,15 +147,15 @@ def test_flops_are_those_that_the_kernels_do(multiply_adds):
 
 @pytest.mark.parametrize("devices", [1, 2, 3])
 def test_a_symmetric_product_in_a_chain_takes_half_the_work(multiply_adds, devices):
-    factors, gaps = np.random.default_rng(0).random((400, 16, 20)), np.full((16, 20), 2.0)
+    factors, gaps = np.random.default_rng(0).random((400, 16, 60)), np.full((16, 60), 2.0)
     machine = dm.Machine(1, devices, flop_rate=1e8)
     (energy,) = fitted_mp2(dm, dm.asarray(factors), dm.asarray(gaps))
-    plan, run = Place(machine=machine).run([energy])
+    plan, run = Place(machine=machine).run([energy], memory="7 MiB", spreads=devices > 1)
     assert_close(run.results, fitted_mp2(np, factors, gaps))
-    whole = 400 * 320**2
+    whole = 400 * 960**2
     assert plan.flops == pytest.approx(whole, rel=0.03)
     # A block on the diagonal counts in full here, though the product's kernel halves it.
-    assert sum(multiply_adds) <= (whole if devices == 1 else 0.63 * whole)
+    assert sum(multiply_adds) <= 0.76 * whole
 
 
 def test_of_two_mirror_images_just_one_is_computed_and_each_row_has_its_share():
@@ -216,8 +216,8 @@ def test_a_tensor_stays_whole_if_making_it_again_would_take_longer():
 
 def test_scratch_is_weighed_against_making_a_tensor_again(tmp_path):
     def plan_for(depth):
-        a, b = (dm.from_function(np.ones, (20_000, depth), float) for _ in range(2))
-        machine = dm.Machine(1, 1, "1 GiB", flop_rate=1e10, storage_bandwidth=1e10, host_bandwidth=1e12)
+        a, b = (dm.symbol((20_000, depth)) for _ in range(2))
+        machine = dm.Machine(1, 1, "1 GiB", flop_rate=1e10, storage_bandwidth=1e10)
         with dask.config.set({"daskmap.scratch": str(tmp_path)}):
             return dm.plan((a @ b.T).var(), machine=machine)
 

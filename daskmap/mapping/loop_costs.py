@@ -50,7 +50,8 @@ class LoopCostModel(CostModel):
     def _choose_prefetch_bytes(self) -> int:
         if self.topology.devices == 1:
             return 0
-        largest_bytes = max(variable.nbytes for variable in self.program.tensors)
+        program = self.program
+        largest_bytes = max(program.tensors[tensor].nbytes for step in program.steps for tensor in step.tensors)
         return max(super()._choose_prefetch_bytes(), min(largest_bytes // 2, _PREFETCH_BYTES))
 
     def lifetime(self, tensor: TensorId) -> range:

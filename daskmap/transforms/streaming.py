@@ -33,7 +33,7 @@ def output_of(program: Program) -> TensorId | None:
 def can_stream(program: Program, tensor: TensorId) -> bool:
     """Return whether a plan may keep this tensor in storage."""
     variable = program.tensors[tensor]
-    if not variable.size or tensor in program.results or _is_tied_to_a_loop(program, tensor):
+    if not (variable.size and program.uses[tensor]) or tensor in program.results or _is_tied_to_a_loop(program, tensor):
         return False
     if variable.origin is not Origin.COMPUTED:
         return variable.origin is Origin.WORKERS

@@ -37,6 +37,10 @@ class ChainCost(NamedTuple):
     overhead_seconds: Floats
     workspace_bytes: Floats
 
+    @property
+    def seconds(self) -> Floats:
+        return self.compute_seconds + self.overhead_seconds
+
 
 class AmountTable:
     """Some amounts as arrays, with a row for each."""
@@ -94,7 +98,7 @@ class ChainModel:
         """Return a measure of memory that falls whenever a large block shrinks, even if another is as large."""
         log_lengths = np.log(lengths)
         sizes = np.vstack([self._buffers.in_one_block(log_lengths), self._workspaces.in_one_block(log_lengths)])
-        return np.sqrt(np.square(sizes).sum(axis=0))
+        return np.sqrt(1 + np.square(sizes).sum(axis=0))
 
     def counted_flops(self, shares: Floats, counts: Floats) -> Floats:
         """Return the arithmetic operations of so many blocks, which together have these lengths."""
@@ -115,3 +119,10 @@ def chain_cost(slicing: Slicing, extents: Shape, shares: Floats, boxes: Floats, 
     block = np.array(slicing.block, float)[:, None]
     blocks = Blocks.of(shares[:count], boxes[:count], rounds[:count], block)
     return chain_model(slicing, extents[:count]).cost(blocks, rates)
+
+
+@lru_cache(maxsize=4096)
+def chain_cost_of_box(slicing: Slicing, extents: Shape, lengths: Shape, rates: Rates) -> ChainCost:
+    """Return what one call of a chain's kernel costs, on a box of these lengths."""
+    box = np.array(lengths, float)[:, None]
+    return chain_cost(slicing, extents, box, box, np.ones_like(box), rates)

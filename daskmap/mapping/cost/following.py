@@ -10,9 +10,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-import numpy as np
-
-from daskmap.mapping.cost.chains import chain_cost
+from daskmap.mapping.cost.chains import chain_cost_of_box
 from daskmap.mapping.cost.local import flop_rate_of
 from daskmap.mapping.routes import find_routes
 from daskmap.program.access import project
@@ -151,10 +149,9 @@ class BoxCosts:
         sizes = [volume(part.box) for part in parts] + written
         workspace_bytes = sum(size * each for size, each in zip(sizes, op.workspace, strict=False))
         if op.slicing:
-            lengths = np.array(shape_of(box), float)[:, None]
-            chain = chain_cost(op.slicing, op.extents, lengths, lengths, np.ones_like(lengths), rates)
+            chain = chain_cost_of_box(op.slicing, op.extents, shape_of(box), rates)
             workspace_bytes = round(chain.workspace_bytes.item())
-            seconds = (chain.compute_seconds + chain.overhead_seconds).item()
+            seconds = chain.seconds.item()
         else:
             seconds = (
                 op.flops * volume(box) / flop_rate_of(op, rates) + (read_bytes + partial_bytes) / rates.memory_bandwidth

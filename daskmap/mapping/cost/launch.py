@@ -7,7 +7,7 @@ and otherwise counts their weighted mean.
 
 from typing import Any
 
-from daskmap.mapping.cost.local import flop_rate_of, loading_bandwidth
+from daskmap.mapping.cost.local import flop_rate_of, loading_bandwidth, serial_seconds
 from daskmap.program.program import Program, Step, Use
 from daskmap.topology import Rates, Topology
 
@@ -46,7 +46,7 @@ def least_run_seconds(program: Program, topology: Topology) -> float:
 def _work_seconds(program: Program, step: Step, rates: Rates) -> float:
     """Return about how long one device would take for the step, with the loading of its tensors."""
     variables = [program.tensors[tensor] for tensor in step.tensors]
-    arithmetic_seconds = step.op.total_flops / flop_rate_of(step.op, rates)
+    arithmetic_seconds = serial_seconds(step.op, rates)
     memory_seconds = sum(variable.nbytes for variable in variables) / rates.memory_bandwidth
     loading_seconds = sum(
         variable.nbytes / loading_bandwidth(variable.storage, variable.dtype.itemsize, rates)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from daskmap.mapping.cost.chains import chain_cost
+from daskmap.mapping.cost.chains import chain_cost, chain_cost_of_box
 from daskmap.mapping.cost.tables import Background, CostTable
 from daskmap.mapping.space.grids import Floats, Grids, Sharding
 from daskmap.program.access import Access
@@ -70,6 +70,13 @@ def share_workspace(streams: Sequence[Stream]) -> tuple[Stream, ...]:
 def flop_rate_of(op: Op, rates: Rates) -> float:
     """Return the flops a second at which one device runs the Op."""
     return rates.flop_rate * (rates.half_precision_speedup if op.is_half_precision else 1)
+
+
+def serial_seconds(op: Op, rates: Rates) -> float:
+    """Return the time of all the Op's arithmetic on one device. A chain's is that of all its blocks."""
+    if not op.slicing:
+        return op.total_flops / flop_rate_of(op, rates)
+    return chain_cost_of_box(op.slicing, op.extents, op.extents, rates).seconds.item()
 
 
 def kernel_cost(

@@ -23,7 +23,14 @@ from daskmap.mapping.cost.exchange import (
 from daskmap.mapping.cost.following import cost_of_boxes, step_alone
 from daskmap.mapping.cost.following_tables import gather_table, settled_memory, step_table
 from daskmap.mapping.cost.launch import launch_seconds, launch_shares
-from daskmap.mapping.cost.local import flop_rate_of, holding_cost, kernel_cost, loading_cost, streaming_cost
+from daskmap.mapping.cost.local import (
+    flop_rate_of,
+    holding_cost,
+    kernel_cost,
+    loading_cost,
+    serial_seconds,
+    streaming_cost,
+)
 from daskmap.mapping.cost.overlap import Overlap, credit_overlap, overlap_of
 from daskmap.mapping.cost.profiles import StepExchange, StepProfile, profile_of
 from daskmap.mapping.cost.tables import Background, CostTable
@@ -462,7 +469,7 @@ class CostModel:
             bandwidth = min(bandwidth, rates.storage_bandwidth)
         tensors = self.program.steps[step].tensors
         tensor_bytes = sum(self.program.tensors[tensor].nbytes for tensor in tensors)
-        arithmetic_seconds = profile.op.total_flops / flop_rate_of(profile.op, rates)
+        arithmetic_seconds = serial_seconds(profile.op, rates)
         transfer_seconds = tensor_bytes / bandwidth
         return arithmetic_seconds + transfer_seconds
 

@@ -57,6 +57,7 @@ def _choose_chains(
         if len(left) == len(tensors):
             break
         tensors = left
+    grouping.try_without_repeats()
     for number in self_products:
         grouping.try_alone(number)
 

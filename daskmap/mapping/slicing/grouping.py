@@ -69,9 +69,21 @@ class Grouping:
         between = self._groups_between(maker, readers)
         if self._can_join(between):
             changes.append((between, [self._joined(between)]))
-        if maker.results == (tensor,) and sum(self._inputs_of(each).count(tensor) for each in readers) > 1:
+        if (
+            maker.results == (tensor,)
+            and tensor not in self._program.results
+            and sum(self._inputs_of(each).count(tensor) for each in readers) > 1
+        ):
             changes.append(([maker, *readers], [self._recomputing(maker, reader) for reader in readers]))
         return self._replace_if_better(changes)
+
+    def try_without_repeats(self) -> None:
+        """Join each chain with those that read its results and make some of the same tensors, if that is better."""
+        for tensor in list(self._maker):
+            if maker := self._maker.get(tensor):
+                steps = {each.step for each in maker.steps}
+                if any(each.step in steps for reader in self._readers[tensor] for each in reader.steps):
+                    self.try_without(tensor)
 
     # The graph of groups
 
@@ -116,21 +128,24 @@ class Grouping:
     # New groups
 
     def _joined(self, groups: Sequence[_Group]) -> _Group:
-        """Return one group of all their steps. A result that only they read is a result no more."""
+        """Return one group of all their steps, which does once what several of them made again."""
         placed = [(group, position) for group in groups for position in range(len(group.steps))]
         placed.sort(key=lambda each: each[0].steps[each[1]].step)
-        positions = {each: position for position, each in enumerate(placed)}
-        makers = {
-            tensor: positions[group, self._position_making(group, tensor)]
-            for group in groups
-            for tensor in group.results
-        }
-        steps = []
+        steps: list[InnerStep] = []
+        positions: dict[tuple[_Group, int], int] = {}
+        makers: dict[TensorId, int] = {}
         for group, position in placed:
-            inner = group.steps[position]
-            reads = zip(self._program.steps[inner.step].inputs, inner.makers, strict=True)
+            step = self._program.steps[group.steps[position].step]
+            reads = zip(step.inputs, group.steps[position].makers, strict=True)
             joined = (makers.get(tensor) if maker is None else positions[group, maker] for tensor, maker in reads)
-            steps.append(InnerStep(inner.step, tuple(joined)))
+            inner = InnerStep(group.steps[position].step, tuple(joined))
+            # Copies within one group are there on purpose.
+            own = {number for (owner, _), number in positions.items() if owner is group}
+            equal = (number for number, each in enumerate(steps) if each == inner and number not in own)
+            number = positions[group, position] = next(equal, len(steps))
+            if number == len(steps):
+                steps.append(inner)
+            makers |= {tensor: number for tensor in step.outputs if tensor in group.results}
 
         def is_result(tensor: TensorId) -> bool:
             has_siblings = len(self._program.steps[steps[makers[tensor]].step].outputs) > 1

@@ -126,7 +126,7 @@ class _Cutter:
     def _cost(self, shares: Floats, lengths: Floats) -> tuple[Floats, Floats]:
         blocks = Blocks(shares, np.ceil(shares / lengths), lengths)
         cost = self._model.cost(blocks, self._room.topology.rates)
-        return cost.compute_seconds + cost.overhead_seconds, cost.workspace_bytes
+        return cost.seconds, cost.workspace_bytes
 
     def _seconds(self, shares: Floats, lengths: Floats) -> Floats:
         return self._cost(shares, lengths)[0]
