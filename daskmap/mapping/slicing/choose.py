@@ -22,6 +22,8 @@ _WORKSPACE_FRACTIONS = (1 / 4, 1 / 8, 1 / 16, 1 / 32)
 """For each set, the fraction of a device's free memory that a chain's blocks may take."""
 _LEAST_FREE_FRACTION = 1 / 8
 """So much of the budget is taken to be free in any case, since what is held may stream instead."""
+_NOTABLE_FRACTION = 1 / 8
+"""A tensor is tried for the sake of speed if it overflows a cache, or takes this fraction of one device's budget."""
 _TRIALS = 200
 """For each unit of effort, how many tensors are tried for the sake of speed."""
 _LEAST_GAIN = 0.02
@@ -81,14 +83,14 @@ def _fixed_bytes(program: Program) -> int:
 
 
 def _tensors_to_try(program: Program, request: Request, most_held_bytes: float) -> list[TensorId]:
-    """Return the intermediates that are too large to hold, and some of those that overflow a cache, largest first."""
+    """Return the intermediates that are too large to hold, and then some other large ones, largest first."""
     made = (step.outputs[0] for step in program.steps if len(step.outputs) == 1)
     intermediates = [tensor for tensor in made if tensor not in program.results]
     intermediates.sort(key=lambda tensor: -program.tensors[tensor].nbytes)
     too_large = [tensor for tensor in intermediates if program.tensors[tensor].nbytes > most_held_bytes]
-    cache_bytes = request.topology.rates.cache_bytes
-    uncached = [tensor for tensor in intermediates if cache_bytes < program.tensors[tensor].nbytes <= most_held_bytes]
-    return too_large + uncached[: math.ceil(_TRIALS * request.effort)]
+    least_bytes = min(request.topology.rates.cache_bytes, _NOTABLE_FRACTION * request.memory)
+    notable = [tensor for tensor in intermediates if least_bytes < program.tensors[tensor].nbytes <= most_held_bytes]
+    return too_large + notable[: math.ceil(_TRIALS * request.effort)]
 
 
 def _multiplies_itself(program: Program, number: int) -> bool:
