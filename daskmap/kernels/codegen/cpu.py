@@ -101,7 +101,10 @@ def _engine() -> Any:
 
 @lru_cache(maxsize=1024)
 def load(source: str, target: Processor) -> Any:
-    """Compile and link LLVM IR, and return its function `kernel`. That takes its slots as bytes, and frees the GIL."""
+    """Compile and link LLVM IR, and return its function `kernel`. That takes its slots as bytes, and frees the GIL.
+
+    Other kernels can call it at its `address`, for as long as it is kept.
+    """
     with _lock:
         llvm = _llvm()
         key = f"{llvm.llvm_version_info} {target}\n{source}"
@@ -110,4 +113,5 @@ def load(source: str, target: Processor) -> Any:
         library = builder.link(_engine(), f"kernel{next(_library_numbers)}")
     function: Any = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(library["kernel"])
     function.library = library  # The code is unloaded when this is dropped.
+    function.address = ctypes.cast(function, ctypes.c_void_p).value
     return function

@@ -4,12 +4,21 @@ import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 from daskmap.kernels.codegen import SLOT_BYTES
 
 Integer: TypeAlias = "IRValue | int"
 """An integer that the kernel computes, or one that is known while the kernel is written."""
+
+PointerSlot: TypeAlias = Annotated[Any, "ptr"]
+IntegerSlot: TypeAlias = Annotated[Any, "i64"]
+"""A named tuple with fields of these two types describes a kernel's slots, to the kernel and to its callers alike.
+
+A field holds an IRValue in generated code, and an integer in Python.
+"""
+
+_Slots = TypeVar("_Slots")
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,6 +197,13 @@ class Function:
             return IRValue(self, type_, "")
         return self.emit(type_, call)
 
+    def call_kernel(self, kernel: IRValue, arguments: Sequence[Integer]) -> None:
+        """Call the generated kernel at that address, with an argument in each of its slots."""
+        slots = self.buffer(f"[{len(arguments)} x i64]")
+        for number, argument in enumerate(arguments):
+            (slots + number * SLOT_BYTES).store(self.integer(argument))
+        self.do(f"call void {kernel.name}({slots})")
+
     def integer(self, number: Integer, type_: str = "i64") -> IRValue:
         """Return a Python integer as a constant of that type, and a Value as it is."""
         return number if isinstance(number, IRValue) else IRValue(self, type_, str(number))
@@ -205,6 +221,11 @@ class Function:
         """Load the kernel's next argument."""
         offset = SLOT_BYTES * next(self._slot_numbers)
         return (IRValue(self, "ptr", "%slots") + offset).load(type_)
+
+    def next_slots(self, fields: type[_Slots]) -> _Slots:
+        """Load an argument for each field of a named tuple of `PointerSlot`s and `IntegerSlot`s."""
+        types = [annotation.__metadata__[0] for annotation in fields.__annotations__.values()]
+        return fields(*map(self.next_slot, types))
 
     def buffer(self, type_: str) -> IRValue:
         """Return a pointer to stack memory for that type. It is allocated once, even if it is asked for in a loop."""
@@ -237,6 +258,16 @@ class Function:
 
     def if_less(self, a: Integer, b: Integer) -> AbstractContextManager[None]:
         return self.if_(self.integer(a).compare("slt", b))
+
+    def either(self, condition: IRValue) -> Iterator[bool]:
+        """Write an if and its else, and yield True and False. What the caller writes for each runs in that case."""
+        label = f"either{next(self._numbers)}"
+        self.do(f"br {condition}, label %{label}.then, label %{label}.else")
+        self._lines.append(f"{label}.then:")
+        yield True
+        self._jump(f"{label}.end", next_label=f"{label}.else")
+        yield False
+        self._jump(f"{label}.end", next_label=f"{label}.end")
 
     def cases(self, value: IRValue, keys: Collection[int]) -> Iterator[int]:
         """Write a switch, and yield each key. What the caller writes for a key runs if the value equals it."""
@@ -271,6 +302,12 @@ class Function:
         with self.while_less(counter, stop) as index:
             yield index
             counter.set(index + step)
+
+    @contextmanager
+    def blocks(self, start: Integer, stop: Integer, size: Integer) -> Iterator[tuple[IRValue, IRValue]]:
+        """Repeat the body for each block of a range, and yield its start and its length. The last may be short."""
+        with self.loop(start, stop, size) as first:
+            yield first, self.minimum(size, self.integer(stop) - first)
 
     def _branch(self, condition: IRValue, label: str) -> None:
         """Branch to the label's body or to its end, and start writing the body."""

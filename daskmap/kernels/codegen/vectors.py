@@ -62,7 +62,7 @@ class Lanes:
             hidden = self.code.variable(self.code.integer(count))
             count = self.code.emit("i64", f"load volatile i64, {hidden.place}")
         limit = count.to("trunc", "i32").broadcast(self.count)
-        mask = self.code.emit(self.type(BOOL), f"icmp slt {self._lane_numbers('i32')}, {limit.name}")
+        mask = self.code.emit(self.type(BOOL), f"icmp slt {self.numbers('i32')}, {limit.name}")
         return Lanes(self.code, self.count, mask)
 
     def type(self, dtype: DType) -> str:
@@ -70,11 +70,16 @@ class Lanes:
         element = "i1" if dtype == BOOL else storage_type(dtype)
         return vector(self.count * parts_per_element(dtype), element)
 
+    def numbers(self, element: str) -> IRValue:
+        """Return the constant vector 0, 1, 2, ... of that integer type."""
+        lanes = ", ".join(f"{element} {lane}" for lane in range(self.count))
+        return IRValue(self.code, vector(self.count, element), f"<{lanes}>")
+
     # Memory
 
     def strided_pointers(self, start: IRValue, stride: IRValue) -> IRValue:
         """Return a pointer for each lane, `stride` bytes apart from `start` on."""
-        return self.add_offsets(start, self._lane_numbers("i64") * stride.broadcast(self.count))
+        return self.add_offsets(start, self.numbers("i64") * stride.broadcast(self.count))
 
     def add_offsets(self, pointers: IRValue, offsets: IRValue) -> IRValue:
         """Return a pointer for each lane, moved by that lane's offset in bytes."""
@@ -237,11 +242,6 @@ class Lanes:
 
     def _is_nonzero(self, value: IRValue, comparison: str) -> IRValue:
         return self.code.emit(self.type(BOOL), f"{comparison} {value}, zeroinitializer")
-
-    def _lane_numbers(self, element: str) -> IRValue:
-        """Return the constant vector 0, 1, 2, ... of that integer type."""
-        lanes = ", ".join(f"{element} {lane}" for lane in range(self.count))
-        return IRValue(self.code, vector(self.count, element), f"<{lanes}>")
 
     def _repeat_for_parts(self, per_lane: IRValue, like: IRValue) -> IRValue:
         """Repeat each lane for the real and the imaginary part, if `like` is complex."""

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from daskmap.program.box import Shape
+from daskmap.program.op import Array
 
 Labels = tuple[int, ...]
 
@@ -30,6 +31,11 @@ class StridedOperand:
     labels: Labels
     shape: Shape
     strides: Shape
+
+    @classmethod
+    def of(cls, array: Array, labels: Labels) -> "StridedOperand":
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        return cls(labels, array.shape, strides)
 
     @property
     def size(self) -> int:

@@ -1,0 +1,228 @@
+"""Multiplies packed strips, one register block of the result at a time, and stores each block at any strides.
+
+An element of the rows' strip is broadcast, and multiplies a vector from each of a few strips of columns.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+from daskmap.kernels.arrays import CACHE_LINE
+from daskmap.kernels.codegen.cpu import Processor
+from daskmap.kernels.codegen.ir import Function, Integer, IntegerSlot, IRValue, PointerSlot, StackVariable
+from daskmap.kernels.codegen.vectors import Lanes, storage_type
+from daskmap.kernels.contraction.gett.offsets import ENTRY_BYTES, run_length, runs
+from daskmap.program.op import DType
+
+_VECTORS = 3
+"""The width of a register block. Its sums then take three quarters of the registers."""
+_PREFETCH_BYTES = 512
+"""How far ahead the strips are prefetched into the first cache."""
+
+Accumulators = list[list[StackVariable]]
+"""The sums of a register block, by row and then by vector."""
+
+
+class RegisterBlock(NamedTuple):
+    """The part of the result whose sums stay in registers."""
+
+    rows: int
+    vectors: int
+    lanes: int
+
+    @classmethod
+    def of(cls, dtype: DType, target: Processor) -> "RegisterBlock":
+        return cls(target.registers // (_VECTORS + 1), _VECTORS, target.vector_bytes // dtype.itemsize)
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.lanes
+
+
+class Arguments(NamedTuple):
+    """The slots of the kernel."""
+
+    packed_rows: PointerSlot
+    row_strip_bytes: IntegerSlot
+    rows: IntegerSlot
+    packed_columns: PointerSlot
+    column_strip_bytes: IntegerSlot
+    columns: IntegerSlot
+    terms: IntegerSlot
+    result: PointerSlot
+    row_offsets: PointerSlot
+    column_offsets: PointerSlot
+    """The result's two tables, which are padded to whole strips."""
+    factor: PointerSlot
+    adds: IntegerSlot
+    """Whether to add to what the result holds. Otherwise the result is never read."""
+    upcoming: PointerSlot
+    upcoming_row_offsets: PointerSlot
+    upcoming_term_offsets: PointerSlot
+    """The operand and the tables of the rows that are packed next. They are prefetched while these are multiplied."""
+    prefetches: IntegerSlot
+
+
+@cache
+def source(dtype: DType, block: RegisterBlock) -> str:
+    """Return the LLVM IR of the kernel."""
+    return _Generator(dtype, block).generate()
+
+
+class _Generator:
+    """Writes the kernel. A register block is named by its first row and its first column."""
+
+    def __init__(self, dtype: DType, block: RegisterBlock) -> None:
+        self._code = Function()
+        self._given = self._code.next_slots(Arguments)
+        self._dtype = dtype
+        self._block = block
+        self._lanes = Lanes(self._code, block.lanes)
+        self._vector_bytes = block.lanes * dtype.itemsize
+        self._spilled = self._code.buffer(f"[{block.rows * block.vectors} x {self._lanes.type(dtype)}]")
+
+    def generate(self) -> str:
+        code = self._code
+        block = self._block
+        with (
+            code.blocks(0, self._given.rows, block.rows) as (row, rows),
+            code.blocks(0, self._given.columns, block.columns) as (column, columns),
+        ):
+            is_stored = code.variable(code.integer(0, "i1"))
+            needed_vectors = (columns + (block.lanes - 1)).binary("udiv", block.lanes)
+            for vectors in code.cases(needed_vectors, range(1, block.vectors + 1)):
+                self._prefetch_result(row, column, vectors)
+                sums = self._accumulate(row, column, vectors)
+                for is_regular in code.either(self._is_regular(rows, column, vectors)):
+                    if is_regular:
+                        self._store_vectors(sums, row, column)
+                        is_stored.set(code.integer(1, "i1"))
+                    else:
+                        self._spill(sums)
+            with code.if_(is_stored.get().compare("eq", 0)):
+                self._store_runs(row, rows, column, columns)
+        return str(code)
+
+    # Multiplying
+
+    def _accumulate(self, row: IRValue, column: IRValue, vectors: int) -> Accumulators:
+        """Sum a register block over all the terms, in their order."""
+        code = self._code
+        given = self._given
+        block = self._block
+        zero = code.zeros(self._lanes.type(self._dtype))
+        sums = [[code.variable(zero) for _ in range(vectors)] for _ in range(block.rows)]
+        row_strip = given.packed_rows + row.binary("udiv", block.rows) * given.row_strip_bytes
+        first_strip = column.binary("udiv", block.lanes)
+        column_strips = [given.packed_columns + (first_strip + n) * given.column_strip_bytes for n in range(vectors)]
+        prefetches = column.compare("eq", 0).binary("and", given.prefetches.compare("ne", 0))
+
+        unroll = block.rows
+        unrolled_terms = given.terms.binary("and", -unroll)
+        with code.loop(0, unrolled_terms, unroll) as term:
+            with code.if_(prefetches):
+                self._prefetch_upcoming(row, term)
+            self._add_outer_products(sums, row_strip, column_strips, term, unroll)
+        with code.if_(prefetches):
+            self._prefetch_upcoming(row, unrolled_terms)
+        with code.loop(unrolled_terms, given.terms) as term:
+            self._add_outer_products(sums, row_strip, column_strips, term, 1)
+        return sums
+
+    def _add_outer_products(
+        self, sums: Accumulators, row_strip: IRValue, column_strips: list[IRValue], first_term: IRValue, terms: int
+    ) -> None:
+        """Add the outer product of the rows and the columns, for each of so many terms."""
+        itemsize = self._dtype.itemsize
+        row_bytes = self._block.rows * itemsize
+        row_start = row_strip + first_term * row_bytes
+        column_starts = [strip + first_term * self._vector_bytes for strip in column_strips]
+        for term in range(terms):
+            elements = self._step_along(row_start, term * row_bytes)
+            places = [self._step_along(start, term * self._vector_bytes) for start in column_starts]
+            vectors = [self._lanes.load(place, self._dtype) for place in places]
+            for number, totals in enumerate(sums):
+                element = self._broadcast(elements + number * itemsize)
+                for total, vector in zip(totals, vectors, strict=True):
+                    total.set(self._code.intrinsic("fmuladd", total.type, element, vector, total.get()))
+
+    def _step_along(self, strip: IRValue, offset: int) -> IRValue:
+        """Return an address in a strip, and prefetch ahead of it once in each cache line."""
+        if offset % CACHE_LINE == 0:
+            (strip + (offset + _PREFETCH_BYTES)).prefetch(level=1)
+        return strip + offset
+
+    def _broadcast(self, place: IRValue) -> IRValue:
+        return place.load(storage_type(self._dtype)).broadcast(self._block.lanes)
+
+    def _prefetch_upcoming(self, row: IRValue, term: IRValue) -> None:
+        """Prefetch the diagonal of a square of rows and terms. It meets each cache line, whichever way they run."""
+        given = self._given
+        for step in range(self._block.rows):
+            row_offset = given.upcoming_row_offsets.load_entry(row + step)
+            term_offset = given.upcoming_term_offsets.load_entry(term + step)
+            (given.upcoming + row_offset + term_offset).prefetch()
+
+    # Storing
+
+    def _row_start(self, row: Integer) -> IRValue:
+        return self._given.result + self._given.row_offsets.load_entry(row)
+
+    def _vector_offsets(self, column: IRValue, vectors: int) -> list[IRValue]:
+        return [self._given.column_offsets.load_entry(column + n * self._block.lanes) for n in range(vectors)]
+
+    def _prefetch_result(self, row: IRValue, column: IRValue, vectors: int) -> None:
+        """Prefetch a register block's place in the result, which then arrives while the block is summed."""
+        last_column = column + (vectors * self._block.lanes - 1)
+        offsets = [*self._vector_offsets(column, vectors), self._given.column_offsets.load_entry(last_column)]
+        for number in range(self._block.rows):
+            start = self._row_start(row + number)
+            for offset in offsets:
+                (start + offset).prefetch(level=1)
+
+    def _is_regular(self, rows: IRValue, column: IRValue, vectors: int) -> IRValue:
+        """Return whether a register block has all its rows, and each of its vectors is one run in the result."""
+        lanes = self._lanes
+        is_regular = rows.compare("eq", self._block.rows)
+        for number in range(vectors):
+            table = self._given.column_offsets + (column + number * lanes.count) * ENTRY_BYTES
+            is_run = run_length(lanes, table, self._dtype.itemsize).compare("eq", lanes.count)
+            is_regular = is_regular.binary("and", is_run)
+        return is_regular
+
+    def _store_vectors(self, sums: Accumulators, row: IRValue, column: IRValue) -> None:
+        """Store a regular block straight from the registers."""
+        factor = self._broadcast(self._given.factor)
+        offsets = self._vector_offsets(column, len(sums[0]))
+        for adds in self._code.either(self._given.adds.compare("ne", 0)):
+            for number, totals in enumerate(sums):
+                start = self._row_start(row + number)
+                for total, offset in zip(totals, offsets, strict=True):
+                    self._update(self._lanes, start + offset, factor, total.get(), adds)
+
+    def _spill(self, sums: Accumulators) -> None:
+        """Move a block to the stack, since a loop cannot index registers."""
+        for row, totals in enumerate(sums):
+            for number, total in enumerate(totals):
+                (self._spilled + (row * self._block.vectors + number) * self._vector_bytes).store(total.get())
+
+    def _store_runs(self, row: IRValue, rows: IRValue, column: IRValue, columns: IRValue) -> None:
+        """Store a spilled block, which is at an edge or is scattered, one run of columns at a time."""
+        code = self._code
+        itemsize = self._dtype.itemsize
+        factor = self._broadcast(self._given.factor)
+        table = self._given.column_offsets + column * ENTRY_BYTES
+        for run in runs(self._lanes, table, columns, itemsize):
+            offset = table.load_entry(run.entry)
+            for adds in code.either(self._given.adds.compare("ne", 0)):
+                with code.loop(0, rows) as number:
+                    place = self._spilled + (number * self._block.columns + run.entry) * itemsize
+                    total = run.lanes.load(place, self._dtype)
+                    self._update(run.lanes, self._row_start(row + number) + offset, factor, total, adds)
+
+    def _update(self, lanes: Lanes, place: IRValue, factor: IRValue, total: IRValue, adds: bool) -> None:
+        """Store `factor * total`, or add it to what is there."""
+        if adds:
+            value = self._code.intrinsic("fmuladd", total.type, factor, total, lanes.load(place, self._dtype))
+        else:
+            value = factor.binary("fmul", total)
+        lanes.store(place, value)
