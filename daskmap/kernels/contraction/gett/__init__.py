@@ -178,6 +178,6 @@ def _prepare(product: Product, dtype: DType, target: Processor) -> _PreparedProd
         fill_table=load(offsets.source(), target),
         pack_a=load(packing.source(dtype, block.rows, a_packing.contiguity), target),
         pack_b=load(packing.source(dtype, block.lanes, b_packing.contiguity), target),
-        multiply=load(microkernel.source(dtype, block), target),
+        multiply=load(microkernel.source(dtype, block, bool(blocking.packs_rows)), target),
     )
     return _PreparedProduct(product, block, blocking, axes, kernels, load(nest.source(block), target))

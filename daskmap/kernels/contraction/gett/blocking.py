@@ -21,6 +21,8 @@ CHUNK_BYTES = 1 << 14
 """So much of A is packed at a time, and used while it is in the first cache."""
 CHUNK_RUN_BYTES = 256
 """If A is contiguous along its rows, a chunk has enough of them to read this much at each place."""
+MAX_IN_PLACE_BLOCKS = 3
+"""If the columns fill at most so many register blocks, A is read too few times to repay packing it."""
 MAX_TABLE = 4096
 """The most rows or columns of a block, which bounds the tables of offsets."""
 
@@ -62,7 +64,8 @@ def choose_blocking(product: Product, block: RegisterBlock, itemsize: int, a: Pa
 
     max_columns = min(max(COLUMN_BLOCK_VECTORS // terms, 1) * block.lanes, MAX_TABLE)
     columns = _even_part(all_columns, max_columns, multiple=block.columns)
-    keeps_rows = columns < all_columns
+    packs_rows = all_columns > MAX_IN_PLACE_BLOCKS * block.columns
+    keeps_rows = packs_rows and columns < all_columns
 
     chunk_rows = min(CHUNK_BYTES // row_bytes, MAX_TABLE)
     if a.contiguity is Contiguity.LANES:
@@ -77,6 +80,7 @@ def choose_blocking(product: Product, block: RegisterBlock, itemsize: int, a: Pa
         columns=columns,
         terms=terms,
         chunk_rows=chunk_rows,
+        packs_rows=int(packs_rows),
         keeps_rows=int(keeps_rows),
         a_step=a.step,
         b_step=b.step,

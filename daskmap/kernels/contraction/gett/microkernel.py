@@ -1,6 +1,7 @@
 """Multiplies packed strips, one register block of the result at a time, and stores each block at any strides.
 
-An element of the rows' strip is broadcast, and multiplies a vector from each of a few strips of columns.
+An element of A is broadcast, and multiplies a vector from each of a few strips of B's columns. A broadcast can read
+from anywhere, so A is either packed too, or is read in place through its tables.
 """
 
 from functools import cache
@@ -55,27 +56,29 @@ class Arguments(NamedTuple):
     factor: PointerSlot
     adds: IntegerSlot
     """Whether to add to what the result holds. Otherwise the result is never read."""
-    upcoming: PointerSlot
-    upcoming_row_offsets: PointerSlot
-    upcoming_term_offsets: PointerSlot
-    """The operand and the tables of the rows that are packed next. They are prefetched while these are multiplied."""
-    prefetches: IntegerSlot
+    a: PointerSlot
+    a_row_offsets: PointerSlot
+    a_term_offsets: PointerSlot
+    """A where it lies, and its two tables."""
+    lookahead: IntegerSlot
+    """The rows so much further on are prefetched while these are multiplied, unless it is 0."""
 
 
 @cache
-def source(dtype: DType, block: RegisterBlock) -> str:
+def source(dtype: DType, block: RegisterBlock, packs_rows: bool) -> str:
     """Return the LLVM IR of the kernel."""
-    return _Generator(dtype, block).generate()
+    return _Generator(dtype, block, packs_rows).generate()
 
 
 class _Generator:
     """Writes the kernel. A register block is named by its first row and its first column."""
 
-    def __init__(self, dtype: DType, block: RegisterBlock) -> None:
+    def __init__(self, dtype: DType, block: RegisterBlock, packs_rows: bool) -> None:
         self._code = Function()
         self._given = self._code.next_slots(Arguments)
         self._dtype = dtype
         self._block = block
+        self._packs_rows = packs_rows
         self._lanes = Lanes(self._code, block.lanes)
         self._vector_bytes = block.lanes * dtype.itemsize
         self._spilled = self._code.buffer(f"[{block.rows * block.vectors} x {self._lanes.type(dtype)}]")
@@ -108,59 +111,83 @@ class _Generator:
         """Sum a register block over all the terms, in their order."""
         code = self._code
         given = self._given
-        block = self._block
         zero = code.zeros(self._lanes.type(self._dtype))
-        sums = [[code.variable(zero) for _ in range(vectors)] for _ in range(block.rows)]
-        row_strip = given.packed_rows + row.binary("udiv", block.rows) * given.row_strip_bytes
-        first_strip = column.binary("udiv", block.lanes)
-        column_strips = [given.packed_columns + (first_strip + n) * given.column_strip_bytes for n in range(vectors)]
-        prefetches = column.compare("eq", 0).binary("and", given.prefetches.compare("ne", 0))
-
-        unroll = block.rows
-        unrolled_terms = given.terms.binary("and", -unroll)
-        with code.loop(0, unrolled_terms, unroll) as term:
-            with code.if_(prefetches):
-                self._prefetch_upcoming(row, term)
-            self._add_outer_products(sums, row_strip, column_strips, term, unroll)
-        with code.if_(prefetches):
-            self._prefetch_upcoming(row, unrolled_terms)
-        with code.loop(unrolled_terms, given.terms) as term:
-            self._add_outer_products(sums, row_strip, column_strips, term, 1)
+        sums = [[code.variable(zero) for _ in range(vectors)] for _ in range(self._block.rows)]
+        first_strip = column.binary("udiv", self._block.lanes)
+        strips = [given.packed_columns + (first_strip + n) * given.column_strip_bytes for n in range(vectors)]
+        if self._packs_rows:
+            self._sum_packed(sums, row, strips, is_first=column.compare("eq", 0))
+        else:
+            self._sum_in_place(sums, row, strips)
         return sums
 
-    def _add_outer_products(
-        self, sums: Accumulators, row_strip: IRValue, column_strips: list[IRValue], first_term: IRValue, terms: int
-    ) -> None:
-        """Add the outer product of the rows and the columns, for each of so many terms."""
+    def _sum_packed(self, sums: Accumulators, row: IRValue, strips: list[IRValue], is_first: IRValue) -> None:
+        """Sum with A from its strip. The first block of a row prefetches what is packed next."""
+        code = self._code
+        given = self._given
         itemsize = self._dtype.itemsize
-        row_bytes = self._block.rows * itemsize
-        row_start = row_strip + first_term * row_bytes
-        column_starts = [strip + first_term * self._vector_bytes for strip in column_strips]
-        for term in range(terms):
-            elements = self._step_along(row_start, term * row_bytes)
-            places = [self._step_along(start, term * self._vector_bytes) for start in column_starts]
-            vectors = [self._lanes.load(place, self._dtype) for place in places]
-            for number, totals in enumerate(sums):
-                element = self._broadcast(elements + number * itemsize)
-                for total, vector in zip(totals, vectors, strict=True):
-                    total.set(self._code.intrinsic("fmuladd", total.type, element, vector, total.get()))
+        rows = self._block.rows
+        row_strip = given.packed_rows + row.binary("udiv", rows) * given.row_strip_bytes
+        prefetches = is_first.binary("and", given.lookahead.compare("ne", 0))
 
-    def _step_along(self, strip: IRValue, offset: int) -> IRValue:
-        """Return an address in a strip, and prefetch ahead of it once in each cache line."""
-        if offset % CACHE_LINE == 0:
-            (strip + (offset + _PREFETCH_BYTES)).prefetch(level=1)
-        return strip + offset
+        def prefetch_square(first_term: IRValue) -> None:
+            with code.if_(prefetches):
+                for step in range(rows):
+                    self._prefetch_a(row + step, first_term + step)
+
+        def add_terms(first_term: IRValue, terms: int) -> None:
+            for step in range(terms):
+                start = self._step_along(row_strip, first_term, step, rows * itemsize)
+                elements = [start + number * itemsize for number in range(rows)]
+                self._add_outer_product(sums, elements, strips, first_term, step)
+
+        unrolled_terms = given.terms.binary("and", -rows)
+        with code.loop(0, unrolled_terms, rows) as term:
+            prefetch_square(term)
+            add_terms(term, rows)
+        prefetch_square(unrolled_terms)
+        with code.loop(unrolled_terms, given.terms) as term:
+            add_terms(term, 1)
+
+    def _sum_in_place(self, sums: Accumulators, row: IRValue, strips: list[IRValue]) -> None:
+        """Sum with A where it lies. The loop is not unrolled, since LLVM would then spill the sums."""
+        given = self._given
+        rows = self._block.rows
+        starts = [given.a + given.a_row_offsets.load_entry(row + number) for number in range(rows)]
+        with self._code.loop(0, given.terms) as term:
+            self._prefetch_a(row + term.binary("and", rows - 1), term)
+            offset = given.a_term_offsets.load_entry(term)
+            self._add_outer_product(sums, [start + offset for start in starts], strips, term, 0)
+
+    def _add_outer_product(
+        self, sums: Accumulators, elements: list[IRValue], strips: list[IRValue], term: IRValue, step: int
+    ) -> None:
+        """Add the products of A's elements at these addresses with B's vectors for term `term + step`."""
+        places = [self._step_along(strip, term, step, self._vector_bytes) for strip in strips]
+        vectors = [self._lanes.load(place, self._dtype) for place in places]
+        for totals, place in zip(sums, elements, strict=True):
+            element = self._broadcast(place)
+            for total, vector in zip(totals, vectors, strict=True):
+                total.set(self._code.intrinsic("fmuladd", total.type, element, vector, total.get()))
+
+    def _step_along(self, strip: IRValue, term: IRValue, step: int, term_bytes: int) -> IRValue:
+        """Return the address of term `term + step` in a strip, and prefetch ahead of it once in each cache line."""
+        place = strip + term * term_bytes + step * term_bytes
+        if step * term_bytes % CACHE_LINE == 0:
+            (place + _PREFETCH_BYTES).prefetch(level=1)
+        return place
 
     def _broadcast(self, place: IRValue) -> IRValue:
         return place.load(storage_type(self._dtype)).broadcast(self._block.lanes)
 
-    def _prefetch_upcoming(self, row: IRValue, term: IRValue) -> None:
-        """Prefetch the diagonal of a square of rows and terms. It meets each cache line, whichever way they run."""
+    def _prefetch_a(self, row: IRValue, term: IRValue) -> None:
+        """Prefetch an element of the rows that come later.
+
+        Callers walk the diagonal of each square of rows and terms, which meets every cache line whichever way they run.
+        """
         given = self._given
-        for step in range(self._block.rows):
-            row_offset = given.upcoming_row_offsets.load_entry(row + step)
-            term_offset = given.upcoming_term_offsets.load_entry(term + step)
-            (given.upcoming + row_offset + term_offset).prefetch()
+        start = given.a + given.a_row_offsets.load_entry(row + given.lookahead)
+        (start + given.a_term_offsets.load_entry(term)).prefetch()
 
     # Storing
 

@@ -6,7 +6,7 @@
                 for each block of columns:      packed, it stays in the second cache
                     pack the columns
                     for each chunk of rows:
-                        pack the chunk, if these are the first columns
+                        pack the chunk, if these are the first columns and there are many
                         multiply the chunk by the columns
 
 A is the operand that has the rows, B the one that has the columns, and C the result.
@@ -64,6 +64,8 @@ class Blocking(NamedTuple):
     columns: IntegerSlot
     terms: IntegerSlot
     chunk_rows: IntegerSlot
+    packs_rows: IntegerSlot
+    """Whether A is packed. Otherwise it is read in place."""
     keeps_rows: IntegerSlot
     """Whether more columns may need the packed rows. Otherwise each chunk takes the place of the one before."""
     a_step: IntegerSlot
@@ -130,11 +132,11 @@ class _Generator:
             self._fill("b_columns", column, columns)
             self._fill("c_columns", column, columns)
             self._pack_b(operands.b, columns, terms)
-            packs_a = column.compare("eq", share.first_column)
+            is_first = column.compare("eq", share.first_column)
             with code.blocks(0, rows, self._blocking.chunk_rows) as (row, chunk_rows):
-                with code.if_(packs_a):
+                with code.if_(is_first.binary("and", self._blocking.packs_rows.compare("ne", 0))):
                     self._pack_a(operands.a, row, chunk_rows, terms)
-                self._multiply_chunk(operands, row, chunk_rows, columns, terms, prefetches=packs_a)
+                self._multiply_chunk(operands, row, chunk_rows, columns, terms, is_first)
 
     def _select_product(self, product: IRValue) -> Operands:
         """Return the operands of one product of the batch."""
@@ -195,7 +197,7 @@ class _Generator:
         self._code.call_kernel(self._kernels.pack_b, arguments)
 
     def _multiply_chunk(
-        self, operands: Operands, row: IRValue, rows: IRValue, columns: IRValue, terms: IRValue, prefetches: IRValue
+        self, operands: Operands, row: IRValue, rows: IRValue, columns: IRValue, terms: IRValue, is_first: IRValue
     ) -> None:
         arguments = microkernel.Arguments(
             packed_rows=self._packed_chunk(row),
@@ -210,10 +212,10 @@ class _Generator:
             column_offsets=self._tables.c_columns,
             factor=operands.factor,
             adds=operands.adds,
-            upcoming=operands.a,
-            upcoming_row_offsets=self._tables.a_rows + (row + self._blocking.chunk_rows) * ENTRY_BYTES,
-            upcoming_term_offsets=self._tables.a_terms,
-            prefetches=prefetches.to("zext", "i64"),
+            a=operands.a,
+            a_row_offsets=self._tables.a_rows + row * ENTRY_BYTES,
+            a_term_offsets=self._tables.a_terms,
+            lookahead=is_first.select(self._blocking.chunk_rows, 0),
         )
         self._code.call_kernel(self._kernels.multiply, arguments)
 
