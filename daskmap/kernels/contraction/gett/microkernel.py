@@ -4,6 +4,7 @@ An element of A is broadcast, and multiplies a vector from each of a few strips 
 from anywhere, so A is either packed too, or is read in place through its tables.
 """
 
+from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from daskmap.kernels.arrays import CACHE_LINE
 from daskmap.kernels.codegen.cpu import Processor
 from daskmap.kernels.codegen.ir import Function, Integer, IntegerSlot, IRValue, PointerSlot, StackVariable
 from daskmap.kernels.codegen.vectors import Lanes, storage_type
-from daskmap.kernels.contraction.gett.offsets import ENTRY_BYTES, run_length, runs
+from daskmap.kernels.contraction.gett.offsets import ENTRY_BYTES, runs
 from daskmap.program.op import DType
 
 _VECTORS = 3
@@ -90,19 +91,11 @@ class _Generator:
             code.blocks(0, self._given.rows, block.rows) as (row, rows),
             code.blocks(0, self._given.columns, block.columns) as (column, columns),
         ):
-            is_stored = code.variable(code.integer(0, "i1"))
             needed_vectors = (columns + (block.lanes - 1)).binary("udiv", block.lanes)
             for vectors in code.cases(needed_vectors, range(1, block.vectors + 1)):
                 self._prefetch_result(row, column, vectors)
-                sums = self._accumulate(row, column, vectors)
-                for is_regular in code.either(self._is_regular(rows, column, vectors)):
-                    if is_regular:
-                        self._store_vectors(sums, row, column)
-                        is_stored.set(code.integer(1, "i1"))
-                    else:
-                        self._spill(sums)
-            with code.if_(is_stored.get().compare("eq", 0)):
-                self._store_runs(row, rows, column, columns)
+                self._spill(self._accumulate(row, column, vectors))
+            self._store(row, rows, column, columns)
         return str(code)
 
     # Multiplying
@@ -153,14 +146,16 @@ class _Generator:
         """Sum with A where it lies. The loop is not unrolled, since LLVM would then spill the sums."""
         given = self._given
         rows = self._block.rows
-        starts = [given.a + given.a_row_offsets.load_entry(row + number) for number in range(rows)]
+        table = given.a_row_offsets + row * ENTRY_BYTES
         with self._code.loop(0, given.terms) as term:
             self._prefetch_a(row + term.binary("and", rows - 1), term)
-            offset = given.a_term_offsets.load_entry(term)
-            self._add_outer_product(sums, [start + offset for start in starts], strips, term, 0)
+            start = given.a + given.a_term_offsets.load_entry(term)
+            # These are volatile so that they stay in the loop. Outside it, they would take too many registers.
+            offsets = (self._code.emit("i64", f"load volatile i64, {table + n * ENTRY_BYTES}") for n in range(rows))
+            self._add_outer_product(sums, (start + offset for offset in offsets), strips, term, 0)
 
     def _add_outer_product(
-        self, sums: Accumulators, elements: list[IRValue], strips: list[IRValue], term: IRValue, step: int
+        self, sums: Accumulators, elements: Iterable[IRValue], strips: list[IRValue], term: IRValue, step: int
     ) -> None:
         """Add the products of A's elements at these addresses with B's vectors for term `term + step`."""
         places = [self._step_along(strip, term, step, self._vector_bytes) for strip in strips]
@@ -194,46 +189,24 @@ class _Generator:
     def _row_start(self, row: Integer) -> IRValue:
         return self._given.result + self._given.row_offsets.load_entry(row)
 
-    def _vector_offsets(self, column: IRValue, vectors: int) -> list[IRValue]:
-        return [self._given.column_offsets.load_entry(column + n * self._block.lanes) for n in range(vectors)]
-
     def _prefetch_result(self, row: IRValue, column: IRValue, vectors: int) -> None:
         """Prefetch a register block's place in the result, which then arrives while the block is summed."""
-        last_column = column + (vectors * self._block.lanes - 1)
-        offsets = [*self._vector_offsets(column, vectors), self._given.column_offsets.load_entry(last_column)]
-        for number in range(self._block.rows):
-            start = self._row_start(row + number)
+        lanes = self._block.lanes
+        steps = [*range(0, vectors * lanes, CACHE_LINE // self._dtype.itemsize), vectors * lanes - 1]
+        offsets = [self._given.column_offsets.load_entry(column + step) for step in steps]
+        with self._code.loop(row, row + self._block.rows) as each_row:
+            start = self._row_start(each_row)
             for offset in offsets:
                 (start + offset).prefetch(level=1)
 
-    def _is_regular(self, rows: IRValue, column: IRValue, vectors: int) -> IRValue:
-        """Return whether a register block has all its rows, and each of its vectors is one run in the result."""
-        lanes = self._lanes
-        is_regular = rows.compare("eq", self._block.rows)
-        for number in range(vectors):
-            table = self._given.column_offsets + (column + number * lanes.count) * ENTRY_BYTES
-            is_run = run_length(lanes, table, self._dtype.itemsize).compare("eq", lanes.count)
-            is_regular = is_regular.binary("and", is_run)
-        return is_regular
-
-    def _store_vectors(self, sums: Accumulators, row: IRValue, column: IRValue) -> None:
-        """Store a regular block straight from the registers."""
-        factor = self._broadcast(self._given.factor)
-        offsets = self._vector_offsets(column, len(sums[0]))
-        for adds in self._code.either(self._given.adds.compare("ne", 0)):
-            for number, totals in enumerate(sums):
-                start = self._row_start(row + number)
-                for total, offset in zip(totals, offsets, strict=True):
-                    self._update(self._lanes, start + offset, factor, total.get(), adds)
-
     def _spill(self, sums: Accumulators) -> None:
-        """Move a block to the stack, since a loop cannot index registers."""
+        """Move a block to the stack. One loop can then store any block, and LLVM keeps its registers for the sums."""
         for row, totals in enumerate(sums):
             for number, total in enumerate(totals):
                 (self._spilled + (row * self._block.vectors + number) * self._vector_bytes).store(total.get())
 
-    def _store_runs(self, row: IRValue, rows: IRValue, column: IRValue, columns: IRValue) -> None:
-        """Store a spilled block, which is at an edge or is scattered, one run of columns at a time."""
+    def _store(self, row: IRValue, rows: IRValue, column: IRValue, columns: IRValue) -> None:
+        """Store a spilled block, one run of columns at a time."""
         code = self._code
         itemsize = self._dtype.itemsize
         factor = self._broadcast(self._given.factor)

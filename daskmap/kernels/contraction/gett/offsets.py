@@ -80,7 +80,7 @@ def _outer_offset(code: Function, axes: IRValue, index: IRValue) -> IRValue:
     return offset.get()
 
 
-def run_length(lanes: Lanes, table: IRValue, itemsize: int, step: Integer = 1) -> IRValue:
+def _run_length(lanes: Lanes, table: IRValue, itemsize: int, step: Integer = 1) -> IRValue:
     """Return the length of the run at the start of a table, up to one vector. Its entries are `step` apart."""
     code = lanes.code
     is_dense = isinstance(step, int) and step == 1
@@ -116,7 +116,7 @@ def runs(
         with code.while_less(position, count) as entry:
             left = count - entry if is_dense else (count - entry + step - 1).binary("udiv", step)
             readable = lanes if is_dense else lanes.first(left)
-            length = code.minimum(run_length(readable, table + entry * ENTRY_BYTES, itemsize, step), left)
+            length = code.minimum(_run_length(readable, table + entry * ENTRY_BYTES, itemsize, step), left)
             for is_whole in code.either(length.compare("eq", lanes.count)):
                 run = Run(entry, lanes.count, lanes) if is_whole else Run(entry, length, lanes.first(length))
                 yield run
