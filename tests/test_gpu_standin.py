@@ -17,7 +17,7 @@ def on_the_stand_in(*arguments):
 
 SUITES = {
     "runtime": ["gpu", "gpu_workers", "gpu_spilling", "gpu_launch"],
-    "kernels": ["primitives", "equations", "fusion", "kernels", "loops", "control_flow"],
+    "kernels": ["primitives", "equations", "fusion", "kernels", "accumulation", "symmetric", "loops", "control_flow"],
     "ufuncs": ["ufuncs"],
     "batches": ["gemm_batch"],
     "stencils": ["stencil_kernels"],

@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 
 import daskmap as dm
 from daskmap.kernels import contraction, transpose
-from daskmap.kernels.contraction import Contract, small, strided
+from daskmap.kernels.contraction import Contract, routes, small
 
 
 @settings(max_examples=500)
@@ -39,8 +39,8 @@ def test_generated_contractions_and_transposes_match_numpy_for_any_strides(more_
     arrays = [x.copy() if random.random() < 0.7 else x for x in arrays]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(transpose, "MIN_GENERATED_SIZE", 0)
-        patch.setattr(strided, "MIN_ELEMENTS", random.choice([0, 0, 1e9]))
-        patch.setattr(strided, "plan_stack", strided.plan_stack.__wrapped__)
+        patch.setattr(routes, "MIN_GETT_ELEMENTS", random.choice([0, 0, 1e9]))
+        patch.setattr(routes, "MIN_GETT_PRODUCT_ELEMENTS", 0)
         patch.setattr(small, "MAX_ELEMENTS", random.choice([0, 0, 0, 1e9]))
         patch.setattr(contraction, "plan_small_gemm", small.plan_small_gemm.__wrapped__)
         result = Contract((tuple(a), tuple(b)), tuple(c), np.dtype(dtype))(tuple(map(range, extents)), *arrays)

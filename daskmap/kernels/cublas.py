@@ -5,16 +5,20 @@ import math
 
 import numpy as np
 
+from daskmap.kernels import loops
 from daskmap.kernels.arithmetic import combine
 from daskmap.kernels.arrays import namespace
 from daskmap.kernels.formula import fill
 from daskmap.kernels.precision import can_use_tf32
+from daskmap.kernels.transfer import to_device
 from daskmap.kernels.transpose import as_contiguous
 from daskmap.program.box import Shape, blocks, grow_block, slices_of, whole
+from daskmap.program.expr import operand, store, where
 from daskmap.program.op import Array
 
 _TYPES = {"e": "R_16F", "E": "R_16BF", "f": "R_32F", "d": "R_64F", "F": "C_32F", "D": "C_64F"}
 """CUDA's name for each dtype, by NumPy's character for it. That of bfloat16 is E."""
+_BLAS_PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
 _INT_MAX = 2**31 - 1
 _SLAB = 1 << 22
 """The most elements of an operand of `cupy.matmul`.
@@ -28,8 +32,8 @@ def matmul(left: Array, right: Array, out: Array) -> None:
 
     The operands have its dtype. Or else it is float32 and they have half precision, which takes the tensor cores.
     """
-    if all(map(_suits_cublas, (left, right, out))):
-        _matmul_strided(left, right, out)
+    if all(map(suits_cublas, (left, right, out))):
+        matmul_scaled(left, right, out, alpha=1, beta=0)
     else:
         _matmul_in_slabs(left, right, out)
 
@@ -48,7 +52,7 @@ def _column_major(stack: Array) -> tuple[bool, int]:
     return True, column_stride
 
 
-def _suits_cublas(stack: Array) -> bool:
+def suits_cublas(stack: Array) -> bool:
     """Return whether each matrix has contiguous rows or columns that do not overlap, and extents of 32 bits."""
     is_transposed, leading = _column_major(stack)
     inner_axis = -2 if is_transposed else -1
@@ -58,8 +62,14 @@ def _suits_cublas(stack: Array) -> bool:
     return stack.dtype.char in _TYPES and is_dense and has_valid_extents
 
 
-def _matmul_strided(left: Array, right: Array, out: Array) -> None:
-    """Multiply by strided batched GEMMs. One call covers the longest axis of the stacks, and Python walks the rest."""
+def matmul_scaled(left: Array, right: Array, out: Array, alpha: complex | np.generic, beta: complex) -> None:
+    """Compute `out[...] = alpha * left @ right + beta * out`, for stacks that suit cuBLAS. A beta of 0 reads no `out`.
+
+    One strided batched GEMM covers the longest axis of the stacks, and Python walks the rest.
+    """
+    is_out_transposed, out_leading = _column_major(out)
+    if is_out_transposed:  # cuBLAS has no flag for that, but outᵀ = rightᵀ @ leftᵀ.
+        left, right, out = (stack.swapaxes(-1, -2) for stack in (right, left, out))
     cupy = namespace(gpu=True)
     cublas = cupy.cuda.cublas
     batch_shape = out.shape[:-2]
@@ -83,20 +93,50 @@ def _matmul_strided(left: Array, right: Array, out: Array) -> None:
     out_type = getattr(cupy.cuda.runtime, f"CUDA_{_TYPES[out.dtype.char]}")
     precision = _TYPES[out.dtype.char][2:] + ("_FAST_TF32" if can_use_tf32(left.dtype) else "")
     compute_type = getattr(cublas, f"CUBLAS_COMPUTE_{precision}")
-    alpha = np.ones((), out.dtype)
-    beta = np.zeros((), out.dtype)
+    alpha_array = np.array(alpha, out.dtype)
+    beta_array = np.array(beta, out.dtype)
     for position in itertools.product(*other_axes):
         left_address, right_address, out_address = (_matrix_address(stack, position) for stack in stacks)
         # In column-major terms, outᵀ = rightᵀ · leftᵀ.
         cublas.gemmStridedBatchedEx(
             handle, right_mode, left_mode, n, m, k,
-            alpha.ctypes.data,
+            alpha_array.ctypes.data,
             right_address, operand_type, right_leading, right_step,
             left_address, operand_type, left_leading, left_step,
-            beta.ctypes.data,
-            out_address, out_type, n, out_step,
+            beta_array.ctypes.data,
+            out_address, out_type, out_leading, out_step,
             count, compute_type, cublas.CUBLAS_GEMM_DEFAULT,
         )  # fmt: skip
+
+
+def multiply_by_transpose(matrix: Array, out: Array) -> None:
+    """Compute `out[...] = matrix @ matrix.T` in half the flops. `out` is contiguous, and has the matrix's dtype."""
+    if not suits_cublas(matrix):
+        matmul(matrix, matrix.T, out)
+        return
+    cupy = namespace(gpu=True)
+    cublas = cupy.cuda.cublas
+    n, k = matrix.shape
+    is_column_major, leading = _column_major(matrix)
+    mode = cublas.CUBLAS_OP_N if is_column_major else cublas.CUBLAS_OP_T
+    one = np.ones((), out.dtype)
+    zero = np.zeros((), out.dtype)
+    syrk = getattr(cublas, f"{_BLAS_PREFIXES[out.dtype.char]}syrk")
+    # What is the upper triangle to cuBLAS is the lower one of a row-major matrix.
+    syrk(
+        cupy.cuda.get_cublas_handle(), cublas.CUBLAS_FILL_MODE_UPPER, mode, n, k,
+        one.ctypes.data, matrix.data.ptr, leading,
+        zero.ctypes.data, out.data.ptr, n,
+    )  # fmt: skip
+    _mirror_lower_triangle(out)
+
+
+def _mirror_lower_triangle(matrix: Array) -> None:
+    """Copy the lower triangle onto the upper. The lower is stored again as it is, so threads may go in any order."""
+    numbers = to_device(np.arange(len(matrix), dtype=np.int32), gpu=True)
+    is_lower = operand(0, numbers.dtype) >= operand(1, numbers.dtype)
+    value = where(is_lower, operand(2, matrix.dtype), operand(3, matrix.dtype))
+    loops.run((store(4, value),), [numbers[:, None], numbers[None, :], matrix, matrix.T, matrix])
 
 
 def _broadcast_stack(stack: Array, batch_shape: Shape) -> Array:

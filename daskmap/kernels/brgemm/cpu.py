@@ -23,10 +23,6 @@ _MAX_BLOCK_ROWS = 12
 _MAX_BLOCK_VECTORS = 5
 _MAX_UNROLLED_EPILOGUE = 8
 """An epilogue with more operations loops over the block's rows, since unrolled it would take long to compile."""
-_PREFETCH_BLOCKS = 3
-"""How many blocks of rows ahead a stack prefetches A."""
-_STACK_ENTRY_BYTES = 3 * 8
-"""A row of a stack's table has an offset for each of A, B and the result."""
 
 Accumulators = list[list[StackVariable]]
 """The sums of a register block, by row and then by vector."""
@@ -97,10 +93,8 @@ def _column_ranges(vectors: int, max_vectors: int, has_edge: bool) -> list[_Rang
     return [each for each in ranges if each.start < each.stop]
 
 
-def _depth_ranges(k: Integer) -> Sequence[tuple[int, Integer, int]]:
-    """Return the start, stop and step of each loop over k. They are unrolled only if k is a constant."""
-    if not isinstance(k, int):
-        return [(0, k, 1)]
+def _depth_ranges(k: int) -> list[_Range]:
+    """Return the loops over k, which are unrolled."""
     remainder = k % _UNROLL
     ranges = [_Range(0, k - remainder, _UNROLL), _Range(k - remainder, k, remainder)]
     return [each for each in ranges if each.start < each.stop]
@@ -133,48 +127,16 @@ class _Generator:
         self._tiles = [code.next_slot("ptr") for _ in product.tiles]
         scalars = scalars_of([product.store])
         self._scalars = {node: code.next_slot(self._one_lane.type(node.dtype)) for node in scalars}
-        self._m = self._slot_or_constant(product.m)
-        self._k = self._slot_or_constant(product.k)
-        self._a_row_stride = self._slot_or_constant(product.a.row_stride)
-        self._a_column_stride = self._slot_or_constant(product.a.column_stride)
-
-    def _slot_or_constant(self, constant: int) -> Integer:
-        """Return a size that a stack takes from its next slot, and that any other product has built in."""
-        return self._code.next_slot() if self._product.is_stack else constant
 
     def generate(self) -> str:
-        if self._product.is_stack:
-            self._multiply_stack()
-        else:
-            self._multiply()
-        return str(self._code)
-
-    def _multiply_stack(self) -> None:
-        """Make one product for each row of the stack's table."""
-        table = self._code.next_slot("ptr")
-        length = self._code.next_slot()
-        with self._code.loop(0, length) as number:
-            offsets = table + _STACK_ENTRY_BYTES * number
-            self._a += offsets.load_entry(0)
-            self._b += offsets.load_entry(1)
-            self._tiles = [tile + offsets.load_entry(n) for n, tile in enumerate(self._tiles, 2)]
-            self._multiply()
-
-    def _multiply(self) -> None:
-        """Make one product, a band of rows at a time."""
+        """Return the kernel, which makes the product a band of rows at a time."""
         product = self._product
         vectors = -(-product.n // self._lanes.count)
         max_rows, max_vectors = _choose_register_block(product.m, vectors, self._registers)
-        if product.is_stack:
-            rows = min(max_rows, product.m)
-            with self._code.loop(0, self._m, rows) as row:
-                # The last band moves back to end at the last row, and so makes some rows again.
-                top = self._code.minimum(row, self._m - rows)
-                self._multiply_band(top, rows, vectors, max_vectors)
-            return
         for start, stop, rows in _split_evenly(product.m, max_rows):
             with self._code.loop(start, stop, rows) as row:
                 self._multiply_band(row, rows, vectors, max_vectors)
+        return str(self._code)
 
     def _multiply_band(self, row: IRValue, rows: int, vectors: int, max_vectors: int) -> None:
         """Make `rows` rows of the result, a register block at a time."""
@@ -195,15 +157,15 @@ class _Generator:
         block = [[code.variable(zero) for _ in columns] for _ in range(rows)]
         with code.loop(0, self._count) as number:
             a = _block_address(product.a, self._a, self._a_step, number)
-            a += row * self._a_row_stride
+            a += row * product.a.row_stride
             b = _block_address(product.b, self._b, self._b_step, number)
             b += column * product.b.column_stride
-            for start, stop, unroll in _depth_ranges(self._k):
+            for start, stop, unroll in _depth_ranges(product.k):
                 with code.loop(start, stop, unroll) as k:
                     stored_row = k.binary("lshr", 1) if product.is_vnni else k
                     b_row = b + stored_row * product.b.row_stride
                     for step in range(unroll):
-                        a_column = a + k * self._a_column_stride
+                        a_column = a + k * product.a.column_stride
                         self._add_outer_product(block, a_column, b_row, step, columns)
         return block
 
@@ -211,15 +173,12 @@ class _Generator:
         """Add to the block the product of A's column and B's row that are `k` terms past these addresses."""
         product = self._product
         stored_row = k // 2 if product.is_vnni else k
-        a += k * self._a_column_stride
+        a += k * product.a.column_stride
         b += stored_row * product.b.row_stride
-        if product.is_stack:  # A processor's own prefetcher cannot follow a stream for each k.
-            ahead = a + _PREFETCH_BLOCKS * len(block) * self._a_row_stride
-            ahead.prefetch()
         vector_stride = self._lanes.count * product.b.column_stride
         b_row = [self._load_b(lanes, b + n * vector_stride, k) for n, lanes in enumerate(columns)]
         for i, accumulators in enumerate(block):
-            a_element = self._load(self._one_lane, a + i * self._a_row_stride, product.a.dtype)
+            a_element = self._load(self._one_lane, a + i * product.a.row_stride, product.a.dtype)
             a_vector = a_element.broadcast(self._lanes.count)
             for total, b_vector in zip(accumulators, b_row, strict=True):
                 total.set(self._code.intrinsic("fmuladd", total.type, a_vector, b_vector, total.get()))

@@ -5,9 +5,6 @@ from dataclasses import dataclass
 from daskmap.program.expr import Expr
 from daskmap.program.op import DType
 
-MIN_STACK_ROWS = 8
-"""The fewest rows that a product of a stack may have."""
-
 
 @dataclass(frozen=True, slots=True)
 class OperandLayout:
@@ -29,8 +26,7 @@ class Product:
     - the number of blocks;
     - for A and then for B: an address, and either the stride between blocks or the address of a table of offsets;
     - the address of each tile;
-    - the scalars;
-    - for a stack only: m, k, A's row and column strides, and the address and length of the stack's table.
+    - the scalars.
     """
 
     m: int
@@ -46,11 +42,6 @@ class Product:
     """The row and column stride of each tile that the epilogue reads or writes. A row is contiguous or broadcast."""
     is_vnni: bool = False
     """Whether each row of B interleaves two rows of bfloat16."""
-    is_stack: bool = False
-    """Whether one call makes many products. Each row of a table gives the offsets of one from A, B and the only tile.
-
-    Slots then override m, k and A's strides, so that one kernel serves all tiles of a width. Only CPUs run stacks.
-    """
 
     @property
     def total(self) -> Expr:

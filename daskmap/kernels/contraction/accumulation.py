@@ -19,28 +19,37 @@ class Accumulation:
     factor: np.generic
     overwrites: bool
 
-    def add(self, product: Array) -> None:
-        """Add a finished product, which has the total's axes, in one pass."""
+    @property
+    def only_assigns(self) -> bool:
+        """Whether the total is simply to hold the product."""
+        return self.overwrites and bool(self.factor == 1)
+
+    def add(self, *arrays: Array) -> None:
+        """Add the elementwise product of these arrays, which broadcast to the total, in one pass."""
         # The new axis lets a total without axes be treated like any other.
         total = self.total[None]
-        product = product[None]
-        is_scaled = bool(self.factor != 1)
-        if self.overwrites and not is_scaled:
-            transpose.copy(product, total)
+        operands = [array[None] for array in arrays]
+        if self.only_assigns and len(operands) == 1:
+            transpose.copy(operands[0], total)
             return
-        formula = _formula(total.dtype, is_scaled, self.overwrites)
-        arrays = [product] if self.overwrites else [product, total]
-        result = evaluate(formula, total.shape, arrays, [self.factor], out=total)
+        formula = _formula(total.dtype, len(operands), bool(self.factor != 1), self.overwrites)
+        if not self.overwrites:
+            operands.append(total)
+        result = evaluate(formula, total.shape, operands, [self.factor], out=total)
         if result is not total:  # A small result is made apart.
             total[...] = result
 
 
 @cache
-def _formula(dtype: DType, is_scaled: bool, overwrites: bool) -> Expr:
-    """Return the new total, as a formula of the product, the old total and the factor."""
+def _formula(dtype: DType, arrays: int, is_scaled: bool, overwrites: bool) -> Expr:
+    """Return the new total, as a formula of so many arrays, the old total and the factor."""
+
+    def apply(ufunc: str, a: Expr, b: Expr) -> Expr:
+        return Expr(ufunc, dtype, (a, b), (dtype, dtype))
+
     term = operand(0, dtype)
+    for number in range(1, arrays):
+        term = apply("multiply", term, operand(number, dtype))
     if is_scaled:
-        term = Expr("multiply", dtype, (scalar(0, dtype), term), (dtype, dtype))
-    if overwrites:
-        return term
-    return Expr("add", dtype, (operand(1, dtype), term), (dtype, dtype))
+        term = apply("multiply", scalar(0, dtype), term)
+    return term if overwrites else apply("add", operand(arrays, dtype), term)

@@ -11,6 +11,7 @@ import math
 from dataclasses import dataclass
 from functools import lru_cache
 
+from daskmap.kernels.transpose import contiguous_copy
 from daskmap.program.box import Shape
 from daskmap.program.op import Array
 
@@ -78,6 +79,14 @@ class Matricization:
     is_depth_first: bool
     """Whether the summed axis then comes before the free one."""
 
+    def apply(self, array: Array) -> Array:
+        """Return the array as a stack of matrices whose last axis is the summed one."""
+        array = array.transpose(self.axes)
+        if self.needs_copy and not array.flags.c_contiguous:
+            array = contiguous_copy(array)
+        array = array.reshape(self.shape)
+        return array.swapaxes(-1, -2) if self.is_depth_first else array
+
 
 @dataclass(frozen=True, slots=True)
 class GemmPlan:
@@ -92,6 +101,9 @@ class GemmPlan:
     labels: Labels
     shape: Shape
     """The labels and the shape of the result, once m and n are split into their axes again."""
+    rows: Labels
+    columns: Labels
+    """The labels that make m and n."""
 
     @property
     def copied_elements(self) -> int:
@@ -142,8 +154,8 @@ def _plan(a: StridedOperand, b: StridedOperand, output: Labels) -> GemmPlan:
     a_rows, a_loops, copies_a = _split_free_labels(a, b, depth)
     b_rows, b_loops, copies_b = _split_free_labels(b, a, depth)
     loops = larger.outermost_first(batch) + a_loops + b_loops
-    a_stack = _plan_matricization(a, loops, a_rows, depth, needs_copy=copies_a)
-    b_stack = _plan_matricization(b, loops, b_rows, depth, needs_copy=copies_b)
+    a_stack = plan_matricization(a, loops, a_rows, depth, needs_copy=copies_a)
+    b_stack = plan_matricization(b, loops, b_rows, depth, needs_copy=copies_b)
 
     def extent(labels: Labels) -> int:
         return max(a.extent(labels), b.extent(labels))
@@ -154,7 +166,7 @@ def _plan(a: StridedOperand, b: StridedOperand, output: Labels) -> GemmPlan:
     labels = loops + rows + columns
     shape = tuple(extent((label,)) for label in labels)
     stacked_shape = (*shape[: len(loops)], extent(rows), extent(columns))
-    return GemmPlan(left, right, is_swapped, stacked_shape, labels, shape)
+    return GemmPlan(left, right, is_swapped, stacked_shape, labels, shape, rows, columns)
 
 
 def _split_free_labels(operand: StridedOperand, other: StridedOperand, depth: Labels) -> tuple[Labels, Labels, bool]:
@@ -184,9 +196,10 @@ def _rows_in_place(operand: StridedOperand, other: StridedOperand, depth: Labels
     return None
 
 
-def _plan_matricization(
+def plan_matricization(
     operand: StridedOperand, loops: Labels, rows: Labels, depth: Labels, needs_copy: bool
 ) -> Matricization:
+    """Return how to make an operand a stack along `loops`, of matrices with these rows and this depth."""
     # A copy is several times faster if the innermost axis stays innermost.
     is_depth_first = needs_copy and bool(rows) and operand.stride(rows[-1]) < operand.stride(depth[-1])
     groups: list[Labels] = [(label,) for label in loops]

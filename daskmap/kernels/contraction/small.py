@@ -6,6 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from daskmap.kernels.contraction import routes, symmetric
 from daskmap.kernels.contraction.gemm import Labels, Matricization, StridedOperand, plan_gemm
 from daskmap.kernels.gemm_batch.stacks import MIN_PRODUCTS
 from daskmap.program.access import Axes
@@ -46,6 +47,8 @@ class SmallGemm:
     """The axes of that shape along which it is still to be summed."""
     axes: Shape
     """The axes of the sum, in the order of the result's."""
+    hides_symmetry: bool
+    """Whether, if the tiles are one, its copies or loops would keep NumPy from seeing a matrix and its transpose."""
 
     def __call__(self, a: Array, b: Array) -> Array:
         if self.is_swapped:
@@ -84,7 +87,16 @@ def plan_small_gemm(
         shape=gemm.shape + (1,) * len(unit_labels),
         unsummed=tuple(axis for axis, label in enumerate(gemm.labels) if label not in output),
         axes=tuple(map(kept.index, output)),
+        hides_symmetry=_hides_symmetry(a, b, present),
     )
+
+
+def _hides_symmetry(a: StridedOperand, b: StridedOperand, output: Labels) -> bool:
+    twins = symmetric.twin_labels(a, b)
+    if not twins or not symmetric.is_symmetric(a.labels, twins):
+        return False
+    problem = routes.describe(a, b, output)
+    return not problem.is_plain and routes.gains_by_halving(problem)
 
 
 def _without_unit_axes(labels: Axes, shape: Shape, strides: Shape, itemsize: int) -> tuple[StridedOperand, Shape]:

@@ -53,7 +53,7 @@ def _gemm(
     computes = (68,) if given.itemsize == 2 else (68, 77) if dtype.char in "fF" else (70,)
     assert Atype == Btype and computeType in computes, "CUBLAS_STATUS_NOT_SUPPORTED"
     assert dtype == (np.float32 if given.itemsize == 2 else given), "CUBLAS_STATUS_NOT_SUPPORTED"
-    assert [_matrix(each, 1, 1, 1, dtype).item() for each in (alpha, beta)] == [1, 0]
+    alpha, beta = (_matrix(each, 1, 1, 1, dtype).item() for each in (alpha, beta))
     _calls.append(f"cuBLAS {given}")
 
     def work():
@@ -62,9 +62,33 @@ def _gemm(
             left = _matrix(a, k, m, lda, given).T if transa else _matrix(a, m, k, lda, given)
             right = _matrix(b, n, k, ldb, given).T if transb else _matrix(b, k, n, ldb, given)
             left, right = (_rounded(each.astype(dtype, copy=False), computeType == 77) for each in (left, right))
-            _matrix(C + i * strideC * dtype.itemsize, m, n, ldc, dtype)[...] = left @ right
+            out = _matrix(C + i * strideC * dtype.itemsize, m, n, ldc, dtype)
+            out[...] = _scaled(alpha, left @ right, beta, out)
 
     enqueue(work)
+
+
+def _scaled(alpha, product, beta, old):
+    """A beta of 0 does not read the old values."""
+    product = product if alpha == 1 else alpha * product
+    return product + beta * old if beta else product
+
+
+def _syrk_of(dtype):
+    def syrk(handle, uplo, trans, n, k, alpha, A, lda, beta, C, ldc):
+        """It writes only one triangle."""
+        alpha, beta = (_matrix(each, 1, 1, 1, dtype).item() for each in (alpha, beta))
+        _calls.append(f"cuBLAS SYRK {dtype}")
+
+        def work():
+            matrix = _matrix(A, k, n, lda, dtype).T if trans else _matrix(A, n, k, lda, dtype)
+            out = _matrix(C, n, n, ldc, dtype)
+            triangle = (np.triu_indices if uplo == cublas.CUBLAS_FILL_MODE_UPPER else np.tril_indices)(n)
+            out[triangle] = _scaled(alpha, matrix @ matrix.T, beta, out)[triangle]
+
+        enqueue(work)
+
+    return syrk
 
 
 class Module:
@@ -90,7 +114,8 @@ def get_allocator():
 set_allocator = _allocators.append
 compiler = SimpleNamespace(compile_using_nvrtc=host_cuda.compile_using_nvrtc)
 nvrtc = SimpleNamespace(getVersion=lambda: (13, 0))
-cublas = SimpleNamespace(gemmStridedBatchedEx=_gemm, **TABLES["cublas"])
+_syrks = {f"{prefix}syrk": _syrk_of(np.dtype(char)) for prefix, char in zip("sdcz", "fdFD", strict=True)}
+cublas = SimpleNamespace(gemmStridedBatchedEx=_gemm, **_syrks, **TABLES["cublas"])
 runtime = SimpleNamespace(
     getDevice=lambda: 0,
     getDeviceCount=lambda: len(_gpus.visible()),

@@ -51,7 +51,9 @@ def contract(a: Array, a_labels: Labels, b: Array, b_labels: Labels, output: Lab
     return result, labels
 
 
-def add_into(accumulation: Accumulation, labels: Labels, a: Array, a_labels: Labels, b: Array, b_labels: Labels) -> None:
+def add_into(
+    accumulation: Accumulation, labels: Labels, a: Array, a_labels: Labels, b: Array, b_labels: Labels
+) -> None:
     """Add the contraction of two operands into a total, whose axes have these labels."""
     total = accumulation.total
     a_layout = StridedOperand.of(a, a_labels)
