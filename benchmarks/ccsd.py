@@ -1,8 +1,9 @@
-"""One update of the closed-shell CCSD amplitudes through `dm.jit`, beside NumPy with opt_einsum on the same cores.
+"""One update of the closed-shell CCSD amplitudes through `dm.jit`, beside NumPy and pytblis on the same cores.
 
-Both sides run the same function, on random integrals with the symmetries of real ones. A time is that of one iteration
+All sides run the same function, on random integrals with the symmetries of real ones. A time is that of one iteration
 of a solver's loop: the amplitudes are fed back, and the energy comes to the caller as a float. It is the best of the
-repeats, in which the two sides take turns. NumPy has every core, and opt_einsum's expressions are built beforehand.
+repeats, in which the sides take turns. NumPy runs opt_einsum's expressions, which are built beforehand. The time of
+pytblis is the better of `pytblis.einsum` and of `pytblis.contract` along the same paths. Both have every core.
 
 The equations are those of Hirata, Podeszwa, Tobita and Bartlett, J. Chem. Phys. 120, 2581 (2004), for canonical
 orbitals.
@@ -15,12 +16,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import opt_einsum
 from printing import print_host, print_row
+from tccg import load_pytblis
 from timing import best_seconds, seconds_of
 
 import daskmap as dm
 
 ON_WORKERS = [(14, 84), (5, 53)]
-IN_PROCESS = [(5, 19)]
+IN_PROCESS = [(14, 84), (5, 19)]
 """The numbers of occupied and virtual orbitals."""
 WARM_UP_CALLS = 4
 """After these, `jit` has placed the integrals and settled on its plan."""
@@ -147,6 +149,15 @@ def cached_einsum(subscripts, *arrays):
     return expression(subscripts, *[array.shape for array in arrays])(*arrays, backend="numpy")
 
 
+def pairwise_pytblis(subscripts, *arrays):
+    """Contract along opt_einsum's path, one call of TBLIS for each pair."""
+    pending = list(arrays)
+    for positions, _, step, *_ in expression(subscripts, *[array.shape for array in arrays]).contraction_list:
+        pair = [pending.pop(position) for position in positions]
+        pending.append(load_pytblis().contract(step, *pair))
+    return pending[0]
+
+
 class Solver:
     """The loop that a user would write around the update."""
 
@@ -165,16 +176,22 @@ class Solver:
 def measure(o, v, where, repeats):
     integrals = random_integrals(o, v)
     ours = Solver(dm.jit(functools.partial(update, dm.einsum)), Integrals(*dm.persist(*integrals)))
-    theirs = Solver(functools.partial(update, cached_einsum), integrals)
+    einsums = (cached_einsum, load_pytblis().einsum, pairwise_pytblis)
+    peers = [Solver(functools.partial(update, einsum), integrals) for einsum in einsums]
     warm_up = 0.0
     for _ in range(WARM_UP_CALLS):
         warm_up += seconds_of(ours.iterate)
-        theirs.iterate()
-    np.testing.assert_allclose(ours.energy, theirs.energy, rtol=1e-10)
-    for tensor, array in zip(ours.amplitudes, theirs.amplitudes, strict=True):
-        np.testing.assert_allclose(tensor.compute(), array, rtol=1e-8, atol=1e-13, equal_nan=False)
-    our_time, their_time = best_seconds(ours.iterate, theirs.iterate, rounds=repeats, least=0.2, pause=PAUSE_SECONDS)
-    print_row(f"o={o}, v={v}", where, 1e3 * our_time, 1e3 * their_time, our_time / their_time, warm_up)
+        for peer in peers:
+            peer.iterate()
+    for peer in peers:
+        np.testing.assert_allclose(ours.energy, peer.energy, rtol=1e-10)
+        for tensor, array in zip(ours.amplitudes, peer.amplitudes, strict=True):
+            np.testing.assert_allclose(tensor.compute(), array, rtol=1e-8, atol=1e-13, equal_nan=False)
+    iterations = [solver.iterate for solver in (ours, *peers)]
+    our_time, numpy_time, *pytblis_times = best_seconds(*iterations, rounds=repeats, least=0.2, pause=PAUSE_SECONDS)
+    pytblis_time = min(pytblis_times)
+    milliseconds = [1e3 * seconds for seconds in (our_time, numpy_time, pytblis_time)]
+    print_row(f"o={o}, v={v}", where, *milliseconds, our_time / numpy_time, our_time / pytblis_time, warm_up)
 
 
 def main():
@@ -183,8 +200,10 @@ def main():
     parser.add_argument("--small", action="store_true", help="tiny sizes, to see that it runs")
     arguments = parser.parse_args()
     print_host()
+    load_pytblis()
     warm_up = f"daskmap's first {WARM_UP_CALLS} calls, s"
-    print_row("orbitals", "daskmap runs", "daskmap, ms", "NumPy, ms", "daskmap / NumPy", warm_up, heading=True)
+    times = ["daskmap, ms", "NumPy, ms", "pytblis, ms"]
+    print_row("orbitals", "daskmap runs", *times, "daskmap / NumPy", "daskmap / pytblis", warm_up, heading=True)
     for o, v in [(2, 4)] if arguments.small else IN_PROCESS:
         measure(o, v, "in this process", arguments.repeats)
     with dm.local_cluster(devices_per_node=2, threads_per_worker=1):
