@@ -89,9 +89,8 @@ def choose_on_cpu(problem: Problem, dtype: DType, is_symmetric: bool, is_aligned
     """Return the route on a CPU. `needs_pass` says that what BLAS makes would still have to be added to a total."""
     if is_symmetric and _suits_syrk(problem, dtype):
         return Route.SYRK
-    is_vector = min(problem.m, problem.n) == 1
     is_thin = min(problem.m, problem.n, problem.k) <= MAX_THIN_SIDE
-    suits_blas = problem.is_plain and (is_vector or not (is_thin or needs_pass))
+    suits_blas = problem.is_plain and not is_thin and not needs_pass
     if not suits_blas and is_aligned and _suits_gett(problem, dtype):
         return Route.GETT
     if problem.gemm.has_wasteful_copy and problem.label_count <= _MAX_EINSUM_LABELS:
@@ -122,6 +121,7 @@ def _suits_syrk(problem: Problem, dtype: DType) -> bool:
 def _suits_gett(problem: Problem, dtype: DType) -> bool:
     is_large = problem.batch * problem.product_elements >= MIN_GETT_ELEMENTS
     has_large_products = problem.product_elements >= MIN_GETT_PRODUCT_ELEMENTS
-    fills_registers = max(problem.m, problem.n) >= MIN_GETT_SIDE
+    # A product with a vector uses each element once, so it gains nothing from register blocks.
+    fills_registers = min(problem.m, problem.n) > 1 and max(problem.m, problem.n) >= MIN_GETT_SIDE
     has_good_shape = is_large and has_large_products and fills_registers and not problem.has_contiguous_batch
     return has_good_shape and dtype in gett.DTYPES and can_generate()

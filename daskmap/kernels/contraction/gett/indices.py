@@ -16,7 +16,7 @@ A, B, C = range(3)
 
 SPLIT = 16
 """Where two tensors are contiguous along different indices of one kind, the inner index goes so far at a time."""
-_MAX_THIN_ROWS = 96
+MAX_THIN_ROWS = 96
 """With so few rows, packing B takes about as long as multiplying. A is the better place for a large operand then."""
 
 
@@ -67,7 +67,7 @@ def result_labels(first: StridedOperand, second: StridedOperand, output: Labels)
         a, b = b, a
     rows = a.free_labels(b)
     columns = b.free_labels(a)
-    if a.extent(rows) <= _MAX_THIN_ROWS and a.extent(rows) < b.extent(columns):
+    if a.extent(rows) <= MAX_THIN_ROWS and a.extent(rows) < b.extent(columns):
         rows, columns = columns, rows
     return batch + rows + columns
 
