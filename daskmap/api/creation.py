@@ -24,7 +24,7 @@ from daskmap.kernels.arrays import is_sparse
 from daskmap.kernels.checks import numeric_dtype
 from daskmap.ops.apply import apply as apply_op
 from daskmap.ops.sparse.entries import Sparse
-from daskmap.program.box import Shape
+from daskmap.program.box import Shape, whole
 from daskmap.program.op import DType
 from daskmap.program.values import Source, View, sources_of
 
@@ -171,8 +171,7 @@ def from_function(f: Callable[[tuple[slice, ...]], Any], shape: int | Sequence[i
     """
     extents = _as_shape(shape)
     _check_callable(f, "from_function")
-    offsets = (0,) * len(extents)
-    source = FunctionSource(extents, numeric_dtype(dtype, "from_function"), None, f, offsets)
+    source = FunctionSource(extents, numeric_dtype(dtype, "from_function"), None, f, whole(extents))
     return Tensor(View.of(source))
 
 
@@ -329,8 +328,7 @@ def apply(f: Callable[..., Any], *tensors: TensorLike, shape: Any, dtype: Any) -
 
 def _generate(function: ConstantFill | UniformFill, shape: Shape, dtype: DType) -> Tensor:
     """Return a Tensor whose boxes one of daskmap's own functions makes."""
-    offsets = (0,) * len(shape)
-    return Tensor(View.of(GeneratedSource(shape, dtype, None, function, offsets)))
+    return Tensor(View.of(GeneratedSource(shape, dtype, None, function, whole(shape))))
 
 
 def _as_shape(given: Any) -> Shape:

@@ -166,7 +166,7 @@ class Driver:
         if bindings is None:
             return compiled
         executable, arguments, tensors = compiled
-        inputs = {tensor: bindings[placeholder] for tensor, placeholder in arguments.inputs.items()}
+        inputs = {tensor: bindings.get(source, source) for tensor, source in arguments.inputs.items()}
         return Compiled(executable, replace(arguments, inputs=inputs), tensors)
 
     # Running

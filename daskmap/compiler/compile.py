@@ -1,12 +1,15 @@
 """Compiles expressions: traces them into a Program, and takes its plan from a cache or from the mapper."""
 
+import contextlib
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from daskmap.compiler.disk_cache import Entry, disk_cache
 from daskmap.compiler.executable import Compiled, CompiledPlan
+from daskmap.errors import DoesNotFit, LimitExceeded
 from daskmap.mapping.contraction_paths import choose_paths
 from daskmap.mapping.loop_costs import cost_model
 from daskmap.mapping.mapper import Infeasible, best_schedule
@@ -18,12 +21,13 @@ from daskmap.program.layout import Layout
 from daskmap.program.program import Program, TensorId
 from daskmap.program.values import Origin, Source, Value
 from daskmap.transforms.fusion import fuse
+from daskmap.transforms.pushdown import Pushdown, push_slices
 from daskmap.transforms.requests import limit_requests
 
 _MAX_CACHED_PLANS = 128
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Computation:
     """Values to compute, and where their inputs lie."""
 
@@ -33,21 +37,35 @@ class Computation:
     assumed: Sequence[tuple[Value, Origin]] = ()
     """Values to treat as inputs of that origin."""
     pins: Sequence[tuple[Value, StepMapping]] = ()
-    """Values whose step must take that mapping."""
+    """Values whose step must take that mapping. They are among the `values`."""
+    pushdown: Pushdown = Pushdown.INTO_SOURCES
+
+    @cached_property
+    def _pushed_values(self) -> list[Value]:
+        """The values with their slices pushed down. Every trace must meet the same einsums, so this is done once."""
+        assumed = [value for value, _ in self.assumed]
+        return push_slices(self.values, assumed, self.layouts, self.pushdown)
+
+    @property
+    def has_pushed_slices(self) -> bool:
+        return self._pushed_values != list(self.values)
 
     def trace(self, budget: int, paths: PathChoices | None = None, fuses: bool = True) -> TracedProgram:
         """Flatten the values into a Program. The `budget` sets how many remote requests a device has in flight."""
         builder = Builder(self.layouts, paths or {})
         for value, origin in self.assumed:
             builder.assume(value, origin)
-        asked = [value for value, _ in (*self.assumed, *self.pins)]
-        traced = builder.build(self.values, fuse if fuses else None, asked)
+        asked = [value for value, _ in self.assumed] + [self._pushed(value) for value, _ in self.pins]
+        traced = builder.build(self._pushed_values, fuse if fuses else None, asked)
         # The unfused program is the one tried when memory is short, so it makes one remote request at a time.
         return replace(traced, program=limit_requests(traced.program, budget if fuses else 0))
 
     def pinned_tensors(self, traced: TracedProgram) -> tuple[tuple[TensorId, StepMapping], ...]:
         """Return the pins, with each value replaced by its tensor in the traced program."""
-        return tuple((traced.tensors[value], mapping) for value, mapping in self.pins)
+        return tuple((traced.tensors[self._pushed(value)], mapping) for value, mapping in self.pins)
+
+    def _pushed(self, value: Value) -> Value:
+        return self._pushed_values[self.values.index(value)]
 
 
 class PlanCache:
@@ -80,6 +98,17 @@ plan_cache = PlanCache()
 
 def compile_computation(computation: Computation, request: Request) -> Compiled:
     """Return an Executable for the values, and its Arguments. Raises `DoesNotFit` if no plan fits the budget."""
+    try:
+        return _compile(computation, request)
+    except (DoesNotFit, LimitExceeded):
+        # Slices of large operands can take more memory, and more steps, than one slice of their result.
+        if computation.has_pushed_slices:
+            with contextlib.suppress(DoesNotFit, LimitExceeded):
+                return _compile(replace(computation, pushdown=Pushdown.OFF), request)
+        raise
+
+
+def _compile(computation: Computation, request: Request) -> Compiled:
     default = computation.trace(request.memory)
     alternatives = tuple(each.key for each in default.alternatives)
     context = (alternatives, computation.pinned_tensors(default))

@@ -1,8 +1,9 @@
 """Saves a plan as JSON, and applies a saved plan to tensors. docs/plans.md describes the format."""
 
+import contextlib
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import msgspec
@@ -10,13 +11,14 @@ import msgspec
 from daskmap.compiler.compile import Computation
 from daskmap.compiler.executable import Compiled, CompiledPlan
 from daskmap.compiler.summary import Summary
-from daskmap.errors import DoesNotFit, FormatError
+from daskmap.errors import DoesNotFit, FormatError, LimitExceeded
 from daskmap.io.json_formats import decode_json
 from daskmap.mapping.recost import validate_and_recost, validate_streaming
 from daskmap.mapping.request import Request
 from daskmap.program.layout import Layout
 from daskmap.program.program import Program
 from daskmap.topology import convert_scheduler_figures
+from daskmap.transforms.pushdown import Pushdown
 
 VERSION = 3
 """Every field that a later version added has a default, with which the earlier ones open after `_migrate`."""
@@ -65,6 +67,17 @@ def loads(text: str | bytes) -> SavedPlan:
 
 def restore(saved: SavedPlan, computation: Computation, request: Request) -> Compiled:
     """Apply the saved decisions to these values, and cost them for where their inputs are now."""
+    try:
+        return _restore_with_any_requests(saved, computation, request)
+    except (ValueError, DoesNotFit, LimitExceeded):
+        # A plan for symbols crops no input, and one of release 0.2.0 has its slices where they were written.
+        for pushdown in (Pushdown.TO_SOURCES, Pushdown.OFF):
+            with contextlib.suppress(ValueError, DoesNotFit, LimitExceeded):
+                return _restore_with_any_requests(saved, replace(computation, pushdown=pushdown), request)
+        raise
+
+
+def _restore_with_any_requests(saved: SavedPlan, computation: Computation, request: Request) -> Compiled:
     try:
         return _restore(saved, computation, request, budget_for_requests=request.memory)
     except DoesNotFit:

@@ -5,7 +5,7 @@ import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from daskmap.kernels.apply import check_returned
 from daskmap.kernels.arrays import namespace, on_gpu
 from daskmap.kernels.transfer import to_device
 from daskmap.kernels.transpose import copy
-from daskmap.program.box import Box, Shape, Slices, relative_slices, shape_of
+from daskmap.program.box import Box, Shape, Slices, relative_slices, shape_of, slices_of
 from daskmap.program.layout import Layout
 from daskmap.program.op import Array, DType
 from daskmap.program.values import Origin, Source, Storage
@@ -71,8 +71,11 @@ class DaskSource(Source):
     original: weakref.ref[Any]
     """The user's own object, of which `array` is a copy."""
     find_file_source: FileSourceFinder = field(repr=False)
+    cropped_from: tuple[Source, Box] | None = None
+    """The source and the box of which it is a crop. The user holds that source's array, and not this slice of it."""
 
     origin = Origin.WORKERS
+    can_crop = True
 
     @classmethod
     def of(cls, array: Any, dtype: DType, name: str | None, find_file_source: FileSourceFinder) -> "DaskSource":
@@ -116,6 +119,10 @@ class DaskSource(Source):
 
     def stamp(self) -> Hashable:
         return self.array.name, *(source.stamp() for source in self.files)
+
+    def crop(self, box: Box) -> Source:
+        array = self.array[slices_of(box)]
+        return replace(self, shape=shape_of(box), array=array, original=weakref.ref(array), cropped_from=(self, box))
 
     @cached_property
     def files(self) -> list[Source]:

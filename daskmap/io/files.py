@@ -3,14 +3,14 @@
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from daskmap.errors import FormatError
 from daskmap.io.staging import assemble_on_gpu
-from daskmap.program.box import Box, Shape, Slices, blocks, grow_block, relative_slices, shape_of, slices_of
+from daskmap.program.box import Box, Shape, Slices, blocks, compose, grow_block, relative_slices, shape_of, slices_of
 from daskmap.program.op import Array
 from daskmap.program.values import Origin, Source, Storage
 
@@ -31,6 +31,7 @@ class FileSource(Source):
     """How many requests the plan allows in flight at once. Only remote storage has more than one."""
 
     origin = Origin.WORKERS
+    can_crop = True
 
     @property
     def identity(self) -> Hashable:
@@ -65,6 +66,11 @@ class FileSource(Source):
         stats = map(os.stat, sorted(files) or [self.path])
         states = ((stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats)
         return hash(tuple(states))
+
+    def crop(self, box: Box) -> Source:
+        axes = zip(self.chunks, box, strict=True)
+        chunks = tuple(min(-(-chunk // axis.step), len(axis)) for chunk, axis in axes)
+        return CroppedFile(shape_of(box), self.dtype, self.name, self.path, chunks, self, box, serial=self.serial)
 
     def read_blocks(self, box: Box) -> Iterator[tuple[Box, Array]]:
         """Yield blocks that cover `box` once, in any order, each with its elements as a NumPy array of `dtype`.
@@ -108,3 +114,61 @@ class FileSource(Source):
                 f"and now has {array.shape} and {array.dtype}. Open it again."
             )
         return array
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class CroppedFile(FileSource):
+    """A box of an array in storage. Its `chunks` are as much of the box as one of the array's chunks can hold.
+
+    A plan does not see where the box lies, so one plan serves every time step of an array.
+    """
+
+    file: FileSource
+    region: Box
+
+    @property
+    def origin(self) -> Origin:  # type: ignore[override]
+        return self.file.origin
+
+    @property
+    def identity(self) -> Hashable:
+        return self.file.identity, self.region
+
+    @property
+    def storage(self) -> Storage | None:
+        storage = self.file.storage
+        if storage is None:
+            return None
+        if storage.requests == 1:
+            return replace(storage, chunks=self.chunks)
+        # Along an axis where its chunks are not the array's, a box may have twice the requests that a plan counts.
+        misaligned_axes = sum(map(_is_misaligned, self.region, self.file.chunks))
+        return replace(storage, chunks=self.chunks, workspace=storage.workspace * 2**misaligned_axes)
+
+    def __str__(self) -> str:
+        return str(self.file)
+
+    def check(self) -> None:
+        self.file.check()
+
+    def stamp(self) -> Hashable:
+        return self.file.stamp()
+
+    def crop(self, box: Box) -> Source:
+        return self.file.crop(compose(self.region, box))
+
+    def read(self, box: Box) -> Array:
+        return self._file_with_requests().read(compose(self.region, box))
+
+    def read_on_gpu(self, box: Box) -> Array:
+        return self._file_with_requests().read_on_gpu(compose(self.region, box))
+
+    def _file_with_requests(self) -> FileSource:
+        return replace(self.file, requests=self.requests)
+
+
+def _is_misaligned(axis: range, chunk: int) -> bool:
+    """Return whether the positions lie in several chunks, of which some hold more of them than the first."""
+    is_in_one_chunk = axis[0] // chunk == axis[-1] // chunk
+    fills_chunks_evenly = chunk % axis.step == 0 and axis.start % chunk < axis.step
+    return not (is_in_one_chunk or fills_chunks_evenly or axis.step >= chunk)

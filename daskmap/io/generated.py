@@ -11,7 +11,17 @@ from daskmap.kernels.arrays import aligned_empty
 from daskmap.kernels.formula import fill
 from daskmap.kernels.pcg64 import fill_uniform
 from daskmap.kernels.threads import parallel_for, threads_for
-from daskmap.program.box import Box, Shape, Slices, blocks, relative_slices, row_major_strides, shape_of, slices_of
+from daskmap.program.box import (
+    Box,
+    Shape,
+    Slices,
+    blocks,
+    compose,
+    relative_slices,
+    row_major_strides,
+    shape_of,
+    slices_of,
+)
 from daskmap.program.op import Array, DType
 from daskmap.program.values import Source, Storage
 
@@ -114,8 +124,8 @@ class GeneratedSource(FunctionSource):
 
     def read_on_gpu(self, box: Box) -> Array:
         tile = aligned_empty(shape_of(box), self.dtype, gpu=True)
-        self.function.fill_on_gpu(tile, self._add_offsets(box))
+        self.function.fill_on_gpu(tile, compose(self.region, box))
         return tile
 
     def _call_function(self, box: Box, copy: bool = False) -> Array:
-        return self.function(slices_of(self._add_offsets(box)))
+        return self.function(slices_of(box))

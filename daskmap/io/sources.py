@@ -8,7 +8,7 @@ import numpy as np
 from daskmap.kernels.arrays import address, allocation_of, on_gpu
 from daskmap.kernels.checksum import checksum
 from daskmap.kernels.gemm_batch.matrices import ListedMatrices, concatenate_flat
-from daskmap.program.box import Box, blocks, grow_block, shape_of, slices_of, whole
+from daskmap.program.box import Box, blocks, compose, grow_block, shape_of, slices_of, whole
 from daskmap.program.op import Array
 from daskmap.program.values import ClientSource, Origin, Source
 
@@ -24,8 +24,12 @@ class ArraySource(Source):
     """A reference to a NumPy or CuPy array, read afresh at each run."""
 
     array: Array
+    cropped_from: tuple[Source, Box] | None = None
+    """The source and the box of which it is a crop. The user holds that source's array, and not this view of it."""
 
     origin = Origin.CLIENT
+    can_crop = True
+    has_excerpts = True
 
     @property
     def identity(self) -> Hashable:
@@ -41,7 +45,9 @@ class ArraySource(Source):
         return nbytes
 
     def snapshot(self) -> Source:
-        return replace(self, array=self.array.copy()) if self.nbytes <= _MAX_COPIED_BYTES else self
+        if self.nbytes > _MAX_COPIED_BYTES:
+            return self
+        return replace(self, array=self.array.copy(), cropped_from=None)
 
     def stamp(self) -> Hashable:
         if self.array.flags.f_contiguous:
@@ -50,7 +56,7 @@ class ArraySource(Source):
         return digest(self)
 
     def crop(self, box: Box) -> Source:
-        return replace(self, shape=shape_of(box), array=self.array[slices_of(box)])
+        return replace(self, shape=shape_of(box), array=self.array[slices_of(box)], cropped_from=(self, box))
 
     def read(self, box: Box) -> Array:
         return self.array[(*slices_of(box), ...)].astype(self.dtype, copy=False)
@@ -104,8 +110,26 @@ class ListSource(Source):
 class PrivateSource(ClientSource):
     """A Zarr array or an HDF5 dataset that only this process can read, such as one in its memory."""
 
+    region: Box | None = None
+    """The box of the array that it stands for, if it has been cropped."""
+
+    can_crop = True
+
+    @property
+    def identity(self) -> Hashable:
+        return id(self.array), self.region
+
     def stamp(self) -> Hashable:
         return digest(self)
+
+    def crop(self, box: Box) -> Source:
+        return replace(self, shape=shape_of(box), region=self._in_array(box))
+
+    def read(self, box: Box) -> Array:
+        return super().read(self._in_array(box))
+
+    def _in_array(self, box: Box) -> Box:
+        return box if self.region is None else compose(self.region, box)
 
 
 def digest(source: Source) -> int:

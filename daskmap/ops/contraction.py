@@ -54,7 +54,8 @@ def contract(network: Network, views: Sequence[View], dtype: DType, optimize: An
     def others() -> list[Value]:
         return [_contract_along(other, network, operands, dtype).value for other in other_paths(network)]
 
-    return View.of(PathAlternatives(default.shape, dtype, default.value, others, network))
+    converted = tuple(operand.view for operand in operands)
+    return View.of(PathAlternatives(default.shape, dtype, default.value, others, network, converted))
 
 
 def _contract_along(path: Path, network: Network, operands: Sequence[_Operand], dtype: DType) -> View:

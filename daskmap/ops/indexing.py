@@ -133,24 +133,21 @@ def _check_entry(entry: Any) -> Any:
 
 def _select(value: Value, selections: Sequence[range], empty_axes: int) -> Value:
     """Return a slice of the value. A small slice of a source can be read without the rest."""
-    sliced = _slice(value, selections, empty_axes)
-    if not isinstance(value, Source) or not all(selections):
+    sliced = slice_value(value, selections, empty_axes)
+    if not isinstance(value, Source) or not value.has_excerpts or not all(selections):
         return sliced
     box = tuple(range(min(each[0], each[-1]), max(each[0], each[-1]) + 1) for each in selections)
     # Each crop is loaded on its own, so large ones that overlap would cost more than the whole.
     if 2 * volume(box) > volume(whole(value.shape)):
         return sliced
-    crop = value.crop(box)
-    if not crop:
-        return sliced
     shifted = [
         range(selected.start - bounds.start, selected.stop - bounds.start, selected.step)
         for selected, bounds in zip(selections, box, strict=True)
     ]
-    return Excerpt(sliced.shape, sliced.dtype, value, sliced, _slice(crop, shifted, empty_axes))
+    return Excerpt(sliced.shape, sliced.dtype, value, sliced, slice_value(value.crop(box), shifted, empty_axes))
 
 
-def _slice(value: Value, selections: Sequence[range], empty_axes: int) -> Value:
+def slice_value(value: Value, selections: Sequence[range], empty_axes: int = 0) -> Value:
     """Return the selected range along each axis, followed by so many new axes of extent 0."""
     if not empty_axes and tuple(selections) == whole(value.shape):
         return value

@@ -51,6 +51,22 @@ def relative_slices(inner: Box, outer: Box) -> Slices:
     return tuple(slices)
 
 
+def progression(start: int, count: int, step: int) -> range:
+    """Return so many positions, as a range that stops right after its last. A single position has a step of 1."""
+    if count <= 1:
+        return range(start, start + 1) if count else range(0)
+    last = start + (count - 1) * step
+    return range(start, last + (1 if step > 0 else -1), step)
+
+
+def compose(outer: Box, inner: Box) -> Box:
+    """Return where the box `inner`, of an array that holds `outer`, lies in the whole tensor. Ranges may descend."""
+    return tuple(
+        progression(held.start + part.start * held.step, len(part), part.step * held.step)
+        for held, part in zip(outer, inner, strict=True)
+    )
+
+
 def clip_range(axis: range, start: int, stop: int) -> range:
     """Return the part of an ascending range that lies from `start` up to `stop`."""
     return axis[bisect_left(axis, start) : bisect_left(axis, stop)]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from daskmap.program.values import Excerpt, Loop, LoopResult, OpResult, PathAlternatives, Source, Value
+from daskmap.program.values import Excerpt, Loop, LoopResult, OpResult, PathAlternatives, Source, Value, View
 
 
 class Substitution:
@@ -58,7 +58,12 @@ class Substitution:
         if isinstance(value, OpResult):
             return replace(value, inputs=tuple(operands))
         if isinstance(value, PathAlternatives):
-            return replace(value, default=operands[0], others=lambda: [self.apply(path) for path in value.paths[1:]])
+            return replace(
+                value,
+                default=operands[0],
+                others=lambda: [self.apply(path) for path in value.paths[1:]],
+                operands=tuple(View(self._rebuilt[view.value], view.axes) for view in value.operands),
+            )
         if isinstance(value, LoopResult):
             return replace(value, loop=self._rebuild_loop(value.loop))
         return operands[0]

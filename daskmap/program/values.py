@@ -88,6 +88,10 @@ class Source(Value):
     """Unnamed inputs are numbered in the order in which they were made."""
 
     origin: ClassVar[Origin] = Origin.SYMBOL
+    can_crop: ClassVar[bool] = False
+    """Whether a box of it can be read without the rest."""
+    has_excerpts: ClassVar[bool] = False
+    """Whether indexing crops it at once, as an `Excerpt`. The steps of saved plans depend on this."""
 
     @property
     def identity(self) -> Hashable:
@@ -123,9 +127,9 @@ class Source(Value):
         """The bytes that it keeps alive in this process."""
         return 0
 
-    def crop(self, box: Box) -> "Source | None":
-        """Return a source for just this unstrided box, or None if the box cannot be read without the rest."""
-        return None
+    def crop(self, box: Box) -> "Source":
+        """Return a source for just this box, which is not empty. Only a source that `can_crop` has this."""
+        raise NotImplementedError
 
     def read(self, box: Box) -> Array:
         """Return the elements in the box."""
@@ -176,6 +180,8 @@ class PathAlternatives(Value):
     others: Callable[[], Sequence[Value]]
     key: Hashable
     """It is equal for einsums whose paths have the same structure."""
+    operands: "tuple[View, ...]"
+    """What every path starts from."""
 
     @cached_property
     def paths(self) -> tuple[Value, ...]:

@@ -10,6 +10,7 @@ from distributed import futures_of
 from daskmap.errors import FormatError
 from daskmap.io.dask_arrays import DaskSource
 from daskmap.io.functions import PickledFunction
+from daskmap.program.box import Box
 from daskmap.program.program import TensorId
 from daskmap.program.values import Source
 
@@ -59,6 +60,8 @@ def _weak_finder(source: Any) -> Callable[[], Source | None]:
     """Return a function that gives the source for as long as the user keeps its array, and None afterwards."""
     if not hasattr(source, "array"):
         return lambda: None
+    if getattr(source, "cropped_from", None):
+        return _crop_finder(*source.cropped_from)
     references = [weakref.ref(source.array)]
     if isinstance(source, DaskSource):  # Its `array` is a copy, which lives as long as the user's Tensor.
         references.append(source.original)
@@ -67,6 +70,17 @@ def _weak_finder(source: Any) -> Callable[[], Source | None]:
     def find() -> Source | None:
         arrays = (reference() for reference in references)
         return next((replace(without_array, array=array) for array in arrays if array is not None), None)
+
+    return find
+
+
+def _crop_finder(uncropped: Source, box: Box) -> Callable[[], Source | None]:
+    """Return a function that crops the source again, for as long as the user keeps its array."""
+    find_uncropped = _weak_finder(uncropped)
+
+    def find() -> Source | None:
+        found = find_uncropped()
+        return found.crop(box) if found else None
 
     return find
 
