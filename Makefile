@@ -79,6 +79,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/binding_budgets.py --processes 2
 	$(BIN)/python benchmarks/predictions.py
 	$(BIN)/python benchmarks/out_of_core.py
+	$(BIN)/python benchmarks/slices.py
 	$(BIN)/python benchmarks/faults.py
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/persist_loop.py

@@ -79,6 +79,12 @@ def spy(monkeypatch):
 
 
 @pytest.fixture
+def slices_as_written(monkeypatch):
+    """No slice is pushed down, so each is a step of its own."""
+    monkeypatch.setattr("daskmap.compiler.compile.push_slices", lambda roots, *_: list(roots))
+
+
+@pytest.fixture
 def runs(spy):
     """The arguments of each run of the driver. The second is what it compiled."""
     return spy(Driver, "_run")

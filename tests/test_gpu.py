@@ -206,6 +206,15 @@ def test_files_and_functions_are_loaded_block_by_block(tmp_path, monkeypatch):
     assert max(sizes) <= 8000
 
 
+def test_strided_crops_of_files_and_functions_are_loaded_onto_the_gpu(tmp_path):
+    x = sample((30, 20))
+    dm.asarray(x).to_zarr(tmp_path / "x.zarr")
+    made = dm.from_function(x.__getitem__, x.shape, float)
+    for source in (dm.load(tmp_path / "x.zarr"), made, dm.random(x.shape), dm.asarray(cupy.asarray(x))):
+        expected = source.compute()[25:2:-3, 5:]
+        assert_same(beside_a_gpu_array(source)[25:2:-3, 5:].compute(), expected)
+
+
 def test_a_stamp_notices_any_change_to_an_array_on_the_gpu():
     x = sample((50, 40), "c8")
     changed, swapped = x.copy(), x[[1, 0, *range(2, 50)]]

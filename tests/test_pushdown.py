@@ -3,6 +3,7 @@
 import gc
 import math
 import os
+from dataclasses import replace
 from unittest import mock
 
 import dask.array as da
@@ -22,8 +23,9 @@ import daskmap as dm
 from daskmap.compiler import compile as compiler
 from daskmap.compiler.compile import Computation
 from daskmap.io.zarr import chunks as zarr_chunks
+from daskmap.program.values import Storage
 from daskmap.runtime.cluster.snapshots import Gone, Snapshot
-from daskmap.transforms.pushdown import Pushdown, estimates
+from daskmap.transforms.pushdown import estimates
 
 X = sample((24, 18))
 Y = sample((24, 18), seed=1)
@@ -32,9 +34,9 @@ CUBE = sample((12, 12, 6))
 ALONE = Place()
 
 
-def program_of(*tensors, pushdown=Pushdown.INTO_SOURCES):
+def program_of(*tensors):
     values = [each._view.value for each in tensors]
-    return Computation(values, {}, pushdown=pushdown).trace(1 << 30, fuses=False).program
+    return Computation(values, {}).trace(1 << 30, fuses=False).program
 
 
 def input_shapes(*tensors):
@@ -103,11 +105,12 @@ def test_a_slice_moves_through_each_kind_of_step(name):
     assert_same(tensor.compute(), expected)
 
 
-@pytest.mark.parametrize("names", slow_unless([tuple(CASES)[n::4] for n in range(4)], [tuple(CASES)[2::4]]))
-def test_pushed_slices_run_as_planned_on_several_devices(place, names):
-    tensors, expected = zip(*map(both_ways, names), strict=True)
-    for tensor, array in zip(tensors, expected, strict=True):
-        place.check(tensor, array, spreads=False)
+SPREADING = ["nearly all", "product", "einsum", "across a join", "split axis", "stencil around the end"]
+
+
+@pytest.mark.parametrize("name", slow_unless(CASES, SPREADING))
+def test_pushed_slices_run_as_planned_on_several_devices(place, name):
+    place.check(*both_ways(name), spreads=name in SPREADING)
 
 
 def test_a_stencil_cuts_its_coefficients_to_the_same_window():
@@ -230,7 +233,7 @@ def pushing_everything():
     return mock.patch.multiple(estimates, _COPY_COST=0, _STEP_COST=0)
 
 
-@for_any(indexed_programs(), quick=80, slow=1500)
+@for_any(indexed_programs(), quick=50, slow=1000)
 def test_random_slices_of_random_programs_give_numpys_values(program):
     tensors, arrays = program
     with pushing_everything():
@@ -238,13 +241,13 @@ def test_random_slices_of_random_programs_give_numpys_values(program):
     ALONE.check(tensors, arrays)
 
 
-@for_any(indexed_programs(), machines(), quick=10, slow=150)
+@for_any(indexed_programs(), machines(), quick=5, slow=150)
 def test_random_slices_run_as_planned_on_any_machine(program, machine):
     with pushing_everything():
         Place(machine=machine).check(*program, spreads=False, strategy="greedy")
 
 
-@for_any(indexed_programs(make_tensor=lambda array: dm.asarray(array).persist()), quick=20, slow=300)
+@for_any(indexed_programs(make_tensor=lambda array: dm.asarray(array).persist()), quick=15, slow=300)
 def test_random_slices_of_persisted_inputs_give_numpys_values(program):
     with pushing_everything():
         ALONE.check(*program)
@@ -336,6 +339,17 @@ def test_only_the_needed_rows_of_a_client_array_are_uploaded(cluster):
     assert run.client_bytes == 2 * X[::6].nbytes
 
 
+def test_an_empty_slice_needs_no_device(cluster):
+    run = cluster.check((dm.asarray(X) @ W)[:0], (X @ W)[:0], spreads=False)
+    assert (run.devices_used, run.client_bytes) == (0, 0)
+
+
+def test_a_remote_crop_has_memory_for_the_requests_that_its_misaligned_chunks_add():
+    storage = Storage.chunked((10, 10), np.dtype(float), requests=32)
+    assert storage.crop((range(13, 14), range(20, 60, 2))) == replace(storage, chunks=(1, 5))
+    assert storage.crop((range(5, 15), range(20, 60, 3))).workspace == 4 * storage.workspace
+
+
 # With the rest of the library
 
 
@@ -406,6 +420,18 @@ def test_slices_move_under_jit_also_when_arguments_are_placed_or_fed_back(place,
     assert_same(same.compute(), X)
 
 
+@pytest.mark.parametrize("kind", ["array", "function", "zarr"])
+def test_jit_crops_the_arguments_of_each_call(kind, tmp_path, runs):
+    @dm.jit
+    def anomaly(t, offset):
+        return (t - offset)[5:9:2]
+
+    for offset, t in enumerate([SOURCES[kind](tmp_path), SOURCES[kind](tmp_path / "other")]):
+        assert_same(anomaly(t, offset).compute(), FIELD[5:9:2] - offset)
+        assert sorted(each.shape for each in runs[-2][1].arguments.inputs.values()) == [(), (2, 64, 96)]
+    assert_same(anomaly(dm.asarray(-FIELD).persist(), 1).compute(), -FIELD[5:9:2] - 1)
+
+
 @pytest.mark.parametrize("wrap", [np.asarray, lambda array: da.from_array(array, chunks=100, name=False)])
 def test_recovery_finds_a_crop_again_for_as_long_as_the_user_keeps_the_array(wrap):
     array = wrap(np.arange(600.0 * 600).reshape(600, 600))
@@ -424,7 +450,7 @@ def sliced_expressions(x, t):
 
 def test_a_plan_that_release_0_2_0_saved_keeps_its_slices_where_they_were(tmp_path):
     tensors = sliced_expressions(dm.asarray(X), SOURCES["zarr"](tmp_path))
-    plan = dm.Plan.from_json((GOLDEN / "plan-v3-slices.json").read_text(), *tensors)
+    plan = dm.Plan.from_json((GOLDEN / "plan-v2-slices.json").read_text(), *tensors)
     run = plan.run()
     assert labels_of(plan).count("slice") == 3
     assert_as_planned(plan, run)

@@ -352,7 +352,7 @@ def test_a_slice_of_a_huge_store_reads_only_its_chunks(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [*FORMATS, "function", "dask.array"])
-def test_every_source_streams_slices_with_steps(kind, tmp_path):
+def test_every_source_streams_slices_with_steps(kind, tmp_path, slices_as_written):
     def function(box):
         return array[tuple(slice(each.start, each.stop) for each in box)]
 

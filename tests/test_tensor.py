@@ -121,7 +121,7 @@ def test_reductions_with_nan_dtype_and_empty_axes(tiling):
     ],
     ids=str,
 )
-def test_basic_indexing(place, key):
+def test_basic_indexing(place, key, slices_as_written):
     array = seq(7, 5, 6)
     sources = [dm.asarray(array), dm.from_function(array.__getitem__, array.shape, float), dm.asarray(array) + 0]
     place.check([source[key] for source in sources], [array[key]] * 3)
@@ -140,7 +140,7 @@ def test_a_small_slice_of_an_input_loads_only_itself():
         return ones(slices)
 
     assert dm.from_function(noted, (10**9, 10**9), float)[5:8, -2:][1:].sum().compute() == 4
-    assert asked == [(slice(5, 8), slice(10**9 - 2, 10**9))]
+    assert asked == [(slice(6, 8), slice(10**9 - 2, 10**9))]
 
 
 @pytest.mark.parametrize("key", [7, (0, 0, 0), (..., ...), [[0, 1]], np.array([True] * 7), 1.0, True], ids=str)

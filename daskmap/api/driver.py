@@ -13,7 +13,7 @@ from daskmap.compiler.placement import compile_for_later_use
 from daskmap.errors import DoesNotFit
 from daskmap.formatting import format_bytes
 from daskmap.io.destinations import Destination
-from daskmap.io.placeholders import Placeholder
+from daskmap.io.placeholders import Placeholder, bind
 from daskmap.io.tiles import Persisted
 from daskmap.io.zarr.drafts import Draft, check_storable
 from daskmap.kernels.arrays import permute
@@ -166,7 +166,7 @@ class Driver:
         if bindings is None:
             return compiled
         executable, arguments, tensors = compiled
-        inputs = {tensor: bindings.get(source, source) for tensor, source in arguments.inputs.items()}
+        inputs = {tensor: bind(source, bindings) for tensor, source in arguments.inputs.items()}
         return Compiled(executable, replace(arguments, inputs=inputs), tensors)
 
     # Running

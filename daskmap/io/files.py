@@ -11,6 +11,7 @@ import numpy as np
 from daskmap.errors import FormatError
 from daskmap.io.staging import assemble_on_gpu
 from daskmap.program.box import Box, Shape, Slices, blocks, compose, grow_block, relative_slices, shape_of, slices_of
+from daskmap.program.chunks import cropped_chunks
 from daskmap.program.op import Array
 from daskmap.program.values import Origin, Source, Storage
 
@@ -68,8 +69,7 @@ class FileSource(Source):
         return hash(tuple(states))
 
     def crop(self, box: Box) -> Source:
-        axes = zip(self.chunks, box, strict=True)
-        chunks = tuple(min(-(-chunk // axis.step), len(axis)) for chunk, axis in axes)
+        chunks = cropped_chunks(self.chunks, box)
         return CroppedFile(shape_of(box), self.dtype, self.name, self.path, chunks, self, box, serial=self.serial)
 
     def read_blocks(self, box: Box) -> Iterator[tuple[Box, Array]]:
@@ -118,7 +118,7 @@ class FileSource(Source):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class CroppedFile(FileSource):
-    """A box of an array in storage. Its `chunks` are as much of the box as one of the array's chunks can hold.
+    """A box of an array in storage.
 
     A plan does not see where the box lies, so one plan serves every time step of an array.
     """
@@ -137,13 +137,7 @@ class CroppedFile(FileSource):
     @property
     def storage(self) -> Storage | None:
         storage = self.file.storage
-        if storage is None:
-            return None
-        if storage.requests == 1:
-            return replace(storage, chunks=self.chunks)
-        # Along an axis where its chunks are not the array's, a box may have twice the requests that a plan counts.
-        misaligned_axes = sum(map(_is_misaligned, self.region, self.file.chunks))
-        return replace(storage, chunks=self.chunks, workspace=storage.workspace * 2**misaligned_axes)
+        return storage.crop(self.region) if storage else None
 
     def __str__(self) -> str:
         return str(self.file)
@@ -165,10 +159,3 @@ class CroppedFile(FileSource):
 
     def _file_with_requests(self) -> FileSource:
         return replace(self.file, requests=self.requests)
-
-
-def _is_misaligned(axis: range, chunk: int) -> bool:
-    """Return whether the positions lie in several chunks, of which some hold more of them than the first."""
-    is_in_one_chunk = axis[0] // chunk == axis[-1] // chunk
-    fills_chunks_evenly = chunk % axis.step == 0 and axis.start % chunk < axis.step
-    return not (is_in_one_chunk or fills_chunks_evenly or axis.step >= chunk)

@@ -1,10 +1,11 @@
 """The inputs on which a user's function is traced. They have a shape and a dtype, but no elements."""
 
+from collections.abc import Mapping
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
-from daskmap.program.box import Shape
+from daskmap.program.box import Box, Shape, shape_of
 from daskmap.program.op import DType
 from daskmap.program.values import Origin, Source, Storage
 
@@ -36,9 +37,10 @@ class Trace:
         name: str | None,
         origin: Origin = Origin.CLIENT,
         storage: Storage | None = None,
+        can_crop: bool = False,
     ) -> "Placeholder":
         """Return a new input of this trace. A plan takes it to come from this origin, unless it is given a layout."""
-        return Placeholder(shape, dtype, name, self, origin, storage)
+        return Placeholder(shape, dtype, name, self, origin, storage, can_crop)
 
 
 def is_tracing() -> bool:
@@ -53,6 +55,9 @@ class Placeholder(Source):
     trace: Trace
     expected_origin: Origin
     expected_storage: Storage | None
+    expects_to_crop: bool
+    cropped_from: tuple["Placeholder", Box] | None = None
+    """The placeholder and the box of which it is a crop."""
 
     @property
     def origin(self) -> Origin:  # type: ignore[override]
@@ -61,6 +66,14 @@ class Placeholder(Source):
     @property
     def storage(self) -> Storage | None:
         return self.expected_storage
+
+    @property
+    def can_crop(self) -> bool:  # type: ignore[override]
+        return self.expects_to_crop
+
+    def crop(self, box: Box) -> Source:
+        storage = self.storage.crop(box) if self.storage else None
+        return replace(self, shape=shape_of(box), expected_storage=storage, cropped_from=(self, box))
 
     def check(self) -> None:
         """Raise, since nothing that depends on a placeholder can run."""
@@ -73,3 +86,13 @@ class Placeholder(Source):
             f"this Tensor depends on {self.name}, which stood for an argument while {subject} was traced, and has no "
             "value. Return the Tensor from that function, and do not keep it in an outer variable, list or attribute."
         )
+
+
+def bind(source: Source, bindings: Mapping[Source, Source]) -> Source:
+    """Return the data that a placeholder, or a crop of one, stands for. Any other source stands for itself."""
+    if not isinstance(source, Placeholder):
+        return source
+    if source.cropped_from:
+        uncropped, box = source.cropped_from
+        return bindings[uncropped].crop(box)
+    return bindings[source]

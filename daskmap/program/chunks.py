@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from daskmap.program.box import Box, Shape
+
 
 def most_chunks(length: Any, extent: Any, chunk: Any) -> Any:
     """Return the most chunks that an interval of this length can touch, wherever it starts."""
@@ -22,3 +24,15 @@ def mean_length_read(extent: Any, parts: Any, grain: Any, chunk: Any) -> Any:
     # Where a cut falls inside a chunk, the parts on both sides read that chunk.
     read_twice = (parts - 1) * (1 - share_between_chunks) * chunk
     return np.minimum((extent + read_twice) / parts, extent)
+
+
+def cropped_chunks(chunks: Shape, box: Box) -> Shape:
+    """Return the shape of the most elements of the box that one chunk can hold."""
+    return tuple(min(-(-chunk // axis.step), len(axis)) for chunk, axis in zip(chunks, box, strict=True))
+
+
+def is_misaligned(axis: range, chunk: int) -> bool:
+    """Return whether the cuts between the chunks may fall elsewhere in the range than `cropped_chunks` suggests."""
+    is_in_one_chunk = axis[0] // chunk == axis[-1] // chunk
+    fills_chunks_evenly = chunk % axis.step == 0 and axis.start % chunk < axis.step
+    return not (is_in_one_chunk or fills_chunks_evenly or axis.step >= chunk)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
 from typing import Any, ClassVar
@@ -13,6 +13,7 @@ import numpy as np
 from daskmap.errors import check_limit
 from daskmap.program.access import Access, Axes
 from daskmap.program.box import Box, Shape, slices_of
+from daskmap.program.chunks import cropped_chunks, is_misaligned
 from daskmap.program.op import Array, DType, Op
 
 
@@ -60,6 +61,14 @@ class Storage:
         """Return the Storage of an array that is read and written in encoded chunks, as in Zarr."""
         # A chunk in flight is there three times: encoded, decoded, and perhaps in another order.
         return cls(chunks, 3 * math.prod(chunks) * dtype.itemsize, requests=requests)
+
+    def crop(self, box: Box) -> "Storage":
+        """Return the Storage of this box as a tensor of its own."""
+        workspace = self.workspace
+        if self.requests > 1:
+            # Along a misaligned axis, a read may have twice the requests in flight that a plan counts.
+            workspace *= 2 ** sum(map(is_misaligned, box, self.chunks))
+        return replace(self, chunks=cropped_chunks(self.chunks, box), workspace=workspace)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -12,7 +12,7 @@ from daskmap.api.jit.cache import LruCache
 from daskmap.api.jit.executables import Executables
 from daskmap.api.jit.placement import Placements
 from daskmap.api.jit.signature import Leaf
-from daskmap.api.jit.tracing import TracedFunction
+from daskmap.api.jit.tracing import TracedFunction, expectation_of
 from daskmap.api.options import Options
 from daskmap.api.plan import Plan, plan
 from daskmap.api.tensor import Tensor
@@ -73,7 +73,7 @@ class Runner:
     def _run(self, sources: Sequence[Source]) -> list[Value]:
         """Run the program with these sources in its slots, and return its outputs."""
         check_has_data(sources)
-        origins = tuple([(source.origin, source.storage) for source in sources])
+        origins = tuple(map(expectation_of, sources))
         executables = self._executables.get_or_make(origins, partial(Executables, self._traced, sources))
         client = self._client_for(sources)
         options = self._options | Options(client=client)

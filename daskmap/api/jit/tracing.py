@@ -9,9 +9,10 @@ from daskmap.api.jit.signature import Call, Leaf, Signature
 from daskmap.api.nests import Structure, flatten
 from daskmap.api.tensor import Tensor
 from daskmap.api.traced_numbers import NUMBER_TYPES, NumberTape
+from daskmap.io.dask_arrays import DaskSource
 from daskmap.io.placeholders import Placeholder, Trace
 from daskmap.program.substitution import Substitution
-from daskmap.program.values import Source, Value, View
+from daskmap.program.values import Origin, Source, Storage, Value, View
 
 _REMEDY = (
     "Use where() in place of `if`, use fori_loop or while_loop for a loop, name the argument in static_argnames, "
@@ -77,7 +78,7 @@ class TracedFunction:
         """Return a new placeholder for each slot, which a plan takes to come from where its source does."""
         pairs = zip(self.slots, sources, strict=True)
         return [
-            self._trace.placeholder(slot.shape, slot.dtype, slot.name, source.origin, source.storage)
+            self._trace.placeholder(slot.shape, slot.dtype, slot.name, *expectation_of(source))
             for slot, source in pairs
         ]
 
@@ -112,6 +113,13 @@ class TracedFunction:
         self._slot_of[source.identity] = len(self.slots)
         self.slots.append(source)
         return source
+
+
+def expectation_of(source: Source) -> tuple[Origin, Storage | None, bool]:
+    """Return all that a plan needs to know of an argument's data: its origin, its storage, and whether to crop it."""
+    # What a crop of a dask.array takes depends on its own graph, which no placeholder knows.
+    can_crop = source.can_crop and not isinstance(source, DaskSource)
+    return source.origin, source.storage, can_crop
 
 
 def flatten_results(returned: Any, name: str) -> tuple[list[Computable], Structure]:

@@ -243,9 +243,8 @@ class Execution:
                 raise Interrupted
 
         progress.show(0, monitor.tasks)
-        if not to_gather and all(future.status == "finished" for future in tasks):
-            return {}
-        values = wait_with_checks(self._client, finish, check)
+        is_done = not to_gather and all(future.status == "finished" for future in tasks)
+        values = {} if is_done else wait_with_checks(self._client, finish, check)
         if self._options.measured:
             traces = {device: values.pop(future.key) for device, future in submission.traces.items()}
             self.measurement = measure(traces, submission.graph, submission.devices.topology)
