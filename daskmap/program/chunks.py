@@ -20,7 +20,7 @@ def mean_length_read(extent: Any, parts: Any, grain: Any, chunk: Any) -> Any:
     """
     units = -(-extent // grain)
     spacing = grain * np.where(units % parts == 0, units // parts, 1)
-    share_between_chunks = np.gcd(spacing, chunk) / chunk
+    share_between_chunks = np.gcd(spacing, chunk) / chunk * (extent > chunk)
     # Where a cut falls inside a chunk, the parts on both sides read that chunk.
     read_twice = (parts - 1) * (1 - share_between_chunks) * chunk
     return np.minimum((extent + read_twice) / parts, extent)
