@@ -201,13 +201,13 @@ def _stays_exact(array):
 
 
 @st.composite
-def programs(draw, most_steps=7, make_tensor=None):
+def programs(draw, most_steps=7, make_tensor=None, steps=STEPS):
     """The results, as a list of Tensors and a list of arrays."""
     pool = _Pool([_input(draw, draw(st.lists(EXTENTS, min_size=1, max_size=3)), make_tensor=make_tensor)])
     pool.make_tensor = make_tensor
     for _ in range(draw(st.integers(1, most_steps))):
         t, a = draw(st.sampled_from(pool[::-1]))
-        t, a = draw(st.sampled_from(STEPS))(draw, pool, t, a)
+        t, a = draw(st.sampled_from(steps))(draw, pool, t, a)
         a = np.asarray(a)
         if a.ndim <= 5 and math.prod(max(n, 1) for n in a.shape) <= LARGEST and _stays_exact(a):
             pool.append((t, a))

@@ -109,6 +109,18 @@ def test_a_stencil_outlives_a_death_between_its_rounds(options, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*left the cluster")
+def test_persisted_slices_of_expressions_are_made_again_from_their_crops(options, tmp_path):
+    np.save(tmp_path / "a.npy", A)
+    inputs = [dm.asarray(A), dm.load(tmp_path / "a.npy"), dm.asarray(A).persist(**options)]
+    kept = [(each @ B)[5:60:2].persist(**options) for each in inputs]
+    dm.wait(*kept)
+    kill_one(options["client"])
+    for each in kept:
+        assert_same(each.compute(), (A @ B)[5:60:2])
+
+
+@pytest.mark.slow
 def test_a_persisted_sparse_tensor_and_its_product_are_made_again(options):
     (tensor, dense), u, v = scattered((20, 9, 8), 600), sample((8, 3)), sample((9, 2))
     kept = dm.asarray(tensor).persist(**options)

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from paths import GOLDEN
 from places import Place, assert_as_planned, slow_unless
 from plans import labels_of
-from programs import for_any, machines, programs
+from programs import STEPS, for_any, machines, programs
 from stencil_answers import by_numpy
 
 import daskmap as dm
@@ -124,6 +124,18 @@ def test_a_stencil_cuts_its_coefficients_to_the_same_window():
     assert_same(tensor.compute(), by_numpy(update, X, 2, boundary, coefficients=fields)[:2, -3:])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("boundary", ["fixed", "periodic", "constant", "reflect"])
+def test_generated_kernels_give_the_cells_of_a_window(boundary):
+    def average(u):
+        return (u[-1, 0] + u[2, 0] + u[0, -1] + u[0, 1]) / 4
+
+    grid = sample((1200, 1100))
+    expected = by_numpy(average, grid, 30, boundary)
+    for key in (np.s_[:400, -400:], np.s_[300:700, 500:900]):
+        assert_same(dm.stencil(average, grid, 30, boundary)[key].compute(), expected[key])
+
+
 def test_an_einsum_takes_the_path_that_suits_its_sliced_extents():
     a, b, c = dm.symbol((1000, 1000)), dm.symbol((1000, 1000)), dm.symbol((1000, 100))
     product = dm.einsum("ij,jk,kl->il", a, b, c)
@@ -216,11 +228,17 @@ def random_key(draw, shape):
     return tuple(key)
 
 
+def index_step(draw, pool, tensor, array):
+    key = random_key(draw, array.shape)
+    return tensor[key], array[key]
+
+
 @st.composite
 def indexed_programs(draw, make_tensor=None):
-    """Random programs, of whose results only slices are wanted."""
+    """Random programs that index along the way, and of whose results only slices are wanted."""
+    steps = [*dict.fromkeys(STEPS), *[index_step] * 2]
     tensors, arrays = [], []
-    for tensor, array in zip(*draw(programs(most_steps=5, make_tensor=make_tensor)), strict=True):
+    for tensor, array in zip(*draw(programs(make_tensor=make_tensor, steps=steps)), strict=True):
         for _ in range(draw(st.sampled_from([1, 1, 2, 3]))):
             key = random_key(draw, array.shape)
             tensors.append(tensor[key])
