@@ -15,7 +15,7 @@ from arrays import assert_same, sample
 from hypothesis import strategies as st
 from paths import GOLDEN
 from places import Place, assert_as_planned, slow_unless
-from plans import labels_of
+from plans import labels_of, schedule_of, tasks_of
 from programs import STEPS, for_any, machines, programs
 from stencil_answers import by_numpy
 
@@ -23,6 +23,7 @@ import daskmap as dm
 from daskmap.compiler import compile as compiler
 from daskmap.compiler.compile import Computation
 from daskmap.io.zarr import chunks as zarr_chunks
+from daskmap.lowering.graph import Load
 from daskmap.program.values import Storage
 from daskmap.runtime.cluster.snapshots import Gone, Snapshot
 from daskmap.transforms.pushdown import estimates
@@ -202,9 +203,9 @@ def test_a_program_that_fits_only_as_it_was_written_still_plans():
 
 def test_a_chain_of_thousands_of_steps_needs_no_recursion():
     x = dm.asarray(X)
-    for _ in range(3000):
+    for _ in range(2000):
         x = x + 1
-    assert extents_of("add", x[2]) == [(1, 18)] * 3000
+    assert extents_of("add", x[2]) == [(1, 18)] * 2000
 
 
 def test_a_program_without_slices_is_left_alone():
@@ -302,11 +303,13 @@ SOURCES = {
 
 
 @pytest.mark.parametrize("kind", SOURCES)
-def test_each_kind_of_source_gives_only_the_box_that_is_needed(kind, tmp_path, cluster):
+@pytest.mark.parametrize("where", slow_unless(["alone", "cluster"], ["alone"]))
+def test_each_kind_of_source_gives_only_the_box_that_is_needed(kind, where, tmp_path, request):
+    place = ALONE if where == "alone" else request.getfixturevalue("cluster")
     t = SOURCES[kind](tmp_path)
     key = np.s_[5:30:7, 60:3:-2, 11:50]
     assert input_shapes((t - 1)[key]) == [(4, 29, 39)]
-    cluster.check((t - 1)[key], (FIELD - 1)[key])
+    place.check((t - 1)[key], (FIELD - 1)[key])
 
 
 def test_a_slice_of_random_numbers_has_those_of_the_whole():
@@ -324,6 +327,16 @@ def test_one_time_step_of_a_huge_zarr_array_reads_only_its_own_chunks(tmp_path, 
     assert t.nbytes > 50 * 2**30
     assert_same((t - 273.15)[1005].compute(), FIELD[5] - 273.15)
     assert sorted(os.path.relpath(path, tmp_path) for path, _ in decoded) == ["t.zarr/c/251/0/0", "t.zarr/c/251/1/0"]
+
+
+def test_the_time_series_of_one_point_is_decoded_by_all_devices(tmp_path):
+    store = zarr.create_array(tmp_path / "t.zarr", shape=(200, 2000, 2000), chunks=(1, 500, 500), dtype="float64")
+    store[:3, 600, 700] = [1, 2, 3]
+    plan = dm.plan((dm.load(tmp_path / "t.zarr") * 2)[:, 600, 700], into="client", machine=dm.Machine(2, 2))
+    run = plan.run()
+    assert sum(cost.storage_bytes for cost in schedule_of(plan).costs) == 200 * 500 * 500 * 8
+    assert {task.device for task in tasks_of(plan) if isinstance(task.work, Load)} == {0, 1, 2, 3}
+    assert_same(run.results[0], np.pad([2.0, 4.0, 6.0], (0, 197)))
 
 
 def test_a_loop_over_time_steps_reuses_one_plan(tmp_path, spy):

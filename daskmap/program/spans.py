@@ -166,7 +166,11 @@ class Affine(Span):
         length_read = mean_length_read(points, parts, cuts.grains[self.index], chunk)
         at_the_cuts = length_read * parts / points
         between_elements = min(abs(self.step), chunk)
-        return at_the_cuts * between_elements
+        amplification = at_the_cuts * between_elements
+        if points == extent:
+            return amplification
+        # However thin a slice is, each of its parts reads a chunk.
+        return np.maximum(amplification, min(chunk, extent) * parts / points)
 
     def chunks_touched(self, chunks: Shape, shape: Shape, cuts: RoundCuts) -> Any:
         if self.index is None:

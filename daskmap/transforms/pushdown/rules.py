@@ -22,6 +22,10 @@ Reads = dict[int, Box]
 Operands = dict[int, Value]
 """The values of those boxes."""
 
+_SMALL_CROP_BYTES = 1 << 26
+_MAX_UNCOUNTED_BYTES = 1 << 28
+"""A small crop that takes more than this to decode is widened to whole chunks."""
+
 
 class Rule(ABC):
     """Computes a box of one value from boxes of its operands. No box that it is given is empty."""
@@ -71,6 +75,18 @@ class SourceRule(Rule):
     def __init__(self, source: Source) -> None:
         self._source = source
 
+    def cover(self, box: Box) -> Box:
+        """Widen a thin box through many chunks, such as the time series of one point.
+
+        A plan counts only a crop's own elements, and would leave all the decoding to one device.
+        """
+        storage = self._source.storage
+        itemsize = self._source.dtype.itemsize
+        is_small = volume(box) * itemsize <= _SMALL_CROP_BYTES
+        if storage and is_small and self.size(box) * itemsize > _MAX_UNCOUNTED_BYTES:
+            return tuple(map(_whole_chunks, box, storage.chunks, self._source.shape))
+        return box
+
     def size(self, box: Box) -> int:
         """Count the elements of all the chunks that the box touches."""
         storage = self._source.storage
@@ -87,6 +103,13 @@ class SourceRule(Rule):
 
     def build(self, box: Box, operands: Operands) -> Value:
         return self._source.crop(box)
+
+
+def _whole_chunks(axis: range, chunk: int, extent: int) -> range:
+    """Return the range from the start of the first chunk that it touches to the end of the last."""
+    if chunk == 1:
+        return axis
+    return range(axis[0] // chunk * chunk, min((axis[-1] // chunk + 1) * chunk, extent))
 
 
 class LoopNestRule(Rule):
