@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
 from typing import Any, ClassVar
@@ -13,6 +13,7 @@ import numpy as np
 from daskmap.errors import check_limit
 from daskmap.program.access import Access, Axes
 from daskmap.program.box import Box, Shape, slices_of
+from daskmap.program.chunks import cropped_chunks, is_misaligned
 from daskmap.program.op import Array, DType, Op
 
 
@@ -61,6 +62,14 @@ class Storage:
         # A chunk in flight is there three times: encoded, decoded, and perhaps in another order.
         return cls(chunks, 3 * math.prod(chunks) * dtype.itemsize, requests=requests)
 
+    def crop(self, box: Box) -> "Storage":
+        """Return the Storage of this box as a tensor of its own."""
+        workspace = self.workspace
+        if self.requests > 1:
+            # Along a misaligned axis, a read may have twice the requests in flight that a plan counts.
+            workspace *= 2 ** sum(map(is_misaligned, box, self.chunks))
+        return replace(self, chunks=cropped_chunks(self.chunks, box), workspace=workspace)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Value:
@@ -88,6 +97,10 @@ class Source(Value):
     """Unnamed inputs are numbered in the order in which they were made."""
 
     origin: ClassVar[Origin] = Origin.SYMBOL
+    can_crop: ClassVar[bool] = False
+    """Whether a box of it can be read without the rest."""
+    has_excerpts: ClassVar[bool] = False
+    """Whether indexing crops it at once, as an `Excerpt`. The steps of saved plans depend on this."""
 
     @property
     def identity(self) -> Hashable:
@@ -123,9 +136,9 @@ class Source(Value):
         """The bytes that it keeps alive in this process."""
         return 0
 
-    def crop(self, box: Box) -> "Source | None":
-        """Return a source for just this unstrided box, or None if the box cannot be read without the rest."""
-        return None
+    def crop(self, box: Box) -> "Source":
+        """Return a source for just this box, which is not empty. Only a source that `can_crop` has this."""
+        raise NotImplementedError
 
     def read(self, box: Box) -> Array:
         """Return the elements in the box."""
@@ -176,6 +189,8 @@ class PathAlternatives(Value):
     others: Callable[[], Sequence[Value]]
     key: Hashable
     """It is equal for einsums whose paths have the same structure."""
+    operands: "tuple[View, ...]"
+    """What every path starts from."""
 
     @cached_property
     def paths(self) -> tuple[Value, ...]:
