@@ -17,7 +17,7 @@ TCP_BANDWIDTH = 1e9
 """The nominal bytes a second through Dask's TCP or TLS, whose sockets run in one thread."""
 _CPU_COPY_BANDWIDTH = 5e8
 """Over loopback sockets or from a fast disk, a CPU worker moves at least this many bytes a second by its own work."""
-_CPU_CACHE_BYTES = 2 * 2**20
+_CPU_CACHE_BYTES = 2.0**21
 DURATIONS = ("latency", "task_seconds", "start_seconds", "dispatch_seconds")
 """The rates that are in seconds. Only these may be 0."""
 
@@ -50,7 +50,7 @@ class Rates:
     """What one Dask task costs the scheduler, which handles them one at a time. A run has one for each device."""
     copy_bandwidth: float = 2.5e12
     """The bytes a second of pieces or files that keep a device's own cores busy. Overlap hides only the time beyond."""
-    cache_bytes: float = 32 * 2**20
+    cache_bytes: float = 2.0**25
     """How large the blocks of a chain may be together, and still stay in a device's cache."""
 
     def __post_init__(self) -> None:

@@ -14,6 +14,7 @@ from targets import device  # noqa: F401
 
 import daskmap as dm
 from daskmap.api.driver import Driver
+from daskmap.compiler.compile import plan_cache
 
 # Unless told otherwise, each idle worker takes a twentieth of a core.
 os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"
@@ -88,3 +89,12 @@ def slices_as_written(monkeypatch):
 def runs(spy):
     """The arguments of each run of the driver. The second is what it compiled."""
     return spy(Driver, "_run")
+
+
+@pytest.fixture
+def whole_tensors(monkeypatch):
+    """No steps are joined into chains, so that a test can see what the mapper does with whole intermediates."""
+    monkeypatch.setattr("daskmap.mapping.mapper.chain_sets", lambda program, request: iter(()))
+    plan_cache.clear()
+    yield
+    plan_cache.clear()

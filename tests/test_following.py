@@ -74,7 +74,7 @@ def test_results_stay_in_the_chunks_of_their_inputs():
     assert (kept.cuts, kept.holders) == (cuts, ((3,), (0,), (2,), (1,)))
 
 
-def test_boxes_move_to_idle_devices_where_that_pays():
+def test_boxes_move_to_idle_devices_where_that_pays(whole_tensors):
     machine = dm.Machine(1, 4, **FREE, flop_rate=1e9, intra_node_bandwidth=3e9, **NO_OVERLAP)
     a = sample((4000, 20))
     x = in_tiles(a, (tuple(range(0, 4001, 250)), (0, 20)), [1] * 10 + [2] * 6, machine)

@@ -115,7 +115,7 @@ def test_a_sum_of_many_products_holds_few_at_once():
     assert peak(8) < 1.01 * peak(3)
 
 
-def test_steps_stay_apart_where_only_that_fits():
+def test_steps_stay_apart_where_only_that_fits(whole_tensors):
     """Fused, the first two operands would be held while the last is made from them."""
     a, b = (dm.symbol((2048, 1)) @ dm.symbol((1, 2048)) for _ in range(2))
     total = (a + b) * dm.apply(

@@ -189,7 +189,7 @@ def test_the_contraction_order_suits_the_resident_layout(cut):
     Place(machine=options["machine"]).check(tensor, expected)
 
 
-def test_a_contraction_order_with_more_flops_is_taken_if_only_it_fits():
+def test_a_contraction_order_with_more_flops_is_taken_if_only_it_fits(whole_tensors):
     operands = [dm.symbol(shape) for shape in [(64, 256, 256), (256, 512), (256, 512)]]
     machine = dm.Machine(1, 1)
     tensor = dm.einsum("ijk,jr,kr->ir", *operands)
@@ -318,6 +318,6 @@ def test_a_long_list_of_mappings_costs_the_same_as_its_parts():
 def test_a_refusal_of_a_long_program_suggests_scratch():
     x = dm.symbol((20_000, 8))
     for _ in range(12):
-        x = dm.tanh(x @ x.T) @ x
+        x = dm.roll(dm.tanh(x @ x.T), 1, axis=0) @ x
     with pytest.raises(dm.DoesNotFit, match="scratch"):
         dm.plan(x, machine=dm.Machine(1, 2, "200 MiB"))

@@ -86,7 +86,7 @@ def test_long_planning_shows_progress_if_asked_for_or_on_a_terminal(wanted, caps
     monkeypatch.setattr("daskmap.runtime.progress._LONG_RUN_SECONDS", 1000)
     assert not printed_while_planning()
     monkeypatch.setattr("daskmap.runtime.progress._LONG_RUN_SECONDS", 0)
-    line = "daskmap: planning for 0 s; listing the candidates of each step, 1 of 3"
+    line = "daskmap: planning for 0 s; looking for steps to slice across, 1 of 2"
     assert (line in printed_while_planning()) == (wanted is True)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert (line in printed_while_planning()) == (wanted is not False)

@@ -105,6 +105,7 @@ def test_a_saved_plan_opens_and_runs_with_its_mappings(release, program):
 def test_a_calibration_gives_its_figures(release):
     saved = json.loads((release / "calibration.json").read_text())
     unmeasured = {"storage_bandwidth": 1e9, "host_bandwidth": 1e9, "half_precision_speedup": 1, "copy_bandwidth": 1e9}
+    unmeasured["cache_bytes"] = 1e6
     machine = dm.Machine.load(release / "calibration.json", **unmeasured)
     link = saved["between_nodes"]
     assert machine == dm.Machine(

@@ -341,7 +341,7 @@ def test_zeros_keep_their_signs(tmp_path):
 def test_a_refusal_says_when_scratch_would_help(tmp_path):
     a = in_npy(sample((400, 400)), tmp_path / "a")
     with pytest.raises(dm.DoesNotFit, match=r"daskmap\.scratch"):
-        (a @ a).sum().compute(memory="200 KiB")
+        dm.roll(a @ a, 1, axis=0).max(axis=0).compute(memory="200 KiB")
 
 
 def test_a_slice_of_a_huge_store_reads_only_its_chunks(tmp_path):
