@@ -68,6 +68,8 @@ bench: $(READY)
 	$(BIN)/python benchmarks/loops.py
 	$(BIN)/python benchmarks/versus_dask_array.py
 	$(BIN)/python benchmarks/cp_als.py
+	$(BIN)/python benchmarks/slicing.py
+	$(BIN)/python benchmarks/fitted_mp2.py
 	$(BIN)/python benchmarks/chains.py
 	$(BIN)/python benchmarks/equations.py
 	$(BIN)/python benchmarks/gemm_batch.py

@@ -63,7 +63,9 @@ STAGES = {
         85,
         (("benchmarks/versus_dask_array.py", "--gpu", "--no-sweep", "--repeats", "2"),),
     ),
-    "tiles": Stage("Chains, reductions, transposes, transfers and products", 35, (("benchmarks/gpu_tiles.py",),)),
+    "tiles": Stage(
+        "Formulas, reductions, transposes, transfers, slicing and products", 45, (("benchmarks/gpu_tiles.py",),)
+    ),
     "batches": Stage(
         "Batches: fitting the selector, then beside grouped cuBLAS",
         40,

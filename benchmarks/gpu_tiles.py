@@ -141,6 +141,37 @@ def race_products(side):
         print_row(np.dtype(dtype), f"{2 * side**3 / ours / 1e12:.0f}", f"{theirs / ours:.0%}")
 
 
+def race_slicing(side):
+    """Formulas that run as chains, beside a loop of CuPy over blocks of rows, and a Gram matrix beside `matmul`."""
+    print_row(f"sliced, {4 * side:,} × 32", "whole call, ms", "CuPy, ratio", heading=True)
+    rng = cupy.random.default_rng(0)
+    x, tall = rng.random((4 * side, 32)), rng.random((2 * side, side // 2))
+    blocks = [slice(start, start + side // 8) for start in range(0, len(x), side // 8)]
+
+    def kernel_times_vector(rows, x):
+        return np.exp(-(rows @ x.T)) @ x[:, 0]
+
+    def attention(rows, x):
+        scores = rows @ x.T
+        weights = np.exp(scores - scores.max(axis=1, keepdims=True))
+        return weights / weights.sum(axis=1, keepdims=True) @ x
+
+    def in_blocks(formula):
+        return cupy.concatenate([formula(x[block], x) for block in blocks])
+
+    tensor, tall_tensor = dm.asarray(x), dm.asarray(tall)
+    for name, lazy, peer in [
+        ("kernel times vector", kernel_times_vector(tensor, tensor), partial(in_blocks, kernel_times_vector)),
+        ("attention", attention(tensor, tensor), partial(in_blocks, attention)),
+        ("Gram", tall_tensor.T @ tall_tensor, partial(cupy.matmul, tall.T, tall)),
+    ]:
+        compute = partial(lazy.compute, like=x)
+        np.testing.assert_allclose(compute()[:100].get(), peer()[:100].get(), rtol=1e-9)
+        ours, theirs = once(compute), once(peer)
+        print_row(name, 1e3 * ours, theirs / ours)
+    print()
+
+
 def main():
     size, side = (1 << 16, 64) if is_small_run(__doc__) else (1 << 31, 16_384)
     source, target = cupy.ones((2, size // 4), np.float32)
@@ -151,6 +182,7 @@ def main():
     race("reduction", REDUCTIONS, size, copy_rate)
     race("transpose", TRANSPOSES, size, copy_rate)
     race_making(size)
+    race_slicing(side)
     race_products(side)
 
 

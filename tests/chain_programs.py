@@ -69,11 +69,11 @@ CASES = {
 """For each program, the shapes of its inputs and the size of its largest intermediate."""
 
 
-def build(function):
+def build(function, to_device=np.asarray):
     """Return a case's results as Tensors and as arrays, and the bytes of its largest intermediate."""
     shapes, size = CASES[function]
     arrays = [0.5 + np.random.default_rng(seed).random(shape) / 2 for seed, shape in enumerate(shapes)]
-    return function(dm, *map(dm.asarray, arrays)), function(np, *arrays), 8 * size
+    return function(dm, *(dm.asarray(to_device(each)) for each in arrays)), function(np, *arrays), 8 * size
 
 
 def _new(draw, shape, dtype=None):
@@ -172,6 +172,8 @@ def random_chain(program, random):
     if mirrored is not None:
         one, other = flow.mirrored_pair(mirrored, block)
         block[other] = block[one]
+        if len(steps) == 1:
+            block = {one: block[one], other: block[one]}
     places = {index: (position, own) for position, of in enumerate(flow.indices) for own, index in enumerate(of)}
     return Chain(steps, results, tuple(SlicedIndex(*places[index], n) for index, n in block.items()), mirrored)
 

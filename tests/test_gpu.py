@@ -1,5 +1,6 @@
 """The GPU path in this process, above all where CuPy's own behaviour is not NumPy's."""
 
+import random
 import threading
 
 import ml_dtypes
@@ -7,11 +8,13 @@ import numpy as np
 import pytest
 import scipy.sparse
 from arrays import assert_same, sample
+from chain_programs import CASES, build, chain_programs, forced_chains, random_chain
 from contraction_cases import contractions
 from gpus import IS_STAND_IN, MARKS, batch_of, beside_a_gpu_array, cupy, product_error, program
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from places import Place, tiles_of
+from plans import labels_of
 
 import daskmap as dm
 from daskmap.io.sources import digest
@@ -56,6 +59,30 @@ def test_cupy_inputs_are_computed_on_the_gpu(machine):
     assert isinstance(kept.compute(like=cupy.empty(0)), cupy.ndarray)
     inverse = dm.apply(lambda x: cupy.negative(x), kept, shape=kept.shape, dtype=float)
     assert_same(inverse.compute(), -program(np, a, b)[0])
+
+
+@pytest.mark.parametrize("function", CASES, ids=lambda function: function.__name__)
+def test_chains_run_block_by_block(function):
+    tensors, expected, largest_bytes = build(function, cupy.asarray)
+    _, run = Place(machine=dm.Machine(1, 2)).run(tensors, memory=largest_bytes // 2)
+    for result, wanted in zip(run.results, expected, strict=True):
+        np.testing.assert_allclose(result, wanted, rtol=1e-11)
+
+
+@settings(max_examples=25)
+@given(program=chain_programs(most_steps=4), seed=st.integers(0, 1000))
+def test_any_chain_gives_numpys_values(program, seed):
+    tensors, expected = program
+    with forced_chains(lambda traced: random_chain(traced, random.Random(seed))):
+        Place().check([*tensors, dm.asarray(cupy.ones(1))], [*expected, np.ones(1)])
+
+
+def test_a_symmetric_product_is_made_as_a_half():
+    x = sample((600, 4))
+    tensor = dm.asarray(cupy.asarray(x))
+    plan, run = Place(machine=dm.Machine(2, 2, flop_rate=1e6)).run([tensor @ tensor.T], memory="5 MiB")
+    assert labels_of(plan) == ["half", "add"]
+    assert_same(run.results[0], x @ x.T)
 
 
 def test_a_batch_of_cupy_matrices_is_computed_on_the_gpu():

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from arrays import assert_same, sample, seq
+from chain_programs import build, fitted_mp2
 from clusters import extra_worker, own_cluster
 from distributed import futures_of
 from gpus import IS_STAND_IN, MARKS, batch_of, cupy, product_error, program
@@ -69,6 +70,12 @@ def test_the_executor_moves_pieces_and_reads_files_beside_its_kernels(gpus, tmp_
     run = plan.run()
     assert_as_planned(plan, run)
     assert_same(run.results[0], a @ a @ a)
+
+
+def test_they_run_a_chain(gpus):
+    tensors, expected, largest_bytes = build(fitted_mp2)
+    _, run = gpus.run(tensors, memory=largest_bytes // 8)
+    np.testing.assert_allclose(run.results, expected, rtol=1e-11)
 
 
 def test_they_run_a_batch(gpus):

@@ -122,6 +122,8 @@ PROGRAMS = {
     ),
     "moves": ([(3000, 3000)], lambda xp, a: xp.roll(a, 700, 0).T.reshape(1500, 6000) * 2),
     "stencil": ([(2400, 2400)], lambda xp, a: (dm.stencil if xp is dm else by_numpy)(mean_of_two, a, 6, "periodic")),
+    "sliced product": ([(6000, 300)] * 2, lambda xp, a, b: (abs(a @ b.T) % 5 @ b).max(0)),
+    "sum of products": ([(2000, 2000)] * 2, lambda xp, a, b: a @ b + 2 * (b @ b).T - a),
     "statistics": ([(4000, 3000)], lambda xp, a: xp.square(a - a.max(0)).sum(1)),
 }
 
@@ -157,7 +159,7 @@ def test_a_chain_of_sparse_products_keeps_within_the_plans_peak(roomy, method):
 
 @pytest.mark.slow
 @on_linux
-@pytest.mark.parametrize("name", ["four-index", "statistics", "stencil"])
+@pytest.mark.parametrize("name", ["four-index", "sliced product", "sum of products", "statistics", "stencil"])
 def test_generated_kernels_keep_within_the_plans_peak_too(roomy, name):
     shapes, program = PROGRAMS[name]
     tensor = program(dm, *(dm.from_function(pattern, shape, float) for shape in shapes))

@@ -91,7 +91,7 @@ def test_forced_chains_cover_each_way_of_slicing():
         with forced_chains(lambda traced: random_chain(traced, random.Random(seed))):
             plan = dm.plan(*program[0])
         for step in plan._compiled.streamed_program.steps:
-            if step.inner:
+            if step.op.slicing:
                 wiring = step.op.kernel.wiring
                 seen["mirrored"] += wiring.mirror is not None
                 seen["zeros"] += wiring.starts_from_zeros
@@ -172,6 +172,25 @@ def test_a_gram_matrix_takes_half_the_flops_and_reads_its_file_once(tmp_path, cl
     assert_same(run.results[0], x.T @ x)
     assert plan.flops == 40_000 * 60 * 60
     assert schedule_of(plan).storage_bytes == pytest.approx(x.nbytes, rel=0.01)
+
+
+@pytest.mark.parametrize("subscripts", ["ik,jk->ij", "iak,jbk->ajib"])
+def test_a_symmetric_product_that_is_cut_among_devices_takes_half_the_work(multiply_adds, subscripts):
+    x = sample((1200, 20) if len(subscripts) == 9 else (40, 30, 20))
+    machine = dm.Machine(2, 2, flop_rate=1e6)
+    tensor = dm.asarray(x)
+    plan, run = Place(machine=machine).run([dm.einsum(subscripts, tensor, tensor)], memory="20 MiB")
+    assert_same(run.results[0], np.einsum(subscripts, x, x))
+    assert labels_of(plan) == ["half", "add"]
+    assert plan.flops == 1200**2 * (20 + 1)
+    assert sum(multiply_adds) < 0.62 * 1200**2 * 20  # The cells on the diagonal count in full here.
+    assert str(dm.Plan.from_json(plan.to_json(), dm.einsum(subscripts, tensor, tensor))) == str(plan)
+
+
+def test_a_wide_gram_matrix_on_many_gpus_takes_half_the_time():
+    x, y = dm.symbol((1_000_000, 200_000)), dm.symbol((1_000_000, 200_000))
+    symmetric, general = (dm.plan(x.T @ other, machine=dm.Machine(16, 8)) for other in (x, y))
+    assert symmetric.seconds < 0.65 * general.seconds
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32", "complex128"])

@@ -67,8 +67,8 @@ class CompiledPlan:
     @cached_property
     def uses_scratch(self) -> bool:
         """Whether an intermediate result passes through storage."""
-        stored = {each.tensor for each in self.schedule.stored} - set(self.streamed_program.results)
-        return any(self.program.tensors[tensor].origin is Origin.COMPUTED for tensor in stored)
+        written = {each.tensor for each in self.schedule.stored if each.chunks is not None}
+        return not written.issubset(self.streamed_program.results)
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,22 +137,14 @@ class Executable:
             code[device] = DeviceCode(instructions, DeviceKernels(by_task))
         return code
 
-    def _kernel_for(self, step: int, box: Box) -> StepKernel:
-        if step in self._chain_kernels:
-            return self._chain_kernels[step]
-        slot = self.plan.streamed_program.steps[step].outputs[0]
+    def _kernel_for(self, number: int, box: Box) -> StepKernel:
+        step = self.plan.streamed_program.steps[number]
+        slot = step.outputs[0]
+        if step.op.has_kernel:  # The plan has made this step. Only the kernels of its inner steps were traced.
+            inner = tuple(StepKernel(each.outputs[0], self.kernels[each.outputs[0]]) for each in step.inner)
+            return StepKernel(slot, step.op.kernel, inner)
         kernel = self.kernels[slot]
         return StepKernel(slot, kernel.part(box) if isinstance(kernel, Divisible) else kernel)
-
-    @cached_property
-    def _chain_kernels(self) -> dict[int, StepKernel]:
-        """The kernel of each step that is a chain. The plan makes it, and only those of its inner steps are traced."""
-        kernels = {}
-        for number, step in enumerate(self.plan.streamed_program.steps):
-            if step.inner:
-                inner = tuple(StepKernel(each.outputs[0], self.kernels[each.outputs[0]]) for each in step.inner)
-                kernels[number] = StepKernel(step.outputs[0], step.op.kernel, inner)
-        return kernels
 
     @cached_property
     def input_slots(self) -> dict[TensorId, Variable]:

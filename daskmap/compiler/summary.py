@@ -48,7 +48,7 @@ def summarise(program: Program, schedule: Schedule) -> Summary:
         return tuple(program.tensors[tensor].name for tensor in tensors)
 
     def least_bytes(step: Step, mapping: StepMapping) -> int | None:
-        if step.boxes or (sizes := product_sizes(step.op)) is None:
+        if step.boxes or step.inner or (sizes := product_sizes(step.op)) is None:
             return None
         itemsize = min(program.tensors[tensor].dtype.itemsize for tensor in step.tensors)
         return round(itemsize * least_words_received(sizes, nodes_used(mapping, schedule.topology)))
@@ -66,7 +66,7 @@ def summarise(program: Program, schedule: Schedule) -> Summary:
             extents=step.op.extents,
             least_inter_node_bytes=least_bytes(step, mapping),
             inner=tuple(map(inner_summary, step.inner)),
-            blocks=count_blocks(step, mapping) if step.inner else (),
+            blocks=count_blocks(step, mapping) if step.op.slicing else (),
         )
         for step, letters, mapping in zip(program.steps, choose_letters(program), schedule.mappings, strict=True)
     )

@@ -37,7 +37,7 @@ def elementwise(function: str, *arguments: View | Scalar) -> View:
 
     expr = Expr(function, dtype, tuple(leaves), argument_dtypes)
     kernel = Formula(expr, tuple(axes for _, axes in reads))
-    op = _elementwise_op(function, shape, kernel, tuple(scalars))
+    op = elementwise_op(function, shape, kernel, tuple(scalars))
     return result(op, *(value for value, _ in reads))
 
 
@@ -89,7 +89,8 @@ def _is_out_of_range(number: Scalar, dtype: DType) -> bool:
     return not limits.min <= number <= limits.max
 
 
-def _elementwise_op(label: str, shape: Shape, kernel: Formula, scalars: tuple[np.generic, ...] = ()) -> Op:
+def elementwise_op(label: str, shape: Shape, kernel: Formula, scalars: tuple[np.generic, ...] = ()) -> Op:
+    """Return the Op that evaluates a formula at each element of this shape."""
     return Op(
         label=label,
         indices=make_indices(shape),
@@ -111,5 +112,5 @@ def astype(view: View, dtype: DType) -> View:
     np.empty(0, view.dtype).astype(dtype)  # Warns now, and once, if this drops an imaginary part.
     shape = view.value.shape
     kernel = Formula(cast(operand(0, view.dtype), dtype), (tuple(range(len(shape))),))
-    converted = result(_elementwise_op("astype", shape, kernel), view.value)
+    converted = result(elementwise_op("astype", shape, kernel), view.value)
     return View(converted.value, view.axes)

@@ -283,6 +283,11 @@ class Op:
         """Return the shape of the tensor that one of its writes makes."""
         return tuple(1 if index is None else self.indices[index].extent for index in write.axes)
 
+    @property
+    def has_kernel(self) -> bool:
+        """Whether its kernel does anything. That of a `structure` does not."""
+        return self.kernel is not _identity
+
     def structure(self) -> "Op":
         """Return an equal Op without its kernel, scalars and function."""
         return replace(self, kernel=_identity, scalars=(), function=None)

@@ -166,7 +166,7 @@ def notes(summary: Summary) -> list[str]:
         lines.append(f"The steps are reordered{chooser}, so that less is held at once.")
     if any(any(mapping.reuses) for mapping in schedule.mappings):
         lines.append("* reuses the tiles gathered for an earlier step.")
-    if schedule.chains:
+    if not all(chain.is_halved_product for chain in schedule.chains):
         lines.append("A chain runs the steps under it block by block, and holds only its own results whole.")
     if any(chain.mirrored is not None for chain in schedule.chains):
         lines.append("Of a symmetric product, only half of the blocks are computed.")

@@ -1,10 +1,14 @@
 """Cuts a chain's box into blocks, and decides which of two mirror images is computed."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from daskmap.kernels.chain.wiring import Wiring
+from daskmap.program.access import Axes
 from daskmap.program.box import Box, Shape, blocks
+from daskmap.program.op import Array
+
+_WHOLE = slice(None)
 
 
 def parts_along(wiring: Wiring, box: Box, lengths: Shape) -> list[list[range]]:
@@ -41,3 +45,12 @@ def is_computed(row: int, column: int) -> bool:
     They alternate like a chessboard's squares, so that every box has half of its own, which a triangle would not give.
     """
     return (row > column) == ((row + column) % 2 == 0)
+
+
+def part_of(array: Array, indices: Axes, block: Sequence[range], starts: Sequence[int]) -> Array:
+    """Return a block's part of an array that begins at these positions along the sliced indices."""
+    key = [
+        _WHOLE if index is None else slice(block[index].start - starts[index], block[index].stop - starts[index])
+        for index in indices
+    ]
+    return array[(*key, ...)]

@@ -8,18 +8,17 @@ import numpy as np
 
 from daskmap.kernels.arithmetic import combine, convert
 from daskmap.kernels.arrays import aligned_empty, namespace, on_gpu, permute
+from daskmap.kernels.chain.blocks import part_of
 from daskmap.kernels.chain.sums import add_formula, scale_factor
 from daskmap.kernels.chain.wiring import Wiring
 from daskmap.kernels.contraction import Contract
 from daskmap.kernels.formula import Formula, fill
 from daskmap.kernels.terms import split_terms
 from daskmap.kernels.transpose import copy
-from daskmap.program.access import Axes
 from daskmap.program.box import Box, Shape, shape_of
 from daskmap.program.op import Array, KernelAndArguments
 
 _BYTE = np.dtype("uint8")
-_WHOLE = slice(None)
 
 
 def empty_results(wiring: Wiring, box: Box, gpu: bool) -> list[Array]:
@@ -54,15 +53,6 @@ def _lay_out(memory: Array, shape: Shape, order: Shape) -> Array:
     """Return the start of a vector as an array whose axes lie in this order."""
     stored = memory[: math.prod(shape)].reshape([shape[axis] for axis in order])
     return stored.transpose([order.index(axis) for axis in range(len(order))])
-
-
-def _part(array: Array, indices: Axes, block: Box, starts: Sequence[int]) -> Array:
-    """Return a block's part of an array that begins at these positions along the sliced indices."""
-    key = [
-        _WHOLE if index is None else slice(block[index].start - starts[index], block[index].stop - starts[index])
-        for index in indices
-    ]
-    return array[(*key, ...)]
 
 
 class BlockRunner:
@@ -104,7 +94,7 @@ class BlockRunner:
         wiring = self._wiring
         mirror = wiring.mirror
         parts = [
-            _part(tile, indices, block, self._starts) for tile, indices in zip(self._tiles, wiring.reads, strict=True)
+            part_of(tile, indices, block, self._starts) for tile, indices in zip(self._tiles, wiring.reads, strict=True)
         ]
         if mirror and block[mirror.pair[0]] == block[mirror.pair[1]]:
             # On the diagonal, the product must see that its two operands are one array.
@@ -196,7 +186,7 @@ class BlockRunner:
         return tuple([range(extent) if index is None else self._block[index] for extent, index in own])
 
     def _result_part(self, tensor: int) -> Array:
-        return _part(self._results[tensor], self._wiring.tensors[tensor].indices, self._block, self._result_starts)
+        return part_of(self._results[tensor], self._wiring.tensors[tensor].indices, self._block, self._result_starts)
 
     def _buffer_view(self, number: int) -> Array:
         tensor = self._wiring.tensors[number]

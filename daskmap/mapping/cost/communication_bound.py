@@ -24,7 +24,7 @@ def least_words_received(sizes: tuple[int, int, int], processors: int) -> float:
 
 def product_sizes(op: Op) -> tuple[int, int, int] | None:
     """Return the rows, columns and depth of an Op that is one matrix product once the indices of a role are merged."""
-    if len(op.reads) != 2 or len(op.writes) != 1 or op.combine is None or op.slicing or not op.points:
+    if len(op.reads) != 2 or len(op.writes) != 1 or op.combine is None or not op.points:
         return None
     left = set(op.reads[0].indices)
     right = set(op.reads[1].indices)

@@ -1,5 +1,6 @@
 """Estimates what a chain would cost on a machine, and chooses which indices it is sliced along."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,11 +9,17 @@ from daskmap.program.slicing import Amount, Amounts
 from daskmap.transforms.slicing.amounts import describe_slicing
 from daskmap.transforms.slicing.buffers import Buffers
 from daskmap.transforms.slicing.dataflow import Dataflow
+from daskmap.transforms.slicing.halves import can_halve
 from daskmap.transforms.slicing.step import reduced_indices
 
 _OFFERED_INDICES = 8
 """A chain is sliced along the indices that the estimate halves, and along others for the mapper, up to this many."""
 _LEAST_MIRROR_GAIN = 1.15
+_CELLS_PER_SIDE = 4
+_LEAST_CELL_ROWS = 256
+"""A halved product has enough cells for each device's share to be even, if they are not then too small for GEMM."""
+_HALVES_HELD = 4
+"""While a half is added to its transpose, a device holds about this many shares of the result."""
 
 
 class Estimate(NamedTuple):
@@ -34,12 +41,40 @@ def estimate_step(flow: Dataflow, room: Room) -> Estimate:
 def estimate_chain(flow: Dataflow, room: Room) -> Estimate:
     """Return the cost of a chain, with a symmetric product halved if that pays."""
     best = _estimate(flow, list(flow.shares), None, room)
-    for indices, mirrored in _symmetric_choices(flow):
-        other = _estimate(flow, indices, mirrored, room)
-        handicap = 1 if mirrored is None else _LEAST_MIRROR_GAIN
+    others = [_estimate(flow, indices, mirrored, room) for indices, mirrored in _symmetric_choices(flow)]
+    if len(flow.steps) == 1 and can_halve(flow):
+        others.append(_estimate_halves(flow, room))
+    for other in others:
+        handicap = 1 if other.mirrored is None else _LEAST_MIRROR_GAIN
         if (other.excess_bytes, handicap * other.seconds) < (best.excess_bytes, best.seconds):
             best = other
     return best
+
+
+def _estimate_halves(flow: Dataflow, room: Room) -> Estimate:
+    """Return the cost of a symmetric product as one half, which is then added to its transpose."""
+    topology = room.topology
+    rates = topology.rates
+    op = flow.steps[0].op
+    pairs = flow.mirror_pairs(0)
+    pair = max(pairs, key=lambda each: op.extents[each[0]])
+    extent = op.extents[pair[0]]
+    rows_per_position = math.prod(op.extents[one] for one, _ in pairs) / extent
+    side = max(extent / (_CELLS_PER_SIDE * math.sqrt(topology.devices)), _LEAST_CELL_ROWS / rows_per_position)
+    if 2 * max(side, 1) > extent:
+        return Estimate(math.inf, math.inf, {})
+
+    whole = estimate_step(flow, room)
+    result = flow.tensors[flow.results[0]]
+    share_bytes = result.size * result.dtype.itemsize / topology.devices
+    bandwidth = rates.intra_node_bandwidth
+    if len(topology.node_sizes) > 1:
+        bandwidth = min(bandwidth, rates.inter_node_bandwidth / max(topology.node_sizes))
+    adding_seconds = share_bytes * (3 / rates.memory_bandwidth + 1 / bandwidth)
+    saved_seconds = op.total_flops / 2 / rates.flop_rate / topology.devices
+    excess_bytes = whole.excess_bytes + max(_HALVES_HELD * share_bytes - room.memory, 0)
+    block = dict.fromkeys((flow.indices[0][index] for index in pair), math.ceil(side))
+    return Estimate(excess_bytes, whole.seconds - saved_seconds + adding_seconds, block, mirrored=0)
 
 
 def _symmetric_choices(flow: Dataflow) -> Iterator[tuple[list[int], int | None]]:

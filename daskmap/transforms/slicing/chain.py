@@ -35,3 +35,8 @@ class Chain:
     sliced: tuple[SlicedIndex, ...] = ()
     mirrored: int | None = None
     """The position of a symmetric product of which only half the blocks are computed. Each serves as its mirror too."""
+
+    @property
+    def is_halved_product(self) -> bool:
+        """Whether it is just a mirrored product. That is sliced along its pair alone, and becomes two steps."""
+        return self.mirrored is not None and len(self.steps) == 1

@@ -194,6 +194,11 @@ class Dataflow:
         is_free = all(one not in right and other not in left for one, other in pairs)
         return pairs if is_symmetric and is_free else []
 
+    def mirror_transpose(self, position: int) -> Shape:
+        """Return the transpose that leaves the result of a symmetric product as it is."""
+        written = self.steps[position].op.writes[0].axes
+        return tuple(map(written.index, swap_indices(written, self.mirror_pairs(position))))
+
     def mirrored_pair(self, position: int, sliced: Collection[int]) -> tuple[int, int] | None:
         """Return two sliced indices along which each block of an inner step can serve as its mirror image too."""
         own = self.indices[position]
@@ -203,6 +208,12 @@ class Dataflow:
         if len(cut_pairs) != 1 or not reads_operands or self.combine.ufunc != "add":
             return None
         return cut_pairs[0] if all(index in sliced for index in cut_pairs[0]) else None
+
+
+def swap_indices(axes: Axes, pairs: Sequence[tuple[int, int]]) -> Axes:
+    """Return the axes with each index of these pairs in its partner's place."""
+    partners: dict[int | None, int] = {one: other for pair in pairs for one, other in (pair, pair[::-1])}
+    return tuple(partners.get(index, index) for index in axes)
 
 
 def _read_axes(program: Program, step: int) -> list[Axes]:

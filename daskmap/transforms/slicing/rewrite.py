@@ -10,6 +10,7 @@ from daskmap.program.op import Primitive, load_op
 from daskmap.program.program import Program, Step
 from daskmap.transforms.slicing.chain import MAX_INNER_STEPS, Chain
 from daskmap.transforms.slicing.dataflow import Dataflow
+from daskmap.transforms.slicing.halves import can_halve, halved_steps
 from daskmap.transforms.slicing.step import chain_step
 
 _LOOP_MARKERS = (Primitive.STATE, Primitive.LOOP, Primitive.CARRY, Primitive.REPEAT)
@@ -21,10 +22,19 @@ def slice_steps(program: Program, chains: Sequence[Chain]) -> Program:
         return program
     inner = {each.step for chain in chains for each in chain.steps}
     placed = [(number, step) for number, step in enumerate(program.steps) if number not in inner]
-    placed += [(max(each.step for each in chain.steps), chain_step(program, chain)) for chain in chains]
+    tensors = list(program.tensors)
+    for chain in chains:
+        place = max(each.step for each in chain.steps)
+        if chain.is_halved_product:
+            placed += [(place, step) for step in halved_steps(program, chain, half=len(tensors))]
+            whole = tensors[chain.results[0]]
+            tensors.append(replace(whole, name=f"{whole.name}'"))
+        else:
+            placed.append((place, chain_step(program, chain)))
     placed.sort(key=lambda each: each[0])
     steps = _in_running_order([step for _, step in placed])
-    return replace(program, steps=_with_loads(program, steps))
+    sliced = replace(program, tensors=tuple(tensors))
+    return replace(sliced, steps=_with_loads(sliced, steps))
 
 
 def sections_of(program: Program) -> list[int]:
@@ -113,4 +123,6 @@ def _is_well_formed(program: Program, chain: Chain, sections: Sequence[int]) -> 
     if chain.mirrored is None:
         return True
     pair = flow.mirrored_pair(chain.mirrored, block) if 0 <= chain.mirrored < len(steps) else None
+    if chain.is_halved_product and not (len(block) == 2 and can_halve(flow)):
+        return False
     return pair is not None and block[pair[0]] == block[pair[1]]

@@ -11,7 +11,7 @@ from daskmap.program.program import Program, Step, TensorId
 from daskmap.transforms.slicing.amounts import describe_slicing
 from daskmap.transforms.slicing.buffers import Buffers
 from daskmap.transforms.slicing.chain import Chain
-from daskmap.transforms.slicing.dataflow import ChainTensor, Dataflow, Share
+from daskmap.transforms.slicing.dataflow import ChainTensor, Dataflow, Share, swap_indices
 
 _Read = tuple[TensorId, Axes]
 """An operand of the chain's Op, with the Op's index along each axis."""
@@ -119,16 +119,10 @@ def _add_mirror(
     pair = flow.mirrored_pair(position, block)
     assert pair
     one, other = (indices.numbers[index] for index in pair)
-    swapped_reads = [(tensor, _swap(axes, [(one, other)])) for tensor, axes in reads]
+    swapped_reads = [(tensor, swap_indices(axes, [(one, other)])) for tensor, axes in reads]
     reads += [read for read in swapped_reads if read not in reads]
-    written = flow.steps[position].op.writes[0].axes
-    transpose = tuple(map(written.index, _swap(written, flow.mirror_pairs(position))))
+    transpose = flow.mirror_transpose(position)
     return Mirror(position, (one, other), transpose, tuple(map(reads.index, swapped_reads)))
-
-
-def _swap(axes: Axes, pairs: list[tuple[int, int]]) -> Axes:
-    partners: dict[int | None, int] = {one: other for pair in pairs for one, other in (pair, pair[::-1])}
-    return tuple(partners.get(index, index) for index in axes)
 
 
 def _block_tensor(flow: Dataflow, buffers: Buffers, indices: _OpIndices, tensor: int) -> BlockTensor:
