@@ -1,6 +1,7 @@
 """Programs whose intermediates need never exist, and chains that are forced on a program whatever they cost."""
 
 import contextlib
+import itertools
 from unittest import mock
 
 import numpy as np
@@ -29,6 +30,21 @@ def fitted_mp2(xp, factors, gaps):
 
 def fitted_ladder(xp, factors, amplitudes):
     return [xp.einsum("Lac,Lbd,ijcd->ijab", factors, factors, amplitudes, optimize=["einsum_path", (0, 1), (0, 1)])]
+
+
+def triples(xp, ovvv, ovoo, ovov, t1, t2, gaps):
+    """The closed-shell (T) energy, as Rendell, Lee and Komornicki write it. No loop runs over the occupied orbitals."""
+    w = xp.einsum("iabd,kjcd->ijkabc", ovvv, t2) - xp.einsum("iajl,lkbc->ijkabc", ovoo, t2)
+    w = sum(w.transpose(*order, *(3 + axis for axis in order)) for order in itertools.permutations(range(3)))
+    singles = ("iajb,kc->ijkabc", "iakc,jb->ijkabc", "jbkc,ia->ijkabc")
+    v = w + sum(xp.einsum(subscripts, ovov, t1) for subscripts in singles)
+    denominators = gaps[:, None, None, :, None, None] + gaps[:, None, None, :, None] + gaps[:, None, None, :]
+    cyclic = 4 * w + w.transpose(0, 1, 2, 4, 5, 3) + w.transpose(0, 1, 2, 5, 3, 4)
+    return [(cyclic * (v - v.transpose(0, 1, 2, 5, 4, 3)) / denominators).sum() / 3]
+
+
+def triples_shapes(o, v):
+    return [(o, v, v, v), (o, v, o, o), (o, v, o, v), (o, v), (o, o, v, v), (o, v)]
 
 
 def attention(xp, q, k, v):
@@ -60,6 +76,7 @@ CASES = {
     squared_gram: ([(400, 5)], 400**2),
     fitted_mp2: ([(6, 24, 20), (24, 20)], 480**2),
     fitted_ladder: ([(3, 24, 24), (2, 2, 24, 24)], 24**4),
+    triples: (triples_shapes(10, 12), 120**3),
     attention: ([(2, 400, 3)] * 3, 2 * 400**2),
     gaussian_times_vector: ([(450, 3), (450,)], 450**2),
     both_marginals: ([(400, 3), (410, 3)], 400 * 410),

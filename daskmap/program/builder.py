@@ -138,7 +138,8 @@ class Builder:
         scalars = tuple((type(scalar), scalar.tobytes()) for scalar in op.scalars)
         key: Any = (op, op.kernel, scalars, id(op.function), operands)
         if key not in self._known:
-            check_limit("operations in one program", self._step_count + 1, "Persist a result along the way.")
+            remedy = "Persist a result along the way, or write a loop over blocks as one formula."
+            check_limit("operations in one program", self._step_count + 1, remedy)
             self._known[key] = tuple(self._new_tensor(op.shape_of(write), write.dtype) for write in op.writes)
             self._place(Step(op, operands, self._known[key]))
         return self._known[key]

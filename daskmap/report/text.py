@@ -1,5 +1,6 @@
 """Formats a plan as a table of text."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from daskmap.compiler.summary import StepSummary, Summary
@@ -40,7 +41,8 @@ def _grid_cell(names: Sequence[str], factors: Sequence[int]) -> str:
 def _operation_cell(step: StepSummary, reuses: Sequence[bool]) -> str:
     """Return a step as "outputs = label [inputs]". A star marks an input whose gathered tiles are reused."""
     operands = zip(step.inputs, reuses, strict=True)
-    inputs = ", ".join(f"{name}*" if is_reused else name for name, is_reused in operands)
+    names = [f"{name}*" if is_reused else name for name, is_reused in operands]
+    inputs = ", ".join(dict.fromkeys(names) if step.inner else names)
     operation = f"{step.label} [{inputs}]" if inputs else step.label
     return f"{', '.join(step.outputs)} = {operation}" if step.outputs else operation
 
@@ -70,8 +72,11 @@ def _step_row(
     ]
 
 
-def _inner_row(step: StepSummary, depth: int) -> list[str]:
+def _inner_row(step: StepSummary, copies: int, depth: int) -> list[str]:
+    """Return the cells of a step that a chain runs so many times on each block."""
     operation = _LOOP_MARK * depth + _INNER_MARK + _operation_cell(step, [False] * len(step.inputs))
+    if copies > 1:
+        operation += f" × {copies}"
     return [operation if heading == "" else "" for heading in _HEADINGS]
 
 
@@ -98,7 +103,7 @@ def rows(summary: Summary) -> list[list[str]]:
     step_rows = []
     for number, (step, mapping, cost, depth, listed) in enumerate(steps, 1):
         step_rows.append(_step_row(number, step, mapping, cost, depth, listed))
-        step_rows += [_inner_row(inner, depth) for inner in step.inner]
+        step_rows += [_inner_row(inner, copies, depth) for inner, copies in Counter(step.inner).items()]
     shown = [
         column
         for column, heading in enumerate(_HEADINGS)
