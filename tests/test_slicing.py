@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from places import Place, assert_as_planned
 from plans import labels_of, plan_within, schedule_of
 from programs import for_any, machines
+from test_following import SLOW_LINKS, in_tiles
 from test_new_ops import max_and_argmax
 
 import daskmap as dm
@@ -320,6 +321,15 @@ def test_a_chain_follows_a_dask_arrays_chunks(client):
     assert labels_of(plan) == ["chain"]
     assert schedule_of(plan).following
     assert_same(run.results[0], abs(x @ w).sum(axis=1))
+
+
+def test_partial_sums_of_chunks_do_not_cross_a_slow_link():
+    machine = dm.Machine(2, 2, **SLOW_LINKS, cache_bytes=2**16)
+    x, b, c = sample((64, 64, 64)), sample((64, 32)), sample((64, 32), seed=1)
+    chunks = in_tiles(x, ((0, 32, 64),) * 3, [0, 2, 3, 1, 2, 0, 1, 3], machine)
+    plan, run = Place(machine=machine).run([dm.einsum("ijk,jr,kr->ir", chunks, b, c)], spread=False)
+    assert_same(run.results[0], np.einsum("ijk,jr,kr->ir", x, b, c))
+    assert plan.inter_node_bytes < x.nbytes / 20
 
 
 def test_inputs_are_persisted_for_a_chain(cluster):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from daskmap.mapping.cost.launch import is_small, least_run_seconds
+from daskmap.mapping.following import may_follow
 from daskmap.mapping.loop_costs import cost_model
 from daskmap.mapping.progress import track
 from daskmap.mapping.request import Request
@@ -52,7 +53,7 @@ def _choose_chains(
         return ()
 
     room = Room(topology, request.memory, workspace_fraction * free_bytes)
-    grouping = Grouping(program, room, most_held_bytes)
+    grouping = Grouping(program, room, most_held_bytes, may_follow(program, request))
     for _ in range(_PASSES):
         tried = track("looking for steps to slice across", tensors)
         left = [tensor for tensor in tried if not grouping.try_without(tensor)]

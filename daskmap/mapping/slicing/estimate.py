@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from daskmap.mapping.slicing.halving import Room, cut_by_halving
+from daskmap.mapping.slicing.halving import Cost, Room, cut_by_halving
 from daskmap.program.slicing import Amount, Amounts
 from daskmap.transforms.slicing.amounts import describe_slicing
 from daskmap.transforms.slicing.buffers import Buffers
@@ -25,9 +25,7 @@ _HALVES_HELD = 4
 class Estimate(NamedTuple):
     """About what a chain costs, in the best blocks that were found."""
 
-    excess_bytes: float
-    """By how much it would overflow a device."""
-    seconds: float
+    cost: Cost
     block: dict[int, int]
     """The length of a block along each of the chain's indices that is sliced."""
     mirrored: int | None = None
@@ -46,7 +44,7 @@ def estimate_chain(flow: Dataflow, room: Room) -> Estimate:
         others.append(_estimate_halves(flow, room))
     for other in others:
         handicap = 1 if other.mirrored is None else _LEAST_MIRROR_GAIN
-        if (other.excess_bytes, handicap * other.seconds) < (best.excess_bytes, best.seconds):
+        if (other.cost.excess_bytes, handicap * other.cost.seconds) < (best.cost.excess_bytes, best.cost.seconds):
             best = other
     return best
 
@@ -62,19 +60,19 @@ def _estimate_halves(flow: Dataflow, room: Room) -> Estimate:
     rows_per_position = math.prod(op.extents[one] for one, _ in pairs) / extent
     side = max(extent / (_CELLS_PER_SIDE * math.sqrt(topology.devices)), _LEAST_CELL_ROWS / rows_per_position)
     if 2 * max(side, 1) > extent:
-        return Estimate(math.inf, math.inf, {})
+        return Estimate(Cost(math.inf, math.inf, math.inf), {})
 
-    whole = estimate_step(flow, room)
+    whole = estimate_step(flow, room).cost
     result = flow.tensors[flow.results[0]]
-    share_bytes = result.size * result.dtype.itemsize / topology.devices
-    bandwidth = rates.intra_node_bandwidth
-    if len(topology.node_sizes) > 1:
-        bandwidth = min(bandwidth, rates.inter_node_bandwidth / max(topology.node_sizes))
-    adding_seconds = share_bytes * (3 / rates.memory_bandwidth + 1 / bandwidth)
-    saved_seconds = op.total_flops / 2 / rates.flop_rate / topology.devices
-    excess_bytes = whole.excess_bytes + max(_HALVES_HELD * share_bytes - room.memory, 0)
+    result_bytes = result.size * result.dtype.itemsize
+    saved_seconds = op.total_flops / 2 / rates.flop_rate - 3 * result_bytes / rates.memory_bandwidth
+    cost = Cost(
+        excess_bytes=whole.excess_bytes + max(_HALVES_HELD * result_bytes / topology.devices - room.memory, 0),
+        kernel_seconds=whole.kernel_seconds - saved_seconds / topology.devices,
+        transfer_seconds=whole.transfer_seconds + room.seconds_to_move(result_bytes),
+    )
     block = dict.fromkeys((flow.indices[0][index] for index in pair), math.ceil(side))
-    return Estimate(excess_bytes, whole.seconds - saved_seconds + adding_seconds, block, mirrored=0)
+    return Estimate(cost, block, mirrored=0)
 
 
 def _symmetric_choices(flow: Dataflow) -> Iterator[tuple[list[int], int | None]]:
@@ -100,7 +98,7 @@ def _estimate(
     whole = {index: flow.extents[index] for index in indices}
     slicing = describe_slicing(flow, Buffers(flow, mirrored), whole, mirrored)
     tiles = _tile_amounts(flow, indices, reduced_indices(flow, whole, mirrored))
-    excess_bytes, seconds, lengths = cut_by_halving(slicing, tiles, room, has_blocks)
+    cost, lengths = cut_by_halving(slicing, tiles, room, has_blocks)
 
     block = dict(zip(indices, lengths, strict=True))
     needed = {index for index in indices if block[index] < whole[index]}
@@ -111,7 +109,7 @@ def _estimate(
         return index in needed, sum(flops), whole[index]
 
     kept = sorted(indices, key=rank, reverse=True)[: max(len(needed), _OFFERED_INDICES)]
-    return Estimate(excess_bytes, seconds, {index: block[index] for index in sorted(kept)}, mirrored)
+    return Estimate(cost, {index: block[index] for index in sorted(kept)}, mirrored)
 
 
 def _tile_amounts(flow: Dataflow, indices: list[int], reduced: set[int]) -> Amounts:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from daskmap.mapping.slicing.estimate import Estimate, estimate_chain, estimate_step
-from daskmap.mapping.slicing.halving import Room
+from daskmap.mapping.slicing.halving import Cost, Room
 from daskmap.program.program import Program, TensorId
 from daskmap.transforms.slicing.chain import MAX_INNER_STEPS, Chain, InnerStep, SlicedIndex
 from daskmap.transforms.slicing.dataflow import Dataflow
@@ -16,6 +16,8 @@ from daskmap.transforms.slicing.rewrite import sections_of
 
 _LEAST_GAIN = 0.005
 """Steps are joined for speed only if that saves this fraction of their time."""
+_MOVED_FRACTION = 1 / 4
+"""Where inputs lie as a dask.array's chunks do, this much of each intermediate is taken to move, as partial sums do."""
 
 
 @dataclass(eq=False)
@@ -31,7 +33,8 @@ class _Group:
 class Grouping:
     """A program's steps as groups. Holding a tensor of over `most_held_bytes` counts as an overflow."""
 
-    def __init__(self, program: Program, room: Room, most_held_bytes: float) -> None:
+    def __init__(self, program: Program, room: Room, most_held_bytes: float, has_irregular_tiles: bool) -> None:
+        self._has_irregular_tiles = has_irregular_tiles
         self._program = program
         self._room = room
         self._most_held_bytes = most_held_bytes
@@ -163,7 +166,7 @@ class Grouping:
         choices = [self._with_copies(maker, reader, 1)]
         if reads > 1 and len(reader.steps) + reads * len(maker.steps) <= MAX_INNER_STEPS:
             choices.append(self._with_copies(maker, reader, reads))
-        return min(choices, key=lambda group: self._cost([group]))
+        return min(choices, key=lambda group: (self._cost([group]).excess_bytes, self._cost([group]).seconds))
 
     def _with_copies(self, maker: _Group, reader: _Group, copies: int) -> _Group:
         """Return so many copies of the maker's steps and then the reader's steps, whose reads take them in turn."""
@@ -187,10 +190,11 @@ class Grouping:
         """Make the best of these changes, each from some groups to others, if it is better than none."""
         gains = []
         for old, new in changes:
-            old_excess, old_seconds = self._cost(old)
-            new_excess, new_seconds = self._cost(new)
-            gain = (round(old_excess - new_excess), old_seconds - new_seconds)
-            if gain > (0, _LEAST_GAIN * old_seconds):
+            before = self._cost(old)
+            after = self._cost(new)
+            saved_seconds = before.seconds - after.seconds + self._layout_seconds(old, new, before, after)
+            gain = (round(before.excess_bytes - after.excess_bytes), saved_seconds)
+            if gain > (0, _LEAST_GAIN * before.seconds):
                 gains.append((gain, old, new))
         if not gains:
             return False
@@ -203,18 +207,31 @@ class Grouping:
             self._add(group)
         return True
 
-    def _cost(self, groups: Iterable[_Group]) -> tuple[float, float]:
-        """Return by how much these groups overflow a device, and their seconds."""
-        excess_bytes = seconds = 0.0
+    def _layout_seconds(self, old: Sequence[_Group], new: Sequence[_Group], before: Cost, after: Cost) -> float:
+        """Return what the old groups spend on passing tensors to each other, which their own estimates leave out.
+
+        They must either move those tensors, or be cut alike, and then gather as much as the new groups do.
+        """
+        passed = {tensor for group in old for tensor in group.results}.difference(*(group.results for group in new))
+        nbytes = sum(self._program.tensors[tensor].nbytes for tensor in passed)
+        moving_seconds = self._room.seconds_to_move(nbytes) * self._program.repeats(old[0].steps[0].step)
+        least_seconds = moving_seconds * _MOVED_FRACTION if self._has_irregular_tiles else 0.0
+        return min(moving_seconds, max(after.transfer_seconds - before.transfer_seconds, least_seconds))
+
+    def _cost(self, groups: Iterable[_Group]) -> Cost:
+        excess_bytes = kernel_seconds = transfer_seconds = 0.0
         for group in groups:
             if group.estimate is None:
                 flow = Dataflow(self._program, group.steps, group.results)
                 group.estimate = (estimate_chain if group.is_chain else estimate_step)(flow, self._room)
+            cost = group.estimate.cost
             sizes = (self._program.tensors[tensor].nbytes for tensor in group.results)
             too_large = sum(nbytes for nbytes in sizes if nbytes > self._most_held_bytes)
-            excess_bytes += group.estimate.excess_bytes + too_large / self._room.topology.devices
-            seconds += group.estimate.seconds * self._program.repeats(group.steps[0].step)
-        return excess_bytes, seconds
+            excess_bytes += cost.excess_bytes + too_large / self._room.topology.devices
+            repeats = self._program.repeats(group.steps[0].step)
+            kernel_seconds += cost.kernel_seconds * repeats
+            transfer_seconds += cost.transfer_seconds * repeats
+        return Cost(excess_bytes, kernel_seconds, transfer_seconds)
 
     def _chain_of(self, group: _Group, room: Room) -> Chain:
         flow = Dataflow(self._program, group.steps, group.results)

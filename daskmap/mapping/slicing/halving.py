@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,10 +37,31 @@ class Room:
     workspace: float
     """What its blocks should take at most."""
 
+    def seconds_to_move(self, nbytes: float) -> float:
+        """Return the time of giving a tensor another layout, in which each device's whole share leaves it."""
+        topology = self.topology
+        bandwidth = topology.rates.intra_node_bandwidth
+        if len(topology.node_sizes) > 1:
+            bandwidth = min(bandwidth, topology.rates.inter_node_bandwidth / max(topology.node_sizes))
+        return nbytes / topology.devices / bandwidth if topology.devices > 1 else 0.0
+
+
+class Cost(NamedTuple):
+    """About what a step costs a device."""
+
+    excess_bytes: float
+    """By how much it would overflow the device."""
+    kernel_seconds: float
+    transfer_seconds: float
+
+    @property
+    def seconds(self) -> float:
+        return self.kernel_seconds + self.transfer_seconds
+
 
 @lru_cache(maxsize=1024)
-def cut_by_halving(slicing: Slicing, tiles: Amounts, room: Room, has_blocks: bool) -> tuple[float, float, Shape]:
-    """Return the bytes by which a chain overflows a device, its seconds, and the lengths of a block.
+def cut_by_halving(slicing: Slicing, tiles: Amounts, room: Room, has_blocks: bool) -> tuple[Cost, Shape]:
+    """Return a chain's cost, and the lengths of its block.
 
     The Slicing's own block is all of each index. `tiles` are the bytes of the operands and the results.
     """
@@ -48,7 +70,7 @@ def cut_by_halving(slicing: Slicing, tiles: Amounts, room: Room, has_blocks: boo
     gathered_bytes = cutter.cut_into_rounds()
     seconds, workspace_bytes, lengths = cutter.cut_into_blocks() if has_blocks else cutter.without_blocks()
     excess_bytes = max(gathered_bytes + workspace_bytes - _USABLE_FRACTION * room.memory, 0.0)
-    return excess_bytes, transfer_seconds + seconds, tuple(map(int, lengths.ravel()))
+    return Cost(excess_bytes, seconds, transfer_seconds), tuple(map(int, lengths.ravel()))
 
 
 class _Cutter:
@@ -84,7 +106,7 @@ class _Cutter:
                 compute_seconds = self._seconds(shares, shares) * parts / topology.devices
                 best = np.argmin(compute_seconds + moved_bytes / bandwidth)
                 self._share = self._box = shares[:, [best]]
-                level_seconds = moved_bytes[best] / bandwidth
+                level_seconds = float(moved_bytes[best]) / bandwidth
             seconds += level_seconds
         return seconds
 
