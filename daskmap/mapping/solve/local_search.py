@@ -17,6 +17,7 @@ from daskmap.mapping.cost.local import flop_rate_of
 from daskmap.mapping.cost.model import CostModel
 from daskmap.mapping.progress import track
 from daskmap.mapping.schedule import StepMapping
+from daskmap.mapping.solve.borrowing import Pattern, by_grid, common_patterns, with_patterns
 from daskmap.mapping.solve.effort import Effort
 from daskmap.mapping.solve.ranking import Space, add_variants, by_reuse_pattern, interleave, reusable_reads, round_up
 from daskmap.mapping.solve.search import Search, Solution
@@ -37,6 +38,8 @@ class _Move(Enum):
 
     NODES = auto()
     DEVICES = auto()
+    BORROWED = auto()
+    """Both levels, but only to factors that some step has."""
     NEITHER = auto()
 
 
@@ -65,7 +68,11 @@ class LocalSearch:
             # A step that needs another grid to fit may still have its leanest, which can be a hundred times too slow.
             moves = max(moves, 0 if self._effort.is_rough else 2)
         # With ample memory there are no rounds to vary, and the other variants come up in any move.
-        kinds = list(_Move) if math.isfinite(self._memory) else [_Move.NODES, _Move.DEVICES]
+        kinds = [_Move.NODES, _Move.DEVICES]
+        if math.isfinite(self._memory):
+            may_borrow = not (self._effort.is_long or self._spread or not self._model.topology.is_uniform)
+            kinds += [_Move.BORROWED, _Move.NEITHER] if may_borrow else [_Move.NEITHER]
+            moves += may_borrow
         least_gain = _LEAST_GAIN if math.isfinite(self._memory) else _LEAST_GAIN_WITH_AMPLE_MEMORY
         return self._make_moves(best, kinds, moves, least_gain, bound)
 
@@ -105,7 +112,10 @@ class LocalSearch:
     ) -> Solution:
         """Return the best plan that one move finds, which is no worse than the present one."""
         steps = track("listing mappings near the best plan", range(len(present.mappings)))
-        spaces = [self._space(step, present, move, others[step] if others else None, may_overlap) for step in steps]
+        patterns = common_patterns(present.mappings, present.costs) if move is _Move.BORROWED else ()
+        spaces = [
+            self._space(step, present, move, others[step] if others else None, patterns, may_overlap) for step in steps
+        ]
         start = replace(present, candidates=(0,) * len(spaces))
         search = Search(self._model, spaces, self._memory, self._effort.for_moves(), start)
         search.multipliers = self._multipliers
@@ -115,7 +125,15 @@ class LocalSearch:
         self._multipliers = search.multipliers
         return search.best
 
-    def _space(self, step: int, present: Solution, move: _Move, other: StepMapping | None, may_overlap: bool) -> Space:
+    def _space(
+        self,
+        step: int,
+        present: Solution,
+        move: _Move,
+        other: StepMapping | None,
+        patterns: tuple[Pattern, ...],
+        may_overlap: bool,
+    ) -> Space:
         """Return a step's candidates for one move. The first is its present mapping."""
         model = self._model
         mapping = present.mappings[step]
@@ -124,7 +142,7 @@ class LocalSearch:
         is_fixed = step in self._pinned
         kind = (model.kinds[step], reusable_reads(model.program, step), is_fixed)
         overlap_bytes = present.costs[step].overlap_bytes
-        key = (kind, mapping, other, move, counts, spare_bytes, may_overlap, overlap_bytes)
+        key = (kind, mapping, other, move, counts, patterns, spare_bytes, may_overlap, overlap_bytes)
         if key not in self._spaces:
             chosen = Grids.of(model.program.steps[step].op, mapping)
             overlaps = np.array([overlap_bytes > 0])
@@ -132,10 +150,12 @@ class LocalSearch:
                 grids = _without_variants(chosen)
                 if other and _is_another_grid(other, mapping):
                     grids = grids.concatenate(_without_variants(Grids.of(chosen.op, other)))
-                if move is not _Move.NEITHER:
+                if move is _Move.BORROWED:
+                    grids = with_patterns(grids, patterns)
+                elif move is not _Move.NEITHER:
                     grids = with_other_factors(grids, model.topology, move is _Move.NODES, counts)
                 variants, may_hide = self._choose_variants(
-                    step, chosen, grids, spare_bytes + overlap_bytes, may_overlap
+                    step, chosen, grids, spare_bytes + overlap_bytes, may_overlap, is_by_grid=move is _Move.BORROWED
                 )
                 chosen = chosen.concatenate(variants, variants.take(may_hide))
                 overlaps = np.concatenate([overlaps, np.zeros(len(variants), bool), np.ones(may_hide.sum(), bool)])
@@ -150,16 +170,19 @@ class LocalSearch:
             mapping = present.mappings[of_step]
             return math.prod(mapping.nodes if move is _Move.NODES else mapping.devices)
 
-        if move is _Move.NEITHER:
+        if move in (_Move.BORROWED, _Move.NEITHER):
             return frozenset()
         if self._spread:
             return frozenset([count(step)])
         return frozenset([1, self._model.topology.devices, count(step), *map(count, self._neighbours[step])])
 
     def _choose_variants(
-        self, step: int, chosen: Grids, grids: Grids, spare_bytes: float, may_overlap: bool
+        self, step: int, chosen: Grids, grids: Grids, spare_bytes: float, may_overlap: bool, is_by_grid: bool
     ) -> tuple[Grids, Bools]:
-        """Return the most promising variants of these grids, and which of them to try with overlap too."""
+        """Return the most promising variants of these grids, and which of them to try with overlap too.
+
+        With `is_by_grid`, each grid keeps its best variants, however slow it looks without its neighbours.
+        """
         model = self._model
         program = model.program
         variants = [add_variants(model, step, grids, self._free_bytes(step, chosen, spare_bytes), scatters_evenly=True)]
@@ -185,7 +208,12 @@ class LocalSearch:
             scores.append(seconds * estimate.likely_bytes)
         is_wanted = ~grids.equals(chosen)
         is_wanted[0] = may_hide[0]
-        groups = [each[is_wanted[each]] for each in by_reuse_pattern(grids)]
+        if is_by_grid:
+            scores = [
+                np.where(estimate.likely_bytes <= free_bytes, seconds, if_fitting),
+                seconds * estimate.likely_bytes,
+            ]
+        groups = [each[is_wanted[each]] for each in (by_grid(grids) if is_by_grid else by_reuse_pattern(grids))]
         kept = interleave(scores, groups, self._effort.move_width - 1)
         return grids.take(kept), may_hide[kept]
 

@@ -159,7 +159,7 @@ def _list_factors(op: Op, bundles: Bundles, limits: _GridLimits, largest_odd_par
         nodes = np.hstack([np.repeat(outer, inner.shape[1], axis=1) for outer, inner in batch])
         devices = np.hstack([np.tile(inner, outer.shape[1]) for outer, inner in batch])
         nodes, devices = _unbundle(op, bundles, nodes, devices)
-        allowed = _can_cut(op, nodes * devices)
+        allowed = can_cut(op, nodes * devices)
         if allowed.any():
             return nodes[:, allowed], devices[:, allowed]
     raise AssertionError("one device is always a candidate")
@@ -210,7 +210,7 @@ def _odd_part(count: int) -> int:
     return count // (count & -count)
 
 
-def _can_cut(op: Op, parts: Ints) -> Bools:
+def can_cut(op: Op, parts: Ints) -> Bools:
     """Return, for each column of `parts`, whether the Op's indices may be cut among so many devices."""
     allowed = np.ones(parts.shape[1], bool)
     for number, index in enumerate(op.indices):
@@ -222,7 +222,7 @@ def _can_cut(op: Op, parts: Ints) -> Bools:
 
 def is_allowed(grids: Grids) -> bool:
     """Return whether the Op allows the node and device factors of all these mappings. Rounds are not checked."""
-    return bool(_can_cut(grids.op, grids.parts).all())
+    return bool(can_cut(grids.op, grids.parts).all())
 
 
 def _unbundle(op: Op, bundles: Bundles, nodes: Ints, devices: Ints) -> tuple[Ints, Ints]:
@@ -293,7 +293,7 @@ def with_other_factors(chosen: Grids, topology: Topology, across_nodes: bool, co
     factors = np.hstack([present, factors[:, is_new]])
     copies = chosen.take(np.zeros(factors.shape[1], int))
     varied = replace(copies, nodes=factors) if across_nodes else replace(copies, devices=factors)
-    return varied.take(_can_cut(op, varied.parts))
+    return varied.take(can_cut(op, varied.parts))
 
 
 def with_even_scatter(grids: Grids, shardings: Sequence[Sharding]) -> Grids:
