@@ -63,8 +63,8 @@ class CostTerm:
     """It takes no less under any mapping, listed or not."""
     is_held: bool = False
     """Whether the memory is the tensor's own tiles, which stay for its lifetime."""
-    is_kept_copy: bool = False
-    """Whether it is tiles that the first step of the scope gathered, and that stay for the second."""
+    reused_bytes: Floats | None = None
+    """If the memory is a copy that one step keeps for a later one, how much of it each mapping of that one reads."""
 
 
 class Estimate(NamedTuple):
@@ -245,6 +245,10 @@ class CostModel:
             terms.append(CostTerm(scope, range(step, step + 1), table, each.tensor))
         return terms
 
+    def held_terms(self, step: int, grids: Grids) -> list[CostTerm]:
+        """Return the terms for the tiles of the tensors that a step lays out. They depend on no other step."""
+        return [term for term in self._local_terms(step, grids) if term.is_held]
+
     def _local_terms(self, step: int, grids: Grids) -> list[CostTerm]:
         profile = self._profiles[step]
         key = (self.kinds[step], grids.key)
@@ -317,7 +321,9 @@ class CostModel:
         totals = {"transfer_seconds": seconds} if seconds.size == 1 else {}
         table = CostTable(seconds, kept_bytes[:, None] * reuses, totals)
         during = range(source.step + 1, use.step + 1)
-        return CostTerm((source.step, use.step), during, table, gather.tensor, is_kept_copy=True)
+        reused_lengths = later.longest_parts(later.parts)[[index for index in later_axes if index is not None]]
+        reused_bytes = reused_lengths.prod(axis=0) * gather.exchange.itemsize * reuses
+        return CostTerm((source.step, use.step), during, table, gather.tensor, reused_bytes=reused_bytes)
 
     def _apply_host_cap(self, table: CostTable) -> CostTable:
         if self._host_cap == math.inf:

@@ -132,7 +132,7 @@ class JointProblem:
 def _lifetime(program: Program, term: CostTerm) -> Lifetime:
     """Return when a term's memory is taken."""
     step = term.scope[-1]
-    if term.is_kept_copy:
+    if term.reused_bytes is not None:
         return Lifetime(term.scope[0], (step,), is_on_at_opener=False)
     if not term.is_held or term.tensor is None:
         return Lifetime(step, (step,))

@@ -162,6 +162,7 @@ def relax(
 
     if multipliers is None or not can_overflow:
         multipliers = np.zeros(problem.moments)
+    least_cost = sum(float(term.table.min()) for term in costs)
     best_multipliers = multipliers
     step_scale = 1.0
     bound = -math.inf
@@ -174,6 +175,13 @@ def relax(
         capacity_cost = multipliers.sum()
         dual.reset(costs + _load_costs(problem, multipliers), -float(capacity_cost))
         decoded = dual.ascend(_LATER_SWEEPS if iteration else _FIRST_SWEEPS)
+        if not iteration and multipliers.any() and dual.bound < least_cost:
+            # The multipliers of shorter lists, in which less fits, can be so high that no step would mend them.
+            multipliers = np.zeros(problem.moments)
+            dual = _MessagePassing(problem, ceiling)
+            dual.reset(costs, 0.0)
+            capacity_cost = 0.0
+            decoded = dual.ascend(_FIRST_SWEEPS)
         if dual.bound > bound:
             bound = dual.bound
             best_multipliers = multipliers

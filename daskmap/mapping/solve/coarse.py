@@ -103,11 +103,22 @@ def stand_in_bounds(
         tables[step,][-1] = min(unlisted_seconds[step], PROHIBITIVE * problem.most_cost)
         # A stand-in's own seconds include its gathers; those from a stand-in still cost what any layout would.
         for scope, seconds in model.least_gather_seconds(step, listed):
-            tables[scope][-1, :-1] += seconds
+            if scope in tables:
+                tables[scope][-1, :-1] += seconds
     sizes = tuple(size + 1 for size in problem.sizes)
     costs = [Term(scope, table) for scope, table in tables.items()]
-    loads = [replace(load, table=np.pad(load.table, (0, 1), constant_values=load.least)) for load in problem.loads]
+    loads = [_with_stand_ins(load, unlisted_seconds) for load in problem.loads]
     padded = Problem(sizes, costs, loads, problem.capacity)
     relaxation = relax(padded, known_seconds, _STAND_IN_SUBGRADIENT_STEPS, multipliers)
     bounds = [of_step[-1] for of_step in relaxation.lower_bounds]
     return np.where(np.isinf(unlisted_seconds), np.inf, bounds)
+
+
+def _with_stand_ins(load: Term, unlisted_seconds: Floats) -> Term:
+    """Return a load in which each stand-in takes the least possible, unless it stands for nothing."""
+    # One that stands for nothing repeats a listed value, so that it seems to leave no room that those do not.
+    table = np.pad(load.table, (0, 1), mode="edge")
+    for axis, step in enumerate(load.scope):
+        if math.isfinite(unlisted_seconds[step]):
+            np.moveaxis(table, axis, 0)[-1] = load.least
+    return replace(load, table=table)

@@ -117,6 +117,16 @@ class Effort:
         is_within_reach = self.widest < most_viable <= 5 * self.widest
         return self.seeks_proof and not self.is_move and is_within_reach and (1 + WIDE_GAP) * bound < seconds < math.inf
 
+    @property
+    def bound_width(self) -> int:
+        """The width of the lists that serve only to narrow a wide gap."""
+        return max(int(self._table_width(entries_in_all=16_000_000)), FIRST_WIDTH)
+
+    @property
+    def bound_entries(self) -> float:
+        """The most entries of one table in a bound that leaves larger tables out."""
+        return min(2 * self.bound_width**2, self.scale * 3_000_000)
+
     def exact_width(self, devices: int) -> float:
         """Return the width of the lists that are costed on every device."""
         if self.is_move:

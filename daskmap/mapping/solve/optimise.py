@@ -12,12 +12,12 @@ from daskmap.mapping.cost.model import CostModel
 from daskmap.mapping.cost.out_of_memory import out_of_memory_error
 from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import StepMapping, fits
-from daskmap.mapping.solve.coarse import node_level_bounds
 from daskmap.mapping.solve.effort import WIDE_GAP, Effort
 from daskmap.mapping.solve.greedy import choose_greedily
 from daskmap.mapping.solve.local_search import LocalSearch
 from daskmap.mapping.solve.ranking import Space, build_spaces, leanest_mappings
 from daskmap.mapping.solve.search import Search, Solution, make_solution
+from daskmap.mapping.solve.tightening import bound_by_small_tables, bound_without_rounds
 
 
 class Optimum(NamedTuple):
@@ -93,18 +93,11 @@ class _Optimiser:
         bound = max(fast.bound, search.bound)
         best = self._local_search(request.memory).improve(best, bound, fast.solution)
         if effort.seeks_proof and best.seconds > (1 + WIDE_GAP) * bound:
-            bound = max(bound, self._bound_by_all_node_grids(best.seconds))
+            ample_spaces = build_spaces(self._model, request.spread, math.inf, self._pins, effort.for_node_grids())
+            bound = max(bound, bound_without_rounds(self._model, ample_spaces, request.memory, effort, best.seconds))
+        if effort.seeks_proof and best.seconds > (1 + WIDE_GAP) * bound:
+            bound = max(bound, bound_by_small_tables(self._model, spaces, request.memory, effort, best.seconds))
         return Optimum(best, bound, search.is_proved_by_z3, is_short_of_memory=True)
-
-    def _bound_by_all_node_grids(self, known_seconds: float) -> float:
-        """Return the least seconds that the cuts across nodes allow, if memory is ample.
-
-        A mapping that a Space omits is taken to suit any neighbour. So this lists many more, and gives each a class.
-        """
-        effort = self._effort.for_node_grids()
-        spaces = build_spaces(self._model, self._request.spread, math.inf, self._pins, effort)
-        bounds, _ = node_level_bounds(self._model, spaces, effort.widest, known_seconds)
-        return max(float(of_step.min()) for of_step in bounds)
 
     def _refusal(self, spaces: list[Space], fast: Optimum) -> DoesNotFit:
         # Steps that each take least memory can take more together than steps that suit each other.

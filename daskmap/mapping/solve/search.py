@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskmap.mapping.cost.model import CostModel
+from daskmap.mapping.cost.model import CostModel, CostTerm
 from daskmap.mapping.cost.probes import samples_every_device
 from daskmap.mapping.progress import track
 from daskmap.mapping.schedule import Decider, StepCost, StepMapping, fits
@@ -87,9 +87,21 @@ def make_problem(
         of_step = model.cost_terms(step, grids, exact, with_memory=has_budget)
         terms += model.with_overlap(step, grids[step], of_step, overlaps[step]) if overlaps else of_step
     costs = merge_terms([Term(term.scope, term.table.seconds) for term in terms])
-    loads = [Term(term.scope, term.table.memory, term.during, term.least_memory) for term in terms if has_budget]
+    loads = [load for term in terms if has_budget for load in loads_of(term)]
     capacity = max(memory - model.base_bytes, 1e-9)  # Loads are divided by it.
     return Problem(tuple(map(len, grids)), costs, loads, capacity)
+
+
+def loads_of(term: CostTerm) -> list[Term]:
+    """Return a term's memory as loads.
+
+    The part of a kept copy that the later step reads is a load of that step alone. It then counts in the bounds that
+    know nothing of the earlier step.
+    """
+    if term.reused_bytes is None:
+        return [Term(term.scope, term.table.memory, term.during, term.least_memory)]
+    further_bytes = np.maximum(term.table.memory - term.reused_bytes, 0)
+    return [Term(term.scope[1:], term.reused_bytes, term.during), Term(term.scope, further_bytes, term.during)]
 
 
 class Search:
