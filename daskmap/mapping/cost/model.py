@@ -22,13 +22,13 @@ from daskmap.mapping.cost.exchange import (
 )
 from daskmap.mapping.cost.following import cost_of_boxes, step_alone
 from daskmap.mapping.cost.following_tables import gather_table, settled_memory, step_table
+from daskmap.mapping.cost.holding import lifetime_of
 from daskmap.mapping.cost.launch import launch_seconds, launch_shares
 from daskmap.mapping.cost.local import flop_rate_of, holding_cost, kernel_cost, loading_cost, streaming_cost
 from daskmap.mapping.cost.overlap import Overlap, credit_overlap, overlap_of
 from daskmap.mapping.cost.profiles import StepExchange, StepProfile, profile_of
 from daskmap.mapping.cost.tables import Background, CostTable
 from daskmap.mapping.cost.traffic import bytes_by_device
-from daskmap.mapping.order.held import lifetime_of
 from daskmap.mapping.progress import track
 from daskmap.mapping.schedule import StepCost, StepMapping
 from daskmap.mapping.space.grids import Bools, Floats, Grids, Sharding

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from daskmap.mapping.cost.holding import is_held_to_the_end, is_made_in_the_run
 from daskmap.mapping.cost.model import CostModel, CostTerm
 from daskmap.mapping.joint.choices import Choices, exact_terms
 from daskmap.mapping.joint.precedence import Lifetime, Precedence
 from daskmap.mapping.joint.window import Window
-from daskmap.mapping.order.held import is_held_to_the_end, is_made_in_the_run
 from daskmap.mapping.solve import smt
 from daskmap.mapping.solve.problem import Assignment, Problem, Term, merge_terms
 from daskmap.mapping.solve.windows import fix_others

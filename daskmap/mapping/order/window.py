@@ -9,7 +9,8 @@ import math
 
 import numpy as np
 
-from daskmap.mapping.order.held import bytes_by_step, held_tensors, lifetime_of, unavoidable_bytes
+from daskmap.mapping.cost.holding import lifetime_of
+from daskmap.mapping.order.held import bytes_by_step, held_tensors, unavoidable_bytes
 from daskmap.mapping.solve import smt
 from daskmap.mapping.solve.problem import Problem, Term
 from daskmap.mapping.space.grids import Bools, Floats

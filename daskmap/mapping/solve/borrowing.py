@@ -6,7 +6,7 @@ neighbours take it too, at both levels at once.
 
 import itertools
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -26,7 +26,7 @@ Pattern = tuple[tuple[int, int], ...]
 
 def common_patterns(mappings: Sequence[StepMapping], costs: Sequence[StepCost]) -> tuple[Pattern, ...]:
     """Return the patterns of the steps that do most work, and those of the same steps if they cut only one index."""
-    work_seconds: dict[Pattern, float] = Counter()
+    work_seconds: dict[Pattern, float] = defaultdict(float)
     for mapping, cost in zip(mappings, costs, strict=True):
         pairs = zip(mapping.nodes, mapping.devices, strict=True)
         pattern = tuple(sorted(pair for pair in pairs if pair != (1, 1)))
