@@ -21,6 +21,7 @@ from daskmap.mapping.order.choose import Order, choose_order
 from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import Schedule
 from daskmap.mapping.solve.effort import MAX_SHORT_STEPS
+from daskmap.mapping.solve.problem import TOLERANCE
 from daskmap.mapping.solve.strategies import gap_of, make_schedule, quick_lower_bound
 from daskmap.mapping.streams import Trial, trial_groups
 from daskmap.program.program import Program, TensorId
@@ -76,7 +77,7 @@ def _with_joint_windows(program: Program, request: Request, schedule: Schedule) 
     if len(rewritten.steps) <= MAX_SHORT_STEPS:
         with contextlib.suppress(DoesNotFit):
             searched = make_schedule(rewritten, request, rough=False)
-            if searched.seconds > found.seconds:
+            if searched.seconds >= found.seconds * (1 - TOLERANCE):
                 return replace(found, gap=searched.gap)
             return replace(
                 searched,
@@ -84,6 +85,7 @@ def _with_joint_windows(program: Program, request: Request, schedule: Schedule) 
                 stored=found.stored,
                 is_ordered_by_z3=found.is_ordered_by_z3,
                 is_streamed_by_z3=found.is_streamed_by_z3,
+                is_short_of_memory=True,
             )
     bound = quick_lower_bound(cost_model(rewritten, request.topology, request.to_client), request)
     return replace(found, gap=gap_of(found.seconds + found.hidden_seconds, bound))

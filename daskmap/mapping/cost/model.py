@@ -245,10 +245,6 @@ class CostModel:
             terms.append(CostTerm(scope, range(step, step + 1), table, each.tensor))
         return terms
 
-    def held_terms(self, step: int, grids: Grids) -> list[CostTerm]:
-        """Return the terms for the tiles of the tensors that a step lays out. They depend on no other step."""
-        return [term for term in self._local_terms(step, grids) if term.is_held]
-
     def _local_terms(self, step: int, grids: Grids) -> list[CostTerm]:
         profile = self._profiles[step]
         key = (self.kinds[step], grids.key)

@@ -23,7 +23,7 @@ from daskmap.mapping.space.rounds import has_streams
 from daskmap.program.items import Ints
 from daskmap.program.values import Origin
 
-WIDTH = 14
+_WIDTH = 14
 """The most mappings that a step has for one set of streamed tensors."""
 _COSTED = 96
 """So many are costed beside their neighbours, to choose those from."""
@@ -97,7 +97,7 @@ class ChoiceLister:
         is_present = many.grids.equals(present.grids) & (many.overlaps == present.overlaps[0])
         is_wanted = np.isfinite(seconds) & ~is_present
         groups = [group[is_wanted[group]] for group in _groups(many.grids, plain[step].grids)]
-        kept = interleave(scores, groups, WIDTH - 1)
+        kept = interleave(scores, groups, _WIDTH - 1)
         if not is_valid_mapping(program, step, program.steps[step], self._schedule.mappings[step]):
             kept = kept if len(kept) else np.zeros(1, int)
             return Choices(many.grids.take(kept), many.overlaps[kept])

@@ -7,6 +7,7 @@ each table has an axis for the variant, and a step's value is a position in that
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from daskmap.mapping.joint.choices import Choices, exact_terms
 from daskmap.mapping.joint.precedence import Lifetime, Precedence
 from daskmap.mapping.joint.window import Window
 from daskmap.mapping.solve import smt
+from daskmap.mapping.solve.bounds import relax
 from daskmap.mapping.solve.problem import Assignment, Problem, Term, merge_terms
 from daskmap.mapping.solve.windows import fix_others
 from daskmap.mapping.space.grids import Floats
@@ -26,6 +28,7 @@ _SWAP_FRACTION = 1e-4
 """Two steps that change places cost this fraction of the plan's time, so that they do so only for a gain."""
 
 _Scope = tuple[int, ...]
+_Tables = dict[_Scope, Floats]
 
 
 class Variant(NamedTuple):
@@ -54,14 +57,16 @@ class JointProblem:
         self._precedence = Precedence(window.run, movable, first_variable=steps + 1)
         widths = np.max([[len(each.grids) for each in variant.choices] for variant in variants], axis=0)
         self._sizes = (*widths.tolist(), len(variants))
-        self._costs: dict[_Scope, Floats] = {}
-        self._loads: dict[tuple[_Scope, Lifetime], Floats] = {}
+        self._costs: _Tables = {}
+        self._reparametrised: _Tables = {}
+        self._loads: dict[Lifetime, _Tables] = {}
         for number in range(len(variants)):
             self._add_variant(number)
 
         loads: list[Term] = []
-        for (scope, lifetime), table in self._loads.items():
-            loads += self._timed(scope, lifetime, table)
+        for lifetime, tables in self._loads.items():
+            for scope, table in tables.items():
+                loads += self._timed(scope, lifetime, table)
         base_bytes = np.array([variant.model.base_bytes for variant in variants])
         loads.append(Term((self._selector,), base_bytes, range(steps)))
         costs = [Term(scope, table) for scope, table in self._costs.items()]
@@ -77,8 +82,14 @@ class JointProblem:
         if not free:
             return None
         part = fix_others(self.problem, self.present, free)
-        limit = part.cost(tuple(self.present[variable] for variable in free)) - least_gain_seconds
-        found = smt.minimise(part, part.costs, limit, rlimit).best
+        reparametrised = [Term(scope, table) for scope, table in self._reparametrised.items()]
+        bounding = fix_others(replace(self.problem, costs=reparametrised, loads=[]), self.present, free).costs
+        # The terms on fixed variables alone are gone from both, and they differ.
+        start = tuple(self.present[variable] for variable in free)
+        fixed_seconds = self.problem.cost(self.present) - part.cost(start)
+        fixed_bound = sum(term.at(self.present) for term in reparametrised) - sum(term.at(start) for term in bounding)
+        bounding.append(Term((0,), np.full(part.sizes[0], fixed_bound - fixed_seconds)))
+        found = smt.minimise(part, merge_terms(bounding), part.cost(start) - least_gain_seconds, rlimit).best
         if found is None:
             return None
         changed = dict(zip(free, found, strict=True))
@@ -90,17 +101,30 @@ class JointProblem:
 
     def _add_variant(self, number: int) -> None:
         model, choices = self._variants[number]
-        for step, of_step in enumerate(choices):
-            for term in exact_terms(model, step, choices):
-                scope = (*term.scope, self._selector)
-                listed = tuple(slice(len(choices[each].grids)) for each in term.scope)
-                self._costs.setdefault(scope, self._zeros(scope))[..., number][listed] += term.table.seconds
-                if term.table.memory.any():
-                    key = (scope, _lifetime(model.program, term))
-                    self._loads.setdefault(key, self._zeros(scope))[..., number][listed] += term.table.memory
+        sizes = tuple(len(each.grids) for each in choices)
+        terms = [term for step in range(len(choices)) for term in exact_terms(model, step, choices)]
+        costs = merge_terms([Term(term.scope, term.table.seconds) for term in terms])
+        for cost in costs:
+            self._add(self._costs, cost, number)
+        for cost in relax(Problem(sizes, costs, loads=[], capacity=math.inf)).reparametrised:
+            # With its least on the variant's own variable, Z3 sees at once how much time a variant leaves to spend.
+            least_seconds = np.array(cost.table.min() if np.isfinite(cost.table).any() else 0.0)
+            self._add(self._reparametrised, Term(cost.scope, cost.table - least_seconds), number)
+            self._add(self._reparametrised, Term((), least_seconds), number)
+        for term in terms:
+            if term.table.memory.any():
+                of_lifetime = self._loads.setdefault(_lifetime(model.program, term), {})
+                self._add(of_lifetime, Term(term.scope, term.table.memory), number)
+        for step, size in enumerate(sizes):
             # Another variant may have a longer list.
-            self._costs[step, self._selector][len(of_step.grids) :, number] = math.inf
+            self._costs[step, self._selector][size:, number] = math.inf
         self._protect_kept_copies(number)
+
+    def _add(self, tables: _Tables, term: Term, variant: int) -> None:
+        """Add a term on the steps of one variant to the tables of all."""
+        scope = (*term.scope, self._selector)
+        listed = tuple(map(slice, term.table.shape))
+        tables.setdefault(scope, self._zeros(scope))[..., variant][listed] += term.table
 
     def _protect_kept_copies(self, number: int) -> None:
         """Forbid a step to reuse a copy if it, or the step that gathers that, changes places with another reader."""

@@ -10,6 +10,7 @@ from daskmap.mapping.cost.model import CostModel, CostTerm
 from daskmap.mapping.schedule import Schedule
 from daskmap.program.lifetimes import overlap_in_time
 from daskmap.program.program import Program, TensorId
+from daskmap.program.values import Origin
 
 _RUN_STEPS = 8
 _HOLDING_STEPS = 3
@@ -50,8 +51,8 @@ def choose_window(model: CostModel, terms: Sequence[CostTerm], run: range, switc
     program = model.program
     free_steps = set(run)
     switched: list[TensorId] = []
-    for tensor in sorted(switchable, key=lambda tensor: -program.tensors[tensor].nbytes):
-        users = steps_touching(program, tensor)
+    for tensor in _most_promising_first(program, switchable):
+        users = _steps_touching(program, tensor)
         is_live = bool(users) and overlap_in_time(range(min(users), max(users) + 1), run)
         if is_live and len(switched) < _MAX_SWITCHED_TENSORS and len(free_steps.union(users)) <= _MAX_FREE_STEPS:
             switched.append(tensor)
@@ -61,7 +62,23 @@ def choose_window(model: CostModel, terms: Sequence[CostTerm], run: range, switc
     return Window(run, tuple(switched), tuple(sorted([*free_steps, *itertools.islice(holders, room)])))
 
 
-def steps_touching(program: Program, tensor: TensorId) -> list[int]:
+def _most_promising_first(program: Program, tensors: Sequence[TensorId]) -> list[TensorId]:
+    """Take in turn a streamed tensor that is read most, and a held one that frees most memory for each read."""
+
+    def nbytes(tensor: TensorId) -> int:
+        return program.tensors[tensor].nbytes
+
+    def reads(tensor: TensorId) -> int:
+        return max(len(program.uses[tensor]), 1)
+
+    streamed = [tensor for tensor in tensors if program.tensors[tensor].origin is Origin.STORED]
+    held = [tensor for tensor in tensors if tensor not in streamed]
+    streamed.sort(key=lambda tensor: -nbytes(tensor) * reads(tensor))
+    held.sort(key=lambda tensor: -nbytes(tensor) / reads(tensor))
+    return [tensor for pair in itertools.zip_longest(streamed, held) for tensor in pair if tensor is not None]
+
+
+def _steps_touching(program: Program, tensor: TensorId) -> list[int]:
     """Return the steps that make or read a tensor, in order."""
     return [number for number, step in enumerate(program.steps) if tensor in step.tensors]
 

@@ -15,6 +15,7 @@ _ROUGH_DIVISOR = 8
 WIDE_GAP = 0.4
 """A gap above this is worth further work on the bound."""
 _NODE_GRIDS_FACTOR = 8
+_MAX_RLIMIT = 2**32 - 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,7 +184,7 @@ class Effort:
     @property
     def rlimit(self) -> int:
         """The limit on Z3's work, which Z3 keeps in 32 bits."""
-        return min(max(int(self.scale * 1_000_000), 1), 2**32 - 1)
+        return min(max(int(self.scale * 1_000_000), 1), _MAX_RLIMIT)
 
     @property
     def windows(self) -> int:
@@ -198,4 +199,4 @@ class Effort:
     @property
     def joint_rlimit(self) -> int:
         """The limit on Z3's work in each of those."""
-        return self.rlimit // 2
+        return min(3 * self.rlimit, _MAX_RLIMIT)

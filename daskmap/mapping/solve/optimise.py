@@ -17,7 +17,9 @@ from daskmap.mapping.solve.greedy import choose_greedily
 from daskmap.mapping.solve.local_search import LocalSearch
 from daskmap.mapping.solve.ranking import Space, build_spaces, leanest_mappings
 from daskmap.mapping.solve.search import Search, Solution, make_solution
-from daskmap.mapping.solve.tightening import bound_by_small_tables, bound_without_rounds
+from daskmap.mapping.solve.tightening import bound_by_small_tables, bound_with_ample_memory
+
+_LEAST_BOUND_GAIN = 0.05
 
 
 class Optimum(NamedTuple):
@@ -92,12 +94,25 @@ class _Optimiser:
             raise self._refusal(spaces, fast)
         bound = max(fast.bound, search.bound)
         best = self._local_search(request.memory).improve(best, bound, fast.solution)
-        if effort.seeks_proof and best.seconds > (1 + WIDE_GAP) * bound:
-            ample_spaces = build_spaces(self._model, request.spread, math.inf, self._pins, effort.for_node_grids())
-            bound = max(bound, bound_without_rounds(self._model, ample_spaces, request.memory, effort, best.seconds))
-        if effort.seeks_proof and best.seconds > (1 + WIDE_GAP) * bound:
-            bound = max(bound, bound_by_small_tables(self._model, spaces, request.memory, effort, best.seconds))
+        if effort.seeks_proof:
+            bound = self._tighten(bound, best.seconds, spaces, fast)
         return Optimum(best, bound, search.is_proved_by_z3, is_short_of_memory=True)
+
+    def _tighten(self, bound: float, known_seconds: float, spaces: list[Space], fast: Optimum) -> float:
+        """Return a bound that is no lower. While the gap is wide, this tries each relaxation that could narrow it."""
+        model = self._model
+        effort = self._effort
+        request = self._request
+        enough_seconds = known_seconds / (1 + WIDE_GAP)
+        barely_fits = min(len(space.grids) for space in spaces) <= effort.widest
+        if bound < enough_seconds and barely_fits:
+            bound = max(bound, bound_by_small_tables(model, spaces, request.memory, effort, known_seconds))
+        # A bound that ignores the budget cannot pass the time of the plan that does.
+        could_gain = fast.solution.seconds > bound * (1 + _LEAST_BOUND_GAIN)
+        if bound < enough_seconds and could_gain:
+            ample_spaces = build_spaces(model, request.spread, math.inf, self._pins, effort.for_node_grids())
+            bound = max(bound, bound_with_ample_memory(model, ample_spaces, effort, known_seconds))
+        return bound
 
     def _refusal(self, spaces: list[Space], fast: Optimum) -> DoesNotFit:
         # Steps that each take least memory can take more together than steps that suit each other.

@@ -117,7 +117,7 @@ def minimise(problem: Problem, reparametrised: Sequence[Term], limit: float, rli
     limit = min(limit, problem.most_cost) * (1 + TOLERANCE / 4)
     encoder = _Encoder(problem.sizes)
     costs = [encoder.encode_sum(reparametrised, limit)]
-    if problem.tight_moments and reparametrised is not problem.costs:
+    if reparametrised is not problem.costs and problem.tight_moments:
         costs.append(encoder.encode_sum(problem.costs, limit))
     for moment in problem.tight_moments:
         loads = merge_terms([term for term in problem.loads if moment in term.during])

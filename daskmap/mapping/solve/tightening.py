@@ -3,14 +3,13 @@
 The search lists the candidates that are likely to be best. A bound needs those that are hardest to rule out, and many
 more of them. Two relaxations make that affordable:
 
-- Without rounds there are few candidates. Rounds only add time, and do not shrink the tensors that devices hold.
+- With ample memory no step needs rounds, which only add time. That leaves far fewer candidates.
 - Where memory barely fits, few candidates of some steps do. Their tables stay small however long the other lists are,
   and the tables of two long lists are left out.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -22,23 +21,18 @@ from daskmap.mapping.solve.effort import Effort
 from daskmap.mapping.solve.problem import Problem, Term, merge_terms
 from daskmap.mapping.solve.ranking import Space, cheapest_first
 from daskmap.mapping.solve.search import loads_of, make_problem
-from daskmap.mapping.space.grids import Floats, Grids
+from daskmap.mapping.space.grids import Floats
 from daskmap.program.items import Ints
 
 _SUBGRADIENT_STEPS = 8
 
 
-def bound_without_rounds(
-    model: CostModel, spaces: Sequence[Space], memory: float, effort: Effort, known_seconds: float
-) -> float:
-    """Return a lower bound in which only held tensors take memory. The `spaces` are those for ample memory."""
+def bound_with_ample_memory(model: CostModel, spaces: Sequence[Space], effort: Effort, known_seconds: float) -> float:
+    """Return a lower bound that ignores the budget. The `spaces` have no rounds."""
     bounds, _ = node_level_bounds(model, spaces, effort.for_node_grids().widest, known_seconds)
     lists = [_lowest(of_step, known_seconds, effort.bound_width) for of_step in bounds]
     grids = [space.grids.take(listed) for space, listed in zip(spaces, lists, strict=True)]
-    costs = make_problem(model, grids, math.inf, exact=False).costs
-    loads = [load for step, of_step in enumerate(grids) for load in _least_held(model, step, of_step)]
-    problem = Problem(tuple(map(len, grids)), costs, loads, memory - model.base_bytes)
-    return _bound(model, spaces, problem, lists, bounds, known_seconds)
+    return _bound(model, spaces, make_problem(model, grids, math.inf, exact=False), lists, bounds, known_seconds)
 
 
 def bound_by_small_tables(
@@ -67,16 +61,6 @@ def _lowest(bounds: Floats, known_seconds: float, most: int) -> Ints:
     """Return one or more of a step's candidates with the lowest bounds. The last bound is that of omitted mappings."""
     viable = np.count_nonzero(bounds[:-1] <= known_seconds)
     return np.sort(cheapest_first(bounds[:-1])[: np.clip(viable, 1, most)])
-
-
-def _least_held(model: CostModel, step: int, grids: Grids) -> list[Term]:
-    """Return the memory of the tensors that a step lays out, however they are scattered."""
-    coarsely = model.held_terms(step, replace(grids, even=np.zeros_like(grids.even)))
-    evenly = model.held_terms(step, replace(grids, even=np.ones_like(grids.even)))
-    return [
-        Term(term.scope, np.minimum(term.table.memory, other.table.memory), term.during, term.least_memory)
-        for term, other in zip(coarsely, evenly, strict=True)
-    ]
 
 
 def _bound(
