@@ -110,3 +110,18 @@ def test_ctrl_c_stops_planning_at_any_stage_and_leaves_no_trace(reports, monkeyp
     with pytest.raises(KeyboardInterrupt):
         plan()
     assert str(plan()) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [28, 152])
+def test_another_node_does_not_cost_a_plan_the_cut_that_suits_all_its_steps(seed):
+    tensors, nodes, devices, budget = binding_case(seed)
+    plan = dm.plan(*tensors, machine=dm.Machine(nodes, devices, budget))
+    assert dm.plan(*tensors, machine=dm.Machine(nodes + 1, devices, budget)).seconds <= 1.05 * plan.seconds
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [5, 104])
+def test_a_plan_that_barely_fits_has_a_narrow_gap(seed):
+    tensors, nodes, devices, budget = binding_case(seed)
+    assert dm.plan(*tensors, machine=dm.Machine(nodes, devices, budget)).gap < 0.1

@@ -22,7 +22,9 @@ from daskmap.mapping.solve.bounds import relax
 from daskmap.mapping.solve.effort import Effort
 from daskmap.mapping.solve.elimination import eliminate
 from daskmap.mapping.solve.problem import Problem, Term
+from daskmap.mapping.solve.ranking import build_spaces
 from daskmap.mapping.solve.search import make_problem
+from daskmap.mapping.solve.tightening import bound_by_small_tables, bound_with_ample_memory
 from daskmap.mapping.solve.windows import fix_others, improve_in_windows
 from daskmap.mapping.space.candidates import list_candidates, with_even_scatter, with_reuses
 from daskmap.mapping.space.grids import Grids
@@ -301,6 +303,22 @@ def check_optimum_under_a_binding_cap(tensor, shape, fraction, least_cost_of):
 @given(products(st.integers(1, 3)), st.sampled_from([(2, 2), (3, 1)]), st.floats(0.6, 0.98))
 def test_the_optimum_under_a_binding_cap_equals_brute_force(tensor, shape, fraction):
     check_optimum_under_a_binding_cap(tensor, shape, fraction, least_cost_by_brute_force)
+
+
+@settings(max_examples=12)
+@given(products(st.integers(2, 3)), st.floats(0.6, 0.98), st.sampled_from([1e-5, 1e-3, 1.0]))
+def test_the_tightened_bounds_never_pass_the_optimum(tensor, fraction, scale):
+    """A low effort leaves out candidates and tables."""
+    loose = dm.plan(tensor, machine=machine_of((3, 1), task_seconds=1e-5), spread=True)
+    budget = int(loose.peak_bytes * fraction)
+    model = model_of(loose)
+    least = least_cost_by_brute_force(make_problem(model, every_candidate_with_rounds(model), budget, exact=True))
+    assume(math.isfinite(least))
+    effort = Effort(scale, len(model.program.steps), model.pair_count)
+    ample_spaces = build_spaces(model, True, math.inf, {}, effort)
+    spaces = build_spaces(model, True, budget, {}, effort)
+    assert 0 < bound_with_ample_memory(model, ample_spaces, effort, 2 * least) <= least * (1 + 1e-5)
+    assert 0 < bound_by_small_tables(model, spaces, budget, effort, 2 * least) <= least * (1 + 1e-5)
 
 
 @pytest.mark.release

@@ -105,7 +105,7 @@ class _Optimiser:
         request = self._request
         enough_seconds = known_seconds / (1 + WIDE_GAP)
         barely_fits = min(len(space.grids) for space in spaces) <= effort.widest
-        if bound < enough_seconds and barely_fits:
+        if bound < enough_seconds and barely_fits and not model.program.loops:
             bound = max(bound, bound_by_small_tables(model, spaces, request.memory, effort, known_seconds))
         # A bound that ignores the budget cannot pass the time of the plan that does.
         could_gain = fast.solution.seconds > bound * (1 + _LEAST_BOUND_GAIN)

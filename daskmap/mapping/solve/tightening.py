@@ -38,7 +38,10 @@ def bound_with_ample_memory(model: CostModel, spaces: Sequence[Space], effort: E
 def bound_by_small_tables(
     model: CostModel, spaces: Sequence[Space], memory: float, effort: Effort, known_seconds: float
 ) -> float:
-    """Return a lower bound from all the candidates of these spaces, and from those tables that are not too large."""
+    """Return a lower bound from all the candidates of these spaces, and from those tables that are not too large.
+
+    The program has no loops, whose carries would have tables on two other steps.
+    """
     bounds, _ = node_level_bounds(model, spaces, effort.widest, known_seconds)
     lists = [_lowest(of_step, known_seconds, len(of_step)) for of_step in bounds]
     grids = [space.grids.take(listed) for space, listed in zip(spaces, lists, strict=True)]
