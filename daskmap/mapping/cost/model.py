@@ -22,6 +22,7 @@ from daskmap.mapping.cost.exchange import (
 )
 from daskmap.mapping.cost.following import cost_of_boxes, step_alone
 from daskmap.mapping.cost.following_tables import gather_table, settled_memory, step_table
+from daskmap.mapping.cost.holding import lifetime_of
 from daskmap.mapping.cost.launch import launch_seconds, launch_shares
 from daskmap.mapping.cost.local import (
     flop_rate_of,
@@ -35,7 +36,6 @@ from daskmap.mapping.cost.overlap import Overlap, credit_overlap, overlap_of
 from daskmap.mapping.cost.profiles import StepExchange, StepProfile, profile_of
 from daskmap.mapping.cost.tables import Background, CostTable
 from daskmap.mapping.cost.traffic import bytes_by_device
-from daskmap.mapping.order.held import lifetime_of
 from daskmap.mapping.progress import track
 from daskmap.mapping.schedule import StepCost, StepMapping
 from daskmap.mapping.space.grids import Bools, Floats, Grids, Sharding
@@ -70,8 +70,8 @@ class CostTerm:
     """It takes no less under any mapping, listed or not."""
     is_held: bool = False
     """Whether the memory is the tensor's own tiles, which stay for its lifetime."""
-    is_kept_copy: bool = False
-    """Whether it is tiles that the first step of the scope gathered, and that stay for the second."""
+    reused_bytes: Floats | None = None
+    """If the memory is a copy that one step keeps for a later one, how much of it each mapping of that one reads."""
 
 
 class Estimate(NamedTuple):
@@ -324,7 +324,9 @@ class CostModel:
         totals = {"transfer_seconds": seconds} if seconds.size == 1 else {}
         table = CostTable(seconds, kept_bytes[:, None] * reuses, totals)
         during = range(source.step + 1, use.step + 1)
-        return CostTerm((source.step, use.step), during, table, gather.tensor, is_kept_copy=True)
+        reused_lengths = later.longest_parts(later.parts)[[index for index in later_axes if index is not None]]
+        reused_bytes = reused_lengths.prod(axis=0) * gather.exchange.itemsize * reuses
+        return CostTerm((source.step, use.step), during, table, gather.tensor, reused_bytes=reused_bytes)
 
     def _apply_host_cap(self, table: CostTable) -> CostTable:
         if self._host_cap == math.inf:

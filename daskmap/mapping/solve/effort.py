@@ -15,6 +15,7 @@ _ROUGH_DIVISOR = 8
 WIDE_GAP = 0.4
 """A gap above this is worth further work on the bound."""
 _NODE_GRIDS_FACTOR = 8
+_MAX_RLIMIT = 2**32 - 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,6 +118,16 @@ class Effort:
         is_within_reach = self.widest < most_viable <= 5 * self.widest
         return self.seeks_proof and not self.is_move and is_within_reach and (1 + WIDE_GAP) * bound < seconds < math.inf
 
+    @property
+    def bound_width(self) -> int:
+        """The width of the lists that serve only to narrow a wide gap."""
+        return max(int(self._table_width(entries_in_all=16_000_000)), FIRST_WIDTH)
+
+    @property
+    def bound_entries(self) -> float:
+        """The most entries of one table in a bound that leaves larger tables out."""
+        return min(2 * self.bound_width**2, self.scale * 3_000_000)
+
     def exact_width(self, devices: int) -> float:
         """Return the width of the lists that are costed on every device."""
         if self.is_move:
@@ -173,7 +184,7 @@ class Effort:
     @property
     def rlimit(self) -> int:
         """The limit on Z3's work, which Z3 keeps in 32 bits."""
-        return min(max(int(self.scale * 1_000_000), 1), 2**32 - 1)
+        return min(max(int(self.scale * 1_000_000), 1), _MAX_RLIMIT)
 
     @property
     def windows(self) -> int:
@@ -188,4 +199,4 @@ class Effort:
     @property
     def joint_rlimit(self) -> int:
         """The limit on Z3's work in each of those."""
-        return self.rlimit // 2
+        return min(3 * self.rlimit, _MAX_RLIMIT)
