@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import daskmap as dm
 from daskmap.compiler.compile import plan_cache
-from daskmap.mapping import mapper
+from daskmap.mapping.slicing import weigh
 from daskmap.transforms.slicing.chain import Chain, InnerStep, SlicedIndex
 from daskmap.transforms.slicing.dataflow import Dataflow
 from daskmap.transforms.slicing.rewrite import can_slice
@@ -205,7 +205,7 @@ def forced_chains(make_chain):
 
     plan_cache.clear()
     try:
-        with mock.patch.object(mapper, "_distinct_chain_sets", only_set):
+        with mock.patch.object(weigh, "_sets_to_try", only_set):
             yield
     finally:
         plan_cache.clear()

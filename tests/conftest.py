@@ -94,7 +94,7 @@ def runs(spy):
 @pytest.fixture
 def whole_tensors(monkeypatch):
     """No steps are joined into chains, so that a test can see what the mapper does with whole intermediates."""
-    monkeypatch.setattr("daskmap.mapping.mapper.chain_sets", lambda program, request: iter(()))
+    monkeypatch.setattr("daskmap.mapping.slicing.weigh.chain_sets", lambda program, request: iter(()))
     plan_cache.clear()
     yield
     plan_cache.clear()

@@ -12,10 +12,10 @@ from daskmap.compiler.executable import Compiled, CompiledPlan
 from daskmap.errors import DoesNotFit, LimitExceeded
 from daskmap.mapping.contraction_paths import choose_paths
 from daskmap.mapping.loop_costs import cost_model
-from daskmap.mapping.mapper import Infeasible, best_schedule
+from daskmap.mapping.mapper import best_schedule
 from daskmap.mapping.refusal import refusal
 from daskmap.mapping.request import Request
-from daskmap.mapping.schedule import StepMapping
+from daskmap.mapping.schedule import Infeasible, StepMapping
 from daskmap.program.builder import Builder, PathChoices, TracedProgram
 from daskmap.program.layout import Layout
 from daskmap.program.program import Program, TensorId

@@ -1,16 +1,16 @@
 """The mapper's entry point. It returns a Schedule, or the nearest that the program came to fitting.
 
 It rewrites the program in several ways, and `solve.strategies` maps the steps of each. From the outside in, it chooses
-the order of the steps, the tensors that stream from storage, the steps that follow irregular tiles, and whether loops
-replicate their small steps. The steps of a Schedule are those of `schedule.rewrite(program)`.
+the steps that run as chains, the order of the steps, the tensors that stream from storage, the steps that follow
+irregular tiles, and whether loops replicate their small steps.
+
+The steps of a Schedule are those of `schedule.rewrite(program)`.
 """
 
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 from daskmap.errors import DoesNotFit
 from daskmap.mapping.chunking import choose_chunks
@@ -20,38 +20,17 @@ from daskmap.mapping.joint.improve import improve_jointly
 from daskmap.mapping.loop_costs import cost_model
 from daskmap.mapping.order.choose import Order, choose_order
 from daskmap.mapping.request import Request
-from daskmap.mapping.schedule import Schedule
-from daskmap.mapping.slicing.choose import chain_sets
+from daskmap.mapping.schedule import Infeasible, Schedule
+from daskmap.mapping.slicing.weigh import best_with_chains
 from daskmap.mapping.solve.effort import MAX_SHORT_STEPS
 from daskmap.mapping.solve.problem import TOLERANCE
 from daskmap.mapping.solve.strategies import gap_of, make_schedule, quick_lower_bound
 from daskmap.mapping.streams import Trial, trial_groups
 from daskmap.program.program import Program, TensorId
-from daskmap.program.values import Origin
 from daskmap.transforms.following import FollowingStep, follow
 from daskmap.transforms.reordering import reorder
 from daskmap.transforms.replication import replicate, small_steps
-from daskmap.transforms.slicing.chain import Chain
-from daskmap.transforms.slicing.rewrite import slice_steps
-from daskmap.transforms.streaming import keep_in_storage, output_of
-
-_ROUGH_MARGIN = 1.15
-"""A full search may make a rough plan this many times faster."""
-
-
-class Infeasible(NamedTuple):
-    """The nearest that a program came to fitting.
-
-    It is no exception, because an exception's traceback would keep the callers' tiles alive.
-    """
-
-    reason: str
-    needed: int
-    """A budget that would do, or 0 if it is a GPU's host that lacks memory."""
-    suggests_scratch: bool
-    stored: frozenset[TensorId]
-    order: tuple[int, ...] = ()
-    chains: tuple[Chain, ...] = ()
+from daskmap.transforms.streaming import keep_in_storage
 
 
 def best_schedule(program: Program, request: Request, rough: bool = False) -> Schedule | Infeasible:
@@ -59,68 +38,7 @@ def best_schedule(program: Program, request: Request, rough: bool = False) -> Sc
 
     A `rough` search takes less effort, and does without Z3. It serves to compare programs.
     """
-    best = None
-    failures = []
-    too_large: dict[tuple[Chain, ...], int] = {}
-    for count, chains in enumerate(_distinct_chain_sets(program, request)):
-        sliced = slice_steps(program, chains)
-        held_bytes = _most_held_by_a_step(sliced, request)
-        if held_bytes > request.memory * request.topology.devices:
-            too_large[chains] = held_bytes
-        elif best is None or least_run_seconds(sliced, request.topology) < best.seconds:
-            # The first set is most likely the best. Each later one must show by a rough search that it may be.
-            found = _in_best_order(sliced, request, rough or count > 0)
-            if isinstance(found, Infeasible):
-                failures.append(found._replace(chains=chains))
-                continue
-            if count and not rough and (best is None or found.seconds < _ROUGH_MARGIN * best.seconds):
-                found = _faster(found, _in_best_order(sliced, request, rough=False))
-            best = _faster(replace(found, chains=chains), best)
-        if best and not _uses_scratch(program, best) and (count or not chains):
-            break
-    if best:
-        return best
-    if failures:
-        return min(failures, key=lambda failure: failure.needed)
-    leanest = min(too_large, key=too_large.__getitem__)
-    found = _in_best_order(slice_steps(program, leanest), request, rough=True)
-    assert isinstance(found, Infeasible)
-    return found._replace(chains=leanest)
-
-
-def _distinct_chain_sets(program: Program, request: Request) -> Iterator[tuple[Chain, ...]]:
-    """Yield the first set of chains, then no chains at all, and then the leaner sets."""
-    sets = chain_sets(program, request)
-    seen = set()
-    for chains in itertools.chain(itertools.islice(sets, 1), [()], sets):
-        if chains not in seen:
-            seen.add(chains)
-            yield chains
-
-
-def _most_held_by_a_step(program: Program, request: Request) -> int:
-    """Return the most bytes that one step's tensors take on the devices, if all that can stream does."""
-    output = output_of(program)
-
-    def is_held(tensor: TensorId) -> bool:
-        is_stored = (
-            program.tensors[tensor].storage or tensor == output or (output is not None and tensor in program.results)
-        )
-        is_computed = program.tensors[tensor].origin is Origin.COMPUTED
-        return not is_stored and not (is_computed and request.may_spill)
-
-    held = (filter(is_held, set(step.tensors)) for step in program.steps)
-    return max((sum(program.tensors[tensor].nbytes for tensor in tensors) for tensors in held), default=0)
-
-
-def _uses_scratch(program: Program, schedule: Schedule) -> bool:
-    written = {each.tensor for each in schedule.stored if each.chunks is not None}
-    return bool(written - {output_of(program), *program.results})
-
-
-def _faster(schedule: Schedule, other: Schedule | Infeasible | None) -> Schedule:
-    """Return the faster of the two, or the other if they tie."""
-    return other if isinstance(other, Schedule) and other.seconds <= schedule.seconds else schedule
+    return best_with_chains(program, request, rough, _in_best_order)
 
 
 def _in_best_order(program: Program, request: Request, rough: bool) -> Schedule | Infeasible:

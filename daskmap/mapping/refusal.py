@@ -8,9 +8,10 @@ from dataclasses import replace
 from daskmap.errors import LIMITS, DoesNotFit
 from daskmap.mapping.chunking import choose_chunks
 from daskmap.mapping.following import may_follow
-from daskmap.mapping.mapper import Infeasible, best_schedule
+from daskmap.mapping.mapper import best_schedule
 from daskmap.mapping.order.choose import choose_order
 from daskmap.mapping.request import Request
+from daskmap.mapping.schedule import Infeasible
 from daskmap.mapping.solve.effort import MAX_SHORT_STEPS
 from daskmap.mapping.solve.strategies import surely_fits
 from daskmap.mapping.streams import trial_groups

@@ -4,9 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from daskmap.program.program import Program
+from daskmap.program.program import Program, TensorId
 from daskmap.topology import Topology
 from daskmap.transforms.following import FollowingStep, devices_of, follow
 from daskmap.transforms.reordering import reorder
@@ -176,3 +176,18 @@ class Schedule:
     @property
     def peak_bytes(self) -> int:
         return max((cost.peak_bytes for cost in self.costs), default=self.resident_bytes)
+
+
+class Infeasible(NamedTuple):
+    """The nearest that a program came to fitting.
+
+    It is no exception, because an exception's traceback would keep the callers' tiles alive.
+    """
+
+    reason: str
+    needed: int
+    """A budget that would do, or 0 if it is a GPU's host that lacks memory."""
+    suggests_scratch: bool
+    stored: frozenset[TensorId]
+    order: tuple[int, ...] = ()
+    chains: tuple[Chain, ...] = ()

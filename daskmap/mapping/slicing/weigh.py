@@ -1,0 +1,102 @@
+"""Weighs chains against whole tensors and against scratch storage, by mapping the program with each set of them."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from daskmap.mapping.cost.launch import least_run_seconds
+from daskmap.mapping.request import Request
+from daskmap.mapping.schedule import Infeasible, Schedule
+from daskmap.mapping.slicing.choose import chain_sets
+from daskmap.program.program import Program, TensorId
+from daskmap.program.values import Origin
+from daskmap.transforms.slicing.chain import Chain
+from daskmap.transforms.slicing.rewrite import slice_steps
+from daskmap.transforms.streaming import output_of
+
+_ROUGH_MARGIN = 1.15
+"""A full search may make a rough plan this many times faster."""
+
+Mapper = Callable[[Program, Request, bool], Schedule | Infeasible]
+"""Maps a program whose chains are settled. The last argument asks for a rough search."""
+
+
+def best_with_chains(program: Program, request: Request, rough: bool, mapper: Mapper) -> Schedule | Infeasible:
+    """Return the fastest Schedule that is found for any set of chains, or the nearest failure."""
+    best: Schedule | None = None
+    failures = []
+    overflowing = {}
+    has_tried_none = False
+    for chains in _sets_to_try(program, request):
+        sliced = slice_steps(program, chains)
+        held_bytes = _most_held_by_a_step(sliced, request)
+        if held_bytes > request.memory * request.topology.devices:
+            overflowing[chains] = held_bytes
+        elif best is None:
+            found = mapper(sliced, request, rough)
+            if isinstance(found, Infeasible):
+                failures.append(found._replace(chains=chains))
+            else:
+                best = replace(found, chains=chains)
+        elif faster := _faster_than(best.seconds, sliced, request, rough, mapper):
+            best = replace(faster, chains=chains)
+        has_tried_none |= not chains
+        if best and has_tried_none and not _uses_scratch(program, best):
+            break
+    if best:
+        return best
+    if failures:
+        return min(failures, key=lambda failure: failure.needed)
+    leanest = min(overflowing, key=overflowing.__getitem__)
+    failure = mapper(slice_steps(program, leanest), request, True)
+    assert isinstance(failure, Infeasible)
+    return failure._replace(chains=leanest)
+
+
+def _sets_to_try(program: Program, request: Request) -> Iterator[tuple[Chain, ...]]:
+    """Yield the first set of chains, then no chains at all, and then the leaner sets. None comes twice."""
+    sets = chain_sets(program, request)
+    seen = set()
+    for chains in itertools.chain(itertools.islice(sets, 1), [()], sets):
+        if chains not in seen:
+            seen.add(chains)
+            yield chains
+
+
+def _faster_than(seconds: float, program: Program, request: Request, rough: bool, mapper: Mapper) -> Schedule | None:
+    """Return a plan that takes less than this. It gets a full search only if a bound and a rough one leave hope."""
+    if least_run_seconds(program, request.topology) >= seconds:
+        return None
+    found = [mapper(program, request, True)]
+    if not rough and _seconds_of(found[0]) < _ROUGH_MARGIN * seconds:
+        found.insert(0, mapper(program, request, False))
+    fastest = min(found, key=_seconds_of)
+    return fastest if isinstance(fastest, Schedule) and fastest.seconds < seconds else None
+
+
+def _seconds_of(found: Schedule | Infeasible) -> float:
+    return found.seconds if isinstance(found, Schedule) else math.inf
+
+
+def _most_held_by_a_step(program: Program, request: Request) -> int:
+    """Return the most bytes that one step's tensors take on all the devices, if all that can stream does."""
+    written = _written_tensors(program)
+
+    def held_bytes(tensor: TensorId) -> int:
+        variable = program.tensors[tensor]
+        may_spill = request.may_spill and variable.origin is Origin.COMPUTED
+        return 0 if variable.storage or may_spill or tensor in written else variable.nbytes
+
+    return max((sum(map(held_bytes, set(step.tensors))) for step in program.steps), default=0)
+
+
+def _uses_scratch(program: Program, schedule: Schedule) -> bool:
+    written = _written_tensors(program)
+    return any(each.chunks is not None and each.tensor not in written for each in schedule.stored)
+
+
+def _written_tensors(program: Program) -> set[TensorId]:
+    """Return the tensor that the program writes to storage, and its copy there, if it writes one."""
+    output = output_of(program)
+    return set() if output is None else {output, *program.results}
