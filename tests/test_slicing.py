@@ -200,7 +200,7 @@ def test_the_terms_of_a_sum_add_into_one_tile(dtype, multiply_adds):
     e = sample((30,), "uint8")
 
     def total(a, b, c, d, e):
-        return a @ b + (c @ d).T / 2 - e - 3 * (b @ c - a @ d) + 1
+        return a @ b + (c @ d).T / 2 - e - b @ c + 3 * (a @ d) + 1
 
     plan = dm.plan(total(*map(dm.asarray, (a, b, c, d, e))), into="client", machine=dm.Machine(1, 1, **EAGER))
     assert_same(plan.run().results[0], total(a, b, c, d, e))
@@ -219,6 +219,54 @@ def test_a_term_keeps_its_nans_whatever_its_factor(factor):
     plan = dm.plan(b @ b + factor * (a @ b), into="client", machine=dm.Machine(1, 1, **EAGER))
     assert labels_of(plan) == ["chain"]
     np.testing.assert_array_equal(plan.run().results[0], expected)
+
+
+@pytest.mark.parametrize("scale", [0.0, 1e-30, 1e-20])
+def test_a_scalar_of_a_whole_sum_is_not_applied_to_each_term(scale):
+    a, b = (1e10 * (1 + abs(sample((30, 30), "float32", seed))) for seed in range(2))
+
+    def totals(a, b):
+        tiny = 1e-20 * a
+        return [
+            (a @ b - 2 * (b @ a)) / scale,
+            (a @ a - a.T.T @ (1 * a)) / scale,
+            (tiny @ tiny / scale + b @ tiny) / scale,
+        ]
+
+    with np.errstate(all="ignore"):
+        expected = totals(a, b)
+    results = dm.compute(*totals(dm.asarray(a), dm.asarray(b)), machine=dm.Machine(1, 1, **EAGER))
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_allclose(result, wanted, rtol=1e-4)
+
+
+def test_a_mirrored_product_outlasts_the_steps_that_run_again_for_its_image():
+    def alignment(a, b, x):
+        k = (a @ a.T) * abs(b @ b.T)
+        g = x @ x.T
+        return [(k * g).sum(), (k * k).sum(), (g * g).sum()]
+
+    arrays = [sample((600, depth), seed=seed) for seed, depth in enumerate((4, 4, 200))]
+    place = Place(machine=dm.Machine(1, 1, "2 MiB", flop_rate=1e8))
+    plan, run = place.run(alignment(*map(dm.asarray, arrays)), spreads=False)
+    (chain,) = chains_of(plan)
+    assert chain.mirrored
+    assert list(run.results) == alignment(*arrays)
+
+
+@pytest.mark.parametrize("memory", ["200 MiB", "600 MiB", "16 GiB", "64 GiB"])
+def test_a_kernel_that_is_centred_by_its_own_means_plans_in_any_budget(memory):
+    def gaussian(x):
+        return np.exp(-((x * x).sum(1)[:, None] + (x * x).sum(1) - 2 * x @ x.T))
+
+    def independence(x, y):
+        k = gaussian(x)
+        return ((k - k.mean(0) - k.mean(1)[:, None] + k.mean()) * gaussian(y)).sum()
+
+    plan = dm.plan(independence(*(dm.symbol((100_000, 32)) for _ in range(2))), machine=dm.Machine(1, 1, memory))
+    assert plan.flops < 6 * 2 * 32 * 100_000**2
+    x, y = np.random.default_rng(0).random((2, 300, 3))
+    assert_close([independence(dm.asarray(x), dm.asarray(y)).compute(memory="200 KiB")], [independence(x, y)])
 
 
 def test_blocks_that_stay_in_the_cache_are_taken_with_ample_memory():
@@ -290,6 +338,22 @@ def test_a_loops_body_is_sliced(place):
     result = dm.fori_loop(0, 3, lambda _, v: body(dm, dm.asarray(x), v), dm.asarray(start))
     _, run = place.run([result], memory="100 KiB")
     assert_close(run.results, [expected])
+
+
+def test_what_never_changes_in_a_loop_is_made_again_if_it_cannot_be_held(place):
+    x = np.random.default_rng(0).random((300, 3))
+
+    def sinkhorn(kernel, u):
+        return 1 / (kernel @ (1 / (kernel.T @ u)))
+
+    kernel = np.exp(-(x @ (x + 1).T))
+    expected = sinkhorn(kernel, sinkhorn(kernel, np.ones(300)))
+    kernel = np.exp(-(dm.asarray(x) @ (x + 1).T))
+    result = dm.fori_loop(0, 2, lambda _, u: sinkhorn(kernel, u), dm.ones(300))
+    plan, run = place.run([result], memory="100 KiB")
+    assert_close(run.results, [expected])
+    assert_close(dm.Plan.from_json(plan.to_json(), result, client=place.client).run().results, [expected])
+    assert not chains_of(dm.plan(result, machine=dm.Machine(1, 1)))
 
 
 def test_an_input_that_a_chain_reads_can_be_sliced_before_it(tiling):

@@ -24,7 +24,7 @@ def added_operands(expr: Expr) -> list[int]:
 
 @lru_cache(maxsize=4096)
 def scaled_operands(expr: Expr) -> list[int]:
-    """Return the same operands, and also those that are negated, or multiplied or divided by scalars, on the way."""
+    """Return the same operands, and also those that are negated, or are multiplied or divided by one scalar."""
     return _operands_below(expr, _scaled_arguments)
 
 
@@ -37,8 +37,8 @@ def _scaled_arguments(node: Expr) -> tuple[Expr, ...]:
         return node.args
     varying = tuple(argument for argument in node.args if argument.varies)
     is_multiple = node.op == "multiply" and len(varying) == 1
-    is_fraction = node.op == "divide" and not node.args[1].varies
-    return varying if is_multiple or is_fraction else ()
+    is_fraction = node.op == "divide" and node.args[0].varies and not node.args[1].varies
+    return varying if (is_multiple or is_fraction) and varying[0].op == "operand" else ()
 
 
 def _operands_below(expr: Expr, arguments_of: Callable[[Expr], tuple[Expr, ...]]) -> list[int]:

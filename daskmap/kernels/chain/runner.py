@@ -9,7 +9,7 @@ import numpy as np
 from daskmap.kernels.arithmetic import combine, convert
 from daskmap.kernels.arrays import aligned_empty, namespace, on_gpu, permute
 from daskmap.kernels.chain.blocks import part_of
-from daskmap.kernels.chain.sums import add_formula, scale_factor
+from daskmap.kernels.chain.sums import add_formula, factor_of
 from daskmap.kernels.chain.wiring import Wiring
 from daskmap.kernels.contraction import Contract
 from daskmap.kernels.formula import Formula, fill
@@ -128,13 +128,13 @@ class BlockRunner:
             elif wiring.tensors[tensor].buffer is None:
                 # Each element of a formula is made once, where a product may have a term from each block.
                 is_formula = isinstance(self._inner[position].kernel, Formula)
-                self._add(position, self._result_part(tensor), factor=None, overwrites=is_first or is_formula)
+                self._add(position, self._result_part(tensor), overwrites=is_first or is_formula)
                 continue
             elif tensor in arrays:
                 made = [arrays[tensor]]
             else:
                 made = [self._buffer_view(tensor)]
-                self._add(position, made[0], factor=None, overwrites=True)
+                self._add(position, made[0], overwrites=True)
 
             for tensor, array in zip(call.outputs, made, strict=True):
                 arrays[tensor] = convert(array, wiring.tensors[tensor].dtype)
@@ -156,14 +156,13 @@ class BlockRunner:
         arrays = (made,) if len(call.outputs) == 1 else made
         return [convert(xp.asarray(array), dtype) for array, dtype in zip(arrays, call.dtypes, strict=True)]
 
-    def _add(self, position: int, total: Array, factor: np.generic | None, overwrites: bool) -> None:
-        """Add a multiple of what an inner step makes to the total, or assign it. A factor of None is 1."""
+    def _add(self, position: int, total: Array, overwrites: bool, factor: complex | np.generic = 1) -> None:
+        """Add what an inner step makes to the total, or assign it. Only a product can have a factor."""
         call = self._wiring.calls[position]
         kernel, scalars, _ = self._inner[position]
         if isinstance(kernel, Contract):
             operands = [self._arrays[tensor] for tensor in call.inputs]
-            factor = kernel.dtype.type(1) if factor is None else factor
-            kernel.add_into(total, factor, self._box_of(position), *operands, overwrites=overwrites)
+            kernel.add_into(total, kernel.dtype.type(factor), self._box_of(position), *operands, overwrites=overwrites)
             return
 
         formula = cast(Formula, kernel)
@@ -172,12 +171,12 @@ class BlockRunner:
         if rest is not None:
             # The rest does not read the terms, so any array of their shape will do in their place.
             tiles = [views[read] if read in views else self._arrays[tensor] for read, tensor in enumerate(call.inputs)]
-            add_formula(total, factor, rest, formula.broadcast(total.ndim, tiles), scalars, overwrites)
+            add_formula(total, rest, formula.broadcast(total.ndim, tiles), scalars, overwrites)
             overwrites = False
         for read, scaling in scaled.items():
             maker = self._wiring.tensors[call.inputs[read]].maker
             assert maker is not None
-            self._add(maker, views[read], scale_factor(factor, scaling, read, scalars), overwrites)
+            self._add(maker, views[read], overwrites, factor_of(scaling, read, scalars))
             overwrites = False
 
     def _box_of(self, position: int) -> Box:

@@ -1,5 +1,6 @@
 """Contracts one or two tiles as `numpy.einsum` would, by BLAS, a generated kernel, cuBLAS or cuTENSOR."""
 
+import cmath
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -50,7 +51,9 @@ class Contract:
         """
         if not total.size:
             return
-        if not all(box) or self._plan_small(tiles):
+        # Routes scale each partial sum, and cuBLAS skips a product whose factor is 0. That could make or hide a NaN.
+        is_regular = bool(factor) and cmath.isfinite(complex(factor))
+        if not (all(box) and is_regular) or self._plan_small(tiles):
             Accumulation(total, factor, overwrites).add(self(box, *tiles))
             return
         terms, output = self._simplify_all(tiles)

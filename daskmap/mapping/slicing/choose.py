@@ -19,7 +19,7 @@ from daskmap.transforms.slicing.rewrite import slice_steps
 
 _HELD_FRACTIONS = (1 / 2, 1 / 8, 1 / 64, 0)
 """For each set, the fraction of the free memory of all devices that one tensor may take."""
-_WORKSPACE_FRACTIONS = (1 / 4, 1 / 8, 1 / 16, 1 / 32)
+_WORKSPACE_FRACTIONS = (1 / 3, 1 / 6, 1 / 12, 1 / 32)
 """For each set, the fraction of a device's free memory that a chain's blocks may take."""
 _LEAST_FREE_FRACTION = 1 / 8
 """So much of the budget is taken to be free in any case, since what is held may stream instead."""

@@ -4,7 +4,7 @@ A tensor need not be held if its maker joins all its readers in one chain, or if
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from daskmap.mapping.slicing.estimate import Estimate, estimate_chain, estimate_step
@@ -29,6 +29,11 @@ class _Group:
     is_chain: bool = True
     estimate: Estimate | None = None
 
+    @property
+    def place(self) -> int:
+        """The step in whose place it runs."""
+        return self.steps[-1].step
+
 
 class Grouping:
     """A program's steps as groups. Holding a tensor of over `most_held_bytes` counts as an overflow."""
@@ -51,7 +56,7 @@ class Grouping:
     def chains(self, room: Room) -> tuple[Chain, ...]:
         """Return the chains so far, with blocks that suit this room."""
         groups = [group for group in dict.fromkeys(self._maker.values()) if group.is_chain]
-        groups.sort(key=lambda group: group.steps[-1].step)
+        groups.sort(key=lambda group: group.place)
         return tuple(self._chain_of(group, room) for group in groups)
 
     def try_alone(self, step: int) -> None:
@@ -66,18 +71,21 @@ class Grouping:
         if maker is None:
             return True
         readers = list(self._readers[tensor])
-        if not self._can_join([maker, *readers]):
+        if not all(self._can_be_one([maker, reader]) for reader in readers):
             return False
         changes = []
-        between = self._groups_between(maker, readers)
-        if self._can_join(between):
-            changes.append((between, [self._joined(between)]))
-        if (
-            maker.results == (tensor,)
-            and tensor not in self._program.results
-            and sum(self._inputs_of(each).count(tensor) for each in readers) > 1
-        ):
-            changes.append(([maker, *readers], [self._recomputing(maker, reader) for reader in readers]))
+        is_one_section = self._is_one_section([maker, *readers])
+        if is_one_section:
+            between = self._groups_between(maker, readers)
+            if self._can_be_one(between) and self._is_one_section(between):
+                changes.append((between, [self._joined(between)]))
+        reads = sum(self._inputs_of(reader).count(tensor) for reader in readers)
+        others = tuple(each for each in maker.results if each != tensor)
+        # A reader in a loop's body cannot join what was made before the loop, but can make it again at each trip.
+        if tensor not in self._program.results and (reads > 1 or others or not is_one_section):
+            recipe = self._part_making(maker, (tensor,), given=others)
+            remainder = [self._part_making(maker, others, given=())] if others else []
+            changes.append(([maker, *readers], remainder + [self._recomputing(recipe, each) for each in readers]))
         return self._replace_if_better(changes)
 
     def try_without_repeats(self) -> None:
@@ -85,7 +93,8 @@ class Grouping:
         for tensor in list(self._maker):
             if maker := self._maker.get(tensor):
                 steps = {each.step for each in maker.steps}
-                if any(each.step in steps for reader in self._readers[tensor] for each in reader.steps):
+                is_repeated = any(each.step in steps for reader in self._readers[tensor] for each in reader.steps)
+                if is_repeated and not self._has_siblings(tensor):
                     self.try_without(tensor)
 
     # The graph of groups
@@ -93,6 +102,11 @@ class Grouping:
     def _inputs_of(self, group: _Group) -> list[TensorId]:
         reads = (zip(self._program.steps[each.step].inputs, each.makers, strict=True) for each in group.steps)
         return [tensor for of_step in reads for tensor, maker in of_step if maker is None]
+
+    def _has_siblings(self, tensor: TensorId) -> bool:
+        """Return whether the tensor's step has other results. All of those are held."""
+        step, _ = self._program.layout_steps[tensor]
+        return len(self._program.steps[step].outputs) > 1
 
     def _add(self, group: _Group) -> None:
         self._maker.update(dict.fromkeys(group.results, group))
@@ -123,10 +137,12 @@ class Grouping:
                     pending.append(maker)
         return list(between)
 
-    def _can_join(self, groups: Sequence[_Group]) -> bool:
+    def _can_be_one(self, groups: Sequence[_Group]) -> bool:
         steps = [each.step for group in groups for each in group.steps]
-        is_one_section = len({self._sections[step] for step in steps}) == 1
-        return len(steps) <= MAX_INNER_STEPS and is_one_section and all(self._can_be_inner[step] for step in steps)
+        return len(steps) <= MAX_INNER_STEPS and all(self._can_be_inner[step] for step in steps)
+
+    def _is_one_section(self, groups: Sequence[_Group]) -> bool:
+        return len({self._sections[group.place] for group in groups}) == 1
 
     # New groups
 
@@ -151,14 +167,30 @@ class Grouping:
             makers |= {tensor: number for tensor in step.outputs if tensor in group.results}
 
         def is_result(tensor: TensorId) -> bool:
-            has_siblings = len(self._program.steps[steps[makers[tensor]].step].outputs) > 1
             is_read_outside = any(reader not in groups for reader in self._readers[tensor])
-            return has_siblings or is_read_outside or tensor in self._program.results
+            return self._has_siblings(tensor) or is_read_outside or tensor in self._program.results
 
         return _Group(tuple(steps), tuple(sorted(filter(is_result, makers))))
 
     def _position_making(self, group: _Group, tensor: TensorId) -> int:
         return next(n for n, each in enumerate(group.steps) if tensor in self._program.steps[each.step].outputs)
+
+    def _part_making(self, group: _Group, results: tuple[TensorId, ...], given: Container[TensorId]) -> _Group:
+        """Return just those steps of a group that these results need, if the `given` tensors come from outside."""
+        needed = {self._position_making(group, tensor) for tensor in results}
+        makers_by_position = {}
+        for position, inner in reversed(list(enumerate(group.steps))):
+            if position in needed:
+                reads = zip(self._program.steps[inner.step].inputs, inner.makers, strict=True)
+                makers_by_position[position] = [None if tensor in given else maker for tensor, maker in reads]
+                needed.update(maker for maker in makers_by_position[position] if maker is not None)
+        kept = sorted(needed)
+
+        def renumbered(position: int) -> InnerStep:
+            makers = (None if maker is None else kept.index(maker) for maker in makers_by_position[position])
+            return InnerStep(group.steps[position].step, tuple(makers))
+
+        return _Group(tuple(map(renumbered, kept)), results)
 
     def _recomputing(self, maker: _Group, reader: _Group) -> _Group:
         """Return the reader with a copy of the maker's steps, or with a copy for each read if that is better."""
@@ -214,7 +246,7 @@ class Grouping:
         """
         passed = {tensor for group in old for tensor in group.results}.difference(*(group.results for group in new))
         nbytes = sum(self._program.tensors[tensor].nbytes for tensor in passed)
-        moving_seconds = self._room.seconds_to_move(nbytes) * self._program.repeats(old[0].steps[0].step)
+        moving_seconds = self._room.seconds_to_move(nbytes) * self._program.repeats(old[0].place)
         least_seconds = moving_seconds * _MOVED_FRACTION if self._has_irregular_tiles else 0.0
         return min(moving_seconds, max(after.transfer_seconds - before.transfer_seconds, least_seconds))
 
@@ -228,7 +260,7 @@ class Grouping:
             sizes = (self._program.tensors[tensor].nbytes for tensor in group.results)
             too_large = sum(nbytes for nbytes in sizes if nbytes > self._most_held_bytes)
             excess_bytes += cost.excess_bytes + too_large / self._room.topology.devices
-            repeats = self._program.repeats(group.steps[0].step)
+            repeats = self._program.repeats(group.place)
             kernel_seconds += cost.kernel_seconds * repeats
             transfer_seconds += cost.transfer_seconds * repeats
         return Cost(excess_bytes, kernel_seconds, transfer_seconds)

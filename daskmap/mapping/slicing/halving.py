@@ -24,6 +24,8 @@ _USABLE_FRACTION = 3 / 4
 _MAX_SLOWDOWN = 100
 _PATIENT_SECONDS = 1.0
 """Blocks stop shrinking once a chain takes over this many seconds, and that many times longer than it would whole."""
+_TOLERATED_SLOWDOWN = 1.005
+"""Blocks that are this nearly as fast are taken for being smaller, which leaves memory for overlap."""
 _HOPELESS_SLOWDOWN = 1.25
 """Smaller blocks will not make up for this much by fitting the cache."""
 
@@ -131,6 +133,7 @@ class _Cutter:
         lengths[self._mirrored] = lengths[self._mirrored].min(initial=math.inf)
         seconds, workspace_bytes = (each.item() for each in self._cost(self._share, lengths))
         most_seconds = max(_MAX_SLOWDOWN * seconds, _PATIENT_SECONDS)
+        least_seconds = seconds
         best = (seconds, workspace_bytes, lengths)
         while seconds < (_HOPELESS_SLOWDOWN * best[0] if best[1] <= self._room.workspace else most_seconds):
             halves = _halves(lengths, self._mirrored)
@@ -141,7 +144,9 @@ class _Cutter:
                 break
             seconds = float(all_seconds[chosen])
             lengths = halves[:, [chosen]]
-            if best[1] > self._room.workspace or seconds < best[0]:
+            is_too_large = best[1] > self._room.workspace
+            least_seconds = seconds if is_too_large else min(least_seconds, seconds)
+            if seconds <= _TOLERATED_SLOWDOWN * least_seconds:
                 best = (seconds, float(all_bytes[chosen]), lengths)
         return best
 

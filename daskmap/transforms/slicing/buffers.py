@@ -10,6 +10,7 @@ class Buffers:
 
     def __init__(self, flow: Dataflow, mirrored: int | None) -> None:
         self._flow = flow
+        self._mirrored = mirrored
         self._kept = set(flow.results)
         """The tensors that are needed after the last inner step."""
         if mirrored is not None:
@@ -42,12 +43,17 @@ class Buffers:
     def _terms_of(self, position: int) -> tuple[int, ...]:
         flow = self._flow
 
-        def is_added(tensor: int) -> bool:
-            maker = flow.tensors[tensor].maker
-            has_one_reader = len(flow.readers[tensor]) == 1 and tensor not in self._kept
-            return maker is not None and has_one_reader and self.takes_target[maker]
+        op = flow.steps[position].op
 
-        return tuple(read for read in flow.steps[position].op.scaled_reads if is_added(flow.inputs[position][read]))
+        def is_added(read: int) -> bool:
+            tensor = flow.inputs[position][read]
+            maker = flow.tensors[tensor].maker
+            if maker is None or not self.takes_target[maker] or len(flow.readers[tensor]) > 1 or tensor in self._kept:
+                return False
+            # Scaling each term of another sum could overflow where scaling that sum would not.
+            return flow.steps[maker].op.primitive is Primitive.CONTRACTION or read in op.addends
+
+        return tuple(filter(is_added, op.scaled_reads))
 
     def _is_direct(self, result: int, mirrored: int | None) -> bool:
         maker = self._flow.tensors[result].maker
@@ -97,7 +103,8 @@ class Buffers:
             replaced = [each for each in occupants if last_read[each] == position and self._is_in_place(each, position)]
             size = flow.tensors[tensor].size
             nearest = min(replaced or free, key=lambda each: abs(flow.tensors[each].size - size), default=None)
-            if nearest is None:
+            # The steps before a mirrored product run again for its image, and must not overwrite it then.
+            if nearest is None or position == self._mirrored:
                 self.buffer_of[tensor] = len(occupants)
                 occupants.append(tensor)
             else:

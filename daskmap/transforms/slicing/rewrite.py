@@ -100,7 +100,7 @@ def _is_well_formed(program: Program, chain: Chain, sections: Sequence[int]) -> 
     numbers = [each.step for each in chain.steps]
     if not 0 < len(numbers) <= MAX_INNER_STEPS or not all(0 <= number < len(program.steps) for number in numbers):
         return False
-    if not all(program.is_plain(number) and sections[number] == sections[numbers[0]] for number in numbers):
+    if not all(map(program.is_plain, numbers)):
         return False
     steps = [program.steps[number] for number in numbers]
     for position, (each, step) in enumerate(zip(chain.steps, steps, strict=True)):
@@ -111,6 +111,10 @@ def _is_well_formed(program: Program, chain: Chain, sections: Sequence[int]) -> 
                 return False
     made = Counter(tensor for step in steps for tensor in step.outputs)
     if not chain.results or any(made[tensor] != 1 for tensor in chain.results):
+        return False
+    # An earlier step may be made again anywhere, but one that gives a result must stay on its side of any loop's edge.
+    giving = (number for number, step in zip(numbers, steps, strict=True) if set(step.outputs) & set(chain.results))
+    if any(sections[number] != sections[max(numbers)] for number in giving):
         return False
 
     flow = Dataflow(program, chain.steps, chain.results)
