@@ -34,7 +34,21 @@ def common_patterns(mappings: Sequence[StepMapping], costs: Sequence[StepCost]) 
         if pattern and not mapping.packed:
             for each in dict.fromkeys([pattern, on_one_index]):
                 work_seconds[each] += cost.compute_seconds
-    return tuple(sorted(work_seconds, key=lambda pattern: -work_seconds[pattern])[:_MAX_PATTERNS])
+    patterns = sorted(work_seconds, key=lambda pattern: -work_seconds[pattern])[:_MAX_PATTERNS]
+    return tuple(dict.fromkeys([*patterns, *_slightly_smaller(patterns)]))
+
+
+def _slightly_smaller(patterns: Sequence[Pattern]) -> list[Pattern]:
+    """Return the first pattern of one index, with a node or two fewer, or a device fewer in each node.
+
+    Such a count may divide the extent better, but only if all steps change to it at once.
+    """
+    for pattern in patterns:
+        if len(pattern) == 1:
+            ((nodes, devices),) = pattern
+            counts = [(nodes - 1, devices), (nodes - 2, devices), (nodes, devices - 1)]
+            return [(pair,) for pair in counts if min(pair) >= 1]
+    return []
 
 
 def with_patterns(chosen: Grids, patterns: Sequence[Pattern]) -> Grids:
