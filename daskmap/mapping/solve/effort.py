@@ -161,6 +161,11 @@ class Effort:
         return self._all_moves - self.moves_with_overlap if self.is_long else self._all_moves
 
     @property
+    def further_moves_if_borrowing(self) -> int:
+        """How many moves are added if steps may borrow factors. Each such move can open the way for the next."""
+        return 1 if self.is_rough else math.ceil(7 * self.scale)
+
+    @property
     def moves_with_overlap(self) -> int:
         """How many moves follow those, in which steps may overlap."""
         return 0 if self.is_rough else min(self._all_moves // 2, 2 if self.is_long else 4)

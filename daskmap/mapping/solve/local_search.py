@@ -72,7 +72,7 @@ class LocalSearch:
         if math.isfinite(self._memory):
             may_borrow = not (self._effort.is_long or self._spread or not self._model.topology.is_uniform)
             kinds += [_Move.BORROWED, _Move.NEITHER] if may_borrow else [_Move.NEITHER]
-            moves += may_borrow
+            moves += self._effort.further_moves_if_borrowing if may_borrow else 0
         least_gain = _LEAST_GAIN if math.isfinite(self._memory) else _LEAST_GAIN_WITH_AMPLE_MEMORY
         return self._make_moves(best, kinds, moves, least_gain, bound)
 
