@@ -18,6 +18,7 @@ from daskmap.mapping.space.grids import Grids, distinct_columns
 from daskmap.program.items import Ints
 
 _MAX_PATTERNS = 6
+_FEW_PATTERNS = 2
 _MAX_PLACEMENTS = 120
 
 Pattern = tuple[tuple[int, int], ...]
@@ -35,6 +36,8 @@ def common_patterns(mappings: Sequence[StepMapping], costs: Sequence[StepCost]) 
             for each in dict.fromkeys([pattern, on_one_index]):
                 work_seconds[each] += cost.compute_seconds
     patterns = sorted(work_seconds, key=lambda pattern: -work_seconds[pattern])[:_MAX_PATTERNS]
+    if len(patterns) > _FEW_PATTERNS:
+        return tuple(patterns)  # More would crowd out the grids that could first bring the steps into line.
     return tuple(dict.fromkeys([*patterns, *_slightly_smaller(patterns)]))
 
 

@@ -95,8 +95,19 @@ class _Optimiser:
         bound = max(fast.bound, search.bound)
         best = self._local_search(request.memory).improve(best, bound, fast.solution)
         if effort.seeks_proof:
+            if best.seconds > (1 + WIDE_GAP) * bound:
+                best = self._restart(best, bound)
             bound = self._tighten(bound, best.seconds, spaces, fast)
         return Optimum(best, bound, search.is_proved_by_z3, is_short_of_memory=True)
+
+    def _restart(self, best: Solution, bound: float) -> Solution:
+        """Return the faster of this plan and what moves make of a rough one, which may lie at another optimum."""
+        try:
+            rough = optimise(self._model, self._request, self._pins, self._effort.roughly()).solution
+        except DoesNotFit:
+            return best
+        other = self._local_search(self._request.memory).improve(rough, bound)
+        return other if other.seconds < best.seconds else best
 
     def _tighten(self, bound: float, known_seconds: float, spaces: list[Space], fast: Optimum) -> float:
         """Return a bound that is no lower. While the gap is wide, this tries each relaxation that could narrow it."""
