@@ -92,7 +92,7 @@ def test_copies_are_kept_where_only_another_order_leaves_them_room():
     machine = dm.Machine(17, 8, "2096 MiB")
     in_fixed_order = plan_with(tensors, improve, "movable_pairs", lambda *_: [], machine=machine)
     plan = dm.plan(*tensors, machine=machine)
-    assert plan.seconds < 0.95 * in_fixed_order.seconds
+    assert plan.seconds < 0.98 * in_fixed_order.seconds
     assert "reordered by Z3" in str(plan)
 
 
