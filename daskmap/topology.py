@@ -17,7 +17,7 @@ TCP_BANDWIDTH = 1e9
 """The nominal bytes a second through Dask's TCP or TLS, whose sockets run in one thread."""
 _CPU_COPY_BANDWIDTH = 5e8
 """Over loopback sockets or from a fast disk, a CPU worker moves at least this many bytes a second by its own work."""
-_CPU_CACHE_BYTES = 2.0**21
+_CPU_CACHE_BYTES = 2.0**22
 DURATIONS = ("latency", "task_seconds", "start_seconds", "dispatch_seconds")
 """The rates that are in seconds. Only these may be 0."""
 

@@ -6,7 +6,6 @@ formulas for `//` and `%`. On a CPU it is generated where that pays, and is othe
 
 import math
 from collections.abc import Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -18,6 +17,7 @@ from daskmap.kernels.codegen import SLOT_BYTES
 from daskmap.kernels.codegen.cpu import can_generate, processor
 from daskmap.kernels.loops import reference
 from daskmap.kernels.loops.nest import identity
+from daskmap.kernels.repetition import expected_calls
 from daskmap.kernels.terms import added_operands, scaled_operands
 from daskmap.kernels.threads import parallel_for, slice_along, threads_for
 from daskmap.program.access import Axes, axes_with
@@ -46,9 +46,6 @@ MIN_GENERATED_SIZE = 1 << 20
 
 The choice never depends on what is cached, so a plan rounds alike at each run.
 """
-
-repeats = ContextVar("repeats", default=1)
-"""How many blocks the running chain has. A formula's calls on all of them repay one generated kernel."""
 
 _FORMAT_DEPENDENT = ("nextafter", "spacing")
 """These ufuncs depend on the float's format itself, and cannot be computed in a wider one."""
@@ -120,7 +117,7 @@ def evaluate(
     A reduction at the root keeps its axes, with extent 1. `out` may be one of the arrays.
     """
     gpu = on_gpu(arrays[0])
-    if not gpu and math.prod(shape) * repeats.get() < MIN_GENERATED_SIZE:
+    if not gpu and math.prod(shape) * expected_calls() < MIN_GENERATED_SIZE:
         return reference.evaluate(expr, shape, arrays, scalars, out)
     simplified = _with_power_shortcuts(expr, scalars)
     if not gpu and not _suits_a_cpu(simplified):

@@ -5,11 +5,11 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from daskmap.kernels import formula
 from daskmap.kernels.arrays import on_gpu
-from daskmap.kernels.chain.blocks import computed_blocks, parts_along
+from daskmap.kernels.chain.blocks import ALIGNMENT, computed_blocks, parts_along
 from daskmap.kernels.chain.runner import BlockRunner, empty_results, merge_into
 from daskmap.kernels.chain.wiring import Wiring
+from daskmap.kernels.repetition import repeated
 from daskmap.kernels.threads import limit_threads, max_threads, parallel_for
 from daskmap.program.box import Box, Shape
 from daskmap.program.op import Array, KernelAndArguments
@@ -34,11 +34,8 @@ class RunChain:
     ) -> Array | tuple[Array, ...]:
         wiring = self.wiring
         run = _BoxRun(wiring, inner, box[: len(wiring.block)], tiles, check_stopped)
-        token = formula.repeats.set(run.block_count)
-        try:
+        with repeated(run.block_count):
             results = run.in_threads() or run.alone()
-        finally:
-            formula.repeats.reset(token)
         return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -78,6 +75,7 @@ class _BoxRun:
         wiring = self._wiring
         box = self._box
         length = min(wiring.block[index], len(box[index])) // threads
+        length -= length % ALIGNMENT
         lengths = (*wiring.block[:index], length, *wiring.block[index + 1 :])
         further_results: dict[int, list[Array]] = {}
 

@@ -8,6 +8,8 @@ from daskmap.program.access import Axes
 from daskmap.program.box import Box, Shape, blocks
 from daskmap.program.op import Array
 
+ALIGNMENT = 16
+"""A long block is a multiple of this along each index, so that each of its rows starts on a cache line."""
 _WHOLE = slice(None)
 
 
@@ -22,10 +24,19 @@ def parts_along(wiring: Wiring, box: Box, lengths: Shape) -> list[list[range]]:
         if index in pair:
             parts.append([part for (part,) in blocks((axis,), (length,))])
         else:
-            count = -(-len(axis) // length)
-            cuts = [axis.start + number * len(axis) // count for number in range(count + 1)]
-            parts.append(list(itertools.starmap(range, itertools.pairwise(cuts))))
+            parts.append(_even_parts(axis, length))
     return parts
+
+
+def _even_parts(axis: range, length: int) -> list[range]:
+    """Return the fewest parts that are no longer than this. If it allows, rows of blocks are whole cache lines."""
+    count = -(-len(axis) // length)
+    even_length = -(-len(axis) // count)
+    aligned_length = -(-even_length // ALIGNMENT) * ALIGNMENT
+    if aligned_length <= length:
+        return [axis[start : start + aligned_length] for start in range(0, len(axis), aligned_length)]
+    cuts = [number * len(axis) // count for number in range(count + 1)]
+    return [axis[start:stop] for start, stop in itertools.pairwise(cuts)]
 
 
 def computed_blocks(wiring: Wiring, parts: list[list[range]]) -> Iterator[tuple[Box, bool]]:

@@ -16,6 +16,9 @@ from daskmap.program.access import Axes, axes_with
 from daskmap.program.box import Box
 from daskmap.program.op import Array, DType
 
+_MAX_ADDED_APART = 1 << 15
+"""A small product of up to so many elements is made apart and then added, which is quicker than choosing a route."""
+
 _Term = tuple[Array, Labels]
 """A tile whose axes all have labels of their own, and those labels."""
 
@@ -53,7 +56,7 @@ class Contract:
             return
         # Routes scale each partial sum, and cuBLAS skips a product whose factor is 0. That could make or hide a NaN.
         is_regular = bool(factor) and cmath.isfinite(complex(factor))
-        if not (all(box) and is_regular) or self._plan_small(tiles):
+        if not (all(box) and is_regular) or (total.size <= _MAX_ADDED_APART and self._plan_small(tiles)):
             Accumulation(total, factor, overwrites).add(self(box, *tiles))
             return
         terms, output = self._simplify_all(tiles)

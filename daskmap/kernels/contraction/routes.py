@@ -11,10 +11,13 @@ from daskmap.kernels.codegen.cpu import can_generate
 from daskmap.kernels.contraction import cutensor, gett
 from daskmap.kernels.contraction.gemm import GemmPlan, Labels, StridedOperand, plan_gemm
 from daskmap.kernels.precision import can_use_tf32
+from daskmap.kernels.repetition import expected_calls
 from daskmap.program.op import DType
 
 MIN_GETT_ELEMENTS = 1 << 19
 """The fewest elements, in the operands and the result together, that repay a generated kernel."""
+MIN_GETT_CALL_ELEMENTS = 1 << 16
+"""The fewest for each call, where a chain makes many."""
 MIN_GETT_PRODUCT_ELEMENTS = 1 << 13
 """The fewest for each product of a batch. Smaller products have kernels of their own."""
 MIN_GETT_SIDE = 8
@@ -119,7 +122,8 @@ def _suits_syrk(problem: Problem, dtype: DType) -> bool:
 
 
 def _suits_gett(problem: Problem, dtype: DType) -> bool:
-    is_large = problem.batch * problem.product_elements >= MIN_GETT_ELEMENTS
+    elements = problem.batch * problem.product_elements
+    is_large = elements >= MIN_GETT_CALL_ELEMENTS and elements * expected_calls() >= MIN_GETT_ELEMENTS
     has_large_products = problem.product_elements >= MIN_GETT_PRODUCT_ELEMENTS
     # A product with a vector uses each element once, so it gains nothing from register blocks.
     fills_registers = min(problem.m, problem.n) > 1 and max(problem.m, problem.n) >= MIN_GETT_SIDE

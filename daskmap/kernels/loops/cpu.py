@@ -26,6 +26,9 @@ _CHEAP_OPERATIONS = 8
 """A formula of at most this many operations is cheap: it is faster to compute again than to store and load."""
 _CHEAP_ACCUMULATORS = 4
 """A reduction of a cheap formula takes this many vectors at once, which hides the latency of merging each."""
+_LONG_OPERATIONS = 32
+_MANY_REGISTERS = 32
+"""A formula of so many operations takes two vectors at once, if the processor has so many registers."""
 _MAX_SAVED_ROWS = 4
 """At most this many results of one pass are saved for later passes. Each takes a row's worth of the stack."""
 _TERMS_PER_LANE = 128
@@ -59,6 +62,7 @@ class _Generator:
     def __init__(self, nest: Nest, target: Processor) -> None:
         self._code = code = Function()
         self._nest = nest
+        self._registers = target.registers
         self._invariants = nest.row_invariants()
         self._one_lane = Lanes(code, 1)
         varying = (node for node in topological_order(nest.stores) if node not in self._invariants)
@@ -100,7 +104,8 @@ class _Generator:
             self._reduce(reductions, needed_later=[*later_terms, *element_stores])
         self._hoist(arguments_of(stores))
         if element_stores:
-            self._sweep(0, self._columns, self._lane_count, partial(self._store, element_stores))
+            lane_count = self._lane_count * self._interleaved_vectors(element_stores)
+            self._sweep(0, self._columns, lane_count, partial(self._store, element_stores))
         self._store(row_stores, self._one_lane, column=0)
 
     # Along a row
@@ -207,7 +212,13 @@ class _Generator:
         operations = topological_order(terms, self._known.keys() | self._saved.keys())
         if len(operations) <= _CHEAP_OPERATIONS and self._nest.row_length is not RowLength.SHORT:
             return self._lane_count * _CHEAP_ACCUMULATORS
-        return self._lane_count
+        return self._lane_count * self._interleaved_vectors(terms)
+
+    def _interleaved_vectors(self, roots: Sequence[Expr]) -> int:
+        """Return how many vectors a loop takes at once. In a long series, one vector waits on each result in turn."""
+        operations = topological_order(roots, self._known.keys() | self._saved.keys())
+        is_long = len(operations) >= _LONG_OPERATIONS and self._nest.row_length is not RowLength.SHORT
+        return 2 if is_long and self._registers >= _MANY_REGISTERS else 1
 
     def _worth_saving(self, terms: Sequence[Expr], needed_later: Sequence[Expr]) -> list[Expr]:
         """Return the costly nodes that a pass over these terms computes and that are needed later."""

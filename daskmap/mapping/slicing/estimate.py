@@ -14,7 +14,8 @@ from daskmap.transforms.slicing.step import reduced_indices
 
 _OFFERED_INDICES = 8
 """A chain is sliced along the indices that the estimate halves, and along others for the mapper, up to this many."""
-_LEAST_MIRROR_GAIN = 1.15
+_LEAST_MIRROR_GAIN = 1.4
+"""Mirroring must gain this much. The steps after the product read its image across the rows, which is slower."""
 _CELLS_PER_SIDE = 4
 _LEAST_CELL_ROWS = 256
 """A halved product has enough cells for each device's share to be even, if they are not then too small for GEMM."""

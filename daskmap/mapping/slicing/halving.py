@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from daskmap.kernels.chain.blocks import ALIGNMENT
 from daskmap.mapping.cost.chains import AmountTable, Blocks, ChainModel
 from daskmap.mapping.space.grids import Floats
 from daskmap.program.box import Shape
@@ -26,6 +27,7 @@ _PATIENT_SECONDS = 1.0
 """Blocks stop shrinking once a chain takes over this many seconds, and that many times longer than it would whole."""
 _TOLERATED_SLOWDOWN = 1.005
 """Blocks that are this nearly as fast are taken for being smaller, which leaves memory for overlap."""
+_LEAST_ALIGNED_LENGTH = 16 * ALIGNMENT
 _HOPELESS_SLOWDOWN = 1.25
 """Smaller blocks will not make up for this much by fitting the cache."""
 
@@ -172,7 +174,9 @@ def _halves(lengths: Floats, together: Sequence[int] = ()) -> Floats:
     """Return one column of lengths with each index halved in turn. Those `together` are halved at once."""
     is_halved = np.eye(len(lengths), dtype=bool)
     is_halved[np.ix_(together, together)] = True
-    return np.where(is_halved, np.ceil(lengths / 2), lengths)[:, lengths[:, 0] > 1]
+    multiple = np.where(lengths >= _LEAST_ALIGNED_LENGTH, ALIGNMENT, 1)
+    halves = np.ceil(lengths / 2 / multiple) * multiple
+    return np.where(is_halved, halves, lengths)[:, lengths[:, 0] > 1]
 
 
 def _cheapest(added_seconds: Floats, shrinking: Floats) -> int | None:
