@@ -170,13 +170,16 @@ def fill(target: Array, value: complex | np.generic) -> None:
 
 def _suits_a_cpu(expr: Expr) -> bool:
     """Return whether a generated kernel would beat NumPy's calls, and this process and processor can run one."""
-    return _gains_by_generation(expr) and can_generate() and processor().has_fma
+    return _gains_by_generation(expr, is_repeated=expected_calls() > 1) and can_generate() and processor().has_fma
 
 
 @lru_cache(maxsize=1024)
-def _gains_by_generation(expr: Expr) -> bool:
-    """Return whether the formula has several operations to fuse, which the generator knows and is no slower at."""
-    if len(operations(expr)) <= 1 or _is_faster_in_numpy(expr):
+def _gains_by_generation(expr: Expr, is_repeated: bool) -> bool:
+    """Return whether the formula has operations to fuse, which the generator knows and is no slower at.
+
+    On a chain's blocks even one operation gains, since they lie in the cache, where NumPy's loops are the limit.
+    """
+    if len(operations(expr)) < (1 if is_repeated else 2) or _is_faster_in_numpy(expr):
         return False
     return not any(is_extended(node.dtype) for node in topological_order([expr]))
 

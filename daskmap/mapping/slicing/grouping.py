@@ -224,7 +224,7 @@ class Grouping:
         for old, new in changes:
             before = self._cost(old)
             after = self._cost(new)
-            saved_seconds = before.seconds - after.seconds + self._layout_seconds(old, new, before, after)
+            saved_seconds = before.seconds - after.seconds + self._passing_seconds(old, new, before, after)
             gain = (round(before.excess_bytes - after.excess_bytes), saved_seconds)
             if gain > (0, _LEAST_GAIN * before.seconds):
                 gains.append((gain, old, new))
@@ -239,16 +239,19 @@ class Grouping:
             self._add(group)
         return True
 
-    def _layout_seconds(self, old: Sequence[_Group], new: Sequence[_Group], before: Cost, after: Cost) -> float:
+    def _passing_seconds(self, old: Sequence[_Group], new: Sequence[_Group], before: Cost, after: Cost) -> float:
         """Return what the old groups spend on passing tensors to each other, which their own estimates leave out.
 
-        They must either move those tensors, or be cut alike, and then gather as much as the new groups do.
+        They must either move those tensors, or be cut alike, and then gather as much as the new groups do. And the
+        first touch of a tensor's memory costs about a pass over it.
         """
+        topology = self._room.topology
         passed = {tensor for group in old for tensor in group.results}.difference(*(group.results for group in new))
         nbytes = sum(self._program.tensors[tensor].nbytes for tensor in passed)
         moving_seconds = self._room.seconds_to_move(nbytes) * self._program.repeats(old[0].place)
         least_seconds = moving_seconds * _MOVED_FRACTION if self._has_irregular_tiles else 0.0
-        return min(moving_seconds, max(after.transfer_seconds - before.transfer_seconds, least_seconds))
+        layout_seconds = min(moving_seconds, max(after.transfer_seconds - before.transfer_seconds, least_seconds))
+        return layout_seconds + nbytes / topology.devices / topology.rates.memory_bandwidth
 
     def _cost(self, groups: Iterable[_Group]) -> Cost:
         excess_bytes = kernel_seconds = transfer_seconds = 0.0
