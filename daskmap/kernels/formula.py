@@ -20,6 +20,7 @@ from daskmap.kernels.loops.nest import identity
 from daskmap.kernels.repetition import expected_calls
 from daskmap.kernels.terms import added_operands, scaled_operands
 from daskmap.kernels.threads import parallel_for, slice_along, threads_for
+from daskmap.kernels.transpose import can_copy_in_blocks, transpose_in_parallel
 from daskmap.program.access import Axes, axes_with
 from daskmap.program.box import Box, Shape, collapse_axes, shape_of
 from daskmap.program.expr import (
@@ -46,6 +47,9 @@ MIN_GENERATED_SIZE = 1 << 20
 
 The choice never depends on what is cached, so a plan rounds alike at each run.
 """
+
+_MIN_TRANSPOSED_SIZE = 1 << 16
+"""A smaller operand stays in the cache, in whatever order it is read."""
 
 _FORMAT_DEPENDENT = ("nextafter", "spacing")
 """These ufuncs depend on the float's format itself, and cannot be computed in a wider one."""
@@ -137,7 +141,7 @@ def evaluate(
     if out is None:
         out = loops.empty_like(arrays, shape, expr.dtype)
     stores = (store(len(arrays), lowered),)
-    arrays = [*arrays, out]
+    arrays = [*arrays, out] if gpu else [*_with_crossing_operand_in(out, arrays), out]
     if gpu:
         loops.run(stores, arrays, slots)
     else:
@@ -148,6 +152,20 @@ def evaluate(
 
         parallel_for(run_part, shape[axis], threads_for(math.prod(shape)))
     return out
+
+
+def _with_crossing_operand_in(out: Array, arrays: Sequence[Array]) -> Sequence[Array]:
+    """Return the arrays, with `out` in place of one that is contiguous along another axis and has been copied there.
+
+    A transpose reads whole cache lines, where the formula's loops would take one element of each.
+    """
+    if out.size < _MIN_TRANSPOSED_SIZE:
+        return arrays
+    crossing = next((n for n, array in enumerate(arrays) if can_copy_in_blocks(array, out)), None)
+    if crossing is None or any(np.may_share_memory(out, array) for array in arrays):
+        return arrays
+    transpose_in_parallel(arrays[crossing], out)
+    return [*arrays[:crossing], out, *arrays[crossing + 1 :]]
 
 
 def _evaluate_empty(expr: Expr, shape: Shape, gpu: bool) -> Array:

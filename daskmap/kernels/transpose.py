@@ -15,6 +15,7 @@ from daskmap.kernels.codegen.cpu import can_generate, load, processor
 from daskmap.kernels.codegen.ir import Function, IRValue, vector
 from daskmap.kernels.codegen.vectors import transpose_block
 from daskmap.kernels.loops.nest import Loop, geometry_of, loops_over, memory_order
+from daskmap.kernels.repetition import expected_calls
 from daskmap.kernels.threads import parallel_for, slice_along, threads_for
 from daskmap.program.box import Shape
 from daskmap.program.expr import cast, operand, store
@@ -23,6 +24,8 @@ from daskmap.program.op import Array, DType
 MIN_GENERATED_SIZE = 1 << 19
 """The fewest elements for which a CPU generates a kernel. Smaller copies stay in the cache, where NumPy does well."""
 
+_MIN_REPEATED_SIZE = 1 << 16
+"""The fewest for each of a chain's many copies."""
 _MIN_BLOCK_SIDE = 4
 _MAX_BLOCK_SIDE = 16
 _MAX_ITEMSIZE = 8
@@ -63,18 +66,24 @@ def copy(source: Array, target: Array) -> None:
         if target.size:
             value = cast(operand(0, source.dtype), target.dtype)
             loops.run((store(1, value),), [source, target])
-    elif target.size >= MIN_GENERATED_SIZE and can_generate() and _can_copy_in_blocks(source, target):
-        _transpose_in_parallel(source, target)
+    elif _repays_a_kernel(target.size) and can_generate() and can_copy_in_blocks(source, target):
+        transpose_in_parallel(source, target)
     else:
         target[...] = source
 
 
-def _can_copy_in_blocks(source: Array, target: Array) -> bool:
+def _repays_a_kernel(size: int) -> bool:
+    return size >= _MIN_REPEATED_SIZE and size * expected_calls() >= MIN_GENERATED_SIZE
+
+
+def can_copy_in_blocks(source: Array, target: Array) -> bool:
+    """Return whether two arrays on a CPU are alike, but contiguous along different axes."""
     is_alike = source.shape == target.shape and source.dtype == target.dtype
     return is_alike and _blocked_loops(source, target) is not None
 
 
-def _transpose_in_parallel(source: Array, target: Array) -> None:
+def transpose_in_parallel(source: Array, target: Array) -> None:
+    """Do as `transpose` does on a CPU, in as many threads as the size repays."""
     axis = loops.outermost_axis(target)
 
     def transpose_part(part: slice) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from daskmap.kernels.arrays import on_gpu
-from daskmap.kernels.chain.blocks import ALIGNMENT, computed_blocks, parts_along
+from daskmap.kernels.chain.blocks import ALIGNMENT, LEAST_ALIGNED_LENGTH, computed_blocks, parts_along
 from daskmap.kernels.chain.runner import BlockRunner, empty_results, merge_into
 from daskmap.kernels.chain.wiring import Wiring
 from daskmap.kernels.repetition import repeated
@@ -75,7 +75,8 @@ class _BoxRun:
         wiring = self._wiring
         box = self._box
         length = min(wiring.block[index], len(box[index])) // threads
-        length -= length % ALIGNMENT
+        if length >= LEAST_ALIGNED_LENGTH:
+            length -= length % ALIGNMENT
         lengths = (*wiring.block[:index], length, *wiring.block[index + 1 :])
         further_results: dict[int, list[Array]] = {}
 

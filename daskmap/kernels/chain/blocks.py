@@ -10,6 +10,7 @@ from daskmap.program.op import Array
 
 ALIGNMENT = 16
 """A long block is a multiple of this along each index, so that each of its rows starts on a cache line."""
+LEAST_ALIGNED_LENGTH = 8 * ALIGNMENT
 _WHOLE = slice(None)
 
 
@@ -33,7 +34,7 @@ def _even_parts(axis: range, length: int) -> list[range]:
     count = -(-len(axis) // length)
     even_length = -(-len(axis) // count)
     aligned_length = -(-even_length // ALIGNMENT) * ALIGNMENT
-    if aligned_length <= length:
+    if LEAST_ALIGNED_LENGTH <= aligned_length <= length:
         return [axis[start : start + aligned_length] for start in range(0, len(axis), aligned_length)]
     cuts = [number * len(axis) // count for number in range(count + 1)]
     return [axis[start:stop] for start, stop in itertools.pairwise(cuts)]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskmap.kernels.chain.blocks import ALIGNMENT
+from daskmap.kernels.chain.blocks import ALIGNMENT, LEAST_ALIGNED_LENGTH
 from daskmap.mapping.cost.chains import AmountTable, Blocks, ChainModel
 from daskmap.mapping.space.grids import Floats
 from daskmap.program.box import Shape
@@ -27,7 +27,6 @@ _PATIENT_SECONDS = 1.0
 """Blocks stop shrinking once a chain takes over this many seconds, and that many times longer than it would whole."""
 _TOLERATED_SLOWDOWN = 1.005
 """Blocks that are this nearly as fast are taken for being smaller, which leaves memory for overlap."""
-_LEAST_ALIGNED_LENGTH = 16 * ALIGNMENT
 _HOPELESS_SLOWDOWN = 1.25
 """Smaller blocks will not make up for this much by fitting the cache."""
 
@@ -174,7 +173,7 @@ def _halves(lengths: Floats, together: Sequence[int] = ()) -> Floats:
     """Return one column of lengths with each index halved in turn. Those `together` are halved at once."""
     is_halved = np.eye(len(lengths), dtype=bool)
     is_halved[np.ix_(together, together)] = True
-    multiple = np.where(lengths >= _LEAST_ALIGNED_LENGTH, ALIGNMENT, 1)
+    multiple = np.where(lengths >= 2 * LEAST_ALIGNED_LENGTH, ALIGNMENT, 1)
     halves = np.ceil(lengths / 2 / multiple) * multiple
     return np.where(is_halved, halves, lengths)[:, lengths[:, 0] > 1]
 

@@ -8,6 +8,9 @@ from daskmap.program.slicing import Amount, Amounts, Slicing
 from daskmap.transforms.slicing.buffers import Buffers
 from daskmap.transforms.slicing.dataflow import Dataflow
 
+_ROW_BYTES = 256
+"""Starting on a row of an operand or a result costs as much as so many bytes. Blocks that cut the rows repeat that."""
+
 
 def describe_slicing(flow: Dataflow, buffers: Buffers, block: dict[int, int], mirrored: int | None) -> Slicing:
     """Return the Slicing of a chain. `block` has the length of a block along each of the chain's sliced indices."""
@@ -42,6 +45,8 @@ def describe_slicing(flow: Dataflow, buffers: Buffers, block: dict[int, int], mi
         passes = len(flow.readers[tensor]) + 1
         if each.maker is None or tensor in flow.results:
             outer_bytes.append(bytes_of(tensor))
+            if each.indices and each.indices[-1] in block and each.shape[-1] * each.dtype.itemsize > _ROW_BYTES:
+                outer_bytes.append(amount(each.indices[:-1], _ROW_BYTES * each.size / each.shape[-1]))
         if tensor in buffers.added:
             inner_bytes.append(bytes_of(tensor))
         elif each.maker is not None and tensor not in buffers.direct:
