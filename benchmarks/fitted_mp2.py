@@ -2,6 +2,9 @@
 
 Both sides start from PySCF's fitted integrals (ia|L) in this process, so daskmap's time includes planning and uploading
 them. The workers' memory limits add up to a quarter of the bytes of (ia|jb). The sides take turns.
+
+The OpenBLAS in PySCF's wheel is old, and takes slow kernels on a processor that it does not know. If the script names
+such kernels, as Barcelona or Prescott, set OPENBLAS_CORETYPE to Haswell, or to SkylakeX where there is AVX-512.
 """
 
 import argparse
@@ -9,8 +12,8 @@ import math
 
 import numpy as np
 from printing import print_host, print_row
-from pyscf import gto, mp, scf
-from threadpoolctl import threadpool_info
+from pyscf import df, gto, mp, scf
+from threadpoolctl import ThreadpoolController
 from timing import seconds_of
 
 import daskmap as dm
@@ -51,10 +54,10 @@ def main():
     molecule = gto.M(atom=alkane(arguments.carbons), basis=arguments.basis, verbose=0, max_memory=12_000)
     field = scf.RHF(molecule).density_fit().run()
     theirs = mp.dfmp2.DFMP2(field)
-    theirs.with_df = molecule.DF(auxbasis=f"{arguments.basis}-ri")
+    theirs.with_df = df.DF(molecule, auxbasis=f"{arguments.basis}-ri")
     integrals = theirs.ao2mo()
     field.with_df.reset()
-    for library in threadpool_info():
+    for library in ThreadpoolController().select(user_api="blas").info():
         print(
             f"{library['prefix']} {library['version']}: {library.get('architecture')}, {library['num_threads']} threads"
         )
