@@ -93,6 +93,26 @@ def build(function, to_device=np.asarray):
     return function(dm, *(dm.asarray(to_device(each)) for each in arrays)), function(np, *arrays), 8 * size
 
 
+@st.composite
+def sums_of_products(draw, side=5):
+    """Long sums whose terms are products of earlier sums, so that many blocks are needed at once."""
+    pool = [_new(draw, (side, side), "int64") for _ in range(3)]
+    pool = [(t.astype(float), a.astype(float)) for t, a in pool]
+
+    def pick():
+        t, a = draw(st.sampled_from(pool[::-1]))
+        return (t.T, a.T) if draw(st.booleans()) else (t, a)
+
+    for _ in range(draw(st.integers(2, 4))):
+        t, a = pick()
+        for _ in range(draw(st.integers(1, 5))):
+            (u, b), (v, c) = pick(), pick()
+            change = draw(st.sampled_from([np.add, np.subtract, lambda x, y: x + 2 * y, lambda x, y: y.T - x]))
+            t, a = change(t, (u % 3) @ v), change(a, (b % 3) @ c)
+        pool.append((t, a))
+    return [pool[-1][0]], [pool[-1][1]]
+
+
 def _new(draw, shape, dtype=None):
     array = sample(tuple(shape), dtype or draw(DTYPES), draw(st.integers(0, 3)))
     return dm.asarray(np.asarray(array, order=draw(st.sampled_from("CCF")))), array

@@ -1,5 +1,6 @@
 """Slicing across steps: intermediates that exist only as blocks."""
 
+import importlib
 import json
 import random
 import threading
@@ -13,9 +14,19 @@ import opt_einsum
 import pytest
 import zarr
 from arrays import assert_same, sample
-from chain_programs import CASES, attention, build, chain_programs, fitted_mp2, forced_chains, random_chain
+from chain_programs import (
+    CASES,
+    attention,
+    build,
+    chain_programs,
+    fitted_mp2,
+    forced_chains,
+    random_chain,
+    sums_of_products,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from paths import ROOT
 from places import Place, assert_as_planned
 from plans import labels_of, plan_within, schedule_of
 from programs import for_any, machines
@@ -80,6 +91,25 @@ def test_a_circuit_is_sliced_and_its_recomputation_counted(cluster):
 def test_any_chain_that_the_rules_allow_gives_numpys_values(program, machine, seed):
     with forced_chains(lambda traced: random_chain(traced, random.Random(seed))):
         Place(machine=machine).check(*program, spreads=False, strategy="greedy")
+
+
+@for_any(sums_of_products(), st.integers(0, 1000), quick=25, slow=300)
+def test_no_block_is_overwritten_before_a_later_sum_has_read_it(program, seed):
+    with forced_chains(lambda traced: random_chain(traced, random.Random(seed))):
+        Place().check(*program)
+
+
+@pytest.mark.parametrize("memory", ["1 GiB", "500 KiB"])
+def test_a_ccsd_update_in_chains_gives_numpys_values(memory, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    ccsd = importlib.import_module("ccsd")
+    integrals = ccsd.random_integrals(5, 11)
+    amplitudes = [np.random.default_rng(0).random(shape) for shape in ((5, 11), (5, 5, 11, 11))]
+    tensors = ccsd.update(dm.einsum, *map(dm.asarray, amplitudes), ccsd.Integrals(*map(dm.asarray, integrals)))
+    plan = dm.plan(*tensors, into="client", machine=dm.Machine(1, 1, memory, **EAGER))
+    assert max(len(chain.steps) for chain in chains_of(plan)) > 10
+    for result, wanted in zip(plan.run().results, ccsd.update(np.einsum, *amplitudes, integrals), strict=True):
+        np.testing.assert_allclose(result, wanted, atol=1e-12 * np.abs(wanted).max())
 
 
 @pytest.mark.slow

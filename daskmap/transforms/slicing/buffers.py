@@ -86,7 +86,7 @@ class Buffers:
     def _assign(self) -> None:
         flow = self._flow
         runs_at = list(range(len(flow.steps)))  # A term is made when its sum is.
-        for position in reversed(runs_at):
+        for position in reversed(range(len(flow.steps))):
             for read in self.terms[position]:
                 maker = flow.tensors[flow.inputs[position][read]].maker
                 assert maker is not None
