@@ -138,6 +138,16 @@ def _contract(draw, pool, extents, t, a):
     return dm.einsum(f"{own},{other}->{output}", t, u), np.einsum(f"{own},{other}->{output}", a, b)
 
 
+def _weigh(draw, pool, extents, t, a):
+    """A formula, times a vector along one of its axes."""
+    t, a = _combine(draw, pool, extents, t, a)
+    if not np.ndim(a):
+        return t, a
+    axis = draw(st.integers(0, a.ndim - 1))
+    u, b = _new(draw, a.shape[axis : axis + 1], a.dtype)
+    return np.tensordot(t, u, (axis, 0)), np.tensordot(a, b, (axis, 0))
+
+
 def _multiply_by_itself(draw, pool, extents, t, a):
     own = "abcdef"[: a.ndim]
     roles = [draw(st.sampled_from(["free", "summed", "free", "batch"])) for _ in own]
@@ -184,7 +194,9 @@ def chain_programs(draw, extents=(6, 5, 9, 1), most_steps=7):
     pool = [_new(draw, draw(st.lists(extents, min_size=1, max_size=3)))]
     for _ in range(draw(st.integers(2, most_steps))):
         t, a = draw(st.sampled_from(pool[-1:] * 3 + pool))
-        step = draw(st.sampled_from([_contract, _combine, _multiply_by_itself, _contract, _combine, _reduce, _centre]))
+        step = draw(
+            st.sampled_from([_contract, _combine, _multiply_by_itself, _contract, _combine, _reduce, _centre, _weigh])
+        )
         t, a = step(draw, pool, extents, t, a)
         a = np.asarray(a)
         if a.ndim <= 4 and a.size <= LARGEST and np.abs(a).max() < 1000:

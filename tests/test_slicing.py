@@ -127,11 +127,12 @@ def test_forced_chains_cover_each_way_of_slicing():
                 seen["mirrored"] += wiring.mirror is not None
                 seen["zeros"] += wiring.starts_from_zeros
                 seen["terms"] += any(call.terms for call in wiring.calls)
+                seen["weighted"] += any(call.weighted is not None for call in wiring.calls)
                 seen["several results"] += len(wiring.results) > 1
                 seen["recomputed"] += any(set(range(len(wiring.block))) - set(call.indices) for call in wiring.calls)
 
     count()
-    assert len(seen) == 5
+    assert len(seen) == 6
     assert min(seen.values()) >= 5, seen
 
 

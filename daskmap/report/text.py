@@ -168,7 +168,7 @@ def notes(summary: Summary) -> list[str]:
         lines.append(f"Streamed from or to storage{chooser}: {', '.join(summary.streamed)}.")
     if schedule.order:
         chooser = " by Z3" if schedule.is_ordered_by_z3 else ""
-        lines.append(f"The steps are reordered{chooser}, so that less is held at once.")
+        lines.append(f"The steps are reordered{chooser}, to make better use of the memory.")
     if any(any(mapping.reuses) for mapping in schedule.mappings):
         lines.append("* reuses the tiles gathered for an earlier step.")
     if not all(chain.is_halved_product for chain in schedule.chains):

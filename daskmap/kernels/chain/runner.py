@@ -9,7 +9,7 @@ import numpy as np
 from daskmap.kernels.arithmetic import combine, convert
 from daskmap.kernels.arrays import aligned_empty, namespace, on_gpu, permute
 from daskmap.kernels.chain.blocks import part_of
-from daskmap.kernels.chain.sums import add_formula, factor_of
+from daskmap.kernels.chain.sums import add_formula, factor_of, sum_weighted
 from daskmap.kernels.chain.wiring import Wiring
 from daskmap.kernels.contraction import Contract
 from daskmap.kernels.formula import Formula, fill
@@ -120,10 +120,12 @@ class BlockRunner:
         totals = []
         terms = []
         for position, call in enumerate(wiring.calls):
-            if call.is_term:
+            if call.is_absorbed:
                 continue
             tensor = call.outputs[0]
-            if not call.takes_target:
+            if call.weighted is not None:
+                made = [self._sum_weighted(position, call.weighted)]
+            elif not call.takes_target:
                 made = self._call(position)
             elif wiring.tensors[tensor].buffer is None:
                 # Each element of a formula is made once, where a product may have a term from each block.
@@ -155,6 +157,17 @@ class BlockRunner:
         xp = namespace(self._gpu)
         arrays = (made,) if len(call.outputs) == 1 else made
         return [convert(xp.asarray(array), dtype) for array, dtype in zip(arrays, call.dtypes, strict=True)]
+
+    def _sum_weighted(self, position: int, read: int) -> Array:
+        """Return the product of a formula's result, which is this read, and the other operand."""
+        inputs = self._wiring.calls[position].inputs
+        maker = self._wiring.tensors[inputs[read]].maker
+        assert maker is not None
+        formula, scalars, _ = self._inner[maker]
+        tiles = [self._arrays[tensor] for tensor in self._wiring.calls[maker].inputs]
+        product = cast(Contract, self._inner[position].kernel)
+        weights = self._arrays[inputs[1 - read]]
+        return sum_weighted(product, read, weights, cast(Formula, formula), self._box_of(maker), tiles, scalars)
 
     def _add(self, position: int, total: Array, overwrites: bool, factor: complex | np.generic = 1) -> None:
         """Add what an inner step makes to the total, or assign it. Only a product can have a factor."""

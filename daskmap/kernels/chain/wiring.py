@@ -41,7 +41,10 @@ class InnerCall:
     """Whether the kernel writes into an array that it is given: a buffer, a result, or a sum."""
     terms: tuple[int, ...]
     """The reads whose makers add them straight into this step's result."""
-    is_term: bool
+    weighted: int | None
+    """For a product with a vector, the read of a formula that is evaluated as it is summed."""
+    is_absorbed: bool
+    """Whether it makes one of these two kinds of read, and so runs only when its reader does."""
 
 
 @dataclass(frozen=True, slots=True)

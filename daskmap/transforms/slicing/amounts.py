@@ -47,8 +47,10 @@ def describe_slicing(flow: Dataflow, buffers: Buffers, block: dict[int, int], mi
             outer_bytes.append(bytes_of(tensor))
             if each.indices and each.indices[-1] in block and each.shape[-1] * each.dtype.itemsize > _ROW_BYTES:
                 outer_bytes.append(amount(each.indices[:-1], _ROW_BYTES * each.size / each.shape[-1]))
-        if tensor in buffers.added:
-            inner_bytes.append(bytes_of(tensor))
+        if tensor in buffers.absorbed:
+            (reader,) = flow.readers[tensor]
+            if buffers.weighted[reader] is None:  # A term is still added to its sum.
+                inner_bytes.append(bytes_of(tensor))
         elif each.maker is not None and tensor not in buffers.direct:
             inner_bytes.append(bytes_of(tensor, passes * each.dtype.itemsize))
             if tensor in buffers.buffer_of:

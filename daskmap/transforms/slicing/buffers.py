@@ -16,12 +16,20 @@ class Buffers:
         if mirrored is not None:
             self._kept.update(flow.outputs[mirrored])
 
-        self.takes_target = [self._takes_target(position) for position in range(len(flow.steps))]
+        self.weighted: list[int | None] = []
+        """For each inner step, the read of a formula that it only weights and sums, and so evaluates itself."""
+        self.takes_target: list[bool] = []
         """For each inner step, whether its kernel can write into an array that it is given."""
-        self.terms = [self._terms_of(position) for position in range(len(flow.steps))]
-        """For each inner step, the reads that never exist: their makers add them straight into its result."""
-        self.added = {flow.inputs[position][read] for position, reads in enumerate(self.terms) for read in reads}
-        """The tensors of those reads."""
+        self.terms: list[tuple[int, ...]] = []
+        """For each inner step, the reads whose makers add them straight into its result."""
+        self.absorbed: set[int] = set()
+        """The tensors of both kinds of read. They never exist, and their makers run when their readers do."""
+        for position, inputs in enumerate(flow.inputs):
+            weighted = self._weighted_read(position)
+            self.weighted.append(weighted)
+            self.takes_target.append(weighted is None and self._takes_target(position))
+            self.terms.append(self._terms_of(position))
+            self.absorbed.update(inputs[read] for read in (*self.terms[position], weighted) if read is not None)
         self.direct = {result for result in flow.results if self._is_direct(result, mirrored)}
         """The results that are written in place, without a buffer."""
 
@@ -35,6 +43,28 @@ class Buffers:
         """The buffer of each tensor that has one. Tensors that are never needed at once share it."""
         self._assign()
 
+    def _weighted_read(self, position: int) -> int | None:
+        """Return the read of a formula's result, if the step multiplies it by a vector or any such smaller operand."""
+        flow = self._flow
+        op = flow.steps[position].op
+        if op.primitive is not Primitive.CONTRACTION or len(op.reads) != 2 or len(op.writes[0].axes) == len(op.indices):
+            return None
+        (dtype,) = op.partial_dtypes
+        if dtype.kind not in "fc" or any(flow.tensors[tensor].dtype != dtype for tensor in flow.inputs[position]):
+            return None
+        for read, tensor in enumerate(flow.inputs[position]):
+            maker = self._maker_for_one_reader(tensor)
+            is_formula = maker is not None and flow.steps[maker].op.primitive is Primitive.ELEMENTWISE
+            has_every_index = len(op.reads[read].indices) == len(op.reads[read].spans) == len(op.indices)
+            if maker is not None and is_formula and has_every_index and not self.terms[maker]:
+                return read
+        return None
+
+    def _maker_for_one_reader(self, tensor: int) -> int | None:
+        """Return the inner step that makes a tensor, if just one read needs that."""
+        is_needed_once = len(self._flow.readers[tensor]) == 1 and tensor not in self._kept
+        return self._flow.tensors[tensor].maker if is_needed_once else None
+
     def _takes_target(self, position: int) -> bool:
         op = self._flow.steps[position].op
         is_product = op.primitive is Primitive.CONTRACTION and op.partial_dtypes[0] == op.writes[0].dtype
@@ -46,9 +76,8 @@ class Buffers:
         op = flow.steps[position].op
 
         def is_added(read: int) -> bool:
-            tensor = flow.inputs[position][read]
-            maker = flow.tensors[tensor].maker
-            if maker is None or not self.takes_target[maker] or len(flow.readers[tensor]) > 1 or tensor in self._kept:
+            maker = self._maker_for_one_reader(flow.inputs[position][read])
+            if maker is None or not self.takes_target[maker]:
                 return False
             # Scaling each term of another sum could overflow where scaling that sum would not.
             return flow.steps[maker].op.primitive is Primitive.CONTRACTION or read in op.addends
@@ -85,10 +114,10 @@ class Buffers:
 
     def _assign(self) -> None:
         flow = self._flow
-        runs_at = list(range(len(flow.steps)))  # A term is made when its sum is.
+        runs_at = list(range(len(flow.steps)))
         for position in reversed(range(len(flow.steps))):
-            for read in self.terms[position]:
-                maker = flow.tensors[flow.inputs[position][read]].maker
+            for tensor in self.absorbed.intersection(flow.inputs[position]):
+                maker = flow.tensors[tensor].maker
                 assert maker is not None
                 runs_at[maker] = runs_at[position]
         last_read = [max((runs_at[reader] for reader in readers), default=-1) for readers in flow.readers]
@@ -97,7 +126,7 @@ class Buffers:
 
         occupants: list[int] = []
         for position, (tensor, *_) in enumerate(flow.outputs):
-            if not self.takes_target[position] or tensor in self.added or tensor in self.direct:
+            if not self.takes_target[position] or tensor in self.absorbed or tensor in self.direct:
                 continue
             free = [each for each in occupants if last_read[each] < position]
             replaced = [each for each in occupants if last_read[each] == position and self._is_in_place(each, position)]

@@ -146,5 +146,6 @@ def _inner_call(flow: Dataflow, buffers: Buffers, indices: _OpIndices, position:
         dtypes=flow.steps[position].op.partial_dtypes,
         terms=buffers.terms[position],
         takes_target=buffers.takes_target[position],
-        is_term=flow.outputs[position][0] in buffers.added,
+        weighted=buffers.weighted[position],
+        is_absorbed=flow.outputs[position][0] in buffers.absorbed,
     )
