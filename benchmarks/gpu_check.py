@@ -64,7 +64,7 @@ STAGES = {
         (("benchmarks/versus_dask_array.py", "--gpu", "--no-sweep", "--repeats", "2"),),
     ),
     "tiles": Stage(
-        "Formulas, reductions, transposes, transfers, slicing and products", 45, (("benchmarks/gpu_tiles.py",),)
+        "Formulas, reductions, transposes, transfers, slicing and products", 35, (("benchmarks/gpu_tiles.py",),)
     ),
     "batches": Stage(
         "Batches: fitting the selector, then beside grouped cuBLAS",

@@ -32,6 +32,9 @@ from daskmap.mapping.space.orders import index_orders
 from daskmap.mapping.space.rounds import with_rounds
 from daskmap.program.program import Use
 
+pytestmark = pytest.mark.usefixtures("whole_tensors")
+"""Brute force knows the candidates of the traced steps, and no chains."""
+
 
 def least_cost_by_brute_force(problem):
     """Return the least cost of all the assignments that fit, from the full grid of them."""
