@@ -94,6 +94,31 @@ def build(function, to_device=np.asarray):
 
 
 @st.composite
+def symmetric_programs(draw):
+    """Sums of formulas of a tensor's product with itself, and of other products, which a chain can mirror."""
+    side, depth = draw(st.sampled_from([9, 6, 13])), draw(st.sampled_from([3, 9]))
+    pool = []
+    for is_symmetric in draw(st.permutations([True, *draw(st.lists(st.booleans(), max_size=2))])):
+        t, a = _new(draw, (side, depth), "float64")
+        u, b = (t, a) if is_symmetric else _new(draw, (side, depth), "float64")
+        pool.append((t @ u.T, a @ b.T))
+        if draw(st.booleans()):
+            pool.append((abs(pool[-1][0]), abs(pool[-1][1])))
+    t, a = pool[0]
+    for u, b in pool[1:] or pool:
+        t, a = draw(st.sampled_from([(t * u, a * b), (t - 2 * u, a - 2 * b)]))
+    v, c = _new(draw, (side,), "float64")
+    results = [
+        (t.sum(), a.sum()),
+        (t.sum(0), a.sum(0)),
+        (t @ v, a @ c),
+        ((pool[-1][0] * v).sum(1), (pool[-1][1] * c).sum(1)),
+    ]
+    chosen = draw(st.lists(st.sampled_from(results), min_size=1, max_size=3))
+    return [t for t, _ in chosen], [np.asarray(a) for _, a in chosen]
+
+
+@st.composite
 def sums_of_products(draw, side=5):
     """Long sums whose terms are products of earlier sums, so that many blocks are needed at once."""
     pool = [_new(draw, (side, side), "int64") for _ in range(3)]
@@ -241,3 +266,6 @@ def forced_chains(make_chain):
             yield
     finally:
         plan_cache.clear()
+
+
+ANY_CHAIN = st.one_of(chain_programs(), symmetric_programs(), sums_of_products())

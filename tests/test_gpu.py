@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from arrays import assert_same, sample
-from chain_programs import CASES, build, chain_programs, forced_chains, random_chain
+from chain_programs import ANY_CHAIN, CASES, build, forced_chains, random_chain
 from contraction_cases import contractions
 from gpus import IS_STAND_IN, MARKS, batch_of, beside_a_gpu_array, cupy, product_error, program
 from hypothesis import given, settings
@@ -70,7 +70,7 @@ def test_chains_run_block_by_block(function):
 
 
 @settings(max_examples=25)
-@given(program=chain_programs(most_steps=4), seed=st.integers(0, 1000))
+@given(program=ANY_CHAIN, seed=st.integers(0, 1000))
 def test_any_chain_gives_numpys_values(program, seed):
     tensors, expected = program
     with forced_chains(lambda traced: random_chain(traced, random.Random(seed))):

@@ -98,12 +98,16 @@ def test_a_long_loop_leaves_few_task_groups_and_timings(cluster):
         records += [span.metadata["collections"] for span in ours if span.metadata]
         return max(map(len, records))
 
+    def timings():
+        return cluster.client.run(lambda dask_worker: len(dask_worker.digests_total))
+
+    before = timings()  # Other tests have used these workers.
     x = dm.asarray(A[:8, :8])
     for _ in range(300):
         x = (x.T + x / -2).persist(**cluster.options)
     dm.wait(x)
     assert cluster.client.run_on_scheduler(groups) < 150
-    assert max(cluster.client.run(lambda dask_worker: len(dask_worker.digests_total)).values()) < 1000
+    assert max(count - before[worker] for worker, count in timings().items()) < 300
 
 
 def test_a_result_that_is_dropped_before_it_is_made_is_freed_and_the_other_stays(cluster, tmp_path):

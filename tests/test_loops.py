@@ -20,7 +20,7 @@ X = operand(0, FLOAT32)
 @pytest.fixture(autouse=True)
 def generated_on_cpus_too(monkeypatch):
     monkeypatch.setattr(formula, "MIN_GENERATED_SIZE", 1)
-    monkeypatch.setattr(formula, "_gains_by_generation", lambda expr: True)
+    monkeypatch.setattr(formula, "_gains_by_generation", lambda expr, is_repeated: True)
 
 
 @st.composite

@@ -87,7 +87,7 @@ def test_rounds_run_on_real_workers_within_their_planned_memory(cluster):
     assert 0 < cluster.check(dm.matmul(a, b), a @ b, memory=budget).peak_bytes <= budget
 
 
-def test_a_weight_stays_replicated_between_uses_only_if_there_is_room():
+def test_a_weight_stays_replicated_between_uses_only_if_there_is_room(whole_tensors):
     weight = dm.symbol((4096, 4096))
     first = dm.symbol((2**16, 4096)) @ weight
     between = (first @ dm.symbol((4096, 64))) @ dm.symbol((64, 2**15))

@@ -15,6 +15,7 @@ import pytest
 import zarr
 from arrays import assert_same, sample
 from chain_programs import (
+    ANY_CHAIN,
     CASES,
     attention,
     build,
@@ -87,7 +88,7 @@ def test_a_circuit_is_sliced_and_its_recomputation_counted(cluster):
     np.testing.assert_allclose(run.results[0], opt_einsum.contract(subscripts, *arrays, optimize=path), rtol=1e-9)
 
 
-@for_any(chain_programs(), machines(), st.integers(0, 1000), quick=60, slow=400)
+@for_any(ANY_CHAIN, machines(), st.integers(0, 1000), quick=80, slow=600)
 def test_any_chain_that_the_rules_allow_gives_numpys_values(program, machine, seed):
     with forced_chains(lambda traced: random_chain(traced, random.Random(seed))):
         Place(machine=machine).check(*program, spreads=False, strategy="greedy")
@@ -117,7 +118,7 @@ def test_forced_chains_cover_each_way_of_slicing():
     seen = Counter()
 
     @settings(max_examples=400)
-    @given(chain_programs(), st.integers(0, 1000))
+    @given(ANY_CHAIN, st.integers(0, 1000))
     def count(program, seed):
         with forced_chains(lambda traced: random_chain(traced, random.Random(seed))):
             plan = dm.plan(*program[0])
@@ -149,7 +150,7 @@ def test_the_planners_chains_keep_the_budget_and_give_numpys_values(program, siz
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @settings(max_examples=60)
-@given(program=chain_programs(), seed=st.integers(0, 1000))
+@given(program=ANY_CHAIN, seed=st.integers(0, 1000))
 def test_real_workers_agree(client, program, seed):
     with forced_chains(lambda traced: random_chain(traced, random.Random(seed))):
         Place(client=client).check(*program, spreads=False)

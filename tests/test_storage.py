@@ -211,7 +211,7 @@ def test_a_worker_that_is_still_encoding_does_not_bring_back_a_deleted_draft(tmp
 
 
 @pytest.mark.slow
-def test_an_intermediate_result_that_does_not_fit_passes_through_scratch(cluster, tmp_path):
+def test_an_intermediate_result_that_does_not_fit_passes_through_scratch(cluster, tmp_path, whole_tensors):
     a = sample((300, 40))
     tensor, options = dm.abs(in_zarr(a, tmp_path / "a", 20) @ a.T).sum(0), {"memory": 150_000, **cluster.options}
     with pytest.raises(dm.DoesNotFit, match=r"t\d \(300 × 300 float64\).*daskmap.scratch"):

@@ -36,7 +36,7 @@ EITHER_ZERO = ("maximum", "minimum", "fmax", "fmin", "nextafter", "sign")
 def generated(device, monkeypatch):
     """Gives the value of a function of arrays, from a generated kernel."""
     monkeypatch.setattr(formula, "MIN_GENERATED_SIZE", 1)
-    monkeypatch.setattr(formula, "_gains_by_generation", lambda expr: True)
+    monkeypatch.setattr(formula, "_gains_by_generation", lambda expr, is_repeated: True)
     return lambda function, *arrays: function(*(dm.asarray(device.put(each)) for each in arrays)).compute()
 
 

@@ -47,7 +47,7 @@ def test_the_blocks_of_a_box_cover_it_once(stored, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_chunk_that_goes_from_scratch_during_a_run_is_an_error(tmp_path, monkeypatch):
+def test_a_chunk_that_goes_from_scratch_during_a_run_is_an_error(tmp_path, monkeypatch, whole_tensors):
     replace = type(tmp_path).replace
 
     def lose_the_first_chunk(torn, path):
