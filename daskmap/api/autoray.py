@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from daskmap.api import creation, linalg
+from daskmap.api import inputs, linalg
 
 sys.modules["dask.arraymap"] = sys.modules[__name__]
 sys.modules["dask.arraymap.linalg"] = linalg
@@ -20,5 +20,5 @@ def __getattr__(name: str) -> Any:
     if name.startswith("_"):
         raise AttributeError(name)
     if name in ("array", "asarray"):
-        return creation.asarray
+        return inputs.asarray
     return getattr(np, name)

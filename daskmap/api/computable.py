@@ -10,6 +10,7 @@ from daskmap.api.options import Options
 from daskmap.io.destinations import Destination
 from daskmap.io.tiles import Persisted
 from daskmap.io.zarr.drafts import Draft
+from daskmap.io.zarr.options import ArrayOptions
 from daskmap.kernels.arrays import is_sparse, on_gpu
 from daskmap.program.values import Source, View, sources_of
 
@@ -89,7 +90,7 @@ def persist_views(
     return persisted
 
 
-def write_zarr(view: View, destination: Destination, overwrite: bool, options: Options) -> None:
+def write_zarr(view: View, destination: Destination, overwrite: bool, wanted: ArrayOptions, options: Options) -> None:
     """Run the expression, and have the devices write its value as a Zarr array."""
     _check_views_have_data([view])
     with start_draft([view], destination, options, overwrite) as draft:

@@ -4,7 +4,7 @@ from typing import Any, Unpack
 
 from daskmap.api.arguments import Location
 from daskmap.api.computable import Computable, FlatComputables, compute_all, persist_all
-from daskmap.api.creation import asarray
+from daskmap.api.inputs import asarray
 from daskmap.api.options import Options
 from daskmap.api.tensor import TensorLike, computables_in
 from daskmap.io.tiles import Persisted

@@ -1,116 +1,21 @@
-"""Makes Tensors from arrays, files, functions and constants."""
+"""Makes Tensors from functions and constants, and without data."""
 
-import operator
-import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from daskmap.api.arguments import Location
-from daskmap.api.driver import check_has_data
-from daskmap.api.nests import flatten
-from daskmap.api.sparse.tensor import SparseTensor, sparse_of
+from daskmap.api.inputs import as_shape
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.io.functions import FunctionSource
 from daskmap.io.generated import ConstantFill, GeneratedSource, UniformFill
-from daskmap.io.opening import source_at
 from daskmap.io.placeholders import is_tracing
-from daskmap.io.sparse import files
-from daskmap.io.sparse.inputs import FrozenEntries
-from daskmap.io.urls import check_no_storage_options, redact
-from daskmap.kernels.arrays import is_sparse
 from daskmap.kernels.checks import numeric_dtype
 from daskmap.ops.apply import apply as apply_op
-from daskmap.ops.sparse.entries import Sparse
 from daskmap.program.box import Shape, whole
 from daskmap.program.op import DType
-from daskmap.program.values import Source, View, sources_of
-
-
-def asarray(x: TensorLike, *, name: str | None = None) -> Tensor:
-    """Wrap an array as a lazy Tensor.
-
-    The Tensor keeps a reference, and reads the array afresh at each run, so later changes to it show. `persist` freezes
-    the values.
-
-    Parameters
-    ----------
-    x : array_like
-        A NumPy, CuPy, Dask, Zarr or h5py array, nested lists, or a number. A sparse array of SciPy's, pydata sparse's
-        or CuPy's gives a sparse Tensor, and so does a `SparseArray`, which is copied. A Tensor is returned as it is.
-    name : str, optional
-        What plans and errors call it.
-
-    Returns
-    -------
-    Tensor
-
-    Examples
-    --------
-    >>> x = np.arange(3)
-    >>> total = dm.asarray(x).sum()
-    >>> total.compute()
-    np.int64(3)
-    >>> x[0] = 10
-    >>> total.compute()
-    np.int64(13)
-    """
-    if isinstance(x, Tensor):
-        return x
-    return SparseTensor(sparse_of(x, name)) if is_sparse(x) else Tensor(view_of(x, name))
-
-
-def load(
-    path: Location,
-    *,
-    shape: Sequence[int] | None = None,
-    base: int | Sequence[int] | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-) -> Tensor:
-    """Open a .npy file, a Zarr array or a sparse file as a lazy Tensor.
-
-    Each worker reads its own boxes of a dense array at each run, so the workers and the client must see the same path.
-    A sparse file is read now, on the client.
-
-    Parameters
-    ----------
-    path : str or path-like
-        A .npy file; a Zarr array, which may be at a URL such as "s3://bucket/x.zarr"; or a sparse .tns, .ttx or .mtx
-        file, which may be gzipped.
-    shape : sequence of int, optional
-        The extents of a sparse file. Without them or a header, it ends at its largest coordinates.
-    base : int or sequence of int, optional
-        Whether a sparse file's coordinates count from 0 or from 1, on all axes or on each. Unless the format settles
-        it, an axis counts from 0 if it has a 0.
-    storage_options : mapping, optional
-        Passed to the fsspec file system of a URL.
-
-    Returns
-    -------
-    Tensor
-
-    Raises
-    ------
-    FormatError
-        If the file is damaged, or of another format.
-
-    Examples
-    --------
-    >>> np.save("a.npy", np.arange(6).reshape(2, 3))
-    >>> dm.load("a.npy").sum(axis=1).compute()
-    array([ 3, 12])
-    """
-    name = os.path.expanduser(os.fsdecode(path))
-    if files.is_sparse_file(name):
-        check_no_storage_options(name, storage_options)
-        extents = None if shape is None else _as_shape(shape)
-        entries = FrozenEntries(files.read_sparse_file(name, extents, base), os.path.basename(name))
-        return SparseTensor(Sparse.of(entries, ()))
-    if shape is not None or base is not None:
-        raise ValueError(f"shape= and base= are for .tns, .ttx and .mtx files, and {redact(name)} is none of those")
-    return Tensor(View.of(source_at(path, storage_options)))
+from daskmap.program.values import Source, View
 
 
 def symbol(shape: int | Sequence[int], dtype: DTypeLike = "float64", *, name: str | None = None) -> Tensor:
@@ -138,7 +43,7 @@ def symbol(shape: int | Sequence[int], dtype: DTypeLike = "float64", *, name: st
     >>> plan.inter_node_bytes
     0
     """
-    source = Source(_as_shape(shape), numeric_dtype(dtype, name or "the symbol"), name)
+    source = Source(as_shape(shape), numeric_dtype(dtype, name or "the symbol"), name)
     return Tensor(View.of(source))
 
 
@@ -169,7 +74,7 @@ def from_function(f: Callable[[tuple[slice, ...]], Any], shape: int | Sequence[i
            [0, 1, 2, 3],
            [0, 2, 4, 6]])
     """
-    extents = _as_shape(shape)
+    extents = as_shape(shape)
     _check_callable(f, "from_function")
     source = FunctionSource(extents, numeric_dtype(dtype, "from_function"), None, f, whole(extents))
     return Tensor(View.of(source))
@@ -199,10 +104,10 @@ def full(shape: int | Sequence[int], fill_value: Any, dtype: DTypeLike | None = 
     if np.ndim(fill_value):
         raise ValueError(f"full takes one number, and fill_value has shape {np.shape(fill_value)}. Use broadcast_to.")
     if isinstance(fill_value, Tensor) and is_tracing():
-        return np.broadcast_to(fill_value.astype(dtype or fill_value.dtype), _as_shape(shape))  # type: ignore[return-value]
+        return np.broadcast_to(fill_value.astype(dtype or fill_value.dtype), as_shape(shape))  # type: ignore[return-value]
     constant = np.full((), fill_value, dtype)
     checked_dtype = numeric_dtype(constant.dtype, f"the fill value {fill_value!r}")
-    return _generate(ConstantFill(constant[()]), _as_shape(shape), checked_dtype)
+    return _generate(ConstantFill(constant[()]), as_shape(shape), checked_dtype)
 
 
 def zeros(shape: int | Sequence[int], dtype: DTypeLike = "float64") -> Tensor:
@@ -277,7 +182,7 @@ def random(shape: int | Sequence[int], dtype: DTypeLike = "float64", *, seed: An
     if real_dtype not in (np.float32, np.float64):
         raise TypeError(f"random makes float32 or float64, not {real_dtype}")
     sequence = seed if isinstance(seed, np.random.SeedSequence) else np.random.SeedSequence(seed)
-    extents = _as_shape(shape)
+    extents = as_shape(shape)
     return _generate(UniformFill(extents, real_dtype, sequence), extents, real_dtype)
 
 
@@ -315,7 +220,7 @@ def apply(f: Callable[..., Any], *tensors: TensorLike, shape: Any, dtype: Any) -
     has_shapes = isinstance(shape, list | tuple) and any(isinstance(each, Iterable) for each in shape)
     has_dtypes = isinstance(dtype, list | tuple)
     returns_tuple = has_shapes or has_dtypes
-    shapes = [_as_shape(each) for each in shape] if returns_tuple else [_as_shape(shape)]
+    shapes = [as_shape(each) for each in shape] if returns_tuple else [as_shape(shape)]
     dtypes = dtype if has_dtypes else [dtype] * len(shapes)
     if len(dtypes) != len(shapes) or not shapes:
         raise ValueError(f"apply: {len(shapes)} shapes were given, and {len(dtypes)} dtypes")
@@ -329,18 +234,6 @@ def apply(f: Callable[..., Any], *tensors: TensorLike, shape: Any, dtype: Any) -
 def _generate(function: ConstantFill | UniformFill, shape: Shape, dtype: DType) -> Tensor:
     """Return a Tensor whose boxes one of daskmap's own functions makes."""
     return Tensor(View.of(GeneratedSource(shape, dtype, None, function, whole(shape))))
-
-
-def _as_shape(given: Any) -> Shape:
-    try:
-        shape = tuple(map(operator.index, given if isinstance(given, Iterable) else [given]))
-    except TypeError:
-        extents, _ = flatten(given)
-        check_has_data(sources_of([each._view.value for each in extents if isinstance(each, Tensor)]))
-        raise TypeError(f"a shape is a sequence of integers, not {given!r}") from None
-    if min(shape, default=0) < 0:
-        raise ValueError(f"shape {shape} has a negative extent")
-    return shape
 
 
 def _check_callable(function: Any, caller: str) -> None:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskmap.api.creation import asarray
 from daskmap.api.dispatch import implements
+from daskmap.api.inputs import asarray
 from daskmap.api.operands import apply_elementwise
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.kernels.linalg import Lapack

@@ -1,7 +1,7 @@
 """The lazy Tensor, and the conversion of other arrays into expressions."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, Unpack
 
 import numpy as np
@@ -14,6 +14,7 @@ from daskmap.api.options import Options
 from daskmap.io.destinations import Destination
 from daskmap.io.opening import source_for
 from daskmap.io.tiles import Persisted
+from daskmap.io.zarr.options import ArrayOptions
 from daskmap.kernels.arrays import is_sparse, permute
 from daskmap.kernels.checks import numeric_dtype
 from daskmap.ops import indexing, movement, reduction
@@ -264,12 +265,15 @@ class Tensor(Computable):
         path: Location,
         overwrite: bool = False,
         *,
+        chunks: Sequence[int] | None = None,
+        shards: Sequence[int] | None = None,
+        dimension_names: Sequence[str | None] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         **options: Unpack[Options],
     ) -> None:
         """Run the expression, and have the workers write its value as a Zarr 3 array.
 
-        The array opens only once it is whole. It need not fit the memory of the cluster, and daskmap picks its chunks.
+        The array opens only once it is whole. It need not fit the memory of the cluster.
 
         Parameters
         ----------
@@ -277,6 +281,12 @@ class Tensor(Computable):
             A path that the workers and the client share, or a URL such as "s3://bucket/x.zarr".
         overwrite : bool, default False
             Whether to replace a Zarr array that is there, which the expression may read. Nothing else is ever replaced.
+        chunks : sequence of int, optional
+            The shape of a chunk. By default daskmap picks one that suits the plan.
+        shards : sequence of int, optional
+            The shape of a shard, which is one file of whole chunks.
+        dimension_names : sequence of str, optional
+            A name for each axis, as xarray needs. An array that is replaced passes on its own.
         storage_options : mapping, optional
             Passed to the fsspec file system of a URL.
         **options
@@ -289,7 +299,8 @@ class Tensor(Computable):
         >>> dm.load("x.zarr").compute()
         array([2., 2., 2.])
         """
-        write_zarr(self._view, Destination.of(path, storage_options), overwrite, options)
+        wanted = ArrayOptions.of(self.shape, chunks, shards, dimension_names)
+        write_zarr(self._view, Destination.of(path, storage_options), overwrite, wanted, options)
 
     def todense(self) -> "Tensor":
         """Return a sparse Tensor as a dense one, which is lazy too. A dense Tensor is returned as it is.

@@ -4,7 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from daskmap.api.creation import load, symbol
+from daskmap.api.creation import symbol
+from daskmap.api.inputs import load
 from daskmap.api.machine import Machine
 from daskmap.api.numpy.products import einsum
 from daskmap.api.options import Options

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from daskmap.api.creation import asarray, full
+from daskmap.api.creation import full
 from daskmap.api.dispatch import implements
+from daskmap.api.inputs import asarray
 from daskmap.api.numpy.ufuncs import where
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.ops import movement

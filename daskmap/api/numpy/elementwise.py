@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from daskmap.api.creation import asarray, full
+from daskmap.api.creation import full
 from daskmap.api.dispatch import implements
+from daskmap.api.inputs import asarray
 from daskmap.api.numpy.axes import broadcast_to
 from daskmap.api.operands import apply_elementwise
 from daskmap.api.tensor import Tensor, TensorLike

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from daskmap.api.arguments import Casting, optional_dtype, refuse_out
-from daskmap.api.creation import asarray
 from daskmap.api.dispatch import implements
+from daskmap.api.inputs import asarray
 from daskmap.api.numpy.axes import expand_dims, moveaxis, prepend_axes, ravel
 from daskmap.api.numpy.joining import concatenate
 from daskmap.api.numpy.ufuncs import where

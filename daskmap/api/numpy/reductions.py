@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from daskmap.api.creation import asarray
 from daskmap.api.dispatch import implements
+from daskmap.api.inputs import asarray
 from daskmap.api.numpy.ufuncs import where
 from daskmap.api.operands import apply_elementwise
 from daskmap.api.tensor import Tensor, TensorLike

@@ -5,8 +5,8 @@ from functools import partial
 import numpy as np
 
 from daskmap.api.arguments import refuse_out
-from daskmap.api.creation import asarray
 from daskmap.api.dispatch import implements
+from daskmap.api.inputs import asarray
 from daskmap.api.operands import apply_elementwise
 from daskmap.api.tensor import Tensor, TensorLike
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from daskmap.api.creation import asarray
+from daskmap.api.inputs import asarray
 from daskmap.api.stencils.arguments import Coefficients, Updater, bind_update, step_count
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.ops import stencil as ops

@@ -1,0 +1,1 @@
+"""Where the largest and the smallest elements are."""

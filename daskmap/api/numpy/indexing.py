@@ -1,0 +1,1 @@
+"""NumPy's functions that gather and scatter elements."""
