@@ -1,6 +1,7 @@
 """Compiles expressions: traces them into a Program, and takes its plan from a cache or from the mapper."""
 
 import contextlib
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
@@ -10,6 +11,7 @@ from functools import cached_property
 from daskmap.compiler.disk_cache import Entry, disk_cache
 from daskmap.compiler.executable import Compiled, CompiledPlan
 from daskmap.errors import DoesNotFit, LimitExceeded
+from daskmap.mapping.algorithms import TASK_FRACTIONS, first_algorithms
 from daskmap.mapping.contraction_paths import choose_paths
 from daskmap.mapping.loop_costs import cost_model
 from daskmap.mapping.mapper import best_schedule
@@ -204,14 +206,32 @@ def _may_need_less(unfused: Program, fused: Program, request: Request) -> bool:
 def _search(
     computation: Computation, default: TracedProgram, request: Request, fuses: bool
 ) -> tuple[TracedProgram, CompiledPlan | Infeasible]:
-    """Choose the contraction paths, and map the program that they give."""
+    """Map the program. While no plan fits, operations that have several algorithms take those with smaller tasks."""
+    tried: list[PathChoices] = []
+    failures = []
+    for fraction in TASK_FRACTIONS:
+        start = first_algorithms(default.alternatives, fraction * request.memory)
+        if start not in tried:
+            tried.append(start)
+            traced, found = _search_from(start, computation, default, request, fuses)
+            if not isinstance(found, Infeasible):
+                return traced, found
+            failures.append((traced, found))
+    return min(failures, key=lambda failure: failure[1].needed or math.inf)
+
+
+def _search_from(
+    start: PathChoices, computation: Computation, default: TracedProgram, request: Request, fuses: bool
+) -> tuple[TracedProgram, CompiledPlan | Infeasible]:
+    """Choose the contraction paths and the algorithms, and map the program that they give."""
 
     def program_along(paths: PathChoices) -> Program:
         return computation.trace(request.memory, paths, fuses).program
 
-    paths: PathChoices = {}
+    paths = start
     if not computation.pins:
-        paths = choose_paths(default.program, default.alternatives, program_along, request)
+        program = program_along(start) if start else default.program
+        paths = choose_paths(program, default.alternatives, program_along, request, start)
     traced = computation.trace(request.memory, paths, fuses) if paths else default
     pinned = replace(request, pins=computation.pinned_tensors(traced))
     found = best_schedule(traced.program, pinned)

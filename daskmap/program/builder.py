@@ -12,10 +12,10 @@ from daskmap.program.loops import carry_op, state_op, tail_op
 from daskmap.program.op import DType, Op, copy_op, load_op
 from daskmap.program.program import Program, Step, TensorId, Variable
 from daskmap.program.scopes import Carried, LoopStep, Rewrite, needed_steps, rewrite_scopes
-from daskmap.program.values import Excerpt, Loop, LoopResult, OpResult, Origin, PathAlternatives, Source, Value
+from daskmap.program.values import Alternatives, Excerpt, Loop, LoopResult, OpResult, Origin, Source, Value
 
-PathChoices = dict[PathAlternatives, int]
-"""Which contraction path to take for each einsum, where it is not the default one."""
+PathChoices = dict[Alternatives, int]
+"""Which contraction path or algorithm each value takes, where it is not the default one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,17 +24,17 @@ class TracedProgram:
 
     program: Program
     inputs: dict[TensorId, Source]
-    alternatives: list[PathAlternatives]
-    """Its einsums that have several contraction paths, in the order in which tracing reached them."""
+    alternatives: list[Alternatives]
+    """Its values that have several contraction paths or algorithms, in the order in which tracing reached them."""
     tensors: dict[Value, TensorId]
     """The tensors of the values that were asked about, as far as the program has them."""
 
     def has_paths(self, numbers: Sequence[int]) -> bool:
-        """Return whether these are the numbers of a contraction path for each of its `alternatives`."""
+        """Return whether these are the numbers of a path for each of its `alternatives`."""
         if len(numbers) != len(self.alternatives):
             return False
         pairs = zip(self.alternatives, numbers, strict=True)
-        return all(number == 0 or 0 < number < len(einsum.paths) for einsum, number in pairs)
+        return all(number == 0 or 0 < number < value.path_count for value, number in pairs)
 
 
 class Builder:
@@ -45,7 +45,7 @@ class Builder:
         self._layouts = layouts
         self._paths = paths
         self._assumed: set[Hashable] = set()
-        self._taken: dict[PathAlternatives, Value] = {}
+        self._taken: dict[Alternatives, Value] = {}
         self._numbers: dict[Value, TensorId] = {}
         self._known: dict[Hashable, tuple[TensorId, ...]] = {}
         """The tensors of each distinct source and step."""
@@ -98,7 +98,7 @@ class Builder:
         return self._numbers[root]
 
     def _operands(self, value: Value) -> tuple[Value, ...]:
-        if isinstance(value, PathAlternatives):
+        if isinstance(value, Alternatives):
             if value not in self._taken:
                 self._taken[value] = value.path(self._paths.get(value, 0))
             return (self._taken[value],)

@@ -4,7 +4,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from daskmap.program.values import Excerpt, Loop, LoopResult, OpResult, PathAlternatives, Source, Value, View
+from daskmap.program.values import (
+    AlgorithmAlternatives,
+    Excerpt,
+    Loop,
+    LoopResult,
+    OpResult,
+    PathAlternatives,
+    Source,
+    Value,
+    View,
+)
 
 
 class Substitution:
@@ -64,6 +74,8 @@ class Substitution:
                 others=lambda: [self.apply(path) for path in value.paths[1:]],
                 operands=tuple(View(self._rebuilt[view.value], view.axes) for view in value.operands),
             )
+        if isinstance(value, AlgorithmAlternatives):
+            return value.on(operands)
         if isinstance(value, LoopResult):
             return replace(value, loop=self._rebuild_loop(value.loop))
         return operands[0]
@@ -72,6 +84,8 @@ class Substitution:
 def _operands(value: Value) -> tuple[Value, ...]:
     if isinstance(value, PathAlternatives):
         return (value.default,)
+    if isinstance(value, AlgorithmAlternatives):
+        return tuple(view.value for view in value.operands)
     if isinstance(value, Excerpt):
         return (value.cropped,)
     if isinstance(value, LoopResult):

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -200,6 +201,79 @@ class PathAlternatives(Value):
         """Return the result along one path. Path 0 is the default, and needs no search for the others."""
         return self.paths[number] if number else self.default
 
+    @property
+    def path_count(self) -> int:
+        return len(self.paths)
+
+
+@dataclass(frozen=True, slots=True)
+class Algorithm:
+    """One way to compute an operation, with what the mapper knows of it before it is built."""
+
+    build: "Callable[[], Sequence[View]]"
+    least_bytes: int = 0
+    """About how much memory its largest task takes, when all that can be cut is cut."""
+    most_devices: int = 1
+    """How many devices all its steps can keep busy. If the machine has more, the next algorithm is tried too."""
+    is_rival: bool = False
+    """Whether it is tried wherever the one before it is, since only mapping both can tell which is faster."""
+
+
+class Choice(ABC):
+    """An operation on given operands that has several algorithms. `ops/algorithms.py` makes these."""
+
+    recipe: Hashable
+    """What it computes. Equal recipes give equal results for equal operands."""
+    operands: "tuple[View, ...]"
+    algorithms: tuple[Algorithm, ...]
+
+    @abstractmethod
+    def results(self, number: int) -> Sequence[Value]:
+        """Return the results by one algorithm."""
+
+    @abstractmethod
+    def on(self, values: Sequence[Value]) -> "Choice":
+        """Return the same operation, with these values in place of those of its operands."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AlgorithmAlternatives(Value):
+    """One result of an operation that has several algorithms, among which the mapper picks. Each is a *path* to it."""
+
+    choice: Choice
+    position: int
+
+    @property
+    def default(self) -> Value:
+        return self.path(0)
+
+    @property
+    def key(self) -> Hashable:
+        """It is equal for operations whose algorithms have the same structure, and so for all results of one."""
+        return self.choice.recipe, tuple((view.shape, view.axes, view.dtype) for view in self.operands)
+
+    @property
+    def operands(self) -> "tuple[View, ...]":
+        return self.choice.operands
+
+    @property
+    def path_count(self) -> int:
+        return len(self.choice.algorithms)
+
+    def path(self, number: int) -> Value:
+        """Return the result by one algorithm."""
+        return self.choice.results(number)[self.position]
+
+    def on(self, values: Sequence[Value]) -> "AlgorithmAlternatives":
+        """Return the same result, with these values in place of those of its operands."""
+        if all(value is view.value for value, view in zip(values, self.operands, strict=True)):
+            return self
+        return replace(self, choice=self.choice.on(values))
+
+
+Alternatives = PathAlternatives | AlgorithmAlternatives
+"""A value that can be computed along several paths."""
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Excerpt(Value):
@@ -312,6 +386,8 @@ def sources_of(roots: Sequence[Value]) -> list[Source]:
                 pass
             case PathAlternatives(default=only) | Excerpt(source=only):
                 inputs = (only,)
+            case AlgorithmAlternatives(operands=operands):
+                inputs = tuple(view.value for view in operands)
             case LoopResult(loop=loop):
                 inputs = loop.sources
             case _:

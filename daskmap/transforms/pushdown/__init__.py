@@ -8,7 +8,16 @@ The second goes the other way, and builds each part from slices of its operands'
 from collections.abc import Container, Sequence
 from enum import Enum
 
-from daskmap.program.values import Excerpt, Loop, LoopResult, OpResult, PathAlternatives, Source, Value
+from daskmap.program.values import (
+    AlgorithmAlternatives,
+    Excerpt,
+    Loop,
+    LoopResult,
+    OpResult,
+    PathAlternatives,
+    Source,
+    Value,
+)
 from daskmap.transforms.pushdown.graph import Graph, Node, Selection, is_slice, loop_inputs
 from daskmap.transforms.pushdown.parts import PartChooser
 from daskmap.transforms.pushdown.rebuilding import Rebuilder
@@ -70,6 +79,8 @@ def _sliced_values(roots: Sequence[Value]) -> list[Value]:
                 sliced += item.inputs
         elif isinstance(item, PathAlternatives):
             stack.append(item.default)
+        elif isinstance(item, AlgorithmAlternatives):
+            stack += (view.value for view in item.operands)
         elif isinstance(item, Excerpt):
             stack.append(item.cropped)
         elif isinstance(item, LoopResult):

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from daskmap.program.op import Primitive
-from daskmap.program.values import OpResult, PathAlternatives, Source, Value
+from daskmap.program.values import Alternatives, OpResult, Source, Value
 
 _COPY_COST = 4
 """The cost of slicing one byte, which is read, written, and perhaps sent to another device."""
@@ -73,7 +73,7 @@ def fraction_of(value: Value, elements: int) -> float:
 def _work_of(value: Value) -> float:
     if isinstance(value, Source):
         return _LOAD_COST * value.nbytes
-    if isinstance(value, PathAlternatives):
+    if isinstance(value, Alternatives):
         return sum(map(_step_work, _steps_of(value)))
     assert isinstance(value, OpResult)
     return _step_work(value)
@@ -83,14 +83,15 @@ def _step_work(value: OpResult) -> float:
     return value.nbytes + sum(each.nbytes for each in value.inputs) + _FLOP_COST * value.op.total_flops
 
 
-def _steps_of(einsum: PathAlternatives) -> list[OpResult]:
-    """Return the contractions of the default path."""
-    operands = {view.value for view in einsum.operands}
+def _steps_of(alternatives: Alternatives) -> list[OpResult]:
+    """Return the steps of the default path."""
+    seen = {view.value for view in alternatives.operands}
     steps = []
-    pending = [einsum.default]
+    pending = [alternatives.default]
     while pending:
         value = pending.pop()
-        if isinstance(value, OpResult) and value not in operands:
+        if isinstance(value, OpResult) and value not in seen:
+            seen.add(value)
             steps.append(value)
             pending += value.inputs
     return steps

@@ -7,7 +7,16 @@ from typing import NamedTuple
 from daskmap.program.box import Box, compose, progression, whole
 from daskmap.program.op import Primitive
 from daskmap.program.spans import Affine
-from daskmap.program.values import Excerpt, Loop, LoopResult, OpResult, PathAlternatives, Source, Value
+from daskmap.program.values import (
+    AlgorithmAlternatives,
+    Excerpt,
+    Loop,
+    LoopResult,
+    OpResult,
+    PathAlternatives,
+    Source,
+    Value,
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -99,7 +108,7 @@ class Graph:
         match value:
             case OpResult():
                 return value.inputs
-            case PathAlternatives():
+            case PathAlternatives() | AlgorithmAlternatives():
                 return tuple(view.value for view in value.operands)
             case Excerpt():
                 return (value.sliced if value.source.identity in self._assumed_sources else value.cropped,)
@@ -153,4 +162,6 @@ def _key_of(value: Value, operands: tuple[Selection, ...]) -> object:
             return op, op.kernel, scalars, id(op.function), operands, value.position
         case PathAlternatives():
             return value.key, value.dtype, tuple(view.axes for view in value.operands), operands
+        case AlgorithmAlternatives():
+            return value.key, operands, value.position
     return value

@@ -9,7 +9,16 @@ import numpy as np
 from daskmap.ops.indexing import slice_value
 from daskmap.program.box import Box, Shape, progression, shape_of, whole
 from daskmap.program.op import DType
-from daskmap.program.values import ClientSource, Loop, LoopResult, OpResult, PathAlternatives, Source, Value
+from daskmap.program.values import (
+    AlgorithmAlternatives,
+    ClientSource,
+    Loop,
+    LoopResult,
+    OpResult,
+    PathAlternatives,
+    Source,
+    Value,
+)
 from daskmap.transforms.pushdown.graph import Node, Selection, adds_empty_axes
 from daskmap.transforms.pushdown.parts import Parts
 from daskmap.transforms.pushdown.rules import EinsumRule, Rule
@@ -65,6 +74,8 @@ class Rebuilder:
             return value if operands == value.inputs else replace(value, inputs=operands)
         if isinstance(value, PathAlternatives):
             return EinsumRule(value).build(whole(value.shape), dict(enumerate(operands)))
+        if isinstance(value, AlgorithmAlternatives):
+            return value.on(operands)
         assert isinstance(value, LoopResult)
         return replace(value, loop=_loop_on(value.loop, operands))
 

@@ -1,0 +1,41 @@
+"""Shortlists the algorithms of an operation by the memory and the devices that they need, without mapping any."""
+
+from collections.abc import Sequence
+
+from daskmap.mapping.request import Request
+from daskmap.program.builder import PathChoices
+from daskmap.program.values import Algorithm, AlgorithmAlternatives, Alternatives
+
+TASK_FRACTIONS = (1 / 3, 1 / 12, 1 / 64)
+"""The share of the budget that an algorithm's smallest task may take. A later one is for when no plan has fitted."""
+_MAX_CANDIDATES = 5
+
+
+def first_algorithms(alternatives: Sequence[Alternatives], task_bytes: float) -> PathChoices:
+    """Return the first algorithm of each operation whose tasks can be this small, unless that is its default."""
+    operations = (each for each in alternatives if isinstance(each, AlgorithmAlternatives))
+    chosen: PathChoices = {each: _first_within(each.choice.algorithms, task_bytes) for each in operations}
+    return {operation: number for operation, number in chosen.items() if number}
+
+
+def rival_algorithms(algorithms: Sequence[Algorithm], start: int, request: Request) -> list[int]:
+    """Return the algorithms that might be faster than the one to `start` from.
+
+    Those before it have fewer steps, and may just fit. Those after it may keep more devices busy.
+    """
+    stop = start + 1
+    while stop < len(algorithms):
+        leaves_devices_idle = algorithms[stop - 1].most_devices < request.topology.devices
+        if not (leaves_devices_idle or algorithms[stop].is_rival):
+            break
+        stop += 1
+    fitting = [n for n in range(stop) if n != start and algorithms[n].least_bytes <= request.memory]
+    if len(fitting) > _MAX_CANDIDATES:
+        # Of a long series of ever smaller blocks, the last are those that suit the number of devices.
+        del fitting[1 : 1 - _MAX_CANDIDATES]
+    return fitting
+
+
+def _first_within(algorithms: Sequence[Algorithm], task_bytes: float) -> int:
+    """Return the first algorithm whose tasks can be this small, or else the one whose tasks are smallest."""
+    return min(range(len(algorithms)), key=lambda number: max(algorithms[number].least_bytes, task_bytes))
