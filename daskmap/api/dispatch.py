@@ -2,56 +2,118 @@
 
 import inspect
 from collections.abc import Callable
-from functools import cache
-from typing import Any, TypeVar
+from functools import cache, wraps
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from daskmap.api.arguments import refuse_out
+from daskmap.api.handles import Handle
 
 Implementation = TypeVar("Implementation", bound=Callable[..., Any])
+NumpyFunction = Callable[..., Any] | tuple[np.ufunc, str]
+"""A function or a ufunc of NumPy's, or a ufunc with the name of one of its methods, such as `(np.add, "at")`."""
 
-IMPLEMENTATIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
-"""The lazy form of each NumPy function and ufunc. `api/numpy/` and `api/linalg.py` fill it as they are imported."""
+IMPLEMENTATIONS: dict[NumpyFunction, Callable[..., Any]] = {}
+"""The lazy form of each. `api/numpy/` and `api/linalg.py` fill it as they are imported."""
+
+_GIVE_VIEWS = frozenset({
+    "array_split", "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_arrays", "broadcast_to", "diagonal", "dsplit",
+    "expand_dims", "flip", "fliplr", "flipud", "hsplit", "imag", "matrix_transpose", "moveaxis", "ravel", "real",
+    "reshape", "rollaxis", "rot90", "sliding_window_view", "split", "squeeze", "swapaxes", "transpose", "trim_zeros",
+    "unstack", "vsplit",
+})  # fmt: skip
+"""The functions whose results share their first argument's memory in NumPy."""
+_MAY_GIVE_THE_ARGUMENT = frozenset({"asanyarray", "asarray", "ascontiguousarray", "astype", "nan_to_num"})
+"""The functions that decide for themselves whether to return the very Tensor that they were given."""
 
 _signature = cache(inspect.signature)
 
 
-def implements(*numpy_functions: Callable[..., Any]) -> Callable[[Implementation], Implementation]:
-    """Return a decorator that registers a function as the lazy form of these functions of NumPy's."""
+def implements(*numpy_functions: NumpyFunction) -> Callable[[Implementation], Implementation]:
+    """Return a decorator that registers a function as the lazy form of these functions of NumPy's.
+
+    The function's results become views or copies as NumPy's are, so it may return an argument or a slice of one.
+    """
+    name = getattr(numpy_functions[0], "__name__", "")
 
     def register(implementation: Implementation) -> Implementation:
-        IMPLEMENTATIONS.update(dict.fromkeys(numpy_functions, implementation))
-        return implementation
+        @wraps(implementation)
+        def operation(*arguments: Any, **keywords: Any) -> Any:
+            result = implementation(*arguments, **keywords)
+            if name in _MAY_GIVE_THE_ARGUMENT:
+                return result
+            if name in _GIVE_VIEWS and not keywords.get("copy"):
+                return _as_views(result, [*arguments, *keywords.values()])
+            if name == "einsum" and _only_rearranges(arguments):
+                return _as_views(result, list(arguments))
+            return _as_copies(result)
+
+        IMPLEMENTATIONS.update(dict.fromkeys(numpy_functions, operation))
+        return cast(Implementation, operation)
 
     return register
+
+
+def _as_copies(result: Any) -> Any:
+    """Return the Tensor, or each one of a list or a tuple, as a Tensor of its own."""
+    if type(result) in (list, tuple):
+        return type(result)(map(_as_copies, result))
+    return result.copy() if isinstance(result, Handle) else result
+
+
+def _as_views(result: Any, arguments: list[Any]) -> Any:
+    """Return the Tensor, or each one of a list or a tuple, as a view of the first Tensor among the arguments."""
+    if type(result) in (list, tuple):
+        return type(result)(_as_views(each, arguments) for each in result)
+    tensors = [each for each in arguments if isinstance(each, Handle)]
+    if not tensors or not isinstance(result, Handle) or result._parents or any(result is each for each in tensors):
+        return result
+    return result._as_view_of(tensors[0])
+
+
+def _only_rearranges(arguments: tuple[Any, ...]) -> bool:
+    """Return whether NumPy's einsum of these arguments is a view, as a transpose or a diagonal of one operand is."""
+    if len(arguments) != 2 or not isinstance(arguments[0], str) or not isinstance(arguments[1], Handle):
+        return False
+    subscripts, tensor = arguments
+    stand_in = np.ones([1] * len(tensor.shape))
+    return subscripts.isascii() and np.shares_memory(np.einsum(subscripts, stand_in), stand_in)
 
 
 def call_function(function: Callable[..., Any], arguments: Any, keywords: dict[str, Any]) -> Any:
     """Call the lazy form of one of NumPy's functions, for `Tensor.__array_function__`."""
     name = f"{function.__module__}.{function.__name__}"
-    if function not in IMPLEMENTATIONS:
-        raise _unsupported(name)
     refuse_out(keywords.pop("out", None), function.__name__)
-    try:
-        _signature(IMPLEMENTATIONS[function]).bind(*arguments, **keywords)
-    except TypeError as error:
-        raise _unsupported(f"this form of {name} ({error})") from None
-    return IMPLEMENTATIONS[function](*arguments, **keywords)
+    return _call(function, name, arguments, keywords)
 
 
 def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """Call the lazy form of a ufunc, for `Tensor.__array_ufunc__`."""
+    """Call the lazy form of a ufunc or of one of its methods, for `Tensor.__array_ufunc__`."""
     name = ufunc.__name__
     refuse_out(keywords.get("out"), name)
     if method != "__call__":
-        raise _unsupported(f"{name}.{method}")
+        return _call((ufunc, method), f"{name}.{method}", inputs, keywords)
     if keywords:
-        raise _unsupported(f"{name} with {next(iter(keywords))}=")
+        raise unsupported(f"{name} with {next(iter(keywords))}=")
     if ufunc not in IMPLEMENTATIONS:
-        raise _unsupported(name)
+        raise unsupported(name)
     return IMPLEMENTATIONS[ufunc](*inputs)
 
 
-def _unsupported(name: str) -> TypeError:
-    return TypeError(f"{name} is not supported on Tensors. Use daskmap.apply, or compute() the Tensor first.")
+def _call(function: NumpyFunction, name: str, arguments: Any, keywords: dict[str, Any]) -> Any:
+    if function not in IMPLEMENTATIONS:
+        raise unsupported(name)
+    try:
+        _signature(IMPLEMENTATIONS[function]).bind(*arguments, **keywords)
+    except TypeError as error:
+        raise unsupported(f"this form of {name} ({error})") from None
+    return IMPLEMENTATIONS[function](*arguments, **keywords)
+
+
+def unsupported(name: str) -> TypeError:
+    """Return the error for something that NumPy has and daskmap lacks."""
+    return TypeError(
+        f"{name} is not supported on Tensors. Call to_dask() to go on with dask.array, compute() to go on with NumPy, "
+        "or run it on one device with daskmap.apply."
+    )

@@ -1,8 +1,10 @@
 """The lazy Tensor, and the conversion of other arrays into expressions."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias, Unpack
+import operator
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self, TypeAlias, Unpack
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -10,9 +12,12 @@ from numpy.typing import DTypeLike, NDArray
 from daskmap.api.arguments import Location, densify_error, optional_dtype, refuse_out, unpack_varargs
 from daskmap.api.computable import Computable, Unflatten, compute_all, persist_all, persist_views, write_zarr
 from daskmap.api.dispatch import IMPLEMENTATIONS, call_function, call_ufunc
+from daskmap.api.methods import Methods
+from daskmap.api.operators import Operators, is_labelled
 from daskmap.api.options import Options
 from daskmap.io.destinations import Destination
 from daskmap.io.opening import source_for
+from daskmap.io.placeholders import Placeholder
 from daskmap.io.tiles import Persisted
 from daskmap.io.zarr.options import ArrayOptions
 from daskmap.kernels.arrays import is_sparse, permute
@@ -22,16 +27,17 @@ from daskmap.ops.elementwise import astype
 from daskmap.ops.reduction import Axis
 from daskmap.program.box import whole
 from daskmap.program.op import DType
-from daskmap.program.values import View
+from daskmap.program.values import View, sources_of
 from daskmap.runtime.local import LocalTiles
 
 TensorLike: TypeAlias = Any
 """A Tensor, or anything that `asarray` takes."""
 
-
-def is_labelled(x: Any) -> bool:
-    """Return whether it is an xarray object that wraps a Tensor."""
-    return hasattr(type(x), "dims") and isinstance(getattr(x, "data", None), Tensor)
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+"""The versions of the array API standard that `__array_namespace__` takes."""
+DEVICE = "cpu"
+"""The one device of the array API, which is where results arrive. The plan chooses where the work is done."""
+_DLPACK_CPU = (1, 0)
 
 
 def _has_tensors(x: Any) -> bool:
@@ -56,13 +62,42 @@ def view_of(x: TensorLike, name: str | None = None) -> View:
 
 def _index_entry(entry: Any) -> Any:
     """Return one entry of an index, with a Tensor as its expression."""
-    if isinstance(entry, slice) and _has_tensors((entry.start, entry.stop, entry.step)):
+    if isinstance(entry, slice):
+        return slice(*map(_slice_bound, (entry.start, entry.stop, entry.step)))
+    return view_of(entry) if isinstance(entry, Tensor) else entry
+
+
+def _slice_bound(bound: Any) -> Any:
+    """Return one bound of a slice. A Tensor is computed, since the shape depends on it."""
+    if not isinstance(bound, Tensor):
+        return bound
+    if any(isinstance(source, Placeholder) for source in sources_of([bound._view.value])):
         raise IndexError(
-            "a slice cannot have a Tensor as a bound, since shapes are fixed before a run. "
+            "a slice cannot have a traced Tensor as a bound, since shapes are fixed before a run. "
             "Reshape the axis into blocks, and pick one with blocks[i]. "
             "Under jit, name an argument that sets a bound in static_argnames."
         )
-    return view_of(entry) if isinstance(entry, Tensor) else entry
+    return operator.index(bound)
+
+
+def _is_basic(entry: Any) -> bool:
+    """Return whether NumPy gives a view for this entry of an index. A 0-d Tensor stands for an integer."""
+    if isinstance(entry, Tensor):
+        return not entry.ndim and entry.dtype.kind in "iu"
+    return entry is None or entry is ... or (isinstance(entry, slice | int | np.integer) and type(entry) is not bool)
+
+
+def _assigned_view(value: TensorLike, dtype: DType) -> View:
+    """Return the expression of a value that is assigned into a tensor of this dtype.
+
+    NumPy converts and copies an array or a number now, so a loop may fill one buffer again and again.
+    """
+    is_plain = isinstance(value, np.generic | int | float | complex | list | tuple) or type(value) is np.ndarray
+    if is_plain and not _has_tensors(value):
+        return View.of(source_for(np.array(value, dtype), None))
+    if isinstance(value, list | tuple):
+        value = IMPLEMENTATIONS[np.stack]([Tensor(_assigned_view(each, dtype)) for each in value])
+    return astype(view_of(value.todense() if isinstance(value, Tensor) else value), dtype)
 
 
 def computables_in(given: Any) -> list[Computable]:
@@ -84,35 +119,18 @@ def wrap_result(result: Any) -> Any:
     return Tensor(result) if isinstance(result, View) else result
 
 
-def _unary(ufunc: np.ufunc) -> Callable[["Tensor"], "Tensor"]:
-    """Return the method of a unary operator."""
-    return lambda self: IMPLEMENTATIONS[ufunc](self)
+class Tensor(Methods, Operators):
+    """A lazy array. Made by `asarray`, `load`, `random` and their like, or by operating on others.
 
+    Operators, methods and NumPy's functions only record their operations. The plan chooses the tiles when `compute`,
+    `persist`, `to_zarr` or `to_dask` runs it. Values and dtypes are NumPy's at any tiling.
 
-def _binary(ufunc: np.ufunc) -> Callable[["Tensor", TensorLike], "Tensor"]:
-    """Return the method of a binary operator. It leaves None, strings and xarray's objects to their own methods."""
+    It is indexed as a NumPy array is. `t[index] = v` and `t[index] += v` give this Tensor a new expression, and those
+    built from it earlier keep the old values. A slice or a transpose of another Tensor refuses assignment, since its
+    parent would not change. `t += 1` rebinds only the name.
 
-    def method(self: "Tensor", other: TensorLike) -> "Tensor":
-        declines = other is None or isinstance(other, str) or is_labelled(other)
-        return NotImplemented if declines else IMPLEMENTATIONS[ufunc](self, other)
-
-    return method
-
-
-def _reflected(ufunc: np.ufunc) -> Callable[["Tensor", TensorLike], "Tensor"]:
-    """Return the method of a binary operator that has the Tensor on its right."""
-    return lambda self, other: IMPLEMENTATIONS[ufunc](other, self)
-
-
-class Tensor(Computable):
-    """An immutable, lazy array. Made by `asarray`, `load`, `random` and their like, or by operating on others.
-
-    Operators, methods and NumPy's functions only record their operations. A Tensor has no chunks: the plan chooses its
-    tiles when `compute`, `persist`, `to_zarr` or `to_dask` runs it. Values and dtypes are NumPy's at any tiling.
-
-    It is indexed by slices, integers, 0-d integer Tensors, None and `...`, or by one list of integers. There is no item
-    assignment, and no `out=`. A NumPy function that daskmap lacks raises `TypeError`. Only a conversion computes
-    unasked, such as `float(t)`, `bool(t)`, `t.item()`, `x in t` or `np.asarray(t)`.
+    A NumPy function that daskmap lacks raises `TypeError`. These compute unasked: a conversion such as `float(t)`,
+    `bool(t)`, `t.item()`, `x in t` or `np.asarray(t)`; `array += t`; and a result whose shape depends on the data.
 
     A sparse Tensor also has `sparse_axes`, `data` and `nnz`, and computes to a `SparseArray`.
 
@@ -126,13 +144,13 @@ class Tensor(Computable):
     np.float64(3.0)
     """
 
-    __slots__ = ("__weakref__", "_view")
-    __array_priority__ = 20
+    __slots__ = ("_view",)
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, view: View) -> None:
         if not isinstance(view, View):
             raise TypeError("make a Tensor with daskmap.asarray")
+        super().__init__()
         self._view = view
 
     @property
@@ -165,6 +183,16 @@ class Tensor(Computable):
         """The bytes of one element."""
         return self.dtype.itemsize
 
+    @property
+    def device(self) -> str:
+        """The device of the array API. It is always "cpu", where results arrive, wherever the plan does the work."""
+        return DEVICE
+
+    @property
+    def chunks(self) -> tuple[tuple[int, ...], ...]:
+        """One chunk for each axis, by which xarray knows a lazy array. The plan chooses the real tiles."""
+        return tuple((extent,) for extent in self.shape)
+
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("a 0-d Tensor has no length")
@@ -175,9 +203,6 @@ class Tensor(Computable):
 
     def __contains__(self, value: TensorLike) -> bool:
         return bool((self == value).any())
-
-    def __deepcopy__(self, memo: Any) -> "Tensor":
-        return self
 
     def __repr__(self) -> str:
         name = getattr(self._view.value, "name", None)
@@ -340,6 +365,11 @@ class Tensor(Computable):
     def __float__(self) -> float:
         return float(self._compute_scalar("float"))
 
+    def __index__(self) -> int:
+        if self.ndim or self.dtype.kind not in "iu":
+            raise TypeError(f"only a 0-d integer Tensor is an index; this one is {self.dtype} of shape {self.shape}")
+        return int(self)
+
     def __complex__(self) -> complex:
         return complex(self._compute_scalar("complex"))
 
@@ -352,6 +382,16 @@ class Tensor(Computable):
         6.0
         """
         return self._compute_scalar("a number").item()
+
+    def tolist(self) -> Any:
+        """Compute the Tensor, and return its elements as nested lists of Python numbers.
+
+        Examples
+        --------
+        >>> (dm.ones((2, 1)) + 1).tolist()
+        [[2.0], [2.0]]
+        """
+        return np.asarray(self).tolist()
 
     def __format__(self, specification: str) -> str:
         return format(self.item(), specification) if specification else str(self)
@@ -368,6 +408,44 @@ class Tensor(Computable):
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
         return call_function(function, arguments, keywords)
+
+    # The array API, and xarray
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        if api_version is not None and api_version not in API_VERSIONS:
+            raise ValueError(f"daskmap has the array API {API_VERSIONS[0]} to {API_VERSIONS[-1]}, not {api_version!r}")
+        return sys.modules["daskmap"]
+
+    def __dlpack__(self, /, *, stream: Any = None, copy: bool | None = None, **keywords: Any) -> Any:
+        if copy is False:
+            raise BufferError("a Tensor has no buffer to share: it must be computed, which copies it")
+        return np.array(self.compute(), copy=copy).__dlpack__(stream=stream, **keywords)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CPU
+
+    def to_device(self, device: Any, /, *, stream: Any = None) -> Self:
+        """Return this Tensor, as the array API asks. `device` must be "cpu", and `stream` None.
+
+        Examples
+        --------
+        >>> x = dm.ones(3)
+        >>> x.to_device(x.device) is x
+        True
+        """
+        if device != DEVICE or stream is not None:
+            raise ValueError(f"the only device is {DEVICE!r}, and it has no streams: the plan chooses where work runs")
+        return self
+
+    def rechunk(self, chunks: Any = "auto", **keywords: Any) -> Self:
+        """Return a copy. The plan chooses the tiles, so `chunks` and dask.array's other `keywords` have no effect.
+
+        Examples
+        --------
+        >>> dm.ones((4, 6)).rechunk((2, 3)).chunks
+        ((4,), (6,))
+        """
+        return self.copy()
 
     # Shape
 
@@ -390,10 +468,12 @@ class Tensor(Computable):
         (4, 2, 3)
         """
         order = unpack_varargs(axes) if axes else None
-        return Tensor(movement.transpose(self._view, order))
+        return Tensor(movement.transpose(self._view, order))._as_view_of(self)
 
-    def reshape(self, *shape: Any, order: str = "C") -> "Tensor":
+    def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> "Tensor":
         """Change the shape, as `daskmap.reshape` does with this `order`. The `shape` may be one tuple or integers.
+
+        The result is a view of this Tensor, and so refuses assignment, unless `copy` is true.
 
         Examples
         --------
@@ -404,107 +484,77 @@ class Tensor(Computable):
         wanted = unpack_varargs(shape)
         if order == "F":
             reversed_shape = np.atleast_1d(wanted)[::-1].tolist()
-            return self.T.reshape(reversed_shape).T
+            return self.T.reshape(reversed_shape, copy=copy).T
         if order != "C":
             raise ValueError(f"reshape: order must be 'C' or 'F', not {order!r}")
-        return Tensor(movement.reshape(self._view, wanted))
+        reshaped = Tensor(movement.reshape(self._view, wanted))
+        return reshaped if copy else reshaped._as_view_of(self)
 
-    def ravel(self, order: str = "C") -> "Tensor":
-        """Return the elements along one axis: row by row if `order` is "C", and column by column if it is "F".
+    def copy(self, order: str = "K", subok: bool = False) -> Self:
+        """Return a Tensor of the same values, which may be assigned into on its own. It copies no data.
 
-        Examples
-        --------
-        >>> dm.asarray([[1, 2], [3, 4]]).ravel("F").compute()
-        array([1, 3, 2, 4])
-        """
-        return IMPLEMENTATIONS[np.ravel](self, order)
-
-    def flatten(self, order: str = "C") -> "Tensor":
-        """Return the elements along one axis, in this `order`. For an immutable array it is the same as `ravel`.
+        `order` and `subok` have no effect. It still reads its input arrays at each run: `persist` freezes the values.
 
         Examples
         --------
-        >>> dm.asarray([[1, 2], [3, 4]]).flatten().compute()
-        array([1, 2, 3, 4])
+        >>> x = dm.ones(4)
+        >>> y = x[:2].copy()
+        >>> y[0] = 7
+        >>> dm.compute(x, y)
+        (array([1., 1., 1., 1.]), array([7., 1.]))
         """
-        return self.ravel(order)
+        return type(self)(self._view)
 
-    def squeeze(self, axis: Axis = None) -> "Tensor":
-        """Drop the axes of extent 1: all of them, or those that `axis` names.
+    def __copy__(self) -> Self:
+        return self.copy()
 
-        Examples
-        --------
-        >>> dm.ones((1, 3, 1)).squeeze(axis=0).shape
-        (3, 1)
-        """
-        return IMPLEMENTATIONS[np.squeeze](self, axis)
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self.copy()
 
-    def swapaxes(self, axis1: int, axis2: int) -> "Tensor":
-        """Exchange the axes `axis1` and `axis2`. It moves no data.
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tensor, (self._view,)
 
-        Examples
-        --------
-        >>> dm.ones((2, 3, 4)).swapaxes(0, 2).shape
-        (4, 3, 2)
-        """
-        return IMPLEMENTATIONS[np.swapaxes](self, axis1, axis2)
-
-    def copy(self, order: str = "K", subok: bool = False) -> "Tensor":
-        """Return this Tensor, which never changes and so is its own copy. `order` and `subok` have no effect.
-
-        It still reads its input arrays at each run. `persist` freezes the values.
-
-        Examples
-        --------
-        >>> x = dm.ones(3)
-        >>> x.copy() is x
-        True
-        """
-        return self
-
-    # Indexing
-
-    def diagonal(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> "Tensor":
-        """Return a diagonal. `offset`, `axis1` and `axis2` are as for `daskmap.diagonal`.
-
-        Examples
-        --------
-        >>> dm.asarray([[1, 2], [3, 4]]).diagonal().compute()
-        array([1, 4])
-        """
-        return IMPLEMENTATIONS[np.diagonal](self, offset, axis1, axis2)
-
-    def take(self, indices: Any, axis: int | None = None, out: None = None) -> "Tensor":
-        """Pick elements along an axis, as `numpy.take` does.
-
-        Parameters
-        ----------
-        indices : int or list of int
-            The positions. A list may have at most 256 runs of neighbours.
-        axis : int, optional
-            The axis to pick along. By default the tensor is flattened first.
-        out : None
-            Only None is taken, since the result is lazy.
-
-        Returns
-        -------
-        Tensor
-
-        Examples
-        --------
-        >>> dm.asarray([[1, 2, 3], [4, 5, 6]]).take([2, 0], axis=1).compute()
-        array([[3, 1],
-               [6, 4]])
-        """
-        refuse_out(out, "take")
-        return IMPLEMENTATIONS[np.take](self, indices, axis)
+    # Indexing and assignment
 
     def __getitem__(self, key: Any) -> "Tensor":
         entries = key if isinstance(key, tuple) else (key,)
-        return Tensor(indexing.getitem(self._view, tuple(map(_index_entry, entries))))
+        picked = Tensor(indexing.getitem(self._view, tuple(map(_index_entry, entries))))
+        is_element = not picked.ndim and not any(entry is ... for entry in entries)  # NumPy gives a scalar.
+        return picked._as_view_of(self) if all(map(_is_basic, entries)) and not is_element else picked
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        raise TypeError("Tensors are immutable. Build the new value instead, with where() for example.")
+    def __setitem__(self, key: Any, value: TensorLike) -> None:
+        self._check_assignable()
+        entries = key if isinstance(key, tuple) else (key,)
+        setitem = getattr(indexing, "setitem")  # noqa: B009
+        self._view = setitem(self._view, tuple(map(_index_entry, entries)), _assigned_view(value, self.dtype))
+
+    def fill(self, value: TensorLike) -> None:
+        """Set every element to `value`, as `t[...] = value` does.
+
+        Examples
+        --------
+        >>> x = dm.zeros(3)
+        >>> x.fill(2)
+        >>> x.compute()
+        array([2., 2., 2.])
+        """
+        if np.ndim(value):
+            raise ValueError(f"fill takes one number, not an array of shape {np.shape(value)}")
+        self[...] = value
+
+    def sort(self, axis: int = -1, kind: str | None = None, order: None = None, *, stable: bool | None = None) -> None:
+        """Assign this Tensor its sorted elements. `axis`, `kind`, `order` and `stable` are as for `numpy.sort`.
+
+        Examples
+        --------
+        >>> x = dm.asarray([3, 1, 2])
+        >>> x.sort()
+        >>> x.compute()
+        array([1, 2, 3])
+        """
+        self._check_assignable()
+        in_order = IMPLEMENTATIONS[np.sort](self, axis=operator.index(axis), kind=kind, order=order, stable=stable)
+        self._view = in_order._view
 
     # Reductions
 
@@ -627,161 +677,15 @@ class Tensor(Computable):
         target = optional_dtype(dtype)
         return Tensor(reduction.variance(self._view, axis, keepdims, ddof, target, root=True))
 
-    def trace(
-        self, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: DTypeLike | None = None, out: None = None
-    ) -> "Tensor":
-        """Sum a diagonal. `offset`, `axis1`, `axis2`, `dtype` and `out` are as for `daskmap.trace`.
-
-        Examples
-        --------
-        >>> dm.asarray([[1, 2], [3, 4]]).trace().compute()
-        np.int64(5)
-        """
-        refuse_out(out, "trace")
-        return IMPLEMENTATIONS[np.trace](self, offset, axis1, axis2, dtype)
-
     # Arithmetic
 
     def astype(self, dtype: DTypeLike, *, copy: bool = True) -> "Tensor":
-        """Convert the elements to `dtype`. A Tensor never changes, so `copy` has no effect.
+        """Convert the elements to `dtype`. If they have it, and `copy` is false, return this very Tensor.
 
         Examples
         --------
         >>> dm.asarray([1.7, -1.7]).astype("int32").compute()
         array([ 1, -1], dtype=int32)
         """
-        return Tensor(astype(self._view, numeric_dtype(dtype, "the result of astype")))
-
-    def clip(
-        self,
-        a_min: TensorLike = None,
-        a_max: TensorLike = None,
-        out: None = None,
-        *,
-        min: TensorLike = None,
-        max: TensorLike = None,
-    ) -> "Tensor":
-        """Limit the elements to an interval, as `numpy.clip` does.
-
-        Parameters
-        ----------
-        a_min, a_max : Tensor or array_like, optional
-            The lower and the upper bound, which broadcast against the tensor. Either may be left out.
-        out : None
-            Only None is taken, since the result is lazy.
-        min, max : Tensor or array_like, optional
-            Other names for the two bounds.
-
-        Returns
-        -------
-        Tensor
-
-        Examples
-        --------
-        >>> dm.asarray([-2, 3, 9]).clip(0, 5).compute()
-        array([0, 3, 5])
-        """
-        refuse_out(out, "clip")
-        return IMPLEMENTATIONS[np.clip](self, a_min, a_max, min=min, max=max)
-
-    def round(self, decimals: int = 0, out: None = None) -> "Tensor":
-        """Round to so many `decimals`, and halves to even, as `numpy.round` does. `out` must be None.
-
-        Examples
-        --------
-        >>> dm.asarray([0.5, 1.5, 2.26]).round().compute()
-        array([0., 2., 2.])
-        """
-        refuse_out(out, "round")
-        return IMPLEMENTATIONS[np.round](self, decimals)
-
-    @property
-    def real(self) -> "Tensor":
-        """The real part of each element."""
-        return IMPLEMENTATIONS[np.real](self)
-
-    @property
-    def imag(self) -> "Tensor":
-        """The imaginary part of each element, which is 0 for a real one."""
-        return IMPLEMENTATIONS[np.imag](self)
-
-    def conj(self) -> "Tensor":
-        """Return the complex conjugate. A Tensor that is not complex is returned as it is.
-
-        Examples
-        --------
-        >>> dm.asarray([1 + 2j]).conj().compute()
-        array([1.-2.j])
-        """
-        return IMPLEMENTATIONS[np.conjugate](self) if self.dtype.kind == "c" else self
-
-    def conjugate(self, out: None = None) -> "Tensor":
-        """Return the complex conjugate, as the ufunc `numpy.conjugate` does. `out` must be None.
-
-        Examples
-        --------
-        >>> dm.asarray([1 + 2j]).conjugate().compute()
-        array([1.-2.j])
-        """
-        refuse_out(out, "conjugate")
-        return IMPLEMENTATIONS[np.conjugate](self)
-
-    def dot(self, b: TensorLike, out: None = None) -> "Tensor":
-        """Return the product with `b`, as `numpy.dot` does. `out` must be None.
-
-        It sums over the last axis of this tensor, and the last but one of `b`, or its only one.
-
-        Examples
-        --------
-        >>> dm.asarray([[1, 2], [3, 4]]).dot([1, 10]).compute()
-        array([21, 43])
-        """
-        return IMPLEMENTATIONS[np.dot](self, b, out)
-
-    def __matmul__(self, other: TensorLike) -> "Tensor":
-        return self.__array_ufunc__(np.matmul, "__call__", self, other)
-
-    def __rmatmul__(self, other: TensorLike) -> "Tensor":
-        return self.__array_ufunc__(np.matmul, "__call__", other, self)
-
-    def __pow__(self, other: TensorLike) -> "Tensor":
-        if type(other) is int and other == 2:
-            return IMPLEMENTATIONS[np.square](self)
-        return IMPLEMENTATIONS[np.power](self, other)
-
-    def __divmod__(self, other: TensorLike) -> tuple["Tensor", "Tensor"]:
-        return self // other, self % other
-
-    __neg__ = _unary(np.negative)
-    __pos__ = _unary(np.positive)
-    __abs__ = _unary(np.absolute)
-    __invert__ = _unary(np.invert)
-    __add__ = _binary(np.add)
-    __radd__ = _reflected(np.add)
-    __sub__ = _binary(np.subtract)
-    __rsub__ = _reflected(np.subtract)
-    __mul__ = _binary(np.multiply)
-    __rmul__ = _reflected(np.multiply)
-    __truediv__ = _binary(np.divide)
-    __rtruediv__ = _reflected(np.divide)
-    __floordiv__ = _binary(np.floor_divide)
-    __rfloordiv__ = _reflected(np.floor_divide)
-    __mod__ = _binary(np.remainder)
-    __rmod__ = _reflected(np.remainder)
-    __rpow__ = _reflected(np.power)
-    __and__ = _binary(np.bitwise_and)
-    __rand__ = _reflected(np.bitwise_and)
-    __or__ = _binary(np.bitwise_or)
-    __ror__ = _reflected(np.bitwise_or)
-    __xor__ = _binary(np.bitwise_xor)
-    __rxor__ = _reflected(np.bitwise_xor)
-    __lshift__ = _binary(np.left_shift)
-    __rlshift__ = _reflected(np.left_shift)
-    __rshift__ = _binary(np.right_shift)
-    __rrshift__ = _reflected(np.right_shift)
-    __lt__ = _binary(np.less)
-    __le__ = _binary(np.less_equal)
-    __gt__ = _binary(np.greater)
-    __ge__ = _binary(np.greater_equal)
-    __eq__ = _binary(np.equal)  # type: ignore[assignment]
-    __ne__ = _binary(np.not_equal)  # type: ignore[assignment]
+        target = numeric_dtype(dtype, "the result of astype")
+        return self if target == self.dtype and not copy else Tensor(astype(self._view, target))

@@ -6,7 +6,7 @@ without axes, in the dtype that NumPy would convert it to. So it promotes weakly
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 
@@ -125,6 +125,12 @@ class TracedNumber(Tensor):
     def is_python_number(self, other: Any) -> bool:
         """Return whether the other operand is a Python number too: a constant, or one of the same trace."""
         return type(other) in NUMBER_TYPES or (isinstance(other, TracedNumber) and other.tape is self.tape)
+
+    def copy(self, order: str = "K", subok: bool = False) -> Self:
+        return self
+
+    def _check_assignable(self) -> NoReturn:
+        raise TypeError(f"a Python {type(self.sample).__name__} cannot be assigned into")
 
     def __index__(self) -> NoReturn:
         """Raise the error of its placeholder, so that `range(n)` and `x[:n]` tell the user what to do."""

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from daskmap.api.arguments import densify_error, optional_dtype, refuse_out, unpack_varargs
 from daskmap.api.computable import Unflatten
+from daskmap.api.handles import Handle
 from daskmap.api.options import Options
 from daskmap.api.sparse.array import SparseArray
 from daskmap.api.sparse.layout_cache import SparseLayoutCache
@@ -47,6 +48,7 @@ class SparseTensor(Tensor):
     """
 
     def __init__(self, sparse: Sparse) -> None:
+        Handle.__init__(self)
         self._sparse = sparse
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -79,7 +81,7 @@ class SparseTensor(Tensor):
     @property
     def data(self) -> Tensor:
         """The stored values, as a dense Tensor that computes to the `data` of its `SparseArray`."""
-        return Tensor(self._sparse.sort().values)
+        return Tensor(self._sparse.sort().values)._as_view_of(self)
 
     @property
     def nnz(self) -> int:
@@ -118,6 +120,12 @@ class SparseTensor(Tensor):
         table_bytes = _TABLE_BYTES_PER_BLOCK * math.prod(self._sparse.entries.extents)
         check_client_memory(table_bytes, "Multiply it along more modes first.")
         return Tensor(self._sparse.to_dense())
+
+    def copy(self, order: str = "K", subok: bool = False) -> Self:
+        return type(self)(self._sparse)
+
+    def _check_assignable(self) -> None:
+        raise TypeError("a sparse Tensor cannot be assigned into. Assign into its todense(), or build a new one.")
 
     def transpose(self, *axes: Any) -> "SparseTensor":
         order = movement.permutation(self.shape, unpack_varargs(axes) if axes else None)
