@@ -12,7 +12,8 @@ from daskmap.api.handles import Handle
 
 Implementation = TypeVar("Implementation", bound=Callable[..., Any])
 NumpyFunction = Callable[..., Any] | tuple[np.ufunc, str]
-"""A function or a ufunc of NumPy's, or a ufunc with the name of one of its methods, such as `(np.add, "at")`."""
+"""A function or a ufunc of NumPy's; a method of one ufunc, such as `(np.add, "at")`; or a method of all others, such as
+`np.ufunc.outer`, whose lazy form takes the ufunc first."""
 
 IMPLEMENTATIONS: dict[NumpyFunction, Callable[..., Any]] = {}
 """The lazy form of each. `api/numpy/` and `api/linalg.py` fill it as they are imported."""
@@ -93,7 +94,11 @@ def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], keywords: 
     name = ufunc.__name__
     refuse_out(keywords.get("out"), name)
     if method != "__call__":
-        return _call((ufunc, method), f"{name}.{method}", inputs, keywords)
+        if (ufunc, method) in IMPLEMENTATIONS:
+            return _call((ufunc, method), f"{name}.{method}", inputs, keywords)
+        return _call(getattr(np.ufunc, method), f"{name}.{method}", (ufunc, *inputs), keywords)
+    if ufunc.signature and keywords:
+        return _call(ufunc, name, inputs, keywords)
     if keywords:
         raise unsupported(f"{name} with {next(iter(keywords))}=")
     if ufunc not in IMPLEMENTATIONS:

@@ -119,7 +119,7 @@ class Methods(Handle):
     def argsort(
         self, axis: int | None = -1, kind: str | None = None, order: None = None, *, stable: bool | None = None
     ) -> Self:
-        """Return the positions that sort the elements. `axis`, `kind`, `order` and `stable` are as for `numpy.argsort`.
+        """Return the positions that sort it. `axis`, `kind`, `order` and `stable` are as for `numpy.argsort`.
 
         Examples
         --------
@@ -129,7 +129,7 @@ class Methods(Handle):
         return IMPLEMENTATIONS[np.argsort](self, axis=axis, kind=kind, order=order, stable=stable)
 
     def searchsorted(self, v: Any, side: str = "left", sorter: Any = None) -> Self:
-        """Find where the values `v` belong in this sorted vector. `side` and `sorter` are as for `daskmap.searchsorted`.
+        """Find where `v` belongs in this sorted vector. `side` and `sorter` are as for `daskmap.searchsorted`.
 
         Examples
         --------

@@ -97,5 +97,5 @@ class Operators:
     __le__ = _binary(np.less_equal)
     __gt__ = _binary(np.greater)
     __ge__ = _binary(np.greater_equal)
-    __eq__ = _equality(np.equal)  # type: ignore[assignment]
-    __ne__ = _equality(np.not_equal)  # type: ignore[assignment]
+    __eq__ = _equality(np.equal)
+    __ne__ = _equality(np.not_equal)

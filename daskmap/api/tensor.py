@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from daskmap.api.arguments import Location, densify_error, optional_dtype, refuse_out, unpack_varargs
 from daskmap.api.computable import Computable, Unflatten, compute_all, persist_all, persist_views, write_zarr
+from daskmap.api.device import DEVICE, check_device
 from daskmap.api.dispatch import IMPLEMENTATIONS, call_function, call_ufunc
 from daskmap.api.methods import Methods
 from daskmap.api.operators import Operators, is_labelled
@@ -35,8 +36,6 @@ TensorLike: TypeAlias = Any
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 """The versions of the array API standard that `__array_namespace__` takes."""
-DEVICE = "cpu"
-"""The one device of the array API, which is where results arrive. The plan chooses where the work is done."""
 _DLPACK_CPU = (1, 0)
 
 
@@ -185,7 +184,7 @@ class Tensor(Methods, Operators):
 
     @property
     def device(self) -> str:
-        """The device of the array API. It is always "cpu", where results arrive, wherever the plan does the work."""
+        """The device of the array API. It is always "auto", since the plan chooses where the work is done."""
         return DEVICE
 
     @property
@@ -357,6 +356,9 @@ class Tensor(Methods, Operators):
         return dense.reshape(()).compute()
 
     def __bool__(self) -> bool:
+        # array-api-compat, and its copies in SciPy and scikit-learn, take an array to be lazy only if this raises.
+        if sys._getframe(1).f_code.co_name == "is_lazy_array":
+            raise TypeError("a Tensor is lazy")
         return bool(self._compute_scalar("bool"))
 
     def __int__(self) -> int:
@@ -425,7 +427,7 @@ class Tensor(Methods, Operators):
         return _DLPACK_CPU
 
     def to_device(self, device: Any, /, *, stream: Any = None) -> Self:
-        """Return this Tensor, as the array API asks. `device` must be "cpu", and `stream` None.
+        """Return this Tensor, as the array API asks. `device` must be "auto" or "cpu", and `stream` None.
 
         Examples
         --------
@@ -433,8 +435,9 @@ class Tensor(Methods, Operators):
         >>> x.to_device(x.device) is x
         True
         """
-        if device != DEVICE or stream is not None:
-            raise ValueError(f"the only device is {DEVICE!r}, and it has no streams: the plan chooses where work runs")
+        check_device(device)
+        if stream is not None:
+            raise ValueError("to_device takes no stream, since the plan chooses where work runs")
         return self
 
     def rechunk(self, chunks: Any = "auto", **keywords: Any) -> Self:
