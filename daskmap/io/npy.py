@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any, Literal
 
 import numpy as np
@@ -47,6 +48,9 @@ class NpySource(FileSource):
 def _map_file(path: str) -> Any:
     try:
         return np.lib.format.open_memmap(path, "r")
+    except (SyntaxError, TokenError, TypeError, LookupError, OverflowError, RecursionError):
+        # NumPy lets these through from its parser of the header, and from the map itself.
+        raise FormatError(f"{path} is not a whole .npy file of numbers: its header is damaged") from None
     except ValueError as error:
         cause = "it is shorter than its header says" if "greater than file size" in str(error) else error
         raise FormatError(f"{path} is not a whole .npy file of numbers: {cause}") from None

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from daskmap.errors import FormatError
 from daskmap.io.dask_arrays import DaskSource
 from daskmap.io.hdf5 import hdf5_source
 from daskmap.io.npy import npy_source
+from daskmap.io.other_formats import refuse_other_formats
+from daskmap.io.packing import decode_view
 from daskmap.io.remote.filesystems import is_in_memory, is_instance, open_url
 from daskmap.io.sources import ArraySource, PrivateSource
 from daskmap.io.urls import check_no_storage_options, is_url
@@ -19,15 +20,12 @@ from daskmap.io.zarr.arrays import LocalZarrSource, ZarrSource, open_zarr
 from daskmap.io.zarr.chunks import largest_chunk
 from daskmap.kernels.arrays import on_gpu
 from daskmap.kernels.checks import numeric_dtype
-from daskmap.program.values import Source
+from daskmap.program.values import Source, View
 
-_ADVICE_BY_SUFFIX = {
-    **dict.fromkeys((".h5", ".hdf5", ".hdf", ".nc"), "Open it with h5py, and give a dataset to asarray()."),
-    **dict.fromkeys((".txt", ".csv", ".dat"), "If it lists a sparse tensor's entries, name it .tns."),
-    **dict.fromkeys((".bz2", ".xz", ".zst"), "Unpack it first."),
-    ".zip": "If it is a Zarr store, unzip it, or open it with zarr and give the array to asarray().",
-    ".npz": "Open it with numpy.load, and give an array to asarray().",
-}
+
+def array_view(data: Any, name: str | None, decode: bool | None) -> View:
+    """Return the expression of a dense array, whose values are unpacked if `decode` says so."""
+    return decode_view(View.of(source_for(data, name)), data, decode)
 
 
 def source_for(data: Any, name: str | None) -> Source:
@@ -68,31 +66,27 @@ def _find_file_source(data: Any, name: str | None) -> Source | None:
     return None
 
 
-def source_at(location: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> Source:
-    """Return the source for a .npy file, or for a Zarr array at a path or a URL."""
-    path = os.fsdecode(location)
+def file_view(path: str, storage_options: Mapping[str, Any] | None, decode: bool | None) -> View:
+    """Return the expression of a .npy file, or of a Zarr array at a path or a URL."""
+    if "::" in path:  # fsspec would take it for a chain of URLs.
+        path = path.removeprefix("file://")
     if is_url(path):
-        return _source_at_url(path, storage_options)
+        from daskmap.io.remote.arrays import open_remote_zarr
+
+        return array_view(open_remote_zarr(open_url(path, storage_options)), None, decode)
     check_no_storage_options(path, storage_options)
-    path = os.path.abspath(os.path.expanduser(path))
+    path = os.path.abspath(path)
     if os.path.isdir(path):
-        return _zarr_source(open_zarr(path, path), None)
-    advice = _ADVICE_BY_SUFFIX.get(Path(path).suffix.lower())
-    if advice and os.path.exists(path):
-        raise FormatError(f"load() reads .npy, .tns, .ttx, .mtx and Zarr, and {path} is none of those. {advice}")
-    return npy_source(path)
+        return array_view(open_zarr(path, path), None, decode)
+    refuse_other_formats(path)
+    return View.of(npy_source(path))
 
 
 def written_source_at(location: str) -> Source:
     """Return the source for an array that daskmap has just written, and that therefore lacks no chunk."""
-    source = source_at(location)
+    source = file_view(location, None, decode=False).value
+    assert isinstance(source, Source)
     return replace(source, is_complete=True) if isinstance(source, ZarrSource) else source
-
-
-def _source_at_url(url: str, storage_options: Mapping[str, Any] | None) -> Source:
-    from daskmap.io.remote.arrays import open_remote_zarr
-
-    return _zarr_source(open_remote_zarr(open_url(url, storage_options)), None)
 
 
 def _zarr_source(array: Any, name: str | None) -> Source:

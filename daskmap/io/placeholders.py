@@ -43,6 +43,11 @@ class Trace:
         return Placeholder(shape, dtype, name, self, origin, storage, can_crop)
 
 
+def current_trace() -> Trace | None:
+    """Return the innermost trace that this thread is within."""
+    return _innermost.get()
+
+
 def is_tracing() -> bool:
     """Return whether this thread is within a trace."""
     return _innermost.get() is not None

@@ -26,6 +26,8 @@ class ArraySource(Source):
     array: Array
     cropped_from: tuple[Source, Box] | None = None
     """The source and the box of which it is a crop. The user holds that source's array, and not this view of it."""
+    fingerprint: int | None = None
+    """For a bare operand, a checksum of its elements when the expression was built."""
 
     origin = Origin.CLIENT
     can_crop = True
@@ -56,7 +58,8 @@ class ArraySource(Source):
         return digest(self)
 
     def crop(self, box: Box) -> Source:
-        return replace(self, shape=shape_of(box), array=self.array[slices_of(box)], cropped_from=(self, box))
+        array = self.array[slices_of(box)]
+        return replace(self, shape=shape_of(box), array=array, cropped_from=(self, box), fingerprint=None)
 
     def read(self, box: Box) -> Array:
         return self.array[(*slices_of(box), ...)].astype(self.dtype, copy=False)

@@ -4,13 +4,14 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+_PROTOCOLS = re.compile(r"([A-Za-z][\w+.-]*::)*[A-Za-z][\w+.-]*://")
 _USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(://[^?\s]*)\?[^\s'\"]*")
 
 
 def is_url(location: str) -> bool:
     """Return whether the location starts with a protocol, such as s3://."""
-    return "://" in location
+    return bool(_PROTOCOLS.match(location))
 
 
 def check_no_storage_options(path: str, storage_options: Mapping[str, Any] | None) -> None:

@@ -33,9 +33,17 @@ def check_writable(out: Array) -> None:
         raise ValueError("out is read-only")
 
 
+def is_numeric(given: Any) -> bool:
+    """Return whether daskmap computes with a dtype. It does not with those of pandas, which NumPy does not know."""
+    if not isinstance(given, np.dtype | type | str):
+        return False
+    dtype = np.dtype(given)
+    return dtype.kind in "biufc" or is_bfloat16(dtype)
+
+
 def numeric_dtype(given: Any, what: str) -> DType:
     """Check that daskmap computes with a dtype, and return it in native byte order. `what` names its array."""
     dtype = np.dtype(given)
-    if dtype.kind not in "biufc" and not is_bfloat16(dtype):
+    if not is_numeric(dtype):
         raise TypeError(f"{what} has dtype {dtype}; daskmap takes bool, integers, floats and complex numbers")
     return np.dtype(dtype.type)

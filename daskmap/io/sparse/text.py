@@ -17,6 +17,7 @@ from daskmap.program.op import Array, DType
 
 _BATCH_LINES = 1 << 14
 """NumPy parses this many lines at once."""
+_SCANNED_BYTES = 1 << 20
 _MAX_QUOTED_CHARACTERS = 60
 _EXACT_IN_FLOAT64 = 2**53
 """A float64 holds every integer below this."""
@@ -78,7 +79,8 @@ class TextFile:
 
         if start := next(self.lines(first), None):
             with contextlib.suppress(pyarrow.ArrowInvalid, OSError):
-                return self._read_with_arrow(start, order, value_dtype)
+                if not self._may_have_hexadecimal(start.number):
+                    return self._read_with_arrow(start, order, value_dtype)
         return self._read_with_numpy(first, order, value_dtype)
 
     @property
@@ -105,6 +107,20 @@ class TextFile:
                 if number >= first:
                     yield number, text
 
+    def _open_bytes(self) -> Any:
+        import pyarrow
+
+        return pyarrow.input_stream(self.path, "gzip" if self._is_gzipped else None)
+
+    def _may_have_hexadecimal(self, first: int) -> bool:
+        """Return whether there is an x from line `first` on. Arrow takes 0xFFFFFFFF for a number, and makes it -1."""
+        header = itertools.islice(self._numbered_lines(), first - 1)
+        in_header = sum(text.count("x") + text.count("X") for _, text in header)
+        with self._open_bytes() as file:
+            blocks = iter(lambda: file.read(_SCANNED_BYTES), b"")
+            in_file = sum(block.count(letter) for block in blocks for letter in (b"x", b"X") if letter in block)
+        return in_file > in_header
+
     def _read_with_arrow(self, start: Line, order: int, value_dtype: DType) -> tuple[Array, Array]:
         """Read a table as programs write it, with one space or tab between fields. Arrow is several times faster."""
         import pyarrow.csv
@@ -113,7 +129,7 @@ class TextFile:
         dtypes = [np.dtype(np.int32)] * order + [value_dtype.base] * value_parts
         types = {str(n): pyarrow.from_numpy_dtype(dtype) for n, dtype in enumerate(dtypes)}
         _, text = next(self._numbered_lines(start.number))
-        with pyarrow.input_stream(self.path, "gzip" if self._is_gzipped else None) as file:
+        with self._open_bytes() as file:
             table = pyarrow.csv.read_csv(
                 file,
                 pyarrow.csv.ReadOptions(skip_rows=start.number - 1, column_names=list(types)),

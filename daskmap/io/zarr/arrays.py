@@ -91,14 +91,27 @@ def open_zarr(store: Any, label: str) -> Any:
 
     if isinstance(store, str):
         os.stat(store)
+        store = zarr.storage.LocalStore(store, read_only=True)  # Zarr would take a name with :: in it for a URL.
     try:
         node = zarr.open(store, mode="r")
-    except (ValueError, KeyError, TypeError) as error:
+        is_checkpoint(node.attrs, label)  # This refuses a checkpoint of a later version.
+    except FormatError:
+        raise
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        ArithmeticError,
+        AssertionError,
+        RecursionError,
+    ) as error:
         raise FormatError(f"{label} is not a finished Zarr array: {error}") from None
     except TimeoutError:
         raise TimeoutError(f"cannot open {label}: no answer in time") from None
-    is_checkpoint(node.attrs, label)  # This refuses a checkpoint of a later version.
     if not isinstance(node, zarr.Array):
         members = ", ".join(sorted(node.keys())[:10]) or "nothing"
         raise FormatError(f"{label} is a Zarr group. Give the path of an array in it; it holds {members}.")
+    if is_regular(node) and node.size and not all(node.chunks):
+        raise FormatError(f"{label} is not a finished Zarr array: its chunks have the shape {node.chunks}")
     return node
