@@ -70,6 +70,12 @@ class Access:
         return len(set(indices)) == len(indices) and all(span.is_additive for span in self.spans)
 
     @property
+    def allows_rounds(self) -> bool:
+        """Whether a tensor that the devices hold may be read through it in rounds."""
+        indices = self.indices
+        return len(set(indices)) == len(indices) and all(span.is_additive or span.allows_rounds for span in self.spans)
+
+    @property
     def is_contiguous(self) -> bool:
         """Whether a footprint is always one box of the tensor."""
         return all(span.is_contiguous for span in self.spans)

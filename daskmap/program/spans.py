@@ -53,7 +53,9 @@ class Span(ABC):
     __slots__ = ()
 
     is_additive: ClassVar[bool] = False
-    """Whether the parts of a box read disjoint elements, however the box is cut. Only then may it run in rounds."""
+    """Whether the parts of a box read disjoint elements, however the box is cut."""
+    allows_rounds: ClassVar[bool] = False
+    """Whether a tensor that the devices hold may be read through it in rounds, though it is not additive."""
     is_contiguous: ClassVar[bool] = False
     """Whether it has one segment, so that a tile can be read from storage without being joined from several."""
     is_partial: ClassVar[bool] = False
@@ -381,5 +383,141 @@ class Halo(Span):
         return np.minimum(inner_cuts + halos * tiles_in_a_halo, if_each_reads_all)
 
     def read_amplification(self, chunk: int, extent: int, cuts: RoundCuts) -> Any:
-        length = self.longest(cuts.lengths, cuts.parts)
-        return np.minimum(length + chunk - 1, self.extent) / length  # Its ends fall anywhere in a chunk.
+        return _amplification(self.longest(cuts.lengths, cuts.parts), chunk, self.extent)
+
+
+@dataclass(frozen=True, slots=True)
+class Blocks(Span):
+    """Reads a block of `length` elements for each position of the index."""
+
+    index: int
+    length: int
+
+    is_additive = True
+    is_contiguous = True
+    is_partial = True
+
+    @property
+    def indices(self) -> tuple[int, ...]:
+        return (self.index,)
+
+    def segments(self, lo: Bounds, hi: Bounds) -> list[Segment]:
+        return [(Interval(lo[self.index] * self.length, hi[self.index] * self.length),)]
+
+    def longest(self, lengths: Any, parts: Ints) -> Any:
+        return lengths[self.index] * self.length
+
+    def read_amplification(self, chunk: int, extent: int, cuts: RoundCuts) -> Any:
+        return _amplification(self.longest(cuts.lengths, cuts.parts), chunk, extent)
+
+    def chunks_touched(self, chunks: Shape, shape: Shape, cuts: RoundCuts) -> Any:
+        return most_chunks(self.longest(cuts.lengths, cuts.parts), shape[0], chunks[0])
+
+
+@dataclass(frozen=True, slots=True)
+class PreviousBlock(Span):
+    """Of an axis with an element for each block of `length` positions, reads that of the last block before the box."""
+
+    index: int
+    length: int
+
+    allows_rounds = True
+    is_contiguous = True
+
+    @property
+    def indices(self) -> tuple[int, ...]:
+        return (self.index,)
+
+    def segments(self, lo: Bounds, hi: Bounds) -> list[Segment]:
+        blocks_before = lo[self.index] // self.length
+        return [(Interval(np.maximum(blocks_before - 1, 0), blocks_before),)]
+
+    def longest(self, lengths: Any, parts: Ints) -> Any:
+        return np.ones_like(lengths[self.index])
+
+
+@dataclass(frozen=True, slots=True)
+class Lead(Span):
+    """Reads what lies before the box in the block of `length` elements in which the box starts."""
+
+    index: int
+    length: int
+
+    allows_rounds = True
+    is_contiguous = True
+
+    @property
+    def indices(self) -> tuple[int, ...]:
+        return (self.index,)
+
+    def segments(self, lo: Bounds, hi: Bounds) -> list[Segment]:
+        start = lo[self.index]
+        return [(Interval(start - start % self.length, start),)]
+
+    def longest(self, lengths: Any, parts: Ints) -> Any:
+        return (parts[self.index] > 1) * (self.length - 1.0)
+
+    def read_amplification(self, chunk: int, extent: int, cuts: RoundCuts) -> Any:
+        return _amplification(self.length, chunk, extent)
+
+    def chunks_touched(self, chunks: Shape, shape: Shape, cuts: RoundCuts) -> Any:
+        return most_chunks(self.length, shape[0], chunks[0])
+
+
+@dataclass(frozen=True, slots=True)
+class Window(Span):
+    """For each position of the index, reads `width` elements from `step * index - before` on, within the extent."""
+
+    index: int
+    width: int
+    before: int
+    extent: int
+    step: int = 1
+
+    allows_rounds = True
+    is_contiguous = True
+    is_halo = True
+
+    @property
+    def indices(self) -> tuple[int, ...]:
+        return (self.index,)
+
+    @property
+    def after(self) -> int:
+        """How far a window reaches past its own position."""
+        return self.width - 1 - self.before
+
+    def reach(self, lo: Any, hi: Any) -> tuple[Any, Any]:
+        """Return the start and the stop of these positions' windows, which may lie outside the extent."""
+        return self.step * lo - self.before, self.step * (hi - 1) - self.before + self.width
+
+    def covered(self, positions: range) -> range:
+        """Return the elements that the windows at these positions read."""
+        start, stop = self.reach(positions.start, positions.stop)
+        return range(min(max(start, 0), self.extent), min(max(stop, 0), self.extent))
+
+    def segments(self, lo: Bounds, hi: Bounds) -> list[Segment]:
+        start, stop = self.reach(lo[self.index], hi[self.index])
+        return [(Interval(np.maximum(start, 0), np.minimum(stop, self.extent)),)]
+
+    def longest(self, lengths: Any, parts: Ints) -> Any:
+        return np.minimum(self.step * (lengths[self.index] - 1) + self.width, self.extent)
+
+    def overlap(self, parts: Ints, lengths: Any) -> Any:
+        shared = min(max(self.width - self.step, 0), self.extent)
+        return 1 + (parts[self.index] - 1) * shared / self.extent
+
+    def extra_pieces(self, inner_cuts: Any, tiles: Ints, boxes: Ints, lengths: Any) -> Any:
+        tiles_in_halos = sum(np.ceil(max(side, 0) * tiles / self.extent) for side in (self.before, self.after))
+        return np.minimum(inner_cuts + (boxes - 1) * tiles_in_halos, boxes * (tiles - 1))
+
+    def read_amplification(self, chunk: int, extent: int, cuts: RoundCuts) -> Any:
+        return _amplification(self.longest(cuts.lengths, cuts.parts), chunk, extent)
+
+    def chunks_touched(self, chunks: Shape, shape: Shape, cuts: RoundCuts) -> Any:
+        return most_chunks(self.longest(cuts.lengths, cuts.parts), shape[0], chunks[0])
+
+
+def _amplification(length: Any, chunk: int, extent: int) -> Any:
+    """Return how many times its own length an interval reads from storage, if its ends fall anywhere in a chunk."""
+    return np.minimum(length + chunk - 1, extent) / length

@@ -10,8 +10,11 @@ from daskmap.api.dispatch import implements
 from daskmap.api.inputs import asarray
 from daskmap.api.numpy.ufuncs import where
 from daskmap.api.operands import apply_elementwise
-from daskmap.api.tensor import Tensor, TensorLike
-from daskmap.ops.reduction import Axis, mean_dtype, variance_dtype
+from daskmap.api.tensor import Tensor, TensorLike, view_of
+from daskmap.program.access import axes_with
+from daskmap.program.box import Shape
+from daskmap.api.numpy.axes import broadcast_to
+from daskmap.ops.reduction import Axis, axes_of, mean_dtype, variance_dtype
 from daskmap.program.expr import is_inexact, working_dtype
 
 
@@ -119,6 +122,8 @@ def var(
     out: None = None,
     ddof: float = 0,
     keepdims: bool = False,
+    *,
+    correction: float | None = None,
 ) -> Tensor:
     """Return the variance along axes, as `numpy.var` does.
 
@@ -136,6 +141,8 @@ def var(
         The sum of squares is divided by the number of elements less this.
     keepdims : bool, default False
         Whether the reduced axes stay, with an extent of 1.
+    correction : float, optional
+        The array API's name for `ddof`.
 
     Returns
     -------
@@ -146,7 +153,7 @@ def var(
     >>> dm.var([[1, 3], [10, 20]], axis=1).compute()
     array([ 1., 25.])
     """
-    return asarray(a).var(axis, dtype, out, ddof, keepdims)
+    return asarray(a).var(axis, dtype, out, _either(ddof, correction), keepdims)
 
 
 @implements(np.std)
@@ -157,6 +164,8 @@ def std(
     out: None = None,
     ddof: float = 0,
     keepdims: bool = False,
+    *,
+    correction: float | None = None,
 ) -> Tensor:
     """Return the standard deviation along axes, as `numpy.std` does.
 
@@ -174,6 +183,8 @@ def std(
         The sum of squares is divided by the number of elements less this.
     keepdims : bool, default False
         Whether the reduced axes stay, with an extent of 1.
+    correction : float, optional
+        The array API's name for `ddof`.
 
     Returns
     -------
@@ -184,7 +195,7 @@ def std(
     >>> dm.std([[1, 3], [10, 20]], axis=1).compute()
     array([1., 5.])
     """
-    return asarray(a).std(axis, dtype, out, ddof, keepdims)
+    return asarray(a).std(axis, dtype, out, _either(ddof, correction), keepdims)
 
 
 @implements(np.max, np.amax)
@@ -295,36 +306,92 @@ def all(a: TensorLike, axis: Axis = None, out: None = None, keepdims: bool = Fal
     return asarray(a).all(axis, out, keepdims)
 
 
+@implements(np.ptp)
+def ptp(a: TensorLike, axis: Axis = None, out: None = None, keepdims: bool = False) -> Tensor:
+    """Return the largest element less the smallest."""
+    return max(a, axis, out, keepdims) - min(a, axis, out, keepdims)
+
+
+@implements(np.average)
+def average(
+    a: TensorLike,
+    axis: Axis = None,
+    weights: TensorLike | None = None,
+    returned: bool = False,
+    *,
+    keepdims: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Return the weighted mean, and if `returned` the sum of the weights too. Weights that sum to 0 give NaN or inf."""
+    tensor = asarray(a)
+    axes = axes_of(tensor.ndim, axis)
+    if weights is None:
+        result = tensor.mean(axis, keepdims=keepdims)
+        total_weight = asarray(result.dtype.type(math.prod(tensor.shape[n] for n in axes)))
+    else:
+        aligned = _align_weights(asarray(weights), tensor.shape, axis)
+        dtype = np.result_type(tensor.dtype, aligned.dtype, mean_dtype(tensor.dtype, None))
+        total_weight = aligned.sum(axis, dtype, keepdims=keepdims)
+        result = (tensor.astype(dtype) * aligned.astype(dtype)).sum(axis, keepdims=keepdims) / total_weight
+    return (result, broadcast_to(total_weight, result.shape)) if returned else result
+
+
+def _align_weights(weights: Tensor, shape: Shape, axis: Axis) -> Tensor:
+    """Return weights with an axis for each of the tensor's. They are given for all its axes, or the reduced ones."""
+    if weights.shape == shape:
+        return weights
+    if axis is None:
+        raise TypeError(f"average: weights of shape {weights.shape} for shape {shape} need `axis`")
+    axes = axes_of(len(shape), axis)
+    if weights.shape != tuple(shape[n] for n in axes):
+        raise ValueError(f"average: weights of shape {weights.shape} do not fit axes {axes} of shape {shape}")
+    return Tensor(view_of(weights).select(axes_with(range(len(shape)), axes)))
+
+
 @implements(np.nansum)
-def nansum(a: TensorLike, *arguments: Any, **keywords: Any) -> Tensor:
+def nansum(
+    a: TensorLike, axis: Axis = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
+) -> Tensor:
     """Sum the elements that are not NaN."""
-    return _replace_nan(a, 0).sum(*arguments, **keywords)
+    return replace_nan(a, 0).sum(axis, dtype, out, keepdims)
 
 
 @implements(np.nanprod)
-def nanprod(a: TensorLike, *arguments: Any, **keywords: Any) -> Tensor:
+def nanprod(
+    a: TensorLike, axis: Axis = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
+) -> Tensor:
     """Multiply the elements that are not NaN."""
-    return _replace_nan(a, 1).prod(*arguments, **keywords)
+    return replace_nan(a, 1).prod(axis, dtype, out, keepdims)
 
 
 @implements(np.nanmean)
-def nanmean(a: TensorLike, axis: Axis = None, dtype: DTypeLike | None = None, *, keepdims: bool = False) -> Tensor:
+def nanmean(
+    a: TensorLike, axis: Axis = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False
+) -> Tensor:
     """Average the elements that are not NaN."""
+    a = asarray(a)
     target = mean_dtype(a.dtype, dtype)
-    total = nansum(a, axis, working_dtype(target), keepdims=keepdims)
+    total = nansum(a, axis, working_dtype(target), out, keepdims)
     count = _is_not_nan(a).sum(axis, keepdims=keepdims)
     return (total / count).astype(target)
 
 
 @implements(np.nanvar)
 def nanvar(
-    a: TensorLike, axis: Axis = None, dtype: DTypeLike | None = None, *, ddof: float = 0, keepdims: bool = False
+    a: TensorLike,
+    axis: Axis = None,
+    dtype: DTypeLike | None = None,
+    out: None = None,
+    ddof: float = 0,
+    keepdims: bool = False,
+    *,
+    correction: float | None = None,
 ) -> Tensor:
     """Return the variance of the elements that are not NaN. It is NaN where they are no more than `ddof`."""
-    centre = nanmean(a, axis, working_dtype(mean_dtype(a.dtype, dtype)), keepdims=True)
+    a = asarray(a)
+    centre = nanmean(a, axis, working_dtype(mean_dtype(a.dtype, dtype)), out, keepdims=True)
     squares = where(_is_not_nan(a), abs(a - centre) ** 2, 0)
     total = squares.sum(axis, keepdims=keepdims)
-    degrees_of_freedom = _is_not_nan(a).sum(axis, keepdims=keepdims) - ddof
+    degrees_of_freedom = _is_not_nan(a).sum(axis, keepdims=keepdims) - _either(ddof, correction)
     variance = where(degrees_of_freedom > 0, total / degrees_of_freedom, math.nan)
     return variance.astype(variance_dtype(a.dtype, dtype))
 
@@ -336,24 +403,32 @@ def nanstd(*arguments: Any, **keywords: Any) -> Tensor:
 
 
 @implements(np.nanmax)
-def nanmax(a: TensorLike, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
+def nanmax(a: TensorLike, axis: Axis = None, out: None = None, keepdims: bool = False) -> Tensor:
     """Return the largest of the elements that are not NaN."""
-    largest = _replace_nan(a, -math.inf).max(axis, keepdims=keepdims)
-    return _restore_nan(largest, a, axis, keepdims)
+    largest = replace_nan(a, -math.inf).max(axis, out, keepdims)
+    return _restore_nan(largest, asarray(a), axis, keepdims)
 
 
 @implements(np.nanmin)
-def nanmin(a: TensorLike, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
+def nanmin(a: TensorLike, axis: Axis = None, out: None = None, keepdims: bool = False) -> Tensor:
     """Return the smallest of the elements that are not NaN."""
-    smallest = _replace_nan(a, math.inf).min(axis, keepdims=keepdims)
-    return _restore_nan(smallest, a, axis, keepdims)
+    smallest = replace_nan(a, math.inf).min(axis, out, keepdims)
+    return _restore_nan(smallest, asarray(a), axis, keepdims)
+
+
+def _either(ddof: float, correction: float | None) -> float:
+    if correction is not None and ddof:
+        raise ValueError("ddof and correction mean the same, so give only one of them")
+    return ddof if correction is None else correction
 
 
 def _is_not_nan(a: Tensor) -> Tensor:
     return a == a
 
 
-def _replace_nan(a: Tensor, replacement: float) -> Tensor:
+def replace_nan(x: TensorLike, replacement: float) -> Tensor:
+    """Return the tensor with this number in place of each NaN."""
+    a = asarray(x)
     return where(a != a, a.dtype.type(replacement), a) if is_inexact(a.dtype) else a
 
 

@@ -17,7 +17,7 @@ from daskmap.mapping.cost.pieces import is_irregular, sample_pieces
 from daskmap.mapping.cost.probes import Probes, choose_probes
 from daskmap.mapping.cost.skew import round_skew
 from daskmap.mapping.cost.tables import Background, CostTable
-from daskmap.mapping.cost.traffic import Exchange, TimeRounds, Traffic, device_traffic, node_traffic, serial_sends
+from daskmap.mapping.cost.traffic import Exchange, TimeRounds, Traffic, device_traffic, elements_in_rounds, node_traffic, serial_sends
 from daskmap.mapping.routes import FAN_OUT
 from daskmap.mapping.space.grids import Bools, Floats, Grids, Sharding
 from daskmap.program.access import Access
@@ -100,9 +100,13 @@ def exchange_cost(
 
     totals = {}
     if len(grids) == 1 and len(transfer_seconds) == 1:
+        elements = devices.total
+        if not access.is_additive and rounds_per_pass[0] > 1:
+            elements = elements_in_rounds(exchange, holder, grids, topology, by_node=False)
+            inter_node_elements = elements_in_rounds(exchange, holder, grids, topology, by_node=True)
         totals = {
             "inter_node_bytes": inter_node_elements * passes * itemsize,
-            "intra_node_bytes": (devices.total - inter_node_elements) * passes * itemsize,
+            "intra_node_bytes": (elements - inter_node_elements) * passes * itemsize,
             "transfer_seconds": transfer_seconds,
             "overhead_seconds": overhead_seconds,
         }

@@ -122,6 +122,40 @@ def node_traffic(exchange: Exchange, holder: Grids | None, grids: Grids, topolog
     return coarse.take(rows, columns)
 
 
+def elements_in_rounds(exchange: Exchange, holder: Grids | None, grids: Grids, topology: Topology, by_node: bool) -> Floats:
+    """Return the elements that all devices, or all nodes, receive under one mapping, counted round by round.
+
+    That is more than their whole boxes need, if each round reads something beyond its own part.
+    """
+    members = topology.devices_by_node if by_node else every_device(topology)
+    if isinstance(exchange.held, Layout):
+        held, _ = _resident_tiles(exchange.held, topology, tuple(range(len(members))), by_node)
+    else:
+        held = (grids if holder is None else holder).held_tiles(topology, members, exchange.held)
+    computed = grids.computed_boxes(topology, members, exchange.access.indices)
+    for span in exchange.access.spans:
+        if not span.is_additive:
+            for index in span.indices:
+                computed = _cut_into_rounds(computed, grids, index)
+    return _count_traffic(exchange, held, 1.0, computed, np.ones(1), is_sample=False, has_holder=True).total
+
+
+def _cut_into_rounds(boxes: Boxes, grids: Grids, number: int) -> Boxes:
+    """Return the boxes of one mapping with a slot for each round along an index."""
+    index = grids.op.indices[number]
+    rounds = int(grids.rounds[number, 0])
+    parts = int(grids.parts[number, 0])
+    places = np.searchsorted(index.cut(np.arange(1, parts), parts), boxes.lo[number], side="right")
+
+    def repeat(array: Any) -> Any:
+        return np.repeat(np.broadcast_to(array, boxes.present.shape), rounds, axis=1)
+
+    positions = repeat(places) * rounds + np.tile(np.arange(rounds), boxes.present.shape[1])[:, None]
+    lo = {each: repeat(ends) for each, ends in boxes.lo.items()} | {number: index.cut(positions, parts * rounds)}
+    hi = {each: repeat(ends) for each, ends in boxes.hi.items()} | {number: index.cut(positions + 1, parts * rounds)}
+    return Boxes(lo, hi, repeat(boxes.present))
+
+
 def listed_traffic(exchange: Exchange, holder: Grids, topology: Topology, by_node: bool) -> Traffic:
     """Return the elements that enter and leave the devices, or the nodes, of a step whose boxes are listed."""
     assert exchange.boxes and isinstance(exchange.held, Sharding)

@@ -45,7 +45,7 @@ def loopable_indices(program: Program, step: Step) -> list[int]:
         return [op.time]
     fixed: set[int] = set()
     for tensor, access in zip(step.inputs, op.reads, strict=True):
-        if not access.is_additive and program.tensors[tensor].origin is not Origin.STORED:
+        if not access.allows_rounds and program.tensors[tensor].origin is not Origin.STORED:
             fixed.update(access.indices)
     roles = (Role.PARALLEL, Role.REDUCED) if op.writes else ()
     return [n for n, index in enumerate(op.indices) if index.role in roles and n not in fixed]
