@@ -5,7 +5,7 @@ import pytest
 from arrays import assert_same, sample
 from hypothesis import strategies as st
 from places import Place
-from plans import labels_of, plan_within
+from plans import plan_within
 from programs import for_any, machines
 
 import daskmap as dm
@@ -74,7 +74,7 @@ def test_k_means_never_holds_the_distances(cluster):
     centres = sample((300, 4))
     distances = (centres**2).sum(1) - 2 * dm.asarray(points) @ centres.T
     plan, run = cluster.run([np.argmin(distances, 1)], memory="2 MiB")
-    assert any("argmin" in label for label in labels_of(plan))
+    assert plan.peak_bytes < distances.nbytes / 20
     assert_same(run.results[0], np.argmin((centres**2).sum(1) - 2 * points @ centres.T, 1))
 
 

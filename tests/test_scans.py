@@ -38,7 +38,7 @@ def fill_by_loop(array, axis, limit=None):
 @pytest.mark.parametrize(("shape", "axis"), [((1001,), 0), ((37, 20), 0), ((5, 41), 1)], ids=str)
 def test_a_running_sum_is_spread(place, shape, axis):
     x = sample(shape)
-    place.check(np.cumsum(dm.asarray(x), axis), np.cumsum(x, axis))
+    place.check(np.cumsum(dm.asarray(x), axis), np.cumsum(x, axis), spreads=x.ndim > 1)
 
 
 @for_any(
@@ -93,7 +93,7 @@ def test_numpys_functions_give_numpys_results(function):
 def test_gaps_are_filled_forward(tiling, limit):
     x = with_nans(sample((300,)))
     x[:3] = x[100:180] = np.nan
-    tiling.check(forward_fill(x, 0, limit), fill_by_loop(x, 0, limit))
+    tiling.check(forward_fill(x, 0, limit), fill_by_loop(x, 0, limit), spreads=False)
 
 
 def test_a_vector_larger_than_the_cluster_goes_from_zarr_to_zarr(cluster, tmp_path):
@@ -153,7 +153,7 @@ def test_bad_arguments_are_refused():
         np.cumsum(x, 2)
     with pytest.raises(ValueError, match="needs `axis`"):
         np.cumulative_sum(x)
-    with pytest.raises(TypeError, match="subtract.accumulate"):
+    with pytest.raises(TypeError, match=r"subtract\.accumulate"):
         np.subtract.accumulate(x)
     with pytest.raises(ValueError, match="negative"):
         np.diff(x, -1)

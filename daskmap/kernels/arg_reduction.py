@@ -118,7 +118,9 @@ def _recurrence(method: str, dtype: DType) -> cpu.Recurrence:
     element = operand(0, dtype)
     best = operand(1, dtype)
     wins = _beats(method, element, best)
-    return cpu.Recurrence(dtype, (call("where", wins, element, best), call("where", wins, cpu.ROW, operand(2, POSITION))))
+    return cpu.Recurrence(
+        dtype, (call("where", wins, element, best), call("where", wins, cpu.ROW, operand(2, POSITION)))
+    )
 
 
 def _is_nan(x: Expr) -> Expr:

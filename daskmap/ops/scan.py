@@ -48,9 +48,9 @@ class _Routes:
 
     kernel: Scan
 
-    def algorithms(self, view: View) -> list[Algorithm]:
+    def algorithms(self, *operands: View) -> list[Algorithm]:
         kernel = self.kernel
-        value = view.value
+        value = operands[0].value
         extent = value.shape[kernel.axis]
         line_bytes = extent * (value.dtype.itemsize + kernel.dtype.itemsize)
         lines = math.prod(value.shape) // extent
@@ -58,9 +58,7 @@ class _Routes:
         if extent < _LEAST_CUT_EXTENT:
             return [whole]
         # Only the mapper knows which axes the operand lies cut along.
-        by_blocks = Algorithm(
-            lambda: [_scan_by_blocks(kernel, value)], most_devices=lines * extent, is_rival=True
-        )
+        by_blocks = Algorithm(lambda: [_scan_by_blocks(kernel, value)], most_devices=lines * extent, is_rival=True)
         return [whole, by_blocks]
 
 
@@ -134,7 +132,9 @@ def _reading(span: Span, rank: int) -> Access:
 def _block_length(extent: int) -> int:
     """Return a length near the extent's root. If it can be, it is one with which even cuts fall between blocks."""
     root = math.isqrt(extent)
-    lengths = np.arange(max(root // 2, root - _SEARCHED_LENGTHS, 2), min(2 * root, extent // 2, root + _SEARCHED_LENGTHS) + 1)
+    lengths = np.arange(
+        max(root // 2, root - _SEARCHED_LENGTHS, 2), min(2 * root, extent // 2, root + _SEARCHED_LENGTHS) + 1
+    )
     aligned_parts = np.where(extent % lengths, 0, np.gcd(extent // lengths, _LIKELY_PARTS))
     best = lengths[aligned_parts == aligned_parts.max()]
     return int(best[np.abs(best - root).argmin()])

@@ -8,13 +8,13 @@ from numpy.typing import DTypeLike
 
 from daskmap.api.dispatch import implements
 from daskmap.api.inputs import asarray
+from daskmap.api.numpy.axes import broadcast_to
 from daskmap.api.numpy.ufuncs import where
 from daskmap.api.operands import apply_elementwise
 from daskmap.api.tensor import Tensor, TensorLike, view_of
+from daskmap.ops.reduction import Axis, axes_of, mean_dtype, variance_dtype
 from daskmap.program.access import axes_with
 from daskmap.program.box import Shape
-from daskmap.api.numpy.axes import broadcast_to
-from daskmap.ops.reduction import Axis, axes_of, mean_dtype, variance_dtype
 from daskmap.program.expr import is_inexact, working_dtype
 
 

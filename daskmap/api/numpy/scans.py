@@ -283,7 +283,9 @@ def _derivative(f: Tensor, axis: int, spacing: Any, edge_order: int) -> Tensor:
     if np.ndim(spacing):
         coordinates = asarray(spacing)
         if coordinates.shape != (extent,):
-            raise ValueError(f"gradient: axis {axis} has {extent} elements, but coordinates of shape {coordinates.shape}")
+            raise ValueError(
+                f"gradient: axis {axis} has {extent} elements, but coordinates of shape {coordinates.shape}"
+            )
         spacing = _lying_along(diff(coordinates.astype(np.result_type(coordinates.dtype, 1.0))), axis, f.ndim)
 
     def step(start: int, stop: int) -> Any:

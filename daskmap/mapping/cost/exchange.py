@@ -17,7 +17,15 @@ from daskmap.mapping.cost.pieces import is_irregular, sample_pieces
 from daskmap.mapping.cost.probes import Probes, choose_probes
 from daskmap.mapping.cost.skew import round_skew
 from daskmap.mapping.cost.tables import Background, CostTable
-from daskmap.mapping.cost.traffic import Exchange, TimeRounds, Traffic, device_traffic, elements_in_rounds, node_traffic, serial_sends
+from daskmap.mapping.cost.traffic import (
+    Exchange,
+    TimeRounds,
+    Traffic,
+    device_traffic,
+    elements_in_rounds,
+    node_traffic,
+    serial_sends,
+)
 from daskmap.mapping.routes import FAN_OUT
 from daskmap.mapping.space.grids import Bools, Floats, Grids, Sharding
 from daskmap.program.access import Access

@@ -122,7 +122,9 @@ def node_traffic(exchange: Exchange, holder: Grids | None, grids: Grids, topolog
     return coarse.take(rows, columns)
 
 
-def elements_in_rounds(exchange: Exchange, holder: Grids | None, grids: Grids, topology: Topology, by_node: bool) -> Floats:
+def elements_in_rounds(
+    exchange: Exchange, holder: Grids | None, grids: Grids, topology: Topology, by_node: bool
+) -> Floats:
     """Return the elements that all devices, or all nodes, receive under one mapping, counted round by round.
 
     That is more than their whole boxes need, if each round reads something beyond its own part.
