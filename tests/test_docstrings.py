@@ -14,7 +14,7 @@ import daskmap as dm
 import daskmap.tensorly
 from daskmap import prepared, tpp
 
-MODULES = [dm, dm.linalg, prepared, daskmap.tensorly, tpp]
+MODULES = [dm, dm.fft, dm.linalg, prepared, daskmap.tensorly, tpp]
 MADE_BY_DASKMAP = (dm.DaskmapError, dm.Plan, dm.SparseArray, dm.Stencil, dm.Tensor, tpp.Kernel)
 """Users never call the constructors of these classes, so their parameters are not public."""
 
@@ -38,7 +38,8 @@ def find_public_names():
     for module in MODULES:
         for name in filter(is_public, module.__all__):
             exported = getattr(module, name)
-            if inspect.ismodule(exported):
+            is_numpys = exported is getattr(np, name, ...) or exported is np.linalg.LinAlgError
+            if inspect.ismodule(exported) or is_numpys:
                 continue
             if not callable(exported):  # An instance, for which help() shows the class.
                 exported = type(exported)

@@ -1,21 +1,30 @@
-"""Makes Tensors from functions and constants, and without data."""
+"""Makes Tensors from functions, constants and ranges, and without data."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from daskmap.api.inputs import as_shape
+from daskmap.api.device import check_device
+from daskmap.api.dispatch import implements
+from daskmap.api.inputs import as_shape, asarray
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.io.functions import FunctionSource
 from daskmap.io.generated import ConstantFill, GeneratedSource, UniformFill
 from daskmap.io.placeholders import is_tracing
+from daskmap.io.ranges import RangeSource
+from daskmap.kernels.arrays import namespace
 from daskmap.kernels.checks import numeric_dtype
 from daskmap.ops.apply import apply as apply_op
 from daskmap.program.box import Shape, whole
+from daskmap.program.expr import working_dtype
 from daskmap.program.op import DType
 from daskmap.program.values import Source, View
+
+_DLPACK_CUDA_DEVICES = (2, 13)
+"""The codes that DLPack has for a GPU's own memory, and for managed memory."""
 
 
 def symbol(shape: int | Sequence[int], dtype: DTypeLike = "float64", *, name: str | None = None) -> Tensor:
@@ -80,7 +89,8 @@ def from_function(f: Callable[[tuple[slice, ...]], Any], shape: int | Sequence[i
     return Tensor(View.of(source))
 
 
-def full(shape: int | Sequence[int], fill_value: Any, dtype: DTypeLike | None = None) -> Tensor:
+@implements(np.full)
+def full(shape: int | Sequence[int], fill_value: Any, dtype: DTypeLike | None = None, order: str = "C", *, device: str | None = None) -> Tensor:
     """Make a Tensor of one repeated number, on the workers, as `numpy.full` does.
 
     Parameters
@@ -91,6 +101,8 @@ def full(shape: int | Sequence[int], fill_value: Any, dtype: DTypeLike | None = 
         The number. Unlike NumPy's, it cannot be an array.
     dtype : dtype, optional
         The type of its elements. By default, that of `fill_value`.
+    order, device : str, optional
+        They have no effect, since the plan decides where and how the tiles lie.
 
     Returns
     -------
@@ -101,6 +113,7 @@ def full(shape: int | Sequence[int], fill_value: Any, dtype: DTypeLike | None = 
     >>> dm.full((2, 3), 7.5).sum().compute()
     np.float64(45.0)
     """
+    check_device(device)
     if np.ndim(fill_value):
         raise ValueError(f"full takes one number, and fill_value has shape {np.shape(fill_value)}. Use broadcast_to.")
     if isinstance(fill_value, Tensor) and is_tracing():
@@ -110,7 +123,8 @@ def full(shape: int | Sequence[int], fill_value: Any, dtype: DTypeLike | None = 
     return _generate(ConstantFill(constant[()]), as_shape(shape), checked_dtype)
 
 
-def zeros(shape: int | Sequence[int], dtype: DTypeLike = "float64") -> Tensor:
+@implements(np.zeros)
+def zeros(shape: int | Sequence[int], dtype: DTypeLike | None = "float64", order: str = "C", *, device: str | None = None) -> Tensor:
     """Make a Tensor of zeros, on the workers.
 
     Parameters
@@ -119,6 +133,8 @@ def zeros(shape: int | Sequence[int], dtype: DTypeLike = "float64") -> Tensor:
         Its extents.
     dtype : dtype, default float64
         The type of its elements.
+    order, device : str, optional
+        They have no effect, since the plan decides where and how the tiles lie.
 
     Returns
     -------
@@ -129,10 +145,11 @@ def zeros(shape: int | Sequence[int], dtype: DTypeLike = "float64") -> Tensor:
     >>> dm.zeros(3, "int32").compute()
     array([0, 0, 0], dtype=int32)
     """
-    return full(shape, 0, np.dtype(dtype))
+    return full(shape, 0, np.dtype(dtype), device=device)
 
 
-def ones(shape: int | Sequence[int], dtype: DTypeLike = "float64") -> Tensor:
+@implements(np.ones)
+def ones(shape: int | Sequence[int], dtype: DTypeLike | None = "float64", order: str = "C", *, device: str | None = None) -> Tensor:
     """Make a Tensor of ones, on the workers.
 
     Parameters
@@ -141,6 +158,8 @@ def ones(shape: int | Sequence[int], dtype: DTypeLike = "float64") -> Tensor:
         Its extents.
     dtype : dtype, default float64
         The type of its elements.
+    order, device : str, optional
+        They have no effect, since the plan decides where and how the tiles lie.
 
     Returns
     -------
@@ -151,7 +170,113 @@ def ones(shape: int | Sequence[int], dtype: DTypeLike = "float64") -> Tensor:
     >>> dm.ones((2, 3)).sum(axis=1).compute()
     array([3., 3.])
     """
-    return full(shape, 1, np.dtype(dtype))
+    return full(shape, 1, np.dtype(dtype), device=device)
+
+
+@implements(np.empty)
+def empty(shape: int | Sequence[int], dtype: DTypeLike | None = "float64", order: str = "C", *, device: str | None = None) -> Tensor:
+    """Make a Tensor to assign into. It holds zeros, and `shape`, `dtype`, `order` and `device` are as for `zeros`.
+
+    Examples
+    --------
+    >>> dm.empty((2, 3), "int32")
+    <daskmap.Tensor shape=(2, 3) dtype=int32, lazy>
+    """
+    return zeros(shape, dtype, device=device)
+
+
+@implements(np.arange)
+def arange(
+    start: Any = 0, stop: Any = None, step: Any = 1, dtype: DTypeLike | None = None, *, device: str | None = None
+) -> Tensor:
+    """Make a vector of evenly spaced numbers, on the workers, as `numpy.arange` does.
+
+    Parameters
+    ----------
+    start, stop : real number
+        The first number, and the bound that the numbers stop short of. If only one is given, it is `stop`.
+    step : real number, default 1
+        The distance between neighbours.
+    dtype : dtype, optional
+        The type of its elements. By default int64 if the three arguments are integers, and otherwise float64.
+    device : str, optional
+        It has no effect, since the plan decides where the tiles lie.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> dm.arange(2, 11, 3).compute()
+    array([2, 5, 8])
+    >>> dm.arange(10**12)[-1].compute()
+    np.int64(999999999999)
+    """
+    check_device(device)
+    if stop is None:
+        start, stop = 0, start
+    start, stop, step = map(_real_number, (start, stop, 1 if step is None else step))
+    if step == 0:
+        raise ZeroDivisionError("arange: the step is 0")
+    are_integers = all(isinstance(each, int) for each in (start, stop, step))
+    count = -((start - stop) // step) if are_integers else math.ceil((stop - start) / step)
+    count = max(count, 0)
+    if dtype is None:
+        dtype = np.result_type(np.int64, *map(np.asarray, (start, stop, step)))
+    target = numeric_dtype(dtype, "arange")
+    if target.kind == "b" and count > 2:
+        raise TypeError(f"arange: there are only 2 booleans, and this range has {count} numbers")
+
+    # As in NumPy, the first two numbers are converted to the dtype, and their distance gives the rest.
+    leading = np.array([start, start + step][:count], target)
+    if count <= 2:
+        return asarray(leading)
+    if target.kind in "iu":
+        first, second = leading.tolist()
+        return Tensor(View.of(RangeSource.of(count, first, second - first))).astype(target)
+    first, second = leading.astype(working_dtype(target))
+    positions = Tensor(View.of(RangeSource.of(count))).astype(first.dtype)
+    return (first + positions * (second - first)).astype(target)
+
+
+def _real_number(given: Any) -> int | float:
+    """Return an argument of `arange` as a Python number."""
+    number = given.item() if isinstance(given, Tensor | np.ndarray | np.generic) else given
+    if not isinstance(number, int | float):
+        raise TypeError(f"arange takes real numbers, not {given!r}")
+    if not math.isfinite(number):
+        raise ValueError(f"arange takes finite numbers, not {given!r}")
+    return number
+
+
+def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
+    """Wrap the array of another library as a Tensor, through DLPack.
+
+    Parameters
+    ----------
+    x : object with `__dlpack__`
+        An array in the host's memory, or on a GPU if CuPy is installed.
+    device : str, optional
+        It has no effect, since the plan decides where the tiles lie.
+    copy : bool, optional
+        Unless it is True, the Tensor reads the array's memory afresh at each run.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> dm.from_dlpack(np.arange(3)).compute()
+    array([0, 1, 2])
+    """
+    check_device(device)
+    if isinstance(x, Tensor):
+        return x.copy()
+    device_type, _ = x.__dlpack_device__()
+    array = namespace(gpu=device_type in _DLPACK_CUDA_DEVICES).from_dlpack(x)
+    return asarray(array.copy() if copy else array)
 
 
 def random(shape: int | Sequence[int], dtype: DTypeLike = "float64", *, seed: Any = None) -> Tensor:

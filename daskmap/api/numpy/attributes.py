@@ -1,12 +1,9 @@
 """NumPy's functions that only look at shapes and dtypes."""
 
-from typing import Any
-
 import numpy as np
 
 from daskmap.api.dispatch import implements
 from daskmap.api.tensor import Tensor
-from daskmap.program.op import DType
 
 
 @implements(np.shape)
@@ -37,10 +34,3 @@ def iscomplexobj(x: Tensor) -> bool:
 def isrealobj(x: Tensor) -> bool:
     """Return whether the dtype is not complex, whatever the values."""
     return x.dtype.kind != "c"
-
-
-@implements(np.result_type)
-def result_type(*arrays_and_dtypes: Any) -> DType:
-    """Return the dtype that NumPy promotes the arguments to."""
-    without_tensors = [each.dtype if isinstance(each, Tensor) else each for each in arrays_and_dtypes]
-    return np.result_type(*without_tensors)

@@ -1,24 +1,56 @@
 """NumPy's functions of single elements that are not ufuncs."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
+from daskmap.api.arguments import refuse_out
 from daskmap.api.creation import full
 from daskmap.api.dispatch import implements
 from daskmap.api.inputs import asarray
-from daskmap.api.numpy.axes import broadcast_to
+from daskmap.api.numpy.dtypes import finfo, result_type
+from daskmap.api.numpy.ufuncs import where
 from daskmap.api.operands import apply_elementwise
 from daskmap.api.tensor import Tensor, TensorLike
-from daskmap.ops.reduction import Axis
 from daskmap.program.expr import clip_with, is_inexact
 
 
 @implements(np.clip)
-def clip(*arguments: Any, **keywords: Any) -> Tensor:
-    """Limit the elements to an interval, of which either end may be left out."""
-    return asarray(clip_with(_apply_bound, *arguments, **keywords))
+def clip(
+    a: TensorLike,
+    a_min: TensorLike = None,
+    a_max: TensorLike = None,
+    out: None = None,
+    *,
+    min: TensorLike = None,
+    max: TensorLike = None,
+) -> Tensor:
+    """Limit the elements to an interval, as `numpy.clip` does.
+
+    Parameters
+    ----------
+    a : Tensor or array_like
+        The elements.
+    a_min, a_max : Tensor or array_like, optional
+        The lower and the upper bound, which broadcast against `a`. Either may be left out.
+    out : None
+        Only None is taken, since the result is lazy.
+    min, max : Tensor or array_like, optional
+        Other names for the two bounds.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> dm.clip([-2, 3, 9], 0, 5).compute()
+    array([0, 3, 5])
+    """
+    refuse_out(out, "clip")
+    return asarray(clip_with(_apply_bound, a, a_min, a_max, min=min, max=max)).copy()
 
 
 def _apply_bound(function: str, a: TensorLike, bound: Any) -> Tensor:
@@ -32,40 +64,25 @@ def _apply_bound(function: str, a: TensorLike, bound: Any) -> Tensor:
     return apply_elementwise(function, a, bound)
 
 
-@implements(np.full_like)
-def full_like(
-    a: TensorLike,
-    fill_value: Any,
-    dtype: DTypeLike | None = None,
-    order: str = "K",
-    subok: bool = True,
-    shape: Any = None,
-) -> Tensor:
-    """Return a Tensor of the fill value, by default with the shape and dtype of `a`."""
-    shape = a.shape if shape is None else shape
-    dtype = a.dtype if dtype is None else dtype
-    if np.isscalar(fill_value):
-        return full(shape, fill_value, dtype)
-    return broadcast_to(asarray(fill_value).astype(dtype), shape)
-
-
 @implements(np.round, np.around)
-def round(a: TensorLike, decimals: int = 0) -> Tensor:
-    """Round to so many decimals as NumPy does: scale, round halves to even, and scale back."""
+def round(a: TensorLike, decimals: int = 0, out: None = None) -> Tensor:
+    """Round the elements of `a` to so many `decimals`, and halves to even, as `numpy.round` does. `out` must be None.
+
+    Examples
+    --------
+    >>> dm.round([0.5, 1.5, 2.26]).compute()
+    array([0., 2., 2.])
+    """
+    refuse_out(out, "round")
+    a = asarray(a)
     if a.dtype.kind == "c":
         return round(a.real, decimals) + 1j * round(a.imag, decimals)
     if not is_inexact(a.dtype):
-        return a if decimals >= 0 else round(a.astype(float), decimals).astype(a.dtype)
+        return a.copy() if decimals >= 0 else round(a.astype(float), decimals).astype(a.dtype)
     scale = 10.0 ** abs(decimals)
     if decimals >= 0:
         return apply_elementwise("rint", a * scale) / scale
     return apply_elementwise("rint", a / scale) * scale
-
-
-@implements(np.count_nonzero)
-def count_nonzero(a: TensorLike, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
-    """Count the elements that are not 0, along these axes or along all."""
-    return (a != 0).sum(axis, keepdims=keepdims)
 
 
 @implements(np.isclose)
@@ -92,25 +109,85 @@ def allclose(*arguments: Any, **keywords: Any) -> Tensor:
     return isclose(*arguments, **keywords).all()
 
 
-@implements(np.zeros_like)
-def zeros_like(a: TensorLike, *arguments: Any, **keywords: Any) -> Tensor:
-    """Return zeros, by default with the shape and dtype of `a`."""
-    return full_like(a, 0, *arguments, **keywords)
+@implements(np.array_equal)
+def array_equal(a1: TensorLike, a2: TensorLike, equal_nan: bool = False) -> Tensor:
+    """Test whether two tensors have the same shape and elements. Unlike NumPy's bool, the answer is lazy."""
+    left = asarray(a1)
+    right = asarray(a2)
+    if left.shape != right.shape:
+        return full((), False)
+    is_equal = left == right
+    if equal_nan:
+        is_equal = is_equal | ((left != left) & (right != right))
+    return is_equal.all()
 
 
-@implements(np.ones_like)
-def ones_like(a: TensorLike, *arguments: Any, **keywords: Any) -> Tensor:
-    """Return ones, by default with the shape and dtype of `a`."""
-    return full_like(a, 1, *arguments, **keywords)
+@implements(np.nan_to_num)
+def nan_to_num(
+    x: TensorLike, copy: bool = True, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Tensor:
+    """Replace NaN by `nan`, and infinities by `posinf` and `neginf`, which default to the dtype's extremes."""
+    tensor = asarray(x)
+    if not copy:
+        raise TypeError("nan_to_num cannot change a Tensor in place. Write x = nan_to_num(x).")
+    if tensor.dtype.kind == "c":
+        real, imaginary = (nan_to_num(part, True, nan, posinf, neginf) for part in (tensor.real, tensor.imag))
+        return real + 1j * imaginary
+    if not is_inexact(tensor.dtype):
+        return tensor.copy()
+    limits = finfo(tensor.dtype)
+    highest = limits.max if posinf is None else posinf
+    lowest = limits.min if neginf is None else neginf
+    conditions = [tensor != tensor, tensor == math.inf, tensor == -math.inf]
+    return select(conditions, [tensor.dtype.type(each) for each in (nan, highest, lowest)], tensor)
 
 
-@implements(np.astype)
-def astype(x: Tensor, dtype: DTypeLike, copy: bool = True) -> Tensor:
-    """Convert the elements to the dtype. A Tensor never changes, so `copy` has no effect."""
-    return x.astype(dtype)
+@implements(np.select)
+def select(condlist: Sequence[TensorLike], choicelist: Sequence[TensorLike], default: TensorLike = 0) -> Tensor:
+    """Take each element from the first choice whose condition holds there, or else from the default."""
+    if not len(condlist) or len(condlist) != len(choicelist):
+        raise ValueError(f"select: there are {len(condlist)} conditions, and {len(choicelist)} choices")
+    dtype = result_type(*(each if np.isscalar(each) else asarray(each) for each in (*choicelist, default)))
+    chosen = np.asarray(default, dtype)[()] if np.isscalar(default) else asarray(default).astype(dtype)
+    for condition, choice in zip(condlist[::-1], choicelist[::-1], strict=True):
+        chosen = where(condition, choice, chosen)
+    return asarray(chosen)
 
 
-@implements(np.copy)
-def copy(a: Tensor, order: str = "K", subok: bool = False) -> Tensor:
-    """Return the Tensor itself, which never changes and so is its own copy."""
-    return a
+@implements(np.angle)
+def angle(z: TensorLike, deg: bool = False) -> Tensor:
+    """Return the argument of each complex number, in radians or in degrees."""
+    tensor = asarray(z)
+    radians = apply_elementwise("arctan2", tensor.imag if tensor.dtype.kind == "c" else 0, tensor.real)
+    return radians * (180 / math.pi) if deg else radians
+
+
+@implements(np.sinc)
+def sinc(x: TensorLike) -> Tensor:
+    """Return `sin(pi * x) / (pi * x)`, which is 1 at 0."""
+    angles = math.pi * asarray(x)
+    return where(angles == 0, 1, apply_elementwise("sin", angles) / angles)
+
+
+@implements(np.isposinf)
+def isposinf(x: TensorLike) -> Tensor:
+    """Test whether each element is positive infinity."""
+    return asarray(x) == math.inf
+
+
+@implements(np.isneginf)
+def isneginf(x: TensorLike) -> Tensor:
+    """Test whether each element is negative infinity."""
+    return asarray(x) == -math.inf
+
+
+@implements(np.isreal)
+def isreal(x: TensorLike) -> Tensor:
+    """Test whether each element has an imaginary part of 0."""
+    return asarray(x).imag == 0
+
+
+@implements(np.iscomplex)
+def iscomplex(x: TensorLike) -> Tensor:
+    """Test whether each element has an imaginary part other than 0."""
+    return asarray(x).imag != 0

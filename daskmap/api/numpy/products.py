@@ -10,7 +10,7 @@ from daskmap.api.arguments import Casting, optional_dtype, refuse_out
 from daskmap.api.dispatch import implements
 from daskmap.api.inputs import asarray
 from daskmap.api.numpy.axes import expand_dims, moveaxis, prepend_axes, ravel
-from daskmap.api.numpy.joining import concatenate
+from daskmap.api.numpy.joining import concatenate, stack
 from daskmap.api.numpy.ufuncs import where
 from daskmap.api.operands import contract_operands, operand_of
 from daskmap.api.tensor import Tensor, TensorLike
@@ -71,6 +71,13 @@ def einsum(
                 f"einsum: operand {position} cannot be cast from {tensor.dtype} to {target} under {casting=}"
             )
     return contract_operands(network, tensors, target, optimize)
+
+
+@implements(np.einsum_path)
+def einsum_path(*operands: Any, **keywords: Any) -> Any:
+    """Return NumPy's contraction path for an einsum, which depends only on shapes."""
+    stand_ins = [np.broadcast_to(0.0, each.shape) if isinstance(each, Tensor) else each for each in operands]
+    return np.einsum_path(*stand_ins, **keywords)
 
 
 def _parse_einsum(arguments: tuple[Any, ...]) -> tuple[subscripts.Network, list[View | Sparse]]:
@@ -291,3 +298,45 @@ def kron(a: TensorLike, b: TensorLike) -> Tensor:
     odd_axes = range(1, 2 * ndim, 2)
     product = expand_dims(left, odd_axes) * expand_dims(right, even_axes)
     return product.reshape(list(map(operator.mul, left.shape, right.shape)))
+
+
+@implements(np.vecdot, np.linalg.vecdot)
+def vecdot(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
+    """Return the dot product of each pair of vectors, with the first conjugated, as `numpy.vecdot` does.
+
+    Parameters
+    ----------
+    x1, x2 : Tensor or array_like
+        The vectors. Their other axes broadcast.
+    axis : int, default -1
+        The axis of the vectors, which must have one extent in both.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> dm.vecdot([[1, 2], [3, 4]], [1, 10]).compute()
+    array([21, 43])
+    """
+    left = moveaxis(asarray(x1), axis, -1)
+    right = moveaxis(asarray(x2), axis, -1)
+    if left.shape[-1] != right.shape[-1]:
+        raise ValueError(f"vecdot: the vectors of x1 have {left.shape[-1]} elements, and those of x2 {right.shape[-1]}")
+    return einsum("...i,...i->...", left.conj(), right)
+
+
+@implements(np.cross)
+def cross(
+    a: TensorLike, b: TensorLike, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
+) -> Tensor:
+    """Return the cross product of each pair of vectors of three elements."""
+    if axis is not None:
+        axisa = axisb = axisc = axis
+    left = moveaxis(asarray(a), axisa, 0)
+    right = moveaxis(asarray(b), axisb, 0)
+    if len(left) != 3 or len(right) != 3:
+        raise ValueError(f"cross takes vectors of 3 elements, and these have {len(left)} and {len(right)}")
+    components = [left[i] * right[j] - left[j] * right[i] for i, j in ((1, 2), (2, 0), (0, 1))]
+    return stack(components, axisc)

@@ -1,0 +1,1 @@
+"""Lazy forms of `numpy.linalg`."""

@@ -1,0 +1,253 @@
+"""Factorisations of matrices, each made on one device."""
+
+import math
+import operator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from daskmap.api.dispatch import implements
+from daskmap.api.inputs import asarray
+from daskmap.api.numpy.dtypes import finfo
+from daskmap.api.numpy.grids import eye
+from daskmap.api.numpy.axes import broadcast_to
+from daskmap.api.numpy.ufuncs import where
+from daskmap.api.numpy import products
+from daskmap.api.operands import apply_elementwise
+from daskmap.api.tensor import Tensor, TensorLike, view_of
+from daskmap.kernels.linalg import Lapack
+from daskmap.ops.apply import apply
+from daskmap.ops.reduction import Axis, axes_of
+from daskmap.program.box import Shape, collapse_axes
+from daskmap.program.expr import is_half, is_inexact
+from daskmap.program.op import Primitive
+from daskmap.program.values import View
+from daskmap.api.linalg.lapack import call_lapack, view_of_matrices
+
+
+class SVDResult(NamedTuple):
+    """The factors of `svd`: the left singular vectors, the singular values, and the right vectors as rows."""
+
+    U: Tensor
+    S: Tensor
+    Vh: Tensor
+
+
+class EighResult(NamedTuple):
+    """The results of `eigh`: the eigenvalues in ascending order, and the eigenvectors as columns."""
+
+    eigenvalues: Tensor
+    eigenvectors: Tensor
+
+
+class EigResult(NamedTuple):
+    """The results of `eig`: the eigenvalues, and the right eigenvectors as columns."""
+
+    eigenvalues: Tensor
+    eigenvectors: Tensor
+
+
+class QRResult(NamedTuple):
+    """The factors of `qr`: one with orthonormal columns, and an upper triangular one."""
+
+    Q: Tensor
+    R: Tensor
+
+
+@implements(np.linalg.cholesky)
+def cholesky(a: TensorLike, /, *, upper: bool = False) -> Tensor:
+    """Return the Cholesky factor of a matrix, made on one device, as `numpy.linalg.cholesky` does.
+
+    A matrix that is not positive definite raises `numpy.linalg.LinAlgError` when the program runs.
+
+    Parameters
+    ----------
+    a : Tensor or array_like, shape (..., m, m)
+        A Hermitian, positive definite matrix, or a stack of them.
+    upper : bool, default False
+        Whether to read the upper triangle, and return `L.conj().mT`.
+
+    Returns
+    -------
+    Tensor
+        The lower triangular `L` for which `L @ L.conj().mT` is `a`.
+
+    Examples
+    --------
+    >>> dm.linalg.cholesky([[4.0, 2.0], [2.0, 10.0]]).compute()
+    array([[2., 0.],
+           [1., 3.]])
+    """
+    view = view_of_matrices("cholesky", a, must_be_square=True)
+    if upper:
+        return cholesky(Tensor(view).mT).mT
+    return call_lapack("cholesky", [view], [view.shape])[0]
+
+
+@implements(np.linalg.eigh)
+def eigh(a: TensorLike, UPLO: str = "L") -> EighResult:
+    """Diagonalise a Hermitian or real symmetric matrix, on one device, as `numpy.linalg.eigh` does.
+
+    Parameters
+    ----------
+    a : Tensor or array_like, shape (..., m, m)
+        The matrix, or a stack of them.
+    UPLO : {"L", "U"}, default "L"
+        Whether to read the lower or the upper triangle.
+
+    Returns
+    -------
+    eigenvalues : Tensor, shape (..., m)
+        In ascending order.
+    eigenvectors : Tensor, shape (..., m, m)
+        One in each column. Compute the two together, and they share one factorisation.
+
+    Examples
+    --------
+    >>> values, vectors = dm.compute(*dm.linalg.eigh([[2.0, 1.0], [1.0, 2.0]]))
+    >>> values
+    array([1., 3.])
+    """
+    view = view_of_matrices("eigh", a, must_be_square=True)
+    return EighResult(*call_lapack("eigh", [view], [view.shape[:-1], view.shape], UPLO=UPLO))
+
+
+@implements(np.linalg.eigvalsh)
+def eigvalsh(a: TensorLike, UPLO: str = "L") -> Tensor:
+    """Return the eigenvalues of a Hermitian matrix in ascending order. `a` and `UPLO` are as for `eigh`.
+
+    Examples
+    --------
+    >>> dm.linalg.eigvalsh([[2.0, 1.0], [1.0, 2.0]]).compute()
+    array([1., 3.])
+    """
+    view = view_of_matrices("eigvalsh", a, must_be_square=True)
+    return call_lapack("eigvalsh", [view], [view.shape[:-1]], UPLO=UPLO)[0]
+
+
+@implements(np.linalg.eig)
+def eig(a: TensorLike) -> EigResult:
+    """Diagonalise a square matrix, on one device, as `numpy.linalg.eig` does. The results are always complex.
+
+    Parameters
+    ----------
+    a : Tensor or array_like, shape (..., m, m)
+        The matrix, or a stack of them.
+
+    Returns
+    -------
+    eigenvalues : Tensor, shape (..., m)
+        In no particular order.
+    eigenvectors : Tensor, shape (..., m, m)
+        One in each column, of norm 1.
+
+    Examples
+    --------
+    >>> dm.linalg.eig([[0.0, -1.0], [1.0, 0.0]]).eigenvalues.compute()
+    array([0.+1.j, 0.-1.j])
+    """
+    view = view_of_matrices("eig", a, must_be_square=True)
+    return EigResult(*call_lapack("eig", [view], [view.shape[:-1], view.shape]))
+
+
+@implements(np.linalg.eigvals)
+def eigvals(a: TensorLike) -> Tensor:
+    """Return the eigenvalues of each square matrix of `a`, found on one device. They are always complex.
+
+    Examples
+    --------
+    >>> dm.linalg.eigvals([[2.0, 1.0], [0.0, 3.0]]).compute()
+    array([2.+0.j, 3.+0.j])
+    """
+    view = view_of_matrices("eigvals", a, must_be_square=True)
+    return call_lapack("eigvals", [view], [view.shape[:-1]])[0]
+
+
+@implements(np.linalg.svd)
+def svd(a: TensorLike, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
+    """Return the singular value decomposition of a matrix, made on one device, as `numpy.linalg.svd` does.
+
+    Parameters
+    ----------
+    a : Tensor or array_like, shape (..., m, n)
+        The matrix, or a stack of them.
+    full_matrices : bool, default True
+        Whether `U` and `Vh` are square. Otherwise they have only min(m, n) singular vectors each.
+    compute_uv : bool, default True
+        If False, only `S` is made and returned.
+    hermitian : bool, default False
+        A promise that `a` is Hermitian. It has no effect.
+
+    Returns
+    -------
+    U, S, Vh : Tensor
+        The left singular vectors as columns, the singular values in descending order, and the right vectors as rows.
+
+    Examples
+    --------
+    >>> u, s, vh = dm.linalg.svd([[3.0, 0.0], [0.0, 4.0], [0.0, 0.0]], full_matrices=False)
+    >>> u.shape, s.compute()
+    ((3, 2), array([4., 3.]))
+    """
+    view = view_of_matrices("svd", a)
+    *stack_shape, rows, columns = view.shape
+    value_count = min(rows, columns)
+    s_shape = (*stack_shape, value_count)
+    if not compute_uv:
+        return call_lapack("svd", [view], [s_shape], compute_uv=False)[0]
+    u_shape = (*stack_shape, rows, rows if full_matrices else value_count)
+    vh_shape = (*stack_shape, columns if full_matrices else value_count, columns)
+    factors = call_lapack("svd", [view], [u_shape, s_shape, vh_shape], full_matrices=bool(full_matrices))
+    return SVDResult(*factors)
+
+
+@implements(np.linalg.svdvals)
+def svdvals(x: TensorLike, /) -> Tensor:
+    """Return the singular values of each matrix of `x` in descending order, found on one device.
+
+    Examples
+    --------
+    >>> dm.linalg.svdvals([[3.0, 0.0], [0.0, 4.0]]).compute()
+    array([4., 3.])
+    """
+    return svd(x, compute_uv=False)
+
+
+@implements(np.linalg.qr)
+def qr(a: TensorLike, mode: str = "reduced") -> Any:
+    """Return the QR factorisation of a matrix, made on one device, as `numpy.linalg.qr` does.
+
+    Parameters
+    ----------
+    a : Tensor or array_like, shape (..., m, n)
+        The matrix, or a stack of them.
+    mode : {"reduced", "complete", "r"}, default "reduced"
+        `Q` has min(m, n) columns if "reduced", and m if "complete". With "r", only the reduced `R` is returned.
+
+    Returns
+    -------
+    Q, R : Tensor
+        A matrix with orthonormal columns, and an upper triangular one.
+
+    Examples
+    --------
+    >>> q, r = dm.linalg.qr([[3.0, 1.0], [4.0, 2.0], [12.0, 5.0]])
+    >>> (q @ r).compute()
+    array([[ 3.,  1.],
+           [ 4.,  2.],
+           [12.,  5.]])
+    """
+    if mode not in ("reduced", "complete", "r"):
+        raise ValueError(f"qr: mode must be 'reduced', 'complete' or 'r', not {mode!r}")
+    view = view_of_matrices("qr", a)
+    *stack_shape, rows, columns = view.shape
+    inner = rows if mode == "complete" else min(rows, columns)
+    q_shape = (*stack_shape, rows, inner)
+    r_shape = (*stack_shape, inner, columns)
+    if mode == "r":
+        return call_lapack("qr", [view], [r_shape], mode=mode)[0]
+    return QRResult(*call_lapack("qr", [view], [q_shape, r_shape], mode=mode))
+
+

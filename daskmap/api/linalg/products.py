@@ -1,0 +1,110 @@
+"""The products, diagonals and powers of `numpy.linalg`, which take the last two axes as the matrix."""
+
+import math
+import operator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from daskmap.api.dispatch import implements
+from daskmap.api.inputs import asarray
+from daskmap.api.numpy.dtypes import finfo
+from daskmap.api.numpy.grids import eye
+from daskmap.api.numpy.axes import broadcast_to
+from daskmap.api.numpy.ufuncs import where
+from daskmap.api.numpy import products
+from daskmap.api.operands import apply_elementwise
+from daskmap.api.tensor import Tensor, TensorLike, view_of
+from daskmap.kernels.linalg import Lapack
+from daskmap.ops.apply import apply
+from daskmap.ops.reduction import Axis, axes_of
+from daskmap.program.box import Shape, collapse_axes
+from daskmap.program.expr import is_half, is_inexact
+from daskmap.program.op import Primitive
+from daskmap.program.values import View
+from daskmap.api.linalg.lapack import call_lapack, view_of_matrices
+from daskmap.api.linalg.solvers import inv
+
+implements(np.linalg.matmul)(products.matmul)
+implements(np.linalg.tensordot)(products.tensordot)
+
+
+@implements(np.linalg.cross)
+def cross(x1: TensorLike, x2: TensorLike, /, *, axis: int = -1) -> Tensor:
+    """Return the cross products of the vectors of three elements along an `axis` of `x1` and `x2`, which broadcast.
+
+    Examples
+    --------
+    >>> dm.linalg.cross([1, 0, 0], [0, 1, 0]).compute()
+    array([0, 0, 1])
+    """
+    return products.cross(x1, x2, axis=axis)
+
+
+@implements(np.linalg.outer)
+def outer(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """Multiply each element of the vector `x1` by each of the vector `x2`.
+
+    Examples
+    --------
+    >>> dm.linalg.outer([1, 2], [1, 10]).compute()
+    array([[ 1, 10],
+           [ 2, 20]])
+    """
+    left = asarray(x1)
+    right = asarray(x2)
+    if left.ndim != 1 or right.ndim != 1:
+        raise ValueError(f"linalg.outer takes vectors, and these have shapes {left.shape} and {right.shape}")
+    return products.outer(left, right)
+
+
+@implements(np.linalg.diagonal)
+def diagonal(x: TensorLike, /, *, offset: int = 0) -> Tensor:
+    """Return a diagonal of each matrix in the last two axes of `x`. It lies `offset` above the main one.
+
+    Examples
+    --------
+    >>> dm.linalg.diagonal(dm.ones((5, 3, 3)), offset=1).shape
+    (5, 2)
+    """
+    return products.diagonal(x, offset, -2, -1)
+
+
+@implements(np.linalg.trace)
+def trace(x: TensorLike, /, *, offset: int = 0, dtype: DTypeLike | None = None) -> Tensor:
+    """Sum a diagonal of each matrix in the last two axes of `x`. `offset` and `dtype` are as for `daskmap.trace`.
+
+    Examples
+    --------
+    >>> dm.linalg.trace(dm.ones((2, 3, 3))).compute()
+    array([3., 3.])
+    """
+    return products.trace(x, offset, -2, -1, dtype)
+
+
+@implements(np.linalg.matrix_power)
+def matrix_power(a: TensorLike, n: int) -> Tensor:
+    """Raise each square matrix of `a` to the integer power `n`, by repeated squaring.
+
+    The products are spread over the devices. If `n` is negative, the inverse is made first, on one device.
+
+    Examples
+    --------
+    >>> dm.linalg.matrix_power([[1, 1], [1, 0]], 10).compute()
+    array([[89, 55],
+           [55, 34]])
+    """
+    base = Tensor(view_of_matrices("matrix_power", a, must_be_square=True))
+    exponent = operator.index(n)
+    if exponent == 0:
+        return broadcast_to(eye(base.shape[-1], dtype=base.dtype), base.shape).copy()
+    if exponent < 0:
+        base = inv(base)
+    power = base
+    for bit in f"{abs(exponent):b}"[1:]:
+        power = power @ power
+        if bit == "1":
+            power = power @ base
+    return power
