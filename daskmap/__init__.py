@@ -12,31 +12,56 @@ Examples
 array([12., 12., 12.])
 """
 
+# ruff: noqa: I001  Sorting would give each name of a long import its own line.
+import typing as _typing
+
+from numpy import (
+    bool, complex64, complex128, e, float32, float64, inf, int8, int16, int32, int64, nan, newaxis, pi, uint8, uint16,
+    uint32, uint64,
+)  # fmt: skip
+
 from daskmap import fft, linalg
 from daskmap.api import autoray as _autoray  # noqa: F401
+from daskmap.api import einops as _einops  # noqa: F401
 from daskmap.api.batches.gemm_batch import gemm_batch
 from daskmap.api.batches.ragged import Ragged
 from daskmap.api.clusters import local_cluster
 from daskmap.api.compute import compute, persist, wait
-from daskmap.api.creation import apply, from_function, full, ones, random, symbol, zeros
+from daskmap.api.creation import apply, arange, empty, from_dlpack, from_function, full, ones, random, symbol, zeros
 from daskmap.api.inputs import asarray, load
 from daskmap.api.jit.function import jit
 from daskmap.api.loops import fori_loop, while_loop
 from daskmap.api.machine import Machine
+from daskmap.api.namespace_info import ARRAY_API_VERSION as __array_api_version__
+from daskmap.api.namespace_info import NamespaceInfo as __array_namespace_info__
 from daskmap.api.numpy import arg_reductions as _arg_reductions  # noqa: F401
-from daskmap.api.numpy import attributes as _attributes  # noqa: F401  These two only register functions.
-from daskmap.api.numpy import elementwise as _elementwise  # noqa: F401
+from daskmap.api.numpy import attributes as _attributes  # noqa: F401
 from daskmap.api.numpy import indexing as _indexing  # noqa: F401
+from daskmap.api.numpy import lazy_form_of as _lazy_form_of
 from daskmap.api.numpy import quantiles as _quantiles  # noqa: F401
 from daskmap.api.numpy import scans as _scans  # noqa: F401
 from daskmap.api.numpy import sets as _sets  # noqa: F401
 from daskmap.api.numpy import sorting as _sorting  # noqa: F401
+from daskmap.api.numpy import ufunc_methods as _ufunc_methods  # noqa: F401
 from daskmap.api.numpy import windows as _windows  # noqa: F401
+from daskmap.api.numpy.arranging import broadcast_arrays, broadcast_shapes, matrix_transpose, unstack
 from daskmap.api.numpy.axes import reshape, roll, transpose
+from daskmap.api.numpy.dtypes import astype, can_cast, finfo, iinfo, isdtype, result_type
+from daskmap.api.numpy.elementwise import clip, round
+from daskmap.api.numpy.grids import eye, linspace, meshgrid, tril, triu
 from daskmap.api.numpy.joining import concatenate, stack
-from daskmap.api.numpy.products import diagonal, einsum, matmul, outer, tensordot, trace
+from daskmap.api.numpy.likes import empty_like, full_like, ones_like, zeros_like
+from daskmap.api.numpy.products import diagonal, einsum, matmul, outer, tensordot, trace, vecdot
 from daskmap.api.numpy.reductions import all, any, max, mean, min, prod, std, sum, var
-from daskmap.api.numpy.ufuncs import abs, conj, cos, exp, log, maximum, minimum, sign, sin, sqrt, square, tanh, where
+from daskmap.api.numpy.standard_ufuncs import (
+    abs, acos, acosh, add, asin, asinh, atan, atan2, atanh, bitwise_and, bitwise_invert, bitwise_left_shift, bitwise_or,
+    bitwise_right_shift, bitwise_xor, ceil, copysign, cos, cosh, divide, equal, exp, expm1, floor, floor_divide,
+    greater, greater_equal, hypot, isfinite, isinf, isnan, less, less_equal, log, log1p, log2, log10, logaddexp,
+    logical_and, logical_not, logical_or, logical_xor, maximum, minimum, multiply, negative, nextafter, not_equal,
+    positive, pow, reciprocal, remainder, sign, signbit, sin, sinh, sqrt, square, subtract, tan, tanh, trunc,
+)  # fmt: skip
+from daskmap.api.numpy.statistics import count_nonzero
+from daskmap.api.numpy.ufuncs import conj, imag, real, where
 from daskmap.api.plan import Plan, Run, plan
 from daskmap.api.sparse.array import SparseArray
 from daskmap.api.sparse.ttm import ttm
@@ -46,12 +71,28 @@ from daskmap.errors import DaskmapError, DoesNotFit, FormatError, LimitExceeded,
 from daskmap.frontend.stencil import Stencil
 from daskmap.release import VERSION as __version__
 
+concat = concatenate
+permute_dims = transpose
+
+if not _typing.TYPE_CHECKING:  # A type checker would accept any name at all.
+    __getattr__ = _lazy_form_of
+
 __all__ = [
     "DaskmapError", "DoesNotFit", "FormatError", "LimitExceeded", "Machine", "Plan", "Ragged", "Run", "SparseArray",
-    "Stencil", "Tensor", "WorkerLost", "__version__", "abs", "all", "any", "apply", "asarray", "compute", "concatenate",
-    "conj", "cos", "diagonal", "einsum", "exp", "fft", "fori_loop", "from_function", "full", "gemm_batch", "jit",
-    "linalg", "load", "local_cluster", "log", "matmul", "max", "maximum", "mean", "min", "minimum", "ones", "outer",
-    "persist", "plan", "prod", "random", "reshape", "roll", "sign", "sin", "sqrt", "square", "stack", "std", "stencil",
-    "sum", "symbol", "tanh", "tensordot", "trace", "transpose", "ttm", "var", "wait",
-    "where", "while_loop", "zeros",
+    "Stencil", "Tensor", "WorkerLost", "__array_api_version__", "__array_namespace_info__", "__version__", "abs",
+    "acos", "acosh", "add", "all", "any", "apply", "arange", "asarray", "asin", "asinh", "astype", "atan", "atan2",
+    "atanh", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor",
+    "bool", "broadcast_arrays", "broadcast_shapes", "can_cast", "ceil", "clip", "complex64", "complex128", "compute",
+    "concat", "concatenate", "conj", "copysign", "cos", "cosh", "count_nonzero", "diagonal", "divide", "e", "einsum",
+    "empty", "empty_like", "equal", "exp", "expm1", "eye", "fft", "finfo", "float32", "float64", "floor",
+    "floor_divide", "fori_loop", "from_dlpack", "from_function", "full", "full_like", "gemm_batch", "greater",
+    "greater_equal", "hypot", "iinfo", "imag", "inf", "int8", "int16", "int32", "int64", "isdtype", "isfinite", "isinf",
+    "isnan", "jit", "less", "less_equal", "linalg", "linspace", "load", "local_cluster", "log", "log1p", "log2",
+    "log10", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "matmul", "matrix_transpose",
+    "max", "maximum", "mean", "meshgrid", "min", "minimum", "multiply", "nan", "negative", "newaxis", "nextafter",
+    "not_equal", "ones", "ones_like", "outer", "permute_dims", "persist", "pi", "plan", "positive", "pow", "prod",
+    "random", "real", "reciprocal", "remainder", "reshape", "result_type", "roll", "round", "sign", "signbit", "sin",
+    "sinh", "sqrt", "square", "stack", "std", "stencil", "subtract", "sum", "symbol", "tan", "tanh", "tensordot",
+    "trace", "transpose", "tril", "triu", "trunc", "ttm", "uint8", "uint16", "uint32", "uint64", "unstack", "var",
+    "vecdot", "wait", "where", "while_loop", "zeros", "zeros_like",
 ]  # fmt: skip

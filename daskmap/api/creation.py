@@ -90,7 +90,14 @@ def from_function(f: Callable[[tuple[slice, ...]], Any], shape: int | Sequence[i
 
 
 @implements(np.full)
-def full(shape: int | Sequence[int], fill_value: Any, dtype: DTypeLike | None = None, order: str = "C", *, device: str | None = None) -> Tensor:
+def full(
+    shape: int | Sequence[int],
+    fill_value: Any,
+    dtype: DTypeLike | None = None,
+    order: str = "C",
+    *,
+    device: str | None = None,
+) -> Tensor:
     """Make a Tensor of one repeated number, on the workers, as `numpy.full` does.
 
     Parameters
@@ -124,7 +131,9 @@ def full(shape: int | Sequence[int], fill_value: Any, dtype: DTypeLike | None = 
 
 
 @implements(np.zeros)
-def zeros(shape: int | Sequence[int], dtype: DTypeLike | None = "float64", order: str = "C", *, device: str | None = None) -> Tensor:
+def zeros(
+    shape: int | Sequence[int], dtype: DTypeLike | None = "float64", order: str = "C", *, device: str | None = None
+) -> Tensor:
     """Make a Tensor of zeros, on the workers.
 
     Parameters
@@ -149,7 +158,9 @@ def zeros(shape: int | Sequence[int], dtype: DTypeLike | None = "float64", order
 
 
 @implements(np.ones)
-def ones(shape: int | Sequence[int], dtype: DTypeLike | None = "float64", order: str = "C", *, device: str | None = None) -> Tensor:
+def ones(
+    shape: int | Sequence[int], dtype: DTypeLike | None = "float64", order: str = "C", *, device: str | None = None
+) -> Tensor:
     """Make a Tensor of ones, on the workers.
 
     Parameters
@@ -174,7 +185,9 @@ def ones(shape: int | Sequence[int], dtype: DTypeLike | None = "float64", order:
 
 
 @implements(np.empty)
-def empty(shape: int | Sequence[int], dtype: DTypeLike | None = "float64", order: str = "C", *, device: str | None = None) -> Tensor:
+def empty(
+    shape: int | Sequence[int], dtype: DTypeLike | None = "float64", order: str = "C", *, device: str | None = None
+) -> Tensor:
     """Make a Tensor to assign into. It holds zeros, and `shape`, `dtype`, `order` and `device` are as for `zeros`.
 
     Examples

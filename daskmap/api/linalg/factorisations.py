@@ -1,30 +1,12 @@
 """Factorisations of matrices, each made on one device."""
 
-import math
-import operator
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from daskmap.api.dispatch import implements
-from daskmap.api.inputs import asarray
-from daskmap.api.numpy.dtypes import finfo
-from daskmap.api.numpy.grids import eye
-from daskmap.api.numpy.axes import broadcast_to
-from daskmap.api.numpy.ufuncs import where
-from daskmap.api.numpy import products
-from daskmap.api.operands import apply_elementwise
-from daskmap.api.tensor import Tensor, TensorLike, view_of
-from daskmap.kernels.linalg import Lapack
-from daskmap.ops.apply import apply
-from daskmap.ops.reduction import Axis, axes_of
-from daskmap.program.box import Shape, collapse_axes
-from daskmap.program.expr import is_half, is_inexact
-from daskmap.program.op import Primitive
-from daskmap.program.values import View
 from daskmap.api.linalg.lapack import call_lapack, view_of_matrices
+from daskmap.api.tensor import Tensor, TensorLike
 
 
 class SVDResult(NamedTuple):
@@ -249,5 +231,3 @@ def qr(a: TensorLike, mode: str = "reduced") -> Any:
     if mode == "r":
         return call_lapack("qr", [view], [r_shape], mode=mode)[0]
     return QRResult(*call_lapack("qr", [view], [q_shape, r_shape], mode=mode))
-
-

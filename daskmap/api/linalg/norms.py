@@ -1,30 +1,18 @@
 """Norms. Those of elements are spread like any reduction, and those of singular values use the SVD."""
 
 import math
-import operator
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from daskmap.api.dispatch import implements
 from daskmap.api.inputs import asarray
-from daskmap.api.numpy.dtypes import finfo
-from daskmap.api.numpy.grids import eye
-from daskmap.api.numpy.axes import broadcast_to
-from daskmap.api.numpy.ufuncs import where
-from daskmap.api.numpy import products
+from daskmap.api.linalg.factorisations import svd
 from daskmap.api.operands import apply_elementwise
-from daskmap.api.tensor import Tensor, TensorLike, view_of
-from daskmap.kernels.linalg import Lapack
-from daskmap.ops.apply import apply
+from daskmap.api.tensor import Tensor, TensorLike
 from daskmap.ops.reduction import Axis, axes_of
 from daskmap.program.box import Shape, collapse_axes
 from daskmap.program.expr import is_half, is_inexact
-from daskmap.program.op import Primitive
-from daskmap.program.values import View
-from daskmap.api.linalg.factorisations import svd, svdvals
 
 
 @implements(np.linalg.norm)
@@ -150,5 +138,3 @@ def _max_or_zero(magnitudes: Tensor, axes: Shape) -> Tensor:
     """Return the maximum along the axes. If they are empty, which `max` refuses, the norm is 0."""
     is_empty = any(magnitudes.shape[axis] == 0 for axis in axes)
     return magnitudes.sum(axes) if is_empty else magnitudes.max(axes)
-
-

@@ -1,31 +1,18 @@
 """The products, diagonals and powers of `numpy.linalg`, which take the last two axes as the matrix."""
 
-import math
 import operator
-from functools import lru_cache
-from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from daskmap.api.dispatch import implements
 from daskmap.api.inputs import asarray
-from daskmap.api.numpy.dtypes import finfo
-from daskmap.api.numpy.grids import eye
-from daskmap.api.numpy.axes import broadcast_to
-from daskmap.api.numpy.ufuncs import where
-from daskmap.api.numpy import products
-from daskmap.api.operands import apply_elementwise
-from daskmap.api.tensor import Tensor, TensorLike, view_of
-from daskmap.kernels.linalg import Lapack
-from daskmap.ops.apply import apply
-from daskmap.ops.reduction import Axis, axes_of
-from daskmap.program.box import Shape, collapse_axes
-from daskmap.program.expr import is_half, is_inexact
-from daskmap.program.op import Primitive
-from daskmap.program.values import View
-from daskmap.api.linalg.lapack import call_lapack, view_of_matrices
+from daskmap.api.linalg.lapack import view_of_matrices
 from daskmap.api.linalg.solvers import inv
+from daskmap.api.numpy import products
+from daskmap.api.numpy.axes import broadcast_to
+from daskmap.api.numpy.grids import eye
+from daskmap.api.tensor import Tensor, TensorLike
 
 implements(np.linalg.matmul)(products.matmul)
 implements(np.linalg.tensordot)(products.tensordot)
