@@ -86,7 +86,7 @@ def matrix_power(a: TensorLike, n: int) -> Tensor:
     base = Tensor(view_of_matrices("matrix_power", a, must_be_square=True))
     exponent = operator.index(n)
     if exponent == 0:
-        return broadcast_to(eye(base.shape[-1], dtype=base.dtype), base.shape).copy()
+        return broadcast_to(eye(base.shape[-1], dtype=base.dtype), base.shape)
     if exponent < 0:
         base = inv(base)
     power = base

@@ -50,7 +50,7 @@ def clip(
     array([0, 3, 5])
     """
     refuse_out(out, "clip")
-    return asarray(clip_with(_apply_bound, a, a_min, a_max, min=min, max=max)).copy()
+    return asarray(clip_with(_apply_bound, a, a_min, a_max, min=min, max=max))
 
 
 def _apply_bound(function: str, a: TensorLike, bound: Any) -> Tensor:
@@ -78,7 +78,7 @@ def round(a: TensorLike, decimals: int = 0, out: None = None) -> Tensor:
     if a.dtype.kind == "c":
         return round(a.real, decimals) + 1j * round(a.imag, decimals)
     if not is_inexact(a.dtype):
-        return a.copy() if decimals >= 0 else round(a.astype(float), decimals).astype(a.dtype)
+        return a if decimals >= 0 else round(a.astype(float), decimals).astype(a.dtype)
     scale = 10.0 ** abs(decimals)
     if decimals >= 0:
         return apply_elementwise("rint", a * scale) / scale

@@ -114,7 +114,7 @@ def meshgrid(*xi: TensorLike, copy: bool = True, sparse: bool = False, indexing:
     for axis, coordinates in zip(axes, xi, strict=True):
         key = tuple(slice(None) if each == axis else None for each in range(len(xi)))
         lines.append(ravel(coordinates)[key])
-    return tuple(each.copy() for each in (lines if sparse else broadcast_arrays(*lines)))
+    return tuple(lines) if sparse else broadcast_arrays(*lines)
 
 
 @implements(np.eye)
@@ -188,7 +188,7 @@ def triu(m: TensorLike, k: int = 0) -> Tensor:
 
 
 def _keep_triangle(comparison: str, matrices: Tensor, offset: int) -> Tensor:
-    """Keep the elements whose column compares so with that of the diagonal. A vector stands for each row of a square."""
+    """Keep the elements whose column compares so with the diagonal's. A vector stands for each row of a square."""
     if not matrices.ndim:
         raise ValueError("a triangle needs a matrix, and the tensor has no axes")
     row_count = matrices.shape[-min(matrices.ndim, 2)]

@@ -52,7 +52,7 @@ def full_like(
     dtype = model.dtype if dtype is None else dtype
     if np.isscalar(fill_value):
         return full(shape, fill_value, dtype)
-    return broadcast_to(asarray(fill_value).astype(dtype), shape).copy()
+    return broadcast_to(asarray(fill_value).astype(dtype), shape)
 
 
 @implements(np.zeros_like)
@@ -120,4 +120,4 @@ def empty_like(
 @implements(np.copy)
 def copy(a: TensorLike, order: str = "K", subok: bool = False) -> Tensor:
     """Return a Tensor of the same elements, which assignments to `a` leave alone."""
-    return asarray(a).copy()
+    return asarray(a)

@@ -1,4 +1,4 @@
-"""NumPy's counts, weighted means and covariances, built from reductions and products."""
+"""NumPy's counts and covariances, built from reductions and products."""
 
 from typing import Any
 
@@ -28,42 +28,6 @@ def count_nonzero(a: TensorLike, axis: Axis = None, *, keepdims: bool = False) -
     array([1, 2])
     """
     return (asarray(a) != 0).sum(axis, keepdims=keepdims)
-
-
-@implements(np.ptp)
-def ptp(a: TensorLike, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
-    """Return the largest element less the smallest, along axes."""
-    tensor = asarray(a)
-    return tensor.max(axis, keepdims=keepdims) - tensor.min(axis, keepdims=keepdims)
-
-
-@implements(np.average)
-def average(
-    a: TensorLike, axis: Axis = None, weights: TensorLike = None, returned: bool = False, *, keepdims: bool = False
-) -> Any:
-    """Return the weighted mean along axes, and if `returned` the sum of the weights. Weights that sum to 0 give NaN."""
-    tensor = asarray(a)
-    if weights is None:
-        mean = tensor.mean(axis, keepdims=keepdims)
-        return (mean, full_like(mean, tensor.size / max(mean.size, 1))) if returned else mean
-    aligned = _align_weights(asarray(weights), tensor.shape, axis)
-    dtype = np.result_type(tensor.dtype, aligned.dtype)
-    if not is_inexact(tensor.dtype):
-        dtype = np.result_type(dtype, np.float64)
-    total_weight = aligned.sum(axis, dtype, keepdims=keepdims)
-    mean = (tensor * aligned.astype(dtype)).sum(axis, keepdims=keepdims) / total_weight
-    return (mean, broadcast_to(total_weight, mean.shape)) if returned else mean
-
-
-def _align_weights(weights: Tensor, shape: tuple[int, ...], axis: Axis) -> Tensor:
-    """Return weights that have either the tensor's shape or its extents along `axis`, so that they broadcast."""
-    if weights.shape == shape:
-        return weights
-    axes = () if axis is None else normalize_axis_tuple(axis, len(shape))
-    if axis is None or weights.shape != tuple(shape[each] for each in axes):
-        raise ValueError(f"average: weights of shape {weights.shape} suit neither shape {shape} nor its axes {axis}")
-    (padded,) = prepend_axes(len(shape), [weights])
-    return moveaxis(padded, range(-len(axes), 0), axes)
 
 
 @implements(np.cov)

@@ -26,7 +26,15 @@ _register_ufuncs()
 def _conjugate(x: TensorLike) -> Tensor:
     """Return the complex conjugate. The ufunc turns booleans into integers, unlike the method."""
     tensor = asarray(x)
-    return apply_elementwise("conjugate", tensor) if tensor.dtype.kind in "bc" else tensor.copy()
+    return apply_elementwise("conjugate", tensor) if tensor.dtype.kind in "bc" else tensor
+
+
+@implements(np.ufunc.outer)
+def _outer(ufunc: np.ufunc, a: TensorLike, b: TensorLike, /) -> Tensor:
+    """Apply the ufunc to each element of `a` with each element of `b`."""
+    right = asarray(b)
+    left = asarray(a)[(..., *[None] * right.ndim)]
+    return ufunc(left, right)
 
 
 @implements(np.real)
