@@ -42,7 +42,6 @@ from daskmap.api.numpy import quantiles as _quantiles  # noqa: F401
 from daskmap.api.numpy import scans as _scans  # noqa: F401
 from daskmap.api.numpy import sets as _sets  # noqa: F401
 from daskmap.api.numpy import sorting as _sorting  # noqa: F401
-from daskmap.api.numpy import ufunc_methods as _ufunc_methods  # noqa: F401
 from daskmap.api.numpy import windows as _windows  # noqa: F401
 from daskmap.api.numpy.arranging import broadcast_arrays, broadcast_shapes, matrix_transpose, unstack
 from daskmap.api.numpy.axes import reshape, roll, transpose

@@ -178,7 +178,9 @@ LINEAR_ALGEBRA = {
     "linalg.eig": _rebuilt_by_eig,
     "linalg.eigh": _rebuilt_by_eigh,
     "linalg.eigvals": lambda xp, x: xp.sum(xp.linalg.eigvals(x.definite + xp.triu(x.definite)) ** 2, axis=-1),
-    "linalg.matrix_norm": lambda xp, x: xp.linalg.matrix_norm(x.cube, keepdims=x.keepdims, ord=["nuc", 1, "fro"][x.k % 3]),
+    "linalg.matrix_norm": lambda xp, x: xp.linalg.matrix_norm(
+        x.cube, keepdims=x.keepdims, ord=["nuc", 1, "fro"][x.k % 3]
+    ),
     "linalg.matrix_power": lambda xp, x: xp.linalg.matrix_power(x.definite, x.k),
     "linalg.outer": lambda xp, x: xp.linalg.outer(x.row, x.sorted),
     "linalg.qr": lambda xp, x: xp.matmul(*xp.linalg.qr(x.cube, mode="complete" if x.keepdims else "reduced")),

@@ -142,7 +142,18 @@ def test_each_function_gives_the_standards_result_within_the_least_budget(group,
 
 
 def test_some_of_each_kind_run_on_real_workers(cluster):
-    names = ["arange", "eye", "tril", "logaddexp", "take", "cumulative_sum", "sort", "vecdot", "linalg.pinv", "fft.rfft"]
+    names = [
+        "arange",
+        "eye",
+        "tril",
+        "logaddexp",
+        "take",
+        "cumulative_sum",
+        "sort",
+        "vecdot",
+        "linalg.pinv",
+        "fft.rfft",
+    ]
     for batch in batches_of(names):
         tensors, expected = build(batch, 4)
         _, run = cluster.run(tensors, effort=0.1)

@@ -51,7 +51,7 @@ CALLS = {
 
 @pytest.mark.parametrize("name", CALLS)
 def test_numpys_function_stays_lazy_and_gives_numpys_answer(name, runs):
-    tensors = CALLS[name](dm.asarray)
+    tensors = CALLS[name](lambda array: 1 * dm.asarray(array))
     assert not runs
     SPREAD.check(tensors, CALLS[name](np.asarray), effort=0.1)
 

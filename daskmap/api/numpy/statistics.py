@@ -1,21 +1,16 @@
 """NumPy's counts and covariances, built from reductions and products."""
 
-from typing import Any
-
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
 from daskmap.api.dispatch import implements
 from daskmap.api.inputs import asarray
-from daskmap.api.numpy.axes import broadcast_to, moveaxis, prepend_axes
+from daskmap.api.numpy.axes import prepend_axes
 from daskmap.api.numpy.elementwise import clip
 from daskmap.api.numpy.joining import concatenate
-from daskmap.api.numpy.likes import full_like
 from daskmap.api.operands import apply_elementwise
 from daskmap.api.tensor import Tensor, TensorLike
 from daskmap.ops.reduction import Axis
-from daskmap.program.expr import is_inexact
 
 
 @implements(np.count_nonzero)
