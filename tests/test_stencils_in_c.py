@@ -34,6 +34,21 @@ def test_formulas_follow_cs_rules(formula):
     check("#define U(a, b) A[t % 2][i + (a)][j + (b)]\n" + file_with(f"A[(t+1)%2][i][j] = {formula};"))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "constant",
+    [
+        "1u - 2", "-1 < 1u", "-1L < 1u", "-1 < 1ul", "-1u / 2", "-7 % 3u", "~0u >> 1", "-0x80000000", "-2147483648",
+        "0xFFFFFFFF + 1", "4294967295 + 1", "0xFFFFFFFFFFFFFFFF", "1ul - 2", "1u << 31 << 1", "-8 >> 1u", "2u && 4",
+        "(unsigned)-1", "(int)4294967295u", "(size_t)-1 > 0", "one - 2", "narrow - 2", "(1u - 2) * 0.5f", "(1u<2u) - 2",
+        "-1 == 4294967295u", "1 ? -1 : 1u", "A[t%2][i + (one - 2)][j - 1u]", "A[t%2][i][j] > 0.5 ? -1 : 1u",
+    ],
+)  # fmt: skip
+def test_integer_constants_have_cs_types(constant):
+    declarations = "const unsigned one = 1; const unsigned short narrow = 1;"
+    check("#include <stddef.h>\n" + assigning(f"A[t%2][i][j] + ({constant})", before=declarations), steps=1)
+
+
 @pytest.mark.parametrize(
     "parts",
     [

@@ -35,7 +35,7 @@ def _convert_to(value: Any, variable: CVariable) -> CValue:
     converted = c_values.convert(value, variable.element)
     if variable.maximum and isinstance(converted, int) and not 0 <= converted <= variable.maximum:
         raise Unsupported(f"{converted} may not fit a char or a short. Use an int.")
-    return converted
+    return variable.integer_type.convert(converted) if isinstance(converted, int) else converted
 
 
 class Evaluator:
@@ -141,11 +141,13 @@ class Evaluator:
                 else:
                     result = c_values.apply_affine(op, left, right)
             case c_ast.UnaryOp(op="-" | "+" as op):
-                result = c_values.apply_affine(op, 0, self.evaluate_integer(node.expr))
+                operand = self.evaluate_integer(node.expr)
+                apply = c_values.apply_binary if isinstance(operand, int) else c_values.apply_affine
+                result = apply(op, 0, operand)
             case c_ast.UnaryOp(op="!" | "~" as op):
                 operand = self.evaluate_integer(node.expr)
                 if isinstance(operand, int):
-                    result = int(not operand) if op == "!" else ~operand
+                    result = int(not operand) if op == "!" else c_values.apply_binary("^", operand, -1)
             case c_ast.TernaryOp():
                 condition = self.evaluate_integer(node.cond)
                 if isinstance(condition, int):
@@ -195,6 +197,8 @@ class Evaluator:
                 return c_values.apply_binary("*", self.evaluate(node.expr), -1 if op == "-" else 1)
             case c_ast.UnaryOp(op="!"):
                 return c_values.apply_binary("==", self.evaluate(node.expr), 0)
+            case c_ast.UnaryOp(op="~"):
+                return c_values.apply_binary("^", self.evaluate(node.expr), -1)
             case c_ast.TernaryOp():
                 condition = self.evaluate(node.cond)
                 if_true = self.evaluate(node.iftrue)

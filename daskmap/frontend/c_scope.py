@@ -13,6 +13,7 @@ from typing import Any
 from pycparser import c_ast
 
 from daskmap.errors import FormatError
+from daskmap.frontend.c_integers import INT, IntegerType
 from daskmap.frontend.c_outline import (
     count_name_uses,
     enclosing_function,
@@ -25,9 +26,10 @@ from daskmap.frontend.c_source import CToken, SourceLine
 from daskmap.frontend.c_trees import StatementParser
 
 _STANDARD_TYPEDEFS = {
-    "size_t": "long", "ssize_t": "long", "ptrdiff_t": "long", "bool": "_Bool", "float_t": "float", "double_t": "double",
+    "ssize_t": "long", "ptrdiff_t": "long", "bool": "_Bool", "float_t": "float", "double_t": "double",
     "int8_t": "char", "int16_t": "short", "int32_t": "int", "int64_t": "long", "intptr_t": "long",
-    "uint8_t": "char", "uint16_t": "short", "uint32_t": "int", "uint64_t": "long", "uintptr_t": "long",
+    "uint8_t": "char", "uint16_t": "short", "uint32_t": "unsigned", "uint64_t": "unsigned long",
+    "uintptr_t": "unsigned long", "size_t": "unsigned long",
 }  # fmt: skip
 """They stand in for the system's headers, which are not read."""
 _NARROW_MAXIMA = {"_Bool": 1, "char": 127, "short": 32767}
@@ -54,13 +56,15 @@ class CVariable:
     """How many of the Scope's statements its declaration sees. It is None within the loops, which see them all."""
     maximum: int | None = None
     """The largest value that a narrow integer is sure to hold."""
+    integer_type: IntegerType = INT
+    """If its numbers are integers, the type in which C computes with them."""
 
     @classmethod
     def of(cls, keywords: Sequence[str]) -> "CVariable":
         """Return the arithmetic type that keywords such as `unsigned short` name."""
         element = next((each for each in ("float", "double") if each in keywords), "int")
         maximum = next((_NARROW_MAXIMA[each] for each in keywords if each in _NARROW_MAXIMA), None)
-        return cls(element, maximum=maximum)
+        return cls(element, maximum=maximum, integer_type=IntegerType.named(keywords))
 
     @property
     def is_bool(self) -> bool:
@@ -89,7 +93,7 @@ class Scope:
         self._local_uses = count_name_uses(enclosing_function(texts, region.pragma))
         self._global_uses = count_name_uses(texts)
 
-        self._typedefs = {name: CVariable.of([keyword]) for name, keyword in _STANDARD_TYPEDEFS.items()}
+        self._typedefs = {name: CVariable.of(text.split()) for name, text in _STANDARD_TYPEDEFS.items()}
         self._mentions: defaultdict[str, list[int]] = defaultdict(list)
         """For each name, the numbers of the visible statements that have it."""
         self._declared_by: dict[int, dict[str, CVariable]] = {}

@@ -1,7 +1,6 @@
 """The values of C's expressions. Constants fold by C's rules, so that 1/4 is 0, and 0.1f is not 0.1."""
 
 import operator
-import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from daskmap.frontend.c_integers import INT, IntegerType, as_offset, parse_integer, type_of
 from daskmap.frontend.tracing import Cell
 
 
@@ -78,9 +78,10 @@ def parse_literal(text: str, type_: str) -> CValue:
     if type_ in ("char", "string"):
         raise Unsupported(f"{text} is not a number")
     if "int" in type_:
-        digits = text.rstrip("uUlL")
-        is_octal = re.fullmatch(r"0\d+", digits)
-        return _check_overflow(int(digits, base=8 if is_octal else 0))
+        integer = parse_integer(text)
+        if integer is None:
+            raise Unsupported("this integer overflows")
+        return integer
     digits = text.rstrip("fFlL")
     number = float.fromhex(digits) if digits[:2].lower() == "0x" else float(digits)
     return np.float32(number) if type_ == "float" else np.float64(number)
@@ -94,7 +95,7 @@ def _check_overflow(number: int) -> int:
 
 def terms_of(value: int | AffineInt) -> Counter[str]:
     """Return a new Counter with the factor of each name, and the constant term under ""."""
-    return Counter(dict(value.terms) if isinstance(value, AffineInt) else {"": value})
+    return Counter(dict(value.terms) if isinstance(value, AffineInt) else {"": as_offset(value)})
 
 
 def _from_terms(terms: Mapping[str, int]) -> int | AffineInt:
@@ -127,7 +128,7 @@ def apply_affine(op: str, a: int | AffineInt, b: int | AffineInt) -> int | Affin
     if isinstance(a, AffineInt):
         a, b = b, a
     if op == "*" and isinstance(a, int):
-        return _from_terms({name: a * factor for name, factor in terms_of(b).items()})
+        return _from_terms({name: as_offset(a) * factor for name, factor in terms_of(b).items()})
     return None
 
 
@@ -137,25 +138,51 @@ def _are_integers(a: Any, b: Any) -> bool:
 
 def apply_binary(op: str, a: Any, b: Any) -> CValue:
     """Apply a binary operator to numbers or cells."""
-    if isinstance(a, int) and isinstance(b, int) and op in _INTEGER_OPERATORS:
-        if op in ("/", "%") and not b:
-            raise Unsupported("this divides an integer by zero")
-        return _check_overflow(_INTEGER_OPERATORS[op](a, b))
+    if isinstance(a, int) and isinstance(b, int):
+        return _fold_integers(op, a, b)
     are_integers = _are_integers(a, b)
     if op not in _OPERATORS or (op == "/" and are_integers):
         raise Unsupported(f"{op} on integers is supported only between constants")
-    result = _OPERATORS[op](a, b)
+    result = _OPERATORS[op](_untyped(a), _untyped(b))
     # In C, a comparison or a logical operator gives an int.
     if are_integers or op not in _ARITHMETIC:
         return IntegerCell(result.expr) if isinstance(result, Cell) else int(result)
     return result
 
 
+def _fold_integers(op: str, a: int, b: int) -> int:
+    """Apply a binary operator to two integer constants, after C's usual conversions."""
+    type_ = type_of(a) if op in ("<<", ">>") else max(type_of(a), type_of(b))
+    a = _in_type(a, type_)
+    b = _in_type(b, type_)
+    if op not in _INTEGER_OPERATORS:
+        return int(_OPERATORS[op](np.array(int(a), object), np.array(int(b), object)) != 0)
+    if op in ("/", "%") and not b:
+        raise Unsupported("this divides an integer by zero")
+    return _in_type(_INTEGER_OPERATORS[op](a, b), type_)
+
+
+def _in_type(number: int, type_: IntegerType) -> int:
+    """Return the result of an operation in this type. Only an unsigned one wraps around."""
+    if not type_.is_unsigned:
+        _check_overflow(number)
+    return int(number) if type_ == INT else type_.convert(number)
+
+
+def _untyped(value: Any) -> Any:
+    """Return an integer constant as a plain one, which takes the dtype of the float or the cell that it meets."""
+    return int(value) if isinstance(value, int) else value
+
+
 def apply_conditional(condition: Any, a: Any, b: Any) -> CValue:
     """Return the value of `condition ? a : b`."""
     are_integers = _are_integers(a, b)
+    if isinstance(a, int) and isinstance(b, int):
+        type_ = max(type_of(a), type_of(b))
+        a = _in_type(a, type_)
+        b = _in_type(b, type_)
     if isinstance(condition, Cell):
-        result: Any = np.where(condition, a, b)  # type: ignore[call-overload]
+        result: Any = np.where(condition, _untyped(a), _untyped(b))  # type: ignore[call-overload]
         return IntegerCell(result.expr) if are_integers else result
     # The factor promotes an integer to a float if the other branch is one.
     one = 1 if are_integers else np.float32(1)
@@ -174,7 +201,7 @@ def convert(value: Any, element: str | None) -> CValue:
         return value
     if isinstance(value, Cell) or not np.isfinite(float(value)):
         raise Unsupported("a conversion to an integer is supported only for constants")
-    return _check_overflow(int(value))
+    return value if isinstance(value, int) else _check_overflow(int(value))
 
 
 def call_math(name: str, arguments: Sequence[Any]) -> CValue:
