@@ -196,8 +196,10 @@ def _gains_by_generation(expr: Expr, is_repeated: bool) -> bool:
     """Return whether the formula has operations to fuse, which the generator knows and is no slower at.
 
     On a chain's blocks even one operation gains, since they lie in the cache, where NumPy's loops are the limit.
+    So does a sum in double precision of terms in single, which NumPy would convert in a pass of their own.
     """
-    if len(operations(expr)) < (1 if is_repeated else 2) or _is_faster_in_numpy(expr):
+    is_widening_sum = expr.op == "sum" and expr.args[0].dtype.char in "fF" and expr.dtype.char in "dD"
+    if len(operations(expr)) < (1 if is_repeated or is_widening_sum else 2) or _is_faster_in_numpy(expr):
         return False
     return not any(is_extended(node.dtype) for node in topological_order([expr]))
 

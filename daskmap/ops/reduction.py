@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike
 from daskmap.kernels.formula import Formula
 from daskmap.ops.elementwise import astype, elementwise
 from daskmap.program.access import Access, axes_with
-from daskmap.program.expr import REDUCTIONS, Expr, operand, working_dtype
+from daskmap.program.expr import REDUCTIONS, Expr, operand, summing_dtype, working_dtype
 from daskmap.program.op import Combine, DType, Op, Primitive, Role, Write, make_indices
 from daskmap.program.values import View, result
 
@@ -31,7 +31,7 @@ def reduce(method: str, view: View, axis: Axis, keepdims: bool, dtype: DType | N
     if method in ("sum", "prod"):
         dtype = reduce_sample(dtype=dtype).dtype
         # Partial sums in half precision would overflow, or round differently at each tiling.
-        working = working_dtype(dtype)
+        working = summing_dtype(dtype, _count(view, axis)) if method == "sum" else working_dtype(dtype)
     else:
         dtype = working = reduce_sample().dtype
 

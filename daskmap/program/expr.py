@@ -21,6 +21,9 @@ REDUCTIONS = {
 }
 """The binary operation that each reduction repeats."""
 
+_MAX_TERMS_IN_SINGLE = 16
+"""A sum of so few terms is within a few roundings, and wider partial sums would be large beside its operand."""
+
 _USE_DISPATCH = " Arrays go to the kernel, as in tpp.dispatch(tpp.relu, x)(x)."
 
 Term: TypeAlias = "Expr | float"
@@ -156,6 +159,16 @@ def is_inexact(dtype: DType) -> bool:
 def working_dtype(dtype: DType) -> DType:
     """Return the dtype in which elements of this one are computed and added up: float32 for half precision."""
     return FLOAT32 if is_half(dtype) else dtype
+
+
+def summing_dtype(dtype: DType, terms: int) -> DType:
+    """Return the dtype in which so many terms are added up, for a sum of this dtype.
+
+    Single precision loses a digit for every tenfold in the terms, so all but the shortest sums are made in double.
+    """
+    if terms > _MAX_TERMS_IN_SINGLE and dtype.char in "fF":
+        return np.result_type(dtype, FLOAT64)
+    return working_dtype(dtype)
 
 
 def part_dtype(dtype: DType) -> DType:

@@ -11,6 +11,8 @@ from daskmap.kernels.codegen.ir import Function, Integer, IRValue, StackVariable
 from daskmap.kernels.codegen.vectors import Lanes, parts_per_element
 from daskmap.kernels.loops.nest import Combiner, Nest, RowLength, Stride, arguments_of, scalars_of, widen
 from daskmap.program.expr import (
+    FLOAT32,
+    FLOAT64,
     REDUCTIONS,
     Expr,
     apply,
@@ -65,7 +67,10 @@ class _Generator:
         self._registers = target.registers
         self._invariants = nest.row_invariants()
         self._one_lane = Lanes(code, 1)
-        varying = (node for node in topological_order(nest.stores) if node not in self._invariants)
+        nodes = topological_order(nest.stores)
+        # Terms that are widened only to be summed take two registers, so that their formula still fills one.
+        widened = {node.args[0] for node in nodes if node.op == "sum" and _widens_a_float(node.args[0])}
+        varying = (node for node in nodes if node not in self._invariants and node not in widened)
         itemsizes = [part_dtype(node.dtype).itemsize for node in varying]
         self._lane_count = target.vector_bytes // max([_MIN_LANE_BYTES, *itemsizes])
 
@@ -234,6 +239,10 @@ class _Generator:
         """Return stack memory for a node's values along the longest row that this kernel may get."""
         size = self._nest.row_length.value * node.dtype.itemsize
         return self._code.buffer(f"[{size} x i8]")
+
+
+def _widens_a_float(node: Expr) -> bool:
+    return node.op == "cast" and node.dtype == FLOAT64 and node.args[0].dtype == FLOAT32
 
 
 def _accumulator(reduction: Expr, lanes: Lanes) -> StackVariable:
