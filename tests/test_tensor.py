@@ -258,12 +258,12 @@ def test_pythons_protocols_treat_a_tensor_as_an_array():
     assert (7 in t, 13 in t, t.itemsize) == (True, False, 8)
 
 
-def test_tensors_are_immutable():
+def test_an_augmented_assignment_rebinds_only_the_name():
     first = second = dm.asarray(seq(2))
     second += 1
     assert (first.compute().tolist(), second.compute().tolist()) == ([1, 2], [2, 3])
-    with pytest.raises(TypeError, match="immutable"):
-        first[0] = 5
+    second *= np.full((2, 1), 1j)
+    assert (second.shape, second.dtype, first.shape) == ((2, 2), complex, (2,))
 
 
 @pytest.mark.parametrize("data", [["a"], None, np.array([1], "datetime64[s]")])

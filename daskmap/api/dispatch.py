@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from daskmap.api.arguments import refuse_out
+from daskmap.api.bare_operands import is_in_operation
 from daskmap.api.handles import Handle
 
 Implementation = TypeVar("Implementation", bound=Callable[..., Any])
@@ -41,7 +42,11 @@ def implements(*numpy_functions: NumpyFunction) -> Callable[[Implementation], Im
     def register(implementation: Implementation) -> Implementation:
         @wraps(implementation)
         def operation(*arguments: Any, **keywords: Any) -> Any:
-            result = implementation(*arguments, **keywords)
+            token = is_in_operation.set(True)
+            try:
+                result = implementation(*arguments, **keywords)
+            finally:
+                is_in_operation.reset(token)
             if name in _MAY_GIVE_THE_ARGUMENT:
                 return result
             if name in _GIVE_VIEWS and not keywords.get("copy"):
@@ -86,27 +91,11 @@ def call_function(function: Callable[..., Any], arguments: Any, keywords: dict[s
     """Call the lazy form of one of NumPy's functions, for `Tensor.__array_function__`."""
     name = f"{function.__module__}.{function.__name__}"
     refuse_out(keywords.pop("out", None), function.__name__)
-    return _call(function, name, arguments, keywords)
+    return call_checked(function, name, arguments, keywords)
 
 
-def call_ufunc(ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """Call the lazy form of a ufunc or of one of its methods, for `Tensor.__array_ufunc__`."""
-    name = ufunc.__name__
-    refuse_out(keywords.get("out"), name)
-    if method != "__call__":
-        if (ufunc, method) in IMPLEMENTATIONS:
-            return _call((ufunc, method), f"{name}.{method}", inputs, keywords)
-        return _call(getattr(np.ufunc, method), f"{name}.{method}", (ufunc, *inputs), keywords)
-    if ufunc.signature and keywords:
-        return _call(ufunc, name, inputs, keywords)
-    if keywords:
-        raise unsupported(f"{name} with {next(iter(keywords))}=")
-    if ufunc not in IMPLEMENTATIONS:
-        raise unsupported(name)
-    return IMPLEMENTATIONS[ufunc](*inputs)
-
-
-def _call(function: NumpyFunction, name: str, arguments: Any, keywords: dict[str, Any]) -> Any:
+def call_checked(function: NumpyFunction, name: str, arguments: Any, keywords: dict[str, Any]) -> Any:
+    """Call the lazy form, or raise if there is none that takes these arguments. An error calls it `name`."""
     if function not in IMPLEMENTATIONS:
         raise unsupported(name)
     try:

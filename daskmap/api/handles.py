@@ -5,20 +5,22 @@ expression. Where NumPy would also change another array, the assignment is refus
 """
 
 import weakref
-from typing import Self
+from typing import Any, Self
 
 from daskmap.api.computable import Computable
+from daskmap.io.placeholders import current_trace
 from daskmap.program.op import DType
 
 
 class Handle(Computable):
     """The part of `Tensor` that knows which other Tensors it is a view of, in NumPy's sense."""
 
-    __slots__ = ("__weakref__", "_parents")
+    __slots__ = ("__weakref__", "_parents", "_trace")
 
     def __init__(self) -> None:
         self._parents: tuple[weakref.ref[Handle], ...] = ()
         """Those that it is a view of. One that nobody holds does not count, so `zeros(6).reshape(2, 3)` is no view."""
+        self._trace = current_trace()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -29,6 +31,12 @@ class Handle(Computable):
         raise NotImplementedError
 
     def copy(self) -> Self:
+        raise NotImplementedError
+
+    def todense(self) -> "Handle":
+        raise NotImplementedError
+
+    def __setitem__(self, key: Any, value: Any) -> None:
         raise NotImplementedError
 
     def _as_view_of(self, parent: "Handle") -> Self:
@@ -44,4 +52,10 @@ class Handle(Computable):
                 "this Tensor is a view of another, such as a slice or a transpose, and assigning into it would not "
                 "change that parent. Assign into the parent with one index, as t[i, j] = v for t[i][j] = v. "
                 "To change only this one, call copy() on it first."
+            )
+        trace = current_trace()
+        if trace and trace is not self._trace:
+            raise TypeError(
+                f"{trace.subject} assigns into a Tensor from outside, which would happen only once, as it is traced. "
+                "Pass that Tensor as an argument or in the state, and return it. Or assign into its copy()."
             )

@@ -163,7 +163,7 @@ class _Tracer:
         if view.shape != given.shape:
             raise TypeError(
                 f"{start} shape {given.shape} to {view.shape}. A state keeps its shape: "
-                "begin with one of the final shape, such as zeros(), and fill it in with where()."
+                "begin with one of the final shape, such as zeros(), and assign into it."
             )
         if view.dtype != given.dtype:
             raise TypeError(

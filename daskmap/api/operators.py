@@ -5,8 +5,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from daskmap.api.dispatch import IMPLEMENTATIONS, call_ufunc
+from daskmap.api.dispatch import IMPLEMENTATIONS
 from daskmap.api.handles import Handle
+from daskmap.api.ufunc_calls import call_ufunc
 
 
 def is_labelled(x: Any) -> bool:

@@ -3,21 +3,25 @@
 import math
 import operator
 import sys
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self, TypeAlias, Unpack
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike, NDArray
 
-from daskmap.api.arguments import Location, densify_error, optional_dtype, refuse_out, unpack_varargs
+from daskmap.api.arguments import Casting, Location, densify_error, optional_dtype, refuse_out, unpack_varargs
+from daskmap.api.bare_operands import watched
 from daskmap.api.computable import Computable, Unflatten, compute_all, persist_all, persist_views, write_zarr
 from daskmap.api.device import DEVICE, check_device
-from daskmap.api.dispatch import IMPLEMENTATIONS, call_function, call_ufunc
+from daskmap.api.dispatch import IMPLEMENTATIONS, call_function
 from daskmap.api.methods import Methods
 from daskmap.api.operators import Operators, is_labelled
 from daskmap.api.options import Options
+from daskmap.api.ufunc_calls import call_ufunc
 from daskmap.io.destinations import Destination
-from daskmap.io.opening import source_for
+from daskmap.io.opening import array_view, source_for
 from daskmap.io.placeholders import Placeholder
 from daskmap.io.tiles import Persisted
 from daskmap.io.zarr.options import ArrayOptions
@@ -45,7 +49,10 @@ def _has_tensors(x: Any) -> bool:
 
 
 def view_of(x: TensorLike, name: str | None = None) -> View:
-    """Return the expression of a dense tensor. Any other array becomes an input of this name."""
+    """Return the expression of a dense tensor. Any other array becomes an input of this name.
+
+    A run warns if a NumPy array has changed meanwhile.
+    """
     if is_labelled(x):
         x = x.data
     if isinstance(x, Tensor):
@@ -56,7 +63,7 @@ def view_of(x: TensorLike, name: str | None = None) -> View:
         raise TypeError(f"a {type(x).__name__} is not a tensor; its elements are, as its .data")
     if _has_tensors(x):
         raise TypeError("a list of Tensors is not a tensor; pass them as separate arguments, or stack() them")
-    return View.of(source_for(x, name))
+    return watched(array_view(x, name, decode=None), x)
 
 
 def _index_entry(entry: Any) -> Any:
@@ -143,7 +150,9 @@ class Tensor(Methods, Operators):
     np.float64(3.0)
     """
 
-    __slots__ = ("_view",)
+    __slots__ = ("_chunks", "_view")
+    _chunks: tuple[tuple[int, ...], ...]
+    """Only the result of `rechunk` has it."""
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, view: View) -> None:
@@ -189,8 +198,8 @@ class Tensor(Methods, Operators):
 
     @property
     def chunks(self) -> tuple[tuple[int, ...], ...]:
-        """One chunk for each axis, by which xarray knows a lazy array. The plan chooses the real tiles."""
-        return tuple((extent,) for extent in self.shape)
+        """What `rechunk` was given, or else one chunk for each axis. It is for xarray: the plan chooses the tiles."""
+        return getattr(self, "_chunks", None) or tuple((extent,) for extent in self.shape)
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -295,7 +304,7 @@ class Tensor(Methods, Operators):
         storage_options: Mapping[str, Any] | None = None,
         **options: Unpack[Options],
     ) -> None:
-        """Run the expression, and have the workers write its value as a Zarr 3 array.
+        """Run the expression, and have the workers write its value as a Zarr 3 array, or Zarr 2 in such a group.
 
         The array opens only once it is whole. It need not fit the memory of the cluster.
 
@@ -404,7 +413,7 @@ class Tensor(Methods, Operators):
     # NumPy's hooks, so that its functions stay lazy or refuse, and never compute unasked
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **keywords: Any) -> Any:
-        if any(map(is_labelled, inputs)):
+        if any(map(is_labelled, (*inputs, *keywords.get("out", ())))):
             return NotImplemented
         return call_ufunc(ufunc, method, inputs, keywords)
 
@@ -441,14 +450,23 @@ class Tensor(Methods, Operators):
         return self
 
     def rechunk(self, chunks: Any = "auto", **keywords: Any) -> Self:
-        """Return a copy. The plan chooses the tiles, so `chunks` and dask.array's other `keywords` have no effect.
+        """Return a copy that reports these `chunks`, which xarray gives to a store. Other `keywords` are ignored.
+
+        It has no effect on the plan, and no operation passes the chunks on.
 
         Examples
         --------
-        >>> dm.ones((4, 6)).rechunk((2, 3)).chunks
-        ((4,), (6,))
+        >>> dm.ones((4, 6)).rechunk({1: 4}).chunks
+        ((4,), (4, 2))
         """
-        return self.copy()
+        from dask.array.core import normalize_chunks
+
+        if isinstance(chunks, Mapping):
+            by_axis = {normalize_axis_index(axis, self.ndim): each for axis, each in chunks.items()}
+            chunks = tuple(own if by_axis.get(axis) is None else by_axis[axis] for axis, own in enumerate(self.chunks))
+        rechunked = self.copy()
+        rechunked._chunks = normalize_chunks(chunks, self.shape, dtype=self.dtype)
+        return rechunked
 
     # Shape
 
@@ -516,6 +534,17 @@ class Tensor(Methods, Operators):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tensor, (self._view,)
+
+    def __dask_tokenize__(self) -> Any:
+        from dask.tokenize import normalize_token
+
+        _, expression = self.__reduce__()
+        # A client that cannot pickle a task hides the reason behind an error of its own, but first it asks for this.
+        if any(frame.f_globals.get("__name__") == "distributed.client" for frame, _ in traceback.walk_stack(None)):
+            for source in sources_of([self._flatten()[0].value]):
+                if isinstance(source, Persisted) and not isinstance(source, LocalTiles):
+                    source.__reduce__()
+        return normalize_token(expression)
 
     # Indexing and assignment
 
@@ -682,8 +711,12 @@ class Tensor(Methods, Operators):
 
     # Arithmetic
 
-    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> "Tensor":
+    def astype(
+        self, dtype: DTypeLike, order: str = "K", casting: Casting = "unsafe", subok: bool = True, copy: bool = True
+    ) -> "Tensor":
         """Convert the elements to `dtype`. If they have it, and `copy` is false, return this very Tensor.
+
+        `casting` is NumPy's rule for which conversions are allowed. `order` and `subok` have no effect.
 
         Examples
         --------
@@ -691,4 +724,9 @@ class Tensor(Methods, Operators):
         array([ 1, -1], dtype=int32)
         """
         target = numeric_dtype(dtype, "the result of astype")
-        return self if target == self.dtype and not copy else Tensor(astype(self._view, target))
+        if not np.can_cast(self.dtype, target, casting):
+            raise TypeError(f"astype cannot convert {self.dtype} to {target} by the rule {casting!r}")
+        return self if target == self.dtype and not copy else self._convert(target)
+
+    def _convert(self, dtype: DType) -> "Tensor":
+        return Tensor(astype(self._view, dtype))

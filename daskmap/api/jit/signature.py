@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from daskmap.api.computable import Computable
+from daskmap.api.inputs import asarray
 from daskmap.api.nests import Structure, flatten
 from daskmap.api.tensor import Tensor, view_of
 from daskmap.api.traced_numbers import NUMBER_TYPES, Number, TracedNumber
@@ -141,7 +142,7 @@ def _as_leaf(item: Any) -> Leaf:
         return item
     if is_sparse(item):
         raise TypeError("a sparse tensor has no placeholder")
-    return view_of(item)
+    return view_of(asarray(item))  # The call reads it at once, so it needs no watching.
 
 
 def _describe(leaf: Leaf) -> tuple[Any, ...] | type:

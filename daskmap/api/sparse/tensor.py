@@ -19,7 +19,6 @@ from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.errors import LIMITS, LimitExceeded
 from daskmap.io.sparse.inputs import FrozenEntries, ReferencedEntries, SparseContents
 from daskmap.kernels.arrays import is_sparse
-from daskmap.kernels.checks import numeric_dtype
 from daskmap.kernels.formula import Scalar
 from daskmap.kernels.sparse.choice import Method
 from daskmap.kernels.transfer import to_device
@@ -132,9 +131,8 @@ class SparseTensor(Tensor):
         stored_axes = tuple(self._sparse.axes[axis] for axis in order)
         return SparseTensor(replace(self._sparse, axes=stored_axes))
 
-    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> "SparseTensor":
-        target = numeric_dtype(dtype, "the result of astype")
-        return _map_values(self._sparse, partial(astype, dtype=target), target)
+    def _convert(self, dtype: DType) -> "SparseTensor":
+        return _map_values(self._sparse, partial(astype, dtype=dtype), dtype)
 
     def sum(
         self, axis: Axis = None, dtype: DTypeLike | None = None, out: None = None, keepdims: bool = False

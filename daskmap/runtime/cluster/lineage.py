@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from graphlib import TopologicalSorter
+from typing import NoReturn
 
 from distributed import Client
 
@@ -70,6 +71,12 @@ class ClusterTiles(Persisted):
             return self.result.lineage.complete(self.result)
         except Gone as reason:
             raise WorkerLost(f"tiles of {self} are lost, and cannot be made again: {reason}") from None
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a Tensor that is persisted on a cluster, or built on one that is, cannot be pickled or given to a task. "
+            "Call to_dask() and use the chunks of that dask.array, as by map_blocks or to_delayed(); or compute() it."
+        )
 
     def placement(self) -> tuple[Layout, Topology] | None:
         tiling = self.result.tiling
