@@ -1,0 +1,1 @@
+"""The kernels of indexing: gathers, scatters, assignments to slices, and masks."""
