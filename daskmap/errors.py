@@ -13,7 +13,6 @@ LIMITS = {
     "steps of one stencil": 2**40,
     "trips of one loop": 2**40,
     "bytes of C source": 2**20,
-    "runs of neighbours in a list of indices": 256,
     "matrices in one batch": 2**24,
     "rows or columns in a matrix of a batch": 2**30,
     "operations on one sparse tensor": 200,

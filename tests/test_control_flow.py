@@ -499,10 +499,10 @@ def test_a_bound_must_be_one_integer(bound):
         dm.fori_loop(0, bound, lambda i, v: v, VECTOR)
 
 
-def test_an_index_must_be_one_integer():
+def test_a_trip_cannot_change_a_shape():
     rows = dm.asarray(MATRIX)
-    with pytest.raises(IndexError, match="must be a 0-d integer"):
-        rows[rows[0] > 0]
+    with pytest.raises(TypeError, match="shape of this result depends on the values"):
+        dm.fori_loop(0, 2, lambda i, v: v + v[v > 0].sum(), VECTOR)
     with pytest.raises(IndexError, match="shapes are fixed"):
         dm.fori_loop(0, 2, lambda i, v: rows[i : i + 1][0], VECTOR)
 

@@ -1,8 +1,14 @@
 """Computes the few numbers that a shape depends on, such as the count of a mask."""
 
 from daskmap.api.driver import Driver, check_has_data
+from daskmap.io.placeholders import Placeholder
 from daskmap.program.op import Array
-from daskmap.program.values import View, sources_of
+from daskmap.program.values import Source, View, sources_of
+
+
+def has_data(view: View) -> bool:
+    """Return whether an expression can run now. It cannot if it depends on a symbol, or on a traced argument."""
+    return not any(isinstance(each, Placeholder) or type(each) is Source for each in sources_of([view.value]))
 
 
 def compute_for_shape(view: View) -> Array:

@@ -1,4 +1,4 @@
-"""NumPy's functions that add, drop, reorder or index axes."""
+"""NumPy's functions that add, drop or reorder axes."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -44,7 +44,7 @@ def transpose(a: TensorLike, axes: Sequence[int] | None = None) -> Tensor:
 
 
 @implements(np.reshape)
-def reshape(a: TensorLike, /, shape: int | Sequence[int], order: str = "C") -> Tensor:
+def reshape(a: TensorLike, /, shape: int | Sequence[int], order: str = "C", *, copy: bool | None = None) -> Tensor:
     """Give the elements of a tensor another shape, as `numpy.reshape` does.
 
     Parameters
@@ -55,6 +55,8 @@ def reshape(a: TensorLike, /, shape: int | Sequence[int], order: str = "C") -> T
         The new extents. One may be -1, and is then worked out from the others.
     order : {"C", "F"}, default "C"
         Whether the last axis or the first changes fastest as the elements are counted.
+    copy : bool, optional
+        It has no effect, since Tensors never share changes.
 
     Returns
     -------
@@ -95,14 +97,6 @@ def roll(a: TensorLike, shift: int | Sequence[int], axis: int | Sequence[int] | 
     return Tensor(movement.roll(view_of(a), shift, axis))
 
 
-@implements(np.take)
-def take(a: TensorLike, indices: Any, axis: int | None = None) -> Tensor:
-    """Index one axis, or the flattened tensor, by an integer or a list of integers."""
-    tensor = ravel(a) if axis is None else a
-    earlier_axes = [slice(None)] * normalize_axis_index(axis or 0, tensor.ndim)
-    return tensor[(*earlier_axes, indices)]
-
-
 @implements(np.ravel)
 def ravel(a: TensorLike, order: str = "C") -> Tensor:
     """Return the elements along one axis."""
@@ -111,7 +105,24 @@ def ravel(a: TensorLike, order: str = "C") -> Tensor:
 
 @implements(np.expand_dims)
 def expand_dims(a: TensorLike, axis: int | Sequence[int]) -> Tensor:
-    """Add axes of extent 1, at these positions of the result."""
+    """Add axes of extent 1, as `numpy.expand_dims` does. It moves no data.
+
+    Parameters
+    ----------
+    a : Tensor or array_like
+        The tensor.
+    axis : int or sequence of int
+        The positions of the new axes in the result.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> dm.expand_dims(dm.ones((2, 3)), (0, -1)).shape
+    (1, 2, 3, 1)
+    """
     tensor = asarray(a)
     ndim = tensor.ndim + np.size(axis)
     new_axes = normalize_axis_tuple(axis, ndim)
@@ -120,14 +131,50 @@ def expand_dims(a: TensorLike, axis: int | Sequence[int]) -> Tensor:
 
 @implements(np.squeeze)
 def squeeze(a: TensorLike, axis: Axis = None) -> Tensor:
-    """Drop axes of extent 1. NumPy checks them, on an array of this shape that takes no memory."""
-    stand_in = np.broadcast_to(0, a.shape)
+    """Drop axes of extent 1, as `numpy.squeeze` does. It moves no data.
+
+    Parameters
+    ----------
+    a : Tensor or array_like
+        The tensor.
+    axis : int or tuple of int, optional
+        The axes to drop. By default, all of extent 1.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> dm.squeeze(dm.ones((1, 3, 1)), 0).shape
+    (3, 1)
+    """
+    a = asarray(a)
+    stand_in = np.broadcast_to(0, a.shape)  # NumPy checks the axes, on an array that takes no memory.
     return a.reshape(stand_in.squeeze(axis).shape)
 
 
 @implements(np.moveaxis)
 def moveaxis(a: TensorLike, source: Any, destination: Any) -> Tensor:
-    """Move some axes to new positions, and keep the order of the others."""
+    """Move some axes to new positions, as `numpy.moveaxis` does. It moves no data.
+
+    Parameters
+    ----------
+    a : Tensor or array_like
+        The tensor.
+    source, destination : int or sequence of int
+        Where those axes are, and where they go. The others keep their order.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> dm.moveaxis(dm.ones((2, 3, 4)), 0, -1).shape
+    (3, 4, 2)
+    """
+    a = asarray(a)
     return a.transpose(_permutation_of(np.moveaxis, a.ndim, source, destination))
 
 
@@ -145,7 +192,25 @@ def _permutation_of(function: Callable[..., Any], ndim: int, *arguments: Any) ->
 
 @implements(np.flip)
 def flip(m: TensorLike, axis: Axis = None) -> Tensor:
-    """Reverse the elements along these axes, by default along all."""
+    """Reverse the order of the elements along axes, as `numpy.flip` does.
+
+    Parameters
+    ----------
+    m : Tensor or array_like
+        The tensor.
+    axis : int or tuple of int, optional
+        The axes to reverse. By default, all.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> dm.flip([1, 2, 3]).compute()
+    array([3, 2, 1])
+    """
+    m = asarray(m)
     flipped_axes = axes_of(m.ndim, axis)
     steps = [-1 if each in flipped_axes else 1 for each in range(m.ndim)]
     return m[tuple(slice(None, None, step) for step in steps)]
@@ -153,7 +218,26 @@ def flip(m: TensorLike, axis: Axis = None) -> Tensor:
 
 @implements(np.broadcast_to)
 def broadcast_to(array: TensorLike, shape: Any) -> Tensor:
-    """Repeat the tensor along its new axes and those of extent 1, up to this shape."""
+    """Repeat a tensor along new leading axes and along those of extent 1, as `numpy.broadcast_to` does.
+
+    Parameters
+    ----------
+    array : Tensor or array_like
+        The tensor.
+    shape : int or sequence of int
+        The extents of the result.
+
+    Returns
+    -------
+    Tensor
+
+    Examples
+    --------
+    >>> dm.broadcast_to([1, 2], (2, 2)).compute()
+    array([[1, 2],
+           [1, 2]])
+    """
+    array = asarray(array)
     stand_in = np.broadcast_to(0, array.shape)
     wanted = np.broadcast_to(stand_in, shape).shape
     (tensor,) = prepend_axes(len(wanted), [array])

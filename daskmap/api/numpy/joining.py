@@ -107,21 +107,7 @@ def hstack(tup: Iterable[TensorLike], **keywords: Any) -> Tensor:
     return concatenate(tensors, axis, **keywords)
 
 
-@implements(np.pad)
-def pad(array: TensorLike, pad_width: Any, mode: str = "constant", constant_values: Any = 0) -> Tensor:
-    """Surround the tensor with one constant, an axis at a time."""
-    if mode != "constant" or not np.isscalar(constant_values):
-        raise TypeError("a Tensor is padded only with one constant")
-    widths = np.broadcast_to(pad_width, (array.ndim, 2)).tolist()
-    for axis, (width_before, width_after) in enumerate(widths):
-        before = _padding(array, axis, width_before, constant_values)
-        after = _padding(array, axis, width_after, constant_values)
-        if width_before or width_after:
-            array = concatenate([before, array, after], axis)
-    return array
-
-
-def _padding(tensor: Tensor, axis: int, width: int, value: Any) -> Tensor:
-    """Return a constant slab of this width, to join to the tensor along the axis."""
-    shape = (*tensor.shape[:axis], width, *tensor.shape[axis + 1 :])
-    return full(shape, value, tensor.dtype)
+@implements(np.append)
+def append(arr: TensorLike, values: TensorLike, axis: int | None = None) -> Tensor:
+    """Join values to the end of a tensor. Without an axis, both are flattened first."""
+    return concatenate([arr, values], axis)

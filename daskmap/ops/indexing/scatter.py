@@ -12,6 +12,7 @@ from daskmap.kernels.indexing.positions import POSITION
 from daskmap.kernels.indexing.scatter import FindLast, Scatter
 from daskmap.ops.elementwise import astype, elementwise
 from daskmap.ops.indexing.addresses import POSITION_WORKSPACE, Address, address_of_positions, broadcast_axes
+from daskmap.ops.indexing.constants import constant
 from daskmap.ops.indexing.gather import FLOPS_PER_POINT, gather
 from daskmap.ops.indexing.patches import broadcast
 from daskmap.program.access import Access, axes_with
@@ -36,11 +37,19 @@ def reduce_by_group(ufunc: str, view: View, groups: View, count: int, axis: int 
 
     `groups` has the group of each position along the axis. An empty group gives the ufunc's neutral element.
     """
+    if groups.shape != (view.shape[axis],):
+        raise ValueError(f"groups of shape {groups.shape} do not suit axis {axis} of shape {view.shape}")
     shape = (*view.shape[:axis], count, *view.shape[axis + 1 :])
     totals = scatter(ufunc, view, address_of_positions(shape, {axis: groups}, axis), shape)
     if ufunc == "add" and totals.dtype.kind not in "biu":
         return elementwise("add", totals, totals.dtype.type(0))  # An empty sum is -0.0 until now.
     return totals
+
+
+def count_by_group(groups: View, count: int) -> View:
+    """Return how often each of so many groups occurs in a vector."""
+    ones = constant(np.ones(1, POSITION))
+    return scatter("add", ones, address_of_positions((count,), {0: groups}, 0), (count,))
 
 
 def scatter(ufunc: str, values: View, address: Address, shape: Shape) -> View:

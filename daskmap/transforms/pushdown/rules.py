@@ -4,10 +4,14 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import replace
 
+from daskmap.kernels.indexing.gather import Gather
+from daskmap.kernels.indexing.paste import Paste
+from daskmap.kernels.indexing.scatter import Scatter
 from daskmap.kernels.moves import Join, Move
 from daskmap.kernels.stencil.task import Round
 from daskmap.ops.contraction import contract
 from daskmap.ops.indexing import slice_value
+from daskmap.ops.indexing.patches import Patch, covers, paste, patches_of
 from daskmap.ops.joining import concatenate
 from daskmap.ops.movement import materialise, move, roll
 from daskmap.ops.stencil import stencil
@@ -66,6 +70,13 @@ def rule_for(value: Value) -> Rule | None:
             return ReshapeRule(value)
         case Primitive.STENCIL:
             return StencilRule(value)
+    match value.op.kernel:
+        case Gather():
+            return LoopNestRule(value)
+        case Scatter():
+            return ScatterRule(value)
+        case Paste():
+            return PasteRule(value)
     return None
 
 
@@ -133,6 +144,16 @@ class LoopNestRule(Rule):
         return result(replace(self._op, indices=indices), *operands.values()).value
 
 
+class ScatterRule(LoopNestRule):
+    """A scatter keeps all of each axis that its positions address."""
+
+    def cover(self, box: Box) -> Box:
+        assert isinstance(self._op.kernel, Scatter)
+        addressed = {lookup.index for lookup in self._op.kernel.lookups}
+        axes = zip(self._op.kernel.written, box, strict=True)
+        return tuple(range(self._op.extents[index]) if index in addressed else axis for index, axis in axes)
+
+
 def _loops_of(op: Op, box: Box) -> Box:
     """Return the range of each of an Op's indices that makes this box of its result."""
     by_index = dict(zip(op.writes[0].axes, box, strict=True))
@@ -194,6 +215,58 @@ class JoinRule(Rule):
             return box[span.indices[0]] if span.indices else range(1)
         inside = clip_range(box[span.index], span.start, span.start + span.extent)
         return shift_range(inside, -span.start)
+
+
+class PasteRule(Rule):
+    """An assignment keeps only the patches that show in the box."""
+
+    def __init__(self, value: OpResult) -> None:
+        self._patches = patches_of(View.of(value))
+
+    def cover(self, box: Box) -> Box:
+        """Fill the gaps of a strided box, along each axis on which a patch is strided too."""
+        strided = {axis for region, _ in self._patches for axis, part in enumerate(region) if part.step > 1}
+        return tuple(range(part[0], part[-1] + 1) if axis in strided else part for axis, part in enumerate(box))
+
+    def reads(self, box: Box) -> Reads:
+        reads = {}
+        for position, shown in self._shown(box).items():
+            region, view = self._patches[position]
+            by_axis = dict(zip(view.axes, _within(shown, region), strict=True))
+            extents = enumerate(view.value.shape)
+            reads[position] = tuple(by_axis[axis] if extent > 1 else range(1) for axis, extent in extents)
+        return reads
+
+    def build(self, box: Box, operands: Operands) -> Value:
+        patches = [
+            Patch(_within(shown, box), View(operands[position], self._patches[position].view.axes))
+            for position, shown in self._shown(box).items()
+        ]
+        return materialise(paste(shape_of(box), patches)).value
+
+    def _shown(self, box: Box) -> dict[int, Box]:
+        """Return what each patch has of the box, unless that is nothing or a later patch hides it."""
+        shown: dict[int, Box] = {}
+        for position, (region, _) in enumerate(self._patches):
+            common = tuple(map(_common_range, region, box))
+            if all(common):
+                shown = {earlier: part for earlier, part in shown.items() if not covers(common, part)}
+                shown[position] = common
+        return shown
+
+
+def _common_range(one: range, other: range) -> range:
+    """Return the positions that two ranges share. At most one of them is strided."""
+    strided, plain = (one, other) if one.step > 1 else (other, one)
+    return clip_range(strided, plain.start, plain.stop)
+
+
+def _within(inner: Box, outer: Box) -> Box:
+    """Return where a box lies in an array that holds another."""
+    return tuple(
+        progression((part.start - held.start) // held.step, len(part), part.step // held.step)
+        for part, held in zip(inner, outer, strict=True)
+    )
 
 
 def shift_range(axis: range, by: int) -> range:
