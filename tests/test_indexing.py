@@ -1,12 +1,10 @@
 """Reading and assigning by any key, against NumPy."""
 
 import numpy as np
-import pytest
-import zarr
-from arrays import assert_same, sample, seq
+from arrays import seq
 from hypothesis import strategies as st
-from places import Place, assert_results
-from plans import labels_of, plan_within
+from places import Place
+from plans import plan_within
 from programs import DTYPES, for_any, machines
 
 import daskmap as dm

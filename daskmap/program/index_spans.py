@@ -12,7 +12,7 @@ from daskmap.program.spans import Bounds, Flattened, Interval, Segment, Span
 
 @dataclass(frozen=True, slots=True)
 class Placed(Span):
-    """Reads element `n` where the index is `start + step * n`, as an assignment to a slice does. The step is positive."""
+    """Reads element `n` where the index is `start + step * n`, as an assignment to a slice does."""
 
     index: int
     start: int

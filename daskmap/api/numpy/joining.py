@@ -8,7 +8,6 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
 from daskmap.api.arguments import Casting, optional_dtype, refuse_out
-from daskmap.api.creation import full
 from daskmap.api.dispatch import implements
 from daskmap.api.inputs import asarray
 from daskmap.api.numpy.axes import expand_dims, prepend_axes, ravel

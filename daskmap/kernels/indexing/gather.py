@@ -38,7 +38,7 @@ class Gather:
 
 
 def take_rows(tile: Array, positions: Array) -> Array:
-    """Return `tile[positions]`, for positions that are known to be valid. It takes one pass, in the tile's own order."""
+    """Return `tile[positions]`, for positions that are valid. It takes one pass, in the tile's own order."""
     if on_gpu(tile):
         return tile[positions]
     order = sorted(range(tile.ndim), key=lambda axis: -tile.strides[axis])

@@ -11,7 +11,7 @@ from daskmap.program.op import Array
 
 @dataclass(frozen=True, slots=True)
 class Paste:
-    """Writes each tile, broadcast, to its region of the result. Later ones lie on top, and together they leave no gap."""
+    """Writes each tile, broadcast, to its region of the result. Later ones lie on top, and they leave no gap."""
 
     regions: tuple[Box, ...]
     operands: tuple[Axes, ...]

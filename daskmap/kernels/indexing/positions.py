@@ -86,7 +86,7 @@ def neutral_element(ufunc: str, dtype: DType) -> np.generic:
         # This zero is negative, since `-0.0 + 0.0` would lose its sign.
         return dtype.type(complex(-0.0, -0.0) if dtype.kind == "c" else -0.0)
     if (identity := getattr(np, ufunc).identity) is not None:
-        return np.array(identity).astype(dtype)[()]
+        return dtype.type(np.array(identity).astype(dtype))
     wants_least = ufunc in ("maximum", "fmax")
     if dtype.kind == "b":
         return dtype.type(not wants_least)

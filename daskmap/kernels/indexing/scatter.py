@@ -23,7 +23,7 @@ _BLOCK_ELEMENTS = 1 << 15
 
 @dataclass(frozen=True, slots=True)
 class Scatter:
-    """Merges the values that have equal positions by a ufunc. Where none has the position, it gives a neutral element."""
+    """Merges the values that have equal positions by a ufunc. A position without any gets a neutral element."""
 
     ufunc: str
     dtype: DType

@@ -29,7 +29,7 @@ def setitem(view: View, key: Any, value: View, fetch: Fetch | None = None) -> Vi
 
 
 def apply_at(ufunc: str, merge: str, view: View, key: Any, value: View, fetch: Fetch | None = None) -> View:
-    """Return the view as it is after `ufunc.at(view, key, value)`. Values for one element are first merged by `merge`."""
+    """Return the view as it is after `ufunc.at(view, key, value)`. The ufunc `merge` joins one element's values."""
     parsed = parse_key(key, view.shape)
     part = basic_index(view, parsed.basic)
     _, working_dtype, _ = getattr(np, ufunc).resolve_dtypes((view.dtype, value.dtype, None))

@@ -1,7 +1,7 @@
 """The gather: reads a tensor at arrays of positions.
 
-Its Op sums along each addressed axis, to which only the tile with the position adds anything. So the mapper may leave the
-tensor where it is and cut that axis, or cut the positions, or cut an axis that they leave alone.
+Its Op sums along each addressed axis, to which only the tile with the position adds anything. So the mapper may leave
+the tensor where it is and cut that axis, or cut the positions, or cut an axis that they leave alone.
 """
 
 import math

@@ -1,7 +1,7 @@
 """Masks that are tensors, whose count of true elements is part of a shape.
 
-That count is computed at once, for each block of the mask. The blocks' counts then tell which part of the mask each part
-of the result comes from, so each is read about once, however large it is.
+That count is computed at once, for each block of the mask. The blocks' counts then tell which part of the mask each
+part of the result comes from, so each is read about once, however large it is.
 """
 
 import math
@@ -27,7 +27,7 @@ Fetch = Callable[[View], Array]
 """Computes a small tensor that a shape depends on."""
 
 _BLOCKS_PER_ROOT = 0.5
-"""A mask has this many blocks for each unit of the square root of its size. So both a block and the counts are small."""
+"""A mask has this many blocks for each unit of the square root of its size. So a block and the counts are small."""
 _MAX_BLOCKS = 4096
 _FLOPS_PER_ELEMENT = 20.0
 _COUNTING_WORKSPACE = 64

@@ -44,7 +44,7 @@ def getitem(view: View, key: Any, fetch: Fetch | None = None) -> View:
 
 
 def _index_by_scalars(view: View, key: Key) -> View:
-    """Index by 0-d tensors first, and by the rest afterwards. So `x[i, 1:]` in a loop slices only a row at each trip."""
+    """Index by 0-d tensors first, and by the rest afterwards. So `x[i, 1:]` in a loop slices only a row."""
     selectors = [replace(each, axis=each.named_axis) for each in key.selectors]
     picked = gather(view, address_of(view.shape, selectors, place=0))
     entry_numbers = [number for number, entry in enumerate(key.basic) if entry is not None]
@@ -93,8 +93,6 @@ def checked_positions(positions: Array, extent: int, axis: int) -> Array:
 
 def address_of(shape: Shape, selectors: Sequence[Selector], place: int) -> Address:
     """Return the address of these positions, in a tensor of this shape."""
-    positions = {
-        each.axis: each.array if isinstance(each.array, View) else constant(each.array) for each in selectors
-    }
+    positions = {each.axis: each.array if isinstance(each.array, View) else constant(each.array) for each in selectors}
     named_axes = {each.axis: each.named_axis for each in selectors}
     return replace(address_of_positions(shape, positions, place), named_axes=named_axes)

@@ -1,6 +1,6 @@
 """The scatter: merges values into a tensor at arrays of positions.
 
-Its Op is the gather's, the other way round. The addressed axes are parallel, and it reduces along those of the positions.
+Its Op is the gather's, the other way round. The addressed axes are parallel, and the positions' are reduced.
 """
 
 import math

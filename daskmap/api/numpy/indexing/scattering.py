@@ -14,9 +14,16 @@ from daskmap.api.data_shapes import compute_for_shape, has_data
 from daskmap.api.dispatch import implements, unsupported
 from daskmap.api.inputs import asarray
 from daskmap.api.numpy.axes import ravel
-from daskmap.api.numpy.indexing import along, as_integers, in_mode, positions_along, with_axis, without_negatives
+from daskmap.api.numpy.indexing.gathering import (
+    along,
+    as_integers,
+    in_mode,
+    positions_along,
+    with_axis,
+    without_negatives,
+)
+from daskmap.api.numpy.indexing.repeating import resize
 from daskmap.api.numpy.joining import stack
-from daskmap.api.numpy.repeating import resize
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.ops.indexing import reduce_by_group
 from daskmap.ops.indexing.addresses import address_along_axis
@@ -32,7 +39,7 @@ _MERGED_BY = {name: name for name in SCATTER_UFUNCS} | {"subtract": "add"}
 def bincount(x: TensorLike, /, weights: TensorLike = None, minlength: int = 0) -> Tensor:
     """Count how often each integer occurs, or add up its weights, as `numpy.bincount` does.
 
-    The length depends on the largest integer, so that is computed at once. Under `jit`, in a loop's body and on symbols,
+    The length depends on the largest integer, so that is computed at once. Under `jit`, in a loop and on symbols,
     the length is `minlength`, and an integer that is too large for it raises `IndexError` when the program runs.
 
     Parameters

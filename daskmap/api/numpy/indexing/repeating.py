@@ -1,7 +1,6 @@
 """NumPy's functions that repeat elements."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from daskmap.api.data_shapes import compute_for_shape
 from daskmap.api.dispatch import implements
 from daskmap.api.inputs import as_shape
 from daskmap.api.numpy.axes import prepend_axes, ravel
-from daskmap.api.numpy.indexing import along, as_integers, with_axis
+from daskmap.api.numpy.indexing.gathering import along, as_integers, with_axis
 from daskmap.api.numpy.joining import stack
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.ops.indexing.patches import broadcast
@@ -70,7 +69,7 @@ def _repeat_new_axis(tensor: Tensor, axis: int, count: int, is_inner: bool) -> T
 
 
 @implements(np.tile)
-def tile(A: TensorLike, reps: int | Sequence[int]) -> Tensor:  # noqa: N803
+def tile(A: TensorLike, reps: int | Sequence[int]) -> Tensor:
     """Lay copies of a tensor side by side, as `numpy.tile` does.
 
     Parameters
@@ -90,7 +89,7 @@ def tile(A: TensorLike, reps: int | Sequence[int]) -> Tensor:  # noqa: N803
     array([[1, 2, 1, 2],
            [1, 2, 1, 2]])
     """
-    counts = [operator.index(each) for each in (reps if np.ndim(reps) else [reps])]  # type: ignore[union-attr]
+    counts = as_integers(reps, "tile: the counts").reshape(-1).tolist()
     if min(counts, default=0) < 0:
         raise ValueError(f"tile: the counts must not be negative, and are {tuple(counts)}")
     (tensor,) = prepend_axes(len(counts), [A])

@@ -10,7 +10,7 @@ from daskmap.api.creation import full
 from daskmap.api.dispatch import implements, unsupported
 from daskmap.api.inputs import asarray
 from daskmap.api.numpy.axes import broadcast_to, moveaxis, prepend_axes
-from daskmap.api.numpy.indexing import along, as_integers, with_axis
+from daskmap.api.numpy.indexing.gathering import along, as_integers, with_axis
 from daskmap.api.numpy.joining import concatenate
 from daskmap.api.tensor import Tensor, TensorLike
 from daskmap.ops.indexing.reading import checked_positions
