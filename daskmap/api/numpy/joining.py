@@ -104,9 +104,3 @@ def hstack(tup: Iterable[TensorLike], **keywords: Any) -> Tensor:
     tensors = prepend_axes(1, tup)
     axis = 1 if tensors[0].ndim > 1 else 0
     return concatenate(tensors, axis, **keywords)
-
-
-@implements(np.append)
-def append(arr: TensorLike, values: TensorLike, axis: int | None = None) -> Tensor:
-    """Join values to the end of a tensor. Without an axis, both are flattened first."""
-    return concatenate([arr, values], axis)
