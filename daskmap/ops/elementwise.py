@@ -1,15 +1,19 @@
 """Functions applied element by element, with NumPy's broadcasting and dtypes."""
 
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from daskmap.kernels.formula import Formula, Scalar
 from daskmap.ops.broadcasting import broadcast_shapes
+from daskmap.ops.windows import alike_windows, windows_of_result
 from daskmap.program.access import Access, Axes
 from daskmap.program.box import Shape
 from daskmap.program.expr import BOOL, COMPARISONS, FLOAT64, Expr, cast, operand, scalar
-from daskmap.program.op import DType, Op, Primitive, Write, make_indices
+from daskmap.program.op import Array, DType, Op, Primitive, Write, make_indices
 from daskmap.program.values import Value, View, result
 
 
@@ -22,6 +26,8 @@ def elementwise(function: str, *arguments: View | Scalar) -> View:
         argument_dtypes, converted = _convert_arguments(function, samples, dtype)
     shapes = [each.shape if isinstance(each, View) else () for each in arguments]
     shape = broadcast_shapes(function, shapes)
+    if windowed := _under_windows(partial(elementwise, function), getattr(np, function), arguments):
+        return windowed
 
     reads: dict[tuple[Value, Axes], int] = {}
     scalars: list[np.generic] = []
@@ -39,6 +45,21 @@ def elementwise(function: str, *arguments: View | Scalar) -> View:
     kernel = Formula(expr, tuple(axes for _, axes in reads))
     op = elementwise_op(function, shape, kernel, tuple(scalars))
     return result(op, *(value for value, _ in reads))
+
+
+def _under_windows(
+    on_views: Callable[..., View], on_arrays: Callable[..., Array], arguments: Sequence[View | Scalar]
+) -> View | None:
+    """If the views are all alike sliding windows, return the windows of the function's result. That is less work."""
+    views = [each for each in arguments if isinstance(each, View)]
+    slidings = dict(zip(views, alike_windows(views), strict=False))
+    if not slidings:
+        return None
+    operands = [View.of(slidings[each].value) if isinstance(each, View) else each for each in arguments]
+    fills = [np.array([slidings[each].fill]) if isinstance(each, View) else each for each in arguments]
+    with warnings.catch_warnings(action="ignore"):
+        (fill,) = on_arrays(*fills)
+    return windows_of_result(views[0], slidings[views[0]], on_views(*operands), fill)
 
 
 def conversion_dtypes(function: str, samples: list[Any]) -> tuple[DType, ...]:
@@ -110,6 +131,8 @@ def astype(view: View, dtype: DType) -> View:
     if view.dtype == dtype:
         return view
     np.empty(0, view.dtype).astype(dtype)  # Warns now, and once, if this drops an imaginary part.
+    if windowed := _under_windows(partial(astype, dtype=dtype), lambda array: array.astype(dtype), [view]):
+        return windowed
     shape = view.value.shape
     kernel = Formula(cast(operand(0, view.dtype), dtype), (tuple(range(len(shape))),))
     converted = result(elementwise_op("astype", shape, kernel), view.value)

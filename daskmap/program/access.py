@@ -10,7 +10,7 @@ import numpy as np
 
 from daskmap.program.box import Box, Shape, Slices, volume
 from daskmap.program.items import Ints, Items
-from daskmap.program.spans import Affine, Span
+from daskmap.program.spans import Affine, Span, Window
 
 Axes = tuple[int | None, ...]
 """For each axis of a tensor, the index that runs along it; None for an axis of extent 1 that has none."""
@@ -100,6 +100,19 @@ class Access:
         axes = tuple(span.indices[0] if span.indices else None for span in self.spans if span.is_identity)
         covered = tuple(1 if index is None else extents[index] for index in axes)
         return axes if covered == shape and self.is_additive else None
+
+    @property
+    def windows(self) -> tuple[Window | None, ...]:
+        """Each span that is a Window, and None for each other."""
+        return tuple(span if isinstance(span, Window) else None for span in self.spans)
+
+    def window_axes(self, extents: Shape, shape: Shape) -> Axes | None:
+        """Return the same as `plain_axes`, but take a Window's axis to be read as it lies."""
+        if not any(self.windows):
+            return self.plain_axes(extents, shape)
+        spans = (Affine(window.index) if window else span for span, window in zip(self.spans, self.windows, strict=True))
+        lengths = (extents[window.index] if window else extent for extent, window in zip(shape, self.windows, strict=True))
+        return Access(tuple(spans)).plain_axes(extents, tuple(lengths))
 
     def footprint(self, box: Box) -> Footprint:
         """Return what this box of the Op's indices reads."""

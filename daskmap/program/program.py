@@ -124,13 +124,19 @@ class Program:
         shape = self.tensors[step.inputs[use.read]].shape
         return step.op.reads[use.read].plain_axes(step.op.extents, shape)
 
+    def window_axes(self, use: Use) -> Axes | None:
+        """Return the same as `plain_axes`, for a use that may also read its tensor through sliding windows."""
+        step = self.steps[use.step]
+        shape = self.tensors[step.inputs[use.read]].shape
+        return step.op.reads[use.read].window_axes(step.op.extents, shape)
+
     def is_plain(self, number: int) -> bool:
-        """Return whether a step's kernel can take any box at all. It reads whole tensors, just as they lie."""
+        """Return whether a step's kernel can take any box at all. It reads whole tensors, as they lie or by windows."""
         op = self.steps[number].op
         if op.primitive not in _PLAIN_PRIMITIVES or not (op.writes and op.points) or op.items:
             return False
         has_plain_indices = all(index.role in (Role.PARALLEL, Role.REDUCED, Role.WHOLE) for index in op.indices)
-        return has_plain_indices and all(self.plain_axes(Use(number, n)) is not None for n in range(len(op.reads)))
+        return has_plain_indices and all(self.window_axes(Use(number, n)) is not None for n in range(len(op.reads)))
 
     @cached_property
     def layout_steps(self) -> dict[TensorId, tuple[int, Axes]]:

@@ -40,3 +40,5 @@ class Slicing:
     """For each inner step, the temporaries of its kernel."""
     mirrored: tuple[int, int] | None
     """The two indices, if a product is computed for only half of the blocks along them. Its flops are halved."""
+    halo: Shape = ()
+    """For each sliced index, how much longer the inner steps' windows make each block. It is empty if none do."""

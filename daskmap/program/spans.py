@@ -487,6 +487,16 @@ class Window(Span):
         """How far a window reaches past its own position."""
         return self.width - 1 - self.before
 
+    @property
+    def keeps_positions(self) -> bool:
+        """Whether each window has the element at its own position."""
+        return self.step == 1 and 0 <= self.before < self.width
+
+    def after_widening(self, reach: "Window") -> "Window":
+        """Return the span that reads the windows of all the positions that `reach` covers."""
+        width = self.width + self.step * (reach.width - 1)
+        return Window(self.index, width, self.before + self.step * reach.before, self.extent, self.step)
+
     def reach(self, lo: Any, hi: Any) -> tuple[Any, Any]:
         """Return the start and the stop of these positions' windows, which may lie outside the extent."""
         return self.step * lo - self.before, self.step * (hi - 1) - self.before + self.width

@@ -41,7 +41,8 @@ def can_follow(program: Program, number: int) -> bool:
     """Return whether the step may take any list of boxes. It must read whole tensors that the devices hold."""
     step = program.steps[number]
     op = step.op
-    if not program.is_plain(number) or program.loops_around[number]:
+    has_halo = any(access.has_halo for access in program.steps[number].op.reads)
+    if has_halo or not program.is_plain(number) or program.loops_around[number]:
         return False
     streams = any(program.tensors[tensor].origin is Origin.STORED for tensor in step.tensors)
     parallel = parallel_indices(op)

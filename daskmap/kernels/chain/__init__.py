@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from daskmap.kernels.arrays import on_gpu
 from daskmap.kernels.chain.blocks import ALIGNMENT, LEAST_ALIGNED_LENGTH, computed_blocks, parts_along
+from daskmap.kernels.chain.halos import WideningRunner
 from daskmap.kernels.chain.runner import BlockRunner, empty_results, merge_into
 from daskmap.kernels.chain.wiring import Wiring
 from daskmap.kernels.repetition import repeated
@@ -109,7 +110,11 @@ class _BoxRun:
         wiring = self._wiring
         parts = parts_along(wiring, part, lengths)
         longest = tuple(max(map(len, each)) for each in parts)
-        runner = BlockRunner(wiring, self._inner, self._box, self._tiles, results, longest)
+        runner: BlockRunner | WideningRunner
+        if wiring.halos:
+            runner = WideningRunner(wiring, self._inner, self._box, self._tiles, results)
+        else:
+            runner = BlockRunner(wiring, self._inner, self._box, self._tiles, results, longest)
         reduced = [index for index, is_reduced in enumerate(wiring.is_reduced) if is_reduced]
         for block, has_mirror_image in computed_blocks(wiring, parts):
             self._check_stopped()

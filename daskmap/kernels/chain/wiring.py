@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from daskmap.program.access import Axes
 from daskmap.program.box import Shape
 from daskmap.program.op import Combine, DType
+from daskmap.program.spans import Window
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +61,16 @@ class Mirror:
 
 
 @dataclass(frozen=True, slots=True)
+class Halos:
+    """How far the windows of a chain's inner steps reach beyond a block."""
+
+    reaches: tuple[Window, ...]
+    """For each sliced index, what a block is widened to."""
+    windows: tuple[tuple[Window | None, ...], ...]
+    """For each read of the Op, what a widened block reads along each axis. None stands for all of it."""
+
+
+@dataclass(frozen=True, slots=True)
 class Wiring:
     """All that a chain's kernel needs, apart from the kernels of its inner steps."""
 
@@ -75,6 +86,7 @@ class Wiring:
     results: tuple[int, ...]
     combine: Combine
     mirror: Mirror | None
+    halos: Halos | None = None
 
     @property
     def starts_from_zeros(self) -> bool:

@@ -67,6 +67,8 @@ class ChainModel:
         """`extents` are those of the sliced indices."""
         self._inner_steps = slicing.inner_steps
         self._mirrored = slicing.mirrored
+        self._halo = np.array(slicing.halo, float)[:, None]
+        self._extents = np.array(extents, float)[:, None]
         work = (slicing.flops, slicing.half_precision_flops, slicing.outer_bytes, slicing.inner_bytes)
         self._work = AmountTable(sum(work, ()), extents)
         self._work_kinds = _memberships(work)
@@ -78,6 +80,8 @@ class ChainModel:
 
     def cost(self, blocks: Blocks, rates: Rates) -> ChainCost:
         """Return the seconds of a device's share, and the bytes that it needs beside the operands and the results."""
+        lengths = self._widened(blocks.lengths)
+        blocks = Blocks(blocks.shares + blocks.counts * (lengths - blocks.lengths), blocks.counts, lengths)
         log_lengths = np.log(blocks.lengths)
         buffer_bytes = np.maximum.reduceat(self._buffers.in_one_block(log_lengths), self._buffer_starts).sum(axis=0)
         step_bytes = (self._workspace_steps @ self._workspaces.in_one_block(log_lengths)).max(axis=0, initial=0)
@@ -96,9 +100,12 @@ class ChainModel:
 
     def spread_of_memory(self, lengths: Floats) -> Floats:
         """Return a measure of memory that falls whenever a large block shrinks, even if another is as large."""
-        log_lengths = np.log(lengths)
+        log_lengths = np.log(self._widened(lengths))
         sizes = np.vstack([self._buffers.in_one_block(log_lengths), self._workspaces.in_one_block(log_lengths)])
         return np.sqrt(1 + np.square(sizes).sum(axis=0))
+
+    def _widened(self, lengths: Floats) -> Floats:
+        return np.minimum(lengths + self._halo, self._extents) if len(self._halo) else lengths
 
     def counted_flops(self, shares: Floats, counts: Floats) -> Floats:
         """Return the arithmetic operations of so many blocks, which together have these lengths."""

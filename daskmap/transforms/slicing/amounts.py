@@ -59,6 +59,12 @@ def describe_slicing(flow: Dataflow, buffers: Buffers, block: dict[int, int], mi
                 # A kernel that takes no target makes an array of its own, which may then be converted or merged.
                 own_buffers.append((bytes_of(tensor, each.dtype.itemsize + each.partial_dtype.itemsize),))
 
+    halo = tuple(flow.reach(index).width - 1 for index in block)
+    if flow.has_windows_along(block):  # Each block then has results of its own, which are copied out.
+        block_results = [bytes_of(tensor, flow.tensors[tensor].partial_dtype.itemsize) for tensor in flow.results]
+        own_buffers += [(each,) for each in block_results]
+        inner_bytes += block_results
+
     pair = None if mirrored is None else flow.mirrored_pair(mirrored, block)
     return Slicing(
         block=tuple(block.values()),
@@ -71,6 +77,7 @@ def describe_slicing(flow: Dataflow, buffers: Buffers, block: dict[int, int], mi
         buffers=(*(tuple(dict.fromkeys(each)) for each in sharing.values()), *own_buffers),
         workspaces=tuple(dict.fromkeys(filter(None, workspaces))),
         mirrored=None if pair is None else (numbers[pair[0]], numbers[pair[1]]),
+        halo=halo if any(halo) else (),
     )
 
 

@@ -1,11 +1,12 @@
 """Follows the indices through a chain's inner steps, to find those that it can be sliced along.
 
 Two steps' indices are one index of the chain if they run along the same axis of a tensor that passes between them.
+A window over such a tensor joins them too, if it has a position for each element. Blocks are then widened by its reach.
 """
 
 import math
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
 
@@ -13,6 +14,7 @@ from daskmap.program.access import Axes
 from daskmap.program.box import Shape
 from daskmap.program.op import Combine, DType, Primitive, Role
 from daskmap.program.program import Program, Step, TensorId, Use
+from daskmap.program.spans import Window
 from daskmap.transforms.slicing.chain import InnerStep
 
 
@@ -29,6 +31,8 @@ class ChainTensor:
     """The chain's index along each axis."""
     maker: int | None
     """The position of the inner step that makes it, or None for an operand of the chain."""
+    windows: tuple[Window | None, ...] = ()
+    """For an operand, the Window through which each axis is read, if any."""
 
     @property
     def size(self) -> int:
@@ -73,6 +77,7 @@ class Dataflow:
             for tensor, maker, axes in zip(step.inputs, each.makers, read_axes[position], strict=True):
                 if maker is None:
                     inputs.append(add(tensor, position, axes, None))
+                    self.tensors[-1] = replace(self.tensors[-1], windows=step.op.reads[len(inputs) - 1].windows)
                 else:
                     inputs.append(self.outputs[maker][self.steps[maker].outputs.index(tensor)])
             self.inputs.append(tuple(inputs))
@@ -90,11 +95,15 @@ class Dataflow:
             return key
 
         for position, each in enumerate(inner):
-            for tensor, maker, axes in zip(self.steps[position].inputs, each.makers, read_axes[position], strict=True):
+            step = self.steps[position]
+            reads = zip(step.inputs, step.op.reads, each.makers, read_axes[position], strict=True)
+            for tensor, access, maker, axes in reads:
                 if maker is None:
                     continue
                 write = self.steps[maker].op.writes[self.steps[maker].outputs.index(tensor)]
-                for read, written in zip(axes, write.axes, strict=True):
+                for read, written, window in zip(axes, write.axes, access.windows, strict=True):
+                    if window and not _is_aligned(window, step.op.extents[window.index]):
+                        continue
                     if read is not None and written is not None:
                         first, second = sorted([root((maker, written)), root((position, read))])
                         if first != second:
@@ -131,7 +140,54 @@ class Dataflow:
         found = {index: self._shares_along(index) for index, extent in self.extents.items() if extent > 1}
         return {index: shares for index, shares in found.items() if shares}
 
+    @cached_property
+    def _has_windows(self) -> bool:
+        return any(access.has_halo for step in self.steps for access in step.op.reads)
+
+    def _inner_windows(self, position: int) -> Iterator[tuple[int, int | None, int, Window]]:
+        """Yield each window of a step over an inner tensor: the tensor, its index, the step's index, and the Window."""
+        for tensor, access in zip(self.inputs[position], self.steps[position].op.reads, strict=True):
+            if self.tensors[tensor].maker is not None:
+                for index, window in zip(self.tensors[tensor].indices, access.windows, strict=True):
+                    if window:
+                        yield tensor, index, self.indices[position][window.index], window
+
+    def reach(self, index: int) -> Window:
+        """Return what a block is widened to along an index, so that the windows over inner tensors lie within it."""
+        before = [0] * len(self.tensors)
+        after = [0] * len(self.tensors)
+        for position, inputs in enumerate(self.inputs if self._has_windows else ()):
+            windows = {tensor: window for tensor, _, own, window in self._inner_windows(position) if own == index}
+            for output in self.outputs[position]:
+                before[output] = max(before[each] + (windows[each].before if each in windows else 0) for each in inputs)
+                after[output] = max(after[each] + (windows[each].after if each in windows else 0) for each in inputs)
+        return Window(index, max(before) + max(after) + 1, max(before), self.extents[index])
+
+    def has_windows_along(self, indices: Collection[int]) -> bool:
+        """Return whether an inner step's window slides along any of these indices."""
+        if not self._has_windows:
+            return False
+        steps = zip(self.steps, self.indices, strict=True)
+        return any(
+            own[window.index] in indices
+            for step, own in steps
+            for access in step.op.reads
+            for window in filter(None, access.windows)
+        )
+
+    def _can_widen(self, index: int) -> bool:
+        """Return whether widened blocks give each window its elements, and no step sums over their halos."""
+        for position, step in enumerate(self.steps):
+            for _, written, own, window in self._inner_windows(position):
+                if index in (written, own) and not _is_aligned(window, step.op.extents[window.index]):
+                    return False
+        steps = zip(self.steps, self.indices, strict=True)
+        roles = {each.role for step, own in steps for each, at in zip(step.op.indices, own, strict=True) if at == index}
+        return Role.REDUCED not in roles or self.reach(index).width == 1
+
     def _shares_along(self, index: int) -> tuple[Share, ...] | None:
+        if self._has_windows and not self._can_widen(index):
+            return None
         shares = [Share.ALL] * len(self.tensors)
         for position, outputs in enumerate(self.outputs):
             terms = [tensor for tensor in self.inputs[position] if shares[tensor] is Share.TERM]
@@ -205,7 +261,7 @@ class Dataflow:
         pairs = [(own[one], own[other]) for one, other in self.mirror_pairs(position)]
         cut_pairs = [pair for pair in pairs if pair[0] in sliced or pair[1] in sliced]
         reads_operands = all(self.tensors[tensor].maker is None for tensor in self.inputs[position])
-        if len(cut_pairs) != 1 or not reads_operands or self.combine.ufunc != "add":
+        if len(cut_pairs) != 1 or not reads_operands or self.combine.ufunc != "add" or self._has_windows:
             return None
         return cut_pairs[0] if all(index in sliced for index in cut_pairs[0]) else None
 
@@ -218,4 +274,9 @@ def swap_indices(axes: Axes, pairs: Sequence[tuple[int, int]]) -> Axes:
 
 def _read_axes(program: Program, step: int) -> list[Axes]:
     """Return, for each read of a step, its own index along each axis."""
-    return [program.plain_axes(Use(step, read)) or () for read in range(len(program.steps[step].inputs))]
+    return [program.window_axes(Use(step, read)) or () for read in range(len(program.steps[step].inputs))]
+
+
+def _is_aligned(window: Window, positions: int) -> bool:
+    """Return whether the window has one position for each element that it slides over."""
+    return window.keeps_positions and positions == window.extent

@@ -2,19 +2,37 @@
 
 from collections import Counter
 from dataclasses import replace
+from typing import NamedTuple
 
 from daskmap.kernels.chain import RunChain
-from daskmap.kernels.chain.wiring import BlockTensor, InnerCall, Mirror, Wiring
+from daskmap.kernels.chain.wiring import BlockTensor, Halos, InnerCall, Mirror, Wiring
 from daskmap.program.access import Access, Axes
 from daskmap.program.op import Index, Op, Primitive, Role, Write, index_names
 from daskmap.program.program import Program, Step, TensorId
+from daskmap.program.spans import Window
 from daskmap.transforms.slicing.amounts import describe_slicing
 from daskmap.transforms.slicing.buffers import Buffers
 from daskmap.transforms.slicing.chain import Chain
 from daskmap.transforms.slicing.dataflow import ChainTensor, Dataflow, Share, swap_indices
 
-_Read = tuple[TensorId, Axes]
-"""An operand of the chain's Op, with the Op's index along each axis."""
+
+class _Read(NamedTuple):
+    """An operand of the chain's Op."""
+
+    tensor: TensorId
+    axes: Axes
+    """The Op's index along each axis."""
+    windows: tuple[Window | None, ...] = ()
+    """If the chain has halos, what an inner step reads along each sliced axis."""
+
+    def access(self, halos: Halos | None) -> Access:
+        spans = list(Access.along(self.axes).spans)
+        for axis, window in enumerate(self.windows):
+            if halos and window:
+                widened = window.after_widening(halos.reaches[window.index])
+                if widened != Window(window.index, 1, 0, window.extent):
+                    spans[axis] = widened
+        return Access(tuple(spans))
 
 
 def reduced_indices(flow: Dataflow, block: dict[int, int], mirrored: int | None) -> set[int]:
@@ -31,8 +49,16 @@ def chain_step(program: Program, chain: Chain) -> Step:
     indices = _OpIndices(flow, block, reduced_indices(flow, block, chain.mirrored))
 
     operands = {number: each for number, each in enumerate(flow.tensors) if each.maker is None}
-    read_of = {number: (each.tensor, indices.along(each)) for number, each in operands.items()}
+    has_halos = flow.has_windows_along(block)
+    read_of = {
+        number: _Read(each.tensor, indices.along(each), indices.windows_of(each) if has_halos else ())
+        for number, each in operands.items()
+    }
     reads = list(dict.fromkeys(read_of.values()))
+    halos = None
+    if has_halos:
+        reaches = tuple(replace(flow.reach(index), index=number) for index, number in indices.numbers.items())
+        halos = Halos(reaches, tuple(read.windows for read in reads))
     mirror = None
     if chain.mirrored is not None:
         mirror = _add_mirror(flow, chain.mirrored, block, indices, reads)
@@ -45,16 +71,17 @@ def chain_step(program: Program, chain: Chain) -> Step:
         tensors=tuple(_block_tensor(flow, buffers, indices, tensor) for tensor in range(len(flow.tensors))),
         calls=tuple(_inner_call(flow, buffers, indices, position) for position in range(len(flow.steps))),
         operands=tuple((number, reads.index(read)) for number, read in read_of.items()),
-        reads=tuple(indices.only_sliced(axes) for _, axes in reads),
+        reads=tuple(indices.only_sliced(read.axes) for read in reads),
         results=flow.results,
         combine=flow.combine,
         mirror=mirror,
+        halos=halos,
     )
     slicing = describe_slicing(flow, buffers, block, chain.mirrored)
     op = Op(
         label="chain",
         indices=tuple(indices.indices),
-        reads=tuple(Access.along(axes) for _, axes in reads),
+        reads=tuple(read.access(halos) for read in reads),
         writes=writes,
         kernel=RunChain(wiring),
         combine=flow.combine,
@@ -63,7 +90,7 @@ def chain_step(program: Program, chain: Chain) -> Step:
     )
     least_flops = sum(amount.total for amount in slicing.flops or slicing.half_precision_flops)
     op = replace(op, flops=least_flops / op.points, is_half_precision=not slicing.flops)
-    return Step(op, tuple(tensor for tensor, _ in reads), chain.results, inner=tuple(flow.steps))
+    return Step(op, tuple(read.tensor for read in reads), chain.results, inner=tuple(flow.steps))
 
 
 class _OpIndices:
@@ -89,6 +116,14 @@ class _OpIndices:
                 axes.append(self._whole_index(extent, seen[extent]))
                 seen[extent] += 1
         return tuple(axes)
+
+    def windows_of(self, operand: ChainTensor) -> tuple[Window | None, ...]:
+        """Return the Window through which each sliced axis of an operand is read. A plain axis has one of width 1."""
+        axes = zip(operand.indices, operand.shape, operand.windows, strict=True)
+        return tuple(
+            replace(window or Window(0, 1, 0, extent), index=self.numbers[index]) if index in self.numbers else None
+            for index, extent, window in axes
+        )
 
     def _whole_index(self, extent: int, repeat: int) -> int:
         if (extent, repeat) not in self._whole:
@@ -119,7 +154,7 @@ def _add_mirror(
     pair = flow.mirrored_pair(position, block)
     assert pair
     one, other = (indices.numbers[index] for index in pair)
-    swapped_reads = [(tensor, swap_indices(axes, [(one, other)])) for tensor, axes in reads]
+    swapped_reads = [read._replace(axes=swap_indices(read.axes, [(one, other)])) for read in reads]
     reads += [read for read in swapped_reads if read not in reads]
     transpose = flow.mirror_transpose(position)
     return Mirror(position, (one, other), transpose, tuple(map(reads.index, swapped_reads)))
