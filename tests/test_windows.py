@@ -7,7 +7,7 @@ from arrays import assert_same, sample
 from hypothesis import strategies as st
 from numpy.lib.stride_tricks import sliding_window_view
 from places import Place
-from plans import labels_of, plan_within
+from plans import plan_within
 from programs import for_any, machines
 
 import daskmap as dm
@@ -122,8 +122,7 @@ def test_windows_are_right_on_any_machine_and_within_any_budget(program, rows, c
 )
 def test_the_windowed_tensor_is_neither_held_nor_sent(reduction):
     x = dm.symbol((4000, 2000))
-    plan = dm.plan(reduction(rolling(x, 64)), machine=dm.Machine(2, 2), memory="64 GiB")
-    assert plan.peak_bytes < 4 * x.nbytes
+    plan = dm.plan(reduction(rolling(x, 64)), machine=dm.Machine(2, 2), memory=4 * x.nbytes)
     assert plan.inter_node_bytes + plan.intra_node_bytes < x.nbytes / 4
 
 
@@ -134,7 +133,7 @@ def test_a_rolling_mean_of_anomalies_streams_from_zarr_to_zarr(cluster, tmp_path
     mean = rolling_mean(dm.load(tmp_path / "x.zarr") * 2 - seasons, 31)
     budget = x.nbytes // 16
     plan = dm.plan(mean, into=tmp_path / "y.zarr", memory=budget, **cluster.options)
-    assert "chain" in labels_of(plan)
+    assert plan.storage_bytes < 4 * x.nbytes
     mean.to_zarr(tmp_path / "y.zarr", memory=budget, **cluster.options)
     assert_same(zarr.open_array(tmp_path / "y.zarr")[:], rolling_mean(x * 2 - seasons, 31))
 

@@ -23,5 +23,7 @@ def without_windowed_constants(operands: Sequence[Any]) -> list[Any]:
     `zeros_like` of sliding windows would otherwise be built, though they never are.
     """
     shapes = {each.shape for each in operands if isinstance(each, View) and Sliding.of(each.value)}
-    numbers = (constant_of(each.value) if isinstance(each, View) and each.shape in shapes else None for each in operands)
+    numbers = (
+        constant_of(each.value) if isinstance(each, View) and each.shape in shapes else None for each in operands
+    )
     return [each if number is None else number for each, number in zip(operands, numbers, strict=True)]

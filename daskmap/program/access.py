@@ -110,8 +110,12 @@ class Access:
         """Return the same as `plain_axes`, but take a Window's axis to be read as it lies."""
         if not any(self.windows):
             return self.plain_axes(extents, shape)
-        spans = (Affine(window.index) if window else span for span, window in zip(self.spans, self.windows, strict=True))
-        lengths = (extents[window.index] if window else extent for extent, window in zip(shape, self.windows, strict=True))
+        spans = (
+            Affine(window.index) if window else span for span, window in zip(self.spans, self.windows, strict=True)
+        )
+        lengths = (
+            extents[window.index] if window else extent for extent, window in zip(shape, self.windows, strict=True)
+        )
         return Access(tuple(spans)).plain_axes(extents, tuple(lengths))
 
     def footprint(self, box: Box) -> Footprint:

@@ -7,17 +7,17 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from daskmap.api.constants import constant_of
 from daskmap.api.creation import zeros
 from daskmap.api.dispatch import implements
 from daskmap.api.inputs import asarray
 from daskmap.api.numpy.joining import pad
 from daskmap.api.tensor import Tensor, TensorLike, view_of
-from daskmap.api.constants import constant_of
 from daskmap.kernels.moves import Join
 from daskmap.ops.movement import materialise
 from daskmap.ops.windows import Sliding
 from daskmap.program.spans import Window
-from daskmap.program.values import OpResult, Value, View
+from daskmap.program.values import OpResult, View
 
 
 @implements(np.lib.stride_tricks.sliding_window_view)
@@ -65,7 +65,9 @@ def sliding_window_view(
     shape = list(tensor.shape)
     for each, width in zip(axes, widths, strict=True):
         if not 0 <= width <= shape[each]:
-            raise ValueError(f"sliding_window_view: a window of {width} does not fit axis {each} of shape {tensor.shape}")
+            raise ValueError(
+                f"sliding_window_view: a window of {width} does not fit axis {each} of shape {tensor.shape}"
+            )
         shape[each] -= width - 1
     if not all(shape + widths):
         return zeros(shape + widths, tensor.dtype)
@@ -84,7 +86,7 @@ def _slide(view: View, axes: Sequence[int], widths: Sequence[int]) -> View:
         return View(view.value, view.axes + (None,) * len(axes))
     value = view.value
     before: dict[int | None, int] = {}
-    fill = np.zeros((), value.dtype)[()]
+    fill: np.generic = value.dtype.type(0)
     inner = View.of(value)
     while padding := _padding_of(inner):
         is_same_fill = not before or padding.fill.tobytes() == fill.tobytes()
