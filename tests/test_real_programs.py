@@ -113,7 +113,7 @@ def test_ctrl_c_stops_planning_at_any_stage_and_leaves_no_trace(reports, monkeyp
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [28, 152])
+@pytest.mark.parametrize("seed", [28, 52, 152])
 def test_another_node_does_not_cost_a_plan_the_cut_that_suits_all_its_steps(seed):
     tensors, nodes, devices, budget = binding_case(seed)
     plan = dm.plan(*tensors, machine=dm.Machine(nodes, devices, budget))

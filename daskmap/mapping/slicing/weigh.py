@@ -12,11 +12,15 @@ from daskmap.mapping.slicing.choose import chain_sets
 from daskmap.program.program import Program, TensorId
 from daskmap.program.values import Origin
 from daskmap.transforms.slicing.chain import Chain
-from daskmap.transforms.slicing.rewrite import slice_steps
+from daskmap.transforms.slicing.rewrite import can_slice, slice_steps
 from daskmap.transforms.streaming import output_of
 
 _ROUGH_MARGIN = 1.15
 """A full search may make a rough plan this many times faster."""
+_ROUGH_MEMORY_MARGIN = 2
+"""A full search may find a plan in this many times less memory than a rough one needs."""
+_COSTLY_FRACTION = 0.15
+"""A chain in rounds is tried as separate steps if its transfers and messages take so much of a plan's time."""
 
 Mapper = Callable[[Program, Request, bool], Schedule | Infeasible]
 """Maps a program whose chains are settled. The last argument asks for a rough search."""
@@ -34,11 +38,14 @@ def best_with_chains(program: Program, request: Request, rough: bool, mapper: Ma
         if held_bytes > request.memory * request.topology.devices:
             overflowing[chains] = held_bytes
         elif best is None:
-            found = mapper(sliced, request, rough)
-            if isinstance(found, Infeasible):
-                failures.append(found._replace(chains=chains))
+            if has_tried_none and not rough:
+                found = _map_last_resort(program, chains, request, mapper)
             else:
-                best = replace(found, chains=chains)
+                found = _with_chains(mapper(sliced, request, rough), chains)
+            if isinstance(found, Infeasible):
+                failures.append(found)
+            else:
+                best = found
         elif faster := _faster_than(best.seconds, sliced, request, rough, mapper):
             best = replace(faster, chains=chains)
         has_tried_none |= not chains
@@ -49,9 +56,7 @@ def best_with_chains(program: Program, request: Request, rough: bool, mapper: Ma
     if failures:
         return min(failures, key=lambda failure: failure.needed)
     leanest = min(overflowing, key=overflowing.__getitem__)
-    failure = mapper(slice_steps(program, leanest), request, True)
-    assert isinstance(failure, Infeasible)
-    return failure._replace(chains=leanest)
+    return _with_chains(mapper(slice_steps(program, leanest), request, True), leanest)
 
 
 def _sets_to_try(program: Program, request: Request) -> Iterator[tuple[Chain, ...]]:
@@ -62,6 +67,38 @@ def _sets_to_try(program: Program, request: Request) -> Iterator[tuple[Chain, ..
         if chains not in seen:
             seen.add(chains)
             yield chains
+
+
+def _with_chains(found: Schedule | Infeasible, chains: tuple[Chain, ...]) -> Schedule | Infeasible:
+    return found._replace(chains=chains) if isinstance(found, Infeasible) else replace(found, chains=chains)
+
+
+def _map_last_resort(
+    program: Program, chains: tuple[Chain, ...], request: Request, mapper: Mapper
+) -> Schedule | Infeasible:
+    """Map the program with a lean set of chains. Rough searches first tell whether it may fit, and which it needs."""
+
+    def attempt(chains: tuple[Chain, ...], rough: bool) -> Schedule | Infeasible:
+        return _with_chains(mapper(slice_steps(program, chains), request, rough), chains)
+
+    found = attempt(chains, rough=True)
+    if isinstance(found, Infeasible):
+        return found if found.needed > _ROUGH_MEMORY_MARGIN * request.memory else attempt(chains, rough=False)
+    # A chain in rounds gathers its operands many times, which its steps on their own may not.
+    for chain in _costly_chains(program, found):
+        others = tuple(each for each in found.chains if each != chain)
+        if others and can_slice(program, others):
+            found = min(found, attempt(others, rough=True), key=_seconds_of)
+    return min(attempt(found.chains, rough=False), found, key=_seconds_of)
+
+
+def _costly_chains(program: Program, schedule: Schedule) -> list[Chain]:
+    """Return the chains that run in rounds, and spend much of the plan's time on other things than arithmetic."""
+    costly: set[TensorId] = set()
+    for step, mapping, cost in zip(schedule.rewrite(program).steps, schedule.mappings, schedule.costs, strict=True):
+        if math.prod(mapping.rounds) > 1 and cost.seconds - cost.compute_seconds > _COSTLY_FRACTION * schedule.seconds:
+            costly.update(step.outputs)
+    return [chain for chain in schedule.chains if costly.intersection(chain.results)]
 
 
 def _faster_than(seconds: float, program: Program, request: Request, rough: bool, mapper: Mapper) -> Schedule | None:
