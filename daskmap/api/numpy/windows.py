@@ -11,7 +11,7 @@ from daskmap.api.constants import constant_of
 from daskmap.api.creation import zeros
 from daskmap.api.dispatch import implements
 from daskmap.api.inputs import asarray
-from daskmap.api.numpy.joining import pad
+from daskmap.api.numpy.indexing.editing import pad
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.kernels.moves import Join
 from daskmap.ops.movement import materialise
