@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 from daskmap.api.arguments import Location
 from daskmap.api.driver import Driver, check_fits_the_client, check_has_data, start_draft
 from daskmap.api.options import Options
+from daskmap.api.outputs import IntoStorage
 from daskmap.io.destinations import Destination
 from daskmap.io.tiles import Persisted
 from daskmap.io.zarr.drafts import Draft
 from daskmap.io.zarr.options import ArrayOptions
 from daskmap.kernels.arrays import is_sparse, on_gpu
 from daskmap.program.values import Source, View, sources_of
+from daskmap.runtime.backend import MakeTarget
 
 Unflatten = Callable[[Any], Any]
 """Rebuilds an object of the kind that was flattened, from an array of its elements or from a View of them."""
@@ -80,7 +83,7 @@ def persist_views(
     draft = None
     if checkpoint is not None:
         destination = Destination.of(checkpoint)
-        draft = start_draft(views, destination, options, overwrite=True, is_checkpoint=True)
+        draft = start_draft(views, destination, options, overwrite=True, wanted=None)
     driver = Driver(views, "workers", options, related=used_in)
     compiled = driver.compile_for(used_in) if used_in else driver.compile()
     results: Sequence[Any] = driver.run(compiled).results
@@ -93,8 +96,16 @@ def persist_views(
 def write_zarr(view: View, destination: Destination, overwrite: bool, wanted: ArrayOptions, options: Options) -> None:
     """Run the expression, and have the devices write its value as a Zarr array."""
     _check_views_have_data([view])
-    with start_draft([view], destination, options, overwrite) as draft:
-        _write(view, draft, "", options)
+    with start_draft([view], destination, options, overwrite, wanted) as draft:
+        into = IntoStorage.of(destination, wanted.file_shape)
+        write_views([view], into, [partial(draft.add_target, axes=view.axes)], options)
+
+
+def write_views(views: Sequence[View], into: IntoStorage, make_targets: Sequence[MakeTarget], options: Options) -> None:
+    """Run the expressions as one program, in which the devices write each to an array in storage."""
+    _check_views_have_data(views)
+    driver = Driver(views, into, options)
+    driver.write(driver.compile(), make_targets)
 
 
 def _keep_name(original: View, persisted: View) -> View:
@@ -107,19 +118,16 @@ def _keep_name(original: View, persisted: View) -> View:
 
 def _write_checkpoint(persisted: Sequence[View], draft: Draft, options: Options) -> None:
     """Write the tensors, and have their lost tiles read from there from now on."""
+    make_targets = []
+    for position, view in enumerate(persisted):
+        member = str(position) if len(persisted) > 1 else ""
+        make_targets.append(partial(draft.add_target, axes=view.axes, member=member))
     with draft:
-        for position, view in enumerate(persisted):
-            member = str(position) if len(persisted) > 1 else ""
-            _write(view, draft, member, options)
+        write_views(persisted, IntoStorage.of(Destination(draft.location)), make_targets, options)
     for view, stored in zip(persisted, draft.final_targets(), strict=True):
         assert isinstance(view.value, Persisted)
         reader = Driver([View.of(stored)], "workers", options, related=[view])
         reader.keep_as_recovery_of(view.value)
-
-
-def _write(view: View, draft: Draft, member: str, options: Options) -> None:
-    driver = Driver([view], Destination(draft.location), options)
-    driver.write(driver.compile(), draft, member)
 
 
 def _check_views_have_data(views: Sequence[View]) -> None:

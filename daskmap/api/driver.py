@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from daskmap.api.machine import apply_calibration
 from daskmap.api.options import Options, read_options
+from daskmap.api.outputs import IntoStorage, stored_copies
 from daskmap.compiler.compile import Computation, compile_computation
 from daskmap.compiler.executable import Compiled
 from daskmap.compiler.placement import compile_for_later_use
@@ -16,15 +17,15 @@ from daskmap.io.destinations import Destination
 from daskmap.io.placeholders import Placeholder, bind
 from daskmap.io.tiles import Persisted
 from daskmap.io.zarr.drafts import Draft, check_storable
+from daskmap.io.zarr.options import ArrayOptions
 from daskmap.kernels.arrays import permute
 from daskmap.mapping.progress import observed_by
 from daskmap.mapping.request import Request
 from daskmap.program.expr import is_extended
 from daskmap.program.layout import Layout
-from daskmap.program.op import store_op
 from daskmap.program.program import Program
-from daskmap.program.values import Source, Value, View, result, sources_of
-from daskmap.runtime.backend import RunOptions, RunResult
+from daskmap.program.values import Source, Value, View, sources_of
+from daskmap.runtime.backend import MakeTarget, RunOptions, RunResult
 from daskmap.runtime.free_memory import check_client_memory
 from daskmap.runtime.progress import PlanningProgress
 from daskmap.runtime.select import choose_backend, find_client, stop_uploads_everywhere
@@ -32,7 +33,7 @@ from daskmap.runtime.select import choose_backend, find_client, stop_uploads_eve
 if TYPE_CHECKING:
     from daskmap.compiler.saved_plans import SavedPlan
 
-Into = Literal["workers", "client"] | Destination
+Into = Literal["workers", "client"] | IntoStorage
 """Where the results of a program go."""
 Compiler = Callable[[Computation, Request], Compiled]
 
@@ -60,11 +61,11 @@ class Driver:
         self._bindings = bindings
         self._views = views
         values = [view.value for view in views]
-        destination = into if isinstance(into, Destination) else None
-        if destination:
-            (value,) = values
-            check_storable(value.dtype)
-            values = [result(store_op(value.shape, value.dtype), value).value]
+        storage = into if isinstance(into, IntoStorage) else None
+        if storage:
+            for value in values:
+                check_storable(value.dtype)
+            values = stored_copies(values)
         settings = read_options(options)
         if bindings is None:
             sources = sources_of([*values, *(view.value for view in related)])
@@ -87,7 +88,7 @@ class Driver:
             layouts = {placeholder: layouts[source] for placeholder, source in bindings.items() if source in layouts}
         self._computation = Computation(values, layouts)
 
-        scratch = settings.scratch or (destination.directory if destination else None)
+        scratch = settings.scratch or (storage.directory if storage else None)
         self.request = Request(
             topology=topology,
             memory=settings.memory or topology.device_memory,
@@ -96,7 +97,8 @@ class Driver:
             effort=settings.effort,
             to_client=into == "client",
             may_spill=scratch is not None,
-            is_output_remote=bool(destination and destination.is_remote),
+            chunks=storage.chunks_of_values(views) if storage else (),
+            is_output_remote=bool(storage and storage.is_remote),
         )
         self._options = RunOptions(
             is_budget_given=bool(settings.memory or settings.machine),
@@ -183,11 +185,9 @@ class Driver:
                 results.append(View(value, view.axes))
         return replace(outcome, results=results)
 
-    def write(self, compiled: Compiled, draft: Draft, member: str = "", measured: bool = False) -> RunResult:
-        """Run the program, with its one result going into the draft of a store, or into a member of that."""
-        make_target = partial(draft.add_target, axes=self._views[0].axes, member=member)
-        options = replace(self._options, make_target=make_target, measured=measured)
-        return self._run(compiled, options)
+    def write(self, compiled: Compiled, make_targets: Sequence[MakeTarget], measured: bool = False) -> RunResult:
+        """Run the program, with each result going into an array in storage."""
+        return self._run(compiled, replace(self._options, make_targets=make_targets, measured=measured))
 
     def keep_as_recovery_of(self, tiles: Persisted) -> None:
         """Have the program run whenever these tiles are lost, and not now. Its one result must equal them."""
@@ -212,16 +212,27 @@ class Driver:
 
 
 def start_draft(
-    views: Sequence[View], destination: Destination, options: Options, overwrite: bool, is_checkpoint: bool = False
+    views: Sequence[View], destination: Destination, options: Options, overwrite: bool, wanted: ArrayOptions | None
 ) -> Draft:
-    """Check that the views can be written to the destination, and return the draft of their store."""
+    """Check that the views can be written to the destination, and return the draft of their store.
+
+    That is one array as `wanted`, or a checkpoint if `wanted` is None.
+    """
     for view in views:
         check_storable(view.dtype)
-    client = options.get("client") or find_client(sources_of([view.value for view in views]))
+    client = client_for(views, options)
     if client is not None and destination.is_in_memory:
         raise ValueError(f"{destination} is in the client's memory, where the workers cannot write")
     stop_uploads = partial(stop_uploads_everywhere, client)
-    return destination.create_draft(overwrite, stop_uploads, is_checkpoint)
+    draft = destination.create_draft(overwrite, stop_uploads, is_checkpoint=wanted is None)
+    if wanted is not None:
+        draft.describe(views[0].shape, wanted)
+    return draft
+
+
+def client_for(views: Sequence[View], options: Options) -> Any | None:
+    """Return the client on whose cluster these expressions will run, if there is one."""
+    return options.get("client") or find_client(sources_of([view.value for view in views]))
 
 
 def check_has_data(sources: Iterable[Source]) -> None:

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, Unpack
 
 from daskmap.api.arguments import Location
@@ -12,6 +13,7 @@ from daskmap.api.compute import as_computable
 from daskmap.api.driver import Driver, start_draft
 from daskmap.api.machine import Machine
 from daskmap.api.options import Options
+from daskmap.api.outputs import IntoStorage
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.compiler.executable import CompiledPlan
 from daskmap.compiler.summary import Summary, summarise
@@ -19,6 +21,7 @@ from daskmap.formatting import format_bytes, format_count, format_seconds
 from daskmap.io.destinations import Destination
 from daskmap.io.opening import written_source_at
 from daskmap.io.urls import redact
+from daskmap.io.zarr.options import ArrayOptions
 from daskmap.kernels.arrays import is_sparse
 from daskmap.mapping.schedule import Schedule
 from daskmap.program.values import View
@@ -231,8 +234,9 @@ class Plan:
             results: Sequence[Any] = outcome.results
         else:
             destination = Destination.of(self._into)
-            with start_draft(views, destination, self._options, overwrite=False) as draft:
-                outcome = driver.write(compiled, draft, measured=True)
+            with start_draft(views, destination, self._options, overwrite=False, wanted=ArrayOptions()) as draft:
+                make_target = partial(draft.add_target, axes=views[0].axes)
+                outcome = driver.write(compiled, [make_target], measured=True)
             results = [View.of(written_source_at(self._into))]
         measured = outcome.measurement
         assert measured
@@ -373,4 +377,4 @@ def _driver_for(views: Sequence[View], into: str, options: Options) -> Driver:
         return Driver(views, "client" if into == "client" else "workers", options)
     if len(views) != 1:
         raise ValueError(f"a plan into a path writes one tensor, and {len(views)} were given")
-    return Driver(views, Destination.of(into), options)
+    return Driver(views, IntoStorage.of(Destination.of(into)), options)

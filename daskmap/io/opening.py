@@ -10,10 +10,11 @@ import numpy as np
 
 from daskmap.io.dask_arrays import DaskSource
 from daskmap.io.hdf5 import hdf5_source
+from daskmap.io.libraries import is_instance
 from daskmap.io.npy import npy_source
 from daskmap.io.other_formats import refuse_other_formats
 from daskmap.io.packing import decode_view
-from daskmap.io.remote.filesystems import is_in_memory, is_instance, open_url
+from daskmap.io.remote.filesystems import is_in_memory, open_url
 from daskmap.io.sources import ArraySource, PrivateSource
 from daskmap.io.urls import check_no_storage_options, is_url
 from daskmap.io.zarr.arrays import LocalZarrSource, ZarrSource, open_zarr

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from daskmap.errors import FormatError
-from daskmap.io.remote.filesystems import is_instance
+from daskmap.io.libraries import is_instance
 from daskmap.ops.elementwise import astype, elementwise
 from daskmap.program.expr import FLOAT32, FLOAT64
 from daskmap.program.op import DType

@@ -7,7 +7,7 @@ from daskmap.program.box import Shape
 from daskmap.program.program import Program, TensorId
 from daskmap.program.values import MAX_REQUESTS, Origin, Storage
 from daskmap.transforms.requests import fit_requests
-from daskmap.transforms.streaming import StoredTensor, chunks_read, output_of
+from daskmap.transforms.streaming import StoredTensor, chunks_read, outputs_of
 
 _SMALLEST_CHUNK_BYTES = 1 << 20
 _LARGEST_CHUNK_BYTES = 1 << 25
@@ -15,19 +15,19 @@ _LARGEST_REMOTE_CHUNK_BYTES = 1 << 23
 
 
 def choose_chunks(program: Program, tensors: frozenset[TensorId], request: Request) -> tuple[StoredTensor, ...]:
-    """Return how these tensors are stored, and the program's output too if that goes to storage."""
-    output = output_of(program)
+    """Return how these tensors are stored, and the program's outputs too if those go to storage."""
+    outputs = outputs_of(program)
     stored = {}
     for tensor in tensors:
         if program.tensors[tensor].origin is not Origin.COMPUTED:
             stored[tensor] = StoredTensor(tensor)
-        elif tensor != output:
+        elif tensor not in outputs:
             stored[tensor] = StoredTensor(tensor, _chunk_shape(program, tensor, request, is_remote=False))
-    if output is not None:
-        # Either the step that makes the output writes it, or the last step copies it to storage.
+    for position, output in enumerate(outputs):
+        # Either the step that makes the output writes it, or a step of its own copies it to storage.
         is_written_directly = output in tensors and output not in stored
-        tensor = output if is_written_directly else program.results[0]
-        chunks = request.chunks
+        tensor = output if is_written_directly else program.results[position]
+        chunks = request.chunks[position] if request.chunks else None
         if chunks is None:
             chunks = _chunk_shape(program, output, request, request.is_output_remote)
         most_requests = MAX_REQUESTS if request.is_output_remote else 1

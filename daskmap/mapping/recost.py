@@ -19,7 +19,7 @@ from daskmap.transforms.following import FollowingStep, can_follow
 from daskmap.transforms.reordering import can_reorder, reorder
 from daskmap.transforms.replication import can_replicate
 from daskmap.transforms.slicing.rewrite import can_slice, slice_steps
-from daskmap.transforms.streaming import can_stream, keep_in_storage, output_of
+from daskmap.transforms.streaming import can_stream, keep_in_storage, outputs_of
 
 
 def validate_and_recost(program: Program, schedule: Schedule, to_client: bool) -> Schedule:
@@ -78,11 +78,11 @@ def validate_streaming(program: Program, schedule: Schedule, request: Request) -
     program = slice_steps(traced, schedule.chains)
     if schedule.order and not can_reorder(program, schedule.order):
         raise ValueError("the plan was made for other tensors: their steps cannot run in its order")
-    output = output_of(program)
+    outputs = outputs_of(program)
     for stored in schedule.stored:
         tensor = stored.tensor
-        is_result = output is not None and tensor in (output, *program.results)
-        is_copy_of_output = is_result and tensor != output
+        is_result = bool(outputs) and tensor in (*outputs, *program.results)
+        is_copy_of_output = is_result and tensor not in outputs
         exists = 0 <= tensor < len(program.tensors)
         if not exists or not (can_stream(program, tensor) or is_copy_of_output):
             raise ValueError("the plan was made for other tensors: it streams one that is not in storage here")
@@ -94,7 +94,7 @@ def validate_streaming(program: Program, schedule: Schedule, request: Request) -
         if is_written and not is_result and not request.may_spill:
             raise ValueError("the plan passes an intermediate result through storage, so it needs daskmap.scratch")
     streamed = keep_in_storage(reorder(program, schedule.order), schedule.stored)
-    if output is not None and streamed.tensors[streamed.results[0]].origin is not Origin.STORED:
+    if outputs and any(streamed.tensors[result].origin is not Origin.STORED for result in streamed.results):
         raise ValueError("the plan goes into a path, but stores no result")
     if not all(0 <= step < len(streamed.steps) and can_replicate(streamed, step) for step in schedule.replicated):
         raise ValueError("the plan was made for other tensors: it replicates a step that is not in a loop here")

@@ -19,7 +19,7 @@ from daskmap.program.program import Program, TensorId
 from daskmap.topology import Topology
 from daskmap.transforms.reordering import reorder
 from daskmap.transforms.slicing.rewrite import slice_steps
-from daskmap.transforms.streaming import keep_in_storage, output_of
+from daskmap.transforms.streaming import keep_in_storage, outputs_of
 
 _MAX_SUGGESTED_DEVICES = 1024
 _MAX_STEPS_FOR_SCRATCH = 150
@@ -34,16 +34,20 @@ def refusal(program: Program, request: Request, failure: Infeasible) -> DoesNotF
     reordered = reorder(slice_steps(program, failure.chains), failure.order)
     if larger := _find_larger_machine(_streamed(reordered, failure.stored, request), request):
         cures.append(f"on {larger}")
-    if not (request.may_spill or failure.suggests_scratch) and _would_fit_with_scratch(reordered, request):
-        cures.append("with daskmap.scratch set to a directory that all workers share")
+    reason = failure.reason
+    if not request.may_spill:
+        if failure.suggests_scratch and _may_fit_with_scratch(program, request):
+            reason += " Set daskmap.scratch to a directory that all workers share, so that it can pass through storage."
+        elif _would_fit_with_scratch(reordered, request):
+            cures.append("with daskmap.scratch set to a directory that all workers share")
     budget = failure.needed
-    uses_storage = bool(failure.stored) or output_of(program) is not None
+    uses_storage = bool(failure.stored or outputs_of(program))
     if failure.chains or uses_storage or _order_changes(program, request, failure):
         budget = _raise_budget_until_it_fits(program, request, budget)
     if may_follow(program, request):
         budget = _lower_budget_while_it_fits(program, request, budget)
     cures.append(f"with a budget of memory={budget}")
-    return DoesNotFit(f"{failure.reason}\n  It would fit {', or '.join(cures)}.")
+    return DoesNotFit(f"{reason}\n  It would fit {', or '.join(cures)}.")
 
 
 def _order_changes(program: Program, request: Request, failure: Infeasible) -> bool:
@@ -53,6 +57,13 @@ def _order_changes(program: Program, request: Request, failure: Infeasible) -> b
 
 def _streamed(program: Program, tensors: frozenset[TensorId], request: Request) -> Program:
     return keep_in_storage(program, choose_chunks(program, tensors, request))
+
+
+def _may_fit_with_scratch(program: Program, request: Request) -> bool:
+    """Return whether a rough search finds a plan with scratch. A program that is too long for that may."""
+    if len(program.steps) > MAX_SHORT_STEPS:
+        return True
+    return not isinstance(best_schedule(program, replace(request, may_spill=True), rough=True), Infeasible)
 
 
 def _would_fit_with_scratch(program: Program, request: Request) -> bool:

@@ -28,9 +28,9 @@ class Request:
     """Tensors, each with the mapping that the step which lays it out must take."""
     may_spill: bool = False
     """Whether there is a place in storage for intermediate results."""
-    chunks: Shape | None = None
-    """The chunks of the stored result, if they are settled already."""
+    chunks: tuple[Shape | None, ...] = ()
+    """The chunks of each stored result, where they are settled already. It is empty if none are."""
     is_output_remote: bool = False
-    """Whether the stored result goes to a URL, with many requests in flight."""
+    """Whether the stored results go to a URL, with many requests in flight."""
     host_cap: float = math.inf
     """The most bytes that one tensor or one exchange may take on a GPU's host."""

@@ -16,7 +16,7 @@ from daskmap.mapping.solve.windows import fix_others
 from daskmap.program.op import Primitive
 from daskmap.program.program import Program, TensorId
 from daskmap.program.values import Origin
-from daskmap.transforms.streaming import can_stream, keep_in_storage, output_of
+from daskmap.transforms.streaming import can_stream, keep_in_storage, outputs_of
 
 _HELD_FRACTIONS = (1 / 2, 1 / 8, 0)
 """For each trial, the fraction of the budget that held tensors may take, were they spread evenly."""
@@ -40,21 +40,23 @@ def trial_groups(program: Program, request: Request, uses_z3: bool) -> Iterator[
     if is_small(program, request.topology) and not request.spread:
         yield [nothing]
 
-    output = output_of(program)
+    outputs = outputs_of(program)
     streamable = [tensor for tensor in range(len(program.tensors)) if can_stream(program, tensor)]
     inputs = [tensor for tensor in streamable if program.tensors[tensor].storage]
     cheap_inputs = frozenset(tensor for tensor in inputs if _is_cheap_to_stream(program, tensor))
-    direct_output = frozenset(tensor for tensor in streamable if tensor == output)
-    trials = [nothing, Trial(cheap_inputs), Trial(cheap_inputs | direct_output)]
+    direct_outputs = frozenset(tensor for tensor in streamable if tensor in outputs)
+    if len(outputs) > 1:
+        direct_outputs = frozenset(tensor for tensor in direct_outputs if _is_cheap_to_write(program, tensor, request))
+    trials = [nothing, Trial(cheap_inputs), Trial(cheap_inputs | direct_outputs)]
     if uses_z3 and any(_count_reads(program, tensor) > 1 for tensor in cheap_inputs):
         # There may be room to hold those that are read often, though not all of them.
         some_inputs = _Chooser(program, request, sorted(cheap_inputs)).cheapest(_Z3_HELD_FRACTIONS[0])
         if some_inputs.tensors:
-            trials.append(some_inputs._replace(tensors=some_inputs.tensors | direct_output))
+            trials.append(some_inputs._replace(tensors=some_inputs.tensors | direct_outputs))
     yield trials
 
     computed = [tensor for tensor in streamable if program.tensors[tensor].origin is Origin.COMPUTED]
-    spillable = [tensor for tensor in computed if request.may_spill or tensor == output]
+    spillable = [tensor for tensor in computed if request.may_spill or tensor in outputs]
     if tensors := inputs + spillable:
         chooser = _Chooser(program, request, tensors)
         trials = [chooser.largest(fraction) for fraction in _HELD_FRACTIONS]
@@ -93,6 +95,16 @@ def _is_cheap_to_stream(program: Program, tensor: TensorId) -> bool:
     is_only_laid_out = not program.steps[first.step].outputs
     is_sliced = program.steps[second.step].op.primitive is Primitive.SLICE
     return is_only_laid_out and is_sliced and program.plain_axes(second) is None
+
+
+def _is_cheap_to_write(program: Program, tensor: TensorId, request: Request) -> bool:
+    """Return whether an output is large, or loses nothing if its step writes it. That step cannot share out a sum."""
+    variable = program.tensors[tensor]
+    if variable.origin is not Origin.COMPUTED or variable.nbytes > _SMALL_TENSOR_FRACTION * request.memory:
+        return True
+    is_only_stored = len(program.uses[tensor]) == 1
+    step, _ = program.layout_steps[tensor]
+    return is_only_stored and not program.steps[step].op.combine
 
 
 class _Chooser:

@@ -15,6 +15,9 @@ from daskmap.program.values import Source
 from daskmap.runtime.trace import Measurement
 from daskmap.topology import Topology
 
+MakeTarget = Callable[[Variable], Target]
+"""Makes the array in storage that a result goes to, once the plan has chosen its chunks."""
+
 
 @dataclass(frozen=True, slots=True)
 class RunOptions:
@@ -28,8 +31,8 @@ class RunOptions:
     tf32: bool = False
     to_gpu: bool = False
     """Whether results that come to the client are CuPy arrays."""
-    make_target: Callable[[Variable], Target] | None = None
-    """Makes the array in storage that the result goes to."""
+    make_targets: Sequence[MakeTarget] = ()
+    """One for each result, if they go to storage."""
     measured: bool = False
     will_repeat: bool = False
     """Whether the same Executable is expected to run again, so that the workers should keep its code from the start."""
@@ -40,7 +43,7 @@ class RunResult:
     """What a backend returns from a run."""
 
     results: Sequence[Persisted] | Sequence[Array]
-    """Arrays if the plan brings them to the client, and nothing if it stores its result."""
+    """Arrays if the plan brings them to the client, and nothing if it stores its results."""
     client_bytes: int
     """The bytes that went between the client and the devices."""
     measurement: Measurement | None

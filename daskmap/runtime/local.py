@@ -114,7 +114,7 @@ class LocalBackend:
 
         program = plan.streamed_program
         results = []
-        for tensor, tiles in zip(program.results, graph.results, strict=not options.make_target):
+        for tensor, tiles in zip(program.results, graph.results, strict=not options.make_targets):
             shape = program.tensors[tensor].shape
             dtype = program.tensors[tensor].dtype
             if plan.request.to_client:

@@ -1,4 +1,4 @@
-"""The arrays in storage that one run writes: its result, and intermediate results that do not fit in memory."""
+"""The arrays in storage that one run writes: its results, and intermediate results that do not fit in memory."""
 
 import uuid
 from collections.abc import Mapping
@@ -16,25 +16,26 @@ class Stores:
     """Makes each array when it is first needed, and keeps it for later attempts of the run."""
 
     def __init__(self, options: RunOptions) -> None:
-        self.output: Target | None = None
+        self.outputs: list[Target] = []
+        """The array for each result, from the first attempt on."""
         self._options = options
         self._directory: Path | None = None
         self._spilled: dict[TensorId, Target] = {}
 
     def add_to(self, inputs: Mapping[TensorId, Source], program: Program) -> dict[TensorId, Source]:
         """Return a source for every tensor that a task loads or stores: the inputs, and the arrays that it writes."""
+        if self._options.make_targets and not self.outputs:
+            makers = zip(self._options.make_targets, program.results, strict=True)
+            self.outputs = [make_target(program.tensors[tensor]) for make_target, tensor in makers]
         sources = dict(inputs)
+        sources.update(zip(program.results, self.outputs, strict=False))
         for tensor, variable in enumerate(program.tensors):
             if variable.origin is not Origin.STORED or tensor in sources:
                 continue
-            if self._options.make_target and tensor in program.results:
-                self.output = self.output or self._options.make_target(variable)
-                sources[tensor] = self.output
-            else:
-                if tensor not in self._spilled:
-                    path = self._scratch() / str(tensor)
-                    self._spilled[tensor] = LocalTarget.create(path, variable, compressors=None)
-                sources[tensor] = self._spilled[tensor]
+            if tensor not in self._spilled:
+                path = self._scratch() / str(tensor)
+                self._spilled[tensor] = LocalTarget.create(path, variable, compressors=None)
+            sources[tensor] = self._spilled[tensor]
         return {tensor: _with_planned_requests(each, program.tensors[tensor]) for tensor, each in sources.items()}
 
     def clear(self) -> None:

@@ -30,6 +30,12 @@ def output_of(program: Program) -> TensorId | None:
     return None
 
 
+def outputs_of(program: Program) -> tuple[TensorId, ...]:
+    """Return the tensor that each result is a stored copy of, or nothing if the results do not go to storage."""
+    copied = {step.outputs[0]: step.inputs[0] for step in program.steps if step.op.primitive is Primitive.STORE}
+    return tuple(copied.get(result, result) for result in program.results) if copied else ()
+
+
 def can_stream(program: Program, tensor: TensorId) -> bool:
     """Return whether a plan may keep this tensor in storage."""
     variable = program.tensors[tensor]
@@ -74,14 +80,13 @@ def keep_in_storage(program: Program, stored: Sequence[StoredTensor]) -> Program
     def loads_a_stored_tensor(step: Step) -> bool:
         return step.op.primitive is Primitive.LOAD and tensors[step.inputs[0]].origin is Origin.STORED
 
-    steps = program.steps
-    results = program.results
-    output = output_of(program)
-    written = [each.tensor for each in stored if each.chunks is not None]
-    if output is not None and output in written:
-        steps = steps[:-1]
-        results = (output,)
-    steps = tuple(step for step in steps if not loads_a_stored_tensor(step))
+    # An output goes straight to storage if it has chunks, and its copy has none.
+    written = {each.tensor for each in stored if each.chunks is not None}
+    copies = zip(program.results, outputs_of(program), strict=False)
+    direct = {copy: output for copy, output in copies if output in written and copy not in written}
+    results = tuple(direct.get(result, result) for result in program.results)
+    needed = (step for step in program.steps if direct.keys().isdisjoint(step.outputs))
+    steps = tuple(step for step in needed if not loads_a_stored_tensor(step))
     unaligned = Program(tuple(tensors), steps, results)
     aligned_steps = (_align_to_chunks(unaligned, number) for number in range(len(steps)))
     return replace(unaligned, steps=tuple(aligned_steps))

@@ -14,6 +14,7 @@ from daskmap.api.tensor import Tensor
 from daskmap.kernels.checks import is_numeric
 from daskmap.xarray.functions import apply_gufunc
 from daskmap.xarray.reading import is_lazy, lazy_decoder, tensor_of
+from daskmap.xarray.writing import store
 
 Chunks = tuple[tuple[int, ...], ...]
 
@@ -141,6 +142,16 @@ class DaskmapManager(ChunkManagerEntrypoint[Any]):
     def persist(self, *data: Any, **options: Any) -> tuple[Any, ...]:
         """Persist the Tensors as one program, with the options of `daskmap.persist`."""
         return _run_together(persist, data, options)
+
+    def store(self, sources: Any, targets: Any, **keywords: Any) -> Any:
+        """Write the Tensors as one program. Beside xarray's own keywords, it takes the options of `daskmap.compute`."""
+        regions = keywords.pop("regions", None)
+        if isinstance(sources, Tensor):
+            sources, targets, regions = [sources], [targets], [regions]
+        computes = bool(keywords.pop("compute", True))
+        # Each chunk or file has one writer, so there is nothing to lock.
+        options: Any = {name: value for name, value in keywords.items() if name not in ("lock", "flush")}
+        return store(sources, targets, regions or [None] * len(sources), computes, options)
 
 
 def _run_together(run: Callable[..., Any], data: Sequence[Any], options: Mapping[str, Any]) -> tuple[Any, ...]:

@@ -10,11 +10,10 @@ from zarr.storage import MemoryStore, StorePath
 
 from daskmap.errors import FormatError
 from daskmap.io.remote.store import Remote, RemoteReader
-from daskmap.io.remote.uploads import upload
 from daskmap.io.remote.window import PendingRequest, run_all, run_in_window, run_one
 from daskmap.io.zarr.arrays import ZarrSource, open_zarr
 from daskmap.io.zarr.chunks import split_by_chunk
-from daskmap.io.zarr.targets import Target
+from daskmap.io.zarr.targets import NewTarget
 from daskmap.program.box import Box, blocks, slices_of
 from daskmap.program.op import Array
 from daskmap.program.values import MAX_REQUESTS, Storage
@@ -79,7 +78,7 @@ class RemoteZarrSource(ZarrSource):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class RemoteTarget(Target):
+class RemoteTarget(NewTarget):
     """A target at a URL, which is written with one upload for each chunk."""
 
     remote: Remote
@@ -106,7 +105,7 @@ class RemoteTarget(Target):
         array = self._async_array(MemoryStore(encoded))
         await array.setitem(slices_of(self._stored_box(block)), elements)
         (key,) = encoded
-        await upload(self.draft_id, self.remote, key, encoded.pop(key).to_bytes())
+        await self.remote.upload(self.draft_id, key, encoded.pop(key).to_bytes())
 
     def check(self) -> None:
         if run_one(self.remote.get("zarr.json")) is None:

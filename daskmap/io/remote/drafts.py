@@ -6,21 +6,22 @@ are daskmap's, so that a later write may delete them if this process is killed.
 """
 
 import contextlib
-import itertools
 import math
 import re
-import uuid
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 from daskmap.errors import DaskmapError
 from daskmap.io.remote.arrays import RemoteTarget
+from daskmap.io.remote.nodes import RemoteNode
 from daskmap.io.remote.store import Remote, join_keys
-from daskmap.io.remote.window import PendingRequest, run_all, run_one
-from daskmap.io.zarr.drafts import Draft, Metadata, check_group_above, is_member_name, parse_metadata
-from daskmap.io.zarr.targets import Target, array_metadata
+from daskmap.io.remote.uploads import new_draft_id
+from daskmap.io.remote.window import run_all, run_one
+from daskmap.io.zarr.drafts import Draft
+from daskmap.io.zarr.nodes import is_member_name
+from daskmap.io.zarr.targets import NewTarget, Target, array_metadata
 from daskmap.program.access import Axes
 from daskmap.program.program import Variable
 from daskmap.program.values import MAX_REQUESTS
@@ -41,19 +42,19 @@ class RemoteDraft(Draft):
         self, remote: Remote, overwrite: bool, is_checkpoint: bool, stop_uploads: Callable[[str], None]
     ) -> None:
         """Check the location, and that it may be written. `stop_uploads` stops a draft's uploads on all workers."""
-        super().__init__(remote.label, overwrite, is_checkpoint)
+        super().__init__(RemoteNode(remote), overwrite, is_checkpoint)
         self._remote = remote
         self._stop_uploads = stop_uploads
-        self._id = uuid.uuid4().hex[:12]
+        self._id = new_draft_id()
         self._marker = _MARKER + self._id
         self._staging = ""
         """The prefix under which the chunks are written. It is empty for a store that is written in place."""
         run_one(remote.check_bucket())
         self._check_replaceable(self._list_keys())
-        _check_groups_above(remote)
+        self._check_groups_above()
         self._check_permissions()
 
-    def _create_target(self, variable: Variable, axes: Axes, member: str) -> Target:
+    def _create_target(self, variable: Variable, axes: Axes, member: str, zarr_options: dict[str, Any]) -> NewTarget:
         assert variable.storage
         remote = self._remote.child(join_keys(self._staging, member))
         return RemoteTarget(
@@ -62,7 +63,7 @@ class RemoteDraft(Draft):
             name=member or self.location.rpartition("/")[2],
             path=join_keys(self.location, member),
             chunks=variable.storage.chunks,
-            metadata=array_metadata(variable, axes, attributes=self._attributes),
+            metadata_files=array_metadata(variable, axes, **zarr_options),
             axes=axes,
             remote=remote,
             draft_id=self._id,
@@ -98,6 +99,7 @@ class RemoteDraft(Draft):
             raise
         if self._staging:
             self._replace_old_store(keys)
+        self._tell_groups_above()
         self._tidy_up()
 
     # Checks
@@ -107,12 +109,7 @@ class RemoteDraft(Draft):
         if not visible or _is_unfinished(keys):
             return
         names = {key.partition("/")[0] for key in visible if is_member_name(key)}
-        members = map(self._remote.child, sorted(names))
-        self._check_may_replace(
-            _read_metadata(self._remote) if "zarr.json" in keys else {},
-            is_zarr_2=".zarray" in keys,
-            members=((each, _read_metadata(each)) for each in members),
-        )
+        self._check_may_replace(RemoteNode(self._remote.child(name)) for name in sorted(names))
 
     def _check_permissions(self) -> None:
         """Make one request of each kind that the write will need, so that none is refused after the work is done."""
@@ -149,14 +146,9 @@ class RemoteDraft(Draft):
 
     def _write_metadata(self, prefix: str) -> None:
         """Write the members' metadata, and then the root's, which makes the store visible."""
-
-        def put(member: str, contents: bytes) -> PendingRequest[None]:
-            return self._remote.put(join_keys(prefix, member, "zarr.json"), contents)
-
-        files = self._metadata_files()
-        root = files.pop("")
-        run_all(itertools.starmap(put, files.items()), MAX_REQUESTS)
-        run_one(put("", root))
+        *others, last = [(join_keys(prefix, key), contents) for key, contents in self._metadata_files().items()]
+        run_all((self._remote.put(*each) for each in others), MAX_REQUESTS)
+        run_one(self._remote.put(*last))
 
     def _replace_old_store(self, keys: Collection[str]) -> None:
         """Copy the staged store over the old one.
@@ -236,20 +228,3 @@ def _keys_under(prefix: str, keys: Iterable[str]) -> list[str]:
 def _count_chunks(target: Target) -> int:
     axes = zip(target.shape, target.chunks, strict=True)
     return math.prod(-(-extent // length) for extent, length in axes)
-
-
-def _read_metadata(node: Remote) -> Metadata:
-    contents = run_one(node.get("zarr.json"))
-    return {} if contents is None else parse_metadata(contents.to_bytes())
-
-
-def _check_groups_above(remote: Remote) -> None:
-    # The credentials may reach no further than the array's own prefix.
-    with contextlib.suppress(PermissionError):
-        while group := remote.parent():
-            metadata = _read_metadata(group)
-            is_zarr_2 = run_one(group.get(".zgroup")) is not None
-            check_group_above(group, metadata, is_zarr_2)
-            if not metadata:
-                return
-            remote = group

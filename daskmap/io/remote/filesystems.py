@@ -4,10 +4,10 @@ import asyncio
 import atexit
 import contextlib
 import os
-import sys
 from collections.abc import Mapping
 from typing import Any
 
+from daskmap.io.libraries import is_instance
 from daskmap.io.urls import redact
 from daskmap.program.values import MAX_REQUESTS
 
@@ -104,9 +104,3 @@ def is_in_memory(store: Any) -> bool:
         inner = (getattr(layer, name, None) for name in ("sync_fs", "fs", "of", "store"))
         layer = next((each for each in inner if each is not None and each is not layer), None)
     return False
-
-
-def is_instance(value: object, module: str, kind: str) -> bool:
-    """Test a type without importing its library. One that is not imported has made no objects."""
-    library = sys.modules.get(module)
-    return library is not None and isinstance(value, getattr(library, kind))

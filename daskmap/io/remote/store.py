@@ -16,6 +16,7 @@ from zarr.core.buffer import Buffer, BufferPrototype
 from zarr.storage import FsspecStore, WrapperStore
 
 from daskmap.io.remote.filesystems import apply_s3_defaults, close_at_exit, is_s3, should_retry
+from daskmap.io.remote.uploads import upload
 from daskmap.io.urls import redact
 from daskmap.io.zarr.chunks import missing_chunk
 
@@ -34,7 +35,7 @@ class Remote:
     """The objects under one prefix. It holds the credentials, and takes them to the workers."""
 
     store: Any
-    """Zarr's FsspecStore or ObjectStore. Only the first can be written and listed."""
+    """Zarr's FsspecStore or ObjectStore. Only the first can be listed, and copy and delete objects."""
     prefix: str
     """The path within the store, which may be empty."""
     label: str
@@ -81,10 +82,17 @@ class Remote:
 
     async def put(self, key: str, contents: bytes) -> None:
         async def send() -> None:
-            await self._make_folder_for(key)
-            await self.store.fs._pipe_file(self._path(key), contents)
+            if isinstance(self.store, FsspecStore):
+                await self._make_folder_for(key)
+                await self.store.fs._pipe_file(self._path(key), contents)
+            else:
+                await self.store.set(join_keys(self.prefix, key), zarr.core.buffer.cpu.Buffer.from_bytes(contents))
 
         await self._request(f"write {key}", send)
+
+    async def upload(self, draft_id: str, key: str, contents: bytes) -> None:
+        """Write a chunk, unless the write that it belongs to has been given up."""
+        await upload(draft_id, self, partial(self.put, key, contents))
 
     async def copy(self, source: str, key: str) -> None:
         """Copy an object on the server."""
@@ -111,6 +119,12 @@ class Remote:
             # Consoles make an empty object whose name ends in a slash, to stand for a folder.
             if not path.endswith("/")
         }
+
+    async def list_names(self) -> list[str]:
+        """Return the names of the objects and the prefixes that are right under this one."""
+        self.store.fs.invalidate_cache()
+        paths = await self._request("list objects", partial(self.store.fs._ls, self._path(""), detail=False))
+        return [path.rstrip("/").rpartition("/")[2] for path in paths]
 
     async def check_bucket(self) -> None:
         """Raise if the S3 bucket does not exist. To a reader, that looks just like a missing object."""
@@ -212,3 +226,22 @@ class RemoteReader(WrapperStore[Any]):
     async def list_dir(self, prefix: str) -> AsyncIterator[str]:
         async for name in self._store.list_dir(join_keys(self._remote.prefix, prefix)):
             yield name
+
+
+class RemoteWriter(WrapperStore[Any]):
+    """The store through which Zarr writes chunks to a Remote, and reads those that it has to merge."""
+
+    def __init__(self, remote: Remote, draft_id: str) -> None:
+        super().__init__(remote.store)
+        self._remote = remote
+        self._draft_id = draft_id
+
+    async def get(self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None) -> Buffer | None:
+        return await self._remote.get(key, byte_range)
+
+    def get_ranges(self, *arguments: Any, **options: Any) -> Any:
+        base: Any = Store
+        return base.get_ranges(self, *arguments, **options)
+
+    async def set(self, key: str, value: Buffer) -> None:
+        await self._remote.upload(self._draft_id, key, value.to_bytes())

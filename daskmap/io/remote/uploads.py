@@ -4,13 +4,12 @@ Only Zarr's event loop touches the state here, so it needs no lock.
 """
 
 import asyncio
-from typing import TYPE_CHECKING
+import uuid
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 from daskmap.errors import DaskmapError
 from daskmap.io.remote.window import event_loop
-
-if TYPE_CHECKING:
-    from daskmap.io.remote.store import Remote
 
 GRACE_SECONDS = 10
 """How long a stopped draft's uploads may go on. One that is cut off might still be stored a moment later."""
@@ -21,11 +20,16 @@ _stopped: set[str] = set()
 """The drafts whose uploads are refused."""
 
 
-async def upload(draft_id: str, remote: "Remote", key: str, contents: bytes) -> None:
+def new_draft_id() -> str:
+    """Return a name for the uploads of one write."""
+    return uuid.uuid4().hex[:12]
+
+
+async def upload(draft_id: str, place: object, send: Callable[[], Coroutine[Any, Any, None]]) -> None:
     """Write an object, unless its draft has been stopped. Cancelling this leaves the request to `stop_uploads`."""
     if draft_id in _stopped:
-        raise DaskmapError(f"the write to {remote} has been given up")
-    task = asyncio.create_task(remote.put(key, contents))
+        raise DaskmapError(f"the write to {place} has been given up")
+    task = asyncio.create_task(send())
     _in_flight[task] = draft_id
     task.add_done_callback(_forget)
     await asyncio.wait([task])

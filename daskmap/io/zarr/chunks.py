@@ -39,6 +39,11 @@ def largest_chunk(array: Any) -> Shape:
     return tuple(max(min(length, extent), 1) for length, extent in axes)
 
 
+def file_shape(array: Any) -> Shape:
+    """Return the shape of what one file of a regular array holds: a shard, or else a chunk."""
+    return tuple(array.shards or array.chunks)
+
+
 def split_by_chunk(array: Any, box: Box) -> Iterator[Box]:
     """Yield the part of `box` that lies in each chunk."""
     if is_regular(array):
@@ -64,7 +69,7 @@ def missing_chunk(store: object, key: str) -> FormatError:
 
 def require_chunks(array: Any, directory: str, box: Box) -> None:
     """Raise if a chunk that `box` touches has no file. Zarr would read it as the fill value."""
-    for block in blocks(box, array.chunks):
+    for block in blocks(box, file_shape(array)):
         key = array.metadata.encode_chunk_key(_chunk_index(array, block))
         try:
             os.stat(os.path.join(directory, key))
@@ -107,7 +112,7 @@ def read_plain(array: Any, directory: str, box: Box) -> Array:
 
 
 def _chunk_index(array: Any, block: Box) -> tuple[int, ...]:
-    return tuple(axis.start // length for axis, length in zip(block, array.chunks, strict=True))
+    return tuple(axis.start // length for axis, length in zip(block, file_shape(array), strict=True))
 
 
 def _read_block(array: Any, directory: str, block: Box, buffer: Array) -> Array:

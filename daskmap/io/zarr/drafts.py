@@ -2,40 +2,54 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, Self
 
 from daskmap.io.zarr.checkpoints import CHECKPOINT, is_checkpoint
-from daskmap.io.zarr.targets import Target
+from daskmap.io.zarr.datasets import (
+    ArrayDescription,
+    describe_array,
+    groups_above,
+    is_consolidated,
+    update_consolidated,
+)
+from daskmap.io.zarr.nodes import Node
+from daskmap.io.zarr.options import ArrayOptions
+from daskmap.io.zarr.targets import NewTarget, Target
 from daskmap.program.access import Axes
+from daskmap.program.box import Shape
 from daskmap.program.expr import is_bfloat16
 from daskmap.program.op import DType
 from daskmap.program.program import Variable
-
-Metadata = Mapping[str, Any]
-"""The contents of a zarr.json. It is empty where there is none."""
 
 
 class Draft(ABC):
     """A store that takes its place when the `with` block ends without an error, and opens as nothing until then."""
 
-    def __init__(self, location: str, overwrite: bool, is_checkpoint: bool) -> None:
-        self.location = location
+    def __init__(self, node: Node, overwrite: bool, is_checkpoint: bool) -> None:
+        self.location = str(node)
         """The absolute path, or the URL without its credentials."""
+        self._node = node
         self._overwrite = overwrite
         self._is_checkpoint = is_checkpoint
-        self._attributes = CHECKPOINT if is_checkpoint else {}
-        self._targets: dict[str, Target] = {}
+        self._description = ArrayDescription(ArrayOptions(), zarr_format=3, attributes=CHECKPOINT)
+        self._targets: dict[str, NewTarget] = {}
         """The arrays, by their names in the group. A store that is one array has the name ""."""
+
+    def describe(self, shape: Shape, wanted: ArrayOptions) -> None:
+        """Settle the metadata of a store that is one array, and no checkpoint. Raise if its group cannot take it."""
+        self._description = describe_array(self._node, groups_above(self._node), shape, wanted)
 
     def add_target(self, variable: Variable, axes: Axes, member: str = "") -> Target:
         """Add the array itself, or a `member` of a group, and return it for the workers to write."""
         check_storable(variable.dtype)
-        self._targets[member] = self._create_target(variable, axes, member)
+        self._targets[member] = self._create_target(variable, axes, member, self._description.zarr_options())
         return self._targets[member]
 
     @abstractmethod
-    def _create_target(self, variable: Variable, axes: Axes, member: str) -> Target: ...
+    def _create_target(
+        self, variable: Variable, axes: Axes, member: str, zarr_options: dict[str, Any]
+    ) -> NewTarget: ...
 
     @abstractmethod
     def final_targets(self) -> list[Target]:
@@ -48,51 +62,46 @@ class Draft(ABC):
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None: ...
 
     def _metadata_files(self) -> dict[str, bytes]:
-        """Return the zarr.json of each member by its name, and that of the store itself under ""."""
-        group = {"zarr_format": 3, "node_type": "group", "attributes": self._attributes}
-        members = {name: target.metadata for name, target in self._targets.items()}
-        return {"": json.dumps(group).encode()} | members
+        """Return the files of metadata by their keys. The last makes the store visible."""
+        if "" in self._targets:
+            return self._targets[""].metadata_files
+        group = {"zarr_format": 3, "node_type": "group", "attributes": self._description.attributes}
+        members = {f"{name}/zarr.json": target.metadata_files["zarr.json"] for name, target in self._targets.items()}
+        return members | {"zarr.json": json.dumps(group).encode()}
 
-    def _check_may_replace(self, root: Metadata, is_zarr_2: bool, members: Iterable[tuple[object, Metadata]]) -> None:
-        """Raise unless what is at the location may be deleted. `members` gives each entry's place and metadata."""
+    def _tell_groups_above(self) -> None:
+        if not self._is_checkpoint:
+            for group in groups_above(self._node):
+                update_consolidated(group, self._metadata_files())
+
+    def _check_groups_above(self) -> None:
+        """Raise if a checkpoint, which may be a group and is always of Zarr 3, would be hidden from a group above."""
+        for group in groups_above(self._node) if self._is_checkpoint else ():
+            if group.zarr_format == 2:
+                raise ValueError(f"{group.node} is a Zarr 2 group, which would not see a checkpoint")
+            if is_consolidated(group):
+                raise ValueError(f"{group.node} has consolidated metadata, which a checkpoint would make stale")
+
+    def _check_may_replace(self, members: Iterable[Node]) -> None:
+        """Raise unless what is at the location, with these entries, may be deleted."""
+        node_type = self._node.metadata().get("node_type")
         if self._is_checkpoint:
-            _require_checkpoint(self.location, root)
-            if root.get("node_type") == "group":
-                for place, metadata in members:
-                    _require_checkpoint(place, metadata)
-        elif root.get("node_type") != "array" and not is_zarr_2:
+            _require_checkpoint(self._node)
+            for member in members if node_type == "group" else ():
+                _require_checkpoint(member)
+        elif node_type != "array" and self._node.read(".zarray") is None:
             raise FileExistsError(f"{self.location} exists and is not a Zarr array, so it will not be replaced")
         elif not self._overwrite:
             raise FileExistsError(f"{self.location} exists. Pass overwrite=True to replace it.")
 
 
-def _require_checkpoint(place: object, metadata: Metadata) -> None:
-    if not is_checkpoint(metadata.get("attributes", {}), place):
-        raise FileExistsError(f"{place} exists and is not a checkpoint, so a checkpoint will not replace it")
+def _require_checkpoint(node: Node) -> None:
+    attributes = node.metadata().get("attributes")
+    if not isinstance(attributes, dict) or not is_checkpoint(attributes, node):
+        raise FileExistsError(f"{node} exists and is not a checkpoint, so a checkpoint will not replace it")
 
 
 def check_storable(dtype: DType) -> None:
     """Raise for a dtype that other readers of the store would not know."""
     if is_bfloat16(dtype):
         raise TypeError('Zarr has no bfloat16. Convert the tensor with astype("float32") before you write it.')
-
-
-def check_group_above(place: object, metadata: Metadata, is_zarr_2: bool) -> None:
-    """Raise if a new array within this group would damage it, or be hidden from it."""
-    if is_zarr_2:
-        raise ValueError(f"{place} is a Zarr 2 group, which would not see the Zarr 3 array that daskmap writes")
-    if metadata.get("consolidated_metadata"):
-        raise ValueError(f"{place} is a Zarr group with consolidated metadata, which a new array would make stale")
-
-
-def is_member_name(name: str) -> bool:
-    """Return whether an entry of a store could be a member of a group: it is neither metadata nor hidden."""
-    return name != "zarr.json" and not name.startswith(".")
-
-
-def parse_metadata(contents: bytes) -> Metadata:
-    """Return what a zarr.json holds, or nothing if it is not a JSON object."""
-    try:
-        return dict(json.loads(contents))
-    except (ValueError, TypeError):
-        return {}

@@ -30,8 +30,6 @@ class Target(FileSource):
     Its boxes are the tensor's. The array in storage has the tensor's `axes`, as a View does.
     """
 
-    metadata: bytes
-    """The contents of the array's zarr.json."""
     axes: Axes
 
     def write(self, box: Box, tile: Array) -> None:
@@ -52,16 +50,25 @@ class Target(FileSource):
         tensor_axes = axes_with(range(len(self.shape)), self.axes)
         return permute(np.asarray(elements).view(self.dtype), tensor_axes)
 
+
+@dataclass(frozen=True, eq=False, repr=False)
+class NewTarget(Target):
+    """A target that is a whole array, whose metadata is written only after its chunks."""
+
+    metadata_files: dict[str, bytes]
+    """The files of its metadata, by their names. The last makes it an array."""
+
     def _async_array(self, store: Any) -> Any:
         import zarr
 
         # Zarr would skip a chunk that equals the fill value, and so lose the signs of complex zeros.
         config: Any = {"write_empty_chunks": True}
-        return zarr.AsyncArray(json.loads(self.metadata), zarr.storage.StorePath(store), config)
+        *_, metadata = self.metadata_files.values()
+        return zarr.AsyncArray(json.loads(metadata), zarr.storage.StorePath(store), config)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class LocalTarget(Target):
+class LocalTarget(NewTarget):
     """A target in a directory that the workers share with the client."""
 
     @classmethod
@@ -72,7 +79,7 @@ class LocalTarget(Target):
         metadata = array_metadata(variable, axes, **options)
         path.mkdir(exist_ok=True)
         chunks = variable.storage.chunks
-        return cls(variable.shape, variable.dtype, path.name, str(path), chunks, metadata, axes)
+        return cls(variable.shape, variable.dtype, path.name, str(path), chunks, axes, metadata)
 
     def write(self, box: Box, tile: Array) -> None:
         import zarr
@@ -116,17 +123,17 @@ def _stored_dtype(dtype: DType) -> DType:
     return np.dtype(np.uint16) if is_bfloat16(dtype) else dtype
 
 
-def array_metadata(variable: Variable, axes: Axes, **options: Any) -> bytes:
-    """Return the zarr.json of an array with these axes of the variable. `options` are those of `zarr.create_array`."""
+def array_metadata(variable: Variable, axes: Axes, **options: Any) -> dict[str, bytes]:
+    """Return the metadata of an array with these axes of the variable. `options` are those of `zarr.create_array`."""
     import zarr
 
     assert variable.storage
     shape = tuple(1 if axis is None else variable.shape[axis] for axis in axes)
     chunks = tuple(1 if axis is None else variable.storage.chunks[axis] for axis in axes)
     files: dict[str, Any] = {}
-    dtype = _stored_dtype(variable.dtype)
-    zarr.create_array(files, shape=shape, chunks=chunks, dtype=dtype, zarr_format=3, **options)
-    return files["zarr.json"].to_bytes()
+    defaults: dict[str, Any] = {"chunks": chunks, "zarr_format": 3}
+    zarr.create_array(files, shape=shape, dtype=_stored_dtype(variable.dtype), **defaults | options)
+    return {name: files[name].to_bytes() for name in (".zattrs", ".zarray", "zarr.json") if name in files}
 
 
 def remove_directory(directory: Path) -> None:

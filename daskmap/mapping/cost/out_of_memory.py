@@ -6,14 +6,16 @@ from daskmap.errors import DoesNotFit
 from daskmap.formatting import format_bytes
 from daskmap.mapping.cost.model import CostModel
 from daskmap.mapping.schedule import StepMapping
+from daskmap.program.op import Role
 from daskmap.program.program import Program, TensorId
 from daskmap.program.values import Origin
 from daskmap.topology import Topology
+from daskmap.transforms.streaming import can_stream
 
-_SET_SCRATCH = "Set daskmap.scratch to a directory that all workers share, so that it can pass through storage."
 _CHAIN_STENCILS = "Each box has a halo for all the steps. Chain stencils of fewer steps, with daskmap.scratch set."
 _READ_FROM_FILE = "Read it from Zarr, HDF5 or .npy, so that it can be streamed."
-_REMEDIES = {Origin.CLIENT: _READ_FROM_FILE, Origin.RESIDENT: _READ_FROM_FILE, Origin.COMPUTED: _SET_SCRATCH}
+_REMEDIES = {Origin.CLIENT: _READ_FROM_FILE, Origin.RESIDENT: _READ_FROM_FILE}
+_IS_WHOLE = "The step takes it whole, on one device, so it cannot be streamed."
 
 
 def out_of_memory_error(model: CostModel, machine: Topology, memory: int, *plans: Sequence[StepMapping]) -> DoesNotFit:
@@ -31,12 +33,13 @@ def out_of_memory_error(model: CostModel, machine: Topology, memory: int, *plans
     remedy = _remedy_for_uneven_inputs(model, needed, memory)
     if remedy is None:
         remedy = _remedy(program, step, tensor, taken[tensor])
+    is_intermediate = program.tensors[tensor].origin is Origin.COMPUTED and can_stream(program, tensor)
     return DoesNotFit(
         f"{program.describe(step)} needs {format_bytes(needed)} on a device of "
         f"{machine}; the budget is {format_bytes(memory)}.\n"
         f"  {program.tensors[tensor]} takes {format_bytes(taken[tensor])} of it. {remedy}".rstrip(),
         needed=needed,
-        suggests_scratch=remedy in (_SET_SCRATCH, _CHAIN_STENCILS),
+        suggests_scratch=is_intermediate and not remedy,
     )
 
 
@@ -72,6 +75,10 @@ def _remedy(program: Program, step: int, tensor: TensorId, taken_bytes: float) -
         return "A batch or a sparse product cannot be streamed. Multiply it in slices, such as As[:n] by Bs[:n]."
     if variable.origin is Origin.STORED and program.steps[step].op.time is not None:
         return _CHAIN_STENCILS
+    op = program.steps[step].op
+    if op.indices and tensor in program.steps[step].tensors and all(index.role is Role.WHOLE for index in op.indices):
+        return _IS_WHOLE
     if tensor in program.results:
-        return "" if variable.storage else "Write it with to_zarr(), so that it can be streamed."
+        is_one_of_several = any(tensor in each.outputs and len(each.outputs) > 1 for each in program.steps)
+        return "" if variable.storage or is_one_of_several else "Write it with to_zarr(), so that it can be streamed."
     return _REMEDIES.get(variable.origin, "")

@@ -19,7 +19,7 @@ from daskmap.mapping.solve.effort import Effort
 from daskmap.mapping.streams import switchable_tensors
 from daskmap.program.program import Program, TensorId
 from daskmap.transforms.reordering import reorder
-from daskmap.transforms.streaming import StoredTensor, keep_in_storage, output_of
+from daskmap.transforms.streaming import StoredTensor, keep_in_storage, outputs_of
 
 _LEAST_GAIN = 0.01
 """An answer must gain this fraction of the plan's time."""
@@ -77,8 +77,8 @@ class _Neighbourhood:
     def _storage_choices(self, switched: Sequence[TensorId]) -> Iterator[tuple[StoredTensor, ...]]:
         """Yield what stays in storage if each subset of these tensors is switched, the empty one first."""
         yield self._schedule.stored
-        # A result that the last step copies to storage is listed too, and `choose_chunks` adds that itself.
-        copies = set(self._ordered.results) - {output_of(self._ordered)}
+        # A result that a step copies to storage is listed too, and `choose_chunks` adds that itself.
+        copies = set(self._ordered.results) - set(outputs_of(self._ordered))
         streamed = frozenset(each.tensor for each in self._schedule.stored) - copies
         for count in range(1, len(switched) + 1):
             for subset in itertools.combinations(switched, count):

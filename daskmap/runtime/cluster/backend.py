@@ -113,7 +113,7 @@ class ClusterBackend:
         def find_inputs() -> Inputs:
             return others | {tensor: tiling_of(arguments.inputs[tensor]) for tensor in residents}
 
-        if plan.request.to_client or options.make_target:
+        if plan.request.to_client or options.make_targets:
             slots = {position: ResultSlot() for position in attempt.wanted}
             execution = Execution(self._client, executable, arguments, options, rank_to_worker, slots)
             execution.start(find_inputs, attempt, others)

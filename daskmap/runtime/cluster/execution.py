@@ -258,7 +258,7 @@ class Execution:
         if not submission:
             return
         written, death = call_plugin(self._client, "claim", run=submission.run)
-        self._written.add(self._graph, written, self._stores.output)
+        self._written.add(self.executable.plan, written, self._stores.outputs)
         self._submission = None
         suspects = self._suspects(submission, *death) if death else None
         self._retry_policy.add(suspects, submission.graph.task_count)
@@ -311,7 +311,7 @@ class Execution:
         expected = [(future, self._graph.tasks[task].device) for task, future in futures.items()]
         found = find_results(self._client, devices, expected)
         kept = {task: held for task, held in zip(futures, found, strict=True) if held}
-        return ClusterState(devices, located, kept, self._written, self._stores.output, wanted)
+        return ClusterState(devices, located, kept, self._written, self._stores.outputs, wanted)
 
     def _finished_tiles(self) -> dict[TaskId, Future[Any]]:
         """Return the tiles of the results that the present graph has made, by their tasks."""

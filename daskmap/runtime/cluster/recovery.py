@@ -58,26 +58,27 @@ class Written:
 
     tasks: set[TaskId] = field(default_factory=set)
     """The finished stores of the present graph."""
-    chunks: set[Box] = field(default_factory=set)
-    """The chunks of the result that any graph has written."""
+    chunks: set[tuple[int, Box]] = field(default_factory=set)
+    """The chunks that any graph has written, each with the position of its result."""
 
-    def add(self, graph: TaskGraph, tasks: Collection[TaskId], output: Target | None) -> None:
-        """Record these finished stores, and the chunks of the result that they wrote."""
+    def add(self, plan: CompiledPlan, tasks: Collection[TaskId], outputs: Sequence[Target]) -> None:
+        """Record these finished stores, and the chunks of the results that they wrote."""
         self.tasks.update(tasks)
-        for task in set(tasks).intersection(graph.stores):
-            self.chunks.update(_chunks_stored_by(graph, task, output))
+        for task in set(tasks).intersection(plan.graph.stores):
+            self.chunks.update(_chunks_stored_by(plan, task, outputs))
 
-    def redundant_stores(self, graph: TaskGraph, output: Target | None) -> set[TaskId]:
-        """Return the stores of a new graph that have nothing to add."""
+    def redundant_stores(self, plan: CompiledPlan, outputs: Sequence[Target]) -> set[TaskId]:
+        """Return the stores of a new plan that have nothing to add."""
         if not self.chunks:
             return set()
-        return {task for task in graph.stores if self.chunks.issuperset(_chunks_stored_by(graph, task, output))}
+        return {task for task in plan.graph.stores if self.chunks.issuperset(_chunks_stored_by(plan, task, outputs))}
 
 
-def _chunks_stored_by(graph: TaskGraph, task: TaskId, output: Target | None) -> Iterator[Box]:
-    work = graph.tasks[task].work
-    assert output and isinstance(work, Store)
-    return blocks(work.box, output.chunks)
+def _chunks_stored_by(plan: CompiledPlan, task: TaskId, outputs: Sequence[Target]) -> Iterator[tuple[int, Box]]:
+    work = plan.graph.tasks[task].work
+    assert isinstance(work, Store)
+    position = plan.streamed_program.results.index(work.tensor)
+    return ((position, chunk) for chunk in blocks(work.box, outputs[position].chunks))
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +89,7 @@ class ClusterState:
     residents: Mapping[TensorId, LocatedTensor]
     kept: Mapping[TaskId, HeldResult]
     written: Written
-    output: Target | None
+    outputs: Sequence[Target]
     wanted: Sequence[int]
     """The positions of the results that are still wanted."""
 
@@ -156,10 +157,10 @@ def _plan_anew(plan: CompiledPlan, budget: int, state: ClusterState) -> Attempt:
     for tensor, located in state.residents.items():
         tensors[tensor] = replace(tensors[tensor], layout=located.layout)
     topology = replace(plan.request.topology, node_sizes=state.devices.topology.node_sizes)
-    chunks = state.output.chunks if state.output else None
+    chunks = tuple(output.chunks for output in state.outputs)
     request = replace(plan.request, topology=topology, memory=budget, pins=(), chunks=chunks)
     fresh = compile_program(replace(plan.program, tensors=tuple(tensors)), request)
-    written = state.written.redundant_stores(fresh.graph, state.output)
+    written = state.written.redundant_stores(fresh, state.outputs)
     return _make_attempt(fresh, range(topology.devices), kept={}, written=written, state=state)
 
 
