@@ -468,7 +468,7 @@ def test_nothing_but_a_zarr_array_is_ever_deleted(bucket):
         with pytest.raises(FileExistsError, match="not a checkpoint"):
             dm.asarray(A).persist(checkpoint=bucket / name)
     with pytest.raises(ValueError, match="Zarr 2 group"):
-        dm.asarray(A).to_zarr(bucket / "old/x")
+        dm.asarray(A).persist(checkpoint=bucket / "old/x")
     assert bucket.contents() == before
     dm.asarray(A).to_zarr(bucket / "x")
     bucket.files.pipe(bucket / "x/notes.txt", b"mine")

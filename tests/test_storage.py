@@ -306,14 +306,17 @@ def test_an_hdf5_dataset_is_never_read_from_another_file_of_its_name(cluster, tm
             earlier.compute(**cluster.options)
 
 
-def test_groups_that_a_new_array_would_damage_are_refused(tmp_path):
+def test_groups_see_a_new_array_and_refuse_a_checkpoint_that_they_would_not_see(tmp_path):
     zarr.open_group(tmp_path / "old", zarr_format=2).create_array("x", data=A)
     zarr.open_group(tmp_path / "indexed").create_group("inner").create_array("x", data=A)
     with pytest.warns(UserWarning, match="Consolidated"):
         zarr.consolidate_metadata(tmp_path / "indexed")
     for member, cause in {"old/x": "Zarr 2 group", "indexed/inner/x": "consolidated"}.items():
+        dm.asarray(B).to_zarr(tmp_path / member, overwrite=True)
+        group, _, path = member.partition("/")
+        assert_same(zarr.open_group(tmp_path / group)[path][...], B)
         with pytest.raises(ValueError, match=cause):
-            dm.asarray(B).to_zarr(tmp_path / member, overwrite=True)
+            dm.persist(B, checkpoint=tmp_path / f"{member}2")
     zarr.open_group(tmp_path / "plain")
     dm.asarray(B).to_zarr(tmp_path / "plain/x")
     assert_same(zarr.open_group(tmp_path / "plain")["x"][...], B)

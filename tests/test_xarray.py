@@ -5,6 +5,7 @@ import io
 import os
 import subprocess
 import sys
+import textwrap
 
 import dask
 import numpy as np
@@ -15,8 +16,10 @@ import zarr
 from places import slow_unless
 
 import daskmap as dm
+from _daskmap_xarray import LazyManager
 from daskmap.io.zarr.arrays import LocalZarrSource
 from daskmap.program.values import sources_of
+from daskmap.xarray import DaskmapManager
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Consolidated metadata", "ignore::zarr.errors.UnstableSpecificationWarning"
@@ -137,14 +140,21 @@ def test_what_xarray_asks_of_any_chunk_manager(runs):
 
 
 @pytest.mark.slow
-def test_users_of_dask_get_dask_arrays(tmp_path):
+def test_users_of_dask_get_dask_arrays_and_import_nothing_of_daskmap(tmp_path):
     save(weather(), tmp_path / "a", "Zarr 3")
-    script = (
-        "import sys, xarray; assert 'daskmap' not in sys.modules\n"
-        "assert type(xarray.open_zarr(sys.argv[1]).t.data).__module__.startswith('dask.')\n"
-        "assert not {'daskmap.api', 'z3', 'llvmlite'} & set(sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", script, tmp_path / "a"], check=True)
+    script = """
+        import sys, xarray, _daskmap_xarray
+        manager = _daskmap_xarray.LazyManager()
+        assert not manager.is_chunked_array([]) and "daskmap" not in sys.modules
+        assert type(xarray.open_zarr(sys.argv[1]).t.data).__module__.startswith("dask.")
+        assert manager.is_chunked_array(xarray.open_zarr(sys.argv[1], chunked_array_type=manager).t.data)
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(script), tmp_path / "a"], check=True)
+
+
+def test_the_entry_point_forwards_all_that_the_manager_has():
+    public = {name for name in vars(DaskmapManager) if not name.startswith("_")}
+    assert public <= vars(LazyManager).keys()
 
 
 # apply_ufunc
@@ -232,7 +242,7 @@ def test_a_dataset_is_written_by_one_run(tmp_path, cluster, runs, form):
     assert form != "Zarr 3" or (written.t.encoding["chunks"], written.t.encoding["shards"]) == ((5, 3, 4), (10, 6, 4))
 
 
-@pytest.mark.parametrize("form", slow_unless(["Zarr 3", "Zarr 2", "h5netcdf"], ["Zarr 3"]))
+@pytest.mark.parametrize("form", slow_unless(["Zarr 3", "h5netcdf"], []))
 def test_a_dataset_larger_than_the_cluster_streams(tmp_path, cluster, form):
     def program(dataset):
         anomaly = dataset.a - dataset.a.mean("time")

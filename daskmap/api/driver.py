@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
+from daskmap.api.bare_operands import warn_of_changes
 from daskmap.api.machine import apply_calibration
 from daskmap.api.options import Options, read_options
 from daskmap.api.outputs import IntoStorage, stored_copies
@@ -71,6 +72,7 @@ class Driver:
             sources = sources_of([*values, *(view.value for view in related)])
         else:
             sources = list(dict.fromkeys(bindings.values()))
+        self._sources = sources
         client = find_client(sources) if settings.client is None else settings.client
         topology = settings.machine._topology if settings.machine else None
         only_fetches = into == "client" and all(isinstance(value, Persisted) for value in values)
@@ -198,6 +200,7 @@ class Driver:
     def _run(self, compiled: Compiled, options: RunOptions) -> RunResult:
         executable, arguments, _ = compiled
         check_has_data(arguments.inputs.values())
+        warn_of_changes(self._sources)
         executable.check(arguments)
         for source in arguments.inputs.values():
             source.check()

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from daskmap.api.arguments import Location
+from daskmap.api.bare_operands import is_in_operation, watched
 from daskmap.api.computable import Computable
 from daskmap.api.device import check_device
 from daskmap.api.dispatch import IMPLEMENTATIONS
@@ -112,7 +113,8 @@ def _wrap(x: TensorLike, name: str | None, decode: bool | None) -> Tensor:
         return SparseTensor(sparse_of(x, name))
     if isinstance(x, Computable) or is_labelled(x):
         return Tensor(view_of(x))
-    return Tensor(array_view(x, name, decode))
+    view = array_view(x, name, decode)
+    return Tensor(watched(view, x) if is_in_operation.get() else view)
 
 
 def load(

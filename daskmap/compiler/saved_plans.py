@@ -15,9 +15,11 @@ from daskmap.errors import DoesNotFit, FormatError, LimitExceeded
 from daskmap.io.json_formats import decode_json
 from daskmap.mapping.recost import validate_and_recost, validate_streaming
 from daskmap.mapping.request import Request
+from daskmap.program.builder import TracedProgram
 from daskmap.program.layout import Layout
 from daskmap.program.program import Program
 from daskmap.topology import convert_scheduler_figures
+from daskmap.transforms.narrow_sums import narrow_sums
 from daskmap.transforms.pushdown import Pushdown
 
 VERSION = 3
@@ -91,6 +93,16 @@ def _restore(saved: SavedPlan, computation: Computation, request: Request, budge
         raise ValueError("the plan was made for other tensors: their einsums of three or more operands differ")
     paths = dict(zip(default.alternatives, saved.ways, strict=True))
     traced = computation.trace(budget_for_requests, paths, saved.is_fused)
+    try:
+        return _apply(saved, traced, request)
+    except DoesNotFit:
+        if saved.version > 2:
+            raise
+    # Release 0.2.0 left no room for the partial sums of float32 to be float64.
+    return _apply(saved, replace(traced, program=narrow_sums(traced.program)), request)
+
+
+def _apply(saved: SavedPlan, traced: TracedProgram, request: Request) -> Compiled:
     streamed = validate_streaming(traced.program, saved.plan.schedule, request)
     _check_same_steps(saved.plan, streamed)
     schedule = validate_and_recost(streamed, saved.plan.schedule, request.to_client)
