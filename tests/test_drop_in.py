@@ -129,10 +129,10 @@ def test_zeros_ones_and_random_are_made_on_the_workers(cluster):
         (lambda t: np.linalg.solve(t[1:], A), ValueError, "b needs 5 rows"),
         (lambda t: np.linalg.solve(0 * t[1:], V).compute(), np.linalg.LinAlgError, "Singular"),
         (lambda t: np.linalg.norm(t, "max"), ValueError, "Invalid norm order"),
-        (lambda t: np.linalg.eig(t), TypeError, r"numpy\.linalg\.eig is not supported"),
-        (lambda t: np.where(t), TypeError, r"this form of numpy\.where"),
+        (lambda t: np.linalg.tensorinv(t), TypeError, r"numpy\.linalg\.tensorinv is not supported"),
+        (lambda t: np.concatenate([t], casting="no", out=None), TypeError, r"this form of numpy\.concatenate"),
         (lambda t: t[[0, 6]], IndexError, "index 6 is out of bounds"),
-        (lambda t: dm.asarray([[t[0, 0]]]), TypeError, r"stack\(\)"),
+        (lambda t: t + [[t[0, 0]]], TypeError, r"stack\(\)"),
         (lambda t: np.dot(t, V, out=V), TypeError, "no out="),
         (lambda t: dm.random(3, int), TypeError, "float32 or float64"),
         (

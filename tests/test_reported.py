@@ -66,7 +66,7 @@ def test_out_is_refused_and_left_alone():
     for use in (
         lambda: dm.einsum("ij,jk->ik", seq(2, 4), seq(4, 2), out=buffer),
         lambda: dm.matmul(x, x, out=buffer),
-        lambda: np.add(x, x, out=buffer),
+        lambda: np.einsum("ij,jk->ik", x, x, out=buffer),
         lambda: dm.sum(x, axis=(), out=buffer),
     ):
         with pytest.raises(TypeError, match="lazy"):

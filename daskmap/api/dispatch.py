@@ -49,10 +49,8 @@ def implements(*numpy_functions: NumpyFunction) -> Callable[[Implementation], Im
                 is_in_operation.reset(token)
             if name in _MAY_GIVE_THE_ARGUMENT:
                 return result
-            if name in _GIVE_VIEWS and not keywords.get("copy"):
+            if _gives_views(name, arguments) and not keywords.get("copy"):
                 return _as_views(result, [*arguments, *keywords.values()])
-            if name == "einsum" and _only_rearranges(arguments):
-                return _as_views(result, list(arguments))
             return _as_copies(result)
 
         IMPLEMENTATIONS.update(dict.fromkeys(numpy_functions, operation))
@@ -78,13 +76,20 @@ def _as_views(result: Any, arguments: list[Any]) -> Any:
     return result._as_view_of(tensors[0])
 
 
-def _only_rearranges(arguments: tuple[Any, ...]) -> bool:
-    """Return whether NumPy's einsum of these arguments is a view, as a transpose or a diagonal of one operand is."""
+def _gives_views(name: str, arguments: tuple[Any, ...]) -> bool:
+    """Return whether NumPy's function of this name gives a view. Two of them do so only for some arguments."""
+    if name == "diag":
+        return bool(arguments) and isinstance(arguments[0], Handle) and len(arguments[0].shape) == 2
+    if name != "einsum":
+        return name in _GIVE_VIEWS
     if len(arguments) != 2 or not isinstance(arguments[0], str) or not isinstance(arguments[1], Handle):
         return False
     subscripts, tensor = arguments
     stand_in = np.ones([1] * len(tensor.shape))
-    return subscripts.isascii() and np.shares_memory(np.einsum(subscripts, stand_in), stand_in)
+    try:
+        return np.shares_memory(np.einsum(subscripts, stand_in), stand_in)
+    except ValueError:  # daskmap takes more symbols than NumPy does.
+        return False
 
 
 def call_function(function: Callable[..., Any], arguments: Any, keywords: dict[str, Any]) -> Any:

@@ -70,7 +70,14 @@ def _index_entry(entry: Any) -> Any:
     """Return one entry of an index, with a Tensor as its expression."""
     if isinstance(entry, slice):
         return slice(*map(_slice_bound, (entry.start, entry.stop, entry.step)))
+    entry = _stacked(entry)
     return view_of(entry) if isinstance(entry, Tensor) else entry
+
+
+def _stacked(nest: Any) -> Any:
+    """Return nested lists with Tensors in them as one Tensor, and anything else as it is."""
+    is_nest = isinstance(nest, list | tuple) and _has_tensors(nest)
+    return IMPLEMENTATIONS[np.stack](list(map(_stacked, nest))) if is_nest else nest
 
 
 def _slice_bound(bound: Any) -> Any:
@@ -101,8 +108,7 @@ def _assigned_view(value: TensorLike, dtype: DType) -> View:
     is_plain = isinstance(value, np.generic | int | float | complex | list | tuple) or type(value) is np.ndarray
     if is_plain and not _has_tensors(value):
         return View.of(source_for(np.array(value, dtype), None))
-    if isinstance(value, list | tuple):
-        value = IMPLEMENTATIONS[np.stack]([Tensor(_assigned_view(each, dtype)) for each in value])
+    value = _stacked(value)
     return astype(view_of(value.todense() if isinstance(value, Tensor) else value), dtype)
 
 
@@ -336,7 +342,7 @@ class Tensor(Methods, Operators):
         write_zarr(self._view, Destination.of(path, storage_options), overwrite, wanted, options)
 
     def todense(self) -> "Tensor":
-        """Return a sparse Tensor as a dense one, which is lazy too. A dense Tensor is returned as it is.
+        """Return a sparse Tensor as a dense one, which is lazy too. A dense Tensor gives its `copy`.
 
         Examples
         --------
@@ -346,7 +352,7 @@ class Tensor(Methods, Operators):
         array([[2., 1.],
                [1., 2.]])
         """
-        return self
+        return self.copy()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:

@@ -94,8 +94,6 @@ class Ragged(Computable, Sequence[Any]):
         given = matrices_of(matrices, "matrices")
         if isinstance(given, ListedMatrices):
             return cls._of(given.pack(given.dtype))
-        if isinstance(given.data, Tensor):
-            return cls._of(given)
         return cls._of(PackedMatrices(given.data.copy(), given.shapes))
 
     @classmethod
