@@ -80,8 +80,7 @@ class Methods(Handle):
                [6, 4]])
         """
         refuse_out(out, "take")
-        keywords = {} if mode == "raise" else {"mode": mode}
-        return IMPLEMENTATIONS[np.take](self, indices, axis, **keywords)
+        return IMPLEMENTATIONS[np.take](self, indices, axis, mode=mode)
 
     def compress(self, condition: Any, axis: int | None = None, out: None = None) -> Self:
         """Keep the slices along `axis` where `condition` is true, as `daskmap.compress` does. `out` must be None.

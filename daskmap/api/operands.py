@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from daskmap.api.constants import without_windowed_constants
 from daskmap.api.sparse import tensor as sparse
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.api.traced_numbers import TracedNumber
@@ -51,7 +52,7 @@ def apply_elementwise(function: str, *arguments: TensorLike) -> Tensor:
     if all(isinstance(each, Scalar) for each in arguments):
         return Tensor(view_of(getattr(np, function)(*arguments)))
     operands = [each if _is_number(each) else view_of(each) for each in arguments]
-    return Tensor(elementwise(function, *operands))
+    return Tensor(elementwise(function, *without_windowed_constants(operands)))
 
 
 def _convert_traced_numbers(function: str, arguments: Sequence[TensorLike]) -> tuple[TensorLike, ...]:

@@ -14,8 +14,10 @@ from numpy.typing import DTypeLike, NDArray
 from daskmap.api.arguments import Casting, Location, densify_error, optional_dtype, refuse_out, unpack_varargs
 from daskmap.api.bare_operands import watched
 from daskmap.api.computable import Computable, Unflatten, compute_all, persist_all, persist_views, write_zarr
+from daskmap.api.data_shapes import compute_for_shape
 from daskmap.api.device import DEVICE, check_device
 from daskmap.api.dispatch import IMPLEMENTATIONS, call_function
+from daskmap.api.history import cut_history, track
 from daskmap.api.methods import Methods
 from daskmap.api.operators import Operators, is_labelled
 from daskmap.api.options import Options
@@ -166,6 +168,7 @@ class Tensor(Methods, Operators):
             raise TypeError("make a Tensor with daskmap.asarray")
         super().__init__()
         self._view = view
+        track(self)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -357,6 +360,8 @@ class Tensor(Methods, Operators):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("a Tensor cannot become a NumPy array without a copy")
+        if not is_sparse(self):
+            cut_history(self)
         return np.asarray(self.compute(), dtype)
 
     def _compute_scalar(self, kind: str) -> Any:
@@ -365,6 +370,7 @@ class Tensor(Methods, Operators):
             error = ValueError if kind == "bool" else TypeError
             raise error(f"only a Tensor of one element converts to {kind}; this one has shape {self.shape}")
         dense = self.todense()
+        cut_history(dense)
         value = dense._view.value
         if isinstance(value, LocalTiles) and not value.gpu:  # It takes no run, and a loop may ask at each step.
             return value.read(whole(value.shape)).flat[0]
@@ -556,15 +562,15 @@ class Tensor(Methods, Operators):
 
     def __getitem__(self, key: Any) -> "Tensor":
         entries = key if isinstance(key, tuple) else (key,)
-        picked = Tensor(indexing.getitem(self._view, tuple(map(_index_entry, entries))))
+        picked = Tensor(indexing.getitem(self._view, tuple(map(_index_entry, entries)), compute_for_shape))
         is_element = not picked.ndim and not any(entry is ... for entry in entries)  # NumPy gives a scalar.
         return picked._as_view_of(self) if all(map(_is_basic, entries)) and not is_element else picked
 
     def __setitem__(self, key: Any, value: TensorLike) -> None:
         self._check_assignable()
         entries = key if isinstance(key, tuple) else (key,)
-        setitem = getattr(indexing, "setitem")  # noqa: B009
-        self._view = setitem(self._view, tuple(map(_index_entry, entries)), _assigned_view(value, self.dtype))
+        index = tuple(map(_index_entry, entries))
+        self._view = indexing.setitem(self._view, index, _assigned_view(value, self.dtype), compute_for_shape)
 
     def fill(self, value: TensorLike) -> None:
         """Set every element to `value`, as `t[...] = value` does.

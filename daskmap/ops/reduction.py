@@ -8,6 +8,7 @@ from numpy.typing import DTypeLike
 
 from daskmap.kernels.formula import Formula
 from daskmap.ops.elementwise import astype, elementwise
+from daskmap.ops.windows import reduce_windows
 from daskmap.program.access import Access, axes_with
 from daskmap.program.expr import REDUCTIONS, Expr, operand, summing_dtype, working_dtype
 from daskmap.program.op import Combine, DType, Op, Primitive, Role, Write, make_indices
@@ -34,6 +35,8 @@ def reduce(method: str, view: View, axis: Axis, keepdims: bool, dtype: DType | N
         working = summing_dtype(dtype, _count(view, axis)) if method == "sum" else working_dtype(dtype)
     else:
         dtype = working = reduce_sample().dtype
+    if moving := reduce_windows(method, view, axes, keepdims, working_dtype(dtype), dtype):
+        return moving
 
     # The Op runs over the value's axes; the view's order, and its axes of extent 1, return afterwards.
     value_axes = range(len(view.value.shape))
