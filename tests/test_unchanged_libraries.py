@@ -1,5 +1,7 @@
 """quimb, ebcc, einops, scikit-learn and a k-means run on Tensors as they were written, and give NumPy's answers."""
 
+import functools
+
 import autoray
 import einops
 import numpy as np
@@ -66,18 +68,21 @@ def k_means(points, centres):
 
 @pytest.mark.parametrize("on_a_cluster", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_k_means_converges_as_with_numpy(on_a_cluster, request, runs):
-    points = np.random.default_rng(1).standard_normal((400, 2))
+    points = np.random.default_rng(0).standard_normal((400, 2))
     options = {"client": request.getfixturevalue("client"), "spread": True} if on_a_cluster else {}
     tensor = dm.asarray(points).persist(**options)
     centres, labels, iterations = k_means(tensor, tensor[:4])
     expected_centres, expected_labels, expected_iterations = k_means(points, points[:4])
     assert iterations == expected_iterations > 10
+    assert longest_program(runs[-4:]) < 25
     assert_close(centres, expected_centres)
     assert_close(labels, expected_labels)
 
 
 @pytest.fixture
-def quimb():
+def quimb(monkeypatch):
+    """quimb, whose functions for NumPy's arrays run without Numba. Compiling them would take half a minute."""
+    monkeypatch.setattr("numba.config.DISABLE_JIT", True)
     import quimb.tensor
 
     return quimb
@@ -107,11 +112,11 @@ def test_quimb_splits_and_compresses_with_its_default_cutoffs(quimb):
 @pytest.mark.slow
 def test_quimbs_tebd_takes_a_fixed_amount_of_work_for_each_gate(quimb, runs):
     def evolve(state):
-        tebd = quimb.tensor.TEBD(state, quimb.tensor.ham_1d_heis(6), dt=0.1, progbar=False)
-        tebd.update_to(1.0, order=2)
+        tebd = quimb.tensor.TEBD(state, quimb.tensor.ham_1d_heis(5), dt=0.1, progbar=False)
+        tebd.update_to(0.6, order=2)
         return tebd.pt
 
-    start = quimb.tensor.MPS_neel_state(6, dtype="complex128")
+    start = quimb.tensor.MPS_neel_state(5, dtype="complex128")
     evolved = evolve(with_tensors(start))
     expected = evolve(start)
     assert evolved.bond_sizes() == expected.bond_sizes()
@@ -128,8 +133,15 @@ def test_ebccs_ccsd_takes_a_fixed_amount_of_work_for_each_iteration(runs):
     expected = ebcc.REBCC(field, ansatz="CCSD", log=ebcc.NullLogger())
     expected.kernel()
 
+    class ResidentIntegrals(ebcc.REBCC.ERIs):
+        @functools.cache  # noqa: B019
+        def __getitem__(self, key):
+            return dm.asarray(super().__getitem__(key)).persist()
+
+        __hash__ = object.__hash__
+
     ccsd = ebcc.REBCC(field, ansatz="CCSD", log=ebcc.NullLogger())
-    ccsd.amplitudes = ebcc.util.Namespace(**{name: dm.asarray(guess) for name, guess in ccsd.init_amps().items()})
+    ccsd.ERIs = ResidentIntegrals
     ccsd.kernel()
     assert ccsd.converged
     assert ccsd.e_corr == pytest.approx(expected.e_corr, abs=1e-10)

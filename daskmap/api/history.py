@@ -20,6 +20,9 @@ from daskmap.program.values import Alternatives, Excerpt, LoopResult, OpResult, 
 
 _FIRST_GENERATION_TO_CUT = 8
 """Fewer conversions than this in a row are no loop, and their Tensors go on reading the inputs afresh."""
+_FIRST_GENERATION_TO_CUT_IF_LONG = 4
+_LONG_HISTORY = 100
+"""An expression of so many operations is costly to plan again, and is cut sooner."""
 _ALWAYS_KEPT_BYTES = 1 << 26
 _MEMORY_SHARE = 1 / 16
 """A larger value is kept only if it is no larger than an input, and takes at most this share of all memory."""
@@ -50,7 +53,8 @@ def cut_history(tensor: _Handle) -> None:
     generation = 1 + max(_generations.get(value, 0) for value in history)
     for value in computed:
         _generations.setdefault(value, generation)
-    if generation < _FIRST_GENERATION_TO_CUT or not _is_enabled():
+    first_to_cut = _FIRST_GENERATION_TO_CUT_IF_LONG if len(computed) >= _LONG_HISTORY else _FIRST_GENERATION_TO_CUT
+    if generation < first_to_cut or not _is_enabled():
         return
     # What the first conversion computed is the loop's setting. It does not grow, and so it stays lazy.
     steps = {_step_of(value) for value in computed if _generations[value] > 1}
