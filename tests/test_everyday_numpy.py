@@ -41,7 +41,7 @@ CALLS = {
     "linspace": lambda t: [*np.linspace(t(V), 9, 7, retstep=True, axis=1), np.linspace(-3, t(B), 4, dtype=int)],
     "meshgrid": lambda t: [*np.meshgrid(t(V), B, [1, 2], sparse=True), *np.meshgrid(t(V))],
     "triangles": lambda t: [np.tril(t(V), -1), np.triu(t(A) > 0, 9)],
-    "like=": lambda t: [np.arange(3, 9, like=t(V)), np.eye(3, like=t(V)), np.full(4, 2, like=t(V))],
+    "like=": lambda t: [np.arange(3, 9, like=t(V)), np.eye(3, like=t(V)), np.array([[1, 2]], like=t(V))],
     "rank": lambda t: [np.linalg.matrix_rank(t(x)) for x in (LOW_RANK, V, 0 * A)] + [np.linalg.matrix_rank(t(A), 4)],
     "pinv": lambda t: [np.linalg.pinv(t(LOW_RANK)), np.linalg.pinv(t(CUBE)[:2], rcond=[0.5, 0.01])],
     "power": lambda t: [np.linalg.matrix_power(t(B[:, :4]), n) for n in (0, 1, 6)],
@@ -59,6 +59,7 @@ def test_numpys_function_stays_lazy_and_gives_numpys_answer(name, runs):
 def test_daskmap_has_the_name_of_each_lazy_function_of_numpys():
     assert_same(dm.arctan2(V, 2).compute(), np.arctan2(V, 2))
     assert_same(dm.nan_to_num(SPECIAL).compute(), np.nan_to_num(SPECIAL))
+    assert dm.lib.stride_tricks.sliding_window_view(V, 2).shape == (4, 2)
     assert not hasattr(dm, "savetxt")
 
 

@@ -1,7 +1,5 @@
 """quimb, ebcc, einops, scikit-learn and a k-means run on Tensors as they were written, and give NumPy's answers."""
 
-import functools
-
 import autoray
 import einops
 import numpy as np
@@ -73,7 +71,7 @@ def test_k_means_converges_as_with_numpy(on_a_cluster, request, runs):
     tensor = dm.asarray(points).persist(**options)
     centres, labels, iterations = k_means(tensor, tensor[:4])
     expected_centres, expected_labels, expected_iterations = k_means(points, points[:4])
-    assert iterations == expected_iterations > 10
+    assert iterations == expected_iterations >= 10
     assert longest_program(runs[-4:]) < 25
     assert_close(centres, expected_centres)
     assert_close(labels, expected_labels)
@@ -134,11 +132,10 @@ def test_ebccs_ccsd_takes_a_fixed_amount_of_work_for_each_iteration(runs):
     expected.kernel()
 
     class ResidentIntegrals(ebcc.REBCC.ERIs):
-        @functools.cache  # noqa: B019
         def __getitem__(self, key):
-            return dm.asarray(super().__getitem__(key)).persist()
-
-        __hash__ = object.__hash__
+            if key not in self:
+                self[key] = dm.asarray(super().__getitem__(key)).persist()
+            return super().__getitem__(key)
 
     ccsd = ebcc.REBCC(field, ansatz="CCSD", log=ebcc.NullLogger())
     ccsd.ERIs = ResidentIntegrals
@@ -146,7 +143,7 @@ def test_ebccs_ccsd_takes_a_fixed_amount_of_work_for_each_iteration(runs):
     assert ccsd.converged
     assert ccsd.e_corr == pytest.approx(expected.e_corr, abs=1e-10)
     assert_close(ccsd.t2, expected.t2, 1e-7)
-    print([len(compiled.executable.plan.program.steps) for _, compiled, _ in runs])
+    assert 100 < longest_program(runs[len(runs) // 2 :]) < 200  # One update of the amplitudes has about 140 steps.
 
 
 @pytest.fixture

@@ -263,6 +263,15 @@ def _real_number(given: Any) -> int | float:
     return number
 
 
+implements(np.asarray, np.asanyarray)(asarray)  # NumPy sends these here only if they are given `like=tensor`.
+
+
+@implements(np.array)
+def _array(x: TensorLike, /, dtype: DTypeLike | None = None, *, copy: bool | None = True) -> Tensor:
+    """Return the array as a Tensor, which by default has a copy of it."""
+    return asarray(x, dtype, copy=copy)
+
+
 def from_dlpack(x: Any, /, *, device: str | None = None, copy: bool | None = None) -> Tensor:
     """Wrap the array of another library as a Tensor, through DLPack.
 
