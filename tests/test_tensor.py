@@ -143,8 +143,8 @@ def test_a_small_slice_of_an_input_loads_only_itself():
     assert asked == [(slice(6, 8), slice(10**9 - 2, 10**9))]
 
 
-@pytest.mark.parametrize("key", [7, (0, 0, 0), (..., ...), [[0, 1]], np.array([True] * 7), 1.0, True], ids=str)
-def test_bad_and_fancy_indices_are_refused(key):
+@pytest.mark.parametrize("key", [7, (0, 0, 0), (..., ...), [[0, 7]], np.array([True] * 6), 1.0, [0.5]], ids=str)
+def test_bad_indices_are_refused(key):
     with pytest.raises(IndexError):
         dm.asarray(seq(7, 5))[key]
 

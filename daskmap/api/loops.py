@@ -61,7 +61,7 @@ def fori_loop(lower: int | Tensor, upper: int | Tensor, body: Callable[[Tensor, 
     start = astype(view_of(lower), _COUNTER_DTYPE)
     with tracer.trace:
         counter = tracer.add_state("i", start)
-        following = tracer.check_returned(body(counter, tracer.current))
+        following = tracer.check_returned(body(counter, tracer.current()))
         next_counter = counter + 1
     following.append(view_of(next_counter).value)
     if isinstance(lower, Tensor) or isinstance(upper, Tensor):
@@ -107,7 +107,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], state: An
     """
     tracer = _Tracer("while_loop", state)
     with tracer.trace:
-        following = tracer.check_returned(body(tracer.current))
+        following = tracer.check_returned(body(tracer.current()))
         next_test = _check_test(cond(tracer.nest_of(following)))
         first_test = _check_test(cond(tracer.nest_of(tracer.first)))
     return tracer.finish(following, trips=None, tests=[first_test, next_test])
@@ -124,8 +124,10 @@ class _Tracer:
         self._placeholders: list[Placeholder] = []
         for path, leaf in zip(self._structure.paths("state"), leaves, strict=True):
             self.add_state(path, self._view_of(leaf, path))
-        self.current = self.nest_of(self._placeholders)
-        """The state as the body gets it."""
+
+    def current(self) -> Any:
+        """Return the state as the body gets it. Made within the trace, its Tensors may be assigned into there."""
+        return self.nest_of(self._placeholders)
 
     def add_state(self, name: str, first: View) -> Tensor:
         """Add a tensor to the loop's state, and return it as the body sees it."""
