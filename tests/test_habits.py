@@ -87,6 +87,31 @@ def test_methods_that_work_in_place():
     assert t.tolist() == [[7, 7], [7, 7]]
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda a: np.fill_diagonal(a, 0),
+        lambda a: np.fill_diagonal(a, a[0, :2] * 9, wrap=True),
+        lambda a: np.copyto(a, [7, 8, 9], where=a > 10),
+        lambda a: np.copyto(a, a[::-1] * 2),
+    ],
+)
+def test_functions_that_overwrite_an_argument(change):
+    x = seq(8, 3)
+    t = dm.asarray(x.copy())
+    change(t)
+    change(x)
+    assert_same(t.compute(), x)
+
+
+def test_copyto_computes_into_an_array_by_numpys_rules():
+    x = np.zeros(3, int)
+    np.copyto(x, dm.asarray([1, 2, 3]), where=dm.asarray([True, False, True]))
+    assert x.tolist() == [1, 0, 3]
+    with pytest.raises(TypeError, match="same_kind"):
+        np.copyto(x, dm.ones(3))
+
+
 def test_results_of_runs_are_tensors_of_their_own():
     t = dm.asarray(seq(3)).persist()
     made = [t.persist(), dm.jit(lambda x: x)(t), dm.fori_loop(0, 0, lambda i, x: x, t), pickle.loads(pickle.dumps(t))]
