@@ -4,25 +4,25 @@ python -m benchmarks.float32_sums
 """
 
 import argparse
-import timeit
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 import daskmap as dm
+from benchmarks.timing import best_seconds
 
 FORMULAS: dict[str, Callable[[Any], Any]] = {"x": lambda x: x, "exp(-x * x)": lambda x: np.exp(-x * x)}
 
 
 def measure(formula: Callable[[Any], Any], x: Any, axis: int, exact: Any) -> str:
-    """Return the best time of five, and the largest relative error."""
+    """Return the best time, and the largest relative error."""
 
     def run() -> Any:
         return np.asarray(formula(x).sum(axis))
 
     error = abs(run() / exact - 1).max()
-    return f"{min(timeit.repeat(run, number=1, repeat=5)) * 1e3:8.1f} ms {error:8.1e}"
+    return f"{best_seconds(run)[0] * 1e3:8.1f} ms {error:8.1e}"
 
 
 def main() -> None:
