@@ -65,7 +65,7 @@ def test_constants_and_dtypes_are_the_standards():
         np.testing.assert_equal(getattr(dm, name), getattr(strict, name))
     info = dm.__array_namespace_info__()
     theirs = strict.__array_namespace_info__()
-    assert list(info.dtypes()) == list(theirs.dtypes())
+    assert info.dtypes().keys() == theirs.dtypes().keys()
     for name, dtype in info.dtypes(device=info.default_device()).items():
         assert dm.ones(2, dtype=getattr(dm, name)).dtype == dtype == getattr(dm, name) == np.dtype(name)
     assert info.capabilities() == theirs.capabilities()
@@ -125,6 +125,8 @@ def made_on_the_workers(array):
 def test_each_function_gives_the_standards_result_when_spread(group, seed):
     for names in batches_of(GROUPS[group]):
         tensors, expected = build(names, seed)
+        if group == "creation":  # Some are only made, which counts as no work.
+            tensors = [dm.where(True, each, each) for each in tensors]
         _, run = Place(machine=MACHINES[seed]).run(tensors, effort=0.1)
         assert_as_the_standard(tensors, run.results, expected)
 

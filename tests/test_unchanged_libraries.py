@@ -1,5 +1,7 @@
 """quimb, ebcc, einops, scikit-learn and a k-means run on Tensors as they were written, and give NumPy's answers."""
 
+import math
+
 import autoray
 import einops
 import numpy as np
@@ -14,6 +16,12 @@ IMAGES = sample((4, 6, 8))
 
 def longest_program(runs):
     return max(len(compiled.executable.plan.program.steps) for _, compiled, _ in runs)
+
+
+def assert_only_small_results_came(runs, most_elements=1):
+    """The library asked for a few numbers, and never turned its data into NumPy's arrays."""
+    views = [view for driver, _, _ in runs if driver.request.to_client for view in driver._views]
+    assert max(math.prod(view.shape) for view in views) <= most_elements
 
 
 def assert_close(tensor, expected, tolerance=1e-9):
@@ -73,6 +81,7 @@ def test_k_means_converges_as_with_numpy(on_a_cluster, request, runs):
     expected_centres, expected_labels, expected_iterations = k_means(points, points[:4])
     assert iterations == expected_iterations >= 10
     assert longest_program(runs[-4:]) < 25
+    assert_only_small_results_came(runs)
     assert_close(centres, expected_centres)
     assert_close(labels, expected_labels)
 
@@ -93,17 +102,19 @@ def with_tensors(network):
 
 
 @pytest.mark.slow
-def test_quimb_splits_and_compresses_with_its_default_cutoffs(quimb):
+def test_quimb_splits_and_compresses_with_its_default_cutoffs(quimb, runs):
     low_rank = (RNG.random((12, 3)) @ RNG.random((3, 20))).reshape(3, 4, 5, 4)
     left, right = quimb.tensor.Tensor(dm.asarray(low_rank), "abcd").split(["a", "b"], get="tensors")
     assert left.shape == (3, 4, 3)
-    assert_close((left @ right).transpose(*"abcd").data, low_rank)
 
     state = quimb.tensor.MPS_rand_state(6, 3, seed=0)
     doubled = with_tensors(state) + with_tensors(state)
     assert doubled.max_bond() == 6
     doubled.compress()
     assert doubled.bond_sizes() == [2, 3, 3, 3, 2]
+
+    assert_only_small_results_came(runs)
+    assert_close((left @ right).transpose(*"abcd").data, low_rank)
     assert_close(doubled.to_dense(), 2 * np.asarray(state.to_dense()))
 
 
@@ -117,6 +128,7 @@ def test_quimbs_tebd_takes_a_fixed_amount_of_work_for_each_gate(quimb, runs):
     start = quimb.tensor.MPS_neel_state(5, dtype="complex128")
     evolved = evolve(with_tensors(start))
     expected = evolve(start)
+    assert_only_small_results_came(runs)
     assert evolved.bond_sizes() == expected.bond_sizes()
     assert_close(evolved.to_dense(), np.asarray(expected.to_dense()), 1e-7)
     assert longest_program(runs[len(runs) // 2 :]) < 60
@@ -140,6 +152,7 @@ def test_ebccs_ccsd_takes_a_fixed_amount_of_work_for_each_iteration(runs):
     ccsd = ebcc.REBCC(field, ansatz="CCSD", log=ebcc.NullLogger())
     ccsd.ERIs = ResidentIntegrals
     ccsd.kernel()
+    assert_only_small_results_came(runs)
     assert ccsd.converged
     assert ccsd.e_corr == pytest.approx(expected.e_corr, abs=1e-10)
     assert_close(ccsd.t2, expected.t2, 1e-7)
@@ -162,10 +175,11 @@ TARGETS = FEATURES @ RNG.standard_normal(5) + RNG.standard_normal(60)
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("array_api_dispatch")
-def test_scikit_learns_standard_scaler():
+def test_scikit_learns_standard_scaler(runs):
     from sklearn.preprocessing import StandardScaler
 
     ours = StandardScaler().fit(dm.asarray(FEATURES))
+    assert_only_small_results_came(runs)
     theirs = StandardScaler().fit(FEATURES)
     assert_close(ours.scale_, theirs.scale_)
     assert_close(ours.transform(dm.asarray(FEATURES)), theirs.transform(FEATURES))
@@ -176,11 +190,12 @@ def test_scikit_learns_standard_scaler():
 @pytest.mark.usefixtures("array_api_dispatch")
 @pytest.mark.filterwarnings("ignore:Using Array API dispatch")
 @pytest.mark.parametrize("solver", ["auto", "svd"])
-def test_scikit_learns_ridge(solver):
+def test_scikit_learns_ridge(solver, runs):
     from sklearn.linear_model import Ridge
 
     x, y = dm.asarray(FEATURES), dm.asarray(TARGETS)
     ours = Ridge(0.5, solver=solver).fit(x, y)
+    assert_only_small_results_came(runs)
     theirs = Ridge(0.5).fit(FEATURES, TARGETS)
     assert_close(ours.coef_, theirs.coef_)
     assert_close(ours.predict(x), theirs.predict(FEATURES))
@@ -198,12 +213,14 @@ def test_scikit_learns_ridge(solver):
     ],
     ids=str,
 )
-def test_scikit_learns_pca(options):
+def test_scikit_learns_pca(options, runs):
     from sklearn.decomposition import PCA
 
     ours, theirs = PCA(**options), PCA(**options)
     x = dm.asarray(FEATURES)
-    assert_close(ours.fit_transform(x), theirs.fit_transform(FEATURES))
+    projected = ours.fit_transform(x)
+    assert_only_small_results_came(runs)
+    assert_close(projected, theirs.fit_transform(FEATURES))
     assert_close(ours.components_, theirs.components_)
     assert_close(ours.explained_variance_ratio_, theirs.explained_variance_ratio_)
     assert ours.score(x) == pytest.approx(theirs.score(FEATURES))
