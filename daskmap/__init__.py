@@ -35,6 +35,7 @@ from daskmap.api.machine import Machine
 from daskmap.api.namespace_info import ARRAY_API_VERSION as __array_api_version__
 from daskmap.api.namespace_info import NamespaceInfo as __array_namespace_info__
 from daskmap.api.numpy import attributes as _attributes  # noqa: F401
+from daskmap.api.numpy import in_place as _in_place  # noqa: F401
 from daskmap.api.numpy import lazy_form_of as _lazy_form_of
 from daskmap.api.numpy import quantiles as _quantiles  # noqa: F401
 from daskmap.api.numpy import sets as _sets  # noqa: F401
