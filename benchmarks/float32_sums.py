@@ -1,6 +1,6 @@
 """Sums of float32 along each axis: daskmap's time and error beside NumPy's, in this process.
 
-python -m benchmarks.float32_sums
+python benchmarks/float32_sums.py
 """
 
 import argparse
@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from timing import best_seconds
 
 import daskmap as dm
-from benchmarks.timing import best_seconds
 
 FORMULAS: dict[str, Callable[[Any], Any]] = {"x": lambda x: x, "exp(-x * x)": lambda x: np.exp(-x * x)}
 

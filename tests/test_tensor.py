@@ -243,8 +243,8 @@ def test_only_conversions_compute():
     np.testing.assert_array_equal(np.asarray(tensor), seq(2, 3))
     for lazy in (np.sum(tensor), np.exp(tensor), np.einsum("ij->j", tensor), seq(3) * tensor, np.float64(2) * tensor):
         assert isinstance(lazy, dm.Tensor)
-    with pytest.raises(TypeError, match=r"numpy\.sort is not supported"):
-        np.sort(tensor)
+    with pytest.raises(TypeError, match=r"numpy\.roots is not supported"):
+        np.roots(tensor)
     with pytest.raises(ValueError, match="one element"):
         bool(tensor)
 
