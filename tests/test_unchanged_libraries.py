@@ -143,20 +143,28 @@ def test_ebccs_ccsd_takes_a_fixed_amount_of_work_for_each_iteration(runs):
     expected = ebcc.REBCC(field, ansatz="CCSD", log=ebcc.NullLogger())
     expected.kernel()
 
-    class ResidentIntegrals(ebcc.REBCC.ERIs):
+    class Resident:
+        """Keeps each block of an ebcc Hamiltonian on the workers."""
+
         def __getitem__(self, key):
             if key not in self:
                 self[key] = dm.asarray(super().__getitem__(key)).persist()
             return super().__getitem__(key)
 
-    ccsd = ebcc.REBCC(field, ansatz="CCSD", log=ebcc.NullLogger())
-    ccsd.ERIs = ResidentIntegrals
+
+    class OnTensors(ebcc.REBCC):
+        class ERIs(Resident, ebcc.REBCC.ERIs): ...
+
+        class Fock(Resident, ebcc.REBCC.Fock): ...
+
+
+    ccsd = OnTensors(field, ansatz="CCSD", log=ebcc.NullLogger())
     ccsd.kernel()
-    assert_only_small_results_came(runs[len(runs) // 2 :])  # The first singles are NumPy's, and are added into.
+    assert_only_small_results_came(runs)
     assert ccsd.converged
     assert ccsd.e_corr == pytest.approx(expected.e_corr, abs=1e-10)
     assert_close(ccsd.t2, expected.t2, 1e-7)
-    assert 100 < longest_program(runs[len(runs) // 2 :]) < 200  # One update of the amplitudes has about 140 steps.
+    assert 100 < longest_program(runs[len(runs) // 2 :]) < 200  # One update has about 170 steps.
 
 
 @pytest.fixture

@@ -3,34 +3,35 @@
 import numpy as np
 
 from daskmap.api.dispatch import implements
-from daskmap.api.tensor import Tensor
+from daskmap.api.inputs import asarray
+from daskmap.api.tensor import TensorLike
 
 
 @implements(np.shape)
-def shape(a: Tensor) -> tuple[int, ...]:
+def shape(a: TensorLike) -> tuple[int, ...]:
     """Return the extent of each axis."""
-    return a.shape
+    return asarray(a).shape
 
 
 @implements(np.size)
-def size(a: Tensor, axis: int | None = None) -> int:
+def size(a: TensorLike, axis: int | None = None) -> int:
     """Return the number of elements, in all or along one axis."""
-    return a.size if axis is None else a.shape[axis]
+    return asarray(a).size if axis is None else asarray(a).shape[axis]
 
 
 @implements(np.ndim)
-def ndim(a: Tensor) -> int:
+def ndim(a: TensorLike) -> int:
     """Return the number of axes."""
-    return a.ndim
+    return asarray(a).ndim
 
 
 @implements(np.iscomplexobj)
-def iscomplexobj(x: Tensor) -> bool:
+def iscomplexobj(x: TensorLike) -> bool:
     """Return whether the dtype is complex, whatever the values."""
-    return x.dtype.kind == "c"
+    return asarray(x).dtype.kind == "c"
 
 
 @implements(np.isrealobj)
-def isrealobj(x: Tensor) -> bool:
+def isrealobj(x: TensorLike) -> bool:
     """Return whether the dtype is not complex, whatever the values."""
-    return x.dtype.kind != "c"
+    return asarray(x).dtype.kind != "c"

@@ -187,6 +187,7 @@ def diagonal(a: TensorLike, offset: int = 0, axis1: int = 0, axis2: int = 1) -> 
 @implements(np.diag)
 def diag(v: TensorLike, k: int = 0) -> Tensor:
     """Return diagonal `k` of a matrix, or the matrix that has a vector as that diagonal."""
+    v = asarray(v)
     if v.ndim == 2:
         return diagonal(v, k)
     if v.ndim != 1:
