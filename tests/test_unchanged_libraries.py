@@ -151,12 +151,10 @@ def test_ebccs_ccsd_takes_a_fixed_amount_of_work_for_each_iteration(runs):
                 self[key] = dm.asarray(super().__getitem__(key)).persist()
             return super().__getitem__(key)
 
-
     class OnTensors(ebcc.REBCC):
         class ERIs(Resident, ebcc.REBCC.ERIs): ...
 
         class Fock(Resident, ebcc.REBCC.Fock): ...
-
 
     ccsd = OnTensors(field, ansatz="CCSD", log=ebcc.NullLogger())
     ccsd.kernel()
