@@ -6,8 +6,9 @@ import zarr
 from arrays import assert_same, sample
 from hypothesis import strategies as st
 from places import Place
-from plans import labels_of, plan_within
+from plans import plan_within
 from programs import for_any, machines
+from test_following import SLOW_LINKS, in_tiles
 
 import daskmap as dm
 from daskmap.api.numpy.scans import forward_fill
@@ -103,13 +104,16 @@ def test_a_vector_larger_than_the_cluster_goes_from_zarr_to_zarr(cluster, tmp_pa
     assert_same(zarr.open_array(tmp_path / "y.zarr")[:], np.cumsum(x))
 
 
-def test_a_matrix_that_lies_cut_along_the_axis_is_not_transposed(cluster):
-    x = sample((2048, 1024))
-    tensor = dm.asarray(x)
-    (tensor,) = dm.persist(tensor, used_in=[np.maximum.accumulate(tensor[:, :], 1)], **cluster.options)
-    for axis in (0, 1):
-        plan = dm.plan(np.cumsum(tensor, axis), **cluster.options)
-        assert plan.inter_node_bytes + plan.intra_node_bytes < x.nbytes / 10, labels_of(plan)
+@pytest.mark.parametrize(
+    "cuts", [(0, 512, 1024), (0, 256, 512, 768, 1024), (0, 3, 4, 9, 300, 700, 1021)], ids=["halves", "chunks", "uneven"]
+)
+def test_a_matrix_that_lies_cut_along_the_axis_is_scanned_where_it_lies(cuts):
+    machine = dm.Machine(2, 1, **SLOW_LINKS)
+    x = sample((cuts[-1], 64))
+    tensor = in_tiles(x, (cuts, (0, 64)), [tile % 2 for tile in range(len(cuts) - 1)], machine)
+    plan, run = Place(machine=machine).run([np.cumsum(tensor, 0)], spread=False)
+    assert_same(run.results[0], np.cumsum(x, 0))
+    assert plan.inter_node_bytes < x.nbytes / 5
 
 
 def test_float32_sums_do_not_drift():

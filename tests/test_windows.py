@@ -110,6 +110,13 @@ def test_windows_are_right_on_any_machine_and_within_any_budget(program, rows, c
     place.check(tensor, program(x, width), spreads=False, memory=budget)
 
 
+@pytest.mark.parametrize("program", PROGRAMS[2:], ids=lambda program: str(PROGRAMS.index(program)))
+def test_chains_widen_their_blocks_along_a_window(program):
+    x = sample((3000, 2))
+    place = Place(machine=dm.Machine(2, 2, cache_bytes=4096, memory_bandwidth=1e6, task_seconds=1e-7))
+    place.check(program(dm.asarray(x), 6), program(x, 6), memory=100_000)
+
+
 @pytest.mark.parametrize(
     "reduction",
     [

@@ -79,7 +79,13 @@ def _repays_a_kernel(size: int) -> bool:
 def can_copy_in_blocks(source: Array, target: Array) -> bool:
     """Return whether two arrays on a CPU are alike, but contiguous along different axes."""
     is_alike = source.shape == target.shape and source.dtype == target.dtype
-    return is_alike and _blocked_loops(source, target) is not None
+    if not is_alike:
+        return False
+    # This is the common case, and far quicker to see than the loops are to work out.
+    axes = zip(target.shape, source.strides, target.strides, strict=True)
+    if any(extent > 1 and one == other == target.itemsize for extent, one, other in axes):
+        return False
+    return _blocked_loops(source, target) is not None
 
 
 def transpose_in_parallel(source: Array, target: Array) -> None:

@@ -22,7 +22,7 @@ from daskmap.program.op import Array, DType
 from daskmap.program.spans import Window
 
 _TERMS_PER_PASS = 8
-_BLOCK_ELEMENTS = 1 << 17
+_BLOCK_ELEMENTS = 1 << 18
 """A CPU makes about so many results at a time, so that the passes over them stay in the cache."""
 _WINDOWS_PER_BLOCK = 8
 """A block is at least so many windows long, since it reads one more."""

@@ -17,11 +17,11 @@ from daskmap.mapping.cost.following import BoxCosts, FollowingCost, step_alone
 from daskmap.mapping.cost.traffic import bytes_by_device
 from daskmap.mapping.progress import track
 from daskmap.mapping.request import Request
-from daskmap.program.access import project
+from daskmap.program.access import Access
 from daskmap.program.box import Box
 from daskmap.program.layout import Layout
 from daskmap.program.lifetimes import last_uses
-from daskmap.program.program import Program, Use, Variable
+from daskmap.program.program import Program, Variable
 from daskmap.program.values import Origin
 from daskmap.topology import Device, Topology
 from daskmap.transforms.following import FollowingStep, can_follow, result_layout
@@ -94,6 +94,7 @@ def _choose(program: Program, request: Request, grid_seconds: Sequence[float], f
     chosen = []
     for number, step in enumerate(track("sharing out the chunks of each step", program.steps)):
         leaders = _leaders([variables[tensor] for tensor in step.inputs], follows_results)
+        leaders = tuple(read for read in leaders if _covers_its_tensor(step.op.reads[read]))
         if leaders and number not in pinned and can_follow(program, number):
             alone = step_alone(step, variables)
             effort = request.effort if step.op.total_flops >= least_flops else 0.0
@@ -195,6 +196,10 @@ def _leaders(operands: Sequence[Variable], follows_results: bool) -> tuple[int, 
     return tuple(sorted(reads, key=lambda read: -operands[read].nbytes))
 
 
+def _covers_its_tensor(access: Access) -> bool:
+    return all(span.cuts_for(()) is not None for span in access.spans)
+
+
 def _list_cuts(alone: Program, leader: int, topology: Topology) -> list[_Cuts]:
     """Return ways to cut a step: as the leader is cut, as the other operands are too, and each of those in halves."""
     (step,) = alone.steps
@@ -202,9 +207,9 @@ def _list_cuts(alone: Program, leader: int, topology: Topology) -> list[_Cuts]:
 
     def cuts_of(read: int) -> dict[int, tuple[int, ...]]:
         layout = alone.tensors[step.inputs[read]].layout
-        axes = alone.plain_axes(Use(0, read)) or ()
-        along = zip(axes, layout.cuts if layout else (), strict=False)
-        return {index: cuts for index, cuts in along if index is not None and op.most_parts(index) > 1}
+        along = zip(op.reads[read].spans, layout.cuts if layout else (), strict=False)
+        found = ((index, span.cuts_for(cuts)) for span, cuts in along for index in span.indices)
+        return {index: cuts for index, cuts in found if cuts and op.most_parts(index) > 1}
 
     whole = {index: (0, extent) for index, extent in enumerate(op.extents)}
     of_leader = cuts_of(leader)
@@ -236,9 +241,9 @@ def _halve(points: tuple[int, ...]) -> tuple[int, ...]:
 def _owners(alone: Program, read: int, boxes: Sequence[Box]) -> list[Device]:
     """Return, for each box, a device that holds the first element that this read needs."""
     layout = alone.tensors[alone.steps[0].inputs[read]].layout
-    axes = alone.plain_axes(Use(0, read))
-    assert layout and axes is not None
-    first_tiles = (next(layout.pieces(project(box, axes)))[0] for box in boxes)
+    access = alone.steps[0].op.reads[read]
+    assert layout
+    first_tiles = (next(layout.pieces(access.box_read(box)))[0] for box in boxes)
     return [layout.holders[tile][0] for tile in first_tiles]
 
 

@@ -5,7 +5,7 @@ axis, and scans those totals. Any part of the axis can then be scanned on its ow
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,6 +22,9 @@ from daskmap.program.values import Algorithm, Value, View, result
 _FLOPS = 8.0
 """One step of a scan takes as long as this many flops of GEMM."""
 _LEAST_CUT_EXTENT = 4
+_FEW_LINES = 16
+_LARGE_BYTES = 1 << 26
+"""A tensor of so many bytes, and of fewer lines along its axis, is most likely cut along that."""
 _LIKELY_PARTS = 48
 """An axis that lies cut evenly most likely lies in a divisor of so many parts."""
 _SEARCHED_LENGTHS = 1 << 14
@@ -59,6 +62,8 @@ class _Routes:
             return [whole]
         # Only the mapper knows which axes the operand lies cut along.
         by_blocks = Algorithm(lambda: [_scan_by_blocks(kernel, value)], most_devices=lines * extent, is_rival=True)
+        if lines < _FEW_LINES and lines * line_bytes > _LARGE_BYTES:
+            return [by_blocks, replace(whole, is_rival=True)]  # A long program takes the first without a trial.
         return [whole, by_blocks]
 
 

@@ -118,6 +118,12 @@ class Access:
         )
         return Access(tuple(spans)).plain_axes(extents, tuple(lengths))
 
+    def box_read(self, box: Box) -> Box:
+        """Return the one box of the tensor that this box of the indices reads, if the access is contiguous."""
+        lo = [axis.start for axis in box]
+        hi = [axis.stop for axis in box]
+        return tuple(range(*interval) for span in self.spans for interval in span.segments(lo, hi)[0])
+
     def footprint(self, box: Box) -> Footprint:
         """Return what this box of the Op's indices reads."""
         lo = [axis.start for axis in box]

@@ -26,6 +26,7 @@ class Slicing:
     block: Shape
     """For each sliced index, the most that one block takes of it."""
     inner_steps: int
+    """How many kernels each block calls."""
     flops: Amounts
     half_precision_flops: Amounts
     counted_flops: Amounts

@@ -56,6 +56,8 @@ class Span(ABC):
     """Whether the parts of a box read disjoint elements, however the box is cut."""
     allows_rounds: ClassVar[bool] = False
     """Whether a tensor that the devices hold may be read through it in rounds, though it is not additive."""
+    allows_following: ClassVar[bool] = False
+    """Whether a step that reads through it may follow tiles, though it does not read its axis as it lies."""
     is_contiguous: ClassVar[bool] = False
     """Whether it has one segment, so that a tile can be read from storage without being joined from several."""
     is_partial: ClassVar[bool] = False
@@ -99,6 +101,10 @@ class Span(ABC):
     def reading_range(self, extent: int) -> range:
         """Return the positions, along an index of this extent, at which it reads an element."""
         return range(extent)
+
+    def cuts_for(self, cuts: tuple[int, ...]) -> tuple[int, ...] | None:
+        """Return the cuts of its index that follow these of its axis, or None if its boxes do not cover the axis."""
+        return cuts if self.is_identity else None
 
     def overlap(self, parts: Ints, lengths: Any) -> Any:
         """Return how many parts read an element, on average."""
@@ -393,6 +399,7 @@ class Blocks(Span):
     index: int
     length: int
 
+    allows_following = True
     is_additive = True
     is_contiguous = True
     is_partial = True
@@ -406,6 +413,9 @@ class Blocks(Span):
 
     def longest(self, lengths: Any, parts: Ints) -> Any:
         return lengths[self.index] * self.length
+
+    def cuts_for(self, cuts: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(sorted({cut // self.length for cut in cuts}))
 
     def read_amplification(self, chunk: int, extent: int, cuts: RoundCuts) -> Any:
         return _amplification(self.longest(cuts.lengths, cuts.parts), chunk, extent)
@@ -422,6 +432,7 @@ class PreviousBlock(Span):
     length: int
 
     allows_rounds = True
+    allows_following = True
     is_contiguous = True
 
     @property
@@ -444,6 +455,7 @@ class Lead(Span):
     length: int
 
     allows_rounds = True
+    allows_following = True
     is_contiguous = True
 
     @property

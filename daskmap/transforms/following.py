@@ -12,7 +12,7 @@ from daskmap.program.access import Axes, project
 from daskmap.program.box import Box
 from daskmap.program.layout import Layout
 from daskmap.program.op import Op, Role
-from daskmap.program.program import Program, TensorId, Use
+from daskmap.program.program import Program, TensorId
 from daskmap.program.values import Origin
 from daskmap.topology import Device
 
@@ -41,8 +41,10 @@ def can_follow(program: Program, number: int) -> bool:
     """Return whether the step may take any list of boxes. It must read whole tensors that the devices hold."""
     step = program.steps[number]
     op = step.op
-    has_halo = any(access.has_halo for access in program.steps[number].op.reads)
-    if has_halo or not program.is_plain(number) or program.loops_around[number]:
+    spans = [span for access in op.reads for span in access.spans]
+    other_spans = [span for span in spans if not span.is_identity]
+    takes_any_box = all(span.allows_following for span in other_spans) if other_spans else program.is_plain(number)
+    if not takes_any_box or program.loops_around[number]:
         return False
     streams = any(program.tensors[tensor].origin is Origin.STORED for tensor in step.tensors)
     parallel = parallel_indices(op)
@@ -97,12 +99,11 @@ def choose_holders(contributors: dict[Key, tuple[Device, ...]]) -> dict[Key, Dev
 
 def operand_parts(program: Program, number: int, boxes: Sequence[Box]) -> list[list[OperandPart]]:
     """Return, for each of these boxes of a step, what each of its reads needs."""
+    step = program.steps[number]
     reads = []
-    for read, tensor in enumerate(program.steps[number].inputs):
-        axes = program.plain_axes(Use(number, read))
-        assert axes is not None
-        reads.append((tensor, axes, None if program.tensors[tensor].layout else read))
-    return [[OperandPart(tensor, project(box, axes), read) for tensor, axes, read in reads] for box in boxes]
+    for read, (tensor, access) in enumerate(zip(step.inputs, step.op.reads, strict=True)):
+        reads.append((tensor, access, None if program.tensors[tensor].layout else read))
+    return [[OperandPart(tensor, access.box_read(box), read) for tensor, access, read in reads] for box in boxes]
 
 
 def readers_of(parts: Sequence[Sequence[Key]], devices: Sequence[Device]) -> dict[Key, tuple[Device, ...]]:

@@ -119,7 +119,7 @@ class BoxCosts:
         self._work = list(map(self._work_of, boxes, parts))
         self.box_seconds = [work.seconds for work in self._work]
 
-        settled = [[part for part in of_box if self._tensors[part.tensor].layout] for of_box in parts]
+        settled = [[part for part in of_box if self._tensors[part.tensor].layout and volume(part.box)] for of_box in parts]
         self._parts = list(dict.fromkeys(itertools.chain(*settled)))
         part_numbers = {part: position for position, part in enumerate(self._parts)}
         self._reads = [[part_numbers[part] for part in of_box] for of_box in settled]
@@ -135,7 +135,7 @@ class BoxCosts:
         rates = self._topology.rates
         read_bytes = joined_bytes = 0
         holders = []
-        for part in parts:
+        for part in filter(lambda each: volume(each.box), parts):
             variable = self._tensors[part.tensor]
             layout = variable.layout
             of_part = [set(layout.holders[tile]) for tile, _ in layout.pieces(part.box)] if layout else []

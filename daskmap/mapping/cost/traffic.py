@@ -164,16 +164,17 @@ def listed_traffic(exchange: Exchange, holder: Grids, topology: Topology, by_nod
     members = topology.devices_by_node if by_node else every_device(topology)
     held = holder.held_tiles(topology, members, exchange.held)
     copies = _copies(exchange.held, holder, holder.nodes if by_node else holder.parts)
-    computed, demand = _listed_boxes(exchange.boxes, exchange.access.indices, topology, by_node)
+    computed, demand = _listed_boxes(exchange.boxes, exchange.access, topology, by_node)
     return _count_traffic(exchange, held, copies, computed, demand, is_sample=False, has_holder=True)
 
 
 @lru_cache(maxsize=64)
-def _listed_boxes(boxes: Layout, indices: tuple[int, ...], topology: Topology, by_node: bool) -> tuple[Boxes, Floats]:
-    """Return each owner's distinct boxes along these indices, and the most owners that share one."""
-    by_owner: list[dict[Box, None]] = [{} for _ in (topology.node_sizes if by_node else topology.node_of)]
+def _listed_boxes(boxes: Layout, access: Access, topology: Topology, by_node: bool) -> tuple[Boxes, Floats]:
+    """Return each owner's boxes that read distinct parts of a tensor, and the most owners that share a part."""
+    indices = access.indices
+    by_owner: list[dict[Box, Box]] = [{} for _ in (topology.node_sizes if by_node else topology.node_of)]
     for box, (device,) in zip(boxes.tiles(), boxes.holders, strict=True):
-        by_owner[topology.node_of[device] if by_node else device][project(box, indices)] = None
+        by_owner[topology.node_of[device] if by_node else device][access.box_read(box)] = project(box, indices)
     shape = (len(by_owner), max(map(len, by_owner)), 1)
     listed = Boxes(
         lo={index: np.zeros(shape, np.int64) for index in indices},
@@ -181,7 +182,7 @@ def _listed_boxes(boxes: Layout, indices: tuple[int, ...], topology: Topology, b
         present=np.zeros(shape, bool),
     )
     for owner, owned in enumerate(by_owner):
-        for slot, box in enumerate(owned):
+        for slot, box in enumerate(owned.values()):
             listed.present[owner, slot] = True
             for index, part in zip(indices, box, strict=True):
                 listed.lo[index][owner, slot] = part.start

@@ -10,6 +10,8 @@ from daskmap.transforms.slicing.dataflow import Dataflow
 
 _ROW_BYTES = 256
 """Starting on a row of an operand or a result costs as much as so many bytes. Blocks that cut the rows repeat that."""
+_FURTHER_CALLS_PER_WINDOW = 4
+"""A step with windows pads its block and takes several passes, each of which costs as much to call as a step."""
 
 
 def describe_slicing(flow: Dataflow, buffers: Buffers, block: dict[int, int], mirrored: int | None) -> Slicing:
@@ -59,6 +61,7 @@ def describe_slicing(flow: Dataflow, buffers: Buffers, block: dict[int, int], mi
                 # A kernel that takes no target makes an array of its own, which may then be converted or merged.
                 own_buffers.append((bytes_of(tensor, each.dtype.itemsize + each.partial_dtype.itemsize),))
 
+    windowed_steps = sum(any(access.has_halo for access in step.op.reads) for step in flow.steps)
     halo = tuple(flow.reach(index).width - 1 for index in block)
     if flow.has_windows_along(block):  # Each block then has results of its own, which are copied out.
         block_results = [bytes_of(tensor, flow.tensors[tensor].partial_dtype.itemsize) for tensor in flow.results]
@@ -68,7 +71,7 @@ def describe_slicing(flow: Dataflow, buffers: Buffers, block: dict[int, int], mi
     pair = None if mirrored is None else flow.mirrored_pair(mirrored, block)
     return Slicing(
         block=tuple(block.values()),
-        inner_steps=len(flow.steps),
+        inner_steps=len(flow.steps) + _FURTHER_CALLS_PER_WINDOW * windowed_steps,
         flops=_add_up(flops[False]),
         half_precision_flops=_add_up(flops[True]),
         counted_flops=_add_up(counted_flops),
