@@ -31,7 +31,12 @@ def cases(side):
     matrix = (side, side)
     for shape, axis in [((side * side,), 0), (matrix, 0), (matrix, 1)]:
         where = f"axis {axis}" if len(shape) > 1 else "vector"
-        yield f"cumsum, {where}", shape, partial(np.cumsum, axis=axis), [partial(da.cumsum, axis=axis, method="blelloch")]
+        yield (
+            f"cumsum, {where}",
+            shape,
+            partial(np.cumsum, axis=axis),
+            [partial(da.cumsum, axis=axis, method="blelloch")],
+        )
         yield f"argmin, {where}", shape, partial(np.argmin, axis=axis), []
     yield "moving sum, axis 0", matrix, partial(moving_sum, axis=0), []
 

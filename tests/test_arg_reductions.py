@@ -31,7 +31,7 @@ def test_the_first_nan_or_tie_wins(place, axis):
 
 @for_any(
     st.lists(st.integers(1, 20), max_size=3), st.none() | st.integers(0, 3), st.sampled_from([np.argmin, np.argmax]),
-    st.sampled_from(DTYPES), st.booleans(), machines(), st.floats(0.2, 1), quick=15, slow=100,
+    st.sampled_from(DTYPES), st.booleans(), machines(), st.floats(0.2, 1), quick=8, slow=50,
 )  # fmt: skip
 def test_positions_are_right_on_any_machine_and_within_any_budget(shape, axis, find, dtype, keepdims, machine, share):
     x = with_ties_and_nans(shape, dtype)

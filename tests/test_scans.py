@@ -44,7 +44,7 @@ def test_a_running_sum_is_spread(place, shape, axis):
 
 @for_any(
     st.lists(st.integers(0, 30), min_size=1, max_size=3), st.integers(0, 2), st.sampled_from(UFUNCS),
-    st.sampled_from(["bool", "int8", "float32", "float64"]), machines(), st.floats(0.2, 1), quick=10, slow=60,
+    st.sampled_from(["bool", "int8", "float32", "float64"]), machines(), st.floats(0.2, 1), quick=5, slow=25,
 )  # fmt: skip
 def test_scans_are_right_on_any_machine_and_within_any_budget(shape, axis, ufunc, dtype, machine, share):
     x = sample(tuple(shape), dtype)

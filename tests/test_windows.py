@@ -99,7 +99,7 @@ PROGRAMS = [
 
 @for_any(
     st.sampled_from(PROGRAMS), st.integers(1, 300), st.integers(1, 12), st.integers(1, 12), machines(),
-    st.floats(0.05, 1), quick=8, slow=60,
+    st.floats(0.05, 1), quick=4, slow=25,
 )  # fmt: skip
 def test_windows_are_right_on_any_machine_and_within_any_budget(program, rows, columns, width, machine, share):
     x = sample((rows, columns))

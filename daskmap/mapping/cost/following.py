@@ -119,7 +119,9 @@ class BoxCosts:
         self._work = list(map(self._work_of, boxes, parts))
         self.box_seconds = [work.seconds for work in self._work]
 
-        settled = [[part for part in of_box if self._tensors[part.tensor].layout and volume(part.box)] for of_box in parts]
+        settled = [
+            [part for part in of_box if self._tensors[part.tensor].layout and volume(part.box)] for of_box in parts
+        ]
         self._parts = list(dict.fromkeys(itertools.chain(*settled)))
         part_numbers = {part: position for position, part in enumerate(self._parts)}
         self._reads = [[part_numbers[part] for part in of_box] for of_box in settled]
