@@ -16,12 +16,12 @@ from daskmap.ops.indexing.constants import constant
 from daskmap.ops.indexing.scatter import coordinate
 from daskmap.ops.movement import materialise
 from daskmap.program.access import Access
-from daskmap.program.box import row_major_strides
+from daskmap.program.box import row_major_strides, whole
 from daskmap.program.index_spans import Selected
 from daskmap.program.items import Items, running_total
 from daskmap.program.op import Array, Combine, Op, Role, Write, make_indices
 from daskmap.program.spans import Affine, Span
-from daskmap.program.values import View, result
+from daskmap.program.values import OpResult, View, result
 
 Fetch = Callable[[View], Array]
 """Computes a small tensor that a shape depends on."""
@@ -74,6 +74,17 @@ def find_true(mask: View, fetch: Fetch) -> TrueElements:
         workspace=(0, POSITION.itemsize * (2 + -(-2 * block_length // counts.shape[0])), POSITION.itemsize),
     )
     return TrueElements(result(op, mask.value, counts.value), span)
+
+
+def find_known_true(mask: Array) -> TrueElements:
+    """Return the true elements of a NumPy mask, as it is now. Counting them takes no run."""
+
+    def count_here(counts: View) -> Array:
+        assert isinstance(counts.value, OpResult)
+        op = counts.value.op
+        return op.kernel(whole(op.extents), mask)
+
+    return find_true(constant(mask.copy()), count_here)
 
 
 def _count_in_blocks(mask: View, block_length: int) -> View:

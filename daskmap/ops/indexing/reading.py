@@ -13,11 +13,14 @@ from daskmap.ops.indexing.constants import constant
 from daskmap.ops.indexing.gather import gather
 from daskmap.ops.indexing.keys import Key, Selector, parse_key
 from daskmap.ops.indexing.lists import narrow, take_known
-from daskmap.ops.indexing.masks import Fetch, compress, find_true
+from daskmap.ops.indexing.masks import Fetch, TrueElements, compress, find_known_true, find_true
 from daskmap.ops.indexing.slices import basic_index
 from daskmap.program.box import Shape
 from daskmap.program.op import Array
 from daskmap.program.values import View
+
+_LARGE_MASK = 1 << 20
+"""From this size on, a NumPy mask goes to the devices as it is, unless its positions would take less memory."""
 
 
 def getitem(view: View, key: Any, fetch: Fetch | None = None) -> View:
@@ -29,9 +32,8 @@ def getitem(view: View, key: Any, fetch: Fetch | None = None) -> View:
     if not parsed.selectors:
         return view
     first, *others = parsed.selectors
-    if not others and first.is_mask and isinstance(first.array, View):
-        assert fetch
-        return _move_axis(compress(view, find_true(first.array, fetch), first.axis), first.axis, parsed.place)
+    if not others and first.is_mask and (found := _true_elements(first.array, fetch)):
+        return _move_axis(compress(view, found, first.axis), first.axis, parsed.place)
 
     selectors = positions_of(parsed, view.shape, fetch)
     first, *others = selectors
@@ -41,6 +43,16 @@ def getitem(view: View, key: Any, fetch: Fetch | None = None) -> View:
         view, renumbered = narrow(view, first.array, first.axis)
         first = replace(first, array=renumbered)
     return gather(view, address_of(view.shape, [first, *others], parsed.place))
+
+
+def _true_elements(mask: Array | View, fetch: Fetch | None) -> TrueElements | None:
+    """Return a mask's true elements, or None for a NumPy mask that is better given as its positions."""
+    if isinstance(mask, View):
+        assert fetch
+        return find_true(mask, fetch)
+    if mask.size < _LARGE_MASK or np.count_nonzero(mask) * POSITION.itemsize < mask.size:
+        return None
+    return find_known_true(mask)
 
 
 def _index_by_scalars(view: View, key: Key) -> View:

@@ -17,7 +17,7 @@ from daskmap.ops.indexing.gather import FLOPS_PER_POINT, gather
 from daskmap.ops.indexing.patches import broadcast
 from daskmap.program.access import Access, axes_with
 from daskmap.program.box import Shape, row_major_strides
-from daskmap.program.expr import FLOAT64, is_bfloat16
+from daskmap.program.expr import summing_dtype, working_dtype
 from daskmap.program.op import Combine, DType, Index, Op, Role, Write, make_indices
 from daskmap.program.values import View, result
 
@@ -66,7 +66,7 @@ def scatter(ufunc: str, values: View, address: Address, shape: Shape) -> View:
     # The kernel's workspace grows with the box, and is declared by the operands. So one of them must be that large.
     if all(each.shape != address.shape for each in address.positions.values()):
         values = broadcast(values, address.shape)
-    partial_dtype = _partial_dtype(ufunc, values.dtype)
+    partial_dtype = _partial_dtype(ufunc, values.dtype, points)
     row_workspace = values.dtype.itemsize + 2 * partial_dtype.itemsize
     point_workspace = _POINT_WORKSPACE + row_workspace * (values.shape != address.shape)
     has_one_array = len(lookups) == 1 and varying.isdisjoint(address.indices)
@@ -88,11 +88,11 @@ def scatter(ufunc: str, values: View, address: Address, shape: Shape) -> View:
     return result(op, values.value, *address.inputs)
 
 
-def _partial_dtype(ufunc: str, dtype: DType) -> DType:
-    """Return the dtype of partial results. Sums of floats have double precision, as a group's terms come one by one."""
-    if ufunc not in ("add", "multiply") or dtype.kind in "biu":
-        return dtype
-    return FLOAT64 if is_bfloat16(dtype) else np.result_type(dtype, FLOAT64)
+def _partial_dtype(ufunc: str, dtype: DType, terms: int) -> DType:
+    """Return the dtype of partial results, each of which may have so many terms."""
+    if ufunc == "add":
+        return summing_dtype(dtype, terms)
+    return working_dtype(dtype) if ufunc == "multiply" else dtype
 
 
 def _indices(address: Address, extents: Sequence[int], shape: Shape) -> tuple[Index, ...]:

@@ -49,9 +49,16 @@ def delete(arr: TensorLike, obj: Any, axis: int | None = None) -> Tensor:
         obj = np.flatnonzero(obj)
     positions = np.unique(checked_positions(as_integers(obj, "delete: indices").reshape(-1), extent, axis))
     if len(positions) > _FEW_DELETED:
-        return tensor[along(axis, np.delete(np.arange(extent), positions))]
+        return tensor[along(axis, _all_but(positions, extent))]
     parts = map(slice, [0, *(positions + 1).tolist()], [*positions.tolist(), extent])
     return concatenate([tensor[along(axis, part)] for part in parts], axis)
+
+
+def _all_but(positions: Any, extent: int) -> Any:
+    """Return the mask of an axis that leaves out these positions."""
+    kept = np.ones(extent, bool)
+    kept[positions] = False
+    return kept
 
 
 @implements(np.insert)
