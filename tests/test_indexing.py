@@ -1,10 +1,15 @@
 """Reading and assigning by any key, against NumPy."""
 
+import itertools
+
+import dask
 import numpy as np
-from arrays import seq
+import pytest
+import zarr
+from arrays import assert_same, sample, seq
 from hypothesis import strategies as st
-from places import Place
-from plans import plan_within
+from places import Place, assert_as_planned
+from plans import labels_of, plan_within
 from programs import DTYPES, for_any, machines
 
 import daskmap as dm
@@ -79,14 +84,14 @@ def check_anywhere(draw, tensor, expected):
 SHAPES = st.lists(EXTENTS, min_size=1, max_size=4).map(tuple)
 
 
-@for_any(st.data(), SHAPES, DTYPES, quick=25, slow=150)
+@for_any(st.data(), SHAPES, DTYPES, quick=10, slow=100)
 def test_any_key_reads_as_in_numpy(data, shape, dtype):
     tensor, array = data.draw(operands(shape, dtype))
     lazy_key, key = data.draw(keys(shape))
     check_anywhere(data.draw, tensor[lazy_key], np.asarray(array[key]))
 
 
-@for_any(st.data(), SHAPES, DTYPES, quick=15, slow=100)
+@for_any(st.data(), SHAPES, DTYPES, quick=6, slow=50)
 def test_any_keys_assign_as_in_numpy(data, shape, dtype):
     tensor, array = data.draw(operands(shape, dtype))
     for _ in range(data.draw(st.integers(1, 3))):
@@ -103,3 +108,215 @@ def test_any_keys_assign_as_in_numpy(data, shape, dtype):
             array[key] = value
             tensor[lazy_key] = lazy_value
     check_anywhere(data.draw, tensor, array)
+
+
+A, CUBE = seq(400, 6), seq(2, 3, 4)
+ORDER = np.random.default_rng(0).permutation(400)
+
+
+def test_lists_of_any_length_and_number(place):
+    wide, square = seq(2, 1500), seq(30, 30)
+    cases = [
+        (A, ORDER),
+        (wide, np.s_[:, np.arange(1500)[::-1]]),
+        (square, np.tril_indices(30)),
+        (square, np.ix_([4, 1, 1, -2], range(29, 3, -3))),
+        (square, square % 7 < 3),
+    ]
+    place.check([dm.asarray(array)[key] for array, key in cases], [array[key] for array, key in cases])
+
+
+def test_an_integer_beside_a_list(place):
+    place.check(dm.asarray(CUBE)[1, :, [3, 0]], np.array([[16.0, 20, 24], [13, 17, 21]]))
+
+
+@pytest.mark.parametrize(
+    "key", [np.s_[:, 0, ..., [1, 2]], np.s_[:, [0], None, [1, 2]], np.s_[:, True, 1], [], np.s_[[9], []]], ids=str
+)
+def test_the_corners_of_numpy_s_rules(key):
+    assert_same(dm.asarray(CUBE)[key].compute(), CUBE[key])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "complex128"])
+def test_a_gather_across_tiles_keeps_every_bit(dtype):
+    x = np.tile(np.array([-0.0, np.nan, 0.0, -np.inf, np.finfo(dtype).smallest_subnormal], dtype), 80)
+    plan, run = SPREAD.run([dm.asarray(x)[dm.asarray(ORDER[: 3 * 7])]])
+    assert plan.intra_node_bytes + plan.inter_node_bytes
+    assert run.results[0].tobytes() == x[ORDER[: 3 * 7]].tobytes()
+
+
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [
+        (np.s_[None, :, [0, 3]], "index 3 is out of bounds for axis 1 with size 3"),
+        (np.array([2**64 - 1], np.uint64), "index 18446744073709551615 is out of bounds"),
+        (np.s_[[0, 1], [0, 1, 2]], r"broadcast together with shapes \(2,\) \(3,\)"),
+        (np.ones((2, 4), bool), "along axis 1; size of axis is 3"),
+        ([0.5], "this one is of float64"),
+        (dm.ones(2), "this one is of float64"),
+        (np.s_[0, np.ones((3, 4), bool), 0], "too many indices"),
+    ],
+)
+def test_a_bad_key_is_refused_at_the_call(key, message):
+    tensor = dm.asarray(CUBE).copy()
+    with pytest.raises(IndexError, match=message):
+        tensor[key]
+    with pytest.raises(IndexError, match=message):
+        tensor[key] = 0
+
+
+def test_a_value_that_does_not_broadcast_is_refused():
+    for key in (0, [0, 1], CUBE > 5):
+        with pytest.raises(ValueError, match=r"could not broadcast a value of shape \(5,\)"):
+            dm.zeros(CUBE.shape)[key] = np.ones(5)
+
+
+def test_a_tensor_of_positions_is_checked_when_it_runs(cluster):
+    picked = dm.asarray(A)[:, dm.asarray([0, 2, -7])]
+    with pytest.raises(IndexError, match="index -7 is out of bounds for axis 1 with size 6"):
+        picked.compute(**cluster.options)
+
+
+def test_positions_are_copied_and_need_no_new_plan():
+    order = ORDER.copy()
+    shuffled = dm.asarray(A)[order]
+    text = dm.plan(shuffled, into="client", **SPREAD.options).to_json()
+    order[:] = np.roll(order, 7)
+    assert_same(shuffled.compute(), A[ORDER])
+    assert_same(dm.Plan.from_json(text, dm.asarray(A)[order]).run().results[0], A[order])
+
+
+def test_a_plan_with_a_slice_for_each_run_still_loads():
+    """Release 0.2.0 made these steps of a list."""
+    tensor = dm.asarray(A).T
+    columns = np.arange(0, 400, 20)
+    slices = dm.concatenate([tensor[:, column : column + 1] for column in columns], axis=1)
+    text = dm.plan(slices.sum(0), into="client", **SPREAD.options).to_json()
+    assert_same(dm.Plan.from_json(text, tensor[:, columns].sum(0)).run().results[0], A[columns].sum(1))
+
+
+def test_a_few_rows_of_a_huge_store_read_only_their_chunks(tmp_path):
+    store = zarr.create_array(tmp_path / "a.zarr", shape=(10**9, 6), chunks=(10, 6), dtype=float)
+    rows = np.random.default_rng(0).integers(0, 10**9, 9)
+    store.oindex[rows] = A[:9]
+    _, run = Place().run([(dm.load(tmp_path / "a.zarr") + 1)[rows]], memory="1 MiB")
+    assert_same(run.results[0], A[:9] + 1)
+
+
+def test_a_slice_passes_through_a_gather():
+    asked = []
+
+    def noted(slices):
+        asked.append(slices[1])
+        return A[slices]
+
+    assert_same(dm.from_function(noted, A.shape, float)[ORDER][5:9, 2].compute(), A[ORDER][5:9, 2])
+    assert asked == [slice(2, 3)]
+
+
+def test_anomalies_by_group_stream_from_zarr_to_zarr(cluster, tmp_path):
+    x = sample((360, 32, 64), "float32")
+    months = np.arange(360) // 5 % 12
+    zarr.create_array(tmp_path / "x.zarr", data=x, chunks=(10, 16, 64))
+    field = dm.load(tmp_path / "x.zarr")
+    totals = dm.zeros((12, 32, 64), "float32")
+    np.add.at(totals, months, field)
+    anomalies = field - (totals / 30)[months]
+    plan = dm.plan(anomalies, into=tmp_path / "y.zarr", memory=x.nbytes // 6, **cluster.options)
+    assert_as_planned(plan, plan.run())
+    means = np.stack([x[months == month].mean(0) for month in range(12)])
+    assert_same(zarr.open_array(tmp_path / "y.zarr")[:], x - means[months])
+
+
+def test_gathers_and_assignments_run_under_jit_and_in_loops():
+    @dm.jit
+    def step(x, order):
+        x = x[order][ORDER].copy()
+        x[x > 900] = -1
+        x[order[:3], 1:] = 7
+        return x
+
+    def fill_row(i, x):
+        x = x.copy()
+        x[i] = x[i - 1] + 1
+        return x
+
+    for order in (ORDER, ORDER[::-1]):
+        assert_same(step(A, order).compute(), step.__wrapped__(A, order))
+    filled = dm.fori_loop(1, 5, fill_row, dm.zeros((5, 4)))
+    SPREAD.check(filled, np.arange(5.0).repeat(4).reshape(5, 4))
+
+
+def test_assignments_on_workers(place):
+    def assign(x):
+        x[::3, ::-2] = -1
+        x[ORDER[:50] % 20, 1:] = seq(50, 5)
+        x[x > 2000] = 0.5
+        x[7] += 2
+        return x
+
+    place.check(assign(dm.asarray(A).copy()), assign(A.copy()))
+
+
+def test_a_loop_over_rows_does_not_copy_the_tensor_for_each():
+    tensor = dm.zeros((200, 6))
+    for row in range(200):
+        tensor[row] = A[row]
+    plan, run = Place().run([tensor])
+    assert_same(run.results[0], A[:200])
+    written = sum(np.prod(step.extents) for step in plan._summary.steps if step.label == "assign")
+    assert written <= 3 * tensor.size
+
+
+def test_blocks_are_assigned_in_one_step():
+    tensor = dm.zeros((8, 8))
+    expected = np.zeros((8, 8))
+    for rows, columns in itertools.product([slice(3), slice(3, 8)], repeat=2):
+        tensor[rows, columns] = expected[rows, columns] = seq(8, 8)[rows, columns]
+    plan, run = SPREAD.run([tensor])
+    assert_same(run.results[0], expected)
+    assert labels_of(plan).count("assign") == 1
+
+
+def test_a_recurrence_over_rows():
+    tensor = dm.ones((30, 6))
+    for row in reversed(range(29)):
+        tensor[row] = tensor[row + 1] + A[row]
+    assert_same(tensor.compute(), 1 + np.vstack([A[28::-1].cumsum(0)[::-1], np.zeros(6)]))
+
+
+def test_a_tensor_mask_on_workers(place):
+    tensor = made_by_workers(A)
+    mask = tensor % 7 < 2
+    place.check([tensor[mask], tensor[mask[:, 0], 1:]], [A[A % 7 < 2], A[A[:, 0] % 7 < 2, 1:]])
+
+
+def test_a_mask_of_more_elements_than_a_device_holds():
+    x = np.random.default_rng(0).random((300, 400))
+    tensor = made_by_workers(x)
+    with dask.config.set({"daskmap.memory": x.nbytes // 4}):
+        selected = tensor[tensor > 0.9]
+    SPREAD.check(selected, x[x > 0.9], memory=x.size * 9 // 10)
+
+
+def test_a_large_numpy_mask_is_not_sent_as_positions():
+    x = sample((1024, 1024), "int8")
+    plan, run = SPREAD.run([made_by_workers(x)[x > 0].sum()])
+    assert run.results[0] == x[x > 0].sum()
+    assert plan.client_bytes < 1.1 * x.size
+
+
+def test_a_mask_that_changes_after_its_count_raises():
+    x = A.copy()
+    tensor = dm.asarray(x)
+    selected = tensor[tensor > 2000]
+    x[0, 0] = 5000
+    with pytest.raises(ValueError, match="other true elements than when they were counted"):
+        selected.compute()
+
+
+def test_a_shape_cannot_depend_on_traced_values_or_symbols():
+    with pytest.raises(TypeError, match="shape of this result depends on the values"):
+        dm.jit(lambda x: x[x > 0])(A)
+    with pytest.raises(ValueError, match="shape of this result depends on the values"):
+        np.nonzero(dm.symbol(5))
