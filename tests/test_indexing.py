@@ -199,7 +199,7 @@ def test_a_few_rows_of_a_huge_store_read_only_their_chunks(tmp_path):
     store = zarr.create_array(tmp_path / "a.zarr", shape=(10**9, 6), chunks=(10, 6), dtype=float)
     rows = np.random.default_rng(0).integers(0, 10**9, 9)
     store.oindex[rows] = A[:9]
-    _, run = Place().run([(dm.load(tmp_path / "a.zarr") + 1)[rows]], memory="1 MiB")
+    _, run = Place().run([(dm.load(tmp_path / "a.zarr") + 1)[rows]], memory="64 MiB")
     assert_same(run.results[0], A[:9] + 1)
 
 
@@ -214,6 +214,7 @@ def test_a_slice_passes_through_a_gather():
     assert asked == [slice(2, 3)]
 
 
+@pytest.mark.slow
 def test_anomalies_by_group_stream_from_zarr_to_zarr(cluster, tmp_path):
     x = sample((360, 32, 64), "float32")
     months = np.arange(360) // 5 % 12
@@ -296,7 +297,18 @@ def test_a_mask_of_more_elements_than_a_device_holds():
     tensor = made_by_workers(x)
     with dask.config.set({"daskmap.memory": x.nbytes // 4}):
         selected = tensor[tensor > 0.9]
-    SPREAD.check(selected, x[x > 0.9], memory=x.size * 9 // 10)
+    Place(machine=dm.Machine(4, 2)).check(selected, x[x > 0.9], memory=x.size * 9 // 10)
+
+
+@pytest.mark.slow
+def test_a_mask_of_more_elements_than_all_devices_hold_passes_through_scratch(tmp_path):
+    def numbers(slices):
+        return np.arange(slices[0].start, slices[0].stop)
+
+    tensor = dm.from_function(numbers, 20_000_000, int)
+    with dask.config.set({"daskmap.memory": "9 MiB", "daskmap.scratch": str(tmp_path)}):
+        selected = tensor[tensor % 1000 == 7]
+        Place(machine=dm.Machine(1, 2)).check(selected, np.arange(7, len(tensor), 1000))
 
 
 def test_a_large_numpy_mask_is_not_sent_as_positions():

@@ -121,7 +121,7 @@ def test_a_traced_bincount_has_its_least_length():
         (lambda t: np.pad(t, 1, "edge", constant_values=1), ValueError, "takes no constant_values"),
         (lambda t: np.pad(t[:0], 1, "wrap"), ValueError, "axis 0 is empty"),
         (lambda t: np.power.at(t, [0], 2), TypeError, "to_dask"),
-        (lambda t: np.add.at(X.copy(), [0], t[0]), TypeError, "Compute the Tensor first"),
+        (lambda t: np.putmask(X.copy(), t > 0, 1), TypeError, "Compute the Tensor first"),
     ],
 )
 def test_a_mistake_is_named(call, error, message):

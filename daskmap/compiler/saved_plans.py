@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ from daskmap.errors import DoesNotFit, FormatError, LimitExceeded
 from daskmap.io.json_formats import decode_json
 from daskmap.mapping.recost import validate_and_recost, validate_streaming
 from daskmap.mapping.request import Request
+from daskmap.ops.indexing.lists import ListsAsSlices
 from daskmap.program.builder import TracedProgram
 from daskmap.program.layout import Layout
 from daskmap.program.program import Program
@@ -72,11 +74,19 @@ def restore(saved: SavedPlan, computation: Computation, request: Request) -> Com
     try:
         return _restore_with_any_requests(saved, computation, request)
     except (ValueError, DoesNotFit, LimitExceeded):
-        # A plan for symbols crops no input, and one of release 0.2.0 has its slices where they were written.
-        for pushdown in (Pushdown.TO_SOURCES, Pushdown.OFF):
+        for form in _other_forms(computation):
             with contextlib.suppress(ValueError, DoesNotFit, LimitExceeded):
-                return _restore_with_any_requests(saved, replace(computation, pushdown=pushdown), request)
+                return _restore_with_any_requests(saved, form, request)
         raise
+
+
+def _other_forms(computation: Computation) -> Iterator[Computation]:
+    """Yield the computation as other plans for the same values may have it."""
+    # A plan for symbols crops no input.
+    yield replace(computation, pushdown=Pushdown.TO_SOURCES)
+    # Release 0.2.0 left slices where they were written, and made one of each run in a list of indices.
+    yield replace(computation, pushdown=Pushdown.OFF)
+    yield replace(computation, values=list(map(ListsAsSlices().apply, computation.values)), pushdown=Pushdown.OFF)
 
 
 def _restore_with_any_requests(saved: SavedPlan, computation: Computation, request: Request) -> Compiled:

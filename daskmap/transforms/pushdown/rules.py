@@ -16,6 +16,7 @@ from daskmap.ops.joining import concatenate
 from daskmap.ops.movement import materialise, move, roll
 from daskmap.ops.stencil import stencil
 from daskmap.ops.subscripts import Network
+from daskmap.ops.windows import Sliding, crop_windows, has_windows
 from daskmap.program.box import Box, Shape, clip_range, progression, row_major_strides, shape_of, volume, whole
 from daskmap.program.op import Op, Primitive
 from daskmap.program.spans import Clipped, Cyclic, Flattened, Span
@@ -59,6 +60,8 @@ def rule_for(value: Value) -> Rule | None:
         return EinsumRule(value)
     if not isinstance(value, OpResult) or len(value.op.writes) > 1 or value.op.items:
         return None
+    if has_windows(value):
+        return WindowRule(value)
     match value.op.primitive:
         case Primitive.ELEMENTWISE | Primitive.REDUCTION | Primitive.CONTRACTION | Primitive.TRANSPOSE:
             return LoopNestRule(value)
@@ -386,3 +389,21 @@ class StencilRule(Rule):
         *cells, _ = _loops_of(self._op, box)
         reaches = (self._round.halo(n).reach(axis.start, axis.stop, self._round.steps) for n, axis in enumerate(cells))
         return tuple(range(int(start), int(stop)) for start, stop in reaches)
+
+
+class WindowRule(Rule):
+    """Sliding windows, or a reduction of them, keep the windows at the box's positions."""
+
+    def __init__(self, value: OpResult) -> None:
+        self._value = value
+        self._sliding = Sliding.behind(value)
+        self._rank = len(self._sliding.positions)
+
+    def cover(self, box: Box) -> Box:
+        return box[: self._rank] + whole(self._value.shape[self._rank :])
+
+    def reads(self, box: Box) -> Reads:
+        return {0: self._sliding.covered(box[: self._rank])}
+
+    def build(self, box: Box, operands: Operands) -> Value:
+        return crop_windows(self._value, box[: self._rank], operands[0])
