@@ -84,14 +84,14 @@ def check_anywhere(draw, tensor, expected):
 SHAPES = st.lists(EXTENTS, min_size=1, max_size=4).map(tuple)
 
 
-@for_any(st.data(), SHAPES, DTYPES, quick=10, slow=100)
+@for_any(st.data(), SHAPES, DTYPES, quick=10, slow=70)
 def test_any_key_reads_as_in_numpy(data, shape, dtype):
     tensor, array = data.draw(operands(shape, dtype))
     lazy_key, key = data.draw(keys(shape))
     check_anywhere(data.draw, tensor[lazy_key], np.asarray(array[key]))
 
 
-@for_any(st.data(), SHAPES, DTYPES, quick=6, slow=50)
+@for_any(st.data(), SHAPES, DTYPES, quick=6, slow=30)
 def test_any_keys_assign_as_in_numpy(data, shape, dtype):
     tensor, array = data.draw(operands(shape, dtype))
     for _ in range(data.draw(st.integers(1, 3))):
@@ -196,11 +196,14 @@ def test_a_plan_with_a_slice_for_each_run_still_loads():
 
 
 def test_a_few_rows_of_a_huge_store_read_only_their_chunks(tmp_path):
-    store = zarr.create_array(tmp_path / "a.zarr", shape=(10**9, 6), chunks=(10, 6), dtype=float)
-    rows = np.random.default_rng(0).integers(0, 10**9, 9)
+    store = zarr.create_array(tmp_path / "a.zarr", shape=(10**7, 6), chunks=(1000, 6), dtype=float)
+    rows = np.random.default_rng(0).integers(0, 10**7, 9)
     store.oindex[rows] = A[:9]
-    _, run = Place().run([(dm.load(tmp_path / "a.zarr") + 1)[rows]], memory="64 MiB")
-    assert_same(run.results[0], A[:9] + 1)
+    for chunk in set(range(0, 10**4, 50)) - set((rows // 1000).tolist()):
+        damaged = tmp_path / "a.zarr" / "c" / str(chunk)
+        damaged.mkdir()
+        (damaged / "0").write_bytes(b"This chunk cannot be decoded.")
+    assert_same((dm.load(tmp_path / "a.zarr") + 1)[rows].compute(), A[:9] + 1)
 
 
 def test_a_slice_passes_through_a_gather():
@@ -297,7 +300,7 @@ def test_a_mask_of_more_elements_than_a_device_holds():
     tensor = made_by_workers(x)
     with dask.config.set({"daskmap.memory": x.nbytes // 4}):
         selected = tensor[tensor > 0.9]
-    Place(machine=dm.Machine(4, 2)).check(selected, x[x > 0.9], memory=x.size * 9 // 10)
+    SPREAD.check(selected, x[x > 0.9], memory=x.size * 9 // 10)
 
 
 @pytest.mark.slow

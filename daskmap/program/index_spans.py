@@ -54,6 +54,8 @@ class Selected(Span):
     counts: Items
     """It has an item for each block, whose size is the block's count."""
 
+    allows_rounds = True
+
     @property
     def indices(self) -> tuple[int, ...]:
         return (self.index,)
