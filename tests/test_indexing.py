@@ -1,12 +1,15 @@
 """Reading and assigning by any key, against NumPy."""
 
 import itertools
+import random
+from functools import partial
 
 import dask
 import numpy as np
 import pytest
 import zarr
 from arrays import assert_same, sample, seq
+from chain_programs import forced_chains, random_chain
 from hypothesis import strategies as st
 from places import Place, assert_as_planned
 from plans import labels_of, plan_within
@@ -230,6 +233,19 @@ def test_anomalies_by_group_stream_from_zarr_to_zarr(cluster, tmp_path):
     assert_as_planned(plan, plan.run())
     means = np.stack([x[months == month].mean(0) for month in range(12)])
     assert_same(zarr.open_array(tmp_path / "y.zarr")[:], x - means[months])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_gathers_and_scatters_run_in_any_blocks_of_a_chain(seed):
+    def program(x):
+        totals = np.zeros_like(x)
+        np.add.at(totals, ORDER[:30] % 5, 2 * (x + 1)[ORDER[:30] % 9])
+        return totals
+
+    with forced_chains(partial(random_chain, random=random.Random(seed))):
+        plan, run = Place().run([program(dm.asarray(A[:9]))])
+    assert "chain" in labels_of(plan)
+    assert_same(run.results[0], program(A[:9]))
 
 
 def test_gathers_and_assignments_run_under_jit_and_in_loops():
