@@ -8,6 +8,7 @@ import sys
 import textwrap
 
 import dask
+import numcodecs
 import numpy as np
 import pandas as pd
 import pytest
@@ -271,6 +272,40 @@ def test_appending_and_regions_may_cut_through_chunks(tmp_path, cluster, form):
     for name in whole:
         expected[name][region] += 1
     xr.testing.assert_allclose(read(path), expected)
+
+
+def test_variables_may_be_replaced_by_what_is_computed_from_them(tmp_path):
+    def swapped(dataset):
+        return dataset.assign(a=dataset.b.roll(x=3), b=dataset.a.roll(x=-3))
+
+    dataset = xr.Dataset({"a": ("x", np.arange(40.0)), "b": ("x", -np.arange(40.0))})
+    dataset.to_zarr(tmp_path / "a", encoding={name: {"chunks": 4} for name in dataset})
+    options = {"machine": dm.Machine(2, 2), "spread": True}
+    save(swapped(xr.open_zarr(tmp_path / "a", **LAZY)), tmp_path / "a", "Zarr 3", options, mode="a")
+    assert_identical(read(tmp_path / "a"), swapped(dataset))
+    with pytest.raises(ValueError, match='just emptied.*mode="a"'):
+        swapped(xr.open_zarr(tmp_path / "a", **LAZY)).to_zarr(tmp_path / "a", mode="w")
+
+
+def test_chunk_keeps_tensors_and_sets_the_chunks_of_a_store(tmp_path):
+    dataset = wrapped(weather()[["t"]]).chunk(time=7)
+    assert isinstance(dataset.t.data, dm.Tensor)
+    dataset.to_zarr(tmp_path / "a")
+    dataset.to_zarr(tmp_path / "b", zarr_format=2, encoding={"t": {"chunks": (5, 6, 8), "dtype": ">f8"}}, align_chunks=True)
+    for name, chunks in [("a", (7, 6, 8)), ("b", (5, 6, 8))]:
+        assert zarr.open(tmp_path / name / "t").chunks == chunks
+        assert_identical(xr.open_zarr(tmp_path / name, **LAZY).compute(), weather()[["t"]])
+
+
+def test_other_variables_never_see_what_a_filter_has_rounded(tmp_path):
+    values = np.random.default_rng(0).random((300, 200))
+    zarr.create_array(tmp_path / "in", data=values, chunks=(10, 200))
+    doubled = xr.DataArray(dm.load(tmp_path / "in"), dims=("y", "x")) * 2
+    encoding = {"rough": {"filters": [numcodecs.Quantize(1, "f8")]}}
+    dataset = xr.Dataset({"rough": doubled, "exact": doubled + 1})
+    save(dataset, tmp_path / "a", "Zarr 2", {"memory": "300 KiB"}, encoding=encoding)
+    written = read(tmp_path / "a")
+    assert (written.exact == values * 2 + 1).all() and 0 < abs(written.rough - values * 2).max() < 0.1
 
 
 def test_a_tensor_wrapped_by_hand_is_written(tmp_path):

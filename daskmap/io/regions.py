@@ -1,7 +1,8 @@
 """A region of a Zarr array that is there already, such as one that xarray has made, as a target."""
 
 import itertools
-from collections.abc import Hashable, Iterator
+import os
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import zarr
 from zarr.storage import FsspecStore, LocalStore, ObjectStore, StorePath
 
+from daskmap.io.files import FileSource
 from daskmap.io.remote.filesystems import is_in_memory
 from daskmap.io.remote.store import Remote, RemoteWriter
 from daskmap.io.remote.window import PendingRequest, run_all, run_in_window
@@ -17,7 +19,7 @@ from daskmap.program.access import Axes
 from daskmap.program.box import Box, Shape, blocks, compose, slices_of
 from daskmap.program.op import Array
 from daskmap.program.program import Variable
-from daskmap.program.values import MAX_REQUESTS, Storage
+from daskmap.program.values import MAX_REQUESTS, Source, Storage
 
 
 def is_shared(array: Any) -> bool:
@@ -27,9 +29,17 @@ def is_shared(array: Any) -> bool:
     return isinstance(array.store, LocalStore | FsspecStore | ObjectStore) and not is_in_memory(array.store)
 
 
-def root_directory(array: Any) -> Path | None:
-    """Return the directory of the array's store, if that is on a file system."""
-    return array.store.root.absolute() if isinstance(array.store, LocalStore) else None
+def root_directory(node: Any) -> Path | None:
+    """Return the directory of the store of an array or a group, if that is on a file system."""
+    return node.store.root.absolute() if isinstance(node.store, LocalStore) else None
+
+
+def is_read_by(array: Any, sources: Iterable[Source]) -> bool:
+    """Return whether one of the sources reads this array, which workers can write."""
+    paths = {source.path for source in sources if isinstance(source, FileSource)}
+    if directory := root_directory(array):
+        return os.path.realpath(directory / array.path) in map(os.path.realpath, paths)
+    return Remote.of(array.store, array.path).label in paths
 
 
 def split_at_first_chunks(region: Box, chunks: Shape) -> Iterator[Box]:

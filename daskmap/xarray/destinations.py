@@ -27,8 +27,12 @@ class Destination:
 
     @property
     def directory(self) -> Path | None:
-        """The directory of a netCDF file."""
+        """The directory that holds the file or the store, if that is on a file system."""
         return None
+
+    def has_made(self, array: Any) -> bool:
+        """Return whether xarray has just made this Zarr array, perhaps in place of another."""
+        return False
 
     def leaves_chunks_open(self, array: Any) -> bool:
         """Return whether a Zarr array is one chunk only because its Tensor is, so that daskmap may choose others."""
@@ -47,14 +51,14 @@ class NetcdfFile(Destination):
     """The file of a call of `to_netcdf`."""
 
     path: Path
-    is_new: bool
+    is_new_file: bool
 
     @property
     def directory(self) -> Path:
         return self.path.parent
 
     def undo(self) -> str:
-        if not self.is_new:
+        if not self.is_new_file:
             return super().undo()
         self.path.unlink(missing_ok=True)
         return f"The unfinished file {self.path} has been deleted."
@@ -74,6 +78,16 @@ class ZarrGroup(Destination):
     """The arrays in which Tensors replace values."""
     old_shapes: Mapping[str, Shape] = field(default_factory=dict)
     """The shapes that its arrays had, if the call appends to them."""
+
+    @property
+    def directory(self) -> Path | None:
+        from daskmap.io.regions import root_directory
+
+        root = root_directory(self.group)
+        return root.parent if root else None
+
+    def has_made(self, array: Any) -> bool:
+        return _path_within(self.group, array) in self.new
 
     def leaves_chunks_open(self, array: Any) -> bool:
         return _path_within(self.group, array) in self.without_chunks and array.chunks == array.shape
@@ -114,7 +128,7 @@ def find_destination(targets: Sequence[Any]) -> Destination:
             return _zarr_group(variables, targets)
         path = variables["normalized_path"]
         if isinstance(path, str) and not is_url(path):
-            return NetcdfFile(Path(os.path.abspath(path)), is_new=variables["mode"] == "w")
+            return NetcdfFile(Path(os.path.abspath(path)), is_new_file=variables["mode"] == "w")
     return Destination()
 
 

@@ -12,6 +12,7 @@ from daskmap.api.creation import full
 from daskmap.api.inputs import asarray
 from daskmap.api.tensor import Tensor
 from daskmap.kernels.checks import is_numeric
+from daskmap.xarray.dask_manager import pass_tensors_through
 from daskmap.xarray.functions import apply_gufunc
 from daskmap.xarray.reading import is_lazy, lazy_decoder, tensor_of
 from daskmap.xarray.writing import store
@@ -24,6 +25,7 @@ class DaskmapManager(ChunkManagerEntrypoint[Any]):
 
     def __init__(self) -> None:
         self.array_cls = Tensor
+        pass_tensors_through()
 
     # Making Tensors
 

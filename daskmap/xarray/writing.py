@@ -23,7 +23,7 @@ from daskmap.program.access import Axes
 from daskmap.program.box import Box, Shape, compose, grow_block, relative_slices, slices_of, whole
 from daskmap.program.op import copy_op
 from daskmap.program.program import Variable
-from daskmap.program.values import View, result
+from daskmap.program.values import View, result, sources_of
 from daskmap.runtime.backend import MakeTarget
 from daskmap.runtime.select import stop_uploads_everywhere
 from daskmap.runtime.within_tasks import client_of_this_task
@@ -71,8 +71,9 @@ def _write_in_a_task(assignments: Sequence[Assignment], destination: Destination
 
 def _write(assignments: Sequence[Assignment], destination: Destination, options: Options) -> None:
     with _undo_on_failure(destination):
-        directory = destination.directory or read_options(options).scratch
-        if all(_can_workers_write(each.array) for each in assignments):
+        directory = read_options(options).scratch or destination.directory
+        is_shared = all(_can_workers_write(each.array) for each in assignments)
+        if is_shared and not _overwrites_an_input(assignments, destination):
             _write_on_workers(assignments, destination, options)
         elif directory:
             _write_through_scratch(assignments, directory, options)
@@ -103,6 +104,20 @@ def _can_workers_write(array: Any) -> bool:
     from daskmap.io.regions import is_shared
 
     return is_shared(array)
+
+
+def _overwrites_an_input(assignments: Sequence[Assignment], destination: Destination) -> bool:
+    """Return whether the program reads an array that it writes. Its chunks must then wait for the end of the run."""
+    from daskmap.io.regions import is_read_by
+
+    sources = sources_of([view_of(each.tensor).value for each in assignments])
+    arrays = [each.array for each in assignments if is_read_by(each.array, sources)]
+    for array in filter(destination.has_made, arrays):
+        raise ValueError(
+            f"the Dataset reads {array.basename} from the store that xarray has just emptied for it. "
+            'To replace variables with values that are computed from them, use mode="a".'
+        )
+    return bool(arrays)
 
 
 def _write_on_workers(assignments: Sequence[Assignment], destination: Destination, options: Options) -> None:
@@ -170,12 +185,12 @@ def _with_chunks(array: Any, chunks: Shape, destination: Destination) -> Any:
     return rechunked
 
 
-# netCDF, which has one writer
+# netCDF, which has one writer, and Zarr arrays that are inputs too
 
 
 def _write_through_scratch(assignments: Sequence[Assignment], directory: Path, options: Options) -> None:
     """Have the workers write scratch arrays, and copy those from this process, a block at a time."""
-    scratch = (read_options(options).scratch or directory) / f".daskmap-scratch-{uuid.uuid4().hex[:12]}"
+    scratch = directory / f".daskmap-scratch-{uuid.uuid4().hex[:12]}"
     targets: dict[int, Target] = {}
 
     def make_target(position: int, variable: Variable) -> Target:

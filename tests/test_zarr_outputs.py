@@ -1,0 +1,103 @@
+"""`to_zarr` writes the chunks, shards and names that are asked for, and keeps a dataset readable."""
+
+import os
+
+import fsspec
+import numpy as np
+import pytest
+import xarray as xr
+import zarr
+from arrays import assert_same, seq
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import daskmap as dm
+
+pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
+
+A = seq(14, 9)
+PACKED = {"dtype": "i2", "scale_factor": 0.5, "add_offset": 3.0, "_FillValue": -9999}
+
+
+@pytest.fixture(params=["path", "URL"])
+def root(request, tmp_path):
+    if request.param == "path":
+        yield str(tmp_path / "g.zarr")
+    else:
+        yield f"memory://{tmp_path.name}/g.zarr"
+        fsspec.filesystem("memory").rm(tmp_path.name, recursive=True)
+
+
+def test_chunks_shards_and_names_are_those_of_the_tensors_own_axes(tmp_path, cluster):
+    tensor = (dm.asarray(A) + 1).T[:, None]
+    names = ("x", None, "t")
+    tensor.to_zarr(tmp_path / "a", chunks=(2, 1, 3), shards=(4, 2, 6), dimension_names=names, **cluster.options)
+    array = zarr.open(tmp_path / "a")
+    assert (array.chunks, array.shards, array.metadata.dimension_names) == ((2, 1, 3), (4, 2, 6), names)
+    assert_same(array[...], (A + 1).T[:, None])
+
+
+@settings(max_examples=12)
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(1, 5), st.integers(1, 3)), max_size=3), st.booleans())
+def test_any_chunks_and_shards_hold_the_values(tmp_path_factory, axes, has_shards):
+    values = seq(*(extent for extent, _, _ in axes))
+    chunks = tuple(chunk for _, chunk, _ in axes)
+    shards = tuple(chunk * count for _, chunk, count in axes) if has_shards else None
+    path = tmp_path_factory.mktemp("any") / "a"
+    (-dm.asarray(values.T)).T.to_zarr(path, chunks=chunks, shards=shards, machine=dm.Machine(2, 2), spread=True)
+    assert zarr.open(path).chunks == chunks
+    assert_same(dm.load(path).compute(), -values)
+
+
+def test_a_sharded_result_streams_within_the_budget(tmp_path):
+    dm.random((600, 500), seed=1).to_zarr(tmp_path / "a", shards=(50, 100), memory="300 KiB")
+    assert_same(zarr.open(tmp_path / "a")[...], np.random.default_rng(1).random((600, 500)))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"chunks": (2,)}, "for each axis"),
+        ({"chunks": (2, 0)}, "positive"),
+        ({"chunks": "auto"}, "an integer"),
+        ({"chunks": 2, "shards": (4, 3)}, "multiple"),
+        ({"dimension_names": "tx"}, "a name for each axis"),
+        ({"dimension_names": (0, 1)}, "a string"),
+    ],
+)
+def test_bad_options_are_refused_before_anything_is_written(tmp_path, options, cause):
+    with pytest.raises((ValueError, TypeError), match=cause):
+        dm.asarray(A).to_zarr(tmp_path / "a", **options)
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize(("zarr_format", "consolidated"), [(3, True), (3, False), (2, True)])
+def test_a_dataset_still_opens_after_its_variables_are_replaced_and_added(root, zarr_format, consolidated):
+    attributes = {"units": "K", "valid_range": [0, 300]}
+    dataset = xr.Dataset({"a": (("t", "x"), A, attributes), "b": ("x", np.arange(9))})
+    form = {"group": "inner", "zarr_format": zarr_format, "consolidated": consolidated}
+    dataset.to_zarr(root, encoding={"a": PACKED}, **form)
+    (dm.load(f"{root}/inner/a", decode=True) * 2 - 2).to_zarr(f"{root}/inner/a", overwrite=True)
+    dm.asarray(np.arange(14)).to_zarr(f"{root}/inner/c", dimension_names=["t"])
+    expected = dataset.assign(a=(("t", "x"), A * 2 - 2, {"units": "K"}), c=("t", np.arange(14)))
+    opened = xr.open_zarr(root, chunks=None, **form).load()
+    xr.testing.assert_identical(opened, expected)
+    assert opened.c.dtype == np.int64
+
+
+def test_a_variable_that_would_not_suit_its_dataset_is_refused(root):
+    dataset = xr.Dataset({"a": (("t", "x"), A), "b": ("x", np.arange(9))})
+    dataset.to_zarr(root, zarr_format=2)
+    for values, options, cause in [(A.T, {}, "'x' has the extent 9"), (A[0], {}, "Pass dim"), (A, {"shards": 4}, "no sh")]:
+        with pytest.raises(ValueError, match=cause):
+            dm.asarray(values).to_zarr(f"{root}/a", overwrite=True, **options)
+    dm.asarray(A[:5]).to_zarr(f"{root}/a", overwrite=True)
+    xr.testing.assert_identical(xr.open_zarr(root, chunks=None), dataset.isel(t=slice(5)))
+
+
+@pytest.mark.parametrize("name", ["a::b.zarr", "n" * 250, "é" * 127, "in memory [1]*?#%20.zarr", "a://b"], ids=range(5))
+def test_any_name_is_a_path(tmp_path, monkeypatch, cluster, name):
+    monkeypatch.chdir(tmp_path)
+    for path in (f"./{name}", tmp_path / name):
+        dm.asarray(A).to_zarr(path, overwrite=True)
+    assert cluster.check(-dm.load(f"./{name}"), -A).client_bytes == A.nbytes
