@@ -16,6 +16,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
+import xarray
 import zarr
 from arrays import assert_same, sample
 from boxes import count, logged, ones
@@ -328,6 +329,20 @@ def test_work_goes_on_with_fewer_workers_when_they_retire(tmp_path):
         client.retire_workers([min(client.nthreads())])
         assert_same(result.result(), A @ B @ np.ones((257, 30)))
         assert len(client.nthreads()) == 2
+
+
+@pytest.mark.slow
+def test_a_dataset_that_is_being_written_outlives_a_death(options, tmp_path):
+    log = tmp_path / "log"
+    log.mkdir()
+    scaled = dm.from_function(logged(log, seconds=0.1), A.shape, float) * np.arange(211)
+    dataset = xarray.Dataset({"a": (("y", "x"), scaled), "b": (("y", "x"), -scaled), "c": ("y", scaled.sum(1))})
+    once(lambda: count(log) > 6, kill_one, options["client"])
+    with pytest.warns(RuntimeWarning, match="left the cluster"):
+        dataset.to_zarr(tmp_path / "a", consolidated=False, chunkmanager_store_kwargs=options | {"memory": "100 kB"})
+    expected = np.ones(A.shape) * np.arange(211)
+    for name, values in {"a": expected, "b": -expected, "c": expected.sum(1)}.items():
+        assert_same(zarr.open(tmp_path / "a" / name)[...], values)
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ import dask
 import fsspec
 import numpy as np
 import pytest
+import xarray
 import zarr
 from arrays import assert_same, sample
 from boxes import count, logged, ones
@@ -583,3 +584,22 @@ def test_a_write_outlasts_a_worker_that_dies_with_requests_in_flight(cluster, pr
         is_killed.set()
         writing.result()
     bucket.assert_holds_only("x", array)
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_xarray_writes_appends_and_reads_through_the_workers(client, bucket, proxy):
+    options = {"client": client, "spread": True}
+    dataset = xarray.Dataset({"a": (("t", "x"), A), "b": ("t", A[:, 0])})
+    lazy = dataset.chunk(chunked_array_type="daskmap")
+    encoding = {"a": {"chunks": (4, 8), "shards": (8, 16)}}
+    lazy.isel(t=slice(21)).to_zarr(bucket / "d", encoding=encoding, chunkmanager_store_kwargs=options)
+    lazy.isel(t=slice(21, None)).to_zarr(bucket / "d", append_dim="t", chunkmanager_store_kwargs=options)
+    dm.asarray(-A).to_zarr(bucket / "d/c", dimension_names=("t", "x"), **options)
+    expected = dataset.assign(c=-dataset.a)
+    opened = xarray.open_zarr(bucket / "d", chunked_array_type="daskmap")
+    xarray.testing.assert_identical(opened.compute(**options), expected)
+
+    fail_chunks(proxy, "PUT", 403)
+    with pytest.raises(PermissionError, match="have been deleted: d"):
+        lazy.rename(a="d")[["d"]].to_zarr(bucket / "d", mode="a", chunkmanager_store_kwargs=options)
+    xarray.testing.assert_identical(xarray.open_zarr(bucket / "d", chunks=None), expected)

@@ -283,7 +283,7 @@ def test_variables_may_be_replaced_by_what_is_computed_from_them(tmp_path):
     options = {"machine": dm.Machine(2, 2), "spread": True}
     save(swapped(xr.open_zarr(tmp_path / "a", **LAZY)), tmp_path / "a", "Zarr 3", options, mode="a")
     assert_identical(read(tmp_path / "a"), swapped(dataset))
-    with pytest.raises(ValueError, match='just emptied.*mode="a"'):
+    with pytest.raises(ValueError, match=r'just emptied.*mode="a"'):
         swapped(xr.open_zarr(tmp_path / "a", **LAZY)).to_zarr(tmp_path / "a", mode="w")
 
 
@@ -291,7 +291,9 @@ def test_chunk_keeps_tensors_and_sets_the_chunks_of_a_store(tmp_path):
     dataset = wrapped(weather()[["t"]]).chunk(time=7)
     assert isinstance(dataset.t.data, dm.Tensor)
     dataset.to_zarr(tmp_path / "a")
-    dataset.to_zarr(tmp_path / "b", zarr_format=2, encoding={"t": {"chunks": (5, 6, 8), "dtype": ">f8"}}, align_chunks=True)
+    dataset.to_zarr(
+        tmp_path / "b", zarr_format=2, encoding={"t": {"chunks": (5, 6, 8), "dtype": ">f8"}}, align_chunks=True
+    )
     for name, chunks in [("a", (7, 6, 8)), ("b", (5, 6, 8))]:
         assert zarr.open(tmp_path / name / "t").chunks == chunks
         assert_identical(xr.open_zarr(tmp_path / name, **LAZY).compute(), weather()[["t"]])

@@ -88,7 +88,11 @@ def test_a_dataset_still_opens_after_its_variables_are_replaced_and_added(root, 
 def test_a_variable_that_would_not_suit_its_dataset_is_refused(root):
     dataset = xr.Dataset({"a": (("t", "x"), A), "b": ("x", np.arange(9))})
     dataset.to_zarr(root, zarr_format=2)
-    for values, options, cause in [(A.T, {}, "'x' has the extent 9"), (A[0], {}, "Pass dim"), (A, {"shards": 4}, "no sh")]:
+    for values, options, cause in [
+        (A.T, {}, "'x' has the extent 9"),
+        (A[0], {}, "Pass dim"),
+        (A, {"shards": 4}, "no sh"),
+    ]:
         with pytest.raises(ValueError, match=cause):
             dm.asarray(values).to_zarr(f"{root}/a", overwrite=True, **options)
     dm.asarray(A[:5]).to_zarr(f"{root}/a", overwrite=True)

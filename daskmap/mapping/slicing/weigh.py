@@ -13,7 +13,7 @@ from daskmap.program.program import Program, TensorId
 from daskmap.program.values import Origin
 from daskmap.transforms.slicing.chain import Chain
 from daskmap.transforms.slicing.rewrite import can_slice, slice_steps
-from daskmap.transforms.streaming import output_of
+from daskmap.transforms.streaming import outputs_of
 
 _ROUGH_MARGIN = 1.15
 """A full search may make a rough plan this many times faster."""
@@ -134,6 +134,6 @@ def _uses_scratch(program: Program, schedule: Schedule) -> bool:
 
 
 def _written_tensors(program: Program) -> set[TensorId]:
-    """Return the tensor that the program writes to storage, and its copy there, if it writes one."""
-    output = output_of(program)
-    return set() if output is None else {output, *program.results}
+    """Return the tensors that the program writes to storage, and their copies there."""
+    outputs = outputs_of(program)
+    return {*outputs, *program.results} if outputs else set()
