@@ -234,7 +234,8 @@ def derived(dataset):
 def test_a_dataset_is_written_by_one_run(tmp_path, cluster, runs, form):
     encoding = {"t": PACKED | ({"chunks": (5, 3, 4), "shards": (10, 6, 4)} if form == "Zarr 3" else {})}
     save(derived(weather()), tmp_path / "expected", form, encoding=encoding)
-    with as_default(cluster):
+    # With a current client, xarray refuses to write NetCDF-3 through SciPy.
+    with contextlib.nullcontext() if form == "NetCDF-3" else as_default(cluster):
         save(derived(wrapped(weather())), tmp_path / "a", form, encoding=encoding)
     assert len(runs) == 1 and sorted(os.listdir(tmp_path)) == ["a", "expected"]
     written = read(tmp_path / "a", form)

@@ -1,6 +1,7 @@
 """`to_zarr` writes the chunks, shards and names that are asked for, and keeps a dataset readable."""
 
 import os
+from functools import partial
 
 import fsspec
 import numpy as np
@@ -10,8 +11,14 @@ import zarr
 from arrays import assert_same, seq
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from places import PADDING_BYTES, slow_unless
 
 import daskmap as dm
+from daskmap.api.driver import Driver
+from daskmap.api.outputs import IntoStorage
+from daskmap.api.tensor import view_of
+from daskmap.io.regions import RegionTarget
+from daskmap.program.box import whole
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 
@@ -47,6 +54,43 @@ def test_any_chunks_and_shards_hold_the_values(tmp_path_factory, axes, has_shard
     (-dm.asarray(values.T)).T.to_zarr(path, chunks=chunks, shards=shards, machine=dm.Machine(2, 2), spread=True)
     assert zarr.open(path).chunks == chunks
     assert_same(dm.load(path).compute(), -values)
+
+
+RESULTS = {
+    "inputs and repeats": lambda a, loop: [a, a, a.T, -a, -a],
+    "results that read results": lambda a, loop: [a @ a, (a @ a).sum(0), np.exp(a @ a / 99), (a @ a).max()],
+    "slices and loops": lambda a, loop: [(a + 1)[3:], (a + 1)[:, ::2], loop(0, 2, lambda i, v: a @ v, a[0]), a[0] * 2],
+}
+
+
+def loop_in_python(lower, upper, body, state):
+    for count in range(lower, upper):
+        state = body(count, state)
+    return state
+
+
+@pytest.mark.parametrize("memory", slow_unless([None, "150 KiB"], [None]))
+@pytest.mark.parametrize("program", RESULTS)
+def test_several_results_are_stored_by_one_run_that_goes_as_planned(tmp_path, cluster, program, memory):
+    values = np.random.default_rng(0).random((150, 150))
+    stored = dm.asarray(zarr.create_array(tmp_path / "in", data=values, chunks=(15, 30)))
+    views = [view_of(each) for each in RESULTS[program](stored, dm.fori_loop)]
+    arrays = []
+    make_targets = []
+    for number, view in enumerate(views):
+        chunks = (13 + number,) * len(view.shape)
+        arrays.append(zarr.create_array(tmp_path / str(number), shape=view.shape, dtype=view.dtype, chunks=chunks))
+        place = {"array": arrays[-1], "region": whole(view.shape), "draft_id": ""}
+        make_targets.append(partial(RegionTarget.create, axes=view.axes, **place))
+    into = IntoStorage(tmp_path, chunks=[array.chunks for array in arrays])
+    driver = Driver(views, into, cluster.options | {"memory": memory})
+    compiled = driver.compile()
+    measured = driver.write(compiled, make_targets, measured=True).measurement
+    schedule = compiled.executable.plan.schedule
+    assert measured.inter_node_bytes == sum(cost.inter_node_bytes for cost in schedule.costs)
+    assert measured.peak_bytes <= schedule.peak_bytes + PADDING_BYTES and measured.devices_used > 1
+    for array, expected in zip(arrays, RESULTS[program](values, loop_in_python), strict=True):
+        np.testing.assert_allclose(array[...], expected)
 
 
 def test_a_sharded_result_streams_within_the_budget(tmp_path):
