@@ -210,7 +210,7 @@ def _search(
     tried: list[PathChoices] = []
     failures = []
     for fraction in TASK_FRACTIONS:
-        start = first_algorithms(default.alternatives, fraction * request.memory)
+        start = first_algorithms(default.alternatives, request, fraction)
         if start not in tried:
             tried.append(start)
             traced, found = _search_from(start, computation, default, request, fuses)

@@ -11,11 +11,15 @@ TASK_FRACTIONS = (1 / 3, 1 / 12, 1 / 64)
 _MAX_CANDIDATES = 5
 
 
-def first_algorithms(alternatives: Sequence[Alternatives], task_bytes: float) -> PathChoices:
+def first_algorithms(alternatives: Sequence[Alternatives], request: Request, task_fraction: float) -> PathChoices:
     """Return the first algorithm of each operation whose tasks can be this small, unless that is its default."""
-    operations = (each for each in alternatives if isinstance(each, AlgorithmAlternatives))
-    chosen: PathChoices = {each: _first_within(each.choice.algorithms, task_bytes) for each in operations}
-    return {operation: number for operation, number in chosen.items() if number}
+    chosen: PathChoices = {}
+    for value in alternatives:
+        if isinstance(value, AlgorithmAlternatives):
+            algorithms = value.choice.algorithms
+            if number := _first_within(algorithms, task_fraction * request.memory, request):
+                chosen[value] = number
+    return chosen
 
 
 def rival_algorithms(algorithms: Sequence[Algorithm], start: int, request: Request) -> list[int]:
@@ -29,13 +33,21 @@ def rival_algorithms(algorithms: Sequence[Algorithm], start: int, request: Reque
         if not (leaves_devices_idle or algorithms[stop].is_rival):
             break
         stop += 1
-    fitting = [n for n in range(stop) if n != start and algorithms[n].least_bytes <= request.memory]
+    others = (number for number in _allowed(algorithms, request) if number < stop and number != start)
+    fitting = [number for number in others if algorithms[number].least_bytes <= request.memory]
     if len(fitting) > _MAX_CANDIDATES:
         # Of a long series of ever smaller blocks, the last are those that suit the number of devices.
         del fitting[1 : 1 - _MAX_CANDIDATES]
     return fitting
 
 
-def _first_within(algorithms: Sequence[Algorithm], task_bytes: float) -> int:
+def _first_within(algorithms: Sequence[Algorithm], task_bytes: float, request: Request) -> int:
     """Return the first algorithm whose tasks can be this small, or else the one whose tasks are smallest."""
-    return min(range(len(algorithms)), key=lambda number: max(algorithms[number].least_bytes, task_bytes))
+    return min(_allowed(algorithms, request), key=lambda number: max(algorithms[number].least_bytes, task_bytes))
+
+
+def _allowed(algorithms: Sequence[Algorithm], request: Request) -> range:
+    """Return the algorithms that may be taken. `spread` passes over the first ones, if only later ones can spread."""
+    must_spread = request.spread and request.topology.devices > 1
+    spreading = (number for number, algorithm in enumerate(algorithms) if algorithm.most_devices > 1)
+    return range(next(spreading, 0) if must_spread else 0, len(algorithms))

@@ -2,6 +2,7 @@
 
 import math
 
+from daskmap.mapping.lane_chunks import fit_to_lanes
 from daskmap.mapping.request import Request
 from daskmap.program.box import Shape
 from daskmap.program.program import Program, TensorId
@@ -50,6 +51,7 @@ def _chunk_shape(program: Program, tensor: TensorId, request: Request, is_remote
             break
         shortest = min(reversed(can_grow), key=chunks.__getitem__)
         chunks[shortest] = min(2 * chunks[shortest], extents[shortest])
+    chunks = fit_to_lanes(program, tensor, chunks, request.memory)
     while math.prod(chunks) > max(most_elements, 1):
         longest = chunks.index(max(chunks))
         chunks[longest] = -(-chunks[longest] // 2)

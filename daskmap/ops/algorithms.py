@@ -5,7 +5,7 @@ A *recipe* lists an operation's algorithms, and the mapper picks one once it kno
 
 from collections.abc import Hashable, Sequence
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 from daskmap.ops.movement import materialise
 from daskmap.program.access import axes_with
@@ -15,8 +15,8 @@ from daskmap.program.values import Algorithm, AlgorithmAlternatives, Choice, Val
 class Recipe(Hashable, Protocol):
     """An operation without its operands. It is a frozen dataclass, and equal ones compute the same."""
 
-    def algorithms(self, *operands: View) -> Sequence[Algorithm]:
-        """Return the algorithms for these operands, from the one with fewest steps to the one with smallest tasks.
+    def algorithms(self, *operands: Any, **keywords: Any) -> Sequence[Algorithm]:
+        """Return the algorithms for these Views, from the one with fewest steps to the one with smallest tasks.
 
         All give results of the same shapes and dtypes. Only the first may itself call `by_best_algorithm`.
         """

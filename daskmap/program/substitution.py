@@ -1,6 +1,6 @@
 """Rebuilds an expression graph on other inputs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,10 +20,13 @@ from daskmap.program.values import (
 class Substitution:
     """Replaces each source by a value of the same shape and dtype. Shared subexpressions stay shared."""
 
-    def __init__(self, replacement_for: Callable[[Source], Value]) -> None:
-        """`replacement_for` is called once for each source. Of an excerpt, it gets the source of the small box."""
+    def __init__(self, replacement_for: Callable[[Source], Value], known: Mapping[Value, Value] | None = None) -> None:
+        """`replacement_for` is called once for each source. Of an excerpt, it gets the source of the small box.
+
+        `known` has the values whose replacements are settled, and which are not looked into.
+        """
         self._replacement_for = replacement_for
-        self._rebuilt: dict[Value, Value] = {}
+        self._rebuilt = dict(known or {})
         self._loops: dict[Loop, Loop] = {}
 
     def apply(self, root: Value) -> Value:
