@@ -1,6 +1,7 @@
 """Builds a tile from pieces of other tiles. Slicing, gathering and merging partial results all work this way."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,8 +12,18 @@ from daskmap.kernels.arrays import aligned_empty
 from daskmap.kernels.loops import empty_like
 from daskmap.kernels.transfer import to_device
 from daskmap.kernels.transpose import copy, reshape_tile
-from daskmap.program.box import Shape, Slices
+from daskmap.program.box import Box, Shape, Slices
 from daskmap.program.op import Array, DType
+
+
+class OverwritingKernel(ABC):
+    """A kernel of one operand that is faster if it may overwrite that, as it may if the tile was joined just for it."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def overwrite(self, box: Box, tile: Array) -> Array:
+        """Return what calling the kernel does, perhaps in the tile's own memory."""
 
 
 @dataclass(frozen=True, slots=True)

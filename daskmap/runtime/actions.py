@@ -14,7 +14,7 @@ from daskmap.io.dask_arrays import BoxGraph, DaskSource
 from daskmap.io.zarr.targets import Target
 from daskmap.kernels.arithmetic import combine, convert
 from daskmap.kernels.arrays import allocation_of, namespace
-from daskmap.kernels.assembly import Assembly
+from daskmap.kernels.assembly import Assembly, OverwritingKernel
 from daskmap.kernels.precision import InTf32
 from daskmap.kernels.transfer import to_device
 from daskmap.lowering.graph import Compute, Load, Merge, Pick, Store, Task, TaskId, Trim, Upload
@@ -94,6 +94,8 @@ class TaskRunner:
                 kernel, *formula = map(self._fill_slots, self._kernels[number])
                 if formula:
                     return partial(_compute_with_epilogue, work, kernel, formula[0])
+                if isinstance(kernel, OverwritingKernel) and len(work.operands[0].parts) > 1:
+                    return partial(_compute, work, kernel.overwrite)
                 return partial(_compute, work, kernel)
             case Assembly():
                 return partial(_assemble, work)

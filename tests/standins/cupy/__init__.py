@@ -17,7 +17,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from cupy import cuda, linalg  # noqa: F401
+from cupy import cuda, fft, linalg  # noqa: F401
 from cupy._arrays import asarray, deferred, empty, ndarray  # noqa: F401
 from cupy._real import NAMES, TABLES
 
