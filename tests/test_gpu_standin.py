@@ -22,6 +22,8 @@ SUITES = {
     "batches": ["gemm_batch"],
     "stencils": ["stencil_kernels"],
     "sparse": ["ttm"],
+    "sorting": ["sorting", "fft"],
+    "numpy": ["float32_sums_on_gpus", "gpu_indexing"],
 }
 
 

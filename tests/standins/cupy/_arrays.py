@@ -191,6 +191,11 @@ class ndarray:
     def fill(self, value):
         self[...] = value
 
+    def sort(self, axis=-1):
+        if not self._host.flags.c_contiguous:
+            raise NotImplementedError("Sorting non-contiguous array is not supported.")
+        _streams.enqueue(lambda host=self._host: host.sort(axis, stable=True))
+
     def get(self, stream=None, order="C", out=None, blocking=True):
         """Only a copy to pinned memory can end after the call."""
         host = self._host
