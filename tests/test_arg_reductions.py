@@ -1,5 +1,7 @@
 """The positions of extremes, against NumPy's ties and NaNs."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from arrays import assert_same, sample
@@ -61,6 +63,17 @@ def test_nans_can_be_skipped_unless_there_is_nothing_else(find):
     x[:, 3] = np.nan
     with pytest.raises(ValueError, match="All-NaN"):
         find(dm.asarray(x), 0).compute(**TWO)
+
+
+def test_a_read_only_tile_is_searched_without_a_copy():
+    x = sample((200, 500))
+    x.flags.writeable = False
+    tracemalloc.start()
+    _, positions = FindExtreme("min", (1,), (500,))((range(200), range(500)), x)
+    _, peak_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak_bytes < x.nbytes / 4
+    assert_same(positions, x.argmin(1))
 
 
 def test_only_the_searched_axis_needs_elements():

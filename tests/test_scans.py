@@ -39,7 +39,7 @@ def fill_by_loop(array, axis, limit=None):
 @pytest.mark.parametrize(("shape", "axis"), [((1001,), 0), ((37, 20), 0), ((5, 41), 1)], ids=str)
 def test_a_running_sum_is_spread(place, shape, axis):
     x = sample(shape)
-    place.check(np.cumsum(dm.asarray(x), axis), np.cumsum(x, axis), spreads=x.ndim > 1)
+    place.check(np.cumsum(dm.asarray(x), axis), np.cumsum(x, axis))
 
 
 @for_any(
@@ -94,7 +94,7 @@ def test_numpys_functions_give_numpys_results(function):
 def test_gaps_are_filled_forward(tiling, limit):
     x = with_nans(sample((300,)))
     x[:3] = x[100:180] = np.nan
-    tiling.check(forward_fill(x, 0, limit), fill_by_loop(x, 0, limit), spreads=False)
+    tiling.check(forward_fill(x, 0, limit), fill_by_loop(x, 0, limit))
 
 
 def test_a_vector_larger_than_the_cluster_goes_from_zarr_to_zarr(cluster, tmp_path):

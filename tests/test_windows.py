@@ -7,7 +7,7 @@ from arrays import assert_same, sample
 from hypothesis import strategies as st
 from numpy.lib.stride_tricks import sliding_window_view
 from places import Place
-from plans import plan_within
+from plans import plan_within, schedule_of
 from programs import for_any, machines
 
 import daskmap as dm
@@ -114,7 +114,9 @@ def test_windows_are_right_on_any_machine_and_within_any_budget(program, rows, c
 def test_chains_widen_their_blocks_along_a_window(program):
     x = sample((3000, 2))
     place = Place(machine=dm.Machine(2, 2, cache_bytes=4096, memory_bandwidth=1e6, task_seconds=1e-7))
-    place.check(program(dm.asarray(x), 6), program(x, 6), memory=100_000)
+    plan, run = place.run([program(dm.asarray(x), 6)], memory=100_000)
+    assert schedule_of(plan).chains
+    assert_same(run.results[0], program(x, 6))
 
 
 @pytest.mark.parametrize(
@@ -171,3 +173,14 @@ def test_windows_run_on_a_gpu():
     mean, windows = dm.compute(rolling_mean(on_gpu, 11), rolling(on_gpu, 3)[::2], **TWO)
     assert_same(cupy.asnumpy(mean), rolling_mean(x, 11))
     assert_same(cupy.asnumpy(windows), rolling(x, 3)[::2])
+
+
+@pytest.mark.gpu
+def test_a_chain_with_halos_runs_on_a_gpu():
+    import cupy
+
+    x = with_nans(sample((600, 2)))
+    machine = dm.Machine(1, 2, cache_bytes=4096, memory_bandwidth=1e6, task_seconds=1e-7)
+    plan = dm.plan(rolling_mean(dm.asarray(cupy.asarray(x)) * 2, 5), into="client", machine=machine)
+    assert schedule_of(plan).chains
+    assert_same(cupy.asnumpy(plan.run().results[0]), rolling_mean(x * 2, 5))

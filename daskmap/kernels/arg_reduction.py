@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 
-from daskmap.kernels.arrays import namespace, on_gpu, permute
+from daskmap.kernels.arrays import address, namespace, on_gpu, permute
 from daskmap.kernels.formula import evaluate
 from daskmap.kernels.operators import along, as_three_axes, call, outermost_first
 from daskmap.kernels.scan import cpu
@@ -96,10 +97,18 @@ def _search_along(method: str, array: Array, axis: int) -> tuple[Array, Array]:
     def search(part: slice) -> None:
         parts = (each if shared is None else along(each, shared, part.start, part.stop) for each in (array, found))
         source, target = (each.transpose(searched_last) for each in parts)
-        target[..., 0] = getattr(source, f"arg{method}")(-1)
+        target[..., 0] = getattr(_as_writeable(source), f"arg{method}")(-1)
 
     parallel_for(search, 1 if shared is None else array.shape[shared], threads_for(array.size))
     return np.take_along_axis(array, found, axis), found
+
+
+def _as_writeable(array: Array) -> Array:
+    """Return the same memory, marked as writeable. NumPy's search writes nothing, but copies any other array."""
+    if array.flags.writeable:
+        return array
+    interface = array.__array_interface__ | {"data": (address(array), False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array)).view(array.dtype)
 
 
 def _search_down_rows(method: str, array: Array, axis: int, order: list[int]) -> tuple[Array, Array]:

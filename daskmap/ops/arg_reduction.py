@@ -23,6 +23,9 @@ def arg_reduce(method: str, view: View, axis: int | None, keepdims: bool) -> Vie
     kept = tuple(n for n in value_axes if n in others)
     dropped = [n for n in value_axes if n not in view.axes]
     searched = (*dropped, *(stored for n, stored in enumerate(view.axes) if n in axes and stored is not None))
+    # A tile that is not contiguous is copied. Several axes are searched in turn, so the last leaves larger results.
+    found_bytes = value.dtype.itemsize + 3 * POSITION.itemsize
+    tile_bytes = value.dtype.itemsize + (-(-found_bytes // value.shape[searched[-1]]) if len(searched) > 1 else 0)
     op = Op(
         label=f"arg{method}",
         indices=make_indices(value.shape, [Role.PARALLEL if n in kept else Role.REDUCED for n in value_axes]),
@@ -32,7 +35,7 @@ def arg_reduce(method: str, view: View, axis: int | None, keepdims: bool) -> Vie
         combine=Combine(KeepExtreme(method)),
         flops=_FLOPS,
         counted_flops=1,
-        workspace=(value.dtype.itemsize, 0, 3 * POSITION.itemsize),  # A tile that is not contiguous is copied.
+        workspace=(tile_bytes, 0, found_bytes),
     )
     _, positions = results(op, [value])
     result_axes = (stored for n, stored in enumerate(view.axes) if keepdims or n not in axes)
