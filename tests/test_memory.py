@@ -125,6 +125,8 @@ PROGRAMS = {
     "sliced product": ([(6000, 300)] * 2, lambda xp, a, b: (abs(a @ b.T) % 5 @ b).max(0)),
     "sum of products": ([(2000, 2000)] * 2, lambda xp, a, b: a @ b + 2 * (b @ b).T - a),
     "statistics": ([(4000, 3000)], lambda xp, a: xp.square(a - a.max(0)).sum(1)),
+    "scan": ([(3000, 2000)], lambda xp, a: np.cumsum(a, 0).argmax(0)),
+    "windows": ([(3000, 2000)], lambda xp, a: np.lib.stride_tricks.sliding_window_view(a, 11, 0).sum(-1)),
 }
 
 

@@ -137,14 +137,15 @@ def test_the_windowed_tensor_is_neither_held_nor_sent(reduction):
 
 def test_a_rolling_mean_of_anomalies_streams_from_zarr_to_zarr(cluster, tmp_path):
     x = with_nans(sample((6000, 10, 12)))
-    seasons = np.sin(np.arange(6000) / 58)[:, None, None]
+    climatology = sample((12, 10, 12))
+    month = np.arange(6000) // 30 % 12
     zarr.create_array(tmp_path / "x.zarr", data=x, chunks=(20, 10, 12))
-    mean = rolling_mean(dm.load(tmp_path / "x.zarr") * 2 - seasons, 31)
+    mean = rolling_mean(dm.load(tmp_path / "x.zarr") * 2 - dm.asarray(climatology)[month], 31)
     budget = x.nbytes // 16
     plan = dm.plan(mean, into=tmp_path / "y.zarr", memory=budget, **cluster.options)
-    assert plan.storage_bytes < 4 * x.nbytes
+    assert len(schedule_of(plan).chains) == 1
     mean.to_zarr(tmp_path / "y.zarr", memory=budget, **cluster.options)
-    assert_same(zarr.open_array(tmp_path / "y.zarr")[:], rolling_mean(x * 2 - seasons, 31))
+    assert_same(zarr.open_array(tmp_path / "y.zarr")[:], rolling_mean(x * 2 - climatology[month], 31))
 
 
 def test_windows_run_under_jit_and_in_loops():
