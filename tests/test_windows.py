@@ -135,17 +135,32 @@ def test_the_windowed_tensor_is_neither_held_nor_sent(reduction):
     assert plan.inter_node_bytes + plan.intra_node_bytes < x.nbytes / 4
 
 
-def test_a_rolling_mean_of_anomalies_streams_from_zarr_to_zarr(cluster, tmp_path):
+def smooth_anomalies(x, climatology):
+    month = np.arange(len(x)) // 30 % 12
+    return rolling_mean(x * 2 - climatology[month], 31)
+
+
+def test_a_rolling_mean_of_anomalies_streams_from_zarr(cluster, tmp_path):
     x = with_nans(sample((6000, 10, 12)))
     climatology = sample((12, 10, 12))
-    month = np.arange(6000) // 30 % 12
     zarr.create_array(tmp_path / "x.zarr", data=x, chunks=(20, 10, 12))
-    mean = rolling_mean(dm.load(tmp_path / "x.zarr") * 2 - dm.asarray(climatology)[month], 31)
+    smooth = smooth_anomalies(dm.load(tmp_path / "x.zarr"), dm.asarray(climatology))
+    expected = smooth_anomalies(x, climatology)
     budget = x.nbytes // 16
-    plan = dm.plan(mean, into=tmp_path / "y.zarr", memory=budget, **cluster.options)
+
+    plan, run = cluster.run([smooth.mean((1, 2))], memory=budget)
+    assert schedule_of(plan).chains
+    assert_same(run.results[0], expected.mean((1, 2)))
+    smooth.to_zarr(tmp_path / "y.zarr", memory=budget, **cluster.options)
+    assert_same(zarr.open_array(tmp_path / "y.zarr")[:], expected)
+
+
+def test_twenty_years_of_anomalies_go_from_zarr_to_zarr_with_nothing_spilled(tmp_path):
+    zarr.create_array(tmp_path / "x.zarr", shape=(7300, 180, 360), dtype="float32", chunks=(30, 180, 360))
+    smooth = smooth_anomalies(dm.load(tmp_path / "x.zarr"), dm.symbol((12, 180, 360), "float32"))
+    plan = dm.plan(smooth, into=tmp_path / "y.zarr", machine=dm.Machine(1, 2), memory="230 MiB")
     assert len(schedule_of(plan).chains) == 1
-    mean.to_zarr(tmp_path / "y.zarr", memory=budget, **cluster.options)
-    assert_same(zarr.open_array(tmp_path / "y.zarr")[:], rolling_mean(x * 2 - climatology[month], 31))
+    assert len(schedule_of(plan).stored) == 2
 
 
 def test_windows_run_under_jit_and_in_loops():
