@@ -140,6 +140,7 @@ def smooth_anomalies(x, climatology):
     return rolling_mean(x * 2 - climatology[month], 31)
 
 
+@pytest.mark.slow
 def test_a_rolling_mean_of_anomalies_streams_from_zarr(cluster, tmp_path):
     x = with_nans(sample((6000, 10, 12)))
     climatology = sample((12, 10, 12))

@@ -29,6 +29,9 @@ _TOLERATED_SLOWDOWN = 1.005
 """Blocks that are this nearly as fast are taken for being smaller, which leaves memory for overlap."""
 _HOPELESS_SLOWDOWN = 1.25
 """Smaller blocks will not make up for this much by fitting the cache."""
+_WINDOWS_PER_BLOCK = 12
+_AMPLE_BLOCK_POINTS = 1 << 20
+"""A block is at most so many windows long, unless it would then have fewer points than this."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +88,7 @@ class _Cutter:
         self._total_bytes = np.array([tile.total for tile in tiles], float)[:, None]
         self._room = room
         self._mirrored = list(slicing.mirrored or ())
+        self._halo = slicing.halo
         self._share = np.array(slicing.block, float)[:, None]
         """The lengths of one device's share."""
         self._box = self._share
@@ -131,6 +135,10 @@ class _Cutter:
     def cut_into_blocks(self) -> tuple[float, float, Floats]:
         """Return the seconds, the bytes and the lengths of the fastest blocks that fit, or else of the smallest."""
         lengths = self._box.copy()
+        # Halos favour long blocks. But a chain that streams has short rounds, which would cut those to slivers.
+        for index in np.flatnonzero(self._halo):
+            ample_length = math.ceil(_AMPLE_BLOCK_POINTS * lengths[index, 0] / lengths.prod())
+            lengths[index] = min(lengths[index, 0], max(_WINDOWS_PER_BLOCK * (self._halo[index] + 1), ample_length))
         lengths[self._mirrored] = lengths[self._mirrored].min(initial=math.inf)
         seconds, workspace_bytes = (each.item() for each in self._cost(self._share, lengths))
         most_seconds = max(_MAX_SLOWDOWN * seconds, _PATIENT_SECONDS)
