@@ -23,13 +23,6 @@ class StoredTensor:
     """How many of those chunks may be in flight at once."""
 
 
-def output_of(program: Program) -> TensorId | None:
-    """Return the tensor that the program's last step writes to storage, or None if it has no such step."""
-    if program.steps and program.steps[-1].op.primitive is Primitive.STORE:
-        return program.steps[-1].inputs[0]
-    return None
-
-
 def outputs_of(program: Program) -> tuple[TensorId, ...]:
     """Return the tensor that each result is a stored copy of, or nothing if the results do not go to storage."""
     copied = {step.outputs[0]: step.inputs[0] for step in program.steps if step.op.primitive is Primitive.STORE}
@@ -95,12 +88,12 @@ def keep_in_storage(program: Program, stored: Sequence[StoredTensor]) -> Program
 def chunks_read(program: Program, step: int) -> dict[int, set[int | None]]:
     """Return, for each index of a step, the lengths of its operands' chunks along it.
 
-    None stands for an operand that has no chunks, or that the step does not read as it lies.
+    None stands for an operand that has no chunks, or that the step reads neither as it lies nor by windows.
     """
     lengths: dict[int, set[int | None]] = {}
     for read, tensor in enumerate(program.steps[step].inputs):
         storage = program.tensors[tensor].storage
-        axes = program.plain_axes(Use(step, read))
+        axes = program.window_axes(Use(step, read))
         along = dict(zip(axes, storage.chunks, strict=True)) if storage and axes is not None else {}
         for index in program.steps[step].op.reads[read].indices:
             lengths.setdefault(index, set()).add(along.get(index))
