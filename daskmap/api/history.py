@@ -90,8 +90,7 @@ def _persist_state(steps: set[Hashable], limit: int, generation: int) -> None:
         if value not in changed and not changed.isdisjoint(_operands_of(value)):
             changed.add(value)
     unchanged = {value: value for value in needed if value not in changed}
-    substitution = Substitution(lambda source: source)
-    substitution._rebuilt.update(unchanged | replacements)
+    substitution = Substitution(lambda source: source, known=unchanged | replacements)
     for tensor, view in live:
         if view.value in changed and tensor._view is view:
             tensor._view = View(substitution.apply(view.value), view.axes)
