@@ -35,11 +35,9 @@ from daskmap.api.machine import Machine
 from daskmap.api.namespace_info import ARRAY_API_VERSION as __array_api_version__
 from daskmap.api.namespace_info import NamespaceInfo as __array_namespace_info__
 from daskmap.api.numpy import attributes as _attributes  # noqa: F401
+from daskmap.api.numpy import binning as _binning  # noqa: F401
 from daskmap.api.numpy import in_place as _in_place  # noqa: F401
 from daskmap.api.numpy import lazy_form_of as _lazy_form_of
-from daskmap.api.numpy import quantiles as _quantiles  # noqa: F401
-from daskmap.api.numpy import sets as _sets  # noqa: F401
-from daskmap.api.numpy import sorting as _sorting  # noqa: F401
 from daskmap.api.numpy import ufunc_reductions as _ufunc_reductions  # noqa: F401
 from daskmap.api.numpy import windows as _windows  # noqa: F401
 from daskmap.api.numpy.arg_reductions import argmax, argmin
@@ -52,8 +50,11 @@ from daskmap.api.numpy.indexing import bincount, nonzero, pad, repeat, take, tak
 from daskmap.api.numpy.joining import concatenate, stack
 from daskmap.api.numpy.likes import empty_like, full_like, ones_like, zeros_like
 from daskmap.api.numpy.products import diagonal, einsum, matmul, outer, tensordot, trace, vecdot
+from daskmap.api.numpy.quantiles import median, quantile
 from daskmap.api.numpy.reductions import all, any, max, mean, min, prod, std, sum, var
 from daskmap.api.numpy.scans import cumprod, cumsum, cumulative_prod, cumulative_sum, diff
+from daskmap.api.numpy.sets import isin, unique, unique_all, unique_counts, unique_inverse, unique_values
+from daskmap.api.numpy.sorting import argsort, searchsorted, sort
 from daskmap.api.numpy.standard_ufuncs import (
     abs, acos, acosh, add, asin, asinh, atan, atan2, atanh, bitwise_and, bitwise_invert, bitwise_left_shift, bitwise_or,
     bitwise_right_shift, bitwise_xor, ceil, copysign, cos, cosh, divide, equal, exp, expm1, floor, floor_divide,
@@ -81,21 +82,22 @@ if not _typing.TYPE_CHECKING:  # A type checker would accept any name at all.
 __all__ = [
     "DaskmapError", "DoesNotFit", "FormatError", "LimitExceeded", "Machine", "Plan", "Ragged", "Run", "SparseArray",
     "Stencil", "Tensor", "WorkerLost", "__array_api_version__", "__array_namespace_info__", "__version__", "abs",
-    "acos", "acosh", "add", "all", "any", "apply", "arange", "argmax", "argmin", "asarray", "asin", "asinh", "astype",
-    "atan", "atan2", "atanh", "bincount", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or",
+    "acos", "acosh", "add", "all", "any", "apply", "arange", "argmax", "argmin", "argsort", "asarray", "asin", "asinh",
+    "astype", "atan", "atan2", "atanh", "bincount", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or",
     "bitwise_right_shift", "bitwise_xor", "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast",
     "ceil", "clip", "complex64", "complex128", "compute", "concat", "concatenate", "conj", "copysign", "cos", "cosh",
     "count_nonzero", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "diagonal", "diff", "divide", "e",
     "einsum", "empty", "empty_like", "equal", "exp", "expand_dims", "expm1", "eye", "fft", "finfo", "flip", "float32",
     "float64", "floor", "floor_divide", "fori_loop", "from_dlpack", "from_function", "full", "full_like", "gemm_batch",
     "greater", "greater_equal", "hypot", "iinfo", "imag", "inf", "int8", "int16", "int32", "int64", "isdtype",
-    "isfinite", "isinf", "isnan", "jit", "less", "less_equal", "linalg", "linspace", "load", "local_cluster", "log",
-    "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "matmul",
-    "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min", "minimum", "moveaxis", "multiply", "nan",
+    "isfinite", "isin", "isinf", "isnan", "jit", "less", "less_equal", "linalg", "linspace", "load", "local_cluster",
+    "log", "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "matmul",
+    "matrix_transpose", "max", "maximum", "mean", "median", "meshgrid", "min", "minimum", "moveaxis", "multiply", "nan",
     "negative", "newaxis", "nextafter", "nonzero", "not_equal", "ones", "ones_like", "outer", "pad", "permute_dims",
-    "persist", "pi", "plan", "positive", "pow", "prod", "random", "real", "reciprocal", "remainder", "repeat",
-    "reshape", "result_type", "roll", "round", "sign", "signbit", "sin", "sinh", "sqrt", "square", "squeeze", "stack",
-    "std", "stencil", "subtract", "sum", "symbol", "take", "take_along_axis", "tan", "tanh", "tensordot", "tile",
-    "trace", "transpose", "tril", "triu", "trunc", "ttm", "uint8", "uint16", "uint32", "uint64", "unstack", "var",
+    "persist", "pi", "plan", "positive", "pow", "prod", "quantile", "random", "real", "reciprocal", "remainder",
+    "repeat", "reshape", "result_type", "roll", "round", "searchsorted", "sign", "signbit", "sin", "sinh", "sort",
+    "sqrt", "square", "squeeze", "stack", "std", "stencil", "subtract", "sum", "symbol", "take", "take_along_axis",
+    "tan", "tanh", "tensordot", "tile", "trace", "transpose", "tril", "triu", "trunc", "ttm", "uint8", "uint16",
+    "uint32", "uint64", "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack", "var",
     "vecdot", "wait", "where", "while_loop", "zeros", "zeros_like",
 ]  # fmt: skip
