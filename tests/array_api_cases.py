@@ -158,7 +158,7 @@ REDUCTIONS = {
 SORTING = {
     **_calls("sort argsort", lambda f, x: f(x.cube, axis=x.axis, descending=x.keepdims, stable=True)),
     "searchsorted": lambda xp, x: xp.searchsorted(x.sorted, x.real, side="left" if x.keepdims else "right"),
-    "isin": lambda xp, x: xp.isin(x.ints, x.counts[:2], invert=x.keepdims),
+    "isin": lambda xp, x: xp.isin(x.ints, x.counts[:2]),  # array-api-strict ignores `invert`, so NumPy checks that.
     "nonzero": lambda xp, x: xp.nonzero(x.ints),
     "unique_all": _unique_all,
     "unique_counts": _unique_counts,

@@ -33,6 +33,7 @@ CALLS = {
     ],
     "select": lambda t: [np.select([t(A) > 1, A < 0, V > 0], [t(V), 2, A]), np.select([t(B) > 0], [t(V)], np.nan)],
     "complex": lambda t: [np.angle(t(CUBE), deg=True), np.angle(t(V)), np.isreal(t(CUBE)), np.iscomplex(t(A))],
+    "isin": lambda t: [np.isin(t(B), [1, -2], invert=True)],
     "sinc": lambda t: [np.sinc(t(V) / 4), np.sinc(t(B) / 3)],
     "cov": lambda t: [np.cov(t(A)), np.cov(t(CUBE[0]), CUBE[1], rowvar=False, ddof=0), np.cov(t(V), bias=True)],
     "corrcoef": lambda t: [np.corrcoef(t(A), V), np.corrcoef(t(V))],
