@@ -113,6 +113,12 @@ def test_a_volume_takes_as_few_steps_as_keep_the_devices_busy(devices, steps):
     assert labels_of(dm.plan(dm.fft.fftn(dm.symbol((32, 32, 32), "complex128")), machine=machine)) == ["fft"] * steps
 
 
+def test_a_program_too_long_for_trials_still_spreads_its_transforms():
+    volume = dm.symbol((1024,) * 3, "complex64")
+    plan = dm.plan(dm.fft.fftn(volume), machine=dm.Machine(1, 8), memory="400 GB", effort=0.001)
+    assert labels_of(plan) == ["fft", "fft"]
+
+
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_slabs_follow_how_the_operand_lies_and_cross_once(cluster, axis):
     x = sample((16, 16, 16), "complex128")

@@ -159,6 +159,27 @@ def test_sorts_work_under_jit_in_loops_and_behind_slices():
     FOUR.check([looped, np.sort((dm.asarray(x) + 1)[3:])[:5]], [np.sort(x), np.sort(x[3:] + 1)[:5]], effort=0.2)
 
 
+@pytest.mark.parametrize("length", [30, 300])
+@pytest.mark.parametrize(
+    "function",
+    [
+        np.sort,
+        np.argsort,
+        np.median,
+        np.nanmedian,
+        np.fft.rfft,
+        lambda a, axis: np.searchsorted(np.arange(300) / 300, a),
+    ],
+)
+def test_a_slice_of_the_lanes_reads_only_those(function, length):
+    x = np.random.default_rng(0).random((length, 900, 4))
+    asked = []
+    tensor = dm.from_function(lambda box: asked.append(x[box].size) or x[box], x.shape, x.dtype)
+    key = (..., slice(8, 2, -2), 1)
+    assert_same(function(tensor, axis=0)[key].compute(), function(x, axis=0)[key])
+    assert sum(asked) <= length * 5
+
+
 AXES = st.sampled_from([0, None, -1, (0, -1), ()])
 PROBABILITIES = st.sampled_from([0.3, [0.0, 0.25, 0.5, 1.0], 1, [[0.1, 0.9], [0.5, 0.75]]])
 REAL_DTYPES = st.sampled_from(["float64", "float32", "int32"])

@@ -21,7 +21,7 @@ from daskmap.mapping.schedule import Infeasible, StepMapping
 from daskmap.program.builder import Builder, PathChoices, TracedProgram
 from daskmap.program.layout import Layout
 from daskmap.program.program import Program, TensorId
-from daskmap.program.values import Origin, Source, Value
+from daskmap.program.values import AlgorithmAlternatives, Origin, Source, Value
 from daskmap.transforms.fusion import fuse
 from daskmap.transforms.pushdown import Pushdown, push_slices
 from daskmap.transforms.requests import limit_requests
@@ -228,10 +228,9 @@ def _search_from(
     def program_along(paths: PathChoices) -> Program:
         return computation.trace(request.memory, paths, fuses).program
 
-    paths = start
-    if not computation.pins:
-        program = program_along(start) if start else default.program
-        paths = choose_paths(program, default.alternatives, program_along, request, start)
+    # Trials know nothing of pins. They still tell which algorithm suits the operands, but einsums keep their paths.
+    free = [each for each in default.alternatives if not computation.pins or isinstance(each, AlgorithmAlternatives)]
+    paths = choose_paths(program_along(start) if start else default.program, free, program_along, request, start)
     traced = computation.trace(request.memory, paths, fuses) if paths else default
     pinned = replace(request, pins=computation.pinned_tensors(traced))
     found = best_schedule(traced.program, pinned)

@@ -9,6 +9,8 @@ from daskmap.program.values import Algorithm, AlgorithmAlternatives, Alternative
 TASK_FRACTIONS = (1 / 3, 1 / 12, 1 / 64)
 """The share of the budget that an algorithm's smallest task may take. A later one is for when no plan has fitted."""
 _MAX_CANDIDATES = 5
+_LONG_TASK_DISPATCHES = 10
+"""A task is long if a pass over its memory takes as long as giving so many devices their tasks."""
 
 
 def first_algorithms(alternatives: Sequence[Alternatives], request: Request, task_fraction: float) -> PathChoices:
@@ -42,8 +44,19 @@ def rival_algorithms(algorithms: Sequence[Algorithm], start: int, request: Reque
 
 
 def _first_within(algorithms: Sequence[Algorithm], task_bytes: float, request: Request) -> int:
-    """Return the first algorithm whose tasks can be this small, or else the one whose tasks are smallest."""
-    return min(_allowed(algorithms, request), key=lambda number: max(algorithms[number].least_bytes, task_bytes))
+    """Return the first algorithm whose tasks can be this small, or else the one whose tasks are smallest.
+
+    One whose long tasks leave many devices idle comes last, since a long program gets no trials to find a better.
+    """
+    topology = request.topology
+    long_task_bytes = _LONG_TASK_DISPATCHES * topology.rates.dispatch_seconds * topology.rates.memory_bandwidth
+
+    def drawbacks(number: int) -> tuple[float, bool]:
+        algorithm = algorithms[number]
+        wastes_devices = algorithm.least_bytes > long_task_bytes and 2 * algorithm.most_devices <= topology.devices
+        return max(algorithm.least_bytes, task_bytes), wastes_devices
+
+    return min(_allowed(algorithms, request), key=drawbacks)
 
 
 def _allowed(algorithms: Sequence[Algorithm], request: Request) -> range:

@@ -19,6 +19,7 @@ from daskmap.program.values import (
     Value,
 )
 from daskmap.transforms.pushdown.graph import Graph, Node, Selection, is_slice, loop_inputs
+from daskmap.transforms.pushdown.lanes import lane_rule_for
 from daskmap.transforms.pushdown.parts import PartChooser
 from daskmap.transforms.pushdown.rebuilding import Rebuilder
 from daskmap.transforms.pushdown.rules import rule_for
@@ -52,7 +53,7 @@ def push_slices(
     rules = {}
     for node in graph.nodes:
         stays_whole = node.is_fixed or (isinstance(node.value, Source) and not may_crop(node.value))
-        if not stays_whole and (rule := rule_for(node.value)):
+        if not stays_whole and (rule := rule_for(node.value) or lane_rule_for(node.value)):
             rules[node] = rule
     parts = PartChooser(graph.nodes, rules, results).choose()
     rebuilder = Rebuilder(rules, parts)
