@@ -24,6 +24,8 @@ SUITES = {
     "sparse": ["ttm"],
     "sorting": ["sorting", "fft"],
     "numpy": ["float32_sums_on_gpus", "gpu_indexing"],
+    "scans": ["scans", "arg_reductions", "windows"],
+    "libraries": ["array_api_on_gpus", "xarray"],
 }
 
 
