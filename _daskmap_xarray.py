@@ -6,7 +6,6 @@ them all, so this one lies outside the package, and imports it only once the man
 
 import sys
 from functools import cached_property
-from importlib import import_module
 from typing import Any
 
 from xarray.namedarray.parallelcompat import ChunkManagerEntrypoint
@@ -21,8 +20,7 @@ class LazyManager(ChunkManagerEntrypoint[Any]):
     """Stands for `daskmap.xarray.DaskmapManager`."""
 
     def __init__(self) -> None:
-        if "daskmap" in sys.modules:  # Tensors may be in use already.
-            import_module("daskmap.xarray").DaskmapManager()
+        """Import nothing yet."""
 
     @cached_property
     def _manager(self) -> ChunkManagerEntrypoint[Any]:

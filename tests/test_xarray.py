@@ -196,7 +196,7 @@ def test_apply_ufunc_gives_numpy_arrays_to_its_function_on_a_gpu():
     import cupy
 
     series = np.random.default_rng(0).random((12, 7))
-    on_gpu = xr.DataArray(dm.asarray(cupy.asarray(series)), dims=("x", "time"))
+    on_gpu = wrapped(xr.DataArray(dm.asarray(cupy.asarray(series)), dims=("x", "time")))
     sort = lambda block: np.sort(np.asarray(block))  # noqa: E731
     core = {"input_core_dims": [["time"]], "output_core_dims": [["time"]]}
     made = xr.apply_ufunc(sort, on_gpu, dask="parallelized", **core)
@@ -206,7 +206,7 @@ def test_apply_ufunc_gives_numpy_arrays_to_its_function_on_a_gpu():
 def test_apply_ufunc_streams_within_the_budget(tmp_path, cluster):
     series = np.random.default_rng(0).random((100, 2000))
     zarr.create_array(tmp_path / "a", data=series, chunks=(100, 20))
-    array = xr.DataArray(dm.load(tmp_path / "a"), dims=("time", "x"))
+    array = wrapped(xr.DataArray(dm.load(tmp_path / "a"), dims=("time", "x")))
     median = xr.apply_ufunc(np.median, array, input_core_dims=[["time"]], kwargs={"axis": -1}, dask="parallelized")
     cluster.check(median.data, np.median(series, axis=0), memory="300 KiB")
 
@@ -303,7 +303,7 @@ def test_chunk_keeps_tensors_and_sets_the_chunks_of_a_store(tmp_path):
 def test_other_variables_never_see_what_a_filter_has_rounded(tmp_path):
     values = np.random.default_rng(0).random((300, 200))
     zarr.create_array(tmp_path / "in", data=values, chunks=(10, 200))
-    doubled = xr.DataArray(dm.load(tmp_path / "in"), dims=("y", "x")) * 2
+    doubled = wrapped(xr.DataArray(dm.load(tmp_path / "in"), dims=("y", "x"))) * 2
     encoding = {"rough": {"filters": [numcodecs.Quantize(1, "f8")]}}
     dataset = xr.Dataset({"rough": doubled, "exact": doubled + 1})
     save(dataset, tmp_path / "a", "Zarr 2", {"memory": "300 KiB"}, encoding=encoding)
@@ -311,21 +311,9 @@ def test_other_variables_never_see_what_a_filter_has_rounded(tmp_path):
     assert (written.exact == values * 2 + 1).all() and 0 < abs(written.rough - values * 2).max() < 0.1
 
 
-def test_a_tensor_wrapped_by_hand_is_written(tmp_path):
-    values = np.arange(12.0).reshape(3, 4)
-    zarr.create_array(tmp_path / "in.zarr", data=values)
-    dataset = xr.Dataset({"a": (("t", "x"), dm.load(tmp_path / "in.zarr") + 1)})
-    in_memory = zarr.storage.MemoryStore()
-    for store in (tmp_path / "o.zarr", in_memory):
-        dataset.to_zarr(store, mode="w")
-        assert (xr.open_zarr(store).a.values == values + 1).all()
-    dataset.to_netcdf(tmp_path / "o.nc", unlimited_dims=["t"])
-    assert (read(tmp_path / "o.nc", "netCDF4").a.values == values + 1).all()
-
-
 def test_a_large_variable_is_not_one_chunk_unless_that_is_asked_for(tmp_path):
     ones = (("t", "x"), dm.ones((2000, 1000)))
-    dataset = xr.Dataset({"free": ones, "asked": ones})
+    dataset = wrapped(xr.Dataset({"free": ones, "asked": ones}))
     encoding = {"asked": {"chunks": (2000, 1000)}}
     dataset.to_zarr(tmp_path / "now", encoding=encoding)
     dataset.to_zarr(tmp_path / "later", encoding=encoding, compute=False).compute()

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Self
 
 from daskmap.api.arguments import Location
+from daskmap.api.chunked import chunked_like
 from daskmap.api.driver import Driver, check_fits_the_client, check_has_data, start_draft
 from daskmap.api.options import Options
 from daskmap.api.outputs import IntoStorage
@@ -87,7 +88,7 @@ def persist_views(
     driver = Driver(views, "workers", options, related=used_in)
     compiled = driver.compile_for(used_in) if used_in else driver.compile()
     results: Sequence[Any] = driver.run(compiled).results
-    persisted = [_keep_name(view, result) for view, result in zip(views, results, strict=True)]
+    persisted = [chunked_like(view, _keep_name(view, result)) for view, result in zip(views, results, strict=True)]
     if draft and persisted:
         _write_checkpoint(persisted, draft, options)
     return persisted

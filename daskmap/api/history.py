@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Protocol
 
+from daskmap.api.chunked import chunked_like
 from daskmap.api.computable import persist_views
 from daskmap.api.driver import Driver
 from daskmap.errors import DoesNotFit
@@ -93,7 +94,7 @@ def _persist_state(steps: set[Hashable], limit: int, generation: int) -> None:
     substitution = Substitution(lambda source: source, known=unchanged | replacements)
     for tensor, view in live:
         if view.value in changed and tensor._view is view:
-            tensor._view = View(substitution.apply(view.value), view.axes)
+            tensor._view = chunked_like(view, View(substitution.apply(view.value), view.axes))
 
 
 def _size_limits(root: Value, history: Sequence[Value]) -> list[int]:

@@ -5,7 +5,7 @@ import operator
 import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self, TypeAlias, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, Unpack
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from daskmap.api.arguments import Casting, Location, densify_error, optional_dtype, refuse_out, unpack_varargs
 from daskmap.api.bare_operands import watched
+from daskmap.api.chunked import as_chunked, chunked_like, is_chunked
 from daskmap.api.computable import Computable, Unflatten, compute_all, persist_all, persist_views, write_zarr
 from daskmap.api.data_shapes import compute_for_shape
 from daskmap.api.device import DEVICE, check_device
@@ -22,6 +23,7 @@ from daskmap.api.methods import Methods
 from daskmap.api.operators import Operators, is_labelled
 from daskmap.api.options import Options
 from daskmap.api.ufunc_calls import call_ufunc
+from daskmap.api.xarray_writer import goes_to_chunk_manager
 from daskmap.io.destinations import Destination
 from daskmap.io.opening import array_view, source_for
 from daskmap.io.placeholders import Placeholder
@@ -114,6 +116,15 @@ def _assigned_view(value: TensorLike, dtype: DType) -> View:
     return astype(view_of(value.todense() if isinstance(value, Tensor) else value), dtype)
 
 
+def _one_chunk(shape: Sequence[int]) -> tuple[tuple[int, ...], ...]:
+    return tuple((extent,) for extent in shape)
+
+
+def chunked_tensor(view: View) -> "Tensor":
+    """Return a Tensor that xarray takes to be chunked, as it does all that are made from it."""
+    return Tensor(as_chunked(view))
+
+
 def computables_in(given: Any) -> list[Computable]:
     """Return the lazy objects in None, in one tensor, or in a list or a tuple of tensors."""
     if given is None:
@@ -158,17 +169,30 @@ class Tensor(Methods, Operators):
     np.float64(3.0)
     """
 
-    __slots__ = ("_chunks", "_view")
-    _chunks: tuple[tuple[int, ...], ...]
-    """Only the result of `rechunk` has it."""
+    # Without `chunks` in the class, even a static look-up tells which Tensors have them, as xarray's protocols need.
+    __slots__ = ("__dict__", "_view")
+    chunks: tuple[tuple[int, ...], ...]
+    """Only a Tensor that descends from xarray's chunk manager has them. They have no effect on the plan."""
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, view: View) -> None:
         if not isinstance(view, View):
             raise TypeError("make a Tensor with daskmap.asarray")
         super().__init__()
-        self._view = view
+        self._set_view(view)
         track(self)
+
+    def _set_view(self, view: View) -> None:
+        self._view = view
+        if is_chunked(view.value):
+            vars(self).setdefault("chunks", _one_chunk(view.shape))
+
+    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            if name == "chunks" and goes_to_chunk_manager(self, sys._getframe(1)):
+                return _one_chunk(self.shape)
+            return object.__getattribute__(self, name)  # It raises the usual error.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -204,11 +228,6 @@ class Tensor(Methods, Operators):
     def device(self) -> str:
         """The device of the array API. It is always "auto", since the plan chooses where the work is done."""
         return DEVICE
-
-    @property
-    def chunks(self) -> tuple[tuple[int, ...], ...]:
-        """What `rechunk` was given, or else one chunk for each axis. It is for xarray: the plan chooses the tiles."""
-        return getattr(self, "_chunks", None) or tuple((extent,) for extent in self.shape)
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -461,10 +480,11 @@ class Tensor(Methods, Operators):
             raise ValueError("to_device takes no stream, since the plan chooses where work runs")
         return self
 
-    def rechunk(self, chunks: Any = "auto", **keywords: Any) -> Self:
+    def rechunk(self, chunks: Any = "auto", **keywords: Any) -> "Tensor":
         """Return a copy that reports these `chunks`, which xarray gives to a store. Other `keywords` are ignored.
 
-        It has no effect on the plan, and no operation passes the chunks on.
+        xarray then takes it to be a chunked array, and so all that is made from it, which reports one chunk. It has no
+        effect on the plan.
 
         Examples
         --------
@@ -473,11 +493,12 @@ class Tensor(Methods, Operators):
         """
         from dask.array.core import normalize_chunks
 
+        rechunked = chunked_tensor(self._view)
         if isinstance(chunks, Mapping):
+            current = vars(self).get("chunks", rechunked.chunks)
             by_axis = {normalize_axis_index(axis, self.ndim): each for axis, each in chunks.items()}
-            chunks = tuple(own if by_axis.get(axis) is None else by_axis[axis] for axis, own in enumerate(self.chunks))
-        rechunked = self.copy()
-        rechunked._chunks = normalize_chunks(chunks, self.shape, dtype=self.dtype)
+            chunks = tuple(own if by_axis.get(axis) is None else by_axis[axis] for axis, own in enumerate(current))
+        rechunked.chunks = normalize_chunks(chunks, self.shape, dtype=self.dtype)
         return rechunked
 
     # Shape
@@ -545,7 +566,7 @@ class Tensor(Methods, Operators):
         return self.copy()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tensor, (self._view,)
+        return chunked_tensor if is_chunked(self._view.value) else Tensor, (self._view,)
 
     def __dask_tokenize__(self) -> Any:
         from dask.tokenize import normalize_token
@@ -570,7 +591,8 @@ class Tensor(Methods, Operators):
         self._check_assignable()
         entries = key if isinstance(key, tuple) else (key,)
         index = tuple(map(_index_entry, entries))
-        self._view = indexing.setitem(self._view, index, _assigned_view(value, self.dtype), compute_for_shape)
+        assigned = indexing.setitem(self._view, index, _assigned_view(value, self.dtype), compute_for_shape)
+        self._set_view(chunked_like(self._view, assigned))
 
     def fill(self, value: TensorLike) -> None:
         """Set every element to `value`, as `t[...] = value` does.

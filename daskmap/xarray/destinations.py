@@ -1,7 +1,9 @@
 """What xarray has made before it asks for the values, and how to take that back if they never come.
 
 xarray writes all metadata first, and hands a chunk manager only the arrays. Which of those are new, and how long the
-others were, is known only to xarray's own `to_zarr` and `to_netcdf`, further up the stack. So this module reads their
+others were, is known only to xarray's own `to_zarr` and `to_netcdf`, further up the stack. The store cannot tell: a new
+array looks like a template that other writers are filling in, and an append has already changed the lengths. Without
+that knowledge a failed write would leave variables of NaN that open as if whole. So this module reads those functions'
 variables. Where it finds none, it takes nothing to be new, and deletes nothing.
 """
 

@@ -10,7 +10,7 @@ from xarray.namedarray.parallelcompat import ChunkManagerEntrypoint
 from daskmap.api.compute import compute, persist
 from daskmap.api.creation import full
 from daskmap.api.inputs import asarray
-from daskmap.api.tensor import Tensor
+from daskmap.api.tensor import Tensor, chunked_tensor, view_of
 from daskmap.kernels.checks import is_numeric
 from daskmap.xarray.dask_manager import pass_tensors_through
 from daskmap.xarray.functions import apply_gufunc
@@ -37,7 +37,8 @@ class DaskmapManager(ChunkManagerEntrypoint[Any]):
             return self.rechunk(asarray(data), chunks)
         lengths = self.normalize_chunks(chunks, data.shape, dtype=data.dtype)
         is_cut = any(len(each) > 1 for each in lengths)
-        return tensor_of(data, tuple(max(each) if is_cut else 1 for each in lengths))
+        tensor = tensor_of(data, tuple(max(each) if is_cut else 1 for each in lengths))
+        return chunked_tensor(view_of(tensor))
 
     @property
     def array_api(self) -> Any:
@@ -169,4 +170,4 @@ class _Namespace:
     def full(self, shape: Any, fill_value: Any, dtype: Any = None, **chunking: Any) -> Any:
         if dtype is not None and not is_numeric(dtype):
             return np.full(shape, fill_value, dtype)
-        return full(shape, fill_value, dtype=dtype)
+        return chunked_tensor(view_of(full(shape, fill_value, dtype=dtype)))

@@ -7,11 +7,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from daskmap.api.chunked import is_chunked
 from daskmap.api.computable import compute_all, write_views
-from daskmap.api.driver import client_for
+from daskmap.api.driver import check_fits_the_client, client_for
 from daskmap.api.options import Options, read_options
 from daskmap.api.outputs import IntoStorage
 from daskmap.api.tensor import Tensor, view_of
+from daskmap.errors import DoesNotFit
 from daskmap.io.libraries import is_instance
 from daskmap.io.remote.uploads import new_draft_id
 from daskmap.io.zarr.chunks import file_shape
@@ -47,6 +49,11 @@ def store(
     """Write each Tensor to its region, which is None or a tuple of slices. Without `compute`, return a Delayed."""
     destination = find_destination(arrays)
     assignments = list(map(_assign, tensors, arrays, regions))
+    if all(map(_is_written_as_an_array, assignments)):
+        with _undo_on_failure(destination):
+            for tensor, array, region in assignments:
+                array[slices_of(region) or ...] = tensor.compute(**options)
+        return None
     if compute:
         return _write(assignments, destination, options)
     import dask
@@ -62,6 +69,20 @@ def _assign(tensor: Tensor, array: Any, slices: Any) -> Assignment:
     return Assignment(
         tensor, array, tuple(range(extent)[each] for extent, each in zip(array.shape, slices, strict=True))
     )
+
+
+def _is_written_as_an_array(assignment: Assignment) -> bool:
+    """Return whether it is a Tensor that is wrapped by hand, and can go to netCDF at once through the client.
+
+    Unlike scratch arrays, that needs no directory that the workers share.
+    """
+    if is_chunked(view_of(assignment.tensor).value) or is_instance(assignment.array, "zarr", "Array"):
+        return False
+    try:
+        check_fits_the_client([view_of(assignment.tensor)])
+    except DoesNotFit:
+        return False
+    return True
 
 
 def _write_in_a_task(assignments: Sequence[Assignment], destination: Destination, options: Options) -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from daskmap.api.chunked import is_chunked, mark_chunked
 from daskmap.api.computable import persist_views
 from daskmap.api.driver import check_has_data
 from daskmap.api.jit.cache import LruCache
@@ -45,6 +46,10 @@ class Runner:
         traced = self._traced
         leaves = self._persist_expressions(leaves)
         outputs = self._run(traced.fill_slots(leaves)) if traced.outputs else []
+        has_chunked_argument = any(isinstance(leaf, View) and is_chunked(leaf.value) for leaf in leaves)
+        for expression, output in zip(traced.outputs, outputs, strict=True):
+            if has_chunked_argument or is_chunked(expression):
+                mark_chunked(output)
         return traced.results_from(outputs, leaves)
 
     def plan(self, leaves: Sequence[Any]) -> Plan:

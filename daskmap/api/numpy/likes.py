@@ -10,7 +10,7 @@ from daskmap.api.device import check_device
 from daskmap.api.dispatch import implements
 from daskmap.api.inputs import asarray
 from daskmap.api.numpy.axes import broadcast_to
-from daskmap.api.tensor import Tensor, TensorLike
+from daskmap.api.tensor import Tensor, TensorLike, chunked_tensor, view_of
 
 
 @implements(np.full_like)
@@ -51,8 +51,10 @@ def full_like(
     shape = model.shape if shape is None else shape
     dtype = model.dtype if dtype is None else dtype
     if np.isscalar(fill_value):
-        return full(shape, fill_value, dtype)
-    return broadcast_to(asarray(fill_value).astype(dtype), shape)
+        filled = full(shape, fill_value, dtype)
+    else:
+        filled = broadcast_to(asarray(fill_value).astype(dtype), shape)
+    return chunked_tensor(view_of(filled)) if hasattr(model, "chunks") else filled
 
 
 @implements(np.zeros_like)
