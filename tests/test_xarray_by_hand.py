@@ -90,7 +90,8 @@ def test_zarr_is_written_beside_dask_arrays(tmp_path, runs):
 @pytest.mark.parametrize("engine", ["netcdf4", "h5netcdf", "scipy"])
 def test_netcdf_takes_one_run_for_each_variable(tmp_path, runs, engine):
     dataset = xr.Dataset({"a": by_hand(), "b": by_hand().sum()})
-    dataset.to_netcdf(tmp_path / "a.nc", engine=engine, unlimited_dims=["t"])
+    unlimited = [] if engine == "scipy" else ["t"]  # SciPy cannot write a scalar beside records, even from NumPy.
+    dataset.to_netcdf(tmp_path / "a.nc", engine=engine, unlimited_dims=unlimited)
     assert len(runs) == 2
     xr.testing.assert_equal(xr.load_dataset(tmp_path / "a.nc"), dataset.as_numpy())
 

@@ -31,7 +31,7 @@ def _stays_with(writer: Any, tensor: Any) -> bool:
     """Return whether the writer still has the Tensor. It refuses a mixture, so beside dask.arrays Tensors go first."""
     from xarray.namedarray.parallelcompat import guess_chunkmanager
 
-    manager = guess_chunkmanager("daskmap")
+    manager: Any = guess_chunkmanager("daskmap")
     positions = [position for position, source in enumerate(writer.sources) if manager.is_chunked_array(source)]
     if 0 < len(positions) < len(writer.sources):
         sources, targets, regions = (
