@@ -15,8 +15,9 @@ array([12., 12., 12.])
 # ruff: noqa: I001  Sorting would give each name of a long import its own line.
 import typing as _typing
 
+from numpy import bool as bool
 from numpy import (
-    bool, complex64, complex128, e, float32, float64, inf, int8, int16, int32, int64, nan, newaxis, pi, uint8, uint16,
+    complex64, complex128, e, float32, float64, inf, int8, int16, int32, int64, nan, newaxis, pi, uint8, uint16,
     uint32, uint64,
 )  # fmt: skip
 
@@ -44,7 +45,8 @@ from daskmap.api.numpy.arg_reductions import argmax, argmin
 from daskmap.api.numpy.arranging import broadcast_arrays, broadcast_shapes, matrix_transpose, unstack
 from daskmap.api.numpy.axes import broadcast_to, expand_dims, flip, moveaxis, reshape, roll, squeeze, transpose
 from daskmap.api.numpy.dtypes import astype, can_cast, finfo, iinfo, isdtype, result_type
-from daskmap.api.numpy.elementwise import clip, round
+from daskmap.api.numpy.elementwise import clip
+from daskmap.api.numpy.elementwise import round as round
 from daskmap.api.numpy.grids import eye, linspace, meshgrid, tril, triu
 from daskmap.api.numpy.indexing import bincount, nonzero, pad, repeat, take, take_along_axis, tile
 from daskmap.api.numpy.joining import concatenate, stack
@@ -60,8 +62,9 @@ from daskmap.api.numpy.standard_ufuncs import (
     bitwise_right_shift, bitwise_xor, ceil, copysign, cos, cosh, divide, equal, exp, expm1, floor, floor_divide,
     greater, greater_equal, hypot, isfinite, isinf, isnan, less, less_equal, log, log1p, log2, log10, logaddexp,
     logical_and, logical_not, logical_or, logical_xor, maximum, minimum, multiply, negative, nextafter, not_equal,
-    positive, pow, reciprocal, remainder, sign, signbit, sin, sinh, sqrt, square, subtract, tan, tanh, trunc,
+    positive, reciprocal, remainder, sign, signbit, sin, sinh, sqrt, square, subtract, tan, tanh, trunc,
 )  # fmt: skip
+from daskmap.api.numpy.standard_ufuncs import pow as pow
 from daskmap.api.numpy.statistics import count_nonzero
 from daskmap.api.numpy.ufuncs import conj, imag, real, where
 from daskmap.api.plan import Plan, Run, plan
@@ -79,12 +82,13 @@ permute_dims = transpose
 if not _typing.TYPE_CHECKING:  # A type checker would accept any name at all.
     __getattr__ = _lazy_form_of
 
+# It leaves out bool, pow and round, so that `from daskmap import *` hides no more of Python's builtins than it did.
 __all__ = [
     "DaskmapError", "DoesNotFit", "FormatError", "LimitExceeded", "Machine", "Plan", "Ragged", "Run", "SparseArray",
     "Stencil", "Tensor", "WorkerLost", "__array_api_version__", "__array_namespace_info__", "__version__", "abs",
     "acos", "acosh", "add", "all", "any", "apply", "arange", "argmax", "argmin", "argsort", "asarray", "asin", "asinh",
     "astype", "atan", "atan2", "atanh", "bincount", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or",
-    "bitwise_right_shift", "bitwise_xor", "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast",
+    "bitwise_right_shift", "bitwise_xor", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast",
     "ceil", "clip", "complex64", "complex128", "compute", "concat", "concatenate", "conj", "copysign", "cos", "cosh",
     "count_nonzero", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "diagonal", "diff", "divide", "e",
     "einsum", "empty", "empty_like", "equal", "exp", "expand_dims", "expm1", "eye", "fft", "finfo", "flip", "float32",
@@ -94,8 +98,8 @@ __all__ = [
     "log", "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "matmul",
     "matrix_transpose", "max", "maximum", "mean", "median", "meshgrid", "min", "minimum", "moveaxis", "multiply", "nan",
     "negative", "newaxis", "nextafter", "nonzero", "not_equal", "ones", "ones_like", "outer", "pad", "permute_dims",
-    "persist", "pi", "plan", "positive", "pow", "prod", "quantile", "random", "real", "reciprocal", "remainder",
-    "repeat", "reshape", "result_type", "roll", "round", "searchsorted", "sign", "signbit", "sin", "sinh", "sort",
+    "persist", "pi", "plan", "positive", "prod", "quantile", "random", "real", "reciprocal", "remainder",
+    "repeat", "reshape", "result_type", "roll", "searchsorted", "sign", "signbit", "sin", "sinh", "sort",
     "sqrt", "square", "squeeze", "stack", "std", "stencil", "subtract", "sum", "symbol", "take", "take_along_axis",
     "tan", "tanh", "tensordot", "tile", "trace", "transpose", "tril", "triu", "trunc", "ttm", "uint8", "uint16",
     "uint32", "uint64", "unique", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack", "var",

@@ -36,7 +36,8 @@ FUNCTIONS = [each for each in STANDARD if inspect.isfunction(each[1])]
 
 
 def test_each_name_is_exported():
-    assert [name for name, _, module in STANDARD if name.rpartition(".")[2] not in module.__all__] == []
+    unlisted = {name for name, _, module in STANDARD if name.rpartition(".")[2] not in module.__all__}
+    assert unlisted == {"bool", "pow", "round"} <= vars(dm).keys()  # A star import would hide the builtins.
     assert dm.__array_api_version__ == strict.__array_api_version__
 
 

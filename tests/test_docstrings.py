@@ -36,7 +36,8 @@ def find_public_names():
     callables = {}
     properties = {}
     for module in MODULES:
-        for name in filter(is_public, module.__all__):
+        unlisted = ["pow", "round"] if module is dm else []
+        for name in filter(is_public, [*module.__all__, *unlisted]):
             exported = getattr(module, name)
             is_numpys = exported is getattr(np, name, ...) or exported is np.linalg.LinAlgError
             if inspect.ismodule(exported) or is_numpys:

@@ -1,5 +1,6 @@
 """What a release offered is still there, and what it wrote still opens. `released.py` wrote the golden files."""
 
+import builtins
 import io
 import json
 import pickle
@@ -142,3 +143,7 @@ def test_a_pickled_batch_multiplies(release, name):
     batch = BatchUnpickler(io.BytesIO((release / f"batch-{name}.pickle").read_bytes())).load()
     a, b, products = released.batch_operands(*released.BATCHES[name])
     assert_all_same(batch(a, b), products)
+
+
+def test_a_star_import_hides_no_further_builtins():
+    assert set(dm.__all__) & set(dir(builtins)) == {"abs", "all", "any", "max", "min", "sum"}

@@ -81,6 +81,15 @@ def test_zarr_is_written_by_one_run(tmp_path, runs):
     assert not hasattr(tensor, "chunks")
 
 
+def test_a_persisted_tensor_is_written(tmp_path, cluster):
+    dataset = xr.Dataset({"a": (DIMS, by_hand().data.persist(**cluster.options))})
+    dataset.to_zarr(tmp_path / "a")
+    dataset.to_netcdf(tmp_path / "a.nc")
+    opted_in(dataset).chunk(t=2).to_zarr(tmp_path / "b")
+    for name, engine in [("a", "zarr"), ("a.nc", "netcdf4"), ("b", "zarr")]:
+        assert (xr.load_dataarray(tmp_path / name, engine=engine) == VALUES + 1).all()
+
+
 def test_zarr_is_written_beside_dask_arrays(tmp_path, runs):
     beside_dask(by_hand()).to_zarr(tmp_path / "a", encoding={"a": {"chunks": (1, 4)}})
     assert len(runs) == 1
