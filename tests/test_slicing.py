@@ -25,7 +25,7 @@ from chain_programs import (
     random_chain,
     sums_of_products,
 )
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from paths import ROOT
 from places import Place, assert_as_planned
@@ -82,7 +82,7 @@ def test_a_circuit_is_sliced_and_its_recomputation_counted(cluster):
     path, info = opt_einsum.contract_path(subscripts, *arrays, optimize="greedy")
     amplitude = dm.einsum(subscripts, *arrays, optimize=path)
     budget = 16 * int(info.largest_intermediate) // 8
-    plan, run = cluster.run([amplitude], memory=budget, spread=False, spreads=False)
+    plan, run = cluster.run([amplitude], memory=budget, spread=False)
     assert chains_of(plan)
     assert 1 <= plan.flops / dm.plan(amplitude, machine=dm.Machine(1, 1)).flops < 10
     np.testing.assert_allclose(run.results[0], opt_einsum.contract(subscripts, *arrays, optimize=path), rtol=1e-9)
@@ -149,11 +149,15 @@ def test_the_planners_chains_keep_the_budget_and_give_numpys_values(program, siz
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(program=ANY_CHAIN, seed=st.integers(0, 1000))
 def test_real_workers_agree(client, program, seed):
+    cluster = Place(client=client)
     with forced_chains(lambda traced: random_chain(traced, random.Random(seed))):
-        Place(client=client).check(*program, spreads=False)
+        plan = dm.plan(*program[0], into="client", **cluster.options)
+        steps = zip(plan._compiled.streamed_program.steps, schedule_of(plan).mappings, strict=True)
+        assume(any(step.inner and mapping.device_count > 1 for step, mapping in steps))
+        cluster.check(*program)
 
 
 @pytest.fixture

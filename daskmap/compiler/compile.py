@@ -10,6 +10,7 @@ from functools import cached_property
 
 from daskmap.compiler.disk_cache import Entry, disk_cache
 from daskmap.compiler.executable import Compiled, CompiledPlan
+from daskmap.compiler.rolling import roll_sums
 from daskmap.errors import DoesNotFit, LimitExceeded
 from daskmap.mapping.algorithms import TASK_FRACTIONS, first_algorithms
 from daskmap.mapping.contraction_paths import choose_paths
@@ -44,9 +45,15 @@ class Computation:
 
     @cached_property
     def _pushed_values(self) -> list[Value]:
-        """The values with their slices pushed down. Every trace must meet the same einsums, so this is done once."""
+        """The values with their long sums rolled, and their slices pushed down.
+
+        Every trace must meet the same einsums, so this is done once.
+        """
         assumed = [value for value, _ in self.assumed]
-        return push_slices(self.values, assumed, self.layouts, self.pushdown)
+        # Rolling may replace any computed value, and a caller that assumes or pins one asks for it later.
+        asks_for_values = self.pins or not all(isinstance(each, Source) for each in assumed)
+        values = self.values if asks_for_values or self.pushdown is Pushdown.OFF else roll_sums(self.values)
+        return push_slices(values, assumed, self.layouts, self.pushdown)
 
     @property
     def has_pushed_slices(self) -> bool:
