@@ -168,3 +168,12 @@ def test_the_variables_of_an_order_allow_each_permutation_once_and_tell_when_a_l
     assert sorted(orders) == list(itertools.permutations(run))
     for order, is_off in may_be_off.items():
         assert is_off != (order.index(0) < order.index(2) < max(order.index(1), order.index(3)))
+
+
+def test_a_tensor_that_stops_streaming_keeps_a_first_reader_that_can_lay_it_out(from_files, tmp_path):
+    def program(first, second, large):
+        x, y = BATCHES
+        return [second @ (first @ x), second @ (y * first[::2].sum(0)[:, None]), large.sum(0)]
+
+    tensors = program(*(dm.load(tmp_path / f"{name}.npy") for name in ("first", "second", "large")))
+    Place(machine=dm.Machine(1, 1)).check(tensors, program(*ARRAYS), memory=4_000_000)

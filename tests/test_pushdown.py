@@ -210,7 +210,7 @@ def test_a_chain_of_thousands_of_steps_needs_no_recursion():
 
 def test_a_program_without_slices_is_left_alone():
     values = [(dm.asarray(X) @ W + 1)._view.value]
-    assert not Computation(values, {}).has_pushed_slices
+    assert not list(Computation(values, {}).plainer_forms())
 
 
 # Random programs

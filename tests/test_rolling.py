@@ -75,9 +75,10 @@ def random_sum(xp, arrays, seed):
     ]
     chosen = rng.sample(kinds, rng.randint(1, 3))
     total = rng.choice([0, c, c[0]])
+    merged = rng.choice([1, c.max()])  # Terms that depend on a merge may change places.
     partial_sums = []
     for _ in range(rng.randint(20, 40)):
-        term = rng.choice(chosen)(rng.randrange(4), rng.randrange(4))
+        term = merged * rng.choice(chosen)(rng.randrange(4), rng.randrange(4))
         total = rng.choices([total + term, total - term, term + total], [8, 1, 1])[0]
         partial_sums.append(total)
     return [total * 2, rng.choice(partial_sums)][: rng.randint(1, 2)]
@@ -116,7 +117,56 @@ def test_a_rolled_plan_is_saved_and_jitted():
         np.testing.assert_allclose(jitted(each).compute(), squares_of_rows(each, 60))
 
 
+def rows_of_a_huge_function():
+    x = dm.from_function(np.ones, (12, 10**8), float)
+    return sum((x[i] ** 2).sum() for i in range(12))
+
+
+def few_rows_of_an_array():
+    x = dm.asarray(np.zeros((2000, 10)))
+    return sum((x[i] ** 2).sum() for i in range(12))
+
+
+def few_elements_of_a_product():
+    x = dm.symbol((200_000, 8))
+    kernel = dm.exp(x @ x.T)
+    return sum(kernel[i, i + 1] for i in range(12))
+
+
+def terms_that_share_a_product():
+    a, b = dm.symbol((2, 500, 500)), dm.symbol((12, 500))
+    squares = [each @ each for each in a]
+    return sum(((square @ b[j]) ** 2).sum() for square in squares for j in range(12))
+
+
+def large_numpy_operands():
+    array = np.zeros(10**6 + 12)
+    return sum(dm.ones(10**6) @ array[i : i + 10**6] for i in range(12))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        rows_of_a_huge_function,
+        few_rows_of_an_array,
+        few_elements_of_a_product,
+        terms_that_share_a_product,
+        large_numpy_operands,
+    ],
+)
+def test_terms_stay_as_written_if_a_loop_would_do_far_more(program):
+    with rolls_short_programs:
+        assert "loop" not in labels_of(dm.plan(program(), strategy="greedy"))
+
+
 @rolls_short_programs
-def test_terms_that_read_their_own_chunks_of_a_file_stay_as_written(tmp_path):
-    np.save(tmp_path / "a.npy", sample((50, 6)))
-    assert "loop" not in labels_of(dm.plan(squares_of_rows(dm.load(tmp_path / "a.npy"), 12)))
+def test_terms_that_cancel_keep_their_order():
+    def alternating_sum(a, b):
+        total = a[0] - b[0]
+        for i in range(1, 20):
+            total = total + a[i] - b[i]
+        return total
+
+    b = np.full((20, 3), 1e7, "float32")
+    a = b + np.arange(60, dtype="float32").reshape(20, 3) % 7
+    np.testing.assert_array_equal(alternating_sum(dm.asarray(a), dm.asarray(b)).compute(), alternating_sum(a, b))

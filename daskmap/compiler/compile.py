@@ -4,7 +4,7 @@ import contextlib
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -42,22 +42,29 @@ class Computation:
     pins: Sequence[tuple[Value, StepMapping]] = ()
     """Values whose step must take that mapping. They are among the `values`."""
     pushdown: Pushdown = Pushdown.INTO_SOURCES
+    may_roll: bool = True
+    """Whether long sums may become loops."""
+
+    @cached_property
+    def _rolled_values(self) -> Sequence[Value]:
+        # Rolling may replace any computed value, and a caller that assumes or pins one asks for it later.
+        asks_for_values = self.pins or not all(isinstance(value, Source) for value, _ in self.assumed)
+        return roll_sums(self.values) if self.may_roll and not asks_for_values else self.values
 
     @cached_property
     def _pushed_values(self) -> list[Value]:
-        """The values with their long sums rolled, and their slices pushed down.
-
-        Every trace must meet the same einsums, so this is done once.
-        """
+        """The values with their slices pushed down. Every trace must meet the same einsums, so this is done once."""
         assumed = [value for value, _ in self.assumed]
-        # Rolling may replace any computed value, and a caller that assumes or pins one asks for it later.
-        asks_for_values = self.pins or not all(isinstance(each, Source) for each in assumed)
-        values = self.values if asks_for_values or self.pushdown is Pushdown.OFF else roll_sums(self.values)
-        return push_slices(values, assumed, self.layouts, self.pushdown)
+        return push_slices(self._rolled_values, assumed, self.layouts, self.pushdown)
 
-    @property
-    def has_pushed_slices(self) -> bool:
-        return self._pushed_values != list(self.values)
+    def plainer_forms(self) -> Iterator["Computation"]:
+        """Yield the computation without rolled sums, and then without pushed slices, as far as it has either."""
+        unrolled = self
+        if list(self._rolled_values) != list(self.values):
+            unrolled = replace(self, may_roll=False)
+            yield unrolled
+        if unrolled._pushed_values != list(self.values):
+            yield replace(unrolled, pushdown=Pushdown.OFF)
 
     def trace(self, budget: int, paths: PathChoices | None = None, fuses: bool = True) -> TracedProgram:
         """Flatten the values into a Program. The `budget` sets how many remote requests a device has in flight."""
@@ -110,10 +117,10 @@ def compile_computation(computation: Computation, request: Request) -> Compiled:
     try:
         return _compile(computation, request)
     except (DoesNotFit, LimitExceeded):
-        # Slices of large operands can take more memory, and more steps, than one slice of their result.
-        if computation.has_pushed_slices:
+        # A loop holds all that it indexes. Slices of large operands can take more than one slice of their result.
+        for form in computation.plainer_forms():
             with contextlib.suppress(DoesNotFit, LimitExceeded):
-                return _compile(replace(computation, pushdown=Pushdown.OFF), request)
+                return _compile(form, request)
         raise
 
 

@@ -84,9 +84,10 @@ def _other_forms(computation: Computation) -> Iterator[Computation]:
     """Yield the computation as other plans for the same values may have it."""
     # A plan for symbols crops no input.
     yield replace(computation, pushdown=Pushdown.TO_SOURCES)
-    # Release 0.2.0 left slices where they were written, and made one of each run in a list of indices.
-    yield replace(computation, pushdown=Pushdown.OFF)
-    yield replace(computation, values=list(map(ListsAsSlices().apply, computation.values)), pushdown=Pushdown.OFF)
+    yield from computation.plainer_forms()
+    # Release 0.2.0 left sums and slices as they were written, and made a slice of each run in a list of indices.
+    values = list(map(ListsAsSlices().apply, computation.values))
+    yield replace(computation, values=values, pushdown=Pushdown.OFF, may_roll=False)
 
 
 def _restore_with_any_requests(saved: SavedPlan, computation: Computation, request: Request) -> Compiled:

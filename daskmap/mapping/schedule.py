@@ -74,6 +74,11 @@ class StepCost:
     def seconds(self) -> float:
         return self.compute_seconds + self.transfer_seconds + self.overhead_seconds - self.hidden_seconds
 
+    @property
+    def lost_seconds(self) -> float:
+        """The time that it spends on other things than its kernels."""
+        return self.seconds - self.compute_seconds
+
 
 def fits(costs: Iterable[StepCost], memory: float) -> bool:
     """Return whether every step stays within the budget. A step of infinite seconds is impossible, and does not."""

@@ -169,6 +169,8 @@ def notes(summary: Summary) -> list[str]:
     if schedule.order:
         chooser = " by Z3" if schedule.is_ordered_by_z3 else ""
         lines.append(f"The steps are reordered{chooser}, to make better use of the memory.")
+    if schedule.is_short_of_memory and not schedule.gap:
+        lines.append("Memory binds, so other chains, another order or other streams may be faster still.")
     if any(any(mapping.reuses) for mapping in schedule.mappings):
         lines.append("* reuses the tiles gathered for an earlier step.")
     if not all(chain.is_halved_product for chain in schedule.chains):

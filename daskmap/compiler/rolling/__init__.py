@@ -4,14 +4,15 @@
 indices, their scalars and their NumPy operands. Those go into tables with an entry for each trip.
 """
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
+from daskmap.compiler.rolling.columns import is_wasteful
 from daskmap.compiler.rolling.likeness import Likeness, operands_of
 from daskmap.compiler.rolling.loop import Link, roll
-from daskmap.errors import LIMITS
-from daskmap.program.values import OpResult, Source, Value
+from daskmap.program.values import OpResult, Value
 from daskmap.program.walk import post_order
 
 _LONG_PROGRAM = 1000
@@ -25,19 +26,10 @@ def roll_sums(roots: Sequence[Value]) -> list[Value]:
     for root in roots:
         for value, its_operands in post_order(root, operands_of, operands):
             operands[value] = its_operands
-    if not _is_worth_rolling(list(operands)):
+    if sum(isinstance(value, OpResult) for value in operands) <= _LONG_PROGRAM:
         return list(roots)
     rebuilt = _Roller(operands, roots).rebuild()
     return [rebuilt[root] for root in roots]
-
-
-def _is_worth_rolling(values: Sequence[Value]) -> bool:
-    operations = sum(isinstance(value, OpResult) for value in values)
-    if operations <= _LONG_PROGRAM:
-        return False
-    # As written, each term reads only its own chunks of a file. A loop may read all of it at each trip.
-    reads_files = any(isinstance(value, Source) and value.storage and value.storage.is_file for value in values)
-    return not reads_files or operations > LIMITS["operations in one program"]
 
 
 class _Roller:
@@ -91,16 +83,32 @@ class _Roller:
             read = self._total_reads[total]
             links.append(Link(total.op, read, term=self._rebuilt[total.inputs[1 - read]]))
             total = total.inputs[read]
-        alike: defaultdict[Hashable, list[Link]] = defaultdict(list)
-        for link in reversed(links):
-            alike[link.op, link.op.kernel, link.total_read, self._likeness.number_of(link.term)].append(link)
-        if all(len(group) < _LEAST_TRIPS for group in alike.values()):
+        groups = self._alike_groups(links[::-1])
+        are_rolled = [_is_worth_a_loop(group) for group in groups]
+        if not any(are_rolled):
             return
         total = self._rebuilt[total]
-        for group in alike.values():
-            if len(group) >= _LEAST_TRIPS:
+        for group, is_rolled in zip(groups, are_rolled, strict=True):
+            if is_rolled:
                 total = roll(group, total)
             else:
                 for link in group:
                     total = link.add(total, link.term)
         self._rebuilt[last] = total
+
+    def _alike_groups(self, links: Sequence[Link]) -> list[list[Link]]:
+        """Return the links in groups of alike ones. They change places only if the rounding depends on the plan."""
+
+        def kind_of(link: Link) -> Hashable:
+            return link.op, link.op.kernel, link.total_read, self._likeness.number_of(link.term)
+
+        if not all(self._likeness.depends_on_a_merge(link.term) for link in links):
+            return [list(run) for _, run in itertools.groupby(links, kind_of)]
+        by_kind: defaultdict[Hashable, list[Link]] = defaultdict(list)
+        for link in links:
+            by_kind[kind_of(link)].append(link)
+        return list(by_kind.values())
+
+
+def _is_worth_a_loop(links: Sequence[Link]) -> bool:
+    return len(links) >= _LEAST_TRIPS and not is_wasteful(tuple(link.term for link in links))

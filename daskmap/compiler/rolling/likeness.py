@@ -36,11 +36,18 @@ class Likeness:
     def __init__(self) -> None:
         self._numbers: dict[Value, int] = {}
         self._by_key: dict[Hashable, int] = {}
+        self._merging: set[int] = set()
+
+    def depends_on_a_merge(self, value: Value) -> bool:
+        """Return whether a sum or another reduction is among all that the value is made of."""
+        return self.number_of(value) in self._merging
 
     def number_of(self, root: Value) -> int:
         for value, operands in post_order(root, operands_of, self._numbers):
-            key = (_key_of(value), *(self._numbers[each] for each in operands))
-            self._numbers[value] = self._by_key.setdefault(key, len(self._by_key))
+            numbers = [self._numbers[each] for each in operands]
+            number = self._numbers[value] = self._by_key.setdefault((_key_of(value), *numbers), len(self._by_key))
+            if (isinstance(value, OpResult) and value.op.combine) or self._merging.intersection(numbers):
+                self._merging.add(number)
         return self._numbers[root]
 
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from daskmap.compiler.rolling.likeness import is_numpy_array, operands_of, spans_of
+from daskmap.compiler.rolling.columns import Column, operand_columns
+from daskmap.compiler.rolling.likeness import is_numpy_array, spans_of
 from daskmap.io.sources import ArraySource
 from daskmap.kernels.formula import Formula
 from daskmap.ops.elementwise import elementwise, elementwise_op
@@ -17,9 +18,6 @@ from daskmap.program.expr import operand, substitute, topological_order
 from daskmap.program.op import Op, Primitive
 from daskmap.program.values import Loop, LoopResult, OpResult, Source, Value, View, result
 from daskmap.program.walk import post_order
-
-_Column = tuple[Value, ...]
-"""The values that stand at one place in each of the terms."""
 
 
 class Link(NamedTuple):
@@ -50,26 +48,20 @@ def _source_of(array: Any) -> Source:
     return ArraySource(array.shape, array.dtype, None, array)
 
 
-def _operand_columns(column: _Column) -> list[_Column]:
-    if len(set(column)) == 1:
-        return []
-    return list(zip(*map(operands_of, column), strict=True))
-
-
 class _Body:
     """Gives each column the value that equals its entry number `trip`."""
 
     def __init__(self, trip: View) -> None:
         self._trip = trip
-        self._values: dict[_Column, Value] = {}
+        self._values: dict[Column, Value] = {}
         self._entries: dict[Hashable, View] = {}
 
-    def value_of(self, root: _Column) -> Value:
-        for column, operands in post_order(root, _operand_columns, self._values):
+    def value_of(self, root: Column) -> Value:
+        for column, operands in post_order(root, operand_columns, self._values):
             self._values[column] = self._build(column, [self._values[each] for each in operands])
         return self._values[root]
 
-    def _build(self, column: _Column, operands: list[Value]) -> Value:
+    def _build(self, column: Column, operands: list[Value]) -> Value:
         first = column[0]
         if is_numpy_array(first):
             return self._pick_array(cast(Sequence[ArraySource], column))

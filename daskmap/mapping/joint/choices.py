@@ -27,6 +27,8 @@ _WIDTH = 14
 """The most mappings that a step has for one set of streamed tensors."""
 _COSTED = 96
 """So many are costed beside their neighbours, to choose those from."""
+_MAX_FULLNESS = 1e6
+"""Mappings that need more than so many times the free memory rank alike, which keeps their scores within float32."""
 
 
 class Choices(NamedTuple):
@@ -122,7 +124,7 @@ class ChoiceLister:
         grids = add_variants(model, step, present.concatenate(*others), free_bytes, scatters_evenly=True)
         estimate = model.estimate(step, grids)
         seconds = estimate.least_seconds
-        fullness = estimate.likely_bytes / free_bytes
+        fullness = np.minimum(estimate.likely_bytes / free_bytes, _MAX_FULLNESS)
         scores = [seconds, seconds * np.maximum(fullness, 1) ** 4, seconds * fullness, fullness]
         grids = grids.take(interleave(scores, _groups(grids, present), _COSTED))
         may_hide = (grids.rounds.prod(axis=0) > 1) & can_overlap(topology)

@@ -49,7 +49,7 @@ class _Neighbourhood:
     def improve(self, run: range, rlimit: int) -> Schedule:
         """Return a faster Schedule if Z3 finds one in the window around this run, and otherwise the present one."""
         schedule = self._schedule
-        movable = movable_pairs(self._program, run)
+        movable = self._movable_pairs(run)
         switchable = switchable_tensors(self._ordered, self._request)
         if not movable and not switchable:
             return schedule  # Only mappings would be free, and the search has had windows of those.
@@ -70,6 +70,14 @@ class _Neighbourhood:
             return schedule
         found = self._verify(answer, window, variants[answer.variant], stored_by_variant[answer.variant])
         return found if found and found.seconds < schedule.seconds * (1 - _LEAST_GAIN) else schedule
+
+    def _movable_pairs(self, run: range) -> list[tuple[int, int]]:
+        """Return the pairs of steps that may change places whatever streams. A held tensor keeps its first reader."""
+        kept = _kept_steps(self._ordered, self._program)
+        if_all_held = set(movable_pairs(self._ordered, range(kept[run[0]], kept[run[-1]] + 1)))
+        return [
+            (one, other) for one, other in movable_pairs(self._program, run) if (kept[one], kept[other]) in if_all_held
+        ]
 
     def _model_of(self, program: Program) -> CostModel:
         return CostModel(program, self._request.topology, self._request.to_client)

@@ -33,7 +33,7 @@ class Window(NamedTuple):
 
 def promising_runs(program: Program, schedule: Schedule) -> Iterator[range]:
     """Yield runs of steps around those that lose most time. No run is centred on a step of an earlier one."""
-    losses = np.array([cost.seconds - cost.compute_seconds for cost in schedule.costs])
+    losses = np.array([cost.lost_seconds for cost in schedule.costs])
     # Only a step that is near the budget can gain by what others give up.
     scores = losses * [cost.peak_bytes / schedule.memory for cost in schedule.costs]
     size = min(_RUN_STEPS, len(program.steps))

@@ -20,7 +20,7 @@ _ROUGH_MARGIN = 1.15
 _ROUGH_MEMORY_MARGIN = 2
 """A full search may find a plan in this many times less memory than a rough one needs."""
 _COSTLY_FRACTION = 0.15
-"""A chain in rounds is tried as separate steps if its transfers and messages take so much of a plan's time."""
+"""A chain in rounds is tried as separate steps if it loses so much of a plan's time outside its kernels."""
 
 Mapper = Callable[[Program, Request, bool], Schedule | Infeasible]
 """Maps a program whose chains are settled. The last argument asks for a rough search."""
@@ -96,7 +96,7 @@ def _costly_chains(program: Program, schedule: Schedule) -> list[Chain]:
     """Return the chains that run in rounds, and spend much of the plan's time on other things than arithmetic."""
     costly: set[TensorId] = set()
     for step, mapping, cost in zip(schedule.rewrite(program).steps, schedule.mappings, schedule.costs, strict=True):
-        if math.prod(mapping.rounds) > 1 and cost.seconds - cost.compute_seconds > _COSTLY_FRACTION * schedule.seconds:
+        if math.prod(mapping.rounds) > 1 and cost.lost_seconds > _COSTLY_FRACTION * schedule.seconds:
             costly.update(step.outputs)
     return [chain for chain in schedule.chains if costly.intersection(chain.results)]
 
