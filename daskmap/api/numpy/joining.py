@@ -8,6 +8,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import DTypeLike
 
 from daskmap.api.arguments import Casting, optional_dtype, refuse_out
+from daskmap.api.by_group import join_groups
 from daskmap.api.dispatch import implements
 from daskmap.api.inputs import asarray
 from daskmap.api.numpy.axes import expand_dims, prepend_axes, ravel
@@ -57,7 +58,8 @@ def concatenate(
     empties = [np.empty(0, view.dtype) for view in views]
     trial = np.concatenate(empties, dtype=optional_dtype(dtype), casting=casting)
     joined_axis = normalize_axis_index(axis or 0, len(views[0].shape))
-    return Tensor(joining.concatenate(views, joined_axis, trial.dtype))
+    in_one_pass = join_groups(views, joined_axis, trial.dtype)
+    return Tensor(in_one_pass or joining.concatenate(views, joined_axis, trial.dtype))
 
 
 @implements(np.stack)

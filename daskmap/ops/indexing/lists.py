@@ -11,6 +11,7 @@ import numpy as np
 
 from daskmap.ops.indexing.constants import constant
 from daskmap.ops.indexing.gather import take
+from daskmap.ops.indexing.selections import selection_of
 from daskmap.ops.indexing.slices import slice_along
 from daskmap.ops.joining import concatenate
 from daskmap.program.op import Array
@@ -35,8 +36,22 @@ class _Taken(OpResult):
     axis: int
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class JoinedGroups(OpResult):
+    """A concatenation that is computed in one pass over groups. The saved plans of release 0.2.0 have it as written."""
+
+    views: tuple[View, ...]
+    axis: int
+
+    @classmethod
+    def of(cls, value: OpResult, views: Sequence[View], axis: int) -> "JoinedGroups":
+        return cls(value.shape, value.dtype, value.op, value.inputs, value.position, tuple(views), axis)
+
+
 def take_known(view: View, positions: Array, axis: int) -> View:
     """Return the elements at these positions along an axis. They are a vector, counted from 0 and within bounds."""
+    if restored := _restored(view, positions, axis):
+        return restored
     steps = np.diff(positions)
     runs = np.count_nonzero(steps != 1) + 1
     if runs <= _FEW_RUNS:
@@ -51,6 +66,16 @@ def take_known(view: View, positions: Array, axis: int) -> View:
     if runs > _RELEASED_RUNS or not isinstance(value, OpResult):
         return taken
     return View.of(_Taken(value.shape, value.dtype, value.op, value.inputs, value.position, view, positions, axis))
+
+
+def _restored(view: View, positions: Array, axis: int) -> View | None:
+    """If the view is the members of groups in turn, and the positions put them back, return what they came from."""
+    selection = selection_of(view.value) if isinstance(view.value, JoinedGroups) else None
+    if not selection or selection.axis != view.axes[axis]:
+        return None
+    if not np.array_equal(selection.positions[positions], np.arange(selection.value.shape[selection.axis])):
+        return None
+    return View(selection.value, view.axes)
 
 
 def narrow(view: View, positions: Array, axis: int) -> tuple[View, Array]:
@@ -120,4 +145,7 @@ class ListsAsSlices(Substitution):
         if isinstance(value, _Taken):
             view = View(self.apply(value.view.value), value.view.axes)
             return _join_runs(view, value.positions, value.axis).value
+        if isinstance(value, JoinedGroups):
+            views = [View(self.apply(view.value), view.axes) for view in value.views]
+            return concatenate(views, value.axis, value.dtype).value
         return value if isinstance(value, Excerpt) else super()._rebuild(value, operands)

@@ -32,15 +32,18 @@ _POINT_WORKSPACE = 48
 _FLOPS_PER_VALUE = 20.0
 
 
-def reduce_by_group(ufunc: str, view: View, groups: View, count: int, axis: int = 0) -> View:
+def reduce_by_group(
+    ufunc: str, view: View, groups: View, count: int, axis: int = 0, dtype: DType | None = None
+) -> View:
     """Return the view with an axis of `count` groups in place of this one, each the merge of its members by a ufunc.
 
     `groups` has the group of each position along the axis. An empty group gives the ufunc's neutral element.
+    The members are converted to the `dtype` as they are merged.
     """
     if groups.shape != (view.shape[axis],):
         raise ValueError(f"groups of shape {groups.shape} do not suit axis {axis} of shape {view.shape}")
     shape = (*view.shape[:axis], count, *view.shape[axis + 1 :])
-    totals = scatter(ufunc, view, address_of_positions(shape, {axis: groups}, axis), shape)
+    totals = scatter(ufunc, view, address_of_positions(shape, {axis: groups}, axis), shape, dtype)
     if ufunc == "add" and totals.dtype.kind not in "biu":
         return elementwise("add", totals, totals.dtype.type(0))  # An empty sum is -0.0 until now.
     return totals
@@ -52,7 +55,7 @@ def count_by_group(groups: View, count: int) -> View:
     return scatter("add", ones, address_of_positions((count,), {0: groups}, 0), (count,))
 
 
-def scatter(ufunc: str, values: View, address: Address, shape: Shape) -> View:
+def scatter(ufunc: str, values: View, address: Address, shape: Shape, dtype: DType | None = None) -> View:
     """Return a tensor of this shape, in which each element is the merge of the values that have its address.
 
     The values have the address's rank, and broadcast to its shape.
@@ -66,7 +69,8 @@ def scatter(ufunc: str, values: View, address: Address, shape: Shape) -> View:
     # The kernel's workspace grows with the box, and is declared by the operands. So one of them must be that large.
     if all(each.shape != address.shape for each in address.positions.values()):
         values = broadcast(values, address.shape)
-    partial_dtype = _partial_dtype(ufunc, values.dtype, points)
+    dtype = values.dtype if dtype is None else dtype
+    partial_dtype = _partial_dtype(ufunc, dtype, points)
     row_workspace = values.dtype.itemsize + 2 * partial_dtype.itemsize
     point_workspace = _POINT_WORKSPACE + row_workspace * (values.shape != address.shape)
     has_one_array = len(lookups) == 1 and varying.isdisjoint(address.indices)
@@ -75,7 +79,7 @@ def scatter(ufunc: str, values: View, address: Address, shape: Shape) -> View:
         label=f"scatter {ufunc}",
         indices=indices,
         reads=(Access.along(broadcast_axes(values)), *address.reads),
-        writes=(Write(address.indices, values.dtype),),
+        writes=(Write(address.indices, dtype),),
         kernel=Scatter(ufunc, partial_dtype, broadcast_axes(values), lookups, address.indices),
         combine=Combine(ufunc, (partial_dtype,)),
         flops=(FLOPS_PER_POINT * points + _FLOPS_PER_VALUE * size) / _size_of(indices),
