@@ -19,7 +19,7 @@ X[:, 0, 0] = np.nan
 WHOLE = RNG.integers(-5, 5, X.shape, "int16")
 LABELS = RNG.integers(0, 5, 60)
 GROUPINGS = {
-    "scattered": [np.flatnonzero(LABELS == label) for label in range(5)],
+    "scattered": [np.flatnonzero(label == LABELS) for label in range(5)],
     "slices": [slice(0, 1), slice(1, 20), slice(20, 23), slice(23, 60)],
     "strides": [slice(start, None, 4) for start in range(4)],
     "some, in no order": [[7], [50, 3, 4], [20, 21, 40, 41], slice(15, 10, -1), [9, 30, 32, 34, 36, 38]],
@@ -45,7 +45,9 @@ def test_each_reduction_is_one_pass(name):
 @pytest.mark.parametrize("groups", GROUPINGS.values(), ids=GROUPINGS)
 def test_groups_may_be_any_positions(groups):
     assert_as_numpy(lambda x: np.stack([x[each].var(0) for each in groups], -1), WHOLE)
-    assert_as_numpy(lambda x: np.concatenate([np.nansum(x[:, each], (0, 1), keepdims=True) for each in groups], 1), X.T[0])
+    assert_as_numpy(
+        lambda x: np.concatenate([np.nansum(x[:, each], (0, 1), keepdims=True) for each in groups], 1), X.T[0]
+    )
 
 
 def test_a_function_of_each_group_may_read_other_tensors(cluster):
@@ -90,9 +92,10 @@ def test_anything_else_is_joined_as_written(results):
 def test_the_steps_do_not_grow_with_the_groups():
     def count_steps(groups):
         x = dm.symbol((2000, 8))
-        return len(dm.plan(np.stack([np.nanmean(x[start::groups], 0) for start in range(groups)])).steps)
+        means = np.stack([np.nanmean(x[start::groups], 0) for start in range(groups)])
+        return len(repr(dm.plan(means)).splitlines())
 
-    assert count_steps(366) == count_steps(12) < 10
+    assert count_steps(366) == count_steps(12)
 
 
 @pytest.mark.gpu

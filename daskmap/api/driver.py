@@ -9,6 +9,7 @@ from daskmap.api.bare_operands import warn_of_changes
 from daskmap.api.machine import apply_calibration
 from daskmap.api.options import Options, read_options
 from daskmap.api.outputs import IntoStorage, stored_copies
+from daskmap.api.unasked_runs import warn_if_unasked
 from daskmap.compiler.compile import Computation, compile_computation
 from daskmap.compiler.executable import Compiled
 from daskmap.compiler.placement import compile_for_later_use
@@ -177,6 +178,7 @@ class Driver:
 
     def run(self, compiled: Compiled, to_gpu: bool = False, measured: bool = False) -> RunResult:
         """Run the program. The results are arrays if they come to the client, and else Views of the persisted tiles."""
+        warn_if_unasked(self._views)
         outcome = self._run(compiled, replace(self._options, to_gpu=to_gpu, measured=measured))
         results: list[Any] = []
         for view, value in zip(self._views, outcome.results, strict=True):

@@ -1,47 +1,87 @@
-"""Fills two gaps for which xarray has no hook. Neither changes what xarray does with any other array."""
+"""Keeps Tensors lazy where xarray knows only dask's arrays and NumPy's, and has no hook for others.
+
+Each patch wraps one of xarray's functions, and passes any other array on to it. If a later xarray lacks the function,
+there is no patch, and the operation raises or warns as any that is not lazy does.
+"""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import xarray
-from xarray.core import _aggregations, groupby, indexing
-from xarray.core.nputils import NumpyVIndexAdapter
+from xarray.core import _aggregations, duck_array_ops, groupby, indexing, nputils
 
+from daskmap.api.numpy.axes import moveaxis
+from daskmap.api.numpy.scans import forward_fill
 from daskmap.api.tensor import Tensor
+from daskmap.xarray.functions import apply_gufunc
+
+Function = Callable[..., Any]
 
 
 @functools.cache
-def keep_tensors_from_flox() -> None:
-    """Have xarray group Tensors by itself, which `api/by_group.py` makes into one pass.
+def fill_gaps() -> None:
+    """Patch xarray, once."""
+    _wrap(_aggregations, "contains_only_chunked_or_numpy", _suits_flox)
+    _wrap(groupby, "contains_only_chunked_or_numpy", _suits_flox)
+    _wrap(indexing.ArrayApiIndexingAdapter, "_vindex_get", _get_points)
+    _wrap(indexing.ArrayApiIndexingAdapter, "_vindex_set", _set_points)
+    _wrap(duck_array_ops, "_push", _push)
+    _wrap(nputils, "least_squares", _least_squares)
 
-    If flox is installed, xarray gives it every chunked array. It knows only dask's and Cubed's, and computes the rest.
-    """
-    for module in (_aggregations, groupby):
-        if suits_flox := getattr(module, "contains_only_chunked_or_numpy", None):
-            module.contains_only_chunked_or_numpy = functools.partial(_is_for_flox, suits_flox)  # type: ignore[attr-defined]
+
+def _wrap(owner: Any, name: str, wrapper: Function) -> None:
+    """Replace a function by one that calls the wrapper, with the original as its first argument."""
+    if original := getattr(owner, name, None):
+        patched = functools.wraps(original)(lambda *arguments, **keywords: wrapper(original, *arguments, **keywords))
+        setattr(owner, name, patched)
 
 
-def _is_for_flox(suits_flox: Any, grouped: xarray.DataArray | xarray.Dataset) -> bool:
+def _suits_flox(original: Function, grouped: xarray.DataArray | xarray.Dataset) -> bool:
+    """flox would compute a Tensor. Without it xarray loops over the groups, which `api/by_group.py` joins."""
     variables = [grouped.variable] if isinstance(grouped, xarray.DataArray) else grouped.variables.values()
-    return suits_flox(grouped) and not any(isinstance(variable._data, Tensor) for variable in variables)
+    return original(grouped) and not any(isinstance(variable._data, Tensor) for variable in variables)
 
 
-@functools.cache
-def allow_pointwise_indexing() -> None:
-    """Let xarray index a Tensor by several arrays at once. It refuses that for every array of the array API."""
-    adapter = indexing.ArrayApiIndexingAdapter
-    get_from_others = adapter._vindex_get
-    set_in_others = adapter._vindex_set
+def _get_points(original: Function, adapter: Any, indexer: Any) -> Any:
+    """xarray refuses to index by several arrays at once, for every array of the array API."""
+    if not isinstance(adapter.array, Tensor):
+        return original(adapter, indexer)
+    return nputils.NumpyVIndexAdapter(adapter.array)[indexer.tuple]
 
-    def get_points(self: Any, indexer: Any) -> Any:
-        if not isinstance(self.array, Tensor):
-            return get_from_others(self, indexer)
-        return NumpyVIndexAdapter(self.array)[indexer.tuple]
 
-    def set_points(self: Any, indexer: Any, value: Any) -> None:
-        if not isinstance(self.array, Tensor):
-            return set_in_others(self, indexer, value)
-        NumpyVIndexAdapter(self.array)[indexer.tuple] = value
+def _set_points(original: Function, adapter: Any, indexer: Any, value: Any) -> None:
+    if not isinstance(adapter.array, Tensor):
+        return original(adapter, indexer, value)
+    nputils.NumpyVIndexAdapter(adapter.array)[indexer.tuple] = value
 
-    adapter._vindex_get = get_points  # type: ignore[method-assign]
-    adapter._vindex_set = set_points  # type: ignore[method-assign]
+
+def _push(original: Function, array: Any, n: int | None = None, axis: int = -1) -> Any:
+    """For `ffill` and `bfill`, which xarray leaves to bottleneck or numbagg."""
+    return forward_fill(array, axis, n) if isinstance(array, Tensor) else original(array, n, axis)
+
+
+def _least_squares(original: Function, lhs: Any, rhs: Any, rcond: float | None = None, skipna: bool = False) -> Any:
+    """For `polyfit`: the coefficients and the residuals of each line along the first axis of `rhs`."""
+    if not isinstance(rhs, Tensor):
+        return original(lhs, rhs, rcond=rcond, skipna=skipna)
+    points, terms = lhs.shape
+    if skipna:  # Each line has a matrix of its own.
+        fit = functools.partial(_fit_lines, lhs=lhs, rcond=rcond)
+        lines = moveaxis(rhs, 0, -1)
+        fitted = apply_gufunc(fit, "(point)->(term)", [lines], np.float64, {"term": terms + 1}, vectorize=False)
+        return np.moveaxis(fitted[..., :terms], -1, 0), fitted[..., terms]
+    rcond = max(points, terms) * np.finfo(lhs.dtype).eps if rcond is None else rcond
+    rank = np.linalg.matrix_rank(lhs, rtol=rcond)
+    nputils.warn_on_deficient_rank(rank, terms)
+    coefficients = np.tensordot(np.linalg.pinv(lhs, rtol=rcond), rhs, 1)
+    if rank < terms or points <= terms:
+        return coefficients, coefficients[0] * np.nan
+    return coefficients, (abs(rhs - np.tensordot(lhs, coefficients, 1)) ** 2).sum(axis=0)
+
+
+def _fit_lines(lines: Any, lhs: Any, rcond: float | None) -> Any:
+    """Return the coefficients of each line along the last axis, followed by its residual."""
+    coefficients, residuals = nputils.least_squares(lhs, lines.reshape(-1, len(lhs)).T, rcond=rcond, skipna=True)
+    return np.vstack([coefficients, residuals]).T.reshape(*lines.shape[:-1], -1)

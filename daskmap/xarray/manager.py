@@ -14,6 +14,7 @@ from daskmap.api.tensor import Tensor, chunked_tensor, view_of
 from daskmap.kernels.checks import is_numeric
 from daskmap.xarray.dask_manager import pass_tensors_through
 from daskmap.xarray.functions import apply_gufunc
+from daskmap.xarray.gaps import fill_gaps
 from daskmap.xarray.reading import is_lazy, lazy_decoder, tensor_of
 from daskmap.xarray.writing import store
 
@@ -26,6 +27,7 @@ class DaskmapManager(ChunkManagerEntrypoint[Any]):
     def __init__(self) -> None:
         self.array_cls = Tensor
         pass_tensors_through()
+        fill_gaps()
 
     # Making Tensors
 

@@ -286,7 +286,12 @@ def _derivative(f: Tensor, axis: int, spacing: Any, edge_order: int) -> Tensor:
             raise ValueError(
                 f"gradient: axis {axis} has {extent} elements, but coordinates of shape {coordinates.shape}"
             )
-        spacing = _lying_along(diff(coordinates.astype(np.result_type(coordinates.dtype, 1.0))), axis, f.ndim)
+        dtype = np.result_type(coordinates.dtype, 1.0)
+        is_known = isinstance(spacing, np.ndarray | list)
+        if is_known and len(steps := np.unique(np.diff(np.asarray(spacing, dtype)))) == 1:
+            spacing = steps[0]  # With even steps NumPy leaves out the middle neighbour, and so a NaN there.
+        else:
+            spacing = _lying_along(diff(coordinates.astype(dtype)), axis, f.ndim)
 
     def step(start: int, stop: int) -> Any:
         return _along(spacing, axis, start, stop) if np.ndim(spacing) else spacing

@@ -7,11 +7,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from daskmap.api.arguments import refuse_out
+from daskmap.api.creation import arange
 from daskmap.api.data_shapes import compute_for_shape
 from daskmap.api.dispatch import implements
-from daskmap.api.inputs import asarray
+from daskmap.api.inputs import as_shape, asarray
 from daskmap.api.numpy.axes import broadcast_to, prepend_axes, ravel
 from daskmap.api.numpy.joining import stack
+from daskmap.api.numpy.ufuncs import where
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.kernels.arrays import on_gpu
 from daskmap.kernels.transfer import to_device
@@ -19,6 +21,7 @@ from daskmap.ops import indexing
 from daskmap.ops.indexing.constants import constant
 from daskmap.ops.indexing.masks import find_true
 from daskmap.ops.indexing.reading import checked_positions
+from daskmap.program.box import row_major_strides
 from daskmap.program.values import View
 
 
@@ -221,3 +224,23 @@ def argwhere(a: TensorLike) -> Tensor:
     """Return a row of coordinates for each element that is not zero. It counts them at once."""
     tensor = asarray(a)
     return stack(nonzero(tensor), axis=1) if tensor.ndim else argwhere(tensor[None])[:, :0]
+
+
+@implements(np.unravel_index)
+def unravel_index(indices: TensorLike, shape: int | Sequence[int], order: str = "C") -> tuple[Tensor, ...]:
+    """Return the coordinates of the elements at these flat positions. One out of bounds raises when it is computed."""
+    positions = asarray(indices)
+    if positions.dtype.kind not in "iu":
+        raise TypeError(f"unravel_index: indices must be integers, and these are {positions.dtype}")
+    if order not in ("C", "F"):
+        raise ValueError(f'unravel_index: order must be "C" or "F", and is {order!r}')
+    if order == "F":
+        return unravel_index(positions, as_shape(shape)[::-1])[::-1]
+    extents = as_shape(shape)
+    if not (extents and all(extents)):
+        raise ValueError(f"unravel_index: shape {extents} has no axes, or no elements")
+    positions = positions.astype(np.intp)
+    first, *others = (positions // stride for stride in row_major_strides(extents))
+    # A gather checks the bounds. It would count a negative position from the end.
+    checked = arange(extents[0])[where(first < 0, extents[0], first)]
+    return checked, *(each % extent for each, extent in zip(others, extents[1:], strict=True))
