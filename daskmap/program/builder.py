@@ -13,6 +13,7 @@ from daskmap.program.op import DType, Op, copy_op, load_op
 from daskmap.program.program import Program, Step, TensorId, Variable
 from daskmap.program.scopes import Carried, LoopStep, Rewrite, needed_steps, rewrite_scopes
 from daskmap.program.values import Alternatives, Excerpt, Loop, LoopResult, OpResult, Origin, Source, Value
+from daskmap.program.walk import post_order
 
 PathChoices = dict[Alternatives, int]
 """Which contraction path or algorithm each value takes, where it is not the default one."""
@@ -84,17 +85,9 @@ class Builder:
 
     def _add(self, root: Value) -> TensorId:
         """Number a value and all that it depends on, and return its tensor."""
-        stack = [root]  # Not recursion: a user's loop makes chains thousands deep.
-        while stack:
-            value = stack[-1]
-            if value not in self._numbers:
-                operands = self._operands(value)
-                if waiting := [each for each in operands if each not in self._numbers]:
-                    stack.extend(reversed(waiting))
-                    continue
-                tensors = tuple(self._numbers[each] for each in operands)
-                self._numbers[value] = self._number(value, tensors)
-            stack.pop()
+        for value, operands in post_order(root, self._operands, self._numbers):
+            tensors = tuple(self._numbers[each] for each in operands)
+            self._numbers[value] = self._number(value, tensors)
         return self._numbers[root]
 
     def _operands(self, value: Value) -> tuple[Value, ...]:

@@ -15,6 +15,7 @@ from daskmap.program.values import (
     Value,
     View,
 )
+from daskmap.program.walk import post_order
 
 
 class Substitution:
@@ -31,19 +32,15 @@ class Substitution:
 
     def apply(self, root: Value) -> Value:
         """Return the value as it follows from the replacements."""
-        stack = [root]  # Not recursion: a user's loop makes chains thousands deep.
-        while stack:
-            value = stack[-1]
-            if value not in self._rebuilt:
-                if isinstance(value, LoopResult):
-                    self._renew_placeholders(value.loop)
-                operands = _operands(value)
-                if waiting := [each for each in operands if each not in self._rebuilt]:
-                    stack.extend(reversed(waiting))
-                    continue
-                self._rebuilt[value] = self._rebuild(value, [self._rebuilt[each] for each in operands])
-            stack.pop()
+        for value, operands in post_order(root, self._enter, self._rebuilt):
+            self._rebuilt[value] = self._rebuild(value, [self._rebuilt[each] for each in operands])
         return self._rebuilt[root]
+
+    def _enter(self, value: Value) -> tuple[Value, ...]:
+        """Return the operands of a value that the walk has come to. A loop first gets its new placeholders."""
+        if isinstance(value, LoopResult):
+            self._renew_placeholders(value.loop)
+        return _operands(value)
 
     def _renew_placeholders(self, loop: Loop) -> None:
         """Give the new loop placeholders of its own, since it may stand beside the old one in a program."""

@@ -17,6 +17,7 @@ from daskmap.program.values import (
     Source,
     Value,
 )
+from daskmap.program.walk import post_order
 
 
 @dataclass(eq=False, slots=True)
@@ -89,19 +90,11 @@ class Graph:
 
     def add(self, root: Value) -> Selection:
         """Add a value and all that it depends on."""
-        stack = [root]  # Not recursion: a user's loop makes chains thousands deep.
-        while stack:
-            value = stack[-1]
-            if value not in self._selections:
-                operands = self._operands(value)
-                if waiting := [each for each in operands if each not in self._selections]:
-                    stack.extend(reversed(waiting))
-                    continue
-                selection = self._select(value, tuple(self._selections[each] for each in operands))
-                if value in self._assumed:
-                    self._assume(value, selection)
-                self._selections[value] = self._assumed_slices.get(selection, selection)
-            stack.pop()
+        for value, operands in post_order(root, self._operands, self._selections):
+            selection = self._select(value, tuple(self._selections[each] for each in operands))
+            if value in self._assumed:
+                self._assume(value, selection)
+            self._selections[value] = self._assumed_slices.get(selection, selection)
         return self._selections[root]
 
     def _operands(self, value: Value) -> tuple[Value, ...]:
