@@ -1,14 +1,17 @@
 """quimb, ebcc, einops, scikit-learn and a k-means run on Tensors as they were written, and give NumPy's answers."""
 
 import math
+from dataclasses import replace
 
 import autoray
+import dask.config
 import einops
 import numpy as np
 import pytest
 from arrays import assert_same, sample
 
 import daskmap as dm
+from daskmap.api.driver import Driver
 
 RNG = np.random.default_rng(0)
 IMAGES = sample((4, 6, 8))
@@ -230,3 +233,24 @@ def test_scikit_learns_pca(options, runs):
     assert_close(ours.components_, theirs.components_)
     assert_close(ours.explained_variance_ratio_, theirs.explained_variance_ratio_)
     assert ours.score(x) == pytest.approx(theirs.score(FEATURES))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("array_api_dispatch")
+def test_scikit_learn_spreads_over_the_current_client(client, monkeypatch):
+    from sklearn.preprocessing import StandardScaler
+
+    run = Driver._run
+    workers_used = []
+
+    def run_measured(driver, compiled, options):
+        outcome = run(driver, compiled, replace(options, measured=True))
+        workers_used.append(outcome.measurement.devices_used)
+        return outcome
+
+    monkeypatch.setattr(Driver, "_run", run_measured)
+    with client.as_current(), dask.config.set({"daskmap.spread": True, "daskmap.effort": 0.1}):
+        scaled = StandardScaler().fit_transform(dm.asarray(FEATURES))
+        assert max(workers_used) > 1
+        assert_close(scaled, StandardScaler().fit_transform(FEATURES))
+    assert workers_used[-1] > 1

@@ -7,7 +7,8 @@ from typing import Any, Self
 
 from daskmap.api.arguments import Location
 from daskmap.api.chunked import chunked_like
-from daskmap.api.driver import Driver, check_fits_the_client, check_has_data, start_draft
+from daskmap.api.driver import Driver, check_fits_the_client, start_draft
+from daskmap.api.history import check_views_have_data, compile_run
 from daskmap.api.options import Options
 from daskmap.api.outputs import IntoStorage
 from daskmap.io.destinations import Destination
@@ -15,7 +16,7 @@ from daskmap.io.tiles import Persisted
 from daskmap.io.zarr.drafts import Draft
 from daskmap.io.zarr.options import ArrayOptions
 from daskmap.kernels.arrays import is_sparse, on_gpu
-from daskmap.program.values import Source, View, sources_of
+from daskmap.program.values import Source, View
 from daskmap.runtime.backend import MakeTarget
 
 Unflatten = Callable[[Any], Any]
@@ -53,10 +54,10 @@ class FlatComputables:
 def compute_all(computables: Sequence[Computable], like: Any, options: Options) -> tuple[Any, ...]:
     """Run the objects as one program, and bring their values to this process."""
     flat = FlatComputables(computables)
-    _check_views_have_data(flat.views)
+    check_views_have_data(flat.views)
     check_fits_the_client(flat.views)
-    driver = Driver(flat.views, "client", options)
-    outcome = driver.run(driver.compile(), to_gpu=on_gpu(like))
+    driver, compiled = compile_run(flat.views, "client", options)
+    outcome = driver.run(compiled, to_gpu=on_gpu(like))
     return flat.unflatten(outcome.results)
 
 
@@ -80,13 +81,12 @@ def persist_views(
     views: Sequence[View], used_in: Sequence[View], checkpoint: Location | None, options: Options
 ) -> Sequence[View]:
     """Run the expressions as one program, and return Views of the tiles that it leaves on the devices."""
-    _check_views_have_data(views)
+    check_views_have_data(views)
     draft = None
     if checkpoint is not None:
         destination = Destination.of(checkpoint)
         draft = start_draft(views, destination, options, overwrite=True, wanted=None)
-    driver = Driver(views, "workers", options, related=used_in)
-    compiled = driver.compile_for(used_in) if used_in else driver.compile()
+    driver, compiled = compile_run(views, "workers", options, used_in)
     results: Sequence[Any] = driver.run(compiled).results
     persisted = [chunked_like(view, _keep_name(view, result)) for view, result in zip(views, results, strict=True)]
     if draft and persisted:
@@ -96,7 +96,7 @@ def persist_views(
 
 def write_zarr(view: View, destination: Destination, overwrite: bool, wanted: ArrayOptions, options: Options) -> None:
     """Run the expression, and have the devices write its value as a Zarr array."""
-    _check_views_have_data([view])
+    check_views_have_data([view])
     with start_draft([view], destination, options, overwrite, wanted) as draft:
         into = IntoStorage.of(destination, wanted.file_shape)
         write_views([view], into, [partial(draft.add_target, axes=view.axes)], options)
@@ -104,9 +104,9 @@ def write_zarr(view: View, destination: Destination, overwrite: bool, wanted: Ar
 
 def write_views(views: Sequence[View], into: IntoStorage, make_targets: Sequence[MakeTarget], options: Options) -> None:
     """Run the expressions as one program, in which the devices write each to an array in storage."""
-    _check_views_have_data(views)
-    driver = Driver(views, into, options)
-    driver.write(driver.compile(), make_targets)
+    check_views_have_data(views)
+    driver, compiled = compile_run(views, into, options)
+    driver.write(compiled, make_targets)
 
 
 def _keep_name(original: View, persisted: View) -> View:
@@ -129,7 +129,3 @@ def _write_checkpoint(persisted: Sequence[View], draft: Draft, options: Options)
         assert isinstance(view.value, Persisted)
         reader = Driver([View.of(stored)], "workers", options, related=[view])
         reader.keep_as_recovery_of(view.value)
-
-
-def _check_views_have_data(views: Sequence[View]) -> None:
-    check_has_data(sources_of([view.value for view in views]))

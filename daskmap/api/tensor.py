@@ -18,7 +18,7 @@ from daskmap.api.computable import Computable, Unflatten, compute_all, persist_a
 from daskmap.api.data_shapes import compute_for_shape
 from daskmap.api.device import DEVICE, check_device
 from daskmap.api.dispatch import IMPLEMENTATIONS, call_function
-from daskmap.api.history import cut_history, track
+from daskmap.api.history import recent_sources, track
 from daskmap.api.methods import Methods
 from daskmap.api.operators import Operators, is_labelled
 from daskmap.api.options import Options
@@ -88,7 +88,7 @@ def _slice_bound(bound: Any) -> Any:
     """Return one bound of a slice. A Tensor is computed, since the shape depends on it."""
     if not isinstance(bound, Tensor):
         return bound
-    if any(isinstance(source, Placeholder) for source in sources_of([bound._view.value])):
+    if any(isinstance(source, Placeholder) for source in recent_sources([bound._view.value])):
         raise IndexError(
             "a slice cannot have a traced Tensor as a bound, since shapes are fixed before a run. "
             "Reshape the axis into blocks, and pick one with blocks[i]. "
@@ -379,8 +379,6 @@ class Tensor(Methods, Operators):
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
             raise ValueError("a Tensor cannot become a NumPy array without a copy")
-        if not is_sparse(self):
-            cut_history(self)
         return np.asarray(self.compute(), dtype)
 
     def _compute_scalar(self, kind: str) -> Any:
@@ -389,7 +387,6 @@ class Tensor(Methods, Operators):
             error = ValueError if kind == "bool" else TypeError
             raise error(f"only a Tensor of one element converts to {kind}; this one has shape {self.shape}")
         dense = self.todense()
-        cut_history(dense)
         value = dense._view.value
         if isinstance(value, LocalTiles) and not value.gpu:  # It takes no run, and a loop may ask at each step.
             return value.read(whole(value.shape)).flat[0]

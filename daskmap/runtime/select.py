@@ -21,6 +21,15 @@ def find_client(sources: Sequence[Source]) -> Any | None:
     return likely_client(sources)
 
 
+def client_holding(source: Source) -> Any | None:
+    """Return the client on whose cluster the source lies, or None if it lies on none."""
+    if "distributed" not in sys.modules:
+        return None
+    from daskmap.runtime.cluster.backend import client_of
+
+    return client_of(source)
+
+
 def choose_backend(
     client: Any | None, sources: Sequence[Source], simulated: Topology | None, reuses_snapshot: bool = False
 ) -> Backend:

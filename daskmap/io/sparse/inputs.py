@@ -113,6 +113,10 @@ class SparseValues(Source):
     def snapshot(self) -> Source:
         return Table.of(self.latest[0].values_by(self.order), self.name or "values")
 
+    def stamp(self) -> Hashable:
+        self.check()
+        return checksum([self.latest[0].values])
+
     def read(self, box: Box) -> Array:
         return self.latest[0].values_by(self.order)[slices_of(box)]
 

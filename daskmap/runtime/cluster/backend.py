@@ -67,7 +67,7 @@ class ClusterBackend:
         self._reuses_snapshot = reuses_snapshot
         self._located: dict[Source, LocatedTensor] = {}
         for source in sources:
-            if holder := _client_of(source):
+            if holder := client_of(source):
                 check_running(holder)
                 if holder.scheduler.address != client.scheduler.address:  # type: ignore[union-attr]
                     raise ValueError(f"{source} is persisted on another cluster")
@@ -197,7 +197,7 @@ class ClusterBackend:
 
 def likely_client(sources: Sequence[Source]) -> Client | None:
     """Return the client that holds these sources' tiles; or else the current one, if it is open."""
-    if holder := next(filter(None, map(_client_of, sources)), None):
+    if holder := next(filter(None, map(client_of, sources)), None):
         return holder
     try:
         current = Client.current()
@@ -218,7 +218,8 @@ def stop_uploads_on_workers(client: Client, draft_id: str) -> None:
         run_in_loop(client, ask_workers)
 
 
-def _client_of(source: Source) -> Client | None:
+def client_of(source: Source) -> Client | None:
+    """Return the client that holds the source's tiles or chunks, if any does."""
     if isinstance(source, ClusterTiles):
         return source.client
     futures = futures_of(source.array) if isinstance(source, DaskSource) else None
