@@ -3,9 +3,12 @@
 import argparse
 import contextlib
 import itertools
+import tempfile
 import time
+from pathlib import Path
 from unittest import mock
 
+import numpy as np
 from ccsd import symbolic_update
 from printing import print_host, print_row
 from programs import binding_case, chain_widths, squared_chain
@@ -52,8 +55,26 @@ def coupled_cluster():
         print_row(f"{o}, {v}", f"{nodes} × 8", *figures, seconds)
 
 
+def batches_through_files(directory, side, batches):
+    """Return batches that pass through two weights in files, and the sums of a larger file. The files hold no data."""
+    files = []
+    for number, rows in enumerate((side, side, 4 * side)):
+        path = Path(directory) / f"{side}-{number}.npy"
+        np.lib.format.open_memmap(path, "w+", float, (rows, side))
+        files.append(dm.load(path))
+    first, second, large = files
+    return [second @ (first @ dm.symbol((side, 1000))) for _ in range(batches)] + [large.sum(0)]
+
+
 def with_and_without_z3():
+    with tempfile.TemporaryDirectory() as directory:
+        compare_with_and_without_z3(directory)
+
+
+def compare_with_and_without_z3(directory):
     cases = {
+        "2 batches through files": (batches_through_files(directory, 40_000, 2), dm.Machine(1, 2, "10 GiB")),
+        "3 batches through files": (batches_through_files(directory, 60_000, 3), dm.Machine(2, 4, "6 GiB")),
         "chain in 6 GiB": (squared_chain(chain_widths(0)), dm.Machine(128, 8, "6 GiB")),
         "chain in 8 GiB": (squared_chain(chain_widths(1)), dm.Machine(128, 8, "8 GiB")),
         "CCSD, 100, 1000": (symbolic_update(100, 1000), dm.Machine(32, 8)),

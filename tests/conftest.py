@@ -10,7 +10,7 @@ import pytest
 from clusters import own_cluster
 from hypothesis import HealthCheck, settings
 from places import PLACES, TILINGS, Place, slow_unless
-from targets import device  # noqa: F401
+from targets import device, needs_gpu  # noqa: F401
 
 import daskmap as dm
 from daskmap.api.driver import Driver
@@ -34,6 +34,12 @@ settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" not in os.environ:  # Each run compiles its kernels afresh, and its processes share them.
     os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp()
     atexit.register(shutil.rmtree, os.environ["XDG_CACHE_HOME"], ignore_errors=True)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(needs_gpu)
 
 
 @pytest.fixture(scope="session")

@@ -81,7 +81,8 @@ numpy.save("read.npy", x.compute())
     return subprocess.run([sys.executable, "-c", script], **options)
 
 
-def test_a_filter_that_is_not_installed_is_named(tmp_path):
+def test_a_filter_that_is_not_installed_is_named(tmp_path, monkeypatch):
+    monkeypatch.delenv("HDF5_PLUGIN_PATH", raising=False)  # Importing netCDF4 sets it to that package's filters.
     with h5py.File(tmp_path / "x.h5", "w") as file:
         file.create_dataset("x", data=A, chunks=(32, 32), **hdf5plugin.Zstd())
     outcome = read_in_a_new_process(tmp_path / "x.h5", "import sys; sys.modules['hdf5plugin'] = None")
