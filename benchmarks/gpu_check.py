@@ -22,9 +22,7 @@ SITE = ROOT / ".venv-wheels"
 PROCESSES = max((os.cpu_count() or 1) // 2, 1)
 PYTEST = ("-m", "pytest", "-q", "-rs", "--tb=short", "-p", "no:cacheprovider")
 KERNEL_TESTS = ("primitives", "equations", "fusion", "kernels", "gemm_batch", "stencil_kernels", "ttm", "ufuncs")
-NUMPY_TESTS = (
-    "gpu_indexing", "scans", "arg_reductions", "windows", "sorting", "fft", "float32_sums_on_gpus", "array_api_on_gpus",
-)  # fmt: skip
+NUMPY_TESTS = ("gpu_indexing", "scans", "arg_reductions", "windows", "sorting", "fft", "float32_sums_on_gpus")
 REHEARSAL_SLOWDOWN = 20
 
 
@@ -58,6 +56,7 @@ STAGES = {
             pytest("gpu_workers", options=("-k", "not executor and not ucx")),
             pytest("gpu_spilling", options=()),
             pytest("einsum", "tensor", options=("-k", "2x2 and cluster")),
+            pytest("array_api_on_gpus", options=()),
             pytest(*NUMPY_TESTS, options=("-m", "gpu")),
             pytest("gpu", "loops", *KERNEL_TESTS, options=("-m", "gpu", "-n", str(PROCESSES))),
         ),

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from daskmap.io.placeholders import Placeholder
 from daskmap.program.values import Alternatives, Excerpt, LoopResult, OpResult, Value, View
+from daskmap.program.walk import post_order
 
 _is_chunked: weakref.WeakKeyDictionary[Value, bool] = weakref.WeakKeyDictionary()
 """The answers so far, so that each value is visited once. It stays empty until a value is marked."""
@@ -20,16 +21,8 @@ def is_chunked(root: Value) -> bool:
     """Return whether the value is marked, or is made from one that is."""
     if not _is_chunked:
         return False
-    stack = [root]  # Not recursion: a user's loop makes chains thousands deep.
-    while stack:
-        value = stack.pop()
-        if value in _is_chunked:
-            continue
-        parents = _parents_of(value)
-        if unknown := [each for each in parents if each not in _is_chunked]:
-            stack += [value, *unknown]
-        else:
-            _is_chunked[value] = any(_is_chunked[each] for each in parents)
+    for value, parents in post_order(root, _parents_of, _is_chunked):
+        _is_chunked[value] = any(_is_chunked[each] for each in parents)
     return _is_chunked[root]
 
 
