@@ -85,7 +85,7 @@ def _padded_buffer(shape: Shape, dtype: DType) -> Array:
 
 def _call_scipy(transform: Transform, block: np.ndarray, threads: int = 1) -> Array:
     """Return the transform of a block, which it may overwrite."""
-    import scipy.fft  # type: ignore[import-untyped]
+    import scipy.fft
 
     function = getattr(scipy.fft, transform.kind.value)
     return function(block, transform.lengths, transform.axes, transform.norm, overwrite_x=True, workers=threads)

@@ -124,7 +124,7 @@ def _closest_factors(length: int) -> Factors:
 
 def _smooth_factors(least_product: int) -> Factors:
     """Return two lengths that are quick to transform, and whose product is not much more than this."""
-    from scipy.fft import next_fast_len  # type: ignore[import-untyped]
+    from scipy.fft import next_fast_len
 
     rows = next_fast_len(math.isqrt(least_product))
     return rows, next_fast_len(-(-least_product // rows))
