@@ -1,4 +1,7 @@
-"""The errors that daskmap raises, and the limits past which it refuses work."""
+"""The errors and warnings that daskmap gives, and the limits past which it refuses work."""
+
+import inspect
+import warnings
 
 LIMITS = {
     "operations in one program": 10_000,
@@ -104,3 +107,13 @@ def check_limit(what: str, count: int, remedy: str = "") -> None:
     """Raise `LimitExceeded` if the count is past `LIMITS[what]`. The message ends with the remedy."""
     if count > LIMITS[what]:
         raise LimitExceeded(f"{count:,} {what}; the limit is {LIMITS[what]:,}. {remedy}".rstrip())
+
+
+def warn_user(message: str) -> None:
+    """Give a `UserWarning` at the line of the first caller outside daskmap."""
+    frame = inspect.currentframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] == "daskmap":
+        frame = frame.f_back
+        level += 1
+    warnings.warn(message, UserWarning, stacklevel=level)

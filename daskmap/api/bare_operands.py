@@ -3,9 +3,6 @@
 A program reads its arrays when it runs. That is the point of `asarray`, but a trap in `y = t @ w; w *= 2`.
 """
 
-import inspect
-import os
-import warnings
 from collections.abc import Hashable, Iterable
 from contextvars import ContextVar
 from dataclasses import replace
@@ -15,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from daskmap.errors import warn_user
 from daskmap.io.sources import ArraySource
 from daskmap.kernels.checksum import checksum
 from daskmap.program.values import Source, View
@@ -25,8 +23,6 @@ SAMPLES = 1 << 14
 
 is_in_operation = ContextVar("whether one of NumPy's functions is being built", default=False)
 """While it is true, a call of `asarray` is daskmap's own, and its array is still a bare operand."""
-
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 
 def watched(view: View, given: Any) -> View:
@@ -48,22 +44,12 @@ def warn_of_changes(sources: Iterable[Source]) -> None:
         if source.identity not in fingerprints:
             fingerprints[source.identity] = _fingerprint(source.array)
         if fingerprints[source.identity] != source.fingerprint:
-            _warn(
+            warn_user(
                 f"a NumPy operand of shape {source.shape} has changed since the expression was built, and the program "
                 "reads its present values. To use the earlier ones, pass a copy(), or write x = x * 2 for x *= 2. "
                 "If the present ones are meant, wrap the array in daskmap.asarray."
             )
             return
-
-
-def _warn(message: str) -> None:
-    """Warn at the line of the first caller outside daskmap."""
-    frame = inspect.currentframe()
-    level = 1
-    while frame and frame.f_code.co_filename.startswith(_PACKAGE + os.sep):
-        frame = frame.f_back
-        level += 1
-    warnings.warn(message, UserWarning, stacklevel=level)
 
 
 def _fingerprint(array: NDArray[Any]) -> int:

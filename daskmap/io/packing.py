@@ -5,16 +5,13 @@ Decoding is a few elementwise steps on the stored values, so it fuses with whate
 
 import base64
 import struct
-import sys
-import traceback
-import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from daskmap.errors import FormatError
+from daskmap.errors import FormatError, warn_user
 from daskmap.io.libraries import is_instance
 from daskmap.ops.elementwise import astype, elementwise
 from daskmap.program.expr import FLOAT32, FLOAT64
@@ -108,10 +105,9 @@ def decode_view(stored: View, array: Any, decode: bool | None) -> View:
         return Packing.of(attributes, stored.dtype, stored.value).decode(stored)
     # xarray gives every array of floats a fill value of NaN, which changes nothing.
     if names := [name for name, value in attributes.items() if not _is_nan(value)]:
-        warnings.warn(
+        warn_user(
             f"{stored.value} has the attributes {', '.join(names)}, so its stored values are not its true ones. "
-            "Pass decode=True to apply them, or decode=False to take the stored values.",
-            stacklevel=_first_frame_outside(),
+            "Pass decode=True to apply them, or decode=False to take the stored values."
         )
     return stored
 
@@ -119,13 +115,6 @@ def decode_view(stored: View, array: Any, decode: bool | None) -> View:
 def _is_nan(value: Any) -> bool:
     numbers = np.asarray(value)
     return numbers.dtype.kind in "fc" and bool(np.isnan(numbers).all())
-
-
-def _first_frame_outside() -> int:
-    """Return the `stacklevel` at which a warning from the calling function names the user's line."""
-    frames = traceback.walk_stack(sys._getframe(1))
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
-    return next((level for level, name in enumerate(modules, 1) if not name.startswith("daskmap.")), 1)
 
 
 def _packing_attributes(array: Any) -> dict[str, Any]:

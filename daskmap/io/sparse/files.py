@@ -1,12 +1,11 @@
 """Reads a sparse tensor from a .tns, .ttx or .mtx file."""
 
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from daskmap.errors import check_limit
+from daskmap.errors import check_limit, warn_user
 from daskmap.formatting import format_count
 from daskmap.io.sparse.headers import MIRRORS, Header, read_header
 from daskmap.io.sparse.inputs import SparseContents
@@ -101,7 +100,7 @@ def _rebase(file: TextFile, header: Header, coords: Array, shape: Shape | None, 
         extents.append(extent)
     if is_guess and len(set(bases)) > 1:
         guess = f"{file.path} has a 0 on some axes only, so it is read with base={tuple(bases)}"
-        warnings.warn(f"{guess}. Give base= to be sure.", stacklevel=4)
+        warn_user(f"{guess}. Give base= to be sure.")
     coords -= np.array(bases, coords.dtype)[:, None]
     return tuple(extents)
 
