@@ -36,6 +36,10 @@ class Destination:
         """Return whether xarray has just made this Zarr array, perhaps in place of another."""
         return False
 
+    def has_emptied(self, path: str) -> bool:
+        """Return whether xarray has just deleted what this file or directory held."""
+        return False
+
     def leaves_chunks_open(self, array: Any) -> bool:
         """Return whether a Zarr array is one chunk only because its Tensor is, so that daskmap may choose others."""
         return False
@@ -59,6 +63,9 @@ class NetcdfFile(Destination):
     def directory(self) -> Path:
         return self.path.parent
 
+    def has_emptied(self, path: str) -> bool:
+        return self.is_new_file and os.path.realpath(path) == os.path.realpath(self.path)
+
     def undo(self) -> str:
         if not self.is_new_file:
             return super().undo()
@@ -71,6 +78,7 @@ class ZarrGroup(Destination):
     """The group of a call of `to_zarr`. Its arrays go by their paths within it."""
 
     group: Any
+    is_new_group: bool
     is_consolidated: bool
     new: Sequence[str]
     """The arrays that xarray has made for Tensors."""
@@ -90,6 +98,14 @@ class ZarrGroup(Destination):
 
     def has_made(self, array: Any) -> bool:
         return _path_within(self.group, array) in self.new
+
+    def has_emptied(self, path: str) -> bool:
+        from daskmap.io.regions import root_directory
+
+        root = root_directory(self.group)
+        if not (root and self.is_new_group and os.path.isabs(path)):
+            return False
+        return Path(path).resolve().parent == (root / self.group.path).resolve()
 
     def leaves_chunks_open(self, array: Any) -> bool:
         return _path_within(self.group, array) in self.without_chunks and array.chunks == array.shape
@@ -160,6 +176,7 @@ def _zarr_group(variables: Mapping[str, Any], targets: Sequence[Any]) -> ZarrGro
     new = [path for path in paths if path not in old_shapes]
     return ZarrGroup(
         group=store.zarr_group,
+        is_new_group=is_new_store,
         is_consolidated=store._consolidate_on_close,
         new=new,
         without_chunks=[path for path in new if not has_chunks(path)],

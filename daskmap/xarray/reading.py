@@ -7,6 +7,7 @@ Whatever is not known is left to xarray's own code, on the workers.
 
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,9 +20,11 @@ from xarray.core import indexing
 from daskmap.api.inputs import asarray
 from daskmap.api.tensor import Tensor, view_of
 from daskmap.io.indexed import IndexedSource
+from daskmap.io.opening import source_for
 from daskmap.io.packing import mask, rescale
 from daskmap.io.sources import PrivateSource
 from daskmap.io.urls import is_url, redact
+from daskmap.io.zarr.arrays import ZarrSource
 from daskmap.kernels.checks import is_numeric, numeric_dtype
 from daskmap.program.box import Shape
 from daskmap.program.values import View
@@ -41,7 +44,7 @@ def tensor_of(array: Any, chunks: Shape) -> Tensor:
     kind = type(array).__name__
     inner: Any = getattr(array, "array", None)
     if isinstance(array, ZarrArrayWrapper):
-        return asarray(array.get_array(), decode=False)
+        return _read_zarr(array.get_array())
     if isinstance(array, indexing.NumpyIndexingAdapter):
         return asarray(inner)
     if is_lazy(inner) and is_numeric(inner.dtype):
@@ -91,6 +94,12 @@ def _index_each_axis(tensor: Tensor, key: Sequence[Any]) -> Tensor:
         if not (isinstance(entry, slice) and range(extent)[entry] == range(extent)):
             tensor = tensor[(*[slice(None)] * axis, entry)]
     return tensor
+
+
+def _read_zarr(array: Any) -> Tensor:
+    """Return a Tensor of the stored values, which stays readable when the store is appended to."""
+    source = source_for(array, None)
+    return Tensor(View.of(replace(source, may_grow=True) if isinstance(source, ZarrSource) else source))
 
 
 def _read_through_xarray(array: Any, chunks: Shape) -> Tensor:

@@ -14,6 +14,7 @@ from daskmap.api.options import Options, read_options
 from daskmap.api.outputs import IntoStorage
 from daskmap.api.tensor import Tensor, view_of
 from daskmap.errors import DoesNotFit
+from daskmap.io.files import FileSource
 from daskmap.io.libraries import is_instance
 from daskmap.io.remote.uploads import new_draft_id
 from daskmap.io.zarr.chunks import file_shape
@@ -25,7 +26,7 @@ from daskmap.program.access import Axes
 from daskmap.program.box import Box, Shape, compose, grow_block, relative_slices, slices_of, whole
 from daskmap.program.op import copy_op
 from daskmap.program.program import Variable
-from daskmap.program.values import View, result, sources_of
+from daskmap.program.values import Source, View, result, sources_of
 from daskmap.runtime.backend import MakeTarget
 from daskmap.runtime.select import stop_uploads_everywhere
 from daskmap.runtime.within_tasks import client_of_this_task
@@ -49,6 +50,8 @@ def store(
     """Write each Tensor to its region, which is None or a tuple of slices. Without `compute`, return a Delayed."""
     destination = find_destination(arrays)
     assignments = list(map(_assign, tensors, arrays, regions))
+    with _undo_on_failure(destination):
+        _check_inputs_remain(assignments, destination)
     if all(map(_is_written_as_an_array, assignments)):
         with _undo_on_failure(destination):
             for tensor, array, region in assignments:
@@ -69,6 +72,24 @@ def _assign(tensor: Tensor, array: Any, slices: Any) -> Assignment:
     return Assignment(
         tensor, array, tuple(range(extent)[each] for extent, each in zip(array.shape, slices, strict=True))
     )
+
+
+def _inputs_of(assignments: Sequence[Assignment]) -> Sequence[Source]:
+    return list(sources_of([view_of(each.tensor).value for each in assignments]))
+
+
+def _check_inputs_remain(assignments: Sequence[Assignment], destination: Destination) -> None:
+    """Raise if the program reads what xarray has just deleted. It would get fill values, and write those."""
+    sources = _inputs_of(assignments)
+    lost = [each.path for each in sources if isinstance(each, FileSource) and destination.has_emptied(each.path)]
+    for array in (each.array for each in assignments):
+        if _can_workers_write(array) and destination.has_made(array) and _is_read_by(array, sources):
+            lost.append(array.basename)
+    if lost:
+        raise ValueError(
+            f"the Dataset reads {lost[0]}, which xarray has just emptied to make room for it. "
+            'To replace variables with values that are computed from them, use mode="a".'
+        )
 
 
 def _is_written_as_an_array(assignment: Assignment) -> bool:
@@ -94,7 +115,7 @@ def _write(assignments: Sequence[Assignment], destination: Destination, options:
     with _undo_on_failure(destination):
         directory = read_options(options).scratch or destination.directory
         is_shared = all(_can_workers_write(each.array) for each in assignments)
-        if is_shared and not _overwrites_an_input(assignments, destination):
+        if is_shared and not _overwrites_an_input(assignments):
             _write_on_workers(assignments, destination, options)
         elif directory:
             _write_through_scratch(assignments, directory, options)
@@ -127,18 +148,16 @@ def _can_workers_write(array: Any) -> bool:
     return is_shared(array)
 
 
-def _overwrites_an_input(assignments: Sequence[Assignment], destination: Destination) -> bool:
-    """Return whether the program reads an array that it writes. Its chunks must then wait for the end of the run."""
+def _is_read_by(array: Any, sources: Sequence[Source]) -> bool:
     from daskmap.io.regions import is_read_by
 
-    sources = sources_of([view_of(each.tensor).value for each in assignments])
-    arrays = [each.array for each in assignments if is_read_by(each.array, sources)]
-    for array in filter(destination.has_made, arrays):
-        raise ValueError(
-            f"the Dataset reads {array.basename} from the store that xarray has just emptied for it. "
-            'To replace variables with values that are computed from them, use mode="a".'
-        )
-    return bool(arrays)
+    return is_read_by(array, sources)
+
+
+def _overwrites_an_input(assignments: Sequence[Assignment]) -> bool:
+    """Return whether the program reads an array that it writes. Its chunks must then wait for the end of the run."""
+    sources = _inputs_of(assignments)
+    return any(_is_read_by(each.array, sources) for each in assignments)
 
 
 def _write_on_workers(assignments: Sequence[Assignment], destination: Destination, options: Options) -> None:

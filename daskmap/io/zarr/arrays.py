@@ -31,13 +31,21 @@ class ZarrSource(FileSource):
     """Whether daskmap has just written every chunk, so that a missing one is a fault and not the fill value."""
     allows_rectilinear: bool = field(default_factory=_allows_rectilinear, kw_only=True)
     """The client's setting, which the workers may lack."""
+    may_grow: bool = field(default=False, kw_only=True)
+    """Whether the array may be appended to once it is open, as xarray's may. The source keeps its first shape."""
 
     def _open(self, store: Any) -> Any:
         import zarr
 
         if self.allows_rectilinear and not _allows_rectilinear():
             zarr.config.set({_RECTILINEAR: True})
-        return self._require_unchanged(open_zarr(store, self.path))
+        array = open_zarr(store, self.path)
+        return array if self.may_grow and self._is_start_of(array) else self._require_unchanged(array)
+
+    def _is_start_of(self, array: Any) -> bool:
+        if (array.ndim, array.dtype.type) != (len(self.shape), self.dtype.type):
+            return False
+        return all(now >= before for now, before in zip(array.shape, self.shape, strict=True))
 
     def _needs_every_chunk(self, attributes: Mapping[str, Any]) -> bool:
         return self.is_complete or is_checkpoint(attributes, self.path)
