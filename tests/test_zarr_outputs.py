@@ -104,6 +104,8 @@ def test_a_sharded_result_streams_within_the_budget(tmp_path):
         ({"chunks": (2,)}, "for each axis"),
         ({"chunks": (2, 0)}, "positive"),
         ({"chunks": "auto"}, "an integer"),
+        ({"chunks": {1: 7, 2: 3}}, "an integer"),
+        ({"dimension_names": {"t", "x"}}, "a string"),
         ({"chunks": 2, "shards": (4, 3)}, "multiple"),
         ({"dimension_names": "tx"}, "a name for each axis"),
         ({"dimension_names": (0, 1)}, "a string"),
@@ -149,3 +151,21 @@ def test_any_name_is_a_path(tmp_path, monkeypatch, cluster, name):
     for path in (f"./{name}", tmp_path / name):
         dm.asarray(A).to_zarr(path, overwrite=True)
     assert cluster.check(-dm.load(f"./{name}"), -A).client_bytes == A.nbytes
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_a_new_variable_without_dimension_names_does_not_break_its_dataset(root, zarr_format):
+    dataset = xr.Dataset({"a": (("t", "x"), A)})
+    dataset.to_zarr(root, zarr_format=zarr_format)
+    with pytest.raises(ValueError, match="Pass dimension_names"):
+        dm.asarray(A).to_zarr(f"{root}/b")
+    dm.asarray(A).sum().to_zarr(f"{root}/total")
+    xr.testing.assert_identical(xr.open_zarr(root, chunks=None), dataset.assign(total=A.sum()))
+
+
+def test_a_group_that_is_not_consolidated_still_takes_an_array_without_names(tmp_path):
+    xr.Dataset({"a": (("t", "x"), A)}).to_zarr(tmp_path, consolidated=False)
+    with pytest.warns(UserWarning, match="Pass dimension_names") as caught:
+        dm.asarray(A).to_zarr(tmp_path / "b")
+    assert caught[0].filename == __file__
+    assert_same(zarr.open(tmp_path / "b")[:], A)

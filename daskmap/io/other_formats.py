@@ -6,11 +6,12 @@ from pathlib import Path
 from daskmap.errors import FormatError
 
 _NPY_SIGNATURE = b"\x93NUMPY"
-_WITH_XARRAY = 'Open it with xarray.open_dataset(path, chunks={}, chunked_array_type="daskmap").'
+_OPEN_DATASET = 'xarray.open_dataset(path, chunks={}, chunked_array_type="daskmap")'
+_WITH_XARRAY = f"Open it with {_OPEN_DATASET}."
 _WITH_H5PY = "Open it with h5py, and give a dataset to asarray()."
 _ADVICE_BY_SIGNATURE = {
     b"CDF": _WITH_XARRAY,
-    b"\x89HDF": _WITH_H5PY,
+    b"\x89HDF": f"{_WITH_H5PY} If it is netCDF, open it with {_OPEN_DATASET}.",
     b"\x0e\x03\x13\x01": "It is HDF4. Convert it to HDF5 first, with h4toh5.",
     **dict.fromkeys((b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"), "Unpack it first."),
 }

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from daskmap.errors import warn_user
 from daskmap.io.packing import PACKING_ATTRIBUTES, SCALING_ATTRIBUTES, ZARR_2_DIMENSIONS
 from daskmap.io.zarr.nodes import Metadata, Node, StoredArray
 from daskmap.io.zarr.options import ArrayOptions
@@ -76,10 +77,30 @@ def describe_array(node: Node, groups: list[Group], shape: Shape, wanted: ArrayO
                 f"{node} has the dimensions {old.dimension_names} in its group, and the new shape is {shape}. "
                 "Pass dimension_names."
             )
+    if names is None and groups and not old and _is_dataset(groups[0].node):
+        if shape:
+            _object_to_missing_names(node, groups)
+        else:
+            names = ()
     is_as_before = old and (old.shape, old.dimension_names) == (shape, names)
     if groups and names and not is_as_before:
         _check_extents(node, groups[0].node, dict(zip(names, shape, strict=True)))
     return ArrayDescription(wanted, zarr_format, _lasting_attributes(old) if old else {}, names)
+
+
+def _is_dataset(group: Node) -> bool:
+    """Return whether xarray can open the group: some of its arrays have axes, and all of those have names for them."""
+    arrays = (child.array() for child in group.children())
+    with_axes = (array for array in arrays if array and array.shape)
+    first = next(with_axes, None)
+    return bool(first and first.dimension_names) and all(array.dimension_names for array in with_axes)
+
+
+def _object_to_missing_names(node: Node, groups: list[Group]) -> None:
+    message = f"{node} has no dimension names, without which xarray cannot open {groups[0].node}. Pass dimension_names."
+    if any(group.zarr_format == 2 or is_consolidated(group) for group in groups):
+        raise ValueError(message)
+    warn_user(message)  # Release 0.2.0 wrote into such a group.
 
 
 def _lasting_attributes(old: StoredArray) -> Metadata:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,12 +47,17 @@ class ArrayOptions:
 def _as_lengths(given: Any, argument: str, shape: Shape) -> Shape:
     """Return a length for each axis. One integer stands for all axes, and -1 for the whole of an axis."""
     try:
-        lengths = tuple(map(operator.index, given if isinstance(given, Iterable) else [given] * len(shape)))
+        lengths = tuple(map(operator.index, given if _is_in_order(given) else [given] * len(shape)))
     except TypeError:
         raise TypeError(f"{argument}= takes an integer for each axis, not {given!r}") from None
     if len(lengths) != len(shape) or not all(length > 0 or length == -1 for length in lengths):
         raise ValueError(f"{argument}={lengths} must have a positive length, or -1, for each axis of shape {shape}")
     return tuple(max(extent, 1) if length == -1 else length for length, extent in zip(lengths, shape, strict=True))
+
+
+def _is_in_order(given: Any) -> bool:
+    """Return whether it lists something for each axis in turn. A mapping would give only its keys."""
+    return isinstance(given, Iterable) and not isinstance(given, str | Mapping | Set)
 
 
 def _halve_into_chunks(shard: Shape) -> Shape:
@@ -63,7 +68,7 @@ def _halve_into_chunks(shard: Shape) -> Shape:
 
 
 def _as_names(given: Any, shape: Shape) -> tuple[str | None, ...]:
-    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    names = tuple(given) if _is_in_order(given) else (given,)
     if not all(isinstance(name, str | None) for name in names):
         raise TypeError(f"dimension_names= takes a string for each axis, not {given!r}")
     if len(names) != len(shape):
