@@ -62,6 +62,21 @@ def test_autorays_svd_is_the_reduced_one():
     assert autoray.do("linalg.svd", tall, full_matrices=True)[0].shape == (8, 8)
 
 
+@pytest.fixture
+def workers_used(monkeypatch):
+    """For each run, how many devices worked."""
+    run = Driver._run
+    workers_used = []
+
+    def run_measured(driver, compiled, options):
+        outcome = run(driver, compiled, replace(options, measured=True))
+        workers_used.append(outcome.measurement.devices_used)
+        return outcome
+
+    monkeypatch.setattr(Driver, "_run", run_measured)
+    return workers_used
+
+
 def k_means(points, centres):
     """Lloyd's algorithm, as it is commonly written."""
     for iteration in range(100):
@@ -76,11 +91,13 @@ def k_means(points, centres):
 
 
 @pytest.mark.parametrize("on_a_cluster", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_k_means_converges_as_with_numpy(on_a_cluster, request, runs):
+def test_k_means_converges_as_with_numpy(on_a_cluster, request, runs, workers_used):
     points = np.random.default_rng(2).standard_normal((400, 2))
     options = {"client": request.getfixturevalue("client"), "spread": True} if on_a_cluster else {}
     tensor = dm.asarray(points).persist(**options)
-    centres, labels, iterations = k_means(tensor, tensor[:4])
+    with dask.config.set({"daskmap.spread": True, "daskmap.effort": 0.1} if on_a_cluster else {}):
+        centres, labels, iterations = k_means(tensor, tensor[:4])
+    assert not on_a_cluster or sum(count > 1 for count in workers_used) > iterations
     expected_centres, expected_labels, expected_iterations = k_means(points, points[:4])
     assert iterations == expected_iterations > 12
     assert longest_program(runs[-4:]) < 25
@@ -237,18 +254,9 @@ def test_scikit_learns_pca(options, runs):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("array_api_dispatch")
-def test_scikit_learn_spreads_over_the_current_client(client, monkeypatch):
+def test_scikit_learn_spreads_over_the_current_client(client, workers_used):
     from sklearn.preprocessing import StandardScaler
 
-    run = Driver._run
-    workers_used = []
-
-    def run_measured(driver, compiled, options):
-        outcome = run(driver, compiled, replace(options, measured=True))
-        workers_used.append(outcome.measurement.devices_used)
-        return outcome
-
-    monkeypatch.setattr(Driver, "_run", run_measured)
     with client.as_current(), dask.config.set({"daskmap.spread": True, "daskmap.effort": 0.1}):
         scaled = StandardScaler().fit_transform(dm.asarray(FEATURES))
         assert max(workers_used) > 1
