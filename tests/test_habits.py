@@ -296,3 +296,17 @@ def test_the_array_apis_hooks(runs):
 @pytest.mark.parametrize("chunks", ["auto", 2])
 def test_dask_array_still_wraps_a_tensor(chunks):
     assert_same(np.asarray(da.from_array(dm.asarray(seq(3, 4)), chunks=chunks).compute()), seq(3, 4))
+
+
+# What NumPy has and daskmap lacks
+
+
+def test_assigning_to_flat_is_refused():
+    with pytest.raises(AttributeError, match=r"t\[\.\.\.\] = v"):
+        dm.zeros(3).flat = 1
+
+
+@pytest.mark.parametrize(("owner", "name"), [(dm.zeros(3), "tobytes"), (dm.zeros(3), "view"), (dm, "unwrap")])
+def test_a_missing_method_or_function_names_the_way_on(owner, name):
+    with pytest.raises(AttributeError, match=rf"{name} is not supported.*to_dask\(\)"):
+        getattr(owner, name)

@@ -110,9 +110,9 @@ def call_checked(function: NumpyFunction, name: str, arguments: Any, keywords: d
     return IMPLEMENTATIONS[function](*arguments, **keywords)
 
 
-def unsupported(name: str) -> TypeError:
+def unsupported(name: str, kind: type[Exception] = TypeError) -> Exception:
     """Return the error for something that NumPy has and daskmap lacks."""
-    return TypeError(
+    return kind(
         f"{name} is not supported on Tensors. Call to_dask() to go on with dask.array, compute() to go on with NumPy, "
         "or run it on one device with daskmap.apply."
     )

@@ -17,7 +17,7 @@ from daskmap.api.chunked import as_chunked, chunked_like, is_chunked
 from daskmap.api.computable import Computable, Unflatten, compute_all, persist_all, persist_views, write_zarr
 from daskmap.api.data_shapes import compute_for_shape
 from daskmap.api.device import DEVICE, check_device
-from daskmap.api.dispatch import IMPLEMENTATIONS, call_function
+from daskmap.api.dispatch import IMPLEMENTATIONS, call_function, unsupported
 from daskmap.api.history import recent_sources, track
 from daskmap.api.methods import Methods
 from daskmap.api.operators import Operators, is_labelled
@@ -45,6 +45,7 @@ TensorLike: TypeAlias = Any
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 """The versions of the array API standard that `__array_namespace__` takes."""
 _DLPACK_CPU = (1, 0)
+_NDARRAY_MEMBERS = frozenset(name for name in dir(np.ndarray) if not name.startswith("_"))
 
 
 def _has_tensors(x: Any) -> bool:
@@ -192,6 +193,8 @@ class Tensor(Methods, Operators):
         def __getattr__(self, name: str) -> Any:
             if name == "chunks" and goes_to_chunk_manager(self, sys._getframe(1)):
                 return _one_chunk(self.shape)
+            if name in _NDARRAY_MEMBERS and not hasattr(type(self), name):
+                raise unsupported(f"ndarray.{name}", AttributeError)
             return object.__getattribute__(self, name)  # It raises the usual error.
 
     @property
@@ -223,6 +226,11 @@ class Tensor(Methods, Operators):
     def itemsize(self) -> int:
         """The bytes of one element."""
         return self.dtype.itemsize
+
+    def _refuse_flat(self, *value: Any) -> None:
+        raise AttributeError("a Tensor has no flat. Read through ravel(), and assign with t[...] = v or numpy.put.")
+
+    flat = property(_refuse_flat, _refuse_flat)  # Without it, `t.flat = 0` would only set an attribute.
 
     @property
     def device(self) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from daskmap.api.dispatch import IMPLEMENTATIONS
+from daskmap.api.dispatch import IMPLEMENTATIONS, unsupported
 
 
 def lazy_form_of(name: str) -> Any:
@@ -16,4 +16,6 @@ def lazy_form_of(name: str) -> Any:
     function = vars(np).get(name)
     if callable(function) and function in IMPLEMENTATIONS:
         return IMPLEMENTATIONS[function]
+    if callable(function) and not isinstance(function, type):
+        raise unsupported(f"numpy.{name}", AttributeError)
     raise AttributeError(f"module 'daskmap' has no attribute {name!r}")
