@@ -230,7 +230,7 @@ class Tensor(Methods, Operators):
     def _refuse_flat(self, *value: Any) -> None:
         raise AttributeError("a Tensor has no flat. Read through ravel(), and assign with t[...] = v or numpy.put.")
 
-    flat = property(_refuse_flat, _refuse_flat)  # Without it, `t.flat = 0` would only set an attribute.
+    flat = property(_refuse_flat, _refuse_flat, doc="It only raises, or `t.flat = 0` would pass and change nothing.")
 
     @property
     def device(self) -> str:
