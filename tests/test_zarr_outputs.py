@@ -2,6 +2,7 @@
 
 import os
 from functools import partial
+from types import SimpleNamespace
 
 import fsspec
 import numpy as np
@@ -169,3 +170,12 @@ def test_a_group_that_is_not_consolidated_still_takes_an_array_without_names(tmp
         dm.asarray(A).to_zarr(tmp_path / "b")
     assert caught[0].filename == __file__
     assert_same(zarr.open(tmp_path / "b")[:], A)
+
+
+@pytest.mark.parametrize("axes", [(0, 1), (1, 0)])
+def test_a_region_is_read_back_as_the_tensor_that_it_holds(tmp_path, axes):
+    values = seq(500, 500)
+    array = zarr.create_array(tmp_path, data=values, chunks=(200, 200))
+    variable = SimpleNamespace(shape=(300, 300), dtype=values.dtype, storage=SimpleNamespace(chunks=(200, 200)))
+    target = RegionTarget.create(variable, axes, array, (range(200, 500), range(300)), draft_id="")
+    assert_same(target.read((range(5, 290), range(150, 300))), values[200:, :300].transpose(axes)[5:290, 150:])

@@ -14,6 +14,7 @@ from daskmap.io.files import FileSource
 from daskmap.io.remote.filesystems import is_in_memory
 from daskmap.io.remote.store import Remote, RemoteWriter
 from daskmap.io.remote.window import PendingRequest, run_all, run_in_window
+from daskmap.io.zarr.chunks import is_plain, read_plain
 from daskmap.io.zarr.targets import Target
 from daskmap.program.access import Axes
 from daskmap.program.box import Box, Shape, blocks, compose, slices_of
@@ -108,6 +109,13 @@ class RegionTarget(Target):
             return self.array.setitem(self._slices_in_array(block), self._to_stored(tile, box, block))
 
         run_all(map(make_request, blocks(box, self.chunks)), self.requests)
+
+    def read(self, box: Box) -> Array:
+        array = zarr.Array(self.array)
+        is_in_order = self.axes == tuple(range(len(box)))
+        if self.is_remote or not is_in_order or not is_plain(array):
+            return super().read(box)
+        return read_plain(array, self.path, compose(self.region, box))
 
     def read_blocks(self, box: Box) -> Iterator[tuple[Box, Array]]:
         async def read_block(block: Box) -> tuple[Box, Array]:
