@@ -237,7 +237,8 @@ def random_chain(program, random):
     makers = {tensor: n for n, number in enumerate(numbers) for tensor in program.steps[number].outputs}
     steps = tuple(InnerStep(number, tuple(map(makers.get, program.steps[number].inputs))) for number in numbers)
     outside = {tensor for n, step in enumerate(program.steps) if n not in numbers for tensor in step.inputs}
-    results = tuple(tensor for tensor in makers if tensor in outside or tensor in program.results)
+    needed = outside.union(program.results)
+    results = tuple(tensor for tensor, n in makers.items() if needed.intersection(program.steps[numbers[n]].outputs))
     if not results:
         return None
     flow = Dataflow(program, steps, results)

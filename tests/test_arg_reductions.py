@@ -1,10 +1,13 @@
 """The positions of extremes, against NumPy's ties and NaNs."""
 
+import random
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from arrays import assert_same, sample
+from chain_programs import forced_chains, random_chain
 from hypothesis import strategies as st
 from places import Place
 from plans import plan_within
@@ -99,3 +102,24 @@ def test_positions_are_found_on_a_gpu(axis):
     x = with_ties_and_nans((40, 3), "float32")
     found = np.argmax(dm.asarray(cupy.asarray(x)).T, axis).compute(**TWO)
     np.testing.assert_array_equal(cupy.asnumpy(found), np.argmax(x.T, axis))
+
+
+@pytest.mark.parametrize("keepdims", [False, True])
+@pytest.mark.parametrize("key", [np.s_[:, None], np.s_[None, 0, None]])
+def test_a_search_along_a_new_axis_gives_zeros_that_later_steps_can_read(key, keepdims):
+    def program(x):
+        found = x.T[key].argmax(1, keepdims=keepdims)
+        return [found, np.argsort(found, 0, stable=True), np.take_along_axis(x.T[key], found.reshape(-1, 1, 1)[:1], 1)]
+
+    x = sample((6, 5))
+    Place(machine=TWO["machine"]).check(program(dm.asarray(x)), program(x))
+
+
+def test_no_chain_merges_positions_without_their_values():
+    def only_positions(program):
+        chain = random_chain(program, random.Random(1))
+        return replace(chain, results=chain.results[1:])
+
+    x = sample((20, 30))
+    with forced_chains(only_positions):
+        assert (dm.asarray(x) * 2).argmax().compute() == x.argmax()

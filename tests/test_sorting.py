@@ -298,3 +298,14 @@ def test_sorts_run_on_a_gpu(shape, dtype):
 
     tensors = functions(dm.asarray(to_device(x, gpu=True)))
     assert_results(tensors, dm.compute(*tensors, machine=dm.Machine(1, 2), spread=True), quietly(functions, x))
+
+
+@pytest.mark.gpu
+@needs_gpu
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_a_gpu_searches_among_nans_and_denormals(dtype, side):
+    x = awkward(200, dtype)
+    x[:3] = [1e-44, 2e-44, -1e-44]
+    found = np.searchsorted(dm.asarray(to_device(np.sort(x), gpu=True)), dm.asarray(to_device(x, gpu=True)), side)
+    assert_results([found], dm.compute(found), [np.searchsorted(np.sort(x), x, side)])

@@ -9,6 +9,7 @@ import numpy as np
 
 from daskmap.kernels.arrays import address, namespace, on_gpu, permute
 from daskmap.kernels.formula import evaluate
+from daskmap.kernels.indexing.positions import POSITION
 from daskmap.kernels.operators import along, as_three_axes, call, outermost_first
 from daskmap.kernels.scan import cpu
 from daskmap.kernels.threads import parallel_for, threads_for
@@ -16,8 +17,6 @@ from daskmap.program.access import Axes
 from daskmap.program.box import Box, Shape, collapse_axes, row_major_strides
 from daskmap.program.expr import BOOL, Expr, cast, is_inexact, operand, scalar, working_dtype
 from daskmap.program.op import Array, DType
-
-POSITION = np.dtype("int64")
 
 _BEATS = {"max": "greater", "min": "less"}
 

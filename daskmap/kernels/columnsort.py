@@ -13,7 +13,8 @@ import numpy as np
 from daskmap.kernels.arithmetic import convert
 from daskmap.kernels.arrays import aligned_empty, namespace_of, on_gpu, permute
 from daskmap.kernels.formula import fill
-from daskmap.kernels.sorting import POSITION, sort_lanes, stable_order
+from daskmap.kernels.indexing.positions import POSITION
+from daskmap.kernels.sorting import sort_lanes, stable_order
 from daskmap.kernels.threads import parallel_for, threads_for
 from daskmap.kernels.transpose import contiguous_copy, copy
 from daskmap.program.access import Axes

@@ -8,14 +8,14 @@ import numpy as np
 
 from daskmap.kernels.arithmetic import convert
 from daskmap.kernels.arrays import namespace_of, on_gpu, permute
+from daskmap.kernels.indexing.positions import POSITION
 from daskmap.kernels.threads import parallel_for, threads_for
 from daskmap.kernels.transpose import contiguous_copy
 from daskmap.program.access import Axes
 from daskmap.program.box import Box
-from daskmap.program.expr import working_dtype
+from daskmap.program.expr import FLOAT64, working_dtype
 from daskmap.program.op import Array, DType
 
-POSITION = np.dtype(np.int64)
 _BLOCK_ELEMENTS = 1 << 16
 """A CPU finds the order of about so many elements at a time, which keeps its temporaries in the cache."""
 
@@ -143,11 +143,18 @@ class CountBelow:
     dtype: DType
     """The dtype in which they are compared."""
 
+    @property
+    def gpu_dtype(self) -> DType:
+        """A GPU compares floats in double precision, since CuPy takes float32 denormals for zero."""
+        return np.result_type(self.dtype, FLOAT64) if self.dtype.kind in "fc" else self.dtype
+
     def __call__(self, box: Box, vector: Array, tile: Array) -> Array:
+        if on_gpu(tile):
+            return _search_on_gpu(convert(vector.reshape(-1), self.gpu_dtype), convert(tile, self.gpu_dtype), self.side)
         vector = convert(vector.reshape(-1), self.dtype)
         tile = convert(tile, self.dtype)
-        if on_gpu(tile) or threads_for(tile.size) == 1:
-            return namespace_of(tile).searchsorted(vector, tile, side=self.side)
+        if threads_for(tile.size) == 1:
+            return np.searchsorted(vector, tile, side=self.side)
         vector = np.ascontiguousarray(vector)
         elements = tile.reshape(-1)
         counts = np.empty(tile.size, POSITION)
@@ -157,3 +164,33 @@ class CountBelow:
 
         parallel_for(search, tile.size, threads_for(tile.size))
         return counts.reshape(tile.shape)
+
+
+def _search_on_gpu(vector: Array, tile: Array, side: str) -> Array:
+    """Search as NumPy does. CuPy takes all complex NaNs for equal, and steps through a vector's NaNs one by one."""
+    xp = namespace_of(tile)
+    if tile.dtype.kind == "c":
+        return _search_complex_on_gpu(vector, tile, side)
+    if tile.dtype.kind == "f" and side == "left":
+        vector = vector[: int((vector == vector).sum())]
+    return xp.searchsorted(vector, tile, side=side)
+
+
+def _search_complex_on_gpu(vector: Array, tile: Array, side: str) -> Array:
+    """Search each run of the vector in which the same parts are NaN, by the other parts."""
+    xp = namespace_of(tile)
+    vector_runs = _nan_pattern(vector)
+    tile_runs = _nan_pattern(tile)
+    counts = xp.searchsorted(vector_runs, tile_runs, side=side)
+    start = 0
+    for run, (keys, wanted) in enumerate([(vector, tile), (vector.real, tile.real), (vector.imag, tile.imag)]):
+        stop = start + int((vector_runs == run).sum())
+        counts = xp.where(tile_runs == run, xp.searchsorted(keys[start:stop], wanted, side=side) + start, counts)
+        start = stop
+    return counts
+
+
+def _nan_pattern(array: Array) -> Array:
+    """Return 0 for a complex number, 1 if its imaginary part is NaN, 2 if its real part is, and 3 if both are."""
+    xp = namespace_of(array)
+    return 2 * xp.isnan(array.real).astype(np.uint8) + xp.isnan(array.imag)

@@ -1,6 +1,11 @@
 """The positions of the largest and the smallest elements."""
 
-from daskmap.kernels.arg_reduction import POSITION, FindExtreme, KeepExtreme, require_numbers
+import numpy as np
+
+from daskmap.kernels.arg_reduction import FindExtreme, KeepExtreme, require_numbers
+from daskmap.kernels.indexing.positions import POSITION
+from daskmap.ops.indexing.constants import constant
+from daskmap.ops.indexing.patches import broadcast
 from daskmap.ops.reduction import axes_of
 from daskmap.program.access import Access, axes_with
 from daskmap.program.op import Combine, Op, Role, Write, make_indices
@@ -23,6 +28,10 @@ def arg_reduce(method: str, view: View, axis: int | None, keepdims: bool) -> Vie
     kept = tuple(n for n in value_axes if n in others)
     dropped = [n for n in value_axes if n not in view.axes]
     searched = (*dropped, *(stored for n, stored in enumerate(view.axes) if n in axes and stored is not None))
+    result_axes = [stored for n, stored in enumerate(view.axes) if keepdims or n not in axes]
+    if not searched:  # Each line has one element, along an axis that only the view has.
+        shape = tuple(1 if stored is None else value.shape[stored] for stored in result_axes)
+        return broadcast(constant(np.zeros([1] * len(shape), POSITION)), shape)
     # A tile that is not contiguous is copied. Several axes are searched in turn, so the last leaves larger results.
     found_bytes = value.dtype.itemsize + 3 * POSITION.itemsize
     tile_bytes = value.dtype.itemsize + (-(-found_bytes // value.shape[searched[-1]]) if len(searched) > 1 else 0)
@@ -38,7 +47,6 @@ def arg_reduce(method: str, view: View, axis: int | None, keepdims: bool) -> Vie
         workspace=(tile_bytes, 0, found_bytes),
     )
     _, positions = results(op, [value])
-    result_axes = (stored for n, stored in enumerate(view.axes) if keepdims or n not in axes)
     return positions.select(axes_with(result_axes, kept))
 
 

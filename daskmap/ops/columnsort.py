@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from daskmap.kernels.columnsort import SortAndDeal, SortWindows, count_keys, sort_hands
-from daskmap.kernels.sorting import POSITION
+from daskmap.kernels.indexing.positions import POSITION
 from daskmap.ops.lanes import lane_indices
 from daskmap.program.access import Access
 from daskmap.program.expr import working_dtype

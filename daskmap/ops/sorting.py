@@ -7,7 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from daskmap.kernels.sorting import POSITION, Argsort, CountBelow, PickRanks, Sort
+from daskmap.kernels.indexing.positions import POSITION
+from daskmap.kernels.sorting import Argsort, CountBelow, PickRanks, Sort
 from daskmap.ops.algorithms import by_best_algorithm
 from daskmap.ops.columnsort import Columnsort, run_counts, sorting_cost
 from daskmap.ops.lanes import MAX_SHORT_LANE, count_lanes, lane_indices, viewed_like, with_stored_axes
@@ -174,15 +175,18 @@ class Search:
         (length,) = vector.shape
         axes = tuple(range(len(view.shape)))
         dtype = np.result_type(working_dtype(vector.dtype), working_dtype(view.dtype))
+        kernel = CountBelow(self.side, dtype)
+        copy_bytes = kernel.gpu_dtype.itemsize
+        further_bytes = 3 * POSITION.itemsize if dtype.kind == "c" else dtype.itemsize
         op = Op(
             label="searchsorted",
             indices=make_indices([*view.shape, length], [*[Role.PARALLEL] * len(axes), role]),
             reads=(vector.access([len(axes)]), Access.along(axes)),
             writes=(Write(axes, POSITION),),
-            kernel=CountBelow(self.side, dtype),
+            kernel=kernel,
             combine=Combine("add") if role is Role.REDUCED else None,
             flops=_SEARCH_COST * math.log2(length + 1) / max(length, 1),
             counted_flops=0,
-            workspace=(dtype.itemsize, 2 * dtype.itemsize),
+            workspace=(copy_bytes, copy_bytes + further_bytes),
         )
         return results(op, [vector.value, view.value])

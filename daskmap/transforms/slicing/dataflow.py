@@ -226,7 +226,11 @@ class Dataflow:
         return op.primitive is Primitive.CONTRACTION and is_exact and self._merge_of(tensor) == "add"
 
     def _can_merge(self, result: int, share: Share) -> bool:
-        return share is Share.SLICE or (share is Share.TERM and self._merge_of(result) == self.combine.merge)
+        if share is not Share.TERM:
+            return share is Share.SLICE
+        # A merge that is no ufunc takes all of its step's results together.
+        has_its_operands = bool(self.combine.ufunc) or self.results in self.outputs
+        return has_its_operands and self._merge_of(result) == self.combine.merge
 
     def _merge_of(self, tensor: int) -> object:
         maker = self.tensors[tensor].maker

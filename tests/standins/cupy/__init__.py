@@ -6,6 +6,7 @@ It computes with NumPy, but behaves as CuPy does wherever the two differ in what
 - It refuses NumPy's arrays as operands, and does not convert its own unasked.
 - Work waits on its stream, and new memory holds NaN, so a missing synchronisation gives a wrong value.
 - It flushes float32 denormals, and has CuPy's formulas for `//`, `%`, `fmod` and integer powers.
+- Its sorts take only `kind="stable"`, and its search takes all complex NaNs for equal.
 - Its solvers fail silently, and its product of integers has CUDA's limit on the grid.
 - `asarray` pins host memory for the whole array.
 
@@ -48,7 +49,25 @@ def _where(condition, x, y):
     return np.where(condition.astype(bool), x, y)  # The condition must be an array.
 
 
+def _with_stable_kind(function):
+    def stable(a, axis=-1, kind=None):
+        if kind not in (None, "stable"):
+            raise ValueError("kind can only be None or 'stable'")
+        return function(a, axis, stable=True)
+
+    return stable
+
+
+def _searchsorted(a, v, side="left"):
+    if not isinstance(v, np.ndarray):
+        raise NotImplementedError("v must be an array")
+    return np.where(v == v, np.searchsorted(a, v, side), len(a) if side == "right" else np.count_nonzero(a == a))
+
+
 _FORMULAS = {
+    "argsort": _with_stable_kind(np.argsort),
+    "sort": _with_stable_kind(np.sort),
+    "searchsorted": _searchsorted,
     "floor_divide": _floor_divide,
     **dict.fromkeys(("remainder", "mod"), lambda a, b: a - _floor_divide(a, b) * b),
     "fmod": _fmod,
