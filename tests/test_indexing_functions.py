@@ -127,3 +127,27 @@ def test_a_traced_bincount_has_its_least_length():
 def test_a_mistake_is_named(call, error, message):
     with pytest.raises(error, match=message):
         call(dm.asarray(X))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize(
+    ("ufunc", "other", "operand"),
+    [
+        (np.add, np.int64(2**62 + 1), 1.0),
+        (np.add, np.uint64(2**62 + 1), np.int64(1)),
+        (np.maximum, np.int64(2**62 + 1), 7.0),
+        (np.logical_or, np.int8(5), 1),
+        (np.logical_and, np.float32(2.5), 0),
+        (np.subtract, np.float64(-0.0), 1),
+        (np.subtract, np.uint8(9), np.uint8(3)),
+        (np.multiply, np.complex128(np.inf), 2),
+    ],
+)
+@pytest.mark.parametrize("rows", [[0, 4, 0], []])
+def test_at_leaves_other_elements_as_they_are(ufunc, other, operand, rows):
+    x = np.full((6, 4), other)
+    x[[0, 4]] = 1
+    tensor = dm.asarray(x.copy())
+    ufunc.at(tensor, rows, operand)
+    ufunc.at(x, rows, operand)
+    assert tensor.compute(machine=dm.Machine(1, 2), spread=True).tobytes() == x.tobytes()

@@ -154,7 +154,7 @@ class CountBelow:
         vector = convert(vector.reshape(-1), self.dtype)
         tile = convert(tile, self.dtype)
         if threads_for(tile.size) == 1:
-            return np.searchsorted(vector, tile, side=self.side)
+            return vector.searchsorted(tile, side=self.side)
         vector = np.ascontiguousarray(vector)
         elements = tile.reshape(-1)
         counts = np.empty(tile.size, POSITION)

@@ -28,17 +28,31 @@ def setitem(view: View, key: Any, value: View, fetch: Fetch | None = None) -> Vi
     return _assign_to_slice(view, parsed.basic, value)
 
 
-def apply_at(ufunc: str, merge: str, view: View, key: Any, value: View, fetch: Fetch | None = None) -> View:
-    """Return the view as it is after `ufunc.at(view, key, value)`. The ufunc `merge` joins one element's values."""
+def apply_at(ufunc: str, view: View, key: Any, value: View, fetch: Fetch | None = None) -> View:
+    """Return the view as it is after `ufunc.at(view, key, value)`. The ufunc is `subtract`, or one that can scatter."""
     parsed = parse_key(key, view.shape)
     part = basic_index(view, parsed.basic)
-    _, working_dtype, _ = getattr(np, ufunc).resolve_dtypes((view.dtype, value.dtype, None))
+    _, working_dtype, result_dtype = getattr(np, ufunc).resolve_dtypes((view.dtype, value.dtype, None))
     value = astype(value, working_dtype)
-    if parsed.selectors:
-        address = address_of(part.shape, positions_of(parsed, part.shape, fetch), parsed.place)
-        value = scatter(merge, aligned(value, address.shape), address, part.shape)
-    updated = elementwise(ufunc, part, aligned(value, part.shape))
-    return _assign_to_slice(view, parsed.basic, astype(updated, view.dtype))
+    if ufunc == "subtract":
+        ufunc = "add"
+        value = elementwise("negative", value)
+
+    def applied(operand: View) -> View:
+        return astype(elementwise(ufunc, part, aligned(operand, part.shape)), view.dtype)
+
+    if not parsed.selectors:
+        return _assign_to_slice(view, parsed.basic, applied(value))
+    address = address_of(part.shape, positions_of(parsed, part.shape, fetch), parsed.place)
+    value = aligned(value, address.shape)
+    if not all(address.shape):
+        return view
+    updated = applied(scatter(ufunc, value, address, part.shape))
+    # Even a neutral element changes a number that passes through another kind of dtype, or a complex infinity.
+    if result_dtype.kind != view.dtype.kind or (ufunc == "multiply" and result_dtype.kind == "c"):
+        true = constant(np.ones([1] * len(address.shape), bool))
+        updated = elementwise("where", scatter("logical_or", true, address, part.shape), updated, part)
+    return _assign_to_slice(view, parsed.basic, updated)
 
 
 def aligned(value: View, shape: Shape) -> View:

@@ -31,8 +31,7 @@ from daskmap.ops.indexing.assigning import aligned, apply_at
 from daskmap.ops.indexing.constants import constant
 from daskmap.ops.indexing.scatter import SCATTER_UFUNCS, assign, count_by_group
 
-_MERGED_BY = {name: name for name in SCATTER_UFUNCS} | {"subtract": "add"}
-"""For each ufunc that has `at`, the one that merges the operands for one element."""
+_UFUNCS_WITH_AT = (*SCATTER_UFUNCS, "subtract")
 
 
 @implements(np.bincount)
@@ -94,7 +93,7 @@ def _largest(numbers: Any) -> int:
 def at(ufunc: np.ufunc, a: Tensor, indices: Any, b: TensorLike = None) -> None:
     """Apply a ufunc to `a[indices]` and `b`, once for each time that an element is indexed."""
     name = f"{ufunc.__name__}.at"
-    if ufunc.__name__ not in _MERGED_BY:
+    if ufunc.__name__ not in _UFUNCS_WITH_AT:
         raise unsupported(name)
     if b is None:
         raise ValueError(f"{name} needs a second operand")
@@ -102,7 +101,7 @@ def at(ufunc: np.ufunc, a: Tensor, indices: Any, b: TensorLike = None) -> None:
     entries = indices if isinstance(indices, tuple) else (indices,)
     key = tuple(view_of(each) if isinstance(each, Tensor) else each for each in entries)
     operand = view_of(b) if isinstance(b, Tensor) else constant(np.array(b, _weak_dtype(b, a)))
-    a[...] = Tensor(apply_at(ufunc.__name__, _MERGED_BY[ufunc.__name__], view_of(a), key, operand, compute_for_shape))
+    a[...] = Tensor(apply_at(ufunc.__name__, view_of(a), key, operand, compute_for_shape))
 
 
 def _weak_dtype(operand: Any, tensor: Tensor) -> Any:
