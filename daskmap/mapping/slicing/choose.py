@@ -10,6 +10,7 @@ from daskmap.mapping.progress import track
 from daskmap.mapping.request import Request
 from daskmap.mapping.slicing.grouping import Grouping
 from daskmap.mapping.slicing.halving import Room
+from daskmap.mapping.slicing.streamed import Streams
 from daskmap.mapping.solve.effort import MAX_SHORT_STEPS
 from daskmap.program.op import Primitive
 from daskmap.program.program import Program, TensorId
@@ -37,12 +38,15 @@ def chain_sets(program: Program, request: Request) -> Iterator[tuple[Chain, ...]
     """Yield sets of chains, perhaps empty or with repeats. A later set is for when the earlier ones do not fit."""
     if program.nbytes <= request.memory / 2 and is_small(program, request.topology):
         return
-    for held_fraction, workspace_fraction in zip(_HELD_FRACTIONS, _WORKSPACE_FRACTIONS, strict=True):
-        yield _choose_chains(program, request, held_fraction, workspace_fraction)
+    # Where tensors must stream, chains that suit their chunks come first. Others may still do, by reading them again.
+    streams = Streams(program, request)
+    for each in (streams, None) if streams.chunks else (None,):
+        for held_fraction, workspace_fraction in zip(_HELD_FRACTIONS, _WORKSPACE_FRACTIONS, strict=True):
+            yield _choose_chains(program, request, held_fraction, workspace_fraction, each)
 
 
 def _choose_chains(
-    program: Program, request: Request, held_fraction: float, workspace_fraction: float
+    program: Program, request: Request, held_fraction: float, workspace_fraction: float, streams: Streams | None
 ) -> tuple[Chain, ...]:
     topology = request.topology
     free_bytes = _free_bytes(request, _fixed_bytes(program) / topology.devices)
@@ -53,7 +57,7 @@ def _choose_chains(
         return ()
 
     room = Room(topology, request.memory, workspace_fraction * free_bytes)
-    grouping = Grouping(program, room, most_held_bytes, may_follow(program, request))
+    grouping = Grouping(program, room, most_held_bytes, may_follow(program, request), streams)
     for _ in range(_PASSES):
         tried = track("looking for steps to slice across", tensors)
         left = [tensor for tensor in tried if not grouping.try_without(tensor)]
@@ -61,12 +65,14 @@ def _choose_chains(
             break
         tensors = left
     grouping.try_without_repeats()
+    for tensor in streams.files if streams else ():
+        grouping.try_reading_once(tensor)
     for number in self_products:
         grouping.try_alone(number)
 
     is_long = len(program.steps) > MAX_SHORT_STEPS and topology.devices > 1
     least_gain = (_LEAST_GAIN_WHEN_LONG if is_long else _LEAST_GAIN) * least_run_seconds(program, topology)
-    if not grouping.saves_memory and grouping.saved_seconds < least_gain:
+    if not (grouping.saves_memory or grouping.saves_reads) and grouping.saved_seconds < least_gain:
         return ()
     sliced = slice_steps(program, grouping.chains(room))
     held_bytes = cost_model(sliced, topology, request.to_client).least_peak_bytes()

@@ -3,12 +3,14 @@
 A tensor need not be held if its maker joins all its readers in one chain, or if each of its readers makes it again.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from daskmap.mapping.slicing.estimate import Estimate, estimate_chain, estimate_step
 from daskmap.mapping.slicing.halving import Cost, Room
+from daskmap.mapping.slicing.streamed import Streams
 from daskmap.program.program import Program, TensorId
 from daskmap.transforms.slicing.chain import MAX_INNER_STEPS, Chain, InnerStep, SlicedIndex
 from daskmap.transforms.slicing.dataflow import Dataflow
@@ -16,6 +18,8 @@ from daskmap.transforms.slicing.rewrite import sections_of
 
 _LEAST_GAIN = 0.005
 """Steps are joined for speed only if that saves this fraction of their time."""
+_MAX_JOINED_READERS = 8
+"""Of the readers of a file, pairs of so many are tried together."""
 _MOVED_FRACTION = 1 / 4
 """Where inputs lie as a dask.array's chunks do, this much of each intermediate is taken to move, as partial sums do."""
 
@@ -36,9 +40,15 @@ class _Group:
 
 
 class Grouping:
-    """A program's steps as groups. Holding a tensor of over `most_held_bytes` counts as an overflow."""
+    """A program's steps as groups. Holding a tensor of over `most_held_bytes` counts as an overflow.
 
-    def __init__(self, program: Program, room: Room, most_held_bytes: float, has_irregular_tiles: bool) -> None:
+    Given `streams`, it makes no chain that hinders them.
+    """
+
+    def __init__(
+        self, program: Program, room: Room, most_held_bytes: float, has_irregular_tiles: bool, streams: Streams | None
+    ) -> None:
+        self._streams = streams
         self._has_irregular_tiles = has_irregular_tiles
         self._program = program
         self._room = room
@@ -48,6 +58,8 @@ class Grouping:
         self._maker: dict[TensorId, _Group] = {}
         self._readers: defaultdict[TensorId, list[_Group]] = defaultdict(list)
         self.saved_seconds = 0.0
+        self.saves_reads = False
+        """Whether a chain reads once what several would."""
         self.saves_memory = False
         """Whether a chain does without a tensor that is too large to hold."""
         for number, step in enumerate(program.steps):
@@ -96,6 +108,23 @@ class Grouping:
                 is_repeated = any(each.step in steps for reader in self._readers[tensor] for each in reader.steps)
                 if is_repeated and not self._has_siblings(tensor):
                     self.try_without(tensor)
+
+    def try_reading_once(self, tensor: TensorId) -> None:
+        """Join the groups that read a file, as far as that is better and neither of two needs the other."""
+        readers = list(self._readers[tensor])[:_MAX_JOINED_READERS]
+        for pair in itertools.combinations(readers, 2):
+            first, second = pair
+            if not (self._can_be_one(pair) and self._is_one_section(pair)):
+                continue
+            are_apart = len(self._groups_between(first, [second])) == len(self._groups_between(second, [first])) == 1
+            is_direct = any(self._maker.get(each) in pair for group in pair for each in self._inputs_of(group))
+            if not are_apart or is_direct:
+                continue
+            nbytes = self._program.tensors[tensor].nbytes
+            read_seconds = nbytes / self._room.topology.devices / self._room.topology.rates.storage_bandwidth
+            if self._replace_if_better([(list(pair), [self._joined(pair)])], read_seconds):
+                self.saves_reads = True
+                return self.try_reading_once(tensor)
 
     # The graph of groups
 
@@ -218,13 +247,19 @@ class Grouping:
 
     # Costs
 
-    def _replace_if_better(self, changes: Sequence[tuple[list[_Group], list[_Group]]]) -> bool:
-        """Make the best of these changes, each from some groups to others, if it is better than none."""
+    def _replace_if_better(self, changes: Sequence[tuple[list[_Group], list[_Group]]], read_seconds: float = 0.0) -> bool:
+        """Make the best of these changes, each from some groups to others, if it is better than none.
+
+        Each saves `read_seconds` too, which the estimates leave out.
+        """
         gains = []
         for old, new in changes:
+            if any(map(self._hinders_streams, new)):
+                continue
             before = self._cost(old)
             after = self._cost(new)
             saved_seconds = before.seconds - after.seconds + self._passing_seconds(old, new, before, after)
+            saved_seconds += read_seconds
             gain = (round(before.excess_bytes - after.excess_bytes), saved_seconds)
             if gain > (0, _LEAST_GAIN * before.seconds):
                 gains.append((gain, old, new))
@@ -238,6 +273,9 @@ class Grouping:
         for group in new:
             self._add(group)
         return True
+
+    def _hinders_streams(self, group: _Group) -> bool:
+        return bool(self._streams and self._streams.hinders(Dataflow(self._program, group.steps, group.results)))
 
     def _passing_seconds(self, old: Sequence[_Group], new: Sequence[_Group], before: Cost, after: Cost) -> float:
         """Return what the old groups spend on passing tensors to each other, which their own estimates leave out.
