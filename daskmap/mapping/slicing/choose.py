@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from daskmap.mapping.chunking import choose_chunks
 from daskmap.mapping.cost.launch import is_small, least_run_seconds
 from daskmap.mapping.following import may_follow
 from daskmap.mapping.loop_costs import cost_model
@@ -17,6 +18,7 @@ from daskmap.program.program import Program, TensorId
 from daskmap.program.values import Origin
 from daskmap.transforms.slicing.chain import Chain
 from daskmap.transforms.slicing.rewrite import slice_steps
+from daskmap.transforms.streaming import can_stream, keep_in_storage
 
 _HELD_FRACTIONS = (1 / 2, 1 / 8, 1 / 64, 0)
 """For each set, the fraction of the free memory of all devices that one tensor may take."""
@@ -72,9 +74,12 @@ def _choose_chains(
 
     is_long = len(program.steps) > MAX_SHORT_STEPS and topology.devices > 1
     least_gain = (_LEAST_GAIN_WHEN_LONG if is_long else _LEAST_GAIN) * least_run_seconds(program, topology)
-    if not (grouping.saves_memory or grouping.saves_reads) and grouping.saved_seconds < least_gain:
+    if not grouping.saves_memory and grouping.saved_seconds < least_gain:
         return ()
     sliced = slice_steps(program, grouping.chains(room))
+    if streams:
+        stored = frozenset(tensor for tensor in streams.chunks if can_stream(sliced, tensor))
+        sliced = keep_in_storage(sliced, choose_chunks(sliced, stored, request))
     held_bytes = cost_model(sliced, topology, request.to_client).least_peak_bytes()
     return grouping.chains(Room(topology, request.memory, workspace_fraction * _free_bytes(request, held_bytes)))
 

@@ -58,8 +58,6 @@ class Grouping:
         self._maker: dict[TensorId, _Group] = {}
         self._readers: defaultdict[TensorId, list[_Group]] = defaultdict(list)
         self.saved_seconds = 0.0
-        self.saves_reads = False
-        """Whether a chain reads once what several would."""
         self.saves_memory = False
         """Whether a chain does without a tensor that is too large to hold."""
         for number, step in enumerate(program.steps):
@@ -120,10 +118,7 @@ class Grouping:
             is_direct = any(self._maker.get(each) in pair for group in pair for each in self._inputs_of(group))
             if not are_apart or is_direct:
                 continue
-            nbytes = self._program.tensors[tensor].nbytes
-            read_seconds = nbytes / self._room.topology.devices / self._room.topology.rates.storage_bandwidth
-            if self._replace_if_better([(list(pair), [self._joined(pair)])], read_seconds):
-                self.saves_reads = True
+            if self._replace_if_better([(list(pair), [self._joined(pair)])]):
                 return self.try_reading_once(tensor)
 
     # The graph of groups
@@ -247,11 +242,8 @@ class Grouping:
 
     # Costs
 
-    def _replace_if_better(self, changes: Sequence[tuple[list[_Group], list[_Group]]], read_seconds: float = 0.0) -> bool:
-        """Make the best of these changes, each from some groups to others, if it is better than none.
-
-        Each saves `read_seconds` too, which the estimates leave out.
-        """
+    def _replace_if_better(self, changes: Sequence[tuple[list[_Group], list[_Group]]]) -> bool:
+        """Make the best of these changes, each from some groups to others, if it is better than none."""
         gains = []
         for old, new in changes:
             if any(map(self._hinders_streams, new)):
@@ -259,7 +251,6 @@ class Grouping:
             before = self._cost(old)
             after = self._cost(new)
             saved_seconds = before.seconds - after.seconds + self._passing_seconds(old, new, before, after)
-            saved_seconds += read_seconds
             gain = (round(before.excess_bytes - after.excess_bytes), saved_seconds)
             if gain > (0, _LEAST_GAIN * before.seconds):
                 gains.append((gain, old, new))
@@ -302,9 +293,16 @@ class Grouping:
             too_large = sum(nbytes for nbytes in sizes if nbytes > self._most_held_bytes)
             excess_bytes += cost.excess_bytes + too_large / self._room.topology.devices
             repeats = self._program.repeats(group.place)
-            kernel_seconds += cost.kernel_seconds * repeats
+            kernel_seconds += (cost.kernel_seconds + self._reading_seconds(group)) * repeats
             transfer_seconds += cost.transfer_seconds * repeats
         return Cost(excess_bytes, kernel_seconds, transfer_seconds)
+
+    def _reading_seconds(self, group: _Group) -> float:
+        """Return the time in which a device reads its share of the group's files that stream."""
+        files = set(self._inputs_of(group)).intersection(self._streams.files) if self._streams else ()
+        topology = self._room.topology
+        nbytes = sum(self._program.tensors[tensor].nbytes for tensor in files)
+        return nbytes / topology.devices / topology.rates.storage_bandwidth
 
     def _chain_of(self, group: _Group, room: Room) -> Chain:
         flow = Dataflow(self._program, group.steps, group.results)
