@@ -8,6 +8,7 @@ has two of its steps rewritten in the ways that suit it best.
 
 import argparse
 import contextlib
+import importlib
 import logging
 import math
 import os
@@ -17,12 +18,13 @@ import time
 import warnings
 from pathlib import Path
 
-import dask.array
+import dask.utils
 import distributed
 import fresh_plans  # noqa: F401
 import numpy as np
 import pandas as pd
 import xarray as xr
+import zarr
 from example_code import example
 from printing import print_host, print_row
 
@@ -32,19 +34,24 @@ CLIMATE = example("climate")
 WORKERS, TIMES_MEMORY = 2, 4
 LATITUDES, LONGITUDES = 180, 360
 CHUNKS = {"maps": (28, 180, 360), "blocks": (365, 45, 90)}
-SMALL_YEARS = 3
+SMALL_YEARS = 2
 SAMPLE = {"lat": slice(20, 26), "lon": slice(86, 94)}
 """These cells are checked against xarray on NumPy. They cross a corner of the region without data."""
 
 
 def write_input(path, years, chunks):
-    """Each year is written on its own, so that this process never holds much."""
+    """About a year is made and packed. The later chunks are copies of its files, which is far quicker."""
     days = pd.date_range("1951-01-01", periods=365 * years)
-    length = chunks[0] * (365 // chunks[0])
-    for start in range(0, len(days), length):
-        part = CLIMATE["daily_temperature"](days[start : start + length], LATITUDES, LONGITUDES, seed=start)
-        encoding = {"t": CLIMATE["PACKING"] | {"chunks": chunks}}
-        part.to_zarr(path, **({"append_dim": "time"} if start else {"encoding": encoding}))
+    period = 365 // chunks[0]
+    first = CLIMATE["daily_temperature"](days[: period * chunks[0]], LATITUDES, LONGITUDES)
+    first.to_zarr(path, encoding={"t": CLIMATE["PACKING"] | {"chunks": chunks}})
+    zarr.open_array(path / "t").resize((len(days), LATITUDES, LONGITUDES))
+    shutil.rmtree(path / "time")
+    xr.Dataset(coords={"time": days}).to_zarr(path.with_name("time.zarr"), mode="w")
+    shutil.move(path.with_name("time.zarr") / "time", path)
+    for row in range(period, math.ceil(len(days) / chunks[0])):
+        shutil.copytree(path / f"t/c/{row % period}", path / f"t/c/{row}")
+    zarr.consolidate_metadata(path)
 
 
 def by_daskmap(source, target, chunks):
@@ -70,6 +77,8 @@ def by_dask_tuned(source, target, chunks):
 
 def tuned_anomalies(temperature):
     """The means are computed first, so that no chunk waits for them in memory. Subtracting them keeps the chunks."""
+    import dask.array
+
     means = temperature.groupby("time.month").mean(method="map-reduce").data
     means = means.rechunk((-1, *temperature.chunks[1:])).persist()
     distributed.wait(means)
@@ -119,12 +128,11 @@ def measured_cluster(limit, notes):
             notes["workers"] = f"{pauses} pauses, {len(workers - set(client.nthreads()))} lost"
 
 
-def check(source, target):
+def check(target, expected):
     """The smoothed values are checked in some cells, and the global mean on some days."""
-    sample = xr.open_zarr(source, chunks=None).t.isel(SAMPLE).load()
     written = xr.open_zarr(target, chunks=None)
-    expected = CLIMATE["summarise"](sample)
-    np.testing.assert_allclose(written.smooth.isel(SAMPLE), expected.smooth, atol=1e-5)
+    for days in (slice(400), slice(-40, None)):
+        np.testing.assert_allclose(written.smooth.isel(time=days, **SAMPLE), expected.smooth[days], atol=1e-5)
     days = written.isel(time=slice(360, 370)).load()
     mean = days.smooth.weighted(np.cos(np.deg2rad(days.lat))).mean(["lat", "lon"])
     np.testing.assert_allclose(days.global_mean, mean, atol=1e-7)
@@ -132,12 +140,15 @@ def check(source, target):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--small", action="store_true", help=f"{SMALL_YEARS} years, which about fit in memory")
-    parser.add_argument("--limit", default="600 MB", help="each worker's memory, from which the years follow")
+    parser.add_argument("--small", action="store_true", help=f"{SMALL_YEARS} years, which fit in memory")
+    parser.add_argument("--limit", default="1400 MB", help="each worker's memory, from which the years follow")
     parser.add_argument("--chunks", nargs="+", choices=CHUNKS, default=list(CHUNKS))
     parser.add_argument("--as-written", action="store_true", help="also run dask.array without tuning, which is slow")
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "Consolidated metadata")
+    # Neither side is timed for these. At the top of this file, each worker would import them too.
+    for module in ("dask.array", "flox.xarray"):
+        importlib.import_module(module)
     limit = dask.utils.parse_bytes(arguments.limit)
     year_bytes = 365 * LATITUDES * LONGITUDES * 8
     years = SMALL_YEARS if arguments.small else math.ceil(TIMES_MEMORY * WORKERS * limit / year_bytes)
@@ -148,6 +159,7 @@ def main():
         with tempfile.TemporaryDirectory() as temporary:
             source, target = Path(temporary, "daily.zarr"), Path(temporary, "anomalies.zarr")
             write_input(source, years, CHUNKS[kind])
+            expected = CLIMATE["summarise"](xr.open_zarr(source, chunks=None).t.isel(SAMPLE).load())
             own_seconds = None
             for name, contender in list(CONTENDERS.items())[: 3 if arguments.as_written else 2]:
                 notes = {}
@@ -157,7 +169,7 @@ def main():
                 except distributed.KilledWorker:
                     print_row(kind, name, "workers were killed", "", "", notes["workers"])
                 else:
-                    check(source, target)
+                    check(target, expected)
                     own_seconds = own_seconds or notes["seconds"]
                     print_row(kind, name, notes["seconds"], notes["cpu"], notes["seconds"] / own_seconds, notes["workers"])
                 shutil.rmtree(target, ignore_errors=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from daskmap.kernels.recycling import spare_blocks
+from daskmap.kernels.recycling import blocks_in_use
 from daskmap.program.access import Axes
 from daskmap.program.op import Array, DType
 
@@ -72,7 +72,7 @@ def aligned_empty(shape: Sequence[int], dtype: DType, gpu: bool = False) -> Arra
         return namespace(gpu).empty(shape, dtype)
     size = math.prod(shape)
     padding = CACHE_LINE // dtype.itemsize
-    memory = spare_blocks.empty(size + padding, dtype)
+    memory = blocks_in_use.get().empty(size + padding, dtype)
     start = -address(memory) % CACHE_LINE // dtype.itemsize
     return memory[start : start + size].reshape(shape)
 

@@ -7,6 +7,9 @@ then takes a page fault for each 4 KiB, which costs more than most kernels on ti
 import ctypes
 import platform
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -15,6 +18,10 @@ from daskmap.program.op import Array, DType
 MIN_BYTES = 1 << 20
 """Smaller blocks are left to `malloc`."""
 _MAX_BLOCKS = 64
+_MIN_BYTES_IN_A_LOOP = 1 << 17
+"""When several such blocks are freed together, `malloc` hands them back too."""
+_SLACK_IN_A_LOOP = 1 / 2
+"""The blocks of a chain are cut evenly, and so differ a little in size."""
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
@@ -33,7 +40,10 @@ class SpareBlocks:
     A block may come back in any thread and between any two statements, so there is no lock: whoever pops it owns it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, least_bytes: int = MIN_BYTES, slack: float = 0.0) -> None:
+        """Arrays under `least_bytes` are left to `malloc`. A block may exceed its array by the fraction `slack`."""
+        self._least_bytes = least_bytes
+        self._slack = slack
         self.limit = 0
         """The most bytes that are kept."""
         self._blocks: dict[int, Array] = {}
@@ -45,11 +55,11 @@ class SpareBlocks:
     def empty(self, size: int, dtype: DType) -> Array:
         """Return an uninitialised vector, whose memory comes back here once it and all its views are gone."""
         nbytes = size * dtype.itemsize
-        if nbytes < MIN_BYTES or not self.limit:
+        if nbytes < self._least_bytes or not self.limit:
             return np.empty(size, dtype)
         block = self._take(nbytes)
         # The memoryview makes each view refer to this vector, where NumPy would have it refer to the block.
-        vector = np.frombuffer(block.data, dtype)
+        vector = np.frombuffer(block.data, dtype, size)
         weakref.finalize(vector, self._give_back, block).atexit = False
         return vector
 
@@ -62,7 +72,7 @@ class SpareBlocks:
 
     def _take(self, nbytes: int) -> Array:
         for key, block in reversed(self._blocks.copy().items()):
-            if block.nbytes == nbytes and self._blocks.pop(key, None) is not None:
+            if nbytes <= block.nbytes <= nbytes * (1 + self._slack) and self._blocks.pop(key, None) is not None:
                 return block
         return np.empty(nbytes, np.uint8)
 
@@ -83,3 +93,23 @@ class SpareBlocks:
 
 spare_blocks = SpareBlocks()
 """Those of this process. A run on a worker sets their limit to what its present step leaves of the plan's peak."""
+
+
+blocks_in_use: ContextVar[SpareBlocks] = ContextVar("blocks_in_use", default=spare_blocks)
+"""Those from which the present kernel takes its arrays."""
+
+
+@contextmanager
+def recycled_in_a_loop(nbytes: int) -> Iterator[None]:
+    """Keep up to so many bytes of what one trip of a loop frees, for the next.
+
+    Each trip asks for arrays of about the same sizes, so the loop holds little more than one trip does.
+    """
+    blocks = SpareBlocks(_MIN_BYTES_IN_A_LOOP, _SLACK_IN_A_LOOP)
+    blocks.set_limit(nbytes)
+    token = blocks_in_use.set(blocks)
+    try:
+        yield
+    finally:
+        blocks_in_use.reset(token)
+        blocks.set_limit(0)

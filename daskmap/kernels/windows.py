@@ -18,6 +18,7 @@ from daskmap.kernels.repetition import expected_calls, repeated
 from daskmap.kernels.threads import parallel_for, threads_for
 from daskmap.kernels.transpose import copy
 from daskmap.program.box import Box, Shape, blocks, grow_block, relative_slices, shape_of
+from daskmap.program.expr import BOOL
 from daskmap.program.op import Array, DType
 from daskmap.program.spans import Window
 
@@ -27,6 +28,7 @@ _BLOCK_ELEMENTS = 1 << 18
 _WINDOWS_PER_BLOCK = 8
 """A block is at least so many windows long, since it reads one more."""
 _LEAST_ROW = 256
+_BYTE = np.dtype("uint8")
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +93,8 @@ class ReduceWindows:
         return tuple(grown[order.index(axis)] for axis in range(out.ndim))
 
     def _reduce(self, array: Array, out: Array) -> None:
+        if array.dtype == BOOL and self.working_dtype == _BYTE:
+            array = array.view(_BYTE)  # A count then converts none of its terms.
         *earlier, last = self.windows
         for window in earlier:
             array = self._join(self._terms(array, window, out.shape[window.index]))

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from daskmap.kernels.arrays import on_gpu
@@ -10,6 +11,7 @@ from daskmap.kernels.chain.blocks import ALIGNMENT, LEAST_ALIGNED_LENGTH, comput
 from daskmap.kernels.chain.halos import WideningRunner
 from daskmap.kernels.chain.runner import BlockRunner, empty_results, merge_into
 from daskmap.kernels.chain.wiring import Wiring
+from daskmap.kernels.recycling import recycled_in_a_loop
 from daskmap.kernels.repetition import repeated
 from daskmap.kernels.threads import limit_threads, max_threads, parallel_for
 from daskmap.program.box import Box, Shape
@@ -111,12 +113,15 @@ class _BoxRun:
         parts = parts_along(wiring, part, lengths)
         longest = tuple(max(map(len, each)) for each in parts)
         runner: BlockRunner | WideningRunner
+        recycling: AbstractContextManager[None] = nullcontext()
         if wiring.halos:
             runner = WideningRunner(wiring, self._inner, self._box, self._tiles, results)
+            recycling = recycled_in_a_loop(2 * runner.bytes_made(longest))  # Half is for the kernels' temporaries.
         else:
             runner = BlockRunner(wiring, self._inner, self._box, self._tiles, results, longest)
         reduced = [index for index, is_reduced in enumerate(wiring.is_reduced) if is_reduced]
-        for block, has_mirror_image in computed_blocks(wiring, parts):
-            self._check_stopped()
-            is_first = all(block[index].start == part[index].start for index in reduced)
-            runner.run(block, is_first, has_mirror_image)
+        with recycling:
+            for block, has_mirror_image in computed_blocks(wiring, parts):
+                self._check_stopped()
+                is_first = all(block[index].start == part[index].start for index in reduced)
+                runner.run(block, is_first, has_mirror_image)

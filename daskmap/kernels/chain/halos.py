@@ -4,6 +4,7 @@ All the steps run on a block that is widened by as far as their windows reach to
 are cut off. So neighbouring blocks need nothing from each other, and compute their common halo twice.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from daskmap.kernels.chain.blocks import part_of
 from daskmap.kernels.chain.runner import BlockRunner, empty_results, merge_into
 from daskmap.kernels.chain.wiring import Wiring
 from daskmap.kernels.transpose import copy
-from daskmap.program.box import Box, relative_slices, shape_of
+from daskmap.program.box import Box, Shape, relative_slices, shape_of
 from daskmap.program.op import Array, KernelAndArguments
 
 
@@ -35,6 +36,13 @@ class WideningRunner:
         self._box = box
         self._tiles = tiles
         self._results = results
+
+    def bytes_made(self, lengths: Shape) -> int:
+        """Return the bytes of all that the inner steps make for a block of these lengths. Each block does so anew."""
+        reaches = zip(self._halos.reaches, lengths, strict=True)
+        widened = tuple(min(length + reach.width - 1, reach.extent) for reach, length in reaches)
+        made = (tensor for tensor in self._wiring.tensors if tensor.maker is not None)
+        return sum(math.prod(tensor.shape_in(widened)) * tensor.dtype.itemsize for tensor in made)
 
     def run(self, block: Box, is_first: bool, has_mirror_image: bool) -> None:
         wiring = self._wiring

@@ -14,6 +14,10 @@ from daskmap.program.box import Box
 from daskmap.program.expr import BOOL, Expr, operand
 from daskmap.program.op import Array
 
+_LEAST_TAKES_FOR_A_COPY = 4
+_MAX_COPIED_BYTES = 1 << 19
+"""A table with gaps is copied together if each row is taken so often, and it is too small to count in a plan."""
+
 
 @dataclass(frozen=True, slots=True)
 class Gather:
@@ -44,7 +48,9 @@ def take_rows(tile: Array, positions: Array) -> Array:
     order = sorted(range(tile.ndim), key=lambda axis: -tile.strides[axis])
     stored = tile.transpose(order)
     if not stored.flags.c_contiguous:
-        return tile[positions]  # `take` would copy all of the tile first.
+        if positions.size < _LEAST_TAKES_FOR_A_COPY * len(tile) or tile.nbytes > _MAX_COPIED_BYTES:
+            return tile[positions]  # `take` would copy all of the tile first.
+        stored = np.ascontiguousarray(stored)
     axis = order.index(0)
     before, after = stored.shape[:axis], stored.shape[axis + 1 :]
     flat_positions = positions.reshape(-1)

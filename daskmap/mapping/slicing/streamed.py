@@ -25,7 +25,7 @@ class Streams:
         for tensor, variable in enumerate(program.tensors):
             if variable.storage and variable.storage.is_file:
                 self.chunks[tensor] = variable.storage.chunks
-        self.files = [tensor for tensor in self.chunks if program.tensors[tensor].nbytes > request.memory]
+        self.files = [tensor for tensor in self.chunks if program.tensors[tensor].nbytes > self._most_round_bytes]
         """The inputs that are worth reading no more often than need be."""
         for number in range(len(program.steps)):
             self._inherit_chunks(program, number)

@@ -9,6 +9,7 @@ from daskmap.mapping.cost.launch import least_run_seconds
 from daskmap.mapping.request import Request
 from daskmap.mapping.schedule import Infeasible, Schedule
 from daskmap.mapping.slicing.choose import chain_sets
+from daskmap.program.op import Primitive
 from daskmap.program.program import Program, TensorId
 from daskmap.program.values import Origin
 from daskmap.transforms.slicing.chain import Chain
@@ -103,13 +104,27 @@ def _costly_chains(program: Program, schedule: Schedule) -> list[Chain]:
 
 def _faster_than(seconds: float, program: Program, request: Request, rough: bool, mapper: Mapper) -> Schedule | None:
     """Return a plan that takes less than this. It gets a full search only if a bound and a rough one leave hope."""
-    if least_run_seconds(program, request.topology) >= seconds:
+    if max(least_run_seconds(program, request.topology), _least_scratch_seconds(program, request)) >= seconds:
         return None
     found = [mapper(program, request, True)]
     if not rough and _seconds_of(found[0]) < _ROUGH_MARGIN * seconds:
         found.insert(0, mapper(program, request, False))
     fastest = min(found, key=_seconds_of)
     return fastest if isinstance(fastest, Schedule) and fastest.seconds < seconds else None
+
+
+def _least_scratch_seconds(program: Program, request: Request) -> float:
+    """Return the time of writing the tensors that all the devices together cannot hold."""
+    topology = request.topology
+    sizes = (program.tensors[tensor].nbytes for tensor in _made_tensors(program))
+    spilled_bytes = sum(nbytes for nbytes in sizes if nbytes > request.memory * topology.devices)
+    return spilled_bytes / topology.devices / topology.rates.storage_bandwidth
+
+
+def _made_tensors(program: Program) -> set[TensorId]:
+    """Return the results of all steps but those that only store another's."""
+    steps = (step for step in program.steps if step.op.primitive is not Primitive.STORE)
+    return {tensor for step in steps for tensor in step.outputs}
 
 
 def _seconds_of(found: Schedule | Infeasible) -> float:
