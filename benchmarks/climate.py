@@ -171,7 +171,9 @@ def main():
                 else:
                     check(target, expected)
                     own_seconds = own_seconds or notes["seconds"]
-                    print_row(kind, name, notes["seconds"], notes["cpu"], notes["seconds"] / own_seconds, notes["workers"])
+                    print_row(
+                        kind, name, notes["seconds"], notes["cpu"], notes["seconds"] / own_seconds, notes["workers"]
+                    )
                 shutil.rmtree(target, ignore_errors=True)
 
 

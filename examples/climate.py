@@ -1,6 +1,6 @@
 """Monthly anomalies, a rolling mean and an area-weighted mean with xarray, from a packed daily Zarr store to another.
 
-The pipeline is plain xarray. Opening the store with `chunked_array_type="daskmap"` makes it one streaming program, which
+The pipeline is plain xarray. Opening the store with `chunked_array_type="daskmap"` makes it one program, which
 reads the store twice and holds only a few chunks at a time.
 """
 
@@ -18,11 +18,11 @@ WINDOW, LEAST_DAYS = 31, 16
 
 
 def daily_temperature(days, latitudes, longitudes, seed=0):
-    """Seasons and weather on a grid of this size, for these dates. One corner has no data, and a few values are lost."""
+    """Seasons and weather on a grid of this size, for these dates. One corner has no data, and a few are lost."""
     rng = np.random.default_rng(seed)
     lat = np.linspace(-89, 89, latitudes)
     lon = np.linspace(0, 360, longitudes, endpoint=False)
-    seasons = np.cos(2 * np.pi * days.dayofyear.to_numpy() / 365.25)[:, None, None] * lat[:, None] / -6
+    seasons = np.cos(2 * np.pi * days.day_of_year.to_numpy() / 365.25)[:, None, None] * lat[:, None] / -6
     values = rng.standard_normal((len(days), latitudes, longitudes), "float32")
     values[values > 3.5] = np.nan
     values *= 3

@@ -38,7 +38,9 @@ class Streams:
         lengths: dict[int | None, int] = {}
         for read, tensor in enumerate(step.inputs):
             if tensor in self.chunks:
-                for index, length in zip(program.window_axes(Use(number, read)) or (), self.chunks[tensor], strict=False):
+                for index, length in zip(
+                    program.window_axes(Use(number, read)) or (), self.chunks[tensor], strict=False
+                ):
                     lengths[index] = max(lengths.get(index, 1), length)
         if lengths:
             for tensor, write in zip(step.outputs, step.op.writes, strict=True):
