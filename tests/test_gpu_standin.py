@@ -23,7 +23,7 @@ SUITES = {
     "stencils": ["stencil_kernels"],
     "sparse": ["ttm"],
     "sorting": ["sorting", "fft"],
-    "numpy": ["float32_sums_on_gpus", "gpu_indexing"],
+    "numpy": ["float32_sums_on_gpus", "gpu_indexing", "groups"],
     "scans": ["scans", "arg_reductions", "windows"],
     "libraries": ["array_api_on_gpus", "xarray"],
 }

@@ -50,6 +50,40 @@ def test_groups_may_be_any_positions(groups):
     )
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype", "keywords"),
+    [
+        ("sum", "float64", {"dtype": "int32"}),
+        ("sum", "int16", {"dtype": "uint8"}),
+        ("sum", "bool", {}),
+        ("sum", "float16", {}),
+        ("mean", "complex64", {}),
+        ("any", "float32", {}),
+        ("all", "complex128", {}),
+        ("max", "bool", {}),
+    ],
+)
+@pytest.mark.parametrize("width", [3, 2000])
+def test_dtypes_are_numpys(name, dtype, keywords, width):
+    x = (np.random.default_rng(1).integers(0, 8, (12, width)) / 2).astype(dtype)
+
+    def program(x):
+        return np.stack([getattr(x[start::4], name)(0, **keywords) for start in range(4)])
+
+    tensor = program(dm.asarray(x))
+    assert in_one_pass(tensor)
+    assert_same(tensor.compute(), program(x))
+
+
+def test_groups_under_jit():
+    def program(x, factor):
+        return np.stack([(x[each] * factor).sum(0) for each in GROUPINGS["scattered"]])
+
+    compiled = dm.jit(program)
+    for factor in (2.0, 3.0):
+        assert_same(compiled(WHOLE, factor).compute(), program(WHOLE, factor))
+
+
 def test_a_function_of_each_group_may_read_other_tensors(cluster):
     def program(x, weights, offset):
         groups = GROUPINGS["scattered"]
@@ -96,6 +130,21 @@ def test_the_steps_do_not_grow_with_the_groups():
         return len(repr(dm.plan(means)).splitlines())
 
     assert count_steps(366) == count_steps(12)
+
+
+def test_a_plan_that_has_the_loop_as_written_still_loads(monkeypatch):
+    def program(x):
+        groups = [slice(start, start + 15) for start in (30, 0, 45, 15)]
+        in_turn = np.concatenate([x[each] - x[each].mean(0) for each in groups])
+        return in_turn[np.r_[15:30, 45:60, 0:15, 30:45]], np.stack([x[each].sum(0) for each in groups])
+
+    with monkeypatch.context() as released:
+        released.setattr("daskmap.api.numpy.joining.join_groups", lambda *arguments: None)
+        released.setattr("daskmap.compiler.compile.push_slices", lambda roots, *_: list(roots))
+        text = dm.plan(*program(dm.asarray(WHOLE)), into="client").to_json()
+    loaded = dm.Plan.from_json(text, *program(dm.asarray(WHOLE)))
+    for result, expected in zip(loaded.run().results, program(WHOLE), strict=True):
+        assert_same(result, expected)
 
 
 @pytest.mark.gpu

@@ -101,7 +101,7 @@ def _merge_in_order(ufunc: str, totals: Array, targets: Array, rows: Array) -> N
         for start, stop in itertools.pairwise(cuts):
             run = rows[start] if stop - start == 1 else merge.reduce(rows[start:stop], axis=0, dtype=totals.dtype)
             total = totals[targets[start], ...]
-            merge(total, run, out=total, dtype=totals.dtype)
+            merge(total, run, out=total, dtype=totals.dtype, casting="unsafe")
         return
     # `ufunc.at` is fast only along one axis, and without a cast.
     width = totals[0].size

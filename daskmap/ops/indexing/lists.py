@@ -14,6 +14,7 @@ from daskmap.ops.indexing.gather import take
 from daskmap.ops.indexing.selections import selection_of
 from daskmap.ops.indexing.slices import slice_along
 from daskmap.ops.joining import concatenate
+from daskmap.ops.movement import materialise
 from daskmap.program.op import Array
 from daskmap.program.substitution import Substitution
 from daskmap.program.values import Excerpt, OpResult, Origin, Source, Value, View
@@ -50,10 +51,10 @@ class JoinedGroups(OpResult):
 
 def take_known(view: View, positions: Array, axis: int) -> View:
     """Return the elements at these positions along an axis. They are a vector, counted from 0 and within bounds."""
-    if restored := _restored(view, positions, axis):
-        return restored
     steps = np.diff(positions)
-    runs = np.count_nonzero(steps != 1) + 1
+    runs = int(np.count_nonzero(steps != 1)) + 1
+    if restored := _restored(view, positions, axis):
+        return _with_released_form(restored, runs, view, positions, axis)
     if runs <= _FEW_RUNS:
         return _join_runs(view, positions, axis)
     if runs > _RELEASED_RUNS and steps[0] and (steps == steps[0]).all():
@@ -62,9 +63,15 @@ def take_known(view: View, positions: Array, axis: int) -> View:
     narrowed, renumbered = narrow(view, positions, axis)
     is_all_in_order = len(positions) == narrowed.shape[axis] and (np.diff(renumbered) == 1).all()
     taken = narrowed if is_all_in_order else take(narrowed, constant(renumbered), axis)
-    value = taken.value
-    if runs > _RELEASED_RUNS or not isinstance(value, OpResult):
+    return _with_released_form(taken, runs, view, positions, axis)
+
+
+def _with_released_form(taken: View, runs: int, view: View, positions: Array, axis: int) -> View:
+    """Return what was taken, as a value that remembers its list if release 0.2.0 took so many runs."""
+    if runs > _RELEASED_RUNS or not isinstance(taken.value, OpResult):
         return taken
+    value = materialise(taken).value
+    assert isinstance(value, OpResult)
     return View.of(_Taken(value.shape, value.dtype, value.op, value.inputs, value.position, view, positions, axis))
 
 
