@@ -82,6 +82,11 @@ bench: $(READY)
 	$(BIN)/python benchmarks/predictions.py
 	$(BIN)/python benchmarks/out_of_core.py
 	$(BIN)/python benchmarks/slices.py
+	$(BIN)/python benchmarks/scans.py
+	$(BIN)/python benchmarks/fft.py
+	$(BIN)/python benchmarks/shuffle.py
+	$(BIN)/python benchmarks/float32_sums.py
+	$(BIN)/python benchmarks/climate.py
 	$(BIN)/python benchmarks/faults.py
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/persist_loop.py

@@ -112,6 +112,10 @@ def mean_of_two(u):
     return (u[-1, 0] + u[0, 2]) / 2
 
 
+def padded_windows(a, width):
+    return np.lib.stride_tricks.sliding_window_view(np.pad(a, [(width // 2,) * 2, (0, 0)]), width, 0)
+
+
 PROGRAMS = {
     "product": ([(2400, 2400)] * 2, lambda xp, a, b: a @ b.T),
     "chain": ([(1800, 1800)] * 2, lambda xp, a, b: (a @ b.T) @ (a + b)),
@@ -127,6 +131,7 @@ PROGRAMS = {
     "statistics": ([(4000, 3000)], lambda xp, a: xp.square(a - a.max(0)).sum(1)),
     "scan": ([(3000, 2000)], lambda xp, a: np.cumsum(a, 0).argmax(0)),
     "windows": ([(3000, 2000)], lambda xp, a: np.lib.stride_tricks.sliding_window_view(a, 11, 0).sum(-1)),
+    "windows in a chain": ([(3000, 2000)], lambda xp, a: padded_windows(abs(a) % 5, 11).sum(-1).max(1)),
 }
 
 

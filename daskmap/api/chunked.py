@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from daskmap.io.placeholders import Placeholder
-from daskmap.program.values import Alternatives, Excerpt, LoopResult, OpResult, Value, View
+from daskmap.program.values import Excerpt, Value, View, operands_of
 from daskmap.program.walk import post_order
 
 _is_chunked: weakref.WeakKeyDictionary[Value, bool] = weakref.WeakKeyDictionary()
@@ -47,10 +47,4 @@ def chunked_like(original: View, view: View) -> View:
 
 
 def _parents_of(value: Value) -> Sequence[Value]:
-    if isinstance(value, OpResult):
-        return value.inputs
-    if isinstance(value, Alternatives):
-        return [view.value for view in value.operands]
-    if isinstance(value, LoopResult):
-        return *value.loop.first, *value.loop.following
-    return (value.source,) if isinstance(value, Excerpt) else ()
+    return (value.source,) if isinstance(value, Excerpt) else operands_of(value)

@@ -32,6 +32,7 @@ from daskmap.program.values import (
     Source,
     Value,
     View,
+    operands_of,
     sources_of,
 )
 from daskmap.program.walk import post_order
@@ -295,7 +296,7 @@ def _step_of(value: Value) -> Hashable:
     if isinstance(value, OpResult):
         return id(value.op), value.inputs
     if isinstance(value, Alternatives):
-        return value.key, tuple(_operands_of(value))
+        return value.key, tuple(operands_of(value))
     return value.loop if isinstance(value, LoopResult) else value
 
 
@@ -326,20 +327,10 @@ def _sources_in(values: Iterable[Value]) -> list[Source]:
     return sources
 
 
-def _operands_of(value: Value) -> Sequence[Value]:
-    if isinstance(value, OpResult):
-        return value.inputs
-    if isinstance(value, Alternatives):
-        return [view.value for view in value.operands]
-    if isinstance(value, LoopResult):
-        return *value.loop.first, *value.loop.following, *value.loop.tests
-    return ()
-
-
 def _walk(roots: Iterable[Value], stops_at: Callable[[Value], bool]) -> _Graph:
     """Return the values and all that they are made from. Some count as having no operands."""
     graph: _Graph = {}
     for root in roots:
-        for value, operands in post_order(root, lambda each: () if stops_at(each) else _operands_of(each), graph):
+        for value, operands in post_order(root, lambda each: () if stops_at(each) else operands_of(each), graph):
             graph[value] = operands
     return graph

@@ -14,6 +14,7 @@ from daskmap.program.values import (
     Source,
     Value,
     View,
+    operands_of,
 )
 from daskmap.program.walk import post_order
 
@@ -81,13 +82,7 @@ class Substitution:
         return operands[0]
 
 
-def _operands(value: Value) -> tuple[Value, ...]:
+def _operands(value: Value) -> Sequence[Value]:
     if isinstance(value, PathAlternatives):
         return (value.default,)
-    if isinstance(value, AlgorithmAlternatives):
-        return tuple(view.value for view in value.operands)
-    if isinstance(value, Excerpt):
-        return (value.cropped,)
-    if isinstance(value, LoopResult):
-        return *value.loop.first, *value.loop.following, *value.loop.tests
-    return value.inputs if isinstance(value, OpResult) else ()
+    return (value.cropped,) if isinstance(value, Excerpt) else operands_of(value)

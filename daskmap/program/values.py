@@ -315,6 +315,11 @@ class Loop:
         sources = tuple(source for source in sources_of([*first, *following, *tests]) if source not in own)
         return cls(tuple(first), tuple(current), tuple(following), trips, tuple(tests), sources)
 
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        """All the values that it is made of."""
+        return *self.first, *self.following, *self.tests
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LoopResult(Value):
@@ -372,6 +377,17 @@ def result(op: Op, *inputs: Value) -> View:
     """Return a view of the one tensor that the Op writes, given these inputs."""
     (only,) = results(op, inputs)
     return only
+
+
+def operands_of(value: Value) -> Sequence[Value]:
+    """Return what a value is computed from, whichever path it takes. A source and an excerpt of one have nothing."""
+    if isinstance(value, OpResult):
+        return value.inputs
+    if isinstance(value, Alternatives):
+        return [view.value for view in value.operands]
+    if isinstance(value, LoopResult):
+        return value.loop.inputs
+    return ()
 
 
 def sources_of(roots: Sequence[Value]) -> list[Source]:

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from daskmap.compiler.rolling.columns import is_wasteful
-from daskmap.compiler.rolling.likeness import Likeness, operands_of
+from daskmap.compiler.rolling.likeness import Likeness, written_operands
 from daskmap.compiler.rolling.loop import Link, roll
 from daskmap.program.values import OpResult, Value
 from daskmap.program.walk import post_order
@@ -24,7 +24,7 @@ def roll_sums(roots: Sequence[Value]) -> list[Value]:
     """Return values that equal the roots. If the program is long, the alike terms of each sum are added by a loop."""
     operands: dict[Value, Sequence[Value]] = {}
     for root in roots:
-        for value, its_operands in post_order(root, operands_of, operands):
+        for value, its_operands in post_order(root, written_operands, operands):
             operands[value] = its_operands
     if sum(isinstance(value, OpResult) for value in operands) <= _LONG_PROGRAM:
         return list(roots)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import cast
 
-from daskmap.compiler.rolling.likeness import is_numpy_array, operands_of, spans_of
+from daskmap.compiler.rolling.likeness import is_numpy_array, spans_of, written_operands
 from daskmap.program.op import Primitive
 from daskmap.program.values import OpResult, Source, Value
 from daskmap.program.walk import post_order
@@ -22,7 +22,7 @@ def operand_columns(column: Column) -> list[Column]:
     """Return the columns of its operands. One that is a single value is not taken apart."""
     if len(set(column)) == 1:
         return []
-    return list(zip(*map(operands_of, column), strict=True))
+    return list(zip(*map(written_operands, column), strict=True))
 
 
 def is_wasteful(terms: Column) -> bool:

@@ -10,8 +10,8 @@ from daskmap.program.values import Alternatives, Excerpt, OpResult, Source, Valu
 from daskmap.program.walk import post_order
 
 
-def operands_of(value: Value) -> Sequence[Value]:
-    """Return what a value is made of. A slice is cut from all of its source, and an einsum takes its default path."""
+def written_operands(value: Value) -> Sequence[Value]:
+    """Return a value's operands as they were written: a slice has all of its source, and an einsum its first path."""
     if isinstance(value, OpResult):
         return value.inputs
     if isinstance(value, Excerpt):
@@ -43,7 +43,7 @@ class Likeness:
         return self.number_of(value) in self._merging
 
     def number_of(self, root: Value) -> int:
-        for value, operands in post_order(root, operands_of, self._numbers):
+        for value, operands in post_order(root, written_operands, self._numbers):
             numbers = [self._numbers[each] for each in operands]
             number = self._numbers[value] = self._by_key.setdefault((_key_of(value), *numbers), len(self._by_key))
             if (isinstance(value, OpResult) and value.op.combine) or self._merging.intersection(numbers):
@@ -58,7 +58,7 @@ def _key_of(value: Value) -> Hashable:
     if isinstance(value, Source):
         return "source", value.identity
     if not isinstance(value, OpResult):
-        return "its operand" if operands_of(value) else value
+        return "its operand" if written_operands(value) else value
     op = value.op
     if op.primitive is Primitive.SLICE:
         axes = zip(spans_of(value), value.shape, strict=False)

@@ -18,7 +18,7 @@ from daskmap.program.values import (
     Source,
     Value,
 )
-from daskmap.transforms.pushdown.graph import Graph, Node, Selection, is_slice, loop_inputs
+from daskmap.transforms.pushdown.graph import Graph, Node, Selection, is_slice
 from daskmap.transforms.pushdown.lanes import lane_rule_for
 from daskmap.transforms.pushdown.parts import PartChooser
 from daskmap.transforms.pushdown.rebuilding import Rebuilder
@@ -87,7 +87,7 @@ def _sliced_values(roots: Sequence[Value]) -> list[Value]:
         elif isinstance(item, LoopResult):
             stack.append(item.loop)
         elif isinstance(item, Loop):
-            stack += loop_inputs(item)
+            stack += item.inputs
     return sliced
 
 

@@ -63,10 +63,6 @@ def adds_empty_axes(value: Value) -> bool:
     return isinstance(value, OpResult) and is_slice(value) and len(value.shape) > len(value.inputs[0].shape)
 
 
-def loop_inputs(loop: Loop) -> tuple[Value, ...]:
-    return *loop.first, *loop.following, *loop.tests
-
-
 class Graph:
     """Gives each value its Selection. It takes values to be equal where the Builder does."""
 
@@ -108,7 +104,7 @@ class Graph:
             case LoopResult():
                 # One result stands for the whole loop, and the others read that one.
                 first = self._first_results.setdefault(value.loop, value)
-                return loop_inputs(value.loop) if value is first else (first,)
+                return value.loop.inputs if value is first else (first,)
         return ()
 
     def _select(self, value: Value, operands: tuple[Selection, ...]) -> Selection:
