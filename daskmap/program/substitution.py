@@ -37,7 +37,7 @@ class Substitution:
             self._rebuilt[value] = self._rebuild(value, [self._rebuilt[each] for each in operands])
         return self._rebuilt[root]
 
-    def _enter(self, value: Value) -> tuple[Value, ...]:
+    def _enter(self, value: Value) -> Sequence[Value]:
         """Return the operands of a value that the walk has come to. A loop first gets its new placeholders."""
         if isinstance(value, LoopResult):
             self._renew_placeholders(value.loop)
