@@ -61,6 +61,9 @@ STAGES = {
             pytest("gpu", "loops", *KERNEL_TESTS, options=("-m", "gpu", "-n", str(PROCESSES))),
         ),
     ),
+    "linalg": Stage(
+        "Factorisations across devices, on cuSOLVER", 40, (pytest("linalg_on_gpus", options=("-n", str(PROCESSES))),)
+    ),
     "cases": Stage(
         "Six contractions beside dask.array on CuPy, and bare cuBLAS",
         85,

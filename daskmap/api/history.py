@@ -21,7 +21,6 @@ from daskmap.compiler.executable import Compiled
 from daskmap.errors import DaskmapError, DoesNotFit, WorkerLost
 from daskmap.io.placeholders import Placeholder
 from daskmap.io.tiles import Persisted
-from daskmap.program.op import Primitive
 from daskmap.program.substitution import Substitution
 from daskmap.program.values import (
     AlgorithmAlternatives,
@@ -223,8 +222,7 @@ class _History:
 
     def _can_vouch_for(self, value: Value) -> bool:
         if isinstance(value, OpResult):
-            # A user's function may give something else next time. LAPACK's do not.
-            return value.op.function is None or value.op.primitive is Primitive.LINALG
+            return value.op.function is None  # A user's function may give something else next time.
         return isinstance(value, Placeholder) or all(map(self._stamps.can_vouch_for, _sources_in([value])))
 
     def _size_limits(self) -> list[int]:

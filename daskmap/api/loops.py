@@ -14,6 +14,7 @@ from daskmap.io.placeholders import Placeholder, Trace
 from daskmap.kernels.arrays import is_sparse
 from daskmap.ops.elementwise import astype
 from daskmap.ops.movement import materialise
+from daskmap.program.loops import GUESSED_TRIPS
 from daskmap.program.op import DType
 from daskmap.program.values import Loop, LoopResult, Source, Value, View
 
@@ -67,7 +68,7 @@ def fori_loop(lower: int | Tensor, upper: int | Tensor, body: Callable[[Tensor, 
     if isinstance(lower, Tensor) or isinstance(upper, Tensor):
         bound = Tensor(astype(view_of(upper), _COUNTER_DTYPE))
         tests = Tensor(start) < bound, next_counter < bound
-        return tracer.finish(following, trips=None, tests=[_value_of(view_of(test)) for test in tests])
+        return tracer.finish(following, GUESSED_TRIPS, tests=[_value_of(view_of(test)) for test in tests])
     check_limit("trips of one loop", upper - lower)
     return tracer.finish(following, trips=max(upper - lower, 0))
 
@@ -105,12 +106,17 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], state: An
     >>> round(float(root), 6)
     1.414214
     """
+    return repeat_while(cond, body, state, GUESSED_TRIPS)
+
+
+def repeat_while(cond: Callable[[Any], Any], body: Callable[[Any], Any], state: Any, guessed_trips: int) -> Any:
+    """Do as `while_loop` does, for a loop that a plan should take to make so many trips."""
     tracer = _Tracer("while_loop", state)
     with tracer.trace:
         following = tracer.check_returned(body(tracer.current()))
         next_test = _check_test(cond(tracer.nest_of(following)))
         first_test = _check_test(cond(tracer.nest_of(tracer.first)))
-    return tracer.finish(following, trips=None, tests=[first_test, next_test])
+    return tracer.finish(following, guessed_trips, tests=[first_test, next_test])
 
 
 class _Tracer:
@@ -150,7 +156,7 @@ class _Tracer:
             ) from None
         return [self._check_leaf(leaf, given) for leaf, given in zip(leaves, self._placeholders, strict=False)]
 
-    def finish(self, following: Sequence[Value], trips: int | None, tests: Sequence[Value] = ()) -> Any:
+    def finish(self, following: Sequence[Value], trips: int, tests: Sequence[Value] = ()) -> Any:
         """Return the loop's last state."""
         loop = Loop.of(self.first, self._placeholders, following, trips, tests)
         for source in loop.sources:

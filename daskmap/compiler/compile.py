@@ -1,6 +1,7 @@
 """Compiles expressions: traces them into a Program, and takes its plan from a cache or from the mapper."""
 
 import contextlib
+import itertools
 import math
 import threading
 from collections import OrderedDict
@@ -26,6 +27,7 @@ from daskmap.program.values import AlgorithmAlternatives, Origin, Source, Value
 from daskmap.transforms.fusion import fuse
 from daskmap.transforms.pushdown import Pushdown, push_slices
 from daskmap.transforms.requests import limit_requests
+from daskmap.transforms.side_by_side import group_factorisations
 
 _MAX_CACHED_PLANS = 128
 
@@ -43,13 +45,13 @@ class Computation:
     """Values whose step must take that mapping. They are among the `values`."""
     pushdown: Pushdown = Pushdown.INTO_SOURCES
     may_roll: bool = True
-    """Whether long sums may become loops."""
+    """Whether long sums may become loops, and independent factorisations one step."""
 
     @cached_property
     def _rolled_values(self) -> Sequence[Value]:
         # Rolling may replace any computed value, and a caller that assumes or pins one asks for it later.
         asks_for_values = self.pins or not all(isinstance(value, Source) for value, _ in self.assumed)
-        return roll_sums(self.values) if self.may_roll and not asks_for_values else self.values
+        return group_factorisations(roll_sums(self.values)) if self.may_roll and not asks_for_values else self.values
 
     @cached_property
     def _pushed_values(self) -> list[Value]:
@@ -197,8 +199,16 @@ def _search_fused_or_not(
         if _may_need_less(unfused.program, default.program, request):
             traced, found = _search(computation, unfused, request, fuses=False)
     if isinstance(found, Infeasible):
-        raise refusal(traced.program, replace(request, pins=computation.pinned_tensors(traced)), found)
+        error = refusal(traced.program, replace(request, pins=computation.pinned_tensors(traced)), found)
+        raise DoesNotFit("\n  ".join([str(error), *_advice(default, request)]))
     return traced, found
+
+
+def _advice(traced: TracedProgram, request: Request) -> list[str]:
+    """Return the ways out that the operations know of, for those of their results that are large beside the budget."""
+    results = (each for each in traced.alternatives if isinstance(each, AlgorithmAlternatives))
+    large = (each for each in results if each.choice.results(0)[each.position].nbytes > request.memory / 4)
+    return list(filter(None, dict.fromkeys(each.choice.advice(each.position) for each in large)))
 
 
 def _may_need_less(unfused: Program, fused: Program, request: Request) -> bool:
@@ -223,8 +233,9 @@ def _search(
     """Map the program. While no plan fits, operations that have several algorithms take those with smaller tasks."""
     tried: list[PathChoices] = []
     failures = []
-    for fraction in TASK_FRACTIONS:
-        start = first_algorithms(default.alternatives, request, fraction)
+    starts = (first_algorithms(default.alternatives, request, fraction) for fraction in TASK_FRACTIONS)
+    # What an algorithm needs is only estimated, so the plainest ones may fit where no others did.
+    for start in itertools.chain(starts, [{}]):
         if start not in tried:
             tried.append(start)
             traced, found = _search_from(start, computation, default, request, fuses)

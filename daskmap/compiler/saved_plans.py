@@ -17,6 +17,7 @@ from daskmap.io.json_formats import decode_json
 from daskmap.mapping.recost import validate_and_recost, validate_streaming
 from daskmap.mapping.request import Request
 from daskmap.ops.indexing.lists import ListsAsSlices
+from daskmap.ops.linalg.whole import OnOneDevice
 from daskmap.program.builder import TracedProgram
 from daskmap.program.layout import Layout
 from daskmap.program.program import Program
@@ -85,8 +86,9 @@ def _other_forms(computation: Computation) -> Iterator[Computation]:
     # A plan for symbols crops no input.
     yield replace(computation, pushdown=Pushdown.TO_SOURCES)
     yield from computation.plainer_forms()
-    # Release 0.2.0 left sums and slices as they were written, and made a slice of each run in a list of indices.
-    values = list(map(ListsAsSlices().apply, computation.values))
+    # Release 0.2.0 left sums and slices as they were written, made a slice of each run in a list of indices, and had
+    # one algorithm for each factorisation.
+    values = list(map(OnOneDevice().apply, map(ListsAsSlices().apply, computation.values)))
     yield replace(computation, values=values, pushdown=Pushdown.OFF, may_roll=False)
 
 

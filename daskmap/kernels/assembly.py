@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -17,13 +18,13 @@ from daskmap.program.op import Array, DType
 
 
 class OverwritingKernel(ABC):
-    """A kernel of one operand that is faster if it may overwrite that, as it may if the tile was joined just for it."""
+    """A kernel that is faster if it may overwrite its first operand, as it may if that tile was joined just for it."""
 
     __slots__ = ()
 
     @abstractmethod
-    def overwrite(self, box: Box, tile: Array) -> Array:
-        """Return what calling the kernel does, perhaps in the tile's own memory."""
+    def overwrite(self, box: Box, tile: Array, *others: Array) -> Any:
+        """Return what calling the kernel does, perhaps in the first tile's own memory."""
 
 
 @dataclass(frozen=True, slots=True)

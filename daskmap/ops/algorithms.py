@@ -5,7 +5,8 @@ A *recipe* lists an operation's algorithms, and the mapper picks one once it kno
 
 from collections.abc import Hashable, Sequence
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
+from weakref import WeakValueDictionary
 
 from daskmap.ops.movement import materialise
 from daskmap.program.access import axes_with
@@ -20,6 +21,13 @@ class Recipe(Hashable, Protocol):
 
         All give results of the same shapes and dtypes. Only the first may itself call `by_best_algorithm`.
         """
+
+
+@runtime_checkable
+class Advising(Protocol):
+    """A recipe that knows of a way out if a result is too large."""
+
+    def advice(self, position: int, *operands: View) -> str: ...
 
 
 def by_best_algorithm(recipe: Recipe, *operands: View) -> list[View]:
@@ -41,6 +49,7 @@ class _RecipeChoice(Choice):
         self.operands = tuple(operands)
         self.algorithms = tuple(recipe.algorithms(*operands))
         self._results: dict[int, list[Value]] = {}
+        self._rebuilt: WeakValueDictionary[tuple[int, ...], Choice] = WeakValueDictionary()
 
     @cached_property
     def first_views(self) -> Sequence[View]:
@@ -53,8 +62,15 @@ class _RecipeChoice(Choice):
         return self._results[number]
 
     def on(self, values: Sequence[Value]) -> Choice:
+        # Each result asks for this. They must get one Choice, since equal loops are not merged as equal steps are.
         views = [View(value, old.axes) for value, old in zip(values, self.operands, strict=True)]
-        return _RecipeChoice(self.recipe, views)
+        key = tuple(map(id, values))
+        choice = self._rebuilt.get(key) or _RecipeChoice(self.recipe, views)
+        self._rebuilt[key] = choice
+        return choice
+
+    def advice(self, position: int) -> str:
+        return self.recipe.advice(position, *self.operands) if isinstance(self.recipe, Advising) else ""
 
 
 def _stored_like(view: View, model: View) -> Value:

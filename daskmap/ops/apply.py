@@ -1,7 +1,6 @@
 """A user's function of whole tensors, on one device."""
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,19 +12,9 @@ from daskmap.program.values import View, results
 
 
 def apply(
-    function: Callable[..., Any],
-    views: Sequence[View],
-    declared: Sequence[tuple[Shape, DType]],
-    several: bool,
-    label: str | None = None,
-    flops: float = 0,
-    copies: int = 1,
-    primitive: Primitive = Primitive.APPLY,
+    function: Callable[..., Any], views: Sequence[View], declared: Sequence[tuple[Shape, DType]], several: bool
 ) -> list[View]:
-    """Return the results of calling a function on whole tensors. They have the `declared` shapes and dtypes.
-
-    Where the function's cost is known, `flops` is its total work, and `copies` how many copies of each tensor it makes.
-    """
+    """Return the results of calling a function on whole tensors. They have the `declared` shapes and dtypes."""
     shapes = [view.value.shape for view in views] + [shape for shape, _ in declared]
     result_dtypes = [dtype for _, dtype in declared]
     dtypes = [view.dtype for view in views] + result_dtypes
@@ -34,14 +23,13 @@ def apply(
     numbers = itertools.count()
     axes = [tuple(itertools.islice(numbers, len(shape))) for shape in shapes]
     op = Op(
-        label=label or f"apply({name_of(function)})",
+        label=f"apply({name_of(function)})",
         indices=make_indices(extents, [Role.WHOLE] * len(extents)),
         reads=tuple(map(Access.along, axes[: len(views)])),
         writes=tuple(map(Write, axes[len(views) :], result_dtypes)),
         kernel=Apply(tuple(view.axes for view in views), tuple(declared), several),
-        primitive=primitive,
+        primitive=Primitive.APPLY,
         function=function,
-        flops=flops / max(math.prod(extents), 1),
-        workspace=tuple(copies * dtype.itemsize for dtype in dtypes),
+        workspace=tuple(dtype.itemsize for dtype in dtypes),
     )
     return results(op, [view.value for view in views])

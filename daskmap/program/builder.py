@@ -224,7 +224,7 @@ class _Assembler:
             self._steps.append(Step(carry_op(self._tensors[state].shape), (tensor,), (), carries_to=state))
             if self._old_tensors[each.last].origin is Origin.COMPUTED:
                 self.numbers[each.last] = state
-        self.append(Step(tail_op(loop.trips), loop.next_test, ()))
+        self.append(Step(tail_op(has_test=bool(loop.next_test)), loop.next_test, ()))
 
     def _declare_inputs_of(self, loop: LoopStep, outside: Container[TensorId]) -> None:
         """Number the inputs from outside that a loop's body reads, so that any load steps come before the loop."""

@@ -1,4 +1,4 @@
-"""The spans of assignments to slices, and of masks."""
+"""The spans of assignments to slices, of masks, and of operands that only one position reads."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -83,3 +83,30 @@ class Selected(Span):
         starts = np.unique(self.counts.offsets)[1:, None] - 1
         start, stop = self.run(starts, np.minimum(starts + distinct, self.counts.offsets[-1]))
         return (stop - start).max(axis=0).astype(float)[which]
+
+
+@dataclass(frozen=True, slots=True)
+class OnlyAt(Span):
+    """Reads all of its axis if the box has this position of the index, and otherwise nothing."""
+
+    index: int
+    position: int
+    extent: int
+
+    allows_rounds = True
+    is_contiguous = True
+    is_partial = True
+
+    @property
+    def indices(self) -> tuple[int, ...]:
+        return (self.index,)
+
+    def segments(self, lo: Bounds, hi: Bounds) -> list[Segment]:
+        has_position = (lo[self.index] <= self.position) & (self.position < hi[self.index])
+        return [(Interval(0 * has_position, self.extent * has_position),)]
+
+    def longest(self, lengths: Any, parts: Ints) -> Any:
+        return np.full_like(lengths[self.index], self.extent)
+
+    def reading_range(self, extent: int) -> range:
+        return range(self.position, self.position + 1)

@@ -18,7 +18,7 @@ from daskmap.program.box import Shape
 from daskmap.program.op import DType, Index, Op, Primitive, Role, copy_op, load_op, make_indices
 
 GUESSED_TRIPS = 100
-"""A plan takes a loop that has a test to make this many trips."""
+"""A plan takes a user's loop that has a test to make this many trips."""
 
 
 def state_op(shape: Shape, dtype: DType) -> Op:
@@ -33,17 +33,17 @@ def carry_op(shape: Shape) -> Op:
     return replace(load_op(shape, None), label="carry", indices=indices, primitive=Primitive.CARRY)
 
 
-def head_op(trips: int | None) -> Op:
-    """Return the Op that begins a loop of so many trips, or with None a loop that has a test."""
-    index = Index("trip", GUESSED_TRIPS if trips is None else trips, Role.WHOLE)
-    return replace(_marker(trips), label="loop", indices=(index,), primitive=Primitive.LOOP)
+def head_op(trips: int, has_test: bool) -> Op:
+    """Return the Op that begins a loop of so many trips. If it has a test, those are a guess."""
+    index = Index("trip", trips, Role.WHOLE)
+    return replace(_marker(has_test), label="loop", indices=(index,), primitive=Primitive.LOOP)
 
 
-def tail_op(trips: int | None) -> Op:
+def tail_op(has_test: bool) -> Op:
     """Return the Op that ends a trip."""
-    return replace(_marker(trips), label="repeat", primitive=Primitive.REPEAT)
+    return replace(_marker(has_test), label="repeat", primitive=Primitive.REPEAT)
 
 
-def _marker(trips: int | None) -> Op:
-    reads = (Access(()),) if trips is None else ()
+def _marker(has_test: bool) -> Op:
+    reads = (Access(()),) if has_test else ()
     return replace(load_op((), None), reads=reads)

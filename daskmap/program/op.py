@@ -71,7 +71,7 @@ class Primitive(Enum):
     SPARSE_PRODUCT = "sparse product"
     """Sums of products of the rows that a sparse tensor's entries pick (`SparseProduct`)."""
     LINALG = "linalg"
-    """A function of `numpy.linalg`, on whole tensors (`Apply`)."""
+    """A factorisation, or a step of one. Its kernel takes only the boxes that its roles allow, and joins no chain."""
     APPLY = "apply"
     """A user's function, on whole tensors (`Apply`)."""
     CHAIN = "chain"

@@ -29,7 +29,7 @@ class LoopStep(Step):
 
     carried: tuple[Carried, ...]
     body: tuple[Step, ...]
-    trips: int | None
+    trips: int
     first_test: tuple[TensorId, ...]
     next_test: tuple[TensorId, ...]
     """Each of the tests is one tensor, or none if the trips are counted."""
@@ -39,7 +39,7 @@ class LoopStep(Step):
         cls,
         carried: Sequence[Carried],
         body: Sequence[Step],
-        trips: int | None,
+        trips: int,
         first_test: tuple[TensorId, ...],
         next_test: tuple[TensorId, ...],
     ) -> "LoopStep":
@@ -49,7 +49,7 @@ class LoopStep(Step):
         read += [*(each.following for each in carried), *next_test]
         own = {each.current for each in carried}.union(*(step.outputs for step in body))
         return cls(
-            op=head_op(trips),
+            op=head_op(trips, has_test=bool(first_test)),
             inputs=tuple(tensor for tensor in dict.fromkeys(read) if tensor not in own),
             outputs=tuple(each.last for each in carried),
             carried=tuple(carried),

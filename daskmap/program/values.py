@@ -217,6 +217,8 @@ class Algorithm:
     """How many devices all its steps can keep busy. If the machine has more, the next algorithm is tried too."""
     is_rival: bool = False
     """Whether it is tried wherever the one before it is, since only mapping both can tell which is faster."""
+    is_estimated: bool = False
+    """Whether the mapper judges it by an estimate of its steps, and maps no rival. So it does all the others."""
 
 
 class Choice(ABC):
@@ -226,6 +228,14 @@ class Choice(ABC):
     """What it computes. Equal recipes give equal results for equal operands."""
     operands: "tuple[View, ...]"
     algorithms: tuple[Algorithm, ...]
+
+    @property
+    def is_estimated(self) -> bool:
+        return self.algorithms[0].is_estimated
+
+    @abstractmethod
+    def advice(self, position: int) -> str:
+        """Return what a user can do if this result is too large, or an empty string."""
 
     @abstractmethod
     def results(self, number: int) -> Sequence[Value]:
@@ -295,8 +305,8 @@ class Loop:
     """The placeholders on which the body was traced."""
     following: tuple[Value, ...]
     """What the body makes of them."""
-    trips: int | None
-    """It is None if the tests decide."""
+    trips: int
+    """If there are tests, it is only the guess that a plan makes."""
     tests: tuple[Value, ...]
     """Whether there is a first trip, and whether another follows the present one."""
     sources: tuple[Source, ...]
@@ -308,7 +318,7 @@ class Loop:
         first: Sequence[Value],
         current: Sequence[Source],
         following: Sequence[Value],
-        trips: int | None,
+        trips: int,
         tests: Sequence[Value],
     ) -> "Loop":
         own = set(current)

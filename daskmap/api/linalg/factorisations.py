@@ -1,11 +1,12 @@
-"""Factorisations of matrices, each made on one device."""
+"""Factorisations of matrices. The mapper gives each to one device, or to many."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from daskmap.api.dispatch import implements
-from daskmap.api.linalg.lapack import call_lapack, view_of_matrices
+from daskmap.api.linalg import orthogonal_forms, triangular_forms
+from daskmap.api.linalg.recipes import factorise, view_of_matrices
 from daskmap.api.tensor import Tensor, TensorLike
 
 
@@ -40,7 +41,7 @@ class QRResult(NamedTuple):
 
 @implements(np.linalg.cholesky)
 def cholesky(a: TensorLike, /, *, upper: bool = False) -> Tensor:
-    """Return the Cholesky factor of a matrix, made on one device, as `numpy.linalg.cholesky` does.
+    """Return the Cholesky factor of a matrix, as `numpy.linalg.cholesky` does.
 
     A matrix that is not positive definite raises `numpy.linalg.LinAlgError` when the program runs.
 
@@ -65,12 +66,12 @@ def cholesky(a: TensorLike, /, *, upper: bool = False) -> Tensor:
     view = view_of_matrices("cholesky", a, must_be_square=True)
     if upper:
         return cholesky(Tensor(view).mT).mT
-    return call_lapack("cholesky", [view], [view.shape])[0]
+    return factorise("cholesky", triangular_forms.cholesky_forms, view)[0]
 
 
 @implements(np.linalg.eigh)
 def eigh(a: TensorLike, UPLO: str = "L") -> EighResult:
-    """Diagonalise a Hermitian or real symmetric matrix, on one device, as `numpy.linalg.eigh` does.
+    """Diagonalise a Hermitian or real symmetric matrix, as `numpy.linalg.eigh` does.
 
     Parameters
     ----------
@@ -93,7 +94,7 @@ def eigh(a: TensorLike, UPLO: str = "L") -> EighResult:
     array([1., 3.])
     """
     view = view_of_matrices("eigh", a, must_be_square=True)
-    return EighResult(*call_lapack("eigh", [view], [view.shape[:-1], view.shape], UPLO=UPLO))
+    return EighResult(*factorise("eigh", orthogonal_forms.eigh_forms, view, UPLO=UPLO))
 
 
 @implements(np.linalg.eigvalsh)
@@ -106,7 +107,7 @@ def eigvalsh(a: TensorLike, UPLO: str = "L") -> Tensor:
     array([1., 3.])
     """
     view = view_of_matrices("eigvalsh", a, must_be_square=True)
-    return call_lapack("eigvalsh", [view], [view.shape[:-1]], UPLO=UPLO)[0]
+    return factorise("eigvalsh", orthogonal_forms.eigvalsh_forms, view, UPLO=UPLO)[0]
 
 
 @implements(np.linalg.eig)
@@ -131,7 +132,7 @@ def eig(a: TensorLike) -> EigResult:
     array([0.+1.j, 0.-1.j])
     """
     view = view_of_matrices("eig", a, must_be_square=True)
-    return EigResult(*call_lapack("eig", [view], [view.shape[:-1], view.shape]))
+    return EigResult(*factorise("eig", None, view))
 
 
 @implements(np.linalg.eigvals)
@@ -144,12 +145,12 @@ def eigvals(a: TensorLike) -> Tensor:
     array([2.+0.j, 3.+0.j])
     """
     view = view_of_matrices("eigvals", a, must_be_square=True)
-    return call_lapack("eigvals", [view], [view.shape[:-1]])[0]
+    return factorise("eigvals", None, view)[0]
 
 
 @implements(np.linalg.svd)
 def svd(a: TensorLike, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
-    """Return the singular value decomposition of a matrix, made on one device, as `numpy.linalg.svd` does.
+    """Return the singular value decomposition of a matrix, as `numpy.linalg.svd` does.
 
     Parameters
     ----------
@@ -174,20 +175,14 @@ def svd(a: TensorLike, full_matrices: bool = True, compute_uv: bool = True, herm
     ((3, 2), array([4., 3.]))
     """
     view = view_of_matrices("svd", a)
-    *stack_shape, rows, columns = view.shape
-    value_count = min(rows, columns)
-    s_shape = (*stack_shape, value_count)
     if not compute_uv:
-        return call_lapack("svd", [view], [s_shape], compute_uv=False)[0]
-    u_shape = (*stack_shape, rows, rows if full_matrices else value_count)
-    vh_shape = (*stack_shape, columns if full_matrices else value_count, columns)
-    factors = call_lapack("svd", [view], [u_shape, s_shape, vh_shape], full_matrices=bool(full_matrices))
-    return SVDResult(*factors)
+        return factorise("svd", orthogonal_forms.svd_forms, view, compute_uv=False)[0]
+    return SVDResult(*factorise("svd", orthogonal_forms.svd_forms, view, full_matrices=bool(full_matrices)))
 
 
 @implements(np.linalg.svdvals)
 def svdvals(x: TensorLike, /) -> Tensor:
-    """Return the singular values of each matrix of `x` in descending order, found on one device.
+    """Return the singular values of each matrix of `x` in descending order.
 
     Examples
     --------
@@ -199,7 +194,7 @@ def svdvals(x: TensorLike, /) -> Tensor:
 
 @implements(np.linalg.qr)
 def qr(a: TensorLike, mode: str = "reduced") -> Any:
-    """Return the QR factorisation of a matrix, made on one device, as `numpy.linalg.qr` does.
+    """Return the QR factorisation of a matrix, as `numpy.linalg.qr` does.
 
     Parameters
     ----------
@@ -224,10 +219,5 @@ def qr(a: TensorLike, mode: str = "reduced") -> Any:
     if mode not in ("reduced", "complete", "r"):
         raise ValueError(f"qr: mode must be 'reduced', 'complete' or 'r', not {mode!r}")
     view = view_of_matrices("qr", a)
-    *stack_shape, rows, columns = view.shape
-    inner = rows if mode == "complete" else min(rows, columns)
-    q_shape = (*stack_shape, rows, inner)
-    r_shape = (*stack_shape, inner, columns)
-    if mode == "r":
-        return call_lapack("qr", [view], [r_shape], mode=mode)[0]
-    return QRResult(*call_lapack("qr", [view], [q_shape, r_shape], mode=mode))
+    factors = factorise("qr", orthogonal_forms.qr_forms, view, mode=mode)
+    return factors[0] if mode == "r" else QRResult(*factors)

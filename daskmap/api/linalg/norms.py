@@ -7,8 +7,8 @@ import numpy as np
 
 from daskmap.api.dispatch import implements
 from daskmap.api.inputs import asarray
+from daskmap.api.linalg.elements import frobenius_norm
 from daskmap.api.linalg.factorisations import svd
-from daskmap.api.operands import apply_elementwise
 from daskmap.api.tensor import Tensor, TensorLike
 from daskmap.ops.reduction import Axis, axes_of
 from daskmap.program.box import Shape, collapse_axes
@@ -19,7 +19,7 @@ from daskmap.program.expr import is_half, is_inexact
 def norm(x: TensorLike, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Tensor:
     """Return the norms of vectors or of matrices, as `numpy.linalg.norm` does.
 
-    Only the matrix norms 2, -2 and "nuc" need a matrix on one device. The others are spread like any reduction.
+    The matrix norms 2, -2 and "nuc" come from the singular values. The others are reductions.
 
     Parameters
     ----------
@@ -52,8 +52,7 @@ def norm(x: TensorLike, ord: Any = None, axis: Axis = None, keepdims: bool = Fal
     np.linalg.norm(np.ones([1] * tensor.ndim), ord, axis)  # Refuses the arguments that NumPy refuses.
     axes = axes_of(tensor.ndim, axis)
     if ord in (None, "fro", "f") or (ord == 2 and len(axes) == 1):
-        reals = abs(tensor) if tensor.dtype.kind == "c" else tensor
-        norms = apply_elementwise("sqrt", (reals**2).sum(axes))
+        norms = frobenius_norm(tensor, axes)
     elif len(axes) == 1:
         norms = _vector_norms(abs(tensor), ord, axes)
     else:

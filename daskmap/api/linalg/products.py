@@ -1,13 +1,15 @@
 """The products, diagonals and powers of `numpy.linalg`, which take the last two axes as the matrix."""
 
+import itertools
 import operator
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from daskmap.api.dispatch import implements
 from daskmap.api.inputs import asarray
-from daskmap.api.linalg.lapack import view_of_matrices
+from daskmap.api.linalg.recipes import view_of_matrices
 from daskmap.api.linalg.solvers import inv
 from daskmap.api.numpy import products
 from daskmap.api.numpy.axes import broadcast_to
@@ -75,7 +77,7 @@ def trace(x: TensorLike, /, *, offset: int = 0, dtype: DTypeLike | None = None) 
 def matrix_power(a: TensorLike, n: int) -> Tensor:
     """Raise each square matrix of `a` to the integer power `n`, by repeated squaring.
 
-    The products are spread over the devices. If `n` is negative, the inverse is made first, on one device.
+    If `n` is negative, the inverse is made first.
 
     Examples
     --------
@@ -95,3 +97,32 @@ def matrix_power(a: TensorLike, n: int) -> Tensor:
         if bit == "1":
             power = power @ base
     return power
+
+
+@implements(np.linalg.multi_dot)
+def multi_dot(arrays: Iterable[TensorLike]) -> Tensor:
+    """Multiply two or more matrices, in the order that the plan finds fastest. The first and the last may be vectors.
+
+    Examples
+    --------
+    >>> dm.linalg.multi_dot([[1, 1], dm.ones((2, 3)), [1, 2, 3]]).compute()
+    np.float64(12.0)
+    """
+    factors = list(map(asarray, arrays))
+    if len(factors) < 2:
+        raise ValueError("multi_dot takes at least two arrays")
+    if len(factors) == 2:
+        return products.dot(factors[0], factors[1])
+    first, *inner, last = factors
+    if {first.ndim, last.ndim} - {1, 2} or any(each.ndim != 2 for each in inner):
+        shapes = ", ".join(str(each.shape) for each in factors)
+        raise np.linalg.LinAlgError(f"multi_dot takes matrices, and vectors only at the ends, not shapes {shapes}")
+    for left, right in itertools.pairwise(factors):
+        if left.shape[-1] != right.shape[0]:
+            raise ValueError(f"multi_dot: shapes {left.shape} and {right.shape} cannot be multiplied")
+    count = len(factors)
+    labels = [[number, number + 1] for number in range(count)]
+    labels[0] = labels[0][-first.ndim :]
+    labels[-1] = labels[-1][: last.ndim]
+    output = [*labels[0][:-1], *labels[-1][1:]]
+    return products.einsum(*itertools.chain.from_iterable(zip(factors, labels, strict=True)), output)

@@ -1,17 +1,17 @@
-"""Solutions, inverses, determinants and ranks, each from a factorisation on one device."""
+"""Solutions, inverses and determinants, from LU factorisations with partial pivoting."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from daskmap.api.dispatch import implements
-from daskmap.api.inputs import asarray
-from daskmap.api.linalg.factorisations import svd, svdvals
-from daskmap.api.linalg.lapack import call_lapack, view_of_matrices
-from daskmap.api.numpy.dtypes import finfo
-from daskmap.api.numpy.ufuncs import where
+from daskmap.api.linalg import triangular_forms
+from daskmap.api.linalg.recipes import factorise, view_of_matrices
 from daskmap.api.tensor import Tensor, TensorLike, view_of
-from daskmap.program.box import Shape
+from daskmap.ops.elementwise import astype
+from daskmap.program.values import View
 
 
 class SlogdetResult(NamedTuple):
@@ -23,7 +23,7 @@ class SlogdetResult(NamedTuple):
 
 @implements(np.linalg.solve)
 def solve(a: TensorLike, b: TensorLike) -> Tensor:
-    """Solve `a @ x == b` for `x`, on one device, as `numpy.linalg.solve` does.
+    """Solve `a @ x == b` for `x`, as `numpy.linalg.solve` does.
 
     A singular matrix raises `numpy.linalg.LinAlgError` when the program runs.
 
@@ -45,19 +45,54 @@ def solve(a: TensorLike, b: TensorLike) -> Tensor:
     array([2., 3.])
     """
     left = view_of_matrices("solve", a, must_be_square=True)
-    right = view_of(b)
-    core_shape = right.shape[-2:]
-    if core_shape[:1] != left.shape[-1:]:
+    return factorise("solve", triangular_forms.solve_forms, left, _view_of_sides("solve", left, b))[0]
+
+
+def solve_triangular(a: TensorLike, b: TensorLike, lower: bool = False) -> Tensor:
+    """Solve `a @ x == b` for a triangular `a`, as `scipy.linalg.solve_triangular` does.
+
+    A zero on the diagonal raises `numpy.linalg.LinAlgError` when the program runs.
+
+    Parameters
+    ----------
+    a : Tensor or array_like, shape (..., m, m)
+        A square matrix, or a stack of them. Only one triangle is read.
+    b : Tensor or array_like, shape (m,) or (..., m, k)
+        The right-hand sides.
+    lower : bool, default False
+        Whether that is the lower triangle.
+
+    Returns
+    -------
+    Tensor
+        The solutions, of shape (..., m) or (..., m, k).
+
+    Examples
+    --------
+    >>> dm.linalg.solve_triangular([[2.0, 0.0], [1.0, 1.0]], [4.0, 5.0], lower=True).compute()
+    array([2., 3.])
+    """
+    left = view_of_matrices("solve_triangular", a, must_be_square=True)
+    right = _view_of_sides("solve_triangular", left, b)
+    is_vector = len(right.shape) == 1
+    dtype = np.linalg.solve(np.ones((1, 1), left.dtype), np.ones(1, right.dtype)).dtype
+    operands = astype(left, dtype), astype(right.select([0, None]) if is_vector else right, dtype)
+    (solution,) = factorise("solve_triangular", triangular_forms.solve_triangular_forms, *operands, lower=bool(lower))
+    return solution[..., 0].copy() if is_vector else solution
+
+
+def _view_of_sides(caller: str, matrices: View, b: TensorLike) -> View:
+    sides = view_of(b)
+    if sides.shape[-2:][:1] != matrices.shape[-1:]:
         raise ValueError(
-            f"solve: a has shape {left.shape}, so b needs {left.shape[-1]} rows, but has shape {right.shape}"
+            f"{caller}: a has shape {matrices.shape}, so b needs {matrices.shape[-1]} rows, but has shape {sides.shape}"
         )
-    stack_shape = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
-    return call_lapack("solve", [left, right], [(*stack_shape, *core_shape)])[0]
+    return sides
 
 
 @implements(np.linalg.inv)
 def inv(a: TensorLike) -> Tensor:
-    """Invert a matrix, on one device, as `numpy.linalg.inv` does.
+    """Invert a matrix, as `numpy.linalg.inv` does.
 
     A singular matrix raises `numpy.linalg.LinAlgError` when the program runs.
 
@@ -78,12 +113,12 @@ def inv(a: TensorLike) -> Tensor:
            [ 0.,  1.]])
     """
     view = view_of_matrices("inv", a, must_be_square=True)
-    return call_lapack("inv", [view], [view.shape])[0]
+    return factorise("inv", triangular_forms.inv_forms, view)[0]
 
 
 @implements(np.linalg.det)
 def det(a: TensorLike) -> Tensor:
-    """Return the determinant of each square matrix of `a`, found on one device, as `numpy.linalg.det` does.
+    """Return the determinant of each square matrix of `a`, as `numpy.linalg.det` does.
 
     Examples
     --------
@@ -91,7 +126,7 @@ def det(a: TensorLike) -> Tensor:
     np.float64(2.0)
     """
     view = view_of_matrices("det", a, must_be_square=True)
-    return call_lapack("det", [view], [view.shape[:-2]])[0]
+    return factorise("det", triangular_forms.det_forms, view)[0]
 
 
 @implements(np.linalg.slogdet)
@@ -104,79 +139,45 @@ def slogdet(a: TensorLike) -> SlogdetResult:
     (np.float64(-1.0), np.float64(0.0))
     """
     view = view_of_matrices("slogdet", a, must_be_square=True)
-    return SlogdetResult(*call_lapack("slogdet", [view], [view.shape[:-2]] * 2))
+    return SlogdetResult(*factorise("slogdet", triangular_forms.slogdet_forms, view))
 
 
-@implements(np.linalg.pinv)
-def pinv(a: TensorLike, rcond: TensorLike = None, hermitian: bool = False, *, rtol: TensorLike = None) -> Tensor:
-    """Return the pseudo-inverse of a matrix, from its SVD, as `numpy.linalg.pinv` does.
-
-    Parameters
-    ----------
-    a : Tensor or array_like, shape (..., m, n)
-        The matrix, or a stack of them.
-    rcond, rtol : float or array_like, optional
-        Two names for one tolerance: singular values up to this share of the largest count as 0. By default it is
-        `max(m, n)` times the dtype's precision, as the array API has it.
-    hermitian : bool, default False
-        A promise that `a` is Hermitian. It has no effect.
-
-    Returns
-    -------
-    Tensor, shape (..., n, m)
+@implements(np.linalg.tensorsolve)
+def tensorsolve(a: TensorLike, b: TensorLike, axes: Sequence[int] | None = None) -> Tensor:
+    """Solve `tensordot(a, x, x.ndim) == b`, as `numpy.linalg.tensorsolve` does. The `axes` of `a` count as last.
 
     Examples
     --------
-    >>> dm.linalg.pinv([[2.0, 0.0, 0.0], [0.0, 0.0, 0.0]]).compute()
-    array([[0.5, 0. ],
-           [0. , 0. ],
-           [0. , 0. ]])
+    >>> dm.linalg.tensorsolve(2 * dm.eye(4).reshape(4, 2, 2), [2.0, 4.0, 6.0, 8.0]).compute()
+    array([[1., 2.],
+           [3., 4.]])
     """
-    if rcond is not None and rtol is not None:
-        raise ValueError("pinv takes rcond or rtol, but not both")
-    view = view_of_matrices("pinv", a)
-    left, values, right = svd(Tensor(view), full_matrices=False)
-    is_kept = values > _threshold(values, view.shape, rtol if rcond is None else rcond)
-    reciprocals = where(is_kept, 1 / values, 0)
-    return (right.mT.conj() * reciprocals[..., None, :]) @ left.mT.conj()
+    tensor = Tensor(view_of(a))
+    sides = Tensor(view_of(b))
+    if axes is not None:
+        tensor = tensor.transpose(*(axis for axis in range(tensor.ndim) if axis not in axes), *axes)
+    return solve(_as_square("tensorsolve", tensor, sides.ndim), sides.ravel()).reshape(tensor.shape[sides.ndim :])
 
 
-@implements(np.linalg.matrix_rank)
-def matrix_rank(A: TensorLike, tol: TensorLike = None, hermitian: bool = False, *, rtol: TensorLike = None) -> Tensor:
-    """Count the singular values of a matrix that are above a tolerance, as `numpy.linalg.matrix_rank` does.
-
-    Parameters
-    ----------
-    A : Tensor or array_like, shape (..., m, n)
-        The matrix, or a stack of them.
-    tol, rtol : float or array_like, optional
-        The tolerance, either by itself or as a share of the largest singular value. By default that share is
-        `max(m, n)` times the dtype's precision.
-    hermitian : bool, default False
-        A promise that `A` is Hermitian. It has no effect.
-
-    Returns
-    -------
-    Tensor of int
+@implements(np.linalg.tensorinv)
+def tensorinv(a: TensorLike, ind: int = 2) -> Tensor:
+    """Invert `a` as a map from its last axes to its first `ind` ones, as `numpy.linalg.tensorinv` does.
 
     Examples
     --------
-    >>> dm.linalg.matrix_rank([[1.0, 2.0], [2.0, 4.0]]).compute()
-    np.int64(1)
+    >>> dm.linalg.tensorinv(dm.eye(6).reshape(2, 3, 6)).shape
+    (6, 2, 3)
     """
-    if tol is not None and rtol is not None:
-        raise ValueError("matrix_rank takes tol or rtol, but not both")
-    tensor = asarray(A)
-    if tensor.ndim < 2:
-        return tensor.any().astype(int)
-    values = svdvals(tensor)
-    threshold = _threshold(values, tensor.shape, rtol) if tol is None else asarray(tol)[..., None]
-    return (values > threshold).sum(-1)
+    if ind <= 0:
+        raise ValueError(f"tensorinv: ind must be above 0, not {ind}")
+    tensor = Tensor(view_of(a))
+    return inv(_as_square("tensorinv", tensor, ind)).reshape(*tensor.shape[ind:], *tensor.shape[:ind])
 
 
-def _threshold(singular_values: Tensor, shape: Shape, share: TensorLike) -> Tensor:
-    """Return a share of each matrix's largest singular value, with a last axis to broadcast along."""
-    largest = singular_values[..., :1]
-    if share is None:
-        return largest * (max(shape[-2:]) * finfo(singular_values).eps)
-    return largest * asarray(share)[..., None]
+def _as_square(caller: str, tensor: Tensor, row_axes: int) -> Tensor:
+    side = math.prod(tensor.shape[:row_axes])
+    if side != math.prod(tensor.shape[row_axes:]):
+        raise np.linalg.LinAlgError(
+            f"{caller}: the first {row_axes} axes of a need as many elements as the others, in shape {tensor.shape}"
+        )
+    return tensor.reshape(side, side)

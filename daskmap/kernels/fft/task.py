@@ -25,7 +25,7 @@ class TransformTile(OverwritingKernel):
     def __call__(self, box: Box, tile: Array) -> Array:
         return self._run(box, tile, may_overwrite=False)
 
-    def overwrite(self, box: Box, tile: Array) -> Array:
+    def overwrite(self, box: Box, tile: Array, *others: Array) -> Array:
         return self._run(box, tile, may_overwrite=True)
 
     def _run(self, box: Box, tile: Array, may_overwrite: bool) -> Array:

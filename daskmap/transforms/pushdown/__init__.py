@@ -18,11 +18,12 @@ from daskmap.program.values import (
     Source,
     Value,
 )
+from daskmap.transforms.pushdown.factors import factor_rule_for
 from daskmap.transforms.pushdown.graph import Graph, Node, Selection, is_slice
 from daskmap.transforms.pushdown.lanes import lane_rule_for
 from daskmap.transforms.pushdown.parts import PartChooser
 from daskmap.transforms.pushdown.rebuilding import Rebuilder
-from daskmap.transforms.pushdown.rules import rule_for
+from daskmap.transforms.pushdown.rules import Rule, rule_for
 
 
 class Pushdown(Enum):
@@ -53,7 +54,7 @@ def push_slices(
     rules = {}
     for node in graph.nodes:
         stays_whole = node.is_fixed or (isinstance(node.value, Source) and not may_crop(node.value))
-        if not stays_whole and (rule := rule_for(node.value) or lane_rule_for(node.value)):
+        if not stays_whole and (rule := _any_rule_for(node.value)):
             rules[node] = rule
     parts = PartChooser(graph.nodes, rules, results).choose()
     rebuilder = Rebuilder(rules, parts)
@@ -62,6 +63,14 @@ def push_slices(
     used = _nodes_behind(results, graph.nodes)
     unneeded = [value for value in assumed if (node := graph.add(value).node) in used and node not in parts]
     return [*map(rebuilder.value_of, results), *unneeded]
+
+
+def _any_rule_for(value: Value) -> Rule | None:
+    return rule_for(value) or lane_rule_for(value) or factor_rule_for(value, _push_within)
+
+
+def _push_within(root: Value, fixed: Sequence[Value]) -> Value:
+    return push_slices([root], fixed, resident=(), depth=Pushdown.TO_SOURCES)[0]
 
 
 def _sliced_values(roots: Sequence[Value]) -> list[Value]:

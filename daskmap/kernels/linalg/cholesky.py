@@ -1,0 +1,71 @@
+"""The kernels of the blocked Cholesky factorisation, whose tiles are *folded*: they have rows by block and by place."""
+
+from dataclasses import dataclass
+
+from daskmap.kernels.arrays import permute
+from daskmap.kernels.linalg.tiles import adjoint, empty, solve_in_place, subtract_product, zeros
+from daskmap.kernels.transpose import contiguous_copy, copy, reshape_tile
+from daskmap.program.access import Axes
+from daskmap.program.box import Box, shape_of
+from daskmap.program.op import Array
+
+
+def _unfolded(tile: Array) -> Array:
+    return reshape_tile(tile, (tile.shape[0] * tile.shape[1], tile.shape[2]))
+
+
+@dataclass(frozen=True, slots=True)
+class FoldRows:
+    """Gives the rows of a matrix by block. It is a view, unless rows of zeros must fill the last blocks."""
+
+    axes: Axes
+
+    def __call__(self, box: Box, tile: Array) -> Array:
+        matrix = permute(tile, self.axes)
+        blocks, places, columns = shape_of(box)
+        if len(matrix) < blocks * places:
+            padded = zeros((blocks * places, columns), matrix)
+            copy(matrix, padded[: len(matrix)])
+            matrix = padded
+        return matrix.reshape(blocks, places, columns)
+
+
+def update_panel(box: Box, panel: Array, *earlier: Array) -> Array:
+    """Subtract from a panel what the earlier ones contribute. Each of those gives two tiles: its rows, and its top.
+
+    The last index runs along their columns, and only the box that starts that sum takes the panel itself.
+    """
+    total = contiguous_copy(panel) if box[-1].start == 0 else zeros(panel.shape, panel)
+    for rows, top in zip(earlier[::2], earlier[1::2], strict=True):
+        subtract_product(_unfolded(total), _unfolded(rows), adjoint(top[0]))
+    return total
+
+
+def divide_panel(box: Box, panel: Array, triangle: Array) -> Array:
+    """Return a panel of the factor. Its first block is the triangle, and the others are divided by its adjoint."""
+    blocks, places, *_ = box
+    factor = empty(panel.shape, panel)
+    has_first_block = blocks.start == 0
+    if has_first_block:
+        copy(triangle[places.start : places.stop], factor[0])
+    below = slice(int(has_first_block), None)
+    copy(panel[below], factor[below])
+    solve_in_place(adjoint(triangle).T, _unfolded(factor[below]).T, is_lower=True)
+    return factor
+
+
+@dataclass(frozen=True, slots=True)
+class JoinPanels:
+    """Makes the lower triangle from its panels. The rows of each arrive unfolded, as far as the box has them."""
+
+    width: int
+
+    def __call__(self, box: Box, *panels: Array) -> Array:
+        rows, columns = box
+        triangle = zeros(shape_of(box), panels[0])
+        for number, panel in enumerate(panels):
+            top = max(number * self.width - rows.start, 0)
+            left = max(number * self.width - columns.start, 0)
+            if panel.size:
+                copy(panel, triangle[top:, left : left + panel.shape[1]])
+        return triangle

@@ -1,0 +1,127 @@
+"""The kernels of the QR factorisation of a tall matrix by blocks of rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from daskmap.kernels.arrays import aligned_empty, on_gpu, permute
+from daskmap.kernels.formula import fill
+from daskmap.kernels.linalg import tiles
+from daskmap.kernels.transfer import to_device
+from daskmap.kernels.transpose import copy
+from daskmap.program.access import Axes
+from daskmap.program.box import Box, clip_range
+from daskmap.program.op import Array, DType
+
+_ROUNDING_ERRORS = 256
+"""Two triangles agree if they differ by at most so many units in the last place of their largest element."""
+
+
+@dataclass(frozen=True, slots=True)
+class RowBlocks:
+    """The rows of a matrix, cut evenly into blocks."""
+
+    rows: int
+    count: int
+    skipped: int
+    """So many rows at the top belong to no block."""
+
+    @property
+    def height(self) -> int:
+        """The rows of the largest block."""
+        return -(-self.rows // self.count)
+
+    def start(self, block: int) -> int:
+        return block * self.rows // self.count
+
+    def rows_of(self, block: int) -> range:
+        return range(max(self.start(block), self.skipped), self.start(block + 1))
+
+    def touched_by(self, rows: range) -> range:
+        first, last = (((row + 1) * self.count - 1) // self.rows for row in (rows[0], rows[-1]))
+        return range(first, last + 1)
+
+
+def _copy_block(matrices: Sequence[Array], rows: range, first_row: int, panel: Array) -> None:
+    """Copy some rows of matrices that start at `first_row` into a panel, side by side."""
+    column = 0
+    for matrix in matrices:
+        part = matrix[rows.start - first_row : rows.stop - first_row]
+        copy(part, panel[:, column : column + part.shape[1]])
+        column += part.shape[1]
+
+
+@dataclass(frozen=True, slots=True)
+class FactorBlocks:
+    """Gives the R of each block of its operands side by side, and if it `keeps_bases` also each transposed Q."""
+
+    blocks: RowBlocks
+    operands: tuple[Axes, ...]
+    dtype: DType
+    keeps_bases: bool
+
+    def __call__(self, box: Box, *operands: Array) -> Array | tuple[Array, Array]:
+        numbers = box[0]
+        matrices = list(map(permute, operands, self.operands))
+        columns = sum(matrix.shape[1] for matrix in matrices)
+        triangles = aligned_empty((len(numbers), columns, columns), self.dtype, on_gpu(operands[0]))
+        bases = tiles.empty((len(numbers) if self.keeps_bases else 1, columns, self.blocks.height), triangles)
+        for position, number in enumerate(numbers):
+            rows = self.blocks.rows_of(number)
+            basis = bases[position if self.keeps_bases else 0].T
+            panel = basis[: len(rows)]
+            _copy_block(matrices, rows, self.blocks.start(numbers.start), panel)
+            if self.keeps_bases:
+                fill(basis[len(rows) :], 0)
+                copy(tiles.factor_qr(panel), triangles[position])
+            else:
+                copy(tiles.factor_reflectors(panel)[1], triangles[position])
+        return (triangles, bases) if self.keeps_bases else triangles
+
+
+@dataclass(frozen=True, slots=True)
+class Expand:
+    """Multiplies each block's Q by its own rows of a small matrix. The rows that no block has are given.
+
+    Its first tile has the bases. If `matrix_axes` is set, it has the matrix instead, and the blocks are factored again.
+    """
+
+    blocks: RowBlocks
+    matrix_axes: Axes | None
+    is_transposed: bool
+
+    def __call__(self, box: Box, source: Array, weights: Array, *others: Array) -> Array:
+        rows, columns, *_ = box
+        numbers = self.blocks.touched_by(rows)
+        weights = weights.reshape(len(numbers), -1, len(columns))
+        shape = (len(rows), len(columns))
+        result = tiles.empty(shape[::-1], weights).T if self.is_transposed else tiles.empty(shape, weights)
+        if skipped := clip_range(rows, 0, self.blocks.skipped):
+            copy(others[-1], result[: len(skipped)])
+        for position, number in enumerate(numbers):
+            own = self.blocks.rows_of(number)
+            if wanted := clip_range(rows, own.start, own.stop):
+                if self.matrix_axes is None:
+                    basis = source[position].T
+                else:
+                    matrix = permute(source, self.matrix_axes)
+                    basis = _basis_again(matrix, own, self.blocks.start(numbers.start), others[0][position])
+                target = result[wanted.start - rows.start : wanted.stop - rows.start]
+                tiles.multiply(basis[wanted.start - own.start : wanted.stop - own.start], weights[position], target)
+        return result.T if self.is_transposed else result
+
+
+def _basis_again(matrix: Array, rows: range, first_row: int, triangle: Array) -> Array:
+    """Return the Q of a block, after checking that it goes with the R that the first pass found."""
+    panel = tiles.empty((matrix.shape[1], len(rows)), triangle).T
+    _copy_block([matrix], rows, first_row, panel)
+    again = to_device(tiles.factor_qr(panel), gpu=False)
+    first = to_device(triangle, gpu=False)
+    tolerance = _ROUNDING_ERRORS * np.finfo(first.dtype).eps
+    if abs(again - first).max() > tolerance * abs(first).max():
+        raise np.linalg.LinAlgError(
+            "a block of the matrix gave other factors when it was read again. Either it has changed, or it lacks "
+            "full rank and the devices round differently. With more memory, its first factors would be kept."
+        )
+    return panel

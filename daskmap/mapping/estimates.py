@@ -1,0 +1,108 @@
+"""Estimates the time and the memory of an algorithm from its steps, where mapping it would take too long.
+
+Each step is cut as evenly as its indices allow, and every device receives the operands that all of them share.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from daskmap.program.lifetimes import totals_by_step
+from daskmap.program.op import Op
+from daskmap.program.program import Program, Step
+from daskmap.program.values import Origin
+from daskmap.topology import Topology
+
+_PLANNING_SECONDS = 0.0025
+"""What a step costs to plan, over the square root of the number of devices. Plans are kept, so this is only half."""
+_GATHER_COPIES = 2
+"""An operand that lies on other devices is there in pieces, and once more when those are joined."""
+
+
+class Estimate(NamedTuple):
+    """What an algorithm takes. Its bytes are those of one device, and leave out the resting tiles of its operands."""
+
+    seconds: float
+    least_bytes: float
+    """Its smallest tasks, beside an even share of its intermediates."""
+    bytes_with_results: float
+
+
+def planning_seconds(steps: int, topology: Topology) -> float:
+    return steps * _PLANNING_SECONDS * math.sqrt(topology.devices)
+
+
+def estimate(program: Program, topology: Topology) -> Estimate:
+    """Return the estimate for a program that has just one algorithm."""
+    steps = [(number, step) for number, step in enumerate(program.steps) if step.outputs]
+    seconds = sum(_seconds(program, step, topology) * program.repeats(number) for number, step in steps)
+    task_bytes = np.zeros(len(program.steps))
+    for number, step in steps:
+        task_bytes[number] = _smallest_task_bytes(program, step, topology)
+    intermediates, results = (_held_bytes(program, are_results) / topology.devices for are_results in (False, True))
+    return Estimate(
+        seconds=seconds + planning_seconds(len(steps), topology),
+        least_bytes=float((task_bytes + intermediates).max()),
+        bytes_with_results=float((task_bytes + intermediates + results).max()),
+    )
+
+
+def _tile_bytes(program: Program, step: Step, parts: list[int]) -> list[float]:
+    """Return the bytes of the largest tile of each read and each write, if the indices are cut into so many parts."""
+    counts = np.array(parts, np.int64).reshape(-1, 1)
+    lengths = np.ceil(np.array(step.op.extents, float).reshape(-1, 1) / counts)
+    tensors = zip(step.op.accesses, step.tensors, strict=True)
+    return [access.largest(lengths, counts).item() * program.tensors[each].dtype.itemsize for access, each in tensors]
+
+
+def _most_parts(op: Op) -> list[int]:
+    return list(map(op.most_parts, range(len(op.indices))))
+
+
+def _seconds(program: Program, step: Step, topology: Topology) -> float:
+    op = step.op
+    rates = topology.rates
+    devices = topology.devices
+    sizes = _tile_bytes(program, step, [1] * len(op.indices))
+    serial_seconds = op.total_flops / rates.flop_rate + 2 * sum(sizes) / rates.memory_bandwidth
+    if devices == 1:
+        return serial_seconds
+    bandwidth = rates.intra_node_bandwidth
+    if len(topology.node_sizes) > 1:
+        bandwidth = min(bandwidth, rates.inter_node_bandwidth)
+    most_parts = _most_parts(op)
+    tasks = math.prod(most_parts)
+    alone_seconds = serial_seconds + sum(sizes[: len(op.reads)]) * (1 - 1 / devices) / bandwidth
+    if tasks == 1:
+        return alone_seconds + rates.latency
+
+    def shared_bytes(index: int) -> float:
+        return sum(size for size, access in zip(sizes, op.accesses, strict=True) if index not in access.indices)
+
+    cut_indices = (index for index, parts in enumerate(most_parts) if parts >= min(devices, max(most_parts)))
+    transfer_seconds = min(map(shared_bytes, cut_indices)) / bandwidth + 2 * rates.latency
+    return min(serial_seconds * math.ceil(tasks / devices) / tasks + transfer_seconds, alone_seconds)
+
+
+def _smallest_task_bytes(program: Program, step: Step, topology: Topology) -> float:
+    op = step.op
+    sizes = _tile_bytes(program, step, _most_parts(op))
+    read_bytes = sum(sizes[: len(op.reads)]) * (_GATHER_COPIES if topology.devices > 1 else 1)
+    elements = (size / program.tensors[tensor].dtype.itemsize for size, tensor in zip(sizes, step.tensors, strict=True))
+    workspace_bytes = sum(count * nbytes for count, nbytes in zip(elements, op.workspace, strict=False))
+    return read_bytes + sum(sizes[len(op.reads) :]) + workspace_bytes
+
+
+def _held_bytes(program: Program, are_results: bool) -> np.ndarray:
+    """Return the bytes of the results, or else of the other computed tensors, that are live at each step."""
+    amounts = []
+    for tensor, variable in enumerate(program.tensors):
+        if variable.origin is Origin.COMPUTED and (tensor in program.results) == are_results:
+            made, _ = program.layout_steps[tensor]
+            last_read = max((use.step for use in program.uses[tensor]), default=made)
+            stop = len(program.steps) if are_results else last_read + 1
+            # A step that cannot be cut has its results in its task.
+            is_one_task = math.prod(_most_parts(program.steps[made].op)) == 1
+            amounts.append((range(made + is_one_task, stop), variable.nbytes))
+    return totals_by_step(amounts, len(program.steps))
