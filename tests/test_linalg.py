@@ -228,7 +228,7 @@ def test_eight_independent_svds_on_eight_gpus_take_the_time_of_one():
     factors = [dm.linalg.svd(dm.symbol((4000 + number, 4000)), False) for number in range(8)]
     plan = dm.plan(*itertools.chain(*factors), machine=dm.Machine(1, 8), **QUICK)
     alone = dm.plan(*factors[-1], machine=dm.Machine(1, 1))
-    assert plan.seconds < 1.2 * alone.seconds
+    assert plan.seconds < 1.5 * alone.seconds
 
 
 def test_independent_factorisations_of_any_kind_run_side_by_side(cluster):
@@ -333,6 +333,6 @@ def test_forms_with_loops_run_under_jit_and_within_a_loop():
 def test_a_saved_plan_keeps_its_algorithm():
     matrix = gaussian(TALL)
     saved = dm.plan(*dm.linalg.qr(matrix), into="client", **FOUR.options, **QUICK).to_json()
-    run = dm.Plan.from_json(saved).run(*dm.linalg.qr(2 * matrix))
+    run = dm.Plan.from_json(saved, *dm.linalg.qr(2 * matrix)).run()
     assert run.devices_used > 1
     np.testing.assert_allclose(run.results[1], np.linalg.qr(2 * matrix).R, atol=1e-12)

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from daskmap.mapping.cost.local import flop_rate_of
 from daskmap.program.lifetimes import totals_by_step
 from daskmap.program.op import Op
 from daskmap.program.program import Program, Step
 from daskmap.program.values import Origin
 from daskmap.topology import Topology
 
-_PLANNING_SECONDS = 0.0025
+_PLANNING_SECONDS = 0.005
 """What a step costs to plan, over the square root of the number of devices. Plans are kept, so this is only half."""
 _GATHER_COPIES = 2
 """An operand that lies on other devices is there in pieces, and once more when those are joined."""
@@ -65,7 +66,7 @@ def _seconds(program: Program, step: Step, topology: Topology) -> float:
     rates = topology.rates
     devices = topology.devices
     sizes = _tile_bytes(program, step, [1] * len(op.indices))
-    serial_seconds = op.total_flops / rates.flop_rate + 2 * sum(sizes) / rates.memory_bandwidth
+    serial_seconds = op.total_flops / flop_rate_of(op, rates) + 2 * sum(sizes) / rates.memory_bandwidth
     if devices == 1:
         return serial_seconds
     bandwidth = rates.intra_node_bandwidth

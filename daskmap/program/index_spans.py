@@ -1,5 +1,6 @@
 """The spans of assignments to slices, of masks, and of operands that only one position reads."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,11 +88,11 @@ class Selected(Span):
 
 @dataclass(frozen=True, slots=True)
 class OnlyAt(Span):
-    """Reads all of its axis if the box has this position of the index, and otherwise nothing."""
+    """Reads all of its axes if the box has this position of the index, and otherwise nothing."""
 
     index: int
     position: int
-    extent: int
+    shape: Shape
 
     allows_rounds = True
     is_contiguous = True
@@ -101,12 +102,16 @@ class OnlyAt(Span):
     def indices(self) -> tuple[int, ...]:
         return (self.index,)
 
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
     def segments(self, lo: Bounds, hi: Bounds) -> list[Segment]:
         has_position = (lo[self.index] <= self.position) & (self.position < hi[self.index])
-        return [(Interval(0 * has_position, self.extent * has_position),)]
+        return [tuple(Interval(0 * has_position, extent * has_position) for extent in self.shape)]
 
     def longest(self, lengths: Any, parts: Ints) -> Any:
-        return np.full_like(lengths[self.index], self.extent)
+        return np.full_like(lengths[self.index], math.prod(self.shape))
 
     def reading_range(self, extent: int) -> range:
         return range(self.position, self.position + 1)

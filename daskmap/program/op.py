@@ -196,6 +196,8 @@ class Op:
     """The reads that it only adds to the rest of its result. A sum of such steps may take its terms in any order."""
     scaled_reads: tuple[int, ...] = ()
     """The reads that it only scales by numbers and adds, perhaps transposed. Their makers could add to its result."""
+    bytes_per_flop: float = 0.0
+    """What its kernel reads from memory again and again, as a reduction to tridiagonal form does."""
     counted_flops: float | None = None
     """The arithmetic operations at each point, whatever they cost. `flops` stands in if they are not known."""
     slicing: Slicing | None = None

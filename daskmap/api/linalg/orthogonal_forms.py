@@ -9,7 +9,6 @@ from functools import partial
 from daskmap.api.creation import zeros
 from daskmap.api.linalg.jacobi import eigh_by_jacobi, phases_of, right_vectors
 from daskmap.api.linalg.recipes import Form, block_counts, panel_widths
-from daskmap.api.linalg.triangular_forms import MAX_PANELS
 from daskmap.api.numpy.grids import eye
 from daskmap.api.numpy.joining import concatenate
 from daskmap.api.numpy.products import diagonal
@@ -37,14 +36,14 @@ def qr_forms(shape: Shape, mode: str) -> Iterator[Form]:
         return
     if mode == "reduced":
         yield from _tree_forms(_qr_by_tree, rows, columns)
-    yield from (partial(_qr_by_panels, width, mode) for width in panel_widths(min(shape), MAX_PANELS) or [1])
+    yield from (partial(_qr_by_panels, width, mode) for width in panel_widths(min(shape)) or [1])
 
 
 def triangle_forms(*shapes: Shape) -> Iterator[Form]:
     rows = shapes[0][0]
     columns = sum(shape[1] for shape in shapes)
     yield from (partial(_triangle_by_tree, count) for count in _leaf_counts(rows, columns))
-    yield from (partial(_triangle_by_panels, width) for width in panel_widths(min(rows, columns), MAX_PANELS))
+    yield from (partial(_triangle_by_panels, width) for width in panel_widths(min(rows, columns)))
 
 
 def svd_forms(shape: Shape, full_matrices: bool = False, compute_uv: bool = True) -> Iterator[Form]:

@@ -26,6 +26,7 @@ Form = Callable[..., Sequence[Tensor]]
 Forms = Callable[..., Iterable[Form]]
 """Lists the forms for operands of some shapes, from few steps to many. It also takes the function's options."""
 
+_MAX_PANELS = 512
 _MAX_WHOLE_ELEMENTS = 64 * 64
 """Matrices and factors of up to so many elements always stay whole."""
 _MAX_SPREAD_STACK = 8
@@ -53,9 +54,9 @@ def block_counts(most: int) -> Iterator[int]:
     return (count for count in counts if count <= most)
 
 
-def panel_widths(side: int, most_panels: int) -> list[int]:
+def panel_widths(side: int) -> list[int]:
     """Return the widths of panel that are worth trying, from the widest on."""
-    return list(dict.fromkeys(-(-side // count) for count in block_counts(min(side // 2, most_panels))))
+    return list(dict.fromkeys(-(-side // count) for count in block_counts(min(side // 2, _MAX_PANELS))))
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,6 @@ from daskmap.ops.linalg.elimination import lu_panels, substitute
 from daskmap.program.box import Shape
 from daskmap.program.op import DType
 
-_MAX_CHOLESKY_PANELS = 64
-"""Each panel reads all the earlier ones, so the mapper's work grows with their square."""
-MAX_PANELS = 512
 
 
 class _BlockRow(NamedTuple):
@@ -32,32 +29,32 @@ class _BlockRow(NamedTuple):
     """Their coefficients of the unknowns that are solved for before them."""
 
 
-def _by_panels(form: Callable[..., list[Tensor]], most_panels: int, shape: Shape, **options: bool) -> list[Form]:
-    return [partial(form, width, **options) for width in panel_widths(shape[0], most_panels)]
+def _by_panels(form: Callable[..., list[Tensor]], shape: Shape, **options: bool) -> list[Form]:
+    return [partial(form, width, **options) for width in panel_widths(shape[0])]
 
 
 def cholesky_forms(shape: Shape) -> list[Form]:
-    return _by_panels(_cholesky, _MAX_CHOLESKY_PANELS, shape)
+    return _by_panels(_cholesky, shape)
 
 
 def solve_forms(shape: Shape, sides_shape: Shape) -> list[Form]:
-    return _by_panels(_solve, MAX_PANELS, shape)
+    return _by_panels(_solve, shape)
 
 
 def solve_triangular_forms(shape: Shape, sides_shape: Shape, lower: bool) -> list[Form]:
-    return _by_panels(_solve_triangular, MAX_PANELS, shape, lower=lower)
+    return _by_panels(_solve_triangular, shape, lower=lower)
 
 
 def inv_forms(shape: Shape) -> list[Form]:
-    return _by_panels(_inv, MAX_PANELS, shape)
+    return _by_panels(_inv, shape)
 
 
 def det_forms(shape: Shape) -> list[Form]:
-    return _by_panels(_det, MAX_PANELS, shape)
+    return _by_panels(_det, shape)
 
 
 def slogdet_forms(shape: Shape) -> list[Form]:
-    return _by_panels(_slogdet, MAX_PANELS, shape)
+    return _by_panels(_slogdet, shape)
 
 
 def _cholesky(width: int, dtype: DType, matrix: Tensor) -> list[Tensor]:

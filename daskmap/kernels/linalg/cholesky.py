@@ -1,5 +1,6 @@
 """The kernels of the blocked Cholesky factorisation, whose tiles are *folded*: they have rows by block and by place."""
 
+import math
 from dataclasses import dataclass
 
 from daskmap.kernels.arrays import permute
@@ -11,7 +12,8 @@ from daskmap.program.op import Array
 
 
 def _unfolded(tile: Array) -> Array:
-    return reshape_tile(tile, (tile.shape[0] * tile.shape[1], tile.shape[2]))
+    """Return a tile as a matrix, whose rows are its first two axes."""
+    return reshape_tile(tile, (tile.shape[0] * tile.shape[1], math.prod(tile.shape[2:])))
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,14 +32,31 @@ class FoldRows:
         return matrix.reshape(blocks, places, columns)
 
 
+def pack_panels(box: Box, *parts: Array) -> Array:
+    """Join panels along a new third axis. The first part may have that axis already."""
+    stacks = [part if part.ndim == 4 else part[:, :, None] for part in parts]
+    blocks, places, _, columns = stacks[0].shape
+    packed = empty((blocks, places, sum(stack.shape[2] for stack in stacks), columns), stacks[0])
+    start = 0
+    for stack in stacks:
+        copy(stack, packed[:, :, start : start + stack.shape[2]])
+        start += stack.shape[2]
+    return packed
+
+
 def update_panel(box: Box, panel: Array, *earlier: Array) -> Array:
     """Subtract from a panel what the earlier ones contribute. Each of those gives two tiles: its rows, and its top.
 
-    The last index runs along their columns, and only the box that starts that sum takes the panel itself.
+    The fourth index runs along their columns, and only the box that starts that sum takes the panel itself.
     """
-    total = contiguous_copy(panel) if box[-1].start == 0 else zeros(panel.shape, panel)
+    total = contiguous_copy(panel) if box[3].start == 0 else zeros(panel.shape, panel)
     for rows, top in zip(earlier[::2], earlier[1::2], strict=True):
-        subtract_product(_unfolded(total), _unfolded(rows), adjoint(top[0]))
+        right = adjoint(_unfolded(top))
+        if rows.flags.c_contiguous:
+            subtract_product(_unfolded(total), _unfolded(rows), right)
+        else:  # Unfolding it all at once would take a copy.
+            for block in range(len(rows)):
+                subtract_product(total[block], _unfolded(rows[block : block + 1]), right)
     return total
 
 

@@ -11,7 +11,7 @@ from daskmap.kernels.arithmetic import convert
 from daskmap.kernels.arrays import namespace, namespace_of, on_gpu, permute
 from daskmap.kernels.linalg.tiles import check_not_singular, empty, solve_in_place
 from daskmap.kernels.moves import Join
-from daskmap.kernels.transpose import copy
+from daskmap.kernels.transpose import copy, reshape_tile
 from daskmap.program.access import Axes
 from daskmap.program.box import Box, Shape, whole
 from daskmap.program.expr import FLOAT64, is_bfloat16
@@ -74,6 +74,8 @@ class Problem:
     """One of several independent calls, and where its results go in the rows of `SideBySide`."""
 
     kernel: OnMatrices
+    shapes: tuple[Shape, ...]
+    """Those of its tiles, which arrive flat."""
     places: tuple[tuple[int, int], ...]
     """For each result, the write that it goes to, and where in its row it starts."""
 
@@ -91,8 +93,9 @@ class SideBySide:
         written = tuple(xp.zeros((len(box[0]), length), dtype) for length, dtype in self.rows)
         remaining = iter(tiles)
         for number, problem in enumerate(self.problems):
-            operands = list(itertools.islice(remaining, len(problem.kernel.operands)))
+            flat = list(itertools.islice(remaining, len(problem.shapes)))
             if number in box[0]:
+                operands = list(map(reshape_tile, flat, problem.shapes))
                 _solve_into([each[number - box[0].start] for each in written], problem, operands)
         return written[0] if len(written) == 1 else written
 

@@ -69,7 +69,8 @@ def share_workspace(streams: Sequence[Stream]) -> tuple[Stream, ...]:
 
 def flop_rate_of(op: Op, rates: Rates) -> float:
     """Return the flops a second at which one device runs the Op."""
-    return rates.flop_rate * (rates.half_precision_speedup if op.is_half_precision else 1)
+    flop_rate = rates.flop_rate * (rates.half_precision_speedup if op.is_half_precision else 1)
+    return flop_rate / (1 + op.bytes_per_flop * flop_rate / rates.memory_bandwidth)
 
 
 def serial_seconds(op: Op, rates: Rates) -> float:

@@ -7,7 +7,7 @@ same rows of every panel, as ScaLAPACK's cyclic layout does.
 
 from collections.abc import Sequence
 
-from daskmap.kernels.linalg.cholesky import FoldRows, JoinPanels, divide_panel, update_panel
+from daskmap.kernels.linalg.cholesky import FoldRows, JoinPanels, divide_panel, pack_panels, update_panel
 from daskmap.kernels.linalg.whole import Lapack, OnMatrices
 from daskmap.ops.linalg.steps import StepBuilder, as_matrix, conjugate_copies
 from daskmap.program.op import Role
@@ -16,13 +16,26 @@ from daskmap.program.spans import Affine, Clipped
 from daskmap.program.values import View
 
 
+_FEW_PANELS = 16
+_MAX_RECENT = 3
+"""The mapper's work grows with the operands of a step. So among few panels, so many are read apart, and the older ones
+are packed into one tensor. Among more, each is packed at once."""
+
+
 def cholesky(matrix: View, width: int) -> View:
     """Return the lower factor, by panels of this width."""
     side = matrix.shape[0]
-    folded = fold_rows(matrix, -(-side // width), width)
+    count = -(-side // width)
+    most_recent = _MAX_RECENT if count <= _FEW_PANELS else 0
+    folded = fold_rows(matrix, count, width)
     panels: list[View] = []
-    for start in range(0, side, width):
-        panel = _update(folded, panels, min(width, side - start))
+    packed = None
+    for number, start in enumerate(range(0, side, width)):
+        recent = panels[packed.shape[2] if packed else 0 :]
+        if len(recent) > most_recent:
+            packed = _pack(packed, recent, blocks=count - number)
+            recent = []
+        panel = _update(folded, number, packed, recent, columns=min(width, side - start))
         triangle = _factor_first_block(panel)
         panels.append(_divide(panel, triangle) if start + width < side else triangle.select([None, 0, 1]))
     return _join(panels, side, width)
@@ -42,23 +55,40 @@ def fold_rows(matrix: View, count: int, height: int) -> View:
     return folded
 
 
-def _update(folded: View, earlier: Sequence[View], columns: int) -> View:
-    """Return the next panel of the matrix, less the products of the earlier panels of the factor."""
+def _pack(packed: View | None, recent: Sequence[View], blocks: int) -> View:
+    """Return the last so many blocks of these panels in one tensor, whose third axis counts the panels."""
+    width = recent[0].shape[1]
+    earlier = packed.shape[2] if packed else 0
+    step = StepBuilder("pack panels", recent[0].dtype)
+    block = step.index(blocks, Role.PARALLEL)
+    place = step.index(width, Role.PARALLEL)
+    column = step.index(width, Role.PARALLEL)
+    if packed:
+        step.read(packed, Affine(block, packed.shape[0] - blocks), place, step.index(earlier), column)
+    for panel in recent:
+        step.read(panel, Affine(block, panel.shape[0] - blocks), place, column)
+    step.write(block, place, step.index(earlier + len(recent)), column)
+    (repacked,) = step.finish(pack_panels)
+    return repacked
+
+
+def _update(folded: View, number: int, packed: View | None, recent: Sequence[View], columns: int) -> View:
+    """Return the matrix's panel of this number, less the products of the earlier panels of the factor."""
     count, width, _ = folded.shape
-    number = len(earlier)
+    blocks = count - number
     step = StepBuilder("update panel", folded.dtype)
-    block = step.index(count - number, Role.PARALLEL)
+    block = step.index(blocks, Role.PARALLEL)
     place = step.index(columns, Role.PARALLEL)
     column = step.index(columns, Role.PARALLEL)
-    term = step.index(width if earlier else 1, Role.REDUCED)
+    term = step.index(width if number else 1, Role.REDUCED)
     step.read(folded, Affine(block, number), place, Affine(column, number * width))
-    for position, panel in enumerate(earlier):
-        # The kernel takes one panel at a time, and copies it if its tile is a view with gaps.
-        copies = int(position == 0)
-        step.read(panel, Affine(block, number - position), place, term, copies=copies)
-        step.read(panel, Affine(None, number - position), column, term, copies=copies * conjugate_copies(folded.dtype))
+    for earlier in [packed, *recent] if packed else recent:
+        terms = [step.index(earlier.shape[2]), term] if earlier is packed else [term]
+        first_block = earlier.shape[0] - blocks
+        step.read(earlier, Affine(block, first_block), place, *terms)
+        step.read(earlier, Affine(None, first_block), column, *terms, copies=conjugate_copies(folded.dtype))
     step.write(block, place, column)
-    (panel,) = step.finish(update_panel, multiply_adds=(count - number) * columns**2 * number * width)
+    (panel,) = step.finish(update_panel, multiply_adds=blocks * columns**2 * number * width)
     return panel
 
 

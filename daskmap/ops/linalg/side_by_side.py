@@ -50,7 +50,7 @@ class Independent:
             for view in views:
                 places.append((dtypes.index(view.dtype), filled[view.dtype]))
                 filled[view.dtype] += math.prod(view.shape)
-            problems.append(Problem(step.op.kernel, tuple(places)))
+            problems.append(Problem(step.op.kernel, tuple(value.shape for value in step.inputs), tuple(places)))
             lengths |= filled
         kernel = SideBySide(tuple(problems), tuple((lengths[dtype], dtype) for dtype in dtypes))
         rows = _solve_all(kernel, [step for step in steps if isinstance(step, OpResult)])
@@ -66,12 +66,13 @@ def _solve_all(kernel: SideBySide, steps: Sequence[OpResult]) -> list[View]:
     """Return the results of the Op that does the work of all these steps. A device solves one problem at a time."""
     reads = []
     for number, step in enumerate(steps):
-        reads += [Access(tuple(OnlyAt(0, number, extent) for extent in value.shape)) for value in step.inputs]
+        reads += [Access((OnlyAt(0, number, value.shape),)) for value in step.inputs]
     extents = [len(steps), *(length for length, _ in kernel.rows)]
     workspace_bytes = max(map(_bytes_beside_operands, steps))
     longest = max(range(len(kernel.rows)), key=lambda write: kernel.rows[write][0])
     workspace = [0] * (len(reads) + len(kernel.rows))
     workspace[len(reads) + longest] = -(-workspace_bytes // kernel.rows[longest][0])
+    slowest = max(steps, key=lambda step: step.op.total_flops)
     op = Op(
         label=" | ".join(dict.fromkeys(step.op.label for step in steps)),
         indices=make_indices(extents, [Role.PARALLEL, *[Role.WHOLE] * len(kernel.rows)]),
@@ -79,7 +80,8 @@ def _solve_all(kernel: SideBySide, steps: Sequence[OpResult]) -> list[View]:
         writes=tuple(Write((0, index), dtype) for index, (_, dtype) in enumerate(kernel.rows, 1)),
         kernel=kernel,
         primitive=Primitive.LINALG,
-        flops=max(step.op.total_flops for step in steps) / math.prod(extents[1:]),
+        flops=slowest.op.total_flops / math.prod(extents[1:]),
+        bytes_per_flop=slowest.op.bytes_per_flop,
         counted_flops=sum(step.op.total_counted_flops for step in steps) / math.prod(extents),
         workspace=tuple(workspace),
     )

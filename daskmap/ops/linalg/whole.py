@@ -25,6 +25,8 @@ class _Cost(NamedTuple):
     """The multiply-adds of a GEMM that take as long, for each of m · n · k."""
     square_work: float = 0
     """The same for each of k³."""
+    passes: float = 0
+    """The elements that its products with vectors read, for each of k³. A GPU spends most of its time on those."""
     copies: float = 1
     """The arrays of the matrix's size that it works in."""
     result_copies: float = 0
@@ -41,12 +43,12 @@ _COSTS = {
     "inv": _Cost(work=1.6, result_copies=1),
     "qr": _Cost(work=4, copies=2, result_copies=1),
     "triangle": _Cost(work=2, copies=3, result_copies=1),
-    "eigh": _Cost(work=4.5, squares=2),
-    "eigvalsh": _Cost(work=2.5),
-    "svd": _Cost(work=5, square_work=7, copies=2, result_copies=1, squares=4),
-    "svdvals": _Cost(work=2, square_work=4),
-    "eig": _Cost(work=40, squares=3),
-    "eigvals": _Cost(work=25),
+    "eigh": _Cost(work=2, passes=1 / 6, squares=2),
+    "eigvalsh": _Cost(work=0.5, passes=1 / 6),
+    "svd": _Cost(work=5, square_work=1, passes=2 / 3, copies=2, result_copies=1, squares=4),
+    "svdvals": _Cost(work=2, passes=2 / 3),
+    "eig": _Cost(work=25, passes=2, squares=3),
+    "eigvals": _Cost(work=10, passes=2),
 }
 _CALL_FLOPS = 1e5
 """What each matrix of a stack costs, however small it is."""
@@ -130,6 +132,8 @@ def on_whole_matrices(function: Lapack, operands: Sequence[View], cuts_stack: bo
     dtypes = result_dtypes(function, tuple(view.dtype for view in operands))
     reads = tuple(map(access, operands))
     writes = tuple(map(write, result_shapes(function, operands), dtypes))
+    flops = _flops(function, operands)
+    reread_elements = _cost_of(function).passes * min(operands[0].shape[-2:]) ** 3
     op = Op(
         label=function.name,
         indices=make_indices(extents, roles),
@@ -137,7 +141,8 @@ def on_whole_matrices(function: Lapack, operands: Sequence[View], cuts_stack: bo
         writes=writes,
         kernel=OnMatrices(function, tuple(view.axes for view in operands)),
         primitive=Primitive.LINALG,
-        flops=_flops(function, operands) * math.prod(stack_shape) / max(math.prod(extents), 1),
+        flops=flops * math.prod(stack_shape) / max(math.prod(extents), 1),
+        bytes_per_flop=reread_elements * _working_dtype(function, operands).itemsize / flops,
         workspace=_workspace(function, operands, dtypes),
     )
     return results(op, [view.value for view in operands])
