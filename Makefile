@@ -75,6 +75,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/gemm_batch.py
 	$(BIN)/python benchmarks/stencils_on_workers.py
 	$(BIN)/python benchmarks/ttm.py
+	$(BIN)/python benchmarks/linalg.py
 	$(BIN)/python benchmarks/planning.py
 	$(BIN)/python benchmarks/plan_quality.py
 	$(BIN)/python benchmarks/real_programs.py

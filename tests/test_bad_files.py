@@ -104,7 +104,7 @@ def test_advice_on_other_formats_works(tmp_path):
 
 
 REFUSED = {
-    "svd": lambda a: dm.linalg.svd(a @ a)[1],
+    "eigvals": lambda a: dm.linalg.eigvals(a @ a),
     "reshape": lambda a: (a + 1).reshape(7, -1, 7).T.reshape(-1, 35) * 2,
     "roll": lambda a: dm.roll(a @ a, 1, axis=0).max(axis=0),
 }
@@ -123,7 +123,7 @@ def test_advice_on_memory_works(tmp_path, program, scratch):
         except dm.DoesNotFit as refusal:
             message = str(refusal)
         else:
-            assert program != "svd" and scratch != "unset"
+            assert program != "eigvals" and scratch != "unset"
             return
         budget = int(re.search(r"memory=(\d+)", message)[1])
         assert dm.plan(tensor, into=into, memory=budget).peak_bytes <= budget

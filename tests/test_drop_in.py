@@ -136,9 +136,9 @@ def test_zeros_ones_and_random_are_made_on_the_workers(cluster):
         (lambda t: np.dot(t, V, out=V), TypeError, "no out="),
         (lambda t: dm.random(3, int), TypeError, "float32 or float64"),
         (
-            lambda t: dm.plan(dm.linalg.svd(dm.symbol((10**5,) * 2)).S, machine=dm.Machine(9, 8)),
+            lambda t: dm.plan(dm.linalg.eigvals(dm.symbol((10**5,) * 2)), machine=dm.Machine(9, 8)),
             dm.DoesNotFit,
-            r"\(svd\)",
+            r"\(eigvals\)",
         ),
     ],
 )

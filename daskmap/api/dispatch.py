@@ -17,7 +17,7 @@ NumpyFunction = Callable[..., Any] | tuple[np.ufunc, str]
 `np.ufunc.outer`, whose lazy form takes the ufunc first."""
 
 IMPLEMENTATIONS: dict[NumpyFunction, Callable[..., Any]] = {}
-"""The lazy form of each. `api/numpy/` and `api/linalg.py` fill it as they are imported."""
+"""The lazy form of each. `api/numpy/` and `api/linalg/` fill it as they are imported."""
 
 _GIVE_VIEWS = frozenset({
     "array_split", "atleast_1d", "atleast_2d", "atleast_3d", "broadcast_arrays", "broadcast_to", "diagonal", "dsplit",

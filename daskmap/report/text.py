@@ -14,6 +14,7 @@ _HEADINGS = "step", *_LEFT_ALIGNED, "between nodes", "bound", "within nodes", "s
 _OPTIONAL = "rounds", "blocks", "bound", "storage"
 """These columns are left out if no step has anything in them."""
 _EMPTY = "-"
+_MAX_OPERANDS = 12
 _LOOP_MARK = "| "
 _INNER_MARK = "  · "
 _FOLLOWS = "follows"
@@ -42,7 +43,11 @@ def _operation_cell(step: StepSummary, reuses: Sequence[bool]) -> str:
     """Return a step as "outputs = label [inputs]". A star marks an input whose gathered tiles are reused."""
     operands = zip(step.inputs, reuses, strict=True)
     names = [f"{name}*" if is_reused else name for name, is_reused in operands]
-    inputs = ", ".join(dict.fromkeys(names) if step.inner else names)
+    if step.inner:
+        names = list(dict.fromkeys(names))
+    if len(names) > _MAX_OPERANDS:
+        names[_MAX_OPERANDS - 2 : -1] = ["…"]
+    inputs = ", ".join(names)
     operation = f"{step.label} [{inputs}]" if inputs else step.label
     return f"{', '.join(step.outputs)} = {operation}" if step.outputs else operation
 
