@@ -106,6 +106,7 @@ def square(case, make, ours, checked, theirs, arguments):
     print_row(f"{case} of {size:,}²", "s", "ratio", "", heading=True)
     with two_workers() as client:
         operand = dm.asarray(whole).persist(spread=True)
+        dm.wait(operand)
         first, seconds = time_ours(client, lambda: ours(operand), arguments.repeats if case != "eigh" else 1)
         vector = checked(*ours(operand)).compute() if case != "eigh" else dm.linalg.eigvalsh(operand).compute()
         print_row("daskmap", seconds, "", f"first call {first:.1f} s")
@@ -157,6 +158,7 @@ def stacks(arguments):
         with two_workers(count) as client:
             for name, (shapes, function) in programs.items():
                 operands = dm.persist(*(dm.random(shape, seed=0) for shape in shapes), spread=True)
+                dm.wait(operands)
                 _, seconds[name, count] = time_ours(client, functools.partial(function, *operands), arguments.repeats)
     print_row("seconds", "one worker", "two", "ratio", heading=True)
     for name in programs:
@@ -172,6 +174,7 @@ def few_pairs(arguments):
     print_row("seconds", "daskmap", "first call", "ARPACK", "ratio", heading=True)
     with two_workers() as client:
         resident = dm.asarray(dense).persist(spread=True)
+        dm.wait(resident)
         cases = {
             "svds of 20,000 × 2,000, k = 10": (lambda: dm.linalg.svds(resident, 10), scipy.sparse.linalg.svds, dense),
             "eigsh of a sparse 200,000², k = 10": (lambda: dm.linalg.eigsh(graph, 10), scipy.sparse.linalg.eigsh, graph),

@@ -21,7 +21,7 @@ def definite(size):
 
 
 def pointer(array):
-    return ctypes.c_void_p(array.ctypes.data)
+    return array.ctypes.data_as(ctypes.c_void_p)
 
 
 def call(grid, name, *arguments):

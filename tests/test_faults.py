@@ -337,6 +337,7 @@ def test_a_dataset_that_is_being_written_outlives_a_death(options, tmp_path):
     log.mkdir()
     scaled = dm.from_function(logged(log, seconds=0.1), A.shape, float) * np.arange(211)
     dataset = xarray.Dataset({"a": (("y", "x"), scaled), "b": (("y", "x"), -scaled), "c": ("y", scaled.sum(1))})
+    dataset.a.encoding = dataset.b.encoding = {"chunks": (16, 53)}
     once(lambda: count(log) > 6, kill_one, options["client"])
     with pytest.warns(RuntimeWarning, match="left the cluster"):
         dataset.to_zarr(tmp_path / "a", consolidated=False, chunkmanager_store_kwargs=options | {"memory": "100 kB"})

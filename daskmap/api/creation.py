@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike
 from daskmap.api.device import check_device
 from daskmap.api.dispatch import implements
 from daskmap.api.inputs import as_shape, asarray
+from daskmap.api.operands import apply_elementwise
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.io.functions import FunctionSource
 from daskmap.io.generated import ConstantFill, GeneratedSource, UniformFill
@@ -250,7 +251,7 @@ def arange(
         return Tensor(View.of(RangeSource.of(count, first, second - first))).astype(target)
     first, second = leading.astype(working_dtype(target))
     positions = Tensor(View.of(RangeSource.of(count))).astype(first.dtype)
-    return (first + positions * (second - first)).astype(target)
+    return apply_elementwise("where", positions == 1, second, first + positions * (second - first)).astype(target)
 
 
 def _real_number(given: Any) -> int | float:

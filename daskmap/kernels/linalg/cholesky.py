@@ -4,8 +4,10 @@ import math
 from dataclasses import dataclass
 
 from daskmap.kernels.arrays import permute
+from daskmap.kernels.assembly import OverwritingKernel
+from daskmap.kernels.formula import fill
 from daskmap.kernels.linalg.tiles import adjoint, empty, solve_in_place, subtract_product, zeros
-from daskmap.kernels.transpose import contiguous_copy, copy, reshape_tile
+from daskmap.kernels.transpose import as_contiguous, contiguous_copy, copy, reshape_tile
 from daskmap.program.access import Axes
 from daskmap.program.box import Box, shape_of
 from daskmap.program.op import Array
@@ -33,7 +35,7 @@ class FoldRows:
 
 
 def pack_panels(box: Box, *parts: Array) -> Array:
-    """Join panels along a new third axis. The first part may have that axis already."""
+    """Join panels along a new third axis. A part may have that axis already."""
     stacks = [part if part.ndim == 4 else part[:, :, None] for part in parts]
     blocks, places, _, columns = stacks[0].shape
     packed = empty((blocks, places, sum(stack.shape[2] for stack in stacks), columns), stacks[0])
@@ -44,20 +46,28 @@ def pack_panels(box: Box, *parts: Array) -> Array:
     return packed
 
 
-def update_panel(box: Box, panel: Array, *earlier: Array) -> Array:
-    """Subtract from a panel what the earlier ones contribute. Each of those gives two tiles: its rows, and its top.
+@dataclass(frozen=True, slots=True)
+class UpdatePanel(OverwritingKernel):
+    """Subtracts from a panel what the earlier ones contribute. Each of those gives two tiles: its rows, and its top.
 
     The fourth index runs along their columns, and only the box that starts that sum takes the panel itself.
     """
-    total = contiguous_copy(panel) if box[3].start == 0 else zeros(panel.shape, panel)
-    for rows, top in zip(earlier[::2], earlier[1::2], strict=True):
-        right = adjoint(_unfolded(top))
-        if rows.flags.c_contiguous:
-            subtract_product(_unfolded(total), _unfolded(rows), right)
-        else:  # Unfolding it all at once would take a copy.
-            for block in range(len(rows)):
-                subtract_product(total[block], _unfolded(rows[block : block + 1]), right)
-    return total
+
+    def __call__(self, box: Box, panel: Array, *earlier: Array) -> Array:
+        return self.overwrite(box, contiguous_copy(panel), *earlier)
+
+    def overwrite(self, box: Box, tile: Array, *others: Array) -> Array:
+        total = as_contiguous(tile)
+        if box[3].start:
+            fill(total, 0)
+        for rows, top in zip(others[::2], others[1::2], strict=True):
+            right = adjoint(_unfolded(top))
+            if rows.flags.c_contiguous:
+                subtract_product(_unfolded(total), _unfolded(rows), right)
+            else:  # Unfolding it all at once would take a copy.
+                for block in range(len(rows)):
+                    subtract_product(total[block], _unfolded(rows[block : block + 1]), right)
+        return total
 
 
 def divide_panel(box: Box, panel: Array, triangle: Array) -> Array:

@@ -99,7 +99,7 @@ def solve_in_place(triangle: Array, sides: Array, is_lower: bool, has_unit_diago
 
         copy(solve_triangular(triangle, sides, lower=is_lower, unit_diagonal=has_unit_diagonal), sides)
     elif len(triangle) <= _LEAF_SIDE:
-        _apply_triangle("trsm", triangle, sides, is_lower, has_unit_diagonal)
+        _trsm(triangle, sides, is_lower, has_unit_diagonal)
     else:
         halves = slice(len(triangle) // 2), slice(len(triangle) // 2, None)
         first, second = halves if is_lower else halves[::-1]
@@ -108,8 +108,8 @@ def solve_in_place(triangle: Array, sides: Array, is_lower: bool, has_unit_diago
         solve_in_place(triangle[second, second], sides[second], is_lower, has_unit_diagonal)
 
 
-def _apply_triangle(routine: str, triangle: Array, matrix: Array, is_lower: bool, has_unit_diagonal: bool) -> None:
-    """Multiply the matrix from the left by the triangle ("trmm") or by its inverse ("trsm"), on a CPU."""
+def _trsm(triangle: Array, matrix: Array, is_lower: bool, has_unit_diagonal: bool) -> None:
+    """Do as `solve_in_place` does, by one call on a CPU."""
     side = "L"
     if not is_column_major(matrix):
         side = "R"
@@ -118,7 +118,7 @@ def _apply_triangle(routine: str, triangle: Array, matrix: Array, is_lower: bool
         is_lower = not is_lower
     stored, is_transposed = as_column_major(triangle)
     call(
-        routine, matrix.dtype, side, "UL"[is_lower != is_transposed], "NT"[is_transposed], "NU"[has_unit_diagonal],
+        "trsm", matrix.dtype, side, "UL"[is_lower != is_transposed], "NT"[is_transposed], "NU"[has_unit_diagonal],
         *matrix.shape, np.ones((), matrix.dtype), *with_leading_dimension(stored), *with_leading_dimension(matrix),
     )  # fmt: skip
 
@@ -170,20 +170,6 @@ def _coupling_of(vectors: Array, scales: Array) -> Array:
     system = product(coupling, product(adjoint(vectors), vectors))
     solve_in_place(system, coupling, is_lower=False, has_unit_diagonal=True)
     return coupling
-
-
-def factor_qr(panel: Array) -> Array:
-    """Overwrite a tall, column-major matrix with its Q, and return its R."""
-    if on_gpu(panel):
-        basis, triangle = namespace_of(panel).linalg.qr(panel)
-        copy(basis, panel)
-        return triangle
-    coupling, triangle = factor_reflectors(panel)
-    top = panel[: len(triangle)]
-    # Q is I - V @ (T @ adjoint(top of V)), and the bracket is an upper triangle.
-    _apply_triangle("trmm", -product(coupling, adjoint(top)).T, panel.T, is_lower=True, has_unit_diagonal=False)
-    top[np.diag_indices(len(top))] += 1
-    return triangle
 
 
 def reflect(vectors: Array, coupling: Array, top: Array, rest: Array) -> None:

@@ -1,10 +1,15 @@
-"""The kernels of the QR factorisation of a tall matrix by blocks of rows."""
+"""The kernels of the QR factorisation of a tall matrix by blocks of rows.
+
+The Q of a block is `I - V @ S`, cut to the block's columns. V has the Householder vectors, and S is a square. The *basis*
+that stands for Q has the rows of S, and then those of V. Multiplying Q out would add a fifth to the flops of an SVD.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from daskmap.kernels.arithmetic import combine
 from daskmap.kernels.arrays import aligned_empty, on_gpu, permute
 from daskmap.kernels.formula import fill
 from daskmap.kernels.linalg import tiles
@@ -43,18 +48,24 @@ class RowBlocks:
         return range(first, last + 1)
 
 
-def _copy_block(matrices: Sequence[Array], rows: range, first_row: int, panel: Array) -> None:
-    """Copy some rows of matrices that start at `first_row` into a panel, side by side."""
+def _factor_block(matrices: Sequence[Array], rows: range, first_row: int, basis: Array) -> Array:
+    """Factor some rows of matrices that stand side by side, and start at `first_row`. Fill the basis, and return R."""
+    columns = basis.shape[1]
+    vectors = basis[columns : columns + len(rows)]
     column = 0
     for matrix in matrices:
         part = matrix[rows.start - first_row : rows.stop - first_row]
-        copy(part, panel[:, column : column + part.shape[1]])
+        copy(part, vectors[:, column : column + part.shape[1]])
         column += part.shape[1]
+    coupling, triangle = tiles.factor_reflectors(vectors)
+    tiles.multiply(coupling, tiles.adjoint(vectors[:columns]), basis[:columns])
+    fill(basis[columns + len(rows) :], 0)
+    return triangle
 
 
 @dataclass(frozen=True, slots=True)
 class FactorBlocks:
-    """Gives the R of each block of its operands side by side, and if it `keeps_bases` also each transposed Q."""
+    """Gives the R of each block of its operands side by side, and if it `keeps_bases` also each transposed basis."""
 
     blocks: RowBlocks
     operands: tuple[Axes, ...]
@@ -66,17 +77,11 @@ class FactorBlocks:
         matrices = list(map(permute, operands, self.operands))
         columns = sum(matrix.shape[1] for matrix in matrices)
         triangles = aligned_empty((len(numbers), columns, columns), self.dtype, on_gpu(operands[0]))
-        bases = tiles.empty((len(numbers) if self.keeps_bases else 1, columns, self.blocks.height), triangles)
+        bases = tiles.empty((len(numbers) if self.keeps_bases else 1, columns, columns + self.blocks.height), triangles)
+        first_row = self.blocks.start(numbers.start)
         for position, number in enumerate(numbers):
-            rows = self.blocks.rows_of(number)
             basis = bases[position if self.keeps_bases else 0].T
-            panel = basis[: len(rows)]
-            _copy_block(matrices, rows, self.blocks.start(numbers.start), panel)
-            if self.keeps_bases:
-                fill(basis[len(rows) :], 0)
-                copy(tiles.factor_qr(panel), triangles[position])
-            else:
-                copy(tiles.factor_reflectors(panel)[1], triangles[position])
+            copy(_factor_block(matrices, self.blocks.rows_of(number), first_row, basis), triangles[position])
         return (triangles, bases) if self.keeps_bases else triangles
 
 
@@ -108,15 +113,25 @@ class Expand:
                     matrix = permute(source, self.matrix_axes)
                     basis = _basis_again(matrix, own, self.blocks.start(numbers.start), others[0][position])
                 target = result[wanted.start - rows.start : wanted.stop - rows.start]
-                tiles.multiply(basis[wanted.start - own.start : wanted.stop - own.start], weights[position], target)
+                _multiply_rows(basis, wanted.start - own.start, weights[position], target)
         return result.T if self.is_transposed else result
 
 
+def _multiply_rows(basis: Array, first_row: int, weights: Array, target: Array) -> None:
+    """Fill the target with the rows of `Q @ weights` from this one on."""
+    columns = len(weights)
+    reflected = tiles.zeros(weights.shape, weights)
+    tiles.subtract_product(reflected, basis[:columns], weights)
+    tiles.multiply(basis[columns + first_row :][: len(target)], reflected, target)
+    from_identity = weights[first_row:][: len(target)]
+    if top := len(from_identity):
+        combine("add", target[:top], from_identity, out=target[:top])
+
+
 def _basis_again(matrix: Array, rows: range, first_row: int, triangle: Array) -> Array:
-    """Return the Q of a block, after checking that it goes with the R that the first pass found."""
-    panel = tiles.empty((matrix.shape[1], len(rows)), triangle).T
-    _copy_block([matrix], rows, first_row, panel)
-    again = to_device(tiles.factor_qr(panel), gpu=False)
+    """Return the basis of a block, after checking that it goes with the R that the first pass found."""
+    basis = tiles.empty((len(triangle), len(triangle) + len(rows)), triangle).T
+    again = to_device(_factor_block([matrix], rows, first_row, basis), gpu=False)
     first = to_device(triangle, gpu=False)
     tolerance = _ROUNDING_ERRORS * np.finfo(first.dtype).eps
     if abs(again - first).max() > tolerance * abs(first).max():
@@ -124,4 +139,4 @@ def _basis_again(matrix: Array, rows: range, first_row: int, triangle: Array) ->
             "a block of the matrix gave other factors when it was read again. Either it has changed, or it lacks "
             "full rank and the devices round differently. With more memory, its first factors would be kept."
         )
-    return panel
+    return basis

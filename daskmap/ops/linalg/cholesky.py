@@ -5,9 +5,10 @@ instead: one axis counts square blocks, and another the places within a block. C
 same rows of every panel, as ScaLAPACK's cyclic layout does.
 """
 
+import math
 from collections.abc import Sequence
 
-from daskmap.kernels.linalg.cholesky import FoldRows, JoinPanels, divide_panel, pack_panels, update_panel
+from daskmap.kernels.linalg.cholesky import FoldRows, JoinPanels, UpdatePanel, divide_panel, pack_panels
 from daskmap.kernels.linalg.whole import Lapack, OnMatrices
 from daskmap.ops.linalg.steps import StepBuilder, as_matrix, conjugate_copies
 from daskmap.program.op import Role
@@ -17,27 +18,27 @@ from daskmap.program.values import View
 
 
 _FEW_PANELS = 16
-_MAX_RECENT = 3
-"""The mapper's work grows with the operands of a step. So among few panels, so many are read apart, and the older ones
-are packed into one tensor. Among more, each is packed at once."""
+_PANELS_PER_PACK = 4
 
 
 def cholesky(matrix: View, width: int) -> View:
     """Return the lower factor, by panels of this width."""
     side = matrix.shape[0]
     count = -(-side // width)
-    most_recent = _MAX_RECENT if count <= _FEW_PANELS else 0
     folded = fold_rows(matrix, count, width)
-    panels: list[View] = []
-    packed = None
+    panels = []
+    earlier: list[View] = []
     for number, start in enumerate(range(0, side, width)):
-        recent = panels[packed.shape[2] if packed else 0 :]
-        if len(recent) > most_recent:
-            packed = _pack(packed, recent, blocks=count - number)
-            recent = []
-        panel = _update(folded, number, packed, recent, columns=min(width, side - start))
+        # The mapper's work grows with the operands of a step, so earlier panels are packed together. A few panels
+        # are copied once each, and many are all kept in one tensor.
+        if count > _FEW_PANELS and earlier:
+            earlier = [_pack(earlier, blocks=count - number)]
+        elif number % _PANELS_PER_PACK == 0 and earlier:
+            earlier[-_PANELS_PER_PACK:] = [_pack(earlier[-_PANELS_PER_PACK:], blocks=count - number)]
+        panel = _update(folded, number, earlier, columns=min(width, side - start))
         triangle = _factor_first_block(panel)
         panels.append(_divide(panel, triangle) if start + width < side else triangle.select([None, 0, 1]))
+        earlier.append(panels[-1])
     return _join(panels, side, width)
 
 
@@ -55,25 +56,22 @@ def fold_rows(matrix: View, count: int, height: int) -> View:
     return folded
 
 
-def _pack(packed: View | None, recent: Sequence[View], blocks: int) -> View:
-    """Return the last so many blocks of these panels in one tensor, whose third axis counts the panels."""
-    width = recent[0].shape[1]
-    earlier = packed.shape[2] if packed else 0
-    step = StepBuilder("pack panels", recent[0].dtype)
+def _pack(parts: Sequence[View], blocks: int) -> View:
+    """Return the last so many blocks of some panels or packs in one *pack*, whose third axis counts its panels."""
+    width = parts[0].shape[1]
+    step = StepBuilder("pack panels", parts[0].dtype)
     block = step.index(blocks, Role.PARALLEL)
     place = step.index(width, Role.PARALLEL)
     column = step.index(width, Role.PARALLEL)
-    if packed:
-        step.read(packed, Affine(block, packed.shape[0] - blocks), place, step.index(earlier), column)
-    for panel in recent:
-        step.read(panel, Affine(block, panel.shape[0] - blocks), place, column)
-    step.write(block, place, step.index(earlier + len(recent)), column)
-    (repacked,) = step.finish(pack_panels)
-    return repacked
+    for part in parts:
+        step.read(part, Affine(block, part.shape[0] - blocks), place, *map(step.index, part.shape[2:-1]), column)
+    step.write(block, place, step.index(sum(math.prod(part.shape[2:-1]) for part in parts)), column)
+    (pack,) = step.finish(pack_panels)
+    return pack
 
 
-def _update(folded: View, number: int, packed: View | None, recent: Sequence[View], columns: int) -> View:
-    """Return the matrix's panel of this number, less the products of the earlier panels of the factor."""
+def _update(folded: View, number: int, earlier: Sequence[View], columns: int) -> View:
+    """Return the matrix's panel of this number, less the products of the factor's earlier panels and packs."""
     count, width, _ = folded.shape
     blocks = count - number
     step = StepBuilder("update panel", folded.dtype)
@@ -82,13 +80,13 @@ def _update(folded: View, number: int, packed: View | None, recent: Sequence[Vie
     column = step.index(columns, Role.PARALLEL)
     term = step.index(width if number else 1, Role.REDUCED)
     step.read(folded, Affine(block, number), place, Affine(column, number * width))
-    for earlier in [packed, *recent] if packed else recent:
-        terms = [step.index(earlier.shape[2]), term] if earlier is packed else [term]
-        first_block = earlier.shape[0] - blocks
-        step.read(earlier, Affine(block, first_block), place, *terms)
-        step.read(earlier, Affine(None, first_block), column, *terms, copies=conjugate_copies(folded.dtype))
+    for part in earlier:
+        terms = [*map(step.index, part.shape[2:-1]), term]
+        first_block = part.shape[0] - blocks
+        step.read(part, Affine(block, first_block), place, *terms)
+        step.read(part, Affine(None, first_block), column, *terms, copies=conjugate_copies(folded.dtype))
     step.write(block, place, column)
-    (panel,) = step.finish(update_panel, multiply_adds=blocks * columns**2 * number * width)
+    (panel,) = step.finish(UpdatePanel(), multiply_adds=blocks * columns**2 * number * width)
     return panel
 
 

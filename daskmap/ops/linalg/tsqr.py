@@ -19,7 +19,7 @@ from daskmap.program.spans import Clipped
 from daskmap.program.values import View
 
 _LEAST_FAN_IN = 4
-_SLOWDOWN = 1.5
+_SLOWDOWN = 1.3
 
 
 class _Level(NamedTuple):
@@ -68,11 +68,11 @@ class Tree:
         for matrix in matrices:
             rows = Groups(block, blocks.count, blocks.rows, blocks.count)
             step.read_as_stored(matrix, rows, step.index(matrix.shape[1]), copies=not keeps_bases)
-        step.write(block, row, column, copies=4)
+        step.write(block, row, column, copies=5)
         if keeps_bases:
-            step.write(block, column, step.index(blocks.height))
+            step.write(block, column, step.index(self._columns + blocks.height))
         kernel = FactorBlocks(blocks, tuple(matrix.axes for matrix in matrices), self._dtype, keeps_bases)
-        multiply_adds = (2 if keeps_bases else 1.5) * blocks.rows * self._columns**2
+        multiply_adds = 1.5 * blocks.rows * self._columns**2
         triangles, *bases = step.finish(kernel, multiply_adds, _SLOWDOWN)
         return _Level(blocks, matrices[0], triangles, bases[0] if bases else None)
 
@@ -88,13 +88,13 @@ class Tree:
 
         multiply_adds: float = blocks.rows * self._columns * weights.shape[1]
         if level.bases:
-            step.read(level.bases, blocks_of(blocks.count), inner, step.index(blocks.height))
+            step.read(level.bases, blocks_of(blocks.count), inner, step.index(level.bases.shape[2]))
         else:
             step.read_as_stored(level.matrix, blocks_of(blocks.rows), inner, copies=1)
-            multiply_adds += 2 * _SLOWDOWN * blocks.rows * self._columns**2
-        step.read(weights, blocks_of(weights.shape[0]), column, copies=1)
+            multiply_adds += 1.5 * _SLOWDOWN * blocks.rows * self._columns**2
+        step.read(weights, blocks_of(weights.shape[0]), column, copies=2)
         if not level.bases:
-            step.read(level.triangles, blocks_of(blocks.count), step.index(self._columns), inner, copies=4)
+            step.read(level.triangles, blocks_of(blocks.count), step.index(self._columns), inner, copies=6)
         if top:
             step.read(top, Clipped(row, 0, self._columns), column)
         step.write(*((column, row) if is_transposed else (row, column)))
