@@ -67,13 +67,15 @@ def tall_svd(arguments):
         rows, columns = matrix.shape
         zarr.create_array(folder, data=matrix, chunks=(rows // 40, columns))
 
+        budget = {"memory": 3 * matrix.nbytes // 2}
+
         def ours():
             return np.linalg.svd(dm.load(folder), full_matrices=False)
 
         def theirs(blocks):
             return lambda: da.linalg.svd(da.from_zarr(folder, chunks=(rows // blocks, columns)))
 
-        (first, seconds), grown = with_growth(client, lambda: time_ours(client, ours, arguments.repeats))
+        (first, seconds), grown = with_growth(client, lambda: time_ours(client, ours, arguments.repeats, **budget))
         u, s, vh = ours()
         some_rows, s, vh = dm.compute(u[::1000], s, vh)
         np.testing.assert_allclose(some_rows * s @ vh, matrix[::1000], atol=1e-12)
@@ -177,7 +179,11 @@ def few_pairs(arguments):
         dm.wait(resident)
         cases = {
             "svds of 20,000 × 2,000, k = 10": (lambda: dm.linalg.svds(resident, 10), scipy.sparse.linalg.svds, dense),
-            "eigsh of a sparse 200,000², k = 10": (lambda: dm.linalg.eigsh(graph, 10), scipy.sparse.linalg.eigsh, graph),
+            "eigsh of a sparse 200,000², k = 10": (
+                lambda: dm.linalg.eigsh(graph, 10),
+                scipy.sparse.linalg.eigsh,
+                graph,
+            ),
         }
         for name, (ours, arpack, matrix) in cases.items():
             first, seconds = time_ours(client, ours, 1)

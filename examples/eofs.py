@@ -22,7 +22,11 @@ def sea_temperature(months, latitudes, longitudes):
     lat = xr.DataArray(np.linspace(-60, 60, latitudes), dims="lat")
     lon = xr.DataArray(np.linspace(0, 360, longitudes, endpoint=False), dims="lon")
     time = xr.DataArray(np.arange(months), dims="time")
-    field = 300 - abs(lat) / 3 + xr.DataArray(rng.normal(0, 0.3, (months, latitudes, longitudes)), dims=("time", "lat", "lon"))
+    field = (
+        300
+        - abs(lat) / 3
+        + xr.DataArray(rng.normal(0, 0.3, (months, latitudes, longitudes)), dims=("time", "lat", "lon"))
+    )
     for mode in range(1, MODES + 1):
         pattern = np.cos(np.deg2rad(mode * lon)) * np.exp(-((lat / (15 * mode)) ** 2))
         field = field + pattern * np.sin(time / (2 + mode)) * 4 / mode**2

@@ -16,7 +16,9 @@ LEAST_ERROR = 4
 SPECTRA = {
     "even": lambda count, digits: np.linspace(1, 0.1, count),
     "graded": lambda count, digits: np.logspace(0, -digits, count),
-    "clustered": lambda count, digits: np.repeat([1, 0.5, 1e-3], count)[::3] + np.linspace(0, 10.0**-digits * 100, count),
+    "clustered": lambda count, digits: (
+        np.repeat([1, 0.5, 1e-3], count)[::3] + np.linspace(0, 10.0**-digits * 100, count)
+    ),
     "one large": lambda count, digits: np.append(1, np.full(count - 1, 10.0**-digits)),
     "deficient": lambda count, digits: np.linspace(1, -2, count).clip(0),
 }
@@ -158,7 +160,9 @@ CASES = {
         lambda a, b: [scipy.linalg.pinv(a)],
         lambda a, x: (_norm(x @ a @ x - x) / _norm(x) ** 2, _norm(a @ x - adjoint(a @ x)) / _norm(x)),
     ),
-    "eigh": Case(hermitian, lambda a, b: np.linalg.eigh(a), lambda a, b: scipy.linalg.eigh(a, driver="evd"), _eigh_errors),
+    "eigh": Case(
+        hermitian, lambda a, b: np.linalg.eigh(a), lambda a, b: scipy.linalg.eigh(a, driver="evd"), _eigh_errors
+    ),
     "cholesky": Case(
         definite, lambda a, b: [np.linalg.cholesky(a)], lambda a, b: [scipy.linalg.cholesky(a, True)], _cholesky_errors
     ),

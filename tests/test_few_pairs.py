@@ -30,7 +30,11 @@ def assert_eigenpairs(matrix, which, values, vectors):
 def assert_triples(matrix, u, s, vh):
     spectrum = np.linalg.svdvals(matrix)
     tolerance = tolerance_of(u.dtype)
-    for ours, expected in [(s, spectrum[: len(s)]), (matrix @ adjoint(vh), u * s), (adjoint(u) @ matrix, s[:, None] * vh)]:
+    for ours, expected in [
+        (s, spectrum[: len(s)]),
+        (matrix @ adjoint(vh), u * s),
+        (adjoint(u) @ matrix, s[:, None] * vh),
+    ]:
         np.testing.assert_allclose(ours, expected, rtol=0, atol=tolerance * spectrum[0])
     for basis in (u, adjoint(vh)):
         np.testing.assert_allclose(adjoint(basis) @ basis, np.eye(len(s)), atol=tolerance)
@@ -59,7 +63,9 @@ def test_k_may_be_as_large_as_the_matrix():
 
 @pytest.mark.parametrize("kind", slow_unless(["dense", "sparse", "function"], []))
 def test_eigsh_iterates_on_real_workers(cluster, kind):
-    sparse = scipy.sparse.diags_array([-np.ones(SIDE - 1), np.arange(SIDE) ** 0.5, -np.ones(SIDE - 1)], offsets=[-1, 0, 1])
+    sparse = scipy.sparse.diags_array(
+        [-np.ones(SIDE - 1), np.arange(SIDE) ** 0.5, -np.ones(SIDE - 1)], offsets=[-1, 0, 1]
+    )
     dense = dm.asarray(sparse.toarray())
     operator = {"dense": dense, "sparse": dm.asarray(sparse.tocsr()), "function": lambda block: dense @ block}[kind]
     _, run = cluster.run(dm.linalg.eigsh(operator, 3, "SA", n=SIDE), **QUICK)

@@ -134,7 +134,13 @@ def test_only_one_triangle_is_read(lower):
 def test_jacobi_takes_zeros_the_identity_and_any_scale(name):
     case = CASES[name]
     matrix = hermitian((SIDE, SIDE), "even")
-    for unit, scale in [(0 * matrix, 1), (np.eye(SIDE), 1), (np.ones_like(matrix) / SIDE, 1), (matrix, 1e200), (matrix, 1e-200)]:
+    for unit, scale in [
+        (0 * matrix, 1),
+        (np.eye(SIDE), 1),
+        (np.ones_like(matrix) / SIDE, 1),
+        (matrix, 1e200),
+        (matrix, 1e-200),
+    ]:
         _, run = FOUR.run(case.tensors(unit * scale), **QUICK)
         case.assert_accurate(unit, [each / scale if each.ndim == 1 else each for each in run.results])
 
@@ -182,7 +188,9 @@ def test_lstsq_runs_nothing_until_its_residuals_are_used(runs):
 OTHERS = {
     **{f"cond {p}": lambda t, p=p: np.linalg.cond(t(gaussian((2, 5, 5))), p) for p in (None, -2, 1, "fro", -np.inf)},
     **{f"cond {p}, singular": lambda t, p=p: np.linalg.cond(t(np.diag([1, 0])), p) for p in (None, 1)},
-    "multi_dot": lambda t: np.linalg.multi_dot([t(gaussian((5,))), gaussian((5, 3)), gaussian((3, 4)), gaussian((4, 2))]),
+    "multi_dot": lambda t: np.linalg.multi_dot(
+        [t(gaussian((5,))), gaussian((5, 3)), gaussian((3, 4)), gaussian((4, 2))]
+    ),
     "multi_dot to a vector": lambda t: np.linalg.multi_dot([t(gaussian((5, 3))), gaussian((3, 4)), gaussian((4,))]),
     "tensorinv": lambda t: np.linalg.tensorinv(t(gaussian((2, 3, 6)))),
     "tensorsolve": lambda t: np.linalg.tensorsolve(t(gaussian((2, 6, 3))), gaussian((6,)), axes=(0, 2)),
@@ -204,8 +212,16 @@ def test_every_function_of_numpy_linalg_is_there():
 def test_a_stack_spreads_and_broadcasts(place):
     matrices = gaussian((9, 1, 6, 6)) + 6 * np.eye(6)
     sides = gaussian((2, 6, 3), "complex128")
-    tensors = [dm.linalg.solve(matrices, sides), dm.linalg.svdvals(matrices), dm.linalg.solve_triangular(matrices, sides)]
-    expected = [np.linalg.solve(matrices, sides), np.linalg.svdvals(matrices), np.linalg.solve(np.triu(matrices), sides)]
+    tensors = [
+        dm.linalg.solve(matrices, sides),
+        dm.linalg.svdvals(matrices),
+        dm.linalg.solve_triangular(matrices, sides),
+    ]
+    expected = [
+        np.linalg.solve(matrices, sides),
+        np.linalg.svdvals(matrices),
+        np.linalg.solve(np.triu(matrices), sides),
+    ]
     place.check(tensors, expected)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from gpus import MARKS, cupy
-from linalg_cases import CASES, gaussian, general, hermitian
+from linalg_cases import CASES, gaussian, general, hermitian, made_by_workers
 from test_few_pairs import assert_eigenpairs
 from test_linalg import FAILURES, SIDE, TALL, labels_of
 
@@ -35,8 +35,9 @@ def test_errors_are_a_small_multiple_of_lapacks(name, shape, dtype):
 
 def test_blocks_are_factored_again_if_their_bases_do_not_fit():
     matrix = general((20011, 13), "deficient")
-    u, s, vh = dm.linalg.svd(dm.from_function(matrix.__getitem__, matrix.shape, float) + on_gpu(np.zeros(())), False)
-    left, value, right = dm.compute(u[:, :1], s[:1], vh[:1], machine=dm.Machine(1, 2, "1800 kB"), effort=0.05)
+    u, s, vh = dm.linalg.svd(made_by_workers(matrix), full_matrices=False)
+    wanted = u[:, :1], s[:1], vh[:1], on_gpu(np.zeros(1)) + 1  # One input on the GPU takes the run there.
+    left, value, right, _ = dm.compute(*wanted, machine=dm.Machine(1, 2, "900 kB"), effort=0.05)
     np.testing.assert_allclose(matrix @ right.T, left * value, atol=1e-14)
 
 
@@ -53,7 +54,7 @@ def test_a_singular_determinant_is_0_without_a_warning(recwarn):
 
 
 def test_independent_factorisations():
-    matrices = [gaussian((140 + number, 120)) for number in range(2)]
+    matrices = [gaussian((200 + number, 170)) for number in range(2)]
     plan = dm.plan(*(dm.linalg.svdvals(on_gpu(each)) for each in matrices), into="client", **OPTIONS)
     assert labels_of(plan).count("svd") == 1
     np.testing.assert_allclose(plan.run().results, list(map(np.linalg.svdvals, matrices)))

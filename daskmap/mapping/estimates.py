@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from daskmap.mapping.cost.local import flop_rate_of
+from daskmap.mapping.routes import FAN_OUT
+from daskmap.program.access import Access
 from daskmap.program.lifetimes import totals_by_step
 from daskmap.program.op import Op
 from daskmap.program.program import Program, Step
@@ -89,10 +91,19 @@ def _seconds(program: Program, step: Step, topology: Topology) -> float:
 def _smallest_task_bytes(program: Program, step: Step, topology: Topology) -> float:
     op = step.op
     sizes = _tile_bytes(program, step, _most_parts(op))
-    read_bytes = sum(sizes[: len(op.reads)]) * (_GATHER_COPIES if topology.devices > 1 else 1)
+    read_bytes = sum(size * _gather_copies(op, access, topology) for access, size in zip(op.reads, sizes, strict=False))
     elements = (size / program.tensors[tensor].dtype.itemsize for size, tensor in zip(sizes, step.tensors, strict=True))
     workspace_bytes = sum(count * nbytes for count, nbytes in zip(elements, op.workspace, strict=False))
     return read_bytes + sum(sizes[len(op.reads) :]) + workspace_bytes
+
+
+def _gather_copies(op: Op, access: Access, topology: Topology) -> int:
+    """Return how many times a device holds a read's tile. One that all tasks share is copied for each send."""
+    if topology.devices == 1:
+        return 1
+    most_parts = _most_parts(op)
+    is_broadcast = math.prod(most_parts) > 1 and all(most_parts[index] == 1 for index in access.indices)
+    return _GATHER_COPIES + is_broadcast * min(topology.devices - 1, 2 * FAN_OUT)
 
 
 def _held_bytes(program: Program, are_results: bool) -> np.ndarray:

@@ -12,6 +12,7 @@ from daskmap.api.loops import fori_loop, repeat_while
 from daskmap.api.numpy.grids import eye, tril
 from daskmap.api.numpy.sorting import argsort
 from daskmap.api.numpy.ufuncs import where
+from daskmap.api.operands import apply_elementwise
 from daskmap.api.tensor import Tensor, view_of
 from daskmap.ops.linalg.cholesky import fold_rows
 from daskmap.ops.linalg.jacobi import check_converged, rotate_pairs
@@ -35,8 +36,7 @@ class _State(NamedTuple):
 
 def phases_of(numbers: Tensor) -> Tensor:
     """Return each number over its magnitude, or 1 for 0."""
-    sizes = abs(numbers)
-    return where(sizes == 0, 1, numbers / where(sizes == 0, 1, sizes))
+    return where(numbers == 0, 1, apply_elementwise("sign", numbers))
 
 
 def right_vectors(matrix: Tensor, pairs: int) -> tuple[Tensor, Tensor]:

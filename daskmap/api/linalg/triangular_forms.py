@@ -18,7 +18,6 @@ from daskmap.program.box import Shape
 from daskmap.program.op import DType
 
 
-
 class _BlockRow(NamedTuple):
     """Some rows of a triangular system."""
 
@@ -99,11 +98,9 @@ def _inv(width: int, dtype: DType, matrix: Tensor) -> list[Tensor]:
 def _slogdet(width: int, dtype: DType, matrix: Tensor) -> list[Tensor]:
     panels = lu_panels(view_of(matrix.astype(dtype)), width)
     pivots = concatenate([Tensor(panel.pivots) for panel, _ in panels])
-    sizes = abs(pivots)
-    is_zero = sizes == 0
-    safe_sizes = where(is_zero, 1, sizes)
-    logarithm = where(is_zero.any(), -np.inf, apply_elementwise("log", safe_sizes).sum())
-    return [(pivots / safe_sizes).prod(), logarithm]
+    is_zero = pivots == 0
+    logarithms = where(is_zero, -np.inf, apply_elementwise("log", where(is_zero, 1, abs(pivots))))
+    return [apply_elementwise("sign", pivots).prod(), logarithms.sum()]
 
 
 def _det(width: int, dtype: DType, matrix: Tensor) -> list[Tensor]:

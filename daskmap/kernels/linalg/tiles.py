@@ -8,6 +8,7 @@ import warnings
 import numpy as np
 
 from daskmap.kernels import cublas
+from daskmap.kernels.arithmetic import combine
 from daskmap.kernels.arrays import aligned_empty, namespace_of, on_gpu
 from daskmap.kernels.formula import evaluate, fill
 from daskmap.kernels.linalg.fortran import as_column_major, call, is_column_major, with_leading_dimension
@@ -159,8 +160,7 @@ def factor_reflectors(panel: Array) -> tuple[Array, Array]:
         call("geqrt", panel.dtype, *panel.shape, columns, *with_leading_dimension(panel), coupling, columns, work, 0)
     top = panel[:columns]
     triangle = xp.triu(top)
-    copy(xp.tril(top, -1), top)
-    xp.fill_diagonal(top, 1)
+    combine("add", xp.tril(top, -1), xp.eye(columns, dtype=panel.dtype), out=top)
     return (_coupling_of(panel, scales) if on_gpu(panel) else coupling), triangle
 
 

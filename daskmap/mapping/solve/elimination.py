@@ -64,19 +64,21 @@ def eliminate(problem: Problem, most_entries: float) -> Assignment | None:
 
     for term in problem.costs:
         add_to_bucket(term.scope, term.table)
-    best_values = {}  # For each variable, a table over the values of its neighbours.
+    best_values = {}  # For each variable, its free neighbours, and a table over their values.
     for variable, neighbours in order:
-        axes = sorted((variable, *neighbours))
+        # An array has at most 64 axes, so the neighbours that have no choice get none.
+        free = [each for each in neighbours if problem.sizes[each] > 1]
+        axes = sorted((variable, *free))
         total = np.zeros(())
         for scope, table in buckets.pop(variable):
             total = total + table.reshape([problem.sizes[each] if each in scope else 1 for each in axes])
-        best_values[variable] = total.argmin(axis=axes.index(variable))
+        best_values[variable] = free, total.argmin(axis=axes.index(variable))
         if neighbours:
             add_to_bucket(neighbours, total.min(axis=axes.index(variable)))
 
     assignment = [0] * len(order)
-    for variable, neighbours in reversed(order):
-        assignment[variable] = int(best_values[variable][tuple(assignment[each] for each in neighbours)])
+    for variable, (free, table) in reversed(best_values.items()):
+        assignment[variable] = int(table[tuple(assignment[each] for each in free)])
     return tuple(assignment)
 
 

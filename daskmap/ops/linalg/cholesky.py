@@ -16,7 +16,6 @@ from daskmap.program.row_spans import Rows, Unfolded
 from daskmap.program.spans import Affine, Clipped
 from daskmap.program.values import View
 
-
 _FEW_PANELS = 16
 _PANELS_PER_PACK = 4
 
