@@ -109,7 +109,7 @@ def square(case, make, ours, checked, theirs, arguments):
     with two_workers() as client:
         operand = dm.asarray(whole).persist(spread=True)
         dm.wait(operand)
-        first, seconds = time_ours(client, lambda: ours(operand), arguments.repeats if case != "eigh" else 1)
+        first, seconds = time_ours(client, functools.partial(ours, operand), arguments.repeats if case != "eigh" else 1)
         vector = checked(*ours(operand)).compute() if case != "eigh" else dm.linalg.eigvalsh(operand).compute()
         print_row("daskmap", seconds, "", f"first call {first:.1f} s")
         if case == "eigh":
@@ -179,11 +179,7 @@ def few_pairs(arguments):
         dm.wait(resident)
         cases = {
             "svds of 20,000 × 2,000, k = 10": (lambda: dm.linalg.svds(resident, 10), scipy.sparse.linalg.svds, dense),
-            "eigsh of a sparse 200,000², k = 10": (
-                lambda: dm.linalg.eigsh(graph, 10),
-                scipy.sparse.linalg.eigsh,
-                graph,
-            ),
+            "sparse eigsh of 200,000², k = 10": (lambda: dm.linalg.eigsh(graph, 10), scipy.sparse.linalg.eigsh, graph),
         }
         for name, (ours, arpack, matrix) in cases.items():
             first, seconds = time_ours(client, ours, 1)

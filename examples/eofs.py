@@ -22,15 +22,12 @@ def sea_temperature(months, latitudes, longitudes):
     lat = xr.DataArray(np.linspace(-60, 60, latitudes), dims="lat")
     lon = xr.DataArray(np.linspace(0, 360, longitudes, endpoint=False), dims="lon")
     time = xr.DataArray(np.arange(months), dims="time")
-    field = (
-        300
-        - abs(lat) / 3
-        + xr.DataArray(rng.normal(0, 0.3, (months, latitudes, longitudes)), dims=("time", "lat", "lon"))
-    )
+    noise = xr.DataArray(rng.normal(0, 0.3, (months, latitudes, longitudes)), dims=("time", "lat", "lon"))
+    field = noise + 300 - abs(lat) / 3
     for mode in range(1, MODES + 1):
         pattern = np.cos(np.deg2rad(mode * lon)) * np.exp(-((lat / (15 * mode)) ** 2))
         field = field + pattern * np.sin(time / (2 + mode)) * 4 / mode**2
-    return xr.Dataset({"sst": field.transpose("time", "lat", "lon")}, {"time": time, "lat": lat, "lon": lon})
+    return xr.Dataset({"sst": field}, {"time": time, "lat": lat, "lon": lon})
 
 
 def leading_modes(sst):
@@ -46,7 +43,7 @@ def leading_modes(sst):
     return xr.Dataset(modes, sst.coords)
 
 
-def compare(directory, months=48, latitudes=240, longitudes=720, memory=8 << 20):
+def compare(directory, months=96, latitudes=180, longitudes=720, memory=16 << 20):
     """Find the modes with this budget on each of two workers, and print how far they are from NumPy's."""
     path = directory / "sst.zarr"
     encoding = {"sst": {"chunks": (months, 1, longitudes)}}

@@ -16,9 +16,7 @@ LEAST_ERROR = 4
 SPECTRA = {
     "even": lambda count, digits: np.linspace(1, 0.1, count),
     "graded": lambda count, digits: np.logspace(0, -digits, count),
-    "clustered": lambda count, digits: (
-        np.repeat([1, 0.5, 1e-3], count)[::3] + np.linspace(0, 10.0**-digits * 100, count)
-    ),
+    "clustered": lambda count, digits: np.repeat([1, 0.5, 1e-3], count)[::3] + np.arange(count) * 10.0**-digits,
     "one large": lambda count, digits: np.append(1, np.full(count - 1, 10.0**-digits)),
     "deficient": lambda count, digits: np.linspace(1, -2, count).clip(0),
 }
@@ -140,6 +138,10 @@ def _lu_solve(a, b):
     return [scipy.linalg.lu_solve(scipy.linalg.lu_factor(a), b)]
 
 
+def _eigh(a, b):
+    return scipy.linalg.eigh(a, driver="evd")
+
+
 CASES = {
     "qr": Case(general, lambda a, b: np.linalg.qr(a), lambda a, b: scipy.linalg.qr(a, mode="economic"), _qr_errors),
     "complete qr": Case(general, lambda a, b: np.linalg.qr(a, "complete"), lambda a, b: scipy.linalg.qr(a), _qr_errors),
@@ -160,9 +162,7 @@ CASES = {
         lambda a, b: [scipy.linalg.pinv(a)],
         lambda a, x: (_norm(x @ a @ x - x) / _norm(x) ** 2, _norm(a @ x - adjoint(a @ x)) / _norm(x)),
     ),
-    "eigh": Case(
-        hermitian, lambda a, b: np.linalg.eigh(a), lambda a, b: scipy.linalg.eigh(a, driver="evd"), _eigh_errors
-    ),
+    "eigh": Case(hermitian, lambda a, b: np.linalg.eigh(a), _eigh, _eigh_errors),
     "cholesky": Case(
         definite, lambda a, b: [np.linalg.cholesky(a)], lambda a, b: [scipy.linalg.cholesky(a, True)], _cholesky_errors
     ),

@@ -104,7 +104,7 @@ def test_cp_and_tucker_of_indian_pines_match_numpy_and_solve_each_program_once(c
 @pytest.mark.slow
 def test_the_eofs_of_a_dataset_larger_than_the_cluster_match_numpy(client, capsys, tmp_path, runs):
     with client.as_current():
-        printed, errors = errors_of("eofs", capsys, tmp_path, 24, 120, 720, 2 << 20)
-    assert "16 MiB of temperatures, with 2 MiB" in printed and len(errors) == 3 and max(errors) < 1e-9
+        printed, errors = errors_of("eofs", capsys, tmp_path, 64, 120, 480, 5 << 20)
+    assert "28 MiB of temperatures, with 5 MiB" in printed and len(errors) == 3 and max(errors) < 1e-9
     (_, compiled, *_), *_ = runs
     assert max(mapping.device_count for mapping in compiled.executable.plan.schedule.mappings) > 1

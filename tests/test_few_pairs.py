@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from linalg_cases import adjoint, gaussian, general, hermitian, made_by_workers
-from places import Place, slow_unless
+from places import Place
 
 import daskmap as dm
 
@@ -30,11 +30,8 @@ def assert_eigenpairs(matrix, which, values, vectors):
 def assert_triples(matrix, u, s, vh):
     spectrum = np.linalg.svdvals(matrix)
     tolerance = tolerance_of(u.dtype)
-    for ours, expected in [
-        (s, spectrum[: len(s)]),
-        (matrix @ adjoint(vh), u * s),
-        (adjoint(u) @ matrix, s[:, None] * vh),
-    ]:
+    np.testing.assert_allclose(s, spectrum[: len(s)], rtol=0, atol=tolerance * spectrum[0])
+    for ours, expected in [(matrix @ adjoint(vh), u * s), (adjoint(u) @ matrix, s[:, None] * vh)]:
         np.testing.assert_allclose(ours, expected, rtol=0, atol=tolerance * spectrum[0])
     for basis in (u, adjoint(vh)):
         np.testing.assert_allclose(adjoint(basis) @ basis, np.eye(len(s)), atol=tolerance)
@@ -61,11 +58,11 @@ def test_k_may_be_as_large_as_the_matrix():
     assert_triples(matrix[:3], *dm.compute(*dm.linalg.svds(matrix[:3], 3)))
 
 
-@pytest.mark.parametrize("kind", slow_unless(["dense", "sparse", "function"], []))
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["dense", "sparse", "function"])
 def test_eigsh_iterates_on_real_workers(cluster, kind):
-    sparse = scipy.sparse.diags_array(
-        [-np.ones(SIDE - 1), np.arange(SIDE) ** 0.5, -np.ones(SIDE - 1)], offsets=[-1, 0, 1]
-    )
+    beside = -np.ones(SIDE - 1)
+    sparse = scipy.sparse.diags_array([beside, np.arange(SIDE) ** 0.5, beside], offsets=[-1, 0, 1])
     dense = dm.asarray(sparse.toarray())
     operator = {"dense": dense, "sparse": dm.asarray(sparse.tocsr()), "function": lambda block: dense @ block}[kind]
     _, run = cluster.run(dm.linalg.eigsh(operator, 3, "SA", n=SIDE), **QUICK)

@@ -9,7 +9,8 @@ import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from linalg_cases import CASES, RECTANGULAR, SQUARE, adjoint, definite, gaussian, general, hermitian, made_by_workers
-from places import Place, slow_unless
+from paths import GOLDEN
+from places import Place, assert_results, slow_unless
 
 import daskmap as dm
 
@@ -134,13 +135,8 @@ def test_only_one_triangle_is_read(lower):
 def test_jacobi_takes_zeros_the_identity_and_any_scale(name):
     case = CASES[name]
     matrix = hermitian((SIDE, SIDE), "even")
-    for unit, scale in [
-        (0 * matrix, 1),
-        (np.eye(SIDE), 1),
-        (np.ones_like(matrix) / SIDE, 1),
-        (matrix, 1e200),
-        (matrix, 1e-200),
-    ]:
+    special = [0 * matrix, np.eye(SIDE), np.ones_like(matrix) / SIDE]
+    for unit, scale in [*zip(special, [1] * 3, strict=True), (matrix, 1e200), (matrix, 1e-200)]:
         _, run = FOUR.run(case.tensors(unit * scale), **QUICK)
         case.assert_accurate(unit, [each / scale if each.ndim == 1 else each for each in run.results])
 
@@ -188,9 +184,7 @@ def test_lstsq_runs_nothing_until_its_residuals_are_used(runs):
 OTHERS = {
     **{f"cond {p}": lambda t, p=p: np.linalg.cond(t(gaussian((2, 5, 5))), p) for p in (None, -2, 1, "fro", -np.inf)},
     **{f"cond {p}, singular": lambda t, p=p: np.linalg.cond(t(np.diag([1, 0])), p) for p in (None, 1)},
-    "multi_dot": lambda t: np.linalg.multi_dot(
-        [t(gaussian((5,))), gaussian((5, 3)), gaussian((3, 4)), gaussian((4, 2))]
-    ),
+    "multi_dot": lambda t: np.linalg.multi_dot([t(gaussian(shape)) for shape in [(5,), (5, 3), (3, 4), (4, 2)]]),
     "multi_dot to a vector": lambda t: np.linalg.multi_dot([t(gaussian((5, 3))), gaussian((3, 4)), gaussian((4,))]),
     "tensorinv": lambda t: np.linalg.tensorinv(t(gaussian((2, 3, 6)))),
     "tensorsolve": lambda t: np.linalg.tensorsolve(t(gaussian((2, 6, 3))), gaussian((6,)), axes=(0, 2)),
@@ -212,17 +206,9 @@ def test_every_function_of_numpy_linalg_is_there():
 def test_a_stack_spreads_and_broadcasts(place):
     matrices = gaussian((9, 1, 6, 6)) + 6 * np.eye(6)
     sides = gaussian((2, 6, 3), "complex128")
-    tensors = [
-        dm.linalg.solve(matrices, sides),
-        dm.linalg.svdvals(matrices),
-        dm.linalg.solve_triangular(matrices, sides),
-    ]
-    expected = [
-        np.linalg.solve(matrices, sides),
-        np.linalg.svdvals(matrices),
-        np.linalg.solve(np.triu(matrices), sides),
-    ]
-    place.check(tensors, expected)
+    tensors = [dm.linalg.solve(matrices, sides), dm.linalg.solve_triangular(matrices, sides)]
+    expected = [np.linalg.solve(matrices, sides), np.linalg.solve(np.triu(matrices), sides)]
+    place.check([*tensors, dm.linalg.svdvals(matrices)], [*expected, np.linalg.svdvals(matrices)])
 
 
 @pytest.mark.slow
@@ -261,6 +247,7 @@ def test_independent_factorisations_of_any_kind_run_side_by_side(cluster):
 # Plans
 
 
+@pytest.mark.slow
 def test_the_planner_picks_one_device_or_many():
     def labels(function, side, **options):
         return labels_of(dm.plan(function(dm.symbol((side, side))), machine=dm.Machine(1, 8), **QUICK, **options))
@@ -352,3 +339,15 @@ def test_a_saved_plan_keeps_its_algorithm():
     run = dm.Plan.from_json(saved, *dm.linalg.qr(2 * matrix)).run()
     assert run.devices_used > 1
     np.testing.assert_allclose(run.results[1], np.linalg.qr(2 * matrix).R, atol=1e-12)
+
+
+def test_a_plan_that_release_0_2_0_saved_keeps_its_factorisations_on_one_device():
+    tall, stack, square = gaussian(TALL), gaussian((4, 9, 9)), gaussian((230, 230)) + 30 * np.eye(230)
+
+    def program(xp):
+        inverses = xp.linalg.inv(square), xp.linalg.inv(square.T)
+        return [xp.linalg.qr(tall)[1][:3], xp.linalg.solve(stack, stack[0]), *inverses]
+
+    plan = dm.Plan.from_json((GOLDEN / "plan-v2-factorisations.json").read_text(), *program(dm))
+    assert labels_of(plan).count("inv") == 2
+    assert_results(program(dm), plan.run().results, program(np))

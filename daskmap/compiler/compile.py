@@ -1,7 +1,6 @@
 """Compiles expressions: traces them into a Program, and takes its plan from a cache or from the mapper."""
 
 import contextlib
-import itertools
 import math
 import threading
 from collections import OrderedDict
@@ -15,6 +14,7 @@ from daskmap.compiler.rolling import roll_sums
 from daskmap.errors import DoesNotFit, LimitExceeded
 from daskmap.mapping.algorithms import TASK_FRACTIONS, first_algorithms
 from daskmap.mapping.contraction_paths import choose_paths
+from daskmap.mapping.estimates import smallest_task_bytes
 from daskmap.mapping.loop_costs import cost_model
 from daskmap.mapping.mapper import best_schedule
 from daskmap.mapping.refusal import refusal
@@ -232,17 +232,26 @@ def _search(
 ) -> tuple[TracedProgram, CompiledPlan | Infeasible]:
     """Map the program. While no plan fits, operations that have several algorithms take those with smaller tasks."""
     tried: list[PathChoices] = []
-    failures = []
-    starts = (first_algorithms(default.alternatives, request, fraction) for fraction in TASK_FRACTIONS)
-    # What an algorithm needs is only estimated, so the plainest ones may fit where no others did.
-    for start in itertools.chain(starts, [{}]):
+    failures: list[tuple[TracedProgram, Infeasible]] = []
+    for start in _starts(default, request):
         if start not in tried:
             tried.append(start)
             traced, found = _search_from(start, computation, default, request, fuses)
             if not isinstance(found, Infeasible):
                 return traced, found
             failures.append((traced, found))
+            if len(failures) > 1 and found.needed >= failures[-2][1].needed > 0:
+                break  # Smaller tasks have not helped.
     return min(failures, key=lambda failure: failure[1].needed or math.inf)
+
+
+def _starts(default: TracedProgram, request: Request) -> Iterator[PathChoices]:
+    """Yield the algorithms to try in turn."""
+    for fraction in TASK_FRACTIONS:
+        yield first_algorithms(default.alternatives, request, fraction)
+    # What an algorithm needs is only estimated, so the plainest ones may fit where no others did.
+    if smallest_task_bytes(default.program, request.topology).max(initial=0) <= 2 * request.memory:
+        yield {}
 
 
 def _search_from(

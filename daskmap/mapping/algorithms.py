@@ -1,13 +1,13 @@
 """Shortlists the algorithms of an operation by the memory, devices and time that they need, without mapping any."""
 
+import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
 
-from daskmap.mapping.estimates import estimate, planning_seconds
+from daskmap.mapping.estimates import Estimate, estimate, planning_seconds
 from daskmap.mapping.request import Request
 from daskmap.program.builder import Builder, PathChoices
-from daskmap.program.values import Algorithm, AlgorithmAlternatives, Alternatives, Choice, Source
+from daskmap.program.values import Algorithm, AlgorithmAlternatives, Alternatives, Source
 from daskmap.transforms.fusion import fuse
 
 TASK_FRACTIONS = (1 / 3, 1 / 12, 1 / 64)
@@ -15,8 +15,8 @@ TASK_FRACTIONS = (1 / 3, 1 / 12, 1 / 64)
 _MAX_CANDIDATES = 5
 _MANY_STEPS = 50
 _LEAST_FURTHER_STEPS = 4
-_HUGE_RESULT = 4
-"""A result is huge if it is so many times the size of the operands, as the full U of a tall matrix is."""
+_LEAST_TALLNESS = 4
+_NEARLY_AS_LEAN = 1.05
 _LONG_TASK_DISPATCHES = 10
 """A task is long if a pass over its memory takes as long as giving so many devices their tasks."""
 
@@ -31,7 +31,7 @@ def first_algorithms(alternatives: Sequence[Alternatives], request: Request, tas
     for values in alike.values():
         choice = values[0].choice
         if choice.is_estimated:
-            number = _fastest_within(choice, {value.position for value in values}, request, task_fraction)
+            number = _fastest_within(values, request, task_fraction)
         else:
             number = _first_within(choice.algorithms, task_fraction * request.memory, request)
         if number:
@@ -76,49 +76,60 @@ def _first_within(algorithms: Sequence[Algorithm], task_bytes: float, request: R
     return min(_allowed(algorithms, request), key=drawbacks)
 
 
-class _Drawbacks(NamedTuple):
-    """What speaks against an algorithm, with the gravest first."""
-
-    excess_bytes: float
-    must_stream_results: bool
-    seconds: float
-
-
-def _fastest_within(choice: Choice, wanted: Collection[int], request: Request, task_fraction: float) -> int:
-    """Return the algorithm that is estimated to be the fastest of those that fit, or else the leanest.
+def _fastest_within(wanted: Sequence[AlgorithmAlternatives], request: Request, task_fraction: float) -> int:
+    """Return the algorithm that is estimated to be the fastest for these results, of those that fit or are leanest.
 
     An estimate counts the intermediates too, so at the first fraction it may take all of the budget.
     """
     limit = request.memory * task_fraction / TASK_FRACTIONS[0]
-    on_symbols = choice.on([Source(view.value.shape, view.dtype, None) for view in choice.operands])
-    positions = _positions_that_count(choice, wanted)
-    rated: dict[int, _Drawbacks] = {}
+    estimates: dict[int, Estimate] = {}
+    for number, latest in _estimates(wanted, request, task_fraction):
+        is_promising = _is_promising(latest, list(estimates.values()), limit, request)
+        estimates[number] = latest
+        if not is_promising:
+            break
+    limit = max(limit, _NEARLY_AS_LEAN * min(each.least_bytes for each in estimates.values()))
+
+    def drawbacks(number: int) -> tuple[bool, bool, float]:
+        estimated = estimates[number]
+        return estimated.least_bytes > limit, estimated.bytes_without_storage > limit, estimated.seconds
+
+    return min(estimates, key=drawbacks)
+
+
+def _estimates(
+    wanted: Sequence[AlgorithmAlternatives], request: Request, task_fraction: float
+) -> Iterator[tuple[int, Estimate]]:
+    """Yield the number and the estimate of each algorithm that may be taken, for operands that are symbols."""
+    symbols = [Source(view.value.shape, view.dtype, None) for view in wanted[0].operands]
+    on_symbols = [value.on(symbols) for value in wanted]
+    choice = on_symbols[0].choice
+    # The factors of two runs should go together, so all count, wanted or not. Only the long ones of a tall matrix do
+    # not, whose algorithms agree on their signs.
+    sizes = [value.nbytes for value in choice.results(0)]
+    square_bytes = min((value.nbytes for value in choice.results(0) if len(value.shape) > 1), default=math.inf)
+    short = [position for position, nbytes in enumerate(sizes) if nbytes < _LEAST_TALLNESS * square_bytes]
     for number in _allowed(choice.algorithms, request):
-        results = [on_symbols.results(number)[position] for position in positions]
+        results = [choice.results(number)[position] for position in short]
+        results += [value.path(number) for value in on_symbols if value.position not in short]
         traced = Builder({}, {}).build(results, fuse)
         if inner_paths := first_algorithms(traced.alternatives, request, task_fraction):
             traced = Builder({}, inner_paths).build(results, fuse)
-        seconds, least_bytes, bytes_with_results = estimate(traced.program, request.topology)
-        rated[number] = _Drawbacks(max(least_bytes - limit, 0), bytes_with_results > limit, seconds)
-        # Later algorithms have more steps, unless this one has algorithms within it.
-        if not inner_paths and _is_search_over(min(rated.values()), rated[number], len(traced.program.steps), request):
-            break
-    return min(rated, key=rated.__getitem__)
+        estimated = estimate(traced.program, request.topology, request.may_spill)
+        # Later algorithms have more steps, but not than those within this one.
+        yield number, estimated._replace(steps=0) if inner_paths else estimated
 
 
-def _positions_that_count(choice: Choice, wanted: Collection[int]) -> list[int]:
-    """Return all results but those that are huge and not wanted. So runs for different factors choose alike."""
-    operand_bytes = sum(view.value.nbytes for view in choice.operands)
-    sizes = enumerate(value.nbytes for value in choice.results(0))
-    return [position for position, nbytes in sizes if position in wanted or nbytes <= _HUGE_RESULT * operand_bytes]
-
-
-def _is_search_over(best: _Drawbacks, latest: _Drawbacks, steps: int, request: Request) -> bool:
-    """Return whether an algorithm of more steps than the latest has little chance against the best."""
-    if best.excess_bytes or best.must_stream_results:
+def _is_promising(latest: Estimate, earlier: Sequence[Estimate], limit: float, request: Request) -> bool:
+    """Return whether an algorithm of still more steps than the latest could be the best."""
+    fitting = [each.seconds for each in (*earlier, latest) if each.bytes_without_storage <= limit]
+    if fitting and planning_seconds(latest.steps + _LEAST_FURTHER_STEPS, request.topology) > min(fitting):
         return False
-    is_past_the_best = steps > _MANY_STEPS and latest > best
-    return is_past_the_best or planning_seconds(steps + _LEAST_FURTHER_STEPS, request.topology) > best.seconds
+    if latest.steps <= _MANY_STEPS or not earlier:
+        return True
+    if fitting:
+        return latest.seconds <= min(fitting)
+    return latest.least_bytes * _NEARLY_AS_LEAN < earlier[-1].least_bytes or earlier[-1].steps <= _MANY_STEPS
 
 
 def _allowed(algorithms: Sequence[Algorithm], request: Request) -> range:

@@ -1,7 +1,7 @@
 """The kernels of the QR factorisation of a tall matrix by blocks of rows.
 
-The Q of a block is `I - V @ S`, cut to the block's columns. V has the Householder vectors, and S is a square. The *basis*
-that stands for Q has the rows of S, and then those of V. Multiplying Q out would add a fifth to the flops of an SVD.
+The Q of a block is `I - V @ S`, cut to the block's columns. V has the Householder vectors, and S is a square. The
+*basis* that stands for Q has the rows of S, and then those of V. Multiplying Q out would add a fifth to the flops.
 """
 
 from collections.abc import Sequence
@@ -86,35 +86,68 @@ class FactorBlocks:
 
 
 @dataclass(frozen=True, slots=True)
-class Expand:
-    """Multiplies each block's Q by its own rows of a small matrix. The rows that no block has are given.
-
-    Its first tile has the bases. If `matrix_axes` is set, it has the matrix instead, and the blocks are factored again.
-    """
+class _Unfolding:
+    """Makes the rows of a box from the blocks that it touches. The rows that no block has are its last tile."""
 
     blocks: RowBlocks
-    matrix_axes: Axes | None
     is_transposed: bool
 
-    def __call__(self, box: Box, source: Array, weights: Array, *others: Array) -> Array:
+    def __call__(self, box: Box, *operands: Array) -> Array:
         rows, columns, *_ = box
-        numbers = self.blocks.touched_by(rows)
-        weights = weights.reshape(len(numbers), -1, len(columns))
         shape = (len(rows), len(columns))
-        result = tiles.empty(shape[::-1], weights).T if self.is_transposed else tiles.empty(shape, weights)
+        result = tiles.empty(shape[::-1], operands[0]).T if self.is_transposed else tiles.empty(shape, operands[0])
         if skipped := clip_range(rows, 0, self.blocks.skipped):
-            copy(others[-1], result[: len(skipped)])
-        for position, number in enumerate(numbers):
+            copy(operands[-1], result[: len(skipped)])
+        for position, number in enumerate(self.blocks.touched_by(rows)):
             own = self.blocks.rows_of(number)
             if wanted := clip_range(rows, own.start, own.stop):
-                if self.matrix_axes is None:
-                    basis = source[position].T
-                else:
-                    matrix = permute(source, self.matrix_axes)
-                    basis = _basis_again(matrix, own, self.blocks.start(numbers.start), others[0][position])
                 target = result[wanted.start - rows.start : wanted.stop - rows.start]
-                _multiply_rows(basis, wanted.start - own.start, weights[position], target)
+                self._fill(target, position, wanted.start - own.start, operands)
         return result.T if self.is_transposed else result
+
+    def _fill(self, target: Array, position: int, first_row: int, operands: Sequence[Array]) -> None:
+        """Write a block's rows from this one on. The block has this position in the tiles."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, slots=True)
+class Expand(_Unfolding):
+    """Multiplies each block's Q by its own rows of a small matrix. It takes the bases, and those weights."""
+
+    def _fill(self, target: Array, position: int, first_row: int, operands: Sequence[Array]) -> None:
+        bases, weights, *_ = operands
+        _multiply_rows(bases[position].T, first_row, _square_at(weights, position, bases.shape[1]), target)
+
+
+@dataclass(frozen=True, slots=True)
+class JoinBlocks(_Unfolding):
+    """Lays the results of `ExpandAgain` end to end."""
+
+    def _fill(self, target: Array, position: int, first_row: int, operands: Sequence[Array]) -> None:
+        copy(operands[0][position, first_row : first_row + len(target)], target)
+
+
+@dataclass(frozen=True, slots=True)
+class ExpandAgain:
+    """Does as `Expand` does, but factors each block anew. Its boxes are whole blocks, so none is factored twice."""
+
+    blocks: RowBlocks
+    axes: Axes
+
+    def __call__(self, box: Box, tile: Array, weights: Array, triangles: Array) -> Array:
+        numbers, columns, *_ = box
+        matrix = permute(tile, self.axes)
+        products = tiles.zeros((len(numbers), self.blocks.height, len(columns)), weights)
+        for position, number in enumerate(numbers):
+            rows = self.blocks.rows_of(number)
+            basis = _basis_again(matrix, rows, self.blocks.start(numbers.start), triangles[position])
+            _multiply_rows(basis, 0, _square_at(weights, position, matrix.shape[1]), products[position, : len(rows)])
+        return products
+
+
+def _square_at(weights: Array, position: int, side: int) -> Array:
+    """Return the rows of the weights that go with one block's R."""
+    return weights[position * side : (position + 1) * side]
 
 
 def _multiply_rows(basis: Array, first_row: int, weights: Array, target: Array) -> None:

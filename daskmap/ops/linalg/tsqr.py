@@ -8,7 +8,7 @@ products of the others, so LAPACK gives the short matrix the signs that it would
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from daskmap.kernels.linalg.tsqr import Expand, FactorBlocks, RowBlocks
+from daskmap.kernels.linalg.tsqr import Expand, ExpandAgain, FactorBlocks, JoinBlocks, RowBlocks
 from daskmap.ops.indexing.slices import slice_along
 from daskmap.ops.joining import concatenate
 from daskmap.ops.linalg.steps import StepBuilder, as_matrix
@@ -78,26 +78,34 @@ class Tree:
 
     def _expand(self, level: _Level, weights: View, top: View | None, is_transposed: bool) -> View:
         blocks = level.blocks
-        step = StepBuilder("expand blocks", self._dtype)
+        step = StepBuilder("expand blocks" if level.bases else "join blocks", self._dtype)
         row = step.index(blocks.rows, Role.PARALLEL)
-        column = step.index(weights.shape[1], Role.PARALLEL if level.bases else Role.WHOLE)
-        inner = step.index(self._columns)
-
-        def blocks_of(extent: int) -> Groups:
-            return Groups(row, blocks.rows, extent, blocks.count)
-
-        multiply_adds: float = blocks.rows * self._columns * weights.shape[1]
+        column = step.index(weights.shape[1], Role.PARALLEL)
+        block = Groups(row, blocks.rows, blocks.count, blocks.count)
         if level.bases:
-            step.read(level.bases, blocks_of(blocks.count), inner, step.index(level.bases.shape[2]))
+            step.read(level.bases, block, *map(step.index, level.bases.shape[1:]))
+            step.read(weights, Groups(row, blocks.rows, weights.shape[0], blocks.count), column, copies=2)
         else:
-            step.read_as_stored(level.matrix, blocks_of(blocks.rows), inner, copies=1)
-            multiply_adds += 1.5 * _SLOWDOWN * blocks.rows * self._columns**2
-        step.read(weights, blocks_of(weights.shape[0]), column, copies=2)
-        if not level.bases:
-            step.read(level.triangles, blocks_of(blocks.count), step.index(self._columns), inner, copies=6)
+            step.read(self._expand_again(level, weights), block, step.index(blocks.height), column)
         if top:
             step.read(top, Clipped(row, 0, self._columns), column)
         step.write(*((column, row) if is_transposed else (row, column)))
-        kernel = Expand(blocks, None if level.bases else level.matrix.axes, is_transposed)
-        (expanded,) = step.finish(kernel, multiply_adds)
+        if level.bases:
+            (expanded,) = step.finish(Expand(blocks, is_transposed), blocks.rows * self._columns * weights.shape[1])
+        else:
+            (expanded,) = step.finish(JoinBlocks(blocks, is_transposed))
         return expanded.select([1, 0]) if is_transposed else expanded
+
+    def _expand_again(self, level: _Level, weights: View) -> View:
+        blocks = level.blocks
+        step = StepBuilder("expand blocks anew", self._dtype)
+        block = step.index(blocks.count, Role.PARALLEL)
+        column = step.index(weights.shape[1])
+        inner = step.index(self._columns)
+        step.read_as_stored(level.matrix, Groups(block, blocks.count, blocks.rows, blocks.count), inner, copies=1)
+        step.read(weights, Groups(block, blocks.count, weights.shape[0], blocks.count), column, copies=2)
+        step.read(level.triangles, block, step.index(self._columns), inner, copies=6)
+        step.write(block, step.index(blocks.height), column)
+        multiply_adds = blocks.rows * self._columns * (1.5 * self._columns + weights.shape[1])
+        (products,) = step.finish(ExpandAgain(blocks, level.matrix.axes), multiply_adds, _SLOWDOWN)
+        return products

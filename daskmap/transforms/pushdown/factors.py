@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from daskmap.kernels.linalg.tsqr import Expand
+from daskmap.kernels.linalg.tsqr import Expand, ExpandAgain, JoinBlocks
 from daskmap.ops.indexing import slice_value
 from daskmap.program.box import Box, shape_of, whole
 from daskmap.program.values import AlgorithmAlternatives, OpResult, Value, result
@@ -13,14 +13,14 @@ Push = Callable[[Value, Sequence[Value]], Value]
 """Pushes the slices of an expression down, and leaves some values as they are."""
 
 _COLUMN = 1
-"""The index of `Expand` along the columns of its weights."""
+"""The index along the columns of the weights, in each step that expands them."""
 
 
 def factor_rule_for(value: Value, push: Push) -> Rule | None:
-    """Return the rule of a factor, or of the last step of a tall factor. Any other value has none."""
+    """Return the rule of a factor, or of the last steps of a tall factor. Any other value has none."""
     if isinstance(value, AlgorithmAlternatives) and value.choice.is_estimated:
         return FactorRule(value, push)
-    if isinstance(value, OpResult) and isinstance(value.op.kernel, Expand):
+    if isinstance(value, OpResult) and isinstance(value.op.kernel, Expand | ExpandAgain | JoinBlocks):
         return ColumnRule(value)
     return None
 
