@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-import scipy.sparse
+import scipy.sparse.linalg
 from linalg_cases import adjoint, gaussian, general, hermitian, made_by_workers
 from places import Place
 
@@ -89,13 +89,42 @@ def test_a_function_that_returns_complex_vectors_gets_them():
     assert_eigenpairs(matrix, "LA", *dm.compute(*dm.linalg.eigsh(lambda block: matrix @ block, 2, n=40)))
 
 
-def test_each_result_says_so_if_it_has_not_converged_and_a_good_start_needs_no_trips():
+def test_each_result_says_so_if_it_has_not_converged():
     matrix = hermitian((SIDE, SIDE), "even")
     for result in dm.linalg.eigsh(matrix, 2, maxiter=1):
         with pytest.raises(np.linalg.LinAlgError, match=r"eigsh did not converge in 1 trips.*Raise maxiter"):
             result.compute()
-    start = np.linalg.eigh(matrix).eigenvectors[:, -2:]
-    assert_eigenpairs(matrix, "LA", *dm.compute(*dm.linalg.eigsh(matrix, 2, v0=start, maxiter=1)))
+
+
+def test_a_start_that_is_another_eigenvector_does_not_end_the_search():
+    matrix = np.diag(np.arange(1.0, 101))
+    assert_eigenpairs(matrix, "LA", *dm.compute(*dm.linalg.eigsh(matrix, 1, v0=np.eye(100)[80])))
+    assert_triples(matrix, *dm.compute(*dm.linalg.svds(matrix, 1, v0=np.eye(100)[98])))
+
+
+def test_a_good_start_saves_trips():
+    matrix = np.diag(np.linspace(0, 1, 100))
+    assert_eigenpairs(matrix, "LA", *dm.compute(*dm.linalg.eigsh(matrix, 1, v0=np.eye(100)[99], maxiter=60)))
+    with pytest.raises(np.linalg.LinAlgError):
+        dm.linalg.eigsh(matrix, 1, maxiter=60).eigenvalues.compute()
+
+
+@pytest.mark.parametrize(
+    "spectrum", [np.r_[-1.02, np.linspace(0, 1, 99)], np.r_[np.linspace(-1, 0, 95), np.linspace(0.99, 0.994, 5)]]
+)
+def test_the_largest_magnitudes_are_found_at_either_end(spectrum):
+    assert_eigenpairs(np.diag(spectrum), "LM", *dm.compute(*dm.linalg.eigsh(np.diag(spectrum), 3, "LM")))
+
+
+def test_a_dominant_value_leaves_the_others_their_digits():
+    matrix = gaussian((2000, 100), "float32") + 1000
+    np.testing.assert_allclose(dm.linalg.svds(matrix, 3).S.compute(), np.linalg.svdvals(matrix)[:3], rtol=1e-3)
+
+
+@pytest.mark.parametrize("matrix", [gaussian((10, 10)), gaussian((40, 40)), np.full((40, 40), np.nan)])
+def test_eigsh_says_if_the_matrix_is_not_hermitian(matrix):
+    with pytest.raises(np.linalg.LinAlgError, match="not Hermitian"):
+        dm.linalg.eigsh(matrix, 3).eigenvalues.compute()
 
 
 @pytest.mark.parametrize(
@@ -104,6 +133,7 @@ def test_each_result_says_so_if_it_has_not_converged_and_a_good_start_needs_no_t
         (lambda: dm.linalg.eigsh(np.eye(5), 6), ValueError, "k must be from 1 to 5"),
         (lambda: dm.linalg.eigsh(np.eye(5), 2, "SM"), ValueError, "which must be"),
         (lambda: dm.linalg.eigsh(np.ones((5, 4)), 2), np.linalg.LinAlgError, "square"),
+        (lambda: dm.linalg.eigsh(scipy.sparse.linalg.aslinearoperator(np.eye(5)), 2, n=5), TypeError, "traces"),
         (lambda: dm.linalg.eigsh(lambda x: x, 2), TypeError, "needs n="),
         (lambda: dm.linalg.eigsh(lambda x: x[1:], 2, n=9), ValueError, "returned"),
         (lambda: dm.linalg.eigsh(np.eye(5), 2, v0=np.ones(4)), ValueError, "v0 needs 5 rows"),

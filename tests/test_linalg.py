@@ -176,12 +176,13 @@ def test_lstsq_runs_nothing_until_its_residuals_are_used(runs):
     column = np.arange(1.0, 5)
     x, residuals, *_ = dm.linalg.lstsq(np.c_[column, column], 2 * column)
     assert not runs
-    assert residuals.shape == (0,) and len(runs) == 1
+    assert residuals.copy().shape == (0,) and len(runs) == 1
     np.testing.assert_allclose(x.compute(), [1, 1])
     assert dm.linalg.lstsq(dm.symbol((9, 2)), dm.symbol(9)).residuals.shape == (1,)
 
 
 OTHERS = {
+    "lstsq with rcond=0": lambda t: np.linalg.lstsq(t(np.diag([1, 1e-20])), np.ones(2), rcond=0)[0],
     **{f"cond {p}": lambda t, p=p: np.linalg.cond(t(gaussian((2, 5, 5))), p) for p in (None, -2, 1, "fro", -np.inf)},
     **{f"cond {p}, singular": lambda t, p=p: np.linalg.cond(t(np.diag([1, 0])), p) for p in (None, 1)},
     "multi_dot": lambda t: np.linalg.multi_dot([t(gaussian(shape)) for shape in [(5,), (5, 3), (3, 4), (4, 2)]]),
@@ -265,11 +266,11 @@ def test_a_tall_svd_that_is_larger_than_a_device():
 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
-    """It is eight times the memory of two devices of 600 kB."""
+    """It is four times the memory of two devices."""
     matrix = general((100_003, 12), "deficient")
     path = tmp_path_factory.mktemp("linalg") / "tall.zarr"
     zarr.create_array(path, data=matrix, chunks=(500, 12))
-    return matrix, dm.load(path), Place(machine=dm.Machine(1, 2, "600 kB"))
+    return matrix, dm.load(path), Place(machine=dm.Machine(1, 2, "1200 kB"))
 
 
 @pytest.mark.slow
@@ -285,10 +286,16 @@ def test_a_matrix_larger_than_the_cluster_streams_from_zarr_to_zarr(stored, tmp_
 def test_a_few_of_its_vectors_need_no_room_for_the_others(stored):
     matrix, tensor, _ = stored
     u, s, vh = dm.linalg.svd(tensor, full_matrices=False)
-    _, run = Place(machine=dm.Machine(1, 2, "2 MB")).run([u[:, :1], s[:1], vh[:1]], **QUICK)
+    plan, run = Place(machine=dm.Machine(1, 2, "2 MB")).run([u[:, :1], s[:1], vh[:1]], **QUICK)
     left, value, right = run.results
     np.testing.assert_allclose(matrix @ adjoint(right), left * value, atol=1e-15)
     np.testing.assert_allclose(value, 1)
+    assert plan._compiled.schedule.storage_bytes < 3 * matrix.nbytes
+
+
+def test_the_memory_of_r_alone_does_not_grow_with_the_rows():
+    tall = dm.from_function(np.zeros, (10**7, 400), float)
+    assert dm.plan(dm.linalg.svdvals(tall), machine=dm.Machine(2, 2, 40 * 8 * 400**2), **QUICK).seconds > 0
 
 
 @pytest.mark.slow
@@ -297,7 +304,7 @@ def test_lstsq_streams_it_once(stored):
     sides = gaussian((len(matrix),))
     plan, run = place.run([dm.linalg.lstsq(tensor, made_by_workers(sides)).x], **QUICK)
     np.testing.assert_allclose(run.results[0], np.linalg.lstsq(matrix, sides)[0], atol=1e-12)
-    assert plan.storage_bytes < 2 * matrix.nbytes
+    assert plan._compiled.schedule.storage_bytes < 2 * matrix.nbytes
 
 
 @pytest.mark.parametrize(

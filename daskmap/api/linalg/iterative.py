@@ -20,6 +20,7 @@ from daskmap.api.loops import while_loop
 from daskmap.api.numpy.grids import eye
 from daskmap.api.numpy.joining import concatenate
 from daskmap.api.numpy.sorting import argsort
+from daskmap.api.numpy.ufuncs import where
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.errors import check_limit
 from daskmap.ops.linalg.jacobi import check_converged
@@ -29,6 +30,10 @@ Multiply = Callable[[Tensor], Tensor]
 
 _DEFAULT_TRIPS = 2000
 _TOLERANCE_EXPONENT = 3 / 4
+_SETTLED = 0.01
+"""A spare vector is settled if its residual is this share of its value's distance from the wanted ones."""
+_PATIENCE = 15
+"""So many trips without a smaller residual show that rounding has set in."""
 _ORDERS: dict[str, Callable[[Tensor], Tensor]] = {"LA": operator.neg, "SA": operator.pos, "LM": lambda each: -abs(each)}
 """For each choice of eigenvalues, a key that is least for those that are wanted."""
 
@@ -41,7 +46,21 @@ class _Ritz(NamedTuple):
     values: Tensor
     residuals: Tensor
     """Their part that lies outside the basis, over the norm of the matrix."""
+    keys: Tensor
+    """They ascend, and are the values over that norm, up to their signs."""
     left_vectors: tuple[Tensor, ...] = ()
+
+
+class _Progress(NamedTuple):
+    """Each error is the largest of the residuals, as a multiple of what it may be."""
+
+    error: Tensor
+    """Beside the norm of the matrix. The iteration has failed if this ends above 1."""
+    least_strict_error: Tensor
+    """The least so far, beside each vector's own value. Rounding may keep it above 1."""
+    stale_trips: Tensor
+    """Those since that last fell."""
+    trips: Tensor
 
 
 class _State(NamedTuple):
@@ -52,8 +71,7 @@ class _State(NamedTuple):
     residuals: Tensor
     values: Tensor
     left_vectors: tuple[Tensor, ...]
-    error: Tensor
-    trips: Tensor | int
+    progress: _Progress
 
 
 def eigsh(
@@ -87,9 +105,10 @@ def eigsh(
     v0 : Tensor or array_like, shape (n,) or (n, j), optional
         Up to `k` vectors to start from. The others are random, and the same at each call.
     tol : float, optional
-        The norm of each residual, as a share of the matrix's norm. By default 2e-12, or 6e-6 in single precision.
+        The norm of each residual, as a share of its value, or else of the matrix's norm if rounding allows no better.
+        By default 2e-12, or 6e-6 in single precision.
     maxiter : int, default 2000
-        The most trips. Each multiplies the matrix with a little over `k` vectors.
+        The most trips. Each multiplies the matrix with a little over `k` vectors, or twice that for "LM".
 
     Returns
     -------
@@ -108,15 +127,20 @@ def eigsh(
     if which not in _ORDERS:
         raise ValueError(f"eigsh: which must be 'LA', 'SA' or 'LM', not {which!r}.")
     multiply, side, working = _as_function(a, n, dtype)
-    search = _Search("eigsh", side, k, working, v0, tol, maxiter)
+    search = _Search("eigsh", side, k, working, v0, tol, maxiter, ends=2 if which == "LM" else 1)
 
     def extract(basis: Tensor, image: Tensor) -> _Ritz:
         projected = basis.conj().T @ image
-        values, vectors = eigh((projected + projected.conj().T) / 2)
-        best = argsort(_ORDERS[which](values))[: search.width]
+        values, vectors = eigh(_hermitian_part(projected))
+        if which == "LM" and len(values) > search.width:  # Either end may turn out to be the larger, so both are kept.
+            ends = np.r_[: search.width // 2, -search.width // 2 : 0]
+            values, vectors = values[ends], vectors[:, ends]
+        scale = largest_magnitude(values)
+        keys = _ORDERS[which](values) / scale
+        best = argsort(keys)[: search.width]
         weights = vectors[:, best]
         residuals = image @ weights - basis @ (projected @ weights)
-        return _Ritz(weights, values[best], residuals / largest_magnitude(values))
+        return _Ritz(weights, values[best], residuals / scale, keys[best])
 
     values, vectors, *_ = search.run(multiply, extract)
     ascending = argsort(values)
@@ -172,11 +196,21 @@ def svds(
         best = slice(search.width)
         back = multiply_by_adjoint(left[:, best])
         residuals = back - basis @ (basis.conj().T @ back)
-        return _Ritz(right[best].conj().T, values[best], residuals / largest_magnitude(values), (left[:, best],))
+        scale = largest_magnitude(values)
+        return _Ritz(right[best].conj().T, values[best], residuals / scale, -values[best] / scale, (left[:, best],))
 
     values, shorter, longer = search.run(multiply, extract)
     left, right = (shorter, longer) if is_wide else (longer, shorter)
     return SVDResult(left, values, right.conj().T)
+
+
+def _hermitian_part(square: Tensor) -> Tensor:
+    """Return the matrix without its rounding errors. The run raises if it differs by more from its adjoint."""
+    adjoint = square.conj().T
+    asymmetry = abs(square - adjoint).max() / largest_magnitude(square)
+    tolerance = float(np.finfo(square.dtype).eps) ** (1 / 3)
+    message = "eigsh: the matrix is not Hermitian, or it holds a NaN or an infinity"
+    return Tensor(check_converged(view_of((square + adjoint) / 2), view_of(asymmetry), tolerance, message))
 
 
 def _working_dtype(dtype: DType) -> DType:
@@ -198,6 +232,8 @@ def _as_function(a: TensorLike | Multiply, side: int | None, dtype: DTypeLike | 
             raise np.linalg.LinAlgError(f"eigsh takes a square matrix of side n, and this has shape {matrix.shape}")
         working = _working_dtype(np.result_type(matrix.dtype, matrix.dtype if dtype is None else dtype))
         return lambda block: (matrix @ block).todense(), matrix.shape[0], working
+    if hasattr(a, "matvec"):
+        raise TypeError("eigsh traces its function on Tensors, which a LinearOperator cannot take.")
     if side is None:
         raise TypeError("eigsh: a function needs n=, the side of its matrix")
 
@@ -212,11 +248,20 @@ def _as_function(a: TensorLike | Multiply, side: int | None, dtype: DTypeLike | 
 
 
 class _Search:
-    """The iteration for `count` vectors of some length. A few more go with them, which speeds the last ones."""
+    """The iteration for `count` vectors of some length. Some *spare* ones go with them, to speed the last."""
 
     def __init__(
-        self, caller: str, length: int, count: int, dtype: DType, start: TensorLike, tol: float | None, trips: int
+        self,
+        caller: str,
+        length: int,
+        count: int,
+        dtype: DType,
+        start: TensorLike,
+        tol: float | None,
+        trips: int,
+        ends: int = 1,
     ) -> None:
+        """It pursues so many `ends` of the spectrum."""
         self._count = operator.index(count)
         self._trips = operator.index(trips)
         self._tolerance = float(np.finfo(dtype).eps ** _TOLERANCE_EXPONENT if tol is None else tol)
@@ -229,7 +274,7 @@ class _Search:
         self._length = length
         self._dtype = dtype
         self._start = None if start is None else self._check_start(asarray(start))
-        self.width = self._count + max(self._count // 4, 1)
+        self.width = ends * (self._count + max(self._count // 4, 1))
         """The number of vectors in a block."""
 
     def _check_start(self, start: Tensor) -> Tensor:
@@ -249,14 +294,14 @@ class _Search:
             ritz = extract(identity, multiply(identity))
             return [each[..., wanted] for each in (ritz.values, ritz.weights, *ritz.left_vectors)]
 
-        def restart(basis: Tensor, image: Tensor, trips: Tensor | int) -> _State:
+        def restart(basis: Tensor, image: Tensor, before: _Progress | None) -> _State:
             ritz = extract(basis, image)
             changes = ritz.weights.copy()
             changes[:width] = 0
             directions = qr(concatenate([ritz.weights, changes], axis=1)).Q[:, width:]
             kept = concatenate([ritz.weights, directions], axis=1)
-            error = frobenius_norm(ritz.residuals, axis=0)[wanted].max()
-            return _State(basis @ kept, image @ kept, ritz.residuals, ritz.values, ritz.left_vectors, error, trips)
+            progress = self._progress(ritz, before)
+            return _State(basis @ kept, image @ kept, ritz.residuals, ritz.values, ritz.left_vectors, progress)
 
         def improve(state: _State) -> _State:
             basis, triangle = qr(concatenate([state.basis, state.residuals], axis=1))
@@ -264,14 +309,30 @@ class _Search:
             # The old columns were orthonormal but for rounding, so this triangle is nearly a diagonal of ones.
             old_image = state.image @ solve_triangular(triangle[old, old], eye(2 * width, dtype=self._dtype))
             image = concatenate([old_image, multiply(basis[:, old.stop :])], axis=1)
-            return restart(basis, image, state.trips + 1)
+            return restart(basis, image, state.progress)
 
         def goes_on(state: _State) -> Tensor:
-            return (state.error > self._tolerance) & (state.trips < self._trips)
+            error, strict_error, stale_trips, trips = state.progress
+            can_improve = (strict_error > 1) & (stale_trips < _PATIENCE)
+            return ((error > 1) | can_improve) & (trips < self._trips)
 
         basis = qr(self._first_vectors(3 * width)).Q
-        last = while_loop(goes_on, improve, restart(basis, multiply(basis), 0))
-        return [self._checked(each[..., wanted], last.error) for each in (last.values, last.basis, *last.left_vectors)]
+        last = while_loop(goes_on, improve, restart(basis, multiply(basis), None))
+        results = (last.values, last.basis, *last.left_vectors)
+        return [self._checked(each[..., wanted], last.progress.error) for each in results]
+
+    def _progress(self, ritz: _Ritz, before: _Progress | None) -> _Progress:
+        """Spare vectors must settle too. Until then one of them could still overtake those that seem to be wanted."""
+        norms = frobenius_norm(ritz.residuals, axis=0)
+        leeway = _SETTLED * (ritz.keys - ritz.keys[self._count - 1])
+        error = (norms / leeway.clip(self._tolerance)).max()
+        strict = (self._tolerance * abs(ritz.keys)).clip(float(np.finfo(self._dtype).eps))
+        strict_error = (norms / leeway.clip(strict)).max()
+        if before is None:
+            return _Progress(error, strict_error, stale_trips=asarray(0), trips=asarray(0))
+        has_fallen = strict_error < before.least_strict_error
+        least = where(has_fallen, strict_error, before.least_strict_error)
+        return _Progress(error, least, where(has_fallen, 0, before.stale_trips + 1), before.trips + 1)
 
     def _first_vectors(self, count: int) -> Tensor:
         vectors = (random((self._length, count), seed=0) - 0.5).astype(self._dtype)
@@ -281,7 +342,7 @@ class _Search:
 
     def _checked(self, result: Tensor, error: Tensor) -> Tensor:
         message = (
-            f"{self._caller} did not converge in {self._trips} trips: a residual is {{error:.1e}} of the norm, "
-            "and tol is {tolerance:.1e}. Raise maxiter or tol. The matrix must be finite, and for eigsh Hermitian."
+            f"{self._caller} did not converge in {self._trips} trips: a residual is {{error:.3g}} times what "
+            f"tol={self._tolerance:.1e} allows. Raise maxiter or tol."
         )
-        return Tensor(check_converged(view_of(result), view_of(error), self._tolerance, message))
+        return Tensor(check_converged(view_of(result), view_of(error), 1, message))

@@ -7,6 +7,7 @@ import numpy as np
 
 from daskmap.api.data_shapes import compute_for_shape, has_data
 from daskmap.api.dispatch import implements
+from daskmap.api.handles import Handle
 from daskmap.api.inputs import asarray
 from daskmap.api.linalg.factorisations import svd, svdvals
 from daskmap.api.linalg.norms import norm
@@ -36,16 +37,21 @@ class LstsqResult(NamedTuple):
 class _Deferred(Tensor):
     """A Tensor whose shape depends on data. It is found when the Tensor is first used, so most programs never pay."""
 
-    def __init__(self, make: Callable[[], Tensor]) -> None:
-        super(Tensor, self).__init__()
-        self._make = make
+    __slots__ = ()
+
+    @classmethod
+    def of(cls, make: Callable[[], Tensor]) -> Tensor:
+        deferred = cls.__new__(cls)
+        Handle.__init__(deferred)
+        vars(deferred)["_make"] = make
+        return deferred
 
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
             if name == "_view":
                 Tensor.__init__(self, view_of(vars(self)["_make"]()))
-                del self._make
+                del vars(self)["_make"]
                 return self._view
             return super().__getattr__(name)
 
@@ -90,7 +96,7 @@ def lstsq(a: TensorLike, b: TensorLike, rcond: float | None = None) -> LstsqResu
     trial_x, _, _, trial_s = np.linalg.lstsq(np.ones((1, 1), matrix.dtype), np.ones(1, given.dtype))
     rows, columns = matrix.shape
     precision = np.finfo(FLOAT64).eps
-    share = precision * max(rows, columns) if rcond is None else rcond if 0 <= rcond < 1 else precision
+    share = precision * max(rows, columns) if rcond is None else rcond if 0 < rcond < 1 else precision
     matrix, sides = _fewest_rows(matrix, given[:, None] if given.ndim == 1 else given)
 
     left, values, right = svd(matrix, full_matrices=False)
@@ -105,8 +111,8 @@ def lstsq(a: TensorLike, b: TensorLike, rcond: float | None = None) -> LstsqResu
 
     return LstsqResult(
         x=(solution[:, 0] if given.ndim == 1 else solution).astype(trial_x.dtype),
-        residuals=_Deferred(residuals) if rows > columns else squares[:0],
-        rank=rank,
+        residuals=_Deferred.of(residuals) if rows > columns else squares[:0],
+        rank=rank.copy(),
         s=values.astype(trial_s.dtype),
     )
 

@@ -15,7 +15,7 @@ from daskmap.api.numpy.products import diagonal
 from daskmap.api.tensor import Tensor, view_of
 from daskmap.kernels.linalg.whole import Lapack
 from daskmap.ops.linalg.elimination import qr_panels
-from daskmap.ops.linalg.tsqr import Tree
+from daskmap.ops.linalg.tsqr import Tree, shorten
 from daskmap.ops.linalg.whole import on_whole_matrices
 from daskmap.program.box import Shape
 from daskmap.program.op import DType
@@ -42,14 +42,16 @@ def qr_forms(shape: Shape, mode: str) -> Iterator[Form]:
 def triangle_forms(*shapes: Shape) -> Iterator[Form]:
     rows = shapes[0][0]
     columns = sum(shape[1] for shape in shapes)
-    yield from (partial(_triangle_by_tree, count) for count in _leaf_counts(rows, columns))
+    if any(_leaf_counts(rows, columns)):
+        yield _triangle_by_tree
     yield from (partial(_triangle_by_panels, width) for width in panel_widths(min(rows, columns)))
 
 
 def svd_forms(shape: Shape, full_matrices: bool = False, compute_uv: bool = True) -> Iterator[Form]:
     longer, shorter = sorted(shape, reverse=True)
     if not compute_uv:
-        yield from (partial(_svdvals_by_tree, count) for count in _leaf_counts(longer, shorter))
+        if any(_leaf_counts(longer, shorter)):
+            yield _svdvals_by_tree
         yield from (partial(_svdvals_by_jacobi, pairs) for pairs in _pair_counts(shorter))
         return
     thin = list(_tree_forms(_svd_by_tree, longer, shorter))
@@ -95,18 +97,17 @@ def _as_tall(matrix: Tensor) -> Tensor:
 
 
 def _qr_by_tree(count: int, keeps_bases: bool, dtype: DType, matrix: Tensor) -> list[Tensor]:
-    tree = Tree([view_of(matrix)], count, dtype, keeps_bases)
+    tree = Tree(view_of(matrix), count, dtype, keeps_bases)
     basis, triangle = _whole("qr", tree.short, mode="reduced")
     return [Tensor(tree.expand(basis)), Tensor(triangle)]
 
 
-def _triangle_by_tree(count: int, dtype: DType, *matrices: Tensor) -> list[Tensor]:
-    tree = Tree(list(map(view_of, matrices)), count, dtype, keeps_bases=False)
-    return list(map(Tensor, _whole("qr", tree.short, mode="r")))
+def _triangle_by_tree(dtype: DType, *matrices: Tensor) -> list[Tensor]:
+    return list(map(Tensor, _whole("qr", shorten(list(map(view_of, matrices)), dtype), mode="r")))
 
 
 def _svd_by_tree(count: int, keeps_bases: bool, dtype: DType, matrix: Tensor) -> list[Tensor]:
-    tree = Tree([view_of(_as_tall(matrix))], count, dtype, keeps_bases)
+    tree = Tree(view_of(_as_tall(matrix)), count, dtype, keeps_bases)
     if matrix.shape[0] > matrix.shape[1]:
         left, values, right = _whole("svd", tree.short, full_matrices=False)
         return [Tensor(tree.expand(left)), Tensor(values), Tensor(right)]
@@ -114,9 +115,8 @@ def _svd_by_tree(count: int, keeps_bases: bool, dtype: DType, matrix: Tensor) ->
     return [Tensor(left), Tensor(values), Tensor(tree.expand(right.select([1, 0]), is_transposed=True)).T]
 
 
-def _svdvals_by_tree(count: int, dtype: DType, matrix: Tensor) -> list[Tensor]:
-    tree = Tree([view_of(_as_tall(matrix))], count, dtype, keeps_bases=False)
-    return list(map(Tensor, _whole("svd", tree.short, compute_uv=False)))
+def _svdvals_by_tree(dtype: DType, matrix: Tensor) -> list[Tensor]:
+    return list(map(Tensor, _whole("svd", shorten([view_of(_as_tall(matrix))], dtype), compute_uv=False)))
 
 
 # By panels

@@ -14,10 +14,10 @@ class CheckConverged:
 
     tolerance: float
     message: str
-    """It may have the fields `error` and `tolerance`."""
+    """It may have the field `error`."""
 
     def __call__(self, box: Box, tile: Array, error: Array) -> Array:
         reached = error.item()
         if not reached <= self.tolerance:
-            raise np.linalg.LinAlgError(self.message.format(error=reached, tolerance=self.tolerance))
+            raise np.linalg.LinAlgError(self.message.format(error=reached))
         return tile

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from daskmap.kernels.arithmetic import combine
-from daskmap.kernels.arrays import aligned_empty, on_gpu, permute
+from daskmap.kernels.arrays import aligned_empty, namespace_of, on_gpu, permute
 from daskmap.kernels.formula import fill
 from daskmap.kernels.linalg import tiles
 from daskmap.kernels.transfer import to_device
@@ -19,6 +19,9 @@ from daskmap.program.access import Axes
 from daskmap.program.box import Box, clip_range
 from daskmap.program.op import Array, DType
 
+_SLAB_ELEMENTS = 1 << 20
+_SLAB_SQUARES = 32
+"""A slab has at least so many times the rows of the triangle that is factored again with it."""
 _ROUNDING_ERRORS = 256
 """Two triangles agree if they differ by at most so many units in the last place of their largest element."""
 
@@ -48,15 +51,50 @@ class RowBlocks:
         return range(first, last + 1)
 
 
-def _factor_block(matrices: Sequence[Array], rows: range, first_row: int, basis: Array) -> Array:
-    """Factor some rows of matrices that stand side by side, and start at `first_row`. Fill the basis, and return R."""
-    columns = basis.shape[1]
-    vectors = basis[columns : columns + len(rows)]
+def _copy_side_by_side(matrices: Sequence[Array], rows: slice, target: Array) -> None:
     column = 0
     for matrix in matrices:
-        part = matrix[rows.start - first_row : rows.stop - first_row]
-        copy(part, vectors[:, column : column + part.shape[1]])
-        column += part.shape[1]
+        copy(matrix[rows], target[:, column : column + matrix.shape[1]])
+        column += matrix.shape[1]
+
+
+@dataclass(frozen=True, slots=True)
+class ReduceToTriangle:
+    """Gives the R of its rows of some matrices that stand side by side. It takes in a slab of rows at a time."""
+
+    blocks: RowBlocks
+    operands: tuple[Axes, ...]
+    dtype: DType
+
+    def __call__(self, box: Box, *operands: Array) -> Array:
+        matrices = list(map(permute, operands, self.operands))
+        columns = sum(matrix.shape[1] for matrix in matrices)
+        triangle = namespace_of(*operands).zeros((columns, columns), self.dtype)
+        first = max(self.blocks.skipped - self.blocks.start(box[0].start), 0)
+        slab_rows = max(_SLAB_ELEMENTS // columns, _SLAB_SQUARES * columns)
+        for start in range(first, len(matrices[0]), slab_rows):
+            stop = min(start + slab_rows, len(matrices[0]))
+            panel = tiles.empty((columns, columns + stop - start), triangle).T
+            copy(triangle, panel[:columns])
+            _copy_side_by_side(matrices, slice(start, stop), panel[columns:])
+            _, triangle = tiles.factor_reflectors(panel)
+        return triangle
+
+
+def merge_triangles(first: tuple[Array, ...], second: tuple[Array, ...]) -> tuple[Array, ...]:
+    """Return the R of two triangles, one above the other. Their order changes only its signs."""
+    side = len(first[0])
+    panel = tiles.empty((side, 2 * side), first[0]).T
+    copy(first[0], panel[:side])
+    copy(second[0], panel[side:])
+    return tiles.factor_reflectors(panel)[1:]
+
+
+def _factor_block(matrix: Array, rows: range, first_row: int, basis: Array) -> Array:
+    """Factor some rows of a matrix that starts at `first_row`. Fill the basis, and return R."""
+    columns = matrix.shape[1]
+    vectors = basis[columns : columns + len(rows)]
+    copy(matrix[rows.start - first_row : rows.stop - first_row], vectors)
     coupling, triangle = tiles.factor_reflectors(vectors)
     tiles.multiply(coupling, tiles.adjoint(vectors[:columns]), basis[:columns])
     fill(basis[columns + len(rows) :], 0)
@@ -65,23 +103,23 @@ def _factor_block(matrices: Sequence[Array], rows: range, first_row: int, basis:
 
 @dataclass(frozen=True, slots=True)
 class FactorBlocks:
-    """Gives the R of each block of its operands side by side, and if it `keeps_bases` also each transposed basis."""
+    """Gives the R of each block, and if it `keeps_bases` also each transposed basis."""
 
     blocks: RowBlocks
-    operands: tuple[Axes, ...]
+    axes: Axes
     dtype: DType
     keeps_bases: bool
 
-    def __call__(self, box: Box, *operands: Array) -> Array | tuple[Array, Array]:
+    def __call__(self, box: Box, tile: Array) -> Array | tuple[Array, Array]:
         numbers = box[0]
-        matrices = list(map(permute, operands, self.operands))
-        columns = sum(matrix.shape[1] for matrix in matrices)
-        triangles = aligned_empty((len(numbers), columns, columns), self.dtype, on_gpu(operands[0]))
+        matrix = permute(tile, self.axes)
+        columns = matrix.shape[1]
+        triangles = aligned_empty((len(numbers), columns, columns), self.dtype, on_gpu(tile))
         bases = tiles.empty((len(numbers) if self.keeps_bases else 1, columns, columns + self.blocks.height), triangles)
         first_row = self.blocks.start(numbers.start)
         for position, number in enumerate(numbers):
             basis = bases[position if self.keeps_bases else 0].T
-            copy(_factor_block(matrices, self.blocks.rows_of(number), first_row, basis), triangles[position])
+            copy(_factor_block(matrix, self.blocks.rows_of(number), first_row, basis), triangles[position])
         return (triangles, bases) if self.keeps_bases else triangles
 
 
@@ -164,7 +202,7 @@ def _multiply_rows(basis: Array, first_row: int, weights: Array, target: Array) 
 def _basis_again(matrix: Array, rows: range, first_row: int, triangle: Array) -> Array:
     """Return the basis of a block, after checking that it goes with the R that the first pass found."""
     basis = tiles.empty((len(triangle), len(triangle) + len(rows)), triangle).T
-    again = to_device(_factor_block([matrix], rows, first_row, basis), gpu=False)
+    again = to_device(_factor_block(matrix, rows, first_row, basis), gpu=False)
     first = to_device(triangle, gpu=False)
     tolerance = _ROUNDING_ERRORS * np.finfo(first.dtype).eps
     if abs(again - first).max() > tolerance * abs(first).max():

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from daskmap.ops.contraction import counted_flops_of, flops_of
 from daskmap.ops.movement import materialise
 from daskmap.program.access import Access
-from daskmap.program.op import Combine, DType, Op, OpKernel, Primitive, Role, Write, make_indices
+from daskmap.program.op import Combine, DType, MergeFunction, Op, OpKernel, Primitive, Role, Write, make_indices
 from daskmap.program.spans import Affine, Span
 from daskmap.program.values import Value, View, results
 
@@ -19,7 +19,9 @@ def as_matrix(view: View) -> View:
 class StepBuilder:
     """Collects the indices, reads and writes of one Op, whose arithmetic is in one dtype."""
 
-    def __init__(self, label: str, dtype: DType) -> None:
+    def __init__(self, label: str, dtype: DType, merge: str | MergeFunction = "add") -> None:
+        """Partial results, if an index is reduced, go to `merge`."""
+        self._merge = merge
         self._label = label
         self._dtype = dtype
         self._extents: list[int] = []
@@ -66,7 +68,7 @@ class StepBuilder:
             reads=tuple(self._reads),
             writes=tuple(self._writes),
             kernel=kernel,
-            combine=Combine("add") if Role.REDUCED in self._roles else None,
+            combine=Combine(self._merge) if Role.REDUCED in self._roles else None,
             flops=per_point * flops_of(self._dtype) * slowdown,
             counted_flops=per_point * counted_flops_of(self._dtype),
             workspace=(*self._read_workspace, *self._write_workspace),

@@ -8,7 +8,15 @@ products of the others, so LAPACK gives the short matrix the signs that it would
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from daskmap.kernels.linalg.tsqr import Expand, ExpandAgain, FactorBlocks, JoinBlocks, RowBlocks
+from daskmap.kernels.linalg.tsqr import (
+    Expand,
+    ExpandAgain,
+    FactorBlocks,
+    JoinBlocks,
+    ReduceToTriangle,
+    RowBlocks,
+    merge_triangles,
+)
 from daskmap.ops.indexing.slices import slice_along
 from daskmap.ops.joining import concatenate
 from daskmap.ops.linalg.steps import StepBuilder, as_matrix
@@ -18,6 +26,8 @@ from daskmap.program.row_spans import Groups
 from daskmap.program.spans import Clipped
 from daskmap.program.values import View
 
+_ROUND_COUNTS = (13_440, 840, 24, 2)
+"""Many numbers of devices divide these, so the blocks can follow the cuts of an operand that lies evenly."""
 _LEAST_FAN_IN = 4
 _SLOWDOWN = 1.3
 
@@ -31,24 +41,43 @@ class _Level(NamedTuple):
     bases: View | None
 
 
-class Tree:
-    """The tree over some matrices of equal height that stand side by side. It computes in one dtype."""
+def shorten(matrices: Sequence[View], dtype: DType) -> View:
+    """Return the short matrix of tall ones that stand side by side, where Q is not wanted.
 
-    def __init__(self, matrices: Sequence[View], count: int, dtype: DType, keeps_bases: bool) -> None:
+    The triangles then merge as the terms of a sum do, so the memory does not grow with the rows.
+    """
+    matrices = list(map(as_matrix, matrices))
+    rows = matrices[0].shape[0]
+    columns = sum(matrix.shape[1] for matrix in matrices)
+    most_blocks = rows // (2 * columns)
+    count = most_blocks - most_blocks % next(each for each in _ROUND_COUNTS if each <= most_blocks)
+    step = StepBuilder("reduce to triangle", dtype, merge_triangles)
+    block = step.index(count, Role.REDUCED)
+    for matrix in matrices:
+        step.read_as_stored(matrix, Groups(block, count, rows, count), step.index(matrix.shape[1]), copies=1)
+    step.write(step.index(columns), step.index(columns), copies=7)
+    kernel = ReduceToTriangle(RowBlocks(rows, count, columns), tuple(matrix.axes for matrix in matrices), dtype)
+    (triangle,) = step.finish(kernel, 1.5 * rows * columns**2, _SLOWDOWN)
+    tops = [slice_along(matrix, 0, slice(columns)) for matrix in matrices]
+    return concatenate([concatenate(tops, 1, dtype) if len(tops) > 1 else tops[0], triangle], 0, dtype)
+
+
+class Tree:
+    """The tree over a tall matrix, which keeps what it takes to multiply by Q. It computes in one dtype."""
+
+    def __init__(self, matrix: View, count: int, dtype: DType, keeps_bases: bool) -> None:
         """There are `count` blocks at first. Unless it `keeps_bases`, `expand` factors those again."""
         self._dtype = dtype
-        self._columns = columns = sum(matrix.shape[1] for matrix in matrices)
-        blocks = RowBlocks(matrices[0].shape[0], count, skipped=columns)
-        self._levels = [self._factor(list(map(as_matrix, matrices)), blocks, keeps_bases)]
+        self._columns = columns = matrix.shape[1]
+        blocks = RowBlocks(matrix.shape[0], count, skipped=columns)
+        self._levels = [self._factor(as_matrix(matrix), blocks, keeps_bases)]
         height = max(blocks.height, _LEAST_FAN_IN * columns)
         stack = reshape(self._levels[-1].triangles, (-1, columns))
         while stack.shape[0] > height:
             blocks = RowBlocks(stack.shape[0], count=-(-stack.shape[0] // height), skipped=0)
-            self._levels.append(self._factor([stack], blocks, keeps_bases))
+            self._levels.append(self._factor(stack, blocks, keeps_bases))
             stack = reshape(self._levels[-1].triangles, (-1, columns))
-        tops = [slice_along(matrix, 0, slice(columns)) for matrix in matrices]
-        top = concatenate(tops, 1, dtype) if len(tops) > 1 else tops[0]
-        self.short = concatenate([top, stack], 0, dtype)
+        self.short = concatenate([slice_along(matrix, 0, slice(columns)), stack], 0, dtype)
         """The matrix is this one, multiplied from the left by one with orthonormal columns."""
 
     def expand(self, weights: View, is_transposed: bool = False) -> View:
@@ -60,21 +89,20 @@ class Tree:
             weights = self._expand(level, weights, None, is_transposed=False)
         return self._expand(first, weights, top, is_transposed)
 
-    def _factor(self, matrices: Sequence[View], blocks: RowBlocks, keeps_bases: bool) -> _Level:
+    def _factor(self, matrix: View, blocks: RowBlocks, keeps_bases: bool) -> _Level:
         step = StepBuilder("qr of blocks", self._dtype)
         block = step.index(blocks.count, Role.PARALLEL)
         row = step.index(self._columns)
         column = step.index(self._columns)
-        for matrix in matrices:
-            rows = Groups(block, blocks.count, blocks.rows, blocks.count)
-            step.read_as_stored(matrix, rows, step.index(matrix.shape[1]), copies=not keeps_bases)
+        rows = Groups(block, blocks.count, blocks.rows, blocks.count)
+        step.read_as_stored(matrix, rows, column, copies=not keeps_bases)
         step.write(block, row, column, copies=5)
         if keeps_bases:
             step.write(block, column, step.index(self._columns + blocks.height))
-        kernel = FactorBlocks(blocks, tuple(matrix.axes for matrix in matrices), self._dtype, keeps_bases)
+        kernel = FactorBlocks(blocks, matrix.axes, self._dtype, keeps_bases)
         multiply_adds = 1.5 * blocks.rows * self._columns**2
         triangles, *bases = step.finish(kernel, multiply_adds, _SLOWDOWN)
-        return _Level(blocks, matrices[0], triangles, bases[0] if bases else None)
+        return _Level(blocks, matrix, triangles, bases[0] if bases else None)
 
     def _expand(self, level: _Level, weights: View, top: View | None, is_transposed: bool) -> View:
         blocks = level.blocks
