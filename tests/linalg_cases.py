@@ -183,4 +183,3 @@ CASES = {
     ),
 }
 RECTANGULAR = list(CASES)[:7]
-SQUARE = list(CASES)[7:]

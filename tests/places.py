@@ -1,5 +1,6 @@
 """Where a program runs, and the check that it ran there as planned."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,9 +21,29 @@ def slow_unless(cases, quick):
     return [pytest.param(case, marks=[] if case in quick else pytest.mark.slow, id=str(case)) for case in cases]
 
 
+def _bytes_per_guessed_trip(plan):
+    """A plan guesses the trips of a loop that has a test, so its bytes may be off by a multiple of this."""
+    graph = plan._compiled.graph
+    per_trip = []
+    for loop in (loop for loop in graph.loops if loop.tests):
+        tasks = (graph.tasks[number] for number in loop.tasks if number not in graph.announcements)
+        per_trip.append(sum(task.work.nbytes for task in tasks if task.destination not in (None, task.device)))
+    return math.gcd(*per_trip)
+
+
+def assert_cut(plan, label):
+    """Several devices share the work of some step with this label. They do not each do all of it."""
+    steps = zip(plan._compiled.program.steps, plan._compiled.schedule.mappings, strict=True)
+    assert any(step.op.label == label and not step.op.is_replicated and how.device_count > 1 for step, how in steps)
+
+
 def assert_as_planned(plan, run):
     """The three invariants: bytes moved, where tasks ran, and memory."""
-    assert (run.inter_node_bytes, run.intra_node_bytes) == (plan.inter_node_bytes, plan.intra_node_bytes)
+    moved, planned = ((each.inter_node_bytes, each.intra_node_bytes) for each in (run, plan))
+    if per_trip := _bytes_per_guessed_trip(plan):
+        assert (sum(moved) - sum(planned)) % per_trip == 0, (moved, planned, per_trip)
+    else:
+        assert moved == planned
     assert run.client_bytes == plan.client_bytes
     assert run.misplaced_tasks == 0
     assert run.peak_bytes <= plan.peak_bytes + PADDING_BYTES, (run.peak_bytes, plan.peak_bytes)

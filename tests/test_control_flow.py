@@ -103,7 +103,8 @@ def test_conjugate_gradients_converge(place):
 def test_a_loop_that_makes_the_guessed_trips_moves_the_planned_bytes(place):
     matrix = dm.asarray(MATRIX)
     _, last = dm.while_loop(lambda s: s[0] < GUESSED_TRIPS, lambda s: (s[0] + 1, np.sin(matrix @ s[1])), (0, VECTOR))
-    place.run([last])
+    plan, run = place.run([last])
+    assert (run.inter_node_bytes, run.intra_node_bytes) == (plan.inter_node_bytes, plan.intra_node_bytes)
 
 
 MACHINES = [(1, 1), (1, 2), (2, 2), (1, 5), (3, [3, 1, 2])]

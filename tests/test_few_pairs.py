@@ -61,12 +61,14 @@ def test_k_may_be_as_large_as_the_matrix():
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dense", "sparse", "function"])
 def test_eigsh_iterates_on_real_workers(cluster, kind):
-    beside = -np.ones(SIDE - 1)
-    sparse = scipy.sparse.diags_array([beside, np.arange(SIDE) ** 0.5, beside], offsets=[-1, 0, 1])
+    side = 601  # Workers would not share the steps of a smaller loop.
+    beside = -np.ones(side - 1)
+    sparse = scipy.sparse.diags_array([beside, np.arange(side) ** 0.5, beside], offsets=[-1, 0, 1])
     dense = dm.asarray(sparse.toarray())
     operator = {"dense": dense, "sparse": dm.asarray(sparse.tocsr()), "function": lambda block: dense @ block}[kind]
-    _, run = cluster.run(dm.linalg.eigsh(operator, 3, "SA", n=SIDE), **QUICK)
+    plan, run = cluster.run(dm.linalg.eigsh(operator, 3, "SA", n=side), **QUICK)
     assert_eigenpairs(sparse.toarray(), "SA", *run.results)
+    assert run.inter_node_bytes != plan.inter_node_bytes, "bytes move at each trip, and the trips are not the guess"
 
 
 @pytest.mark.slow

@@ -8,14 +8,15 @@ import scipy.linalg
 import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from linalg_cases import CASES, RECTANGULAR, SQUARE, adjoint, definite, gaussian, general, hermitian, made_by_workers
+from linalg_cases import CASES, RECTANGULAR, adjoint, definite, gaussian, general, hermitian, made_by_workers
 from paths import GOLDEN
-from places import Place, assert_results, slow_unless
+from places import Place, assert_cut, assert_results, slow_unless
 
 import daskmap as dm
 
 QUICK = {"effort": 0.05}
-FOUR = Place(machine=dm.Machine(2, 2))
+FOUR = Place(machine=dm.Machine(2, 2, latency=0))
+"""With a latency, each device would do all of the small steps of a loop."""
 SIDE = 71
 TALL = (1013, 13)
 DTYPES = ["float64", "complex128", "float32", "complex64"]
@@ -32,6 +33,8 @@ def check_every_spectrum(place, name, shape, dtype, wrap=dm.asarray, seed=0, spe
         matrix = case.matrix(shape, spectrum, dtype, seed)
         plan, run = place.run(case.tensors(matrix, wrap), **QUICK | options)
         case.assert_accurate(matrix, run.results)
+    if "rotate pairs" in labels_of(plan):
+        assert_cut(plan, "rotate pairs")
     return plan
 
 
@@ -52,31 +55,36 @@ def test_so_they_are_at_any_size_and_dtype(name, data):
     side = data.draw(st.integers(65, 131))
     other = data.draw(st.sampled_from([side, side + 29, 3 * side + 1])) if name in RECTANGULAR else side
     shape = data.draw(st.permutations([side, other]))
-    machine = data.draw(st.sampled_from([dm.Machine(1, 3), dm.Machine(2, 2), dm.Machine(3, [2, 1, 2])]))
+    machine = data.draw(st.sampled_from([(1, 3), (2, 2), (3, [2, 1, 2])]))
     wrap = data.draw(st.sampled_from([dm.asarray, lambda matrix: dm.asarray(matrix.T.copy()).T]))
     dtype, seed = data.draw(st.sampled_from(DTYPES)), data.draw(st.integers(0, 99))
-    check_every_spectrum(Place(machine=machine), name, tuple(shape), dtype, wrap, seed)
+    check_every_spectrum(Place(machine=dm.Machine(*machine, latency=0)), name, tuple(shape), dtype, wrap, seed)
 
 
 BEYOND_A_DEVICE = {
-    **{f"{name}, tall": (name, (20011, 13)) for name in ("qr", "svd", "lstsq")},
-    "svd, wide": ("svd", (13, 20011)),
-    **{name: (name, (307, 307)) for name in ("qr", "svd", *SQUARE)},
+    **{f"{name}, tall": (name, (20011, 13), 0.99) for name in ("qr", "svd", "lstsq")},
+    "svd, wide": ("svd", (13, 20011), 0.99),
+    **{name: (name, (307, 307), 0.99) for name in ("cholesky", "solve", "solve_triangular", "eigh")},
+    **{name: (name, (151, 151), 2.5) for name in ("qr", "inv", "svd")},
 }
+"""Each has the budget as a multiple of the matrix. That of 2.5 cannot hold it beside LAPACK's copies."""
 
 
 @pytest.mark.parametrize("which", slow_unless(BEYOND_A_DEVICE, ["svd, tall"]))
-def test_so_they_are_if_no_device_can_hold_the_matrix(which):
-    name, shape = BEYOND_A_DEVICE[which]
-    budget = 8 * shape[0] * shape[1] - 1
-    place = Place(machine=dm.Machine(4, 4, budget))
-    plan = check_every_spectrum(place, name, shape, "float64", made_by_workers, spectra=["graded"], spread=False)
+def test_so_they_are_under_a_budget_that_rules_out_one_device(which):
+    name, shape, share = BEYOND_A_DEVICE[which]
+    budget = int(share * 8 * shape[0] * shape[1])
+    place = Place(machine=dm.Machine(4 if share < 1 else 2, 4, budget))
+    spread = name == "solve_triangular"  # Its triangle can stream through one device.
+    plan = check_every_spectrum(place, name, shape, "float64", made_by_workers, spectra=["graded"], spread=spread)
     assert plan.peak_bytes <= budget
 
 
 @pytest.mark.parametrize("name", slow_unless(CASES, ["svd", "solve"]))
 def test_so_they_are_on_real_workers(cluster, name):
     shape = (211, 23) if name in ("complete qr", "full svd") else shape_for(name)
+    if name == "eigh":  # Workers would not share the steps of a smaller loop.
+        shape = (211, 211)
     check_every_spectrum(cluster, name, shape, "complex128", spectra=["graded"])
 
 
@@ -237,9 +245,11 @@ def test_eight_independent_svds_on_eight_gpus_take_the_time_of_one():
 def test_independent_factorisations_of_any_kind_run_side_by_side(cluster):
     a, b, c = hermitian((130, 130), "even"), gaussian((150, 110), "complex64"), gaussian((230, 230)) + 30 * np.eye(230)
     tensors = [dm.linalg.eigvalsh(a @ a), dm.linalg.svd(b, False).U[:, :3], dm.linalg.solve(c, c[0])]
+    tensors += dm.linalg.slogdet(c)
     plan, run = cluster.run(tensors, **QUICK)
     assert any(" | " in label for label in labels_of(plan))
     expected = [np.linalg.eigvalsh(a @ a), np.linalg.svd(b, False).U[:, :3], np.linalg.solve(c, c[0])]
+    expected += np.linalg.slogdet(c)
     for ours, numpys in zip(run.results, expected, strict=True):
         assert ours.dtype == numpys.dtype
         np.testing.assert_allclose(ours, numpys, atol=1e-6)

@@ -10,7 +10,7 @@ from test_linalg import FAILURES, SIDE, TALL, labels_of
 import daskmap as dm
 
 pytestmark = MARKS
-OPTIONS = {"machine": dm.Machine(1, 2), "spread": True, "effort": 0.05}
+OPTIONS = {"machine": dm.Machine(1, 2, latency=0), "spread": True, "effort": 0.05}
 
 
 def on_gpu(matrix):

@@ -184,7 +184,7 @@ def factors_of(name, dtype):
 @on_linux
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [*((name, "float64") for name in FACTORISATIONS), ("tall svd", "float32"), ("eigh", "complex128")],
+    [*((name, "float64") for name in FACTORISATIONS), ("tall svd", "float32"), ("solve", "complex128")],
 )
 def test_lapacks_workspace_is_charged_as_it_is(one_worker, name, dtype, monkeypatch):
     monkeypatch.setattr("daskmap.compiler.compile.first_algorithms", lambda *_: {})

@@ -19,6 +19,8 @@ class Rows(Span):
     index: int
     width: int
     extent: int
+    start: int = 0
+    """Where along the axis the rows, and their extent, begin."""
 
     is_additive = True
     is_contiguous = True
@@ -31,7 +33,7 @@ class Rows(Span):
     def segments(self, lo: Bounds, hi: Bounds) -> list[Segment]:
         start = np.minimum(lo[self.index] * self.width, self.extent)
         stop = np.minimum(hi[self.index] * self.width, self.extent)
-        return [(Interval(start, stop),)]
+        return [(Interval(self.start + start, self.start + stop),)]
 
     def longest(self, lengths: Any, parts: Ints) -> Any:
         return np.minimum(lengths[self.index] * self.width, self.extent)

@@ -8,13 +8,16 @@ from dataclasses import dataclass
 from functools import partial
 
 from daskmap.kernels.linalg.whole import OnMatrices, Problem, SideBySide
+from daskmap.kernels.moves import Move
 from daskmap.ops.algorithms import by_best_algorithm
-from daskmap.ops.indexing.slices import basic_index
+from daskmap.ops.linalg.steps import StepBuilder
 from daskmap.ops.linalg.whole import WholeMatrices, on_whole_matrices
-from daskmap.ops.movement import materialise, reshape
 from daskmap.program.access import Access
+from daskmap.program.box import Shape
 from daskmap.program.index_spans import OnlyAt
 from daskmap.program.op import DType, Op, Primitive, Role, Write, make_indices
+from daskmap.program.row_spans import Rows
+from daskmap.program.spans import Affine
 from daskmap.program.values import Algorithm, OpResult, View, results
 
 
@@ -57,9 +60,19 @@ class Independent:
         unpacked = []
         for number, (problem, views) in enumerate(zip(problems, alone, strict=True)):
             for (write, start), view in zip(problem.places, views, strict=True):
-                flat = basic_index(rows[write], [number, slice(start, start + math.prod(view.shape))])
-                unpacked.append(materialise(reshape(flat, view.shape)))
+                unpacked.append(_unpack(rows[write], number, start, view.shape))
         return unpacked
+
+
+def _unpack(rows: View, number: int, start: int, shape: Shape) -> View:
+    """Return the result that lies in the row of this number, from `start` on."""
+    step = StepBuilder("unpack", rows.dtype)
+    axes = [step.index(extent, Role.WHOLE if axis else Role.PARALLEL) for axis, extent in enumerate(shape)]
+    elements = Rows(0, math.prod(shape[1:]), math.prod(shape), start) if shape else Affine(None, start)
+    step.read(rows, Affine(None, number), elements)
+    step.write(*axes)
+    (unpacked,) = step.finish(Move())
+    return unpacked
 
 
 def _solve_all(kernel: SideBySide, steps: Sequence[OpResult]) -> list[View]:
