@@ -35,9 +35,9 @@ def two_workers(count=2):
     return dm.local_cluster(devices_per_node=count, threads_per_worker=1)
 
 
-def time_ours(client, build, repeats, **options):
+def time_ours(client, build, repeats):
     """Return the time of the first call, which plans, and the best of the later ones."""
-    first, *later = (timed(client, lambda: dm.persist(*build(), **options), dm.wait) for _ in range(1 + repeats))
+    first, *later = (timed(client, lambda: dm.persist(*build()), dm.wait) for _ in range(1 + repeats))
     return first, min(later)
 
 
@@ -67,15 +67,13 @@ def tall_svd(arguments):
         rows, columns = matrix.shape
         zarr.create_array(folder, data=matrix, chunks=(rows // 40, columns))
 
-        budget = {"memory": 3 * matrix.nbytes // 2}
-
         def ours():
             return np.linalg.svd(dm.load(folder), full_matrices=False)
 
         def theirs(blocks):
             return lambda: da.linalg.svd(da.from_zarr(folder, chunks=(rows // blocks, columns)))
 
-        (first, seconds), grown = with_growth(client, lambda: time_ours(client, ours, arguments.repeats, **budget))
+        (first, seconds), grown = with_growth(client, lambda: time_ours(client, ours, arguments.repeats))
         u, s, vh = ours()
         some_rows, s, vh = dm.compute(u[::1000], s, vh)
         np.testing.assert_allclose(some_rows * s @ vh, matrix[::1000], atol=1e-12)

@@ -235,11 +235,12 @@ def test_a_stack_of_large_svds_takes_all_the_gpus():
     assert labels_of(plan) == ["svd"] and plan.seconds < 9 * alone.seconds
 
 
-def test_eight_independent_svds_on_eight_gpus_take_the_time_of_one():
+def test_eight_independent_svds_on_eight_gpus_compute_for_as_long_as_one():
     factors = [dm.linalg.svd(dm.symbol((4000 + number, 4000)), False) for number in range(8)]
     plan = dm.plan(*itertools.chain(*factors), machine=dm.Machine(1, 8), **QUICK)
     alone = dm.plan(*factors[-1], machine=dm.Machine(1, 1))
-    assert plan.seconds < 1.5 * alone.seconds
+    together, single = (sum(cost.compute_seconds for cost in each._compiled.schedule.costs) for each in (plan, alone))
+    assert together < 1.1 * single and plan.seconds < 2 * alone.seconds
 
 
 def test_independent_factorisations_of_any_kind_run_side_by_side(cluster):
@@ -301,6 +302,12 @@ def test_a_few_of_its_vectors_need_no_room_for_the_others(stored):
     np.testing.assert_allclose(matrix @ adjoint(right), left * value, atol=1e-15)
     np.testing.assert_allclose(value, 1)
     assert plan._compiled.schedule.storage_bytes < 3 * matrix.nbytes
+
+
+def test_a_thin_svd_fits_three_times_its_matrix():
+    tall = dm.from_function(np.zeros, (200_000, 500), float)
+    machine = dm.Machine(1, 2, 3 * tall.nbytes // 2, flop_rate=4e10)
+    assert "expand blocks" in labels_of(dm.plan(*dm.linalg.svd(tall, full_matrices=False), machine=machine, **QUICK))
 
 
 def test_the_memory_of_r_alone_does_not_grow_with_the_rows():

@@ -185,6 +185,8 @@ def _memory(
     tile_elements = grids.read_size(exchange.access)
     if not _is_aligned(exchange, grids):
         is_joined = is_joined | (tile_counts.prod(axis=0) > 1)
+    if _is_one_piece_if_held(exchange):
+        is_joined = is_joined & moves
     leaving_elements = busiest
     has_rounds = (grids.rounds[list(exchange.access.indices)] > 1).any(axis=0)
     if has_rounds.any():
@@ -195,6 +197,16 @@ def _memory(
     buffer_bytes = np.ceil(tile_elements * tile_buffers + leaving_elements) * exchange.itemsize
     in_flight_bytes = np.ceil(arriving_elements + leaving_elements) * exchange.itemsize
     return buffer_bytes, in_flight_bytes
+
+
+def _is_one_piece_if_held(exchange: Exchange) -> bool:
+    """Return whether a read of whole blocks is one box, which a device that holds it has within one tile."""
+    if exchange.access.is_additive or not exchange.access.is_contiguous:
+        return False
+    if isinstance(exchange.held, Sharding):
+        return True
+    holders = [device for each in exchange.held.holders for device in each]
+    return len(holders) == len(set(holders))
 
 
 def _halo_memory(exchange: Exchange, grids: Grids, tile_counts: Ints, busiest: Floats) -> tuple[Floats, Floats]:
