@@ -59,7 +59,7 @@ def _pack(parts: Sequence[View], blocks: int) -> View:
     """Return the last so many blocks of some panels or packs in one *pack*, whose third axis counts its panels."""
     width = parts[0].shape[1]
     step = StepBuilder("pack panels", parts[0].dtype)
-    block = step.index(blocks, Role.PARALLEL)
+    block = step.index(blocks)
     place = step.index(width, Role.PARALLEL)
     column = step.index(width, Role.PARALLEL)
     for part in parts:
@@ -74,7 +74,7 @@ def _update(folded: View, number: int, earlier: Sequence[View], columns: int) ->
     count, width, _ = folded.shape
     blocks = count - number
     step = StepBuilder("update panel", folded.dtype)
-    block = step.index(blocks, Role.PARALLEL)
+    block = step.index(blocks)
     place = step.index(columns, Role.PARALLEL)
     column = step.index(columns, Role.PARALLEL)
     term = step.index(width if number else 1, Role.REDUCED)
@@ -104,7 +104,7 @@ def _factor_first_block(panel: View) -> View:
 def _divide(panel: View, triangle: View) -> View:
     count, width, _ = panel.shape
     step = StepBuilder("divide panel", panel.dtype)
-    block = step.index(count, Role.PARALLEL)
+    block = step.index(count)
     place = step.index(width, Role.PARALLEL)
     column = step.index(width)
     step.read(panel, block, place, column)
