@@ -190,7 +190,6 @@ PLANNED = {
     "QR of 10⁸ × 256": (lambda: dm.linalg.qr(dm.symbol((10**8, 256)))),
     "solve of 300,000²": (lambda: [dm.linalg.solve(dm.symbol((300_000, 300_000)), dm.symbol(300_000))]),
     "eigh of 150,000²": (lambda: dm.linalg.eigh(dm.symbol((150_000, 150_000)))),
-    "SVD of 100,000²": (lambda: dm.linalg.svd(dm.symbol((100_000, 100_000)))),
 }
 
 

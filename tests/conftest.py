@@ -1,6 +1,7 @@
 """The settings and fixtures of the whole suite."""
 
 import atexit
+import gc
 import os
 import shutil
 import tempfile
@@ -40,6 +41,12 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu"):
             item.add_marker(needs_gpu)
+
+
+def pytest_collection_finish():
+    """The modules of all the tests stay to the end, and each full collection of garbage would walk them again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

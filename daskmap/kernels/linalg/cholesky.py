@@ -72,14 +72,11 @@ class UpdatePanel(OverwritingKernel):
 
 def divide_panel(box: Box, panel: Array, triangle: Array) -> Array:
     """Return a panel of the factor. Its first block is the triangle, and the others are divided by its adjoint."""
-    blocks, places, *_ = box
+    _, places, *_ = box
     factor = empty(panel.shape, panel)
-    has_first_block = blocks.start == 0
-    if has_first_block:
-        copy(triangle[places.start : places.stop], factor[0])
-    below = slice(int(has_first_block), None)
-    copy(panel[below], factor[below])
-    solve_in_place(adjoint(triangle).T, _unfolded(factor[below]).T, is_lower=True)
+    copy(triangle[places.start : places.stop], factor[0])
+    copy(panel[1:], factor[1:])
+    solve_in_place(adjoint(triangle).T, _unfolded(factor[1:]).T, is_lower=True)
     return factor
 
 
