@@ -256,6 +256,15 @@ def test_independent_factorisations_of_any_kind_run_side_by_side(cluster):
         np.testing.assert_allclose(ours, numpys, atol=1e-6)
 
 
+def test_a_factorisation_within_loops_is_not_grouped_with_one_outside():
+    matrix = gaussian((230, 230)) + 30 * np.eye(230)
+
+    def invert(_, state):
+        return dm.linalg.inv(dm.fori_loop(0, 1, lambda _, inner: inner + 0, state))
+
+    Place().check([dm.fori_loop(0, 2, invert, matrix), dm.linalg.inv(matrix)], [matrix, np.linalg.inv(matrix)])
+
+
 # Plans
 
 

@@ -44,29 +44,29 @@ class Computation:
     pins: Sequence[tuple[Value, StepMapping]] = ()
     """Values whose step must take that mapping. They are among the `values`."""
     pushdown: Pushdown = Pushdown.INTO_SOURCES
-    may_roll: bool = True
+    may_regroup: bool = True
     """Whether long sums may become loops, and independent factorisations one step."""
 
     @cached_property
-    def _rolled_values(self) -> Sequence[Value]:
-        # Rolling may replace any computed value, and a caller that assumes or pins one asks for it later.
+    def _regrouped_values(self) -> Sequence[Value]:
+        # Regrouping may replace any computed value, and a caller that assumes or pins one asks for it later.
         asks_for_values = self.pins or not all(isinstance(value, Source) for value, _ in self.assumed)
-        return group_factorisations(roll_sums(self.values)) if self.may_roll and not asks_for_values else self.values
+        return group_factorisations(roll_sums(self.values)) if self.may_regroup and not asks_for_values else self.values
 
     @cached_property
     def _pushed_values(self) -> list[Value]:
         """The values with their slices pushed down. Every trace must meet the same einsums, so this is done once."""
         assumed = [value for value, _ in self.assumed]
-        return push_slices(self._rolled_values, assumed, self.layouts, self.pushdown)
+        return push_slices(self._regrouped_values, assumed, self.layouts, self.pushdown)
 
     def plainer_forms(self) -> Iterator["Computation"]:
-        """Yield the computation without rolled sums, and then without pushed slices, as far as it has either."""
-        unrolled = self
-        if list(self._rolled_values) != list(self.values):
-            unrolled = replace(self, may_roll=False)
-            yield unrolled
-        if unrolled._pushed_values != list(self.values):
-            yield replace(unrolled, pushdown=Pushdown.OFF)
+        """Yield the computation with its sums and factorisations as written, and then without pushed slices."""
+        as_written = self
+        if list(self._regrouped_values) != list(self.values):
+            as_written = replace(self, may_regroup=False)
+            yield as_written
+        if as_written._pushed_values != list(self.values):
+            yield replace(as_written, pushdown=Pushdown.OFF)
 
     def trace(self, budget: int, paths: PathChoices | None = None, fuses: bool = True) -> TracedProgram:
         """Flatten the values into a Program. The `budget` sets how many remote requests a device has in flight."""

@@ -89,7 +89,7 @@ def _other_forms(computation: Computation) -> Iterator[Computation]:
     # Release 0.2.0 left sums and slices as they were written, made a slice of each run in a list of indices, and had
     # one algorithm for each factorisation.
     values = list(map(OnOneDevice().apply, map(ListsAsSlices().apply, computation.values)))
-    yield replace(computation, values=values, pushdown=Pushdown.OFF, may_roll=False)
+    yield replace(computation, values=values, pushdown=Pushdown.OFF, may_regroup=False)
 
 
 def _restore_with_any_requests(saved: SavedPlan, computation: Computation, request: Request) -> Compiled:

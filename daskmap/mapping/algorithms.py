@@ -14,8 +14,10 @@ TASK_FRACTIONS = (1 / 3, 1 / 12, 1 / 64)
 """The share of the budget that an algorithm's smallest task may take. A later one is for when no plan has fitted."""
 _MAX_CANDIDATES = 5
 _MANY_STEPS = 50
+"""Forms of more steps take long to build, so they are rated only as long as each improves on the one before."""
 _LEAST_FURTHER_STEPS = 4
 _LEAST_TALLNESS = 4
+"""A factor is long if it is so many times the size of the square one."""
 _NEARLY_AS_LEAN = 1.05
 _LONG_TASK_DISPATCHES = 10
 """A task is long if a pass over its memory takes as long as giving so many devices their tasks."""

@@ -57,7 +57,8 @@ def _calls_by_depth(roots: Sequence[Value]) -> list[list[_Call]]:
                 call.results.append(value)
     if calls:
         for value in depths:
-            if not isinstance(value, LoopResult) and not in_loops.isdisjoint(operands_of(value)):
+            # A loop's result has left its own loop, but may lie within an outer one.
+            if not in_loops.isdisjoint(value.loop.sources if isinstance(value, LoopResult) else operands_of(value)):
                 in_loops.add(value)
     return [[call for call in calls[depth].values() if call.results[0] not in in_loops] for depth in sorted(calls)]
 

@@ -15,7 +15,8 @@ from daskmap.api.numpy.ufuncs import where
 from daskmap.api.operands import apply_elementwise
 from daskmap.api.tensor import Tensor, view_of
 from daskmap.ops.linalg.cholesky import fold_rows
-from daskmap.ops.linalg.jacobi import check_converged, rotate_pairs
+from daskmap.ops.linalg.convergence import check_converged
+from daskmap.ops.linalg.jacobi import rotate_pairs
 from daskmap.program.op import DType
 
 _USUAL_SWEEPS = 9

@@ -1,8 +1,7 @@
-"""One round of the block Jacobi method, and the check with which an iteration ends."""
+"""One round of the block Jacobi method."""
 
 import numpy as np
 
-from daskmap.kernels.linalg.convergence import CheckConverged
 from daskmap.kernels.linalg.jacobi import RotatePairs
 from daskmap.ops.linalg.steps import StepBuilder, conjugate_copies
 from daskmap.program.op import Role
@@ -29,14 +28,3 @@ def rotate_pairs(ring: View, round_number: View) -> list[View]:
     step.write(pair, step.index(rows), column, copies=copies)
     step.write(pair, dtype=np.finfo(ring.dtype).dtype)
     return step.finish(RotatePairs(pairs), multiply_adds=pairs * rows**2 * (1.5 * length + _ROTATION_WORK * rows))
-
-
-def check_converged(view: View, error: View, tolerance: float, message: str) -> View:
-    """Return the view's elements. The run raises `LinAlgError` unless the 0-d `error` is within the tolerance."""
-    step = StepBuilder("check convergence", view.dtype)
-    axes = [step.index(extent, Role.PARALLEL) for extent in view.shape]
-    step.read(view, *axes)
-    step.read(error)
-    step.write(*axes)
-    (checked,) = step.finish(CheckConverged(tolerance, message))
-    return checked
