@@ -57,12 +57,10 @@ STAGES = {
             pytest("gpu_spilling", options=()),
             pytest("einsum", "tensor", options=("-k", "2x2 and cluster")),
             pytest("array_api_on_gpus", options=()),
+            pytest("linalg_on_gpus", options=("-n", "2")),
             pytest(*NUMPY_TESTS, options=("-m", "gpu")),
             pytest("gpu", "loops", *KERNEL_TESTS, options=("-m", "gpu", "-n", str(PROCESSES))),
         ),
-    ),
-    "linalg": Stage(
-        "Factorisations across devices, on cuSOLVER", 40, (pytest("linalg_on_gpus", options=("-n", str(PROCESSES))),)
     ),
     "cases": Stage(
         "Six contractions beside dask.array on CuPy, and bare cuBLAS",

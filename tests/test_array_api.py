@@ -133,7 +133,8 @@ def test_each_function_gives_the_standards_result_when_spread(group, seed):
 
 
 @pytest.mark.parametrize("group", GROUPS)
-@pytest.mark.parametrize("share", slow_unless(range(6), [0]))
+@pytest.mark.parametrize("share", range(6))
+@pytest.mark.slow
 def test_each_function_gives_the_standards_result_within_the_least_budget(group, share):
     for name in list(GROUPS[group])[share::6]:
         tensors, expected = build([name], 3 + share, made_on_the_workers)

@@ -129,7 +129,7 @@ def test_zeros_ones_and_random_are_made_on_the_workers(cluster):
         (lambda t: np.linalg.solve(t[1:], A), ValueError, "b needs 5 rows"),
         (lambda t: np.linalg.solve(0 * t[1:], V).compute(), np.linalg.LinAlgError, "Singular"),
         (lambda t: np.linalg.norm(t, "max"), ValueError, "Invalid norm order"),
-        (lambda t: np.linalg.tensorinv(t), TypeError, r"numpy\.linalg\.tensorinv is not supported"),
+        (lambda t: np.polyfit(t[0], t[1], 1), TypeError, r"numpy\.polyfit is not supported"),
         (lambda t: np.cov(t, fweights=[1]), TypeError, r"this form of numpy\.cov"),
         (lambda t: t[[0, 6]], IndexError, "index 6 is out of bounds"),
         (lambda t: np.add(t, [[t[0, 0]]]), TypeError, r"stack\(\)"),

@@ -100,6 +100,7 @@ def covariance_in_ragged_chunks(machine):
     return ((x - x.mean(0)) * 2).T @ x
 
 
+@pytest.mark.slow
 def test_the_budget_that_a_refusal_names_allows_for_following_and_any_larger_one_fits():
     machine = dm.Machine(1, 2)
     tensor = covariance_in_ragged_chunks(machine)

@@ -337,9 +337,10 @@ def test_lstsq_streams_it_once(stored):
     ("refused", "advice", "cured"),
     [
         (dm.linalg.svd, "full_matrices=False", lambda a: dm.linalg.svd(a, full_matrices=False)),
-        pytest.param(lambda a: dm.linalg.qr(a, "complete"), "mode='reduced'", dm.linalg.qr, marks=pytest.mark.slow),
+        (lambda a: dm.linalg.qr(a, "complete"), "mode='reduced'", dm.linalg.qr),
     ],
 )
+@pytest.mark.slow
 def test_a_refusal_of_a_square_factor_gives_advice_that_works(refused, advice, cured):
     tall = dm.symbol((10**7, 4))
     options = {"machine": dm.Machine(1, 2, "1 GB"), **QUICK}

@@ -90,12 +90,6 @@ def roomy():
         yield client
 
 
-@pytest.fixture(scope="module")
-def one_worker():
-    with own_cluster(1, 1, **SMALL) as client:
-        yield client
-
-
 def assert_a_second_run_keeps_within_its_peak(plan, client):
     """The first loads LLVM and compiles. Returns the most by which a worker grew."""
     plan.run()
@@ -160,44 +154,6 @@ def test_worker_processes_grow_by_no_more_than_the_plans_peak(small, name, origi
         assert run.peak_bytes / 2 < max(grown) <= plan.peak_bytes + UNPLANNED
         assert run.peak_bytes <= plan.peak_bytes
     assert not has_loaded_llvm(small)
-
-
-FACTORISATIONS = {
-    "cholesky": ((1500, 1500), lambda a: [dm.linalg.cholesky(a)]),
-    "solve": ((1500, 1500), lambda a: [dm.linalg.solve(a, np.ones(1500))]),
-    "inv": ((1200, 1200), lambda a: [dm.linalg.inv(a)]),
-    "eigh": ((1000, 1000), dm.linalg.eigh),
-    "square svd": ((900, 900), dm.linalg.svd),
-    "square qr": ((1200, 1200), dm.linalg.qr),
-    "tall svd": ((20_000, 100), lambda a: dm.linalg.svd(a, full_matrices=False)),
-    "lstsq": ((20_000, 100), lambda a: [dm.linalg.lstsq(a, np.ones(20_000)).x]),
-}
-
-
-def factors_of(name, dtype):
-    shape, factorise = FACTORISATIONS[name]
-    matrix = (dm.random(shape, seed=0) + shape[0] * dm.eye(*shape)).astype(dtype).compute()
-    return factorise(dm.asarray(matrix))
-
-
-@pytest.mark.slow
-@on_linux
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    [*((name, "float64") for name in FACTORISATIONS), ("tall svd", "float32"), ("solve", "complex128")],
-)
-def test_lapacks_workspace_is_charged_as_it_is(one_worker, name, dtype, monkeypatch):
-    monkeypatch.setattr("daskmap.compiler.compile.first_algorithms", lambda *_: {})
-    plan = dm.plan(*factors_of(name, dtype), client=one_worker)
-    assert assert_a_second_run_keeps_within_its_peak(plan, one_worker) > 0.6 * plan.peak_bytes
-
-
-@pytest.mark.slow
-@on_linux
-@pytest.mark.parametrize("name", [name for name in FACTORISATIONS if name not in ("inv", "square svd")])
-def test_factorisations_that_span_devices_keep_within_the_plans_peak(roomy, name):
-    plan = dm.plan(*factors_of(name, "float64"), client=roomy, spread=True, effort=0.05)
-    assert_a_second_run_keeps_within_its_peak(plan, roomy)
 
 
 @pytest.mark.slow

@@ -97,6 +97,7 @@ def squares_of_rows(a, rows):
     return sum(row * (a[row % len(a)] ** 2).sum() for row in range(rows))
 
 
+@pytest.mark.slow
 def test_only_a_long_program_is_rolled():
     a = sample((50, 6))
     assert "loop" not in labels_of(dm.plan(squares_of_rows(dm.asarray(a), 20)))

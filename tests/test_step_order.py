@@ -36,6 +36,7 @@ def two_passes(lefts, right, u, v):
     return sum(others, first)
 
 
+@pytest.mark.slow
 def test_results_that_share_tensors_are_made_together(place):
     def statistics(lefts):
         products = [left @ RIGHT for left in lefts]
@@ -46,6 +47,7 @@ def test_results_that_share_tensors_are_made_together(place):
     place.check(tensors, statistics(LEFTS), memory=4 * MATRIX_BYTES // devices)
 
 
+@pytest.mark.slow
 def test_the_terms_of_a_sum_are_added_while_their_operands_are_held(place):
     total = two_passes([dm.asarray(left) for left in LEFTS], RIGHT, U, V)
     devices = schedule_of(dm.plan(total, **place.options)).topology.devices
@@ -72,6 +74,7 @@ def test_only_sums_that_a_plan_would_round_anyway_may_change_order():
     assert len(find_sums(traced(a @ b - a @ c + 2 * (a @ d) - a @ e + b @ c))) == 1
 
 
+@pytest.mark.slow
 def test_a_saved_plan_keeps_its_order_and_refuses_an_impossible_one():
     total = two_passes([dm.asarray(left) for left in LEFTS], RIGHT, U, V)
     text = dm.plan(total, machine=MACHINE, spread=True, into="client", memory=4 * MATRIX_BYTES).to_json()

@@ -72,6 +72,8 @@ def loads(text: str | bytes) -> SavedPlan:
 
 def restore(saved: SavedPlan, computation: Computation, request: Request) -> Compiled:
     """Apply the saved decisions to these values, and cost them for where their inputs are now."""
+    if saved.version <= 2:
+        computation = _as_released(computation)
     try:
         return _restore_with_any_requests(saved, computation, request)
     except (ValueError, DoesNotFit, LimitExceeded):
@@ -86,10 +88,16 @@ def _other_forms(computation: Computation) -> Iterator[Computation]:
     # A plan for symbols crops no input.
     yield replace(computation, pushdown=Pushdown.TO_SOURCES)
     yield from computation.plainer_forms()
-    # Release 0.2.0 left sums and slices as they were written, made a slice of each run in a list of indices, and had
-    # one algorithm for each factorisation.
+
+
+def _as_released(computation: Computation) -> Computation:
+    """Return the computation as release 0.2.0 planned it.
+
+    That left sums and slices as they were written, made a slice of each run in a list of indices, and gave each
+    factorisation to one device.
+    """
     values = list(map(OnOneDevice().apply, map(ListsAsSlices().apply, computation.values)))
-    yield replace(computation, values=values, pushdown=Pushdown.OFF, may_regroup=False)
+    return replace(computation, values=values, pushdown=Pushdown.OFF, may_regroup=False)
 
 
 def _restore_with_any_requests(saved: SavedPlan, computation: Computation, request: Request) -> Compiled:

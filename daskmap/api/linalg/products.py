@@ -101,7 +101,7 @@ def matrix_power(a: TensorLike, n: int) -> Tensor:
 
 @implements(np.linalg.multi_dot)
 def multi_dot(arrays: Iterable[TensorLike]) -> Tensor:
-    """Multiply two or more matrices, in the order that the plan finds fastest. The first and the last may be vectors.
+    """Multiply two or more `arrays`, in the order that the plan finds fastest. Only the outer ones may be vectors.
 
     Examples
     --------

@@ -144,7 +144,7 @@ def slogdet(a: TensorLike) -> SlogdetResult:
 
 @implements(np.linalg.tensorsolve)
 def tensorsolve(a: TensorLike, b: TensorLike, axes: Sequence[int] | None = None) -> Tensor:
-    """Solve `tensordot(a, x, x.ndim) == b`, as `numpy.linalg.tensorsolve` does. The `axes` of `a` count as last.
+    """Return the `x` for which `tensordot(a, x, x.ndim)` is `b`. Any `axes` of `a` that are given count as its last.
 
     Examples
     --------

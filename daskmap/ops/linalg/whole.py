@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from daskmap.program.box import Shape
 from daskmap.program.expr import FLOAT64
 from daskmap.program.op import DType, Op, Primitive, Role, Write, make_indices
 from daskmap.program.substitution import Substitution
-from daskmap.program.values import Algorithm, AlgorithmAlternatives, OpResult, Value, View, results
+from daskmap.program.values import Algorithm, AlgorithmAlternatives, Excerpt, OpResult, Value, View, results
 
 
 class _Cost(NamedTuple):
@@ -50,6 +50,8 @@ _COSTS = {
     "eig": _Cost(work=25, passes=2, squares=3),
     "eigvals": _Cost(work=10, passes=2),
 }
+_RELEASED_COPIES = {"solve": 2, "inv": 3, "cholesky": 2, "qr": 3, "eigh": 4, "svd": 5}
+"""The workspace that the plans of release 0.2.0 allow for, in copies of each tensor."""
 _CALL_FLOPS = 1e5
 """What each matrix of a stack costs, however small it is."""
 _ALWAYS_COMPLEX = ("eig", "eigvals")
@@ -210,7 +212,11 @@ class OnOneDevice(Substitution):
     def _rebuild(self, value: Value, operands: Sequence[Value]) -> Value:
         step = whole_step_of(value)
         if step is None:
-            return super()._rebuild(value, operands)
+            return value if isinstance(value, Excerpt) else super()._rebuild(value, operands)
         assert isinstance(step.op.kernel, OnMatrices)
-        views = on_whole_matrices(step.op.kernel.function, operands_of_step(step, operands), cuts_stack=False)
-        return views[step.position].value
+        function = step.op.kernel.function
+        whole = on_whole_matrices(function, operands_of_step(step, operands), cuts_stack=False)[step.position].value
+        assert isinstance(whole, OpResult)
+        dtypes = [*(each.dtype for each in operands), *(write.dtype for write in whole.op.writes)]
+        workspace = tuple(_RELEASED_COPIES.get(function.name, 1) * dtype.itemsize for dtype in dtypes)
+        return replace(whole, op=replace(whole.op, workspace=workspace))
