@@ -88,6 +88,7 @@ def _other_forms(computation: Computation) -> Iterator[Computation]:
     # A plan for symbols crops no input.
     yield replace(computation, pushdown=Pushdown.TO_SOURCES)
     yield from computation.plainer_forms()
+    yield _as_released(computation)
 
 
 def _as_released(computation: Computation) -> Computation:
