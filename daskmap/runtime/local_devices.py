@@ -17,7 +17,7 @@ from daskmap.runtime.actions import DeviceArguments
 from daskmap.runtime.backend import RunOptions
 from daskmap.runtime.background import Lanes
 from daskmap.runtime.interpreter import Interpreter, State
-from daskmap.runtime.mailbox import Mailbox
+from daskmap.runtime.mailbox import Mailbox, News
 from daskmap.runtime.progress import Progress
 from daskmap.runtime.trace import WorkerTrace
 from daskmap.topology import Device
@@ -77,7 +77,7 @@ class LocalDevices:
         self._gpu = gpu
         self._options = options
         self._shared_values = shared_values
-        self._has_news = threading.Event()
+        self._has_news = News()
         lock = threading.RLock()
         self._mailboxes = {device: Mailbox(self._has_news, lock) for device in executable.code}
         self.traces = {device: WorkerTrace(is_gpu=gpu) for device in executable.code if options.measured}

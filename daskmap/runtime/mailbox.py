@@ -3,6 +3,8 @@
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from daskmap.lowering.graph import TaskId
@@ -13,12 +15,34 @@ Transmit = Callable[[Transfer, Array], None]
 """Puts a piece on its way, and returns at once."""
 
 
+class News:
+    """A flag that one thread waits for. Ctrl-C can leave a `threading.Event` locked for good, but not a queue."""
+
+    def __init__(self) -> None:
+        self._signals: SimpleQueue[None] = SimpleQueue()
+
+    def set(self) -> None:
+        if self._signals.empty():
+            self._signals.put(None)
+
+    def clear(self) -> None:
+        while not self._signals.empty():
+            self._signals.get()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait until it is set, and return whether that came before the timeout."""
+        with suppress(Empty):
+            self._signals.get(timeout=timeout)
+            return True
+        return False
+
+
 class Mailbox:
     """One device's mailbox for one run. Any thread may call it, and messages may come before the run has started."""
 
-    def __init__(self, has_news: threading.Event | None = None, lock: "threading.RLock | None" = None) -> None:
-        """Mailboxes that deliver to each other directly must share their event and their lock."""
-        self.has_news = has_news or threading.Event()
+    def __init__(self, has_news: News | None = None, lock: "threading.RLock | None" = None) -> None:
+        """Mailboxes that deliver to each other directly must share their news and their lock."""
+        self.has_news = has_news or News()
         """It is set whenever something arrives."""
         self.error: BaseException | None = None
         """Why the run cannot go on."""
