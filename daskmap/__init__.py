@@ -71,6 +71,7 @@ from daskmap.api.plan import Plan, Run, plan
 from daskmap.api.sparse.array import SparseArray
 from daskmap.api.sparse.ttm import ttm
 from daskmap.api.stencils.stencil import stencil
+from daskmap.api.symmetry.declaration import Symmetry
 from daskmap.api.tensor import Tensor
 from daskmap.errors import DaskmapError, DoesNotFit, FormatError, LimitExceeded, WorkerLost
 from daskmap.frontend.stencil import Stencil
@@ -85,7 +86,8 @@ if not _typing.TYPE_CHECKING:  # A type checker would accept any name at all.
 # It leaves out bool, pow and round, so that `from daskmap import *` hides no more of Python's builtins than it did.
 __all__ = [
     "DaskmapError", "DoesNotFit", "FormatError", "LimitExceeded", "Machine", "Plan", "Ragged", "Run", "SparseArray",
-    "Stencil", "Tensor", "WorkerLost", "__array_api_version__", "__array_namespace_info__", "__version__", "abs",
+    "Stencil", "Symmetry", "Tensor", "WorkerLost", "__array_api_version__", "__array_namespace_info__", "__version__",
+    "abs",
     "acos", "acosh", "add", "all", "any", "apply", "arange", "argmax", "argmin", "argsort", "asarray", "asin", "asinh",
     "astype", "atan", "atan2", "atanh", "bincount", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or",
     "bitwise_right_shift", "bitwise_xor", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast",

@@ -20,6 +20,8 @@ LIMITS = {
     "rows or columns in a matrix of a batch": 2**30,
     "operations on one sparse tensor": 200,
     "characters in a line of a sparse file": 2**20,
+    "permutations in one symmetry": 5040,
+    "blocks in one symmetric tensor": 2**22,
     "devices": 16_384,
     "kernels in one run": 1_000_000,
 }

@@ -12,6 +12,7 @@ from daskmap.api.history import check_views_have_data, compile_run
 from daskmap.api.options import Options
 from daskmap.api.outputs import IntoStorage
 from daskmap.io.destinations import Destination
+from daskmap.io.symmetry import Form
 from daskmap.io.tiles import Persisted
 from daskmap.io.zarr.drafts import Draft
 from daskmap.io.zarr.options import ArrayOptions
@@ -31,6 +32,16 @@ class Computable:
     def _flatten(self) -> tuple[View, Unflatten]:
         """Return the expression of its elements, and the function that rebuilds it from their values."""
         raise NotImplementedError
+
+    @property
+    def _form(self) -> Form | None:
+        """What a checkpoint must record besides its elements."""
+        return None
+
+    @property
+    def _unflattened_bytes(self) -> int:
+        """The memory that it takes to rebuild its value from an array of its elements."""
+        return 0
 
     def _persist_without_a_run(self, options: Options) -> Self | None:
         """Return its persisted form, if making that takes no run."""
@@ -55,7 +66,7 @@ def compute_all(computables: Sequence[Computable], like: Any, options: Options) 
     """Run the objects as one program, and bring their values to this process."""
     flat = FlatComputables(computables)
     check_views_have_data(flat.views)
-    check_fits_the_client(flat.views)
+    check_fits_the_client(flat.views, sum(each._unflattened_bytes for each in computables))
     driver, compiled = compile_run(flat.views, "client", options)
     outcome = driver.run(compiled, to_gpu=on_gpu(like))
     return flat.unflatten(outcome.results)
@@ -72,15 +83,24 @@ def persist_all(
     rest = FlatComputables(pending)
     if ready and not rest.views:
         return tuple(ready)
-    views = persist_views(rest.views, FlatComputables(used_in).views, checkpoint, options)
+    views = persist_views(
+        rest.views, FlatComputables(used_in).views, checkpoint, options, [each._form for each in pending]
+    )
     persisted = iter(rest.unflatten(views))
     return tuple(next(persisted) if done is None else done for done in ready)
 
 
 def persist_views(
-    views: Sequence[View], used_in: Sequence[View], checkpoint: Location | None, options: Options
+    views: Sequence[View],
+    used_in: Sequence[View],
+    checkpoint: Location | None,
+    options: Options,
+    forms: Sequence[Form | None] = (),
 ) -> Sequence[View]:
-    """Run the expressions as one program, and return Views of the tiles that it leaves on the devices."""
+    """Run the expressions as one program, and return Views of the tiles that it leaves on the devices.
+
+    A checkpoint needs the `forms` of the tensors whose elements they are.
+    """
     check_views_have_data(views)
     draft = None
     if checkpoint is not None:
@@ -90,7 +110,7 @@ def persist_views(
     results: Sequence[Any] = driver.run(compiled).results
     persisted = [chunked_like(view, _keep_name(view, result)) for view, result in zip(views, results, strict=True)]
     if draft and persisted:
-        _write_checkpoint(persisted, draft, options)
+        _write_checkpoint(persisted, forms, draft, options)
     return persisted
 
 
@@ -117,12 +137,12 @@ def _keep_name(original: View, persisted: View) -> View:
     return View(replace(persisted.value, name=original.value.name), persisted.axes)
 
 
-def _write_checkpoint(persisted: Sequence[View], draft: Draft, options: Options) -> None:
+def _write_checkpoint(persisted: Sequence[View], forms: Sequence[Form | None], draft: Draft, options: Options) -> None:
     """Write the tensors, and have their lost tiles read from there from now on."""
     make_targets = []
-    for position, view in enumerate(persisted):
+    for position, (view, form) in enumerate(zip(persisted, forms, strict=True)):
         member = str(position) if len(persisted) > 1 else ""
-        make_targets.append(partial(draft.add_target, axes=view.axes, member=member))
+        make_targets.append(partial(draft.add_target, axes=view.axes, member=member, form=form))
     with draft:
         write_views(persisted, IntoStorage.of(Destination(draft.location)), make_targets, options)
     for view, stored in zip(persisted, draft.final_targets(), strict=True):

@@ -11,6 +11,8 @@ from daskmap.api.device import check_device
 from daskmap.api.dispatch import implements
 from daskmap.api.inputs import as_shape, asarray
 from daskmap.api.operands import apply_elementwise
+from daskmap.api.symmetry.declaration import Symmetry
+from daskmap.api.symmetry.inputs import from_source, make_stored
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.io.functions import FunctionSource
 from daskmap.io.generated import ConstantFill, GeneratedSource, UniformFill
@@ -28,7 +30,13 @@ _DLPACK_CUDA_DEVICES = (2, 13)
 """The codes that DLPack has for a GPU's own memory, and for managed memory."""
 
 
-def symbol(shape: int | Sequence[int], dtype: DTypeLike = "float64", *, name: str | None = None) -> Tensor:
+def symbol(
+    shape: int | Sequence[int],
+    dtype: DTypeLike = "float64",
+    *,
+    name: str | None = None,
+    symmetry: Symmetry | None = None,
+) -> Tensor:
     """Make a Tensor without data, for `plan`.
 
     A plan counts it as spread over the devices, without copies. Running an expression of it raises `ValueError`.
@@ -41,6 +49,8 @@ def symbol(shape: int | Sequence[int], dtype: DTypeLike = "float64", *, name: st
         The type of its elements.
     name : str, optional
         What plans and errors call it.
+    symmetry : Symmetry, optional
+        The zeros and the copies among its elements.
 
     Returns
     -------
@@ -53,11 +63,17 @@ def symbol(shape: int | Sequence[int], dtype: DTypeLike = "float64", *, name: st
     >>> plan.inter_node_bytes
     0
     """
-    source = Source(as_shape(shape), numeric_dtype(dtype, name or "the symbol"), name)
-    return Tensor(View.of(source))
+    checked_dtype = numeric_dtype(dtype, name or "the symbol")
+    return make_stored(symmetry, as_shape(shape), lambda stored: Tensor(View.of(Source(stored, checked_dtype, name))))
 
 
-def from_function(f: Callable[[tuple[slice, ...]], Any], shape: int | Sequence[int], dtype: DTypeLike) -> Tensor:
+def from_function(
+    f: Callable[[tuple[slice, ...]], Any],
+    shape: int | Sequence[int],
+    dtype: DTypeLike,
+    *,
+    symmetry: Symmetry | None = None,
+) -> Tensor:
     """Make a Tensor whose boxes the workers build by calling a function.
 
     Parameters
@@ -69,6 +85,8 @@ def from_function(f: Callable[[tuple[slice, ...]], Any], shape: int | Sequence[i
         The extents of the whole tensor.
     dtype : dtype
         The type of its elements.
+    symmetry : Symmetry, optional
+        The zeros and the copies among its elements. `f` is asked only for the others, so this is taken on trust.
 
     Returns
     -------
@@ -87,7 +105,7 @@ def from_function(f: Callable[[tuple[slice, ...]], Any], shape: int | Sequence[i
     extents = as_shape(shape)
     _check_callable(f, "from_function")
     source = FunctionSource(extents, numeric_dtype(dtype, "from_function"), None, f, whole(extents))
-    return Tensor(View.of(source))
+    return from_source(source, symmetry)
 
 
 @implements(np.full)
@@ -133,7 +151,12 @@ def full(
 
 @implements(np.zeros)
 def zeros(
-    shape: int | Sequence[int], dtype: DTypeLike | None = "float64", order: str = "C", *, device: str | None = None
+    shape: int | Sequence[int],
+    dtype: DTypeLike | None = "float64",
+    order: str = "C",
+    *,
+    device: str | None = None,
+    symmetry: Symmetry | None = None,
 ) -> Tensor:
     """Make a Tensor of zeros, on the workers.
 
@@ -145,6 +168,8 @@ def zeros(
         The type of its elements.
     order, device : str, optional
         They have no effect, since the plan decides where and how the tiles lie.
+    symmetry : Symmetry, optional
+        The symmetry to give it, as the first state of a loop needs.
 
     Returns
     -------
@@ -155,7 +180,7 @@ def zeros(
     >>> dm.zeros(3, "int32").compute()
     array([0, 0, 0], dtype=int32)
     """
-    return full(shape, 0, np.dtype(dtype), device=device)
+    return make_stored(symmetry, as_shape(shape), lambda stored: full(stored, 0, np.dtype(dtype), device=device))
 
 
 @implements(np.ones)

@@ -252,10 +252,10 @@ def check_has_data(sources: Iterable[Source]) -> None:
             )
 
 
-def check_fits_the_client(views: Sequence[View]) -> None:
-    """Raise `DoesNotFit` if the values are too large for the memory of this process."""
+def check_fits_the_client(views: Sequence[View], further_bytes: int = 0) -> None:
+    """Raise `DoesNotFit` if the values, and so many further bytes, are too large for this process."""
     remedy = "Leave it on the workers with persist(), or write it with to_zarr()."
-    check_client_memory(sum(view.value.nbytes for view in views), remedy)
+    check_client_memory(sum(view.value.nbytes for view in views) + further_bytes, remedy)
 
 
 def _check_no_extended_precision(program: Program) -> None:

@@ -51,7 +51,8 @@ _Graph = dict[Value, Sequence[Value]]
 
 
 class _Handle(Protocol):
-    _view: View
+    def _held_values(self) -> list[Value]:
+        """Return the values that it is made of."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +69,7 @@ class _Memo:
 
 
 _live: weakref.WeakValueDictionary[int, _Handle] = weakref.WeakValueDictionary()
-"""Every dense Tensor of this process, by its id."""
+"""Every dense or symmetric Tensor of this process, by its id."""
 _generations: weakref.WeakKeyDictionary[Value, int] = weakref.WeakKeyDictionary()
 """For each value that a run has computed for the client, the generation of the first to do so."""
 _memos: weakref.WeakKeyDictionary[Value, _Memo] = weakref.WeakKeyDictionary()
@@ -249,7 +250,8 @@ class _History:
 
         with _lock:
             earlier = set(_memos)
-        live = [tensor._view.value for reference in _live.valuerefs() if (tensor := reference()) is not None]
+        tensors = [tensor for reference in _live.valuerefs() if (tensor := reference()) is not None]
+        live = [value for tensor in tensors for value in tensor._held_values()]
         needed = _walk([*live, *self._roots], stops_at=lambda value: value in earlier or is_state(value))
         state = [value for value in needed if value not in earlier and is_state(value)]
         made = self._make_memos(state) if state else {}

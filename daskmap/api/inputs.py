@@ -16,6 +16,8 @@ from daskmap.api.dispatch import IMPLEMENTATIONS
 from daskmap.api.driver import check_has_data
 from daskmap.api.nests import flatten
 from daskmap.api.sparse.tensor import SparseTensor, sparse_of
+from daskmap.api.symmetry.declaration import Symmetry
+from daskmap.api.symmetry.inputs import as_opened, declare
 from daskmap.api.tensor import Tensor, TensorLike, is_labelled, view_of
 from daskmap.io.opening import array_view, file_view
 from daskmap.io.sparse import files
@@ -36,6 +38,7 @@ def asarray(
     decode: bool | None = None,
     device: Any = None,
     copy: bool | None = None,
+    symmetry: Symmetry | None = None,
 ) -> Tensor:
     """Wrap an array as a lazy Tensor.
 
@@ -61,6 +64,9 @@ def asarray(
     copy : bool, optional
         If True, an array in memory is copied now, so that later changes to it do not show. If False, anything that
         needs a copy or a conversion raises `ValueError`.
+    symmetry : Symmetry, optional
+        The zeros and the copies among its elements, which are then not stored. A NumPy array is checked and copied
+        now, and anything else is checked when it is read. A false claim raises `ValueError`, which names an element.
 
     Returns
     -------
@@ -77,6 +83,11 @@ def asarray(
     np.int64(13)
     """
     check_device(device)
+    if symmetry is not None:
+        if copy is False:
+            raise ValueError("a tensor cannot get a symmetry without a copy")
+        converted = x.astype(dtype, copy=False) if type(x) is np.ndarray and dtype is not None else x
+        return declare(asarray(converted, dtype, name=name, decode=decode), symmetry, name)
     if _is_python_data(x):
         if copy is False:
             raise ValueError(f"a {type(x).__name__} cannot become a Tensor without a copy")
@@ -114,7 +125,7 @@ def _wrap(x: TensorLike, name: str | None, decode: bool | None) -> Tensor:
     if isinstance(x, Computable) or is_labelled(x):
         return Tensor(view_of(x))
     view = array_view(x, name, decode)
-    return Tensor(watched(view, x) if is_in_operation.get() else view)
+    return as_opened(watched(view, x) if is_in_operation.get() else view)
 
 
 def load(
@@ -169,7 +180,7 @@ def load(
         return SparseTensor(Sparse.of(entries, ()))
     if shape is not None or base is not None:
         raise ValueError(f"shape= and base= are for .tns, .ttx and .mtx files, and {redact(name)} is none of those")
-    return Tensor(file_view(name, storage_options, decode))
+    return as_opened(file_view(name, storage_options, decode))
 
 
 def as_shape(given: Any) -> Shape:

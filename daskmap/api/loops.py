@@ -2,11 +2,14 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from daskmap.api.nests import flatten
+from daskmap.api.symmetry.states import in_axis_order, shared_structure, weaken
+from daskmap.api.symmetry.tensor import SymmetricTensor, with_form
 from daskmap.api.tensor import Tensor, view_of
 from daskmap.api.traced_numbers import TracedNumber
 from daskmap.errors import check_limit
@@ -16,6 +19,7 @@ from daskmap.ops.elementwise import astype
 from daskmap.ops.movement import materialise
 from daskmap.program.loops import GUESSED_TRIPS
 from daskmap.program.op import DType
+from daskmap.program.symmetry.structure import BlockStructure
 from daskmap.program.values import Loop, LoopResult, Source, Value, View
 
 _COUNTER_DTYPE = np.dtype(np.int64)
@@ -58,6 +62,10 @@ def fori_loop(lower: int | Tensor, upper: int | Tensor, body: Callable[[Tensor, 
     """
     lower = _check_bound(lower, "lower")
     upper = _check_bound(upper, "upper")
+    return _settle_symmetry(partial(_trace_fori, lower, upper, body), state)
+
+
+def _trace_fori(lower: int | Tensor, upper: int | Tensor, body: Callable[[Tensor, Any], Any], state: Any) -> Any:
     tracer = _Tracer("fori_loop", state)
     start = astype(view_of(lower), _COUNTER_DTYPE)
     with tracer.trace:
@@ -111,12 +119,33 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], state: An
 
 def repeat_while(cond: Callable[[Any], Any], body: Callable[[Any], Any], state: Any, guessed_trips: int) -> Any:
     """Do as `while_loop` does, for a loop that a plan should take to make so many trips."""
+    return _settle_symmetry(partial(_trace_while, cond, body, guessed_trips), state)
+
+
+def _trace_while(cond: Callable[[Any], Any], body: Callable[[Any], Any], guessed_trips: int, state: Any) -> Any:
     tracer = _Tracer("while_loop", state)
     with tracer.trace:
         following = tracer.check_returned(body(tracer.current()))
         next_test = _check_test(cond(tracer.nest_of(following)))
         first_test = _check_test(cond(tracer.nest_of(tracer.first)))
     return tracer.finish(following, guessed_trips, tests=[first_test, next_test])
+
+
+class _LessSymmetry(Exception):
+    """The body returns less symmetry than it was given. The exception has what each leaf of the state can keep."""
+
+    def __init__(self, structures: Sequence[BlockStructure | None]) -> None:
+        self.structures = structures
+
+
+def _settle_symmetry(trace: Callable[[Any], Any], state: Any) -> Any:
+    """Trace a loop, and do so again from a first state with less symmetry until the body keeps all of that."""
+    while True:
+        try:
+            return trace(state)
+        except _LessSymmetry as less:
+            leaves, nest = flatten(state)
+            state = nest.rebuild(map(weaken, leaves, less.structures))
 
 
 class _Tracer:
@@ -128,8 +157,9 @@ class _Tracer:
         self.trace = Trace(f"the body of {name}", _REMEDY)
         self.first: list[Value] = []
         self._placeholders: list[Placeholder] = []
-        for path, leaf in zip(self._structure.paths("state"), leaves, strict=True):
-            self.add_state(path, self._view_of(leaf, path))
+        self._given = [in_axis_order(leaf) if isinstance(leaf, SymmetricTensor) else leaf for leaf in leaves]
+        for path, leaf in zip(self._structure.paths("state"), self._given, strict=True):
+            self.add_state(path, leaf._flatten()[0] if isinstance(leaf, SymmetricTensor) else self._view_of(leaf, path))
 
     def current(self) -> Any:
         """Return the state as the body gets it. Made within the trace, its Tensors may be assigned into there."""
@@ -144,7 +174,10 @@ class _Tracer:
 
     def nest_of(self, values: Sequence[Value]) -> Any:
         """Return the values in the structure of the user's state. A counter after them is left out."""
-        return self._structure.rebuild(Tensor(View.of(value)) for value in values)
+        return self._structure.rebuild(
+            with_form(leaf._form, View.of(value)) if isinstance(leaf, SymmetricTensor) else Tensor(View.of(value))
+            for leaf, value in zip(self._given, values, strict=False)
+        )
 
     def check_returned(self, returned: Any) -> list[Value]:
         """Return the values of the state that the body returned. Raises unless it is like the one that it was given."""
@@ -154,7 +187,14 @@ class _Tracer:
             raise TypeError(
                 f"the body of {self._name} must return a state of the structure that it was given: {error}"
             ) from None
-        return [self._check_leaf(leaf, given) for leaf, given in zip(leaves, self._placeholders, strict=False)]
+        checked = list(map(self._check_leaf, leaves, self._given, self._placeholders))
+        structures = list(map(shared_structure, self._given, checked))
+        if structures != list(map(shared_structure, self._given, self._given)):
+            raise _LessSymmetry(structures)
+        return [
+            _value_of(weaken(leaf, structure)._flatten()[0])
+            for leaf, structure in zip(checked, structures, strict=True)
+        ]
 
     def finish(self, following: Sequence[Value], trips: int, tests: Sequence[Value] = ()) -> Any:
         """Return the loop's last state."""
@@ -165,20 +205,22 @@ class _Tracer:
             return self.nest_of(self.first)
         return self.nest_of([LoopResult(first.shape, first.dtype, loop, n) for n, first in enumerate(self.first)])
 
-    def _check_leaf(self, leaf: Any, given: Placeholder) -> Value:
-        view = self._view_of(_with_dtype_if_weak(leaf, given.dtype), str(given.name))
+    def _check_leaf(self, leaf: Any, first: Any, given: Placeholder) -> Tensor:
+        if not isinstance(leaf, SymmetricTensor):
+            leaf = Tensor(self._view_of(_with_dtype_if_weak(leaf, given.dtype), str(given.name)))
+        shape = first.shape if isinstance(first, SymmetricTensor) else given.shape
         start = f"the body of {self._name} changes {given.name} from"
-        if view.shape != given.shape:
+        if leaf.shape != shape:
             raise TypeError(
-                f"{start} shape {given.shape} to {view.shape}. A state keeps its shape: "
+                f"{start} shape {shape} to {leaf.shape}. A state keeps its shape: "
                 "begin with one of the final shape, such as zeros(), and assign into it."
             )
-        if view.dtype != given.dtype:
+        if leaf.dtype != given.dtype:
             raise TypeError(
-                f"{start} {given.dtype} to {view.dtype}. A state keeps its dtype: "
-                f"begin with one of {view.dtype}, or convert what the body returns with astype('{given.dtype}')."
+                f"{start} {given.dtype} to {leaf.dtype}. A state keeps its dtype: "
+                f"begin with one of {leaf.dtype}, or convert what the body returns with astype('{given.dtype}')."
             )
-        return _value_of(view)
+        return leaf
 
     def _view_of(self, leaf: Any, path: str) -> View:
         if is_sparse(leaf):

@@ -1,4 +1,4 @@
-"""Builds an operation as a dense or a sparse one, according to its operands."""
+"""Builds an operation as a dense, a sparse or a symmetric one, according to its operands."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 
 from daskmap.api.constants import without_windowed_constants
 from daskmap.api.sparse import tensor as sparse
+from daskmap.api.symmetry.tensor import symmetric_of, tensor_of
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.api.traced_numbers import TracedNumber
 from daskmap.frontend.tracing import Cell, Cells, trace_call
@@ -16,26 +17,34 @@ from daskmap.ops import contraction
 from daskmap.ops.elementwise import conversion_dtypes, elementwise
 from daskmap.ops.sparse.entries import Sparse
 from daskmap.ops.subscripts import Network
+from daskmap.ops.symmetry.contraction import as_dense, contract_symmetric
+from daskmap.ops.symmetry.elementwise import symmetric_elementwise
+from daskmap.ops.symmetry.nodes import Symmetric
 from daskmap.program.expr import COMPARISONS, is_bfloat16
 from daskmap.program.op import DType
 from daskmap.program.values import View
 
+Expression = View | Sparse | Symmetric
 
-def operand_of(x: TensorLike) -> View | Sparse:
-    """Return the expression of a dense or a sparse tensor."""
-    return sparse.sparse_of(x) if is_sparse(x) else view_of(x)
+
+def operand_of(x: TensorLike) -> Expression:
+    """Return the expression of a dense, a sparse or a symmetric tensor."""
+    return sparse.sparse_of(x) if is_sparse(x) else symmetric_of(x) or view_of(x)
 
 
 def contract_operands(
-    network: Network, operands: Sequence[View | Sparse], dtype: DType | None = None, optimize: Any = True
+    network: Network, operands: Sequence[Expression], dtype: DType | None = None, optimize: Any = True
 ) -> Tensor:
     """Return the einsum of the operands. Its dtype is by default their common one."""
     if dtype is None:
         dtype = np.result_type(*(operand.dtype for operand in operands))
     views = [operand for operand in operands if isinstance(operand, View)]
-    if len(views) < len(operands):
-        return sparse.contract(network, operands, dtype)
-    return Tensor(contraction.contract(network, views, dtype, optimize))
+    if len(views) == len(operands):
+        return Tensor(contraction.contract(network, views, dtype, optimize))
+    not_sparse = [operand for operand in operands if not isinstance(operand, Sparse)]
+    if len(not_sparse) == len(operands):
+        return tensor_of(contract_symmetric(network, not_sparse, dtype, optimize))
+    return sparse.contract(network, [each if isinstance(each, Sparse) else as_dense(each) for each in operands], dtype)
 
 
 def apply_elementwise(function: str, *arguments: TensorLike) -> Tensor:
@@ -51,6 +60,9 @@ def apply_elementwise(function: str, *arguments: TensorLike) -> Tensor:
         return sparse.apply_elementwise(function, arguments)
     if all(isinstance(each, Scalar) for each in arguments):
         return Tensor(view_of(getattr(np, function)(*arguments)))
+    if any(map(symmetric_of, arguments)):
+        mixed = [each if _is_number(each) else symmetric_of(each) or view_of(each) for each in arguments]
+        return tensor_of(symmetric_elementwise(function, mixed))
     operands = [each if _is_number(each) else view_of(each) for each in arguments]
     return Tensor(elementwise(function, *without_windowed_constants(operands)))
 

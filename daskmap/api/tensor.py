@@ -36,8 +36,11 @@ from daskmap.ops.elementwise import astype
 from daskmap.ops.reduction import Axis
 from daskmap.program.box import whole
 from daskmap.program.op import DType
-from daskmap.program.values import View, sources_of
+from daskmap.program.values import Value, View, sources_of
 from daskmap.runtime.local import LocalTiles
+
+if TYPE_CHECKING:
+    from daskmap.api.symmetry.declaration import Symmetry
 
 TensorLike: TypeAlias = Any
 """A Tensor, or anything that `asarray` takes."""
@@ -188,6 +191,9 @@ class Tensor(Methods, Operators):
         if is_chunked(view.value):
             vars(self).setdefault("chunks", _one_chunk(view.shape))
 
+    def _held_values(self) -> list[Value]:
+        return [self._view.value]
+
     if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
 
         def __getattr__(self, name: str) -> Any:
@@ -221,6 +227,11 @@ class Tensor(Methods, Operators):
     def nbytes(self) -> int:
         """The bytes that the elements take once they are computed."""
         return self._view.value.nbytes
+
+    @property
+    def symmetry(self) -> "Symmetry | None":
+        """The `Symmetry` that was declared for it, or inferred from its operands. It is None for a dense Tensor."""
+        return None
 
     @property
     def itemsize(self) -> int:
@@ -372,7 +383,7 @@ class Tensor(Methods, Operators):
         write_zarr(self._view, Destination.of(path, storage_options), overwrite, wanted, options)
 
     def todense(self) -> "Tensor":
-        """Return a sparse Tensor as a dense one, which is lazy too. A dense Tensor gives its `copy`.
+        """Return a sparse or a symmetric Tensor as a dense one, which is lazy too. A dense Tensor gives its `copy`.
 
         Examples
         --------
@@ -546,8 +557,11 @@ class Tensor(Methods, Operators):
             return self.T.reshape(reversed_shape, copy=copy).T
         if order != "C":
             raise ValueError(f"reshape: order must be 'C' or 'F', not {order!r}")
-        reshaped = Tensor(movement.reshape(self._view, wanted))
+        reshaped = self._reshape(wanted)
         return reshaped if copy else reshaped._as_view_of(self)
+
+    def _reshape(self, shape: Any) -> "Tensor":
+        return Tensor(movement.reshape(self._view, shape))
 
     def copy(self, order: str = "K", subok: bool = False) -> Self:
         """Return a Tensor of the same values, which may be assigned into on its own. It copies no data.
@@ -588,9 +602,12 @@ class Tensor(Methods, Operators):
 
     def __getitem__(self, key: Any) -> "Tensor":
         entries = key if isinstance(key, tuple) else (key,)
-        picked = Tensor(indexing.getitem(self._view, tuple(map(_index_entry, entries)), compute_for_shape))
+        picked = self._index(tuple(map(_index_entry, entries)))
         is_element = not picked.ndim and not any(entry is ... for entry in entries)  # NumPy gives a scalar.
         return picked._as_view_of(self) if all(map(_is_basic, entries)) and not is_element else picked
+
+    def _index(self, entries: tuple[Any, ...]) -> "Tensor":
+        return Tensor(indexing.getitem(self._view, entries, compute_for_shape))
 
     def __setitem__(self, key: Any, value: TensorLike) -> None:
         self._check_assignable()
@@ -625,7 +642,7 @@ class Tensor(Methods, Operators):
         """
         self._check_assignable()
         in_order = IMPLEMENTATIONS[np.sort](self, axis=operator.index(axis), kind=kind, order=order, stable=stable)
-        self._view = in_order._view
+        self._set_view(in_order._view)
 
     # Reductions
 

@@ -18,6 +18,7 @@ from daskmap.io.remote.filesystems import is_in_memory, open_url
 from daskmap.io.sources import ArraySource, PrivateSource
 from daskmap.io.urls import check_no_storage_options, is_url
 from daskmap.io.zarr.arrays import LocalZarrSource, ZarrSource, open_zarr
+from daskmap.io.zarr.checkpoints import form_in
 from daskmap.io.zarr.chunks import largest_chunk
 from daskmap.kernels.arrays import on_gpu
 from daskmap.kernels.checks import numeric_dtype
@@ -98,7 +99,9 @@ def _zarr_source(array: Any, name: str | None) -> Source:
     if isinstance(array.store, LocalStore):
         path = os.path.abspath(array.store.root / array.path)
         label = name or Path(path).name
-        return LocalZarrSource(array.shape, dtype, label, path, largest_chunk(array))
+        return LocalZarrSource(
+            array.shape, dtype, label, path, largest_chunk(array), form=form_in(array.attrs, array.shape, path)
+        )
     if isinstance(array.store, FsspecStore | ObjectStore) and not is_in_memory(array.store):
         from daskmap.io.remote.arrays import RemoteZarrSource
         from daskmap.io.remote.store import Remote
@@ -106,5 +109,6 @@ def _zarr_source(array: Any, name: str | None) -> Source:
         remote = Remote.of(array.store, array.path)
         label = name or remote.label.rpartition("/")[2]
         chunks = largest_chunk(array)
-        return RemoteZarrSource(array.shape, dtype, label, remote.label, chunks, remote)
+        form = form_in(array.attrs, array.shape, remote.label)
+        return RemoteZarrSource(array.shape, dtype, label, remote.label, chunks, remote, form=form)
     return PrivateSource(array.shape, dtype, name, array)

@@ -24,12 +24,15 @@ from daskmap.transforms.streaming import keep_in_storage, outputs_of
 _MAX_SUGGESTED_DEVICES = 1024
 _MAX_STEPS_FOR_SCRATCH = 150
 _BISECTIONS = 3
+_LARGE_SHARE = 1 / 16
+"""A tensor that takes this share of all memory may be why a program does not fit."""
 
 
 def refusal(program: Program, request: Request, failure: Infeasible) -> DoesNotFit:
     """Return the error for a failure to map this program."""
+    loss = _describe_loss(program, request)
     if not failure.needed:
-        return DoesNotFit(failure.reason)
+        return DoesNotFit(failure.reason + loss)
     cures = []
     reordered = reorder(slice_steps(program, failure.chains), failure.order)
     if larger := _find_larger_machine(_streamed(reordered, failure.stored, request), request):
@@ -47,7 +50,17 @@ def refusal(program: Program, request: Request, failure: Infeasible) -> DoesNotF
     if may_follow(program, request):
         budget = _lower_budget_while_it_fits(program, request, budget)
     cures.append(f"with a budget of memory={budget}")
-    return DoesNotFit(f"{reason}\n  It would fit {', or '.join(cures)}.")
+    return DoesNotFit(f"{reason}{loss}\n  It would fit {', or '.join(cures)}.")
+
+
+def _describe_loss(program: Program, request: Request) -> str:
+    """Return a line on the first step whose lack of symmetry makes a tensor large, or an empty string."""
+    large_bytes = _LARGE_SHARE * request.memory * request.topology.devices
+    for step in program.steps:
+        if step.op.loss and program.tensors[step.outputs[0]].nbytes >= large_bytes:
+            readers = [each.op.label for each in program.steps if step.outputs[0] in each.inputs]
+            return f"\n  {step.op.loss.replace('{reader}', readers[0] if readers else 'the result')}"
+    return ""
 
 
 def _order_changes(program: Program, request: Request, failure: Infeasible) -> bool:

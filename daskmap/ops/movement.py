@@ -43,7 +43,7 @@ def move(
 
 def reshape(view: View, wanted: Any) -> View:
     """Return the view in the wanted shape. Adding or dropping axes of extent 1 takes no Op."""
-    shape = _resolve_shape(view.shape, wanted)
+    shape = resolve_shape(view.shape, wanted)
     squeezed = tuple(extent for extent in shape if extent != 1)
     axes = [axis for axis, extent in zip(view.axes, view.shape, strict=True) if extent != 1]
     view = View(view.value, tuple(axes))
@@ -74,7 +74,7 @@ def materialise(view: View) -> View:
     return move(Primitive.TRANSPOSE, view.value, view.shape, spans, Move(axes=view.axes))
 
 
-def _resolve_shape(old: Shape, wanted: Any) -> Shape:
+def resolve_shape(old: Shape, wanted: Any) -> Shape:
     """Check the wanted shape against the old one, and fill in an extent that is given as -1."""
     extents = wanted if isinstance(wanted, Iterable) else [wanted]
     shape = [operator.index(extent) for extent in extents]
@@ -104,7 +104,7 @@ def _reshape_value(value: Value, shape: Shape) -> View:
         return move(Primitive.RESHAPE, value, shape, nothing, Move())
     spans: list[Span] = []
     roles: list[Role] = []
-    for old, new in _match_extents(value.shape, shape):
+    for old, new in match_extents(value.shape, shape):
         indices = tuple(range(len(roles), len(roles) + len(new)))
         if not new or old == new:
             spans.append(Affine(indices[0] if new else None))
@@ -114,7 +114,7 @@ def _reshape_value(value: Value, shape: Shape) -> View:
     return move(Primitive.RESHAPE, value, shape, spans, Move(), roles)
 
 
-def _match_extents(old: Shape, new: Shape) -> Iterator[tuple[Shape, Shape]]:
+def match_extents(old: Shape, new: Shape) -> Iterator[tuple[Shape, Shape]]:
     """Yield the shortest runs of old and new extents that have equal products. `new` has no extent of 1."""
     while old:
         old_count = 1

@@ -202,6 +202,13 @@ class Op:
     """The arithmetic operations at each point, whatever they cost. `flops` stands in if they are not known."""
     slicing: Slicing | None = None
     """A chain's blocks and their costs. Its `flops` and `workspace` leave out what depends on those."""
+    calls: int = 1
+    """Starting its kernel on a box costs as much as so many calls of a plain one. Chains then take larger blocks."""
+    loss: str = field(default="", compare=False)
+    """If its result has less symmetry than its operands, a sentence that says so, for a refusal.
+
+    In it, "{reader}" stands for the step that reads the result.
+    """
 
     def __post_init__(self) -> None:
         check_limit("indices in one operation", len(self.indices))

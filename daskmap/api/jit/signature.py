@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 from daskmap.api.computable import Computable
 from daskmap.api.inputs import asarray
 from daskmap.api.nests import Structure, flatten
+from daskmap.api.symmetry.tensor import SymmetricTensor, with_form
 from daskmap.api.tensor import Tensor, view_of
 from daskmap.api.traced_numbers import NUMBER_TYPES, Number, TracedNumber
 from daskmap.io.placeholders import is_tracing
+from daskmap.io.symmetry import Form
 from daskmap.kernels.arrays import is_sparse
 from daskmap.program.values import View
 
@@ -30,6 +32,8 @@ class Call(NamedTuple):
     """The structure of each traced argument, by its name."""
     leaves: Sequence[Leaf]
     """The leaves of all the traced arguments."""
+    forms: Sequence[Form | None]
+    """For each leaf that is the stored elements of a symmetric Tensor, the form of that."""
     key: Hashable
     """It is equal for calls that can share a trace."""
 
@@ -68,15 +72,17 @@ class Signature:
 
         structures = {}
         leaves: list[Leaf] = []
+        forms: list[Form | None] = []
         for name, nest in named.items():
             items, structures[name] = flatten(nest)
+            forms += [item._form if isinstance(item, SymmetricTensor) else None for item in items]
             for position, item in enumerate(items):
                 try:
                     leaves.append(_as_leaf(item))
                 except (TypeError, ValueError) as error:
                     raise self._untraceable(name, structures[name].paths(name)[position], item) from error
-        key = (static_key, tuple(structures.items()), tuple(map(_describe, leaves)))
-        return Call(bound, structures, leaves, key)
+        key = (static_key, tuple(structures.items()), tuple(map(_describe, leaves)), tuple(forms))
+        return Call(bound, structures, leaves, forms, key)
 
     def call_with(self, function: Callable[..., Any], call: Call, leaves: Iterable[Any]) -> Any:
         """Call the function with these leaves in place of the call's own."""
@@ -84,7 +90,9 @@ class Signature:
         keywords = dict(arguments.get(self._keywords or "", {}))
         if self._keywords:
             arguments[self._keywords] = keywords
-        remaining = iter(leaves)
+        remaining = (
+            with_form(form, view_of(leaf)) if form else leaf for leaf, form in zip(leaves, call.forms, strict=True)
+        )
         for name, structure in call.structures.items():
             target = keywords if name in keywords else arguments
             target[name] = structure.rebuild(remaining)
@@ -138,6 +146,8 @@ class Signature:
 def _as_leaf(item: Any) -> Leaf:
     if type(item) is Tensor:
         return item._view
+    if isinstance(item, SymmetricTensor):
+        return item._flatten()[0]
     if type(item) in NUMBER_TYPES or (isinstance(item, TracedNumber) and is_tracing()):
         return item
     if is_sparse(item):

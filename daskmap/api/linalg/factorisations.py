@@ -7,6 +7,7 @@ import numpy as np
 from daskmap.api.dispatch import implements
 from daskmap.api.linalg import orthogonal_forms, triangular_forms
 from daskmap.api.linalg.recipes import factorise, view_of_matrices
+from daskmap.api.symmetry import factorisations as by_sector
 from daskmap.api.tensor import Tensor, TensorLike
 
 
@@ -93,6 +94,8 @@ def eigh(a: TensorLike, UPLO: str = "L") -> EighResult:
     >>> values
     array([1., 3.])
     """
+    if pairs := by_sector.eigh(a, UPLO):
+        return EighResult(*pairs)
     view = view_of_matrices("eigh", a, must_be_square=True)
     return EighResult(*factorise("eigh", orthogonal_forms.eigh_forms, view, UPLO=UPLO))
 
@@ -106,6 +109,8 @@ def eigvalsh(a: TensorLike, UPLO: str = "L") -> Tensor:
     >>> dm.linalg.eigvalsh([[2.0, 1.0], [1.0, 2.0]]).compute()
     array([1., 3.])
     """
+    if (values := by_sector.eigvalsh(a, UPLO)) is not None:
+        return values
     view = view_of_matrices("eigvalsh", a, must_be_square=True)
     return factorise("eigvalsh", orthogonal_forms.eigvalsh_forms, view, UPLO=UPLO)[0]
 
@@ -174,6 +179,8 @@ def svd(a: TensorLike, full_matrices: bool = True, compute_uv: bool = True, herm
     >>> u.shape, s.compute()
     ((3, 2), array([4., 3.]))
     """
+    if (found := by_sector.svd(a, full_matrices) if compute_uv else by_sector.svdvals(a)) is not None:
+        return SVDResult(*found) if compute_uv else found
     view = view_of_matrices("svd", a)
     if not compute_uv:
         return factorise("svd", orthogonal_forms.svd_forms, view, compute_uv=False)[0]
@@ -218,6 +225,8 @@ def qr(a: TensorLike, mode: str = "reduced") -> Any:
     """
     if mode not in ("reduced", "complete", "r"):
         raise ValueError(f"qr: mode must be 'reduced', 'complete' or 'r', not {mode!r}")
+    if found := by_sector.qr(a, mode):
+        return found[1] if mode == "r" else QRResult(*found)
     view = view_of_matrices("qr", a)
     factors = factorise("qr", orthogonal_forms.qr_forms, view, mode=mode)
     return factors[0] if mode == "r" else QRResult(*factors)

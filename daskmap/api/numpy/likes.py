@@ -10,6 +10,7 @@ from daskmap.api.device import check_device
 from daskmap.api.dispatch import implements
 from daskmap.api.inputs import asarray
 from daskmap.api.numpy.axes import broadcast_to
+from daskmap.api.symmetry.tensor import SymmetricTensor, with_form
 from daskmap.api.tensor import Tensor, TensorLike, chunked_tensor, view_of
 
 
@@ -67,13 +68,16 @@ def zeros_like(
     *,
     device: str | None = None,
 ) -> Tensor:
-    """Make zeros like `a`. `dtype`, `order`, `subok`, `shape` and `device` are as for `full_like`.
+    """Make zeros like `a`, with its symmetry. `dtype`, `order`, `subok`, `shape` and `device` are as for `full_like`.
 
     Examples
     --------
     >>> dm.zeros_like(dm.arange(3)).compute()
     array([0, 0, 0])
     """
+    if isinstance(a, SymmetricTensor) and shape is None:
+        stored = full(a._form.structure.stored_shape, 0, a.dtype if dtype is None else dtype, device=device)
+        return with_form(a._form, view_of(stored), a._declared)
     return full_like(a, 0, dtype, shape=shape, device=device)
 
 

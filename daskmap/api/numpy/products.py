@@ -12,12 +12,10 @@ from daskmap.api.inputs import asarray
 from daskmap.api.numpy.axes import expand_dims, moveaxis, prepend_axes, ravel
 from daskmap.api.numpy.joining import concatenate, stack
 from daskmap.api.numpy.ufuncs import where
-from daskmap.api.operands import contract_operands, operand_of
+from daskmap.api.operands import Expression, contract_operands, operand_of
 from daskmap.api.tensor import Tensor, TensorLike
 from daskmap.ops import subscripts
 from daskmap.ops.networks import matmul_network, tensordot_network
-from daskmap.ops.sparse.entries import Sparse
-from daskmap.program.values import View
 
 
 @implements(np.einsum)
@@ -80,7 +78,7 @@ def einsum_path(*operands: Any, **keywords: Any) -> Any:
     return np.einsum_path(*stand_ins, **keywords)
 
 
-def _parse_einsum(arguments: tuple[Any, ...]) -> tuple[subscripts.Network, list[View | Sparse]]:
+def _parse_einsum(arguments: tuple[Any, ...]) -> tuple[subscripts.Network, list[Expression]]:
     """Return the network and the operands of a call of `einsum`, in either of its forms."""
     if len(arguments) < 2:
         raise ValueError("einsum needs subscripts and at least one operand")

@@ -8,6 +8,7 @@ from typing import Any
 
 from daskmap.errors import FormatError
 from daskmap.io.files import FileSource
+from daskmap.io.symmetry import Form
 from daskmap.io.zarr.checkpoints import is_checkpoint
 from daskmap.io.zarr.chunks import is_plain, is_regular, read_plain, read_plain_blocks, require_chunks, split_by_chunk
 from daskmap.program.box import Box, blocks, slices_of
@@ -33,6 +34,8 @@ class ZarrSource(FileSource):
     """The client's setting, which the workers may lack."""
     may_grow: bool = field(default=False, kw_only=True)
     """Whether the array may be appended to once it is open, as xarray's may. The source keeps its first shape."""
+    form: Form | None = field(default=None, kw_only=True)
+    """That of the symmetric tensor which it stores, if it is such a checkpoint."""
 
     def _open(self, store: Any) -> Any:
         import zarr

@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, Self
 
-from daskmap.io.zarr.checkpoints import CHECKPOINT, is_checkpoint
+from daskmap.io.symmetry import Form
+from daskmap.io.zarr.checkpoints import CHECKPOINT, is_checkpoint, mark_with_form
 from daskmap.io.zarr.datasets import (
     ArrayDescription,
     describe_array,
@@ -40,10 +41,14 @@ class Draft(ABC):
         """Settle the metadata of a store that is one array, and no checkpoint. Raise if its group cannot take it."""
         self._description = describe_array(self._node, groups_above(self._node), shape, wanted)
 
-    def add_target(self, variable: Variable, axes: Axes, member: str = "") -> Target:
-        """Add the array itself, or a `member` of a group, and return it for the workers to write."""
+    def add_target(self, variable: Variable, axes: Axes, member: str = "", form: Form | None = None) -> Target:
+        """Add the array itself, or a `member` of a group, and return it for the workers to write.
+
+        In a checkpoint, the stored elements of a symmetric tensor have its `form`.
+        """
         check_storable(variable.dtype)
-        self._targets[member] = self._create_target(variable, axes, member, self._description.zarr_options())
+        options = self._description.zarr_options() | ({"attributes": mark_with_form(form)} if form else {})
+        self._targets[member] = self._create_target(variable, axes, member, options)
         return self._targets[member]
 
     @abstractmethod

@@ -11,7 +11,7 @@ import numpy as np
 from daskmap.kernels.codegen.cpu import can_generate
 from daskmap.kernels.gemm_batch import cpu, cuda, reference
 from daskmap.kernels.gemm_batch.arguments import Scaling
-from daskmap.kernels.gemm_batch.matrices import Matrices, PackedMatrices
+from daskmap.kernels.gemm_batch.matrices import Matrices, Operand, PackedMatrices
 from daskmap.kernels.gemm_batch.shapes import Pairs
 from daskmap.program.op import Array, DType
 
@@ -48,7 +48,7 @@ class Batch:
         """Have a copy schedule itself anew, since a kernel holds the addresses of its tables."""
         return Batch, (self.pairs, self.dtype, self._gpu)
 
-    def __call__(self, a: Matrices, b: Matrices, scaling: Scaling, out: Array) -> None:
+    def __call__(self, a: Operand, b: Operand, scaling: Scaling, out: Array) -> None:
         """Write the results end to end into `out`, which is flat and contiguous."""
         if self._kernel:
             self._kernel(a.locate(self.dtype), b.locate(self.dtype), scaling, out)

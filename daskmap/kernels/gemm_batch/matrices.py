@@ -113,7 +113,29 @@ class ListedMatrices:
         return bool(overlaps.any())
 
 
+@dataclass(frozen=True, slots=True)
+class Submatrices:
+    """Parts of row-major matrices that lie in one flat array, which has a row to spare at its end."""
+
+    data: Array
+    shapes: Shapes
+    places: Ints
+    """The offset, the row stride and the column stride of each part, in bytes."""
+    device_places: Array
+    """The same table, on the device of the data."""
+
+    def __getitem__(self, number: int) -> Array:
+        rows, columns = self.shapes.at(number)
+        start, row_length, _ = (self.places[number] // self.data.itemsize).tolist()
+        return self.data[start : start + rows * row_length].reshape(rows, row_length)[:, :columns]
+
+    def locate(self, dtype: DType) -> Locations:
+        """Return where a kernel finds the parts. It must have the dtype of the data."""
+        return Locations(address(self.data), self.device_places, self.data)
+
+
 Matrices = PackedMatrices | ListedMatrices
+Operand = Matrices | Submatrices
 
 
 def check_matrices(arrays: Sequence[Array], name: str) -> None:

@@ -12,7 +12,7 @@ from daskmap.kernels import cublas
 from daskmap.kernels.arithmetic import combine, convert
 from daskmap.kernels.arrays import aligned_empty, on_gpu
 from daskmap.kernels.gemm_batch.arguments import Scaling
-from daskmap.kernels.gemm_batch.matrices import Matrices, PackedMatrices
+from daskmap.kernels.gemm_batch.matrices import Operand, PackedMatrices
 from daskmap.kernels.gemm_batch.shapes import Transposes
 from daskmap.kernels.transfer import to_device
 from daskmap.kernels.transpose import copy
@@ -21,7 +21,7 @@ from daskmap.program.op import Array
 
 
 def multiply(
-    numbers: Iterable[int], a: Matrices, b: Matrices, transposes: Transposes, scaling: Scaling, out: PackedMatrices
+    numbers: Iterable[int], a: Operand, b: Operand, transposes: Transposes, scaling: Scaling, out: PackedMatrices
 ) -> None:
     """Make the products that have these numbers, and leave the other results as they are."""
     gpu = on_gpu(out.data)

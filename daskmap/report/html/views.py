@@ -11,6 +11,7 @@ from daskmap.io.tiles import Persisted
 from daskmap.mapping.layouts import layout_of
 from daskmap.mapping.schedule import Schedule
 from daskmap.ops.sparse.entries import Sparse
+from daskmap.ops.symmetry.nodes import Symmetric
 from daskmap.program.program import Program
 from daskmap.program.values import Origin, Source, Value, View, sources_of
 from daskmap.report import text
@@ -38,9 +39,13 @@ def render_tensor(tensor: View) -> str:
     value = tensor.value
     title = _tensor_title(value.name if isinstance(value, Source) else None, tensor)
     facts = [("size", format_bytes(value.nbytes)), ("state", _describe_state(value))]
+    return _with_tiles(title, facts, value)
+
+
+def _with_tiles(title: str, facts: list[tuple[str, str]], value: Value | None) -> str:
     facts_table = table((), facts, left=(0, 1))
     placement = value.placement() if isinstance(value, Persisted) else None
-    if placement:
+    if value and placement:
         layout, topology = placement
         if 0 < len(layout.holders) <= _MAX_TILES:
             figure = tensor_figure("", value.shape, layout, topology)
@@ -60,7 +65,22 @@ def render_sparse(tensor: Sparse) -> str:
     return view(title, table((), facts, left=(0, 1)))
 
 
-def _tensor_title(name: str | None, tensor: View | Sparse) -> str:
+def render_symmetric(tensor: Symmetric) -> str:
+    """Return the view of a symmetric tensor. A persisted one has a picture of the tiles of its stored blocks."""
+    structure = tensor.node.structure
+    value = tensor.node.value
+    size = f"{format_bytes(structure.stored_size * tensor.dtype.itemsize)}, or {100 * structure.density:.3g}% of the dense size"
+    facts = [
+        ("stored", size),
+        ("blocks", f"{len(structure.blocks.stored):,} of {math.prod(structure.counts):,}"),
+        ("conservation laws", str(len(structure.laws))),
+        ("permutations", str(len(structure.group))),
+        ("state", _describe_state(value) if value else "lazy"),
+    ]
+    return _with_tiles(_tensor_title(getattr(value, "name", None), tensor), facts, value)
+
+
+def _tensor_title(name: str | None, tensor: View | Sparse | Symmetric) -> str:
     subject = f"Tensor {name}" if name else "Tensor"
     return f"{subject}: {format_shape(tensor.shape)}, {tensor.dtype}"
 

@@ -71,7 +71,7 @@ def describe_slicing(flow: Dataflow, buffers: Buffers, block: dict[int, int], mi
     pair = None if mirrored is None else flow.mirrored_pair(mirrored, block)
     return Slicing(
         block=tuple(block.values()),
-        inner_steps=len(flow.steps) + _FURTHER_CALLS_PER_WINDOW * windowed_steps,
+        inner_steps=sum(step.op.calls for step in flow.steps) + _FURTHER_CALLS_PER_WINDOW * windowed_steps,
         flops=_add_up(flops[False]),
         half_precision_flops=_add_up(flops[True]),
         counted_flops=_add_up(counted_flops),

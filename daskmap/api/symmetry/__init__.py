@@ -1,0 +1,1 @@
+"""Tensors with block and permutational symmetry."""

@@ -1,0 +1,191 @@
+"""The expressions of symmetric tensors.
+
+A sum or a product builds its Ops only when its stored tensor is asked for. Until then it may still become part of a
+sum with more symmetry, which computes fewer of its blocks.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from daskmap.ops.symmetry.identities import Atom, Identity, identity_of
+from daskmap.ops.symmetry.steps import StoredTerm, sum_terms
+from daskmap.program.access import Axes
+from daskmap.program.box import Shape
+from daskmap.program.op import DType
+from daskmap.program.symmetry.structure import BlockStructure
+from daskmap.program.symmetry.terms import Factor, Term
+from daskmap.program.values import Source, Value
+
+_DEEPEST = 48
+"""Sums are nested no deeper than this before one is built."""
+_MOST_TERMS = 96
+_LARGE_ELEMENTS = 1 << 24
+_LEAST_SAVING = 1.5
+"""A large part of a sum is computed again for each reader if it would store so many times what the sum does."""
+
+
+class Operand(NamedTuple):
+    """A symmetric tensor, with an index along each of its axes."""
+
+    node: "Node"
+    indices: Shape
+
+
+class Addend(NamedTuple):
+    """A coefficient times one operand, or times the product of two. The indices are as a `Term` has them."""
+
+    coefficient: float
+    operands: tuple[Operand, ...]
+    label: str = ""
+    """A product's subscripts."""
+
+
+class Node:
+    """A symmetric tensor without axes of extent 1. Its elements are a stored tensor, or a sum of addends."""
+
+    def __init__(
+        self,
+        structure: BlockStructure,
+        dtype: DType,
+        elements: Value | Sequence[Addend],
+        identity: Identity | None = None,
+        cause: str = "",
+    ) -> None:
+        self.structure = structure
+        self.dtype = dtype
+        self.cause = cause
+        """The operation that made it, for errors."""
+        self._value = elements if isinstance(elements, Value) else None
+        self._addends = () if isinstance(elements, Value) else tuple(elements)
+        self._key: Hashable = (key_of(elements), structure) if isinstance(elements, Value) else object()
+        self.identity = identity or identity_of(self._key, structure.group)
+        self._readers = 0
+        """How many addends have it as their one operand."""
+        self._depth = 0
+        for addend in self._addends:
+            for node, _ in addend.operands:
+                node._readers += 1
+                if len(addend.operands) > 1 or node._depth >= _DEEPEST:
+                    node.stored()
+                self._depth = max(self._depth, node._depth + 1)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Node, (self.structure, self.dtype, self.stored())
+
+    @cached_property
+    def atom(self) -> Atom:
+        """An atom that stands for all of it."""
+        return Atom(self._key, self.structure.group)
+
+    @property
+    def value(self) -> Value | None:
+        """Its stored tensor, if that has been built."""
+        return self._value
+
+    def stored(self) -> Value:
+        """Return its stored tensor."""
+        if self._value is None:
+            self._value = add_up(self._addends, self.structure, self.dtype, self.cause)
+            self._addends = ()
+            self._depth = 0
+        return self._value
+
+    def held_values(self) -> list[Value]:
+        """Return the stored tensors that it needs, without building any."""
+        seen = {self}
+        pending = [self]
+        while pending:
+            nodes = {node for addend in pending.pop()._addends for node, _ in addend.operands} - seen
+            seen |= nodes
+            pending += nodes
+        return [node._value for node in seen if node._value is not None]
+
+    def as_multiple(self) -> Addend | None:
+        """Return its one addend, if it is just a multiple of another tensor of its dtype."""
+        if len(self._addends) != 1 or len(self._addends[0].operands) != 1:
+            return None
+        return self._addends[0] if self._addends[0].operands[0].node.dtype == self.dtype else None
+
+    def dissolves_into(self, structure: BlockStructure, dtype: DType) -> bool:
+        """Return whether a sum with this structure should take its addends, and not its stored tensor."""
+        if not self._addends or dtype != self.dtype or structure.rank != self.structure.rank:
+            return False
+        size = self.structure.stored_size
+        if self.as_multiple():
+            return self._readers <= 1 or self._addends[0].operands[0].node.value is not None or size > _LARGE_ELEMENTS
+        if _LEAST_SAVING * size < structure.stored_size:  # Its own symmetry saves work.
+            return False
+        return self._readers <= 1 or size > max(_LEAST_SAVING * structure.stored_size, _LARGE_ELEMENTS)
+
+
+def key_of(value: Value) -> Hashable:
+    """Return a key that is equal for values that are sure to have equal elements."""
+    return value.identity if isinstance(value, Source) else value
+
+
+def add_up(addends: Sequence[Addend], structure: BlockStructure, dtype: DType, cause: str) -> Value:
+    """Return the blocks that this structure stores of a sum. The sum itself need not have its symmetry."""
+    terms = []
+    pending = list(reversed(addends))
+    while pending:
+        addend = pending.pop()
+        (node, indices), *others = addend.operands
+        if not others and len(terms) + len(pending) < _MOST_TERMS and node.dissolves_into(structure, dtype):
+            pending += [_substitute(inner, addend.coefficient, indices) for inner in reversed(node._addends)]
+            continue
+        term = Term(structure, tuple(Factor(node.structure, indices) for node, indices in addend.operands))
+        values = tuple(node.stored() for node, _ in addend.operands)
+        terms.append(StoredTerm(addend.coefficient, term, values, addend.label))
+    return sum_terms(terms, dtype, cause)
+
+
+def _substitute(addend: Addend, coefficient: float, axes: Shape) -> Addend:
+    """Return a multiple of an addend, with these indices in place of its result's."""
+
+    def relabel(indices: Shape) -> Shape:
+        return tuple(axes[index] if index < len(axes) else index for index in indices)
+
+    operands = tuple(Operand(node, relabel(indices)) for node, indices in addend.operands)
+    return Addend(coefficient * addend.coefficient, operands, addend.label)
+
+
+@dataclass(frozen=True, eq=False)
+class Symmetric:
+    """A node with its axes permuted, and axes of extent 1 added, as a `View` has a value."""
+
+    node: Node
+    axes: Axes
+
+    @classmethod
+    def of(cls, node: Node) -> "Symmetric":
+        return cls(node, tuple(range(node.structure.rank)))
+
+    @property
+    def shape(self) -> Shape:
+        extents = self.node.structure.extents
+        return tuple(1 if axis is None else extents[axis] for axis in self.axes)
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.dtype
+
+    def select(self, axes: Sequence[int | None]) -> "Symmetric":
+        """Return a view with these of its axes, in this order. None adds an axis of extent 1."""
+        return Symmetric(self.node, tuple(None if axis is None else self.axes[axis] for axis in axes))
+
+    def with_stored(self, value: Value) -> "Symmetric":
+        """Return a tensor of the same structure that stores this value."""
+        return Symmetric(Node(self.node.structure, value.dtype, value), self.axes)
+
+    def operand(self, indices: Sequence[int | None]) -> Operand:
+        """Return its node, given an index for each axis of the view."""
+        by_axis: dict[Any, Any] = dict(zip(self.axes, indices, strict=True))
+        return Operand(self.node, tuple(by_axis[axis] for axis in range(self.node.structure.rank)))
+
+
+def number_long_axes(shape: Shape) -> Axes:
+    """Return a number for each axis whose extent is not 1, counted from 0, and None for the others."""
+    numbers = iter(range(len(shape)))
+    return tuple(None if extent == 1 else next(numbers) for extent in shape)

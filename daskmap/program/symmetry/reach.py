@@ -1,0 +1,94 @@
+"""The span by which a run of one tensor's stored blocks reads only the part of another's that it needs."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_128
+
+from daskmap.program.box import Shape
+from daskmap.program.chunks import most_chunks
+from daskmap.program.items import Ints
+from daskmap.program.spans import Bounds, Interval, RoundCuts, Segment, Span
+from daskmap.program.symmetry.terms import Term
+
+_MOST_SAMPLED_PARTS = 256
+
+
+@dataclass(frozen=True)
+class Reach(Span):
+    """Its index runs over a result's stored blocks. It reads one interval that has all that a box's blocks need."""
+
+    index: int
+    extent: int
+    """That of the axis that is read."""
+    digest: int
+    offsets: Ints = field(compare=False)
+    """Where each of the result's blocks starts, and the last ends."""
+    starts: Ints = field(compare=False)
+    """For each block, the first element that it or a later block reads."""
+    stops: Ints = field(compare=False)
+    """For each block, the end of what it or an earlier block reads."""
+
+    allows_rounds = True
+    is_contiguous = True
+    is_halo = True
+
+    @classmethod
+    def of_permuted(cls, index: int, term: Term) -> "Reach":
+        """Return the span by which the result of a term reads its one factor."""
+        (factor,) = term.factors
+        blocks = factor.structure.blocks
+        offsets = term.result.blocks.offsets
+        extent = int(blocks.offsets[-1])
+        found = factor.structure.find(term.result.blocks.stored[:, factor.indices])
+        starts = np.where(found >= 0, blocks.offsets[blocks.homes[found]], extent)
+        stops = np.where(found >= 0, blocks.offsets[blocks.homes[found] + 1], 0)
+        starts = np.minimum.accumulate(starts[::-1])[::-1]
+        stops = np.maximum.accumulate(stops)
+        # No interval is empty, even where no block reads anything.
+        starts = np.minimum(starts, np.maximum(stops, 1) - 1)
+        stops = np.maximum(stops, starts + 1)
+        digest = xxh3_128(np.concatenate([offsets, starts, stops]).tobytes()).intdigest()
+        return cls(index, extent, digest, offsets, starts, stops)
+
+    @property
+    def indices(self) -> tuple[int, ...]:
+        return (self.index,)
+
+    def interval(self, lo: Any, hi: Any) -> Interval:
+        """Return what the elements from `lo` up to `hi` of the result read."""
+        first, last = (np.searchsorted(self.offsets[1:-1], each, side="right") for each in (lo, hi - 1))
+        return Interval(self.starts[first], self.stops[last])
+
+    def segments(self, lo: Bounds, hi: Bounds) -> list[Segment]:
+        return [(self.interval(lo[self.index], hi[self.index]),)]
+
+    def longest(self, lengths: Any, parts: Ints) -> Any:
+        distinct, which = np.unique(np.ceil(lengths[self.index]), return_inverse=True)
+        last_elements = self.offsets[1:] - 1
+        intervals = (self.interval(last_elements, last_elements + length) for length in distinct)
+        return np.array([(each.stop - each.start).max() for each in intervals], float)[which]
+
+    def mean_fraction(self, parts: int) -> float:
+        """Return how much of the axis one of so many equal boxes reads, on average."""
+        numbers = np.linspace(0, parts - 1, min(parts, _MOST_SAMPLED_PARTS)).round()
+        length = self.offsets[-1] / parts
+        start, stop, _ = self.interval(np.floor(numbers * length), np.ceil((numbers + 1) * length))
+        return float(np.mean(stop - start)) / self.extent
+
+    def overlap(self, parts: Ints, lengths: Any) -> Any:
+        counts, which = np.unique(parts[self.index], return_inverse=True)
+        return np.array([max(count * self.mean_fraction(count), 1.0) for count in counts.tolist()])[which]
+
+    def extra_pieces(self, inner_cuts: Any, tiles: Ints, boxes: Ints, lengths: Any) -> Any:
+        counts, which = np.unique(boxes, return_inverse=True)
+        fractions = np.array([self.mean_fraction(count) for count in counts.tolist()])[which]
+        return boxes * np.minimum(np.ceil(fractions * tiles), tiles - 1)
+
+    def read_amplification(self, chunk: int, extent: int, cuts: RoundCuts) -> Any:
+        length = self.longest(cuts.lengths, cuts.parts)
+        return np.minimum(length + chunk - 1, extent) / length
+
+    def chunks_touched(self, chunks: Shape, shape: Shape, cuts: RoundCuts) -> Any:
+        return most_chunks(self.longest(cuts.lengths, cuts.parts), shape[0], chunks[0])
