@@ -57,7 +57,7 @@ STAGES = {
             pytest("gpu_spilling", options=()),
             pytest("einsum", "tensor", options=("-k", "2x2 and cluster")),
             pytest("array_api_on_gpus", options=()),
-            pytest("linalg_on_gpus", options=("-n", "2")),
+            pytest("linalg_on_gpus", "symmetry_on_gpus", options=("-n", "2")),
             pytest(*NUMPY_TESTS, options=("-m", "gpu")),
             pytest("gpu", "loops", *KERNEL_TESTS, options=("-m", "gpu", "-n", str(PROCESSES))),
         ),

@@ -71,7 +71,7 @@ from daskmap.api.plan import Plan, Run, plan
 from daskmap.api.sparse.array import SparseArray
 from daskmap.api.sparse.ttm import ttm
 from daskmap.api.stencils.stencil import stencil
-from daskmap.api.symmetry.declaration import Symmetry
+from daskmap.api.symmetries import Symmetry
 from daskmap.api.tensor import Tensor
 from daskmap.errors import DaskmapError, DoesNotFit, FormatError, LimitExceeded, WorkerLost
 from daskmap.frontend.stencil import Stencil

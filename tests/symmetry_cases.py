@@ -1,12 +1,17 @@
 """Random symmetric tensors and programs on them, with NumPy's answers."""
 
+import contextlib
 import itertools
 from string import ascii_lowercase
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
 import daskmap as dm
+from daskmap.kernels.symmetry import panels, products
+from daskmap.ops.symmetry import nodes, steps
+from daskmap.program.symmetry import banding
 
 
 class Twin(NamedTuple):
@@ -65,7 +70,9 @@ def assert_holds(symmetry, array):
 class RandomProgram:
     """Steps on tensors over a few spaces, each of which has random charges."""
 
-    def __init__(self, seed, steps=5, longest=9):
+    def __init__(self, seed, length=5, longest=9, wrap=np.asarray):
+        self.wrap = wrap
+        """It puts an array on the device that the program is for."""
         self.rng = rng = np.random.default_rng(seed)
         self.modulus = rng.choice([0, 2, 2, 3, 4, 6], rng.integers(1, 3)).tolist()
         self.dtype = rng.choice(["f8", "f8", "f8", "c16", "i8"])
@@ -74,7 +81,7 @@ class RandomProgram:
         self.twins = [self.declare(self.some_spaces()) for _ in range(2)]
         kinds = [self.contract] * 3 + [self.add_transposed, self.add, self.scale, self.apply, self.divide, self.reduce]
         kinds += [self.index, self.reshape, self.multiply]
-        while len(self.twins) < steps + 2:
+        while len(self.twins) < length + 2:
             twin = self.pick(kinds)(self.twins[-1] if rng.random() < 0.6 else self.pick(self.twins))
             if twin and twin.array.size <= 50_000 and np.abs(twin.array).max(initial=0) < 1e9:
                 self.twins.append(twin)
@@ -97,7 +104,7 @@ class RandomProgram:
         shape = self.shape_of(spaces)
         if rng.random() < 0.1:
             array = rng.integers(-3, 4, shape).astype(self.dtype)
-            return Twin(dm.asarray(array), array, spaces)
+            return Twin(dm.asarray(self.wrap(array)), array, spaces)
         charges = [self.charges[space] for space in spaces]
         signs = rng.choice([1, -1], len(spaces)) if rng.random() < 0.5 else np.ones(len(spaces), int)
         total = sum(sign * self.pick(each) for sign, each in zip(signs, charges, strict=True))
@@ -110,7 +117,7 @@ class RandomProgram:
             symmetry = dm.Symmetry(*laws)
         array = random_array(rng, shape, symmetry, self.dtype)
         makers = [
-            lambda: dm.asarray(array, symmetry=symmetry),
+            lambda: dm.asarray(self.wrap(array), symmetry=symmetry),
             lambda: dm.asarray(array, symmetry=symmetry),
             lambda: dm.asarray(dm.asarray(array) * 1, symmetry=symmetry),
             lambda: dm.from_function(array.__getitem__, shape, array.dtype, symmetry=symmetry),
@@ -130,13 +137,17 @@ class RandomProgram:
         for each in [twin, *others]:
             term = ""
             for space in each.spaces:
-                known = [name for name in space_of if space_of[name] == space and (name not in term or rng.random() < 0.1)]
+                known = [
+                    name for name in space_of if space_of[name] == space and (name not in term or rng.random() < 0.1)
+                ]
                 name = self.pick(known) if known and rng.random() < 0.7 else ascii_lowercase[len(space_of)]
                 space_of[name] = space
                 term += name
             terms.append(term)
         is_single = {name: "".join(terms).count(name) == 1 for name in space_of}
-        output = "".join(name for name in rng.permutation(list(space_of)) if rng.random() < 0.15 + 0.75 * is_single[name])
+        output = "".join(
+            name for name in rng.permutation(list(space_of)) if rng.random() < 0.15 + 0.75 * is_single[name]
+        )
         if len(output) > 5 or np.prod(self.shape_of(space_of.values())) > 1e6:
             return None
         subscripts = f"{','.join(terms)}->{output}"
@@ -170,7 +181,9 @@ class RandomProgram:
         def divide(x):
             wrap = np.asarray if isinstance(x, np.ndarray) else dm.asarray
             ends = range(len(twin.spaces) - 1, -1, -1)
-            return x / 2.0 ** sum(wrap(levels[space])[(..., *[None] * n)] for space, n in zip(twin.spaces, ends, strict=True))
+            return x / 2.0 ** sum(
+                wrap(levels[space])[(..., *[None] * n)] for space, n in zip(twin.spaces, ends, strict=True)
+            )
 
         return self.both(divide, twin, spaces=twin.spaces)
 
@@ -186,7 +199,9 @@ class RandomProgram:
             return None
         space = self.pick(twin.spaces)
         extent = len(self.charges[space])
-        entry = self.pick([slice(extent // 2, None), slice(None, None, -2), self.rng.integers(extent, size=3), extent // 2])
+        entry = self.pick(
+            [slice(extent // 2, None), slice(None, None, -2), self.rng.integers(extent, size=3), extent // 2]
+        )
         axes = [axis for axis, each in enumerate(twin.spaces) if each == space]
         axes = axes if isinstance(entry, slice) and self.rng.random() < 0.7 else [self.pick(axes)]
         key = tuple(entry if axis in axes else slice(None) for axis in range(len(twin.spaces)))
@@ -203,3 +218,33 @@ class RandomProgram:
         shape = self.shape_of(spaces)
         rows = int(np.prod(shape[: self.rng.integers(len(shape) + 1)]))
         return self.both(lambda x: (2 * x.transpose(order).reshape(rows, -1)).reshape(shape), twin, spaces=spaces)
+
+
+@contextlib.contextmanager
+def in_miniature():
+    """Tiny tensors get the phases, padding, panels and windows that otherwise only large ones have."""
+    settings = [
+        (banding, {"_MOST_SLOTS": 3, "_MOST_PADDING": 0.5, "_SHORTEST_BAND": 2}),
+        (panels, {"CACHED_ELEMENTS": 16, "_MOST_ELEMENTS": 32}),
+        (products, {"CACHED_ELEMENTS": 16}),
+        (steps, {"_LEAST_REACHED_ELEMENTS": 1, "_MOST_REACHED_FRACTION": 1}),
+        (nodes, {"_LARGE_ELEMENTS": 1}),
+    ]
+    with contextlib.ExitStack() as stack:
+        for module, values in settings:
+            stack.enter_context(mock.patch.multiple(module, **values))
+        stack.callback(banding.uncharged_banding.cache_clear)
+        banding.uncharged_banding.cache_clear()
+        yield
+
+
+def check_program(place, program, **options):
+    """Every inferred symmetry holds, and the last results are NumPy's. Returns the plan."""
+    for twin in program.twins:
+        assert_holds(twin.tensor.symmetry, twin.array)
+    last = program.twins[-3:]
+    plan, run = place.run([twin.tensor for twin in last], spreads=False, **options)
+    for twin, result in zip(last, run.results, strict=True):
+        assert (result.shape, result.dtype, twin.tensor.dtype) == (twin.array.shape, *[twin.array.dtype] * 2)
+        np.testing.assert_allclose(result, twin.array, rtol=1e-9, atol=1e-9)
+    return plan

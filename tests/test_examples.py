@@ -108,3 +108,30 @@ def test_the_eofs_of_a_dataset_larger_than_the_cluster_match_numpy(client, capsy
     assert "28 MiB of temperatures, with 5 MiB" in printed and len(errors) == 3 and max(errors) < 1e-9
     (_, compiled, *_), *_ = runs
     assert max(mapping.device_count for mapping in compiled.executable.plan.schedule.mappings) > 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("point_group", ["C2v", False])
+def test_coupled_cluster_gives_pyscfs_energies_on_real_workers(client, point_group):
+    from pyscf import cc
+
+    chemistry = example("coupled_cluster")
+    field = chemistry["hartree_fock"]("O 0 0 0; H 0 0.757 0.587; H 0 -0.757 0.587", "cc-pvdz", point_group)
+    expected = cc.CCSD(field).run(conv_tol=1e-11, conv_tol_normt=1e-9)
+    with client.as_current():
+        solver = chemistry["Ccsd"](chemistry["integrals_of"](field))
+        t1, t2 = solver.solve()
+        triples = chemistry["triples_energy"](t1, t2, solver.integrals).compute(spread=True)
+    assert solver.energy == pytest.approx(expected.e_corr, abs=1e-9)
+    assert triples == pytest.approx(expected.ccsd_t(), abs=1e-9)
+    assert t2.symmetry.permutations == (((1, 0, 3, 2), 1),)
+
+
+@pytest.mark.slow
+def test_dmrg_gives_the_exact_ground_state_of_a_short_chain():
+    spin = np.array([[[0, 1], [1, 0]], [[0, -1j], [1j, 0]], [[1, 0], [0, -1]]]) / 2
+    bond = sum(np.kron(each, each) for each in spin).real
+    hamiltonian = sum(np.kron(np.kron(np.eye(2**n), bond), np.eye(2 ** (6 - n))) for n in range(7))
+    energy, sites = example("dmrg")["ground_energy"](length=8, bond=16, sweeps=5)
+    assert energy == pytest.approx(np.linalg.eigvalsh(hamiltonian)[0], abs=1e-9)
+    assert all(site.symmetry for site in sites)

@@ -26,6 +26,7 @@ SUITES = {
     "numpy": ["float32_sums_on_gpus", "gpu_indexing", "groups"],
     "scans": ["scans", "arg_reductions", "windows"],
     "linalg": ["linalg_on_gpus"],
+    "symmetry": ["symmetry_on_gpus"],
     "libraries": ["array_api_on_gpus", "xarray"],
 }
 

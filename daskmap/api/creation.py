@@ -11,7 +11,7 @@ from daskmap.api.device import check_device
 from daskmap.api.dispatch import implements
 from daskmap.api.inputs import as_shape, asarray
 from daskmap.api.operands import apply_elementwise
-from daskmap.api.symmetry.declaration import Symmetry
+from daskmap.api.symmetries import Symmetry
 from daskmap.api.symmetry.inputs import from_source, make_stored
 from daskmap.api.tensor import Tensor, TensorLike, view_of
 from daskmap.io.functions import FunctionSource

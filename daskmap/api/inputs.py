@@ -16,7 +16,7 @@ from daskmap.api.dispatch import IMPLEMENTATIONS
 from daskmap.api.driver import check_has_data
 from daskmap.api.nests import flatten
 from daskmap.api.sparse.tensor import SparseTensor, sparse_of
-from daskmap.api.symmetry.declaration import Symmetry
+from daskmap.api.symmetries import Symmetry
 from daskmap.api.symmetry.inputs import as_opened, declare
 from daskmap.api.tensor import Tensor, TensorLike, is_labelled, view_of
 from daskmap.io.opening import array_view, file_view

@@ -22,6 +22,7 @@ from daskmap.api.history import recent_sources, track
 from daskmap.api.methods import Methods
 from daskmap.api.operators import Operators, is_labelled
 from daskmap.api.options import Options
+from daskmap.api.symmetries import Symmetry
 from daskmap.api.ufunc_calls import call_ufunc
 from daskmap.api.xarray_writer import goes_to_chunk_manager
 from daskmap.io.destinations import Destination
@@ -38,9 +39,6 @@ from daskmap.program.box import whole
 from daskmap.program.op import DType
 from daskmap.program.values import Value, View, sources_of
 from daskmap.runtime.local import LocalTiles
-
-if TYPE_CHECKING:
-    from daskmap.api.symmetry.declaration import Symmetry
 
 TensorLike: TypeAlias = Any
 """A Tensor, or anything that `asarray` takes."""
@@ -229,7 +227,7 @@ class Tensor(Methods, Operators):
         return self._view.value.nbytes
 
     @property
-    def symmetry(self) -> "Symmetry | None":
+    def symmetry(self) -> Symmetry | None:
         """The `Symmetry` that was declared for it, or inferred from its operands. It is None for a dense Tensor."""
         return None
 

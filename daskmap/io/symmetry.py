@@ -87,7 +87,7 @@ class StoredBlocks:
 
 
 def _runs(banding: Banding, band: int, phases: slice) -> tuple[Shape, Iterator[tuple[slice, range]]]:
-    """Return how many phases and slots these phases have of a band, and its runs of positions, each after its places."""
+    """Return the shape of a band in these phases, and the places and the positions of each of its runs."""
     start, stop = running_total(banding.lengths)[band : band + 2]
     positions: Ints = banding.positions[phases, start:stop]
     flat = positions.ravel()

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskmap.api.symmetry.declaration import Symmetry
+from daskmap.api.symmetries import Symmetry
 from daskmap.api.symmetry.tensor import SymmetricTensor, with_form
 from daskmap.api.tensor import Tensor, view_of
 from daskmap.io.functions import FunctionSource
@@ -23,7 +24,7 @@ from daskmap.ops.symmetry.nodes import number_long_axes
 from daskmap.ops.symmetry.regathering import pack
 from daskmap.ops.symmetry.selecting import structure_without_unit_axes
 from daskmap.program.access import Access
-from daskmap.program.box import Shape, blocks, grow_block, slices_of, whole
+from daskmap.program.box import Shape, Slices, blocks, grow_block, slices_of, whole
 from daskmap.program.expr import is_inexact
 from daskmap.program.op import Array, Op, Write, make_indices
 from daskmap.program.symmetry.selection import Selection
@@ -138,9 +139,7 @@ class _Claims(NamedTuple):
         for claim in self.claims:
             for slab in slabs:
                 with np.errstate(all="ignore"):
-                    errors = self._errors(
-                        claim, array, lambda each, slab=slab: np.broadcast_to(each, array.shape)[slab]
-                    )  # type: ignore[misc]
+                    errors = self._errors(claim, array, partial(_slab_of, array.shape, slab))
                 if errors.max() > limit:
                     within = np.unravel_index(errors.argmax(), errors.shape)
                     element = tuple(int(own + each.start) for own, each in zip(within, slab, strict=True))
@@ -163,6 +162,10 @@ class _Claims(NamedTuple):
             kernel=PassIfTrue(self.name, dense.shape, self.claims),
         )
         return result(op, value, *scalars)
+
+
+def _slab_of(shape: Shape, slab: Slices, array: Array) -> Array:
+    return np.broadcast_to(array, shape)[slab]
 
 
 def _largest_magnitude(x: Any) -> Any:

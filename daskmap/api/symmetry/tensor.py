@@ -11,7 +11,7 @@ from daskmap.api.arguments import optional_dtype, refuse_out, unpack_varargs
 from daskmap.api.computable import Unflatten
 from daskmap.api.handles import Handle
 from daskmap.api.history import track
-from daskmap.api.symmetry.declaration import Symmetry, symmetry_of
+from daskmap.api.symmetries import Symmetry, symmetry_of
 from daskmap.api.tensor import Tensor, TensorLike
 from daskmap.io.symmetry import Form
 from daskmap.io.tiles import Persisted

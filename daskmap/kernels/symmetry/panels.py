@@ -1,7 +1,7 @@
 """Cuts the classes of a product into cells that fit the cache, and covers the wanted blocks of each with rectangles.
 
-Rows, columns and inner blocks are each dealt into *panels*. A *cell* is a panel of rows times a panel of columns, summed
-over one inner panel.
+Rows, columns and inner blocks are each dealt into *panels*. A *cell* is a panel of rows times a panel of columns,
+summed over one inner panel.
 """
 
 from typing import NamedTuple

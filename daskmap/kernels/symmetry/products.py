@@ -73,7 +73,7 @@ class _Stage(NamedTuple):
 
 
 class ProductSchedule:
-    """The tables by which one device computes a box of a product. The box must have a block that the product adds to."""
+    """The tables by which one device computes a box of a product, which must add to some block there."""
 
     def __init__(self, box: TermBox, dtype: DType, gpu: bool) -> None:
         cells = _Cells(box)
@@ -191,7 +191,7 @@ class _Cells:
         self.first_products = np.searchsorted(self._product_cell, self._first_cells)
 
     def _join(self, pair_of_member: Ints) -> tuple[Ints, Ints, Ints]:
-        """Return each cell with each member of its pair of panels, as two arrays, and each member's rank in its pair."""
+        """Return each cell with each member of its pair of panels, as two arrays, and each member's rank there."""
         order = np.argsort(pair_of_member, kind="stable")
         counts = np.bincount(pair_of_member)
         cells, ranks = expand(counts[self._pairs])

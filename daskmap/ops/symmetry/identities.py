@@ -1,7 +1,7 @@
 """Finds the permutations that a sum or a product has because of how it was made.
 
-`x + x.T` is symmetric, whatever `x` is. To see that, each tensor is known as a linear combination of transposed *atoms*.
-An atom is an input, the result of a nonlinear function, or a product of such atoms.
+`x + x.T` is symmetric, whatever `x` is. To see that, each tensor is known as a linear combination of transposed
+*atoms*. An atom is an input, the result of a nonlinear function, or a product of such atoms.
 """
 
 import itertools
@@ -98,9 +98,10 @@ def permutations_of(identity: Identity) -> Iterator[Permutation]:
 
 
 def multiply_identities(factors: Sequence[tuple[Identity, Atom, Shape]], rank: int) -> Identity:
-    """Return the identity of a product. Each factor has its identity, an atom that stands for all of it, and its indices.
+    """Return the identity of a product.
 
-    The first `rank` indices are the product's axes, and the others are summed.
+    Each factor has its identity, an atom that stands for all of it, and its indices. The first `rank` indices are the
+    product's axes, and the others are summed.
     """
     coefficient = 1.0
     atoms = []
@@ -150,8 +151,9 @@ def _canonical_product(factors: Sequence[Placed], rank: int) -> tuple[Placed, in
     least: Shape | None = None
     ways: set[tuple[Shape, int]] = set()
     orders = itertools.product(*map(itertools.permutations, equals))
-    arrangements = itertools.product(list(orders), *(atom.group for atom in atoms))
-    for order, *permutations in itertools.islice(arrangements, _MOST_ARRANGEMENTS):
+    groups = [atom.group for atom in atoms]
+    arrangements = ((order, permutations) for order in orders for permutations in itertools.product(*groups))
+    for order, permutations in itertools.islice(arrangements, _MOST_ARRANGEMENTS):
         pairs = zip(itertools.chain(*order), permutations, strict=True)
         indices = [index for placed, permutation in pairs for index in permutation.apply(placed.indices)]
         appearing = dict.fromkeys(indices)
@@ -165,8 +167,8 @@ def _canonical_product(factors: Sequence[Placed], rank: int) -> tuple[Placed, in
 
     assert least is not None
     free, sign = min(ways)
-    permutations = [Permutation(tuple(map(free.index, other)), sign * other_sign) for other, other_sign in ways]
-    group = subgroup_without_contradictions(generate(rank, permutations))
+    generators = [Permutation(tuple(map(free.index, other)), sign * other_sign) for other, other_sign in ways]
+    group = subgroup_without_contradictions(generate(rank, generators))
     remaining = iter(least)
     named = tuple(Placed(atom, tuple(itertools.islice(remaining, atom.rank))) for atom in atoms)
     if len(named) > _MOST_FACTORS // 2:  # So that keys do not nest without end.

@@ -4,7 +4,8 @@ A sum or a product builds its Ops only when its stored tensor is asked for. Unti
 sum with more symmetry, which computes fewer of its blocks.
 """
 
-from collections.abc import Hashable, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -22,8 +23,9 @@ _DEEPEST = 48
 """Sums are nested no deeper than this before one is built."""
 _MOST_TERMS = 96
 _LARGE_ELEMENTS = 1 << 24
-_LEAST_SAVING = 1.5
-"""A large part of a sum is computed again for each reader if it would store so many times what the sum does."""
+"""A part of a sum that has several readers is stored, unless it is larger than this."""
+_MOST_REPEATED_WORK = 2
+"""A sum computes a part's blocks itself only if that is at most so many times the part's own work."""
 
 
 class Operand(NamedTuple):
@@ -40,6 +42,11 @@ class Addend(NamedTuple):
     operands: tuple[Operand, ...]
     label: str = ""
     """A product's subscripts."""
+
+    @property
+    def only_node(self) -> "Node | None":
+        """Its operand, unless it is a product."""
+        return self.operands[0].node if len(self.operands) == 1 else None
 
 
 class Node:
@@ -104,20 +111,20 @@ class Node:
 
     def as_multiple(self) -> Addend | None:
         """Return its one addend, if it is just a multiple of another tensor of its dtype."""
-        if len(self._addends) != 1 or len(self._addends[0].operands) != 1:
-            return None
-        return self._addends[0] if self._addends[0].operands[0].node.dtype == self.dtype else None
+        node = self._addends[0].only_node if len(self._addends) == 1 else None
+        return self._addends[0] if node and node.dtype == self.dtype else None
 
-    def dissolves_into(self, structure: BlockStructure, dtype: DType) -> bool:
-        """Return whether a sum with this structure should take its addends, and not its stored tensor."""
+    def dissolves_into(self, structure: BlockStructure, dtype: DType, uses: int) -> bool:
+        """Return whether a sum with this structure, which has it so many times, should take its addends instead."""
         if not self._addends or dtype != self.dtype or structure.rank != self.structure.rank:
             return False
+        if multiple := self.as_multiple():
+            # If it has other readers, then so has its operand from now on.
+            multiple.operands[0].node._readers = max(multiple.operands[0].node._readers, self._readers)
+            return True
         size = self.structure.stored_size
-        if self.as_multiple():
-            return self._readers <= 1 or self._addends[0].operands[0].node.value is not None or size > _LARGE_ELEMENTS
-        if _LEAST_SAVING * size < structure.stored_size:  # Its own symmetry saves work.
-            return False
-        return self._readers <= 1 or size > max(_LEAST_SAVING * structure.stored_size, _LARGE_ELEMENTS)
+        repeats_little = uses * structure.stored_size <= _MOST_REPEATED_WORK * size
+        return repeats_little and (self._readers <= 1 or (size > _LARGE_ELEMENTS and uses >= self._readers))
 
 
 def key_of(value: Value) -> Hashable:
@@ -127,28 +134,34 @@ def key_of(value: Value) -> Hashable:
 
 def add_up(addends: Sequence[Addend], structure: BlockStructure, dtype: DType, cause: str) -> Value:
     """Return the blocks that this structure stores of a sum. The sum itself need not have its symmetry."""
+    pending = list(addends)
+    kept: set[Node] = set()
+    # The deepest node comes first, so all the uses of a node are known when its turn comes.
+    while uses := Counter(node for each in pending if (node := each.only_node) and node not in kept):
+        node = max(uses, key=lambda each: each._depth)
+        if len(pending) + uses[node] * len(node._addends) <= _MOST_TERMS and node.dissolves_into(
+            structure, dtype, uses[node]
+        ):
+            pending = [part for each in pending for part in (_expand(each) if each.only_node is node else [each])]
+        else:
+            node.stored()
+            kept.add(node)
     terms = []
-    pending = list(reversed(addends))
-    while pending:
-        addend = pending.pop()
-        (node, indices), *others = addend.operands
-        if not others and len(terms) + len(pending) < _MOST_TERMS and node.dissolves_into(structure, dtype):
-            pending += [_substitute(inner, addend.coefficient, indices) for inner in reversed(node._addends)]
-            continue
-        term = Term(structure, tuple(Factor(node.structure, indices) for node, indices in addend.operands))
-        values = tuple(node.stored() for node, _ in addend.operands)
-        terms.append(StoredTerm(addend.coefficient, term, values, addend.label))
+    for coefficient, operands, label in pending:
+        term = Term(structure, tuple(Factor(node.structure, indices) for node, indices in operands))
+        terms.append(StoredTerm(coefficient, term, tuple(node.stored() for node, _ in operands), label))
     return sum_terms(terms, dtype, cause)
 
 
-def _substitute(addend: Addend, coefficient: float, axes: Shape) -> Addend:
-    """Return a multiple of an addend, with these indices in place of its result's."""
-
-    def relabel(indices: Shape) -> Shape:
-        return tuple(axes[index] if index < len(axes) else index for index in indices)
-
-    operands = tuple(Operand(node, relabel(indices)) for node, indices in addend.operands)
-    return Addend(coefficient * addend.coefficient, operands, addend.label)
+def _expand(addend: Addend) -> Iterator[Addend]:
+    """Yield the addends of an addend's one operand, with its coefficient and its indices."""
+    ((outer, axes),) = addend.operands
+    for coefficient, operands, label in outer._addends:
+        relabelled = tuple(
+            Operand(node, tuple(axes[index] if index < len(axes) else index for index in indices))
+            for node, indices in operands
+        )
+        yield Addend(addend.coefficient * coefficient, relabelled, label)
 
 
 @dataclass(frozen=True, eq=False)

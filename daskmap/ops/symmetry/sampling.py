@@ -37,16 +37,18 @@ def _parts_of(value: Value, indices: Axes) -> tuple[Formula, list[tuple[Value, A
 
 
 def _signed_operands(value: Value, indices: Axes) -> list[tuple[int, Value, Axes]]:
-    """If the value is the sum or the difference of two tensors of its dtype, return each with its sign."""
+    """If the value is the sum or the difference of tensors of its dtype, and perhaps 0, return each with its sign."""
     if not (parts := _parts_of(value, indices)):
         return []
     formula, operands = parts
     expr = formula.expr
-    are_alike = all(each.op == "operand" and each.dtype == value.dtype for each in expr.args)
-    if expr.op not in ("add", "subtract") or not are_alike or value.dtype.char not in "fdFD":
+    assert isinstance(value, OpResult)
+    are_alike = all(each.op in ("operand", "scalar") and each.dtype == value.dtype for each in expr.args)
+    if expr.op not in ("add", "subtract") or not are_alike or any(value.op.scalars) or value.dtype.char not in "fdFD":
         return []
     signs = 1, -1 if expr.op == "subtract" else 1
-    return [(sign, *operands[each.value]) for sign, each in zip(signs, expr.args, strict=True)]
+    reads: list[tuple[int, int]] = [(sign, arg.value) for sign, arg in zip(signs, expr.args, strict=True) if arg.varies]
+    return [(sign, *operands[read]) for sign, read in reads]
 
 
 def is_invariant(value: Value, indices: Axes, permutation: Permutation) -> bool:

@@ -20,7 +20,7 @@ from daskmap.program.values import View
 
 
 def getitem(tensor: Symmetric, key: Any) -> Symmetric | View | None:
-    """Return `tensor[key]` for slices, integers, one list, or lists as `numpy.ix_` gives them. Otherwise return None."""
+    """Return `tensor[key]` for slices, integers, one list, or the lists of `numpy.ix_`. Otherwise return None."""
     parsed = parse_key(key, tensor.shape)
     found = _positions_of(parsed, tensor.shape)
     if found is None:

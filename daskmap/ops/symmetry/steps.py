@@ -68,7 +68,7 @@ def _scaled(value: Value, coefficient: float, dtype: DType) -> View:
     converted = astype(View.of(value), dtype)
     if coefficient == 1:
         return converted
-    return elementwise("multiply", converted, np.array(coefficient).astype(dtype)[()])
+    return elementwise("multiply", converted, dtype.type(np.array(coefficient).astype(dtype)))
 
 
 def _sums_over_phases(term: Term) -> bool:

@@ -71,7 +71,7 @@ def stabiliser(group: Group, items: Sequence[object]) -> Group:
 
 
 def relabel(group: Group, labels: Sequence[int | None]) -> Group:
-    """Return the group once each axis has become the axis of its label. Axes with None go, and must not mix with others."""
+    """Return the group once each axis is that of its label. Axes with None go, and must not mix with others."""
     kept = sorted((label, axis) for axis, label in enumerate(labels) if label is not None)
     numbers = {axis: number for number, (_, axis) in enumerate(kept)}
     elements = (Permutation(tuple(numbers[each.axes[axis]] for _, axis in kept), each.sign) for each in group)

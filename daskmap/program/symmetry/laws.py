@@ -1,7 +1,7 @@
 """Conservation laws, and what follows from several of them.
 
 Sums and multiples of laws hold too, so the laws of one modulus form a module over the integers. Row reduction gives it
-a unique basis (the Hermite form, or Howell's for a cyclic group), and finds the laws that do without some axes.
+a unique basis (Howell's form, for a cyclic group), and finds the laws that do without some axes.
 """
 
 import itertools
@@ -44,7 +44,7 @@ def close_laws(laws: Iterable[Law], group: Group) -> Laws:
 
 @lru_cache(maxsize=1024)
 def reduce_laws(laws: Laws, summed: int = 0) -> Laws:
-    """Return the unique basis of the laws. With `summed`, it is of those that hold after a sum over so many last axes."""
+    """Return the unique basis of the laws that hold after a sum over the `summed` last axes."""
     if not laws:
         return ()
     counts = tuple(map(len, laws[0].charges))
@@ -128,4 +128,17 @@ def _eliminate(rows: list[_Row], modulus: int, hidden_columns: int) -> list[_Row
         if column >= hidden_columns:
             basis = [combine(row, -(row[column] // pivot[column]), pivot) for row in basis]
             basis.append(pivot)
-    return [row[hidden_columns:] for row in basis]
+    shortened = [row[hidden_columns:] for row in basis]
+    return shortened if modulus else _clear_above_pivots(shortened)
+
+
+def _clear_above_pivots(rows: list[_Row]) -> list[_Row]:
+    """Return the reduced echelon form, in the least integers. A law of U(1) may be divided, so only that is unique."""
+    reduced: list[_Row] = []
+    for row in reversed(rows):
+        for lower in reduced:
+            column = next(n for n, entry in enumerate(lower) if entry)
+            row = [lower[column] * x - row[column] * y for x, y in zip(row, lower, strict=True)]
+        divisor = math.gcd(*row)
+        reduced.insert(0, [entry // divisor for entry in row])
+    return reduced

@@ -44,8 +44,8 @@ class Factor:
 class Term:
     """One or two factors, multiplied and summed. The first indices are the result's axes, and the others are summed.
 
-    An index has one banding wherever it appears. A single factor has no summed index, and is broadcast along the indices
-    that it lacks. Of two factors, the first has every summed index.
+    An index has one banding wherever it appears. A single factor has no summed index, and is broadcast along the
+    indices that it lacks. Of two factors, the first has every summed index.
     """
 
     result: BlockStructure
@@ -135,7 +135,7 @@ def pair_blocks(term: Term) -> Pairing:
 
 
 class _Components:
-    """A factor as a block-diagonal matrix between its outer and its inner indices. Each diagonal block is a component."""
+    """A factor as a block-diagonal matrix of its outer and its inner indices. A diagonal block is a component."""
 
     def __init__(self, term: Term, factor: Factor) -> None:
         self._term = term

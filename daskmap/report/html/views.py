@@ -69,9 +69,9 @@ def render_symmetric(tensor: Symmetric) -> str:
     """Return the view of a symmetric tensor. A persisted one has a picture of the tiles of its stored blocks."""
     structure = tensor.node.structure
     value = tensor.node.value
-    size = f"{format_bytes(structure.stored_size * tensor.dtype.itemsize)}, or {100 * structure.density:.3g}% of the dense size"
+    size = format_bytes(structure.stored_size * tensor.dtype.itemsize)
     facts = [
-        ("stored", size),
+        ("stored", f"{size}, or {100 * structure.density:.3g}% of the dense size"),
         ("blocks", f"{len(structure.blocks.stored):,} of {math.prod(structure.counts):,}"),
         ("conservation laws", str(len(structure.laws))),
         ("permutations", str(len(structure.group))),

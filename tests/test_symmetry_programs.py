@@ -1,0 +1,80 @@
+"""Random groups, charges and programs match dense NumPy, and the algebra under them matches brute force."""
+
+import contextlib
+import itertools
+
+import numpy as np
+import pytest
+from places import Place, slow_unless
+from symmetry_cases import RandomProgram, check_program, in_miniature
+
+import daskmap as dm
+from daskmap.kernels.symmetry import copies
+from daskmap.program.symmetry.laws import Law, common_laws, reduce_laws
+
+SIZES = {"as they are": contextlib.nullcontext, "in miniature": in_miniature}
+
+
+@pytest.mark.parametrize("sizes", SIZES)
+@pytest.mark.parametrize("batch", slow_unless(range(10), [0]))
+def test_random_programs_match_numpy(batch, sizes):
+    with SIZES[sizes]():
+        for seed in range(20 * batch, 20 * batch + 20):
+            check_program(Place(), RandomProgram(seed))
+
+
+@pytest.mark.parametrize("seed", slow_unless(range(1000, 1012), [1000]))
+def test_random_programs_match_numpy_when_spread(place, seed):
+    with in_miniature():
+        check_program(place, RandomProgram(seed))
+
+
+@pytest.mark.parametrize("seed", slow_unless(range(2000, 2020), [2000]))
+def test_random_programs_keep_to_tight_budgets(seed):
+    place = Place(machine=dm.Machine(2, 2))
+    with in_miniature():
+        program = RandomProgram(seed, length=3, longest=12)
+        budget = check_program(place, program).peak_bytes * 2 // 3
+        try:
+            plan = check_program(place, program, memory=budget)
+        except dm.DoesNotFit as refusal:
+            budget = int(str(refusal).rpartition("memory=")[2].rstrip("."))
+            plan = check_program(place, program, memory=budget)
+    assert plan.peak_bytes <= budget
+
+
+def test_numpy_can_do_the_work_of_the_generated_kernels(monkeypatch):
+    monkeypatch.setattr(copies, "can_generate", lambda: False)
+    for seed in range(3000, 3006):
+        check_program(Place(), RandomProgram(seed))
+
+
+def random_laws(rng, counts, modulus):
+    def law():
+        return Law(
+            modulus, tuple(tuple(rng.integers(-3, 4, count).tolist()) for count in counts), int(rng.integers(-2, 3))
+        )
+
+    return tuple(law() for _ in range(rng.integers(1, 4)))
+
+
+def blocks_of(laws, counts):
+    def keeps(law, bands):
+        excess = sum(own[band] for own, band in zip(law.charges, bands, strict=True)) - law.total
+        return (excess % law.modulus if law.modulus else excess) == 0
+
+    return {bands for bands in itertools.product(*map(range, counts)) if all(keeps(law, bands) for law in laws)}
+
+
+@pytest.mark.parametrize("modulus", [0, 2, 3, 4, 6, 12])
+def test_what_follows_from_laws_holds(modulus):
+    rng = np.random.default_rng(modulus)
+    counts = (3, 2, 4)
+    for _ in range(40):
+        first, second = random_laws(rng, counts, modulus), random_laws(rng, counts, modulus)
+        blocks = blocks_of(first, counts)
+        assert blocks_of(reduce_laws(first), counts) == blocks
+        assert reduce_laws(first[::-1]) == reduce_laws(first)
+        assert blocks_of(reduce_laws(first, 1), counts[:2]) >= {bands[:2] for bands in blocks}
+        assert blocks_of(common_laws(first, second), counts) >= blocks | blocks_of(second, counts)
+        assert common_laws(reduce_laws(first), reduce_laws(first + second)) == reduce_laws(first)
