@@ -70,6 +70,8 @@ bench: $(READY)
 	$(BIN)/python benchmarks/cp_als.py
 	$(BIN)/python benchmarks/slicing.py
 	$(BIN)/python benchmarks/fitted_mp2.py
+	$(BIN)/python benchmarks/coupled_cluster.py
+	$(BIN)/python benchmarks/dmrg.py
 	$(BIN)/python benchmarks/chains.py
 	$(BIN)/python benchmarks/equations.py
 	$(BIN)/python benchmarks/gemm_batch.py
