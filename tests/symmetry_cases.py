@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 
 import daskmap as dm
-from daskmap.kernels.symmetry import panels, products
+from daskmap.kernels.symmetry import panels, products, tiles
 from daskmap.ops.symmetry import nodes, steps
 from daskmap.program.symmetry import banding
 
@@ -224,10 +224,11 @@ class RandomProgram:
 def in_miniature():
     """Tiny tensors get the phases, padding, panels and windows that otherwise only large ones have."""
     settings = [
-        (banding, {"_MOST_SLOTS": 3, "_MOST_PADDING": 0.5, "_SHORTEST_BAND": 2}),
+        (banding, {"_MOST_SLOTS": 3, "_SLOTS_PER_ROOT": 0, "_MOST_PADDING": 0.5, "_SHORTEST_BAND": 2}),
         (panels, {"CACHED_ELEMENTS": 16, "_MOST_ELEMENTS": 32}),
         (products, {"CACHED_ELEMENTS": 16}),
         (steps, {"_LEAST_REACHED_ELEMENTS": 1, "_MOST_REACHED_FRACTION": 1}),
+        (tiles, {"_MOST_COPIED_ELEMENTS": 64}),
         (nodes, {"_LARGE_ELEMENTS": 1}),
     ]
     with contextlib.ExitStack() as stack:

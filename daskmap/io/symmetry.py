@@ -12,7 +12,7 @@ import numpy as np
 from daskmap.errors import FormatError
 from daskmap.io.functions import FunctionSource, PickledFunction
 from daskmap.kernels.apply import name_of
-from daskmap.kernels.symmetry.sums import Cover
+from daskmap.kernels.symmetry.tiles import blocks_touched
 from daskmap.kernels.transfer import to_device
 from daskmap.program.access import Axes
 from daskmap.program.box import Shape, Slices, whole
@@ -60,11 +60,13 @@ class StoredBlocks:
 
     def __call__(self, slices: Slices) -> Array:
         structure = self.structure
-        cover = Cover.of(structure, tuple(range(each.start, each.stop) for each in slices))
-        tile = np.zeros(cover.shape, self.dense.dtype)
+        *leading, flat = (range(each.start, each.stop) for each in slices)
+        blocks = blocks_touched(structure, flat)
+        first = structure.blocks.offsets[blocks.start]
+        offsets = structure.blocks.offsets - first
+        tile = np.zeros((*map(len, leading), offsets[blocks.stop]), self.dense.dtype)
         phases = dict(zip(structure.phased_axes, slices, strict=False))
-        offsets = structure.blocks.offsets - structure.blocks.offsets[cover.blocks.start]
-        for block in cover.blocks:
+        for block in blocks:
             bands = enumerate(structure.blocks.stored[block].tolist())
             shapes, runs = zip(
                 *(_runs(structure.bandings[axis], band, phases.get(axis, slice(None))) for axis, band in bands),
@@ -76,8 +78,8 @@ class StoredBlocks:
                 elements[places] = self._read(positions)
             phases_first = [*range(0, 2 * structure.rank, 2), *range(1, 2 * structure.rank, 2)]
             by_phase = elements.reshape(sum(shapes, ())).transpose(phases_first)
-            tile[..., offsets[block] : offsets[block + 1]] = by_phase.reshape(*cover.shape[:-1], -1)
-        return tile[..., cover.own]
+            tile[..., offsets[block] : offsets[block + 1]] = by_phase.reshape(*tile.shape[:-1], -1)
+        return tile[..., flat.start - first : flat.stop - first]
 
     def _read(self, positions: tuple[range, ...]) -> Array:
         """Return a box of the dense source, without its axes of extent 1."""

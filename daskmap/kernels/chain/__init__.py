@@ -119,6 +119,8 @@ class _BoxRun:
             recycling = recycled_in_a_loop(2 * runner.bytes_made(longest))  # Half is for the kernels' temporaries.
         else:
             runner = BlockRunner(wiring, self._inner, self._box, self._tiles, results, longest)
+            if own_bytes := wiring.bytes_in_own_arrays(longest):
+                recycling = recycled_in_a_loop(own_bytes)
         reduced = [index for index, is_reduced in enumerate(wiring.is_reduced) if is_reduced]
         with recycling:
             for block, has_mirror_image in computed_blocks(wiring, parts):

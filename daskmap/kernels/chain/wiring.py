@@ -1,5 +1,6 @@
 """How a chain's inner steps pass blocks to each other, as plain data. Indices are the chain's sliced ones."""
 
+import math
 from dataclasses import dataclass
 
 from daskmap.program.access import Axes
@@ -87,6 +88,11 @@ class Wiring:
     combine: Combine
     mirror: Mirror | None
     halos: Halos | None = None
+
+    def bytes_in_own_arrays(self, lengths: Shape) -> int:
+        """Return what a block of these lengths gets from kernels that make arrays of their own."""
+        made = (self.tensors[tensor] for call in self.calls if not call.takes_target for tensor in call.outputs)
+        return sum(math.prod(tensor.shape_in(lengths)) * tensor.dtype.itemsize for tensor in made)
 
     @property
     def starts_from_zeros(self) -> bool:

@@ -36,7 +36,7 @@ def multiply(
         right = convert(b[n].T if transposes_b else b[n], out.dtype)
         target = out[n]
         total = aligned_empty(target.shape, out.dtype, gpu) if has_c else target
-        _multiply_into(left, right, total)
+        multiply_into(left, right, total)
         if scaling.alpha != 1:
             combine("multiply", total, alpha, out=total)
         if has_c:
@@ -45,7 +45,8 @@ def multiply(
             combine("add", total, target, out=target)
 
 
-def _multiply_into(left: Array, right: Array, out: Array) -> None:
+def multiply_into(left: Array, right: Array, out: Array) -> None:
+    """Set a contiguous matrix to the product of two."""
     if not on_gpu(out):
         np.matmul(left, right, out=out)
     elif working_dtype(out.dtype) == out.dtype:

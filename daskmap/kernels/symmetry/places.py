@@ -36,6 +36,8 @@ class TermBox(NamedTuple):
     """How many phases it has along each index."""
     blocks: range
     """The stored blocks of the result that it computes."""
+    held: range
+    """The part of the result's last axis that their array holds."""
     windows: tuple[range, ...]
     """The part of each factor's last axis that its tiles hold."""
 
@@ -60,10 +62,9 @@ class TermBox(NamedTuple):
         return self._locate(self.term.factors[number], self.windows[number], bands)
 
     def locate_result(self, bands: Ints) -> Strided:
-        """Return where stored blocks lie in an array that has all of the box's blocks."""
+        """Return where stored blocks lie in the array of the result."""
         result = self.term.result
-        window = range(*result.blocks.offsets[[self.blocks.start, self.blocks.stop]])
-        return self._locate(Factor(result, tuple(range(result.rank))), window, bands).within
+        return self._locate(Factor(result, tuple(range(result.rank))), self.held, bands).within
 
     def _locate(self, factor: Factor, window: range, bands: Ints) -> Places:
         structure = factor.structure

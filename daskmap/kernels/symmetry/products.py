@@ -13,14 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from daskmap.kernels.arrays import aligned_empty
-from daskmap.kernels.gemm_batch import Batch
-from daskmap.kernels.gemm_batch.arguments import Scaling
-from daskmap.kernels.gemm_batch.matrices import Submatrices
-from daskmap.kernels.gemm_batch.shapes import Pairs, Shapes
 from daskmap.kernels.symmetry.copies import BlockCopies, Strided
+from daskmap.kernels.symmetry.multipliers import multiplier_for
 from daskmap.kernels.symmetry.panels import CACHED_ELEMENTS, Panels, Rectangles, order_by_pattern, panel_lengths
 from daskmap.kernels.symmetry.places import TermBox
-from daskmap.kernels.transfer import to_device
 from daskmap.program.items import Ints, running_total
 from daskmap.program.op import Array, DType
 from daskmap.program.symmetry.tables import expand, first_rows, run_starts
@@ -28,7 +24,7 @@ from daskmap.program.symmetry.terms import Term, pair_blocks
 
 _LEAST_ROOM = 1 << 16
 """A packed matrix is no larger than the tile that it comes from, or than this."""
-_BYTES_PER_STAGE = 4096
+_BYTES_PER_STAGE = 1024
 _BYTES_PER_PRODUCT = 256
 
 
@@ -62,14 +58,8 @@ class _Packing(NamedTuple):
     """Whether the summed indices run along the rows of a packed matrix."""
     size: int
     """The elements that any stage needs."""
-    shapes: Ints
-    places: Ints
-    """For each product, as `Submatrices` has them."""
-
-
-class _Stage(NamedTuple):
-    batch: Batch
-    operands: list[tuple[Shapes, Ints, Array]]
+    matrices: Ints
+    """For each product, the matrix as `multiplier_for` takes it."""
 
 
 class ProductSchedule:
@@ -79,33 +69,27 @@ class ProductSchedule:
         cells = _Cells(box)
         self._dtype = dtype
         self._gpu = gpu
-        self._packings = [cells.packing(side, dtype, gpu) for side in range(2)]
+        self._packings = left, right = [cells.packing(side, gpu) for side in range(2)]
         self._unpacking = cells.unpacking(gpu)
-        self._stages = [self._stage(slice(*bounds)) for bounds in itertools.pairwise(cells.first_products.tolist())]
-        self._result_size = max(stage.batch.pairs.results.size for stage in self._stages)
+        self._result_size = cells.result_size
+        transposes = not left.is_inner_last, right.is_inner_last
+        self._stages = [
+            multiplier_for(left.matrices[start:stop], right.matrices[start:stop], transposes, dtype, gpu)
+            for start, stop in itertools.pairwise(cells.first_products.tolist())
+        ]
         tables = [self._unpacking, *(each for packing in self._packings for each in packing.by_read.values())]
         self.nbytes = sum(each.copies.nbytes for each in tables)
         self.nbytes += _BYTES_PER_STAGE * len(self._stages) + _BYTES_PER_PRODUCT * int(cells.first_products[-1])
-
-    def _stage(self, products: slice) -> _Stage:
-        left, right = self._packings
-        operands = [
-            (Shapes.of(each.shapes[products]), each.places[products], to_device(each.places[products], self._gpu))
-            for each in self._packings
-        ]
-        pairs = Pairs(operands[0][0], operands[1][0], (not left.is_inner_last, right.is_inner_last))
-        return _Stage(Batch(pairs, self._dtype, self._gpu), operands)
 
     def add_into(self, total: Array, scale: Any, tiles: Sequence[Sequence[Array]]) -> None:
         """Add `scale` times the product to the array of the box's blocks. `tiles` has those of each factor."""
         buffers = [aligned_empty([each.size], self._dtype, self._gpu) for each in self._packings]
         results = aligned_empty([self._result_size], self._dtype, self._gpu)
-        for number, stage in enumerate(self._stages):
+        for number, multiply in enumerate(self._stages):
             for packing, buffer in zip(self._packings, buffers, strict=True):
                 for read, (copies, rows) in packing.by_read.items():
                     copies(tiles[packing.factor][read], buffer, rows=rows[number])
-            left, right = (Submatrices(buffer, *each) for buffer, each in zip(buffers, stage.operands, strict=True))
-            stage.batch(left, right, Scaling(), results)
+            multiply(buffers[0], buffers[1], results)
             self._unpacking.copies(results, total, scale, adds=True, rows=self._unpacking.rows[number])
 
 
@@ -188,6 +172,7 @@ class _Cells:
         self._widths = columns.length_of(rectangles.left, rectangles.right)
         group_sizes = self._cell_copies[cells] * self._heights[members] * self._widths[members]
         self._group_starts = _starts_within(group_sizes, self._stages[cells])
+        self.result_size = int((self._group_starts + group_sizes).max())
         self.first_products = np.searchsorted(self._product_cell, self._first_cells)
 
     def _join(self, pair_of_member: Ints) -> tuple[Ints, Ints, Ints]:
@@ -199,7 +184,7 @@ class _Cells:
         _, rank_of_member[order] = expand(counts)
         return cells, order[running_total(counts)[self._pairs[cells]] + ranks], rank_of_member
 
-    def packing(self, side: int, dtype: DType, gpu: bool) -> _Packing:
+    def packing(self, side: int, gpu: bool) -> _Packing:
         """Return the packing of the left factor, for side 0, or of the right one."""
         box = self._box
         term = box.term
@@ -248,8 +233,7 @@ class _Cells:
             by_read=by_read,
             is_inner_last=is_inner_last,
             size=int((starts + self._cell_copies * areas + row_lengths).max()),
-            shapes=shapes if is_inner_last else shapes[:, ::-1],
-            places=np.column_stack([offsets, row_lengths[cells], ones[cells]]) * dtype.itemsize,
+            matrices=np.column_stack([offsets, row_lengths[cells], shapes if is_inner_last else shapes[:, ::-1]]),
         )
 
     def unpacking(self, gpu: bool) -> _StagedCopies:

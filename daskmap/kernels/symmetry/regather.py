@@ -4,7 +4,7 @@ That packs and unpacks dense tensors, takes slices, and changes bandings.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from daskmap.kernels.arrays import on_gpu
 from daskmap.kernels.symmetry.copies import BlockCopies, Strided
 from daskmap.kernels.symmetry.places import find_homes
 from daskmap.kernels.symmetry.schedules import cached
-from daskmap.kernels.symmetry.sums import Cover
+from daskmap.kernels.symmetry.tiles import make_tile
 from daskmap.kernels.transpose import as_contiguous
 from daskmap.program.box import Box, Shape, row_major_strides, shape_of
 from daskmap.program.items import Ints, running_total
@@ -41,12 +41,16 @@ class Regather:
             box = *box[:target_rank], range(1), *box[target_rank:]
         source_box = box[target_rank + 1 :] if source_has_flat_axis else (*box[target_rank + 1 :], range(1))
         gpu = on_gpu(tile)
-        cover = Cover.of(target, box)
-        result = cover.zeros(self.dtype, gpu)
-        if result.size and tile.size:
-            copies = cached(_list_copies, self.selection, box[:target_rank], cover.blocks, source_box, gpu=gpu)
-            copies(as_contiguous(tile, self.dtype), result)
-        return cover.crop(result) if target_has_flat_axis else result[..., 0]
+        source = as_contiguous(tile, self.dtype)
+
+        def copy_blocks(array: Array, blocks: range, held: range) -> None:
+            if source.size:
+                cached(_list_copies, self.selection, (*box[:target_rank], held), blocks, source_box, gpu=gpu)(
+                    source, array
+                )
+
+        result = make_tile(target, box, self.dtype, gpu, copy_blocks)
+        return result if target_has_flat_axis else result[..., 0]
 
 
 class _Overlaps(NamedTuple):
@@ -72,11 +76,11 @@ class _Overlaps(NamedTuple):
         return cls(np.array([target[1], source[1]])[:, firsts[:-1]], firsts, places)
 
 
-def _list_copies(selection: Selection, target_phases: Box, blocks: range, source_box: Box, gpu: bool) -> BlockCopies:
+def _list_copies(selection: Selection, target_box: Box, blocks: range, source_box: Box, gpu: bool) -> BlockCopies:
     target, source = selection.target, selection.source
     offsets = target.blocks.offsets
-    target_ranges, target_strides = _by_axis(target, target_phases, offsets[blocks.stop] - offsets[blocks.start])
-    source_ranges, source_strides = _by_axis(source, source_box[:-1], len(source_box[-1]))
+    target_ranges, target_strides = _by_axis(target, target_box)
+    source_ranges, source_strides = _by_axis(source, source_box)
     wanted = target.blocks.stored[blocks.start : blocks.stop]
     target_steps = row_major_steps(block_lengths(target.bandings, wanted))
 
@@ -104,7 +108,7 @@ def _list_copies(selection: Selection, target_phases: Box, blocks: range, source
             loops[2, :, axis] = lists.add(
                 each.firsts, runs[:, axis], each.places[:2], phase_steps, target_steps[owners, axis]
             )
-        target_starts = offsets[blocks.start + owners] - offsets[blocks.start]
+        target_starts = offsets[blocks.start + owners] - target_box[-1].start
         tables.append((*loops, within.starts - source_box[-1].start, target_starts, homes.signs[is_read]))
     extents, source_lists, target_lists, source_starts, target_starts, signs = map(
         np.concatenate, zip(*tables, strict=True)
@@ -113,10 +117,10 @@ def _list_copies(selection: Selection, target_phases: Box, blocks: range, source
     return BlockCopies(extents, read, written, signs, gpu, lists.joined())
 
 
-def _by_axis(structure: BlockStructure, phases: Box, flat_length: Any) -> tuple[Box, Shape]:
+def _by_axis(structure: BlockStructure, box: Box) -> tuple[Box, Shape]:
     """Return, for each axis, the phases that a tile has, and the stride between them."""
-    ranges = dict(zip(structure.phased_axes, phases, strict=True))
-    strides = dict(zip(structure.phased_axes, row_major_strides((*shape_of(phases), int(flat_length))), strict=False))
+    ranges = dict(zip(structure.phased_axes, box, strict=False))
+    strides = dict(zip(structure.phased_axes, row_major_strides(shape_of(box)), strict=False))
     axes = range(structure.rank)
     return tuple(ranges.get(axis, range(1)) for axis in axes), tuple(strides.get(axis, 0) for axis in axes)
 

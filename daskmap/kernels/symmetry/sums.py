@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskmap.kernels.arrays import aligned_empty, on_gpu
+from daskmap.kernels.arrays import on_gpu
 from daskmap.kernels.symmetry.copies import BlockCopies
 from daskmap.kernels.symmetry.places import TermBox
 from daskmap.kernels.symmetry.products import ProductSchedule
 from daskmap.kernels.symmetry.schedules import cached
-from daskmap.kernels.transpose import as_contiguous, contiguous_copy
-from daskmap.program.box import Box, Shape, shape_of
+from daskmap.kernels.symmetry.tiles import make_tile
+from daskmap.kernels.transpose import as_contiguous
+from daskmap.program.box import Box, Shape
 from daskmap.program.op import Array, DType
 from daskmap.program.spans import Span
 from daskmap.program.symmetry.structure import BlockStructure
@@ -43,47 +44,17 @@ class SumTerms:
     def __call__(self, box: Box, *tiles: Array, scalars: Sequence[Any]) -> Array:
         gpu = on_gpu(tiles[0])
         operands = [as_contiguous(tile, self.dtype) for tile in tiles]
-        cover = Cover.of(self.result, box)
-        total = cover.zeros(self.dtype, gpu)
         lo = [each.start for each in box]
         hi = [each.stop for each in box]
-        for wired, scale in zip(self.terms if total.size else (), scalars, strict=False):
-            phases = tuple(1 if index is None else len(box[index]) for index in wired.indices)
-            windows = tuple(range(*span.segments(lo, hi)[0][0]) for span in wired.windows)
-            schedule = cached(_schedule, TermBox(wired.term, phases, cover.blocks, windows), self.dtype, gpu=gpu)
-            schedule.add_into(total, scale, [[operands[read] for read in reads] for reads in wired.reads])
-        return cover.crop(total)
 
+        def add_terms(total: Array, blocks: range, held: range) -> None:
+            for wired, scale in zip(self.terms, scalars, strict=True):
+                phases = tuple(1 if index is None else len(box[index]) for index in wired.indices)
+                windows = tuple(range(*span.segments(lo, hi)[0][0]) for span in wired.windows)
+                schedule = cached(_schedule, TermBox(wired.term, phases, blocks, held, windows), self.dtype, gpu=gpu)
+                schedule.add_into(total, scale, [[operands[read] for read in reads] for reads in wired.reads])
 
-class Cover(NamedTuple):
-    """The whole blocks that a box of a stored tensor touches."""
-
-    blocks: range
-    shape: Shape
-    """That of an array which holds them."""
-    own: slice
-    """The box's part of that array's last axis."""
-
-    @classmethod
-    def of(cls, structure: BlockStructure, box: Box) -> "Cover":
-        """`box` starts with a range for each axis of the stored tensor."""
-        *phases, flat = box[: len(structure.phased_axes) + 1]
-        offsets = structure.blocks.offsets
-        first = int(np.searchsorted(offsets, flat.start, side="right")) - 1
-        stop = int(np.searchsorted(offsets, flat.stop))
-        start = int(offsets[first])
-        shape = *shape_of(tuple(phases)), int(offsets[stop]) - start
-        return cls(range(first, stop), shape, slice(flat.start - start, flat.stop - start))
-
-    def zeros(self, dtype: DType, gpu: bool) -> Array:
-        array = aligned_empty(self.shape, dtype, gpu)
-        array.fill(0)
-        return array
-
-    def crop(self, array: Array) -> Array:
-        """Return the box's own part, in memory that has nothing else."""
-        own = array[..., self.own]
-        return array if own.shape == array.shape else contiguous_copy(own)
+        return make_tile(self.result, box, self.dtype, gpu, add_terms)
 
 
 class _PermuteSchedule:

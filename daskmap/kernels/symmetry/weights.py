@@ -9,7 +9,7 @@ import numpy as np
 from daskmap.kernels.arrays import aligned_empty, on_gpu
 from daskmap.kernels.symmetry.copies import BlockCopies, Strided
 from daskmap.kernels.symmetry.schedules import cached
-from daskmap.kernels.symmetry.sums import Cover
+from daskmap.kernels.symmetry.tiles import blocks_touched
 from daskmap.kernels.transpose import as_contiguous
 from daskmap.program.box import Box, shape_of
 from daskmap.program.items import Ints
@@ -40,7 +40,7 @@ def block_weights(structure: BlockStructure) -> Ints:
 
 
 def _list_copies(structure: BlockStructure, box: Box, gpu: bool) -> BlockCopies:
-    blocks = Cover.of(structure, box).blocks
+    blocks = blocks_touched(structure, box[-1])
     flat = box[-1]
     bounds = structure.blocks.offsets[blocks.start : blocks.stop + 1].clip(flat.start, flat.stop) - flat.start
     extents = np.column_stack([np.full(len(blocks), math.prod(shape_of(box[:-1]))), np.diff(bounds)])

@@ -93,7 +93,8 @@ class ChainModel:
             # Where a share has an odd number of blocks, the busiest device computes more than half of them.
             arithmetic_seconds = arithmetic_seconds * (1 + 1 / blocks.counts[list(self._mirrored)].prod(axis=0))
         speedup = np.where(np.rint(buffer_bytes) <= rates.cache_bytes, _CACHE_SPEEDUP, 1)
-        memory_seconds = (outer_bytes + inner_bytes / speedup) / rates.memory_bandwidth
+        # The first touch of the buffers' memory costs about a pass over it.
+        memory_seconds = (outer_bytes + inner_bytes / speedup + buffer_bytes) / rates.memory_bandwidth
         calls = self._inner_steps * blocks.counts.prod(axis=0)
         overhead_seconds = calls * _TASKS_PER_CALL * rates.task_seconds
         return ChainCost(arithmetic_seconds + memory_seconds, overhead_seconds, np.rint(buffer_bytes + step_bytes))

@@ -177,7 +177,7 @@ def _sum_all(node: Node, dtype: DType) -> View:
             kernel=Weigh(node.structure, working),
             counted_flops=1,
             workspace=(working.itemsize,),
-            calls=CALLS_PER_TABLE // 4,
+            calls=CALLS_PER_TABLE // 2,
         )
         stored = result(op, stored.value)
     return astype(reduction.reduce("sum", stored, None, False, stored.dtype), dtype)

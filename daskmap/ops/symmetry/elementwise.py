@@ -125,7 +125,8 @@ def _apply_to_stored(function: str, arguments: Sequence[Argument], shape: Shape)
         return View.of(sample(*operand, structure)) if isinstance(operand, _Dense) else operand
 
     computed = elementwise(function, *map(stored, operands))
-    if not (is_aligned and _keeps_zeros(function, arguments)):
+    is_scaled_by_number = _scales(function, arguments) and len(agreed) == 1
+    if not (is_aligned and (is_scaled_by_number or _keeps_zeros(function, arguments))):
         computed = fill_padding(computed, structure, computed.dtype.type(0))
     return Symmetric(Node(structure, computed.dtype, computed.value), number_long_axes(shape))
 
@@ -141,6 +142,12 @@ def _as_operand(argument: Argument, shape: Shape) -> Operand | _Dense | View | S
     return _Dense(argument.value, argument.value_indices(_indices_of(argument.shape, shape)))
 
 
+def _scales(function: str, arguments: Sequence[Argument]) -> bool:
+    """Return whether a symmetric tensor is multiplied or divided by a tensor. Its laws then hold, whatever that has."""
+    are_tensors = all(isinstance(each, Symmetric | View) for each in arguments)
+    return are_tensors and (function == "multiply" or (function == "divide" and isinstance(arguments[0], Symmetric)))
+
+
 def _keeps_zeros(function: str, arguments: Sequence[Argument]) -> bool:
     """Return whether the result is sure to be zero where all the symmetric operands are."""
     if any(isinstance(each, View) for each in arguments):
@@ -150,10 +157,8 @@ def _keeps_zeros(function: str, arguments: Sequence[Argument]) -> bool:
 
 
 def _kept_laws(function: str, arguments: Sequence[Argument], operands: Sequence[Any], counts: Shape) -> Laws:
-    """Return the result's laws. A zero that a law demands stays zero, whatever tensor multiplies or divides it."""
     laws = [laws_along(each, counts) for each in operands if isinstance(each, Operand)]
-    are_tensors = all(isinstance(each, Symmetric | View) for each in arguments)
-    if are_tensors and (function == "multiply" or (function == "divide" and isinstance(operands[0], Operand))):
+    if _scales(function, arguments):
         return laws[0]
     if not _keeps_zeros(function, arguments):
         return ()

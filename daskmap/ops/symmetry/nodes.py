@@ -114,8 +114,11 @@ class Node:
         node = self._addends[0].only_node if len(self._addends) == 1 else None
         return self._addends[0] if node and node.dtype == self.dtype else None
 
-    def dissolves_into(self, structure: BlockStructure, dtype: DType, uses: int) -> bool:
-        """Return whether a sum with this structure, which has it so many times, should take its addends instead."""
+    def dissolves_into(self, structure: BlockStructure, dtype: DType, uses: int, copies: int) -> bool:
+        """Return whether a sum with this structure should take its addends, and not its stored tensor.
+
+        It has so many `uses` in the sum, of which so many `copies` are distinct.
+        """
         if not self._addends or dtype != self.dtype or structure.rank != self.structure.rank:
             return False
         if multiple := self.as_multiple():
@@ -123,7 +126,8 @@ class Node:
             multiple.operands[0].node._readers = max(multiple.operands[0].node._readers, self._readers)
             return True
         size = self.structure.stored_size
-        repeats_little = uses * structure.stored_size <= _MOST_REPEATED_WORK * size
+        share_reached = min(self.structure.allowed_size / max(structure.allowed_size, 1), 1)
+        repeats_little = copies * share_reached * structure.stored_size <= _MOST_REPEATED_WORK * size
         return repeats_little and (self._readers <= 1 or (size > _LARGE_ELEMENTS and uses >= self._readers))
 
 
@@ -139,8 +143,10 @@ def add_up(addends: Sequence[Addend], structure: BlockStructure, dtype: DType, c
     # The deepest node comes first, so all the uses of a node are known when its turn comes.
     while uses := Counter(node for each in pending if (node := each.only_node) and node not in kept):
         node = max(uses, key=lambda each: each._depth)
-        if len(pending) + uses[node] * len(node._addends) <= _MOST_TERMS and node.dissolves_into(
-            structure, dtype, uses[node]
+        pending = _merge_uses(pending, node)
+        copies = sum(each.only_node is node for each in pending)
+        if len(pending) + copies * len(node._addends) <= _MOST_TERMS and node.dissolves_into(
+            structure, dtype, uses[node], copies
         ):
             pending = [part for each in pending for part in (_expand(each) if each.only_node is node else [each])]
         else:
@@ -151,6 +157,19 @@ def add_up(addends: Sequence[Addend], structure: BlockStructure, dtype: DType, c
         term = Term(structure, tuple(Factor(node.structure, indices) for node, indices in operands))
         terms.append(StoredTerm(coefficient, term, tuple(node.stored() for node, _ in operands), label))
     return sum_terms(terms, dtype, cause)
+
+
+def _merge_uses(addends: Sequence[Addend], node: Node) -> list[Addend]:
+    """Return the addends, with those uses of a node as one that its permutations make equal."""
+    merged: dict[Hashable, Addend] = {}
+    for position, addend in enumerate(addends):
+        if addend.only_node is not node:
+            merged[position] = addend
+            continue
+        indices, sign = min((each.apply(addend.operands[0].indices), each.sign) for each in node.structure.group)
+        earlier = merged[indices].coefficient if indices in merged else 0
+        merged[indices] = Addend(earlier + sign * addend.coefficient, (Operand(node, indices),))
+    return list(merged.values())
 
 
 def _expand(addend: Addend) -> Iterator[Addend]:

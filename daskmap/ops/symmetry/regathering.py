@@ -43,7 +43,7 @@ def regather(label: str, selection: Selection, value: Value, dense: str = "", lo
         counted_flops=0,
         bytes_per_flop=2 * BYTES_PER_COPY * working.itemsize,
         workspace=(working.itemsize, working.itemsize),
-        calls=CALLS_PER_TABLE,
+        calls=CALLS_PER_TABLE * selection.source.rank,
         loss=loss,
     )
     return result(op, value).value

@@ -21,8 +21,8 @@ from daskmap.program.values import OpResult, Value, View, result
 
 _DEEPEST = 16
 """An operation that lies deeper in an expression counts as an input."""
-_SMALL_SHARE = 1 / 16
-"""A part with at most this share of the stored elements is computed as it is."""
+_SMALL_MULTIPLE = 8
+"""A part with at most so many times the root of the stored elements is computed as it is."""
 _COMMUTATIVE = ("multiply", "maximum", "minimum")
 
 
@@ -87,7 +87,7 @@ def sample(value: Value, indices: Axes, structure: BlockStructure) -> Value:
     @cache
     def addends_of(value: Value, indices: Axes, depth: int) -> list[Addend]:
         parts = _parts_of(value, indices)
-        is_small = math.prod(value.shape) <= _SMALL_SHARE * structure.stored_size
+        is_small = math.prod(value.shape) <= _SMALL_MULTIPLE * math.sqrt(structure.stored_size)
         if not parts or depth == _DEEPEST or (is_small and depth) or math.prod(value.shape) == 1:
             return leaf_addends(value, indices)
         signed = _signed_operands(value, indices)

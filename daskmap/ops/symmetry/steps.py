@@ -19,14 +19,17 @@ from daskmap.program.spans import Affine, Span
 from daskmap.program.symmetry.groups import Permutation
 from daskmap.program.symmetry.reach import Reach
 from daskmap.program.symmetry.structure import BlockStructure
-from daskmap.program.symmetry.terms import Term
+from daskmap.program.symmetry.terms import Factor, Term
 from daskmap.program.values import Value, View, result
 
-CALLS_PER_TABLE = 60
-"""Making the tables of one term for a new box costs as much as so many calls of a plain kernel."""
+CALLS_PER_TABLE = 10
+"""Making a table of copies for a new box costs as much as so many calls of a plain kernel."""
+_TABLES_PER_PRODUCT = 5
 BYTES_PER_COPY = 3
 """Copying a byte between blocks costs as much as streaming so many."""
 _MOST_READS = 16
+_HUGE_ELEMENTS = 1 << 26
+"""Beside a tensor of this size, panels and the blocks at a box's edges take at most a byte for each element."""
 _LEAST_REACHED_ELEMENTS = 1 << 22
 _SAMPLED_PARTS = 8
 _MOST_REACHED_FRACTION = 0.5
@@ -94,6 +97,7 @@ class _Wiring:
     """The indices and the reads of the Op of some terms."""
 
     def __init__(self, terms: Sequence[StoredTerm]) -> None:
+        self._stored_terms = terms
         self._result = terms[0].term.result
         self._indices: dict[Hashable, tuple[int, Role]] = {
             axis: (self._result.bandings[axis].phases, Role.PARALLEL) for axis in self._result.phased_axes
@@ -120,19 +124,28 @@ class _Wiring:
         reads = []
         windows = []
         for factor, value in zip(term.factors, stored.values, strict=True):
-            windows.append(self._window(term, value.shape[-1]))
+            windows.append(self._window(factor, value))
             accesses = (Access((*(Affine(indices[index]) for index in read), windows[-1])) for read in factor.reads)
             reads.append(tuple(self.reads.setdefault((value, access), len(self.reads)) for access in accesses))
         return WiredTerm(term, indices, tuple(reads), tuple(windows))
 
-    def _window(self, term: Term, extent: int) -> Span:
+    def _window(self, factor: Factor, value: Value) -> Span:
         """Return how a factor's last axis is read: whole, unless it is large and each box needs only a part of it."""
-        is_large = term.factors[0].structure.stored_size >= _LEAST_REACHED_ELEMENTS
-        if len(term.factors) == 1 and is_large and self._result.stored_size:
-            reach = Reach.of_permuted(self._flat, term)
+        readers = [each.term for each in self._stored_terms if value in each.values]
+        are_permuted = all([each.structure for each in term.factors] == [factor.structure] for term in readers)
+        if are_permuted and factor.structure.stored_size >= _LEAST_REACHED_ELEMENTS and self._result.stored_size:
+            reach = Reach.of_permuted(self._flat, readers)
             if reach.mean_fraction(_SAMPLED_PARTS) <= _MOST_REACHED_FRACTION:
                 return reach
-        return Affine(self._index(("whole", extent), extent, Role.WHOLE))
+        return Affine(self._index(("whole", value.shape[-1]), value.shape[-1], Role.WHOLE))
+
+
+def _workspace(value: Value, working: DType, is_packed: bool) -> int:
+    """Return the bytes that are needed for each element of a tile: a copy of it, or the panels of a large one."""
+    is_used_in_place = len(value.shape) == 1 and value.dtype == working
+    if is_used_in_place and not is_packed:
+        return 0
+    return 1 if is_used_in_place and value.shape[0] >= _HUGE_ELEMENTS else working.itemsize
 
 
 def _sum_op(terms: Sequence[StoredTerm], dtype: DType, cause: str) -> View:
@@ -148,6 +161,7 @@ def _sum_op(terms: Sequence[StoredTerm], dtype: DType, cause: str) -> View:
     flops = max(multiply_adds * flops_of(working) + additions, 1)
     factors = [factor.structure for each in terms for factor in each.term.factors]
     label = terms[0].label if len(terms) == 1 else f"sum of {format_count(len(terms), 'term')}"
+    packed = {value for each in products for value in each.values}
     op = Op(
         label=f"blocks {label or 'permuted'}",
         indices=indices,
@@ -158,9 +172,12 @@ def _sum_op(terms: Sequence[StoredTerm], dtype: DType, cause: str) -> View:
         flops=flops / points,
         counted_flops=(multiply_adds * counted_flops_of(working) + additions) / points,
         bytes_per_flop=BYTES_PER_COPY * working.itemsize * copied / flops,
-        workspace=(working.itemsize,) * (len(wiring.reads) + 1),
+        workspace=(
+            *(_workspace(value, working, value in packed) for value, _ in wiring.reads),
+            1 if structure.stored_size >= _HUGE_ELEMENTS else working.itemsize,
+        ),
         scalars=tuple(_coefficient(each.coefficient, working) for each in terms),
-        calls=CALLS_PER_TABLE * len(terms),
+        calls=CALLS_PER_TABLE * (len(terms) + (_TABLES_PER_PRODUCT - 1) * len(products)),
         loss=describe_loss(cause, structure, factors),
     )
     return result(op, *(value for value, _ in wiring.reads))

@@ -20,6 +20,8 @@ PADDING = -1
 
 _MOST_SLOTS = 128
 """An axis gets enough phases for each to have at most so many slots, unless that takes too much padding."""
+_SLOTS_PER_ROOT = 6
+"""A longer axis may have so many slots for each unit of the root of its extent. Longer bands are faster to copy."""
 _MOST_PADDING = 0.05
 _BANDS_PER_AXIS = 8
 """With so many, a symmetric pair of axes stores 9/16 of its elements."""
@@ -127,6 +129,6 @@ def _count_phases(sizes: Ints) -> int:
     for count in counts:
         if (-sizes % count).sum() <= _MOST_PADDING * extent:
             chosen = count
-        if extent <= count * _MOST_SLOTS:
+        if extent <= count * max(_MOST_SLOTS, _SLOTS_PER_ROOT * extent**0.5):
             break
     return chosen

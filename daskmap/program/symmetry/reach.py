@@ -1,6 +1,8 @@
 """The span by which a run of one tensor's stored blocks reads only the part of another's that it needs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -35,15 +37,16 @@ class Reach(Span):
     is_halo = True
 
     @classmethod
-    def of_permuted(cls, index: int, term: Term) -> "Reach":
-        """Return the span by which the result of a term reads its one factor."""
-        (factor,) = term.factors
-        blocks = factor.structure.blocks
-        offsets = term.result.blocks.offsets
+    def of_permuted(cls, index: int, terms: Sequence[Term]) -> "Reach":
+        """Return the span by which terms of one result read their one factor, which they share."""
+        source = terms[0].factors[0].structure
+        blocks = source.blocks
+        result = terms[0].result.blocks
+        offsets = result.offsets
         extent = int(blocks.offsets[-1])
-        found = factor.structure.find(term.result.blocks.stored[:, factor.indices])
-        starts = np.where(found >= 0, blocks.offsets[blocks.homes[found]], extent)
-        stops = np.where(found >= 0, blocks.offsets[blocks.homes[found] + 1], 0)
+        found = np.array([source.find(result.stored[:, term.factors[0].indices]) for term in terms])
+        starts = np.where(found >= 0, blocks.offsets[blocks.homes[found]], extent).min(axis=0)
+        stops = np.where(found >= 0, blocks.offsets[blocks.homes[found] + 1], 0).max(axis=0)
         starts = np.minimum.accumulate(starts[::-1])[::-1]
         stops = np.maximum.accumulate(stops)
         # No interval is empty, even where no block reads anything.
@@ -66,16 +69,11 @@ class Reach(Span):
 
     def longest(self, lengths: Any, parts: Ints) -> Any:
         distinct, which = np.unique(np.ceil(lengths[self.index]), return_inverse=True)
-        last_elements = self.offsets[1:] - 1
-        intervals = (self.interval(last_elements, last_elements + length) for length in distinct)
-        return np.array([(each.stop - each.start).max() for each in intervals], float)[which]
+        return np.array([_longest_read(self, length) for length in distinct.tolist()], float)[which]
 
     def mean_fraction(self, parts: int) -> float:
         """Return how much of the axis one of so many equal boxes reads, on average."""
-        numbers = np.linspace(0, parts - 1, min(parts, _MOST_SAMPLED_PARTS)).round()
-        length = self.offsets[-1] / parts
-        start, stop, _ = self.interval(np.floor(numbers * length), np.ceil((numbers + 1) * length))
-        return float(np.mean(stop - start)) / self.extent
+        return _mean_read(self, parts) / self.extent
 
     def overlap(self, parts: Ints, lengths: Any) -> Any:
         counts, which = np.unique(parts[self.index], return_inverse=True)
@@ -92,3 +90,19 @@ class Reach(Span):
 
     def chunks_touched(self, chunks: Shape, shape: Shape, cuts: RoundCuts) -> Any:
         return most_chunks(self.longest(cuts.lengths, cuts.parts), shape[0], chunks[0])
+
+
+@lru_cache(maxsize=4096)
+def _longest_read(reach: Reach, length: int) -> int:
+    """Return the most that a box of this length reads. It then starts at the last element of a block."""
+    last_elements = reach.offsets[1:] - 1
+    start, stop, _ = reach.interval(last_elements, last_elements + length)
+    return int((stop - start).max())
+
+
+@lru_cache(maxsize=4096)
+def _mean_read(reach: Reach, parts: int) -> float:
+    numbers = np.linspace(0, parts - 1, min(parts, _MOST_SAMPLED_PARTS)).round()
+    length = reach.offsets[-1] / parts
+    start, stop, _ = reach.interval(np.floor(numbers * length), np.ceil((numbers + 1) * length))
+    return float(np.mean(stop - start))
