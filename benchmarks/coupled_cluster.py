@@ -44,17 +44,18 @@ def run_ours(field, with_symmetry, iterations, with_triples):
     with dm.local_cluster(devices_per_node=2, threads_per_worker=1) as client:
         idle = sum(client.run(lambda: psutil.Process().memory_info().rss).values())
         solver = CHEMISTRY["Ccsd"](CHEMISTRY["integrals_of"](field, with_symmetry))
-        dm.wait(*solver.integrals, *solver.trials[-1])
+        dm.wait(*solver.integrals, *solver.amplitudes)
         times = []
         change = np.inf
         while len(times) < iterations and change > TOLERANCE:
             start = time.perf_counter()
             change = solver.iterate()
+            dm.wait(*solver.amplitudes)
             times.append(time.perf_counter() - start)
         memory = sum(client.run(high_water_bytes).values()) - idle
-        plan = solver.step.plan(solver.trials, solver.errors[1:], solver.weights, solver.integrals)
+        plan = solver.update.plan(*solver.amplitudes, solver.integrals)
         start = time.perf_counter()
-        triples = float(CHEMISTRY["triples_energy"](*solver.trials[-1], solver.integrals)) if with_triples else None
+        triples = float(CHEMISTRY["triples_energy"](*solver.amplitudes, solver.integrals)) if with_triples else None
         return times, solver.energy, triples, time.perf_counter() - start, memory, 2 * plan.peak_bytes
 
 

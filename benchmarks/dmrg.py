@@ -2,7 +2,7 @@
 
 A step is eight Lanczos iterations and a truncated SVD. The environments and the first state are random. Their bonds
 have the sectors of a long chain: a Gaussian in the spin along z. A time is the best of the repeats, in which the sides
-take turns. symmray has every core, and the faster of its two ways to contract.
+take turns. The dense step runs once. symmray has every core, and the faster of its two ways to contract.
 """
 
 import argparse
@@ -89,7 +89,8 @@ def measure(where, bond, repeats, with_dense):
     energies = []
     first = [seconds_of(lambda step=step: energies.append(step())) for step in steps]
     np.testing.assert_allclose(energies, energies[0], rtol=1e-10)
-    ours, fused, blockwise, *dense = np.min([[seconds_of(step) for step in steps] for _ in range(repeats)], axis=0)
+    dense = first[3:]
+    ours, fused, blockwise = np.min([[seconds_of(step) for step in steps[:3]] for _ in range(repeats)], axis=0)
     peer = min(fused, blockwise)
     print_row(where, ours, first[0], peer, peer / ours, *([dense[0], dense[0] / ours] if dense else ["", ""]))
 

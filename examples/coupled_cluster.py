@@ -78,8 +78,8 @@ def update(t1, t2, g):
     u2 = 2 * t2 - t2.transpose(0, 1, 3, 2)
     l_ovov = 2 * g.ovov - g.ovov.transpose(0, 3, 2, 1)
     l_ovoo = 2 * g.ovoo - g.ovoo.transpose(2, 1, 0, 3)
-    direct = einsum("kcad,id->akic", g.ovvv, t1)
-    exchange = einsum("kdac,id->akic", g.ovvv, t1)
+    direct = einsum("kcad,id->iakc", g.ovvv, t1)
+    exchange = einsum("kdac,id->iakc", g.ovvv, t1)
     paired = einsum("kdac,ijcd->ijka", g.ovvv, tau)
 
     f_oo = einsum("kcld,ilcd->ki", l_ovov, tau)
@@ -98,7 +98,7 @@ def update(t1, t2, g):
     )
 
     l_oo = f_oo + einsum("lcki,lc->ki", l_ovoo, t1)
-    l_vv = f_vv + 2 * einsum("akkc->ac", exchange) - einsum("akkc->ac", direct)
+    l_vv = f_vv + 2 * einsum("kakc->ac", exchange) - einsum("kakc->ac", direct)
     dressing = einsum("lcki,jc->klij", g.ovoo, t1)
     w_oooo = (
         g.oooo.transpose(0, 2, 1, 3)
@@ -107,16 +107,16 @@ def update(t1, t2, g):
         + einsum("kcld,ijcd->klij", g.ovov, tau)
     )
     w_exchange = (
-        g.oovv.transpose(2, 0, 1, 3)
+        g.oovv.transpose(1, 2, 0, 3)
         + exchange
-        - einsum("lcki,la->akic", g.ovoo, t1)
-        - einsum("lckd,ilda->akic", g.ovov, 0.5 * t2 + singles_squared)
+        - einsum("lcki,la->iakc", g.ovoo, t1)
+        - einsum("lckd,ilda->iakc", g.ovov, 0.5 * t2 + singles_squared)
     )
     w_ring = (
-        2 * (g.ovov.transpose(3, 0, 2, 1) + direct)
-        - (g.oovv.transpose(2, 0, 1, 3) + exchange)
-        - einsum("kcli,la->akic", l_ovoo, t1)
-        + einsum("ldkc,ilad->akic", l_ovov, 0.5 * u2 - singles_squared.transpose(0, 1, 3, 2))
+        2 * (g.ovov + direct)
+        - (g.oovv.transpose(1, 2, 0, 3) + exchange)
+        - einsum("kcli,la->iakc", l_ovoo, t1)
+        + einsum("ldkc,ilad->iakc", l_ovov, 0.5 * u2 - singles_squared.transpose(0, 1, 3, 2))
     )
     w_ooov = (
         g.ovoo.transpose(0, 2, 3, 1)
@@ -124,13 +124,13 @@ def update(t1, t2, g):
         + einsum("kjac,ic->ijka", g.oovv, t1)
         + paired
     )
-    crossed = einsum("akic,kjbc->ijab", w_exchange, t2)
+    crossed = einsum("iakc,kjbc->ijab", w_exchange, t2)
     half = (
         einsum("ac,ijcb->ijab", l_vv, t2)
         - einsum("ki,kjab->ijab", l_oo, t2)
-        + direct.transpose(1, 2, 3, 0)
+        + direct.transpose(0, 2, 1, 3)
         - einsum("ijka,kb->ijab", w_ooov, t1)
-        + 0.5 * einsum("akic,kjcb->ijab", w_ring, u2)
+        + 0.5 * einsum("iakc,kjcb->ijab", w_ring, u2)
         - 0.5 * crossed
         - crossed.transpose(0, 1, 3, 2)
     )
@@ -163,48 +163,37 @@ def triples_energy(t1, t2, g):
 
 
 class Ccsd:
-    """Iterates the amplitudes, with Pulay's DIIS. Each iteration is one program, and only numbers leave the workers."""
+    """Iterates the amplitudes, with Pulay's DIIS. Only numbers leave the workers."""
 
     def __init__(self, integrals):
         self.integrals = integrals
-        first = dm.persist(*first_amplitudes(integrals))
-        zeros = dm.persist(*map(dm.zeros_like, first))
-        self.trials = [zeros] * (DIIS_VECTORS - 1) + [first]
-        self.errors = [zeros] * DIIS_VECTORS
-        self.weights = np.eye(DIIS_VECTORS)[-1]
+        self.update = dm.jit(update)
+        self.amplitudes = dm.persist(*first_amplitudes(integrals))
+        self.trials = []
+        self.errors = []
         self.overlaps = np.zeros((0, 0))
         self.energy = 0.0
 
-    @staticmethod
-    def mix(trials, weights):
-        return [sum(weights[n] * tensor for n, tensor in enumerate(tensors)) for tensors in zip(*trials, strict=True)]
-
-    @dm.jit
-    def step(self, trials, errors, weights, integrals):
-        amplitudes = self.mix(trials, weights)
-        *trial, energy = update(*amplitudes, integrals)
-        error = [new - old for new, old in zip(trial, amplitudes, strict=True)]
-        overlaps = [sum(map(np.vdot, error, other)) for other in [*errors, error]]
-        return tuple(trial), tuple(error), dm.stack([energy, *overlaps])
-
     def iterate(self):
         """Take one step, and return the norm of the change in the amplitudes."""
-        trial, error, numbers = self.step(self.trials, self.errors[1:], self.weights, self.integrals)
-        self.trials = [*self.trials[1:], trial]
-        self.errors = [*self.errors[1:], error]
-        self.energy, *overlaps = numbers.compute()
-        self.overlaps = np.pad(self.overlaps[1 - DIIS_VECTORS :, 1 - DIIS_VECTORS :], (0, 1))
-        count = len(self.overlaps)
-        self.overlaps[-1] = self.overlaps[:, -1] = overlaps[-count:]
-        weights = np.linalg.solve(self.overlaps, np.ones(count))
-        self.weights = np.pad(weights / weights.sum(), (DIIS_VECTORS - count, 0))
+        *trial, energy = self.update(*self.amplitudes, self.integrals)
+        error = dm.persist(*(new - old for new, old in zip(trial, self.amplitudes, strict=True)))
+        kept = slice(1 - DIIS_VECTORS, None)
+        self.trials = [*self.trials[kept], trial]
+        self.errors = [*self.errors[kept], error]
+        self.energy, *overlaps = dm.compute(energy, *(sum(map(np.vdot, error, other)) for other in self.errors))
+        self.overlaps = np.pad(self.overlaps[kept, kept], (0, 1))
+        self.overlaps[-1] = self.overlaps[:, -1] = overlaps
+        weights = np.linalg.solve(self.overlaps, np.ones(len(overlaps)))
+        weights /= weights.sum()
+        self.amplitudes = dm.persist(*(sum(map(np.multiply, weights, each)) for each in zip(*self.trials, strict=True)))
         return overlaps[-1] ** 0.5
 
     def solve(self, tolerance=1e-8, most_iterations=100):
         """Iterate until the amplitudes settle, and return them."""
         for _ in range(most_iterations):
             if self.iterate() < tolerance:
-                return self.trials[-1]
+                return self.amplitudes
         raise RuntimeError(f"CCSD has not converged in {most_iterations} iterations")
 
 

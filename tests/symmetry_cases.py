@@ -102,7 +102,7 @@ class RandomProgram:
     def declare(self, spaces):
         rng = self.rng
         shape = self.shape_of(spaces)
-        if rng.random() < 0.1:
+        if rng.random() < 0.2:
             array = rng.integers(-3, 4, shape).astype(self.dtype)
             return Twin(dm.asarray(self.wrap(array)), array, spaces)
         charges = [self.charges[space] for space in spaces]

@@ -148,6 +148,22 @@ def test_results_inherit_what_follows_from_their_operands():
     assert t2[1:, 1:].symmetry == conserving(O[1:], O[1:], V, V, permutations=[PAIRS])
 
 
+def test_a_dense_term_keeps_the_permutations_that_its_expression_has():
+    doubles = dm.Symmetry(permutations=[PAIRS])
+    t2, array = symmetric_pair(RNG, (6, 6, 17, 17), doubles)
+    singles, other = RNG.random((6, 17)), RNG.random(array.shape)
+    programs = [
+        lambda t2, t1, x: t2 - 2 * np.einsum("ia,jb->ijab", t1, t1),
+        lambda t2, t1, x: t1[:, None, :, None] * t1[:, None, :] + t2,
+        lambda t2, t1, x: t2 + x + x.transpose(1, 0, 3, 2),
+        lambda t2, t1, x: t2 + (x + x.transpose(1, 0, 3, 2)),
+    ]
+    for program in programs:
+        result = program(t2, dm.asarray(singles), dm.asarray(other))
+        assert result.symmetry == doubles
+        assert_same(result.compute(), program(array, singles, other))
+
+
 def test_a_change_of_basis_keeps_all_eight_permutations():
     eightfold = dm.Symmetry(permutations=[((1, 0, 2, 3), 1), ((2, 3, 0, 1), 1)])
     eri, array = symmetric_pair(RNG, (9,) * 4, eightfold)

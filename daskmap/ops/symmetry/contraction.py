@@ -14,14 +14,14 @@ from daskmap.ops.indexing.constants import constant
 from daskmap.ops.movement import reshape
 from daskmap.ops.paths import find_path
 from daskmap.ops.subscripts import Network, join
-from daskmap.ops.symmetry.identities import multiply_identities, permutations_of
+from daskmap.ops.symmetry.identities import group_of, multiply_identities
 from daskmap.ops.symmetry.linear import convert, laws_along
 from daskmap.ops.symmetry.nodes import Addend, Node, Operand, Symmetric, add_up, number_long_axes
 from daskmap.ops.symmetry.regathering import agree_on_bandings, unpack, wrap_dense
 from daskmap.ops.symmetry.steps import CALLS_PER_TABLE
 from daskmap.program.access import Access, axes_with
 from daskmap.program.op import DType, Op, Write, make_indices
-from daskmap.program.symmetry.groups import generate, subgroup_without_contradictions, trivial_group
+from daskmap.program.symmetry.groups import trivial_group
 from daskmap.program.symmetry.laws import reduce_laws
 from daskmap.program.symmetry.structure import BlockStructure
 from daskmap.program.values import View, result
@@ -126,7 +126,7 @@ def _multiply(named: Sequence[_Named], output: Names, dtype: DType) -> View | Sy
         return reshape(View.of(scalar), ())
     counts = tuple(map(len, bandings))
     laws = reduce_laws(tuple(law for operand in operands for law in laws_along(operand, counts)), len(names) - rank)
-    group = subgroup_without_contradictions(generate(rank, permutations_of(identity)))
+    group = group_of(identity, rank)
     structure = BlockStructure.of(bandings[:rank], laws, group)
 
     is_elementwise = len(names) == rank and any(len(set(indices)) == rank for _, indices in operands)

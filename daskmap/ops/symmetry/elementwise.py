@@ -13,9 +13,9 @@ from daskmap.ops.subscripts import resolve
 from daskmap.ops.symmetry.contraction import as_dense, contract_symmetric
 from daskmap.ops.symmetry.linear import combine, convert, laws_along, store_as
 from daskmap.ops.symmetry.nodes import Node, Operand, Symmetric, number_long_axes
-from daskmap.ops.symmetry.regathering import agree_on_bandings
+from daskmap.ops.symmetry.regathering import agree_on_bandings, wrap_dense
 from daskmap.ops.symmetry.sampling import fill_padding, is_invariant, sample
-from daskmap.program.access import Axes
+from daskmap.program.access import Axes, axes_with
 from daskmap.program.box import Shape
 from daskmap.program.op import DType, index_names
 from daskmap.program.symmetry.banding import uncharged_banding
@@ -44,7 +44,7 @@ def symmetric_elementwise(function: str, arguments: Sequence[Argument]) -> Symme
     shape = broadcast_shapes(function, [_shape_of(each) for each in arguments])
     found: Symmetric | View | None = None
     if 0 not in shape:
-        if parts := _linear_parts(function, arguments, shape, dtype):
+        if parts := _linear_parts(function, _with_dense_term_wrapped(function, arguments, shape), shape, dtype):
             found = Symmetric(combine(parts, dtype, function), number_long_axes(shape))
         elif function == "multiply" and all(isinstance(each, Symmetric) for each in arguments):
             found = _multiply([each for each in arguments if isinstance(each, Symmetric)], len(shape), dtype)
@@ -68,6 +68,23 @@ def _indices_of(own: Shape, shape: Shape) -> Axes:
     """Return the index along each axis of an operand that is broadcast to this shape."""
     numbers = number_long_axes(shape)[len(shape) - len(own) :]
     return tuple(None if extent == 1 else number for extent, number in zip(own, numbers, strict=True))
+
+
+def _with_dense_term_wrapped(function: str, arguments: Sequence[Argument], shape: Shape) -> Sequence[Argument]:
+    """Return the terms of a sum with a dense one as a symmetric tensor, if the sum may yet have a permutation."""
+    symmetric = next(each for each in arguments if isinstance(each, Symmetric))
+    structure = symmetric.node.structure
+    has_only_laws = bool(structure.laws) and len(structure.group) == 1
+    if function not in ("add", "subtract") or has_only_laws or any(_shape_of(each) != shape for each in arguments):
+        return arguments
+    numbers = number_long_axes(shape)
+    bandings = dict(zip(symmetric.operand(numbers).indices, structure.bandings, strict=True))
+
+    def wrapped(view: View) -> Symmetric:
+        node, indices = wrap_dense(view, numbers, bandings)
+        return Symmetric(node, axes_with(numbers, indices))
+
+    return [wrapped(each) if isinstance(each, View) else each for each in arguments]
 
 
 def _linear_parts(function: str, arguments: Sequence[Any], shape: Shape, dtype: DType) -> list[tuple[float, Operand]]:
@@ -103,7 +120,7 @@ def _multiply(tensors: Sequence[Symmetric], rank: int, dtype: DType) -> Symmetri
 
 
 def _apply_to_stored(function: str, arguments: Sequence[Argument], shape: Shape) -> Symmetric | None:
-    """Apply the function to the stored elements of the result, or return None if that would have no symmetry."""
+    """Apply the function to the stored elements of the result, or return None if it had better be dense."""
     operands: list[Any] = [_as_operand(each, shape) for each in arguments]
     positions = [position for position, each in enumerate(operands) if isinstance(each, Operand)]
     agreed, by_index = agree_on_bandings([operands[position] for position in positions])
@@ -116,7 +133,7 @@ def _apply_to_stored(function: str, arguments: Sequence[Argument], shape: Shape)
     is_aligned = all(each.node.structure == structure for each in agreed) and not any(
         isinstance(each, _Dense) for each in operands
     )
-    if not structure.laws and len(structure.group) == 1 and not is_aligned:
+    if not structure.laws and len(structure.group) == 1 and not (is_aligned or _scales(function, arguments)):
         return None
 
     def stored(operand: Any) -> Any:

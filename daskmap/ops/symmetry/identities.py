@@ -72,7 +72,7 @@ def is_too_long(identity: Identity) -> bool:
     return len(identity) > _MOST_ATOMS
 
 
-def permutations_of(identity: Identity) -> Iterator[Permutation]:
+def _permutations_of(identity: Identity) -> Iterator[Permutation]:
     """Yield generators of the permutations that map the combination onto itself, or onto its negative."""
     by_atom = defaultdict(list)
     for placed in identity:
@@ -95,6 +95,11 @@ def permutations_of(identity: Identity) -> Iterator[Permutation]:
                 yield Permutation(axes, sign)
                 found = set(generate(len(axes), [*found, Permutation(axes, sign)]))
                 break
+
+
+def group_of(identity: Identity, rank: int, known: Group = ()) -> Group:
+    """Return the group of a tensor with this identity, which has the `known` permutations too."""
+    return subgroup_without_contradictions(generate(rank, [*known, *_permutations_of(identity)]))
 
 
 def multiply_identities(factors: Sequence[tuple[Identity, Atom, Shape]], rank: int) -> Identity:

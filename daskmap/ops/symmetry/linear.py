@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from functools import reduce
 
 from daskmap.ops.elementwise import astype
-from daskmap.ops.symmetry.identities import add_identities, is_too_long, permutations_of
+from daskmap.ops.symmetry.identities import add_identities, group_of, is_too_long
 from daskmap.ops.symmetry.nodes import Addend, Node, Operand, Symmetric, add_up
 from daskmap.ops.symmetry.regathering import agree_on_bandings
 from daskmap.program.box import Shape
 from daskmap.program.op import DType
-from daskmap.program.symmetry.groups import extend, generate, subgroup_without_contradictions
+from daskmap.program.symmetry.groups import extend, generate
 from daskmap.program.symmetry.laws import Laws, common_laws, reduce_laws
 from daskmap.program.symmetry.structure import BlockStructure
 from daskmap.program.values import Value, View
@@ -20,7 +20,7 @@ def combine(parts: Sequence[tuple[float, Operand]], dtype: DType, cause: str) ->
     operands, shared = common_structure([operand for _, operand in parts])
     pairs = [(coefficient, operand) for (coefficient, _), operand in zip(parts, operands, strict=True)]
     identity = add_identities((coefficient, node.identity, indices) for coefficient, (node, indices) in pairs)
-    group = subgroup_without_contradictions(generate(shared.rank, [*shared.group, *permutations_of(identity)]))
+    group = group_of(identity, shared.rank, shared.group)
     addends = [Addend(coefficient, (operand,)) for coefficient, operand in pairs]
     structure = BlockStructure.of(shared.bandings, shared.laws, group)
     return Node(structure, dtype, addends, None if is_too_long(identity) else identity, cause)

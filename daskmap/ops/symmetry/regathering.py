@@ -8,13 +8,13 @@ import numpy as np
 from daskmap.kernels.symmetry.copies import copying_dtype
 from daskmap.kernels.symmetry.regather import Regather
 from daskmap.ops.movement import materialise
-from daskmap.ops.symmetry.identities import identity_of
-from daskmap.ops.symmetry.nodes import Node, Operand, Symmetric, key_of
+from daskmap.ops.symmetry.dense_identities import dense_identity
+from daskmap.ops.symmetry.identities import group_of
+from daskmap.ops.symmetry.nodes import Node, Operand, Symmetric
 from daskmap.ops.symmetry.steps import BYTES_PER_COPY, CALLS_PER_TABLE, describe_loss
 from daskmap.program.access import Access
 from daskmap.program.op import Combine, Op, Role, Write, make_indices
 from daskmap.program.symmetry.banding import Banding, uncharged_banding
-from daskmap.program.symmetry.groups import trivial_group
 from daskmap.program.symmetry.selection import Selection
 from daskmap.program.symmetry.structure import BlockStructure, banding_for
 from daskmap.program.values import Value, View, result
@@ -66,17 +66,17 @@ def unpack(symmetric: Symmetric) -> View:
 
 
 def wrap_dense(view: View, indices: Sequence[int | None], bandings: Mapping[int, Banding]) -> Operand:
-    """Return a dense tensor as an operand without symmetry. Its indices have these bandings, or the usual ones."""
+    """Return a dense tensor as an operand without laws. Its indices have these bandings, or the usual ones."""
     along = view.value_indices(indices)
     axes = [axis for axis, extent in enumerate(view.value.shape) if extent != 1]
     own = tuple(index for axis in axes if (index := along[axis]) is not None)
     chosen = [
         bandings.get(index) or uncharged_banding(view.value.shape[axis]) for index, axis in zip(own, axes, strict=True)
     ]
-    group = trivial_group(len(own))
-    structure = BlockStructure(tuple(chosen), (), group)
+    identity = dense_identity(view.value)
+    structure = BlockStructure.of(chosen, (), group_of(identity, len(own)))
     stored = pack(View(view.value, tuple(axes)), structure)
-    return Operand(Node(structure, view.dtype, stored, identity_of(key_of(view.value), group)), own)
+    return Operand(Node(structure, view.dtype, stored, identity), own)
 
 
 def agree_on_bandings(

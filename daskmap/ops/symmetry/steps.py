@@ -30,7 +30,7 @@ BYTES_PER_COPY = 3
 _MOST_READS = 16
 _HUGE_ELEMENTS = 1 << 26
 """Beside a tensor of this size, panels and the blocks at a box's edges take at most a byte for each element."""
-_LEAST_REACHED_ELEMENTS = 1 << 22
+_LEAST_REACHED_ELEMENTS = 1 << 20
 _SAMPLED_PARTS = 8
 _MOST_REACHED_FRACTION = 0.5
 _LEAST_LOSS = 1.5
@@ -131,10 +131,16 @@ class _Wiring:
 
     def _window(self, factor: Factor, value: Value) -> Span:
         """Return how a factor's last axis is read: whole, unless it is large and each box needs only a part of it."""
-        readers = [each.term for each in self._stored_terms if value in each.values]
-        are_permuted = all([each.structure for each in term.factors] == [factor.structure] for term in readers)
-        if are_permuted and factor.structure.stored_size >= _LEAST_REACHED_ELEMENTS and self._result.stored_size:
-            reach = Reach.of_permuted(self._flat, readers)
+        uses = [
+            (each.term, own)
+            for each in self._stored_terms
+            for own, stored in zip(each.term.factors, each.values, strict=True)
+            if stored is value
+        ]
+        # A factor that is far smaller than the result is read whole in any case, so that the step can join a chain.
+        least_size = max(_LEAST_REACHED_ELEMENTS, self._result.stored_size / 2)
+        if factor.structure.stored_size >= least_size and self._result.stored_size:
+            reach = Reach.of(self._flat, uses)
             if reach.mean_fraction(_SAMPLED_PARTS) <= _MOST_REACHED_FRACTION:
                 return reach
         return Affine(self._index(("whole", value.shape[-1]), value.shape[-1], Role.WHOLE))

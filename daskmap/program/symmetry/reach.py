@@ -12,7 +12,7 @@ from daskmap.program.box import Shape
 from daskmap.program.chunks import most_chunks
 from daskmap.program.items import Ints
 from daskmap.program.spans import Bounds, Interval, RoundCuts, Segment, Span
-from daskmap.program.symmetry.terms import Term
+from daskmap.program.symmetry.terms import Factor, Term, elements_read
 
 _MOST_SAMPLED_PARTS = 256
 
@@ -37,16 +37,12 @@ class Reach(Span):
     is_halo = True
 
     @classmethod
-    def of_permuted(cls, index: int, terms: Sequence[Term]) -> "Reach":
-        """Return the span by which terms of one result read their one factor, which they share."""
-        source = terms[0].factors[0].structure
-        blocks = source.blocks
-        result = terms[0].result.blocks
-        offsets = result.offsets
-        extent = int(blocks.offsets[-1])
-        found = np.array([source.find(result.stored[:, term.factors[0].indices]) for term in terms])
-        starts = np.where(found >= 0, blocks.offsets[blocks.homes[found]], extent).min(axis=0)
-        stops = np.where(found >= 0, blocks.offsets[blocks.homes[found] + 1], 0).max(axis=0)
+    def of(cls, index: int, uses: Sequence[tuple[Term, Factor]]) -> "Reach":
+        """Return the span by which terms of one result read a stored tensor, given each term with its factor."""
+        offsets = uses[0][0].result.blocks.offsets
+        extent = uses[0][1].structure.stored_shape[-1]
+        all_starts, all_stops = zip(*(elements_read(term, factor) for term, factor in uses), strict=True)
+        starts, stops = np.min(all_starts, axis=0), np.max(all_stops, axis=0)
         starts = np.minimum.accumulate(starts[::-1])[::-1]
         stops = np.maximum.accumulate(stops)
         # No interval is empty, even where no block reads anything.

@@ -94,6 +94,31 @@ class Term:
         return int(sizes @ inner_sizes) * math.prod(banding.phases for banding in self.bandings)
 
 
+def elements_read(term: Term, factor: Factor) -> tuple[Ints, Ints]:
+    """Return where the part of a factor's last axis starts that each stored block of the result reads, and its end.
+
+    For a block that reads nothing, the start is the end of the axis, and the end is 0.
+    """
+    blocks = factor.structure.blocks
+    bands, is_used = _bands_by_index(term, factor)
+    homes = blocks.homes[is_used]
+    codes, numbers = np.unique(term.encode(bands[is_used], term.free(factor)), return_inverse=True)
+    starts = np.full(len(codes) + 1, blocks.offsets[-1])
+    stops = np.zeros(len(codes) + 1, np.int64)
+    np.minimum.at(starts, numbers, blocks.offsets[homes])
+    np.maximum.at(stops, numbers, blocks.offsets[homes + 1])
+    found = look_up(codes, term.encode(term.result_bands(slice(None)), term.free(factor)))
+    return starts[found], stops[found]
+
+
+def _bands_by_index(term: Term, factor: Factor) -> tuple[Ints, Any]:
+    """Return a factor's allowed blocks with a column for every index, and which of them its diagonals keep."""
+    allowed = factor.structure.blocks.allowed
+    bands = np.zeros((len(allowed), len(term.bandings)), np.int64)
+    bands[:, factor.indices] = allowed
+    return bands, (bands[:, factor.indices] == allowed).all(axis=1)
+
+
 class Pairing(NamedTuple):
     """The classes of a product."""
 
@@ -141,10 +166,8 @@ class _Components:
         self._term = term
         self._outer = term.free(factor)
         self.inner = [*term.batch, *(index for index in term.summed if index in factor.indices)]
-        allowed = factor.structure.blocks.allowed
-        bands = np.zeros((len(allowed), len(term.bandings)), np.int64)
-        bands[:, factor.indices] = allowed
-        bands = bands[(bands[:, factor.indices] == allowed).all(axis=1)]  # A repeated index takes a diagonal.
+        bands, is_used = _bands_by_index(term, factor)
+        bands = bands[is_used]
 
         self._outer_codes, outer_numbers = np.unique(term.encode(bands, self._outer), return_inverse=True)
         inner_codes = term.encode(bands, self.inner)
