@@ -16,6 +16,7 @@ from symmetry_cases import allowed, assert_holds, in_miniature, random_array, sy
 from test_faults import kill_one
 
 import daskmap as dm
+from daskmap.ops.symmetry import steps
 
 RNG = np.random.default_rng(0)
 O, V = np.array([0, 1, 0, 2, 1, 0]), RNG.integers(3, size=17)  # noqa: E741
@@ -244,6 +245,18 @@ def test_a_denominator_and_a_product_exist_only_as_blocks_of_a_chain():
     total = (product**2 / (dm.asarray(levels)[:, None, :, None] + dm.asarray(levels)[:, None, :])).sum()
     expected = ((array**2).reshape(-1, 1) * (array**2).ravel() / np.add.outer(levels.ravel(), levels.ravel())).sum()
     Place(machine=dm.Machine(1, 2)).check(total, expected, memory=product.nbytes // 3)
+
+
+def test_a_chain_reads_only_the_blocks_that_it_permutes(monkeypatch):
+    monkeypatch.setattr(steps, "_LEAST_REACHED_ELEMENTS", 1)
+    charges = np.arange(36) % 3
+    x, array = pair(*[charges] * 4)
+    total = ((x - 2 * x.transpose(0, 1, 3, 2)) * x).sum()
+    place = Place(machine=dm.Machine(1, 4, cache_bytes=1 << 20, memory_bandwidth=1e8))
+    plan, run = place.run([total])
+    assert_same(run.results[0], ((array - 2 * array.transpose(0, 1, 3, 2)) * array).sum())
+    assert "chain" in labels_of(plan)
+    assert plan.intra_node_bytes < x.nbytes
 
 
 @pytest.mark.parametrize(("breaks", "step"), [(lambda x: x + 1, "add"), (lambda x: np.roll(x, 1, 0), "roll")])

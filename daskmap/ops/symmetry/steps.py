@@ -19,7 +19,7 @@ from daskmap.program.spans import Affine, Span
 from daskmap.program.symmetry.groups import Permutation
 from daskmap.program.symmetry.reach import Reach
 from daskmap.program.symmetry.structure import BlockStructure
-from daskmap.program.symmetry.terms import Factor, Term
+from daskmap.program.symmetry.terms import Term
 from daskmap.program.values import Value, View, result
 
 CALLS_PER_TABLE = 10
@@ -124,12 +124,12 @@ class _Wiring:
         reads = []
         windows = []
         for factor, value in zip(term.factors, stored.values, strict=True):
-            windows.append(self._window(factor, value))
+            windows.append(self._window(value))
             accesses = (Access((*(Affine(indices[index]) for index in read), windows[-1])) for read in factor.reads)
             reads.append(tuple(self.reads.setdefault((value, access), len(self.reads)) for access in accesses))
         return WiredTerm(term, indices, tuple(reads), tuple(windows))
 
-    def _window(self, factor: Factor, value: Value) -> Span:
+    def _window(self, value: Value) -> Span:
         """Return how a factor's last axis is read: whole, unless it is large and each box needs only a part of it."""
         uses = [
             (each.term, own)
@@ -137,9 +137,8 @@ class _Wiring:
             for own, stored in zip(each.term.factors, each.values, strict=True)
             if stored is value
         ]
-        # A factor that is far smaller than the result is read whole in any case, so that the step can join a chain.
-        least_size = max(_LEAST_REACHED_ELEMENTS, self._result.stored_size / 2)
-        if factor.structure.stored_size >= least_size and self._result.stored_size:
+        # A tensor with phases is cut between those.
+        if len(value.shape) == 1 and value.shape[0] >= _LEAST_REACHED_ELEMENTS and self._result.stored_size:
             reach = Reach.of(self._flat, uses)
             if reach.mean_fraction(_SAMPLED_PARTS) <= _MOST_REACHED_FRACTION:
                 return reach

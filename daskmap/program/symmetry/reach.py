@@ -8,22 +8,17 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_128
 
-from daskmap.program.box import Shape
-from daskmap.program.chunks import most_chunks
 from daskmap.program.items import Ints
-from daskmap.program.spans import Bounds, Interval, RoundCuts, Segment, Span
+from daskmap.program.spans import Window
 from daskmap.program.symmetry.terms import Factor, Term, elements_read
 
 _MOST_SAMPLED_PARTS = 256
 
 
-@dataclass(frozen=True)
-class Reach(Span):
-    """Its index runs over a result's stored blocks. It reads one interval that has all that a box's blocks need."""
+@dataclass(frozen=True, kw_only=True)
+class Reach(Window):
+    """A window whose place and width come from a table. Its index runs over the stored blocks of a result."""
 
-    index: int
-    extent: int
-    """That of the axis that is read."""
     digest: int
     offsets: Ints = field(compare=False)
     """Where each of the result's blocks starts, and the last ends."""
@@ -32,36 +27,33 @@ class Reach(Span):
     stops: Ints = field(compare=False)
     """For each block, the end of what it or an earlier block reads."""
 
-    allows_rounds = True
-    is_contiguous = True
-    is_halo = True
-
     @classmethod
     def of(cls, index: int, uses: Sequence[tuple[Term, Factor]]) -> "Reach":
         """Return the span by which terms of one result read a stored tensor, given each term with its factor."""
         offsets = uses[0][0].result.blocks.offsets
         extent = uses[0][1].structure.stored_shape[-1]
         all_starts, all_stops = zip(*(elements_read(term, factor) for term, factor in uses), strict=True)
-        starts, stops = np.min(all_starts, axis=0), np.max(all_stops, axis=0)
-        starts = np.minimum.accumulate(starts[::-1])[::-1]
-        stops = np.maximum.accumulate(stops)
-        # No interval is empty, even where no block reads anything.
+        starts = np.minimum.accumulate(np.min(all_starts, axis=0)[::-1])[::-1]
+        stops = np.maximum.accumulate(np.max(all_stops, axis=0))
+        # No interval is empty, even where no block reads anything. All the blocks together read the whole axis.
         starts = np.minimum(starts, np.maximum(stops, 1) - 1)
         stops = np.maximum(stops, starts + 1)
+        starts[0] = 0
+        stops[-1] = extent
         digest = xxh3_128(np.concatenate([offsets, starts, stops]).tobytes()).intdigest()
-        return cls(index, extent, digest, offsets, starts, stops)
+        return cls(index, width=1, before=0, extent=extent, digest=digest, offsets=offsets, starts=starts, stops=stops)
 
     @property
-    def indices(self) -> tuple[int, ...]:
-        return (self.index,)
+    def keeps_positions(self) -> bool:
+        return False
 
-    def interval(self, lo: Any, hi: Any) -> Interval:
-        """Return what the elements from `lo` up to `hi` of the result read."""
+    def after_widening(self, reach: Window) -> Window:
+        """No window slides along stored blocks, so a chain never widens them."""
+        return self
+
+    def reach(self, lo: Any, hi: Any) -> tuple[Any, Any]:
         first, last = (np.searchsorted(self.offsets[1:-1], each, side="right") for each in (lo, hi - 1))
-        return Interval(self.starts[first], self.stops[last])
-
-    def segments(self, lo: Bounds, hi: Bounds) -> list[Segment]:
-        return [(self.interval(lo[self.index], hi[self.index]),)]
+        return self.starts[first], self.stops[last]
 
     def longest(self, lengths: Any, parts: Ints) -> Any:
         distinct, which = np.unique(np.ceil(lengths[self.index]), return_inverse=True)
@@ -80,25 +72,18 @@ class Reach(Span):
         fractions = np.array([self.mean_fraction(count) for count in counts.tolist()])[which]
         return boxes * np.minimum(np.ceil(fractions * tiles), tiles - 1)
 
-    def read_amplification(self, chunk: int, extent: int, cuts: RoundCuts) -> Any:
-        length = self.longest(cuts.lengths, cuts.parts)
-        return np.minimum(length + chunk - 1, extent) / length
-
-    def chunks_touched(self, chunks: Shape, shape: Shape, cuts: RoundCuts) -> Any:
-        return most_chunks(self.longest(cuts.lengths, cuts.parts), shape[0], chunks[0])
-
 
 @lru_cache(maxsize=4096)
-def _longest_read(reach: Reach, length: int) -> int:
+def _longest_read(span: Reach, length: int) -> int:
     """Return the most that a box of this length reads. It then starts at the last element of a block."""
-    last_elements = reach.offsets[1:] - 1
-    start, stop, _ = reach.interval(last_elements, last_elements + length)
+    last_elements = span.offsets[1:] - 1
+    start, stop = span.reach(last_elements, last_elements + length)
     return int((stop - start).max())
 
 
 @lru_cache(maxsize=4096)
-def _mean_read(reach: Reach, parts: int) -> float:
+def _mean_read(span: Reach, parts: int) -> float:
     numbers = np.linspace(0, parts - 1, min(parts, _MOST_SAMPLED_PARTS)).round()
-    length = reach.offsets[-1] / parts
-    start, stop, _ = reach.interval(np.floor(numbers * length), np.ceil((numbers + 1) * length))
+    length = span.offsets[-1] / parts
+    start, stop = span.reach(np.floor(numbers * length), np.ceil((numbers + 1) * length))
     return float(np.mean(stop - start))
