@@ -255,7 +255,7 @@ def test_a_chain_reads_only_the_blocks_that_it_permutes(monkeypatch):
     place = Place(machine=dm.Machine(1, 4, cache_bytes=1 << 20, memory_bandwidth=1e8))
     plan, run = place.run([total])
     assert_same(run.results[0], ((array - 2 * array.transpose(0, 1, 3, 2)) * array).sum())
-    assert "chain" in labels_of(plan)
+    assert "= chain" in str(plan)
     assert plan.intra_node_bytes < x.nbytes
 
 
