@@ -137,7 +137,7 @@ def test_results_inherit_what_follows_from_their_operands():
     gaps = energies[0][:, None] - energies[1]
     doubles = conserving(O, O, V, V, permutations=[PAIRS])
     assert (x + x.transpose(1, 0, 3, 2)).symmetry == doubles
-    assert (t2 + x / 2 + (x / 2).transpose(1, 0, 3, 2)).symmetry == doubles
+    assert (t2 + x / 3 + (x / 3).transpose(1, 0, 3, 2)).symmetry == doubles
     assert dm.einsum("abcd,ijcd->ijab", vvvv, t2).symmetry == doubles
     assert (t2 + dm.einsum("ia,jb->ijab", t1, t1)).symmetry == doubles
     assert (t2 / (gaps[:, None, :, None] + gaps[:, None, :])).symmetry == doubles
@@ -372,3 +372,44 @@ def test_the_views_say_what_is_stored(cluster):
     html = x.persist(**cluster.options)._repr_html_()
     assert "38.9% of the dense size" in html and "<svg" in html and "Tensor &lt;b&gt;" in html
     assert "blocks ik,kj-&gt;ij" in dm.plan(x @ x, **cluster.options)._repr_html_()
+
+
+def test_a_long_normalised_iteration_infers_no_false_permutation():
+    x, array = pair(V, V)
+    for _ in range(14):
+        norm = np.linalg.norm(array @ array)
+        x, array = x @ x * (1 / norm), array @ array / norm
+        assert (x + 2 * x.T).symmetry == conserving(V, V)
+        assert (x - x.T).symmetry.permutations == (((1, 0), -1),)
+    np.testing.assert_allclose((x - x.T).compute(), array - array.T, atol=1e-9)
+
+
+def test_repeated_squaring_builds_in_linear_time():
+    x = dm.zeros((17, 17), symmetry=conserving(V, V))
+    for _ in range(60):
+        x = x @ x
+    assert x.symmetry == conserving(V, V)
+
+
+@pytest.mark.parametrize(
+    ("magnitude", "program"),
+    [
+        (1e20, lambda x: (x / 2.0**66) @ (x / 2.0**66)),
+        (1e-25, lambda x: (x * 1e25) @ (x * 1e25)),
+        (1e-30, lambda x: x * 1e25 * 1e25),
+        (49, lambda x: (x / 49).astype(int)),
+    ],
+)
+def test_scalars_apply_where_they_were_written(magnitude, program):
+    array = (magnitude * pair(V, V)[1]).astype("float32")
+    assert_same(program(dm.asarray(array, symmetry=conserving(V, V))).compute(), program(array))
+
+
+def test_odd_functions_and_whole_assignments_keep_a_sign():
+    x, array = pair(V, V, permutations=[((1, 0), -1)])
+    y = x.copy()
+    np.multiply(x, 2, out=y)
+    for result, expected in [(y, 2 * array), (x**3, array**3), (np.arctan(x), np.arctan(array))]:
+        assert result.symmetry == x.symmetry
+        assert_same(result.compute(), expected)
+    assert np.linalg.matrix_power(x, 3).symmetry == x.symmetry

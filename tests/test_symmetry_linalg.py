@@ -93,3 +93,9 @@ def test_without_values_an_svd_is_dense():
     u, s, _ = dm.jit(lambda x: np.linalg.svd(x, full_matrices=False))(tensor)
     assert u.symmetry is None
     assert_close(s.compute(), np.linalg.svdvals(array))
+
+
+def test_values_take_memory_in_proportion_to_the_blocks():
+    charges = np.arange(4000) // 4
+    x = dm.symbol((4000, 4000), symmetry=dm.Symmetry([charges, charges], [1, -1]))
+    assert dm.plan(np.linalg.eigvalsh(x), machine=dm.Machine(1, 1)).peak_bytes < 20 * x.nbytes

@@ -32,7 +32,8 @@ _REMEDY = (
 def fori_loop(lower: int | Tensor, upper: int | Tensor, body: Callable[[Tensor, Any], Any], state: Any) -> Any:
     """Return, lazily, the state after `state = body(i, state)` for each `i` in `range(lower, upper)`.
 
-    The body is called once, on Tensors without values. It is mapped once, and the devices repeat it.
+    The body is called on Tensors without values: once, unless the state loses symmetry in it. It is mapped once, and
+    the devices repeat it.
 
     Parameters
     ----------
@@ -84,7 +85,7 @@ def _trace_fori(lower: int | Tensor, upper: int | Tensor, body: Callable[[Tensor
 def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:
     """Return, lazily, the state after `while cond(state): state = body(state)`.
 
-    The body is called once, on Tensors without values. It is mapped once, and the devices repeat it and make the test.
+    The body is called and mapped as for `fori_loop`. The devices repeat it, and make the test.
 
     Parameters
     ----------

@@ -20,7 +20,7 @@ _LARGEST_CHARGE = 2**31
 class Symmetry:
     """The zeros and the copies among a tensor's elements. Declare it on inputs, and results infer their own.
 
-    Two are equal if they say the same of a tensor, however they were written.
+    Two are equal if each follows from the other, modulus by modulus. So shifting all charges changes nothing.
 
     Parameters
     ----------
@@ -172,7 +172,7 @@ def _read_charges(charges: Sequence[ArrayLike]) -> tuple[Ints, ...]:
         if array.ndim not in (1, 2):
             raise ValueError(
                 f"Symmetry: charges needs an array for each axis, with a row for each position. That of axis {axis} "
-                f"has shape {array.shape}."
+                f"has shape {array.shape}. Give zeros for an axis without charges."
             )
         is_whole = array.dtype.kind in "biu" or (array.dtype.kind == "f" and (array == array.round()).all())
         if not is_whole or (abs(array.astype(float)) > _LARGEST_CHARGE).any():

@@ -85,7 +85,8 @@ def matrix_power(a: TensorLike, n: int) -> Tensor:
     array([[89, 55],
            [55, 34]])
     """
-    base = Tensor(view_of_matrices("matrix_power", a, must_be_square=True))
+    view = view_of_matrices("matrix_power", a, must_be_square=True)
+    base = a if isinstance(a, Tensor) and a.symmetry else Tensor(view)
     exponent = operator.index(n)
     if exponent == 0:
         return broadcast_to(eye(base.shape[-1], dtype=base.dtype), base.shape)

@@ -24,7 +24,7 @@ def _sectors_of(a: TensorLike) -> Sectors | None:
 
 
 def _values_of(factors: Factors) -> Tensor:
-    return Tensor(factors.values())[:-1]
+    return Tensor(factors.values())
 
 
 def _settle(factors: Factors) -> tuple[Factors, Any] | None:
@@ -69,7 +69,7 @@ def svd(a: TensorLike, full_matrices: bool) -> tuple[Tensor, Tensor, Tensor] | N
 
 def svdvals(a: TensorLike) -> Tensor | None:
     sectors = _sectors_of(a)
-    if not sectors or not sectors.ranks.any():
+    if not sectors:
         return None
     values: Any = _values_of(Factors.of("svd", sectors, _no_vectors(sectors), _no_vectors(sectors)))
     return np.pad(np.sort(values)[::-1], (0, min(a.shape) - len(values)))  # type: ignore[return-value]

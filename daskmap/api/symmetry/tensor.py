@@ -50,8 +50,18 @@ class SymmetricTensor(Tensor):
     def _view(self) -> View:  # type: ignore[override]
         return unpack(self._symmetric)
 
+    def __setitem__(self, key: Any, value: TensorLike) -> None:
+        """`t[...] = v` takes the symmetry of `v`, and so does `out=`."""
+        is_whole = key is ... or (isinstance(key, slice) and key == slice(None))
+        if not (is_whole and isinstance(value, SymmetricTensor) and value.shape == self.shape):
+            return super().__setitem__(key, value)
+        self._check_assignable()
+        self._symmetric = linear.convert(value._symmetric, self.dtype)
+        self._declared = None
+        vars(self).pop("_view", None)
+
     def _set_view(self, view: View) -> None:
-        """An assignment makes it an ordinary Tensor."""
+        """Any other assignment makes it an ordinary Tensor."""
         vars(self).clear()
         self.__class__ = Tensor  # type: ignore[assignment]
         self._set_view(view)

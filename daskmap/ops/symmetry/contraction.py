@@ -14,7 +14,7 @@ from daskmap.ops.indexing.constants import constant
 from daskmap.ops.movement import reshape
 from daskmap.ops.paths import find_path
 from daskmap.ops.subscripts import Network, join
-from daskmap.ops.symmetry.identities import group_of, multiply_identities
+from daskmap.ops.symmetry.identities import add_identities, group_of, multiply_identities
 from daskmap.ops.symmetry.linear import convert, laws_along
 from daskmap.ops.symmetry.nodes import Addend, Node, Operand, Symmetric, add_up, number_long_axes
 from daskmap.ops.symmetry.regathering import agree_on_bandings, unpack, wrap_dense
@@ -114,7 +114,7 @@ def _multiply(named: Sequence[_Named], output: Names, dtype: DType) -> View | Sy
     label = f"{','.join(join(each.names) for each in named)}->{join(output)}"
     rank = len(output)
     identity = multiply_identities([(node.identity, node.atom, indices) for node, indices in operands], rank)
-    identity = {placed: coefficient * own for placed, own in identity.items()}
+    identity = add_identities([(coefficient, identity, tuple(range(rank)))])
     by_index = {
         index: banding
         for node, indices in operands
@@ -148,7 +148,7 @@ def _as_operands(named: Sequence[_Named], names: list[str], dtype: DType) -> tup
         if isinstance(tensor, Symmetric):
             is_exact = tensor.dtype.kind in "fc" and np.can_cast(tensor.dtype, dtype)
             node, own = (tensor if is_exact else convert(tensor, dtype)).operand(indices[position])
-            while multiple := node.as_multiple():
+            while (multiple := node.as_multiple()) and node.may_lend_coefficients:
                 coefficient *= multiple.coefficient
                 node, inner = multiple.operands[0]
                 own = tuple(own[axis] for axis in inner)

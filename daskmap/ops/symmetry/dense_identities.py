@@ -3,6 +3,7 @@
 So `t2 + einsum("ia,jb->ijab", t1, t1)` keeps the permutation of `t2`, though `t1` has no symmetry to declare.
 """
 
+import math
 from functools import cache
 from typing import Any
 
@@ -75,6 +76,6 @@ def _coefficients(function: str, operands: int, scalars: tuple[Any, ...]) -> lis
     """Return what a linear function multiplies each of its tensors by, or nothing for any other function."""
     if operands == 2:
         return {"add": [1.0, 1.0], "subtract": [1.0, -1.0]}.get(function, [])
-    if function == "multiply" and scalars and not scalars[0].imag:
+    if function == "multiply" and scalars and not scalars[0].imag and math.isfinite(scalars[0].real):
         return [float(scalars[0].real)]
     return [-1.0] if function == "negative" else []

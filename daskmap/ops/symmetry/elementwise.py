@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from daskmap.ops.broadcasting import broadcast_shapes
 from daskmap.ops.elementwise import elementwise
 from daskmap.ops.subscripts import resolve
 from daskmap.ops.symmetry.contraction import as_dense, contract_symmetric
+from daskmap.ops.symmetry.identities import Identity, add_identities
 from daskmap.ops.symmetry.linear import combine, convert, laws_along, store_as
 from daskmap.ops.symmetry.nodes import Node, Operand, Symmetric, number_long_axes
 from daskmap.ops.symmetry.regathering import agree_on_bandings, wrap_dense
@@ -27,6 +29,7 @@ from daskmap.program.values import Value, View
 Argument = Symmetric | View | Scalar
 
 _ODD = ("negative", "positive", "conjugate", "real", "imag", "sign", "sin", "tan", "sinh", "tanh", "rint", "trunc")
+_ODD_IF_REAL = ("arcsin", "arctan", "arcsinh", "arctanh", "cbrt")
 _EVEN = ("absolute", "fabs", "square", "cos", "cosh", "isnan", "isinf", "isfinite")
 
 
@@ -102,8 +105,9 @@ def _linear_parts(function: str, arguments: Sequence[Any], shape: Shape, dtype: 
         coefficients = [1 if function == "positive" else -1]
     elif dtype.kind in "fc" and numbers and function == "multiply":
         coefficients = [float(numbers[0])]
-    elif dtype.kind in "fc" and function == "divide" and arguments[0] is tensors[0] and any(numbers):
-        coefficients = [1 / float(numbers[0])]
+    elif dtype.kind in "fc" and function == "divide" and arguments[0] is tensors[0] and numbers:
+        mantissa, _ = math.frexp(numbers[0])
+        coefficients = [1 / float(numbers[0])] if abs(mantissa) == 0.5 else []  # Other reciprocals are not exact.
     if not coefficients or not all(abs(each) <= np.finfo(np.result_type(dtype, 1.0)).max for each in coefficients):
         return []
     symmetric = [each for each in tensors if isinstance(each, Symmetric)]
@@ -145,7 +149,16 @@ def _apply_to_stored(function: str, arguments: Sequence[Argument], shape: Shape)
     is_scaled_by_number = _scales(function, arguments) and len(agreed) == 1
     if not (is_aligned and (is_scaled_by_number or _keeps_zeros(function, arguments))):
         computed = fill_padding(computed, structure, computed.dtype.type(0))
-    return Symmetric(Node(structure, computed.dtype, computed.value), number_long_axes(shape))
+    identity = _identity_of_quotient(*operands) if function == "divide" else None
+    return Symmetric(Node(structure, computed.dtype, computed.value, identity), number_long_axes(shape))
+
+
+def _identity_of_quotient(dividend: Any, divisor: Any) -> Identity | None:
+    """Return the identity of a symmetric tensor of floats over a real number, and None for any other quotient."""
+    is_real = isinstance(divisor, int | float | np.integer | np.floating) and 0 < math.fabs(divisor) < math.inf
+    if not (isinstance(dividend, Operand) and dividend.node.dtype.kind in "fc" and is_real):
+        return None
+    return add_identities([(1 / Fraction(float(divisor)), dividend.node.identity, dividend.indices)])
 
 
 def _as_operand(argument: Argument, shape: Shape) -> Operand | _Dense | View | Scalar:
@@ -196,7 +209,7 @@ def _kept_group(function: str, operands: Sequence[Any], rank: int) -> Group:
     kept = []
     for axes in sorted(candidates):
         signs = [_sign_under(each, Permutation(axes, 1)) for each in operands]
-        if sign := _sign_of_result(function, signs):
+        if sign := _sign_of_result(_parity_of(function, operands), signs):
             kept.append(Permutation(axes, sign))
     return subgroup_without_contradictions(generate(rank, kept))
 
@@ -211,6 +224,16 @@ def _sign_under(operand: Any, permutation: Permutation) -> int:
     image = tuple(permutation.axes[index] for index in indices)
     sign = next((each.sign for each in node.structure.group if each.apply(indices) == image), 0)
     return sign if node.dtype.kind in "fc" else max(sign, 0)  # The negatives of integers may wrap around.
+
+
+def _parity_of(function: str, operands: Sequence[Any]) -> str:
+    """Return "negative" for a function that is odd in these operands, "square" if it is even, or its own name."""
+    first, *others = operands
+    if not isinstance(first, Operand):
+        return function
+    if function == "power" and isinstance(others[0], int | np.integer):
+        return "negative" if others[0] % 2 else "square"
+    return "negative" if function in _ODD_IF_REAL and first.node.dtype.kind == "f" else function
 
 
 def _sign_of_result(function: str, signs: Sequence[int]) -> int:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from daskmap.kernels.symmetry.sectors import FactorSectors, Sector
-from daskmap.ops import reduction
 from daskmap.ops.contraction import flops_of
 from daskmap.ops.elementwise import elementwise
 from daskmap.ops.symmetry.linear import store_as
@@ -42,9 +41,9 @@ class Sectors(NamedTuple):
 
     @classmethod
     def of(cls, matrix: Symmetric) -> "Sectors | None":
-        """Return None unless it is a matrix with several sectors."""
+        """Return None unless it is a matrix with laws, which allow some block."""
         laws = _laws_of(matrix) if len(matrix.axes) == 2 and None not in matrix.axes else []
-        if not laws:
+        if not laws or not matrix.node.structure.stored_size:
             return None
         by_law = [np.concatenate([law.charges[0], law.total - law.charges[1]]) for law in laws]
         charges = np.array([own % law.modulus if law.modulus else own for own, law in zip(by_law, laws, strict=True)]).T
@@ -111,8 +110,7 @@ class Factors:
             workspace=(_COPIES_IN_LAPACK * itemsize, itemsize),
             primitive=Primitive.LINALG,
         )
-        sides = (np.split(np.arange(lengths.sum()), lengths.cumsum()[:-1]) for lengths in stack_shapes.T)
-        return cls(sectors, (left, right), _block_diagonal(*sides), result(op, matrices).value)
+        return cls(sectors, (left, right), _block_diagonal(*map(_runs_of, stack_shapes.T)), result(op, matrices).value)
 
     def with_stacks(self, stacks: Value) -> "Factors":
         return replace(self, stacks=stacks)
@@ -130,11 +128,10 @@ class Factors:
         ranks = self.sectors.ranks
         owners, numbers = expand(ranks)
         rows = (tops + self.sectors.extents[0])[ranks > 0]
-        # A last row and column of zeros give the table two axes, however few its values are.
-        positions = {0: np.append(rows, -1), 1: np.append(lefts[owners] + numbers, -1)}
-        dense = BlockStructure.of_dense((len(rows) + 1, len(owners) + 1))
-        table = regather("select", Selection.of(self.structure, dense, positions), self.stacks, dense="target")
-        values = reduction.reduce("sum", View.of(table), 0, keepdims=False)
+        # A matrix with a row for each sector's values stores them end to end.
+        table = _block_diagonal(_runs_of(np.ones_like(rows)), _runs_of(ranks[ranks > 0]))
+        selection = Selection.of(self.structure, table, {0: rows, 1: lefts[owners] + numbers})
+        values = View.of(regather("select", selection, self.stacks))
         return elementwise("real", values) if values.dtype.kind == "c" else values
 
     def pivots(self) -> Ints:
@@ -168,6 +165,11 @@ class Factors:
         structure = BlockStructure.of_positions((len(rows), len(bond)), laws, trivial_group(2), {0: banding})
         stored = regather("select", Selection.of(self.structure, structure, {0: rows, 1: columns}), self.stacks)
         return Symmetric.of(Node(structure, stored.dtype, stored))
+
+
+def _runs_of(lengths: Ints) -> list[Ints]:
+    """Return the positions from 0 on, in runs of these lengths."""
+    return np.split(np.arange(lengths.sum()), lengths.cumsum()[:-1])
 
 
 def _block_diagonal(rows: Sequence[Ints], columns: Sequence[Ints]) -> BlockStructure:

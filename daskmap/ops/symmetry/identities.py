@@ -9,13 +9,14 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import NamedTuple
 
 from daskmap.program.box import Shape
 from daskmap.program.symmetry.groups import Group, Permutation, generate, subgroup_without_contradictions
 
 _MOST_ATOMS = 256
-"""A longer combination counts as an atom of its own."""
+_MOST_COEFFICIENT_BITS = 512
 _MOST_ARRANGEMENTS = 5040
 _MOST_FACTORS = 12
 
@@ -49,27 +50,32 @@ class Placed(NamedTuple):
         return Placed(self.atom, indices), sign
 
 
-Identity = dict[Placed, float]
-"""A tensor as a linear combination of canonical forms, whose indices are the tensor's axes."""
+Identity = dict[Placed, Fraction]
+"""A tensor as a linear combination of canonical forms, whose indices are the tensor's axes.
+
+Its coefficients are exact, since floats that had overflowed would all be equal.
+"""
 
 
 def identity_of(key: Hashable, group: Group) -> Identity:
     """Return the identity of a tensor that is an atom."""
-    return {Placed(Atom(key, group), group[0].axes): 1}
+    return {Placed(Atom(key, group), group[0].axes): Fraction(1)}
 
 
-def add_identities(parts: Iterable[tuple[float, Identity, Shape]]) -> Identity:
+def add_identities(parts: Iterable[tuple[float | Fraction, Identity, Shape]]) -> Identity:
     """Return a linear combination of tensors, each of which has an axis of the result along each of its own."""
-    total: defaultdict[Placed, float] = defaultdict(int)
+    total: defaultdict[Placed, Fraction] = defaultdict(Fraction)
     for coefficient, identity, indices in parts:
         for placed, own in identity.items():
             canonical, sign = placed.relabel(indices).canonical()
-            total[canonical] += sign * coefficient * own
+            total[canonical] += sign * Fraction(coefficient) * own
     return dict(total)
 
 
 def is_too_long(identity: Identity) -> bool:
-    return len(identity) > _MOST_ATOMS
+    """Return whether a tensor with this identity had better count as an atom of its own."""
+    bits = max(each.numerator.bit_length() + each.denominator.bit_length() for each in identity.values())
+    return len(identity) > _MOST_ATOMS or bits > _MOST_COEFFICIENT_BITS
 
 
 def _permutations_of(identity: Identity) -> Iterator[Permutation]:
@@ -108,7 +114,7 @@ def multiply_identities(factors: Sequence[tuple[Identity, Atom, Shape]], rank: i
     Each factor has its identity, an atom that stands for all of it, and its indices. The first `rank` indices are the
     product's axes, and the others are summed.
     """
-    coefficient = 1.0
+    coefficient = Fraction(1)
     atoms = []
     for identity, whole, indices in factors:
         (placed, own), *others = identity.items()
@@ -118,7 +124,7 @@ def multiply_identities(factors: Sequence[tuple[Identity, Atom, Shape]], rank: i
     if len(flattened) <= _MOST_FACTORS and _count_arrangements(flattened) <= _MOST_ARRANGEMENTS:
         atoms = flattened
     placed, sign = _canonical_product(atoms, rank)
-    return add_identities([(sign * coefficient, {placed: 1}, tuple(range(rank)))])
+    return add_identities([(sign * coefficient, {placed: Fraction(1)}, tuple(range(rank)))])
 
 
 def _flatten(factors: Sequence[Placed], rank: int) -> list[Placed]:
@@ -176,6 +182,7 @@ def _canonical_product(factors: Sequence[Placed], rank: int) -> tuple[Placed, in
     group = subgroup_without_contradictions(generate(rank, generators))
     remaining = iter(least)
     named = tuple(Placed(atom, tuple(itertools.islice(remaining, atom.rank))) for atom in atoms)
-    if len(named) > _MOST_FACTORS // 2:  # So that keys do not nest without end.
+    # A key has only a few factors, none of which is a product, or else repeated squaring would double it each time.
+    if len(named) > _MOST_FACTORS // 2 or any(atom.factors for atom in atoms):
         return Placed(Atom(object(), group), free), sign
     return Placed(Atom((rank, named), group, named), free), sign

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from daskmap.ops.elementwise import astype
-from daskmap.ops.symmetry.identities import add_identities, group_of, is_too_long
+from daskmap.ops.symmetry.identities import add_identities, group_of
 from daskmap.ops.symmetry.nodes import Addend, Node, Operand, Symmetric, add_up
 from daskmap.ops.symmetry.regathering import agree_on_bandings
 from daskmap.program.box import Shape
@@ -23,7 +23,7 @@ def combine(parts: Sequence[tuple[float, Operand]], dtype: DType, cause: str) ->
     group = group_of(identity, shared.rank, shared.group)
     addends = [Addend(coefficient, (operand,)) for coefficient, operand in pairs]
     structure = BlockStructure.of(shared.bandings, shared.laws, group)
-    return Node(structure, dtype, addends, None if is_too_long(identity) else identity, cause)
+    return Node(structure, dtype, addends, identity, cause)
 
 
 def common_structure(

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from daskmap.ops.symmetry.identities import Atom, Identity, identity_of
+from daskmap.ops.symmetry.identities import Atom, Identity, identity_of, is_too_long
 from daskmap.ops.symmetry.steps import StoredTerm, sum_terms
 from daskmap.program.access import Axes
 from daskmap.program.box import Shape
@@ -19,8 +19,10 @@ from daskmap.program.symmetry.structure import BlockStructure
 from daskmap.program.symmetry.terms import Factor, Term
 from daskmap.program.values import Source, Value
 
-_DEEPEST = 48
+_DEEPEST_SUM = 48
 """Sums are nested no deeper than this before one is built."""
+_MOST_STRETCH = 1 << 10
+"""Coefficients are multiplied together only while that scales by no more than this."""
 _MOST_TERMS = 96
 _LARGE_ELEMENTS = 1 << 24
 """A part of a sum that has several readers is stored, unless it is larger than this."""
@@ -67,16 +69,30 @@ class Node:
         self._value = elements if isinstance(elements, Value) else None
         self._addends = () if isinstance(elements, Value) else tuple(elements)
         self._key: Hashable = (key_of(elements), structure) if isinstance(elements, Value) else object()
-        self.identity = identity or identity_of(self._key, structure.group)
+        self.identity = identity if identity and not is_too_long(identity) else identity_of(self._key, structure.group)
         self._readers = 0
         """How many addends have it as their one operand."""
         self._depth = 0
+        self._stretch = 1.0
+        """The most by which the coefficients of its unbuilt parts together scale anything, up or down."""
         for addend in self._addends:
-            for node, _ in addend.operands:
-                node._readers += 1
-                if len(addend.operands) > 1 or node._depth >= _DEEPEST:
-                    node.stored()
-                self._depth = max(self._depth, node._depth + 1)
+            self._read_operands_of(addend)
+
+    def _read_operands_of(self, addend: Addend) -> None:
+        """Count as a reader of the operands, and build those whose addends may not become part of another sum."""
+        magnitude = abs(addend.coefficient) or 1
+        stretch = max(magnitude, 1 / magnitude)
+        for node, _ in addend.operands:
+            node._readers += 1
+            if len(addend.operands) > 1 or node._depth >= _DEEPEST_SUM or stretch * node._stretch > _MOST_STRETCH:
+                node.stored()
+            self._depth = max(self._depth, node._depth + 1)
+            self._stretch = max(self._stretch, stretch * node._stretch)
+
+    @property
+    def may_lend_coefficients(self) -> bool:
+        """Whether they may be applied after a product. That would undo a scaling which is there to avoid overflow."""
+        return self._stretch <= _MOST_STRETCH
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Node, (self.structure, self.dtype, self.stored())
@@ -97,6 +113,7 @@ class Node:
             self._value = add_up(self._addends, self.structure, self.dtype, self.cause)
             self._addends = ()
             self._depth = 0
+            self._stretch = 1.0
         return self._value
 
     def held_values(self) -> list[Value]:
@@ -121,9 +138,7 @@ class Node:
         """
         if not self._addends or dtype != self.dtype or structure.rank != self.structure.rank:
             return False
-        if multiple := self.as_multiple():
-            # If it has other readers, then so has its operand from now on.
-            multiple.operands[0].node._readers = max(multiple.operands[0].node._readers, self._readers)
+        if self.as_multiple():
             return True
         size = self.structure.stored_size
         share_reached = min(self.structure.allowed_size / max(structure.allowed_size, 1), 1)
@@ -145,9 +160,10 @@ def add_up(addends: Sequence[Addend], structure: BlockStructure, dtype: DType, c
         node = max(uses, key=lambda each: each._depth)
         pending = _merge_uses(pending, node)
         copies = sum(each.only_node is node for each in pending)
-        if len(pending) + copies * len(node._addends) <= _MOST_TERMS and node.dissolves_into(
-            structure, dtype, uses[node], copies
-        ):
+        has_room = len(pending) + copies * len(node._addends) <= _MOST_TERMS
+        if has_room and node.dissolves_into(structure, dtype, uses[node], copies):
+            if (multiple := node.as_multiple()) and (inner := multiple.only_node):
+                inner._readers = max(inner._readers, node._readers)  # The multiple's other readers need it too.
             pending = [part for each in pending for part in (_expand(each) if each.only_node is node else [each])]
         else:
             node.stored()
