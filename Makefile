@@ -11,6 +11,8 @@ TOOLS_READY := .tools/ready
 S3_READY := .tools-s3/ready
 HAS_GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m1 '^GPU')
 ON_CPUS := CUDA_VISIBLE_DEVICES=
+# Two processes of tests share the cores, so OpenBLAS's idle threads should sleep and not spin.
+test test-slow test-release test-pinned: export OPENBLAS_THREAD_TIMEOUT = 4
 
 .PHONY: demo test test-slow test-release test-pinned test-fresh test-deploy gpu-check has-gpu lint bench s3-server
 

@@ -35,6 +35,7 @@ def test_it_finds_nodes_and_transport_by_address_or_file(client, capsys, tmp_pat
         assert "tiles within nodes: tcp, on 2 tried\n  tiles between nodes: tcp, on 2 tried" in printed
 
 
+@pytest.mark.slow
 def test_without_a_scheduler_it_examines_this_host():
     printed = subprocess.check_output([sys.executable, "-m", "daskmap", "doctor"], text=True)
     assert f"daskmap {dm.__version__}" in printed
@@ -133,6 +134,7 @@ def test_each_fault_of_a_gpu_cluster_gets_its_finding_and_no_other(fault, expect
         assert words in finding
 
 
+@pytest.mark.slow
 def test_a_cupy_that_cannot_be_imported_is_a_finding(tmp_path):
     (tmp_path / "cupy.py").write_text("raise ImportError('libcuda is damaged')")
     done = subprocess.run([sys.executable, "-m", "daskmap", "doctor"], cwd=tmp_path, capture_output=True, text=True)

@@ -57,6 +57,7 @@ def test_the_examples_of_batches_match_numpy_on_four_devices(client, capsys):
     assert len(errors) == 2 and max(errors) < 1e-5
 
 
+@pytest.mark.slow
 def test_the_heat_example_meets_the_analytic_solution_and_plots_it(client, capsys, tmp_path):
     with client.as_current():
         example("heat")["solve"](129, tmp_path / "heat.png")
@@ -80,6 +81,7 @@ def test_mp2_and_the_ladder_term_match_pyscf_with_integrals_from_the_workers(cli
     assert "on 4 devices" in printed and len(errors) == 2 and max(errors) < 1e-9
 
 
+@pytest.mark.slow
 def test_a_circuits_amplitude_matches_its_state_vector(client, capsys):
     with client.as_current():
         printed, errors = errors_of("circuit", capsys, 3, 5)

@@ -78,6 +78,7 @@ def test_a_frozen_worker_leaves_no_peer_waiting(tmp_path):
     assert (outcome.fault, outcome.victims, outcome.is_right) == ("frozen", 1, True)
 
 
+@pytest.mark.slow
 def test_a_broken_connection_between_living_workers_costs_another_attempt(cluster, tmp_path):
     def cut_connections(dask_worker):
         for comm, op in list(dask_worker._comms.items()):

@@ -118,6 +118,7 @@ def test_the_largest_magnitudes_are_found_at_either_end(spectrum):
     assert_eigenpairs(np.diag(spectrum), "LM", *dm.compute(*dm.linalg.eigsh(np.diag(spectrum), 3, "LM")))
 
 
+@pytest.mark.slow
 def test_a_dominant_value_leaves_the_others_their_digits():
     matrix = gaussian((2000, 100), "float32") + 1000
     np.testing.assert_allclose(dm.linalg.svds(matrix, 3).S.compute(), np.linalg.svdvals(matrix)[:3], rtol=1e-3)

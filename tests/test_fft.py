@@ -172,6 +172,7 @@ def test_dtypes_are_numpys(dtype):
         np.testing.assert_allclose(result, expected, atol=0.02 if dtype == "float16" else 1e-5)
 
 
+@pytest.mark.slow
 def test_transforms_work_under_jit_in_loops_and_behind_slices():
     x = sample((20, 18), "complex128")
     smooth = dm.jit(lambda t: dm.fft.ifft2(dm.fft.fft2(t) / 2), **FOUR.options)

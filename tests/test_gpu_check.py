@@ -14,6 +14,7 @@ def test_all_stages_fit_in_eight_minutes_with_time_to_install():
     assert sum(stage.seconds for stage in gpu_check.STAGES.values()) <= 8 * 60 - 20
 
 
+@pytest.mark.slow
 def test_no_stage_stops_a_later_one_and_each_leaves_its_result(tmp_path, monkeypatch):
     def stage(code, **options):
         return Stage(code[:5], 3, (("-c", code),), **options)

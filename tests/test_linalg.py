@@ -243,6 +243,7 @@ def test_eight_independent_svds_on_eight_gpus_compute_for_as_long_as_one():
     assert together < 1.1 * single and plan.seconds < 2 * alone.seconds
 
 
+@pytest.mark.slow
 def test_independent_factorisations_of_any_kind_run_side_by_side(cluster):
     a, b, c = hermitian((130, 130), "even"), gaussian((150, 110), "complex64"), gaussian((230, 230)) + 30 * np.eye(230)
     tensors = [dm.linalg.eigvalsh(a @ a), dm.linalg.svd(b, False).U[:, :3], dm.linalg.solve(c, c[0])]

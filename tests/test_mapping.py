@@ -275,6 +275,7 @@ def test_a_search_that_leaves_candidates_out_does_not_claim_to_be_optimal():
     assert not plan.optimal
 
 
+@pytest.mark.slow
 def test_planning_does_not_build_the_graph():
     plan = dm.plan(product(*[50000] * 3), machine=dm.Machine(128, 8), spread=True)
     assert str(plan)
@@ -282,6 +283,7 @@ def test_planning_does_not_build_the_graph():
     assert 1024 <= plan.task_count <= 40 * 1024
 
 
+@pytest.mark.slow
 def test_orders_that_share_a_step_are_given_up_together_to_spare_a_slow_link():
     machine = dm.Machine(2, 2, inter_node_bandwidth=5e7, flop_rate=2e10, memory_bandwidth=4e9)
     assert dm.plan(*mttkrp(size=256, rank=128), machine=machine).inter_node_bytes < 8 * 256**3 / 16

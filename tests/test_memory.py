@@ -258,6 +258,7 @@ def test_the_default_budget_leaves_room_for_other_data(small):
         (dm.from_function(pattern, (4, 4 * alone // 5 // 8000, 1000), float) + 1).persist(client=small)
 
 
+@pytest.mark.slow
 def test_what_cannot_fit_is_refused_before_any_task_with_the_culprit_and_a_remedy(cluster, tmp_path):
     def noted(slices):
         (tmp_path / "ran").touch()

@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 from arrays import sample
 from boxes import logged
 from clusters import task_names
@@ -29,6 +30,7 @@ def test_the_dashboard_names_a_run_for_its_longest_step(cluster):
     assert {"daskmap:run ab,bd→da", "daskmap:tile"} <= set(task_names(cluster.client))
 
 
+@pytest.mark.slow
 def test_workers_report_their_progress_while_they_run(cluster, tmp_path, monkeypatch):
     shown = []
     monkeypatch.setattr(Progress, "show", lambda _, done, total: shown.append(done / total))

@@ -401,6 +401,7 @@ def test_an_input_that_a_chain_reads_can_be_sliced_before_it(tiling):
     tiling.check(total(dm.asarray(x)), total(x), memory="40 KiB")
 
 
+@pytest.mark.slow
 def test_a_chain_streams_from_a_file_and_into_one(tmp_path, cluster):
     x, w = sample((6000, 20)), sample((20, 900), seed=1)
     zarr.create_array(tmp_path / "x.zarr", data=x, chunks=(100, 20))

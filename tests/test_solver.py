@@ -269,6 +269,7 @@ def test_the_optimum_equals_brute_force(tensor, shape, task_seconds):
     assert plan.optimal
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(products(st.integers(2, 3)), st.sampled_from([(4, 2), (3, 4)]), st.integers(0, 1000))
 def test_a_plan_costs_the_same_in_a_table_as_alone(tensor, shape, seed):
@@ -308,6 +309,7 @@ def test_the_optimum_under_a_binding_cap_equals_brute_force(tensor, shape, fract
     check_optimum_under_a_binding_cap(tensor, shape, fraction, least_cost_by_brute_force)
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(products(st.integers(2, 3)), st.floats(0.6, 0.98), st.sampled_from([1e-5, 1e-3, 1.0]))
 def test_the_tightened_bounds_never_pass_the_optimum(tensor, fraction, scale):

@@ -329,9 +329,9 @@ def test_a_checkpoint_replaces_nothing_but_a_checkpoint_of_its_version(tmp_path)
     for name in ("theirs", "added to"):
         with pytest.raises(FileExistsError, match="not a checkpoint"):
             dm.persist(A, B, checkpoint=tmp_path / name)
-    zarr.create_array(tmp_path / "later", data=A, attributes={"daskmap": {"format": "checkpoint", "version": 2}})
+    zarr.create_array(tmp_path / "later", data=A, attributes={"daskmap": {"format": "checkpoint", "version": 3}})
     for use in (dm.load, lambda path: dm.persist(A, checkpoint=path)):
-        with pytest.raises(dm.FormatError, match="version 2"):
+        with pytest.raises(dm.FormatError, match="version 3"):
             use(tmp_path / "later")
 
 

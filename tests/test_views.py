@@ -49,6 +49,7 @@ def test_a_plan_shows_steps_tiles_traffic_and_memory():
     assert page.shapes("memory by step")[1]["d"].count("M") == len(plan._summary.steps)
 
 
+@pytest.mark.slow
 def test_views_stay_small_at_a_thousand_devices():
     machine, x = dm.Machine(128, 8), dm.symbol((2**16, 2**16))
     assert len(Page(dm.plan(dm.exp(x @ x).sum(0), machine=machine, spread=True)).html) < 120_000

@@ -43,3 +43,5 @@ class Slicing:
     """The two indices, if a product is computed for only half of the blocks along them. Its flops are halved."""
     halo: Shape = ()
     """For each sliced index, how much longer the inner steps' windows make each block. It is empty if none do."""
+    has_costly_calls: bool = False
+    """Whether a kernel is costly to start. Blocks are then few and large, and touching their memory first counts."""

@@ -66,6 +66,7 @@ class ChainModel:
     def __init__(self, slicing: Slicing, extents: Shape) -> None:
         """`extents` are those of the sliced indices."""
         self._inner_steps = slicing.inner_steps
+        self._has_costly_calls = slicing.has_costly_calls
         self._mirrored = slicing.mirrored
         self._halo = np.array(slicing.halo, float)[:, None]
         self._extents = np.array(extents, float)[:, None]
@@ -93,8 +94,8 @@ class ChainModel:
             # Where a share has an odd number of blocks, the busiest device computes more than half of them.
             arithmetic_seconds = arithmetic_seconds * (1 + 1 / blocks.counts[list(self._mirrored)].prod(axis=0))
         speedup = np.where(np.rint(buffer_bytes) <= rates.cache_bytes, _CACHE_SPEEDUP, 1)
-        # The first touch of the buffers' memory costs about a pass over it.
-        memory_seconds = (outer_bytes + inner_bytes / speedup + buffer_bytes) / rates.memory_bandwidth
+        first_touched_bytes = buffer_bytes if self._has_costly_calls else 0
+        memory_seconds = (outer_bytes + inner_bytes / speedup + first_touched_bytes) / rates.memory_bandwidth
         calls = self._inner_steps * blocks.counts.prod(axis=0)
         overhead_seconds = calls * _TASKS_PER_CALL * rates.task_seconds
         return ChainCost(arithmetic_seconds + memory_seconds, overhead_seconds, np.rint(buffer_bytes + step_bytes))
