@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from daskmap.errors import FormatError
-from daskmap.io.functions import FunctionSource, PickledFunction
+from daskmap.io.functions import FunctionSource
 from daskmap.kernels.apply import name_of
 from daskmap.kernels.symmetry.tiles import blocks_touched
 from daskmap.kernels.transfer import to_device
@@ -45,8 +45,7 @@ class StoredBlocks:
 
     @property
     def __name__(self) -> str:
-        function = self.dense.function
-        return function.name if isinstance(function, PickledFunction) else name_of(function)
+        return name_of(self.dense.function)
 
     @property
     def is_worthwhile(self) -> bool:

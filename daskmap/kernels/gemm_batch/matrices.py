@@ -127,7 +127,7 @@ class Submatrices:
     def __getitem__(self, number: int) -> Array:
         rows, columns = self.shapes.at(number)
         start, row_length, _ = (self.places[number] // self.data.itemsize).tolist()
-        return self.data[start : start + rows * row_length].reshape(rows, row_length)[:, :columns]
+        return submatrix(self.data, start, row_length, rows, columns)
 
     def locate(self, dtype: DType) -> Locations:
         """Return where a kernel finds the parts. It must have the dtype of the data."""
@@ -136,6 +136,11 @@ class Submatrices:
 
 Matrices = PackedMatrices | ListedMatrices
 Operand = Matrices | Submatrices
+
+
+def submatrix(flat: Array, start: int, row_length: int, rows: int, columns: int) -> Array:
+    """Return a view of a part of a row-major matrix that lies in a flat array."""
+    return flat[start : start + rows * row_length].reshape(rows, row_length)[:, :columns]
 
 
 def check_matrices(arrays: Sequence[Array], name: str) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from daskmap.kernels.gemm_batch import Batch
 from daskmap.kernels.gemm_batch.arguments import Scaling
-from daskmap.kernels.gemm_batch.matrices import Submatrices
+from daskmap.kernels.gemm_batch.matrices import Submatrices, submatrix
 from daskmap.kernels.gemm_batch.reference import multiply_into
 from daskmap.kernels.gemm_batch.shapes import Pairs, Shapes, Transposes
 from daskmap.kernels.transfer import to_device
@@ -45,8 +45,7 @@ class _OneByOne:
 
 
 def _matrix(flat: Array, place: list[int], is_transposed: bool) -> Array:
-    start, step, rows, columns = place
-    matrix = flat[start : start + rows * step].reshape(rows, step)[:, :columns]
+    matrix = submatrix(flat, *place)
     return matrix.T if is_transposed else matrix
 
 

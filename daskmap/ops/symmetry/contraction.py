@@ -113,8 +113,6 @@ def _multiply(named: Sequence[_Named], output: Names, dtype: DType) -> View | Sy
     coefficient, operands = _as_operands(named, names, dtype)
     label = f"{','.join(join(each.names) for each in named)}->{join(output)}"
     rank = len(output)
-    identity = multiply_identities([(node.identity, node.atom, indices) for node, indices in operands], rank)
-    identity = add_identities([(coefficient, identity, tuple(range(rank)))])
     by_index = {
         index: banding
         for node, indices in operands
@@ -126,6 +124,8 @@ def _multiply(named: Sequence[_Named], output: Names, dtype: DType) -> View | Sy
         return reshape(View.of(scalar), ())
     counts = tuple(map(len, bandings))
     laws = reduce_laws(tuple(law for operand in operands for law in laws_along(operand, counts)), len(names) - rank)
+    identity = multiply_identities([(node.identity, node.atom, indices) for node, indices in operands], rank)
+    identity = add_identities([(coefficient, identity, tuple(range(rank)))])
     group = group_of(identity, rank)
     structure = BlockStructure.of(bandings[:rank], laws, group)
 

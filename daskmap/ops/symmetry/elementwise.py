@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -192,10 +193,7 @@ def _kept_laws(function: str, arguments: Sequence[Argument], operands: Sequence[
         return laws[0]
     if not _keeps_zeros(function, arguments):
         return ()
-    kept, *others = laws
-    for each in others:
-        kept = common_laws(kept, each)
-    return kept
+    return reduce(common_laws, laws)
 
 
 def _kept_group(function: str, operands: Sequence[Any], rank: int) -> Group:

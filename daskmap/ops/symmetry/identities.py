@@ -13,7 +13,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from daskmap.program.box import Shape
-from daskmap.program.symmetry.groups import Group, Permutation, generate, subgroup_without_contradictions
+from daskmap.program.symmetry.groups import Group, Permutation, generate, least_image, subgroup_without_contradictions
 
 _MOST_ATOMS = 256
 _MOST_COEFFICIENT_BITS = 512
@@ -46,7 +46,7 @@ class Placed(NamedTuple):
 
     def canonical(self) -> tuple["Placed", int]:
         """Return the first of the forms that the atom's group makes equal to this, and the sign between the two."""
-        indices, sign = min((each.apply(self.indices), each.sign) for each in self.atom.group)
+        indices, sign = least_image(self.atom.group, self.indices)
         return Placed(self.atom, indices), sign
 
 

@@ -15,6 +15,7 @@ from daskmap.ops.symmetry.steps import StoredTerm, sum_terms
 from daskmap.program.access import Axes
 from daskmap.program.box import Shape
 from daskmap.program.op import DType
+from daskmap.program.symmetry.groups import least_image
 from daskmap.program.symmetry.structure import BlockStructure
 from daskmap.program.symmetry.terms import Factor, Term
 from daskmap.program.values import Source, Value
@@ -182,7 +183,7 @@ def _merge_uses(addends: Sequence[Addend], node: Node) -> list[Addend]:
         if addend.only_node is not node:
             merged[position] = addend
             continue
-        indices, sign = min((each.apply(addend.operands[0].indices), each.sign) for each in node.structure.group)
+        indices, sign = least_image(node.structure.group, addend.operands[0].indices)
         earlier = merged[indices].coefficient if indices in merged else 0
         merged[indices] = Addend(earlier + sign * addend.coefficient, (Operand(node, indices),))
     return list(merged.values())
@@ -222,10 +223,6 @@ class Symmetric:
     def select(self, axes: Sequence[int | None]) -> "Symmetric":
         """Return a view with these of its axes, in this order. None adds an axis of extent 1."""
         return Symmetric(self.node, tuple(None if axis is None else self.axes[axis] for axis in axes))
-
-    def with_stored(self, value: Value) -> "Symmetric":
-        """Return a tensor of the same structure that stores this value."""
-        return Symmetric(Node(self.node.structure, value.dtype, value), self.axes)
 
     def operand(self, indices: Sequence[int | None]) -> Operand:
         """Return its node, given an index for each axis of the view."""

@@ -55,6 +55,11 @@ def generators_of(group: Group) -> list[Permutation]:
     return generators
 
 
+def least_image(group: Group, indices: tuple[int, ...]) -> tuple[tuple[int, ...], int]:
+    """Return the first of the orders into which the group takes these indices, and the sign that goes with it."""
+    return min((each.apply(indices), each.sign) for each in group)
+
+
 def is_contradictory(group: Group) -> bool:
     """Return whether it says that `x == -x`."""
     return Permutation(group[0].axes, -1) in group
