@@ -239,12 +239,12 @@ def in_miniature():
         yield
 
 
-def check_program(place, program, **options):
+def check_program(place, program, spreads=False, **options):
     """Every inferred symmetry holds, and the last results are NumPy's. Returns the plan."""
     for twin in program.twins:
         assert_holds(twin.tensor.symmetry, twin.array)
     last = program.twins[-3:]
-    plan, run = place.run([twin.tensor for twin in last], spreads=False, **options)
+    plan, run = place.run([twin.tensor for twin in last], spreads=spreads, **options)
     for twin, result in zip(last, run.results, strict=True):
         assert (result.shape, result.dtype, twin.tensor.dtype) == (twin.array.shape, *[twin.array.dtype] * 2)
         np.testing.assert_allclose(result, twin.array, rtol=1e-9, atol=1e-9)

@@ -111,7 +111,7 @@ def test_every_dtype_is_stored_and_multiplied(dtype):
 
 
 def test_a_function_is_asked_only_for_what_is_stored():
-    charges = np.sort(RNG.integers(4, size=300))
+    charges = np.sort(np.random.default_rng(0).integers(4, size=300))
     symmetry = dm.Symmetry([charges, charges], [1, -1], permutations=[((1, 0), 1)])
     array = random_array(RNG, (300, 300), symmetry)
     times_asked = np.zeros(array.shape, int)

@@ -26,7 +26,9 @@ def test_random_programs_match_numpy(batch, sizes):
 @pytest.mark.parametrize("seed", slow_unless(range(1000, 1012), [1000]))
 def test_random_programs_match_numpy_when_spread(place, seed):
     with in_miniature():
-        check_program(place, RandomProgram(seed))
+        program = RandomProgram(seed)
+        has_something_to_cut = any(twin.array.size > 1 for twin in program.twins)
+        check_program(place, program, spreads=has_something_to_cut)
 
 
 @pytest.mark.parametrize("seed", slow_unless(range(2000, 2020), [2000]))
