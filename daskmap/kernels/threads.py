@@ -8,14 +8,20 @@ from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from functools import cache
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
 
 _MIN_ELEMENTS_PER_THREAD = 1 << 18
 """Fewer elements than this do not repay starting a thread."""
+_LEAST_BUSY_FRACTION = 0.75
+"""Threads that take whole jobs must be so busy. Otherwise they do better to share each call of BLAS."""
 
 _limit: ContextVar[int | None] = ContextVar("threads", default=None)
+_all_cores = threading.Lock()
+"""Is held while BLAS is limited to one thread. That limit is the process's, so only one kernel may set it at a time."""
+
+Job = TypeVar("Job")
 
 
 @cache
@@ -26,6 +32,8 @@ def blas() -> Any:
 
 def max_threads() -> int:
     """Return how many threads a kernel may use."""
+    if _limit.get() == 1:
+        return 1
     counts = [library.num_threads for library in blas().lib_controllers]
     if counts:
         return max(counts)
@@ -42,6 +50,13 @@ def limit_threads(count: int) -> Iterator[None]:
             yield
     finally:
         _limit.reset(token)
+
+
+@contextmanager
+def own_threads() -> Iterator[None]:
+    """Keep BLAS and the generated kernels on one thread, within a block that starts threads of its own."""
+    with _all_cores, limit_threads(1):
+        yield
 
 
 def threads_for(elements: int) -> int:
@@ -64,6 +79,26 @@ def parallel_for(work: Callable[[slice], Any], count: int, threads: int) -> None
         work(first)
     for future in futures:
         future.result()
+
+
+def keeps_busy(threads: int, waves: Sequence[Sequence[float]]) -> bool:
+    """Return whether jobs of these costs are worth sharing out, if each wave has to end before the next starts."""
+    if threads == 1:
+        return False
+    longest_path = sum(max(sum(costs) / threads, *costs) for costs in waves)
+    return sum(map(sum, waves)) >= _LEAST_BUSY_FRACTION * threads * longest_path
+
+
+def share_out(workers: Sequence[Callable[[Job], Any]], jobs: Sequence[Job]) -> None:
+    """Give each worker a thread, on which it takes the next job until none is left. Put the longest jobs first."""
+    waiting = iter(list(jobs))  # A list's iterator hands out each item once, whichever threads ask.
+
+    def work(own: slice) -> None:
+        for job in waiting:
+            workers[own.start](job)
+
+    threads = min(len(workers), len(jobs))
+    parallel_for(work, threads, threads)
 
 
 def run_in_background(work: Callable[[], Any], helpers: int) -> None:

@@ -1,7 +1,6 @@
 """The kernel of a chain, which works through its box in blocks, and runs all the inner steps on each."""
 
 import math
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from daskmap.kernels.chain.runner import BlockRunner, empty_results, merge_into
 from daskmap.kernels.chain.wiring import Wiring
 from daskmap.kernels.recycling import recycled_in_a_loop
 from daskmap.kernels.repetition import repeated
-from daskmap.kernels.threads import limit_threads, max_threads, parallel_for
+from daskmap.kernels.threads import max_threads, own_threads, parallel_for
 from daskmap.program.box import Box, Shape
 from daskmap.program.op import Array, KernelAndArguments
 
@@ -21,9 +20,6 @@ _LEAST_LENGTH_PER_THREAD = 32
 """Threads that would each have less of a block along an index leave it whole, and share each inner kernel instead."""
 _LEAST_BLOCKS_FOR_THREADS = 4
 _MAX_RESULT_BYTES_PER_THREAD = 1 << 16
-
-_all_cores = threading.Lock()
-"""Is held while BLAS is limited to one thread. That limit is the process's, so only one chain may set it at a time."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +85,7 @@ class _BoxRun:
                 results = further_results[part.start] = empty_results(wiring, box, gpu=False)
             self._run_part((*box[:index], box[index][part], *box[index + 1 :]), lengths, results)
 
-        with _all_cores, limit_threads(1):
+        with own_threads():
             parallel_for(run_part, len(box[index]), threads)
         for start in sorted(further_results):
             merge_into(wiring, self._results, further_results[start])

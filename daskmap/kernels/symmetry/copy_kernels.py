@@ -13,8 +13,8 @@ HEAD_COLUMNS = 3
 """A row has so many columns before those of its loops."""
 INNER_LOOPS = 3
 """So many loops are written out. One more counts through all the others."""
-_VECTOR_BYTES = 32
-"""The rows of blocks are short, so wider vectors would leave most of them to the scalar loop."""
+_VECTOR_BYTES = (16, 32, 64)
+"""The lines of blocks are short, so each block takes the widest of these vectors that its lines fill."""
 
 
 class _Loop(NamedTuple):
@@ -49,17 +49,31 @@ def llvm_source(dtype: DType, adds: bool, is_listed: bool) -> str:
             return product
         return product.to("fptrunc" if is_float else "trunc", storage_type(dtype))
 
-    def move(places: tuple[IRValue, IRValue], factor: IRValue, count: int) -> None:
-        lanes = Lanes(code, count)
-        value = lanes.load(places[0], dtype).binary(multiply, factor.broadcast(count * parts_per_element(dtype)))
-        lanes.store(places[1], lanes.load(places[1], dtype).binary(add, value) if adds else value)
+    def new_value(places: tuple[IRValue, IRValue], factor: IRValue, lanes: Lanes) -> IRValue:
+        value = lanes.load(places[0], dtype).binary(multiply, factor.broadcast(lanes.count * parts_per_element(dtype)))
+        return lanes.load(places[1], dtype).binary(add, value) if adds else value
 
-    def move_line(places: tuple[IRValue, IRValue], loop: _Loop, factor: IRValue, in_vectors: IRValue) -> None:
-        if not is_listed:
-            with code.loop(0, in_vectors, vector_length) as trip:
-                move((places[0] + trip * dtype.itemsize, places[1] + trip * dtype.itemsize), factor, vector_length)
-        with code.loop(in_vectors, loop.extent) as trip:
-            move(advance_both(places, loop, trip), factor, 1)
+    def move_elements(start: tuple[IRValue, IRValue], line: _Loop, factor: IRValue) -> None:
+        with code.loop(0, line.extent) as trip:
+            places = advance_both(start, line, trip)
+            places[1].store(new_value(places, factor, Lanes(code, 1)))
+
+    def move_vectors(start: tuple[IRValue, IRValue], line: _Loop, factor: IRValue, lanes: Lanes) -> None:
+        """The last vector ends with the line, and may overlap the one before. So it is read before that is stored."""
+        last_offset = (line.extent - lanes.count) * dtype.itemsize
+        last = new_value((start[0] + last_offset, start[1] + last_offset), factor, lanes)
+        with code.loop(0, last_offset, lanes.count * dtype.itemsize) as offset:
+            (start[1] + offset).store(new_value((start[0] + offset, start[1] + offset), factor, lanes))
+        (start[1] + last_offset).store(last)
+
+    def vector_length(line: _Loop) -> IRValue:
+        """Return the longest of `lengths` that suits a line."""
+        is_contiguous = line.source_step.compare("eq", 1).binary("and", line.target_step.compare("eq", 1))
+        run = is_contiguous.select(line.extent, 1)
+        length = code.integer(1)
+        for longer in lengths[1:]:
+            length = run.compare("sge", longer).select(longer, length)
+        return length
 
     def start_of_trip(row: IRValue, trip: IRValue) -> tuple[IRValue, IRValue]:
         """Return where one trip of all the outer loops starts."""
@@ -74,25 +88,24 @@ def llvm_source(dtype: DType, adds: bool, is_listed: bool) -> str:
             rest.set(rest.get().binary("udiv", loop.extent))
         return read.get(), written.get()
 
-    vector_length = _VECTOR_BYTES // dtype.itemsize
+    lengths = [1] if is_listed else sorted({1, *(max(each // dtype.itemsize, 1) for each in _VECTOR_BYTES)})
     outer_loops = depth - INNER_LOOPS
     with code.loop(code.next_slot(), code.next_slot()) as row_number:
         row = table + row_number * (depth * 3 + HEAD_COLUMNS) * 8
         factor = read_factor(row)
         planes, lines, line = (read_loop(row, outer_loops + number) for number in range(INNER_LOOPS))
-        is_contiguous = line.source_step.compare("eq", 1).binary("and", line.target_step.compare("eq", 1))
-        in_vectors = (
-            code.integer(0) if is_listed else is_contiguous.select(line.extent.binary("and", -vector_length), 0)
-        )
         trips = code.variable(code.integer(1))
         with code.loop(0, outer_loops) as number:
             trips.set(trips.get() * read_loop(row, number).extent)
         with code.loop(0, trips.get()) as trip:
             start = start_of_trip(row, trip)
-            with code.loop(0, planes.extent) as plane:
-                plane_start = advance_both(start, planes, plane)
-                with code.loop(0, lines.extent) as line_number:
-                    move_line(advance_both(plane_start, lines, line_number), line, factor, in_vectors)
+            for length in code.cases(vector_length(line), lengths):
+                with code.loop(0, planes.extent) as plane, code.loop(0, lines.extent) as line_number:
+                    line_start = advance_both(advance_both(start, planes, plane), lines, line_number)
+                    if length == 1:
+                        move_elements(line_start, line, factor)
+                    else:
+                        move_vectors(line_start, line, factor, Lanes(code, length))
     return str(code)
 
 

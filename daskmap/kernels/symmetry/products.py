@@ -2,12 +2,15 @@
 
 The work goes in *stages*, each of one large cell or many small ones. A stage packs the blocks of both factors into
 matrices, multiplies those as one batch, and adds the results to their blocks. Packing undoes the factors'
-permutations, and only blocks that the result stores are computed.
+permutations, and only blocks that the result stores are computed. The stages of one *wave* add to different blocks, so
+threads can share them out.
 """
 
 import itertools
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,13 +20,16 @@ from daskmap.kernels.symmetry.copies import BlockCopies, Strided
 from daskmap.kernels.symmetry.multipliers import multiplier_for
 from daskmap.kernels.symmetry.panels import CACHED_ELEMENTS, Panels, Rectangles, order_by_pattern, panel_lengths
 from daskmap.kernels.symmetry.places import TermBox
+from daskmap.kernels.threads import keeps_busy, own_threads, share_out, threads_for
 from daskmap.program.items import Ints, running_total
 from daskmap.program.op import Array, DType
-from daskmap.program.symmetry.tables import expand, first_rows, run_starts
+from daskmap.program.symmetry.tables import expand, first_rows, group_by, run_starts
 from daskmap.program.symmetry.terms import Term, pair_blocks
 
 _LEAST_ROOM = 1 << 16
 """A packed matrix is no larger than the tile that it comes from, or than this."""
+_MULTIPLY_ADDS_PER_COPY = 32
+"""So many take as long as copying one element, which is the unit of a stage's cost."""
 _BYTES_PER_STAGE = 1024
 _BYTES_PER_PRODUCT = 256
 
@@ -71,7 +77,12 @@ class ProductSchedule:
         self._gpu = gpu
         self._packings = left, right = [cells.packing(side, gpu) for side in range(2)]
         self._unpacking = cells.unpacking(gpu)
-        self._result_size = cells.result_size
+        self._buffer_sizes = left.size, right.size, cells.result_size
+        self._most_threads = 1 if gpu else max(int((cells.room // self._buffer_sizes).min()), 1)
+        """So many threads have room for buffers of their own."""
+        self._waves = [wave[np.argsort(-cells.stage_costs[wave])].tolist() for wave in cells.waves]
+        self._costs = [cells.stage_costs[wave].tolist() for wave in self._waves]
+        self._total_cost = int(cells.stage_costs.sum())
         transposes = not left.is_inner_last, right.is_inner_last
         self._stages = [
             multiplier_for(left.matrices[start:stop], right.matrices[start:stop], transposes, dtype, gpu)
@@ -83,14 +94,24 @@ class ProductSchedule:
 
     def add_into(self, total: Array, scale: Any, tiles: Sequence[Sequence[Array]]) -> None:
         """Add `scale` times the product to the array of the box's blocks. `tiles` has those of each factor."""
-        buffers = [aligned_empty([each.size], self._dtype, self._gpu) for each in self._packings]
-        results = aligned_empty([self._result_size], self._dtype, self._gpu)
-        for number, multiply in enumerate(self._stages):
-            for packing, buffer in zip(self._packings, buffers, strict=True):
+
+        def run_stage(buffers: Sequence[Array], number: int) -> None:
+            left, right, products = buffers
+            for packing, buffer in zip(self._packings, (left, right), strict=True):
                 for read, (copies, rows) in packing.by_read.items():
                     copies(tiles[packing.factor][read], buffer, rows=rows[number])
-            multiply(buffers[0], buffers[1], results)
-            self._unpacking.copies(results, total, scale, adds=True, rows=self._unpacking.rows[number])
+            self._stages[number](left, right, products)
+            self._unpacking.copies(products, total, scale, adds=True, rows=self._unpacking.rows[number])
+
+        threads = 1 if self._gpu else threads_for(self._total_cost)
+        is_shared = threads <= self._most_threads and keeps_busy(threads, self._costs)
+        workers = [partial(run_stage, self._new_buffers()) for _ in range(threads if is_shared else 1)]
+        with own_threads() if is_shared else nullcontext():
+            for wave in self._waves:
+                share_out(workers, wave)
+
+    def _new_buffers(self) -> list[Array]:
+        return [aligned_empty([size], self._dtype, self._gpu) for size in self._buffer_sizes]
 
 
 class _Cells:
@@ -134,6 +155,7 @@ class _Cells:
         result_size = box.extents(self._bands, range(term.result.rank)).prod(axis=1).sum()
         tile_sizes = [*map(box.tile_size, reversed(self._factors)), result_size]
         lengths = panel_lengths(totals, copies, np.maximum(tile_sizes, _LEAST_ROOM))
+        self.room = np.maximum(tile_sizes, _LEAST_ROOM)[[1, 0, 2]]
         panels = map(Panels.deal, classes, sizes, lengths)
         self._sides = list(map(_Side, indices, bands, panels))
 
@@ -157,6 +179,9 @@ class _Cells:
         is_large = sizes > CACHED_ELEMENTS
         self._first_cells = run_starts(depths, before, np.where(is_large, after, -1))
         self._stages, _ = expand(np.diff(self._first_cells))
+        self.waves = list(group_by(depths[self._first_cells[:-1]]).values())
+        costs = self._cell_copies * (m * n * k / _MULTIPLY_ADDS_PER_COPY + m * n + (m + n) * k)
+        self.stage_costs = np.bincount(self._stages, costs)
 
     def _list_products(self) -> None:
         rectangles = self._rectangles
@@ -294,4 +319,5 @@ def _is_inner_last(term: Term, number: int, side: int) -> bool:
     factor = term.factors[number]
     other = term.factors[1 - number].structure
     is_largest = factor.structure.stored_size >= max(other.stored_size, term.result.stored_size)
-    return factor.indices[-1] in term.summed if is_largest and factor.indices else not side
+    is_large = is_largest or factor.structure.stored_size > CACHED_ELEMENTS
+    return factor.indices[-1] in term.summed if is_large and factor.indices else not side

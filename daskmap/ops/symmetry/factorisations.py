@@ -96,7 +96,7 @@ class Factors:
         matrices = _block_diagonal_of(sectors)
         itemsize = matrices.dtype.itemsize
 
-        work = np.array([each.rows * each.columns * each.rank + 1.0 for each in working])
+        work = np.array([each.work for each in working])
         stacks = Items(running_total(stack_shapes.prod(axis=1)), running_total(work))
         blocks = Items(running_total(np.array([each.rows * each.columns for each in working])), stacks.work)
         size = int(stacks.offsets[-1])
