@@ -6,6 +6,8 @@ from places import Place, assert_cut, slow_unless
 from symmetry_cases import allowed, assert_holds, in_miniature
 
 import daskmap as dm
+from daskmap.kernels import threads
+from daskmap.kernels.symmetry import sectors
 
 
 def block_diagonal(seed, is_hermitian=False, wrap=np.asarray):
@@ -77,6 +79,18 @@ def test_sectors_go_to_several_devices_in_one_step(cluster):
     plan, run = cluster.run([q @ r])
     assert_cut(plan, "qr of sectors")
     assert_close(run.results[0], array)
+
+
+@pytest.mark.parametrize(("sizes", "is_shared"), [([50, 60, 55, 52], True), ([150, 20, 20], False)])
+def test_threads_share_out_the_sectors_unless_one_outweighs_the_rest(sizes, is_shared, spy):
+    charges = np.repeat(range(len(sizes)), sizes)
+    array = np.random.default_rng(0).random((len(charges),) * 2) * (charges[:, None] == charges)
+    shared = spy(sectors, "share_out")
+    with threads.limit_threads(2):
+        u, s, vh = np.linalg.svd(dm.asarray(array, symmetry=dm.Symmetry([charges, charges], [1, -1])))
+    assert bool(shared) == is_shared
+    assert_close(s.compute(), np.linalg.svdvals(array))
+    assert_close(u.compute() * s.compute() @ vh.compute(), array)
 
 
 def test_truncation_works_across_sectors():

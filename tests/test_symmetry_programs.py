@@ -9,7 +9,8 @@ from places import Place, slow_unless
 from symmetry_cases import RandomProgram, check_program, in_miniature
 
 import daskmap as dm
-from daskmap.kernels.symmetry import copies
+from daskmap.kernels import threads
+from daskmap.kernels.symmetry import copies, products
 from daskmap.program.symmetry.laws import Law, common_laws, reduce_laws
 
 SIZES = {"as they are": contextlib.nullcontext, "in miniature": in_miniature}
@@ -49,6 +50,30 @@ def test_numpy_can_do_the_work_of_the_generated_kernels(monkeypatch):
     monkeypatch.setattr(copies, "can_generate", lambda: False)
     for seed in range(3000, 3006):
         check_program(Place(), RandomProgram(seed))
+
+
+@pytest.mark.parametrize("batch", slow_unless(range(3), [0]))
+def test_threads_share_out_the_stages_of_products(batch, monkeypatch, spy):
+    monkeypatch.setattr(threads, "_MIN_ELEMENTS_PER_THREAD", 1)
+    monkeypatch.setattr(threads, "_LEAST_BUSY_FRACTION", 0)
+    shared = spy(products, "share_out")
+    with in_miniature(), threads.limit_threads(2 + batch):
+        for seed in range(4000 + 10 * batch, 4010 + 10 * batch):
+            check_program(Place(), RandomProgram(seed))
+    assert any(len(workers) > 1 and len(stages) > 1 for workers, stages in shared)
+
+
+@pytest.mark.parametrize("adds", [False, True])
+@pytest.mark.parametrize("dtype", ["i1", "i8", "f4", "f8", "c16"])
+def test_lines_of_any_length_are_copied_once_and_touch_nothing_else(dtype, adds):
+    lengths = np.arange(1, 140)
+    starts = 150 * np.arange(len(lengths))
+    source, target = np.random.default_rng(0).integers(1, 9, (2, 150 * len(lengths))).astype(dtype)
+    is_copied = (np.arange(150) < lengths[:, None]).ravel()
+    expected = np.where(is_copied, -2 * source + adds * target, target)
+    lines = copies.Strided(starts, np.ones((len(lengths), 1), int))
+    copies.BlockCopies(lengths[:, None], lines, lines, np.full(len(lengths), -1), gpu=False)(source, target, 2, adds)
+    np.testing.assert_array_equal(target, expected)
 
 
 def random_laws(rng, counts, modulus):

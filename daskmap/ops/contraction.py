@@ -9,7 +9,7 @@ import numpy as np
 
 from daskmap.kernels.contraction import Contract
 from daskmap.ops.elementwise import astype
-from daskmap.ops.paths import Path, find_path, other_paths
+from daskmap.ops.paths import Path, find_path, follow_path, other_paths
 from daskmap.ops.subscripts import Network, join
 from daskmap.program.access import Access, axes_with
 from daskmap.program.expr import FLOAT16, FLOAT32, FLOAT64, is_half, working_dtype
@@ -47,7 +47,7 @@ def contract(network: Network, views: Sequence[View], dtype: DType, optimize: An
         axes = [first.names.index(name) for name in network.output]
         return astype(first.view.select(axes), dtype)
 
-    default = _contract_along(path or ((0,),), network, operands, dtype)
+    default = _contract_along(path, network, operands, dtype)
     if len(operands) < 3 or optimize is not True:
         return default
 
@@ -60,29 +60,13 @@ def contract(network: Network, views: Sequence[View], dtype: DType, optimize: An
 
 def _contract_along(path: Path, network: Network, operands: Sequence[_Operand], dtype: DType) -> View:
     extents = dict(network.extents)
-    pending = list(operands)
-    # An index is summed as soon as neither a pending operand nor the output has it.
-    uses_left = Counter(name for operand in operands for name in operand.indices)
-    uses_left.update(network.output)
     # An intermediate result could overflow float16. bfloat16 has float32's range, and stays with the tensor cores.
     intermediate_dtype = FLOAT32 if dtype == FLOAT16 else dtype
 
-    def step(taken: list[_Operand], is_last: bool) -> _Operand:
-        names = [name for operand in taken for name in operand.indices]
-        uses_left.subtract(names)
-        if is_last:
-            return _Operand(_contract_pair(taken, network.output, extents, dtype), network.output)
-        kept = tuple(name for name in dict.fromkeys(names) if uses_left[name])
-        uses_left.update(kept)
-        return _Operand(_contract_pair(taken, kept, extents, intermediate_dtype), kept)
+    def step(taken: list[_Operand], kept: tuple[str, ...], is_last: bool) -> _Operand:
+        return _Operand(_contract_pair(taken, kept, extents, dtype if is_last else intermediate_dtype), kept)
 
-    for number, positions in enumerate(path, 1):
-        taken = [pending[position] for position in sorted(positions)]
-        pending = [operand for position, operand in enumerate(pending) if position not in positions]
-        while len(taken) > 2:
-            taken[:2] = [step(taken[:2], is_last=False)]
-        pending.append(step(taken, is_last=number == len(path)))
-    return pending[0].view
+    return follow_path(path, operands, network.output, step).view
 
 
 def _contract_pair(operands: list[_Operand], output: tuple[str, ...], extents: dict[str, int], dtype: DType) -> View:

@@ -1,10 +1,11 @@
 """Orders in which to contract many operands pairwise, from opt_einsum."""
 
 import itertools
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import opt_einsum
 
@@ -20,6 +21,42 @@ _MAX_ENUMERATED = 5
 """Up to this many operands, every order is looked at."""
 _MAX_FOR_DYNAMIC_PROGRAMMING = 14
 """With more operands, only the greedy searches run."""
+
+
+class _Indexed(Protocol):
+    @property
+    def indices(self) -> Sequence[str]: ...
+
+
+Operand = TypeVar("Operand", bound=_Indexed)
+
+
+def follow_path(
+    path: Path,
+    operands: Sequence[Operand],
+    output: tuple[str, ...],
+    contract_pair: Callable[[list[Operand], tuple[str, ...], bool], Operand],
+) -> Operand:
+    """Contract one or two operands at a time. `contract_pair` gets those, the indices to keep, and if it is last."""
+    pending = list(operands)
+    # An index is summed as soon as neither a pending operand nor the output has it.
+    uses_left = Counter(name for operand in operands for name in operand.indices)
+    uses_left.update(output)
+
+    def step(taken: list[Operand], is_last: bool) -> Operand:
+        names = [name for operand in taken for name in operand.indices]
+        uses_left.subtract(names)
+        kept = output if is_last else tuple(name for name in dict.fromkeys(names) if uses_left[name])
+        uses_left.update(kept)
+        return contract_pair(taken, kept, is_last)
+
+    for positions in path or ((0,),):
+        taken = [pending[position] for position in sorted(positions)]
+        pending = [operand for position, operand in enumerate(pending) if position not in positions]
+        while len(taken) > 2:
+            taken[:2] = [step(taken[:2], is_last=False)]
+        pending.append(step(taken, is_last=not pending))
+    return pending[0]
 
 
 @dataclass(frozen=True, slots=True)

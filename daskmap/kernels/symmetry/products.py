@@ -78,7 +78,7 @@ class ProductSchedule:
         self._packings = left, right = [cells.packing(side, gpu) for side in range(2)]
         self._unpacking = cells.unpacking(gpu)
         self._buffer_sizes = left.size, right.size, cells.result_size
-        self._most_threads = 1 if gpu else max(int((cells.room // self._buffer_sizes).min()), 1)
+        self._most_threads = int((cells.room // self._buffer_sizes).min())
         """So many threads have room for buffers of their own."""
         self._waves = [wave[np.argsort(-cells.stage_costs[wave])].tolist() for wave in cells.waves]
         self._costs = [cells.stage_costs[wave].tolist() for wave in self._waves]
@@ -153,9 +153,9 @@ class _Cells:
         copies = np.ones(count, np.int64)
         copies[self._classes] = self._copies
         result_size = box.extents(self._bands, range(term.result.rank)).prod(axis=1).sum()
-        tile_sizes = [*map(box.tile_size, reversed(self._factors)), result_size]
-        lengths = panel_lengths(totals, copies, np.maximum(tile_sizes, _LEAST_ROOM))
-        self.room = np.maximum(tile_sizes, _LEAST_ROOM)[[1, 0, 2]]
+        self.room = np.maximum([*map(box.tile_size, self._factors), result_size], _LEAST_ROOM)
+        """The most elements that packed matrices may have: those of the left factor, the right one and the products."""
+        lengths = panel_lengths(totals, copies, self.room[[1, 0, 2]])
         panels = map(Panels.deal, classes, sizes, lengths)
         self._sides = list(map(_Side, indices, bands, panels))
 

@@ -12,7 +12,7 @@ from daskmap.ops import contraction, reduction
 from daskmap.ops.elementwise import astype, elementwise
 from daskmap.ops.indexing.constants import constant
 from daskmap.ops.movement import reshape
-from daskmap.ops.paths import find_path
+from daskmap.ops.paths import find_path, follow_path
 from daskmap.ops.subscripts import Network, join
 from daskmap.ops.symmetry.identities import add_identities, group_of, multiply_identities
 from daskmap.ops.symmetry.linear import convert, laws_along
@@ -33,7 +33,7 @@ class _Named(NamedTuple):
     """A tensor without axes of extent 1, and the name of the index along each axis."""
 
     tensor: View | Symmetric
-    names: Names
+    indices: Names
 
 
 def contract_symmetric(
@@ -44,25 +44,16 @@ def contract_symmetric(
     if 0 in extents.values():
         return contraction.contract(network, list(map(as_dense, tensors)), dtype, optimize)
     output = tuple(name for name in network.output if extents[name] != 1)
-    pending = []
+    operands = []
     for tensor, names in zip(tensors, network.operands, strict=True):
         long = {axis: name for axis, name in enumerate(names) if name and extents[name] != 1}
-        pending.append(_Named(tensor.select(list(long)), tuple(long.values())))
+        operands.append(_Named(tensor.select(list(long)), tuple(long.values())))
 
-    def step(taken: Sequence[_Named], others: Sequence[_Named]) -> _Named:
-        needed = {*output, *(name for each in others for name in each.names)}
-        kept = (
-            tuple(dict.fromkeys(name for each in taken for name in each.names if name in needed)) if others else output
-        )
+    def step(taken: list[_Named], kept: Names, is_last: bool) -> _Named:
         return _Named(_contract_named(taken, kept, dtype), kept)
 
-    for positions in find_path(network, optimize) or ((0,),):
-        taken = [pending[position] for position in sorted(positions)]
-        pending = [each for position, each in enumerate(pending) if position not in positions]
-        while len(taken) > 2:
-            taken[:2] = [step(taken[:2], taken[2:] + pending)]
-        pending.append(step(taken, pending))
-    return pending[0].tensor.select(number_long_axes(tuple(extents[name] for name in network.output)))
+    product = follow_path(find_path(network, optimize), operands, output, step)
+    return product.tensor.select(number_long_axes(tuple(extents[name] for name in network.output)))
 
 
 def as_dense(tensor: View | Symmetric) -> View:
@@ -86,8 +77,8 @@ def _contract_named(operands: Sequence[_Named], output: Names, dtype: DType) -> 
 
 def _sum_own_indices(operand: _Named, other: _Named, output: Names, dtype: DType) -> _Named:
     """Sum an operand over the indices that nothing else has."""
-    kept = tuple(dict.fromkeys(name for name in operand.names if name in output or name in other.names))
-    return operand if set(kept) == set(operand.names) else _Named(_contract_named([operand], kept, dtype), kept)
+    kept = tuple(dict.fromkeys(name for name in operand.indices if name in output or name in other.indices))
+    return operand if set(kept) == set(operand.indices) else _Named(_contract_named([operand], kept, dtype), kept)
 
 
 def _contract_one(operand: _Named, output: Names, dtype: DType) -> View | Symmetric:
@@ -103,15 +94,15 @@ def _contract_one(operand: _Named, output: Names, dtype: DType) -> View | Symmet
 
 def _multiply(named: Sequence[_Named], output: Names, dtype: DType) -> View | Symmetric:
     """Return the product of two operands, of which the first has every summed index."""
-    names = list(dict.fromkeys([*output, *named[0].names, *named[1].names]))
-    is_dot = not output and all(sorted(each.names) == sorted(names) for each in named)
+    names = list(dict.fromkeys([*output, *named[0].indices, *named[1].indices]))
+    is_dot = not output and all(sorted(each.indices) == sorted(names) for each in named)
     if is_dot:
         product = _multiply(named, tuple(names), dtype)
         assert isinstance(product, Symmetric)
         return _sum_all(product.node, dtype)
 
     coefficient, operands = _as_operands(named, names, dtype)
-    label = f"{','.join(join(each.names) for each in named)}->{join(output)}"
+    label = f"{','.join(join(each.indices) for each in named)}->{join(output)}"
     rank = len(output)
     by_index = {
         index: banding
@@ -142,7 +133,7 @@ def _multiply(named: Sequence[_Named], output: Names, dtype: DType) -> View | Sy
 def _as_operands(named: Sequence[_Named], names: list[str], dtype: DType) -> tuple[float, tuple[Operand, ...]]:
     """Return the operands with one banding for each index, and the coefficient that has been taken out of them."""
     coefficient: float = 1
-    indices = [axes_with(each.names, names) for each in named]
+    indices = [axes_with(each.indices, names) for each in named]
     symmetric = {}
     for position, (tensor, _) in enumerate(named):
         if isinstance(tensor, Symmetric):
