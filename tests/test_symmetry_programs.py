@@ -10,7 +10,7 @@ from symmetry_cases import RandomProgram, check_program, in_miniature
 
 import daskmap as dm
 from daskmap.kernels import threads
-from daskmap.kernels.symmetry import copies, products
+from daskmap.kernels.symmetry import copies, panels, products
 from daskmap.program.symmetry.laws import Law, common_laws, reduce_laws
 
 SIZES = {"as they are": contextlib.nullcontext, "in miniature": in_miniature}
@@ -52,15 +52,18 @@ def test_numpy_can_do_the_work_of_the_generated_kernels(monkeypatch):
         check_program(Place(), RandomProgram(seed))
 
 
-@pytest.mark.parametrize("batch", slow_unless(range(3), [0]))
-def test_threads_share_out_the_stages_of_products(batch, monkeypatch, spy):
+@pytest.mark.parametrize("count", [2, 3])
+def test_threads_share_out_the_stages_of_a_product(count, monkeypatch, spy):
     monkeypatch.setattr(threads, "_MIN_ELEMENTS_PER_THREAD", 1)
-    monkeypatch.setattr(threads, "_LEAST_BUSY_FRACTION", 0)
+    monkeypatch.setattr(panels, "_MOST_ELEMENTS", 64)
+    monkeypatch.setattr(products, "CACHED_ELEMENTS", 64)
     shared = spy(products, "share_out")
-    with in_miniature(), threads.limit_threads(2 + batch):
-        for seed in range(4000 + 10 * batch, 4010 + 10 * batch):
-            check_program(Place(), RandomProgram(seed))
-    assert any(len(workers) > 1 and len(stages) > 1 for workers, stages in shared)
+    charges = np.arange(60) % 2
+    arrays = np.random.default_rng(0).integers(9, size=(2, 60, 60)) * (charges[:, None] == charges) * 1.0
+    with threads.limit_threads(count):
+        a, b = (dm.asarray(array, symmetry=dm.Symmetry([charges, charges], [1, -1])) for array in arrays)
+        np.testing.assert_array_equal((a @ b).compute(), arrays[0] @ arrays[1])
+    assert sum(len(workers) == count <= len(stages) for workers, stages in shared) > 1  # There are several waves.
 
 
 @pytest.mark.parametrize("adds", [False, True])
