@@ -1,4 +1,7 @@
-"""Moves a step's formula into the task of the product before it, if that task makes just the tile that it needs."""
+"""Moves a step's formula into the task of the product before it, if that task makes just the tile that it needs.
+
+The cost model does not count on this saving.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace

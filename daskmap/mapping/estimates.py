@@ -1,6 +1,9 @@
 """Estimates the time and the memory of an algorithm from its steps, where mapping it would take too long.
 
 Each step is cut as evenly as its indices allow, and every device receives the operands that all of them share.
+
+A factorisation has an algorithm for each number of blocks. Those have too many steps to map as rivals, so only the one
+with the best estimate is mapped.
 """
 
 import math

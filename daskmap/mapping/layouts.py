@@ -1,4 +1,8 @@
-"""Where one mapping puts the boxes of its step, and the tiles of the tensors that the step lays out."""
+"""Where one mapping puts the boxes of its step, and the tiles of the tensors that the step lays out.
+
+Each index is cut as evenly as its extent allows, and devices that get no box stay idle. If nodes are of unequal size,
+each takes as many groups of devices as it can hold, so its share follows its size.
+"""
 
 from dataclasses import replace
 

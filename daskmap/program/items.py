@@ -1,4 +1,8 @@
-"""Axes made of items of unequal size and cost, which are cut between items, at points of equal work."""
+"""Axes made of items of unequal size and cost, which are cut between items, at points of equal work.
+
+The products of a batch are items, and so are the fibres of a sparse tensor. An operand's `ItemSpan` maps an Op's cuts
+to the operand's own items, and a load step with the same cuts lays the operand out.
+"""
 
 from collections.abc import Callable
 from typing import Any

@@ -9,6 +9,8 @@ A loop's steps stand in this order:
 5. The tail, `repeat`. It reads whether there is another trip.
 
 A loop with a fixed number of trips counts them, and its head and tail read nothing.
+
+Work that does not depend on the state stays before the loop.
 """
 
 from dataclasses import replace

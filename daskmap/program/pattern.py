@@ -1,4 +1,8 @@
-"""Where a sparse tensor has entries. Patterns stay on the client, and cache each ordering that is asked of them."""
+"""Where a sparse tensor has entries. Patterns stay on the client, and cache each ordering that is asked of them.
+
+A sparse product reads a pattern's tables as ordinary inputs, so the mapper, the lowering and recovery know nothing of
+sparsity.
+"""
 
 import math
 from collections.abc import Sequence

@@ -2,6 +2,9 @@
 
 A span computes on integers and on arrays of them alike. So the same few lines give the lowering its boxes, and the
 mapper its tables over thousands of candidate mappings.
+
+Further spans are in `index_spans.py`, `row_spans.py` and `symmetry/reach.py`. Only halos have code of their own in the
+mapper, which chooses their rounds of time.
 """
 
 import math

@@ -1,4 +1,8 @@
-"""The kernel of a chain, which works through its box in blocks, and runs all the inner steps on each."""
+"""The kernel of a chain, which works through its box in blocks, and runs all the inner steps on each.
+
+It calls the inner steps' own kernels, and the blocks are the Op's workspace. On a CPU, each thread takes a part of the
+box. After a symmetric product, the rest of the chain runs on each computed block and on its transpose.
+"""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,4 +1,8 @@
-"""Contracts one or two tiles as `numpy.einsum` would, by BLAS, a generated kernel, cuBLAS or cuTENSOR."""
+"""Contracts one or two tiles as `numpy.einsum` would, by BLAS, a generated kernel, cuBLAS or cuTENSOR.
+
+`routes.py` chooses among them. In `Contract.add_into`, the generated kernel adds to the total as it stores, and
+cuBLAS's GEMM does so by alpha and beta if the total is a stack of matrices. The other routes take a further pass.
+"""
 
 import cmath
 from collections.abc import Sequence

@@ -4,6 +4,8 @@ The arrays are all NumPy's or all CuPy's, of one rank, not empty, and of the dty
 extent 1 are broadcast. Callers see to that: nothing here checks it.
 
 `run` stores formulas, which may use reductions along the last axis. `fold` returns one reduction, along any axes.
+
+Extents, strides and scalars are arguments, so tiles of any shape share a few kernels.
 """
 
 import math

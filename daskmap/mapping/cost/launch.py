@@ -3,6 +3,8 @@
 A run starts once, with a task for each device that takes part in any step. The search needs a cost for each step, so
 each pays for its own devices, in proportion to its work. The sum is exact if all steps use the same number of devices,
 and otherwise counts their weighted mean.
+
+Dask's scheduler starts one device at a time, so this cost limits short runs on hundreds of devices.
 """
 
 from typing import Any

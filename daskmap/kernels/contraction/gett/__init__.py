@@ -3,6 +3,9 @@
 No operand is transposed as a whole, and the result is scaled, added and stored where it lies. `indices.py` and
 `blocking.py` plan. `nest.py` loops over the blocks, and calls the kernels of `offsets.py`, `packing.py` and
 `microkernel.py`. Extents and strides are arguments, so the same few kernels serve all shapes.
+
+Threads share the batch, the rows or the columns, and never a sum, so their number does not change a bit of the result.
+Each has about 2 MiB of buffers.
 """
 
 import itertools
