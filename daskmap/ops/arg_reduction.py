@@ -1,4 +1,7 @@
-"""The positions of the largest and the smallest elements."""
+"""The positions of the largest and the smallest elements.
+
+A search of all axes flattens nothing, so a transposed tensor is searched where it lies.
+"""
 
 import numpy as np
 

@@ -1,4 +1,7 @@
-"""What the operations share that need whole *lanes*: all the elements along some axes, at one place of the others."""
+"""What the operations share that need whole *lanes*: all the elements along some axes, at one place of the others.
+
+A slice of such an operation's result computes only the lanes that it meets.
+"""
 
 import math
 from collections.abc import Collection, Sequence

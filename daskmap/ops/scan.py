@@ -2,6 +2,9 @@
 
 A scan has two routes. One keeps the axis whole, and cuts the others. The other takes the total of each block of the
 axis, and scans those totals. Any part of the axis can then be scanned on its own, from the total before it.
+
+The first suits a tensor that lies whole along the axis. The second, with blocks of about √n elements, reads the tensor
+twice and moves about 1/√n of it.
 """
 
 import math

@@ -1,4 +1,9 @@
-"""Sorting, order statistics and binary search. Each keeps its lanes whole if it can, and cuts them if it must."""
+"""Sorting, order statistics and binary search. Each keeps its lanes whole if it can, and cuts them if it must.
+
+A task on whole lanes holds about 5 of them for `sort`, 9 for `argsort` and 4 for a quantile. One of columnsort holds
+about 11 n^(2/3) elements, or 30 n^(2/3) for `argsort`, and the data moves between devices twice. A search in a whole
+vector holds 3 of it. A CPU sorts by NumPy, on the worker's threads, and a GPU by CuPy's Thrust.
+"""
 
 import math
 from collections.abc import Sequence

@@ -2,6 +2,13 @@
 
 The windowed tensor is one Op, which is seldom run. A function of its elements becomes the windows of that function,
 and a reduction over the windows becomes one Op that reads their operand. Any other reader joins it in a chain.
+
+A reduction takes one pass for a width of up to 8, two for up to 64, and so on. It subtracts nothing, so a NaN or an
+infinity stays within its windows. A slice of the positions, with any stride, makes just those windows.
+
+Padding by one constant that is narrower than the window becomes part of the windows, and is never built. If it leaves
+one window for each element, as xarray's does, a chain can also take in the steps before the windows. Otherwise those
+join a chain only if it can be cut along other axes.
 """
 
 import math

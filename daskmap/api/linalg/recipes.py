@@ -1,4 +1,8 @@
-"""Makes one operation of a factorisation's algorithms: LAPACK on whole matrices, and the forms that span devices."""
+"""Makes one operation of a factorisation's algorithms: LAPACK on whole matrices, and the forms that span devices.
+
+The mapper takes the fastest that fits, and counts the time to plan it. The tests hold residuals and the loss of
+orthogonality to 12 times LAPACK's, at condition numbers up to 1e15, at deficient rank and with clustered values.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -95,6 +95,8 @@ def isdtype(dtype: DTypeLike, kind: Any) -> bool:
 def finfo(type: Any, /) -> "np.finfo[Any]":
     """Return the precision and the range of a floating-point `type`, which may be given as an array.
 
+    They are NumPy's scalars, where the array API has Python's floats.
+
     Examples
     --------
     >>> dm.finfo(dm.ones(3, dm.complex64)).eps

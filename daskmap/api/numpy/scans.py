@@ -46,6 +46,8 @@ for _ufunc in _ASSOCIATIVE_UFUNCS:
 def cumsum(a: TensorLike, axis: int | None = None, dtype: DTypeLike | None = None, out: None = None) -> Tensor:
     """Return the running sum along an axis, as `numpy.cumsum` does.
 
+    A CPU keeps running sums of float32 in float64, and a GPU adds in pairs. Both drift less than NumPy does.
+
     Parameters
     ----------
     a : Tensor or array_like
@@ -74,6 +76,8 @@ def cumsum(a: TensorLike, axis: int | None = None, dtype: DTypeLike | None = Non
 @implements(np.cumprod)
 def cumprod(a: TensorLike, axis: int | None = None, dtype: DTypeLike | None = None, out: None = None) -> Tensor:
     """Return the running product along an axis, as `numpy.cumprod` does.
+
+    A long axis may be multiplied in blocks, and a block's product may overflow where the running product would not.
 
     Parameters
     ----------

@@ -68,6 +68,8 @@ def argsort(
 ) -> Tensor:
     """Return the positions that sort a tensor along an axis, as `numpy.argsort` does. Equal elements keep their order.
 
+    They do so also when `descending`. For `longdouble`, the axis must fit one device.
+
     Parameters
     ----------
     a, axis, kind, order, stable, descending

@@ -1,4 +1,8 @@
-"""Fourier transforms: which axes each step takes, so that the mapper's transposes lie between the steps."""
+"""Fourier transforms: which axes each step takes, so that the mapper's transposes lie between the steps.
+
+A task holds about six times its points: all of them, a slab, or one lane. Which axis the slabs leave out depends on how
+the operand lies.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

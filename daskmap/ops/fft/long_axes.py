@@ -1,4 +1,10 @@
-"""Transforms along an axis that no device can hold, by transforms of about the square root of its length."""
+"""Transforms along an axis that no device can hold, by transforms of about the square root of its length.
+
+The four-step Cooley-Tukey algorithm folds the axis into a matrix, and a task holds 6 to 13 times its longer side. A
+length without useful factors becomes a convolution, by Bluestein's algorithm: 13 steps, whose tasks hold about 9 √n
+elements. The twiddle factors are computed in double precision, from phases that are reduced exactly. The tests hold the
+relative error on one to three million points to 2e-15 in norm.
+"""
 
 import math
 from collections.abc import Callable

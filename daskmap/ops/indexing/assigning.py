@@ -1,4 +1,8 @@
-"""`x[key] = value` and `ufunc.at`, for any key that NumPy takes. Both return the new tensor."""
+"""`x[key] = value` and `ufunc.at`, for any key that NumPy takes. Both return the new tensor.
+
+Assigning at positions takes a gather and a `where` over all of the tensor, and 8 bytes for each position of the indexed
+axes.
+"""
 
 from collections.abc import Sequence
 from typing import Any

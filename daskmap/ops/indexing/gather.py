@@ -2,6 +2,9 @@
 
 Its Op sums along each addressed axis, to which only the tile with the position adds anything. So the mapper may leave
 the tensor where it is and cut that axis, or cut the positions, or cut an axis that they leave alone.
+
+It prefers the last. If it cuts both the addressed axis and the positions, each part of one meets each part of the
+other. A slice of the result moves on to the other axes and to the positions.
 """
 
 import math

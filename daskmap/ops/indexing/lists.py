@@ -2,6 +2,8 @@
 
 Such positions may leave most of the axis out. The parts that they lie in are then sliced first, since a slice computes
 and reads only what it needs.
+
+If they would take more than `_MAX_SLICES` slices, the shortest gaps between them are read too.
 """
 
 from collections.abc import Sequence

@@ -2,6 +2,8 @@
 
 That count is computed at once, for each block of the mask. The blocks' counts then tell which part of the mask each
 part of the result comes from, so each is read about once, however large it is.
+
+The devices hold a byte for each element of the mask and 8 for each true one, or pass them through scratch storage.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""Independent factorisations as one step, which has an index that counts them, and so gives each a device."""
+"""Independent factorisations as one step, which has an index that counts them, and so gives each a device.
+
+They may differ in kind and shape.
+"""
 
 import itertools
 import math

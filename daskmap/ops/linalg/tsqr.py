@@ -3,6 +3,9 @@
 This is the TSQR of Demmel, Grigori, Hoemmen and Langou. Each level replaces each block by its R. The top square of the
 matrix is left as it is, and leads the short matrix. Householder's signs depend only on those rows and on the inner
 products of the others, so LAPACK gives the short matrix the signs that it would give the tall one.
+
+For vectors, a device also keeps a square for each of its blocks. If the blocks' own factors do not fit, each block is
+read and factored again. For m rows of n columns on p devices, that takes about 10 n √(m n / p) elements on each.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""A function of `numpy.linalg` as one step. A stack is cut between its matrices, and each matrix stays whole."""
+"""A function of `numpy.linalg` as one step. A stack is cut between its matrices, and each matrix stays whole.
+
+The workspace in `_COSTS` is LAPACK's, as measured through NumPy. cuSOLVER's is taken to be no larger, which has not
+been checked on a GPU.
+"""
 
 import math
 from collections.abc import Sequence

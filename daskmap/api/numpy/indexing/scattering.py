@@ -91,7 +91,12 @@ def _largest(numbers: Any) -> int:
 
 @implements(np.ufunc.at)
 def at(ufunc: np.ufunc, a: Tensor, indices: Any, b: TensorLike = None) -> None:
-    """Apply a ufunc to `a[indices]` and `b`, once for each time that an element is indexed."""
+    """Apply a ufunc to `a[indices]` and `b`, once for each time that an element is indexed.
+
+    The values for one element are merged first, those of a float32 sum in float64, and then applied to it. So fractions
+    that are added to integers are cut off once, from the total, where NumPy cuts after each term. The ufunc is
+    `subtract`, or one of `SCATTER_UFUNCS`.
+    """
     name = f"{ufunc.__name__}.at"
     if ufunc.__name__ not in _UFUNCS_WITH_AT:
         raise unsupported(name)
