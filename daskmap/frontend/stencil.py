@@ -57,6 +57,19 @@ class Stencil:
         They are a loop over time, around one to three loops over space, around one assignment from one buffer to
         the other. The arrays and numbers whose values the source does not settle become `coefficients`.
 
+        - The loops may have any names, and those over space any order and direction. Declarations such as
+          `int now = t % 2;` may stand among them. Both buffers are assumed to start with the same border.
+        - The formula may use arithmetic, comparisons, `&& || ! ?:`, casts, `sqrt`, `fabs`, `exp`, `log`, `tanh`,
+          `rint`, `pow`, `fmax` and `fmin`. Constants fold by C's rules, so `1/4` is 0. All else is computed in the
+          grid's dtype, whatever the source declares.
+        - A variable, or a table's element at constant subscripts, is a constant if it has an initialiser and nothing
+          can change or shadow it. Pass a coefficient with the axes that it has in the source; those that a loop indexes
+          must have the grid's extents.
+        - The depth of a fixed border comes from the loops' bounds and the array's declaration. If that gives no extent,
+          or only a literal, `n` is read as the extent in `i < n - 1`, and as the count of inner cells in `i <= n`.
+        - Of the rest of the file, only the declarations that the loops use are parsed. No compiler's predefined macros
+          are set. C++'s `double w{1};` is not seen as a declaration: write `double w = 1;`.
+
         Parameters
         ----------
         source : str or os.PathLike

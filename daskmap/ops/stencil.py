@@ -1,4 +1,10 @@
-"""Many steps of a stencil, as one Op whose last index is time. The mapper cuts that into rounds between exchanges."""
+"""Many steps of a stencil, as one Op whose last index is time. The mapper cuts that into rounds between exchanges.
+
+Before each round, a device gathers a halo deep enough for all its steps, from as many tiles as that takes. Coefficients
+are gathered once. If links are the bottleneck, the mapper minimises the surface between nodes; if messages are, it cuts
+strips, which have fewer neighbours. On a small tile, each thread's buffers can take a MiB or two beyond the plan's
+peak.
+"""
 
 import math
 from collections.abc import Sequence

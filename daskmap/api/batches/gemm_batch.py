@@ -34,6 +34,10 @@ def gemm_batch(
     The batch is cut between products, at equal work. A product is never cut, so give one that dwarfs the others to `@`.
     `daskmap.prepared.GemmBatch` is the eager form.
 
+    Extents of 0 and empty batches are allowed. Operands from the client go straight to their devices, and of a
+    persisted operand only the matrices that another device needs are moved. A list that holds Tensors, or arrays that
+    are neither NumPy's nor CuPy's, is counted on one device by the plan.
+
     Parameters
     ----------
     As, Bs : Ragged, list of matrices, or array of three axes

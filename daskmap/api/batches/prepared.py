@@ -115,6 +115,8 @@ class GemmBatch:
 
         On a GPU, it queues its work on the current stream. It raises before it writes if an argument does not suit.
 
+        A repeated call with the same three Raggeds and no scaling skips its checks.
+
         Parameters
         ----------
         As, Bs : Ragged, list of matrices, or array of three axes

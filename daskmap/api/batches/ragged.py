@@ -34,6 +34,8 @@ class Ragged(Computable, Sequence[Any]):
     `gemm_batch` takes and returns these. `r[i]` and `r[i:j]` are views of `data`, which are lazy if it is. Anything
     elementwise is done on `data`, as in `Ragged(maximum(r.data, 0), r.shapes)`.
 
+    `daskmap.compute`, `daskmap.persist`, `daskmap.wait` and `used_in=` take a Ragged as they take a Tensor.
+
     Parameters
     ----------
     data : Tensor or array_like

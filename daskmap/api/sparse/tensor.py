@@ -44,6 +44,12 @@ class SparseTensor(Tensor):
 
     It takes `ttm`, contractions with dense tensors, transposes, `sum`, `mean`, and elementwise functions that keep
     zeros zero. Anything else raises `TypeError`, unless `todense` is called first.
+
+    The exception is a *compact* semi-sparse Tensor, which is densified as needed; a compact contraction is dense at
+    once. It has at most one sparse axis, and its dense form has at most 2**22 elements plus 16 for each element of its
+    stored values and of its largest factor.
+
+    `t / dense` multiplies by the reciprocal, so its last bit can differ from NumPy's, and a denormal divisor overflows.
     """
 
     def __init__(self, sparse: Sparse) -> None:

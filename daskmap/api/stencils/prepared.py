@@ -22,6 +22,10 @@ _LAZY_HINT = "; or use daskmap.stencil"
 class StencilSweep:
     """The eager form of `daskmap.stencil`, compiled once for the shape, dtype and device of a NumPy or CuPy grid.
 
+    C table elements at constant subscripts, such as `w[2]`, are compiled in as numbers are. What `tune` finds also
+    serves lazy programs with that stencil at about that size. On a CPU, a sweep of several passes keeps one spare grid
+    between its calls.
+
     Parameters
     ----------
     update : callable or Stencil

@@ -22,6 +22,13 @@ def stencil(
     Results can differ from NumPy's in the last bits, since sums are reordered and fused with products.
     `daskmap.prepared.StencilSweep` is the eager form.
 
+    Division by a constant becomes multiplication, but parentheses around a later term of a sum, as in `a + (b + c)`,
+    are respected. Denormals are not flushed to zero, and are very slow on some CPUs. A comparison counts as 0 or 1, and
+    comparisons combine with `&`, `|` and `~`. A slice of cells can be reduced, as in `u[-1:2, -1:2].max()`.
+
+    Coefficients are converted to the grid's dtype. Beyond the edge they wrap around if the boundary is "periodic", and
+    are mirrored if it is "constant" or "reflect".
+
     Parameters
     ----------
     update : callable or Stencil

@@ -1,4 +1,9 @@
-"""Reads a sparse tensor from a .tns, .ttx or .mtx file."""
+"""Reads a sparse tensor from a .tns, .ttx or .mtx file.
+
+Values are float64, unless a Matrix Market banner says integer or complex. Its symmetries are expanded. Coordinates in
+Matrix Market and `sptensor` files count from 1. In other files each axis's base is guessed, with a warning if they
+differ.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import Any

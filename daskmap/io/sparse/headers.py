@@ -1,6 +1,9 @@
 """Reads the header of a sparse tensor's file.
 
 A .tns file has none, as in FROSTT, or else ParTI's or pyttb's. A .mtx or .ttx file has Matrix Market's.
+
+ParTI's is a line with the number of axes, and optionally of entries, and then a line of extents. pyttb's starts with
+`sptensor`.
 """
 
 import itertools

@@ -1,4 +1,8 @@
-"""Sparse inputs: other libraries' arrays, whose values are read afresh at each run, and files."""
+"""Sparse inputs: other libraries' arrays, whose values are read afresh at each run, and files.
+
+Coordinates are sorted once for each order of axes, and kept as long as the array lives. The array is checksummed when
+an expression is built and when it is run, and sorted again if it has changed. A `SparseArray` is copied.
+"""
 
 import weakref
 from collections.abc import Hashable

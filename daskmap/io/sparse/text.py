@@ -1,4 +1,8 @@
-"""The lines of a sparse tensor's file: a few of a header, then a table that Arrow or NumPy parses."""
+"""The lines of a sparse tensor's file: a few of a header, then a table that Arrow or NumPy parses.
+
+Comments start with # or %. Tabs, blank lines, Windows line ends and a byte-order mark change nothing. A malformed line
+raises `FormatError`, with the file, the line and the cause.
+"""
 
 import contextlib
 import gzip

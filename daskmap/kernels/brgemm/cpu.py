@@ -1,4 +1,7 @@
-"""Generates batch-reduce GEMM as LLVM IR. A block of the result stays in registers through the whole batch."""
+"""Generates batch-reduce GEMM as LLVM IR. A block of the result stays in registers through the whole batch.
+
+It avoids the CPU's bfloat16 instructions, which flush denormals. So bfloat16 and VNNI order save memory and not time.
+"""
 
 import itertools
 from collections.abc import Sequence

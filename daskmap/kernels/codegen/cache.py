@@ -1,6 +1,9 @@
 """Keeps compiled kernels on disk. An entry is a checksum and the code, under a hash of all that the code depends on.
 
 The cache of plans keeps its entries in the same kind of file.
+
+A kernel's entry is a few KiB, and its key has the source, the compiler's version and the processor. A damaged entry is
+compiled again, and a directory that cannot be written only costs time.
 """
 
 import contextlib

@@ -1,6 +1,11 @@
 """Multiplies many small matrices of unequal sizes, after Li, Liang, Yan, Jia and Li (PPoPP 2019).
 
 `reference.py` has the contract. Callers check the arguments.
+
+Each result is cut into *tiles*, which here are a kernel's units of work, and the tiles are put into groups. One
+generated kernel walks the tables of products, tiles and groups. For a GPU, `tiling.py` and `batching.py` make the
+tables, `selection.py` picks their policy, and `persistent.py` is the kernel. For a CPU, `cpu.py` and `microkernels.py`
+do the same, on as many threads as BLAS is allowed.
 """
 
 from collections.abc import Callable

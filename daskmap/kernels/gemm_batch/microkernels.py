@@ -3,6 +3,8 @@
 Threads claim groups of tiles from a shared counter. A tile is cut into panels of B a few vectors wide, and each
 panel's result into blocks that fit the registers; a jump table leads to the microkernel for each size of block.
 A complex matrix is taken as a real one of twice the width.
+
+Operands are read in place, without packing. A transposed B is transposed back in registers, a panel at a time.
 """
 
 from collections.abc import Sequence

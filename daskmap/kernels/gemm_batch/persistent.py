@@ -2,6 +2,8 @@
 
 Each block works through its group of tiles. Panels of A and B pass through two buffers in shared memory, so that
 the next pair is on its way from global memory while this one is multiplied, with one barrier a step.
+
+From Ampere on, those copies are asynchronous. The kernel uses no tensor cores.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""Picks how a batch is tiled and grouped, by a model that `benchmarks/train_selector.py` fits to timings."""
+"""Picks how a batch is tiled and grouped, by a model that `benchmarks/train_selector.py` fits to timings.
+
+`make gpu-check` times the policies on random batches, and rewrites `selector.json`. As shipped, the model has not been
+fitted, and always picks "singly".
+"""
 
 from dataclasses import dataclass
 from functools import cache

@@ -1,4 +1,7 @@
-"""Chooses a shape of tile for each product, with the whole launch in view: the tiling engine of Li et al."""
+"""Chooses a shape of tile for each product, with the whole launch in view: the tiling engine of Li et al.
+
+Unlike in the paper, a tile may be larger than its matrix.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,14 @@
-"""Sparse tensor times dense factors, after Ahmad, Cecka, Garland and Hall (TACO 2024). `tile.py` has the contract."""
+"""Sparse tensor times dense factors, after Ahmad, Cecka, Garland and Hall (TACO 2024). `tile.py` has the contract.
+
+All three kernels keep only the fibres that are not empty, and `choice.py` picks among them.
+
+- Hierarchical: walks the fibres of the sorted tensor, with the other axes as one nested row index, and writes each row
+  once. On a GPU, a team of threads takes each fibre.
+- Coordinate: walks the nonzeros without branching; each carries the number of its fibre.
+- Unfolded: a CSR matrix for SciPy or cuSPARSE. It also takes the other dtypes, and small products in a lazy program.
+
+The first two are generated for float32 and float64. On a CPU they use as many threads as BLAS is allowed.
+"""
 
 import itertools
 import math

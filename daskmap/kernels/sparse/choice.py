@@ -1,4 +1,8 @@
-"""Picks a sparse kernel, by a decision tree that `benchmarks/train_ttm.py` fits to timings."""
+"""Picks a sparse kernel, by a decision tree that `benchmarks/train_ttm.py` fits to timings.
+
+That script uses scikit-learn, and writes the tree into the package as JSON. Only a tree for CPUs ships; until `make
+gpu-check` has trained one for GPUs, `choose_method` follows a fixed rule there.
+"""
 
 from dataclasses import dataclass
 from enum import StrEnum

@@ -1,4 +1,10 @@
-"""Many steps of a stencil on one grid, in passes that each take several: temporal blocking."""
+"""Many steps of a stencil on one grid, in passes that each take several: temporal blocking.
+
+The *degree* is the number of steps in one pass. For a GPU, `streaming.py` is AN5D's kernel, `pipeline.py` plans one of
+its steps, and `model.py` picks its configuration. For a CPU, `skewing.py` cuts the grid into blocks for as many threads
+as BLAS is allowed, `sizing.py` fits them to the caches, and `rows.py` updates several rows at once, to share their
+loads.
+"""
 
 from collections.abc import Sequence
 from typing import Any

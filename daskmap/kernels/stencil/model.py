@@ -1,4 +1,8 @@
-"""AN5D's performance model: which configurations of the GPU's kernel fit, and how fast each should be."""
+"""AN5D's performance model: which configurations of the GPU's kernel fit, and how fast each should be.
+
+A stencil that reflects on its first axis runs at degree 1, unless it is symmetric along that axis. If it is, the last
+bits of its result may depend on the degree.
+"""
 
 import math
 from collections.abc import Iterator

@@ -1,4 +1,9 @@
-"""A stencil as a CUDA program of its own: the kernel, a host function that sweeps a grid, and a `main` to time it."""
+"""A stencil as a CUDA program of its own: the kernel, a host function that sweeps a grid, and a `main` to time it.
+
+The host function, `stencil()`, takes grids of any size. The kernel may spill registers at a forced degree that the
+model would reject, or at a very large radius. For sample input, `python benchmarks/stencils_in_c.py j2d5pt` prints one
+of the 21 stencils of AN5D's paper as C.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from string import Template

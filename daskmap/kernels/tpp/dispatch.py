@@ -23,6 +23,9 @@ def dispatch(function: Callable[..., Any], /, *arguments: Any, out: Any = None, 
     The function is called once, on stand-ins for its arguments. Code is compiled at the kernel's first call on a
     kind of device.
 
+    A `float` argument does not widen an array's dtype. If all operands are `ml_dtypes.bfloat16`, so is the result,
+    unless `convert`, `join` or `dequantize` widens it. A tile has at most 2**40 elements.
+
     Parameters
     ----------
     function : callable

@@ -2,6 +2,13 @@
 
 Elementwise primitives and reductions along rows fuse freely, and so does a GEMM with the elementwise ones after it.
 A move, or a reduction across rows (a fold), is a stage of its own, and only there does a temporary tile come in.
+
+The row and column numbers that `dropout` hashes, in place of storing a mask, count as a move. Each temporary is freed
+after its last use.
+
+A fused stage passes over each row once for each level of nested reductions, with subexpressions ordered by the
+registers that they need. A costly value that a later pass needs is kept on the stack if the row has at most 4,096
+elements.
 """
 
 from collections.abc import Callable, Mapping, Sequence

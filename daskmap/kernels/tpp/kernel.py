@@ -102,6 +102,9 @@ class Kernel:
     def __call__(self, *arguments: Any, out: Any = None) -> Any:
         """Compute the results. Every argument is checked before anything is written.
 
+        On a GPU it runs on the current stream. Indices are checked on the host, so a call that has indices waits until
+        the GPU has produced them.
+
         Parameters
         ----------
         *arguments : array, batch, float or int

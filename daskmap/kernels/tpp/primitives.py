@@ -510,6 +510,8 @@ def gelu(x: Expr) -> Expr:
 
     It is x Φ(x) itself, where Φ is the normal distribution function, and not the approximation with tanh.
 
+    At -inf it gives its limit, 0.
+
     Parameters
     ----------
     x : tile

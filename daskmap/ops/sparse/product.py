@@ -1,4 +1,8 @@
-"""The one Op on sparse tensors: for each group of entries, the sum of products of rows that the entries pick."""
+"""The one Op on sparse tensors: for each group of entries, the sum of products of rows that the entries pick.
+
+Each device needs all rows of a factor, for its part of the columns, and these are sent to each node only once. A plan
+lists the index arrays of the pattern as the inputs `ends`, `rows` and `coords`.
+"""
 
 import math
 from collections.abc import Callable, Sequence
