@@ -49,7 +49,8 @@ def compute(*tensors: TensorLike, like: Any = None, **options: Unpack[Options]) 
     precision : {"full", "tf32"}, default "full"
         "tf32" lets GPUs round the operands of float32 products.
     progress : bool, optional
-        Whether to show a progress bar. By default it appears after 2 s, on a terminal or in a notebook.
+        Whether to show a progress bar. By default it appears after 2 s, on a terminal or in a notebook. Unless this
+        is False, so does a line that says what a long search for the plan is doing.
 
     Returns
     -------

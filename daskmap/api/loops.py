@@ -33,7 +33,14 @@ def fori_loop(lower: int | Tensor, upper: int | Tensor, body: Callable[[Tensor, 
     """Return, lazily, the state after `state = body(i, state)` for each `i` in `range(lower, upper)`.
 
     The body is called on Tensors without values: once, unless the state loses symmetry in it. It is mapped once, and
-    the devices repeat it.
+    the devices repeat it. It may close over sparse Tensors, and assign into its state. `t[i]` takes negative indices,
+    and raises `IndexError` during the run if it is out of range. A plan prices it as if it read all of `t`.
+
+    Int bounds that give another number of trips need a new plan; a Tensor as a bound does not. With such a bound, the
+    plan guesses 100 trips, and a progress bar shows half of the loop done after that many.
+
+    Work that does not depend on the state is done once, even if there is no trip, and its results stay in memory. One
+    that does not fit is made again at each trip, by a chain. State that no result or test depends on is left out.
 
     Parameters
     ----------
@@ -85,7 +92,8 @@ def _trace_fori(lower: int | Tensor, upper: int | Tensor, body: Callable[[Tensor
 def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:
     """Return, lazily, the state after `while cond(state): state = body(state)`.
 
-    The body is called and mapped as for `fori_loop`. The devices repeat it, and make the test.
+    The body is called and mapped as for `fori_loop`, and the devices repeat it. One of them makes the test and tells
+    the others; a plan does not count that byte among those moved.
 
     Parameters
     ----------

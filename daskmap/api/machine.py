@@ -86,6 +86,7 @@ class Machine:
         """Describe a running cluster, with each of its workers as a device.
 
         The speeds are those of the file that `daskmap.calibration` names in Dask's configuration, or else nominal ones.
+        Those of CPU workers are in `daskmap.topology.cpu_rates`, and the links of GPU workers depend on the transport.
 
         Parameters
         ----------

@@ -103,6 +103,11 @@ class Plan:
     It prints as a table of the steps, with the parts into which each index is cut across nodes and across the devices
     of a node. In a notebook it also draws the tiles, the traffic and the memory.
 
+    A step has the index letters of the einsums around it, and an input shows its `name`, which `persist` keeps. A `*`
+    after an input means that the step reuses the copies that an earlier step gathered. "proved optimal by Z3" means
+    that the bounds alone had left a gap. A note names Z3 if that chose the order or what streams, even if a later
+    search, which the title names, then found faster mappings.
+
     Examples
     --------
     >>> a, b = dm.symbol((4096, 4096), name="A"), dm.symbol((4096, 4096), name="B")
@@ -151,7 +156,7 @@ class Plan:
 
     @property
     def peak_bytes(self) -> int:
-        """An upper bound on the bytes of tiles and buffers that the fullest device holds, at its fullest step."""
+        """An upper bound on the bytes of tiles and buffers that the fullest device holds, resident inputs included."""
         return self._summary.schedule.peak_bytes
 
     @property
@@ -164,7 +169,8 @@ class Plan:
         """The arithmetic operations that the kernels will do, after symmetry and with any recomputation.
 
         A multiply-add counts as 2, or as 8 if it is complex, and any other function of an element as 1. It is None for
-        a plan that release 0.2.0 saved, if that is read back without its tensors.
+        a plan that release 0.2.0 saved, if that is read back without its tensors. A loop with a test counts its guessed
+        trips, a stencil's halos are left out, and factorisations are estimates.
 
         Examples
         --------
@@ -176,14 +182,19 @@ class Plan:
 
     @property
     def optimal(self) -> bool:
-        """Whether it is proven that no other candidate mapping of these steps is predicted to be faster."""
+        """Whether it is proven that no other candidate mapping of these steps is predicted to be faster.
+
+        The proof is to one part in a million. It does not cover other orders of contractions or steps, other chains,
+        other tensors in storage, or what other mappings would gain by overlap.
+        """
         return self.gap == 0
 
     @property
     def gap(self) -> float:
         """How far from optimal it may be, before overlap.
 
-        Without overlap, no candidate mapping is predicted to take less than `seconds / (1 + gap)`.
+        Without overlap, no candidate mapping is predicted to take less than `seconds / (1 + gap)`. If steps follow
+        tiles, a heuristic shares out their boxes, and the gap is to a run in which nothing moves.
         """
         return self._summary.schedule.gap
 
@@ -281,6 +292,10 @@ class Plan:
     @classmethod
     def from_json(cls, text: str | bytes, *tensors: TensorLike, client: Any = None) -> "Plan":
         """Read a plan that `to_json` wrote.
+
+        A step that overlapped does so again, unless the present layouts leave it no room. One that followed tiles keeps
+        its boxes and their devices. Slices stay where the plan had them, so a plan that read only a box of an input
+        cannot take a persisted input there. In a long sum, the same scalars and indices must vary.
 
         Parameters
         ----------

@@ -157,7 +157,9 @@ class Tensor(Methods, Operators):
     parent would not change. `t += 1` rebinds only the name.
 
     A NumPy function that daskmap lacks raises `TypeError`. These compute unasked: a conversion such as `float(t)`,
-    `bool(t)`, `t.item()`, `x in t` or `np.asarray(t)`; `array += t`; and a result whose shape depends on the data.
+    `bool(t)`, `round(t)`, `t.item()`, `f"{t:.3f}"`, `x in t`, a slice's bound, `np.from_dlpack(t)` or `np.asarray(t)`,
+    which `np.sum([t, u])` and `array.dot(t)` call too; `array += t`; a result whose shape depends on the data; and
+    `svd` and `eigh` of a symmetric Tensor. Nothing else does.
 
     A sparse Tensor also has `sparse_axes`, `data` and `nnz`, and computes to a `SparseArray`.
 

@@ -1,6 +1,8 @@
 """Keeps the decisions of plans on disk, so that another process need not search again.
 
 An entry is a checksum and JSON, in a file that is named by a hash of all that the plan depends on.
+
+Reading one does not import Z3. Refusals are not kept. Writes are atomic, so processes can share the directory.
 """
 
 import contextlib

@@ -1,4 +1,8 @@
-"""Compiles a program whose results come back as its inputs, so that every later run can use the same Executable."""
+"""Compiles a program whose results come back as its inputs, so that every later run can use the same Executable.
+
+In `t = f(t)`, the calls from the third on run one plan. A state whose tensors swap places or are views may take a call
+or two longer, and `f(t) = t.T` alternates between its two traces.
+"""
 
 import contextlib
 from collections.abc import Callable, Hashable, Mapping

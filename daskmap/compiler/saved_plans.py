@@ -1,4 +1,4 @@
-"""Saves a plan as JSON, and applies a saved plan to tensors. docs/plans.md describes the format."""
+"""Saves a plan as JSON, and applies a saved plan to tensors. docs/formats.md describes the format."""
 
 import contextlib
 import itertools

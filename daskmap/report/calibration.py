@@ -1,4 +1,4 @@
-"""Writes and reads calibrations as JSON, which docs/clusters.md describes, and shows them as text."""
+"""Writes and reads calibrations as JSON, which docs/formats.md describes, and shows them as text."""
 
 import json
 import os

@@ -1,4 +1,7 @@
-"""Merges each elementwise step into the elementwise step or the reduction that alone reads its result."""
+"""Merges each elementwise step into the elementwise step or the reduction that alone reads its result.
+
+So a fused step ends at a tensor that is a result of the program, is read by another step, or is broadcast.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence

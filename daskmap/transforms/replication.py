@@ -1,4 +1,8 @@
-"""Has several devices each do all of a loop's small steps, which is faster than sending their results around."""
+"""Has several devices each do all of a loop's small steps, which is faster than sending their results around.
+
+A step is small if its tensors take less time to send than one message. Even with `spread=True`, such steps may take one
+device if others are cut.
+"""
 
 from collections.abc import Collection
 from dataclasses import replace

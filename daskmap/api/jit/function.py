@@ -109,7 +109,18 @@ def jit(
 
     The function is traced, on Tensors without values, once for each set of shapes, dtypes and static arguments. A later
     call only sends its arrays and numbers, and returns at once with persisted Tensors. A persisted argument that comes
-    a second time is placed where the program reads it, as `persist(used_in=...)` would.
+    a second time is placed where the program reads it, as `persist(used_in=...)` would. That copy goes
+    when you drop the Tensor, or if the program does not fit beside it.
+
+    Another nesting of the arguments, another type of Python number or another order of axes, as in `f(a.T)`, is another
+    trace. Python numbers promote weakly, as in NumPy. None may stand anywhere, and an argument left at its default is a
+    constant. A sparse or `Ragged` result stays one. A traced Tensor that is left in an outer variable cannot be used.
+
+    A closed-over array of up to 1 MiB is copied when it is traced. A larger one is read at the first call, and again
+    only if the cluster changes. One of over 16 KiB stays on the workers.
+
+    The function keeps its 64 latest traces, and several threads may call it. Within another traced function it becomes
+    part of that program, and its own options have no effect.
 
     Parameters
     ----------

@@ -2,6 +2,8 @@
 
 `for i, j in pairs: total += f(a[i], b[j], c)` leaves a sum whose terms are *alike*: they differ only in their integer
 indices, their scalars and their NumPy operands. Those go into tables with an entry for each trip.
+
+Terms stay as written inside a `fori_loop`, if the loop does not fit, or if `columns` finds that it would be wasteful.
 """
 
 import itertools

@@ -3,6 +3,11 @@
 It rewrites the expression graph, in two passes. The first goes from the results to the inputs. It gathers the boxes
 that are wanted of each value, chooses the *parts* of the value to compute, and asks the operands for what those read.
 The second goes the other way, and builds each part from slices of its operands' parts.
+
+Near slices of one value, as in `y[1:] - y[:-1]`, are cut from their bounding box. A program that does not fit once its
+slices have moved is planned as it was written. A persisted tensor, a symbol and a dask.array that is an argument of
+`jit` are sliced by a step. Other inputs are cropped, and a plan counts a crop as if the file's chunks ended at its
+edges, although a run decodes them whole.
 """
 
 from collections.abc import Container, Sequence
