@@ -2,6 +2,17 @@
 
 Each stage has a time limit, and adds its output to the report as it ends. One that fails stops nothing. This file
 needs only the standard library, so it also runs from a bare checkout on a host that is offline.
+
+The limits add up to under 8 minutes; how long the stages really take has not been measured. The fitted models are
+written into the package, to be committed, and copied next to the report.
+
+  make gpu-check STAGES="demo tests"    # CUDA=12 is for older drivers
+  make gpu-check WHEELS=wheels          # offline
+  PYTHONPATH=tests/standins .venv/bin/python benchmarks/gpu_check.py --small    # a rehearsal, with no GPU
+
+With WHEELS, the host's python3 needs CuPy, pytest, pytest-xdist, pytest-timeout, Hypothesis, mpmath and scikit-learn.
+The folder must hold wheels for array-api-strict, array-api-compat, and any of daskmap's dependencies that the host
+lacks. They are installed into .venv-wheels. `STAGES` in this file says what each stage runs.
 """
 
 import argparse

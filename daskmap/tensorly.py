@@ -2,6 +2,8 @@
 
 TensorLy's loops branch on their factors and write into them. So whatever reduces a Tensor to something small is
 computed at once, as one program, and the factors are NumPy's. What is as large as the tensor stays lazy.
+
+Without this backend, `parafac(cube, 4, init="random", tol=0)` stays lazy throughout, and builds a single program.
 """
 
 from collections.abc import Callable

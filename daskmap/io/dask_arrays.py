@@ -1,4 +1,8 @@
-"""A dask.array as a source. Unless it is persisted, each box is computed by the task that needs it."""
+"""A dask.array as a source. Unless it is persisted, each box is computed by the task that needs it.
+
+Work that a few chunks share is repeated, so a task must give the same values each time. Work that many share is left to
+Dask. The plan allows for three times the largest chunk in the graph.
+"""
 
 import itertools
 import math

@@ -1,4 +1,10 @@
-"""An HDF5 dataset as a source."""
+"""An HDF5 dataset as a source.
+
+The client may have the file open for writing, with any `libver` and in SWMR mode, and it is flushed before each run.
+The file may also be closed after `asarray`, and its file system needs no locks. A virtual dataset goes through the
+client, and so cannot stream, while the client has open for writing one of its source files, or its own file with
+`libver="latest"`.
+"""
 
 import contextlib
 import math

@@ -1,4 +1,7 @@
-"""A .npy file as a source."""
+"""A .npy file as a source.
+
+It may be in C or Fortran order, and in either byte order.
+"""
 
 import contextlib
 from collections.abc import Iterator

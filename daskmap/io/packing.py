@@ -1,6 +1,10 @@
 """Decodes values that are packed or masked by the CF conventions, with the values and the dtypes that xarray gives.
 
 Decoding is a few elementwise steps on the stored values, so it fuses with whatever reads them.
+
+It applies `scale_factor`, `add_offset`, `_FillValue`, `missing_value` and `_Unsigned`. Times stay numbers. In a Zarr 2
+array that xarray has written, the array's own `fill_value` counts as `_FillValue`. A fill value of NaN alone is no
+reason to warn of packed values.
 """
 
 import base64

@@ -1,4 +1,7 @@
-"""Sources over the arrays of this process."""
+"""Sources over the arrays of this process.
+
+A store that only the client can read, such as one in its memory, is read here and sent to the workers.
+"""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace

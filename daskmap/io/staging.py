@@ -1,4 +1,7 @@
-"""Builds a tile on the GPU from blocks, so that the host never holds all of it."""
+"""Builds a tile on the GPU from blocks, so that the host never holds all of it.
+
+Files and functions are read so. `random`, `zeros` and `full` are made on the GPU itself.
+"""
 
 from collections.abc import Iterable
 

@@ -4,6 +4,8 @@
 That manager would make a dask.array whose blocks are lazy Tensors. Its `compute()` gives no values, and its `to_zarr`
 starts runs from within Zarr's event loop, after the metadata is written: a failure there leaves a store of NaN. Neither
 xarray nor dask.array lets an array choose, so this patches the manager, once daskmap's own is in use.
+
+The Dataset's other variables, such as dates, still become dask.arrays. If it has any, name daskmap in the call.
 """
 
 import functools

@@ -1,4 +1,9 @@
-"""Applies functions of NumPy arrays to Tensors, for `xarray.apply_ufunc(..., dask="parallelized")`."""
+"""Applies functions of NumPy arrays to Tensors, for `xarray.apply_ufunc(..., dask="parallelized")`.
+
+It takes `vectorize`, `output_dtypes`, and `output_sizes` or `meta` in `dask_gufunc_kwargs`. Without a dtype, the
+function is first called on a small array of ones. Its results must be numbers, and several results cannot stream. On a
+GPU, the boxes are copied to the host and back.
+"""
 
 import re
 from collections.abc import Callable, Mapping, Sequence

@@ -2,6 +2,8 @@
 
 Each patch wraps one of xarray's functions, and passes any other array on to it. If a later xarray lacks the function,
 there is no patch, and the operation raises or warns as any that is not lazy does.
+
+They serve `ffill`, `bfill`, `polyfit` and pointwise indexing, and keep Tensors from flox.
 """
 
 import functools

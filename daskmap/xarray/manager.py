@@ -1,4 +1,8 @@
-"""What xarray calls. Each method passes on to daskmap's own functions."""
+"""What xarray calls. Each method passes on to daskmap's own functions.
+
+A Tensor reports one chunk along each axis, unless `chunk()` has just set others. xarray's `interp` keeps float32 on
+Tensors as on dask.arrays, where NumPy's arrays give float64.
+"""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence

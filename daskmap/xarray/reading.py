@@ -3,6 +3,9 @@
 Such an array is a stack of wrappers: caches, indexers and decoders, around the array of a backend. Each wrapper that is
 known here becomes lazy steps, so that the workers read the stored values, and decode them as part of the next step.
 Whatever is not known is left to xarray's own code, on the workers.
+
+Zarr goes through daskmap's own reader. A netCDF file in memory, or behind a file object, is read by the client.
+Variables of strings, dates and objects are not Tensors: xarray reads them on the client when they are needed.
 """
 
 import os

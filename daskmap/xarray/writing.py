@@ -1,4 +1,13 @@
-"""Writes the Tensors of a Dataset into the arrays that xarray has made for them, as one program."""
+"""Writes the Tensors of a Dataset into the arrays that xarray has made for them, as one program.
+
+A new variable's chunks come from its `encoding`; or else from a `chunk()` just before the write, unless it is packed;
+or else from the plan, which comes too late under `compute=False`. A region may cut through chunks, since each chunk
+still has one writer, but xarray allows that only with `mode="a"` or `safe_chunks=False`.
+
+A netCDF file has one writer, so its values pass through scratch arrays beside it. So do those of Zarr variables that
+the write also reads. A destination with no directory needs `daskmap.scratch`, or results that fit the client. A Tensor
+that is wrapped by hand goes to Zarr in the chunks of its `encoding` or else Zarr's, and to netCDF in a run of its own.
+"""
 
 import contextlib
 import uuid

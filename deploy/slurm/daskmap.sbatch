@@ -11,6 +11,9 @@
 # `distributed.Client()` connects to it. docs/deployment.md has the settings.
 #
 #   sbatch --nodes=4 --gpus-per-node=8 daskmap.sbatch python program.py
+#
+# It waits for all workers and prints `daskmap doctor` first. The job ends with the command's exit status.
+# The command may be `daskmap calibrate`. Set DASK_DASKMAP__CALIBRATION=machine.json for later jobs to use its speeds.
 
 set -euo pipefail
 fail() { echo "daskmap.sbatch: $*" >&2; exit 2; }

@@ -1,4 +1,9 @@
-"""From a login node, asks SLURM for whole nodes, starts a worker for each GPU, and multiplies two matrices."""
+"""From a login node, asks SLURM for whole nodes, starts a worker for each GPU, and multiplies two matrices.
+
+The scheduler runs on this host. For example:
+
+    python with_jobqueue.py --nodes 2 --gpus 4 --cores 32 --memory 256GiB --interface ib0
+"""
 
 import argparse
 

@@ -1,4 +1,8 @@
-"""Zarr arrays at a URL, which are read and written with many requests in flight."""
+"""Zarr arrays at a URL, which are read and written with many requests in flight.
+
+The client reads the metadata once for each run. A worker reads it only after it finds a chunk missing, to check that
+the array still exists.
+"""
 
 import json
 from collections.abc import Hashable, Iterator

@@ -3,6 +3,9 @@
 A new store is written in place, and gets its metadata last. One that replaces another is staged under a hidden
 prefix within it, and copied on the server once it is whole. Meanwhile a marker object says that the chunks there
 are daskmap's, so that a later write may delete them if this process is killed.
+
+Before any work, the client checks that the bucket exists, and that it may list, write and delete there. Before it
+writes the metadata, it checks that all chunks are there.
 """
 
 import contextlib

@@ -1,4 +1,8 @@
-"""A Zarr array on a file system as a source, and what all Zarr sources share."""
+"""A Zarr array on a file system as a source, and what all Zarr sources share.
+
+Its chunk grid may be rectilinear, if Zarr's `array.rectilinear_chunks` is set on the client. daskmap writes every
+chunk, so one that is missing from scratch, a checkpoint or the store in a `Run`'s results raises `FormatError`.
+"""
 
 import contextlib
 import os

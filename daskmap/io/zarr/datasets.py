@@ -1,4 +1,10 @@
-"""Keeps a dataset readable when one of its arrays is added or replaced."""
+"""Keeps a dataset readable when one of its arrays is added or replaced.
+
+A replaced array passes on its dimension names, and the attributes that do not describe its old values. In a Zarr 2
+group the array is Zarr 2, which has no shards. A write is refused before any work if another member has another extent
+along one of its dimensions. So is one without dimension names where the others have them, but a Zarr 3 group that is
+not consolidated only gives a warning. A checkpoint is refused in a Zarr 2 group, or in a consolidated one.
+"""
 
 import contextlib
 import json

@@ -1,4 +1,8 @@
-"""What a user asks of a Zarr array that is to be written."""
+"""What a user asks of a Zarr array that is to be written.
+
+For chunks and shards, one integer stands for all axes, and -1 for the whole of an axis. Each file has one writer, and a
+device must have room for four shards. The compression is Zarr's default.
+"""
 
 import math
 import operator

@@ -1,4 +1,8 @@
-"""Tells the user of lost workers, and stops a run that keeps losing them."""
+"""Tells the user of lost workers, and stops a run that keeps losing them.
+
+A task that has ended is not blamed for a later death. Dask itself runs what the chunks of a lazy dask.array share, and
+may try that on one more worker than is allowed here. A `Run`'s measured bytes are those of its last attempt.
+"""
 
 import math
 import warnings

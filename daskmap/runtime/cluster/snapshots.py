@@ -1,4 +1,10 @@
-"""What a persisted tensor remembers of its inputs, so that recovery reads the same data or none."""
+"""What a persisted tensor remembers of its inputs, so that recovery reads the same data or none.
+
+A small array is copied, and a large one is a reference and a hash. A function is pickled with the variables that it
+refers to. A file or a store on disk is its path, sizes and timestamps, and a checkpoint at a URL has its ETags too. Any
+other store at a URL cannot be recognised again. A persisted dask.array is its futures, for as long as the user keeps
+the array or its Tensor.
+"""
 
 import weakref
 from collections.abc import Callable, Hashable, Mapping

@@ -18,10 +18,14 @@ scheduler:
     requests: {cpu: "1", memory: 2Gi}
 
 worker:
+  # You can raise it on a running cluster. For any other change, uninstall and install again: the operator ignores most
+  # changes, and can retire workers only if they use plain TCP and each Pod has one.
+  # Pods on one machine count as one node, since they take DASKMAP_NODE from spec.nodeName.
   replicas: 2
   # Of each Pod, which runs a worker for each. Tiles take NVLink only inside a Pod, so give it a whole node's.
   # With 0, each Pod runs one CPU worker.
   gpus: 1
+  # Of each Pod. Plans stay within this host memory too.
   cpus: 4
   memory: 32Gi
   # The size with which RMM's pool starts, as a share of the GPU or in bytes. By default it is 0.9, and plans use 0.8.

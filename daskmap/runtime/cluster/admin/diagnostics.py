@@ -1,4 +1,7 @@
-"""Gathers what `daskmap doctor` reports, also from a cluster that could not run a program."""
+"""Gathers what `daskmap doctor` reports, also from a cluster that could not run a program.
+
+It opens connections between workers, inside each node and from node to node, and asks UCX which transports they use.
+"""
 
 import asyncio
 import os

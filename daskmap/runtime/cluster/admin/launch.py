@@ -150,7 +150,9 @@ def _with_pool(settings: dict[str, Any], sharers: int) -> tuple[dict[str, Any], 
 def ucx_settings(links: hardware.Links, shares_gpus: bool, is_on_loopback: bool) -> dict[str, bool]:
     """Return Dask-CUDA's switches for the transports that these links allow.
 
-    Its switch for NVLink turns on CUDA IPC, which also serves PCIe peers and workers that share a GPU.
+    Its switch for NVLink turns on CUDA IPC, which also serves PCIe peers and workers that share a GPU. InfiniBand
+    needs an active InfiniBand or RoCE port whose device the process may open, and a UCX that is built for it. RDMACM
+    also needs the `rdma_cm` device, a UCX with `rdmacm`, and an `interface=` or `host=`. Options override all these.
     """
     return {
         "enable_tcp_over_ucx": True,

@@ -1,4 +1,8 @@
-"""How much of a worker's memory a plan may take by default, and what is set aside for other uses."""
+"""How much of a worker's memory a plan may take by default, and what is set aside for other uses.
+
+Libraries that a worker has only just imported are not counted. dask.array imports CuPy and pydata sparse if they are
+installed, which takes up to 200 MB.
+"""
 
 from daskmap.kernels.codegen.cpu import LLVM_BYTES
 from daskmap.kernels.transfer import PINNED_BYTES

@@ -1,4 +1,7 @@
-"""A cluster's workers as devices, grouped into nodes."""
+"""A cluster's workers as devices, grouped into nodes.
+
+A worker's BLAS threads are the larger of Dask's `nthreads` and BLAS's own setting, up to its share of the host's cores.
+"""
 
 import itertools
 import logging
