@@ -1,7 +1,7 @@
 """The CCSD(T) energy of benzene, from plain equations. Only the inputs know of symmetry. It needs PySCF.
 
 The closed-shell CCSD equations are those of Hirata, Podeszwa, Tobita and Bartlett, J. Chem. Phys. 120, 2581 (2004), for
-canonical orbitals, and the triples are those of Lee, Rendell and Taylor, J. Phys. Chem. 94, 5463 (1990).
+canonical orbitals, and the triples are the closed-shell form of the (T) of Raghavachari et al. (1989).
 """
 
 import argparse

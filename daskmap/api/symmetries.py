@@ -36,6 +36,17 @@ class Symmetry:
     permutations : sequence of (axes, sign), optional
         Each says that `x.transpose(axes) == sign * x`. Those that follow from others may be left out.
 
+    Notes
+    -----
+    Declared data may be off by up to half its digits, beside its largest element. It is never averaged: the stored
+    elements are your own. A Tensor that already has the symmetry is returned as it is.
+
+    `from_function` is asked for boxes that have one charge along each axis. If charges are so interleaved that this
+    would take over 100,000 boxes of under 256 elements each, it is asked for the whole tensor instead.
+
+    `max`, `min`, `any`, `all` and `norm` of a whole tensor read only what is stored, and `zeros_like` keeps the
+    symmetry. Zeros that a law demands keep no sign.
+
     Examples
     --------
     >>> spin = [0, 1, 0, 1]

@@ -1,11 +1,4 @@
-"""Gives inputs the symmetry that is declared for them, and checks their data.
-
-An error of up to half the digits, beside the largest element, counts as rounding. Data is never averaged: the stored
-elements are the user's own. A Tensor that already has the symmetry is returned as it is.
-
-A box that `from_function` asks for has one charge along each axis. If charges are so interleaved that this would take
-over 100,000 boxes of under 256 elements each, the function is asked for the whole tensor instead.
-"""
+"""Gives inputs the symmetry that is declared for them, and checks their data."""
 
 import math
 from collections.abc import Callable, Sequence

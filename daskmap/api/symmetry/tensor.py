@@ -1,8 +1,4 @@
-"""Tensors that store only the blocks which their symmetry needs.
-
-`max`, `min`, `any`, `all` and `norm` of a whole tensor read only what is stored, and `zeros_like` keeps the symmetry.
-Zeros that a law demands keep no sign. On an axis of over 128 positions, a sum may be NaN where NumPy's is infinite.
-"""
+"""Tensors that store only the blocks which their symmetry needs."""
 
 import math
 from functools import cached_property, partial
