@@ -4,7 +4,8 @@ The time of an iteration is the median of a whole solve, with DIIS on both sides
 that are already in memory. The first iteration, which plans and makes the tables, is shown apart. (T) is run once on
 each side, planning included. Memory is how far the high-water marks of the two workers rise, added up.
 
-See `fitted_mp2.py` for how to keep PySCF's OpenBLAS off its slow kernels.
+See `fitted_mp2.py` for how to keep PySCF's OpenBLAS off its slow kernels. PySCF would take pytblis wherever that is
+installed, which can halve its speed and at best leaves it the same. So it is told to use its own contractions.
 """
 
 import argparse
@@ -14,7 +15,7 @@ import numpy as np
 import psutil
 from example_code import example
 from printing import print_host, print_row
-from pyscf import cc
+from pyscf import cc, lib
 from threadpoolctl import ThreadpoolController
 from timing import seconds_of
 
@@ -60,6 +61,7 @@ def run_ours(field, with_symmetry, iterations, with_triples):
 
 
 def run_theirs(field, with_triples):
+    lib.numpy_helper.EINSUM_BACKEND = "pyscf"
     stamps = []
     solver = cc.CCSD(field).set(conv_tol=1e-11, conv_tol_normt=TOLERANCE, incore_complete=True)
     solver.callback = lambda _: stamps.append(time.perf_counter())
