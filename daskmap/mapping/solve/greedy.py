@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from daskmap.mapping.cost.model import CostModel
+from daskmap.mapping.cost.probes import samples_every_device
 from daskmap.mapping.progress import track
 from daskmap.mapping.solve.ranking import Space, cheapest_first
 from daskmap.mapping.space.grids import Floats, Grids
@@ -41,11 +42,9 @@ def choose_greedily(model: CostModel, spaces: Sequence[Space], memory: float) ->
         order = np.lexsort((seconds, overflow))
         return candidates[order], np.where(overflow > 0, np.inf, seconds)[order]
 
-    for step, space in enumerate(track("making a first plan", spaces)):
-        for tensor in model.laid_out[step]:
-            lifetime = model.lifetime(tensor)
-            used_bytes[lifetime.start : lifetime.stop] -= model.program.tensors[tensor].nbytes / devices
-        grids.append(space.grids)
+    def rank_all(step: int) -> Ints:
+        """Return the most promising of a step's candidates, best first."""
+        space = spaces[step]
         guesses = space.least_seconds + model.guess_extra_seconds(step, grids)
         by_guess = cheapest_first(guesses)
 
@@ -56,8 +55,16 @@ def choose_greedily(model: CostModel, spaces: Sequence[Space], memory: float) ->
         second_batch = rest[guesses[rest] < seconds[0]][:most]
         if len(second_batch):
             ranked, _ = rank(step, np.union1d(ranked[:_FINALISTS], second_batch), exact=False)
-        ranked, _ = rank(step, ranked[:_FINALISTS], exact=True)
+        if not samples_every_device(model.topology):
+            ranked, _ = rank(step, ranked[:_FINALISTS], exact=True)
+        return ranked
 
+    for step, space in enumerate(track("making a first plan", spaces)):
+        for tensor in model.laid_out[step]:
+            lifetime = model.lifetime(tensor)
+            used_bytes[lifetime.start : lifetime.stop] -= model.program.tensors[tensor].nbytes / devices
+        grids.append(space.grids)
+        ranked = rank_all(step) if len(space.grids) > 1 else np.zeros(1, np.int64)
         chosen.append(int(ranked[0]))
         grids[step] = space.grids.take(ranked[:1])
         if has_budget:
