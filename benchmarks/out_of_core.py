@@ -24,10 +24,12 @@ N, STORED_CHUNK = 14_336, 1024
 IN_MEMORY_N = 8192
 PATIENCE = 2
 """A peer is stopped when it has taken this many times as long as daskmap."""
+WITHOUT_SPARSE = "import sys\nsys.modules.setdefault('sparse', None)"
+"""Where pydata sparse is installed, dask.array imports it and Numba, which would take much of a small worker."""
 
 
 def cluster(**options):
-    return dm.local_cluster(1, WORKERS, silence_logs=logging.CRITICAL, **options)
+    return dm.local_cluster(1, WORKERS, silence_logs=logging.CRITICAL, preload=[WITHOUT_SPARSE], **options)
 
 
 @contextlib.contextmanager
