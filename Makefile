@@ -12,9 +12,9 @@ S3_READY := .tools-s3/ready
 HAS_GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m1 '^GPU')
 ON_CPUS := CUDA_VISIBLE_DEVICES=
 # Two processes of tests share the cores, so OpenBLAS's idle threads should sleep and not spin.
-test test-slow test-release test-pinned: export OPENBLAS_THREAD_TIMEOUT = 4
+test test-slow test-release test-rest test-pinned: export OPENBLAS_THREAD_TIMEOUT = 4
 
-.PHONY: demo test test-slow test-release test-pinned test-fresh test-deploy gpu-check has-gpu lint bench s3-server
+.PHONY: demo test test-slow test-release test-rest test-pinned test-fresh test-deploy gpu-check has-gpu lint bench s3-server
 
 # On a host with a GPU, its workers are Dask-CUDA's.
 demo: $(if $(HAS_GPU),$(CUDA_READY),$(READY))
@@ -31,6 +31,10 @@ s3-server: $(S3_READY)
 
 test-release: $(READY)
 	$(BIN)/pytest -q -n 2 -m release
+
+# Both test-slow and test-release in one session, so that no core waits for one long test.
+test-rest: $(READY)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "slow or release"
 
 # The tests of how daskmap uses Dask. TESTS=tests runs all the others too.
 CLUSTER_TESTS := cluster dask_arrays doctor faults housekeeping jit memory persist progress

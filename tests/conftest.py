@@ -1,6 +1,7 @@
 """The settings and fixtures of the whole suite."""
 
 import atexit
+import contextlib
 import gc
 import os
 import shutil
@@ -19,7 +20,8 @@ from daskmap.compiler.compile import plan_cache
 
 # Unless told otherwise, each idle worker takes a twentieth of a core.
 os.environ["DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED"] = "False"
-os.environ["DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL"] = "500ms"
+os.environ["DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL"] = "2s"
+os.environ["DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL"] = "10s"
 # Where pydata sparse is installed, dask.array imports it and Numba, at a second or two for each worker.
 os.environ["DASK_DISTRIBUTED__WORKER__PRELOAD"] = repr(["import sys\nsys.modules.setdefault('sparse', None)"])
 # A test that counts on a search must get one, whatever ran before it.
@@ -47,17 +49,27 @@ def pytest_collection_finish():
     """The modules of all the tests stay to the end, and each full collection of garbage would walk them again."""
     gc.collect()
     gc.freeze()
+    gc.set_threshold(20_000)  # Planning makes many small objects, and few cycles.
+
+
+@contextlib.contextmanager
+def lasting_cluster(nodes, devices_per_node):
+    """It is idle for most of the session, so its workers and nannies look at their memory seldom."""
+    with contextlib.ExitStack() as stack:
+        with dask.config.set({"distributed.worker.memory.monitor-interval": "2s"}):
+            client = stack.enter_context(own_cluster(nodes, devices_per_node))
+        yield client
 
 
 @pytest.fixture(scope="session")
 def client():
-    with own_cluster(2, 2) as client:
+    with lasting_cluster(2, 2) as client:
         yield client
 
 
 @pytest.fixture(scope="session")
 def client_1x3():
-    with own_cluster(1, 3) as client:
+    with lasting_cluster(1, 3) as client:
         yield client
 
 

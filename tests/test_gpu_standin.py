@@ -10,6 +10,7 @@ from paths import ROOT, STAND_INS
 
 def on_the_stand_in(*arguments):
     environment = os.environ | {"PYTHONPATH": str(STAND_INS)}
+    environment.pop("MALLOC_TRIM_THRESHOLD_", None)  # Dask's nannies leave this behind, and it slows compilers.
     done = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

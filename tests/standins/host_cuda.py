@@ -30,7 +30,9 @@ def check_with_nvrtc(source, options):
 def build_for_the_host(compiler, text, library):
     flags = ["-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-w", f"-I{Path(__file__).parent}"]
     flags += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]  # A GPU faults on a misaligned access.
-    subprocess.run([compiler, "-x", "c++", "-", *flags, "-lm", "-o", library], input=text.encode(), check=True)
+    # This process has libc and libm already, and linking against them would double the time of a small kernel.
+    libraries = ["-nostdlib", "-lgcc"] if compiler == "gcc" else ["-lm"]
+    subprocess.run([compiler, "-x", "c++", "-", *flags, *libraries, "-o", library], input=text.encode(), check=True)
 
 
 def compile_using_nvrtc(source, options):
