@@ -11,6 +11,7 @@ from symmetry_cases import RandomProgram, check_program, in_miniature
 import daskmap as dm
 from daskmap.kernels import threads
 from daskmap.kernels.symmetry import copies, panels, products
+from daskmap.ops.symmetry import steps
 from daskmap.program.symmetry.laws import Law, common_laws, reduce_laws
 
 SIZES = {"as they are": contextlib.nullcontext, "in miniature": in_miniature}
@@ -64,6 +65,24 @@ def test_threads_share_out_the_stages_of_a_product(count, monkeypatch, spy):
         a, b = (dm.asarray(array, symmetry=dm.Symmetry([charges, charges], [1, -1])) for array in arrays)
         np.testing.assert_array_equal((a @ b).compute(), arrays[0] @ arrays[1])
     assert sum(len(workers) == count <= len(stages) for workers, stages in shared) > 1  # There are several waves.
+
+
+@pytest.mark.parametrize("count", [1, 2, 8])
+@pytest.mark.parametrize("is_huge", [False, True])
+def test_the_buffers_of_all_threads_keep_within_the_plans_peak(is_huge, count, monkeypatch, spy):
+    extent = 44 + 4 * is_huge  # Tables are cached by their structure, so each case has its own.
+    if is_huge:
+        monkeypatch.setattr(products, "HUGE_ELEMENTS", 1)
+        monkeypatch.setattr(steps, "HUGE_ELEMENTS", 1)
+    monkeypatch.setattr(products, "CACHED_ELEMENTS", 1 << 12)  # Small cells share a stage up to this size.
+    buffers = spy(products, "aligned_empty")
+    symmetry = dm.Symmetry([np.arange(extent) % 4] * 4, modulus=4)
+    x = dm.zeros((extent,) * 4, symmetry=symmetry).persist()
+    product = dm.einsum("abcd,cdef->abef", x, x)
+    plan = dm.plan(product)
+    with threads.limit_threads(count):
+        plan.run()
+    assert 0 < sum(8 * size for (size,), *_ in buffers) <= plan.peak_bytes - x.nbytes - product.nbytes
 
 
 @pytest.mark.parametrize("adds", [False, True])

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -94,8 +95,11 @@ def share_out(workers: Sequence[Callable[[Job], Any]], jobs: Sequence[Job]) -> N
     waiting = iter(list(jobs))  # A list's iterator hands out each item once, whichever threads ask.
 
     def work(own: slice) -> None:
-        for job in waiting:
-            workers[own.start](job)
+        try:
+            for job in waiting:
+                workers[own.start](job)
+        finally:
+            deque(waiting, maxlen=0)  # After an error or Ctrl-C, the other threads find no more jobs.
 
     threads = min(len(workers), len(jobs))
     parallel_for(work, threads, threads)

@@ -26,8 +26,10 @@ from daskmap.program.op import Array, DType
 from daskmap.program.symmetry.tables import expand, first_rows, group_by, run_starts
 from daskmap.program.symmetry.terms import Term, pair_blocks
 
+HUGE_ELEMENTS = 1 << 26
+"""For a tensor of this size, an Op's workspace has one byte for each element of a tile, and not a whole element."""
 _LEAST_ROOM = 1 << 16
-"""A packed matrix is no larger than the tile that it comes from, or than this."""
+"""Packed matrices keep within that workspace, or within so many elements."""
 _MULTIPLY_ADDS_PER_COPY = 32
 """So many take as long as copying one element, which is the unit of a stage's cost."""
 _BYTES_PER_STAGE = 1024
@@ -72,7 +74,7 @@ class ProductSchedule:
     """The tables by which one device computes a box of a product, which must add to some block there."""
 
     def __init__(self, box: TermBox, dtype: DType, gpu: bool) -> None:
-        cells = _Cells(box)
+        cells = _Cells(box, dtype)
         self._dtype = dtype
         self._gpu = gpu
         self._packings = left, right = [cells.packing(side, gpu) for side in range(2)]
@@ -120,7 +122,7 @@ class _Cells:
     A product is one rectangle of a cell, for one element of the batch.
     """
 
-    def __init__(self, box: TermBox) -> None:
+    def __init__(self, box: TermBox, dtype: DType) -> None:
         self._box = box
         term = box.term
         self._pairing = pair_blocks(term)
@@ -130,11 +132,24 @@ class _Cells:
         self._copies = box.extents(self._bands, term.batch).prod(axis=1)
         """For each wanted block, the elements of its batch."""
         self._factors = _left_and_right(term)
+        self.room = self._find_room(dtype)
         self._deal_panels()
         rows, columns, _ = self._sides
         self._rectangles = Rectangles.cover(self._rows, self._columns, rows.panels, columns.panels)
         self._list_cells()
         self._list_products()
+
+    def _find_room(self, dtype: DType) -> Ints:
+        """Return how many elements all threads may pack of the left factor, of the right one, and of the products."""
+        box = self._box
+        term = box.term
+        left, right = (term.factors[number].structure for number in self._factors)
+        result_size = box.extents(self._bands, range(term.result.rank)).prod(axis=1).sum()
+        room = np.array([*map(box.tile_size, self._factors), result_size])
+        room[[each.stored_size >= HUGE_ELEMENTS for each in (left, right, term.result)]] //= dtype.itemsize
+        if left == right:  # They may be one tensor, with one workspace.
+            room[:2] //= 2
+        return np.maximum(room, _LEAST_ROOM)
 
     def _deal_panels(self) -> None:
         box = self._box
@@ -152,10 +167,7 @@ class _Cells:
         totals = np.array([np.bincount(*each, count) for each in zip(classes, sizes, strict=True)], np.int64)
         copies = np.ones(count, np.int64)
         copies[self._classes] = self._copies
-        result_size = box.extents(self._bands, range(term.result.rank)).prod(axis=1).sum()
-        self.room = np.maximum([*map(box.tile_size, self._factors), result_size], _LEAST_ROOM)
-        """The most elements that packed matrices may have: those of the left factor, the right one and the products."""
-        lengths = panel_lengths(totals, copies, self.room[[1, 0, 2]])
+        lengths = panel_lengths(totals, copies, self.room[[1, 0, 2]])  # It is the right factor that lacks the rows.
         panels = map(Panels.deal, classes, sizes, lengths)
         self._sides = list(map(_Side, indices, bands, panels))
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from daskmap.formatting import format_count, format_shape
 from daskmap.kernels.symmetry.copies import copying_dtype
+from daskmap.kernels.symmetry.products import HUGE_ELEMENTS
 from daskmap.kernels.symmetry.sums import SumTerms, WiredTerm
 from daskmap.ops.contraction import counted_flops_of, flops_of
 from daskmap.ops.elementwise import astype, elementwise
@@ -28,8 +29,6 @@ _TABLES_PER_PRODUCT = 5
 BYTES_PER_COPY = 3
 """Copying a byte between blocks costs as much as streaming so many."""
 _MOST_READS = 16
-_HUGE_ELEMENTS = 1 << 26
-"""Beside a tensor of this size, panels and the blocks at a box's edges take at most a byte for each element."""
 _LEAST_REACHED_ELEMENTS = 1 << 20
 _SAMPLED_PARTS = 8
 _MOST_REACHED_FRACTION = 0.5
@@ -150,7 +149,7 @@ def _workspace(value: Value, working: DType, is_packed: bool) -> int:
     is_used_in_place = len(value.shape) == 1 and value.dtype == working
     if is_used_in_place and not is_packed:
         return 0
-    return 1 if is_used_in_place and value.shape[0] >= _HUGE_ELEMENTS else working.itemsize
+    return 1 if is_used_in_place and value.shape[0] >= HUGE_ELEMENTS else working.itemsize
 
 
 def _sum_op(terms: Sequence[StoredTerm], dtype: DType, cause: str) -> View:
@@ -179,7 +178,7 @@ def _sum_op(terms: Sequence[StoredTerm], dtype: DType, cause: str) -> View:
         bytes_per_flop=BYTES_PER_COPY * working.itemsize * copied / flops,
         workspace=(
             *(_workspace(value, working, value in packed) for value, _ in wiring.reads),
-            1 if structure.stored_size >= _HUGE_ELEMENTS else working.itemsize,
+            1 if structure.stored_size >= HUGE_ELEMENTS else working.itemsize,
         ),
         scalars=tuple(_coefficient(each.coefficient, working) for each in terms),
         calls=CALLS_PER_TABLE * (len(terms) + (_TABLES_PER_PRODUCT - 1) * len(products)),
