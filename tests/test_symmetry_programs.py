@@ -64,7 +64,7 @@ def test_threads_share_out_the_stages_of_a_product(count, monkeypatch, spy):
     with threads.limit_threads(count):
         a, b = (dm.asarray(array, symmetry=dm.Symmetry([charges, charges], [1, -1])) for array in arrays)
         np.testing.assert_array_equal((a @ b).compute(), arrays[0] @ arrays[1])
-    assert sum(len(workers) == count <= len(stages) for workers, stages in shared) > 1  # There are several waves.
+    assert sum(len(runners) == count <= len(stages) for runners, stages in shared) > 1  # There are several waves.
 
 
 @pytest.mark.parametrize("count", [1, 2, 8])

@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
 
+MULTIPLY_ADDS_PER_ELEMENT = 32
+"""So many multiply-adds take about as long as one element of a pass over memory, which is how threads are counted."""
 _MIN_ELEMENTS_PER_THREAD = 1 << 18
 """Fewer elements than this do not repay starting a thread."""
 _LEAST_BUSY_FRACTION = 0.75
@@ -90,18 +92,18 @@ def keeps_busy(threads: int, waves: Sequence[Sequence[float]]) -> bool:
     return sum(map(sum, waves)) >= _LEAST_BUSY_FRACTION * threads * longest_path
 
 
-def share_out(workers: Sequence[Callable[[Job], Any]], jobs: Sequence[Job]) -> None:
-    """Give each worker a thread, on which it takes the next job until none is left. Put the longest jobs first."""
+def share_out(runners: Sequence[Callable[[Job], Any]], jobs: Sequence[Job]) -> None:
+    """Give each runner a thread, on which it takes the next job until none is left. Put the longest jobs first."""
     waiting = iter(list(jobs))  # A list's iterator hands out each item once, whichever threads ask.
 
     def work(own: slice) -> None:
         try:
             for job in waiting:
-                workers[own.start](job)
+                runners[own.start](job)
         finally:
             deque(waiting, maxlen=0)  # After an error or Ctrl-C, the other threads find no more jobs.
 
-    threads = min(len(workers), len(jobs))
+    threads = min(len(runners), len(jobs))
     parallel_for(work, threads, threads)
 
 

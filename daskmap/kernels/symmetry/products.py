@@ -20,7 +20,7 @@ from daskmap.kernels.symmetry.copies import BlockCopies, Strided
 from daskmap.kernels.symmetry.multipliers import multiplier_for
 from daskmap.kernels.symmetry.panels import CACHED_ELEMENTS, Panels, Rectangles, order_by_pattern, panel_lengths
 from daskmap.kernels.symmetry.places import TermBox
-from daskmap.kernels.threads import keeps_busy, own_threads, share_out, threads_for
+from daskmap.kernels.threads import MULTIPLY_ADDS_PER_ELEMENT, keeps_busy, own_threads, share_out, threads_for
 from daskmap.program.items import Ints, running_total
 from daskmap.program.op import Array, DType
 from daskmap.program.symmetry.tables import expand, first_rows, group_by, run_starts
@@ -30,8 +30,6 @@ HUGE_ELEMENTS = 1 << 26
 """For a tensor of this size, an Op's workspace has one byte for each element of a tile, and not a whole element."""
 _LEAST_ROOM = 1 << 16
 """Packed matrices keep within that workspace, or within so many elements."""
-_MULTIPLY_ADDS_PER_COPY = 32
-"""So many take as long as copying one element, which is the unit of a stage's cost."""
 _BYTES_PER_STAGE = 1024
 _BYTES_PER_PRODUCT = 256
 
@@ -84,7 +82,6 @@ class ProductSchedule:
         """So many threads have room for buffers of their own."""
         self._waves = [wave[np.argsort(-cells.stage_costs[wave])].tolist() for wave in cells.waves]
         self._costs = [cells.stage_costs[wave].tolist() for wave in self._waves]
-        self._total_cost = int(cells.stage_costs.sum())
         transposes = not left.is_inner_last, right.is_inner_last
         self._stages = [
             multiplier_for(left.matrices[start:stop], right.matrices[start:stop], transposes, dtype, gpu)
@@ -105,12 +102,12 @@ class ProductSchedule:
             self._stages[number](left, right, products)
             self._unpacking.copies(products, total, scale, adds=True, rows=self._unpacking.rows[number])
 
-        threads = 1 if self._gpu else threads_for(self._total_cost)
+        threads = 1 if self._gpu else threads_for(int(sum(map(sum, self._costs))))
         is_shared = threads <= self._most_threads and keeps_busy(threads, self._costs)
-        workers = [partial(run_stage, self._new_buffers()) for _ in range(threads if is_shared else 1)]
+        runners = [partial(run_stage, self._new_buffers()) for _ in range(threads if is_shared else 1)]
         with own_threads() if is_shared else nullcontext():
             for wave in self._waves:
-                share_out(workers, wave)
+                share_out(runners, wave)
 
     def _new_buffers(self) -> list[Array]:
         return [aligned_empty([size], self._dtype, self._gpu) for size in self._buffer_sizes]
@@ -192,7 +189,7 @@ class _Cells:
         self._first_cells = run_starts(depths, before, np.where(is_large, after, -1))
         self._stages, _ = expand(np.diff(self._first_cells))
         self.waves = list(group_by(depths[self._first_cells[:-1]]).values())
-        costs = self._cell_copies * (m * n * k / _MULTIPLY_ADDS_PER_COPY + m * n + (m + n) * k)
+        costs = self._cell_copies * (m * n * k / MULTIPLY_ADDS_PER_ELEMENT + m * n + (m + n) * k)
         self.stage_costs = np.bincount(self._stages, costs)
 
     def _list_products(self) -> None:

@@ -35,14 +35,11 @@ from daskmap.kernels.contraction.gett.indices import (
     result_labels,
 )
 from daskmap.kernels.contraction.gett.microkernel import RegisterBlock
-from daskmap.kernels.threads import parallel_for, threads_for
+from daskmap.kernels.threads import MULTIPLY_ADDS_PER_ELEMENT, parallel_for, threads_for
 from daskmap.program.expr import FLOAT32, FLOAT64
 from daskmap.program.op import Array, DType
 
 DTYPES = (FLOAT32, FLOAT64)
-
-_MULTIPLY_ADDS_PER_ELEMENT = 32
-"""So many multiply-adds take about as long as one element of a pass over memory, which is how threads are counted."""
 
 
 def contract(a: Array, a_labels: Labels, b: Array, b_labels: Labels, output: Labels) -> tuple[Array, Labels]:
@@ -91,7 +88,7 @@ class _PreparedProduct:
         whole = [range(extent_of(axes)) for axes in (product.batch, product.rows, product.columns)]
         products, rows, columns = map(len, whole)
         multiply_adds = products * rows * columns * extent_of(product.terms)
-        threads = threads_for(a.size + b.size + c.size + multiply_adds // _MULTIPLY_ADDS_PER_ELEMENT)
+        threads = threads_for(a.size + b.size + c.size + multiply_adds // MULTIPLY_ADDS_PER_ELEMENT)
         side, unit = self._choose_shared_side(threads)
 
         def run_share(part: slice) -> None:
