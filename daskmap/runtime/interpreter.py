@@ -30,7 +30,7 @@ from daskmap.program.op import Array
 from daskmap.runtime.actions import DeviceArguments, TaskRunner
 from daskmap.runtime.background import Lanes, mark
 from daskmap.runtime.mailbox import Mailbox
-from daskmap.runtime.trace import WorkerTrace
+from daskmap.runtime.trace import WorkerTrace, read_clock
 from daskmap.topology import Device
 
 _TURN_SECONDS = 0.1
@@ -199,12 +199,12 @@ class Interpreter:
     def _execute(self, number: TaskId, task: Task, inputs: Sequence[Any]) -> Any:
         """Run a task in the calling thread. A measured one is waited for, so that its time is its own."""
         self._environment.begin_task(number, task)
-        start = time.time()
+        start = read_clock()
         result = self._runner.run(number, task, inputs, is_repeated=bool(self._loops))
         self._environment.end_task(number, task)
         if self._trace:
             synchronize(self._gpu)
-            self._trace.record(number, start, time.time())
+            self._trace.record(number, start, read_clock())
         return result
 
     def _start(self, instruction: Start) -> None:

@@ -130,7 +130,7 @@ class LocalBackend:
                 results.append(LocalTiles(shape, dtype, None, self.gpu, handles, self.topology.node_sizes))
         if plan.request.to_client:
             client_bytes += sum(program.tensors[tensor].nbytes for tensor in set(program.results))
-        measurement = measure(devices.traces, graph, self.topology) if options.measured else None
+        measurement = measure(devices.traces, graph, self.topology, clock_offsets={}) if options.measured else None
         return RunResult(results, client_bytes, measurement)
 
     def set_recovery(self, tiles: Persisted, executable: Executable, arguments: Arguments, options: RunOptions) -> None:

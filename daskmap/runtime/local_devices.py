@@ -1,7 +1,6 @@
 """Plays all the devices of a plan in one thread. They run the same lists, by the same rules, as workers would."""
 
 import threading
-import time
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +18,7 @@ from daskmap.runtime.background import Lanes
 from daskmap.runtime.interpreter import Interpreter, State
 from daskmap.runtime.mailbox import Mailbox, News
 from daskmap.runtime.progress import Progress
-from daskmap.runtime.trace import WorkerTrace
+from daskmap.runtime.trace import WorkerTrace, read_clock
 from daskmap.topology import Device
 
 
@@ -39,7 +38,7 @@ class _LocalEnvironment:
     def send_piece(self, transfer: Transfer, piece: Array) -> None:
         mailbox = self.mailboxes[transfer.destination]
         if self.is_measured:
-            mailbox.transit_times[transfer.number] = time.time(), time.time()
+            mailbox.transit_times[transfer.number] = read_clock(), read_clock()
         mailbox.deliver(transfer.number, piece)
         if transfer.needs_receipt:
             self.mailboxes[self.device].deliver(transfer.number)

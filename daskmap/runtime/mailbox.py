@@ -47,7 +47,7 @@ class Mailbox:
         self.error: BaseException | None = None
         """Why the run cannot go on."""
         self.transit_times: dict[TaskId, tuple[float, float]] = {}
-        """In a measured run, when each piece left its sender and when it arrived."""
+        """In a measured run, when each piece left, by its sender's clock, and when it arrived, by this device's."""
         self._lock = lock or threading.RLock()
         self._contents: dict[TaskId, Any] = {}
         self._credit: set[TaskId] = set()

@@ -1,5 +1,6 @@
 """What the devices saw of a run: which tasks they ran and when, what they received, and what they held."""
 
+import time
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
@@ -12,6 +13,11 @@ from daskmap.topology import Device, Topology
 
 _MAX_EARLIER_TIMES = 2000
 """A device's timeline has so many tasks of the first trips of loops, and then only those of the last trip."""
+
+
+def read_clock() -> float:
+    """Return the time for a trace. It is the time of day, on which the hosts of a cluster usually agree."""
+    return time.time()
 
 
 @dataclass
@@ -28,8 +34,6 @@ class WorkerTrace:
     peak_bytes: int = 0
     is_gpu: bool = False
     """Whether the device is a GPU. Copies on its host, on their way in or out, then take none of its memory."""
-    clock_offset: float = 0.0
-    """What makes a time of this process's clock comparable with those of the other devices."""
     _blocks: dict[Hashable, list[int]] = field(default_factory=dict)
     """For each result that is held, the block of memory behind each of its arrays."""
     _sizes: dict[int, int] = field(default_factory=dict)
@@ -39,12 +43,12 @@ class WorkerTrace:
     def record(self, number: TaskId, start: float, stop: float) -> None:
         """Note that a task ran here, at these times of this process's clock."""
         self.ran.add(number)
-        self._set_times(number, start + self.clock_offset, stop + self.clock_offset)
+        self._set_times(number, start, stop)
 
     def record_arrival(self, number: TaskId, nbytes: int, sent: float, arrived: float) -> None:
-        """Note that a piece came from another device, at these times of the clock that the devices share."""
+        """Note that a piece came from another device. `sent` is by that device's clock."""
         self.received[number] += nbytes
-        self._set_times(number, min(sent, arrived), arrived)
+        self._set_times(number, sent, arrived)
 
     def _set_times(self, number: TaskId, start: float, stop: float) -> None:
         if number in self.times and len(self.earlier_times) < _MAX_EARLIER_TIMES:
@@ -109,8 +113,13 @@ class Measurement:
     timeline: tuple[BusyInterval, ...]
 
 
-def measure(traces: Mapping[Device, WorkerTrace], graph: TaskGraph, topology: Topology) -> Measurement:
-    """Return the Measurement of a run, from the traces of its devices."""
+def measure(
+    traces: Mapping[Device, WorkerTrace], graph: TaskGraph, topology: Topology, clock_offsets: Mapping[Device, float]
+) -> Measurement:
+    """Return the Measurement of a run, from the traces of its devices.
+
+    `clock_offsets` has the seconds to add to a device's times, if its clock is not this process's.
+    """
     ran_on = {task: device for device, trace in traces.items() for task in trace.ran}
     inter_node_bytes = intra_node_bytes = 0
     for device, trace in traces.items():
@@ -128,13 +137,19 @@ def measure(traces: Mapping[Device, WorkerTrace], graph: TaskGraph, topology: To
             planned_on = {number: device for number, device in planned_on.items() if number not in loop.tasks}
     kernels = (number for number in ran_on if isinstance(graph.tasks[number].work, Compute))
 
-    def activity(trace: WorkerTrace, number: TaskId) -> Activity:
-        if number not in trace.ran:
-            return Activity.RECEIVING
-        return Activity.KERNEL if isinstance(graph.tasks[number].work, Compute) else Activity.OTHER
+    def interval(device: Device, number: TaskId, start: float, stop: float) -> BusyInterval:
+        task = graph.tasks[number]
+        started_on = ran_on.get(number, task.device)
+        start += clock_offsets.get(started_on, 0.0)
+        stop += clock_offsets.get(device, 0.0)
+        if started_on != device:
+            activity = Activity.RECEIVING
+        else:
+            activity = Activity.KERNEL if isinstance(task.work, Compute) else Activity.OTHER
+        return BusyInterval(device, activity, min(start, stop), stop)
 
     timeline = (
-        BusyInterval(device, activity(trace, number), *times)
+        interval(device, number, *times)
         for device, trace in traces.items()
         for number, times in (*trace.earlier_times, *trace.times.items())
         if not isinstance(graph.tasks[number].work, Barrier)

@@ -38,7 +38,6 @@ _SCHEDULER: _Needs = {
 _WORKER: _Needs = {
     "handlers": (),
     "connection_args": (),
-    "scheduler_delay": (),
     "rpc": (),
     "plugin_add": ("plugin", "catch_errors"),
     "update_data": ("data",),
@@ -230,8 +229,3 @@ async def open_stream(worker: Worker, address: str, method: str, /, is_large: bo
     comm.allow_offload = is_large  # To decide on that takes as long as to write a small message.
     await comm.write({"op": _op(method), "reply": False, **arguments})
     return comm
-
-
-def clock_offset(worker: Worker) -> float:
-    """Return the seconds by which the scheduler's clock is ahead of this worker's."""
-    return worker.scheduler_delay

@@ -6,6 +6,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from distributed import Client, Future
@@ -19,6 +20,7 @@ from daskmap.program.program import TensorId
 from daskmap.program.values import Source
 from daskmap.runtime.backend import RunOptions
 from daskmap.runtime.cluster.admission import reserve_memory
+from daskmap.runtime.cluster.clocks import clock_offsets
 from daskmap.runtime.cluster.discovery import discover
 from daskmap.runtime.cluster.recovery import Attempt, ClusterState, RankToWorker, Written, replan
 from daskmap.runtime.cluster.residents import find_results, locate
@@ -247,7 +249,9 @@ class Execution:
         values = {} if is_done else wait_with_checks(self._client, finish, check)
         if self._options.measured:
             traces = {device: values.pop(future.key) for device, future in submission.traces.items()}
-            self.measurement = measure(traces, submission.graph, submission.devices.topology)
+            addresses = {device: submission.devices.addresses[device] for device in traces}
+            offsets = wait_with_checks(self._client, partial(clock_offsets, self._client, addresses), check)
+            self.measurement = measure(traces, submission.graph, submission.devices.topology, offsets)
         return values
 
     # Recovering

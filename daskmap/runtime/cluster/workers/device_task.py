@@ -20,7 +20,6 @@ from daskmap.lowering.graph import TaskId
 from daskmap.program.op import Array
 from daskmap.runtime.actions import DeviceArguments
 from daskmap.runtime.background import Lanes, mark, own_stream
-from daskmap.runtime.cluster import dask_internals
 from daskmap.runtime.cluster.workers.environment import RunSettings, WorkerEnvironment, report
 from daskmap.runtime.cluster.workers.plugin import DaskmapWorkerPlugin, RunStopped
 from daskmap.runtime.cluster.workers.transport import Peer, Transport
@@ -113,7 +112,7 @@ class DeviceTask:
         for number, tile in self.uploads.items():
             # It lies at any offset within the message that brought it.
             mailbox.deliver(number, tile.copy(order="K"))
-        trace = WorkerTrace(is_gpu=gpu, clock_offset=dask_internals.clock_offset(worker)) if self.trace_key else None
+        trace = WorkerTrace(is_gpu=gpu) if self.trace_key else None
         environment = WorkerEnvironment(self.settings, self.workers, worker, plugin.transport, mailbox)
         residents = dict(zip(code.instructions.given, given, strict=True))
         # A warning would name a tile on some worker, and would depend on the tiling.

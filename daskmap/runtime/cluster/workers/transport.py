@@ -6,7 +6,6 @@ import contextvars
 import logging
 import pickle
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
@@ -22,6 +21,7 @@ from daskmap.program.op import Array
 from daskmap.runtime.cluster import dask_internals
 from daskmap.runtime.cluster.serialize import aligned_on_arrival, in_memory_order
 from daskmap.runtime.mailbox import Mailbox
+from daskmap.runtime.trace import read_clock
 
 _SMALL_BYTES = 1 << 16
 """A piece up to this size is pickled by its sender's thread, and travels with the credits and signals."""
@@ -49,7 +49,7 @@ class _Message(NamedTuple):
     """They transpose the piece from the order in which it travels."""
     needs_receipt: bool = False
     sent_at: float | None = None
-    """In a measured run, the time by the scheduler's clock."""
+    """In a measured run, the time by the sender's clock."""
 
 
 _Route = tuple[Peer, bool]
@@ -88,7 +88,7 @@ class Transport:
         is_large = on_gpu(piece) or piece.nbytes > _SMALL_BYTES
         stored, axes = in_memory_order(piece)
         packed = to_serialize(aligned_on_arrival(stored)) if is_large else pickle.dumps(stored, protocol=5)
-        sent_at = self._now() if is_measured else None
+        sent_at = read_clock() if is_measured else None
         self._send(peer, _Message("piece", run, (number,), packed, axes, needs_receipt, sent_at), is_large)
 
     def send_credit(self, peer: Peer, run: str, numbers: Sequence[TaskId]) -> None:
@@ -124,9 +124,6 @@ class Transport:
         for channel in self._channels.values():
             if channel.task:
                 channel.task.cancel()
-
-    def _now(self) -> float:
-        return time.time() + dask_internals.clock_offset(self._worker)
 
     # Sending
 
@@ -209,7 +206,7 @@ class Transport:
                 continue
             (number,) = message.numbers
             if message.sent_at is not None:
-                mailbox.transit_times[number] = message.sent_at, self._now()
+                mailbox.transit_times[number] = message.sent_at, read_clock()
             mailbox.deliver(number, _unpack(message))
             if message.needs_receipt:
                 receipts.append(list(_Message("signal", message.run, message.numbers)))
