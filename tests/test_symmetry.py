@@ -259,6 +259,17 @@ def test_a_chain_reads_only_the_blocks_that_it_permutes(monkeypatch):
     assert plan.intra_node_bytes < x.nbytes
 
 
+def test_copying_blocks_costs_as_much_within_a_chain_as_outside():
+    charges = np.arange(60) % 3
+    x = dm.symbol((60,) * 4, symmetry=conserving(*[charges] * 4))
+    orders = [(1, 0, 2, 3), (0, 1, 3, 2), (1, 0, 3, 2), (2, 3, 0, 1), (3, 2, 0, 1), (2, 3, 1, 0), (3, 2, 1, 0)]
+    total = abs(sum(weight * x.transpose(order) for weight, order in enumerate(orders, 1))).sum()
+    bandwidth = 1e8
+    plan = dm.plan(total, machine=dm.Machine(1, 1, 2 * x.nbytes, cache_bytes=1 << 10, memory_bandwidth=bandwidth))
+    assert "= chain" in str(plan)
+    assert plan.seconds > len(orders) * steps.BYTES_PER_COPY * x.nbytes / bandwidth
+
+
 @pytest.mark.parametrize(("breaks", "step"), [(lambda x: x + 1, "add"), (lambda x: np.roll(x, 1, 0), "roll")])
 def test_a_refusal_says_which_step_lost_the_symmetry(breaks, step):
     charges = np.arange(4000) % 40

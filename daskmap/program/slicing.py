@@ -32,7 +32,7 @@ class Slicing:
     counted_flops: Amounts
     """These three are as the inner Ops' `flops` and `counted_flops` have them."""
     outer_bytes: Amounts
-    """What the inner steps read of the chain's operands, and write of its results."""
+    """What the inner steps read of the chain's operands, write of its results, and move by their `bytes_per_flop`."""
     inner_bytes: Amounts
     """What they write and read of the tensors between them."""
     buffers: tuple[Amounts, ...]

@@ -12,7 +12,7 @@ from daskmap.topology import Rates
 
 _CACHE_SPEEDUP = 4
 """How many times faster than its memory a device's cache is taken to be."""
-_PASSES_PER_FIRST_TOUCH = 4
+PASSES_PER_FIRST_TOUCH = 4
 """The page faults on fresh memory take as long as so many passes over it."""
 _TASKS_PER_CALL = 2
 """Calling an inner step on one block takes as long as interpreting this many tasks."""
@@ -96,7 +96,7 @@ class ChainModel:
             # Where a share has an odd number of blocks, the busiest device computes more than half of them.
             arithmetic_seconds = arithmetic_seconds * (1 + 1 / blocks.counts[list(self._mirrored)].prod(axis=0))
         speedup = np.where(np.rint(buffer_bytes) <= rates.cache_bytes, _CACHE_SPEEDUP, 1)
-        first_touched_bytes = _PASSES_PER_FIRST_TOUCH * buffer_bytes if self._has_costly_calls else 0
+        first_touched_bytes = PASSES_PER_FIRST_TOUCH * buffer_bytes if self._has_costly_calls else 0
         memory_seconds = (outer_bytes + inner_bytes / speedup + first_touched_bytes) / rates.memory_bandwidth
         calls = self._inner_steps * blocks.counts.prod(axis=0)
         overhead_seconds = calls * _TASKS_PER_CALL * rates.task_seconds

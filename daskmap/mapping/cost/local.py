@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from daskmap.mapping.cost.chains import chain_cost, chain_cost_of_box
+from daskmap.mapping.cost.chains import PASSES_PER_FIRST_TOUCH, chain_cost, chain_cost_of_box
 from daskmap.mapping.cost.tables import Background, CostTable
 from daskmap.mapping.space.grids import Floats, Grids, Sharding
 from daskmap.program.access import Access
@@ -147,7 +147,9 @@ def _touched_bytes(grids: Grids, lengths: Floats, itemsizes: Sequence[int]) -> F
         operand_bytes = access.largest(lengths, grids.parts) * itemsize
         times_read = grids.rounds[grids.other_indices(access.indices)].prod(axis=0)
         touched_bytes = touched_bytes + operand_bytes * times_read
-    return touched_bytes + _result_bytes(grids, lengths)
+    # A chain of such kernels pays for first touching its blocks, so their whole results must pay too.
+    passes = 1 + PASSES_PER_FIRST_TOUCH if op.calls > 1 else 1
+    return touched_bytes + passes * _result_bytes(grids, lengths)
 
 
 def _merged_bytes(grids: Grids, lengths: Floats, sum_rounds: Ints) -> Floats:

@@ -21,25 +21,28 @@ def describe_slicing(flow: Dataflow, buffers: Buffers, block: dict[int, int], mi
     def amount(indices: Iterable[int | None], total: float) -> Amount:
         return Amount(tuple(sorted({numbers[index] for index in indices if index in numbers})), total)
 
-    def bytes_of(tensor: int, per_element: int | None = None) -> Amount:
+    def bytes_of(tensor: int, per_element: float | None = None) -> Amount:
         each = flow.tensors[tensor]
         return amount(each.indices, each.size * (each.dtype.itemsize if per_element is None else per_element))
 
     flops: dict[bool, list[Amount]] = {False: [], True: []}
     counted_flops = []
     workspaces = []
+    outer_bytes = []
     for position, step in enumerate(flow.steps):
         op = step.op
         fraction = _computed_fraction(flow, position, block, mirrored)
         flops[op.is_half_precision].append(amount(flow.indices[position], fraction * op.total_flops))
         counted_flops.append(amount(flow.indices[position], fraction * op.total_counted_flops))
         tensors = flow.inputs[position] + flow.outputs[position]
+        # A kernel's further passes go over all its tiles, so the blocks that share a tile each repeat those over it.
+        elements = max(sum(flow.tensors[tensor].size for tensor in tensors), 1)
+        outer_bytes += [bytes_of(tensor, op.bytes_per_flop * op.total_flops / elements) for tensor in tensors]
         temporaries = [bytes_of(*each) for each in zip(tensors, op.workspace, strict=False)]
         if op.primitive is Primitive.CONTRACTION:  # Where GEMM cannot write to the target, the product is made apart.
             temporaries.append(bytes_of(tensors[-1], op.partial_dtypes[0].itemsize))
         workspaces.append(_add_up(temporaries))
 
-    outer_bytes = []
     inner_bytes = []
     sharing: defaultdict[int, list[Amount]] = defaultdict(list)
     own_buffers = []
