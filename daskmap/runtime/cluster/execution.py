@@ -31,7 +31,7 @@ from daskmap.runtime.cluster.retries import (
     planned_suspect,
     warn_of_lost_workers,
 )
-from daskmap.runtime.cluster.rpc import call_plugin
+from daskmap.runtime.cluster.rpc import call_plugin, run_in_loop
 from daskmap.runtime.cluster.status import WorkerStatus
 from daskmap.runtime.cluster.submission import Submission
 from daskmap.runtime.cluster.waiting import Interrupted, raise_any_error, wait_for_futures, wait_with_checks
@@ -250,7 +250,7 @@ class Execution:
         if self._options.measured:
             traces = {device: values.pop(future.key) for device, future in submission.traces.items()}
             addresses = {device: submission.devices.addresses[device] for device in traces}
-            offsets = wait_with_checks(self._client, partial(clock_offsets, self._client, addresses), check)
+            offsets = run_in_loop(self._client, partial(clock_offsets, self._client, addresses))
             self.measurement = measure(traces, submission.graph, submission.devices.topology, offsets)
         return values
 
