@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import zarr
+from allocations import with_peak
 from arrays import assert_same
 from clusters import own_cluster
 from paths import GOLDEN
@@ -267,7 +268,21 @@ def test_copying_blocks_costs_as_much_within_a_chain_as_outside():
     bandwidth = 1e8
     plan = dm.plan(total, machine=dm.Machine(1, 1, 2 * x.nbytes, cache_bytes=1 << 10, memory_bandwidth=bandwidth))
     assert "= chain" in str(plan)
-    assert plan.seconds > len(orders) * steps.BYTES_PER_COPY * x.nbytes / bandwidth
+    copy_seconds = len(orders) * steps.BYTES_PER_COPY * x.nbytes / bandwidth
+    assert copy_seconds < plan.seconds < 2.5 * copy_seconds
+
+
+@pytest.mark.slow
+def test_a_chain_of_symmetric_steps_keeps_its_spare_memory_within_the_plans_peak():
+    x, _ = pair(np.arange(75) % 3, np.arange(200) % 3)
+    levels = dm.asarray(1 + RNG.random(x.shape))
+    total = (dm.einsum("ia,jb->ijab", x, x) ** 2 / (levels[:, None, :, None] + levels[:, None, :])).sum()
+    machine = dm.Machine(1, 1, 45_000_000, cache_bytes=64 << 20, memory_bandwidth=8e9, flop_rate=5e10)
+    plan = dm.plan(total, machine=machine)
+    plan.run()  # It makes the tables and the kernels.
+    _, peak_bytes = with_peak(plan.run)
+    assert "= chain" in str(plan)
+    assert peak_bytes <= plan.peak_bytes + (1 << 20)  # The threads of idle clusters allocate too.
 
 
 @pytest.mark.parametrize(("breaks", "step"), [(lambda x: x + 1, "add"), (lambda x: np.roll(x, 1, 0), "roll")])

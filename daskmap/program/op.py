@@ -203,7 +203,11 @@ class Op:
     slicing: Slicing | None = None
     """A chain's blocks and their costs. Its `flops` and `workspace` leave out what depends on those."""
     calls: int = 1
-    """Starting its kernel on a box costs as much as so many calls of a plain one. Chains then take larger blocks."""
+    """Starting its kernel on a box costs as much as so many calls of a plain one.
+
+    Chains then take blocks too large for the cache, and what they save is the first touch of whole results. So above
+    1, the cost model counts that touch, for results and for blocks.
+    """
     loss: str = field(default="", compare=False)
     """If its result has less symmetry than its operands, a sentence that says so, for a refusal.
 

@@ -6,7 +6,7 @@ box. After a symmetric product, the rest of the chain runs on each computed bloc
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from daskmap.kernels.arrays import on_gpu
@@ -113,15 +113,16 @@ class _BoxRun:
         parts = parts_along(wiring, part, lengths)
         longest = tuple(max(map(len, each)) for each in parts)
         runner: BlockRunner | WideningRunner
+        recycling: AbstractContextManager[None] = nullcontext()
         if wiring.halos:
             runner = WideningRunner(wiring, self._inner, self._box, self._tiles, results)
-            made_bytes = runner.bytes_made(longest)
+            recycling = recycled_in_a_loop(2 * runner.bytes_made(longest))  # Half is for the kernels' temporaries.
         else:
             runner = BlockRunner(wiring, self._inner, self._box, self._tiles, results, longest)
-            made_bytes = wiring.bytes_in_own_arrays(longest)
+            if own_bytes := wiring.bytes_in_own_arrays(longest):
+                recycling = recycled_in_a_loop(own_bytes)
         reduced = [index for index, is_reduced in enumerate(wiring.is_reduced) if is_reduced]
-        # Half of what is kept is for the kernels' temporaries, which would otherwise push out their results.
-        with recycled_in_a_loop(2 * made_bytes) if made_bytes else nullcontext():
+        with recycling:
             for block, has_mirror_image in computed_blocks(wiring, parts):
                 self._check_stopped()
                 is_first = all(block[index].start == part[index].start for index in reduced)

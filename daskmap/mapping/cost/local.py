@@ -92,6 +92,9 @@ def kernel_cost(
     overhead_seconds = rounds * (rates.task_seconds if op.writes else 0.0)
     buffer_bytes = np.zeros(len(grids)) if loosely else _kernel_buffer_bytes(grids, laid_out, rounds, sum_rounds)
     touched_bytes = _merged_bytes(grids, lengths, sum_rounds)
+    has_costly_calls = op.slicing.has_costly_calls if op.slicing else op.calls > 1
+    if has_costly_calls:
+        touched_bytes = touched_bytes + PASSES_PER_FIRST_TOUCH * _result_bytes(grids, lengths)
     if op.slicing and not loosely:
         chain = chain_cost(op.slicing, op.extents, lengths, grids.round_lengths, grids.rounds, rates)
         kernel_seconds = chain.compute_seconds
@@ -147,9 +150,7 @@ def _touched_bytes(grids: Grids, lengths: Floats, itemsizes: Sequence[int]) -> F
         operand_bytes = access.largest(lengths, grids.parts) * itemsize
         times_read = grids.rounds[grids.other_indices(access.indices)].prod(axis=0)
         touched_bytes = touched_bytes + operand_bytes * times_read
-    # A chain of such kernels pays for first touching its blocks, so their whole results must pay too.
-    passes = 1 + PASSES_PER_FIRST_TOUCH if op.calls > 1 else 1
-    return touched_bytes + passes * _result_bytes(grids, lengths)
+    return touched_bytes + _result_bytes(grids, lengths)
 
 
 def _merged_bytes(grids: Grids, lengths: Floats, sum_rounds: Ints) -> Floats:

@@ -35,9 +35,11 @@ def describe_slicing(flow: Dataflow, buffers: Buffers, block: dict[int, int], mi
         flops[op.is_half_precision].append(amount(flow.indices[position], fraction * op.total_flops))
         counted_flops.append(amount(flow.indices[position], fraction * op.total_counted_flops))
         tensors = flow.inputs[position] + flow.outputs[position]
-        # A kernel's further passes go over all its tiles, so the blocks that share a tile each repeat those over it.
-        elements = max(sum(flow.tensors[tensor].size for tensor in tensors), 1)
-        outer_bytes += [bytes_of(tensor, op.bytes_per_flop * op.total_flops / elements) for tensor in tensors]
+        # Its further passes go over its results and the operands that it copies. Each block copies a shared one again.
+        copied = [tensor for tensor, workspace in zip(flow.inputs[position], op.workspace, strict=False) if workspace]
+        passed_over = [*copied, *flow.outputs[position]]
+        elements = max(sum(flow.tensors[tensor].size for tensor in passed_over), 1)
+        outer_bytes += [bytes_of(tensor, op.bytes_per_flop * op.total_flops / elements) for tensor in passed_over]
         temporaries = [bytes_of(*each) for each in zip(tensors, op.workspace, strict=False)]
         if op.primitive is Primitive.CONTRACTION:  # Where GEMM cannot write to the target, the product is made apart.
             temporaries.append(bytes_of(tensors[-1], op.partial_dtypes[0].itemsize))
