@@ -148,10 +148,10 @@ def test_a_stopped_worker_is_named_in_time(capsys, tmp_path):
         address, process = client.run(os.getpid).popitem()
         os.kill(process, signal.SIGSTOP)
         try:
-            assert main(["doctor", client.scheduler.address, "--timeout", "2"]) == 1
-            assert main(["calibrate", client.scheduler.address, "--timeout", "2", "-o", str(tmp_path / "out")]) == 2
+            assert main(["doctor", client.scheduler.address, "--timeout", "1"]) == 1
+            assert main(["calibrate", client.scheduler.address, "--timeout", "1", "-o", str(tmp_path / "out")]) == 2
         finally:
             os.kill(process, signal.SIGCONT)
     printed = capsys.readouterr()
-    assert "no answer in 4 s" in printed.out
+    assert "no answer in 2 s" in printed.out
     assert f"cannot measure worker {address}" in printed.err

@@ -351,7 +351,7 @@ def test_a_dataset_that_is_being_written_outlives_a_death(options, tmp_path):
 def test_a_worker_that_dies_for_good_leaves_its_work_to_the_rest(tmp_path):
     with own_cluster(1, 3, silence_logs=logging.CRITICAL) as client, ThreadPoolExecutor(1) as pool:
         client.run(lambda dask_worker: setattr(dask_worker, "_on_worker_exit", lambda code: None), nanny=True)
-        tensor = dm.from_function(logged(tmp_path, seconds=2), (90, 301), float) @ A
+        tensor = dm.from_function(logged(tmp_path, seconds=1), (90, 301), float) @ A
         with pytest.warns(RuntimeWarning, match="left the cluster"):
             result = pool.submit(tensor.compute, client=client, spread=True)
             eventually(lambda: count(tmp_path))
@@ -419,7 +419,7 @@ def test_a_lost_scheduler_is_an_error_within_the_time_out(blow, tmp_path):
 def test_ctrl_c_cancels_the_run_and_frees_its_tiles(options, call, tmp_path):
     (boxes := tmp_path / "boxes").mkdir()
     eventually(lambda: not held(options["client"]))
-    tensor, options = dm.from_function(logged(boxes, 0.6), 400_000, float), options | {"memory": 100_000}
+    tensor, options = dm.from_function(logged(boxes, 0.3), 400_000, float), options | {"memory": 100_000}
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
     once(lambda: count(boxes) > 8, signal.pthread_kill, threading.main_thread().ident, signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):

@@ -34,7 +34,7 @@ def test_dropping_tensors_frees_their_tiles(cluster):
 
 def test_dropping_a_tensor_that_is_still_being_made_cancels_its_run(cluster, tmp_path):
     before = held(cluster.client)
-    kept = dm.from_function(logged(tmp_path, 0.5), 400_000, float).sum().persist(memory=100_000, **cluster.options)
+    kept = dm.from_function(logged(tmp_path, 0.1), 400_000, float).sum().persist(memory=100_000, **cluster.options)
     eventually(lambda: count(tmp_path))
     del kept
     eventually(lambda: not any(cluster.client.processing().values()) and not held(cluster.client) - before)
