@@ -10,6 +10,7 @@ import types
 import pytest
 from arrays import assert_same, sample
 from clusters import own_cluster
+from places import assert_as_planned
 
 import daskmap as dm
 from daskmap.runtime import trace
@@ -26,8 +27,11 @@ def plan(cluster):
 def run_for_timeline(plan):
     """Returns the timeline, and the times by this process's clock between which it ran."""
     before = time.time()
-    timeline = plan.run()._record[1].timeline
+    run = plan.run()
     after = time.time()
+    assert_as_planned(plan, run)
+    assert run.devices_used > 1
+    timeline = run._record[1].timeline
     assert {busy.activity for busy in timeline} == set(trace.Activity)
     return timeline, before, after
 
@@ -86,6 +90,7 @@ def test_a_worker_that_freezes_or_dies_after_the_run_costs_it_nothing(monkeypatc
             signals.append(fault)
             run = plan.run()
             assert_same(run.results[0], a @ a)
+            assert_as_planned(plan, run)
             assert run.devices_used == 2
             if fault == signal.SIGSTOP:
                 os.kill(victim, signal.SIGCONT)

@@ -203,11 +203,7 @@ class Op:
     slicing: Slicing | None = None
     """A chain's blocks and their costs. Its `flops` and `workspace` leave out what depends on those."""
     calls: int = 1
-    """Starting its kernel on a box costs as much as so many calls of a plain one.
-
-    Chains then take blocks too large for the cache, and what they save is the first touch of whole results. So above
-    1, the cost model counts that touch, for results and for blocks.
-    """
+    """Starting its kernel on a box costs as much as so many calls of a plain one. Chains then take larger blocks."""
     loss: str = field(default="", compare=False)
     """If its result has less symmetry than its operands, a sentence that says so, for a refusal.
 
@@ -237,6 +233,15 @@ class Op:
     @property
     def extents(self) -> Shape:
         return tuple(index.extent for index in self.indices)
+
+    @property
+    def has_costly_calls(self) -> bool:
+        """Whether its kernel, or an inner one of a chain, is costly to start.
+
+        Chains then take blocks too large for the cache, and what they save is the first touch of whole results. So the
+        cost model counts that touch, for results and for blocks.
+        """
+        return self.slicing.has_costly_calls if self.slicing else self.calls > 1
 
     @property
     def points(self) -> int:

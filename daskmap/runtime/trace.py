@@ -121,13 +121,17 @@ def measure(
     `clock_offsets` has the seconds to add to a device's times, if its clock is not this process's.
     """
     ran_on = {task: device for device, trace in traces.items() for task in trace.ran}
+
+    def device_of(number: TaskId) -> Device:
+        """Return the device that ran a task. For a transfer, that is its sender."""
+        return ran_on.get(number, graph.tasks[number].device)
+
     inter_node_bytes = intra_node_bytes = 0
     for device, trace in traces.items():
         for task, nbytes in trace.received.items():
             if task in graph.announcements:
                 continue
-            source = ran_on.get(task, graph.tasks[task].device)
-            if topology.node_of[source] == topology.node_of[device]:
+            if topology.node_of[device_of(task)] == topology.node_of[device]:
                 intra_node_bytes += nbytes
             else:
                 inter_node_bytes += nbytes
@@ -138,14 +142,13 @@ def measure(
     kernels = (number for number in ran_on if isinstance(graph.tasks[number].work, Compute))
 
     def interval(device: Device, number: TaskId, start: float, stop: float) -> BusyInterval:
-        task = graph.tasks[number]
-        started_on = ran_on.get(number, task.device)
+        started_on = device_of(number)
         start += clock_offsets.get(started_on, 0.0)
         stop += clock_offsets.get(device, 0.0)
         if started_on != device:
             activity = Activity.RECEIVING
         else:
-            activity = Activity.KERNEL if isinstance(task.work, Compute) else Activity.OTHER
+            activity = Activity.KERNEL if isinstance(graph.tasks[number].work, Compute) else Activity.OTHER
         return BusyInterval(device, activity, min(start, stop), stop)
 
     timeline = (

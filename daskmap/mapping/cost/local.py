@@ -92,8 +92,7 @@ def kernel_cost(
     overhead_seconds = rounds * (rates.task_seconds if op.writes else 0.0)
     buffer_bytes = np.zeros(len(grids)) if loosely else _kernel_buffer_bytes(grids, laid_out, rounds, sum_rounds)
     touched_bytes = _merged_bytes(grids, lengths, sum_rounds)
-    has_costly_calls = op.slicing.has_costly_calls if op.slicing else op.calls > 1
-    if has_costly_calls:
+    if op.has_costly_calls:
         touched_bytes = touched_bytes + PASSES_PER_FIRST_TOUCH * _result_bytes(grids, lengths)
     if op.slicing and not loosely:
         chain = chain_cost(op.slicing, op.extents, lengths, grids.round_lengths, grids.rounds, rates)

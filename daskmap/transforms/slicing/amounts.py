@@ -86,7 +86,7 @@ def describe_slicing(flow: Dataflow, buffers: Buffers, block: dict[int, int], mi
         workspaces=tuple(dict.fromkeys(filter(None, workspaces))),
         mirrored=None if pair is None else (numbers[pair[0]], numbers[pair[1]]),
         halo=halo if any(halo) else (),
-        has_costly_calls=any(step.op.calls > 1 for step in flow.steps),
+        has_costly_calls=any(step.op.has_costly_calls for step in flow.steps),
     )
 
 
